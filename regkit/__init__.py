@@ -1,0 +1,85 @@
+"""regkit runs PyTorch experiments that are written down, not scripted."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from regkit import dist
+    from regkit.config.problems import ConfigError
+    from regkit.engine.loop import Loop
+    from regkit.kinds.logged import Image, log
+    from regkit.kinds.records import Data, Output, Step
+    from regkit.kinds.registries import (
+        Dataset,
+        Hook,
+        InitScheme,
+        Job,
+        Launcher,
+        Logger,
+        Model,
+        Optimizer,
+        Profiler,
+        Sampler,
+        Scheduler,
+        Task,
+        Transform,
+    )
+    from regkit.launchers.start import RunError, run
+    from regkit.registry.errors import UserError
+    from regkit.registry.mixin import RegistryMixin
+    from regkit.results import Run
+
+__all__ = [
+    "ConfigError",
+    "Data",
+    "Dataset",
+    "Hook",
+    "Image",
+    "InitScheme",
+    "Job",
+    "Launcher",
+    "Logger",
+    "Loop",
+    "Model",
+    "Optimizer",
+    "Output",
+    "Profiler",
+    "RegistryMixin",
+    "Run",
+    "RunError",
+    "Sampler",
+    "Scheduler",
+    "Step",
+    "Task",
+    "Transform",
+    "UserError",
+    "dist",
+    "log",
+    "run",
+]
+
+# Imported on first use, so that `import regkit` needs only the standard library.
+_HOMES = {
+    "config.problems": ("ConfigError",),
+    "engine.loop": ("Loop",),
+    "kinds.logged": ("Image", "log"),
+    "kinds.records": ("Data", "Output", "Step"),
+    "launchers.start": ("RunError", "run"),
+    "registry.errors": ("UserError",),
+    "registry.mixin": ("RegistryMixin",),
+    "results": ("Run",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'regkit' has no attribute '{name}'")
+        if name == "dist":
+            return importlib.import_module("regkit.dist")
+        home = next((home for home, names in _HOMES.items() if name in names), "kinds.registries")
+        globals()[name] = getattr(importlib.import_module(f"regkit.{home}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""The built-in parts. They use nothing that a plugin could not."""

@@ -1,0 +1,45 @@
+"""Fetches a file into the cache, once however many processes ask."""
+
+import hashlib
+import http.client
+import logging
+import os
+import shutil
+import urllib.request
+from pathlib import Path
+
+from filelock import FileLock
+
+from regkit.registry.errors import UserError
+from regkit.runs.durable import replacing
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regkit")
+    return Path(os.environ.get("REGKIT_CACHE") or default).expanduser()
+
+
+def _checksum(file: Path, algorithm: str) -> str:
+    with file.open("rb") as stream:
+        digest = hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    return digest.hexdigest()
+
+
+def download(url: str, target: Path, checksum: str, algorithm: str = "sha256") -> Path:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{target}.lock"):
+        if target.is_file() and _checksum(target, algorithm) == checksum:
+            return target
+        logging.getLogger(__name__).info(f"Downloading {url}")
+        with replacing(target) as partial:
+            try:
+                with (
+                    urllib.request.urlopen(url, timeout=60) as response,
+                    partial.open("wb") as file,
+                ):
+                    shutil.copyfileobj(response, file)
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                raise UserError(f"Downloading {url} failed: {error}.") from None
+            if (found := _checksum(partial, algorithm)) != checksum:
+                raise UserError(f"{url} has the {algorithm} checksum {found}, not {checksum}.")
+    return target

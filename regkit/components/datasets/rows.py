@@ -1,0 +1,40 @@
+"""The base of datasets whose samples are rows of arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+from torch import Tensor
+
+from regkit.components.collate import Stacked
+from regkit.kinds.registries import Transform
+
+Transforms = Transform | list[Transform] | None
+
+
+class Rows:
+    """Reads a batch with one indexing. Transforms apply, in order, to a sample's first field."""
+
+    def __init__(self, transform: Any = None) -> None:
+        listed = transform if isinstance(transform, list) else [transform]
+        self.transforms: list[Callable[[Any], Any]] = [t for t in listed if t is not None]
+
+    def columns(self, indices: Any) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([range(len(self))[index]])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+        first, *rest = self.columns(numpy.asarray(indices))
+        if not self.transforms:
+            return Stacked((first, *rest))
+        samples = []
+        for value, *others in zip(first, *rest, strict=True):
+            for transform in self.transforms:
+                value = transform(value)
+            samples.append(Stacked.of([value, *others]))
+        return samples

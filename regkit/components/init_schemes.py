@@ -1,0 +1,181 @@
+"""Init schemes that fill tensors in place, so that tied weights stay tied."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from regkit.kinds.selection import Selection
+from regkit.registry.errors import UserError
+
+Nonlinearity = Literal["relu", "leaky_relu", "linear", "tanh", "sigmoid", "selu"]
+
+
+@dataclass(kw_only=True)
+class Fill:
+    """Fills the matrices and sets their biases to `bias`; norms keep their ones and zeros.
+
+    Where a rule selects no matrix, it fills what was selected.
+    """
+
+    bias: float | None = 0.0
+
+    def fill(self, tensor: Tensor) -> object:
+        raise NotImplementedError
+
+    def apply(self, model: nn.Module) -> None:
+        self.apply_to(dict(model.named_parameters(remove_duplicate=False)))
+
+    @torch.no_grad()
+    def apply_to(self, parameters: Mapping[str, Tensor]) -> list[str]:
+        """Returns the names of those that it set."""
+        owners = {name.rpartition(".")[0] for name, p in parameters.items() if p.ndim > 1}
+        done: dict[int, str] = {}
+        for name, parameter in parameters.items():
+            owner, _, leaf = name.rpartition(".")
+            if id(parameter) in done:
+                continue
+            if parameter.ndim > 1 or not owners:
+                try:
+                    self.fill(parameter)
+                except ValueError as error:
+                    shape = list(parameter.shape)
+                    raise UserError(
+                        f"{self} cannot fill {name}, of shape {shape}: {error}"
+                    ) from None
+            elif "bias" in leaf and owner in owners and self.bias is not None:
+                parameter.fill_(self.bias)
+            else:
+                continue
+            done[id(parameter)] = name
+        return list(done.values())
+
+
+@dataclass
+class Constant(Fill):
+    """Weights of one value."""
+
+    value: float = 0.0
+
+    def fill(self, tensor: Tensor) -> object:
+        return tensor.fill_(self.value)
+
+
+@dataclass
+class Uniform(Fill):
+    """Weights drawn evenly between `low` and `high`."""
+
+    low: float = -0.05
+    high: float = 0.05
+
+    @staticmethod
+    def check_arguments(low: float, high: float) -> None:
+        if not low <= high:
+            raise ValueError(f"low, {low}, is above high, {high}.")
+
+    def fill(self, tensor: Tensor) -> object:
+        return tensor.uniform_(self.low, self.high)
+
+
+@dataclass
+class Normal(Fill):
+    """Normally distributed weights."""
+
+    mean: float = 0.0
+    std: NonNegativeFloat = 0.02
+
+    def fill(self, tensor: Tensor) -> object:
+        return tensor.normal_(self.mean, self.std)
+
+
+@dataclass
+class TruncatedNormal(Fill):
+    """Normally distributed weights within `cutoff` standard deviations of the mean."""
+
+    mean: float = 0.0
+    std: PositiveFloat = 0.02
+    cutoff: PositiveFloat = 2.0
+
+    def fill(self, tensor: Tensor) -> object:
+        reach = self.cutoff * self.std
+        return nn.init.trunc_normal_(
+            tensor, self.mean, self.std, self.mean - reach, self.mean + reach
+        )
+
+
+@dataclass
+class XavierUniform(Fill):
+    """Uniform, with a variance of 2 / (fan in + fan out)."""
+
+    gain: NonNegativeFloat = 1.0
+
+    def fill(self, tensor: Tensor) -> object:
+        return nn.init.xavier_uniform_(tensor, self.gain)
+
+
+class XavierNormal(XavierUniform):
+    """Normal, with a variance of 2 / (fan in + fan out)."""
+
+    def fill(self, tensor: Tensor) -> object:
+        return nn.init.xavier_normal_(tensor, self.gain)
+
+
+@dataclass
+class KaimingUniform(Fill):
+    """Uniform, scaled by the fan and by the gain of the nonlinearity."""
+
+    nonlinearity: Nonlinearity = "relu"
+    mode: Literal["fan_in", "fan_out"] = "fan_in"
+    negative_slope: float = 0.0
+
+    def fill(self, tensor: Tensor) -> object:
+        return nn.init.kaiming_uniform_(tensor, self.negative_slope, self.mode, self.nonlinearity)
+
+
+class KaimingNormal(KaimingUniform):
+    """Normal, scaled by the fan and by the gain of the nonlinearity."""
+
+    def fill(self, tensor: Tensor) -> object:
+        return nn.init.kaiming_normal_(tensor, self.negative_slope, self.mode, self.nonlinearity)
+
+
+@dataclass
+class Orthogonal(Fill):
+    """Orthonormal rows or columns, times `gain`."""
+
+    gain: float = 1.0
+
+    def fill(self, tensor: Tensor) -> object:
+        return nn.init.orthogonal_(tensor, self.gain)
+
+
+@dataclass
+class GPT2:
+    """Normal weights; the N projections into the residual stream get std / sqrt(N).
+
+    `residual` holds name patterns for those; by default, the names that are in common use.
+    """
+
+    std: NonNegativeFloat = 0.02
+    residual: str | list[str] | None = None
+
+    def apply(self, model: nn.Module) -> None:
+        Normal(std=self.std).apply(model)
+        usual = ("out_proj", "down_proj", "c_proj", "o_proj", "linear2", "fc2")
+        if self.residual:
+            named = Selection(self.residual).parameters(model)
+        else:
+            named = {
+                n: p for n, p in model.named_parameters() if set(n.split(".")[-2:-1]) & set(usual)
+            }
+        projections = {name: parameter for name, parameter in named.items() if parameter.ndim > 1}
+        if not projections:
+            raise UserError(
+                f"The init scheme 'gpt2' finds no layer named {', '.join(usual)}. "
+                "Set residual to patterns for the layers that write into the residual stream."
+            )
+        Normal(std=self.std / math.sqrt(len(projections))).apply_to(projections)

@@ -1,0 +1,74 @@
+"""Shows progress in the terminal."""
+
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from regkit.kinds.logged import Image
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show_number(value: float) -> str:
+    return str(int(value)) if value % 1 == 0 and abs(value) < 1e9 else f"{value:.4g}"
+
+
+def _numbers(values: Mapping[str, Any]) -> str:
+    numbers = ((n, v) for n, v in values.items() if not isinstance(v, str | Image))
+    return "  ".join(f"{name} {show_number(value)}" for name, value in numbers)
+
+
+def _print(text: str) -> None:
+    # Sampled text may hold anything, such as a terminal's escape codes.
+    text = _CONTROL.sub("\ufffd", text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+class Console:
+    """A live bar on a terminal, with evaluations and text above it; otherwise a line a row."""
+
+    def __init__(self, bar: bool = True) -> None:
+        self.wants_bar = bar
+        self.total: int | None = None
+        self.progress: Any = None
+
+    def open(self, run: Any) -> None:
+        record = run.read_record()
+        self.total = record.get("total_steps")
+        if self.wants_bar and self.total and sys.stdout.isatty():
+            self._start_bar(record.get("checkpoint") or 0)
+
+    def _start_bar(self, step: int) -> None:
+        from rich import progress
+        from rich.table import Column
+
+        self.progress = progress.Progress(
+            progress.BarColumn(20),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn(
+                "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
+            ),
+            expand=True,
+            refresh_per_second=4,
+        )
+        self.task = self.progress.add_task("", total=self.total, completed=step)
+        self.progress.start()
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if self.progress:
+            training = {n: v for n, v in values.items() if not n.startswith(("val/", "test/"))}
+            self.progress.update(self.task, completed=step, description=_numbers(training) or None)
+        evaluated = any(name.startswith(("val/", "test/")) for name in values)
+        if _numbers(values) and (evaluated or not self.progress):
+            _print(f"step {step}{f'/{self.total}' if self.total else ''}  {_numbers(values)}")
+        for name, value in values.items():
+            if isinstance(value, str):
+                _print(f"{name} at step {step}:\n" + re.sub(r"(?m)^", "  | ", value))
+
+    def close(self, status: str) -> None:
+        if self.progress:
+            self.progress.stop()

@@ -1,0 +1,42 @@
+"""Writes metrics.jsonl."""
+
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from regkit.kinds.logged import Image
+from regkit.runs.creation import file_name
+from regkit.runs.durable import replace_file, writing
+from regkit.runs.metrics import format_row
+
+
+def _png(image: Image) -> bytes:
+    def chunk(tag: bytes, body: bytes) -> bytes:
+        return struct.pack(">I", len(body)) + tag + body + struct.pack(">I", zlib.crc32(tag + body))
+
+    height, width, channels = image.pixels.shape
+    header = struct.pack(">IIBBBBB", width, height, 8, {1: 0, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in image.pixels))
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+
+
+class JsonLines:
+    """Appends each row to metrics.jsonl. An image goes to media/, and its path into the row."""
+
+    def open(self, run: Any) -> None:
+        self.run = run
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        row = {n: self._store(step, n, v) if isinstance(v, Image) else v for n, v in values.items()}
+        path = self.run.metrics_file
+        with writing(path), path.open("ab") as file:
+            file.write(format_row(step, row))
+
+    def _store(self, step: int, name: str, image: Image) -> dict[str, str]:
+        relative = f"media/{file_name(name)}-{step:08d}.png"
+        (self.run.dir / "media").mkdir(exist_ok=True)
+        replace_file(self.run.dir / relative, _png(image))
+        return {"image": relative}

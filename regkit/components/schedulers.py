@@ -1,0 +1,101 @@
+"""Learning-rate schedules. Each advances once a step."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from torch.optim import Optimizer, lr_scheduler
+
+from regkit.kinds.goal import Mode, lower_is_better
+from regkit.kinds.registries import Scheduler
+
+
+class Constant(lr_scheduler.LRScheduler):
+    """The optimizer's rate, reached in equal increments at step `warmup_steps`."""
+
+    def __init__(self, optimizer: Optimizer, warmup_steps: NonNegativeInt = 0) -> None:
+        self.warmup_steps = warmup_steps
+        super().__init__(optimizer)
+
+    def _after_warmup(self, peak: Any) -> Any:
+        return peak
+
+    def _get_closed_form_lr(self) -> list[Any]:
+        if self.last_epoch < self.warmup_steps:
+            return [peak * (self.last_epoch + 1) / self.warmup_steps for peak in self.base_lrs]
+        return [self._after_warmup(peak) for peak in self.base_lrs]
+
+    def get_lr(self) -> list[Any]:
+        return self._get_closed_form_lr()
+
+
+class Linear(Constant):
+    """After the warm-up, a straight line to `min_lr` at `total_steps`: by default, the end."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_steps: NonNegativeInt,
+        warmup_steps: NonNegativeInt = 0,
+        min_lr: NonNegativeFloat = 0.0,
+    ) -> None:
+        self.total_steps, self.min_lr = total_steps, min_lr
+        super().__init__(optimizer, warmup_steps)
+
+    def _remaining(self, progress: float) -> float:
+        return 1 - progress
+
+    def _after_warmup(self, peak: Any) -> Any:
+        progress = (self.last_epoch - self.warmup_steps) / max(
+            1, self.total_steps - self.warmup_steps
+        )
+        floor = min(self.min_lr, peak)
+        return floor + (peak - floor) * self._remaining(min(1.0, progress))
+
+
+class Cosine(Linear):
+    """After the warm-up, half a cosine to `min_lr` at `total_steps`: by default, the end."""
+
+    def _remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+class ReduceOnPlateau(lr_scheduler.ReduceLROnPlateau):
+    """torch's ReduceLROnPlateau on `metric`. `patience` and `cooldown` count its values."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        metric: str = "val/loss",
+        mode: Mode = "auto",
+        factor: Annotated[float, Field(gt=0, lt=1)] = 0.1,
+        patience: NonNegativeInt = 10,
+        threshold: NonNegativeFloat = 1e-4,
+        threshold_mode: Literal["rel", "abs"] = "rel",
+        cooldown: NonNegativeInt = 0,
+        min_lr: NonNegativeFloat = 0.0,
+        eps: NonNegativeFloat = 1e-8,
+    ) -> None:
+        self.metric = metric
+        direction: Literal["min", "max"] = "min" if lower_is_better(metric, mode) else "max"
+        super().__init__(
+            optimizer, direction, factor, patience, threshold, threshold_mode, cooldown, min_lr, eps
+        )
+
+    @staticmethod
+    def check_arguments(metric: str, mode: Mode) -> None:
+        lower_is_better(metric, mode)
+
+
+def sequential(
+    optimizer: Optimizer, schedulers: list[Scheduler], milestones: list[NonNegativeInt]
+) -> lr_scheduler.LRScheduler:
+    """torch's SequentialLR: the next of `schedulers` takes over at each of `milestones`."""
+    return lr_scheduler.SequentialLR(
+        optimizer, [make(optimizer) for make in schedulers], milestones
+    )
+
+
+def chained(optimizer: Optimizer, schedulers: list[Scheduler]) -> lr_scheduler.LRScheduler:
+    """torch's ChainedScheduler: all of `schedulers` act at each step."""
+    return lr_scheduler.ChainedScheduler([make(optimizer) for make in schedulers])

@@ -1,0 +1,65 @@
+"""Calls the constructors of a checked config."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from regkit.config import scalars
+from regkit.config.check import Checker
+from regkit.config.component import Component, FromData, rules_of
+from regkit.config.problems import Origin, dotted
+from regkit.config.signatures import signature_of
+from regkit.config.tree import Tree
+from regkit.registry.errors import UserError
+
+
+class Builder:
+    """Subclasses say where `_from_` reads, and what a kind needs beyond its constructor."""
+
+    def read(self, source: str) -> Any:
+        raise UserError(f"{source} cannot be read here.")
+
+    def offers(self, kind: type | None) -> Mapping[str, Callable[[], Any]]:
+        return {}
+
+    def finish(self, component: Component, made: Any) -> Any:
+        return made
+
+    def build(self, value: Any) -> Any:
+        if isinstance(value, Component):
+            return self._component(value)
+        if isinstance(value, FromData):
+            return self._from_data(value)
+        if type(value) in (list, tuple):
+            return type(value)(map(self.build, value))
+        if type(value) is dict:
+            return {name: self.build(each) for name, each in value.items()}
+        return value
+
+    def _component(self, component: Component) -> Any:
+        signature = signature_of(component.factory).arguments
+        arguments = self.build(component.arguments)
+        for name, offer in self.offers(component.kind).items():
+            if name in signature and name not in arguments:
+                arguments[name] = offer()
+        leading = [n for n, each in signature.items() if each.positional_only and n in arguments]
+        made = functools.partial(component.factory, *map(arguments.pop, leading), **arguments)
+        waits = component.partial or rules_of(component.kind).takes_first
+        return self.finish(component, made if waits else made())
+
+    def _from_data(self, wanted: FromData) -> Any:
+        value = self.read(wanted.source)
+        try:
+            plain = scalars.to_plain(value)
+        except scalars.NotPlainError:
+            return value
+        if wanted.annotation is Any:
+            return value
+        tree = Tree.of(plain, Origin(wanted.source, Path.cwd()))
+        checked = Checker(tree).check(wanted.annotation)
+        if tree.problems:
+            raise UserError(
+                f"{dotted(wanted.key)} is read from {wanted.source}. {tree.problems[0].message}"
+            )
+        return self.build(checked.value)

@@ -1,0 +1,334 @@
+"""Checks a resolved config against annotations. It imports components, and builds none."""
+
+import collections.abc as abc
+import dataclasses
+import inspect
+import typing
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from regkit.config import scalars
+from regkit.config.annotations import (
+    MAPPINGS,
+    SEQUENCES,
+    bare,
+    container,
+    is_record,
+    is_union,
+    misfit,
+    needs_resolving,
+    show_annotation,
+)
+from regkit.config.component import Component, FromData, kind_of, nested, rules_of
+from regkit.config.lookup import find_named, find_target
+from regkit.config.problems import BROKEN, Key, dotted
+from regkit.config.signatures import REQUIRED, Argument, signature_of
+from regkit.config.tree import NAME_KEYS, NAMED_MAPPINGS, Tree, names_component
+from regkit.registry.errors import UnknownNameError, UserError
+from regkit.registry.mixin import RegistryMixin
+from regkit.registry.names import is_reference, near_matches, suggest
+
+
+class Verbatim(dict[str, Any]):
+    """As an annotation: a mapping that is not looked into."""
+
+
+class Checked(NamedTuple):
+    value: Any
+    """Converted, with a `Component` in the place of anything that has to be built."""
+    plain: Any
+    """For the saved config: names spelled out, paths absolute, defaults written."""
+
+
+_FAILED = Checked(BROKEN, None)
+
+
+def is_broken(value: Any) -> bool:
+    return any(each is BROKEN for each in nested(value))
+
+
+class Checker:
+    """Reports each mistake to the tree's list of problems and goes on."""
+
+    def __init__(self, tree: Tree, *, trust_names: bool = False) -> None:
+        self.tree = tree
+        self.trust_names = trust_names
+        """A plugin failed, so an unknown name may well be one of its own."""
+        self.references: list[str] = []
+        """Each `file.py:Attr` and `package.module:Attr` that was imported."""
+        self._known: list[Key] = []
+        self._unknown: list[Key] = []
+
+    def check(self, annotation: Any, key: Key = ()) -> Checked:
+        checked = self.value(annotation, self.tree.get(key), key)
+        for problem in self.tree.problems:
+            elsewhere = [at for at in self._known if problem.key and at[-1] == problem.key[-1]]
+            if problem.key in self._unknown and elsewhere:
+                problem.message += f"\nIt may belong at {' or '.join(map(dotted, elsewhere[:3]))}."
+        return checked
+
+    def _fail(self, key: Key, message: str) -> Checked:
+        self.tree.report(key, message.strip())
+        return _FAILED
+
+    def value(self, annotation: Any, raw: Any, key: Key) -> Checked:
+        target = bare(annotation)
+        if raw is BROKEN:
+            return _FAILED
+        if target is Verbatim and isinstance(raw, dict):
+            return Checked(raw, raw)
+        if isinstance(raw, dict) and "_from_" in raw:
+            if len(raw) > 1 or not isinstance(raw["_from_"], str):
+                return self._fail(key, "Write _from_ alone: {_from_: data.train.num_classes}.")
+            return Checked(FromData(key, raw["_from_"], annotation), raw)
+        if is_union(target):
+            checked = self._union(typing.get_args(target), raw, key)
+        elif target is Any or target is object or isinstance(target, typing.TypeVar):
+            checked = self._anything(raw, key)
+        elif kind := kind_of(target):
+            checked = self.component(kind, raw, key)
+        elif container(target) in SEQUENCES:
+            checked = self._sequence(target, raw, key)
+        elif container(target) in (*MAPPINGS, Verbatim):
+            checked = self._mapping(target, raw, key)
+        elif names_component(raw) and target not in (int, float, bool, str, timedelta):
+            checked = self.component(None, raw, key)
+        elif is_record(target):
+            checked = self._record(target, raw, key)
+        else:
+            return self._scalar(annotation, raw, key)
+        return self._constrain(annotation, checked, key)
+
+    def _constrain(self, annotation: Any, checked: Checked, key: Key) -> Checked:
+        """Apply `Annotated[...]` constraints to a container or a union."""
+        plain = not any(
+            v is BROKEN or isinstance(v, Component | FromData) for v in nested(checked[0])
+        )
+        if (
+            typing.get_origin(annotation) is typing.Annotated
+            and plain
+            and checked.value is not None
+        ):
+            constrained: Any = typing.Annotated[(type(checked.value), *annotation.__metadata__)]
+            try:
+                return Checked(scalars.validate(constrained, checked.value), checked.plain)
+            except ValueError as error:
+                return self._fail(key, str(error))
+        return checked
+
+    def _scalar(self, annotation: Any, raw: Any, key: Key) -> Checked:
+        if is_broken(raw):
+            return _FAILED
+        folder = self.tree.origin(key).folder
+        try:
+            if container(annotation) in (abc.Callable, type):
+                raise scalars.ForeignTypeError
+            value = scalars.convert(annotation, raw, folder)
+        except ValueError as error:
+            return self._fail(key, str(error))
+        except scalars.ForeignTypeError:
+            if not (isinstance(raw, str) and is_reference(raw)):
+                return self._fail(
+                    key,
+                    f"Expected {show_annotation(annotation)}, got {raw!r}. Name an object as "
+                    "package.module:Attr, or build one with {_name_: package.module:Class, ...}.",
+                )
+            try:
+                name, value = find_named(None, raw, folder)
+            except UserError as error:
+                return self._fail(key, str(error))
+            self.references.append(name)
+            return Checked(value, name)
+        try:
+            return Checked(value, raw if isinstance(value, timedelta) else scalars.to_plain(value))
+        except scalars.NotPlainError:
+            return Checked(value, raw)
+
+    def _anything(self, raw: Any, key: Key) -> Checked:
+        if names_component(raw):
+            return self.component(None, raw, key)
+        if isinstance(raw, dict):
+            return self._mapping(dict, raw, key)
+        return self._sequence(list, raw, key) if isinstance(raw, list) else Checked(raw, raw)
+
+    def _sequence(self, annotation: Any, raw: Any, key: Key) -> Checked:
+        if not isinstance(raw, list):
+            return self._fail(key, f"Expected a list, got {raw!r}. Write it as [a, b].")
+        members = typing.get_args(annotation) or (Any, ...)
+        is_tuple = container(annotation) is tuple
+        if not is_tuple or members[-1] is ...:
+            members = members[:1] * len(raw)
+        if len(members) != len(raw):
+            return self._fail(key, f"Expected {len(members)} values, got {len(raw)}.")
+        items = [self.value(members[i], each, (*key, i)) for i, each in enumerate(raw)]
+        values = [item.value for item in items]
+        return Checked(tuple(values) if is_tuple else values, [item.plain for item in items])
+
+    def _mapping(self, annotation: Any, raw: Any, key: Key) -> Checked:
+        if not isinstance(raw, dict):
+            return self._fail(key, f"Expected a mapping, got {raw!r}. Write it as {{key: value}}.")
+        key_type, value_type = typing.get_args(annotation) or (Any, Any)
+        values, plains = {}, {}
+        for name, each in raw.items():
+            if key in NAMED_MAPPINGS:
+                if each is False:
+                    plains[name] = False
+                    continue
+                each = {} if each is None or each is True else each
+                if isinstance(each, dict) and not names_component(each):
+                    each = {"_name_": name, **each}
+            converted = str(name) if key_type is str else self.value(key_type, name, key).value
+            values[converted], plains[name] = self.value(value_type, each, (*key, name))
+        return Checked(values, plains)
+
+    def _union(self, members: tuple[Any, ...], raw: Any, key: Key) -> Checked:
+        if raw is None and type(None) in members:
+            return Checked(None, None)
+
+        # The first that takes the value wins; failing that, the likeliest says what is wrong.
+        problems, start = self.tree.problems, len(self.tree.problems)
+        ranked = sorted(
+            (member for member in members if member is not type(None)),
+            key=lambda member: misfit(member, raw),
+        )
+        for member in ranked:
+            checked = self.value(member, raw, key)
+            if len(problems) == start:
+                return checked
+            del problems[start:]
+        return self.value(ranked[0], raw, key)
+
+    def _record(self, record: type, raw: Any, key: Key) -> Checked:
+        if not isinstance(raw, dict):
+            keys = ", ".join(signature_of(record).arguments)
+            return self._fail(key, f"Expected a mapping with keys among: {keys}. Got {raw!r}.")
+        return self._fill(Component(key, None, None, record), raw)
+
+    def component(self, kind: type[RegistryMixin] | None, raw: Any, key: Key) -> Checked:
+        what = kind.__name__ if kind else "component"
+        name_key = next((k for k in NAME_KEYS if isinstance(raw, dict) and k in raw), None)
+        at, name = ((*key, name_key), raw[name_key]) if name_key else (key, raw)
+        if name is BROKEN:
+            return _FAILED
+        if not isinstance(name, str):
+            choices = suggest("", sorted(kind.registered_names())) if kind else ""
+            got = f"Say which {what} this is" if isinstance(raw, dict) else f"Got {raw!r}. Name one"
+            return self._fail(at, f"{got}: {{_name_: ..., argument: value}}. {choices}")
+        find = find_target if name_key == "_target_" else find_named
+        try:
+            name, factory = find(kind, name, self.tree.origin(at).folder)
+        except UserError as error:
+            if self.trust_names and isinstance(error, UnknownNameError):
+                return _FAILED
+            presets = self.tree.presets.get(key)
+            files = f"\nOptions in YAML files: {', '.join(presets)}." if presets else ""
+            return self._fail(key if at not in self.tree.origins else at, f"{error}{files}")
+        self.references += filter(is_reference, [name])
+        if not callable(factory):
+            return self._fail(at, f"'{name}' is {factory!r}, not a class or a function.")
+        methods = rules_of(kind).methods
+        if isinstance(factory, type) and methods and not any(hasattr(factory, m) for m in methods):
+            self._fail(at, f"'{name}' is no {what}: it has no method {' or '.join(methods)}.")
+        given = {k: v for k, v in raw.items() if k != name_key} if name_key else {}
+        component = Component(key, kind, name, factory)
+        if given.pop("_partial_", False) and not rules_of(kind).takes_first:
+            component.partial = True
+        _, plain = self._fill(component, given)
+        marks = {"_name_": name} | ({"_partial_": True} if component.partial else {})
+        return Checked(component, marks | plain)
+
+    def _fill(self, component: Component, given: dict[Any, Any]) -> Checked:
+        rules, key = rules_of(component.kind), component.key
+        signature = signature_of(component.factory)
+        arguments = {n: a for n, a in signature.arguments.items() if n not in rules.supplied}
+        first = next(iter(arguments.values()), None)
+        if first and rules.may_take_first and _is_applied_directly(component, first, given):
+            component.partial = True
+            del arguments[first.name]
+        elif first and rules.takes_first:
+            del arguments["optimizer" if "optimizer" in arguments else first.name]
+        extras = {name: each for name, each in rules.extras.items() if name not in arguments}
+        self._known += [(*key, name) for name in (*arguments, *extras)]
+
+        plain: dict[Any, Any] = {}
+        owner = f"'{component.name}'" if component.name else dotted(key) or "The config"
+        unknown = []
+        for name, raw in given.items():
+            at = (*key, name)
+            if name in extras:
+                component.extras[name], plain[name] = self.value(extras[name], raw, at)
+            elif name in signature.arguments and name not in arguments:
+                self._fail(at, f"regkit supplies '{name}' to {owner} itself. Remove it here.")
+            elif name not in arguments and signature.others is not None:
+                component.arguments[name], plain[name] = self.value(signature.others, raw, at)
+            elif name not in arguments:
+                unknown.append(str(name))
+                self._unknown.append(at)
+                noun = "argument" if component.name else "key"
+                hint = suggest(str(name), [*arguments, *extras])
+                self._fail(at, f"{owner} has no {noun} '{name}'. {hint}")
+
+        misspelled = {match for name in unknown for match in near_matches(name, arguments)[:1]}
+        written: dict[Any, Any] = {}
+        for name, argument in arguments.items():
+            at = (*key, name)
+            if name in given or (argument.default is not REQUIRED and name not in rules.offered):
+                if checked := self._argument(argument, given, at):
+                    component.arguments[name], written[name] = checked
+            elif name not in rules.offered and not component.partial:
+                component.arguments[name] = BROKEN
+                if name not in misspelled:
+                    shown = (
+                        ""
+                        if argument.annotation is Any
+                        else f" ({show_annotation(argument.annotation)})"
+                    )
+                    self._fail(
+                        at, f"{owner} needs '{name}'{shown}. Add it, or pass {dotted(at)}=..."
+                    )
+        self._run_own_checks(component)
+        return Checked(component, written | plain)
+
+    def _argument(self, argument: Argument, given: dict[Any, Any], key: Key) -> Checked | None:
+        """None for a default that cannot be written down, which the constructor then applies."""
+        default = argument.default
+        if is_record(type(default)) and argument.name not in given:
+            values = {
+                f.name: getattr(default, f.name) for f in dataclasses.fields(default) if f.init
+            }
+            try:
+                return self.value(type(default), scalars.to_plain(values), key)
+            except scalars.NotPlainError:
+                return None
+        try:
+            plain = scalars.to_plain(default)
+        except scalars.NotPlainError:
+            if argument.name not in given:
+                return None
+            return self.value(argument.annotation, given[argument.name], key)
+        raw = given.get(argument.name, plain)
+        # A default is taken as it is, whatever its annotation says, unless it needs resolving.
+        if repr(raw) == repr(plain) and (raw is None or not needs_resolving(argument.annotation)):
+            return Checked(default, plain)
+        return self.value(argument.annotation, raw, key)
+
+    def _run_own_checks(self, component: Component) -> None:
+        for at, message in rules_of(component.kind).check(component):
+            self._fail((*component.key, *at), message)
+        check = getattr(component.factory, "check_arguments", None)
+        if check is None:
+            return
+        values = {name: component.arguments.get(name) for name in signature_of(check).arguments}
+        if not any(each is BROKEN or isinstance(each, FromData) for each in nested(values)):
+            try:
+                check(**values)
+            except ValueError as error:
+                self._fail(component.key, str(error))
+
+
+def _is_applied_directly(component: Component, first: Argument, given: dict[Any, Any]) -> bool:
+    """`def flip(image, p=0.5)` is the transform itself, not a function that returns one."""
+    if not inspect.isfunction(component.factory) or first.name in given:
+        return False
+    returns = str(component.factory.__annotations__.get("return"))
+    return first.default is REQUIRED and "Callable" not in returns

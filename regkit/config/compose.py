@@ -1,0 +1,134 @@
+"""Turns an experiment and its overrides into one tree, with interpolations still in it."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from regkit.config.groups import COMPONENT_GROUPS, PRIMARY, Groups, as_appended
+from regkit.config.interpolation import detached
+from regkit.config.locations import SHIPPED, find_experiment, group_folders
+from regkit.config.overrides import apply_overrides, key_of, origin_of, parse_overrides
+from regkit.config.problems import ConfigError, Origin, Problem
+from regkit.config.tree import NAMED_MAPPINGS, Tree, names_component, split_key, walk
+from regkit.config.yaml_files import read_yaml
+from regkit.registry.names import suggest
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | DictConfig
+
+
+def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
+    file = None if isinstance(source, Mapping) else find_experiment(Path(source))
+    primary = read_yaml(file) if file else _from_python(source)
+    if not isinstance(primary.data, dict):
+        primary.report((), "A config is a mapping with keys such as model, data and task.")
+        raise ConfigError(primary.problems)
+    tree = Tree.of({}, primary.origin(()))
+    parsed = parse_overrides(
+        [overrides] if isinstance(overrides, str) else overrides, tree.problems
+    )
+    groups = Groups(primary, file, group_folders(file))
+    try:
+        remaining = _merge_groups(tree, groups, parsed)
+    except ConfigError as error:
+        raise ConfigError([*tree.problems, *error.problems]) from None
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        message = str(error).partition("Config search path:")[0].strip().expandtabs(2)
+        message = message.replace(PRIMARY, file.name if file else "the config")
+        raise ConfigError(
+            [*tree.problems, Problem(("defaults",), message, groups.origin)]
+        ) from None
+    tree.data.pop("hydra", None)
+    tree.data.setdefault("name", file.stem if file else "experiment")
+    _fill_defaults(tree)
+    apply_overrides(tree, remaining)
+    _fill_defaults(tree)
+    return tree
+
+
+def _from_python(config: Any) -> Tree:
+    # A Hydra app may have changed into its output folder.
+    folder = HydraConfig.get().runtime.cwd if HydraConfig.initialized() else os.getcwd()
+    origin = Origin("the config given to regkit.run", Path(folder))
+    return Tree.of(detached(config) if OmegaConf.is_config(config) else config, origin)
+
+
+def _merge_groups(tree: Tree, groups: Groups, overrides: list[Override]) -> list[Override]:
+    """Merge the defaults list into `tree`. Returns the overrides that are left to apply."""
+    picks, values = _sort_overrides(tree, groups, overrides)
+    defaults, unused = groups.defaults_list(picks)
+    values = [v for v in values if not (v.is_delete() and v in picks and v not in unused)]
+    if unused:
+        # A group that the defaults list does not have needs no +.
+        appended = [as_appended(pick) for pick in unused if pick not in values]
+        picks = [pick for pick in picks if pick not in unused] + appended
+        defaults, _ = groups.defaults_list(picks)
+
+    picked = {pick.key_or_group for pick in picks if pick.is_add()}
+    for default in defaults:
+        path, key = default.config_path or "", split_key(default.package or "")
+        source = groups.tree(path)
+        tree.problems += [replace(each, key=(*key, *each.key)) for each in source.problems]
+        part = source.branch(())
+        if isinstance(part.data, dict):
+            part.data.pop("defaults", None)
+        if tree.make_parents(key, part.origin(())) is None or not (key or type(part.data) is dict):
+            raise ValueError(f"{path} does not fit under '{default.package}'.")
+        if key and names_component(part.data) and path.rpartition("/")[0] in picked:
+            # Another component: the arguments of the one before it go.
+            picked.remove(path.rpartition("/")[0])
+            tree.put(key, part)
+        else:
+            tree.merge(key, part)
+    return values
+
+
+def _sort_overrides(
+    tree: Tree, groups: Groups, overrides: list[Override]
+) -> tuple[list[Override], list[Override]]:
+    """Those that Hydra hears of, and those that set a value. A bare name is both."""
+    picks, values = [], []
+    for override in overrides:
+        group, value = override.key_or_group.replace(".", "/"), override.value()
+        options = tree.presets[key_of(override)] = groups.get_group_options(group)
+        chosen = value if isinstance(value, list) and value else [value]
+        names_file = all(isinstance(each, str) and groups.has_yaml(group, each) for each in chosen)
+        if names_file and not override.is_delete():
+            pick = replace(override, key_or_group=group)
+            picks.append(as_appended(pick) if pick.is_force_add() else pick)
+        elif override.is_delete() or (group in COMPONENT_GROUPS and isinstance(value, str)):
+            values.append(override)
+            is_option = not isinstance(value, str) or re.fullmatch(r"[\w\- ]+", value)
+            adds = override.is_add() or override.is_force_add()
+            if is_option and not adds and groups.group_exists(override.key_or_group):
+                picks.append(override)  # so that Hydra drops the file it would have used
+        elif options and isinstance(value, str) and key_of(override) not in NAMED_MAPPINGS:
+            message = f"'{value}' is no option of this group. {suggest(value, options)}"
+            tree.problems.append(Problem(key_of(override), message, origin_of(override)))
+        else:
+            values.append(override)
+    return picks, values
+
+
+def _fill_defaults(tree: Tree) -> None:
+    """Add the shipped defaults where the config names no component of its own."""
+    defaults = read_yaml(SHIPPED / "conf" / "defaults.yaml")
+    for key, value in walk(defaults.data):
+        parent = tree.get(key[:-1])
+        if not key or not isinstance(parent, dict):
+            continue
+        name = tree.spelling(key[:-1], key[-1])
+        if name not in parent or (parent[name] is None and key[:-1] not in NAMED_MAPPINGS):
+            tree.put(key, defaults.branch(key))
+        elif (
+            type(value) is str and type(parent[name]) is dict and not names_component(parent[name])
+        ):
+            tree.put((*key, "_name_"), defaults.branch(key))

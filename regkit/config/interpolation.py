@@ -1,0 +1,183 @@
+"""Resolves `${...}` with OmegaConf, one value at a time, and keeps secrets out of what is saved."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
+from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
+from omegaconf.resolvers import oc
+
+from regkit.config.problems import BROKEN, Key, Origin, dotted
+from regkit.config.tree import MAX_DEPTH, MISSING, Tree, walk
+from regkit.registry.names import near_matches
+
+_SECRET_WORDS = {"KEY", "TOKEN", "SECRET", "PASSWORD"}
+
+
+def is_secret(variable: str) -> bool:
+    return not _SECRET_WORDS.isdisjoint(re.split(r"[^A-Z]+", variable.upper()))
+
+
+def redact(text: str) -> str:
+    """`text` without the value of any secret environment variable."""
+    for variable, value in os.environ.items():
+        if len(value) >= 6 and value in text and is_secret(variable):
+            text = text.replace(value, f"${{oc.env:{variable}}}")
+    return text
+
+
+def saved_form(value: Any, secrets: dict[Key, str], key: Key = ()) -> Any:
+    """What to write down so that resolving it gives `value` again."""
+    if key in secrets:
+        return secrets[key]
+    if isinstance(value, dict):
+        return {name: saved_form(each, secrets, (*key, name)) for name, each in value.items()}
+    if isinstance(value, list):
+        return [saved_form(each, secrets, (*key, i)) for i, each in enumerate(value)]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+@contextmanager
+def _watching_secrets() -> Iterator[list[str]]:
+    read: list[str] = []
+
+    def env(name: str, *default: Any) -> str | None:
+        if is_secret(name):
+            read.append(name)
+        return oc.env(name, *default)
+
+    OmegaConf.register_new_resolver("oc.env", env, replace=True)
+    try:
+        yield read
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+
+
+def _read(config: Any, key: Key) -> Any:
+    for part in key:
+        config = config[part]
+    if OmegaConf.is_config(config):
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return config
+
+
+def detached(config: Any) -> Any:
+    """A `DictConfig` as plain data. If it is part of a larger one, it is resolved against that."""
+    data = OmegaConf.to_container(config, enum_to_str=True)
+    if config._get_parent() is None:
+        return data
+    tree = Tree(data, {})
+    with _watching_secrets() as secrets:
+        for key, _ in _interpolations(tree, ()):
+            secrets.clear()
+            try:
+                value = _read(config, key)
+            except OmegaConfBaseException:
+                continue  # the check reports it
+            if not secrets:
+                tree.get(key[:-1])[key[-1]] = saved_form(value, {})
+    return data
+
+
+def _interpolations(tree: Tree, within: Key) -> list[tuple[Key, str]]:
+    nodes = walk(tree.get(within), within)
+    return [(key, text) for key, text in nodes if isinstance(text, str) and "${" in text]
+
+
+class Resolver:
+    """Replaces the interpolations in a tree by their values."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.secrets: dict[Key, str] = {}
+        self._written = tree.branch(())
+        self._resolved: set[Key] = set()
+        self._config: Any = None
+
+    def resolve(self, within: Key = ()) -> None:
+        for key, value in walk(self.tree.get(within), within):
+            if value == MISSING:
+                self._break(key, f"This needs a value. Give one, such as {dotted(key)}=...")
+        waiting = _interpolations(self._written, within)
+        if waiting and self._config is None:
+            self._config = self._create()
+        for key, text in waiting:
+            if key not in self._resolved:
+                self._resolved.add(key)
+                self._resolve(key, text)
+
+    def _create(self) -> Any:
+        setup_globals()  # ${now:...} and Hydra's other resolvers
+        usable = self._written.branch(())
+        for key, value in walk(usable.data):
+            if isinstance(value, str) and "${" in value:
+                try:
+                    OmegaConf.create([value])
+                except OmegaConfBaseException as error:
+                    self._resolved.add(key)
+                    self._break(key, f"{value} is no valid interpolation: {_first_line(error)}")
+                    value = BROKEN
+            if value is BROKEN:
+                usable.get(key[:-1])[key[-1]] = MISSING
+        return OmegaConf.create(usable.data)
+
+    def _resolve(self, key: Key, text: str) -> None:
+        with _watching_secrets() as secrets:
+            try:
+                value = _read(self._config, key)
+            except (OmegaConfBaseException, RecursionError) as error:
+                missing = isinstance(error, InterpolationToMissingValueError) or (
+                    "Missing mandatory" in str(error)
+                )
+                # What it points at has been reported in its own place.
+                self._break(key, None if missing else self._explain(text, error))
+                self._store(key, MISSING)
+                return
+        resolved = Tree.of(value, self.tree.origin(key))
+        for at, origin in resolved.origins.items():
+            resolved.origins[at] = Origin(origin.label, self._first_written((*key, *at)).folder)
+        self.tree.put(key, resolved)
+        for problem in resolved.problems:
+            self.tree.report(key, problem.message)
+        if secrets:
+            self.secrets[key] = text
+        elif not resolved.problems:
+            self._store(key, saved_form(resolved.data, {}))  # a random resolver is asked once
+
+    def _store(self, key: Key, value: Any) -> None:
+        node = self._config
+        for part in key[:-1]:
+            node = node[part]
+        node[key[-1]] = value
+
+    def _first_written(self, key: Key) -> Origin:
+        """`root: ${vars.root}` is relative to where `vars.root` was given."""
+        for _ in range(MAX_DEPTH):
+            for length in range(1, len(key) + 1):
+                if (target := self._written.reference_at(key[:length])) is not None:
+                    key = (*target, *key[length:])
+                    break
+            else:
+                break
+        return self._written.origin(key)
+
+    def _explain(self, text: str, error: BaseException) -> str:
+        message = f"{text} cannot be resolved: {_first_line(error)}."
+        if absent := re.search(r"Interpolation key '(.+)' not found", message):
+            keys = [dotted(key) for key, _ in walk(self._written.data)]
+            if matches := near_matches(absent[1], keys):
+                message += f" Did you mean ${{{matches[0]}}}?"
+        return message
+
+    def _break(self, key: Key, message: str | None) -> None:
+        self.tree.get(key[:-1])[key[-1]] = BROKEN
+        if message:
+            self.tree.report(key, message)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0].rstrip(".")

@@ -1,0 +1,1 @@
+"""Tools for looking into a run."""

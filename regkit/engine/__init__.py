@@ -1,0 +1,1 @@
+"""The loop, loading, evaluation and checkpoints."""

@@ -1,0 +1,117 @@
+"""Runs a task over the validation or test data, counting each sample once."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from regkit.engine.fetching import Fetcher
+from regkit.engine.holdings import has_methods, held_by
+from regkit.engine.means import Means, as_output, means_of
+from regkit.engine.metric_objects import compute_all
+from regkit.engine.parts import is_stream
+from regkit.engine.prefetch import read_ahead
+from regkit.engine.readers import EvalDeal, EvalReader, Reader
+from regkit.engine.setting import Setting
+from regkit.engine.streams import EvalStream, check_ranks_agree, splits_by_rank, state_of
+from regkit.kinds.logged import log
+from regkit.registry.errors import UserError
+from regkit.runtime import collectives, world
+from regkit.runtime.seeding import seed_all
+
+
+@contextmanager
+def in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+    """Every rank evaluates with the main rank's buffers, which are the ones that get exported."""
+    modes = [(part, part.training) for module in modules for part in module.modules()]
+    for module in modules:
+        module.eval()
+        collectives.copy_from_main(list(saved_buffers(module).values()))
+    try:
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Those in the state dict: the others are caches, whose size may differ between ranks."""
+    saved = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in saved}
+
+
+class Evaluator:
+    def __init__(self, setting: Setting, model: nn.Module, task: Any) -> None:
+        self.setting, self.model, self.task = setting, model, task
+        trainer, here = setting.trainer, world.current()
+        together = getattr(task, "whole_batch", False)
+        usual = trainer.batch_size if together else setting.split.micro_batch_size
+        chunk_size = trainer.eval_batch_size or usual
+        self.deal = EvalDeal(chunk_size, trainer.eval_samples, here.rank, here.size, together)
+        self._starts = {
+            f.name: state_of(f.dataset) for f in setting.held_out if is_stream(f.dataset)
+        }
+        self._objects = [
+            each for each in held_by(task, depth=3) if has_methods(each, "compute", "reset")
+        ]
+
+    def evaluate(self, split: str) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for fetcher in self.setting.held_out:
+            if fetcher.name.partition("/")[0] == split:
+                metrics |= self._evaluate(fetcher)
+        return metrics
+
+    def _reader(self, fetcher: Fetcher) -> tuple[Reader, EvalDeal]:
+        deal = self.deal
+        if not is_stream(fetcher.dataset):
+            return EvalReader(fetcher, deal), deal
+        if self._starts[fetcher.name] is not None:
+            fetcher.dataset.load_state_dict(copy.deepcopy(self._starts[fetcher.name]))
+        if splits_by_rank(fetcher.dataset):
+            if deal.together and deal.ranks > 1:
+                raise UserError(
+                    f"{fetcher.label} splits itself by rank, so the ranks cannot stay in step as "
+                    "the task's whole_batch needs. Let it yield all its samples on every rank."
+                )
+            deal = replace(deal, rank=0, ranks=1)
+        return EvalStream(fetcher, deal), deal
+
+    @torch.no_grad()
+    def _evaluate(self, fetcher: Fetcher) -> dict[str, float]:
+        setting, means, first_sample = self.setting, Means(), None
+        reader, deal = self._reader(fetcher)
+        first, stride = deal.first_and_stride
+        numbers = range(first, sys.maxsize, stride)
+        self._reset_objects()
+        with closing(read_ahead(reader, numbers, setting.trainer.workers, setting.pins)) as items:
+            for loaded in items:
+                first_sample = loaded.first_sample
+                for name, value in loaded.logged:
+                    log(name, value)
+                batch = setting.place(loaded.batches[0])
+                # Without the step, so that two evaluations differ only by the weights.
+                seed_all(setting.device, setting.seed, "eval", fetcher.name, *loaded.key)
+                with collectives.alone() if loaded.alone else nullcontext(), setting.autocast():
+                    output = as_output(self.task.step(self.model, batch))
+                weight = loaded.size if output.weight is None else output.weight
+                means.add_output(fetcher.name, output, weight)
+        sums, first_samples = zip(*collectives.gather((means.take(), first_sample)), strict=True)
+        check_ranks_agree(fetcher, first_samples)
+        if not any(sums):
+            raise UserError(f"{fetcher.label} gave no samples. Its __iter__ has to start over.")
+        metrics = means_of(sums) | compute_all(means.objects)
+        self._objects += [
+            o for o in means.objects.values() if not any(o is k for k in self._objects)
+        ]
+        self._reset_objects()
+        return metrics
+
+    def _reset_objects(self) -> None:
+        for each in self._objects:
+            each.reset()

@@ -1,0 +1,83 @@
+"""Takes samples from a dataset under a seed, and joins them into a micro-batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from regkit.components.collate import collate
+from regkit.runtime.devices import map_tensors
+from regkit.runtime.seeding import derive, seed_all
+
+
+@dataclass(slots=True)
+class Loaded:
+    """One rank's micro-batches for one step, or one batch of an evaluation."""
+
+    batches: list[Any]
+    size: int
+    """Samples in each."""
+    key: tuple[int, ...] = ()
+    """Which batch of an evaluation it is."""
+    alone: bool = False
+    """The other ranks have no part in this batch."""
+    stream_state: Any = None
+    first_sample: str | None = None
+    """A fingerprint of a stream's first sample, for comparing between ranks."""
+    logged: list[tuple[str, Any]] = field(default_factory=list)
+
+    def pin_memory(self) -> "Loaded":
+        self.batches = map_tensors(lambda tensor: tensor.pin_memory(), self.batches)
+        return self
+
+
+class Fetcher:
+    def __init__(self, name: str, dataset: Any, reseedable: list[Any], seed: int) -> None:
+        self.name, self.dataset, self.reseedable, self.base_seed = name, dataset, reseedable, seed
+        self.label = f"data.{name.replace('/', '.')}"
+        self.collate = getattr(dataset, "collate", collate)
+        self._fetch_many = getattr(dataset, "__getitems__", None)
+
+    def seed(self, *key: int) -> None:
+        seed_all(None, self.base_seed, "load", self.name, *key)
+        for number, part in enumerate(self.reseedable):
+            part.reseed(derive(self.base_seed, "reseed", self.name, number, *key))
+
+    def batch(self, indices: Sequence[int]) -> Any:
+        samples = self._many(indices) if self._fetch_many else self._singly(indices)
+        try:
+            return self.collate(samples)
+        except Exception as error:
+            error.add_note(f"while collating {self._some(indices)}")
+            raise
+
+    def _singly(self, indices: Sequence[int]) -> list[Any]:
+        dataset, samples = self.dataset, []
+        try:
+            for index in indices:
+                samples.append(dataset[index])
+        except Exception as error:
+            error.add_note(f"while loading sample {index} of {self.label}")
+            raise
+        return samples
+
+    def _many(self, indices: Sequence[int]) -> Any:
+        assert self._fetch_many
+        try:
+            return self._fetch_many(list(indices))
+        except Exception as error:
+            culprit = next((index for index in indices if self._fails(index)), None)
+            which = self._some(indices) if culprit is None else f"sample {culprit} of {self.label}"
+            error.add_note(f"while loading {which}")
+            raise
+
+    def _fails(self, index: int) -> bool:
+        assert self._fetch_many
+        try:
+            self._fetch_many([index])
+        except Exception:
+            return True
+        return False
+
+    def _some(self, indices: Sequence[int]) -> str:
+        shown = ", ".join(map(str, indices[:32])) + (", ..." if len(indices) > 32 else "")
+        return f"samples {shown} of {self.label}"

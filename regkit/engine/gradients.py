@@ -1,0 +1,127 @@
+"""Makes `.grad` the gradient of the weighted mean loss over all micro-batches and ranks."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regkit.engine.gradient_sum import GradientSum
+from regkit.engine.setting import Setting
+from regkit.registry.errors import UserError
+
+Weight = float | Tensor
+
+
+def parameters_of(optimizers: Any) -> list[Tensor]:
+    return [
+        p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
+    ]
+
+
+def weighted_totals(losses: list[tuple[Tensor, Weight]]) -> Tensor:
+    """The sum of loss times weight, and the sum of weights."""
+    values = torch.stack([loss.float() for loss, _ in losses])
+    weights = torch.stack(
+        [torch.as_tensor(w).to(values, non_blocking=True).reshape(()) for _, w in losses]
+    )
+    # A mean over nothing is NaN, and counts for nothing.
+    return torch.stack([(values.masked_fill(weights == 0, 0) * weights).sum(), weights.sum()])
+
+
+class Gradients:
+    def __init__(self, setting: Setting, optimizers: list[Any], modules: list[Any]) -> None:
+        self.setting, self.optimizers = setting, optimizers
+        self.scaler = None
+        if setting.trainer.precision == "fp16":
+            self.scaler = torch.amp.GradScaler(setting.device.type)
+        self._is_shared = setting.split.processes > 1
+        self._is_lone = setting.split.count == 1
+        # Weights count in this unit until their total is known. For samples it is the total.
+        self._unit: Weight = setting.split.batch_size
+        self._losses: list[tuple[Tensor, Weight]] = []
+        self._finished: list[tuple[Tensor, Weight]] | Tensor | None = None
+        self._sums: dict[tuple[int, ...], GradientSum] = {}
+        owned = [
+            *(p for module in modules for p in module.parameters()),
+            *parameters_of(optimizers),
+        ]
+        self._parameters = list({id(parameter): parameter for parameter in owned}.values())
+
+    def backward(self, loss: Tensor, weight: Weight, is_last: bool) -> None:
+        self._losses.append((loss.detach(), weight))
+        is_empty = not isinstance(weight, Tensor) and weight == 0
+        if self._is_lone and len(self._losses) == 1:
+            self._unit = 1 if is_empty else weight
+        else:
+            loss = loss * (weight / self._unit)
+        if self.scaler:
+            loss = self.scaler.scale(loss)
+        overlap = is_last and self._is_shared and len(self.optimizers) == 1
+        with self._sum_for(self.optimizers).overlapping() if overlap else nullcontext():
+            if self.setting.cast_to is None and not is_empty:
+                loss.backward()
+            elif not is_empty:
+                with self.setting.autocast(False):
+                    loss.backward()
+
+    def finish(self, optimizers: Any) -> None:
+        losses, self._losses = self._losses, []
+        if not losses:
+            raise UserError(
+                "step.update() found no gradients. Call step.backward(loss) for each micro-batch "
+                "first. For two optimizers on one loss, write step.update(first, second)."
+            )
+        self._finished = losses
+        factor: Weight | None = None
+        if self._is_shared:
+            self._finished = self._sum_for(optimizers).finish(weighted_totals(losses))
+            factor = self._unit / self._finished[1].clamp(min=1e-20)
+        elif not (self._is_lone and len(losses) == 1):
+            total: Any = sum(weight for _, weight in losses)
+            if isinstance(total, Tensor):
+                factor = self._unit / total.clamp(min=1e-20)
+            elif total and total != self._unit:
+                factor = self._unit / total
+        if factor is not None and not (self.setting.on_cpu and factor == 1):
+            with torch.no_grad():
+                for parameter in parameters_of(optimizers):
+                    if parameter.grad is not None:
+                        parameter.grad.mul_(factor)
+        if self.scaler:
+            for optimizer in optimizers:
+                self.scaler.unscale_(optimizer)
+
+    def _sum_for(self, optimizers: Any) -> GradientSum:
+        parameters = [p for p in parameters_of(optimizers) if p.requires_grad]
+        key = tuple(map(id, parameters))  # it changes when a hook freezes or thaws a layer
+        if key not in self._sums:
+            self._sums[key] = GradientSum(parameters)
+        return self._sums[key]
+
+    @property
+    def loss(self) -> Tensor | None:
+        if isinstance(self._finished, list):
+            self._finished = weighted_totals(self._finished)
+        return None if self._finished is None else self._finished[0] / self._finished[1]
+
+    def begin_step(self) -> None:
+        if self._losses:
+            raise UserError(
+                "A step called backward() and no update(). Gradients cannot be carried into the "
+                "next step, as no checkpoint holds them: set trainer.micro_batch_size instead."
+            )
+        self._finished = None
+
+    def drop(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def track(self, optimizers: Any) -> None:
+        """Take in parameters that a hook has added to an optimizer."""
+        known = set(map(id, self._parameters))
+        self._parameters += [p for p in parameters_of(optimizers) if id(p) not in known]
+
+    def close(self) -> None:
+        for each in self._sums.values():
+            each.close()

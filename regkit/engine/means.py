@@ -1,0 +1,104 @@
+"""Weighted means over micro-batches and ranks, which touch the device only when read."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regkit.kinds.records import Output
+from regkit.registry.errors import UserError
+
+Sums = dict[str, tuple[float, float]]
+_MOST_PENDING = 1024
+
+
+def as_output(result: Any) -> Output:
+    output = result if isinstance(result, Output) else Output(result)
+    if not isinstance(output.loss, Tensor):
+        raise UserError(
+            f"The loss is a {type(output.loss).__name__}. A task's step returns a tensor, "
+            "or regkit.Output(loss=..., metrics={...})."
+        )
+    if output.loss.ndim:
+        output.loss = _scalar("loss", output.loss)
+    if not isinstance(output.weight, Tensor | None) and not output.weight >= 0:
+        raise UserError(f"Output.weight is {output.weight}. It is a count, so 0 or more.")
+    return output
+
+
+def _scalar(name: str, value: Tensor) -> Tensor:
+    if value.numel() != 1:
+        raise UserError(f"'{name}' has shape {list(value.shape)}. Reduce it to its mean.")
+    return value.reshape(())
+
+
+def _floats(values: list[Any]) -> Iterable[float]:
+    """With one transfer, however many of them are on a device."""
+    remote = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
+    fetched = iter(torch.stack([value.float() for value in remote]).tolist() if remote else ())
+    return (next(fetched) if isinstance(v, Tensor) and not v.is_cpu else float(v) for v in values)
+
+
+class Means:
+    def __init__(self) -> None:
+        self._sums: Sums = {}
+        self._names: list[str] = []
+        self._pending: list[Any] = []
+        self.objects: dict[str, Any] = {}
+        """The metrics that are no mean."""
+
+    def add(self, name: str, value: Any, weight: Any = 1) -> None:
+        self._names.append(name)
+        self._pending += (value, weight)
+        if len(self._names) > _MOST_PENDING:
+            self.sums()
+
+    def add_output(self, prefix: str, output: Output, weight: Any) -> None:
+        self.add(f"{prefix}/loss", output.loss.detach(), weight)
+        for name, value in output.metrics.items():
+            if isinstance(value, Tensor):
+                value = _scalar(name, value) if value.ndim else value
+                self.add(
+                    f"{prefix}/{name}", value.detach() if value.requires_grad else value, weight
+                )
+            elif hasattr(value, "compute"):
+                self.objects[f"{prefix}/{name}"] = value
+            elif hasattr(value, "__float__"):
+                self.add(f"{prefix}/{name}", float(value), weight)
+            else:
+                raise UserError(
+                    f"The metric '{name}' is a {type(value).__name__}. It should be a number, or "
+                    "have compute() and reset(). For text and images there is regkit.log."
+                )
+
+    def sums(self) -> Sums:
+        # One by one, so that the result does not depend on when a checkpoint asked for it.
+        numbers = iter(_floats(self._pending))
+        for name, value, weight in zip(self._names, numbers, numbers, strict=True):
+            total, count = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = (
+                (total + value * weight, count + weight) if weight else (total, count)
+            )
+        self._names, self._pending = [], []
+        return self._sums
+
+    def take(self) -> Sums:
+        sums, self._sums = self.sums(), {}
+        return sums
+
+    def put(self, sums: Sums) -> None:
+        self._sums = dict(sums)
+
+
+def added(per_rank: Iterable[Mapping[str, tuple[float, float]]]) -> Sums:
+    totals: Sums = {}
+    for sums in per_rank:
+        for name, (total, count) in sums.items():
+            before = totals.get(name, (0.0, 0.0))
+            totals[name] = (before[0] + total, before[1] + count)
+    return totals
+
+
+def means_of(per_rank: Iterable[Sums]) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in added(per_rank).items() if count}

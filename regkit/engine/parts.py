@@ -1,0 +1,191 @@
+"""Builds the parts of an experiment, each from a seed of its own."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from regkit.config import scalars
+from regkit.config.build import Builder
+from regkit.config.component import Component, rules_of
+from regkit.config.problems import Key, dotted
+from regkit.config.tree import split_key
+from regkit.engine.holdings import has_methods, held_by
+from regkit.engine.optimizers import make_optimizer
+from regkit.kinds import registries as kinds
+from regkit.kinds.coherence import SPLITS
+from regkit.kinds.records import Data
+from regkit.registry.errors import UserError
+from regkit.registry.names import suggest
+from regkit.runtime.seeding import seed_all
+
+_STATEFUL_KINDS = (
+    *(kinds.Dataset, kinds.Sampler, kinds.Transform, kinds.Task),
+    *(kinds.Hook, kinds.Profiler, kinds.Logger),
+)
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+class PartBuilder(Builder):
+    def __init__(self, parts: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> None:
+        self.parts = parts
+        self.data = Data()
+        self.from_data = dict(recorded or {})
+        """The plain values that `_from_` has read."""
+        self.total_steps: int | None = None
+        self._built: list[tuple[Component, Any]] = []
+
+    def part(self, *key: str) -> Any:
+        value = self.parts
+        for name in key:
+            value = getattr(value, "arguments", value)[name]
+        # All datasets start from one seed, so that a random split agrees with its other half.
+        seed_all(None, self.parts["seed"], "build", *(key[:1] if key[0] == "data" else key))
+        return self.build(value)
+
+    def model(self) -> nn.Module:
+        model = self.part("model")
+        return _initialised(model, self.part("init"))
+
+    def build_data(self) -> None:
+        for split in SPLITS:
+            setattr(self.data, split, self.part("data", split))
+        vocabularies = {
+            name: vocabulary
+            for name, dataset in self.datasets()
+            if isinstance(vocabulary := getattr(dataset, "vocabulary", None), str)
+        }
+        for name, vocabulary in vocabularies.items():
+            if vocabulary != vocabularies.get("train", vocabulary):
+                raise UserError(
+                    f"data.{name.replace('/', '.')} numbers its characters differently from "
+                    "data.train. Give it vocabulary: {_from_: data.train.vocabulary}."
+                )
+
+    def datasets(self) -> Iterator[tuple[str, Any]]:
+        """Each with the prefix of its metrics: train, val, val/<name>."""
+        for split in SPLITS:
+            built = getattr(self.data, split)
+            if isinstance(self.parts["data"].arguments[split], dict):
+                yield from ((f"{split}/{name}", dataset) for name, dataset in built.items())
+            elif built is not None:
+                yield split, built
+
+    def within(self, key: Key) -> list[Any]:
+        return [made for part, made in self._built if part.key[: len(key)] == key]
+
+    def reseedable(self, name: str) -> list[Any]:
+        held = held_by(self.within(("data", *name.split("/", 1))), depth=4)
+        return [each for each in held if has_methods(each, "reseed")]
+
+    def stateful(self) -> dict[str, Any]:
+        """A stream's state is left to its reader, which may be in another process."""
+        return {
+            f"{dotted(part.key)} ({part.name})": made
+            for part, made in self._built
+            if part.kind in _STATEFUL_KINDS and has_methods(made, "state_dict")
+            if not (part.kind is kinds.Dataset and is_stream(made))
+        }
+
+    def read(self, source: str) -> Any:
+        if source in self.from_data:
+            return self.from_data[source]
+        value: Any = self.data
+        path = split_key(source)
+        for length, name in enumerate(path[1:], start=1):
+            try:
+                by_item = isinstance(value, Mapping) or isinstance(name, int)
+                value = value[name] if by_item else getattr(value, str(name))
+            except (AttributeError, LookupError):
+                names = value if isinstance(value, Mapping) else dir(value)
+                hint = suggest(str(name), [n for n in map(str, names) if not n.startswith("_")])
+                raise UserError(
+                    f"_from_: {dotted(path[:length])} has no '{name}'. {hint}"
+                ) from None
+        if getattr(value, "shape", None) == ():
+            value = value.item()
+        with suppress(scalars.NotPlainError):
+            plain = scalars.to_plain(value)
+            if json.loads(json.dumps(plain)) == plain:
+                # Plain here too, so that load_model passes the same as the run did.
+                value = self.from_data[source] = plain
+        return value
+
+    def offers(self, kind: type | None) -> Mapping[str, Callable[[], Any]]:
+        available: dict[str, Callable[[], Any]] = {
+            "data": lambda: self.data,
+            "dataset": lambda: self.data.train,
+            "size": lambda: len(self.data.train),
+            "seed": lambda: self.parts["seed"],
+            "batch_size": lambda: self.parts["trainer"].arguments["batch_size"],
+            "total_steps": lambda: self.total_steps,
+        }
+        rules = rules_of(kind)
+        wanted = () if kind is kinds.Job else (*rules.supplied, *rules.offered)
+        return {name: available[name] for name in wanted}
+
+    def finish(self, component: Component, made: Any) -> Any:
+        kind, extras = component.kind, self.build(component.extras)
+        if kind is kinds.Optimizer:
+            return functools.partial(make_optimizer, made, extras.get("groups", ()))
+        if kind is kinds.Scheduler:
+            return functools.partial(_make_scheduler, made)
+        if not component.partial:
+            _check_contract(component, made)
+        if kind is kinds.Model and not component.partial:
+            made = _initialised(made, extras.get("_init_"))
+        self._built.append((component, made))
+        return made
+
+
+def _make_scheduler(factory: Callable[..., Any], optimizer: Any) -> Any:
+    scheduler = factory(optimizer)
+    if not has_methods(scheduler, "step", "state_dict", "load_state_dict"):
+        raise UserError(
+            f"The scheduler is a {type(scheduler).__name__}. It needs step, state_dict and "
+            "load_state_dict, as torch's have."
+        )
+    scheduler.is_scheduler = True  # how the loop knows one that does not inherit from torch's
+    return scheduler
+
+
+def _initialised(model: nn.Module, schemes: Any) -> nn.Module:
+    for scheme in listed(schemes):
+        replacement = scheme.apply(model)
+        if not isinstance(replacement, nn.Module | None):
+            raise UserError(f"{type(scheme).__name__}.apply should return a module or None.")
+        model = model if replacement is None else replacement
+    return model
+
+
+def _check_contract(component: Component, made: Any) -> None:
+    kind, needs = component.kind, None
+    methods = rules_of(kind).methods
+    if kind is kinds.Model and not isinstance(made, nn.Module):
+        needs = "to be an nn.Module"
+    elif kind is kinds.Transform and not callable(made):
+        needs = "to be callable"
+    elif kind is kinds.Dataset and not hasattr(made, "__iter__" if is_stream(made) else "__len__"):
+        needs = "__len__ and __getitem__, or __iter__"
+    elif methods and not any(hasattr(made, name) for name in methods):
+        needs = f"a method {' or '.join(methods)}"
+    elif kind in _STATEFUL_KINDS and has_methods(made, "state_dict"):
+        needs = None if has_methods(made, "load_state_dict") else "load_state_dict, to be resumed"
+    if needs:
+        raise UserError(
+            f"{dotted(component.key)}: '{component.name}' made a {type(made).__name__}, "
+            f"which needs {needs}."
+        )
+    if kind is kinds.Dataset and not is_stream(made) and len(made) == 0:
+        raise UserError(f"{dotted(component.key)}: '{component.name}' has no samples.")

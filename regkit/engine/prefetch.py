@@ -1,0 +1,142 @@
+"""Runs a reader in this process, or ahead of the loop in torch's loader workers."""
+
+import io
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from regkit.engine.fetching import Loaded
+from regkit.engine.readers import Reader
+from regkit.kinds.logged import collecting
+from regkit.registry.errors import UserError, user_traceback
+from regkit.registry.files import finder
+from regkit.runtime import signals
+from regkit.runtime.threads import on_one_thread
+
+
+class WorkerError(Exception):
+    """Carries the traceback of an exception in a loader worker."""
+
+
+@dataclass
+class _Failure:
+    error: Exception
+    traceback: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Failure":
+        try:
+            return cls(pickle.loads(pickle.dumps(error)), user_traceback(error))
+        except Exception:
+            return cls(RuntimeError(f"{type(error).__name__}: {error}"), user_traceback(error))
+
+
+def _use_snapshot(snapshot: Any) -> None:
+    finder.snapshot = snapshot
+
+
+class _CodeFirst:
+    """Unpickled before the dataset, so that a spawned worker imports the same code."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _use_snapshot, (finder.snapshot,)
+
+
+class _Turns(IterableDataset[Any]):
+    """Workers take the numbers in turn, which is the order in which a DataLoader asks them."""
+
+    def __init__(self, reader: Reader, numbers: range) -> None:
+        self.code = _CodeFirst()
+        self.reader, self.numbers = reader, numbers
+
+    def __iter__(self) -> Iterator[Loaded | _Failure]:
+        worker = get_worker_info()
+        assert worker is not None
+        signals.ignore_from_now_on()  # the loop needs its batches until it has stopped
+        signals.die_with_parent(os.getppid())
+        # A dataset that saw it was in a worker would split itself a second time, or seed by it.
+        torch.utils.data._utils.worker._worker_info = None
+        for number in self.numbers[worker.id :: worker.num_workers]:
+            try:
+                with collecting() as logged:
+                    loaded = self.reader.read(number)
+                if loaded is not None:
+                    loaded.logged = logged
+                    _check_picklable(loaded)
+            except Exception as error:
+                yield _Failure.of(error)
+                return
+            if loaded is None:
+                return
+            yield loaded
+
+
+class _Rehearsal(pickle.Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        return 0 if isinstance(value, torch.Tensor) and not value.requires_grad else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            raise pickle.PicklingError("it holds a tensor that requires a gradient")
+        return NotImplemented
+
+
+def _check_picklable(loaded: Loaded) -> None:
+    """The queue would drop a batch that it cannot send, and the loop would wait for good."""
+    try:
+        _Rehearsal(io.BytesIO()).dump(loaded)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"A loader worker cannot send this batch: {error}. "
+            "Return plain data from the dataset, or use trainer.workers=0."
+        ) from None
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def read_ahead(
+    reader: Reader, numbers: range, workers: int, pin: bool
+) -> Generator[Loaded, None, None]:
+    if not workers:
+        for number in numbers:
+            if (loaded := on_one_thread(reader.read, number)) is None:
+                return
+            yield loaded
+        return
+    with warnings.catch_warnings(), signals.held_back():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            _Turns(reader, numbers),
+            batch_size=None,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            pin_memory=pin,
+            generator=torch.Generator(),  # or it would draw from the global one
+            multiprocessing_context=_start_method(),
+        )
+        items: Any = iter(loader)
+    try:
+        for item in items:
+            if isinstance(item, _Failure):
+                item.error.worker_traceback = item.traceback  # type: ignore[attr-defined]
+                raise item.error from WorkerError(f"\n{item.traceback}")
+            yield item
+    finally:
+        items._shutdown_workers()
+        for worker in items._workers:  # one that is stuck ignores torch's SIGTERM
+            worker.kill()
+            worker.join()
+
+
+def _start_method() -> str:
+    chosen = torch.multiprocessing.get_start_method(allow_none=True)
+    return chosen or ("fork" if sys.platform == "linux" else "spawn")

@@ -1,0 +1,43 @@
+"""How far a run has come: the loop's own part of a checkpoint."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from regkit.kinds.goal import improves, lower_is_better, read_metric
+from regkit.kinds.logged import Image
+from regkit.kinds.schema import Trainer
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    stopped_short_of: int | None = None
+    """The total at which `stop()` ended the run. With a new total it goes on."""
+    row: dict[str, Any] = field(default_factory=dict)
+    """This step's metrics, until they are logged. The last step's wait for the final ones."""
+    rates: dict[str, float] = field(default_factory=dict)
+    evaluated_at: int | None = None
+    best: dict[str, Any] | None = None
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    def note_evaluation(self, metrics: dict[str, float], trainer: Trainer) -> bool:
+        """Whether it is the best so far."""
+        self.evaluated_at, name = self.step, trainer.keep_best
+        value = read_metric(metrics, name, "trainer.keep_best") if name else None
+        if name is None or value is None:
+            return False
+        best = self.best["value"] if self.best and self.best["metric"] == name else None
+        if not improves(value, best, lower=lower_is_better(name, trainer.keep_best_mode)):
+            return False
+        self.best = {"step": self.step, "metric": name, "value": value}
+        return True
+
+    same_on_all_ranks = True
+
+    def state_dict(self) -> dict[str, Any]:
+        row = {n: v.pixels if isinstance(v, Image) else v for n, v in self.row.items()}
+        return vars(self) | {"row": row}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        row = {n: Image(v) if hasattr(v, "ndim") else v for n, v in state["row"].items()}
+        vars(self).update(state, row=row)

@@ -1,0 +1,90 @@
+"""Gathers a row of metrics from the ranks, and hands it to the loggers and to run.json."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from regkit.config.interpolation import redact
+from regkit.engine.means import Means, means_of
+from regkit.engine.progress import Progress
+from regkit.kinds.logged import Image, collecting
+from regkit.runs.folder import RunFolder
+from regkit.runs.metrics import to_json_values
+from regkit.runtime import collectives, world
+from regkit.runtime.logs import FILE_ONLY
+from regkit.runtime.signals import Stopped
+
+_RECORD_EVERY_SECONDS = 5
+
+
+class Reporter:
+    def __init__(self, run: RunFolder, loggers: list[Any]) -> None:
+        self.run, self.loggers = run, loggers
+        self.means, self.progress = Means(), Progress()
+        self.media: dict[str, str | Image] = {}
+        self.inbox: list[tuple[str, Any]] = []
+        self.is_current = False
+        """False until a checkpoint has been restored, as `progress` says nothing before."""
+        self._is_main = world.current().rank == 0
+        self._recorded_at = time.monotonic()
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        status = "failed"
+        with ExitStack() as stack:
+            self.inbox = stack.enter_context(collecting())
+            for logger in self.loggers:
+                if hasattr(logger, "open"):
+                    logger.open(self.run)
+                if hasattr(logger, "close"):
+                    stack.callback(lambda logger=logger: logger.close(status))  # type: ignore[misc]
+            try:
+                yield
+                status = "finished"
+            except (Stopped, KeyboardInterrupt):
+                status = "stopped"
+                raise
+
+    def sort_inbox(self) -> None:
+        """Take in what `regkit.log` has received."""
+        for name, value in self.inbox:
+            if isinstance(value, str | Image):
+                self.media[name] = redact(value) if isinstance(value, str) else value
+            else:
+                self.means.add(name, value)
+        self.inbox.clear()
+
+    def take_values(self) -> dict[str, Any]:
+        """The means since the last row, and the text and images; the lowest rank's win."""
+        self.sort_inbox()
+        sums, media = zip(*collectives.gather((self.means.take(), self.media)), strict=True)
+        self.media = {}
+        return means_of(sums) | {name: v for each in reversed(media) for name, v in each.items()}
+
+    def emit(self) -> None:
+        progress = self.progress
+        row, progress.row = progress.row, {}
+        if not row:
+            return
+        progress.summary |= {n: v for n, v in row.items() if not isinstance(v, str | Image)}
+        for logger in self.loggers:
+            logger.log(progress.step, dict(row))
+        if self._is_main and time.monotonic() - self._recorded_at > _RECORD_EVERY_SECONDS:
+            self.record()
+
+    def conclude(self, result: dict[str, Any]) -> None:
+        """The last row, with whatever the job and the hooks logged after the loop."""
+        self.progress.row |= self.take_values()
+        self.emit()
+        self.progress.summary |= result
+
+    def record(self) -> None:
+        if not (self._is_main and self.is_current):
+            return
+        step, summary = self.progress.step, to_json_values(self.progress.summary)
+        logging.getLogger(__name__).info(f"step {step} {summary}", extra=FILE_ONLY)
+        with self.run.updating() as record:
+            record |= {"step": step, "summary": summary}
+        self._recorded_at = time.monotonic()

@@ -1,0 +1,139 @@
+"""Everything that a checkpoint holds, gathered from the parts and handed back to them."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regkit.debug.hashing import fingerprint
+from regkit.engine import tuning
+from regkit.engine.evaluation import saved_buffers
+from regkit.engine.holdings import has_methods
+from regkit.engine.means import Means, added
+from regkit.registry.errors import UserError
+from regkit.runs import checkpoints
+from regkit.runtime import collectives, world
+from regkit.weights.modules import load_state, load_weights, pack_weights
+from regkit.weights.packing import Packed, pack
+
+_log = logging.getLogger(__name__)
+
+
+def _state_of(name: str, part: Any) -> Any:
+    if has_methods(part, "state_dict", "load_state_dict"):
+        return part.state_dict()
+    if isinstance(part, torch.Generator):
+        return part.get_state()
+    if isinstance(part, dict | list | Tensor):
+        return part
+    raise UserError(
+        f"state['{name}'] is a {type(part).__name__}, which cannot be restored in place. Give it "
+        "state_dict and load_state_dict, or put the value in a dict."
+    )
+
+
+def _hand_back(name: str, part: Any, saved: Any) -> None:
+    if isinstance(part, nn.Module) and type(part).load_state_dict is nn.Module.load_state_dict:
+        load_state(part, saved, f"The checkpoint's {name}")
+    elif has_methods(part, "load_state_dict"):
+        part.load_state_dict(saved)
+    elif isinstance(part, torch.Generator):
+        part.set_state(saved)
+    elif isinstance(part, Tensor):
+        part.detach().copy_(saved)
+    else:
+        part.clear()
+        part.update(saved) if isinstance(part, dict) else part.extend(saved)
+
+
+class State:
+    def __init__(
+        self, model: Any, required: Mapping[str, Any], optional: Mapping[str, Any], means: Means
+    ) -> None:
+        """`optional` are the parts, such as hooks, that a resume may have added."""
+        self.model, self.means, self.optional = model, means, optional
+        named = {**required, **optional}
+        first_names = {id(part): name for name, part in reversed(named.items())}
+        self.parts = {name: part for name, part in named.items() if first_names[id(part)] == name}
+        self.as_built = {
+            name: tuning.as_built(part)
+            for name, part in self.parts.items()
+            if tuning.is_optimizer(part) or tuning.is_scheduler(part)
+        }
+
+    def rehearse(self) -> None:
+        """State that cannot be saved is better found now than at the first checkpoint."""
+        for name, part in self.parts.items():
+            if not isinstance(part, nn.Module):
+                pack(_state_of(name, part), name)
+
+    def capture(self) -> dict[str, Packed]:
+        """The files of a checkpoint, on the main rank. Every rank has to call this."""
+        ranks = self._what_ranks_keep()
+        if world.current().rank:
+            return {}
+        parts = {n: _state_of(n, part) for n, part in self.parts.items() if part is not self.model}
+        files = {
+            checkpoints.STATE: pack({"parts": parts, "as_built": self.as_built, "ranks": ranks})
+        }
+        if self.model is not None:
+            files[checkpoints.WEIGHTS] = pack_weights(self.model)
+        return files
+
+    def _what_ranks_keep(self) -> list[dict[str, Any]]:
+        """Each rank's running means, and any state in which it differs from the main rank."""
+        if world.current().size == 1:
+            return [{"means": self.means.sums(), "parts": {}}]
+        own = {
+            name: saved_buffers(part) if isinstance(part, nn.Module) else _state_of(name, part)
+            for name, part in self.parts.items()
+            if name not in self.as_built and not getattr(part, "same_on_all_ranks", False)
+        }
+        prints = {name: fingerprint(state) for name, state in own.items()}
+        on_main = collectives.broadcast(prints)
+        differing = {
+            name: state for name, state in own.items() if prints[name] != on_main.get(name)
+        }
+        packed = pack({"means": self.means.sums(), "parts": differing}).copied()
+        return [each.unpack() for each in collectives.gather(packed)]
+
+    def restore(self, folder: Path) -> None:
+        saved = Packed.read(folder / checkpoints.STATE).unpack()
+        own = self._own_share(saved["ranks"])
+        if self.model is not None:
+            load_weights(self.model, folder / checkpoints.WEIGHTS)
+        # Schedulers last: they set the rate of an optimizer that has been restored.
+        for name, part in sorted(self.parts.items(), key=lambda pair: tuning.is_scheduler(pair[1])):
+            if name in self.as_built and name in saved["as_built"]:
+                restore = (
+                    tuning.restore_scheduler
+                    if tuning.is_scheduler(part)
+                    else tuning.restore_optimizer
+                )
+                restore(part, saved["parts"][name], saved["as_built"][name], self.as_built[name])
+            elif name in saved["parts"]:
+                is_own = name in own and not isinstance(part, nn.Module)
+                _hand_back(name, part, own[name] if is_own else saved["parts"][name])
+            elif name in self.optional:
+                _log.info(f"{name} is not in the checkpoint, so it starts afresh.")
+            elif part is not self.model:
+                raise UserError(f"The job's state has '{name}', and the checkpoint does not.")
+            if name in own and isinstance(part, nn.Module):
+                part.load_state_dict(own[name], strict=False)
+
+    def _own_share(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+        here = world.current()
+        if len(ranks) == here.size:
+            self.means.put(ranks[here.rank]["means"])
+            return dict(ranks[here.rank]["parts"])
+        if here.rank == 0:
+            self.means.put(added(each["means"] for each in ranks))
+            if names := sorted({name for each in ranks for name in each["parts"]}):
+                _log.warning(
+                    f"The {len(ranks)} ranks held different state in {', '.join(names)}. "
+                    f"All {here.size} now start from rank 0's."
+                )
+        return {}

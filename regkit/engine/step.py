@@ -1,0 +1,153 @@
+"""The step that a job works with: its micro-batches, their backward passes, and the update."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regkit.engine.feed import Feed
+from regkit.engine.fetching import Loaded
+from regkit.engine.gradients import Gradients, parameters_of
+from regkit.engine.hooks import Hooks
+from regkit.engine.means import Means, as_output
+from regkit.engine.setting import Setting
+from regkit.kinds.records import Output, Step
+from regkit.registry.errors import UserError
+from regkit.runtime import collectives, world
+from regkit.runtime.seeding import seed_all
+
+
+@dataclass
+class Workbench:
+    """What every step of a loop shares."""
+
+    setting: Setting
+    model: Any
+    feed: Feed | None
+    gradients: Gradients
+    means: Means
+    hooks: Hooks
+    is_plain: bool
+    """Nothing but torch's optimizer runs outside the micro-batches: no draws, no requests."""
+
+    def __post_init__(self) -> None:
+        self.positions = self.setting.split.positions(world.current().rank)
+
+
+class JobStep(Step):
+    def __init__(self, number: int, bench: Workbench) -> None:
+        optimizers = bench.gradients.optimizers
+        super().__init__(number, bench.model, optimizers[0] if optimizers else None)
+        self._bench = bench
+        self._loaded: Loaded | None = None
+        self._passes = self._updates = 0
+        self._is_last = False
+        self._means = bench.means
+
+    @property
+    def indices(self) -> Sequence[int]:
+        feed = self._bench.feed
+        return feed.indices(self.number - 1) if feed and self.number else ()
+
+    @property
+    def loss(self) -> Tensor | None:
+        return self._bench.gradients.loss
+
+    def _load(self) -> Loaded:
+        if self._loaded is None:
+            bench = self._bench
+            nothing = Loaded([None] * len(bench.positions), bench.setting.split.micro_batch_size)
+            self._loaded = bench.feed.next() if bench.feed else nothing
+        return self._loaded
+
+    def _seed(self, *moment: int | str) -> None:
+        """The same on every rank, for whatever draws outside a micro-batch."""
+        if not self._bench.is_plain:
+            setting = self._bench.setting
+            seed_all(setting.device, setting.seed, self.number, *moment)
+
+    def __iter__(self) -> Iterator[Any]:
+        """This rank's micro-batches: on the device, seeded, and under autocast.
+
+        Going through them again gives the same batches with new draws.
+        """
+        setting, positions = self._bench.setting, self._bench.positions
+        batches = self._load().batches
+        self._passes += 1
+        for position, batch in zip(positions, batches, strict=True):
+            self._is_last = position == positions[-1]
+            seed_all(setting.device, setting.seed, "model", self.number, self._passes, position)
+            if setting.cast_to is None:
+                yield setting.place(batch)
+            else:
+                with setting.autocast():
+                    yield setting.place(batch)
+        self._is_last = False
+        self._seed("after pass", self._passes)
+
+    def backward(self, result: Output | Tensor, name: str | None = None) -> None:
+        """Add a micro-batch's loss to the next update, and log it as `train/<name>/loss`."""
+        output = as_output(result)
+        weight = (
+            self._bench.setting.split.micro_batch_size if output.weight is None else output.weight
+        )
+        weight = weight.detach().reshape(()) if isinstance(weight, Tensor) else weight
+        self._means.add_output(f"train/{name}" if name else "train", output, weight)
+        self._bench.gradients.backward(output.loss, weight, self._is_last)
+
+    def update(self, *optimizers: Any, closure: Callable[[], None] | None = None) -> None:
+        """Average the gradients, run `before_update`, clip, step, and drop all gradients.
+
+        `closure` repeats the backward passes, for an optimizer that needs it, as LBFGS does.
+        """
+        bench, gradients = self._bench, self._bench.gradients
+        if not optimizers or any(each not in gradients.optimizers for each in optimizers):
+            raise UserError("step.update() takes optimizers that are in loop.steps(state={...}).")
+        gradients.finish(optimizers)
+        if not bench.is_plain:
+            self.optimizer = optimizers[0]
+            self._updates += 1
+            self._seed("update", self._updates)
+            for hook in bench.hooks.before_update:
+                hook(self)
+            self._skip = bool(collectives.largest([self._skip])[0])
+            gradients.track(optimizers)
+        if not self._skip:
+            self._clip(optimizers)
+            for optimizer in optimizers:
+                if closure is not None and isinstance(optimizer, torch.optim.LBFGS):
+                    self._step_with_closure(optimizer, closure)
+                elif gradients.scaler:
+                    gradients.scaler.step(optimizer)
+                else:
+                    optimizer.step()
+        if gradients.scaler:
+            gradients.scaler.update()
+        gradients.drop()
+
+    def _clip(self, optimizers: Sequence[Any]) -> None:
+        if limit := self._bench.setting.trainer.clip_grad_norm:
+            norm = torch.nn.utils.clip_grad_norm_(parameters_of(optimizers), limit)
+            self._means.add("train/grad_norm", norm)
+
+    def _step_with_closure(self, optimizer: Any, repeat: Callable[[], None]) -> None:
+        gradients, calls = self._bench.gradients, 0
+        if gradients.scaler:
+            raise UserError("LBFGS cannot work with fp16's loss scaling. Use bf16 or fp32.")
+
+        def evaluate() -> Tensor | None:
+            nonlocal calls
+            if calls:  # the first time, the gradients are already there
+                gradients.drop()
+                self._passes -= 1  # the same draws, or the function would change under the search
+                self._means = Means()
+                repeat()
+                gradients.finish([optimizer])
+                self._clip([optimizer])
+                self._means = self._bench.means
+            calls += 1
+            return gradients.loss
+
+        optimizer.step(evaluate)

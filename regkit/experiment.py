@@ -1,0 +1,191 @@
+"""The one place where a config becomes a running job."""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from regkit.config import scalars
+from regkit.engine.feed import Feed, length_of
+from regkit.engine.fetching import Fetcher
+from regkit.engine.hooks import Hooks, enter_all
+from regkit.engine.loop import Loop, current_step, running
+from regkit.engine.parts import PartBuilder, is_stream, listed
+from regkit.engine.placement import place_held_modules
+from regkit.engine.reporter import Reporter
+from regkit.engine.setting import Setting
+from regkit.kinds.coherence import takes_steps, wants_function
+from regkit.kinds.plan import Plan, check_experiment
+from regkit.kinds.split import Split, steps_in
+from regkit.registry.errors import UserError
+from regkit.results import Run
+from regkit.runtime import collectives, devices, machine, signals, world
+from regkit.runtime.seeding import generators_restored, seed_all
+from regkit.runtime.signals import Stopped
+
+_log = logging.getLogger(__name__)
+
+
+class Experiment:
+    """One rank's part in one attempt at a run."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.started = run, time.monotonic()
+        self.loop: Loop | None = None
+        self.reporter: Reporter | None = None
+        self._is_unstepped_job_running = False
+
+    @property
+    def step(self) -> int | None:
+        """The step that is under way or, between steps, the last one."""
+        return current_step(self.loop) if self.loop else None
+
+    @property
+    def has_worked(self) -> bool:
+        """Before that, a user's mistake is a refusal: the run is as it was."""
+        return self._is_unstepped_job_running or bool(self.reporter and self.reporter.is_current)
+
+    def record_progress(self) -> None:
+        if self.reporter:
+            self.reporter.record()
+
+    def perform(self) -> None:
+        here = world.current()
+        plan = check_experiment(self.run.config_file, processes=here.size)
+        trainer, job = plan.trainer, plan.parts["job"]
+        device = devices.choose(trainer.device)
+        with ExitStack() as stack:
+            stack.enter_context(generators_restored())
+            stack.enter_context(
+                devices.using(device, deterministic=trainer.deterministic, threads=trainer.threads)
+            )
+            if not takes_steps(job):
+                stack.enter_context(signals.interrupting())
+            builder = PartBuilder(plan.parts)
+            with collectives.main_first():
+                builder.build_data()
+            builder.total_steps = _total_steps(plan, builder.data.train)
+            task = builder.part("task") if "task" in plan.job_asks_for else None
+            hooks = [builder.part("hooks", name) for name in plan.parts["hooks"]]
+            hooks += listed(builder.part("profiler"))
+            loggers = [builder.part("loggers", n) for n in plan.parts["loggers"] if here.rank == 0]
+            place_held_modules([task, *hooks], device)
+
+            self.reporter = Reporter(self.run, loggers)
+            setting, feed = self._lay_out(plan, builder, task)
+            called = Hooks(hooks)
+            self.loop = Loop(setting, feed, called, self.reporter, builder.stateful())
+            supplied = self._supply(plan, builder, self.loop, task)
+            builder.parts["job"] = replace(job, partial=True)
+            work = builder.part("job")
+            if here.rank == 0:
+                self._record_start(builder, setting, feed)
+
+            stack.enter_context(self.reporter.opened())
+            stopped, self._is_unstepped_job_running = None, "loop" not in supplied
+            with ExitStack() as around_run:
+                enter_all(around_run, called.around_run, self.run)
+                seed_all(device, setting.seed, "job")
+                try:
+                    with running(self.loop):
+                        result = work(**supplied)
+                except Stopped as request:  # no failure, so the hooks end as they normally do
+                    stopped = request
+            if stopped:
+                raise stopped
+            self.reporter.conclude(_summary_from(result))
+
+    def _lay_out(self, plan: Plan, builder: PartBuilder, task: Any) -> tuple[Setting, Feed | None]:
+        trainer, seed, steps = plan.trainer, plan.parts["seed"], takes_steps(plan.parts["job"])
+        split = Split(trainer.batch_size, trainer.micro_batch_size or trainer.batch_size, 1)
+        if steps:
+            whole_batch = getattr(task, "whole_batch", False)
+            split = Split.of(
+                trainer.batch_size, trainer.micro_batch_size, world.current().size, whole_batch
+            )
+        fetchers = {
+            name: Fetcher(name, dataset, builder.reseedable(name), seed)
+            for name, dataset in builder.datasets()
+        }
+        train, feed = fetchers.pop("train", None), None
+        if train and steps:
+            if is_stream(train.dataset) and plan.data["sampler"].name != "shuffle":
+                raise UserError("data.train is a stream, so data.sampler cannot choose from it.")
+            sampler = None if is_stream(train.dataset) else builder.part("data", "sampler")
+            feed = Feed(train, sampler, split)
+        total, held_out = builder.total_steps or 0, list(fetchers.values())
+        return Setting(
+            self.run, trainer, seed, devices.current(), split, total, held_out, self.started
+        ), feed
+
+    def _supply(self, plan: Plan, builder: PartBuilder, loop: Loop, task: Any) -> dict[str, Any]:
+        """The job's arguments that are not its config. Only what it asks for is built."""
+        asks, job = plan.job_asks_for, plan.parts["job"]
+        ready = [n for n in ("optimizer", "scheduler") if n in asks and not wants_function(job, n)]
+        supplied = {
+            "run": self.run,
+            "loop": loop,
+            "data": builder.data,
+            "task": task,
+            "model": None,
+        }
+        if plan.parts["model"] is not None and ("model" in asks or ready):
+            supplied["model"] = loop.prepare(builder.model())
+        supplied |= {n: builder.part(n) for n in ("optimizer", "scheduler") if n in asks or ready}
+        try:
+            if ready:
+                optimizer = supplied["optimizer"](supplied["model"])
+                supplied["optimizer"] = optimizer if "optimizer" in ready else supplied["optimizer"]
+            if "scheduler" in ready:
+                supplied["scheduler"] = supplied["scheduler"](optimizer)
+        except ValueError as error:
+            raise UserError(f"The optimizer or its scheduler cannot be built: {error}") from error
+        return {name: supplied[name] for name in asks}
+
+    def _record_start(self, builder: PartBuilder, setting: Setting, feed: Feed | None) -> None:
+        split = setting.split
+        with self.run.updating() as record:
+            record["total_steps"] = setting.total_steps
+            record["epoch_length"] = feed.length if feed else None
+            record["from_data"] = builder.from_data
+            *earlier, attempt = record["attempts"]
+            attempt["hardware"] |= machine.describe_device(setting.device)
+            attempt["git"] = record["git"]
+        for difference in machine.differences(earlier, attempt):
+            _log.warning(f"{difference}, so the last bits may differ from an unbroken run's.")
+        if setting.total_steps:
+            _log.info(
+                f"{setting.total_steps:,} steps of {split} "
+                f"on {setting.device.type}, in {setting.trainer.precision}"
+            )
+
+
+def _total_steps(plan: Plan, train: Any) -> int | None:
+    trainer = plan.trainer
+    if not takes_steps(plan.parts["job"]) or trainer.epochs is None:
+        return trainer.steps if takes_steps(plan.parts["job"]) else None
+    if (length := length_of(train)) is None:
+        raise UserError(
+            "data.train is a stream without __len__, so an epoch has no known length. "
+            "Use trainer.steps, with trainer.epochs=null."
+        )
+    return steps_in(trainer.epochs, length, trainer.batch_size)
+
+
+def _summary_from(result: Any) -> dict[str, Any]:
+    """A job may return values for the run's summary."""
+    if result is None:
+        return {}
+    summary = {}
+    for name, value in result.items() if isinstance(result, Mapping) else [("result", result)]:
+        try:
+            summary[str(name)] = scalars.to_plain(
+                value.tolist() if hasattr(value, "tolist") else value
+            )
+        except scalars.NotPlainError:
+            _log.warning(
+                f"The job's '{name}' is a {type(value).__name__}; the summary leaves it out."
+            )
+    return summary

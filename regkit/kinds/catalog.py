@@ -1,0 +1,104 @@
+"""The built-in parts, by name. Looking one up imports that one."""
+
+from regkit.kinds.registries import (
+    Dataset,
+    Hook,
+    InitScheme,
+    Job,
+    Kind,
+    Launcher,
+    Logger,
+    Model,
+    Optimizer,
+    Sampler,
+    Scheduler,
+    Task,
+)
+
+_TORCH_OPTIMIZERS = (
+    *("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
+    *("LBFGS", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
+)
+_TORCH_SCHEDULERS = {
+    "constant-lr": "ConstantLR",
+    "cosine-annealing-lr": "CosineAnnealingLR",
+    "cosine-annealing-warm-restarts": "CosineAnnealingWarmRestarts",
+    "cyclic-lr": "CyclicLR",
+    "exponential-lr": "ExponentialLR",
+    "lambda-lr": "LambdaLR",
+    "linear-lr": "LinearLR",
+    "multi-step-lr": "MultiStepLR",
+    "multiplicative-lr": "MultiplicativeLR",
+    "one-cycle-lr": "OneCycleLR",
+    "polynomial-lr": "PolynomialLR",
+    "step-lr": "StepLR",
+}
+_OWN: dict[type[Kind], dict[str, str]] = {
+    Dataset: {
+        "arrays": "components.datasets.arrays:Arrays",
+        "fashion-mnist": "components.datasets.mnist:FashionMnist",
+        "mixture": "components.datasets.mixture:Mixture",
+        "mnist": "components.datasets.mnist:Mnist",
+        "python-docs": "components.datasets.text:PythonDocs",
+        "text": "components.datasets.text:Text",
+    },
+    Sampler: {
+        "balanced": "components.samplers:Balanced",
+        "bucketed": "components.samplers:Bucketed",
+        "shuffle": "components.samplers:Shuffle",
+    },
+    Model: {
+        "cnn": "components.models.cnn:CNN",
+        "gpt": "components.models.gpt:GPT",
+        "mlp": "components.models.mlp:MLP",
+    },
+    InitScheme: {
+        "constant": "components.init_schemes:Constant",
+        "gpt2": "components.init_schemes:GPT2",
+        "kaiming-normal": "components.init_schemes:KaimingNormal",
+        "kaiming-uniform": "components.init_schemes:KaimingUniform",
+        "normal": "components.init_schemes:Normal",
+        "orthogonal": "components.init_schemes:Orthogonal",
+        "rules": "components.init_rules:Rules",
+        "truncated-normal": "components.init_schemes:TruncatedNormal",
+        "uniform": "components.init_schemes:Uniform",
+        "xavier-normal": "components.init_schemes:XavierNormal",
+        "xavier-uniform": "components.init_schemes:XavierUniform",
+    },
+    Task: {
+        "causal-lm": "components.tasks:CausalLM",
+        "classification": "components.tasks:Classification",
+        "regression": "components.tasks:Regression",
+    },
+    Optimizer: {"muon": "components.muon:Muon"},
+    Scheduler: {
+        "chained-scheduler": "components.schedulers:chained",
+        "constant": "components.schedulers:Constant",
+        "cosine": "components.schedulers:Cosine",
+        "linear": "components.schedulers:Linear",
+        "sequential-lr": "components.schedulers:sequential",
+    },
+    Hook: {
+        "early-stop": "components.hooks.early_stop:EarlyStop",
+        "ema": "components.hooks.ema:EMA",
+        "generate": "components.hooks.generate:Generate",
+    },
+    Logger: {
+        "console": "components.loggers.console:Console",
+        "jsonl": "components.loggers.jsonl:JsonLines",
+    },
+    Launcher: {"local": "launchers.local:Local"},
+    Job: {"evaluate": "engine.jobs:evaluate", "train": "engine.jobs:train"},
+}
+
+for _kind, _references in _OWN.items():
+    for _name, _reference in _references.items():
+        _kind.register_lazy(_name, f"regkit.{_reference}")
+for _name in _TORCH_OPTIMIZERS:
+    Optimizer.register_lazy(_name.lower(), f"torch.optim:{_name}")
+Optimizer.register_lazy("sparse-adam", "torch.optim:SparseAdam")
+for _name, _reference in _TORCH_SCHEDULERS.items():
+    Scheduler.register_lazy(_name, f"torch.optim.lr_scheduler:{_reference}")
+Scheduler.register_lazy(
+    "reduce-on-plateau", "regkit.components.schedulers:ReduceOnPlateau", "reduce-lr-on-plateau"
+)

@@ -1,0 +1,40 @@
+"""A metric to improve, for early stopping and for keeping the best checkpoint."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from regkit.registry.errors import UserError
+from regkit.registry.names import suggest
+
+Mode = Literal["auto", "min", "max"]
+_LOWER = {"loss", "error", "err", "perplexity", "ppl", "mae", "mse", "rmse", "wer", "cer", "fid"}
+_HIGHER = {"accuracy", "acc", "auroc", "auc", "f1", "precision", "recall", "r2", "bleu", "iou"}
+
+
+def lower_is_better(metric: str, mode: Mode) -> bool:
+    if mode != "auto":
+        return mode == "min"
+    words = set(re.split(r"[^a-z0-9]+", metric.rpartition("/")[2].lower()))
+    if bool(words & _LOWER) == bool(words & _HIGHER):
+        raise ValueError(f"Is a lower '{metric}' better, or a higher? Set the mode to min or max.")
+    return bool(words & _LOWER)
+
+
+def read_metric(metrics: Mapping[str, Any], name: str, asker: str) -> float | None:
+    """None if this row has no values of that kind; an error if it has, and the name is not one."""
+    prefix = name.partition("/")[0] + "/"
+    if name == "val/loss" and name not in metrics:  # with several val sets, the first one's
+        name = next((n for n in metrics if re.fullmatch("val/.+/loss", n)), name)
+    if name in metrics:
+        return float(metrics[name])
+    if prefix in ("val/", "train/") and any(other.startswith(prefix) for other in metrics):
+        raise UserError(f"{asker} watches '{name}', which is not logged. {suggest(name, metrics)}")
+    return None
+
+
+def improves(value: float, best: float | None, *, lower: bool, by: float = 0.0) -> bool:
+    if math.isnan(value):
+        return False
+    return best is None or (value < best - by if lower else value > best + by)

@@ -1,0 +1,75 @@
+"""`regkit.log`, and the values that wait for the next row of metrics."""
+
+import logging
+import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+_inboxes: list[list[tuple[str, Any]]] = []
+
+
+@dataclass(frozen=True)
+class Image:
+    """A logged picture, as loggers get it."""
+
+    pixels: Any
+    """A NumPy array of uint8: height, width, and 1, 3 or 4 channels."""
+
+
+def log(name: str, value: Any) -> None:
+    """Log a scalar, text or an image from any part, on any rank.
+
+    Scalars are averaged over the calls since the last logged step. An image is a tensor, an
+    array or a PIL image; floats run from 0 to 1.
+    """
+    if not isinstance(name, str) or name in ("", "step"):
+        raise ValueError(f"{name!r} cannot be the name of a logged value.")
+    if hasattr(value, "detach"):
+        value = value.detach()
+    if (getattr(value, "ndim", 0) > 1 and not _is_single(value)) or hasattr(value, "getbands"):
+        value = _as_image(name, value)
+    elif _is_single(value):
+        value = value.reshape(()).clone() if hasattr(value, "clone") else value.item()
+    elif not isinstance(value, str | numbers.Real | Image):
+        raise TypeError(f"regkit.log('{name}', ...) takes a scalar, text or an image: {value!r}")
+    if _inboxes:
+        _inboxes[-1].append((name, value))
+    else:
+        logging.getLogger(__name__).debug("No run is active to log %s to.", name)
+
+
+def _is_single(value: Any) -> bool:
+    return hasattr(value, "shape") and all(size == 1 for size in value.shape)
+
+
+def _as_image(name: str, value: Any) -> Image:
+    import numpy
+
+    if hasattr(value, "getbands"):
+        value = value.convert("RGBA" if "A" in value.getbands() else "RGB")
+    elif hasattr(value, "is_floating_point"):
+        value = (value.float() if value.is_floating_point() else value).cpu().numpy()
+        if value.ndim == 3 and value.shape[0] in (1, 3, 4):
+            value = value.transpose(1, 2, 0)
+    pixels = numpy.atleast_3d(numpy.asarray(value))
+    if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
+        raise ValueError(
+            f"regkit.log('{name}', ...) got shape {tuple(value.shape)}. An image is HxW, "
+            "or has 1, 3 or 4 channels first or last."
+        )
+    if pixels.dtype.kind in "fb":
+        pixels = numpy.nan_to_num(pixels * 255.0).round()
+    return Image(pixels.clip(0, 255).astype(numpy.uint8))
+
+
+@contextmanager
+def collecting() -> Iterator[list[tuple[str, Any]]]:
+    _inboxes.append([])
+    try:
+        yield _inboxes[-1]
+    finally:
+        _inboxes.pop()

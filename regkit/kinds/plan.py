@@ -1,0 +1,161 @@
+"""Checks a whole experiment. The result is everything needed to run it, with nothing built."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regkit.config.check import Checker
+from regkit.config.component import Component, FromData, nested
+from regkit.config.compose import Source, compose
+from regkit.config.interpolation import Resolver, saved_form
+from regkit.config.problems import BROKEN, ConfigError, Key, Problem
+from regkit.config.signatures import signature_of
+from regkit.config.tree import Tree
+from regkit.config.yaml_files import to_yaml
+from regkit.kinds.coherence import check_coherence, unused_keys
+from regkit.kinds.rules import JOB_ARGUMENTS
+from regkit.kinds.schema import ExperimentKeys, Trainer
+from regkit.registry import plugins
+from regkit.registry.errors import UserError
+from regkit.registry.mixin import find_entry
+from regkit.registry.names import is_reference
+from regkit.registry.snapshot import Snapshot
+from regkit.registry.sources import is_installed, reachable_from
+from regkit.registry.table import Lazy, Site
+
+
+@dataclass
+class Plan:
+    parts: dict[str, Any]
+    """The top-level keys, with a `Component` for each thing to build."""
+    config: dict[str, Any]
+    """What config.yaml holds."""
+    references: list[str]
+
+    @property
+    def trainer(self) -> Trainer:
+        return Trainer(**self.parts["trainer"].arguments)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return dict(self.parts["data"].arguments)
+
+    @property
+    def job_asks_for(self) -> list[str]:
+        arguments = signature_of(self.parts["job"].factory).arguments
+        return [name for name in arguments if name in JOB_ARGUMENTS]
+
+    def components(self) -> Iterator[Component]:
+        return (each for each in nested(self.parts) if isinstance(each, Component))
+
+    def to_yaml(self) -> str:
+        return to_yaml(self.config)
+
+    def snapshot(self) -> Snapshot:
+        """The user's code that this experiment can reach."""
+        references = [reference.rpartition(":")[0] for reference in self.references]
+        found = map(plugins.source_of, [*self.config["plugins"], *references])
+        sources = reachable_from(path for path in found if path and path.exists())
+        return Snapshot.describe(sources, Path())
+
+    def defined_in_script(self) -> list[Component]:
+        """Parts that another process could not find, as no file can be imported to get them."""
+        return [part for part, site in _own_registrations(self.parts) if not _plugin_for(site)]
+
+
+def check_experiment(
+    source: Source, overrides: Sequence[str] = (), *, processes: int | None = None
+) -> Plan:
+    """`processes` is the number that is already running; without it the launcher says."""
+    tree = compose(source, overrides)
+    resolver = Resolver(tree)
+    # Plugins come first, because one may register a resolver.
+    resolver.resolve(("plugins",))
+    located, all_loaded = load_plugins(tree)
+    resolver.resolve()
+    checker = Checker(tree, trust_names=not all_loaded)
+    checked, plain = checker.check(ExperimentKeys)
+    parts = checked.arguments
+    check_coherence(parts, tree, processes)
+    raise_problems(tree)
+    for key in unused_keys(parts, tree):
+        logging.getLogger(__name__).warning(
+            f"The job '{parts['job'].name}' does not use {key}, so that override changes nothing."
+        )
+    implied = (_plugin_for(site) for _, site in _own_registrations(parts))
+    plain["plugins"] = list(dict.fromkeys([*located, *filter(None, implied)]))
+    plain["name"] = str(plain["name"])
+    return Plan(parts, saved_form(plain, resolver.secrets), checker.references)
+
+
+def check_model(source: Source) -> tuple[dict[str, Any], set[str]]:
+    """Only what builds the model, so the data may be gone. Also gives its `_from_` sources."""
+    tree, resolver = _with_plugins(source)
+    annotations = signature_of(ExperimentKeys).arguments
+    parts = {}
+    for key in ("seed", "model", "init"):
+        resolver.resolve((key,))
+        parts[key] = Checker(tree).check(annotations[key].annotation, (key,)).value
+    raise_problems(tree)
+    return parts, {each.source for each in nested(parts) if isinstance(each, FromData)}
+
+
+def load_plugins_of(source: Source) -> None:
+    raise_problems(_with_plugins(source)[0])
+
+
+def _with_plugins(source: Source) -> tuple[Tree, Resolver]:
+    tree = compose(source)
+    resolver = Resolver(tree)
+    resolver.resolve(("plugins",))
+    load_plugins(tree)
+    return tree, resolver
+
+
+def raise_problems(tree: Tree) -> None:
+    def in_reading_order(problem: Problem) -> tuple[bool, str, int]:
+        file, _, line = problem.origin.label.rpartition(":")
+        is_override = problem.origin.label.startswith("override ")
+        return (True, "", 0) if is_override else (False, file, int(line) if line.isdecimal() else 0)
+
+    if tree.problems:
+        raise ConfigError(sorted(tree.problems, key=in_reading_order))
+
+
+def load_plugins(tree: Tree) -> tuple[list[str], bool]:
+    """Where each of the config's plugins is, and whether all of them loaded."""
+    plugins.begin_experiment()
+    listed = tree.get(("plugins",))
+    entries: list[tuple[Key, Any]] = [(("plugins",), listed)]
+    if isinstance(listed, list):
+        entries = [(("plugins", position), each) for position, each in enumerate(listed)]
+    located, all_loaded = [], True
+    for key, plugin in entries:
+        all_loaded &= plugin is not BROKEN
+        if isinstance(plugin, str):
+            try:
+                located.append(plugins.locate(plugin, tree.origin(key).folder))
+                plugins.load_plugin(located[-1])
+            except UserError as error:
+                tree.report(key, str(error))
+                all_loaded = False
+    return located, all_loaded
+
+
+def _own_registrations(parts: dict[str, Any]) -> Iterator[tuple[Component, Site]]:
+    """The parts that the calling program registered itself, not through `plugins`."""
+    for part in nested(parts):
+        if isinstance(part, Component) and part.kind and part.name and not is_reference(part.name):
+            entry = find_entry(part.kind, part.name)
+            built_in = isinstance(entry.value, Lazy) and entry.site.module.startswith("regkit.")
+            if not entry.loaded_by_regkit and not built_in:
+                yield part, entry.site
+
+
+def _plugin_for(site: Site) -> str | None:
+    """What to import to have that registration again."""
+    if site.module == "__main__" or site.code.co_name != "<module>" or not site.module_file:
+        return None
+    return site.module if is_installed(site.module.partition(".")[0]) else site.module_file

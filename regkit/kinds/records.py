@@ -1,0 +1,66 @@
+"""The records that parts exchange."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(slots=True)
+class Output:
+    """What a task makes of one micro-batch."""
+
+    loss: Tensor
+    """A mean over this micro-batch."""
+    weight: float | Tensor | None = None
+    """How many things it is a mean over, such as tokens. By default, the samples."""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    """Means with the same weight, or objects with `compute()` and `reset()`."""
+
+
+@dataclass
+class Data:
+    """The built datasets. `val` and `test` are None, a dataset, or datasets by name."""
+
+    train: Any = None
+    val: Any = None
+    test: Any = None
+
+
+class Step:
+    """What a hook sees of a step. A request made on one rank holds for all."""
+
+    def __init__(self, number: int, model: Any, optimizer: Any) -> None:
+        self.number = number
+        """The first step is 1."""
+        self.model = model
+        self.optimizer = optimizer
+        self.is_export = False
+        """True in the last `around_eval`, which wraps the test and the export."""
+        self._stop = self._skip = self._save = False
+
+    @property
+    def indices(self) -> Sequence[int]:
+        """The samples of this step, over all ranks. For a stream, their positions in it."""
+        return ()
+
+    @property
+    def loss(self) -> Tensor | None:
+        """The mean loss of the latest update over all ranks, once it is known."""
+        return None
+
+    def stop(self) -> None:
+        """Make this step the last. The run is evaluated, exported and counts as finished."""
+        self._stop = True
+
+    def skip(self) -> None:
+        """Leave out this step's update. It still counts as a step."""
+        self._skip = True
+
+    def save(self) -> None:
+        """Write a checkpoint after this step."""
+        self._save = True

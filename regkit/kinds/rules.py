@@ -1,0 +1,90 @@
+"""What regkit passes to each kind of part, and what it checks beyond the signature."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from regkit.config.component import RULES, Complaint, Component, FromData, Rules
+from regkit.config.problems import BROKEN
+from regkit.config.signatures import signature_of
+from regkit.kinds import registries as kinds
+from regkit.kinds.selection import ParameterGroup
+from regkit.registry.names import near_matches, suggest
+
+AROUND = ("around_run", "around_step", "around_eval")
+HOOK_METHODS = (*AROUND, "before_update", "on_metrics")
+JOB_ARGUMENTS = ("run", "loop", "model", "data", "task", "optimizer", "scheduler")
+_NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "alpha")
+
+
+def _check_optimizer(component: Component) -> Iterator[Complaint]:
+    yield from _check_options(component.arguments)
+    arguments = component.arguments
+    if arguments.get("nesterov") and component.name == "sgd" and arguments["momentum"] == 0:
+        yield ("nesterov",), "Nesterov needs a momentum above 0."
+    signature = signature_of(component.factory)
+    options = list(signature.arguments)[1:]
+    groups = component.extras.get("groups")
+    for position, group in enumerate(groups if isinstance(groups, list) else ()):
+        given = group.arguments if isinstance(group, Component) else {}
+        for name in given.keys() - {"match", "type", *options}:
+            if signature.others is None:
+                hint = suggest(name, ["match", "type", *options])
+                yield ("groups", position, name), f"'{component.name}' has no '{name}'. {hint}"
+        for at, message in _check_options(given):
+            yield ("groups", position, *at), message
+
+
+def _check_options(options: dict[str, Any]) -> Iterator[Complaint]:
+    def outside(value: Any, limit: float) -> bool:
+        if value is None or value is BROKEN or isinstance(value, FromData | Component):
+            return False
+        return type(value) not in (int, float) or not 0 <= value < limit
+
+    for name in _NOT_NEGATIVE:
+        if not isinstance(options.get(name), list | tuple) and outside(options.get(name), math.inf):
+            yield (name,), f"It should be a number, 0 or more; got {options[name]!r}."
+    betas = options.get("betas")
+    if isinstance(betas, list | tuple) and any(outside(beta, 1) for beta in betas):
+        yield ("betas",), f"Each should be at least 0 and below 1; got {list(betas)}."
+
+
+def _check_hook(component: Component) -> Iterator[Complaint]:
+    hook = component.factory
+    if not isinstance(hook, type):
+        return
+    for name in AROUND:
+        method = getattr(hook, name, None)
+        if method and not inspect.isgeneratorfunction(inspect.unwrap(method)):
+            yield (), f"{hook.__name__}.{name} needs one `yield`, where the work happens."
+    for name in vars(hook).keys() - set(HOOK_METHODS):
+        if name.startswith(("around_", "before_", "after_", "on_")):
+            for meant in near_matches(name, HOOK_METHODS)[:1]:
+                if not hasattr(hook, meant):
+                    yield (), f"regkit never calls {hook.__name__}.{name}. Did you mean {meant}?"
+
+
+RULES.update(dict.fromkeys(kinds.KINDS, Rules()))
+RULES |= {
+    kinds.Sampler: Rules(
+        supplied=("dataset",), offered=("size", "seed", "batch_size"), methods=("indices",)
+    ),
+    kinds.Transform: Rules(may_take_first=True),
+    kinds.Model: Rules(
+        extras={"_init_": kinds.InitScheme | list[kinds.InitScheme] | None},
+        methods=("named_parameters",),
+        stands_for="torch.nn.modules.module.Module",
+    ),
+    kinds.InitScheme: Rules(methods=("apply",)),
+    kinds.Task: Rules(methods=("step",)),
+    kinds.Optimizer: Rules(
+        takes_first=True, extras={"groups": list[ParameterGroup]}, check=_check_optimizer
+    ),
+    kinds.Scheduler: Rules(takes_first=True, offered=("total_steps",)),
+    kinds.Hook: Rules(offered=("data",), methods=HOOK_METHODS, check=_check_hook),
+    kinds.Profiler: Rules(offered=("data",), methods=HOOK_METHODS, check=_check_hook),
+    kinds.Logger: Rules(methods=("log",)),
+    kinds.Launcher: Rules(methods=("launch",)),
+    kinds.Job: Rules(supplied=JOB_ARGUMENTS),
+}

@@ -1,0 +1,84 @@
+"""The keys of an experiment. These signatures are checked like any component's."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from regkit.config.check import Verbatim
+from regkit.kinds.goal import Mode
+from regkit.kinds.registries import (
+    Dataset,
+    Hook,
+    InitScheme,
+    Job,
+    Launcher,
+    Logger,
+    Model,
+    Optimizer,
+    Profiler,
+    Sampler,
+    Scheduler,
+    Task,
+)
+
+
+@dataclass
+class Trainer:
+    """The settings of the loop. docs/config.md explains each."""
+
+    steps: NonNegativeInt | None = None
+    epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    batch_size: PositiveInt = 32
+    micro_batch_size: PositiveInt | None = None
+    workers: NonNegativeInt = 0
+    clip_grad_norm: PositiveFloat | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool | Literal["inductor", "aot_eager", "eager", "cudagraphs"] = False
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
+    threads: PositiveInt | None = None
+    deterministic: bool = False
+    log_every: PositiveInt = 10
+    eval_every: PositiveInt | None = None
+    eval_batch_size: PositiveInt | None = None
+    eval_samples: PositiveInt | None = None
+    checkpoint_every: PositiveInt | timedelta | None = timedelta(minutes=10)
+    keep_last: PositiveInt = 2
+    keep_best: str | None = "val/loss"
+    keep_best_mode: Mode = "auto"
+    max_time: timedelta | None = None
+
+
+@dataclass
+class DataKeys:
+    train: Dataset | None = None
+    val: Dataset | dict[str, Dataset] | None = None
+    test: Dataset | dict[str, Dataset] | None = None
+    sampler: Sampler | None = None
+
+
+@dataclass
+class DebugKeys:
+    pass
+
+
+@dataclass(kw_only=True)
+class ExperimentKeys:
+    name: str | int = "experiment"
+    seed: NonNegativeInt = 0
+    plugins: list[str] | str | None = field(default_factory=list)
+    vars: Verbatim | None = field(default_factory=dict)  # type: ignore[assignment]
+    job: Job
+    data: DataKeys
+    model: Model | None = None
+    init: InitScheme | list[InitScheme] | None = None
+    task: Task | None = None
+    optimizer: Optimizer
+    scheduler: Scheduler
+    trainer: Trainer = field(default_factory=Trainer)
+    hooks: dict[str, Hook] = field(default_factory=dict)
+    profiler: Profiler | list[Profiler] | None = None
+    loggers: dict[str, Logger]
+    debug: DebugKeys = field(default_factory=DebugKeys)
+    launcher: Launcher

@@ -1,0 +1,68 @@
+"""How a step's samples are cut into micro-batches and dealt to the ranks."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from regkit.registry.errors import UserError
+
+
+@dataclass(frozen=True)
+class Split:
+    batch_size: int
+    micro_batch_size: int
+    processes: int
+
+    @classmethod
+    def of(
+        cls, batch: int, micro: int | None, processes: int, whole_batch: bool = False
+    ) -> "Split":
+        if micro is not None and batch % micro:
+            raise UserError(
+                f"batch_size {batch} cannot be cut into micro-batches of {micro}. "
+                f"Sizes that fit: {_divisors(batch)}."
+            )
+        if batch % processes:
+            raise UserError(
+                f"batch_size {batch} cannot be dealt evenly to {processes} processes. Make it a "
+                f"multiple of {processes}, or use one of these process counts: {_divisors(batch)}."
+            )
+        share = batch // processes
+        if micro is not None and share % micro:
+            raise UserError(
+                f"batch_size {batch} makes {batch // micro} micro-batches of {micro}, which cannot "
+                f"be dealt evenly to {processes} processes. Process counts that fit: "
+                f"{_divisors(batch // micro)}. Micro-batch sizes that fit: {_divisors(share)}."
+            )
+        if whole_batch and micro not in (None, share):
+            raise UserError(
+                f"The task needs its whole batch at once (whole_batch = True), but {share} samples "
+                f"a process in micro-batches of {micro} would accumulate. "
+                f"Remove micro_batch_size, or set it to {share}."
+            )
+        return cls(batch, micro or share, processes)
+
+    def __str__(self) -> str:
+        cut = f"{self.count} micro-batches of {self.micro_batch_size}"
+        cut += f" over {self.processes} processes" if self.processes > 1 else ""
+        return f"{self.batch_size} samples" + (f" ({cut})" if self.count > 1 else "")
+
+    @property
+    def count(self) -> int:
+        """Micro-batches in a step, over all ranks."""
+        return self.batch_size // self.micro_batch_size
+
+    def positions(self, rank: int) -> range:
+        """Consecutive, so that gathering the ranks' samples gives the step's own order."""
+        each = self.count // self.processes
+        return range(rank * each, (rank + 1) * each)
+
+
+def steps_in(epochs: float, length: int, batch_size: int) -> int:
+    """Rounded up, so that no sample is left out."""
+    return math.ceil(Fraction(str(epochs)) * length / batch_size)
+
+
+def _divisors(number: int) -> str:
+    small = [each for each in range(1, min(number, 1024) + 1) if number % each == 0]
+    return ", ".join(map(str, small[-12:]))

@@ -1,0 +1,1 @@
+"""Prepares run folders, and starts and watches their processes."""

@@ -1,0 +1,97 @@
+"""Runs this process as one rank of a run, and records how that ends."""
+
+import logging
+import signal
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from regkit.experiment import Experiment
+from regkit.registry.errors import UserError, describe, user_traceback
+from regkit.results import Run
+from regkit.runs import attempts, locks
+from regkit.runs.attempts import Ending
+from regkit.runs.durable import StorageError
+from regkit.runs.folder import MAIN_RANK_LOCK
+from regkit.runtime import collectives, group, logs, machine, signals, world
+
+
+@dataclass
+class Outcome:
+    run: Run
+    ending: Ending | None
+    """None if the run was submitted, and has not ended."""
+    error: BaseException | None = None
+    """The exception, if it was raised in this process."""
+    is_mine_to_report: bool = True
+    is_agreed: bool = True
+    """All ranks came to this end together."""
+    was_finished: bool = False
+
+
+def run_as_rank(run: Run) -> Outcome:
+    here = world.current()
+    with signals.listening(), logs.to_file(run.log_file(here.rank)), ExitStack() as stack:
+        if here.rank == 0:
+            try:
+                stack.enter_context(locks.holding(run.dir / MAIN_RANK_LOCK, patience=5))
+            except locks.LockHeldError:
+                raise UserError(f"{run.dir} is being run by another process.") from None
+        experiment = Experiment(run)
+        try:
+            if here.rank == 0:
+                attempts.begin(run, machine.describe())
+            collectives.barrier()
+            return _end_together(experiment, _perform(experiment))
+        except BaseException as error:
+            return _end_alone(experiment, error)
+
+
+def _perform(experiment: Experiment) -> Ending:
+    try:
+        experiment.perform()
+    except signals.Stopped as stopped:
+        if not stopped.is_agreed:
+            raise
+        return Ending("signal" if stopped.signal else "max_time", signal=stopped.signal)
+    return Ending("finished")
+
+
+def _end_together(experiment: Experiment, ending: Ending) -> Outcome:
+    is_main = world.current().rank == 0
+    collectives.barrier()
+    if is_main:
+        experiment.record_progress()
+        attempts.end(experiment.run, ending)
+    collectives.barrier()  # torchrun kills the other ranks as soon as one exits
+    return Outcome(experiment.run, ending, is_mine_to_report=is_main)
+
+
+def _end_alone(experiment: Experiment, error: BaseException) -> Outcome:
+    run, ending = experiment.run, _ending_for(experiment, error)
+    is_first = True
+    with suppress(StorageError):  # on a full disk, the message still has to get out
+        is_first = attempts.end(run, ending)
+        experiment.record_progress()
+    if ending.message:
+        logging.getLogger(__name__).error(ending.message, extra=logs.FILE_ONLY)
+    if not is_first:
+        ending = attempts.last_ending(run) or ending
+    raised = error if ending.status == "failed" and not group.is_lost_peer(error) else None
+    return Outcome(run, ending, raised, is_first, is_agreed=False)
+
+
+def _ending_for(experiment: Experiment, error: BaseException) -> Ending:
+    if isinstance(error, signals.Stopped | KeyboardInterrupt):
+        return Ending("signal", signal=getattr(error, "signal", int(signal.SIGINT)))
+    here, step = world.current(), experiment.step
+    place = f"at step {step}" if step else "before the first step"
+    if here.size > 1 and group.is_lost_peer(error):
+        message = f"rank {here.rank} lost its connection to another rank {place}."
+        return Ending("lost", message, rank=here.rank, step=step)
+    if not isinstance(error, UserError):
+        message = f"rank {here.rank} failed {place}:\n{user_traceback(error)}"
+    elif experiment.has_worked or isinstance(error, StorageError):
+        message = f"rank {here.rank} failed {place}: {describe(error)}"
+    else:
+        return Ending("refused", describe(error), rank=here.rank)
+    return Ending("error", message, rank=here.rank, step=step)

@@ -1,0 +1,178 @@
+"""Gets a run folder ready for an attempt: a new one, one that repeats, or one to resume."""
+
+import logging
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regkit.config.compose import Source
+from regkit.config.differences import Difference, differences
+from regkit.config.interpolation import redact
+from regkit.config.tree import split_key
+from regkit.engine.parts import PartBuilder
+from regkit.kinds.plan import Plan, check_experiment
+from regkit.kinds.split import steps_in
+from regkit.launchers.changes import is_another_experiment, why_not_at_resume
+from regkit.registry.errors import UserError
+from regkit.registry.plugins import code_from
+from regkit.registry.snapshot import Snapshot
+from regkit.results import Run
+from regkit.runs import attempts, checkpoints, creation, locks
+from regkit.runs.durable import replace_file
+from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, now
+from regkit.runtime import signals, world
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Prepared:
+    run: Run
+    launcher: Any = None
+    """None to run in this process."""
+    is_finished: bool = False
+    uses_stored_code: bool = False
+    undo: Callable[[], None] = lambda: None
+    """Takes back the overrides, for when the ranks refuse them."""
+
+
+def _check(source: Source, overrides: Sequence[str]) -> tuple[Plan, Any]:
+    here = world.current()
+    plan = check_experiment(source, overrides, processes=here.size if here.launched else None)
+    launcher = None if here.launched else PartBuilder(plan.parts).part("launcher")
+    if launcher is None or getattr(launcher, "is_in_process", False):
+        return plan, None
+    if unreachable := plan.defined_in_script():
+        raise UserError(
+            f"The launcher starts new processes, which cannot import '{unreachable[0].name}': it "
+            "is defined in a script, a notebook or a function. Move it to a file under `plugins`."
+        )
+    return plan, launcher
+
+
+def _claim(folder: Path, stack: ExitStack) -> None:
+    stack.enter_context(signals.listening())
+    try:
+        stack.enter_context(locks.holding(folder / LAUNCHER_LOCK))
+        with locks.holding(folder / MAIN_RANK_LOCK):
+            return
+    except locks.LockHeldError:
+        raise UserError(f"{folder} is still running. Wait for it, or stop it first.") from None
+
+
+def prepare_run(
+    source: Source, overrides: Sequence[str], out: Path | None, stack: ExitStack
+) -> Prepared:
+    plan, launcher = _check(source, overrides)
+    code = plan.snapshot()
+    folder = out.expanduser().resolve() if out else creation.default_folder(plan.config["name"])
+    creation.make_room(folder)
+    _claim(folder, stack)
+    if not (folder / "run.json").exists():
+        creation.create(folder, plan.config["name"], plan.to_yaml(), code)
+        return Prepared(Run(folder), launcher)
+
+    run = Run(folder)
+    changes = list(differences(run.config, plan.config))
+    resume = f"regkit resume {shlex.quote(str(out))}"
+    if others := list(filter(is_another_experiment, changes)):
+        listing = "".join(f"\n  {change}" for change in others)
+        raise UserError(
+            f"{out} holds a different experiment:{listing}\n"
+            f"Choose another --out, or change that run with: {resume} KEY=VALUE"
+        )
+    stored = Snapshot.open(run.code_dir).files
+    if edited := sorted({name for name, _ in stored.items() ^ code.files.items()}):
+        raise UserError(
+            f"The code has been edited since {out} was launched: {', '.join(edited)}.\n"
+            f"  {resume}                  continues with the code as launched\n"
+            f"  {resume} --current-code   continues with today's"
+        )
+    if run.status == "finished":
+        return Prepared(run, is_finished=True)
+    return Prepared(run, launcher, undo=_apply(run, plan, changes, overrides))
+
+
+def prepare_resume(
+    folder: Path, overrides: Sequence[str], current_code: bool, stack: ExitStack
+) -> Prepared:
+    run = Run(folder)
+    _claim(run.dir, stack)
+    if not current_code:
+        stack.enter_context(code_from(Snapshot.open(run.code_dir)))
+    plan, launcher = _check(run.config_file, overrides)
+    changes = list(differences(run.config, plan.config))
+    _refuse_impossible(run, plan, _asked_for(changes, overrides))
+    code = plan.snapshot()
+    if not current_code and not all(
+        (code.root / f).is_relative_to(run.code_dir) for f in code.files
+    ):
+        raise UserError("That needs code which the run has not stored. Add --current-code.")
+    if run.status == "finished" and _planned_steps(run, plan) <= run.read_record()["total_steps"]:
+        if ignored := list(filter(is_another_experiment, _asked_for(changes, overrides))):
+            raise UserError(
+                f"{folder} is finished, so {ignored[0]} would have no effect. "
+                "Raise trainer.steps or trainer.epochs too, to go on."
+            )
+        return Prepared(run, is_finished=True)
+    if current_code and code.files != Snapshot.open(run.code_dir).files:
+        kept = creation.replace_code(run, code)
+        _log.info(f"Continuing with today's code. The earlier code is kept in {kept.name}/.")
+    undo = _apply(run, plan, changes, overrides)
+    return Prepared(run, launcher, uses_stored_code=not current_code, undo=undo)
+
+
+def _asked_for(changes: list[Difference], overrides: Sequence[str]) -> list[Difference]:
+    """Without the new arguments that today's code, or a newer regkit, brings with its defaults."""
+    keys = [split_key(text.lstrip("+~").partition("=")[0]) for text in overrides]
+    return [
+        c
+        for c in changes
+        if c.old is not None or any(c.key[: len(key)] == key[: len(c.key)] for key in keys)
+    ]
+
+
+def _planned_steps(run: Run, plan: Plan) -> int:
+    trainer, length = plan.trainer, run.read_record().get("epoch_length")
+    if trainer.epochs and length:
+        return steps_in(trainer.epochs, length, trainer.batch_size)
+    return trainer.steps or 0
+
+
+def _refuse_impossible(run: Run, plan: Plan, changes: list[Difference]) -> None:
+    reasons = [(change, why_not_at_resume(change, plan)) for change in changes]
+    if refused := [f"\n  {change}  ({reason})" for change, reason in reasons if reason]:
+        raise UserError(
+            f"A run cannot change this part way:{''.join(refused)}\n"
+            f"For a new run: regkit run {shlex.quote(str(run.config_file))} KEY=VALUE"
+        )
+    saved = max(checkpoints.saved_steps(run.checkpoints_dir), default=0)
+    if _planned_steps(run, plan) < saved:
+        raise UserError(
+            f"The run is at step {saved}, so it cannot end at {_planned_steps(run, plan)}."
+        )
+
+
+def _apply(
+    run: Run, plan: Plan, changes: list[Difference], overrides: Sequence[str]
+) -> Callable[[], None]:
+    before = run.config_file.read_bytes()
+    if changes:
+        _log.info("\n  ".join(["Changes to the config:", *map(str, changes)]))
+        with run.updating() as record:
+            entry = {"at": now(), "step": record.get("checkpoint") or 0}
+            told = {"overrides": list(map(redact, overrides)), "diff": list(map(str, changes))}
+            record.setdefault("changes", []).append(entry | told)
+        replace_file(run.config_file, plan.to_yaml().encode())
+    attempts.queue(run)
+
+    def undo() -> None:
+        if changes:
+            replace_file(run.config_file, before)
+            with run.updating() as record:
+                record["changes"].pop()
+
+    return undo

@@ -1,0 +1,127 @@
+"""Starts a run: `regkit.run`, and what the command line's run and resume share."""
+
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from regkit.config.compose import Source
+from regkit.launchers.attempt import Outcome, run_as_rank
+from regkit.launchers.preparing import Prepared, prepare_resume, prepare_run
+from regkit.registry.errors import UserError
+from regkit.registry.plugins import code_from
+from regkit.registry.snapshot import Snapshot
+from regkit.results import Run
+from regkit.runs import attempts
+from regkit.runs.attempts import Ending
+from regkit.runtime import collectives, group, logs, signals, world
+
+_calls = itertools.count()
+
+
+class RunError(RuntimeError):
+    """A run failed in another process. The message has that rank's traceback."""
+
+    def __init__(self, message: str, run: Run | None = None) -> None:
+        super().__init__(message)
+        self.run = run
+
+
+class RefusedOnMainRank(UserError):
+    """The main rank shows the reason, so that it is shown once."""
+
+    was_shown = True
+
+
+def run(
+    experiment: Source, overrides: Sequence[str] = (), out: str | os.PathLike[str] | None = None
+) -> Run:
+    """Check an experiment (a path, a name, a dict or a `DictConfig`), run it, and return the run.
+
+    A mistake in the config raises `ConfigError`. A failure raises the exception itself or, from
+    another process, `RunError`. After a stop signal it returns, with the status `stopped`.
+    """
+    outcome = start(experiment, overrides, None if out is None else Path(out))
+    if outcome.error is not None:
+        raise outcome.error
+    if outcome.ending and outcome.ending.how == "refused":
+        raise UserError(str(outcome.ending))
+    if outcome.ending and outcome.ending.status == "failed":
+        raise RunError(str(outcome.ending), outcome.run)
+    return outcome.run
+
+
+def start(source: Source, overrides: Sequence[str], out: Path | None) -> Outcome:
+    return _launch(functools.partial(prepare_run, source, overrides, out))
+
+
+def resume(folder: Path, overrides: Sequence[str], current_code: bool) -> Outcome:
+    return _launch(functools.partial(prepare_resume, folder, overrides, current_code))
+
+
+def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
+    is_main = world.current().rank == 0
+    with ExitStack() as stack:
+        stack.enter_context(logs.to_terminal())
+        prepared = _prepare_once(prepare, stack)
+        run = prepared.run
+        if prepared.is_finished:
+            return Outcome(run, Ending("finished"), is_mine_to_report=is_main, was_finished=True)
+        logging.getLogger(__name__).info(f"Running in {run.dir}")
+        outcome = run_as_rank(run) if prepared.launcher is None else _hand_over(prepared)
+        if outcome.ending and outcome.ending.how == "refused":
+            prepared.undo()
+        return outcome
+
+
+def _hand_over(prepared: Prepared) -> Outcome:
+    run = prepared.run
+    try:
+        prepared.launcher.launch(run)
+    except Exception as error:
+        how = "refused" if isinstance(error, UserError) else "error"
+        attempts.end(run, Ending(how, f"The launcher failed: {error}"))
+        prepared.undo()
+        raise
+    ending = attempts.last_ending(run)
+    if ending is None:
+        with run.updating() as record:
+            record["submitted"] = True
+    return Outcome(run, ending)
+
+
+def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) -> Prepared:
+    """Under torchrun or srun every rank gets here. The main rank composes for all."""
+    here, key = world.current(), f"regkit/folder/{next(_calls)}"
+    if here.size > 1:
+        stack.enter_context(signals.listening())
+    if here.rank:
+        folder, is_finished, uses_stored_code = collectives.broadcast((None, False, False))
+        if folder is None:
+            collectives.barrier()
+            raise RefusedOnMainRank("The main rank refused the experiment.")
+        run = Run(folder)
+        if uses_stored_code:
+            stack.enter_context(code_from(Snapshot.open(run.code_dir)))
+        return Prepared(run, is_finished=is_finished)
+    outlives_ranks = here.launched and group.has_lasting_store()
+    try:
+        if outlives_ranks and group.store().check([key]):  # torchrun has restarted the ranks
+            prepared = prepare_resume(Path(os.fsdecode(group.store().get(key))), (), False, stack)
+        else:
+            prepared = prepare(stack)
+    except UserError as error:
+        if here.size > 1:
+            collectives.broadcast((None, False, False))
+            # Shown before the others may exit, or torchrun could end this rank first.
+            logging.getLogger(__name__).info(str(error))
+            collectives.barrier()
+            raise RefusedOnMainRank("The experiment was refused.") from error
+        raise
+    if outlives_ranks:
+        group.store().set(key, os.fsencode(prepared.run.dir))
+    collectives.broadcast((prepared.run.dir, prepared.is_finished, prepared.uses_stored_code))
+    return prepared

@@ -1,0 +1,37 @@
+"""The program that a launcher starts for each rank: `python -m regkit.launchers.worker RUN`."""
+
+import os
+import sys
+
+from regkit.registry.errors import UserError
+from regkit.runtime import signals
+
+
+def main(folder: str) -> int:
+    supervisor = os.environ.get(signals.SUPERVISOR_VARIABLE)
+    if supervisor:
+        signals.die_with_parent(int(supervisor))
+    # Before the slow imports, so that an early signal is a request like any other.
+    signals.listener.owns_process = True
+    with signals.listening():
+        from regkit.launchers.attempt import run_as_rank
+        from regkit.launchers.closing import report
+        from regkit.registry.plugins import code_from
+        from regkit.registry.snapshot import Snapshot
+        from regkit.results import Run
+
+        run = Run(folder)
+        with code_from(Snapshot.open(run.code_dir)):
+            outcome = run_as_rank(run)
+    if not supervisor:
+        return report(outcome)
+    # The supervisor reads the rest from run.json, and would restart a rank that exits with 143.
+    return 0 if outcome.is_agreed else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1]))
+    except UserError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)

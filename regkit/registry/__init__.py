@@ -1,0 +1,1 @@
+"""Names, the registry mixin and plugin loading. Standard library only."""

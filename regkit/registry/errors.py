@@ -1,0 +1,56 @@
+"""The errors that stand for a user's mistake, and how a user's exception is shown."""
+
+import traceback
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+_PARTS = (_PACKAGE / "components", _PACKAGE / "shipped")
+
+
+class UserError(Exception):
+    """A mistake whose message names the cause and the fix. It is shown without a traceback."""
+
+    def __str__(self) -> str:
+        # KeyError, which subclasses mix in, would show the message's repr.
+        return str(self.args[0]) if self.args else ""
+
+
+class UnknownNameError(UserError, KeyError):
+    pass
+
+
+class NameClashError(UserError, KeyError):
+    pass
+
+
+class NotASubclassError(UserError, ValueError):
+    pass
+
+
+class PluginError(UserError, ImportError):
+    pass
+
+
+def describe(error: UserError) -> str:
+    """The message, and what was added to it on its way up, such as a sample's index."""
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def _is_machinery(file: str) -> bool:
+    path = Path(file)
+    if path.is_relative_to(_PACKAGE):
+        return not any(path.is_relative_to(folder) for folder in _PARTS)
+    return file.startswith("<frozen ") or path.parent.name == "importlib"
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback without regkit's own frames, unless regkit itself is at fault."""
+    if from_worker := getattr(error, "worker_traceback", None):
+        return str(from_worker)
+    report = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in report.stack if not _is_machinery(frame.filename)]
+    while frames and Path(frames[0].filename).name == "contextlib.py":
+        frames.pop(0)
+    if frames or isinstance(error, SyntaxError):
+        report.stack = traceback.StackSummary.from_list(frames)
+    return "".join(report.format()).rstrip()

@@ -1,0 +1,169 @@
+"""Imports source files as modules without putting their folders on `sys.path`.
+
+Each folder becomes a package below this module, under a name that spells its path. A child
+process that unpickles a plugin's class therefore finds the file from the name alone. A plain
+`import helper` in such a file is compiled to name the helper beside it, so two plugins never
+share one by accident.
+"""
+
+import ast
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from regkit.registry.snapshot import Snapshot, original_of
+from regkit.registry.sources import beside, import_root, importable_at, is_installed, module_in
+
+__path__: list[str] = []
+_ESCAPED = "at_"
+_log = logging.getLogger(__name__)
+
+
+def _escape(text: str) -> str:
+    """An identifier, which torch.compile needs each part of a module's name to be."""
+
+    def replace(match: re.Match[bytes]) -> bytes:
+        return b"__" if match[0] == b"/" else b"_%02x" % match[0][0]
+
+    return _ESCAPED + re.sub(rb"[^A-Za-z0-9]", replace, os.fsencode(text)).decode()
+
+
+def _unescape(name: str) -> str:
+    def replace(match: re.Match[bytes]) -> bytes:
+        return bytes.fromhex(match[1].decode()) if match[1] else b"/"
+
+    return os.fsdecode(re.sub(rb"__|_([0-9a-f]{2})", replace, name[len(_ESCAPED) :].encode()))
+
+
+def module_name(path: Path) -> str:
+    """The name under which the file or package folder `path` is imported."""
+    path = path.parent if path.name == "__init__.py" else path
+    root = import_root(path)
+    parts = path.relative_to(root).parts
+    names = (*parts[:-1], parts[-1].removesuffix(".py"))
+    # What Python has imported already, or a package on its path, keeps its plain name.
+    if (names[0] in sys.modules or (root / parts[0]).is_dir()) and (
+        importable_at(names[0]) == root / parts[0]
+    ):
+        return ".".join(names)
+    safe = [name if name.isidentifier() else _escape(name) for name in names]
+    return ".".join([__name__, _escape(str(root)), *safe])
+
+
+class _NeighbourImports(ast.NodeTransformer):
+    def __init__(self, file: Path) -> None:
+        self.file = file
+
+    def _qualify(self, name: str) -> str:
+        top, dot, rest = name.partition(".")
+        neighbour = beside(self.file, top)
+        if neighbour is None:
+            return name
+        if not is_installed(top):
+            return module_name(neighbour) + dot + rest
+        if neighbour not in (self.file, importable_at(top)) and top not in sys.stdlib_module_names:
+            _log.warning(
+                f"In {self.file}, '{top}' is the installed module, not {neighbour}. "
+                f"Write 'from . import {top}' for that one."
+            )
+        return name
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        if node.module and not node.level:
+            node.module = self._qualify(node.module)
+        return node
+
+    def visit_Import(self, node: ast.Import) -> ast.AST:
+        aliases = []
+        for alias in node.names:
+            qualified, top = self._qualify(alias.name), alias.name.partition(".")[0]
+            if qualified == alias.name:
+                aliases.append(alias)
+                continue
+            aliases.append(ast.alias(qualified, alias.asname or top))
+            if not alias.asname and alias.name != top:
+                aliases.append(ast.alias(self._qualify(top), top))
+        node.names = [ast.copy_location(alias, node) for alias in aliases]
+        return node
+
+
+class _Loader(SourceFileLoader):
+    """Writes no bytecode, so run folders stay clean and an edit is never missed."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        file = Path(self.path)
+        source = file.read_bytes()
+        original = original_of(file)
+        # Tracebacks point at the file that the user can edit, while it still reads the same.
+        shown = str(original if original and original.read_bytes() == source else file)
+        tree = ast.parse(source, shown)
+        if fullname.startswith(f"{__name__}."):
+            tree = _NeighbourImports(file).visit(tree)
+        code: CodeType = compile(tree, shown, "exec", dont_inherit=True)
+        return code
+
+    def exec_module(self, module: ModuleType) -> None:
+        file = Path(self.path)
+        if original := original_of(file):
+            # Data files and compiled extensions stay where they are; only source is copied.
+            module.__file__ = str(original)
+            if hasattr(module, "__path__"):
+                module.__path__ = [*module.__path__, str(original.parent)]
+        # Where a plain import would give this very file, it must not run a second time.
+        plain = file.stem not in sys.modules and importable_at(file.stem) == file
+        if plain:
+            sys.modules[file.stem] = module
+        try:
+            super().exec_module(module)
+        except BaseException:
+            if plain:
+                del sys.modules[file.stem]
+            raise
+
+    def get_resource_reader(self, name: Any = None) -> Any:
+        source = original_of(Path(self.path)) or self.path
+        return SourceFileLoader(self.name, str(source)).get_resource_reader(name)
+
+
+class Finder:
+    snapshot: Snapshot | None = None
+    """While set, the user's packages are imported from here."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        parent, _, last = name.rpartition(".")
+        if parent == __name__:
+            return _folder_spec(name, Path(_unescape(last)))
+        if not name.startswith(f"{__name__}."):
+            if self.snapshot is None or name.partition(".")[0] not in self.snapshot.modules:
+                return None
+            if not parent:
+                path = [str((self.snapshot.folder / self.snapshot.modules[name]).parent)]
+        for folder in map(Path, path or ()):
+            found = module_in(folder, last)
+            if found is None and last.startswith(_ESCAPED):
+                found = module_in(folder, _unescape(last))
+            if found is not None:
+                file = found / "__init__.py" if found.is_dir() else found
+                if not file.is_file():
+                    return _folder_spec(name, found)
+                return spec_from_file_location(name, file, loader=_Loader(name, str(file)))
+        return PathFinder.find_spec(name, path)
+
+
+def _folder_spec(name: str, folder: Path) -> ModuleSpec:
+    spec = ModuleSpec(name, None, is_package=True)
+    spec.submodule_search_locations = [str(folder)]
+    return spec
+
+
+finder = Finder()
+sys.meta_path.insert(0, finder)

@@ -1,0 +1,242 @@
+"""Loads plugins: files, folders, modules, `file.py:Attr` references and entry points."""
+
+import functools
+import importlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from regkit.registry import table
+from regkit.registry.errors import PluginError, UnknownNameError, UserError, user_traceback
+from regkit.registry.files import finder, module_name
+from regkit.registry.names import suggest
+from regkit.registry.snapshot import Snapshot
+from regkit.registry.sources import (
+    Sources,
+    digest,
+    importable_at,
+    is_installed,
+    module_in,
+    python_files,
+    reachable_from,
+)
+from regkit.registry.table import Entry
+
+ENTRY_POINT_GROUP = "regkit.plugins"
+_log = logging.getLogger(__name__)
+
+_entries_by_plugin: dict[Path, list[Entry]] = {}
+_digest_when_imported: dict[Path, str] = {}
+
+
+def is_path(plugin: str) -> bool:
+    return "/" in plugin or plugin.endswith(".py") or plugin in (".", "..")
+
+
+def locate(plugin: str, base: Path) -> str:
+    """`plugin` in a form that means the same from any working directory."""
+    if is_path(plugin):
+        return str((base / Path(plugin).expanduser()).resolve())
+    top, *rest = plugin.split(".")
+    if is_installed(top) or (finder.snapshot and top in finder.snapshot.modules):
+        return plugin
+    # A module that is not on the import path may still lie beside the config, or here.
+    for folder in [base] if importable_at(top) else [base, Path.cwd()]:
+        found: Path | None = folder.resolve()
+        for part in (top, *rest):
+            found = found and module_in(found, part)
+        if found:
+            return str(found)
+    return plugin
+
+
+def begin_experiment() -> None:
+    """What earlier experiments' plugins registered gives way to this one's."""
+    load_entry_points()
+    for entries in _entries_by_plugin.values():
+        table.set_aside(reversed(entries))
+
+
+def load_plugin(plugin: str) -> None:
+    if not is_path(plugin):
+        _import(plugin)
+        return
+    path = _as_launched(plugin)
+    files = [path]
+    if path.is_dir():
+        files = [file for file in python_files(path) if not file.name.startswith("_")]
+        files = [file for file in [path / "__init__.py"] if file.is_file()] + files
+        if not files:
+            raise PluginError(f"The folder {path} holds no .py files.")
+    for file in files:
+        _import(str(file))
+
+
+def import_reference(reference: str) -> Any:
+    """The object that `path/to/file.py:Attr` or `package.module:Attr` names."""
+    source, _, attributes = reference.rpartition(":")
+    value: Any = _import(source)
+    for attribute in attributes.split("."):
+        if not hasattr(value, attribute):
+            public = [name for name in dir(value) if not name.startswith("_")]
+            hint = suggest(attribute, public)
+            raise UnknownNameError(f"{source} has no '{attribute}'. {hint}")
+        value = getattr(value, attribute)
+    return value
+
+
+def source_of(plugin: str) -> Path | None:
+    """The user's own file or folder behind a plugin; None for an installed module."""
+    if is_path(plugin):
+        return _as_launched(plugin)
+    top, *rest = plugin.split(".")
+    found = None if is_installed(top) else importable_at(top)
+    for part in rest:
+        found = (found and module_in(found, part)) or found
+    return found
+
+
+def _as_launched(path: str) -> Path:
+    resolved = Path(path).expanduser().resolve()
+    return finder.snapshot.copy_of(resolved) if finder.snapshot else resolved
+
+
+def _import(plugin: str) -> ModuleType:
+    source = source_of(plugin)
+    if source is None:
+        return _import_whole(plugin, lambda: importlib.import_module(plugin), [])
+    if is_path(plugin) and not (source.is_dir() or (source.is_file() and source.suffix == ".py")):
+        nearby = sorted(file.name for file in source.parent.glob("*.py"))
+        raise PluginError(f"There is no Python file {source}. {suggest(source.name, nearby)}")
+    sources = reachable_from([source])
+    _forget_if_edited(sources)
+    _register_again(source, sources)
+    before = _user_modules(sources)
+    name = module_name(source) if is_path(plugin) else plugin
+    entries = _entries_by_plugin.setdefault(source, [])
+    try:
+        module = _import_whole(plugin, lambda: importlib.import_module(name), entries)
+    except PluginError:
+        _forget({file for name, file in _user_modules(sources).items() if name not in before})
+        raise
+    for name, file in _user_modules(sources).items():
+        if name not in before:
+            _digest_when_imported[file] = digest(file)
+    return module
+
+
+def _import_whole(plugin: str, load: Callable[[], ModuleType], entries: list[Entry]) -> ModuleType:
+    """Call `load`. If it fails, undo what the modules that did not survive had registered."""
+    with table.recording() as added:
+        try:
+            return load()
+        except (Exception, SystemExit) as error:
+            for entry in reversed(added[:]):
+                if entry.site.module not in sys.modules or entry.site.module == "__main__":
+                    table.withdraw(entry)
+                    added.remove(entry)
+            raise PluginError(f"{plugin} failed to import: {_cause(plugin, error)}") from error
+        finally:
+            for entry in added:
+                entry.loaded_by_regkit = True
+            entries += added
+
+
+def _cause(plugin: str, error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError) and f"{plugin}.".startswith(f"{error.name}."):
+        return f"{error}. Install it, or give the path of its .py file."
+    return f"\n{user_traceback(error)}"
+
+
+def _user_modules(sources: Sources) -> dict[str, Path]:
+    """The imported modules that came from these files."""
+    files = {str(file): file for file in sources.files}
+    prefixes = ("regkit.registry.files.", *sources.modules)
+    origins = {
+        name: getattr(getattr(module, "__spec__", None), "origin", None)
+        for name, module in list(sys.modules.items())
+        if name.startswith(prefixes)
+    }
+    return {name: files[origin] for name, origin in origins.items() if origin in files}
+
+
+def _forget_if_edited(sources: Sources) -> None:
+    """In a notebook, the next run gets the code as it is now, which is what its snapshot holds."""
+    known = sources.files & _digest_when_imported.keys()
+    if any(digest(file) != _digest_when_imported[file] for file in known):
+        # Any plugin that reaches the same files may hold their old version, so it goes too.
+        reached = [reachable_from([each]).files for each in _entries_by_plugin if each.exists()]
+        stale = known.union(*(files for files in reached if files & known))
+        _forget(stale & _digest_when_imported.keys())
+
+
+def _forget(files: set[Path]) -> None:
+    origins = set(map(str, files))
+    for name, module in list(sys.modules.items()):
+        if getattr(getattr(module, "__dict__", {}).get("__spec__"), "origin", None) in origins:
+            del sys.modules[name]
+            parent, _, child = name.rpartition(".")
+            if parent in sys.modules:
+                vars(sys.modules[parent]).pop(child, None)
+    for entries in _entries_by_plugin.values():
+        for entry in reversed(entries[:]):
+            if entry.site.module_file in origins:
+                table.withdraw(entry)
+                entries.remove(entry)
+    for file in files:
+        _digest_when_imported.pop(file, None)
+
+
+def _register_again(plugin: Path, sources: Sources) -> None:
+    """A module runs once, so what it registered then has to be put back by hand."""
+    files = set(map(str, sources.files))
+    own = _entries_by_plugin.get(plugin, [])
+    for entry in [entry for entries in _entries_by_plugin.values() for entry in entries]:
+        if entry in own or entry.site.module_file == str(plugin):
+            table.add(entry)
+        elif entry.site.module_file in files:
+            table.add(entry, only_over_yielding=True)
+
+
+@functools.cache
+def _entry_points() -> list[Any]:
+    from importlib.metadata import entry_points
+
+    return list(entry_points(group=ENTRY_POINT_GROUP))
+
+
+def load_entry_points() -> None:
+    """Import each installed plugin, once. A broken one costs a warning."""
+    waiting = _entry_points()
+    while waiting:
+        point = waiting.pop(0)
+        try:
+            _import_whole(point.value, point.load, [])
+        except PluginError as error:
+            _log.warning(f"Skipping the installed plugin '{point.name}'. {error}")
+
+
+@contextmanager
+def code_from(snapshot: Snapshot) -> Iterator[None]:
+    """Inside, plugins and the user's packages come from `snapshot`. Nothing else is disturbed."""
+
+    def take_modules() -> dict[str, ModuleType]:
+        names = [name for name in sys.modules if name.partition(".")[0] in snapshot.modules]
+        return {name: sys.modules.pop(name) for name in names}
+
+    load_entry_points()
+    previous, finder.snapshot = finder.snapshot, snapshot
+    hidden = take_modules()
+    try:
+        with table.scratch():
+            yield
+    finally:
+        take_modules()
+        sys.modules.update(hidden)
+        finder.snapshot = previous

@@ -1,0 +1,133 @@
+"""Finds the user's own source files: what lies beside a plugin, and what it imports."""
+
+import ast
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_NEVER_THE_USERS = {"regkit", "torch", "__main__"}
+
+
+def digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def import_root(file: Path) -> Path:
+    """The folder from which `file` would be imported: the first above its packages."""
+    root = file.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    return root
+
+
+def module_in(folder: Path, name: str) -> Path | None:
+    """The package folder or file that `import name` would find in `folder`."""
+    package, file = folder / name, folder / f"{name}.py"
+    if (package / "__init__.py").is_file():
+        return package
+    if file.is_file():
+        return file
+    return package if package.is_dir() and next(python_files(package), None) else None
+
+
+def python_files(folder: Path) -> Iterator[Path]:
+    """Every .py file below, leaving out hidden folders, environments and run folders."""
+    for parent, folders, files in os.walk(folder):
+        if "run.json" in files or "pyvenv.cfg" in files:
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        for name in sorted(files):
+            if name.endswith(".py") and not name.startswith("."):
+                yield Path(parent, name)
+
+
+def importable_at(name: str) -> Path | None:
+    """The package folder or file that a plain `import name` gives in this process."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    if spec is None:
+        return None
+    if spec.submodule_search_locations:
+        return Path(next(iter(spec.submodule_search_locations))).resolve()
+    return Path(spec.origin).resolve() if spec.has_location and spec.origin else None
+
+
+def is_installed(name: str) -> bool:
+    """Whether top-level module `name` belongs to Python or to an installed distribution."""
+    if name in sys.stdlib_module_names or name in _NEVER_THE_USERS:
+        return True
+    location = importable_at(name)
+    return location is not None and (
+        not {"site-packages", "dist-packages"}.isdisjoint(location.parts)
+        or location.is_relative_to(sysconfig.get_path("stdlib"))
+    )
+
+
+def beside(file: Path, name: str) -> Path | None:
+    """What `import name` in `file` could mean among the files around it."""
+    return module_in(import_root(file), name) or module_in(file.parent, name)
+
+
+@dataclass
+class Sources:
+    files: set[Path] = field(default_factory=set)
+    modules: dict[str, Path] = field(default_factory=dict)
+    """Those of the files and packages that are on the import path, by their plain name."""
+
+
+def reachable_from(start: Iterable[Path]) -> Sources:
+    """The given files and all the user's code that they can import, inside functions too."""
+    found = Sources()
+    waiting = list(start)
+    seen: set[Path] = set()
+    while waiting:
+        path = waiting.pop()
+        if path in seen:
+            continue
+        seen.add(path)
+        top = import_root(path) / path.relative_to(import_root(path)).parts[0]
+        if importable_at(top.stem) == top and not is_installed(top.stem):
+            found.modules[top.stem] = top
+        waiting.append(top)
+        if path.is_dir():
+            waiting += python_files(path)
+        elif path.suffix == ".py":
+            found.files.add(path)
+            waiting += _imported_by(path)
+    return found
+
+
+def _imported_by(file: Path) -> Iterator[Path]:
+    for name, level in _imports(file.read_bytes()):
+        if level:
+            target = module_in(file.parents[min(level, len(file.parents)) - 1], name)
+        else:
+            target = None if is_installed(name) else beside(file, name) or importable_at(name)
+        if target is not None:
+            yield target
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports(source: bytes) -> frozenset[tuple[str, int]]:
+    """Each import's first name, and its number of leading dots."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return frozenset()  # importing the file reports it
+    found: set[tuple[str, int]] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found.update((alias.name.partition(".")[0], 0) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = [node.module] if node.module else [alias.name for alias in node.names]
+            found.update((name.partition(".")[0], node.level) for name in names)
+    return frozenset(found)

@@ -1,0 +1,79 @@
+"""Checkpoint folders: which exist, whether one is sound, and how one comes to exist."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from regkit.runs.durable import sync, writing
+
+CHECKSUMS = "checksums.json"
+WEIGHTS = "model.safetensors"
+EVALUATED_WEIGHTS = "evaluated.safetensors"
+STATE = "state.safetensors"
+
+
+def folder_for(root: Path, step: int) -> Path:
+    return root / f"step-{step:08d}"
+
+
+def saved_steps(root: Path) -> list[int]:
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in root.glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything."""
+    name = CHECKSUMS
+    try:
+        expected = json.loads((folder / CHECKSUMS).read_bytes())
+        for name in sorted({STATE, *expected}):
+            if _checksum(folder / name) != expected[name]:
+                return f"{name} does not match its checksum"
+    except OSError as error:
+        return f"{name} cannot be read ({error.strerror})"
+    except (ValueError, KeyError, TypeError):
+        return f"{CHECKSUMS} is damaged"
+    return None
+
+
+@contextmanager
+def creating(folder: Path) -> Iterator[Path]:
+    """Yields a folder to fill. It takes its name only once it is checksummed and synced."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    try:
+        with writing(folder):
+            partial.mkdir(parents=True)
+            yield partial
+            checksums = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
+            (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=2))
+            for path in (*partial.iterdir(), partial):
+                sync(path)
+            partial.rename(folder)
+            sync(folder.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove(folder: Path) -> None:
+    # Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
+    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))
+
+
+def set_aside(folder: Path) -> None:
+    target = folder.with_name(f"damaged-{folder.name}")
+    shutil.rmtree(target, ignore_errors=True)
+    folder.rename(target)
+
+
+def remove_partial(root: Path) -> None:
+    for partial in root.glob(".*.partial"):
+        shutil.rmtree(partial)

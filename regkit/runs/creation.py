@@ -1,0 +1,87 @@
+"""Makes a new run folder."""
+
+import re
+import secrets
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from regkit.registry.errors import UserError
+from regkit.registry.snapshot import Snapshot
+from regkit.runs.durable import replace_file, sync, writing
+from regkit.runs.folder import FORMAT, LAUNCHER_LOCK, RunFolder, now, write_record
+
+_OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "model.safetensors", "code")
+
+
+def file_name(text: str) -> str:
+    """`text` as one harmless part of a path."""
+    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:60] or "run"
+
+
+def default_folder(name: str) -> Path:
+    unique = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    return Path("runs", file_name(name), unique).resolve()
+
+
+def make_room(folder: Path) -> None:
+    """A folder with other files in it will do, as long as none of them would be overwritten."""
+    taken = [name for name in _OWN_NAMES if (folder / name).exists()]
+    begun = (folder / LAUNCHER_LOCK).exists() and set(taken) <= {"config.yaml", "code"}
+    if taken and not begun and not (folder / "run.json").exists():
+        raise UserError(
+            f"{folder} is not a run folder, and a run would overwrite its {taken[0]}. "
+            "Choose another --out."
+        )
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / LAUNCHER_LOCK).touch()
+
+
+def create(folder: Path, name: str, config: str, code: Snapshot) -> None:
+    store_code(code, folder / "code")
+    replace_file(folder / "config.yaml", config.encode())
+    record = {"format": FORMAT, "name": name, "status": "queued", "step": 0, "created": now()}
+    # Last, because this is what makes it a run folder.
+    write_record(folder, record | {"summary": {}, "attempts": [], "git": git_state(code)})
+
+
+def store_code(code: Snapshot, folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with writing(folder):
+        for name, content in code.contents().items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+            sync(folder / name)
+
+
+def replace_code(run: RunFolder, code: Snapshot) -> Path:
+    """Returns the folder in which the earlier code is kept."""
+    fresh, kept = (
+        run.dir / ".code.partial",
+        run.dir / f"code-{len(list(run.dir.glob('code-*'))) + 1}",
+    )
+    store_code(code, fresh)
+    run.code_dir.rename(kept)
+    fresh.rename(run.code_dir)
+    with run.updating() as record:
+        record["git"] = git_state(code)
+        change = {"at": now(), "step": record.get("checkpoint") or 0, "earlier_code": kept.name}
+        record.setdefault("changes", []).append(change)
+    return kept
+
+
+def git_state(code: Snapshot) -> dict[str, Any] | None:
+    """Of the repository that holds the user's code or, if there is none, the working directory."""
+    folder = (code.root / next(iter(code.files))).parent if code.files else Path.cwd()
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        output = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    text = output.stdout.decode(errors="replace")
+    found = dict(re.findall(r"^# branch\.(oid|head) (.*)$", text, re.MULTILINE))
+    dirty = any(not line.startswith("#") for line in text.splitlines())
+    return {"commit": found.get("oid"), "branch": found.get("head"), "dirty": dirty}

@@ -1,0 +1,71 @@
+"""metrics.jsonl: one JSON object for each logged step."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from regkit.registry.errors import UserError
+from regkit.runs.durable import replace_file
+
+# JSON has no spelling for these. Python's float() and JavaScript's Number() read the strings.
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+
+
+def to_json_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in values.items()
+    }
+
+
+def from_json_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: float(v) if v in _NOT_FINITE else v for name, v in values.items()}
+
+
+def format_row(step: int, values: Mapping[str, Any]) -> bytes:
+    return json.dumps({"step": step, **to_json_values(values)}).encode() + b"\n"
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    rows = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            rows.append(from_json_values(json.loads(line)))
+        except (ValueError, AttributeError):
+            if number < len(lines):  # a torn last line is what a crash leaves
+                raise UserError(f"Line {number} of {path} is damaged.") from None
+    return rows
+
+
+def drop_rows_from(path: Path, step: int) -> None:
+    """Remove the rows that a run resumed at `step` is about to write again."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        keep = _end_of_last_row_before(file, size, step)
+        if keep < size:
+            file.seek(0)
+            replace_file(path, file.read(keep))
+
+
+def _end_of_last_row_before(file: Any, size: int, step: int) -> int:
+    # From the end, so that the cost does not grow with the length of the run.
+    span = 2**16
+    while True:
+        start = file.seek(max(0, size - span))
+        lines, end = file.read().splitlines(keepends=True), size
+        for line in reversed(lines[1:] if start else lines):
+            try:
+                if line.endswith(b"\n") and json.loads(line)["step"] < step:
+                    return end
+            except (ValueError, KeyError, TypeError):
+                pass
+            end -= len(line)
+        if not start:
+            return 0
+        span *= 8

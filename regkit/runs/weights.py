@@ -1,0 +1,39 @@
+"""Finds the file that holds a run's final, best or earlier weights."""
+
+from pathlib import Path
+
+from regkit.registry.errors import UserError
+from regkit.runs import checkpoints
+from regkit.runs.folder import RunFolder
+
+
+def weights_file(run: RunFolder, checkpoint: str | int) -> Path:
+    record, saved = run.read_record(), checkpoints.saved_steps(run.checkpoints_dir)
+    finished = record["status"] == "finished"
+    choices = f"Steps with a checkpoint: {', '.join(map(str, saved)) or 'none'}."
+    if checkpoint == "final":
+        if not finished or not run.weights_file.is_file():
+            why = "it exported no model" if finished else f"it is {run.status}"
+            raise UserError(f"{run.dir} has no final weights: {why}. {choices}")
+        return run.weights_file
+    step = checkpoint
+    if checkpoint == "best":
+        if not record.get("best"):
+            raise UserError(
+                f"{run.dir} has no best checkpoint: that needs trainer.keep_best, and an "
+                f"evaluation on data.val. {choices}"
+            )
+        step = record["best"]["step"]
+        if finished and step == record["step"]:
+            return run.weights_file
+    if not isinstance(step, int) or step not in saved:
+        raise UserError(
+            f"{run.dir} has no checkpoint {step!r}. Ask for 'final' or 'best'. {choices}"
+        )
+    folder = checkpoints.folder_for(run.checkpoints_dir, step)
+    if damage := checkpoints.damage(folder):
+        raise UserError(f"{folder} is damaged: {damage}. {choices}")
+    evaluated = folder / checkpoints.EVALUATED_WEIGHTS
+    return (
+        evaluated if checkpoint == "best" and evaluated.exists() else folder / checkpoints.WEIGHTS
+    )

@@ -1,0 +1,1 @@
+"""Ranks, devices, collectives, seeding, signals and logging."""

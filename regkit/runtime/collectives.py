@@ -1,0 +1,163 @@
+"""What ranks do together. All of it also works in one process."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from regkit.registry.errors import UserError
+from regkit.runtime import group, world
+
+T = TypeVar("T")
+BUCKET_BYTES = 25 * 2**20
+_modes: list[str] = []
+
+
+@contextmanager
+def _mode(name: str) -> Iterator[None]:
+    _modes.append(name)
+    try:
+        yield
+    finally:
+        _modes.pop()
+
+
+def alone() -> Any:
+    """Inside, collectives act as in a single process."""
+    return _mode("alone")
+
+
+def _with_others() -> bool:
+    if "alone" in _modes or world.current().size == 1:
+        return False
+    if "main_first" in _modes:
+        raise UserError(
+            "Ranks cannot exchange values inside main_first, where the others wait for the main "
+            "rank. Datasets are built inside it: write a file on the main rank and read it on all."
+        )
+    group.join()
+    return True
+
+
+def barrier() -> None:
+    """Wait until every rank has arrived. Inside `main_first` there is nothing to wait for."""
+    if "main_first" not in _modes:
+        largest([0])
+
+
+@contextmanager
+def main_first() -> Iterator[None]:
+    """The main rank runs the block, then the others do: one downloads, all read."""
+    is_main = world.current().rank == 0
+    if not is_main:
+        barrier()
+    with _mode("main_first"):
+        yield
+    if is_main:
+        barrier()
+
+
+def largest(numbers: list[int]) -> list[int]:
+    """Each number's maximum over the ranks."""
+    if not _with_others():
+        return numbers
+    tensor = torch.tensor(numbers)
+    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group.for_objects())
+    return tensor.tolist()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's picklable value, in rank order, on every rank."""
+    if not _with_others():
+        return [value]
+    gathered: list[Any] = [None] * world.current().size
+    distributed.all_gather_object(gathered, value, group.for_objects())
+    return gathered
+
+
+def broadcast(value: T, source: int = 0) -> T:
+    """The picklable value that rank `source` passed."""
+    if not 0 <= source < world.current().size:
+        raise ValueError(f"There is no rank {source} among {world.current().size}.")
+    if not _with_others():
+        return value
+    box = [value]
+    distributed.broadcast_object_list(box, source, group.for_objects())
+    return box[0]
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> Tensor:
+        rank, size = world.current().rank, world.current().size
+        counts = largest([len(rows) if other == rank else 0 for other in range(size)])
+        context.own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+        padded = rows.new_zeros(max(counts), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in counts]
+        distributed.all_gather(parts, padded)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        # Every rank's loss depends on this rank's rows.
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)
+        return total[context.own]
+
+
+def gather_tensor(tensor: Tensor) -> Tensor:
+    """All ranks' tensors joined along the first dimension, which may differ. Gradients flow."""
+    rows: Tensor = torch.atleast_1d(tensor)
+    return _GatherRows.apply(rows) if _with_others() else rows  # type: ignore[no-untyped-call]
+
+
+def buckets(tensors: Iterable[Tensor], limit: int = BUCKET_BYTES) -> list[list[Tensor]]:
+    """Runs of one device and dtype, each sent as one message."""
+    done: list[list[Tensor]] = []
+    filling: dict[Any, tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        bucket, size = filling.get((tensor.device, tensor.dtype), ([], 0))
+        if not bucket or size + tensor.nbytes > limit:
+            bucket, size = [], 0
+            done.append(bucket)
+        bucket.append(tensor)
+        filling[tensor.device, tensor.dtype] = (bucket, size + tensor.nbytes)
+    return done
+
+
+@torch.no_grad()
+def _in_buckets(tensors: Sequence[Tensor], exchange: Any) -> None:
+    for bucket in buckets(tensors):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        exchange(flat)
+        for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def reduce_tensors(
+    tensors: Sequence[Tensor], op: Literal["sum", "mean", "min", "max"] = "sum"
+) -> None:
+    """Reduce many tensors over the ranks, in place and in a few large messages."""
+    if op not in ("sum", "mean", "min", "max"):
+        raise ValueError(f"op is '{op}'. Choices: sum, mean, min, max.")
+    if op == "mean" and not all(t.is_floating_point() or t.is_complex() for t in tensors):
+        raise ValueError("A mean does not fit in an integer tensor. Convert it, or use op='sum'.")
+
+    def exchange(flat: Tensor) -> None:
+        distributed.all_reduce(
+            flat, getattr(distributed.ReduceOp, op.replace("mean", "sum").upper())
+        )
+        if op == "mean":
+            flat /= world.current().size
+
+    if _with_others():
+        _in_buckets(tensors, exchange)
+
+
+def copy_from_main(tensors: Sequence[Tensor]) -> None:
+    if _with_others():
+        _in_buckets(tensors, lambda flat: distributed.broadcast(flat.view(torch.uint8), 0))

@@ -1,0 +1,138 @@
+"""Chooses this rank's device, and moves things to and from it."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from regkit.registry.errors import UserError
+from regkit.runtime import world
+
+T = TypeVar("T")
+_in_use: list[torch.device] = []
+
+
+def _available_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
+
+
+def count(kind: str = "auto") -> int:
+    """How many such devices this process sees; the CPU is one."""
+    kind = _available_type() if kind == "auto" else kind
+    return 1 if kind == "cpu" else int(torch.get_device_module(kind).device_count())
+
+
+def choose(kind: str = "auto") -> torch.device:
+    here = world.current()
+    if kind == "auto":
+        kind = _available_type()
+        if kind == "mps" and here.size > 1:
+            kind = "cpu"  # mps has no collectives
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.get_device_module(kind).is_available():
+        raise UserError(
+            f"trainer.device is {kind}, but torch {torch.__version__} finds no such device on "
+            f"{os.uname().nodename}. Use trainer.device=auto or cpu."
+        )
+    if kind == "mps" and here.size > 1:
+        raise UserError("mps works in one process only. Use launcher.processes=1.")
+    visible = count(kind)
+    # With --gpus-per-task=1 each task sees its own GPU alone, as device 0.
+    if visible == 1 and world.started_by_srun() and "RANK" not in os.environ:
+        return torch.device(kind, 0)
+    if here.local_rank >= visible:
+        raise UserError(
+            f"{here.local_size} processes on this node need a {kind} device each, but it has "
+            f"{visible}. Start fewer, or use trainer.device=cpu."
+        )
+    return torch.device(kind, here.local_rank)
+
+
+def current() -> torch.device:
+    return _in_use[-1] if _in_use else choose()
+
+
+@contextmanager
+def using(device: torch.device, *, deterministic: bool, threads: int | None) -> Iterator[None]:
+    """Set torch up for a run, and put its settings back afterwards."""
+    with ExitStack() as undo:
+        _in_use.append(device)
+        undo.callback(_in_use.pop)
+        if device.type in ("cuda", "xpu"):
+            undo.enter_context(torch.get_device_module(device).device(device))
+        if threads is not None:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            undo.callback(
+                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
+            )
+            undo.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.backends.cudnn.benchmark = False
+            torch.use_deterministic_algorithms(True)
+        yield
+
+
+def synchronize() -> None:
+    """Wait for the work that is queued on this rank's device."""
+    torch.get_device_module(current()).synchronize()
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A structure of the same types, with `function` applied to each tensor in it."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, each) for each in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        mapped = copy.copy(value)
+        for name, each in value.items():
+            mapped[name] = map_tensors(function, each)
+        return mapped
+    if isinstance(value, Mapping):
+        return {name: map_tensors(function, each) for name, each in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)  # no second __post_init__, and frozen ones work too
+        for field in dataclasses.fields(value):
+            moved = map_tensors(function, getattr(value, field.name))
+            object.__setattr__(record, field.name, moved)
+        return record
+    if isinstance(function, _Move) and callable(getattr(value, "to", None)):
+        return value.to(function.device)  # a graph batch, for one
+    return value
+
+
+@dataclasses.dataclass
+class _Move:
+    device: torch.device
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
+
+def to_device(value: T, device: torch.device | str | None = None) -> T:
+    """Move the tensors in any nest of dicts, lists, tuples and dataclasses; by default, here."""
+    moved: T = map_tensors(_Move(current() if device is None else torch.device(device)), value)
+    return moved
+
+
+def to_numpy(value: Any) -> Any:
+    """The same nest with NumPy arrays for tensors. bfloat16, which NumPy lacks, becomes float32."""
+
+    def convert(tensor: Tensor) -> Any:
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+    return map_tensors(convert, value)

@@ -1,0 +1,58 @@
+"""Describes the hardware and software of an attempt."""
+
+import importlib.metadata
+import os
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import psutil
+import torch
+
+from regkit.runtime import world
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def describe() -> dict[str, Any]:
+    here = world.current()
+    return {
+        "host": platform.node(),
+        "pid": os.getpid(),
+        "job_id": world.job_id(),
+        "processes": here.size,
+        "nodes": here.nodes,
+        "hardware": {
+            "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "cores": usable_cores(),
+            "memory_bytes": psutil.virtual_memory().total,
+        },
+        "versions": {
+            "python": platform.python_version(),
+            "regkit": importlib.metadata.version("regkit"),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            "numpy": numpy.__version__,
+        },
+    }
+
+
+def describe_device(device: torch.device) -> dict[str, Any]:
+    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+    name = get_name(device) if get_name else device.type
+    return {"device": name, "threads": torch.get_num_threads()}
+
+
+def differences(earlier: list[dict[str, Any]], attempt: dict[str, Any]) -> Iterator[str]:
+    """What has changed since the last attempt that ran, among the things that decide the bits."""
+    last = next((each for each in reversed(earlier) if "device" in each.get("hardware", ())), None)
+    watched = {"hardware": ("device", "cpu", "threads"), "versions": ("torch", "numpy", "cuda")}
+    for section, names in watched.items() if last else ():
+        for name in names:
+            if last and last[section][name] != attempt[section][name]:
+                yield f"{name} was {last[section][name]} and is now {attempt[section][name]}"

@@ -1,0 +1,44 @@
+"""Seeds the global generators from a key, so that no draw depends on what ran before it."""
+
+import hashlib
+import random
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy
+import torch
+
+_unpack = struct.Struct("<QIQ").unpack
+
+
+def _digest(key: tuple[object, ...]) -> bytes:
+    return hashlib.blake2b(repr(key).encode(), digest_size=20).digest()
+
+
+def derive(*key: int | str) -> int:
+    """A 32-bit seed, which every library takes."""
+    return int(_unpack(_digest(key))[1])
+
+
+def seed_all(device: torch.device | None, *key: int | str) -> None:
+    # Three different seeds: all three are Mersenne Twisters, and would draw the same bits.
+    for_python, for_numpy, for_torch = _unpack(_digest(key))
+    random.seed(for_python)
+    numpy.random.seed(for_numpy)
+    # torch.manual_seed would cost a hundred times as much.
+    torch.default_generator.manual_seed(for_torch)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(for_torch)
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """Leave the caller's generators on the CPU as they were."""
+    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        torch.set_rng_state(states[2])

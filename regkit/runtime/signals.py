@@ -1,0 +1,147 @@
+"""A stop signal only sets a flag, which the loop reads between steps. Imports no torch."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+# A wrapper such as `timeout` delivers one Ctrl-C twice: to its child, and to the group.
+_ECHO_SECONDS = 0.05
+
+
+class Stopped(BaseException):
+    """Unwinds a job that stops before its end. With no signal, `trainer.max_time` ran out."""
+
+    def __init__(self, number: int | None, *, is_agreed: bool = True) -> None:
+        self.signal = number
+        self.is_agreed = is_agreed
+        """Every rank is stopping at this same point."""
+
+
+class _Listener:
+    def __init__(self) -> None:
+        self.owns_process = False
+        """It exits after the run, so a late signal must not cost it its exit status."""
+        self.reset()
+
+    def reset(self) -> None:
+        self.received = 0
+        """The first stop signal's number."""
+        self.is_installed = self.interrupts = False
+        self._first_ctrl_c: float | None = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            self._count_ctrl_c()
+        if not self.received:
+            self.received = number
+            if self.interrupts:
+                raise Stopped(number, is_agreed=False)
+
+    def _count_ctrl_c(self) -> None:
+        if self._first_ctrl_c is None:
+            self._first_ctrl_c = time.monotonic()
+            if not (self.interrupts or is_supervised() or os.environ.get("RANK", "0") != "0"):
+                with suppress(OSError):
+                    os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit now.\n")
+        elif time.monotonic() - self._first_ctrl_c > _ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+
+listener = _Listener()
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def handlers_restored(numbers: Iterable[int]) -> Iterator[dict[int, Any]]:
+    previous = {number: signal.getsignal(number) for number in numbers if _on_main_thread()}
+    try:
+        yield previous
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def listening() -> Iterator[None]:
+    """Catch the stop signals. A handler of the caller's own gets its signal afterwards."""
+    if listener.is_installed or not _on_main_thread():
+        yield
+        return
+    try:
+        with handlers_restored(STOP_SIGNALS) as previous:
+            for number in STOP_SIGNALS:
+                signal.signal(number, listener)
+            listener.is_installed = True
+            if listener.owns_process:
+                previous.update(dict.fromkeys(STOP_SIGNALS, signal.SIG_IGN))
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            yield
+    finally:
+        received = listener.received
+        listener.reset()
+    own = previous.get(received)
+    if callable(own) and own is not signal.default_int_handler:
+        own(received, None)
+
+
+@contextmanager
+def interrupting() -> Iterator[None]:
+    """For a job with no steps to stop between: a signal ends it where it is."""
+    listener.interrupts = True
+    try:
+        if listener.received:
+            raise Stopped(listener.received, is_agreed=False)
+        yield
+    finally:
+        listener.interrupts = False
+
+
+def ignore_from_now_on() -> None:
+    """For a process that its parent will end."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+@contextmanager
+def held_back() -> Iterator[None]:
+    """A child started inside gets no stop signal until it has said what to do with one."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+SUPERVISOR_VARIABLE = "REGKIT_SUPERVISOR"
+
+
+def is_supervised() -> bool:
+    """Whether a regkit launcher started this rank, and reports how the run ends."""
+    return SUPERVISOR_VARIABLE in os.environ
+
+
+def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, int(number))  # PR_SET_PDEATHSIG
+    else:
+        threading.Thread(target=_watch_parent, args=(parent, number), daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _watch_parent(parent: int, number: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.kill(os.getpid(), number)

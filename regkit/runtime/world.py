@@ -1,0 +1,116 @@
+"""Answers "where am I running?" from torchrun's or SLURM's variables. Imports no torch."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from regkit.registry.errors import UserError
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    node_rank: int = 0
+    nodes: int = 1
+    launched: bool = False
+    """Something else started this process as a rank, so regkit starts no others."""
+    address: str | None = None
+    port: int | None = None
+
+
+def _number(env: Mapping[str, str], name: str, default: int = 0) -> int:
+    try:
+        return int(env.get(name) or default)
+    except ValueError:
+        raise UserError(f"{name} is '{env[name]}', which is not a whole number.") from None
+
+
+def first_host(node_list: str) -> str:
+    """`gpu[03-07,11],cpu1` starts with gpu03."""
+    first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", node_list)
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", first[0] if first else "")
+
+
+def tasks_per_node(text: str) -> list[int]:
+    """`2(x3),1` is [2, 2, 2, 1]."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, times in groups for _ in range(int(times or 1))]
+
+
+def _from_torchrun(env: Mapping[str, str]) -> World:
+    rank, size = _number(env, "RANK"), _number(env, "WORLD_SIZE")
+    local_size = _number(env, "LOCAL_WORLD_SIZE", size) or 1
+    return World(
+        rank=rank,
+        size=size,
+        local_rank=_number(env, "LOCAL_RANK", rank % local_size),
+        local_size=local_size,
+        node_rank=_number(env, "GROUP_RANK", rank // local_size),
+        nodes=_number(env, "GROUP_WORLD_SIZE", max(1, size // local_size)),
+        launched=True,
+        address=env.get("MASTER_ADDR"),
+        port=_number(env, "MASTER_PORT") or None,
+    )
+
+
+def _from_srun(env: Mapping[str, str]) -> World:
+    def of_step(name: str, fallback: str) -> str:
+        return f"SLURM_STEP_{name}" if f"SLURM_STEP_{name}" in env else f"SLURM_{fallback}"
+
+    size, node = _number(env, of_step("NUM_TASKS", "NTASKS"), 1), _number(env, "SLURM_NODEID")
+    nodes = _number(env, of_step("NUM_NODES", "NNODES"), 1)
+    counts = tasks_per_node(env.get(of_step("TASKS_PER_NODE", "TASKS_PER_NODE"), ""))
+    hosts = env.get(of_step("NODELIST", "JOB_NODELIST")) or env.get("SLURM_NODELIST", "")
+    # The same on every task, different between jobs and steps, and below the ephemeral range.
+    port = 10_000 + (_number(env, "SLURM_JOB_ID") * 31 + _number(env, "SLURM_STEP_ID")) % 20_000
+    return World(
+        rank=_number(env, "SLURM_PROCID"),
+        size=size,
+        local_rank=_number(env, "SLURM_LOCALID"),
+        local_size=counts[node] if node < len(counts) else max(1, size // nodes),
+        node_rank=node,
+        nodes=nodes,
+        launched=True,
+        address=env.get("MASTER_ADDR") or first_host(hosts) or None,
+        port=_number(env, "MASTER_PORT", port),
+    )
+
+
+def started_by_srun(env: Mapping[str, str] = os.environ) -> bool:
+    # A batch script has SLURM_PROCID too, and an interactive shell even has a step.
+    return "SLURM_STEP_ID" in env and "SLURM_PROCID" in env and "SLURM_PTY_PORT" not in env
+
+
+def from_environment(env: Mapping[str, str] = os.environ) -> World:
+    if env.get("RANK") and env.get("WORLD_SIZE"):
+        found = _from_torchrun(env)
+    elif started_by_srun(env):
+        found = _from_srun(env)
+    else:
+        return World()
+    if not 0 <= found.rank < found.size:
+        raise UserError(f"The environment says this is rank {found.rank} of {found.size}.")
+    return found
+
+
+def current() -> World:
+    found = from_environment()
+    distributed = sys.modules.get("torch.distributed")
+    if not found.launched and distributed and getattr(distributed, "is_initialized", bool)():
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        return World(rank, size, local_rank=rank, local_size=size, launched=True)
+    return found
+
+
+def job_id() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def restart_count() -> int:
+    names = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+    return sum(_number(os.environ, name) for name in names)

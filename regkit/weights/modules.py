@@ -1,0 +1,50 @@
+"""A module's weights as a plain safetensors file, under the bare module's own names."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regkit.registry.errors import UserError
+from regkit.weights.packing import Packed, pack
+
+
+def _bare(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def _fits_safetensors(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype != torch.complex128
+
+
+def pack_weights(module: nn.Module) -> Packed:
+    """A tied weight is there under each of its names, as `load_state_dict` wants it."""
+    state = {_bare(name): value for name, value in module.state_dict().items()}
+    others = {name: value for name, value in state.items() if not _fits_safetensors(value)}
+    packed = pack(others or None, "model")
+    packed.tensors |= {name: value for name, value in state.items() if name not in others}
+    return packed
+
+
+def load_weights(module: nn.Module, file: Path) -> None:
+    packed = Packed.read(file)
+    saved = {name: value for name, value in packed.tensors.items() if not name.startswith("#")}
+    load_state(module, saved | (packed.unpack() or {}), str(file))
+
+
+def load_state(module: nn.Module, saved: dict[str, Any], source: str) -> None:
+    state = module.state_dict()
+    names = {_bare(name): name for name in state}
+    saved = {_bare(name): value for name, value in saved.items()}
+    problems = [f"{name} is missing from it" for name in names if name not in saved]
+    problems += [f"{name} is not in the model" for name in saved if name not in names]
+    for name in filter(saved.__contains__, names):
+        own, theirs = state[names[name]], saved[name]
+        if isinstance(own, Tensor) and not nn.parameter.is_lazy(own) and own.shape != theirs.shape:
+            problems.append(f"{name} is {list(theirs.shape)} there and {list(own.shape)} here")
+        state[names[name]] = theirs  # in place, to keep the state dict's version metadata
+    if problems:
+        more = f"\n  and {len(problems) - 8} more" if len(problems) > 8 else ""
+        raise UserError("\n  ".join([f"{source} does not fit this model:", *problems[:8]]) + more)
+    module.load_state_dict(state)

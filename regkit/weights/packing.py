@@ -1,0 +1,135 @@
+"""Turns nested state into flat tensors and a JSON outline, and back. Nothing is pickled."""
+
+import json
+import os
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from regkit.registry.errors import UserError
+
+_OUTLINE = "regkit.outline"
+_MAPPINGS = {each.__name__: each for each in (dict, OrderedDict, Counter)}
+_COLLECTIONS = {each.__name__: each for each in (tuple, set, frozenset)}
+_FACTORIES = {each.__name__: each for each in (int, float, list, dict, set)}
+
+
+@dataclass
+class Packed:
+    outline: Any = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """These share memory with the state that was packed."""
+
+    def _tensor(self, tensor: Tensor, name: str | None = None) -> str:
+        name = name or f"#{len(self.tensors)}"
+        self.tensors[name] = tensor.detach()
+        return name
+
+    def describe(self, value: Any, path: str) -> Any:
+        if isinstance(value, numpy.ndarray | numpy.generic) and not value.dtype.hasobject:
+            raw = torch.from_numpy(numpy.frombuffer(bytearray(value.tobytes()), numpy.uint8))
+            shape = value.shape if isinstance(value, numpy.ndarray) else None
+            return {"array": [self._tensor(raw), value.dtype.str, shape]}
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            if value.is_complex():
+                return {"complex": self._tensor(torch.view_as_real(value.resolve_conj()))}
+            return {"tensor": self._tensor(value)}
+        if isinstance(value, dict):
+            pairs = [
+                [self.describe(k, path), self.describe(v, f"{path}.{k}")] for k, v in value.items()
+            ]
+            factory: Any = getattr(value, "default_factory", None)
+            if factory in _FACTORIES.values():
+                return {"defaultdict": [factory.__name__, pairs]}
+            return {type(value).__name__ if type(value) in _MAPPINGS.values() else "dict": pairs}
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            items = [self.describe(each, f"{path}.{i}") for i, each in enumerate(value)]
+            if isinstance(value, deque):
+                return {"deque": [items, value.maxlen]}
+            tag = next((tag for tag, each in _COLLECTIONS.items() if isinstance(value, each)), None)
+            return {tag: items} if tag else items
+        if isinstance(value, bytes):
+            return {"bytes": value.hex()}
+        if isinstance(value, PurePath):
+            return {"path": str(value)}
+        raise UserError(
+            f"{path} is a {type(value).__qualname__}, which a checkpoint cannot hold. Have "
+            "state_dict() return tensors, arrays, numbers and text, in dicts, lists and tuples."
+        )
+
+    def unpack(self) -> Any:
+        return self._restore(self.outline)
+
+    def _restore(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self._restore(each) for each in node]
+        if not isinstance(node, dict):
+            return node
+        ((tag, content),) = node.items()
+        if tag == "tensor":
+            return self.tensors[content]
+        if tag == "complex":
+            return torch.view_as_complex(self.tensors[content])
+        if tag == "array":
+            name, dtype, shape = content
+            flat = self.tensors[name].numpy().view(dtype)
+            return flat[0] if shape is None else flat.reshape(shape)
+        if tag == "defaultdict":
+            return defaultdict(_FACTORIES[content[0]], self._restore(content[1]))
+        if tag == "deque":
+            return deque(self._restore(content[0]), content[1])
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](dict(self._restore(content)))
+        if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](self._restore(content))
+        return bytes.fromhex(content) if tag == "bytes" else Path(content)
+
+    def copied(self, buffers: dict[str, Tensor] | None = None) -> "Packed":
+        """With tensors of its own on the CPU. Reusing `buffers` is much faster than allocating."""
+        buffers = {} if buffers is None else buffers
+        for name, tensor in self.tensors.items():
+            old = buffers.get(name)
+            if old is None or old.shape != tensor.shape or old.dtype != tensor.dtype:
+                buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            buffers[name].copy_(tensor)
+        return Packed(self.outline, {name: buffers[name] for name in self.tensors})
+
+    def write(self, path: Path) -> None:
+        """For what `copied` returns."""
+        metadata = {"format": "pt", _OUTLINE: json.dumps(self.outline)}
+        try:
+            safetensors.torch.save_file(self.tensors, path, metadata)
+        except safetensors.SafetensorError as error:
+            if code := re.search(r"os error (\d+)|code: (\d+)", str(error)):
+                number = int(code[1] or code[2])
+                raise OSError(number, os.strerror(number)) from error
+            raise
+        # safetensors makes its files private, whatever the umask.
+        path.chmod(path.parent.stat().st_mode & 0o666)
+
+    @classmethod
+    def read(cls, path: Path) -> "Packed":
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                outline = json.loads((file.metadata() or {}).get(_OUTLINE, "null"))
+                # Cloned, or they would be views of a file that is later deleted.
+                names = file.keys()
+                return cls(outline, {name: file.get_tensor(name).clone() for name in names})
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def pack(state: Any, name: str = "state") -> Packed:
+    packed = Packed()
+    packed.outline = packed.describe(state, name)
+    return packed
