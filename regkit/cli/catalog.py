@@ -4,6 +4,7 @@ import inspect
 import json
 import shutil
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,8 @@ def _show(default: Any) -> str:
 
 
 def _source(factory: Any) -> str:
-    try:
-        return f"{inspect.getsourcefile(factory)}:{inspect.getsourcelines(factory)[1]}"
-    except (OSError, TypeError):
-        return str(getattr(factory, "__module__", factory))
+    # A class that has renamed its module is still found by its constructor.
+    for each in (factory, factory.__init__):
+        with suppress(OSError, TypeError):
+            return f"{inspect.getsourcefile(each)}:{inspect.getsourcelines(each)[1]}"
+    return str(getattr(factory, "__module__", factory))

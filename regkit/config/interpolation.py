@@ -105,9 +105,15 @@ class Resolver:
         waiting = _interpolations(self._written, within)
         if waiting and self._config is None:
             self._config = self._create()
+        self._resolve_all(waiting)
+
+    def _resolve_all(self, waiting: list[tuple[Key, str]], depth: int = 0) -> None:
         for key, text in waiting:
             if key not in self._resolved:
                 self._resolved.add(key)
+                # What it refers to comes first, so that a random resolver is asked once.
+                for target in self._written.references_at(key) if depth < MAX_DEPTH else ():
+                    self._resolve_all(_interpolations(self._written, target), depth + 1)
                 self._resolve(key, text)
 
     def _create(self) -> Any:
@@ -146,7 +152,7 @@ class Resolver:
         if secrets:
             self.secrets[key] = text
         elif not resolved.problems:
-            self._store(key, saved_form(resolved.data, {}))  # a random resolver is asked once
+            self._store(key, saved_form(resolved.data, {}))
 
     def _store(self, key: Key, value: Any) -> None:
         node = self._config

@@ -16,7 +16,7 @@ NAME_KEYS = ("_name_", "_target_")
 NAMED_MAPPINGS = (("hooks",), ("loggers",))
 MAX_DEPTH = 64
 MAX_NODES = 100_000
-_LEADING_REFERENCE = re.compile(r"\$\{\s*(\.*)([\w\-.\[\]]+)\s*\}")
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([\w\-.\[\]]+)\s*\}")
 
 
 def names_component(value: Any) -> bool:
@@ -129,7 +129,7 @@ class Tree:
         """The mapping at `key`, spelling out a bare name or a copy of another node first."""
         node = self.get(key)
         if isinstance(node, str) and node != MISSING:
-            target = self.reference_at(key) if _LEADING_REFERENCE.fullmatch(node) else None
+            target = self.reference_at(key) if _REFERENCE.fullmatch(node) else None
             if target is not None and isinstance(self.get(target), dict):
                 self.put(key, self.branch(target))
             elif key[0] not in ("vars", "trainer"):
@@ -155,10 +155,16 @@ class Tree:
     def reference_at(self, key: Key) -> Key | None:
         """The key that the value at `key` starts by interpolating."""
         value = self.get(key)
-        match = _LEADING_REFERENCE.match(value) if isinstance(value, str) else None
-        if match is None:
-            return None
-        return (*(key[: -len(match[1])] if match[1] else ()), *split_key(match[2]))
+        match = _REFERENCE.match(value) if isinstance(value, str) else None
+        return None if match is None else _target(key, match)
+
+    def references_at(self, key: Key) -> list[Key]:
+        return [_target(key, match) for match in _REFERENCE.finditer(self.get(key))]
+
+
+def _target(key: Key, reference: re.Match[str]) -> Key:
+    dots, path = reference.groups()
+    return (*(key[: -len(dots)] if dots else ()), *split_key(path))
 
 
 def _as_named_mapping(entries: Tree) -> Tree:

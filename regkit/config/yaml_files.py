@@ -85,7 +85,7 @@ def _refuse_deep_nesting(text: str, file: Path) -> None:
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             message = f"The config is over the limit of {MAX_DEPTH} levels."
-            raise _refuse(file, event.start_mark and event.start_mark.line + 1, message)
+            raise _refuse(file, event.start_mark.line + 1 if event.start_mark else None, message)
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str, file: Path) -> ConfigError:
@@ -93,6 +93,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str, file: Path) -> ConfigError:
     number = mark.line + 1 if mark else 1
     line = ([*text.splitlines(), ""][number - 1 :] or [""])[0]
     cause = f"{error.problem}"
+    if "nesting depth" in cause:  # libyaml reads ahead, and has a limit of its own
+        return _refuse(file, number, f"The config is over the limit of {MAX_DEPTH} levels.")
     if error.context_mark and error.context_mark.line + 1 != number:
         cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
     if "\t" in line:
@@ -105,7 +107,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str, file: Path) -> ConfigError:
         fix = "A config is one YAML document: remove the second ---."
     else:
         fix = "Check the indent, quotes and brackets of this line and the one above."
-    return _refuse(file, number, f"This is not valid YAML: {cause}.\n  {line.strip()}\n{fix}")
+    return _refuse(file, number, f"This is not valid YAML: {cause}.\n  {line.strip()[:120]}\n{fix}")
 
 
 class _Reader:

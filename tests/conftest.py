@@ -1,0 +1,30 @@
+import os
+import shutil
+
+import pytest
+
+# Two test processes share two cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+pytest.register_assert_rewrite("support")
+
+from support import FIXTURES  # noqa: E402
+
+from regkit.registry import table  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REGKIT_CACHE", str(tmp_path / "cache"))
+    saved = {kind: dict(entries) for kind, entries in table.tables.items()}
+    yield
+    table.tables.update({kind: saved.get(kind, {}) for kind in table.tables})
+
+
+@pytest.fixture
+def project(tmp_path):
+    """exp.yaml and parts.py in the working directory."""
+    for name in ("exp.yaml", "parts.py"):
+        shutil.copy(FIXTURES / name, tmp_path)
+    return tmp_path

@@ -1,0 +1,191 @@
+"""Real signals to real processes."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from support import (
+    add_parts,
+    assert_gone,
+    assert_same_run,
+    cli,
+    resume,
+    spawn,
+    train,
+    wait_for,
+)
+
+import regkit
+
+pytestmark = pytest.mark.usefixtures("project")
+# Before the first checkpoint, at the end of an epoch, and inside a save.
+KILLS = "hooks.fault.at={2:SIGKILL,7:SIGKILL,14:kill-in-save}"
+
+
+def test_sigkill_at_any_moment_in_one_process():
+    settings = "hooks.ema=true", "data.train.size=48"
+    for _ in range(3):
+        cli("run", "exp.yaml", *settings, KILLS, "--out", "out", expect=-signal.SIGKILL)
+    assert [path.name for path in Path("out/checkpoints").glob(".*")] == [".step-00000014.partial"]
+    assert_same_run(resume("out"), train(*settings))
+
+
+def test_sigkill_at_any_moment_on_two_processes_with_restarts():
+    settings = "hooks.ema=true", "data.train.size=48", "model.norm=true", "launcher.processes=2"
+    other = "hooks.other={_name_:fault,rank:1,at:{18:SIGKILL}}"
+    output = cli(
+        "run", "exp.yaml", *settings, KILLS, other, "launcher.max_restarts=4", "--out", "out"
+    )
+    assert output.count("rank 0 was killed by SIGKILL") == 3
+    assert output.count("rank 1 was killed by SIGKILL") == 1
+    assert "Traceback" not in output
+    assert_same_run("out", train(*settings))
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_sigkill_in_the_gan_job(processes):
+    gan = "trainer={steps:12,batch_size:16,micro_batch_size:4,checkpoint_every:4,threads:1}"
+    settings = gan, f"launcher.processes={processes}", "hooks.ema=true"
+    fault = "hooks.fault={_name_:'parts.py:Fault',at:{10:SIGKILL}}"
+    run = regkit.run("gan", [*settings, fault, "launcher.max_restarts=1"])
+    assert [each["ended"]["how"] for each in run.read_record()["attempts"]] == [
+        "killed",
+        "finished",
+    ]
+    assert_same_run(run, regkit.run("gan", settings))
+
+
+def ranks_of(launcher):
+    children = psutil.Process(launcher.pid).children()
+    return sorted(children, key=lambda child: child.environ()["RANK"])
+
+
+def test_any_signal_to_any_process_stops_all_ranks_at_one_step():
+    settings = "launcher.processes=2", "trainer.workers=1"
+    deliveries = {
+        3: (signal.SIGTERM, lambda launcher: [launcher.pid] * 3),
+        7: (signal.SIGUSR1, lambda launcher: [ranks_of(launcher)[1].pid]),
+        11: (signal.SIGUSR2, lambda launcher: [-rank.pid for rank in ranks_of(launcher)] * 2),
+        13: (signal.SIGINT, lambda launcher: [-launcher.pid]),
+    }
+    waits = "hooks.fault.at={3:wait,7:wait,11:wait,13:wait}"
+    for step, (number, targets) in deliveries.items():
+        launcher = spawn("run", "exp.yaml", *settings, waits, "--out", "out")
+        wait_for(Path(f"out/fault-{step}").exists)
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        for pid in targets(launcher):
+            os.kill(pid, number)
+        time.sleep(1)  # for the launcher to pass it on while the step is still open
+        Path("out/go").touch()
+        output = launcher.communicate()[0]
+        Path("out/go").unlink()
+        assert launcher.returncode == 128 + number, output
+        assert (
+            f"Stopped by {number.name} at step {step}; the last checkpoint is step {step}" in output
+        )
+        assert regkit.Run("out").status == "stopped"
+        assert_gone(family)
+    assert_same_run(resume("out"), train("launcher.processes=2"))
+
+
+def test_a_signal_to_the_group_of_one_process_with_workers():
+    process = spawn(
+        "run", "exp.yaml", "trainer.workers=2", "hooks.fault.at={5:wait}", "--out", "out"
+    )
+    wait_for(Path("out/fault-5").exists)
+    os.killpg(process.pid, signal.SIGTERM)
+    Path("out/go").touch()
+    output = process.communicate()[0]
+    assert (process.returncode, regkit.Run("out").step) == (143, 5), output
+    assert_same_run(resume("out"), train())
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_second_ctrl_c_quits_in_the_middle_of_a_step(processes):
+    hang = "hooks.fault.at={6:hang}"
+    launcher = spawn("run", "exp.yaml", hang, f"launcher.processes={processes}", "--out", "out")
+    wait_for(Path("out/fault-6").exists)
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    for _ in range(2):
+        time.sleep(0.3)
+        os.killpg(launcher.pid, signal.SIGINT)
+    output = launcher.communicate(timeout=60)[0]
+    assert (launcher.returncode, regkit.Run("out").status) == (130, "stopped"), output
+    assert output.count("Press Ctrl-C again") == 1
+    assert "Traceback" not in output
+    assert_gone(family)
+
+
+def test_no_process_outlives_a_killed_launcher():
+    settings = "launcher.processes=2", "trainer.workers=1", "hooks.fault.at={6:hang}"
+    launcher = spawn("run", "exp.yaml", *settings, "--out", "out")
+    wait_for(Path("out/fault-6").exists)
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    assert len(family) == 4
+    launcher.kill()
+    assert_gone(family)
+    launcher.communicate()
+    wait_for(lambda: regkit.Run("out").status == "dead")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "heading", "last_line"),
+    [
+        (
+            ["hooks.fault={at:{4:raise},rank:1}"],
+            "rank 1 failed at step 4:",
+            "ZeroDivisionError: planned fault",
+        ),
+        (
+            ["data.val.bad_index=6", "trainer.workers=1"],
+            "rank 1 failed at step 5:",
+            "while loading sample 6 of data.val",
+        ),
+    ],
+    ids=["rank", "worker"],
+)
+def test_the_output_ends_with_one_traceback(overrides, heading, last_line):
+    output = cli("run", "exp.yaml", "launcher.processes=2", *overrides, "--out", "out", expect=1)
+    assert output.count("Traceback") == 1
+    assert f"{heading}\nTraceback" in output
+    assert output.rstrip().endswith(last_line)
+    assert "regkit/engine" not in output
+    run = regkit.Run("out")
+    assert run.status == "failed"
+    assert last_line in run.log_file(1).read_text()
+
+
+def test_a_failure_ends_a_rank_that_is_stuck():
+    faults = "hooks={a:{_name_:fault,at:{2:hang}},b:{_name_:late}}"
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Late:
+            def before_update(self, step):
+                assert step.number < 2, "planned fault"
+        """
+    )
+    with pytest.raises(regkit.RunError, match=r"(?s)rank 1 failed at step 2:.*planned fault"):
+        train("launcher.processes=2", faults)
+    assert psutil.Process().children() == []
+
+
+def test_a_signal_interrupts_a_job_without_steps_and_reaches_the_callers_handler():
+    add_parts(
+        """
+        @regkit.Job.register
+        def slow():
+            os.kill(os.getpid(), signal.SIGUSR2)
+            time.sleep(120)
+        """
+    )
+    heard = []
+    previous = signal.signal(signal.SIGUSR2, lambda number, frame: heard.append(number))
+    try:
+        assert train("job=slow").status == "stopped"
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
+    assert heard == [signal.SIGUSR2]

@@ -1,0 +1,202 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    add_parts,
+    assert_same_run,
+    assert_same_weights,
+    cli,
+    column,
+    resume,
+    spawn,
+    train,
+    wait_for,
+    write,
+)
+
+import regkit
+
+pytestmark = pytest.mark.usefixtures("project")
+STOP = "hooks.fault.at={9:SIGTERM}"
+
+
+def edit_the_model():
+    write("parts.py", Path("parts.py").read_text().replace("nn.Tanh()", "nn.ReLU()"))
+
+
+def test_resume_needs_only_the_folder(tmp_path_factory, monkeypatch):
+    write("helper.py", "SCALE = 2")
+    write("beside.txt", "3")
+    write("lib/mypackage/__init__.py", "def offset():\n    from .late import N\n    return N")
+    write("lib/mypackage/late.py", "N = 1")
+    monkeypatch.syspath_prepend("lib")
+    add_parts(
+        """
+        import mypackage
+        def forward(self, rows):
+            from helper import SCALE
+            beside = int((Path(__file__).parent / "beside.txt").read_text())
+            return self.head(self.body(rows * SCALE + mypackage.offset() - beside))
+        TinyNet.forward = forward
+        """
+    )
+    unbroken, run = train(), train(STOP)
+    edit_the_model()
+    write("exp.yaml", "broken: [")
+    write("lib/mypackage/late.py", "N = 5")
+    Path("helper.py").unlink()
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    shutil.move(run.dir, elsewhere / "moved")
+    cli("resume", "moved", cwd=elsewhere)
+    assert_same_run(unbroken, elsewhere / "moved")
+    stored = sorted(path.name for path in (elsewhere / "moved/code").rglob("*") if path.is_file())
+    assert stored == ["__init__.py", "helper.py", "late.py", "parts.py", "snapshot.json"]
+
+
+def test_current_code_is_used_when_asked_for_and_the_old_is_kept():
+    unbroken, run = train(), train(STOP)
+    edit_the_model()
+    resume(run, current_code=True)
+    assert run.summary["val/loss"] != unbroken.summary["val/loss"]
+    assert isinstance(run.load_model().body[2], torch.nn.ReLU)
+    assert "Tanh" in (run.dir / "code-1/parts.py").read_text()
+
+
+def test_load_model_uses_the_runs_own_code_and_disturbs_nothing():
+    old = train()
+    edit_the_model()
+    new = train()
+    registered = regkit.Model.get_value_from_registry("tiny")
+    Path("parts.py").unlink()
+    for _ in range(2):
+        models = [run.load_model() for run in (old, new)]
+        assert [type(model.body[2]).__name__ for model in models] == ["Tanh", "ReLU"]
+    assert not models[0].training
+    assert regkit.Model.get_value_from_registry("tiny") is registered
+    with pytest.raises(regkit.UserError, match="Steps with a checkpoint: 16, 20"):
+        old.load_model(3)
+
+
+def test_load_model_does_not_need_the_data():
+    write("text.txt", "abc" * 50)
+    overrides = (
+        "data.train={_name_:text,path:text.txt,context:4}",
+        "data.val=null",
+        "trainer.steps=1",
+    )
+    run = regkit.run("quickstart", [*overrides, "hooks.generate=false"])
+    Path("text.txt").unlink()
+    assert run.load_model().head.out_features == 3
+
+
+@pytest.mark.parametrize(
+    "scheduler", ["constant", "cosine", "{_name_:step-lr,step_size:4}", "reduce-on-plateau"]
+)
+def test_a_new_rate_takes_effect_and_stays(scheduler, capsys):
+    settings = f"scheduler={scheduler}", "trainer.log_every=1"
+    before = column(train(*settings), "lr")
+    run = resume(train(*settings, "hooks.fault.at={9:SIGTERM,13:SIGTERM}"), "optimizer.lr=0.05")
+    assert "optimizer.lr: 0.01 -> 0.05" in capsys.readouterr().err
+    assert column(resume(run), "lr") == pytest.approx(
+        before[:9] + [5 * rate for rate in before[9:]]
+    )
+    (change,) = run.read_record()["changes"]
+    assert (change["step"], change["overrides"]) == (9, ["optimizer.lr=0.05"])
+
+
+def test_other_optimizer_settings_take_effect_too():
+    run = resume(
+        train(STOP, "trainer.keep_last=9"),
+        "optimizer.lr=0.1",
+        "optimizer.weight_decay=10",
+        "scheduler.min_lr=0.1",
+    )
+    assert (
+        run.load_model().head.weight.abs().max() < 0.2 < run.load_model(9).head.weight.abs().max()
+    )
+    assert run.summary["lr"] == pytest.approx(0.1)
+
+
+def test_more_steps_extend_a_finished_run_into_the_longer_one():
+    settings = "scheduler=constant", "data.test=rows", "hooks.ema=true"
+    run = resume(train(*settings, "trainer.steps=11"), "trainer.steps=20")
+    assert_same_run(run, train(*settings))
+
+
+def test_an_extension_stretches_the_schedule():
+    run = resume(train("trainer={steps:10,log_every:1}"), "trainer.steps=20")
+    assert column(run, "lr")[10:] == column(train("trainer.log_every=1"), "lr")[10:]
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("model.width=16", "model.width: 8 -> 16"),
+        ("optimizer=sgd", "optimizer: adamw -> sgd"),
+        ("optimizer.groups=[{match:head,lr:1}]", "stored by group"),
+        ("seed=1", "seed: 0 -> 1"),
+        ("trainer.batch_size=4", "counted in batches"),
+        ("data.train.size=60", "data.train.size"),
+        ("+vars.x=1", "filled in at launch"),
+        ("trainer.steps=5", "at step 9"),
+        ("optimizer.rl=1", "no argument 'rl'"),
+        ("hooks.generate=true", "encode and decode"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused_and_changes_nothing(override, words):
+    run = train(STOP)
+    before = run.config, run.metrics, "stopped"
+    with pytest.raises(regkit.UserError, match=words):
+        resume(run, override)
+    assert (run.config, run.metrics, run.status) == before
+    assert not run.read_record().get("changes")
+
+
+def test_an_override_on_a_finished_run_is_not_ignored():
+    with pytest.raises(regkit.UserError, match="would have no effect"):
+        resume(train(), "optimizer.lr=1")
+
+
+def test_a_dataset_of_another_length_is_refused():
+    add_parts("Rows.__len__ = lambda self: self.size + Path('more').exists()")
+    run = train(STOP)
+    Path("more").touch()
+    assert "had 50 samples" in cli("resume", run.dir, expect=2)
+
+
+def test_out_is_safe_to_repeat():
+    assert train(STOP, out="out").status == "stopped"
+    run = train(STOP, "trainer.workers=1", "loggers.console=false", "name=other", out="out")
+    assert_same_weights(run, train())
+    assert "Already finished" in cli("run", "exp.yaml", STOP, "--out", "out")
+    assert len(run.read_record()["attempts"]) == 2
+    with pytest.raises(regkit.UserError, match=r"different experiment:\n  seed: 0 -> 1"):
+        train(STOP, "seed=1", out="out")
+    edit_the_model()
+    with pytest.raises(regkit.UserError, match=r"edited .*: parts.py.\n  regkit resume out"):
+        train(STOP, out="out")
+
+
+def test_out_overwrites_nothing_that_is_not_a_run():
+    write("mine/config.yaml", "precious")
+    with pytest.raises(regkit.UserError, match=r"would overwrite its config\.yaml"):
+        train(out="mine")
+    assert [path.name for path in Path("mine").iterdir()] == ["config.yaml"]
+
+
+def test_a_live_run_is_refused_and_a_killed_one_reads_as_dead():
+    hang = "hooks.fault.at={9:hang}"
+    process = spawn("run", "exp.yaml", hang, "--out", "out")
+    try:
+        wait_for(Path("out/fault-9").exists)
+        assert regkit.Run("out").status == "running"
+        for again in (lambda: train(hang, out="out"), lambda: resume("out")):
+            with pytest.raises(regkit.UserError, match="still running"):
+                again()
+    finally:
+        process.kill()
+        process.communicate()
+    assert regkit.Run("out").status == "dead"
+    assert_same_run(resume("out"), train())

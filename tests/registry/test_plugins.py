@@ -1,0 +1,177 @@
+import inspect
+import json
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+from support import call, cli, mistakes, write
+
+import regkit
+from regkit.registry.plugins import import_reference, load_plugin
+
+RECORD = """
+    from __future__ import annotations
+    from dataclasses import dataclass
+    import helper
+    import regkit
+
+    with open("executions", "a") as file:
+        file.write("x")
+
+    @regkit.Transform.register
+    @dataclass
+    class Record:
+        size: int = helper.SIZE
+"""
+
+
+def test_a_plugin_is_an_ordinary_module():
+    write("my.dir/01 parts-é.py", RECORD)
+    write("my.dir/helper.py", "SIZE = 7")
+    for spelling in ("my.dir/01 parts-é.py", "./my.dir/../my.dir/01 parts-é.py", "my.dir/"):
+        load_plugin(spelling)
+    record = regkit.Transform.load("record")
+    assert type(record) is import_reference("my.dir/01 parts-é.py:Record")
+    assert Path("executions").read_text() == "x"
+    assert pickle.loads(pickle.dumps(record)) == record
+    assert "size: int = helper.SIZE" in inspect.getsource(type(record))
+    assert "helper" not in sys.modules
+
+
+def test_children_can_import_it_however_they_start():
+    write("sub/parts.py", RECORD)
+    write("sub/helper.py", "SIZE = 7")
+    program = write(
+        "main.py",
+        """
+        import multiprocessing, regkit
+        if __name__ == "__main__":
+            methods = "fork", "spawn", "forkserver"
+            pools = [multiprocessing.get_context(method).Pool(1) for method in methods]
+            record = regkit.Transform.load("sub/parts.py:Record")
+            print([pool.apply(repr, (record,)) for pool in pools])
+        """,
+    )
+    assert call([sys.executable, program]).count("Record(size=7)") == 3
+
+
+def test_plugins_with_the_same_names_keep_their_own_helpers():
+    for name in "ab":
+        write(f"{name}/helper.py", f"WHO = '{name}'")
+        write(f"{name}/lib/__init__.py", "")
+        write(f"{name}/lib/deep.py", "from helper import WHO")
+        write(
+            f"{name}/parts.py",
+            """
+            import lib.deep
+            from . import helper as relative
+            def who():
+                import helper
+                return helper.WHO + lib.deep.WHO + relative.WHO
+            """,
+        )
+    write("c/parts.py", "import helper")
+    functions = [import_reference(f"{name}/parts.py:who") for name in "ab"]
+    assert [function() for function in functions] == ["aaa", "bbb"]
+    with pytest.raises(ImportError, match="No module named 'helper'"):
+        load_plugin("c/parts.py")
+
+
+def test_a_plugin_never_shadows_an_installed_module(caplog):
+    write("json.py", "import json, numpy\nBOTH = json, numpy")
+    write("numpy.py", "raise SystemExit")
+    both = import_reference("json.py:BOTH")
+    assert both == (json, sys.modules["numpy"])
+    assert sys.modules["json"] is json
+    assert "from . import numpy" in caplog.text
+
+
+@pytest.mark.parametrize("first", ["python", "regkit"])
+def test_a_file_on_the_import_path_runs_once(first, tmp_path, monkeypatch):
+    name = f"shared_{first}"
+    write(f"{name}.py", "open('executions', 'a').write('x')")
+    monkeypatch.syspath_prepend(tmp_path)
+    loads = [lambda: __import__(name), lambda: load_plugin(f"{name}.py")]
+    for load in loads if first == "python" else reversed(loads):
+        load()
+    assert Path("executions").read_text() == "x"
+
+
+def test_a_plugin_that_raises_halfway_leaves_nothing_and_can_be_mended():
+    write("helper.py", "import regkit\nregkit.Model.register_value(min, 'from-helper')")
+    source = "import helper, regkit\nregkit.Model.register_value(max, 'mlp', override=True)\n"
+    write("parts.py", source + "1 / 0")
+    before = regkit.Model.registered_names()
+    with pytest.raises(ImportError, match="ZeroDivisionError"):
+        load_plugin("parts.py")
+    assert regkit.Model.registered_names() == before
+    assert regkit.Model.get_value_from_registry("mlp").__name__ == "MLP"
+    write("parts.py", source)
+    load_plugin("parts.py")
+    assert regkit.Model.get_value_from_registry("from-helper") is min
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("\nimport no_such_package", "ModuleNotFoundError: No module named 'no_such_package'"),
+        ("\ndef broken(:", "SyntaxError"),
+        ("\nraise SystemExit(3)", "SystemExit: 3"),
+    ],
+)
+def test_a_failure_has_its_cause_line_and_key(project, source, cause):
+    Path("parts.py").write_text(source)
+    (key, text), *others = mistakes().items()
+    assert (key, others) == ("plugins.0", [])
+    assert "exp.yaml:1" in text
+    assert 'parts.py", line 2' in text
+    assert cause in text
+    assert "importlib" not in text and "regkit/registry" not in text
+
+
+def test_experiments_in_one_process_get_their_own_parts_and_the_latest_edit():
+    def result(name, value=None):
+        if value is not None:
+            write(f"{name}/helper.py", f"VALUE = {value}")
+            write(
+                f"{name}/parts.py",
+                "import regkit, helper\n@regkit.Job.register\ndef mine(): return helper.VALUE",
+            )
+        return regkit.run({"plugins": [f"{name}/parts.py"], "job": "mine"}).summary["result"]
+
+    assert [result("a", 1), result("b", 2), result("a"), result("a", 3), result("b")] == [
+        1,
+        2,
+        1,
+        3,
+        2,
+    ]
+
+
+def test_an_override_in_one_experiment_does_not_reach_the_next(project):
+    write("other.py", "import regkit\nregkit.Job.register_value(lambda: 1, 'train', override=True)")
+    assert regkit.run({"plugins": ["other.py"]}).summary == {"result": 1}
+    assert regkit.run("exp.yaml").step == 20
+
+
+def test_a_module_name_beside_the_config_works_from_anywhere():
+    write("project/mine/__init__.py", "")
+    write("project/mine/jobs.py", "from mine.values import SIX\ndef job(x: int): return SIX * x")
+    write("project/mine/values.py", "SIX = 6")
+    write("project/exp.yaml", "job: {_target_: mine.jobs.job, x: 7}")
+    run = regkit.run("project/exp.yaml")
+    assert run.summary["result"] == 42
+    assert (run.dir / "code/mine/values.py").is_file()
+
+
+def test_entry_points_add_parts_and_a_broken_one_costs_a_warning():
+    write("site/good.py", "import regkit\nregkit.Model.register_value(dict, 'from-entry-point')")
+    write("site/bad.py", "import regkit\nregkit.Model.register_value(dict, 'half')\n1 / 0")
+    write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
+    write("site/extra-1.dist-info/entry_points.txt", "[regkit.plugins]\nbad = bad\ngood = good")
+    output = cli("list", env=os.environ | {"PYTHONPATH": "site"})
+    assert "Skipping the installed plugin 'bad'" in output
+    assert "ZeroDivisionError" in output
+    assert "cnn, from-entry-point, gpt, mlp" in output

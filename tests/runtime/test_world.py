@@ -1,0 +1,40 @@
+import pytest
+
+import regkit
+from regkit.runtime.world import World, first_host, from_environment, tasks_per_node
+
+BATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "5"}
+SRUN = BATCH | {
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "4",
+    "SLURM_LOCALID": "0",
+    "SLURM_NODEID": "2",
+    "SLURM_NNODES": "3",
+    "SLURM_TASKS_PER_NODE": "2(x2),1",
+    "SLURM_JOB_NODELIST": "gpu[03-04],cpu1",
+}
+
+
+def test_a_batch_script_is_one_process():
+    assert from_environment(BATCH) == World()
+
+
+def test_srun():
+    assert from_environment(SRUN) == World(4, 5, 0, 1, 2, 3, True, "gpu03", 10_217)
+
+
+def test_torchrun_inside_srun_wins():
+    torchrun = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "MASTER_PORT": "9"}
+    assert from_environment(SRUN | torchrun) == World(5, 8, 1, 4, 1, 2, True, None, 9)
+
+
+@pytest.mark.parametrize(("rank", "words"), [("2", "rank 2 of 2"), ("x", "RANK is 'x'")])
+def test_impossible_variables(rank, words):
+    with pytest.raises(regkit.UserError, match=words):
+        from_environment({"RANK": rank, "WORLD_SIZE": "2"})
+
+
+def test_slurms_lists():
+    hosts = ["a", "a,b", "n[007,9-11]", "r[1-2]n[3,4].lan,z"]
+    assert list(map(first_host, hosts)) == ["a", "a", "n007", "r1n3.lan"]
+    assert tasks_per_node("2(x3),1") == [2, 2, 2, 1]

@@ -1,0 +1,126 @@
+"""Helpers for running regkit as a user does."""
+
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import regkit
+from regkit.kinds.plan import check_experiment
+from regkit.launchers import start
+
+FIXTURES = Path(__file__).parent / "fixtures"
+ROOT = Path(__file__).parents[1]
+REGKIT = [sys.executable, "-m", "regkit"]
+
+
+def write(path, text):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+    return path
+
+
+def add_parts(text):
+    with open("parts.py", "a") as file:
+        file.write("\n\n" + textwrap.dedent(text))
+
+
+def call(command, expect=0, **options):
+    """Returns stdout and stderr as they were interleaved."""
+    done = subprocess.run(
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        timeout=200,
+        **options,
+    )
+    assert done.returncode == expect, done.stdout
+    return done.stdout
+
+
+def cli(*arguments, expect=0, **options):
+    return call([*REGKIT, *arguments], expect, **options)
+
+
+def torchrun(processes, *arguments, expect=0):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return call([*launcher, *loopback, *arguments], expect)
+
+
+def spawn(*arguments):
+    return subprocess.Popen(
+        [*REGKIT, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def assert_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(lambda: all(map(is_gone, processes)), 15)
+
+
+def train(*overrides, out=None):
+    return regkit.run("exp.yaml", overrides, out)
+
+
+def resume(run, *overrides, current_code=False):
+    """`regkit resume`, without the cost of a new process."""
+    outcome = start.resume(Path(getattr(run, "dir", run)), overrides, current_code)
+    if outcome.error:
+        raise outcome.error
+    return outcome.run
+
+
+def check(*overrides, source="exp.yaml"):
+    return check_experiment(source, overrides).config
+
+
+def mistakes(*overrides, source="exp.yaml"):
+    """Each problem's text, by its dotted key."""
+    with pytest.raises(regkit.ConfigError) as caught:
+        check_experiment(source, overrides)
+    return {".".join(map(str, each.key)): str(each) for each in caught.value.problems}
+
+
+def weights(run):
+    return load_file(Path(getattr(run, "dir", run)) / "model.safetensors")
+
+
+def assert_same_weights(one, other, tolerance=0.0):
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
+
+
+def assert_same_run(one, other):
+    one, other = (regkit.Run(getattr(each, "dir", each)) for each in (one, other))
+    assert one.status == other.status == "finished"
+    assert_same_weights(one, other)
+    assert one.metrics == other.metrics
+    assert one.summary == other.summary
+
+
+def column(run, name):
+    return [row[name] for row in run.metrics if name in row]

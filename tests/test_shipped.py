@@ -1,0 +1,133 @@
+import ast
+import os
+import shutil
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, assert_same_weights, call, column, weights, write
+
+import regkit
+
+
+def test_quickstart_learns():
+    run = regkit.run("quickstart", ["trainer={steps:80,eval_every:40,eval_samples:64}"])
+    first, last = column(run, "val/loss")
+    assert last < first < 3.5
+    assert run.metrics[-1]["sample"].startswith("The function ")
+
+
+def test_shakespeare_char_is_nanogpts_model():
+    write("text.txt", "".join(map(chr, range(33, 98))) * 20)
+    run = regkit.run(
+        "shakespeare_char", ["vars.path=text.txt", "trainer.steps=1", "~hooks.generate"]
+    )
+    blocks = 4 * (12 * 128 * 128 + 2 * 128)
+    assert run.summary["parameters/total"] == blocks + (65 + 64 + 1) * 128
+
+
+@pytest.mark.parametrize("name", ["fashion_mlp", "fashion_cnn"])
+def test_the_fashion_experiments_run(name):
+    for prefix in ("train", "t10k"):
+        for kind, shape in (("images-idx3", (40, 28, 28)), ("labels-idx1", (40,))):
+            header = bytes([0, 0, 8, len(shape)]) + b"".join(n.to_bytes(4) for n in shape)
+            Path(f"{prefix}-{kind}-ubyte").write_bytes(header + bytes(torch.Size(shape).numel()))
+    sizes = (
+        "data.train.val_size=8",
+        "data.val.val_size=8",
+        "scheduler.warmup_steps=0",
+        "trainer.batch_size=16",
+    )
+    assert regkit.run(name, ["vars.root=.", *sizes]).summary["test/accuracy"] == 1
+
+
+def test_gan_trains_both_and_exports_the_generator():
+    run = regkit.run("gan", ["trainer={steps:300,batch_size:64,log_every:100}"])
+    assert {
+        "train/generator/loss",
+        "train/discriminator/loss",
+        "lr/discriminator_optimizer",
+    } < run.metrics[0].keys()
+    radius = run.load_model()(torch.randn(500, 16)).norm(dim=1).mean()
+    assert 0.7 < radius < 1.3
+
+
+def test_distill_leaves_the_teacher_alone():
+    seen = []
+
+    @regkit.Job.register
+    def watched(loop, model, data, task, optimizer, scheduler):
+        before = task.teacher.head.weight.clone()
+        regkit.Job.get_value_from_registry("train")(loop, model, data, task, optimizer, scheduler)
+        seen.append((task.teacher.training, torch.equal(before, task.teacher.head.weight)))
+
+    run = regkit.run("distill", ["job=watched", "trainer.steps=300"])
+    assert seen == [(False, True)]
+    assert run.summary["val/agreement"] > 0.7
+    assert weights(run)["head.weight"].shape == (10, 64)
+    # The student of that run as a teacher, and as its own start: there is nothing left to learn.
+    load = f"{{_name_:from-run,run:{run.dir}}}"
+    copy = regkit.run(
+        "distill",
+        [
+            "task.teacher.hidden=[64]",
+            f"task.teacher._init_={load}",
+            f"init={load}",
+            "trainer.steps=0",
+        ],
+    )
+    assert copy.summary["val/agreement"] == 1
+    assert_same_weights(run, copy)
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "experiments").glob("*.py")), ids=lambda f: f.name)
+def test_shipped_plugins_use_only_the_public_api(file):
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    assert not [n for n in nodes if isinstance(n, ast.ImportFrom) and "regkit" in n.module]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    assert {n.attr for n in attributes if getattr(n.value, "id", "") == "regkit"} <= set(
+        regkit.__all__
+    )
+    assert not [node.attr for node in attributes if node.attr.startswith("_")]
+
+
+@pytest.mark.parametrize("form", ["wheel", "git"])
+def test_quickstart_runs_from_an_install(form, tmp_path):
+    ignore = shutil.ignore_patterns(".*", "__pycache__")
+    source = tmp_path / "source"
+    for folder in ("regkit", "conf", "experiments"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=ignore)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    pip, offline = (
+        [sys.executable, "-m", "pip", "-q"],
+        ["--no-deps", "--no-build-isolation", "--no-index"],
+    )
+    if form == "git":
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "test"]):
+            call(["git", *arguments], cwd=source)
+        package = f"git+{source.as_uri()}"
+    else:
+        call([*pip, "wheel", *offline, source])
+        (package,) = Path().glob("*.whl")
+        assert "regkit/py.typed" in zipfile.ZipFile(package).namelist()
+    call([*pip, "install", *offline, "--target", "site", package])
+    shutil.rmtree(source)
+    Path("empty").mkdir()
+    # -S skips .pth files, so that the checkout's own editable install cannot be found.
+    path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    command = [
+        sys.executable,
+        "-S",
+        tmp_path / "site/bin/regkit",
+        "run",
+        "quickstart",
+        "trainer=debug",
+    ]
+    assert "Finished at step 10" in call(
+        command, cwd="empty", env=os.environ | {"PYTHONPATH": path}
+    )
