@@ -8,7 +8,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 pytest.register_assert_rewrite("support")
 
-from support import FIXTURES  # noqa: E402
+from support import FIXTURES, started  # noqa: E402
 
 from regkit.registry import table  # noqa: E402
 
@@ -19,6 +19,8 @@ def _own_folder_and_names(tmp_path, monkeypatch):
     monkeypatch.setenv("REGKIT_CACHE", str(tmp_path / "cache"))
     saved = {kind: dict(entries) for kind, entries in table.tables.items()}
     yield
+    while started:
+        started.pop().kill()
     table.tables.update({kind: saved.get(kind, {}) for kind in table.tables})
 
 

@@ -1,10 +1,15 @@
 """Helpers for running regkit as a user does."""
 
+import functools
+import os
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,7 +18,7 @@ from safetensors.torch import load_file
 
 import regkit
 from regkit.kinds.plan import check_experiment
-from regkit.launchers import start
+from regkit.launchers import nursery, start
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ROOT = Path(__file__).parents[1]
@@ -46,24 +51,73 @@ def call(command, expect=0, **options):
     return done.stdout
 
 
+@functools.cache
+def _nursery():
+    with mock.patch.dict(os.environ, PYTHONPATH=str(FIXTURES / "importable")):
+        return nursery.Nursery()
+
+
+class Spawned:
+    """`python -m module` in a process of its own, forked from one that has imported torch."""
+
+    def __init__(self, module, arguments, variables=None):
+        self.log = Path(tempfile.mkdtemp(dir=Path.cwd().parent), "output")
+        self.child = _nursery().start(module, arguments, variables=variables or {}, output=self.log)
+        self.pid, self.poll, self.kill = self.child.pid, self.child.poll, self.child.kill
+        started.append(self)
+
+    @property
+    def output(self):
+        return self.log.read_text(encoding="utf-8") if self.log.exists() else ""
+
+    def finish(self, expect=0, seconds=200):
+        status = self.poll(seconds)
+        assert status == expect, self.output
+        return self.output
+
+
+started = []
+
+
+def spawn(*arguments, variables=None):
+    return Spawned("regkit", arguments, variables)
+
+
+def spawn_script(script, *arguments, variables=None):
+    return Spawned("run_script", [script, *arguments], variables)
+
+
+def finish_all(processes, expect=0):
+    """Does not wait for the others once one has failed."""
+    wait_for(
+        lambda: (
+            None not in (statuses := {each.poll() for each in processes})
+            or statuses - {None, expect}
+        ),
+        200,
+    )
+    assert {each.poll() for each in processes} == {expect}, "\n".join(p.output for p in processes)
+    return [each.output for each in processes]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def cli(*arguments, expect=0, **options):
-    return call([*REGKIT, *arguments], expect, **options)
+    """With options for `subprocess.run`, it pays for a new interpreter."""
+    return (
+        call([*REGKIT, *arguments], expect, **options)
+        if options
+        else spawn(*arguments).finish(expect)
+    )
 
 
 def torchrun(processes, *arguments, expect=0):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return call([*launcher, *loopback, *arguments], expect)
-
-
-def spawn(*arguments):
-    return subprocess.Popen(
-        [*REGKIT, *arguments],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
 
 
 def wait_for(condition, seconds=90):
@@ -85,6 +139,13 @@ def assert_gone(processes):
 
 def train(*overrides, out=None):
     return regkit.run("exp.yaml", overrides, out)
+
+
+def train_by_cli(*overrides, expect=0):
+    """For several processes, where it saves importing torch again."""
+    out = tempfile.mkdtemp(dir=".")
+    cli("run", "exp.yaml", *overrides, "--out", out, expect=expect)
+    return regkit.Run(out)
 
 
 def resume(run, *overrides, current_code=False):

@@ -5,7 +5,7 @@ import signal
 import sys
 import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -38,12 +38,13 @@ Plugins = Annotated[
 
 
 @contextmanager
-def _reporting() -> Iterator[None]:
-    from regkit.runtime import logs
-
+def _reporting(*, launches: bool = False) -> Iterator[None]:
     try:
-        with logs.to_terminal():
-            yield
+        with _ready_to_launch() if launches else nullcontext():
+            from regkit.runtime import logs
+
+            with logs.to_terminal():
+                yield
     except UserError as error:
         from regkit.config.interpolation import redact
 
@@ -59,12 +60,16 @@ def _reporting() -> Iterator[None]:
         sys.exit(1)
 
 
-def _as_own_process() -> None:
-    from regkit.runtime import signals
+@contextmanager
+def _ready_to_launch() -> Iterator[None]:
+    from regkit.launchers import nursery
+    from regkit.runtime import signals, world
 
     signals.listener.owns_process = True
     if "TORCHELASTIC_RUN_ID" in os.environ:  # if torchrun dies, save and go with it
         signals.die_with_parent(os.getppid(), signal.SIGTERM)
+    with nullcontext() if world.current().size > 1 else nursery.forked_early():
+        yield
 
 
 @app.command()
@@ -77,8 +82,7 @@ def run(
     ] = None,
 ) -> None:
     """Check an experiment, then run it."""
-    with _reporting():
-        _as_own_process()
+    with _reporting(launches=True):
         from regkit.launchers.closing import report
         from regkit.launchers.start import start
 
@@ -103,8 +107,7 @@ def resume(
     ] = False,
 ) -> None:
     """Continue a run from its folder alone."""
-    with _reporting():
-        _as_own_process()
+    with _reporting(launches=True):
         from regkit.launchers import closing, start
 
         sys.exit(closing.report(start.resume(run, overrides or (), current_code)))
@@ -117,7 +120,7 @@ def verify(
     steps: Annotated[int, typer.Option(min=2, help="How many steps to compare.")] = 6,
 ) -> None:
     """Prove that stops, workers and processes change nothing."""
-    with _reporting():
+    with _reporting(launches=True):
         from regkit.launchers import verify
 
         verdicts = set()

@@ -26,6 +26,7 @@ class Local:
         return processes if isinstance(processes, int) else devices.count()
 
     def launch(self, run: Run) -> None:
-        from regkit.launchers.supervisor import LoopbackRendezvous, supervise
+        from regkit.launchers.meeting import Meeting
+        from regkit.launchers.supervisor import supervise
 
-        supervise(run, LoopbackRendezvous(run), self.processes, self.max_restarts)
+        supervise(run, Meeting(), self.processes, self.max_restarts)

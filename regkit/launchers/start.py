@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from regkit.config.compose import Source
+from regkit.launchers import nursery
 from regkit.launchers.attempt import Outcome, run_as_rank
 from regkit.launchers.preparing import Prepared, prepare_resume, prepare_run
 from regkit.registry.errors import UserError
@@ -71,6 +72,8 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         if prepared.is_finished:
             return Outcome(run, Ending("finished"), is_mine_to_report=is_main, was_finished=True)
         logging.getLogger(__name__).info(f"Running in {run.dir}")
+        if prepared.launcher is None:
+            nursery.dismiss()
         outcome = run_as_rank(run) if prepared.launcher is None else _hand_over(prepared)
         if outcome.ending and outcome.ending.how == "refused":
             prepared.undo()

@@ -1,26 +1,22 @@
 """torchelastic's agent, taught to pass signals on and to name the rank that failed."""
 
 import logging
-import os
 import signal
-import socket
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from subprocess import Popen
 from typing import Any
 
-from torch.distributed import TCPStore
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-from torch.distributed.elastic.rendezvous import (
-    RendezvousHandler,
-    RendezvousInfo,
-    RendezvousStoreInfo,
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
 )
 
+from regkit.launchers import nursery
+from regkit.launchers.meeting import Meeting, serve_store
 from regkit.results import Run
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
@@ -29,155 +25,154 @@ from regkit.runtime import machine, signals
 
 # After one rank fails, the others get this long to close their loggers and finish a write.
 _GRACE_SECONDS = 5
-_TAKEN_BY_TORCH = (*signals.STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)
+_WORTH_A_RESTART = ("error", "killed", "lost")
+_log = logging.getLogger(__name__)
 
 
-class LoopbackRendezvous(RendezvousHandler):
-    """One node. Each round has a new store, on a port that is bound before anyone hears of it."""
+class _Agent(SimpleElasticAgent):
+    def __init__(self, run: Run, meeting: Meeting, spec: WorkerSpec, source: nursery.Nursery):
+        super().__init__(spec)
+        self.folder, self.meeting, self.source = run, meeting, source
+        self.ranks: dict[int, nursery.Child] = {}
+        self.failures = 0
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-    @property
-    def use_agent_store(self) -> bool:
-        return True
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        listener = socket.create_server(("127.0.0.1", 0))
-        address, port = listener.getsockname()
-        store = TCPStore(
-            address,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(address, port))
-
-    def get_backend(self) -> str:
-        return "loopback"
-
-    def get_run_id(self) -> str:
-        return self.run.dir.name
-
-    def num_nodes_waiting(self) -> int:
-        return 0
-
-    def is_closed(self) -> bool:
-        return False
-
-    def set_closed(self) -> None:
-        pass
-
-    def shutdown(self) -> bool:
-        return True
-
-
-class _Agent(LocalElasticAgent):
-    def __init__(self, run: Run, spec: WorkerSpec, scratch: str) -> None:
-        super().__init__(spec, DefaultLogsSpecs(scratch))
-        self.folder = run
-        self._has_forwarded = False
-
-    def _processes(self) -> dict[int, "Popen[bytes]"]:
-        handlers = getattr(self._pcontext, "subprocess_handlers", {})
-        return {
-            w.global_rank: handlers[w.local_rank].proc
-            for w in self._worker_group.workers
-            if w.local_rank in handlers
-        }
+    def keep_running(self) -> Ending:
+        try:
+            self._initialize_workers(self._worker_group)
+            while self._goes_on_after(ending := self._watch()):
+                self._restart_workers(self._worker_group)
+        finally:
+            self._shutdown()
+        return ending
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        threads = max(1, machine.usable_cores() // worker_group.spec.local_world_size)
-        variables = {
-            signals.SUPERVISOR_VARIABLE: str(os.getpid()),
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+        group: Any = worker_group
+        if group.group_rank == 0:
+            # Here, because every agent has by now read how the last attempt ended.
+            attempts.queue(self.folder)
+            # A new store for each attempt, so that no rank finds a dead one's address.
+            self._store_for_ranks = serve_store(self.meeting.address)
+            group.store.set("regkit/store", f"{self.meeting.address} {self._store_for_ranks.port}")
+        address, port = group.store.get("regkit/store").decode().split()
+        shared = {
+            "MASTER_ADDR": address,
+            "MASTER_PORT": port,
+            "GROUP_RANK": group.group_rank,
+            "GROUP_WORLD_SIZE": group.group_world_size,
+            "LOCAL_WORLD_SIZE": len(group.workers),
+            "WORLD_SIZE": group.workers[0].world_size,
+            "TORCHELASTIC_RUN_ID": self.folder.dir.name,
+            "TORCHELASTIC_RESTART_COUNT": self.failures,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            signals.SUPERVISOR_VARIABLE: 1,
         }
-        self._has_forwarded = False
-        with (
-            signals.held_back(),
-            signals.handlers_restored(_TAKEN_BY_TORCH),
-            _environment(variables),
-        ):
-            started: dict[int, Any] = super()._start_workers(worker_group)
-        return started
+        self.ranks = {
+            worker.global_rank: self.source.start(
+                "regkit.launchers.worker",
+                [self.folder.dir],
+                variables=shared | {"RANK": worker.global_rank, "LOCAL_RANK": worker.local_rank},
+                threads=max(1, machine.usable_cores() // len(group.workers)),
+            )
+            for worker in group.workers
+        }
+        return {w.local_rank: self.ranks[w.global_rank].pid for w in group.workers}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        processes = self._processes()
-        if signals.listener.received and not self._has_forwarded:
-            self._has_forwarded = True
-            for process in processes.values():
-                process.send_signal(signals.listener.received)
-        if any(process.poll() for process in processes.values()):
-            self._wind_up(processes)
-        result: RunResult = super()._monitor_workers(worker_group)
-        return result
+        statuses = [rank.poll() for rank in self.ranks.values()]
+        if any(statuses):
+            return RunResult(WorkerState.FAILED)
+        return RunResult(WorkerState.HEALTHY if None in statuses else WorkerState.SUCCEEDED)
 
-    def _wind_up(self, processes: dict[int, "Popen[bytes]"]) -> None:
-        # A rank that died of a signal is the cause; one that only lost it exits with 1.
-        codes = {rank: code for rank, process in processes.items() if (code := process.poll())}
-        rank = min(codes, key=codes.__getitem__)
-        cause = Ending("killed", signal=-codes[rank], rank=rank)
-        if codes[rank] > 0:
-            cause = Ending("killed", f"rank {rank} exited with status {codes[rank]}.", rank=rank)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while time.monotonic() < deadline and any(p.poll() is None for p in processes.values()):
+    def _watch(self) -> Ending:
+        """Until this node's ranks have gone."""
+        has_asked, next_look = False, time.monotonic()
+        while self._monitor_workers(self._worker_group).state is WorkerState.HEALTHY:
+            if signals.listener.received and not has_asked:
+                has_asked = True
+                self._ask_to_stop(signals.listener.received, self.meeting.can_spare_this_node())
+            if time.monotonic() > next_look:
+                next_look = time.monotonic() + 1
+                if self.meeting.has_lost_a_node():
+                    return self._wind_up(Ending("killed", "A node has stopped answering."))
+                ending = attempts.last_ending(self.folder)
+                if ending and ending.status == "failed":  # on another node
+                    return self._wind_up(None)
+                if not (has_asked or ending) and self._has_newcomer():
+                    has_asked = True
+                    self._ask_to_stop(signal.SIGUSR2, regroup=True)
             time.sleep(0.02)
-        self._kill()
+        return self._wind_up(None)
+
+    def _has_newcomer(self) -> bool:
+        waiting = self.meeting.num_nodes_waiting()
+        return bool(waiting) and self.folder.read_record()["status"] == "running"
+
+    def _ask_to_stop(self, number: int, regroup: bool) -> None:
+        with self.folder.updating() as record:
+            if regroup and record["status"] == "running":
+                record["attempts"][-1].setdefault("regroups", True)
+            elif record["status"] == "running":
+                record["attempts"][-1]["regroups"] = False
+        for rank in self.ranks.values():
+            rank.send_signal(number)
+
+    def _wind_up(self, cause: Ending | None) -> Ending:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while time.monotonic() < deadline and any(r.poll() is None for r in self.ranks.values()):
+            time.sleep(0.02)
+        statuses = {number: status for number, r in self.ranks.items() if (status := r.poll())}
+        self._stop_workers()
+        # A rank that has recorded its own end, such as losing another, exits with 1.
+        if statuses and (set(statuses.values()) != {1} or not attempts.last_ending(self.folder)):
+            rank = min(statuses, key=lambda each: (statuses[each] == 1, statuses[each]))
+            cause = Ending("killed", signal=-statuses[rank], rank=rank)
+            if statuses[rank] > 0:
+                message = f"rank {rank} exited with status {statuses[rank]}."
+                cause = Ending("killed", message, rank=rank)
+        if cause is None and not attempts.last_ending(self.folder):
+            cause = Ending("killed", "The ranks exited before the run had ended.")
         with suppress(StorageError):
-            attempts.end(self.folder, cause)
-        ending = attempts.last_ending(self.folder) or cause
-        if signals.listener.received or ending.how not in ("error", "killed", "lost"):
-            self._remaining_restarts = 0
-        elif self._remaining_restarts:
-            used = self._worker_group.spec.max_restarts - self._remaining_restarts + 1
-            logging.getLogger(__name__).warning(
-                f"{ending}\nRestarting ({used} of {self._worker_group.spec.max_restarts})."
-            )
-            attempts.queue(self.folder)
+            attempts.end(self.folder, cause) if cause else None
+        return attempts.last_ending(self.folder) or cause or Ending("killed")
 
-    def _kill(self) -> None:
-        for process in self._processes().values():
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # each rank leads a group with its children
-            process.wait()
+    def _goes_on_after(self, ending: Ending) -> bool:
+        limit = self._worker_group.spec.max_restarts
+        if signals.listener.received:
+            return False
+        if ending.how == "signal" and self.folder.read_record()["attempts"][-1].get("regroups"):
+            _log.info(f"Saved at step {self.folder.step}, to go on with other nodes.")
+            return True
+        if ending.how not in _WORTH_A_RESTART or self.failures >= limit:
+            return False
+        self.failures += 1
+        _log.warning(f"{ending}\nRestarting ({self.failures} of {limit}).")
+        return True
 
-    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
-        self._kill()
-        super()._shutdown(*args, **kwargs)
+    def _stop_workers(self, *_: Any, **__: Any) -> None:
+        for rank in self.ranks.values():
+            rank.kill()
+        self.ranks = {}
 
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    previous = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(previous)
+    _shutdown = _stop_workers
 
 
-def supervise(run: Run, rendezvous: RendezvousHandler, processes: int, max_restarts: int) -> None:
-    """Returns when every rank has gone. How the run ended is then in its folder."""
-    program, *arguments = run.command
+def supervise(run: Run, meeting: Meeting, processes: int, max_restarts: int) -> Ending:
+    """Returns when this node's ranks have gone for good."""
     spec = WorkerSpec(
         role="rank",
         local_world_size=processes,
-        entrypoint=program,
-        args=tuple(arguments),
-        rdzv_handler=rendezvous,
+        entrypoint=run.command[0],
+        rdzv_handler=meeting,
         max_restarts=max_restarts,
-        monitor_interval=0.05,
     )
-    with tempfile.TemporaryDirectory() as scratch, _torchelastic_quiet(), signals.listening():
+    with nursery.opened() as source, _torchelastic_quiet(), signals.listening():
         try:
-            _Agent(run, spec, scratch).run()
-        except KeyboardInterrupt:
-            attempts.end(run, Ending("signal", signal=int(signal.SIGINT)))
-    if attempts.last_ending(run) is None:
-        attempts.end(run, Ending("killed", "The ranks exited before the run had ended."))
+            return _Agent(run, meeting, spec, source).keep_running()
+        except (KeyboardInterrupt, signals.Stopped) as stop:
+            ending = Ending("signal", signal=getattr(stop, "signal", int(signal.SIGINT)))
+            if not meeting.can_spare_this_node():
+                attempts.end(run, ending)
+            return ending
 
 
 @contextmanager

@@ -3,8 +3,6 @@
 import copy
 import json
 import math
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +12,7 @@ from typing import Any
 from regkit.config.yaml_files import to_yaml
 from regkit.kinds.coherence import takes_steps
 from regkit.kinds.plan import check_experiment
-from regkit.kinds.split import Split
+from regkit.launchers import nursery
 from regkit.registry.errors import UserError
 from regkit.runtime import devices
 
@@ -60,8 +58,11 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
     config["trainer"] |= {"threads": 1, "max_time": None, "checkpoint_every": None}
     config |= {"launcher": "local", "profiler": None, "loggers": {"console": False}}
 
-    with tempfile.TemporaryDirectory(prefix="regkit-verify-") as scratch:
-        runs = _Runs(config, Path(scratch))
+    with (
+        tempfile.TemporaryDirectory(prefix="regkit-verify-") as scratch,
+        nursery.opened() as source,
+    ):
+        runs = _Runs(config, Path(scratch), source)
         unbroken = runs.trace("unbroken", [steps])
         if len(unbroken) < 2:
             raise UserError("Verifying needs a run of at least 2 steps.")
@@ -71,13 +72,18 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
         with_workers = runs.trace("workers", [steps], "trainer.workers=2")
         yield _compare("0 against 2 workers", unbroken, with_workers)
         title = "1 against 2 processes"
-        if reason := _why_not_two_processes(trainer, micro, whole_batch):
+        if whole_batch:
+            reason = "with whole_batch, the micro-batch size follows the number of processes"
             yield Finding(title, "skipped", reason)
             return
-        few = ["trainer.device=cpu"] if _lacks_second_device(trainer.device) else []
-        one = runs.trace("one", [steps], *few) if few else unbroken
-        two = runs.trace("two", [steps], "launcher.processes=2", *few)
-        title += f", micro-batches of {micro}" + (", on the CPU" if few else "")
+        # A sum of two has no order. With more, Adam can blow rounding up to a false alarm.
+        micro = micro or trainer.batch_size
+        pair = [f"trainer.batch_size={2 * micro}", f"trainer.micro_batch_size={micro}"]
+        on_cpu = ["trainer.device=cpu"] if _lacks_second_device(trainer.device) else []
+        is_as_before = 2 * micro == trainer.batch_size and not on_cpu
+        one = unbroken if is_as_before else runs.trace("one", [steps], *pair, *on_cpu)
+        two = runs.trace("two", [steps], "launcher.processes=2", *pair, *on_cpu)
+        title += f", two micro-batches of {micro} a step" + (", on the CPU" if on_cpu else "")
         yield _compare(title, one, two, _TOLERANCE[trainer.precision])
 
 
@@ -85,19 +91,9 @@ def _lacks_second_device(device: str) -> bool:
     return devices.choose(device).type != "cpu" and devices.count(device) < 2
 
 
-def _why_not_two_processes(trainer: Any, micro: int | None, whole_batch: bool) -> str | None:
-    if whole_batch:
-        return "with whole_batch, the micro-batch size follows the number of processes"
-    try:
-        Split.of(trainer.batch_size, micro, 2)
-    except UserError as error:
-        return str(error)
-    return None
-
-
 class _Runs:
-    def __init__(self, config: dict[str, Any], scratch: Path) -> None:
-        self.config, self.scratch = config, scratch
+    def __init__(self, config: dict[str, Any], scratch: Path, source: nursery.Nursery) -> None:
+        self.config, self.scratch, self.source = config, scratch, source
 
     def trace(self, name: str, stop_at: list[int], *overrides: str) -> Trace:
         """Each stop is a real SIGTERM, and each continuation a new process."""
@@ -107,15 +103,12 @@ class _Runs:
         experiment.write_text(to_yaml(self.config | {"hooks": hooks}), encoding="utf-8")
         commands = [["run", str(experiment), *overrides, "--out", str(out)]]
         for arguments in commands + [["resume", str(out)]] * (len(stop_at) - 1):
-            done = subprocess.run(
-                [sys.executable, "-m", "regkit", *arguments],
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-            if done.returncode not in (0, 143):
-                error = UserError if done.returncode == 2 else RunFailedError
-                cause = done.stderr.partition("\n\n")[2] or done.stderr
+            output = self.scratch / f"{name}-{arguments[0]}.log"
+            status = self.source.start("regkit", arguments, output=output).poll(None)
+            if status not in (0, 143):
+                error = UserError if status == 2 else RunFailedError
+                text = output.read_text(errors="replace")
+                cause = text.partition("\n\n")[2] or text
                 raise error(f"The '{name}' run failed.\n{cause.strip()}")
         return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 

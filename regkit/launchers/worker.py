@@ -1,6 +1,5 @@
 """The program that a launcher starts for each rank: `python -m regkit.launchers.worker RUN`."""
 
-import os
 import sys
 
 from regkit.registry.errors import UserError
@@ -8,9 +7,6 @@ from regkit.runtime import signals
 
 
 def main(folder: str) -> int:
-    supervisor = os.environ.get(signals.SUPERVISOR_VARIABLE)
-    if supervisor:
-        signals.die_with_parent(int(supervisor))
     # Before the slow imports, so that an early signal is a request like any other.
     signals.listener.owns_process = True
     with signals.listening():
@@ -23,9 +19,9 @@ def main(folder: str) -> int:
         run = Run(folder)
         with code_from(Snapshot.open(run.code_dir)):
             outcome = run_as_rank(run)
-    if not supervisor:
+    if not signals.is_supervised() and (outcome.is_mine_to_report or not outcome.is_agreed):
         return report(outcome)
-    # The supervisor reads the rest from run.json, and would restart a rank that exits with 143.
+    # An agent or srun takes any other status for a crash, and would kill the main rank.
     return 0 if outcome.is_agreed else 1
 
 

@@ -124,7 +124,7 @@ def held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-SUPERVISOR_VARIABLE = "REGKIT_SUPERVISOR"
+SUPERVISOR_VARIABLE = "REGKIT_SUPERVISED"
 
 
 def is_supervised() -> bool:

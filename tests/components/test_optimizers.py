@@ -24,7 +24,9 @@ def test_all_of_torch_is_registered():
     assert classes(schedulers, schedulers.LRScheduler) - names(regkit.Scheduler) == {"lrscheduler"}
 
 
-@pytest.mark.parametrize("name", sorted(set(regkit.Optimizer.registered_names()) - {"sparse-adam", "lbfgs"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(regkit.Optimizer.registered_names()) - {"sparse-adam", "lbfgs"})
+)
 def test_each_optimizer_learns_and_resumes(name):
     rate = {"adadelta": 5, "sgd": 0.3, "asgd": 0.3, "adagrad": 0.1}.get(name, 0.03)
     overrides = f"optimizer={name}", f"optimizer.lr={rate}", "trainer.micro_batch_size=4"
@@ -35,7 +37,11 @@ def test_each_optimizer_learns_and_resumes(name):
 
 def test_lbfgs_gets_its_closure():
     whole_set = "data.train={size:8,augment:false}", "model.dropout=0", "scheduler=constant"
-    settings = *whole_set, "optimizer={_name_:lbfgs,max_iter:3,lr:0.5}", "trainer.micro_batch_size=4"
+    settings = (
+        *whole_set,
+        "optimizer={_name_:lbfgs,max_iter:3,lr:0.5}",
+        "trainer.micro_batch_size=4",
+    )
     model = train(*settings, "trainer.steps=0").load_model()
     rows = regkit.Dataset.load("rows", augment=False)
     inputs, labels = torch.utils.data.default_collate([rows[index] for index in range(8)])

@@ -15,6 +15,7 @@ from support import (
     resume,
     spawn,
     train,
+    train_by_cli,
     wait_for,
 )
 
@@ -42,7 +43,7 @@ def test_sigkill_at_any_moment_on_two_processes_with_restarts():
     assert output.count("rank 0 was killed by SIGKILL") == 3
     assert output.count("rank 1 was killed by SIGKILL") == 1
     assert "Traceback" not in output
-    assert_same_run("out", train(*settings))
+    assert_same_run("out", train_by_cli(*settings))
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -50,17 +51,19 @@ def test_sigkill_in_the_gan_job(processes):
     gan = "trainer={steps:12,batch_size:16,micro_batch_size:4,checkpoint_every:4,threads:1}"
     settings = gan, f"launcher.processes={processes}", "hooks.ema=true"
     fault = "hooks.fault={_name_:'parts.py:Fault',at:{10:SIGKILL}}"
-    run = regkit.run("gan", [*settings, fault, "launcher.max_restarts=1"])
+    cli("run", "gan", *settings, fault, "launcher.max_restarts=1", "--out", "out")
+    cli("run", "gan", *settings, "--out", "unbroken")
+    run = regkit.Run("out")
     assert [each["ended"]["how"] for each in run.read_record()["attempts"]] == [
         "killed",
         "finished",
     ]
-    assert_same_run(run, regkit.run("gan", settings))
+    assert_same_run(run, "unbroken")
 
 
 def ranks_of(launcher):
-    children = psutil.Process(launcher.pid).children()
-    return sorted(children, key=lambda child: child.environ()["RANK"])
+    (nursery,) = psutil.Process(launcher.pid).children()
+    return sorted(nursery.children(), key=lambda child: child.pid)
 
 
 def test_any_signal_to_any_process_stops_all_ranks_at_one_step():
@@ -80,15 +83,15 @@ def test_any_signal_to_any_process_stops_all_ranks_at_one_step():
             os.kill(pid, number)
         time.sleep(1)  # for the launcher to pass it on while the step is still open
         Path("out/go").touch()
-        output = launcher.communicate()[0]
+        output = launcher.finish(128 + number)
         Path("out/go").unlink()
-        assert launcher.returncode == 128 + number, output
         assert (
             f"Stopped by {number.name} at step {step}; the last checkpoint is step {step}" in output
         )
         assert regkit.Run("out").status == "stopped"
         assert_gone(family)
-    assert_same_run(resume("out"), train("launcher.processes=2"))
+    cli("resume", "out")
+    assert_same_run("out", train_by_cli("launcher.processes=2"))
 
 
 def test_a_signal_to_the_group_of_one_process_with_workers():
@@ -98,8 +101,8 @@ def test_a_signal_to_the_group_of_one_process_with_workers():
     wait_for(Path("out/fault-5").exists)
     os.killpg(process.pid, signal.SIGTERM)
     Path("out/go").touch()
-    output = process.communicate()[0]
-    assert (process.returncode, regkit.Run("out").step) == (143, 5), output
+    process.finish(143)
+    assert regkit.Run("out").step == 5
     assert_same_run(resume("out"), train())
 
 
@@ -112,8 +115,8 @@ def test_a_second_ctrl_c_quits_in_the_middle_of_a_step(processes):
     for _ in range(2):
         time.sleep(0.3)
         os.killpg(launcher.pid, signal.SIGINT)
-    output = launcher.communicate(timeout=60)[0]
-    assert (launcher.returncode, regkit.Run("out").status) == (130, "stopped"), output
+    output = launcher.finish(130, seconds=60)
+    assert regkit.Run("out").status == "stopped"
     assert output.count("Press Ctrl-C again") == 1
     assert "Traceback" not in output
     assert_gone(family)
@@ -124,10 +127,9 @@ def test_no_process_outlives_a_killed_launcher():
     launcher = spawn("run", "exp.yaml", *settings, "--out", "out")
     wait_for(Path("out/fault-6").exists)
     family = psutil.Process(launcher.pid).children(recursive=True)
-    assert len(family) == 4
-    launcher.kill()
+    assert len(family) == 5  # the nursery, two ranks and their workers
+    os.kill(launcher.pid, signal.SIGKILL)
     assert_gone(family)
-    launcher.communicate()
     wait_for(lambda: regkit.Run("out").status == "dead")
 
 
@@ -168,9 +170,10 @@ def test_a_failure_ends_a_rank_that_is_stuck():
                 assert step.number < 2, "planned fault"
         """
     )
+    before = psutil.Process().children()
     with pytest.raises(regkit.RunError, match=r"(?s)rank 1 failed at step 2:.*planned fault"):
         train("launcher.processes=2", faults)
-    assert psutil.Process().children() == []
+    assert psutil.Process().children() == before
 
 
 def test_a_signal_interrupts_a_job_without_steps_and_reaches_the_callers_handler():

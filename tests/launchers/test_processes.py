@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import sys
 from pathlib import Path
 
@@ -15,11 +14,15 @@ from support import (
     call,
     cli,
     column,
+    finish_all,
+    free_port,
     mistakes,
     resume,
     spawn,
+    spawn_script,
     torchrun,
     train,
+    train_by_cli,
     write,
 )
 
@@ -41,22 +44,23 @@ FIFTY_STEPS = "trainer={steps:50,micro_batch_size:2,clip_grad_norm:1}", "hooks.j
 
 def test_one_two_and_four_processes_and_a_change_between_them():
     one = train(*FIFTY_STEPS)
-    assert_same_experiment(one, train(*FIFTY_STEPS, "launcher.processes=2"))
-    saved_on_two = train(
-        *FIFTY_STEPS, "launcher.processes=2", "hooks.fault={at:{22:SIGTERM},rank:1}"
-    )
+    assert_same_experiment(one, train_by_cli(*FIFTY_STEPS, "launcher.processes=2"))
+    stop = "hooks.fault={at:{22:SIGTERM},rank:1}"
+    saved_on_two = train_by_cli(*FIFTY_STEPS, "launcher.processes=2", stop, expect=143)
     assert saved_on_two.step == 22
     shutil.copytree(saved_on_two.dir, "copy")
     assert_same_experiment(one, resume(saved_on_two, "launcher.processes=1"))
-    assert_same_experiment(one, resume("copy", "launcher.processes=4"))
+    cli("resume", "copy", "launcher.processes=4")
+    assert_same_experiment(one, regkit.Run("copy"))
 
 
 def test_four_processes_resume_to_the_same_bits():
-    four = train(*FIFTY_STEPS, "launcher.processes=4")
+    settings = *FIFTY_STEPS, "launcher.processes=4"
+    four = train_by_cli(*settings)
     assert_same_experiment(train(*FIFTY_STEPS), four)
-    assert_same_run(
-        four, resume(train(*FIFTY_STEPS, "launcher.processes=4", "hooks.fault.at={22:SIGTERM}"))
-    )
+    stopped = train_by_cli(*settings, "hooks.fault.at={22:SIGTERM}", expect=143)
+    cli("resume", stopped.dir)
+    assert_same_run(four, stopped)
 
 
 def test_an_impossible_split_is_explained_with_its_numbers():
@@ -75,8 +79,8 @@ def test_other_processes_cannot_import_a_part_from_a_function():
 
 def test_launches_at_one_moment_share_no_folder_or_port():
     launches = [spawn("run", "exp.yaml", "launcher.processes=2") for _ in range(2)]
-    outputs = [launch.communicate()[0] for launch in launches]
-    assert [launch.returncode for launch in launches] == [0, 0], outputs
+    for launch in launches:
+        launch.finish()
     assert_same_run(*Path("runs/exp").iterdir())
 
 
@@ -130,8 +134,7 @@ def test_under_torchrun_a_mistake_or_a_failure_is_shown_once():
 
 
 def test_accelerate_launch():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     launch = [
         sys.executable,
         "-m",
@@ -160,12 +163,12 @@ def test_accelerate_launch():
 @pytest.mark.parametrize("processes", [1, 2, 3])
 def test_checks_that_run_on_every_rank(processes):
     """One start for many checks: each is a function in the script."""
-    shutil.copy(FIXTURES / "on_every_rank.py", ".")
-    output = torchrun(processes, "on_every_rank.py")
+    script = FIXTURES / "on_every_rank.py"
+    world = {"WORLD_SIZE": processes, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ranks = [spawn_script(script, variables=world | {"RANK": rank}) for rank in range(processes)]
+    finish_all(ranks)
     passed = json.loads(Path("passed.json").read_text())
-    assert passed == [Path("on_every_rank.py").read_text().count("\ndef check_")] * processes, (
-        output
-    )
+    assert passed == [script.read_text().count("\ndef check_")] * processes
 
 
 def test_the_export_of_a_compiled_tied_model_loads_without_regkit():

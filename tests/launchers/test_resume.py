@@ -197,6 +197,5 @@ def test_a_live_run_is_refused_and_a_killed_one_reads_as_dead():
                 again()
     finally:
         process.kill()
-        process.communicate()
     assert regkit.Run("out").status == "dead"
     assert_same_run(resume("out"), train())
