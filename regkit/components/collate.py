@@ -34,14 +34,14 @@ class Stacked(Sequence[Any]):
 
 def collate(samples: Sequence[Any]) -> Any:
     """Like torch's `default_collate`, and it keeps tuples, dataclasses, None and other objects."""
-    if isinstance(samples, Stacked):
+    if type(samples) is Stacked:
         return Stacked.of(samples.columns)
     first = samples[0]
     if isinstance(first, Tensor):
         return _stack(samples)
     if isinstance(first, tuple | list):
-        if any(len(sample) != len(first) for sample in samples):
-            raise _ragged({len(sample) for sample in samples})
+        if len(sizes := set(map(len, samples))) > 1:
+            raise _ragged(sizes)
         columns = [collate(column) for column in zip(*samples, strict=True)]
         return type(first)(*columns) if hasattr(first, "_fields") else type(first)(columns)
     if isinstance(first, numpy.ndarray | numpy.generic) and first.dtype.kind in "biufc":

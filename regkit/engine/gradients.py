@@ -1,11 +1,11 @@
 """Makes `.grad` the gradient of the weighted mean loss over all micro-batches and ranks."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from regkit.engine import shortcuts
 from regkit.engine.gradient_sum import GradientSum
 from regkit.engine.setting import Setting
 from regkit.registry.errors import UserError
@@ -57,13 +57,18 @@ class Gradients:
             loss = loss * (weight / self._unit)
         if self.scaler:
             loss = self.scaler.scale(loss)
-        overlap = is_last and self._is_shared and len(self.optimizers) == 1
-        with self._sum_for(self.optimizers).overlapping() if overlap else nullcontext():
-            if self.setting.cast_to is None and not is_empty:
+        if is_last and self._is_shared and len(self.optimizers) == 1:
+            with self._sum_for(self.optimizers).overlapping():
+                self._propagate(None if is_empty else loss)
+        elif not is_empty:
+            self._propagate(loss)
+
+    def _propagate(self, loss: Tensor | None) -> None:
+        if loss is not None and self.setting.cast_to is None:
+            shortcuts.backward(loss)
+        elif loss is not None:
+            with self.setting.autocast(False):
                 loss.backward()
-            elif not is_empty:
-                with self.setting.autocast(False):
-                    loss.backward()
 
     def finish(self, optimizers: Any) -> None:
         losses, self._losses = self._losses, []

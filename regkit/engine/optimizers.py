@@ -21,7 +21,13 @@ def make_optimizer(
         raise UserError("`groups` matches names, so pass the optimizer a module, not parameters.")
     else:
         parameters = list(target)
-    optimizer = factory(parameters, **({"fused": True} if _can_fuse(factory, parameters) else {}))
+    fuses = _can_fuse(factory, parameters, target)
+    optimizer = factory(parameters, **({"fused": True} if fuses else {}))
+    if fuses and factory.func is torch.optim.SGD:
+        # The kernel wants all of these or none, and a parameter may go unused in the first step.
+        for group in optimizer.param_groups:
+            for parameter in group["params"] if group["momentum"] else ():
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     if not hasattr(optimizer, "param_groups"):
         raise UserError(f"The optimizer is a {type(optimizer).__name__}, with no param_groups.")
     return optimizer  # type: ignore[no-any-return]
@@ -50,10 +56,17 @@ def _grouped(model: nn.Module, rules: Sequence[ParameterGroup]) -> list[Any]:
     ]
 
 
-def _can_fuse(factory: functools.partial[Any], parameters: list[Any]) -> bool:
+def _can_fuse(factory: functools.partial[Any], parameters: list[Any], target: Any) -> bool:
     """The fused kernel is several times faster, and torch does not choose it by itself."""
-    chosen = any(factory.keywords.get(name) is not None for name in ("fused", "foreach"))
-    if factory.func not in (torch.optim.Adam, torch.optim.AdamW) or chosen:
+    if any(factory.keywords.get(name) is not None for name in ("fused", "foreach")):
+        return False
+    if factory.func is torch.optim.SGD:
+        options = [factory.keywords, *(each for each in parameters if isinstance(each, dict))]
+        if not isinstance(target, nn.Module) or any(each.get("dampening") for each in options):
+            return False
+        if any(getattr(module, "sparse", False) for module in target.modules()):
+            return False
+    elif factory.func not in (torch.optim.Adam, torch.optim.AdamW):
         return False
     groups = (each["params"] if isinstance(each, dict) else [each] for each in parameters)
     return not factory.keywords.get("differentiable") and all(

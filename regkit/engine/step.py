@@ -13,6 +13,7 @@ from regkit.engine.gradients import Gradients, parameters_of
 from regkit.engine.hooks import Hooks
 from regkit.engine.means import Means, as_output
 from regkit.engine.setting import Setting
+from regkit.engine.shortcuts import stepper
 from regkit.kinds.records import Output, Step
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
@@ -34,6 +35,7 @@ class Workbench:
 
     def __post_init__(self) -> None:
         self.positions = self.setting.split.positions(world.current().rank)
+        self.steppers = {id(each): stepper(each) for each in self.gradients.optimizers}
 
 
 class JobStep(Step):
@@ -122,7 +124,7 @@ class JobStep(Step):
                 elif gradients.scaler:
                     gradients.scaler.step(optimizer)
                 else:
-                    optimizer.step()
+                    bench.steppers[id(optimizer)]()
         if gradients.scaler:
             gradients.scaler.update()
         gradients.drop()

@@ -1,10 +1,14 @@
+import functools
 import math
 
 import pytest
 import torch
 from support import add_parts, assert_same_run, column, resume, train, weights
+from torch import nn
 
 import regkit
+from regkit.engine.optimizers import make_optimizer
+from regkit.engine.shortcuts import stepper
 from regkit.registry.names import lookup_key
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -139,3 +143,27 @@ def test_one_cycle_gets_the_length_of_the_run():
     run = train("scheduler={_name_:one-cycle-lr,max_lr:1}", "trainer.log_every=1")
     assert column(run, "lr").index(1) == 5
     assert run.summary["lr"] < 1e-5
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_sgd_matches_torchs_with_a_late_parameter_and_a_step_hook(sparse):
+    def final_weights(make):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.Embedding(3, 2, sparse=sparse), nn.Linear(2, 1)])
+        optimizer, heard = make(model), []
+        step = stepper(optimizer)
+        for number in range(4):
+            rows = model[0](torch.tensor([1]))
+            (model[1](rows) if number else rows).sum().backward()
+            if number == 3:
+                optimizer.register_step_post_hook(lambda *_: heard.append(True))
+            step()
+            optimizer.zero_grad()
+        assert heard == [True]
+        return model.state_dict()
+
+    sgd = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+    torch.testing.assert_close(
+        final_weights(lambda model: make_optimizer(sgd, [], model)),
+        final_weights(lambda model: sgd(model.parameters())),
+    )

@@ -3,7 +3,8 @@
 import struct
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, BinaryIO
 
 from regkit.kinds.logged import Image
 from regkit.runs.creation import file_name
@@ -27,13 +28,21 @@ class JsonLines:
     """Appends each row to metrics.jsonl. An image goes to media/, and its path into the row."""
 
     def open(self, run: Any) -> None:
-        self.run = run
+        self.run, self._path = run, run.metrics_file
+        self._file: BinaryIO | None = None
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         row = {n: self._store(step, n, v) if isinstance(v, Image) else v for n, v in values.items()}
-        path = self.run.metrics_file
-        with writing(path), path.open("ab") as file:
-            file.write(format_row(step, row))
+        with writing(self._path):
+            # Not before the first row, because a resume replaces the file.
+            self._file = self._file or self._path.open("ab")
+            self._file.write(format_row(step, row))
+            self._file.flush()
+
+    def close(self, status: str) -> None:
+        if self._file:
+            with suppress(OSError):  # `log` has reported it
+                self._file.close()
 
     def _store(self, step: int, name: str, image: Image) -> dict[str, str]:
         relative = f"media/{file_name(name)}-{step:08d}.png"
