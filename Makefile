@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test lint
+.PHONY: demo setup test test-slurm lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -12,6 +12,10 @@ setup: $(VENV)/.dev
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Starts and stops a two-node cluster; in a network of its own, where that is allowed.
+test-slurm: setup
+	tests/slurm/isolated $(BIN)/pytest -q -n 2 --dist worksteal tests/slurm
 
 lint: setup
 	$(BIN)/ruff check .

@@ -150,7 +150,9 @@ def train_by_cli(*overrides, expect=0):
 
 def resume(run, *overrides, current_code=False):
     """`regkit resume`, without the cost of a new process."""
-    outcome = start.resume(Path(getattr(run, "dir", run)), overrides, current_code)
+    outcome = start.resume(
+        Path(getattr(run, "dir", run)), overrides, "current" if current_code else "stored"
+    )
     if outcome.error:
         raise outcome.error
     return outcome.run

@@ -1,5 +1,6 @@
 """The command line: parsing and printing."""
 
+import importlib
 import os
 import sys
 
@@ -10,6 +11,8 @@ def main() -> None:
         os.execve(
             sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"}
         )
-    from regkit.cli.commands import app
+    from regkit.cli.app import app
 
+    for commands in ("launching", "checking", "managing"):  # in the order of --help
+        importlib.import_module(f"regkit.cli.{commands}")
     app(prog_name="regkit")

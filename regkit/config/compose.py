@@ -1,5 +1,6 @@
 """Turns an experiment and its overrides into one tree, with interpolations still in it."""
 
+import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
@@ -52,6 +54,19 @@ def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
     apply_overrides(tree, remaining)
     _fill_defaults(tree)
     return tree
+
+
+def with_values(tree: Tree, overrides: Sequence[str]) -> Tree:
+    """A copy with overrides that pick no group, at a small part of the cost of composing."""
+    changed = Tree(copy.deepcopy(tree.data), dict(tree.origins), list(tree.problems), tree.presets)
+    apply_overrides(changed, parse_overrides(overrides, changed.problems))
+    return changed
+
+
+def group_options(experiment: str, key: str) -> list[str]:
+    file = find_experiment(Path(experiment))
+    groups = Groups(read_yaml(file), file, group_folders(file))
+    return groups.get_group_options(key.replace(".", "/"), ObjectType.CONFIG)
 
 
 def _from_python(config: Any) -> Tree:

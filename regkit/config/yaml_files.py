@@ -41,6 +41,17 @@ def to_yaml(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
+def tree_to_yaml(tree: Tree) -> str:
+    origins = [[list(key), at.label, str(at.folder)] for key, at in tree.origins.items()]
+    return to_yaml({"config": tree.data, "origins": origins})
+
+
+def tree_from_yaml(text: str) -> Tree:
+    saved = yaml.load(text, _Loader)
+    origins = {tuple(key): Origin(label, Path(folder)) for key, label, folder in saved["origins"]}
+    return Tree(saved["config"], origins)
+
+
 def _refuse(file: Path, line: int | None, message: str) -> ConfigError:
     return ConfigError([Problem((), message, Origin.in_file(file, line))])
 

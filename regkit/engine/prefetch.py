@@ -1,9 +1,13 @@
 """Runs a reader in this process, or ahead of the loop in torch's loader workers."""
 
+import functools
 import io
+import logging
+import mmap
 import os
 import pickle
 import sys
+import time
 import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -19,6 +23,8 @@ from regkit.registry.errors import UserError, user_traceback
 from regkit.registry.files import finder
 from regkit.runtime import signals
 from regkit.runtime.threads import on_one_thread
+
+START_SECONDS = 20.0
 
 
 class WorkerError(Exception):
@@ -112,18 +118,7 @@ def read_ahead(
                 return
             yield loaded
         return
-    with warnings.catch_warnings(), signals.held_back():
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        loader = DataLoader(
-            _Turns(reader, numbers),
-            batch_size=None,
-            num_workers=workers,
-            collate_fn=_unchanged,
-            pin_memory=pin,
-            generator=torch.Generator(),  # or it would draw from the global one
-            multiprocessing_context=_start_method(),
-        )
-        items: Any = iter(loader)
+    items = _start_workers(_Turns(reader, numbers), workers, pin)
     try:
         for item in items:
             if isinstance(item, _Failure):
@@ -131,10 +126,46 @@ def read_ahead(
                 raise item.error from WorkerError(f"\n{item.traceback}")
             yield item
     finally:
-        items._shutdown_workers()
-        for worker in items._workers:  # one that is stuck ignores torch's SIGTERM
-            worker.kill()
-            worker.join()
+        _end_workers(items)
+
+
+def _start_workers(turns: _Turns, workers: int, pin: bool) -> Any:
+    """A fork hangs if another thread, such as gloo's, held a lock just then. So it is retried."""
+    for _ in range(3):
+        arrived = mmap.mmap(-1, workers) if _start_method() == "fork" else None
+        with warnings.catch_warnings(), signals.held_back():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            loader = DataLoader(
+                turns,
+                batch_size=None,
+                num_workers=workers,
+                collate_fn=_unchanged,
+                worker_init_fn=functools.partial(_arrive, arrived),
+                pin_memory=pin,
+                generator=torch.Generator(),  # or it would draw from the global one
+                multiprocessing_context=_start_method(),
+            )
+            items = iter(loader)
+        deadline = time.monotonic() + START_SECONDS
+        while time.monotonic() < deadline:
+            if arrived is None or all(arrived[:]):
+                return items
+            time.sleep(0.001)
+        logging.getLogger(__name__).warning("A loader worker did not start. Starting them again.")
+        _end_workers(items)
+    raise UserError("Loader workers hang when they are forked. Use trainer.workers=0.")
+
+
+def _arrive(arrived: mmap.mmap | None, worker: int) -> None:
+    if arrived is not None:
+        arrived[worker] = 1
+
+
+def _end_workers(items: Any) -> None:
+    items._shutdown_workers()
+    for worker in items._workers:  # one that is stuck ignores torch's SIGTERM
+        worker.kill()
+        worker.join()
 
 
 def _start_method() -> str:

@@ -87,7 +87,11 @@ _OWN: dict[type[Kind], dict[str, str]] = {
         "console": "components.loggers.console:Console",
         "jsonl": "components.loggers.jsonl:JsonLines",
     },
-    Launcher: {"local": "launchers.local:Local"},
+    Launcher: {
+        "elastic": "launchers.elastic:Elastic",
+        "local": "launchers.local:Local",
+        "slurm": "launchers.slurm:Slurm",
+    },
     Job: {"evaluate": "engine.jobs:evaluate", "train": "engine.jobs:train"},
 }
 

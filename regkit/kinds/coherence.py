@@ -129,24 +129,26 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
     sizes = trainer.get("batch_size"), trainer.get("micro_batch_size")
     if not isinstance(sizes[0], int) or not isinstance(sizes[1], int | None):
         return
-    if processes is None and isinstance(parts["job"], Component) and takes_steps(parts["job"]):
-        processes = planned_processes(parts["launcher"])
+    counts = [processes] if processes else []
+    if not counts and isinstance(parts["job"], Component) and takes_steps(parts["job"]):
+        counts = planned_processes(parts["launcher"])
     whole_batch = getattr(getattr(parts["task"], "factory", None), "whole_batch", False) is True
     try:
-        Split.of(sizes[0], sizes[1], processes or 1, whole_batch and processes is not None)
+        for count in counts or [1]:
+            Split.of(sizes[0], sizes[1], count, whole_batch and bool(counts))
     except UserError as error:
-        tree.report(
-            ("trainer", "batch_size" if sizes[1] is None else "micro_batch_size"), str(error)
-        )
+        why = f" The launcher may use {', '.join(map(str, counts))} processes." * (len(counts) > 1)
+        key = "batch_size" if sizes[1] is None else "micro_batch_size"
+        tree.report(("trainer", key), f"{error}{why}")
 
 
-def planned_processes(launcher: Any) -> int | None:
+def planned_processes(launcher: Any) -> list[int]:
     """What a launcher's `planned_processes(...)` makes of its arguments, if it has one."""
     count = getattr(getattr(launcher, "factory", None), "planned_processes", None)
     if count is None or is_broken(launcher):
-        return None
-    planned: int | None = count(**{n: launcher.arguments[n] for n in signature_of(count).arguments})
-    return planned
+        return []
+    planned = count(**{name: launcher.arguments[name] for name in signature_of(count).arguments})
+    return [planned] if isinstance(planned, int) else list(planned or ())
 
 
 def unused_keys(parts: dict[str, Any], tree: Tree) -> list[str]:

@@ -1,9 +1,8 @@
 """Checks a whole experiment. The result is everything needed to run it, with nothing built."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from regkit.config.check import Checker
@@ -53,23 +52,28 @@ class Plan:
     def to_yaml(self) -> str:
         return to_yaml(self.config)
 
-    def snapshot(self) -> Snapshot:
-        """The user's code that this experiment can reach."""
-        references = [reference.rpartition(":")[0] for reference in self.references]
-        found = map(plugins.source_of, [*self.config["plugins"], *references])
-        sources = reachable_from(path for path in found if path and path.exists())
-        return Snapshot.describe(sources, Path())
-
     def defined_in_script(self) -> list[Component]:
         """Parts that another process could not find, as no file can be imported to get them."""
         return [part for part, site in _own_registrations(self.parts) if not _plugin_for(site)]
+
+
+def snapshot_of(plans: Iterable[Plan]) -> Snapshot:
+    """The user's code that these experiments can reach."""
+    named: set[str] = set()
+    for plan in plans:
+        named.update(plan.config["plugins"], (each.rpartition(":")[0] for each in plan.references))
+    found = map(plugins.source_of, sorted(named))
+    return Snapshot.describe(reachable_from(path for path in found if path and path.exists()))
 
 
 def check_experiment(
     source: Source, overrides: Sequence[str] = (), *, processes: int | None = None
 ) -> Plan:
     """`processes` is the number that is already running; without it the launcher says."""
-    tree = compose(source, overrides)
+    return check_tree(compose(source, overrides), processes)
+
+
+def check_tree(tree: Tree, processes: int | None = None) -> Plan:
     resolver = Resolver(tree)
     # Plugins come first, because one may register a resolver.
     resolver.resolve(("plugins",))

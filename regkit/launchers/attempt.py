@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from regkit.experiment import Experiment
+from regkit.launchers import requeue
 from regkit.registry.errors import UserError, describe, user_traceback
 from regkit.results import Run
 from regkit.runs import attempts, locks
@@ -40,6 +41,7 @@ def run_as_rank(run: Run) -> Outcome:
         try:
             if here.rank == 0:
                 attempts.begin(run, machine.describe())
+                requeue.at_start(run)
             collectives.barrier()
             return _end_together(experiment, _perform(experiment))
         except BaseException as error:
@@ -62,6 +64,7 @@ def _end_together(experiment: Experiment, ending: Ending) -> Outcome:
     if is_main:
         experiment.record_progress()
         attempts.end(experiment.run, ending)
+        requeue.after(experiment.run, ending)
     collectives.barrier()  # torchrun kills the other ranks as soon as one exits
     return Outcome(experiment.run, ending, is_mine_to_report=is_main)
 

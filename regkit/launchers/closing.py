@@ -2,25 +2,27 @@
 
 import shlex
 import sys
-from pathlib import Path
 
-from regkit.components.loggers.console import show_number
 from regkit.config.interpolation import redact
 from regkit.launchers.attempt import Outcome
+from regkit.runs.following import log_of
+from regkit.runs.text import show_number, show_path
 
 
 def report(outcome: Outcome) -> int:
     """Say how it ended, on the one process whose turn that is. Returns the exit status."""
     run, ending = outcome.run, outcome.ending
     if outcome.is_mine_to_report:
-        inside = run.dir.is_relative_to(Path.cwd())
-        folder = str(run.dir.relative_to(Path.cwd()) if inside else run.dir)
-        if ending is None:
+        folder, record = show_path(run.dir), run.read_record()
+        if ending is None and record.get("job"):
+            print(f"Submitted job {record['job']}.\nLog: {show_path(log_of(run, None))}")
+            print(f"Run folder: {folder}")
+        elif ending is None:
             print(f"Submitted.\nRun folder: {folder}")
         elif ending.status == "failed":
             print(f"Run folder: {folder}\n\n{redact(str(ending))}", file=sys.stderr)
         elif ending.status == "stopped":
-            saved = run.read_record().get("checkpoint")
+            saved = record.get("checkpoint")
             print(
                 f"{ending} at step {run.step}; "
                 + (
@@ -29,7 +31,12 @@ def report(outcome: Outcome) -> int:
                     else "there is no checkpoint yet."
                 )
             )
-            print(f"To continue: regkit resume {shlex.quote(folder)}")
+            if record.get("requeued"):
+                print(f"Job {record['job']} is requeued, and will go on from there.")
+            elif record["status"] == "stopped" and not record["attempts"][-1].get("regroups"):
+                print(f"To continue: regkit resume {shlex.quote(folder)}")
+            else:
+                print("The other nodes go on.")
         else:
             print(
                 f"{'Already finished' if outcome.was_finished else 'Finished'} at step {run.step}."

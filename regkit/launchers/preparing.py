@@ -1,30 +1,37 @@
 """Gets a run folder ready for an attempt: a new one, one that repeats, or one to resume."""
 
+import functools
 import logging
+import os
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from regkit.config.compose import Source
 from regkit.config.differences import Difference, differences
 from regkit.config.interpolation import redact
 from regkit.config.tree import split_key
 from regkit.engine.parts import PartBuilder
-from regkit.kinds.plan import Plan, check_experiment
+from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.kinds.split import steps_in
+from regkit.launchers import cancel, requeue
 from regkit.launchers.changes import is_another_experiment, why_not_at_resume
 from regkit.registry.errors import UserError
+from regkit.registry.files import finder
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.results import Run
 from regkit.runs import attempts, checkpoints, creation, locks
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, now
+from regkit.runs.text import show_path
 from regkit.runtime import signals, world
 
+Code = Literal["stored", "current", "loaded"]
+"""Which code a resume runs. The last is stored code that the caller has switched to."""
 _log = logging.getLogger(__name__)
 
 
@@ -35,6 +42,8 @@ class Prepared:
     """None to run in this process."""
     is_finished: bool = False
     uses_stored_code: bool = False
+    is_guest: bool = False
+    """Another node has prepared it."""
     undo: Callable[[], None] = lambda: None
     """Takes back the overrides, for when the ranks refuse them."""
 
@@ -44,6 +53,8 @@ def _check(source: Source, overrides: Sequence[str]) -> tuple[Plan, Any]:
     plan = check_experiment(source, overrides, processes=here.size if here.launched else None)
     launcher = None if here.launched else PartBuilder(plan.parts).part("launcher")
     if launcher is None or getattr(launcher, "is_in_process", False):
+        if not here.launched and (idle := world.idle_tasks()):
+            _log.warning(f"This is one process in a job of {idle + 1} tasks. Is srun missing?")
         return plan, None
     if unreachable := plan.defined_in_script():
         raise UserError(
@@ -53,26 +64,81 @@ def _check(source: Source, overrides: Sequence[str]) -> tuple[Plan, Any]:
     return plan, launcher
 
 
-def _claim(folder: Path, stack: ExitStack) -> None:
+def claim(folder: Path, stack: ExitStack) -> None:
     stack.enter_context(signals.listening())
+    wait = f"Wait for it, or stop it first: regkit cancel {shlex.quote(show_path(folder))}"
     try:
         stack.enter_context(locks.holding(folder / LAUNCHER_LOCK))
         with locks.holding(folder / MAIN_RANK_LOCK):
-            return
+            pass
     except locks.LockHeldError:
-        raise UserError(f"{folder} is still running. Wait for it, or stop it first.") from None
+        raise UserError(f"{folder} is still running. {wait}") from None
+    is_open = (folder / "run.json").exists() and Run(folder).status in ("queued", "running")
+    if is_open and (job := Run(folder).active_job()) and job != world.job_id():
+        raise UserError(f"{folder} is still in SLURM's hands, as job {job}. {wait}")
+    (folder / cancel.REQUEST).unlink(missing_ok=True)
+    stack.enter_context(cancel.heeding(folder))
+
+
+def _on_one_node(
+    launcher: Any,
+    name: str,
+    overrides: Sequence[str],
+    folder: Path | None,
+    prepare: Callable[[], Prepared],
+) -> Prepared:
+    """Where the same command runs on several nodes, the others are told the folder."""
+    if not hasattr(launcher, "prepare_once"):
+        return prepare()
+    prepare = functools.cache(prepare)
+    told = launcher.prepare_once(name, list(overrides), folder, prepare)
+    return Prepared(Run(told[0]), launcher, told[1], is_guest=True) if told else prepare()
+
+
+def _default_folder(plan: Plan) -> Path:
+    job = world.job_id()
+    return creation.default_folder(plan.config["name"], job and f"job{job}")
+
+
+def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
+    """What a run would do. Nothing is created."""
+    plan, launcher = _check(source, overrides)
+    snapshot_of([plan])
+    folder = out.expanduser().resolve() if out else _default_folder(plan)
+    if hasattr(launcher, "script"):
+        return str(launcher.script(folder, plan.config["name"]))
+    return f"It would run in {show_path(folder)}, with launcher={plan.parts['launcher'].name}.\n"
 
 
 def prepare_run(
     source: Source, overrides: Sequence[str], out: Path | None, stack: ExitStack
 ) -> Prepared:
-    plan, launcher = _check(source, overrides)
-    code = plan.snapshot()
-    folder = out.expanduser().resolve() if out else creation.default_folder(plan.config["name"])
+    digest = requeue.command_digest(source, list(overrides), out)
+    if earlier := requeue.earlier_run(digest, out):
+        prepared = prepare_resume(earlier, (), "stored", stack)
+    else:
+        plan, launcher = _check(source, overrides)
+        name = Path(source).stem if isinstance(source, str | os.PathLike) else "a config"
+        prepare = functools.partial(_prepare_folder, plan, launcher, overrides, out, stack)
+        prepared = _on_one_node(
+            launcher, name, overrides, out and out.expanduser().resolve(), prepare
+        )
+    requeue.remember(prepared.run, digest)
+    return prepared
+
+
+def _prepare_folder(
+    plan: Plan, launcher: Any, overrides: Sequence[str], out: Path | None, stack: ExitStack
+) -> Prepared:
+    code = snapshot_of([plan])
+    folder = out.expanduser().resolve() if out else _default_folder(plan)
+    if hasattr(launcher, "script"):
+        launcher.script(folder, plan.config["name"])  # it may refuse the folder's name
     creation.make_room(folder)
-    _claim(folder, stack)
+    claim(folder, stack)
     if not (folder / "run.json").exists():
-        creation.create(folder, plan.config["name"], plan.to_yaml(), code)
+        git = {"git": creation.git_state(code)}
+        creation.create(folder, plan.config["name"], plan.to_yaml(), code, git)
         return Prepared(Run(folder), launcher)
 
     run = Run(folder)
@@ -97,24 +163,30 @@ def prepare_run(
 
 
 def prepare_resume(
-    folder: Path, overrides: Sequence[str], current_code: bool, stack: ExitStack
+    folder: Path, overrides: Sequence[str], which: Code, stack: ExitStack
 ) -> Prepared:
     run = Run(folder)
-    _claim(run.dir, stack)
-    if not current_code:
+    if which == "stored":
         stack.enter_context(code_from(Snapshot.open(run.code_dir)))
     plan, launcher = _check(run.config_file, overrides)
+    prepare = functools.partial(_reopen, run, plan, launcher, overrides, which, stack)
+    return _on_one_node(launcher, plan.config["name"], overrides, run.dir, prepare)
+
+
+def _reopen(
+    run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which: Code, stack: ExitStack
+) -> Prepared:
+    claim(run.dir, stack)
+    current_code = which == "current"
     changes = list(differences(run.config, plan.config))
     _refuse_impossible(run, plan, _asked_for(changes, overrides))
-    code = plan.snapshot()
-    if not current_code and not all(
-        (code.root / f).is_relative_to(run.code_dir) for f in code.files
-    ):
+    code, stored = snapshot_of([plan]), finder.snapshot
+    if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
         raise UserError("That needs code which the run has not stored. Add --current-code.")
     if run.status == "finished" and _planned_steps(run, plan) <= run.read_record()["total_steps"]:
         if ignored := list(filter(is_another_experiment, _asked_for(changes, overrides))):
             raise UserError(
-                f"{folder} is finished, so {ignored[0]} would have no effect. "
+                f"{show_path(run.dir)} is finished, so {ignored[0]} would have no effect. "
                 "Raise trainer.steps or trainer.epochs too, to go on."
             )
         return Prepared(run, is_finished=True)
@@ -156,6 +228,10 @@ def _refuse_impossible(run: Run, plan: Plan, changes: list[Difference]) -> None:
         )
 
 
+def _prints_to(file: Path) -> bool:
+    return file.exists() and os.path.samestat(file.stat(), os.fstat(2))
+
+
 def _apply(
     run: Run, plan: Plan, changes: list[Difference], overrides: Sequence[str]
 ) -> Callable[[], None]:
@@ -168,6 +244,8 @@ def _apply(
             record.setdefault("changes", []).append(entry | told)
         replace_file(run.config_file, plan.to_yaml().encode())
     attempts.queue(run)
+    with run.updating() as record:
+        record["prints_to_file"] = _prints_to(run.output_file)
 
     def undo() -> None:
         if changes:

@@ -11,13 +11,14 @@ from pathlib import Path
 from regkit.config.compose import Source
 from regkit.launchers import nursery
 from regkit.launchers.attempt import Outcome, run_as_rank
-from regkit.launchers.preparing import Prepared, prepare_resume, prepare_run
+from regkit.launchers.preparing import Code, Prepared, prepare_resume, prepare_run
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.results import Run
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
+from regkit.runs.text import show_path
 from regkit.runtime import collectives, group, logs, signals, world
 
 _calls = itertools.count()
@@ -59,8 +60,8 @@ def start(source: Source, overrides: Sequence[str], out: Path | None) -> Outcome
     return _launch(functools.partial(prepare_run, source, overrides, out))
 
 
-def resume(folder: Path, overrides: Sequence[str], current_code: bool) -> Outcome:
-    return _launch(functools.partial(prepare_resume, folder, overrides, current_code))
+def resume(folder: Path, overrides: Sequence[str], code: Code) -> Outcome:
+    return _launch(functools.partial(prepare_resume, folder, overrides, code))
 
 
 def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
@@ -71,7 +72,8 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         run = prepared.run
         if prepared.is_finished:
             return Outcome(run, Ending("finished"), is_mine_to_report=is_main, was_finished=True)
-        logging.getLogger(__name__).info(f"Running in {run.dir}")
+        if not hasattr(prepared.launcher, "script"):
+            logging.getLogger(__name__).info(f"Running in {show_path(run.dir)}")
         if prepared.launcher is None:
             nursery.dismiss()
         outcome = run_as_rank(run) if prepared.launcher is None else _hand_over(prepared)
@@ -82,14 +84,22 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
 
 def _hand_over(prepared: Prepared) -> Outcome:
     run = prepared.run
+    earlier_attempts = len(run.read_record()["attempts"])
     try:
-        prepared.launcher.launch(run)
+        own_view = prepared.launcher.launch(run)
     except Exception as error:
-        how = "refused" if isinstance(error, UserError) else "error"
-        attempts.end(run, Ending(how, f"The launcher failed: {error}"))
-        prepared.undo()
+        has_run = len(run.read_record()["attempts"]) > earlier_attempts
+        is_refusal = isinstance(error, UserError) and not has_run
+        if not prepared.is_guest:
+            attempts.end(
+                run, Ending("refused" if is_refusal else "error", f"The launcher failed: {error}")
+            )
+        if is_refusal:
+            prepared.undo()
+        elif isinstance(error, UserError):
+            return Outcome(run, Ending("error", str(error)))
         raise
-    ending = attempts.last_ending(run)
+    ending = own_view if isinstance(own_view, Ending) else attempts.last_ending(run)
     if ending is None:
         with run.updating() as record:
             record["submitted"] = True
@@ -113,7 +123,9 @@ def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) ->
     outlives_ranks = here.launched and group.has_lasting_store()
     try:
         if outlives_ranks and group.store().check([key]):  # torchrun has restarted the ranks
-            prepared = prepare_resume(Path(os.fsdecode(group.store().get(key))), (), False, stack)
+            prepared = prepare_resume(
+                Path(os.fsdecode(group.store().get(key))), (), "stored", stack
+            )
         else:
             prepared = prepare(stack)
     except UserError as error:

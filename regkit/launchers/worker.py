@@ -1,9 +1,10 @@
 """The program that a launcher starts for each rank: `python -m regkit.launchers.worker RUN`."""
 
 import sys
+from contextlib import nullcontext
 
 from regkit.registry.errors import UserError
-from regkit.runtime import signals
+from regkit.runtime import signals, world
 
 
 def main(folder: str) -> int:
@@ -11,13 +12,15 @@ def main(folder: str) -> int:
     signals.listener.owns_process = True
     with signals.listening():
         from regkit.launchers.attempt import run_as_rank
+        from regkit.launchers.cancel import heeding
         from regkit.launchers.closing import report
         from regkit.registry.plugins import code_from
         from regkit.registry.snapshot import Snapshot
         from regkit.results import Run
 
         run = Run(folder)
-        with code_from(Snapshot.open(run.code_dir)):
+        heeds = world.current().rank == 0 and not signals.is_supervised()
+        with code_from(Snapshot.open(run.code_dir)), heeding(run.dir) if heeds else nullcontext():
             outcome = run_as_rank(run)
     if not signals.is_supervised() and (outcome.is_mine_to_report or not outcome.is_agreed):
         return report(outcome)

@@ -1,5 +1,6 @@
 """The errors that stand for a user's mistake, and how a user's exception is shown."""
 
+import importlib.util
 import traceback
 from pathlib import Path
 
@@ -27,8 +28,27 @@ class NotASubclassError(UserError, ValueError):
     pass
 
 
+class MissingExtraError(UserError, ValueError):
+    pass
+
+
 class PluginError(UserError, ImportError):
     pass
+
+
+def require(*modules: str, extra: str, purpose: str) -> None:
+    """Refuse, without importing anything, if an optional dependency is not installed."""
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        is_checkout = (_PACKAGE.parent / "pyproject.toml").is_file()
+        source = (
+            f"-e '{_PACKAGE.parent}[{extra}]'"
+            if is_checkout
+            else f"'<regkit's path or git URL>[{extra}]'"
+        )
+        raise MissingExtraError(
+            f"{purpose} needs {' and '.join(missing)}, from the extra '{extra}': "
+            f"pip install {source}"
+        )
 
 
 def describe(error: UserError) -> str:

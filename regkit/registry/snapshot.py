@@ -15,6 +15,7 @@ LIMIT_VARIABLE = "REGKIT_MAX_SNAPSHOT_MIB"
 @dataclass(frozen=True)
 class Snapshot:
     folder: Path
+    """Empty while it is only described."""
     root: Path
     """The original folder that `folder` mirrors."""
     modules: dict[str, str]
@@ -30,7 +31,7 @@ class Snapshot:
             raise UserError(f"The run's code in {folder} cannot be read: {error}") from None
 
     @classmethod
-    def describe(cls, sources: Sources, folder: Path) -> "Snapshot":
+    def describe(cls, sources: Sources) -> "Snapshot":
         """The snapshot that `sources` would make. Nothing is written."""
         limit = int(os.environ.get(LIMIT_VARIABLE, "256"))
         size = sum(file.stat().st_size for file in sources.files)
@@ -48,12 +49,13 @@ class Snapshot:
         root = Path(os.path.commonpath(parents or [Path("/")]))
         modules = {name: str(path.relative_to(root)) for name, path in sources.modules.items()}
         files = {str(file.relative_to(root)): digest(file) for file in sorted(sources.files)}
-        return cls(folder, root, modules, files)
+        return cls(Path(), root, modules, files)
 
     def contents(self) -> dict[str, bytes]:
         """The bytes to store, by path below `folder`."""
         record = {"root": str(self.root), "modules": self.modules, "files": self.files}
-        stored = {name: (self.root / name).read_bytes() for name in self.files}
+        source = self.root if self.folder == Path() else self.folder
+        stored = {name: (source / name).read_bytes() for name in self.files}
         return stored | {MANIFEST: json.dumps(record, indent=2).encode()}
 
     def copy_of(self, path: Path) -> Path:

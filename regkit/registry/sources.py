@@ -39,7 +39,7 @@ def module_in(folder: Path, name: str) -> Path | None:
 def python_files(folder: Path) -> Iterator[Path]:
     """Every .py file below, leaving out hidden folders, environments and run folders."""
     for parent, folders, files in os.walk(folder):
-        if "run.json" in files or "pyvenv.cfg" in files:
+        if not {"run.json", "sweep.json", "pyvenv.cfg"}.isdisjoint(files):
             folders.clear()
             continue
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))

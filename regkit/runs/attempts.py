@@ -47,7 +47,18 @@ def queue(run: RunFolder) -> None:
     with run.updating() as record:
         _close_abandoned(record)
         record["status"] = "queued"
-        record.pop("submitted", None)
+        for name in ("submitted", "job", "requeued"):
+            record.pop(name, None)
+
+
+def submit(run: RunFolder, job: str) -> None:
+    with run.updating() as record:
+        record |= {"submitted": True, "job": job, "prints_to_file": True}
+
+
+def requeue(run: RunFolder, job: str) -> None:
+    with run.updating() as record:
+        record |= {"status": "queued", "job": record.get("job", job), "requeued": True}
 
 
 def begin(run: RunFolder, facts: dict[str, Any]) -> None:
@@ -55,11 +66,14 @@ def begin(run: RunFolder, facts: dict[str, Any]) -> None:
         _close_abandoned(record)
         record["attempts"].append({"started": now(), **facts, "ended": None})
         record["status"] = "running"
+        record.pop("requeued", None)
 
 
 def end(run: RunFolder, ending: Ending) -> bool:
     """Record the first cause only: what the other ranks see afterwards follows from it."""
     with run.updating() as record:
+        if record.get("requeued") and ending.how in ("killed", "lost", "signal"):
+            return False  # SLURM clearing the way
         if not record["attempts"] or record["status"] == "queued":
             record["attempts"].append({"started": now(), "ended": None})
         attempt = record["attempts"][-1]
@@ -78,7 +92,7 @@ def end(run: RunFolder, ending: Ending) -> bool:
 def last_ending(run: RunFolder) -> Ending | None:
     """None while the run waits or runs."""
     record = run.read_record()
-    if record["status"] in ("queued", "running") or not record["attempts"]:
+    is_waiting = record["status"] == "queued" and not record.get("requeued")
+    if is_waiting or not record["attempts"] or not (ended := record["attempts"][-1]["ended"]):
         return None
-    ended = record["attempts"][-1]["ended"]
     return Ending(**{name: ended[name] for name in Ending.__annotations__ if name in ended})

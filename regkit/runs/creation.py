@@ -21,13 +21,15 @@ def file_name(text: str) -> str:
     return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:60] or "run"
 
 
-def default_folder(name: str) -> Path:
-    unique = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    return Path("runs", file_name(name), unique).resolve()
+def default_folder(name: str, label: str | None = None) -> Path:
+    unique = filter(None, [time.strftime("%Y%m%d-%H%M%S"), label, secrets.token_hex(3)])
+    return Path("runs", file_name(name), "-".join(unique)).resolve()
 
 
 def make_room(folder: Path) -> None:
     """A folder with other files in it will do, as long as none of them would be overwritten."""
+    if (folder / "sweep.json").exists():
+        raise UserError(f"{folder} holds a sweep. Choose another --out.")
     taken = [name for name in _OWN_NAMES if (folder / name).exists()]
     begun = (folder / LAUNCHER_LOCK).exists() and set(taken) <= {"config.yaml", "code"}
     if taken and not begun and not (folder / "run.json").exists():
@@ -40,12 +42,12 @@ def make_room(folder: Path) -> None:
         (folder / LAUNCHER_LOCK).touch()
 
 
-def create(folder: Path, name: str, config: str, code: Snapshot) -> None:
+def create(folder: Path, name: str, config: str, code: Snapshot, extra: dict[str, Any]) -> None:
     store_code(code, folder / "code")
     replace_file(folder / "config.yaml", config.encode())
     record = {"format": FORMAT, "name": name, "status": "queued", "step": 0, "created": now()}
     # Last, because this is what makes it a run folder.
-    write_record(folder, record | {"summary": {}, "attempts": [], "git": git_state(code)})
+    write_record(folder, record | {"summary": {}, "attempts": []} | extra)
 
 
 def store_code(code: Snapshot, folder: Path) -> None:

@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
-from regkit.runs import locks
+from regkit.runs import locks, slurm_jobs
 from regkit.runs.durable import replace_file
 from regkit.runs.metrics import from_json_values, read_rows
 
 FORMAT = 1
 LAUNCHER_LOCK = ".launcher.lock"
 MAIN_RANK_LOCK = ".main-rank.lock"
+OUTPUT = "logs/output.log"
+_UNDER_WAY = ("queued", "running")
+_ON_NODES = ("RUNNING", "COMPLETING", "SUSPENDED")
 _record_lock = threading.Lock()
 
 
@@ -29,9 +32,28 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
     replace_file(folder / "run.json", json.dumps(record, indent=2).encode() + b"\n")
 
 
-def _needs_process(record: dict[str, Any]) -> bool:
-    status = record["status"]
-    return bool(status == "running" or (status == "queued" and not record.get("submitted")))
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        newer = record["format"] > FORMAT
+    except (FileNotFoundError, NotADirectoryError):
+        inside = sorted(path.parent.glob("*/run.json"))
+        hint = f" Did you mean {inside[-1].parent}?" if inside else ""
+        raise UserError(
+            f"{path.parent} is not a run folder: it has no {path.name}.{hint}"
+        ) from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+    if newer:
+        raise UserError(
+            f"{path.parent} has format {record['format']}, and this regkit reads up to format "
+            f"{FORMAT}. Upgrade regkit."
+        )
+    return record
+
+
+def worker_command(folder: Path) -> list[str]:
+    return [sys.executable, "-P", "-m", "regkit.launchers.worker", str(folder)]
 
 
 class RunFolder:
@@ -45,22 +67,7 @@ class RunFolder:
         return f"Run({str(self.dir)!r})"
 
     def read_record(self) -> dict[str, Any]:
-        path = self.dir / "run.json"
-        try:
-            record: dict[str, Any] = json.loads(path.read_bytes())
-            newer = record["format"] > FORMAT
-        except (FileNotFoundError, NotADirectoryError):
-            inside = sorted(self.dir.glob("*/run.json"))
-            hint = f" Did you mean {inside[-1].parent}?" if inside else ""
-            raise UserError(f"{self.dir} is not a run folder: it has no run.json.{hint}") from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} cannot be read: {error}") from None
-        if newer:
-            raise UserError(
-                f"{self.dir} has format {record['format']}, and this regkit reads up to format "
-                f"{FORMAT}. Upgrade regkit."
-            )
-        return record
+        return read_versioned(self.dir / "run.json")
 
     @contextmanager
     def updating(self) -> Iterator[dict[str, Any]]:
@@ -75,15 +82,37 @@ class RunFolder:
         held = [locks.is_held(self.dir / name) for name in (LAUNCHER_LOCK, MAIN_RANK_LOCK)]
         return True if any(held) else None if None in held else False
 
+    def active_job(self) -> str | None:
+        """The SLURM job that is to run it, while SLURM still has that."""
+        job = self.read_record().get("job")
+        is_known = job and slurm_jobs.state(job, self.dir / "run.json")
+        return job if is_known and is_known != slurm_jobs.UNKNOWN else None
+
+    def is_active(self) -> bool:
+        """Whether more may be written to it."""
+        return bool(self.is_live() or self.status in _UNDER_WAY or self.active_job())
+
     @property
     def status(self) -> str:
-        """queued, running, finished, stopped, failed; or dead, if its process is gone."""
+        """queued, running, finished, stopped, failed; or dead, if its process or job is gone."""
         record = self.read_record()
-        if _needs_process(record) and self.is_live() is False:
-            record = self.read_record()  # it may have ended just now
-            if _needs_process(record):
-                return "dead"
-        return str(record["status"])
+        status = self._true_status(record)
+        if status == "dead" and (again := self.read_record()) != record:  # it has just moved on
+            return self._true_status(again)
+        return status
+
+    def _true_status(self, record: dict[str, Any]) -> str:
+        status, job = str(record["status"]), record.get("job")
+        if status not in _UNDER_WAY or (is_live := self.is_live()):
+            return status
+        if job and (state := slurm_jobs.state(job, self.dir / "run.json")) != slurm_jobs.UNKNOWN:
+            return "dead" if state is None else status if state in _ON_NODES else "queued"
+        if status == "queued" and (job or record.get("submitted")):
+            return status
+        waits_its_turn = status == "queued" and record.get("in_sweep")
+        if waits_its_turn and locks.is_held(self.dir.parent / LAUNCHER_LOCK) is not False:
+            return status
+        return status if is_live is None else "dead"
 
     @property
     def step(self) -> int:
@@ -111,7 +140,7 @@ class RunFolder:
     @property
     def command(self) -> list[str]:
         """What a launcher runs once for each rank."""
-        return [sys.executable, "-P", "-m", "regkit.launchers.worker", str(self.dir)]
+        return worker_command(self.dir)
 
     @property
     def config_file(self) -> Path:
@@ -132,6 +161,11 @@ class RunFolder:
     @property
     def code_dir(self) -> Path:
         return self.dir / "code"
+
+    @property
+    def output_file(self) -> Path:
+        """What the processes print, in a SLURM job or a sweep."""
+        return self.dir / OUTPUT
 
     def log_file(self, rank: int) -> Path:
         return self.dir / "logs" / f"rank-{rank}.log"

@@ -43,16 +43,29 @@ def choose(kind: str = "auto") -> torch.device:
         )
     if kind == "mps" and here.size > 1:
         raise UserError("mps works in one process only. Use launcher.processes=1.")
-    visible = count(kind)
+    return torch.device(kind, index_among(count(kind), kind))
+
+
+def index_among(visible: int, kind: str) -> int:
+    here = world.current()
     # With --gpus-per-task=1 each task sees its own GPU alone, as device 0.
-    if visible == 1 and world.started_by_srun() and "RANK" not in os.environ:
-        return torch.device(kind, 0)
+    is_bound = world.started_by_srun() and "LOCAL_WORLD_SIZE" not in os.environ
+    if visible == 1 and is_bound:
+        return 0
     if here.local_rank >= visible:
         raise UserError(
             f"{here.local_size} processes on this node need a {kind} device each, but it has "
             f"{visible}. Start fewer, or use trainer.device=cpu."
         )
-    return torch.device(kind, here.local_rank)
+    return here.local_rank
+
+
+def visible() -> tuple[str, list[str]]:
+    """The variable that says which accelerators a process sees, and their names in it."""
+    name = "ZE_AFFINITY_MASK" if _available_type() == "xpu" else "CUDA_VISIBLE_DEVICES"
+    if name in os.environ:
+        return name, list(filter(None, os.environ[name].split(",")))
+    return name, list(map(str, range(count()))) if _available_type() in ("cuda", "xpu") else []
 
 
 def current() -> torch.device:

@@ -4,7 +4,9 @@ import atexit
 import functools
 import os
 import re
+import secrets
 import sys
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch.distributed as distributed
 
 from regkit.registry.errors import UserError
 from regkit.runtime import world
+from regkit.runtime.signals import is_supervised
 
 # Long enough for the main rank to prepare a large dataset while the others wait.
 TIMEOUT = timedelta(hours=2)
@@ -34,14 +37,41 @@ def store() -> Any:
             f"This is rank {here.rank} of {here.size}, but MASTER_ADDR and MASTER_PORT are not "
             "both set. Start the ranks with torchrun or srun, or set them."
         )
-    return distributed.TCPStore(
-        here.address,
-        here.port,
-        is_master=here.rank == 0 and not has_lasting_store(),
-        timeout=timedelta(minutes=15),
-        wait_for_workers=False,
-        multi_tenant=True,
-    )
+    try:
+        return distributed.TCPStore(
+            here.address,
+            here.port,
+            is_master=here.rank == 0 and not has_lasting_store(),
+            timeout=timedelta(minutes=15),
+            wait_for_workers=False,
+            multi_tenant=True,
+        )
+    except distributed.DistNetworkError as error:
+        raise UserError(
+            f"rank {here.rank} cannot meet the others at {here.address}:{here.port}: "
+            f"{str(error).splitlines()[0]}\nSet MASTER_ADDR or MASTER_PORT to choose another place."
+        ) from None
+
+
+def _name_of_this_round() -> str:
+    """torchrun's store still holds the addresses of dead ranks, and its agents count differently.
+
+    Rank 0 offers a name. A rank trusts it only once rank 0 has answered that very process.
+    """
+    here, shared, own = world.current(), store(), secrets.token_hex(8)
+    if here.rank == 0:
+        shared.set("regkit/round", own)
+        for rank in range(1, here.size):
+            shared.set(f"regkit/{own}/yes/{shared.get(f'regkit/{own}/ask/{rank}').decode()}", "")
+        return own
+    deadline = time.monotonic() + shared.timeout.total_seconds()
+    while time.monotonic() < deadline:
+        name = str(shared.get("regkit/round").decode())
+        shared.set(f"regkit/{name}/ask/{here.rank}", own)
+        time.sleep(0.02)
+        if shared.check([f"regkit/{name}/yes/{own}"]):
+            return name
+    raise UserError(f"rank {here.rank} has waited {shared.timeout} for rank 0, in vain.")
 
 
 def join() -> None:
@@ -55,8 +85,7 @@ def join() -> None:
     if here.nodes == 1 and here.address in ("127.0.0.1", "localhost"):
         loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    # Agents on several nodes count restarts separately, so there the count is no common name.
-    meeting = world.restart_count() if here.nodes == 1 else 0
+    meeting = _name_of_this_round() if has_lasting_store() and not is_supervised() else ""
     hook = sys.excepthook
     distributed.init_process_group(
         backend,

@@ -12,8 +12,12 @@ import torch
 
 from regkit.runtime import world
 
+CORES_VARIABLE = "REGKIT_CORES"
+
 
 def usable_cores() -> int:
+    if CORES_VARIABLE in os.environ:  # a sweep's point has a share of them
+        return int(os.environ[CORES_VARIABLE])
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

@@ -76,7 +76,8 @@ def _from_srun(env: Mapping[str, str]) -> World:
         node_rank=node,
         nodes=nodes,
         launched=True,
-        address=env.get("MASTER_ADDR") or first_host(hosts) or None,
+        address=env.get("MASTER_ADDR")
+        or ("127.0.0.1" if nodes == 1 else first_host(hosts) or None),
         port=_number(env, "MASTER_PORT", port),
     )
 
@@ -86,6 +87,26 @@ def started_by_srun(env: Mapping[str, str] = os.environ) -> bool:
     return "SLURM_STEP_ID" in env and "SLURM_PROCID" in env and "SLURM_PTY_PORT" not in env
 
 
+def _refuse_contradiction(env: Mapping[str, str], found: World, srun: World) -> None:
+    """Ranks that disagree about their world would wait for each other until the time limit."""
+    has_agent = "LOCAL_WORLD_SIZE" in env and "RANK" in env
+    if has_agent:
+        is_elastic = _number(env, "TORCHELASTIC_MAX_RESTARTS") and found.nodes > 1
+        is_rank_a_task = (found.rank, found.size) == (srun.rank, srun.size)
+        if srun.size not in (1, found.nodes) and not (is_elastic or is_rank_a_task):
+            raise UserError(
+                f"srun started {srun.size} tasks, but torchrun in them counts {found.nodes} "
+                "node(s). Start one task on each node, and give torchrun that number as --nnodes."
+            )
+    elif srun.size > 1 or "RANK" not in env:
+        for name, own, meaning in (("WORLD_SIZE", srun.size, "tasks"), ("RANK", srun.rank, "rank")):
+            if _number(env, name, own) != own:
+                raise UserError(
+                    f"{name} is {env[name]}, but srun says {meaning}={own}. "
+                    f"Unset {name}: regkit reads it from SLURM."
+                )
+
+
 def from_environment(env: Mapping[str, str] = os.environ) -> World:
     if env.get("RANK") and env.get("WORLD_SIZE"):
         found = _from_torchrun(env)
@@ -93,6 +114,8 @@ def from_environment(env: Mapping[str, str] = os.environ) -> World:
         found = _from_srun(env)
     else:
         return World()
+    if started_by_srun(env):
+        _refuse_contradiction(env, found, _from_srun(env))
     if not 0 <= found.rank < found.size:
         raise UserError(f"The environment says this is rank {found.rank} of {found.size}.")
     return found
@@ -108,7 +131,15 @@ def current() -> World:
 
 
 def job_id() -> str | None:
-    return os.environ.get("SLURM_JOB_ID")
+    """An array's last element has the array's own number, so only this form means one element."""
+    array, element = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
+    return f"{array}_{element}" if array and element else os.environ.get("SLURM_JOB_ID")
+
+
+def idle_tasks() -> int:
+    """In a batch script without srun, how many more tasks the job has paid for."""
+    is_batch_shell = "SLURM_PROCID" in os.environ and "SLURM_STEP_ID" not in os.environ
+    return _number(os.environ, "SLURM_NTASKS", 1) - 1 if is_batch_shell else 0
 
 
 def restart_count() -> int:

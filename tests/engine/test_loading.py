@@ -1,10 +1,15 @@
+import itertools
 import json
+import os
+import time
 from pathlib import Path
 
 import pytest
+import torch
 from support import add_parts, assert_same_run, resume, train
 
 import regkit
+from regkit.engine import prefetch
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -167,3 +172,20 @@ def test_a_sampler_of_ones_own():
     assert fetched() == [*range(50), *range(6)]
     with pytest.raises(regkit.UserError, match="gave 3 samples"):
         train("data.sampler={_name_:in-order,batch_size:3}")
+
+
+def test_a_worker_that_hangs_in_the_fork_is_started_again(monkeypatch):
+    fork, forks = os.fork, itertools.count()
+
+    def hangs_once():
+        is_first = next(forks) == 0
+        if (pid := fork()) == 0 and is_first:
+            time.sleep(120)
+        return pid
+
+    monkeypatch.setattr(os, "fork", hangs_once)
+    monkeypatch.setattr(prefetch, "START_SECONDS", 2)
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.5)
+    run = train("trainer.workers=1")
+    assert "did not start" in run.log_file(0).read_text()
+    assert_same_run(run, train())

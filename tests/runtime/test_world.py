@@ -25,7 +25,9 @@ def test_srun():
 
 def test_torchrun_inside_srun_wins():
     torchrun = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "MASTER_PORT": "9"}
-    assert from_environment(SRUN | torchrun) == World(5, 8, 1, 4, 1, 2, True, None, 9)
+    assert from_environment(SRUN | {"SLURM_NTASKS": "2", "SLURM_PROCID": "1"} | torchrun) == World(
+        5, 8, 1, 4, 1, 2, True, None, 9
+    )
 
 
 @pytest.mark.parametrize(("rank", "words"), [("2", "rank 2 of 2"), ("x", "RANK is 'x'")])
@@ -38,3 +40,16 @@ def test_slurms_lists():
     hosts = ["a", "a,b", "n[007,9-11]", "r[1-2]n[3,4].lan,z"]
     assert list(map(first_host, hosts)) == ["a", "a", "n007", "r1n3.lan"]
     assert tasks_per_node("2(x3),1") == [2, 2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        ({"WORLD_SIZE": "8"}, "WORLD_SIZE is 8, but srun says tasks=5"),
+        ({"WORLD_SIZE": "5", "RANK": "0"}, "RANK is 0, but srun says rank=4"),
+        ({"WORLD_SIZE": "4", "RANK": "0", "LOCAL_WORLD_SIZE": "4"}, "5 tasks, .* counts 1 node"),
+    ],
+)
+def test_variables_that_contradict_srun(extra, words):
+    with pytest.raises(regkit.UserError, match=words):
+        from_environment(SRUN | extra)

@@ -6,12 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from regkit.kinds.logged import Image
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def show_number(value: float) -> str:
-    return str(int(value)) if value % 1 == 0 and abs(value) < 1e9 else f"{value:.4g}"
+from regkit.runs.text import printable, show_number
 
 
 def _numbers(values: Mapping[str, Any]) -> str:
@@ -20,10 +15,7 @@ def _numbers(values: Mapping[str, Any]) -> str:
 
 
 def _print(text: str) -> None:
-    # Sampled text may hold anything, such as a terminal's escape codes.
-    text = _CONTROL.sub("\ufffd", text)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(printable(text), flush=True)
 
 
 class Console:

@@ -1,0 +1,72 @@
+"""The program, and what its commands share. Each imports what it needs, so `--help` is quick."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from regkit.registry.errors import UserError, describe, user_traceback
+
+app = typer.Typer(
+    help="Runs PyTorch experiments that are written down, not scripted.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Experiment = Annotated[
+    str,
+    typer.Argument(
+        metavar="EXPERIMENT", help="A YAML file, or a name in ./experiments or among the shipped."
+    ),
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, as in Hydra.")
+]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", "-p", help="A plugin, or an experiment whose plugins, to load first."),
+]
+
+
+@contextmanager
+def reporting(*, launches: bool = False) -> Iterator[None]:
+    try:
+        with _ready_to_launch() if launches else nullcontext():
+            from regkit.runtime import logs
+
+            with logs.to_terminal():
+                yield
+    except UserError as error:
+        from regkit.config.interpolation import redact
+
+        if not getattr(error, "was_shown", False):
+            print(redact(describe(error)), file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        print(user_traceback(error), file=sys.stderr)
+        sys.exit(1)
+
+
+@contextmanager
+def _ready_to_launch() -> Iterator[None]:
+    from regkit.launchers import nursery
+    from regkit.runtime import signals, world
+
+    signals.listener.owns_process = True
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # if torchrun dies, save and go with it
+        signals.die_with_parent(os.getppid(), signal.SIGTERM)
+    with nullcontext() if world.current().size > 1 else nursery.forked_early():
+        yield

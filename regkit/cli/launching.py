@@ -1,0 +1,169 @@
+"""The commands that start runs."""
+
+import enum
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from regkit.cli.app import Experiment, Overrides, app, reporting
+from regkit.registry.errors import UserError
+
+if TYPE_CHECKING:
+    from regkit.launchers.attempt import Outcome
+    from regkit.launchers.sweeps.creating import Settings
+    from regkit.runs.sweeps import SweepFolder
+
+
+class Mode(enum.StrEnum):
+    min = "min"
+    max = "max"
+
+
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The folder. Safe to repeat. Default: runs/NAME/ID."),
+]
+Wait = Annotated[
+    bool, typer.Option("--wait", help="After submitting, follow it and exit with its status.")
+]
+Jobs = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="A sweep's points at a time. Default: 1; on SLURM, all."),
+]
+Metric = Annotated[
+    str | None, typer.Option(metavar="NAME", help="What ranks a sweep's points. Default: val/loss.")
+]
+Better = Annotated[
+    Mode | None, typer.Option(help="Which is better, if the metric's name does not say.")
+]
+Trials = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Search with Optuna, for this many trials.")
+]
+
+
+@app.command()
+def run(
+    experiment: Experiment,
+    overrides: Overrides = None,
+    out: Out = None,
+    wait: Wait = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the sbatch script, and create nothing.")
+    ] = False,
+) -> None:
+    """Check an experiment, then run it."""
+    with reporting(launches=True):
+        from regkit.launchers import preparing, start
+
+        if dry_run:
+            print(preparing.preview(experiment, overrides or (), out), end="")
+        else:
+            sys.exit(_conclude(start.start(experiment, overrides or (), out), wait))
+
+
+@app.command()
+def resume(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.")],
+    overrides: Overrides = None,
+    current_code: Annotated[
+        bool, typer.Option("--current-code", help="Use today's code, not the code as launched.")
+    ] = False,
+    wait: Wait = False,
+    jobs: Jobs = None,
+    metric: Metric = None,
+    mode: Better = None,
+    trials: Trials = None,
+) -> None:
+    """Continue a run or a sweep from its folder alone."""
+    with reporting(launches=True):
+        from regkit.launchers import start
+        from regkit.runs.sweeps import is_sweep
+
+        if is_sweep(run):
+            from regkit.launchers.sweeps import start as sweeps
+
+            if current_code:
+                raise UserError("A sweep's points share one code. Resume a single point instead.")
+            ended = sweeps.resume(run, overrides or (), _settings(jobs, metric, mode, trials))
+            sys.exit(_conclude_sweep(*ended, wait))
+        if jobs or metric or mode or trials:
+            raise UserError(f"--jobs, --metric, --mode and --trials are for sweeps. {run} is none.")
+        code: Any = "current" if current_code else "stored"
+        sys.exit(_conclude(start.resume(run, overrides or (), code), wait))
+
+
+@app.command()
+def sweep(
+    experiment: Experiment,
+    overrides: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY=A,B...", help="Overrides, in Hydra's grammar for sweeps."),
+    ],
+    out: Out = None,
+    jobs: Jobs = None,
+    metric: Metric = None,
+    mode: Better = None,
+    trials: Trials = None,
+    prune: Annotated[bool, typer.Option(help="Stop a search's trials that fall behind.")] = True,
+    wait: Wait = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and list the points, and create nothing.")
+    ] = False,
+) -> None:
+    """Check many runs, then run them."""
+    with reporting(launches=True):
+        from regkit.launchers.sweeps import creating, start
+
+        settings = _settings(jobs, metric, mode, trials, prune)
+        if not dry_run:
+            sys.exit(_conclude_sweep(*start.start(experiment, overrides, out, settings), wait))
+        points = creating.CheckedSweep(experiment, overrides, settings).points
+        if trials:
+            print(f"{trials} trials would be drawn. These extremes have been checked:")
+        for number, point in enumerate(points):
+            print(f"{number:<{len(str(len(points)))}}  {shlex.join(point)}")
+
+
+def _settings(jobs: Any, metric: Any, mode: Any, trials: Any, prune: Any = None) -> "Settings":
+    from regkit.launchers.sweeps.creating import Settings
+
+    return Settings(jobs, metric, mode and mode.value, trials, prune)
+
+
+def _conclude(outcome: "Outcome", wait: bool) -> int:
+    from regkit.cli.managing import detachable, follow_to_the_end
+    from regkit.launchers.closing import report
+
+    status = report(outcome)
+    if not (wait and outcome.ending is None):
+        return status
+    with detachable(outcome.run.dir):
+        return follow_to_the_end(outcome.run)
+
+
+def _conclude_sweep(sweep: "SweepFolder", signal: int, wait: bool) -> int:
+    from regkit.cli import tables
+    from regkit.cli.managing import detachable
+    from regkit.runs.text import show_path
+
+    folder = shlex.quote(show_path(sweep.dir))
+    runs = [point.run for point in sweep.points() if point.run]
+    if active := [run for run in runs if run.status in ("queued", "running")]:
+        jobs = {str(run.read_record().get("job", "")).partition("_")[0] for run in active}
+        named = f" as job {', '.join(sorted(jobs - {''}))}" if jobs - {""} else ""
+        print(f"{len(active)} points are submitted{named}.", flush=True)
+        if not wait:
+            print(f"To see how they do: regkit runs {folder}")
+            return 0
+        with detachable(sweep.dir):
+            while active := [run for run in active if run.is_active()]:
+                time.sleep(0.5)
+    print(f"\n{tables.points(sweep)}")
+    statuses = {point.status for point in sweep.points()}
+    if signal or "stopped" in statuses:
+        print(f"To continue: regkit resume {folder}")
+    return 128 + signal if signal else int(not statuses <= {"finished", "pruned", "stopped"})

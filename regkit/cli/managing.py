@@ -1,0 +1,108 @@
+"""The commands that look at runs and stop them. None imports torch."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from regkit.cli.app import RunPath, app, reporting
+from regkit.registry.errors import UserError
+
+if TYPE_CHECKING:
+    from regkit.runs.folder import RunFolder
+
+
+@app.command()
+def runs(
+    folders: Annotated[
+        list[Path] | None, typer.Argument(metavar="[DIR]...", help="Where to look. Default: runs.")
+    ] = None,
+) -> None:
+    """Show a table of runs, or of a sweep's points."""
+    with reporting():
+        from regkit.cli import tables
+        from regkit.runs.finding import run_folders
+        from regkit.runs.sweeps import SweepFolder, is_sweep
+
+        if folders and len(folders) == 1 and is_sweep(folders[0]):
+            print(tables.points(SweepFolder(folders[0])))
+        else:
+            print(tables.runs(run_folders(folders or [Path("runs")])))
+
+
+@app.command()
+def logs(
+    run: RunPath,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run is over.")] = False,
+    rank: Annotated[int | None, typer.Option(min=0, metavar="N", help="That rank's log.")] = None,
+) -> None:
+    """Print a run's log."""
+    with reporting():
+        from regkit.runs import following
+        from regkit.runs.folder import RunFolder
+        from regkit.runs.text import printable
+
+        folder = RunFolder(run)
+        log = following.log_of(folder, rank)
+        for line in following.read(folder, log, follow=follow):
+            print(printable(line), flush=follow)
+        if not log.exists():
+            raise UserError(f"{run} has no log yet: it is {folder.status}.")
+
+
+@app.command()
+def cancel(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.")],
+    patience: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for its end.")
+    ] = 120,
+) -> None:
+    """Make a run or a sweep save and stop."""
+    with reporting():
+        from regkit.launchers import cancel
+
+        stopped, has_ended = cancel.cancel(run, patience)
+        if not has_ended:
+            sys.exit(f"{run} has been asked to stop, and will once its step is done and saved.")
+        if not stopped:
+            print(f"Nothing is queued or running in {run}.")
+        elif len(stopped) == 1:
+            print(f"{run} is {stopped[0].status}, at step {stopped[0].step}.")
+        else:
+            print(f"Stopped {len(stopped)} runs.")
+
+
+@contextmanager
+def detachable(folder: Path) -> Iterator[None]:
+    """Ctrl-C ends the waiting, and not the job."""
+    from regkit.runs.text import show_path
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"\nIt goes on. To stop it: regkit cancel {shlex.quote(show_path(folder))}")
+        raise
+
+
+def follow_to_the_end(run: "RunFolder") -> int:
+    """Prints a submitted run's log, and returns the exit status that it would have had here."""
+    from regkit.runs import attempts, following
+    from regkit.runs.text import printable
+
+    log, start = following.log_of(run, None), run.read_record().get("output_offset", 0)
+    for line in following.read(run, log, follow=True, start=start):
+        print(printable(line), flush=True)
+    ending = attempts.last_ending(run)
+    if run.status == "dead":
+        print("The job has ended without the run recording why. See the log.", file=sys.stderr)
+        return 1
+    if ending is None or ending.status != run.status:  # cancelled in the queue
+        return 128 + signal.SIGTERM
+    return ending.exit_status

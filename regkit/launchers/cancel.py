@@ -1,0 +1,69 @@
+"""`regkit cancel`. It asks through a file, which reaches a run on any host. Imports no torch."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from regkit.runs import locks, slurm_jobs
+from regkit.runs.durable import writing
+from regkit.runs.folder import LAUNCHER_LOCK, RunFolder
+from regkit.runs.sweeps import SweepFolder, is_sweep
+from regkit.runtime import signals
+
+REQUEST = ".cancel"
+
+
+@contextmanager
+def heeding(folder: Path) -> Iterator[None]:
+    """Inside, a request to cancel arrives as SIGTERM."""
+    is_over = threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(0.5):
+            if (folder / REQUEST).exists() and signals.listener.is_installed:
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    thread = threading.Thread(target=watch, name="regkit-cancel", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def cancel(folder: Path, patience: float) -> tuple[list[RunFolder], bool]:
+    """The runs that were active, and whether all have ended within `patience` seconds."""
+    sweep = SweepFolder(folder) if is_sweep(folder) else None
+    runs = [p.run for p in sweep.points() if p.run] if sweep else [RunFolder(folder)]
+    runs = [run for run in runs if run.is_active()]
+    for run in runs:
+        with run.updating() as record:
+            is_unstarted = record["status"] == "queued" and not run.is_live()
+            if is_unstarted and record.get("in_sweep") and not record.get("job"):
+                record["status"] = "stopped"
+    if jobs := [job for run in runs if (job := run.active_job())]:
+        slurm_jobs.cancel(jobs)
+    # A run in a job of its own has had its signal from scancel.
+    folders = [run.dir for run in runs if not run.read_record().get("job")]
+    requests = [each / REQUEST for each in [*folders, *([sweep.dir] if sweep else [])]]
+    for request in requests:
+        with writing(request):
+            request.touch()
+    deadline = time.monotonic() + patience
+    while any(r.is_active() for r in runs) or (sweep and locks.is_held(sweep.dir / LAUNCHER_LOCK)):
+        if time.monotonic() > deadline:
+            return runs, False
+        time.sleep(0.2)
+    for request in requests:
+        request.unlink(missing_ok=True)
+    for run in runs:
+        with run.updating() as record:
+            if record["status"] in ("queued", "running"):
+                record["status"] = "stopped"
+    return runs, True

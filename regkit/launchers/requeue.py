@@ -1,0 +1,103 @@
+"""Carries a run in a SLURM batch job through the time limit and preemption."""
+
+import hashlib
+import logging
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+from regkit.registry.errors import UserError
+from regkit.runs import attempts, slurm_jobs
+from regkit.runs.attempts import Ending
+from regkit.runs.folder import RunFolder
+from regkit.runtime import world
+
+MAX_REQUEUES = 20
+OFF_VARIABLE = "REGKIT_NO_REQUEUE"
+_log = logging.getLogger(__name__)
+
+
+def _restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+
+
+def _limit(run: RunFolder) -> int:
+    launcher = run.config["launcher"]
+    return int(launcher["max_requeues"]) if launcher["_name_"] == "slurm" else MAX_REQUEUES
+
+
+def _is_submitted_by_regkit(run: RunFolder) -> bool:
+    record = run.read_record()
+    job = str(record.get("job", "")).partition(";")[0]
+    return bool(record.get("submitted")) and job == world.job_id()
+
+
+def at_start(run: RunFolder) -> None:
+    """SLURM requeues a preempted job by itself, so it has to be told when to give up."""
+    if _restarts() and _is_submitted_by_regkit(run) and _restarts() >= _limit(run):
+        try:
+            slurm_jobs.call("scontrol", "update", f"JobId={world.job_id()}", "Requeue=0")
+        except slurm_jobs.SlurmError as error:
+            _log.warning(f"The job may be requeued more than max_requeues times: {error}")
+
+
+def after(run: RunFolder, ending: Ending) -> None:
+    """On the main rank, once the checkpoint is safe."""
+    job = world.job_id()
+    is_from_slurm = ending.signal in (signal.SIGUSR1, signal.SIGTERM)
+    if not job or not is_from_slurm or os.environ.get(OFF_VARIABLE):
+        return
+    try:
+        facts = slurm_jobs.facts(job)
+        if int(facts.get("Restarts", 0)) <= _restarts():  # SLURM has not done it already
+            if not _should_requeue(run, ending, facts):
+                return
+            if _restarts() >= _limit(run):
+                _log.warning(f"Not requeued: that was done {_restarts()} times (max_requeues).")
+                return
+            slurm_jobs.call("scontrol", "requeue", job)
+    except slurm_jobs.SlurmError as error:
+        _log.warning(f"The job could not be requeued: {error}")
+        return
+    attempts.requeue(run, job)
+
+
+def _should_requeue(run: RunFolder, ending: Ending, facts: dict[str, str]) -> bool:
+    if facts.get("BatchFlag", "0") == "0":
+        return False
+    if facts.get("JobState") == "RUNNING":
+        return ending.signal == signal.SIGUSR1 or facts.get("PreemptTime", "None") != "None"
+    # It is ending, perhaps by scancel. The warning may have been too late, or never have come.
+    was_warned = ending.signal == signal.SIGUSR1 or _is_submitted_by_regkit(run)
+    is_preempted = facts.get("JobState") == "PREEMPTED"
+    return is_preempted or (was_warned and facts.get("Reason") == "TimeLimit")
+
+
+def command_digest(*command: Any) -> str:
+    return hashlib.sha256(repr(command).encode()).hexdigest()[:16]
+
+
+def remember(run: RunFolder, digest: str) -> None:
+    """For a script of the user's own, which a requeue runs again from its first line."""
+    if job := world.job_id():
+        with run.updating() as record:
+            record["allocation"] = {"job": job, "command": digest, "restarts": _restarts()}
+
+
+def earlier_run(digest: str, out: Path | None) -> Path | None:
+    """The run that this same command made before the job was requeued."""
+    if not _restarts():
+        return None
+    job = world.job_id()
+    folders = [out] if out else sorted(Path("runs").glob(f"*/*-job{job}-*"), key=lambda f: f.name)
+    for folder in folders:
+        try:
+            made = RunFolder(folder).read_record().get("allocation", {})
+        except UserError:
+            continue
+        if (made.get("job"), made.get("command")) == (job, digest) and (
+            out or made["restarts"] < _restarts()
+        ):
+            return folder
+    return None

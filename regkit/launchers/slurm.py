@@ -1,0 +1,171 @@
+"""The launcher that submits a run to SLURM."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from regkit.launchers import sbatch
+from regkit.launchers.requeue import MAX_REQUEUES
+from regkit.runs import attempts, slurm_jobs
+from regkit.runs.creation import file_name
+from regkit.runs.durable import replace_file, writing
+from regkit.runs.folder import OUTPUT, RunFolder, worker_command
+
+SCRIPT = "job.sbatch"
+_KEY_FOR = {
+    "nodes": "nodes",
+    "ntasks-per-node": "tasks_per_node",
+    "gpus-per-node": "gpus_per_node",
+    "cpus-per-task": "cpus_per_task",
+    "mem": "memory",
+    "time": "time",
+    "partition": "partition",
+    "account": "account",
+    "qos": "qos",
+}
+# What describes a job or a world that this one is submitted from.
+_INHERITED = re.compile(
+    r"(SLURM|SRUN)_(?!CONF$|CONF_SERVER$|CLUSTERS$|JWT$).*|MASTER_(ADDR|PORT)|REGKIT_(CORES|NO_REQUEUE)"
+)
+_OTHER_VARIABLES = {"SBATCH_TIME": "SBATCH_TIMELIMIT", "SBATCH_MEM": "SBATCH_MEM_PER_NODE"}
+
+
+def _spelled(option: str) -> str:
+    return option.lstrip("-").replace("_", "-")
+
+
+@dataclass
+class Slurm:
+    """Writes job.sbatch into the run folder and submits it, with one srun task for each rank.
+
+    `tasks_per_node` is by default one for each of `gpus_per_node` (4, or `a100:4`). `setup` holds
+    shell lines that run first. `options` holds any other sbatch option, with `true` for a flag and
+    `null` to remove a default. `warning` is how long before the time limit the run saves and is
+    requeued: two minutes, or a quarter of a shorter `time`.
+    """
+
+    nodes: PositiveInt = 1
+    tasks_per_node: PositiveInt | None = None
+    gpus_per_node: PositiveInt | Annotated[str, Field(pattern=r"^[\w.-]+:[1-9]\d*$")] | None = None
+    cpus_per_task: PositiveInt | None = None
+    memory: str | int | None = None
+    time: timedelta | None = None
+    partition: str | None = None
+    account: str | int | None = None
+    qos: str | None = None
+    setup: list[str] | str = field(default_factory=list)
+    options: dict[str, str | int | bool | None] = field(default_factory=dict)
+    max_requeues: NonNegativeInt = MAX_REQUEUES
+    warning: timedelta | None = None
+
+    @staticmethod
+    def check_arguments(
+        memory: Any, time: Any, warning: Any, options: Any, partition: Any, account: Any, qos: Any
+    ) -> None:
+        if memory is not None and not re.fullmatch(r"0|\d+[KMGT]B?", str(memory), re.IGNORECASE):
+            raise ValueError(f"memory is {memory}. Give a whole number and a unit, such as 64G.")
+        if time is not None and not time:
+            raise ValueError("To SLURM a time of 0 means no limit. Use time=null for its default.")
+        if warning and warning >= min(time or timedelta.max, timedelta(seconds=65536)):
+            raise ValueError("warning has to be shorter than time, and than 18 hours.")
+        for key, value in {"partition": partition, "account": account, "qos": qos}.items():
+            sbatch.check_value(key, value)
+        for key, value in options.items():
+            name = _spelled(key)
+            sbatch.check_value(f"options.{key}", value)
+            if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+                raise ValueError(f"options.{key}: give sbatch's long name, such as constraint.")
+            if name in _KEY_FOR and value not in (None, False):
+                raise ValueError(f"options.{key} has a key of its own: launcher.{_KEY_FOR[name]}.")
+            if name in ("array", "wrap", "wait", "test-only"):
+                raise ValueError(f"options.{key}: see regkit sweep, --wait and --dry-run instead.")
+
+    @staticmethod
+    def planned_processes(
+        nodes: int, tasks_per_node: int | None, gpus_per_node: Any, options: dict[str, Any]
+    ) -> int | None:
+        if {"ntasks", "ntasks-per-gpu", "nodes", "ntasks-per-node"} & set(map(_spelled, options)):
+            return None
+        return nodes * (tasks_per_node or int(str(gpus_per_node or 1).rpartition(":")[2]))
+
+    def script(self, folder: Path, name: str, array: str | None = None) -> str:
+        """With `array`, each element runs the folder below `folder` that has its number."""
+        warning = self.warning
+        if warning is None:
+            warning = min(timedelta(minutes=2), (self.time or timedelta.max) / 4)
+        own = {_spelled(option): value for option, value in self.options.items()}
+        tasks = self.planned_processes(1, self.tasks_per_node, self.gpus_per_node, {})
+        options: dict[str, sbatch.Value] = {
+            "job-name": file_name(name),
+            **{option: getattr(self, key) for option, key in _KEY_FOR.items()},
+            "ntasks-per-node": self.tasks_per_node
+            if {"ntasks", "ntasks-per-gpu"} & own.keys()
+            else tasks,
+            "time": sbatch.duration(self.time) if self.time else None,
+            "array": array,
+            "signal": f"USR1@{int(warning.total_seconds())}",
+            "requeue" if self.max_requeues else "no-requeue": True,
+            "output": f"{sbatch.file_pattern(folder)}{'/%a' if array else ''}/{OUTPUT}",
+            "open-mode": "append",
+        }
+        lines = ["#!/bin/bash", *sbatch.directives(options | own), ""]
+        if setup := [self.setup] if isinstance(self.setup, str) else self.setup:
+            lines += ["set -e", """trap 'echo "A set-up line failed: $BASH_COMMAND" >&2' ERR"""]
+            lines += [*map(sbatch.without_secrets, setup), ""]
+        if self.cpus_per_task:
+            lines += [
+                "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # srun does not inherit it",
+                "export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}",
+            ]
+        command = shlex.join(worker_command(folder)) + ("/$SLURM_ARRAY_TASK_ID" if array else "")
+        lines += ["export PYTHONUNBUFFERED=1", "exec srun --export=ALL --kill-on-bad-exit=1 \\"]
+        return "\n".join([*lines, f"    {command}", ""])
+
+    def launch(self, run: RunFolder) -> None:
+        script = self.script(run.dir, run.config["name"])
+        with run.updating() as record:  # where this job's part of the log begins
+            record["output_offset"] = (
+                run.output_file.stat().st_size if run.output_file.exists() else 0
+            )
+        attempts.submit(run, _submit(script, run.dir / SCRIPT, [run]))
+
+    def launch_array(self, runs: Sequence[RunFolder], at_a_time: int | None) -> None:
+        """The points of one sweep."""
+        folder = runs[0].dir.parent
+        array = sbatch.ranges(int(run.dir.name) for run in runs)
+        array += f"%{at_a_time}" if at_a_time else ""
+        script = self.script(folder, runs[0].config["name"], array)
+        file = folder / f"job-{len(list(folder.glob('job-*.sbatch'))) + 1}.sbatch"
+        number, semicolon, cluster = _submit(script, file, runs).partition(";")
+        for run in runs:
+            attempts.submit(run, f"{number}_{run.dir.name}{semicolon}{cluster}")
+
+
+def _submit(script: str, file: Path, runs: Sequence[RunFolder]) -> str:
+    replace_file(file, os.fsencode(script))
+    for run in runs:
+        with writing(run.output_file):
+            run.output_file.parent.mkdir(exist_ok=True)  # SLURM would fail the job without a word
+    # SBATCH_TIMELIMIT and its kin would win over the script.
+    stated = {
+        "SBATCH_" + name.upper().replace("-", "_")
+        for name in re.findall(r"(?m)^#SBATCH --([\w-]+)", script)
+    }
+    stated |= {other for name, other in _OTHER_VARIABLES.items() if name in stated}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in stated and not _INHERITED.fullmatch(name)
+    }
+    answer = slurm_jobs.call("sbatch", "--parsable", str(file), environment=environment)
+    found = re.findall(r"(?m)^\d+(?:;\S+)?$", answer)
+    if not found:
+        raise slurm_jobs.SlurmError(f"sbatch gave no job id. It said: {answer.strip()}")
+    return str(found[-1])

@@ -1,0 +1,45 @@
+"""The program of one point: `python -m regkit.launchers.sweeps.point SWEEP NUMBER`."""
+
+import sys
+import time
+from pathlib import Path
+
+from regkit.config.compose import with_values
+from regkit.config.yaml_files import tree_from_yaml
+from regkit.kinds.plan import check_tree
+from regkit.launchers import cancel, closing, nursery, start
+from regkit.launchers.sweeps.creating import create_point, template_file
+from regkit.launchers.sweeps.space import Axis, Space
+from regkit.registry.errors import UserError, describe
+from regkit.registry.plugins import code_from
+from regkit.registry.snapshot import Snapshot
+from regkit.runs.sweeps import SweepFolder
+from regkit.runtime import signals
+
+
+def main(sweep: SweepFolder, number: int) -> int:
+    signals.listener.owns_process = True
+    folder, code = sweep.folder_of(number), Snapshot.open(sweep.code_dir)
+    is_trial = bool(sweep.record["trials"])
+    with nursery.forked_early(), signals.listening(), code_from(code):
+        if is_trial and not (folder / "run.json").exists():
+            space = Space([], [Axis(**axis) for axis in sweep.record["axes"]])
+            named, numbers = space.split(sweep.record["points"][number]["overrides"])
+            template = template_file(sweep, sweep.record["templates"].index(list(named)))
+            tree = tree_from_yaml(template.read_text(encoding="utf-8"))
+            create_point(sweep, number, check_tree(with_values(tree, numbers)))
+        outcome = start.resume(folder, (), "loaded")
+        status = closing.report(outcome)
+        while is_trial and outcome.run.is_active():  # on a cluster; the search needs its result
+            if signals.listener.received:
+                cancel.cancel(folder, patience=60)
+            time.sleep(0.5)
+    return status
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(SweepFolder(Path(sys.argv[1])), int(sys.argv[2])))
+    except UserError as error:
+        print(describe(error), file=sys.stderr)
+        sys.exit(2)

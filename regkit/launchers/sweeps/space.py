@@ -1,0 +1,143 @@
+"""What a sweep's overrides span, and the config of each point."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from regkit.config.compose import compose, group_options, with_values
+from regkit.config.overrides import parse_override
+from regkit.config.tree import Tree
+from regkit.registry.errors import UserError
+
+LIMIT_VARIABLE = "REGKIT_MAX_SWEEP_POINTS"
+
+
+@dataclass
+class Axis:
+    key: str
+    """As it was typed, with any +."""
+    values: list[str] = field(default_factory=list)
+    """In Hydra's grammar. For an interval, its two ends."""
+    kind: str = "choice"
+    """choice, range, or an interval: float or int."""
+    is_log: bool = False
+    is_numeric: bool = False
+    """Then it picks no YAML group, and can be set after composing."""
+
+    @property
+    def is_interval(self) -> bool:
+        return self.kind in ("float", "int")
+
+
+@dataclass
+class Space:
+    fixed: list[str]
+    axes: list[Axis]
+
+    @classmethod
+    def of(cls, experiment: str, overrides: Sequence[str]) -> "Space":
+        space = cls([], [])
+        for text in overrides:
+            try:
+                override = parse_override(text)
+            except HydraException:
+                override = None  # the check explains it
+            if override is None or not override.is_sweep_override():
+                space.fixed.append(text)
+            else:
+                space.axes.append(_axis(experiment, override, text))
+        keys = [text.partition("=")[0].lstrip("+") for text in overrides]
+        for axis in space.axes:
+            if keys.count(axis.key.lstrip("+")) > 1:
+                raise UserError(f"{axis.key} is given twice, and one of them is swept. Keep one.")
+        if not space.axes:
+            raise UserError(
+                "Nothing is swept. Give several values, such as seed=0,1 or seed=range(3)."
+            )
+        return space
+
+    def grid(self) -> list[list[str]]:
+        """The last key changes fastest, as in Hydra."""
+        _refuse_over_limit(math.prod(len(axis.values) for axis in self.axes))
+        return list(self._product([axis.values for axis in self.axes]))
+
+    def extremes(self) -> list[list[str]]:
+        """What to check of a search: each combination of names, with each number's every choice."""
+        named = [axis.values[:1] if axis.is_numeric else axis.values for axis in self.axes]
+        numbers = [
+            (position, f"{axis.key}={value}")
+            for position, axis in enumerate(self.axes)
+            if axis.is_numeric
+            for value in (axis.values[1:] if axis.kind == "choice" else axis.values[-1:])
+        ]
+        _refuse_over_limit(math.prod(map(len, named)) * (1 + len(numbers)))
+        points = list(self._product(named))
+        return points + [[*p[:at], text, *p[at + 1 :]] for p in points for at, text in numbers]
+
+    def _product(self, values: list[list[str]]) -> Iterator[list[str]]:
+        for chosen in itertools.product(*values):
+            yield [f"{axis.key}={value}" for axis, value in zip(self.axes, chosen, strict=True)]
+
+    def split(self, point: list[str]) -> tuple[tuple[str, ...], list[str]]:
+        """Its overrides that need composing, and its numbers."""
+        pairs = list(zip(self.axes, point, strict=True))
+        named = tuple(text for axis, text in pairs if not axis.is_numeric)
+        return named, [text for axis, text in pairs if axis.is_numeric]
+
+
+class Composer:
+    """Composes once for each combination of names."""
+
+    def __init__(self, experiment: str, space: Space) -> None:
+        self.experiment, self.space = experiment, space
+        self.trees: dict[tuple[str, ...], Tree] = {}
+
+    def tree(self, point: list[str]) -> Tree:
+        named, numbers = self.space.split(point)
+        if named not in self.trees:
+            self.trees[named] = compose(self.experiment, [*self.space.fixed, *named])
+        return with_values(self.trees[named], numbers)
+
+
+def _axis(experiment: str, override: Override, text: str) -> Axis:
+    axis = Axis(text.partition("=")[0])
+    sweep: Any = override._value
+    options = group_options(experiment, override.key_or_group)
+    if override.is_interval_sweep():
+        is_whole = re.search(r"\bint\(", text) is not None
+        axis.kind, axis.is_log = "int" if is_whole else "float", "log" in sweep.tags
+        axis.values = [
+            repr(int(end) if is_whole else float(end)) for end in (sweep.start, sweep.end)
+        ]
+        if not (0 if axis.is_log else -math.inf) < sweep.start <= sweep.end < math.inf:
+            raise UserError(f"{text}: the lower end comes first, and on a log scale is above 0.")
+    elif override.value_type and override.value_type.name == "GLOB_CHOICE_SWEEP":
+        axis.values = sweep.filter(options)
+    else:
+        if override.is_range_sweep():
+            if not sweep.step:
+                raise UserError(f"{text}: a range's step cannot be 0.")
+            _refuse_over_limit(math.ceil((sweep.stop - sweep.start) / sweep.step))
+            axis.kind = "range"
+        axis.values = list(override.sweep_string_iterator())
+    if not axis.values:
+        raise UserError(f"{text} has no values, so the sweep would have no points.")
+    numbers = (re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?", value) for value in axis.values)
+    axis.is_numeric = all(numbers) and not options
+    return axis
+
+
+def _refuse_over_limit(points: int) -> None:
+    limit = int(os.environ.get(LIMIT_VARIABLE, "10000"))
+    if points > limit:
+        raise UserError(
+            f"The sweep has {points:,} points, over the limit of {limit:,}. "
+            f"Set {LIMIT_VARIABLE} to raise it, or search with --trials."
+        )

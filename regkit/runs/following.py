@@ -1,0 +1,39 @@
+"""Reads a run's log, also while it grows."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from regkit.registry.errors import UserError
+from regkit.runs.folder import RunFolder
+
+
+def log_of(run: RunFolder, rank: int | None) -> Path:
+    """By default what the processes printed, where that went to a file, or else rank 0's log."""
+    record = run.read_record()
+    if rank is None:
+        is_redirected = record.get("prints_to_file") or (
+            record.get("in_sweep") and not record["attempts"]
+        )
+        is_there = run.output_file.exists() or record["status"] == "queued"
+        return run.output_file if is_redirected and is_there else run.log_file(0)
+    ranks = max((attempt.get("processes", 0) for attempt in record["attempts"]), default=0)
+    if ranks and rank >= ranks:
+        raise UserError(f"There is no rank {rank}: the run's ranks go from 0 to {ranks - 1}.")
+    return run.log_file(rank)
+
+
+def read(run: RunFolder, log: Path, *, follow: bool, start: int = 0) -> Iterator[str]:
+    """Whole lines, until the run is over, through any requeue."""
+    while True:
+        is_last = not (follow and run.is_active())
+        if log.exists():
+            with log.open("rb") as file:  # anew each time, which NFS needs to show what is new
+                file.seek(start)
+                for line in file:
+                    if is_last or line.endswith(b"\n"):
+                        start += len(line)
+                        yield line.decode(errors="replace").rstrip("\r\n")
+        if is_last:
+            return
+        time.sleep(0.2)

@@ -1,0 +1,79 @@
+"""Asks SLURM's own programs about jobs. None of this needs sacct."""
+
+import os
+import re
+import subprocess
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from regkit.registry.errors import UserError
+
+UNKNOWN = "UNKNOWN"
+_SECONDS_BETWEEN_QUESTIONS = 2
+_queues: dict[tuple[str, ...], tuple[float, dict[str, str] | None]] = {}
+
+
+class SlurmError(UserError):
+    pass
+
+
+def call(*command: str, environment: Mapping[str, str] = os.environ) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            text=True,
+            errors="replace",
+            env=environment,
+        )
+    except FileNotFoundError:
+        raise SlurmError(
+            f"There is no {command[0]} on {os.uname().nodename}. Run this on a SLURM login node."
+        ) from None
+    if done.returncode:
+        raise SlurmError(done.stderr.strip() or f"{command[0]} exited with {done.returncode}.")
+    return done.stdout
+
+
+def _split(job: str) -> tuple[str, list[str]]:
+    """sbatch names a job on another cluster as `id;cluster`."""
+    number, _, cluster = job.partition(";")
+    if not re.fullmatch(r"\d+(_\d+)?", number):
+        raise SlurmError(f"{job!r} is no job id.")
+    return number, [f"--clusters={cluster}"] if cluster else []
+
+
+def state(job: str, record: Path) -> str | None:
+    """Such as PENDING or RUNNING; None once it has ended; UNKNOWN if SLURM cannot be asked.
+
+    One question serves all the runs of an owner, unless `record` was written since.
+    """
+    (number, where), written = _split(job), record.stat()
+    command = ("squeue", *where, "--noheader", "--all", "--array", f"--user={written.st_uid}")
+    asked, states = _queues.get(command, (0.0, None))
+    if asked < max(written.st_mtime, time.time() - _SECONDS_BETWEEN_QUESTIONS):
+        asked, states = time.time(), None
+        # People filter their own squeue with these.
+        unfiltered = {n: v for n, v in os.environ.items() if not n.startswith("SQUEUE_")}
+        try:
+            listing = call(*command, "--format=%i %T", environment=unfiltered)
+            states = dict(re.findall(r"(?m)^(\S+) (\w+)$", listing))
+        except SlurmError:
+            pass
+        _queues[command] = (asked, states)
+    return UNKNOWN if states is None else states.get(number)
+
+
+def facts(job: str) -> dict[str, str]:
+    listing = call("scontrol", "--oneliner", "show", "job", job)
+    # The first of each, as a comment or a path further on may look like a field.
+    return dict(reversed(re.findall(r"(\w+)=(\S*)", listing.partition(" UserId=")[2])))
+
+
+def cancel(jobs: list[str]) -> None:
+    for cluster in {job.partition(";")[2] for job in jobs}:
+        there = [_split(job) for job in jobs if job.partition(";")[2] == cluster]
+        call("scancel", *there[0][1], *(number for number, _ in there))
+    _queues.clear()

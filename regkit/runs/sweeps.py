@@ -1,0 +1,68 @@
+"""A sweep's folder: sweep.json, and a run folder for each point, named by its number."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regkit.registry.errors import UserError
+from regkit.runs.durable import replace_file
+from regkit.runs.folder import RunFolder, read_versioned
+
+RECORD = "sweep.json"
+
+
+def is_sweep(folder: Path) -> bool:
+    return (folder.expanduser() / RECORD).is_file()
+
+
+@dataclass
+class Point:
+    number: int
+    overrides: list[str]
+    status: str
+    run: RunFolder | None = None
+    result: float | None = None
+
+
+class SweepFolder:
+    """Only the process that holds the folder's lock changes `record`."""
+
+    def __init__(self, dir: Path, record: dict[str, Any] | None = None) -> None:
+        self.dir = dir.expanduser().resolve()
+        self.record = record or read_versioned(self.dir / RECORD)
+
+    def save(self) -> None:
+        replace_file(self.dir / RECORD, json.dumps(self.record, indent=2).encode() + b"\n")
+
+    @property
+    def code_dir(self) -> Path:
+        return self.dir / "code"
+
+    def folder_of(self, number: int) -> Path:
+        return self.dir / str(number)
+
+    def point(self, number: int) -> Point:
+        entry = self.record["points"][number]
+        point = Point(number, entry["overrides"], entry.get("verdict", "damaged"))
+        try:
+            point.run = RunFolder(self.folder_of(number))
+        except UserError:
+            return point
+        point.status = entry.get("verdict") or point.run.status
+        value = point.run.summary.get(self.record["metric"])
+        point.result = float(value) if isinstance(value, int | float) else None
+        return point
+
+    def points(self) -> list[Point]:
+        return [self.point(number) for number in range(len(self.record["points"]))]
+
+    def best_first(self) -> list[Point]:
+        sign = 1 if self.record["mode"] == "min" else -1
+
+        def place(point: Point) -> tuple[bool, float]:
+            unranked = point.result is None or math.isnan(point.result)
+            return point.status != "finished", math.inf if unranked else sign * (point.result or 0)
+
+        return sorted(self.points(), key=place)

@@ -1,0 +1,21 @@
+"""Numbers and other people's text, made fit for a terminal."""
+
+import re
+import sys
+from pathlib import Path
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show_number(value: float) -> str:
+    return str(int(value)) if value % 1 == 0 and abs(value) < 1e9 else f"{value:.4g}"
+
+
+def show_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def printable(text: str) -> str:
+    """Without escape codes, and without what the terminal's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return _CONTROL.sub("\ufffd", text).encode(encoding, "backslashreplace").decode(encoding)

@@ -1,0 +1,206 @@
+"""`launcher=slurm`, against the real thing."""
+
+import re
+from pathlib import Path
+
+import pytest
+from slurm_support import HELD, QUICK, facts, job_of, reach, release, restart_now, until_over
+from support import add_parts, assert_same_run, call, cli, train, train_by_cli, wait_for, write
+
+import regkit
+
+pytestmark = pytest.mark.usefixtures("project")
+TWO_NODES = "launcher=slurm", "launcher.nodes=2", "launcher.tasks_per_node=1", "launcher.time=1h"
+
+
+def test_requeued_twice_across_two_nodes_on_the_code_as_submitted():
+    write("lab/__init__.py", "SCALE = 0.1")
+    source = Path("parts.py").read_text()
+    write(
+        "parts.py",
+        source.replace("0.1 *", "lab.SCALE *").replace("import json", "import json, lab"),
+    )
+    unbroken = train_by_cli("launcher.processes=2")
+    output = cli(
+        "run", "exp.yaml", *TWO_NODES, HELD, "hooks.fault.at={6:wait,13:wait}", "--out", "out"
+    )
+    job = job_of("out")
+    assert f"Submitted job {job}.\nLog: out/logs/output.log" in output
+    assert re.search(rf"out +queued +0 +{job}", cli("runs", "."))
+    assert "still in SLURM's hands" in cli("resume", "out", expect=2)
+    for file in ("lab/__init__.py", "parts.py", "exp.yaml"):
+        write(file, "broken {")
+    call(["scontrol", "release", job])
+    for restarts, step in enumerate((6, 13), start=1):
+        reach("out", step)
+        call(["scancel", "--signal=USR1", job])
+        release("out")
+        restart_now(job, restarts, "out")
+    until_over("out")
+    assert_same_run("out", unbroken)
+    attempts = regkit.Run("out").read_record()["attempts"]
+    assert [(each["ended"]["how"], each["nodes"]) for each in attempts] == [
+        ("signal", 2),
+        ("signal", 2),
+        ("finished", 2),
+    ]
+    assert cli("logs", "out").count("is requeued") == 2
+    assert "has no log" not in cli("logs", "out", "--rank", "1")
+
+
+def test_wait_follows_the_log_and_returns_the_status_in_any_folder():
+    folder = 'a b \'"$(touch owned)" %j #;é'
+    setup = "launcher.setup=['echo from set-up','test \"${oc.env:MY_TOKEN}\" = hunter2\"\"2']"
+    comment = "launcher.options.comment='a \"b\" #c $d'"
+    settings = *QUICK, setup, comment, "hooks.fault.at={6:raise}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MY_TOKEN", "hunter22")
+        patch.setenv("SBATCH_TIMELIMIT", "7")
+        output = cli("run", "exp.yaml", *settings, "--wait", "--out", folder, expect=1)
+        assert "from set-up" in output
+        assert "ZeroDivisionError: planned fault" in output
+        listing = call(["scontrol", "show", "job", job_of(folder)])
+        assert 'Comment=a "b" #c $d' in listing
+        assert "TimeLimit=01:00:00" in listing
+        output = cli("resume", folder, "--wait")
+    assert "Finished at step 20" in output
+    assert "planned fault" not in output
+    assert "hunter22" not in Path(folder, "job.sbatch").read_text()
+    assert not Path("owned").exists()
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled_even_after_the_warning():
+    cli("run", "exp.yaml", *TWO_NODES, "hooks.fault.at={6:wait}", "--out", "out")
+    reach("out", 6)
+    call(["scancel", "--signal=USR1", job_of("out")])
+    call(["scancel", job_of("out")])
+    release("out", after=3)
+    until_over("out")
+    record = regkit.Run("out").read_record()
+    assert (record["status"], record["checkpoint"]) == ("stopped", 6)
+    assert facts("out")["JobState"] == "CANCELLED"
+
+
+def test_regkit_cancel_in_the_queue_and_on_the_nodes():
+    cli("run", "exp.yaml", *QUICK, HELD, "trainer.steps=1000000", "--out", "out")
+    assert "out is stopped, at step 0" in cli("cancel", "out")
+    cli("resume", "out", "launcher.options.hold=false")
+    wait_for(lambda: regkit.Run("out").step)
+    assert "out is stopped" in cli("cancel", "out")
+    run = regkit.Run("out")
+    assert run.read_record()["checkpoint"] == run.step
+    assert [each["ended"]["signal"] for each in run.read_record()["attempts"]] == [15]
+
+
+@pytest.mark.parametrize("partition", ["debug", "scavenge"], ids=["by-slurm", "by-regkit"])
+def test_a_preempted_job_is_requeued_up_to_the_limit(partition):
+    faults = "hooks.fault.at={6:wait,9:wait}"
+    limits = f"launcher.partition={partition}", "launcher.max_requeues=1"
+    cli("run", "exp.yaml", *QUICK, *limits, faults, "--out", "out")
+    job = job_of("out")
+    reach("out", 6)
+    everything = "--nodes=2", "--exclusive", "--partition=urgent", "--output=/dev/null"
+    call(["sbatch", *everything, "--wrap=true"])
+    wait_for(
+        lambda: facts("out").get("PreemptTime", "None") != "None" or facts("out")["Restarts"] == "1"
+    )
+    release("out")
+    restart_now(job, 1, "out")
+    reach("out", 9)
+    assert facts("out")["Requeue"] == "0"
+    call(["scancel", "--signal=USR1", job])
+    release("out")
+    until_over("out")
+    output = cli("logs", "out")
+    assert "Resuming from step 6" in output
+    assert "Not requeued" in output
+    assert (regkit.Run("out").status, regkit.Run("out").step) == ("stopped", 9)
+
+
+def test_a_job_that_died_does_not_show_as_running():
+    output = cli(
+        "run",
+        "exp.yaml",
+        *QUICK,
+        "launcher.setup=no-such-module",
+        "--out",
+        "early",
+        "--wait",
+        expect=1,
+    )
+    assert "A set-up line failed: no-such-module" in output
+    cli("run", "exp.yaml", *QUICK, HELD, "--out", "dropped")
+    call(["scancel", job_of("dropped")])
+    cli(
+        "run",
+        "exp.yaml",
+        *QUICK,
+        "hooks.fault.at={6:SIGKILL}",
+        "--out",
+        "killed",
+        "--wait",
+        expect=1,
+    )
+    assert re.findall(r"(?m)^(\w+) +dead", cli("runs", ".")) == ["early", "dropped", "killed"]
+
+
+def test_sbatchs_refusal_comes_in_its_own_words():
+    output = cli("run", "exp.yaml", *QUICK, "launcher.partition=nowhere", "--out", "out", expect=2)
+    assert "sbatch: error: invalid partition specified: nowhere" in output
+    assert regkit.Run("out").status == "failed"
+    assert "Submitted" in cli("run", "exp.yaml", *QUICK, HELD, "--out", "out")
+
+
+def test_a_sweep_is_one_array_whose_last_element_is_requeued_alone():
+    sweep = "seed=range(3)", "hooks.own.at=6", "hooks.own._name_=wait-in-last"
+    add_parts(
+        """
+        @regkit.Hook.register
+        class WaitInLast(Fault):
+            def __init__(self, at: int):
+                super().__init__({at: "wait"} if os.environ["SLURM_ARRAY_TASK_ID"] == "2" else {})
+        """
+    )
+    assert "3 points are submitted" in cli(
+        "sweep", "exp.yaml", *QUICK, *sweep, "--jobs=2", "--out", "out"
+    )
+    assert "#SBATCH --array=0-2%2" in Path("out/job-1.sbatch").read_text()
+    reach("out/2", 6)
+    call(["scancel", "--signal=USR1", job_of("out/2")])
+    release("out/2")
+    restart_now(job_of("out/2"), 1, "out/2")
+    output = cli("resume", "out", "--wait")
+    assert len(re.findall(r"(?m)^\d +\d +finished +20 ", output)) == 3
+    attempts = [regkit.Run(f"out/{n}").read_record()["attempts"] for n in range(3)]
+    assert list(map(len, attempts)) == [1, 1, 2]
+    assert_same_run("out/2", train("seed=2"))
+
+
+def test_a_search_submits_each_trial():
+    output = cli(
+        "sweep",
+        "exp.yaml",
+        *QUICK,
+        "optimizer.lr=interval(0.01,0.1)",
+        "--trials=2",
+        "--jobs=2",
+        "--out",
+        "out",
+    )
+    assert len(re.findall(r"(?m)^\d +0\.\d+ +finished +20 ", output)) == 2
+    assert job_of("out/0") != job_of("out/1")
+
+
+def test_the_real_time_limit_sends_the_warning():
+    endless = "launcher.time=1m", "launcher.warning=30s", "trainer={steps:100000000,log_every:500}"
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Slow:
+            def before_update(self, step):
+                time.sleep(0.2)
+        """
+    )
+    cli("run", "exp.yaml", "launcher=slurm", *endless, "hooks.slow=true", "--out", "out")
+    wait_for(lambda: regkit.Run("out").read_record().get("requeued"), 120)
+    assert regkit.Run("out").read_record()["attempts"][0]["ended"]["signal"] == 10
