@@ -3,6 +3,13 @@
 import importlib
 import os
 import sys
+from typing import Any
+
+
+def program() -> Any:
+    for commands in ("launching", "checking", "managing"):  # in the order of --help
+        importlib.import_module(f"regkit.cli.{commands}")
+    return importlib.import_module("regkit.cli.app").app
 
 
 def main() -> None:
@@ -11,8 +18,4 @@ def main() -> None:
         os.execve(
             sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"}
         )
-    from regkit.cli.app import app
-
-    for commands in ("launching", "checking", "managing"):  # in the order of --help
-        importlib.import_module(f"regkit.cli.{commands}")
-    app(prog_name="regkit")
+    program()(prog_name="regkit")

@@ -104,11 +104,18 @@ class Gradients:
             self._sums[key] = GradientSum(parameters)
         return self._sums[key]
 
-    @property
-    def loss(self) -> Tensor | None:
+    def _totals(self) -> Tensor | None:
         if isinstance(self._finished, list):
             self._finished = weighted_totals(self._finished)
-        return None if self._finished is None else self._finished[0] / self._finished[1]
+        return self._finished
+
+    @property
+    def loss(self) -> Tensor | None:
+        return None if (totals := self._totals()) is None else totals[0] / totals[1]
+
+    @property
+    def weight(self) -> Tensor | None:
+        return None if (totals := self._totals()) is None else totals[1]
 
     def begin_step(self) -> None:
         if self._losses:

@@ -57,6 +57,10 @@ class JobStep(Step):
     def loss(self) -> Tensor | None:
         return self._bench.gradients.loss
 
+    @property
+    def weight(self) -> Tensor | None:
+        return self._bench.gradients.weight
+
     def _load(self) -> Loaded:
         if self._loaded is None:
             bench = self._bench

@@ -53,6 +53,11 @@ class Step:
         """The mean loss of the latest update over all ranks, once it is known."""
         return None
 
+    @property
+    def weight(self) -> Tensor | None:
+        """What that loss is a mean over: the sum of `Output.weight`, such as the step's tokens."""
+        return None
+
     def stop(self) -> None:
         """Make this step the last. The run is evaluated, exported and counts as finished."""
         self._stop = True

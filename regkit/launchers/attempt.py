@@ -13,7 +13,7 @@ from regkit.runs import attempts, locks
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
 from regkit.runs.folder import MAIN_RANK_LOCK
-from regkit.runtime import collectives, group, logs, machine, signals, world
+from regkit.runtime import active, collectives, group, logs, machine, signals, world
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Outcome:
 def run_as_rank(run: Run) -> Outcome:
     here = world.current()
     with signals.listening(), logs.to_file(run.log_file(here.rank)), ExitStack() as stack:
+        stack.enter_context(active.within(run.dir))
         if here.rank == 0:
             try:
                 stack.enter_context(locks.holding(run.dir / MAIN_RANK_LOCK, patience=5))

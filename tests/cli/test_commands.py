@@ -10,14 +10,14 @@ import yaml
 from support import REGKIT, add_parts, call, check, cli
 from typer.testing import CliRunner
 
-from regkit.cli.commands import app
+from regkit.cli import program
 from regkit.kinds.registries import KINDS
 
 pytestmark = pytest.mark.usefixtures("project")
 
 
 def invoke(*arguments, expect=0):
-    result = CliRunner().invoke(app, arguments)
+    result = CliRunner().invoke(program(), arguments)
     assert result.exit_code == expect, result.output
     return result.output
 

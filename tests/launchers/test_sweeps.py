@@ -30,19 +30,19 @@ def test_hydras_grammar():
     ]
     write("model/big.yaml", "{_name_: tiny, width: 16}")
     write("model/7.yaml", "{_name_: tiny, width: 7}")
-    assert points("model=glob(*,exclude=7)") == ["model=big"]
+    assert points("model=glob(*,exclude='7')") == ["model=big"]
     sweep = CheckedSweep(
         "exp.yaml", ["model=big,tiny", "optimizer.betas=[0.1,0.2],[0.3,0.4]"], Settings()
     )
-    assert [(p.config["model"]["width"], p.config["optimizer"]["betas"][0]) for p in sweep.plans] == [
-        (16, 0.1), (16, 0.3), (8, 0.1), (8, 0.3),
-    ]  # fmt: skip
+    found = [(p.config["model"]["width"], p.config["optimizer"]["betas"][0]) for p in sweep.plans]
+    assert found == [(16, 0.1), (16, 0.3), (8, 0.1), (8, 0.3)]
     assert points("name='a,b',c") == ["name='a,b'", "name=c"]
 
 
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
+        (["seed=range(a)"], "Hydra cannot read"),
         (["seed=1"], "Nothing is swept"),
         (["seed=1,2", "seed=3"], "given twice"),
         (["seed=range(0)"], "no values"),
@@ -79,7 +79,7 @@ def test_a_crashed_point_fails_alone_and_resume_needs_only_the_folder(monkeypatc
     swept = "optimizer.lr=1e-4,1e-2", "hooks.fault.at={1:save},{6:SIGKILL}", "hooks.where=true"
     output = cli("sweep", "exp.yaml", *swept, "--jobs=2", "--out", "out", expect=1)
     assert statuses() == ["finished", "failed"] * 2
-    assert re.findall(r"(?m)^(\d) ", output)[:2] == ["2", "0"]
+    assert re.findall(r"(?m)^(\d)  ", output)[:2] == ["2", "0"]
     assert "Best: out/2\n2 failed" in output
     seen = [re.search(r"sees (\S+) in (\d+)", cli("logs", f"out/{n}")).groups() for n in range(4)]
     assert [gpus for gpus, _ in seen[:2]] == ["4,5", "6,7"]

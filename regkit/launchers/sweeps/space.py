@@ -12,7 +12,8 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from regkit.config.compose import compose, group_options, with_values
-from regkit.config.overrides import parse_override
+from regkit.config.overrides import parse_override, parse_overrides
+from regkit.config.problems import ConfigError, Problem
 from regkit.config.tree import Tree
 from regkit.registry.errors import UserError
 
@@ -48,8 +49,10 @@ class Space:
             try:
                 override = parse_override(text)
             except HydraException:
-                override = None  # the check explains it
-            if override is None or not override.is_sweep_override():
+                problems: list[Problem] = []
+                parse_overrides([text], problems)
+                raise ConfigError(problems) from None
+            if not override.is_sweep_override():
                 space.fixed.append(text)
             else:
                 space.axes.append(_axis(experiment, override, text))
