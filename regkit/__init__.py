@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from regkit import dist
+    from regkit import debug, dist
     from regkit.config.problems import ConfigError
     from regkit.engine.loop import Loop
     from regkit.kinds.logged import Image, log
@@ -53,6 +53,7 @@ __all__ = [
     "Task",
     "Transform",
     "UserError",
+    "debug",
     "dist",
     "log",
     "run",
@@ -75,8 +76,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'regkit' has no attribute '{name}'")
-        if name == "dist":
-            return importlib.import_module("regkit.dist")
+        if name in ("debug", "dist"):
+            return importlib.import_module(f"regkit.{name}")
         home = next((home for home, names in _HOMES.items() if name in names), "kinds.registries")
         globals()[name] = getattr(importlib.import_module(f"regkit.{home}"), name)
         return globals()[name]

@@ -6,12 +6,13 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def fingerprint(value: Any) -> str:
-    """Of a tensor or any nest of them; equal in any process for equal contents."""
+    """Of a tensor, an array, a module's state or any nest of them; the same in any process."""
     digest = hashlib.blake2b(digest_size=8)
     _add(digest, value)
     return digest.hexdigest()
@@ -19,11 +20,24 @@ def fingerprint(value: Any) -> str:
 
 def _add(digest: Any, value: Any) -> None:
     if isinstance(value, Tensor):
-        dense = value.detach().to_dense().resolve_conj().cpu().contiguous()
+        dense = value.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()
         digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
-        digest.update(dense.reshape(-1).view(torch.uint8).numpy())
+        # Not reshape: a single element counts as contiguous with any stride, which view refuses.
+        digest.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy())
+    elif isinstance(value, numpy.ndarray | numpy.generic):
+        digest.update(f"{value.dtype.descr}{value.shape}".encode())
+        if value.dtype.hasobject:  # its bytes are addresses
+            _add(digest, value.tolist())
+        else:
+            digest.update(value.tobytes())
+    elif isinstance(value, nn.Module):
+        _add(digest, value.state_dict())
     elif isinstance(value, Mapping):
-        _add(digest, list(value.items()))
+        # A state dict comes back from a safetensors file in another order.
+        is_flat = all(isinstance(k, str) and isinstance(v, Tensor) for k, v in value.items())
+        _add(digest, [(key, value[key]) for key in (sorted(value) if is_flat else value)])
+    elif isinstance(value, set | frozenset):
+        _add(digest, sorted(map(fingerprint, value)))
     elif isinstance(value, list | tuple):
         digest.update(b"[%d" % len(value))
         for each in value:

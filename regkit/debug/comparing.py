@@ -1,0 +1,117 @@
+"""Finds where two nests of tensors differ."""
+
+import dataclasses
+import math
+import numbers
+import reprlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+_MOST_SHOWN = 10
+
+
+def diff(first: Any, second: Any, *, rtol: float = 0.0, atol: float = 0.0) -> dict[str, str]:
+    """What differs between two state dicts, modules or nests, by path. Empty if nothing does.
+
+    Shapes and dtypes have to agree, devices need not. NaN equals NaN.
+    """
+    if not (rtol >= 0 and atol >= 0):
+        raise ValueError(f"rtol and atol should be 0 or more; got {rtol} and {atol}.")
+    return dict(_differences(first, second, "", rtol, atol))
+
+
+def assert_same(first: Any, second: Any, *, rtol: float = 0.0, atol: float = 0.0) -> None:
+    """Raise an AssertionError that names each path at which the two differ."""
+    found = diff(first, second, rtol=rtol, atol=atol)
+    lines = [f"{path or 'the value'}: {how}" for path, how in found.items()]
+    if len(lines) > _MOST_SHOWN:
+        lines[_MOST_SHOWN:] = [f"and {len(lines) - _MOST_SHOWN} more"]
+    if lines:
+        raise AssertionError("\n  ".join(["They differ at:", *lines]))
+
+
+def _children(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
+    if isinstance(value, nn.Module):
+        return "mapping", value.state_dict()
+    if isinstance(value, Mapping):
+        return "mapping", value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = dataclasses.fields(value)
+        return type(value).__name__, {field.name: getattr(value, field.name) for field in fields}
+    if isinstance(value, list | tuple | deque):
+        return "sequence", dict(
+            zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+        )
+    return None
+
+
+def _differences(
+    first: Any, second: Any, path: str, rtol: float, atol: float
+) -> Iterator[tuple[str, str]]:
+    left, right = _children(first), _children(second)
+    if left and right and left[0] == right[0]:
+        for key in {**left[1], **right[1]}:
+            below = f"{path}[{key!r}]"
+            if isinstance(key, str):
+                below = f"{path}.{key}" if path else key
+            if key in left[1] and key in right[1]:
+                yield from _differences(left[1][key], right[1][key], below, rtol, atol)
+            else:
+                yield below, f"only in the {'first' if key in left[1] else 'second'}"
+    elif left or right or _array_kind(first) != _array_kind(second):
+        yield path, f"{type(first).__name__} against {type(second).__name__}"
+    elif how := (_compare_arrays if _array_kind(first) else _compare)(first, second, rtol, atol):
+        yield path, how
+
+
+def _array_kind(value: Any) -> type | None:
+    return next((kind for kind in (Tensor, numpy.ndarray) if isinstance(value, kind)), None)
+
+
+def _compare(first: Any, second: Any, rtol: float, atol: float) -> str | None:
+    if first == second:
+        return None
+    if isinstance(first, numbers.Real) and isinstance(second, numbers.Real):
+        if math.isnan(first) and math.isnan(second):
+            return None
+        if math.isfinite(second) and abs(float(first - second)) <= atol + rtol * abs(float(second)):
+            return None
+    return f"{reprlib.repr(first)} against {reprlib.repr(second)}"
+
+
+def _as_array(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    dense = value.detach().to_dense().cpu()
+    # NumPy has neither bfloat16 nor float8.
+    is_narrow = dense.is_floating_point() and dense.dtype != torch.float64
+    return (dense.float() if is_narrow else dense).numpy(force=True)
+
+
+def _compare_arrays(first: Any, second: Any, rtol: float, atol: float) -> str | None:
+    if first.shape != second.shape:
+        return f"shape {list(first.shape)} against {list(second.shape)}"
+    if first.dtype != second.dtype:
+        return f"{first.dtype} against {second.dtype}"
+    left, right = numpy.atleast_1d(_as_array(first), _as_array(second))
+    kind = left.dtype.kind
+    # isclose goes through float64, where large integers that differ are equal.
+    if kind in "fc" or (kind in "iu" and (rtol or atol)):
+        wrong = ~numpy.isclose(left, right, rtol=rtol, atol=atol, equal_nan=True)
+    else:
+        wrong = left != right
+    if not wrong.any():
+        return None
+    where = [int(index) for index in numpy.unravel_index(wrong.argmax(), wrong.shape)]
+    how = f"{wrong.sum():,} of {wrong.size:,} values differ, first at {where}"
+    if kind in "fciu":
+        one, other = (
+            each[wrong].astype(object if kind in "iu" else complex) for each in (left, right)
+        )
+        how += f", by up to {abs(one - other).max():.3g}"
+    return how

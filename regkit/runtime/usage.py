@@ -1,0 +1,81 @@
+"""Reads this process's memory use, in bytes. A figure that the machine lacks is left out."""
+
+import pickle
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+_DEVICE_FIGURES = {
+    "device_allocated": ("memory_allocated", "current_allocated_memory"),
+    "device_reserved": ("memory_reserved", "driver_allocated_memory"),
+    "device_peak_allocated": ("max_memory_allocated",),
+    "device_peak_reserved": ("max_memory_reserved",),
+}
+
+
+def of_host() -> dict[str, int]:
+    memory = psutil.Process().memory_info()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    figures = {
+        "host_rss": memory.rss,
+        "host_peak_rss": max(peak, memory.rss),  # the kernel updates its peak lazily
+        "host_virtual": memory.vms,
+    }
+    return figures | ({"host_shared": memory.shared} if hasattr(memory, "shared") else {})
+
+
+def of_device(device: torch.device) -> dict[str, int]:
+    """Of the current device of that type. It reads the allocator's books, and does not wait."""
+    module = torch.get_device_module(device)
+    return {
+        figure: int(getattr(module, name)())
+        for figure, names in _DEVICE_FIGURES.items()
+        for name in names
+        if hasattr(module, name)
+    }
+
+
+def reset_peaks(device: torch.device) -> None:
+    if reset := getattr(torch.get_device_module(device), "reset_peak_memory_stats", None):
+        reset()
+
+
+def release_cached(device: torch.device) -> None:
+    if release := getattr(torch.get_device_module(device), "empty_cache", None):
+        release()
+
+
+def taken_by_others(device: torch.device) -> tuple[int, int] | None:
+    """The device's memory that is neither free nor torch's in this process, and its total."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):
+        return None
+    free, total = module.mem_get_info(device)
+    return total - free - module.memory_reserved(device), total
+
+
+def has_snapshots(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@contextmanager
+def recording_allocations(most: int) -> Iterator[None]:
+    """For `snapshot`. torch documents these calls, and gives them no public name."""
+    torch.cuda.memory._record_memory_history(stacks="python", max_entries=most)
+    try:
+        yield
+    finally:
+        torch.cuda.memory._record_memory_history(enabled=None)
+
+
+def snapshot() -> dict[str, bytes]:
+    """The CUDA allocator's state and history, for torch's viewer and as a page, by suffix."""
+    from torch.cuda._memory_viz import trace_plot
+
+    state = torch.cuda.memory._snapshot()
+    return {"pickle": pickle.dumps(state), "html": trace_plot(state).encode()}
