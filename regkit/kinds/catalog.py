@@ -10,6 +10,7 @@ from regkit.kinds.registries import (
     Logger,
     Model,
     Optimizer,
+    Profiler,
     Sampler,
     Scheduler,
     Task,
@@ -82,6 +83,14 @@ _OWN: dict[type[Kind], dict[str, str]] = {
         "early-stop": "components.hooks.early_stop:EarlyStop",
         "ema": "components.hooks.ema:EMA",
         "generate": "components.hooks.generate:Generate",
+        "gpu-idle-check": "components.hooks.gpu_idle_check:GpuIdleCheck",
+        "sync-check": "components.hooks.sync_check:SyncCheck",
+        "tensor-stats": "components.hooks.tensor_stats:TensorStats",
+    },
+    Profiler: {
+        "memory": "components.profilers.memory:Memory",
+        "throughput": "components.profilers.throughput:Throughput",
+        "torch": "components.profilers.traces:Traces",
     },
     Logger: {
         "console": "components.loggers.console:Console",

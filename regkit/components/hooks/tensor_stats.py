@@ -1,0 +1,137 @@
+"""Logs statistics of parameters, gradients and activations."""
+
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Annotated, Any, get_args
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from regkit.components.hooks.moments import Statistic, merge, summarise
+from regkit.kinds.logged import log
+from regkit.kinds.records import Step
+from regkit.kinds.selection import Patterns, Selection
+from regkit.registry.errors import UserError
+from regkit.registry.names import suggest
+from regkit.runtime import collectives, world
+
+_log = logging.getLogger(__name__)
+
+
+class TensorStats:
+    """Logs `<parameters|gradients|activations>/<name>/<statistic>` at each logged step.
+
+    `parameters` and `gradients` are globs for the names of parameters, or of modules above them.
+    `activations` are globs for modules, whose outputs count over all micro-batches and ranks.
+    With none of the three, it takes all parameters and gradients. `every` is a multiple of
+    trainer.log_every, and `stats` picks among the statistics.
+    """
+
+    def __init__(
+        self,
+        parameters: Patterns = None,
+        gradients: Patterns = None,
+        activations: Patterns = None,
+        stats: Annotated[list[Statistic], Field(min_length=1)] | None = None,
+        every: PositiveInt | None = None,
+    ) -> None:
+        if not (parameters or gradients or activations):
+            parameters = gradients = "*"
+        self.patterns = {"parameters": parameters, "gradients": gradients}
+        self.activations = Selection(activations).match
+        self.stats, self.every = stats or get_args(Statistic), every or 0
+        self._chosen: dict[str, dict[str, Any]] = {}
+        self._taken: dict[str, list[tuple[int, Tensor]]] = {}
+        self._is_due = self._needs_eager = False
+        self._is_main = world.current().rank == 0
+
+    def around_run(self, run: Any) -> Iterator[None]:
+        trainer = run.config["trainer"]
+        self.every = self.every or trainer["log_every"]
+        if self.every % trainer["log_every"]:
+            raise UserError(
+                f"tensor-stats: every is {self.every}. Make it a multiple of trainer.log_every, "
+                f"{trainer['log_every']}."
+            )
+        self._needs_eager = bool(trainer["compile"] and self.activations)
+        if self._needs_eager and self._is_main:
+            _log.warning(
+                "tensor-stats runs its steps uncompiled to see the activations, so their rounding "
+                "and their dropout may differ from a run's without it."
+            )
+        yield
+
+    def around_step(self, step: Step) -> Iterator[None]:
+        self._chosen = self._chosen or self._choose(step.model)
+        self._is_due = step.number % self.every == 0
+        if not self._is_due:
+            yield
+            return
+        with ExitStack() as stack:
+            if self._needs_eager:  # compiled code does not notice a hook that is added later
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for name, module in self._chosen["activations"].items():
+                watch = functools.partial(self._watch, f"activations/{name}")
+                stack.enter_context(module.register_forward_hook(watch))
+            yield
+        for name, parameter in self._chosen["parameters"].items() if self._is_main else ():
+            self._take(f"parameters/{name}", parameter)
+
+    def before_update(self, step: Step) -> None:
+        if not (self._is_due and self._is_main):
+            return
+        updated = {id(p) for group in step.optimizer.param_groups for p in group["params"]}
+        for name, parameter in self._chosen["gradients"].items():
+            key = f"gradients/{name}"
+            # Among a step's several updates, the one of the parameter's own optimizer counts.
+            if parameter.grad is not None and (id(parameter) in updated or key not in self._taken):
+                self._taken.pop(key, None)
+                self._take(key, parameter.grad)
+
+    def on_metrics(self, step: Step, metrics: Mapping[str, Any]) -> None:
+        if not self._is_due:
+            return
+        taken, self._taken, self._is_due = self._taken, {}, False
+        entries = [(key, size, summary) for key, each in taken.items() for size, summary in each]
+        fetched = torch.stack([entry[2] for entry in entries]).tolist() if entries else []
+        own = [(key, [size, *row]) for (key, size, _), row in zip(entries, fetched, strict=True)]
+        parts = defaultdict(list)
+        for of_rank in collectives.gather(own) if self.activations else [own]:
+            for key, part in of_rank:
+                parts[key].append(part)
+        for key in parts if self._is_main else ():
+            merged = merge(parts[key])
+            for statistic in self.stats:
+                log(f"{key}/{statistic}", merged[statistic])
+
+    def _choose(self, model: Any) -> dict[str, dict[str, Any]]:
+        if model is None:
+            raise UserError("tensor-stats needs a model in the job's loop.steps(state={...}).")
+        chosen: dict[str, dict[str, Any]] = {"activations": {}}
+        for kind, patterns in self.patterns.items():
+            try:
+                chosen[kind] = Selection(patterns).parameters(model) if patterns else {}
+            except UserError as error:
+                raise UserError(f"tensor-stats: {kind}: {error}") from None
+        for pattern in self.activations:
+            found = {name or "model": each for name, each in Selection(pattern).modules(model)}
+            if not found:
+                hint = suggest(pattern, [name for name, _ in model.named_modules() if name])
+                raise UserError(f"tensor-stats: activations: '{pattern}' matches no module. {hint}")
+            chosen["activations"] |= found
+        return chosen
+
+    def _watch(self, key: str, module: Any, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            self._take(key, output)  # at once, as the next layer may work in place
+        elif isinstance(output, Mapping | list | tuple):
+            for name, each in output.items() if isinstance(output, Mapping) else enumerate(output):
+                self._watch(f"{key}[{name}]", module, inputs, each)
+
+    def _take(self, key: str, tensor: Tensor) -> None:
+        if size := tensor.numel() * (2 if tensor.is_complex() else 1):
+            self._taken.setdefault(key, []).append((size, summarise(tensor)))

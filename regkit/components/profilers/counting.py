@@ -1,0 +1,63 @@
+"""Counts the FLOPs of a step while it runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+
+class _Counter(TorchDispatchMode):
+    """Applies the formulas of torch's FlopCounterMode to the operators that go by.
+
+    That class itself would change the step's result: it decomposes operators, which rounds
+    differently, and it makes a compiled model run eagerly.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+        self.flops = self.optimizers_at_work = 0
+        self.formulas = dict(FlopCounterMode(display=False).flop_registry)
+        for suffix in ("", "_backward"):  # torch has none for the CPU's attention kernel
+            name = "_scaled_dot_product_flash_attention"
+            self.formulas.setdefault(
+                getattr(torch.ops.aten, f"{name}_for_cpu{suffix}"),
+                self.formulas[getattr(torch.ops.aten, name + suffix)],
+            )
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        formula = self.formulas.get(getattr(func, "overloadpacket", func))
+        if formula and not self.optimizers_at_work:
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+    def pause(self, *_: Any) -> None:
+        self.optimizers_at_work += 1
+
+    def resume(self, *_: Any) -> None:
+        self.optimizers_at_work -= 1
+
+
+@contextmanager
+def counting_flops() -> Iterator[_Counter]:
+    """An optimizer's own products, such as Muon's, are not the model's and do not count."""
+    counter = _Counter()
+    with (
+        register_optimizer_step_pre_hook(counter.pause),
+        register_optimizer_step_post_hook(counter.resume),
+        counter,
+    ):
+        yield counter

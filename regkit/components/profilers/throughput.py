@@ -1,0 +1,139 @@
+"""Measures how fast a run goes, and what energy it takes."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from regkit.components.profilers.counting import counting_flops
+from regkit.components.profilers.peaks import known_peak
+from regkit.kinds.logged import log
+from regkit.kinds.records import Step
+from regkit.runtime import collectives, devices, machine, nvml, world
+
+_log = logging.getLogger(__name__)
+
+
+class Throughput:
+    """Logs `throughput/*` over all ranks: samples, tokens and TFLOP a second, MFU and joules.
+
+    The first `warmup` steps after a start or resume are not timed, and the last of them has its
+    FLOPs counted. `flops` may instead be those of one step over all ranks, or null. MFU is
+    against `peak_tflops` for each rank, which is known for some GPUs in bf16 and fp16.
+    """
+
+    def __init__(
+        self,
+        warmup: PositiveInt = 2,
+        flops: Literal["count"] | PositiveFloat | None = "count",
+        peak_tflops: PositiveFloat | None = None,
+    ) -> None:
+        self.warmup, self.counts, self.peak = warmup, flops == "count", peak_tflops
+        self.flops = None if isinstance(flops, str) else flops
+        self._seen = self._steps = 0
+        self._weights: list[Tensor] = []
+        self._seconds = self._last_step_ended = 0.0
+        self._since: float | None = None
+        self._gpu: nvml.Gpu | None = None
+        self._has_tokens = False
+
+    def around_run(self, run: Any) -> Iterator[None]:
+        trainer, device = run.config["trainer"], devices.current()
+        self._batch_size, self._here = trainer["batch_size"], world.current()
+        name = machine.describe_device(device)["device"]
+        self.peak = self.peak or known_peak(name, trainer["precision"])
+        if self.peak is None and (self.counts or self.flops):
+            self._notice(
+                f"no MFU without `peak_tflops`, unknown for {name} in {trainer['precision']}."
+            )
+        with ExitStack() as stack:
+            reason = None
+            try:
+                self._gpu = stack.enter_context(nvml.opened(device))
+                self._joules_at_start = self._gpu.joules()
+            except nvml.UnavailableError as error:
+                reason = str(error)
+            # A sum that lacks some ranks would mislead.
+            if reason := next(filter(None, collectives.gather(reason)), None):
+                self._gpu = None
+                self._notice(f"no energy, as {reason}.")
+            yield
+        if self._seen <= self.warmup:
+            self._notice(
+                f"nothing was timed, as there were no steps after its {self.warmup} of `warmup`."
+            )
+
+    def around_step(self, step: Step) -> Iterator[None]:
+        self._seen += 1
+        if self._seen == self.warmup and self.counts:
+            with counting_flops() as counter:
+                yield
+            self.flops = sum(collectives.gather(counter.flops))
+            if not self.flops:
+                self._notice("no TFLOP/s, as torch counted none in a step. Give them as `flops`.")
+        elif self._seen <= self.warmup:
+            yield
+        else:
+            if self._since is None:
+                devices.synchronize()
+                self._since = time.perf_counter()
+            yield
+            self._steps += 1
+            if (weight := step.weight) is not None:
+                self._weights.append(weight)
+            self._last_step_ended = time.perf_counter()
+
+    def around_eval(self, step: Step) -> Iterator[None]:
+        self._stop_clock()
+        yield
+
+    def on_metrics(self, step: Step, metrics: Mapping[str, Any]) -> None:
+        self._stop_clock()
+        per_rank = collectives.gather((self._seconds, self._energy()))
+        values = self._rates(max(seconds for seconds, _ in per_rank)) if self._steps else {}
+        if all(energy for _, energy in per_rank):
+            values["gpu_joules"] = sum(dict(energy for _, energy in per_rank if energy).values())
+        self._seconds, self._steps, self._weights = 0.0, 0, []
+        for name, value in values.items() if self._here.rank == 0 else ():
+            log(f"throughput/{name}", value)
+
+    def _stop_clock(self) -> None:
+        """At the last step's end, plus the wait for what that left queued on the device."""
+        if self._since is not None:
+            asked = time.perf_counter()
+            devices.synchronize()
+            self._seconds += self._last_step_ended - self._since + time.perf_counter() - asked
+            self._since = None
+
+    def _rates(self, seconds: float) -> dict[str, float]:
+        samples = self._steps * self._batch_size
+        rates = {"step_seconds": seconds / self._steps, "samples_per_second": samples / seconds}
+        tokens = sum(torch.stack(self._weights).tolist()) if self._weights else samples
+        self._has_tokens |= tokens != samples  # a task that gives no weight counts its samples
+        if self._has_tokens:
+            rates["tokens_per_second"] = tokens / seconds
+        if self.flops:
+            rates["tflops"] = self.flops * self._steps / seconds / 1e12
+            if self.peak:
+                rates["mfu"] = rates["tflops"] / (self.peak * self._here.size)
+        return rates
+
+    def _energy(self) -> tuple[str, float] | None:
+        """With the GPU's name, so that one that ranks share counts once."""
+        if self._gpu is None:
+            return None
+        try:
+            return self._gpu.uuid, self._gpu.joules() - self._joules_at_start
+        except nvml.UnavailableError as error:
+            self._gpu = None
+            _log.warning(f"throughput: no more energy, as {error}.")
+            return None
+
+    def _notice(self, text: str) -> None:
+        if self._here.rank == 0:
+            _log.info(f"throughput: {text}")

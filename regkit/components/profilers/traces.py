@@ -1,0 +1,137 @@
+"""Records windows of steps with torch.profiler."""
+
+import gc
+import gzip
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import profiler
+
+from regkit.components.profilers.files import ProfileFiles
+from regkit.kinds.records import Step
+from regkit.registry.errors import UserError
+from regkit.runs.durable import replace_file, replacing
+from regkit.runtime import devices, world
+
+_log = logging.getLogger(__name__)
+_STACK_DEPTH = 8
+
+
+class Traces:
+    """Lets `wait` steps pass, warms up for `warmup`, and records `active`; `repeat` times.
+
+    Steps count from each start or resume. Each window leaves a gzipped trace for Perfetto and a
+    table of the `top` operators in profile/. `shapes`, `stacks`, `flops` and `memory` add those
+    to both, at a cost in time and size.
+    """
+
+    _running: ClassVar["Traces | None"] = None
+
+    def __init__(
+        self,
+        wait: NonNegativeInt = 2,
+        warmup: NonNegativeInt = 1,
+        active: PositiveInt = 3,
+        repeat: PositiveInt = 1,
+        ranks: Annotated[list[NonNegativeInt], Field(min_length=1)] | Literal["all"] | None = None,
+        top: PositiveInt = 15,
+        shapes: bool = False,
+        stacks: bool = False,
+        flops: bool = False,
+        memory: bool = False,
+    ) -> None:
+        self.wait, self.warmup, self.active, self.repeat = wait, warmup, active, repeat
+        self.ranks, self.top = ranks or [0], top
+        self.shapes, self.stacks, self.flops, self.memory = shapes, stacks, flops, memory
+        self._profile: profiler.profile | None = None
+        self._recorded: list[int] = []
+        self._seen = 0
+
+    def around_run(self, run: Any) -> Iterator[None]:
+        here = world.current()
+        ranks = range(here.size) if isinstance(self.ranks, str) else self.ranks
+        if max(ranks) >= here.size:
+            raise UserError(
+                f"The torch profiler is to record rank {max(ranks)}, and the last rank is "
+                f"{here.size - 1}. Change its `ranks`."
+            )
+        self._is_chosen, self._files = here.rank in ranks, ProfileFiles(run)
+        try:
+            yield
+        finally:
+            self._close()  # what there is of a window that the run's end cut short
+        if self._is_chosen and self._seen <= self.wait + self.warmup:
+            _log.warning(
+                f"The torch profiler recorded nothing: it starts after {self.wait + self.warmup} "
+                f"steps, and there were {self._seen}. Lower its `wait` or `warmup`."
+            )
+
+    def around_step(self, step: Step) -> Iterator[None]:
+        window, position = divmod(self._seen, self.wait + self.warmup + self.active)
+        self._seen += 1
+        if not self._is_chosen or window >= self.repeat or position < self.wait:
+            yield
+            return
+        if self._profile is None:
+            self._profile = self._prepare()
+        if position < self.wait + self.warmup:
+            yield
+            return
+        if not self._recorded:
+            self._profile.start_trace()
+        self._recorded.append(step.number)
+        with profiler.record_function(f"ProfilerStep#{step.number}"):
+            yield
+        if len(self._recorded) == self.active:
+            self._close()
+
+    def _prepare(self) -> profiler.profile:
+        if Traces._running:
+            raise UserError("Two torch profilers have windows that overlap. Raise one's `wait`.")
+        wanted = {"CPU", devices.current().type.upper()}
+        # Without `verbose`, torch keeps stacks out of the events that the table is made from.
+        verbose = profiler._ExperimentalConfig(verbose=True) if self.stacks else None
+        profile = profiler.profile(
+            activities=[each for each in profiler.supported_activities() if each.name in wanted],
+            record_shapes=self.shapes,
+            with_stack=self.stacks,
+            with_flops=self.flops,
+            profile_memory=self.memory,
+            experimental_config=verbose,
+        )
+        profile.prepare_trace()
+        Traces._running = self
+        return profile
+
+    def _close(self) -> None:
+        profile, steps = self._profile, self._recorded
+        if profile is None:
+            return
+        self._profile, self._recorded, Traces._running = None, [], None
+        if not steps:
+            profile.start_trace()  # one that is only prepared cannot be stopped
+        profile.stop_trace()
+        if steps:
+            self._save(profile, f"steps{steps[0]}-{steps[-1]}")
+        del profile
+        gc.collect()  # the events refer to each other, and there can be gigabytes of them
+
+    def _save(self, profile: profiler.profile, steps: str) -> None:
+        trace = self._files.path(f"trace-{steps}", "json.gz")
+        # Beside its destination, because a node's own temporary folder is often small.
+        with replacing(trace) as file, tempfile.TemporaryDirectory(dir=trace.parent) as folder:
+            plain = Path(folder, "trace.json")
+            profile.export_chrome_trace(str(plain))
+            with plain.open("rb") as source, gzip.open(file, "wb", compresslevel=4) as target:
+                shutil.copyfileobj(source, target)
+        order = "self_device_time_total" if profile.use_device else "self_cpu_time_total"
+        events = profile.key_averages(self.shapes, _STACK_DEPTH if self.stacks else 0)
+        table = events.table(sort_by=order, row_limit=self.top)
+        operators = self._files.path(f"operators-{steps}", "txt")
+        replace_file(operators, table.encode())
+        _log.info(f"Open {trace} in Perfetto. The top operators are in {operators.name} beside it.")
