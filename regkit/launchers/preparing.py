@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import shlex
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ class Prepared:
     is_guest: bool = False
     """Another node has prepared it."""
     undo: Callable[[], None] = lambda: None
-    """Takes back the overrides, for when the ranks refuse them."""
+    """Takes back the overrides and any new code, for when they are refused."""
 
 
 def _check(source: Source, overrides: Sequence[str]) -> tuple[Plan, Any]:
@@ -190,10 +191,8 @@ def _reopen(
                 "Raise trainer.steps or trainer.epochs too, to go on."
             )
         return Prepared(run, is_finished=True)
-    if current_code and code.files != Snapshot.open(run.code_dir).files:
-        kept = creation.replace_code(run, code)
-        _log.info(f"Continuing with today's code. The earlier code is kept in {kept.name}/.")
-    undo = _apply(run, plan, changes, overrides)
+    is_new_code = current_code and code.files != Snapshot.open(run.code_dir).files
+    undo = _apply(run, plan, changes, overrides, code if is_new_code else None)
     return Prepared(run, launcher, uses_stored_code=not current_code, undo=undo)
 
 
@@ -233,9 +232,15 @@ def _prints_to(file: Path) -> bool:
 
 
 def _apply(
-    run: Run, plan: Plan, changes: list[Difference], overrides: Sequence[str]
+    run: Run,
+    plan: Plan,
+    changes: list[Difference],
+    overrides: Sequence[str],
+    code: Snapshot | None = None,
 ) -> Callable[[], None]:
-    before = run.config_file.read_bytes()
+    old_config, old_record = run.config_file.read_bytes(), run.read_record()
+    if kept := creation.replace_code(run, code) if code else None:
+        _log.info(f"Continuing with today's code. The earlier code is kept in {kept.name}/.")
     if changes:
         _log.info("\n  ".join(["Changes to the config:", *map(str, changes)]))
         with run.updating() as record:
@@ -249,8 +254,13 @@ def _apply(
 
     def undo() -> None:
         if changes:
-            replace_file(run.config_file, before)
-            with run.updating() as record:
-                record["changes"].pop()
+            replace_file(run.config_file, old_config)
+        if kept:
+            shutil.rmtree(run.code_dir)
+            kept.rename(run.code_dir)
+        with run.updating() as record:
+            if len(record["attempts"]) == len(old_record["attempts"]):  # nothing was started
+                record |= old_record
+            record |= {"changes": old_record.get("changes", []), "git": old_record.get("git")}
 
     return undo

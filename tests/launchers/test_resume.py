@@ -64,6 +64,15 @@ def test_current_code_is_used_when_asked_for_and_the_old_is_kept():
     assert "Tanh" in (run.dir / "code-1/parts.py").read_text()
 
 
+def test_current_code_that_is_refused_is_taken_back():
+    unbroken, run = train(), train(STOP)
+    add_parts("Rows.__len__ = lambda self: 17")
+    with pytest.raises(regkit.UserError, match="17"):
+        resume(run, "optimizer.lr=1", current_code=True)
+    assert not run.read_record()["changes"]
+    assert_same_run(resume(run), unbroken)
+
+
 def test_load_model_uses_the_runs_own_code_and_disturbs_nothing():
     old = train()
     edit_the_model()
