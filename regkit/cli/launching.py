@@ -164,6 +164,6 @@ def _conclude_sweep(sweep: "SweepFolder", signal: int, wait: bool) -> int:
                 time.sleep(0.5)
     print(f"\n{tables.points(sweep)}")
     statuses = {point.status for point in sweep.points()}
-    if signal or "stopped" in statuses:
+    if signal or ("stopped" in statuses and not sweep.record["trials"]):
         print(f"To continue: regkit resume {folder}")
     return 128 + signal if signal else int(not statuses <= {"finished", "pruned", "stopped"})

@@ -8,7 +8,7 @@ from typing import Any
 
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import OUTPUT, RunFolder
 from regkit.runs.sweeps import SweepFolder
 from regkit.runs.text import printable, show_number, show_path
 
@@ -50,13 +50,10 @@ def runs(folders: Iterable[Path]) -> str:
         return "No runs here."
     rows.sort(key=lambda row: row[0])
     names = {name: None for _, _, summary, _ in rows for name in summary}
-    shown = [
-        name
-        for start in ("val/", "test/", "train/loss")
-        for name in names
-        if name.startswith(start)
-    ]
-    shown = shown[:_MOST_METRICS]
+    shown = [name for start in ("val/", "test/") for name in names if name.startswith(start)]
+    losses = [name for name in names if name.startswith("train/") and name.endswith("/loss")]
+    shown = shown[: _MOST_METRICS - bool(losses)]
+    shown = [*shown, *losses][:_MOST_METRICS]
     header = ["run", "status", "step", "job", *shown, "age"]
     lines = ([*cells, *map(summary.get, shown), since] for _, cells, summary, since in rows)
     return "\n".join([table(header, lines), *problems])
@@ -82,6 +79,8 @@ def points(sweep: SweepFolder) -> str:
     elif finished:
         lines.append(f"Best: {show_path(finished[0].dir)}")
     if failed := [point for point in ranked if point.status in ("failed", "dead")]:
-        folder = shlex.quote(show_path(sweep.folder_of(failed[0].number)))
-        lines.append(f"{len(failed)} failed. For the cause: regkit logs {folder}")
+        folder = sweep.folder_of(failed[0].number)
+        command, path = ("regkit logs", folder) if failed[0].run else ("cat", folder / OUTPUT)
+        where = shlex.quote(show_path(path))
+        lines.append(f"{len(failed)} failed. For the cause: {command} {where}")
     return "\n".join(lines)

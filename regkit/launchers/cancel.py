@@ -47,14 +47,15 @@ def cancel(folder: Path, patience: float) -> tuple[list[RunFolder], bool]:
             is_unstarted = record["status"] == "queued" and not run.is_live()
             if is_unstarted and record.get("in_sweep") and not record.get("job"):
                 record["status"] = "stopped"
-    if jobs := [job for run in runs if (job := run.active_job())]:
-        slurm_jobs.cancel(jobs)
-    # A run in a job of its own has had its signal from scancel.
-    folders = [run.dir for run in runs if not run.read_record().get("job")]
-    requests = [each / REQUEST for each in [*folders, *([sweep.dir] if sweep else [])]]
+    jobs = {run.dir: job for run in runs if (job := run.active_job())}
+    # The sweep first, so that it does not take a point's end for a failure. A job gets its signal
+    # from scancel, unless SLURM cannot be reached from here.
+    folders = [*([sweep.dir] if sweep else []), *(run.dir for run in runs if run.dir not in jobs)]
+    requests = [each / REQUEST for each in folders]
     for request in requests:
         with writing(request):
             request.touch()
+    slurm_jobs.cancel(list(jobs.values()))
     deadline = time.monotonic() + patience
     while any(r.is_active() for r in runs) or (sweep and locks.is_held(sweep.dir / LAUNCHER_LOCK)):
         if time.monotonic() > deadline:

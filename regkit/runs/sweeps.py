@@ -45,7 +45,10 @@ class SweepFolder:
 
     def point(self, number: int) -> Point:
         entry = self.record["points"][number]
-        point = Point(number, entry["overrides"], entry.get("verdict", "damaged"))
+        # A trial makes its own folder, once its process has started.
+        is_due = self.record["trials"] and not (self.folder_of(number) / "run.json").exists()
+        without_run = entry.get("verdict") or ("unstarted" if is_due else "damaged")
+        point = Point(number, entry["overrides"], without_run)
         try:
             point.run = RunFolder(self.folder_of(number))
         except UserError:

@@ -36,3 +36,11 @@ def test_logs_follow_until_a_cancel(processes):
     assert "Nothing is queued or running" in cli("cancel", "out")
     assert "no rank 2" in cli("logs", "out", "--rank", "2", expect=2)
     assert not Path("out/.cancel").exists()
+
+
+def test_runs_shows_losses_that_a_job_has_named():
+    with train(out="runs/a").updating() as record:
+        record["summary"] = {"train/critic/loss": 1.5} | {f"val/{n}": n for n in range(5)}
+    header, row = (line.split()[4:-1] for line in cli("runs").splitlines())
+    assert header == ["val/0", "val/1", "val/2", "train/critic/loss"]
+    assert row == ["0", "1", "2", "1.5"]

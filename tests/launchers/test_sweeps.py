@@ -154,15 +154,11 @@ def test_a_search_prunes_and_resumes_from_its_folder():
     cli("resume", "out")
     assert statuses()[:3] == ["finished"] * 3
     assert statuses()[4] == "pruned"
-    storage = optuna.storages.JournalStorage(
-        optuna.storages.journal.JournalFileBackend("out/study.journal")
-    )
-    trials = optuna.load_study(study_name="sweep", storage=storage).trials
-    for trial in trials[:3]:
+    for trial in trials()[:3]:
         job = regkit.Run(f"out/{trial.number}").config["job"]
         assert job["x"] == pytest.approx(trial.params["vars.x"], rel=1e-3)
         assert trial.value == pytest.approx(job["x"] ** 2 + job["n"])
-    assert trials[4].state == optuna.trial.TrialState.PRUNED
+    assert trials()[4].state == optuna.trial.TrialState.PRUNED
     cli("resume", "out", "--trials=6")
     assert len(json.loads(Path("out/sweep.json").read_text())["points"]) == 6
 
@@ -172,3 +168,59 @@ def test_a_search_checks_the_ends_of_its_intervals():
         points("optimizer.lr=interval(-1,1)", trials=3)
     with pytest.raises(regkit.UserError, match=r"trainer.batch_size=2.5\)"):
         points("trainer.batch_size=interval(2,2.5)", trials=3)
+
+
+def test_resume_starts_the_points_that_a_killed_sweep_left_waiting():
+    sweep = spawn("sweep", "exp.yaml", "seed=1,0", "hooks.fault.at={6:wait}", "--out", "out")
+    wait_for(Path("out/0/fault-6").exists)
+    sweep.kill()
+    wait_for(lambda: statuses() == ["dead"] * 2)
+    for number in "01":
+        Path(f"out/{number}/go").touch()
+    assert "2 points to run" in cli("resume", "out")
+    assert_same_run("out/1", train())
+
+
+def test_overrides_that_a_point_would_miss_are_refused_and_change_nothing():
+    cli("sweep", "exp.yaml", "seed=0,1", "--out", "out")
+    assert "no effect" in cli("resume", "out", "optimizer.lr=1", expect=2)
+    with regkit.Run("out/1").updating() as record:
+        record |= {"status": "queued", "submitted": True}
+    assert "point 1. It is queued" in cli("resume", "out", "trainer.steps=30", expect=2)
+    first = regkit.Run("out/0")
+    assert (first.status, first.config["trainer"]["steps"]) == ("finished", 20)
+    assert not first.read_record()["changes"]
+
+
+def trials():
+    backend = optuna.storages.journal.JournalFileBackend("out/study.journal")
+    storage = optuna.storages.JournalStorage(backend)
+    return optuna.load_study(study_name="sweep", storage=storage).trials
+
+
+def test_a_trial_that_runs_out_of_time_counts_with_its_last_value():
+    endless = "trainer={steps:1000000,max_time:2s,log_every:1}", "--metric=train/loss"
+    output = cli("sweep", "exp.yaml", "seed=0,1", *endless, "--trials=1", "--out", "out")
+    assert [trial.value for trial in trials()] == [regkit.Run("out/0").summary["train/loss"]]
+    assert "To continue" not in output
+
+
+def test_a_cancelled_search_keeps_its_trial_open_even_if_that_stops_first():
+    endless = "trainer={steps:1000000,checkpoint_every:null}"
+    sweep = spawn("sweep", "exp.yaml", "seed=0,1", endless, "--trials=3", "--out", "out")
+    wait_for(lambda: Path("out/0/metrics.jsonl").exists())
+    # Held, so that it next looks when its trial has already ended.
+    os.kill(sweep.pid, signal.SIGSTOP)
+    cli("cancel", "out", "--patience=0", expect=1)
+    wait_for(lambda: not regkit.Run("out/0").is_active())
+    os.kill(sweep.pid, signal.SIGCONT)
+    sweep.finish(143)
+    assert [trial.state.name for trial in trials()] == ["RUNNING"]
+
+
+def test_a_drawn_point_that_is_refused_says_where_the_cause_is():
+    space = "trainer.batch_size=int(interval(64,128))", "trainer.micro_batch_size=64"
+    output = cli("sweep", "exp.yaml", *space, "--trials=1", "--out", "out", expect=1)
+    assert "point 0 failed to start" in output
+    assert "For the cause: cat out/0/logs/output.log" in output
+    assert "micro_batch_size" in Path("out/0/logs/output.log").read_text()

@@ -11,7 +11,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.results import Run
-from regkit.runs.sweeps import SweepFolder
+from regkit.runs.sweeps import Point, SweepFolder
 
 
 def launch(sweep: SweepFolder, launchers: dict[int, Any]) -> None:
@@ -59,16 +59,33 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
     with code_from(Snapshot.open(sweep.code_dir)):
         try:
             for point in sweep.points():
-                is_left = point.status in ("queued", "running", "damaged")
-                if not is_left and (extends or point.status != "finished"):
+                if _is_under_way(point):
+                    if overrides:
+                        raise UserError(
+                            f"It is {point.status}, so it would miss the overrides. "
+                            "Wait for it, or cancel it."
+                        )
+                elif point.run and (extends or point.status != "finished"):
                     with ExitStack() as stack:
                         folder = sweep.folder_of(point.number)
                         prepared[point.number] = prepare_resume(folder, overrides, "loaded", stack)
         except UserError as error:
             for each in prepared.values():
                 each.undo()
-            _mark_unstarted(sweep, list(prepared))
             raise UserError(
                 f"Nothing was started, because of point {point.number}. {error}"
             ) from None
+    if not prepared and any(not key.startswith("launcher") for key in keys):
+        raise UserError(
+            "Every point is finished, so the overrides would have no effect. "
+            "Raise trainer.steps or trainer.epochs too, to go on."
+        )
     return {number: each.launcher for number, each in prepared.items() if not each.is_finished}
+
+
+def _is_under_way(point: Point) -> bool:
+    """Not so one that a killed sweep left waiting, which looks queued now that we hold the lock."""
+    if point.run is None or point.status not in ("queued", "running"):
+        return False
+    record = point.run.read_record()
+    return bool(point.run.is_live() or record.get("submitted") or record.get("job"))

@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Sequence
 
-from regkit.launchers import requeue
+from regkit.launchers import cancel, requeue
 from regkit.launchers.nursery import Child, Nursery
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
@@ -62,6 +62,8 @@ class Pool:
             if (status := child.poll()) is not None:
                 del self.running[slot]
                 ended.append(self._conclude(number, status))
+        if ended and (self.sweep.dir / cancel.REQUEST).exists():  # a point saw its own first
+            signal.raise_signal(signal.SIGTERM)
         return ended
 
     def stop(self, number: int) -> None:
@@ -81,5 +83,6 @@ class Pool:
             if point.result is None
             else f", {self.sweep.record['metric']} {show_number(point.result)}"
         )
-        _log.info(f"point {number} {point.status}{result}: {' '.join(point.overrides)}")
+        how = point.status if point.run else "failed to start"
+        _log.info(f"point {number} {how}{result}: {' '.join(point.overrides)}")
         return point

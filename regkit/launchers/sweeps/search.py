@@ -14,6 +14,7 @@ from regkit.launchers.sweeps.pool import Pool
 from regkit.launchers.sweeps.space import Axis
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
+from regkit.runs import attempts
 from regkit.runs.sweeps import Point, SweepFolder
 from regkit.runtime import signals
 
@@ -102,12 +103,13 @@ class Search:
     def _tell(self, point: Point) -> None:
         entry, metric = self.record["points"][point.number], self.record["metric"]
         self._report(point.number)
-        if point.run and point.run.status == "finished":
+        ending = attempts.last_ending(point.run) if point.run else None
+        if point.run and ending and ending.how in ("finished", "max_time"):
             entry.pop("verdict", None)  # it was done before the request arrived
-            if point.result is None:
+            if point.result is None and ending.how == "finished":
                 hint = suggest(metric, point.run.summary)
                 raise UserError(f"Trial {point.number} has no '{metric}' to search by. {hint}")
-            is_number = not math.isnan(point.result)
+            is_number = point.result is not None and not math.isnan(point.result)
             outcome: dict[str, Any] = (
                 {"values": point.result} if is_number else {"state": TrialState.FAIL}
             )
