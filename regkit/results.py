@@ -18,7 +18,7 @@ class Run(RunFolder):
         # Not at the top, because looking at a run needs no torch.
         from regkit.engine.parts import PartBuilder
         from regkit.kinds.plan import check_experiment, check_model
-        from regkit.registry.plugins import code_from
+        from regkit.registry.reuse import code_like
         from regkit.registry.snapshot import Snapshot
         from regkit.runtime.seeding import generators_restored
         from regkit.weights.modules import load_weights
@@ -27,7 +27,7 @@ class Run(RunFolder):
             raise UserError(f"{self.dir} has no `model` in its config to load the weights into.")
         file = weights_file(self, checkpoint)
         recorded = self.read_record().get("from_data", {})
-        with code_from(Snapshot.open(self.code_dir)), generators_restored():
+        with code_like(Snapshot.open(self.code_dir)), generators_restored():
             parts, reads = check_model(self.config_file)
             builder = PartBuilder(parts, recorded)
             if reads - recorded.keys():  # such as a tensor, which run.json does not hold

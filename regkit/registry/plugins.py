@@ -166,6 +166,24 @@ def _user_modules(sources: Sources) -> dict[str, Path]:
     return {name: files[origin] for name, origin in origins.items() if origin in files}
 
 
+def is_imported_as(digests: dict[Path, str]) -> bool:
+    """Whether this process has run these files, and both it and the disk have these versions."""
+    modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    origins = {getattr(module.get("__spec__"), "origin", None) for module in modules}
+    imported = [file for file in digests if str(file) in origins]
+
+    def is_unedited(file: Path) -> bool:
+        if file in _digest_when_imported:
+            return _digest_when_imported[file] == digests[file]
+        return file.stat().st_mtime < table.BEGUN  # the user imported it, at a time unknown to us
+
+    return (
+        bool(imported)
+        and all(file.is_file() and digest(file) == wanted for file, wanted in digests.items())
+        and all(map(is_unedited, imported))
+    )
+
+
 def _forget_if_edited(sources: Sources) -> None:
     """In a notebook, the next run gets the code as it is now, which is what its snapshot holds."""
     known = sources.files & _digest_when_imported.keys()
@@ -223,8 +241,11 @@ def load_entry_points() -> None:
 
 
 @contextmanager
-def code_from(snapshot: Snapshot) -> Iterator[None]:
-    """Inside, plugins and the user's packages come from `snapshot`. Nothing else is disturbed."""
+def code_from(snapshot: Snapshot, kept: dict[str, ModuleType] | None = None) -> Iterator[None]:
+    """Inside, plugins and the user's packages come from `snapshot`. Nothing else is disturbed.
+
+    `kept` holds those packages' modules from one time to the next.
+    """
 
     def take_modules() -> dict[str, ModuleType]:
         names = [name for name in sys.modules if name.partition(".")[0] in snapshot.modules]
@@ -232,11 +253,12 @@ def code_from(snapshot: Snapshot) -> Iterator[None]:
 
     load_entry_points()
     previous, finder.snapshot = finder.snapshot, snapshot
-    hidden = take_modules()
+    hidden, kept = take_modules(), {} if kept is None else kept
+    sys.modules.update(kept)
     try:
         with table.scratch():
             yield
     finally:
-        take_modules()
+        kept.update(take_modules())
         sys.modules.update(hidden)
         finder.snapshot = previous

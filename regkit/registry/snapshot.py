@@ -51,6 +51,11 @@ class Snapshot:
         files = {str(file.relative_to(root)): digest(file) for file in sorted(sources.files)}
         return cls(Path(), root, modules, files)
 
+    @property
+    def digests(self) -> dict[Path, str]:
+        """By the original's path."""
+        return {self.root / name: value for name, value in self.files.items()}
+
     def contents(self) -> dict[str, bytes]:
         """The bytes to store, by path below `folder`."""
         record = {"root": str(self.root), "modules": self.modules, "files": self.files}

@@ -1,5 +1,6 @@
 """What is registered under which name, and how a registration is undone."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -59,6 +60,8 @@ class Entry:
         return mine.module == theirs.module == "__main__"
 
 
+BEGUN = time.time()
+"""Nothing was registered before this."""
 tables: dict[type, dict[str, Entry]] = {}
 _yielding: set[Entry] = set()
 _recordings: list[list[Entry]] = []

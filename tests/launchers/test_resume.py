@@ -1,4 +1,6 @@
+import importlib
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,7 @@ from support import (
     add_parts,
     assert_same_run,
     assert_same_weights,
+    call,
     cli,
     column,
     resume,
@@ -86,6 +89,46 @@ def test_load_model_uses_the_runs_own_code_and_disturbs_nothing():
     assert regkit.Model.get_value_from_registry("tiny") is registered
     with pytest.raises(regkit.UserError, match="Steps with a checkpoint: 16, 20"):
         old.load_model(3)
+
+
+ONCE = """
+    import omegaconf
+    omegaconf.OmegaConf.register_new_resolver("twice", lambda x: 2 * x)
+    LIBRARY = torch.library.Library("mine", "DEF")
+    print("imported")
+"""
+
+
+@pytest.mark.parametrize("first", ["", "import parts", "regkit.run('exp.yaml')"])
+def test_load_model_does_not_run_the_same_code_twice(first):
+    add_parts(ONCE)
+    cli("sweep", "exp.yaml", "seed=0,1", "model.width=${twice:3}", "--out", "out")
+    loads = "[regkit.Run(f'out/{n}').load_model().head.in_features for n in (0, 1, 0)]"
+    output = call([sys.executable, "-c", f"import regkit\n{first}\nprint({loads})"])
+    assert output.endswith("[6, 6, 6]\n")
+    assert output.count("imported") == 1
+
+
+def test_a_run_on_stored_code_loads_a_teacher_made_by_the_same_code():
+    add_parts(ONCE)
+    add_parts(
+        """
+        @regkit.Job.register
+        def study(): return regkit.Run("teacher").load_model().head.in_features
+        """
+    )
+    cli("run", "exp.yaml", "model.width=5", "--out", "teacher")
+    cli("run", "exp.yaml", "job=study", "launcher.max_restarts=1", "--out", "out")
+    assert regkit.Run("out").summary["result"] == 5
+
+
+def test_load_model_does_not_take_a_stale_import_for_the_runs_code(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    importlib.import_module("parts")
+    edit_the_model()
+    cli("run", "exp.yaml", "--out", "out")
+    assert isinstance(regkit.Run("out").load_model().body[2], torch.nn.ReLU)
+    del sys.modules["parts"]
 
 
 def test_load_model_does_not_need_the_data():
