@@ -79,7 +79,11 @@ def _compare(first: Any, second: Any, rtol: float, atol: float) -> str | None:
     if isinstance(first, numbers.Real) and isinstance(second, numbers.Real):
         if math.isnan(first) and math.isnan(second):
             return None
-        if math.isfinite(second) and abs(float(first - second)) <= atol + rtol * abs(float(second)):
+        if (
+            (rtol or atol)
+            and math.isfinite(second)
+            and abs(float(first) - float(second)) <= atol + rtol * abs(float(second))
+        ):
             return None
     return f"{reprlib.repr(first)} against {reprlib.repr(second)}"
 

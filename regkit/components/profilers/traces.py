@@ -13,13 +13,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import profiler
 
 from regkit.components.profilers.files import ProfileFiles
+from regkit.components.profilers.operators import operator_table
 from regkit.kinds.records import Step
 from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file, replacing
 from regkit.runtime import devices, world
 
 _log = logging.getLogger(__name__)
-_STACK_DEPTH = 8
 
 
 class Traces:
@@ -129,9 +129,6 @@ class Traces:
             profile.export_chrome_trace(str(plain))
             with plain.open("rb") as source, gzip.open(file, "wb", compresslevel=4) as target:
                 shutil.copyfileobj(source, target)
-        order = "self_device_time_total" if profile.use_device else "self_cpu_time_total"
-        events = profile.key_averages(self.shapes, _STACK_DEPTH if self.stacks else 0)
-        table = events.table(sort_by=order, row_limit=self.top)
         operators = self._files.path(f"operators-{steps}", "txt")
-        replace_file(operators, table.encode())
+        replace_file(operators, operator_table(profile, self.top).encode())
         _log.info(f"Open {trace} in Perfetto. The top operators are in {operators.name} beside it.")
