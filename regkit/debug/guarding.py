@@ -44,7 +44,7 @@ def _guarding(name: str, reraise: bool) -> Iterator[None]:
             except OSError as failure:  # which must not hide the error that is being reported
                 where = f" (not saved: {failure})"
         # Whoever catches it next prints the traceback, if it is raised again.
-        _log.error(f"{name} failed{where}: " + (repr(error) if reraise else f"\n{text.rstrip()}"))
+        _log.error(f"{name} failed{where}:" + (f" {error!r}" if reraise else f"\n{text.rstrip()}"))
         if reraise:
             raise
 
