@@ -28,7 +28,7 @@ def operator_table(profile: Any, top: int) -> str:
     for event in profile.events():
         # Kernels count under the operator that launched them.
         if event.device_type.name == "CPU" and not _is_python(event):
-            name = "ProfilerStep" if event.name.startswith("ProfilerStep#") else event.name
+            name = event.name
             if profile.record_shapes and any(event.input_shapes or ()):
                 name += f" {[shape for shape in event.input_shapes if shape]}"
             groups[name, tuple((event.stack or ())[:_STACK_DEPTH])].append(event)

@@ -30,7 +30,7 @@ class Throughput:
     def __init__(
         self,
         warmup: PositiveInt = 2,
-        flops: Literal["count"] | PositiveFloat | None = "count",
+        flops: PositiveFloat | Literal["count"] | None = "count",
         peak_tflops: PositiveFloat | None = None,
     ) -> None:
         self.warmup, self.counts, self.peak = warmup, flops == "count", peak_tflops

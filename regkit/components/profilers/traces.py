@@ -23,11 +23,11 @@ _log = logging.getLogger(__name__)
 
 
 class Traces:
-    """Lets `wait` steps pass, warms up for `warmup`, and records `active`; `repeat` times.
+    """Records traces for Perfetto, and tables of the `top` operators, in profile/.
 
-    Steps count from each start or resume. Each window leaves a gzipped trace for Perfetto and a
-    table of the `top` operators in profile/. `shapes`, `stacks`, `flops` and `memory` add those
-    to both, at a cost in time and size.
+    From each start or resume it lets `wait` steps pass, warms up for `warmup` and records
+    `active`; all that `repeat` times. `shapes`, `stacks`, `flops` and `memory` add those, at a
+    cost in time and size.
     """
 
     _running: ClassVar["Traces | None"] = None
