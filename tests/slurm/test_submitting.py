@@ -5,7 +5,17 @@ from pathlib import Path
 
 import pytest
 from slurm_support import HELD, QUICK, facts, job_of, reach, release, restart_now, until_over
-from support import add_parts, assert_same_run, call, cli, train, train_by_cli, wait_for, write
+from support import (
+    add_parts,
+    assert_same_run,
+    call,
+    cli,
+    spawn,
+    train,
+    train_by_cli,
+    wait_for,
+    write,
+)
 
 import regkit
 
@@ -189,6 +199,27 @@ def test_a_search_submits_each_trial():
     )
     assert len(re.findall(r"(?m)^\d +0\.\d+ +finished +20 ", output)) == 2
     assert job_of("out/0") != job_of("out/1")
+
+
+def test_a_search_whose_command_was_killed_waits_for_the_trial_that_goes_on():
+    space = "optimizer.lr=interval(0.01,0.1)", "hooks.fault.at={6:wait}", "--trials=1"
+    search = spawn("sweep", "exp.yaml", *QUICK, *space, "--out", "out")
+    reach("out/0", 6)
+    search.kill()
+    search = spawn("resume", "out")
+    wait_for(lambda: "A search of" in search.output)
+    release("out/0", after=3)
+    assert re.search(r"(?m)^0 +0\.\d+ +finished +20 ", search.finish())
+    assert len(regkit.Run("out/0").read_record()["attempts"]) == 1
+
+
+def test_cancel_from_a_host_that_cannot_ask_slurm():
+    cli("run", "exp.yaml", *QUICK, "trainer.steps=1000000", "--out", "out")
+    wait_for(lambda: regkit.Run("out").step)
+    output = spawn("cancel", "out", "--patience=20", variables={"PATH": ""}).finish()
+    assert "out is stopped" in output
+    until_over("out")
+    assert facts("out")["Restarts"] == "0"
 
 
 def test_the_real_time_limit_sends_the_warning():

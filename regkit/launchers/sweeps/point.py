@@ -13,6 +13,7 @@ from regkit.launchers.sweeps.space import Axis, Space
 from regkit.registry.errors import UserError, describe
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
+from regkit.runs.folder import RunFolder
 from regkit.runs.sweeps import SweepFolder
 from regkit.runtime import signals
 
@@ -28,9 +29,10 @@ def main(sweep: SweepFolder, number: int) -> int:
             template = template_file(sweep, sweep.record["templates"].index(list(named)))
             tree = tree_from_yaml(template.read_text(encoding="utf-8"))
             create_point(sweep, number, check_tree(with_values(tree, numbers)))
-        outcome = start.resume(folder, (), "loaded")
-        status = closing.report(outcome)
-        while is_trial and outcome.run.is_active():  # on a cluster; the search needs its result
+        run, status = RunFolder(folder), 0
+        if not (is_trial and run.active_job()):  # which outlives a search that is killed
+            status = closing.report(start.resume(folder, (), "loaded"))
+        while is_trial and run.is_active():  # on a cluster; the search needs its result
             if signals.listener.received:
                 cancel.cancel(folder, patience=60)
             time.sleep(0.5)
