@@ -91,7 +91,8 @@ def _explain(annotation: Any, value: Any, error: Any) -> str:
     if problem.endswith(("_type", "_parsing")) or problem == "int_from_float":
         return f"Expected {show_annotation(annotation)}, got {value!r}."
     where = "".join(f"{part}: " for part in error["loc"])
-    return f"{where}{error['msg'].replace('Input should', 'It should')}, got {value!r}."
+    cause = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+    return f"{where}{cause}, got {value!r}."
 
 
 def to_plain(value: Any) -> Any:

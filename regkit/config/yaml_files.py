@@ -110,6 +110,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str, file: Path) -> ConfigError:
         cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
     if "\t" in line:
         fix = "YAML allows no tab here: use spaces."
+    elif any("\xa0" in each for each in text.splitlines()[max(0, number - 2) : number]):
+        fix = "This line or the one above has a no-break space (U+00A0): use a plain space."
     elif "${" in line and re.search(r"[\[{].*\$\{", line):
         fix = 'Inside [...] or {...} an interpolation needs quotes: "${...}".'
     elif "alias" in cause or re.search(r"[:\[,-] *\*", line):

@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from regkit.launchers import sbatch
 from regkit.launchers.requeue import MAX_REQUEUES
@@ -41,6 +41,12 @@ def _spelled(option: str) -> str:
     return option.lstrip("-").replace("_", "-")
 
 
+def _typed_gpus(text: str) -> str:
+    if not re.fullmatch(r"([\w.-]+:)?[1-9]\d*", text):
+        raise ValueError("It needs a count, such as 4, or a100:4")
+    return text
+
+
 @dataclass
 class Slurm:
     """Writes job.sbatch into the run folder and submits it, with one srun task for each rank.
@@ -53,7 +59,7 @@ class Slurm:
 
     nodes: PositiveInt = 1
     tasks_per_node: PositiveInt | None = None
-    gpus_per_node: PositiveInt | Annotated[str, Field(pattern=r"^[\w.-]+:[1-9]\d*$")] | None = None
+    gpus_per_node: PositiveInt | Annotated[str, AfterValidator(_typed_gpus)] | None = None
     cpus_per_task: PositiveInt | None = None
     memory: str | int | None = None
     time: timedelta | None = None

@@ -87,5 +87,5 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines():
         except OSError:  # how Linux says that the other side has closed
             pass
     assert process.wait() == 0
-    assert "━".encode() in screen
+    assert re.search(r"━.*train/loss \d[\d.]+ ", screen.decode())  # whole, in 80 columns
     assert b"step 5/20" in screen and b"step 3/20" not in screen

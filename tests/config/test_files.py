@@ -34,6 +34,7 @@ def test_files_as_people_save_them(variant):
     ("old", "new", "line", "words"),
     [
         ("  steps: 20", "\tsteps: 20", 10, "use spaces"),
+        ("task: classification", "task:\xa0classification", 7, "no-break space"),
         ("  threads: 1", "  steps: 5", 12, "duplicate of the one on line 10"),
         ("  threads: 1", "     threads: 1", 12, "Check the indent"),
         ("  threads: 1", " threads: 1", 12, "Check the indent"),

@@ -39,6 +39,7 @@ def test_a_dry_run_prints_the_script_and_creates_nothing():
     [
         ("launcher.time=3600", "Give a unit"),
         ("launcher.memory=64", "such as 64G"),
+        ("launcher.gpus_per_node=a100", "4, or a100:4"),
         ("launcher.nodes=3", "evenly to 3 processes"),
         ("launcher.options.time=5", "launcher.time"),
         ("launcher.options.J=x", "long name"),

@@ -52,7 +52,9 @@ class Console:
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if self.progress:
-            training = {n: v for n, v in values.items() if not n.startswith(("val/", "test/"))}
+            # The loss first, because a narrow terminal cuts the end off.
+            names = sorted(values, key=lambda name: name in ("lr", "epoch"))
+            training = {n: values[n] for n in names if not n.startswith(("val/", "test/"))}
             self.progress.update(self.task, completed=step, description=_numbers(training) or None)
         evaluated = any(name.startswith(("val/", "test/")) for name in values)
         if _numbers(values) and (evaluated or not self.progress):
