@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from regkit.config import scalars
+from regkit.debug import breakpoints, timing
 from regkit.engine.feed import Feed, length_of
 from regkit.engine.fetching import Fetcher
 from regkit.engine.hooks import Hooks, enter_all
@@ -56,7 +57,10 @@ class Experiment:
         plan = check_experiment(self.run.config_file, processes=here.size)
         trainer, job = plan.trainer, plan.parts["job"]
         device = devices.choose(trainer.device)
+        breakpoints.state.keys, is_timed = plan.debug, plan.debug.timing or plan.debug.timing_sync
         with ExitStack() as stack:
+            if is_timed:
+                stack.enter_context(timing.turned_on(device, plan.debug.timing_sync))
             stack.enter_context(generators_restored())
             stack.enter_context(
                 devices.using(device, deterministic=trainer.deterministic, threads=trainer.threads)
@@ -73,7 +77,7 @@ class Experiment:
             loggers = [builder.part("loggers", n) for n in plan.parts["loggers"] if here.rank == 0]
             place_held_modules([task, *hooks], device)
 
-            self.reporter = Reporter(self.run, loggers)
+            self.reporter = Reporter(self.run, loggers, is_timed)
             setting, feed = self._lay_out(plan, builder, task)
             called = Hooks(hooks)
             self.loop = Loop(setting, feed, called, self.reporter, builder.stateful())
@@ -93,6 +97,8 @@ class Experiment:
                         result = work(**supplied)
                 except Stopped as request:  # no failure, so the hooks end as they normally do
                     stopped = request
+            if not stopped or stopped.is_agreed:
+                self.reporter.show_timings()
             if stopped:
                 raise stopped
             self.reporter.conclude(_summary_from(result))

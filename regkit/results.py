@@ -16,6 +16,7 @@ class Run(RunFolder):
     def load_model(self, checkpoint: Literal["final", "best"] | int = "final") -> "nn.Module":
         """The bare module on the CPU, in eval mode. This runs the code that the run has stored."""
         # Not at the top, because looking at a run needs no torch.
+        from regkit.debug.installing import install_builtins
         from regkit.engine.parts import PartBuilder
         from regkit.kinds.plan import check_experiment, check_model
         from regkit.registry.reuse import code_like
@@ -27,7 +28,7 @@ class Run(RunFolder):
             raise UserError(f"{self.dir} has no `model` in its config to load the weights into.")
         file = weights_file(self, checkpoint)
         recorded = self.read_record().get("from_data", {})
-        with code_like(Snapshot.open(self.code_dir)), generators_restored():
+        with install_builtins(), code_like(Snapshot.open(self.code_dir)), generators_restored():
             parts, reads = check_model(self.config_file)
             builder = PartBuilder(parts, recorded)
             if reads - recorded.keys():  # such as a tensor, which run.json does not hold

@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -30,3 +31,10 @@ def project(tmp_path):
     for name in ("exp.yaml", "parts.py"):
         shutil.copy(FIXTURES / name, tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def debugged(project):
+    shutil.copy(FIXTURES / "debugged.py", project)
+    config = Path("exp.yaml").read_text().replace("[parts.py]", "[parts.py, debugged.py]")
+    Path("exp.yaml").write_text(f"{config}debug: {{debugger: pdb}}\n")

@@ -1,7 +1,10 @@
 """Helpers for running regkit as a user does."""
 
 import functools
+import io
 import os
+import pty
+import termios
 import socket
 import subprocess
 import sys
@@ -11,7 +14,9 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pexpect
 import psutil
+from pexpect import fdpexpect
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -100,6 +105,37 @@ def finish_all(processes, expect=0):
     return [each.output for each in processes]
 
 
+def in_terminal(*arguments, variables=None):
+    """regkit in a real pseudo-terminal, as a pexpect object."""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (50, 160))
+    variables = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": 1} | (variables or {})
+    process = Spawned("in_terminal", [os.ttyname(theirs), *arguments], variables)
+    terminal = fdpexpect.fdspawn(ours, encoding="utf-8", timeout=60, use_poll=True)
+    terminal.logfile_read = terminal.transcript = io.StringIO()
+
+    def finish(expect=0):
+        """Returns all that was shown."""
+        deadline = time.monotonic() + 60
+        while True:
+            has_ended = process.poll() is not None
+            terminal.expect(pexpect.TIMEOUT, timeout=0.1)
+            if has_ended or time.monotonic() > deadline:
+                break
+        os.close(theirs)
+        assert process.poll() == expect, terminal.transcript.getvalue()
+        return terminal.transcript.getvalue()
+
+    terminal.finish = finish
+    return terminal
+
+
+def ask(terminal, line, answer, prompt=r"\(Pdb rank \d\) "):
+    terminal.sendline(line)
+    terminal.expect(answer)
+    terminal.expect(prompt)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -115,9 +151,13 @@ def cli(*arguments, expect=0, **options):
 
 
 def torchrun(processes, *arguments, expect=0):
+    return call(torchrun_command(processes, *arguments), expect)
+
+
+def torchrun_command(processes, *arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return call([*launcher, *loopback, *arguments], expect)
+    return [*launcher, *loopback, *arguments]
 
 
 def wait_for(condition, seconds=90):

@@ -69,4 +69,7 @@ def _ready_to_launch() -> Iterator[None]:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # if torchrun dies, save and go with it
         signals.die_with_parent(os.getppid(), signal.SIGTERM)
     with nullcontext() if world.current().size > 1 else nursery.forked_early():
-        yield
+        from regkit.debug.installing import install_builtins
+
+        with install_builtins():
+            yield

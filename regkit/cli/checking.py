@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -9,10 +10,17 @@ import typer
 from regkit.cli.app import Experiment, Overrides, Plugins, app, reporting
 
 
+def _builtins() -> ExitStack:
+    """A plugin may use them as it is imported."""
+    from regkit.debug.installing import install_builtins
+
+    return install_builtins()
+
+
 @app.command()
 def check(experiment: Experiment, overrides: Overrides = None) -> None:
     """Report every mistake, or print the resolved config."""
-    with reporting():
+    with reporting(), _builtins():
         from regkit.kinds.plan import check_experiment
 
         print(check_experiment(experiment, overrides or ()).to_yaml(), end="")
@@ -45,7 +53,7 @@ def list_parts(
     plugin: Plugins = None,
 ) -> None:
     """Show what is registered."""
-    with reporting():
+    with reporting(), _builtins():
         from regkit.cli import catalog
 
         catalog.load(plugin or [])
@@ -59,7 +67,7 @@ def describe_part(
     plugin: Plugins = None,
 ) -> None:
     """Show a part's arguments, defaults, docstring and source."""
-    with reporting():
+    with reporting(), _builtins():
         from regkit.cli import catalog
 
         catalog.load(plugin or [])

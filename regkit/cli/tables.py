@@ -2,28 +2,16 @@
 
 import shlex
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runs.folder import OUTPUT, RunFolder
 from regkit.runs.sweeps import SweepFolder
-from regkit.runs.text import printable, show_number, show_path
+from regkit.runs.text import printable, show_path, table
 
 _MOST_METRICS = 4
-
-
-def cell(value: Any) -> str:
-    text = "-" if value is None else show_number(value) if type(value) is float else str(value)
-    return printable(text).replace("\n", "\\n").replace("\t", " ")
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [[cell(value) for value in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def age(seconds: float) -> str:

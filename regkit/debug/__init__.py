@@ -8,18 +8,24 @@ if TYPE_CHECKING:
     from regkit.debug.flops import linear_flops, perceiver_flops, transformer_flops
     from regkit.debug.guarding import guarded
     from regkit.debug.hashing import fingerprint
+    from regkit.debug.installing import install_builtins
     from regkit.debug.memory import clear_caches, memory_report, tensor_bytes
     from regkit.debug.naming import named
     from regkit.debug.speed import compare_speed
     from regkit.debug.submodules import find_modules
     from regkit.debug.tensor_files import load_tensors, save_tensors
+    from regkit.debug.timing import end_timing, start_timing, timed
 
 __all__ = [
     "assert_same",
     "clear_caches",
     "compare_speed",
     "diff",
+    "end_timing",
     "find_modules",
+    "install_builtins",
+    "start_timing",
+    "timed",
     "fingerprint",
     "guarded",
     "linear_flops",
@@ -38,11 +44,13 @@ _HOMES = {
     "flops": ("linear_flops", "perceiver_flops", "transformer_flops"),
     "guarding": ("guarded",),
     "hashing": ("fingerprint",),
+    "installing": ("install_builtins",),
     "memory": ("clear_caches", "memory_report", "tensor_bytes"),
     "naming": ("named",),
     "speed": ("compare_speed",),
     "submodules": ("find_modules",),
     "tensor_files": ("load_tensors", "save_tensors"),
+    "timing": ("end_timing", "start_timing", "timed"),
 }
 
 if not TYPE_CHECKING:

@@ -22,6 +22,7 @@ from regkit.engine.streams import EvalStream, check_ranks_agree, splits_by_rank,
 from regkit.kinds.logged import log
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
+from regkit.runtime.active import pulse
 from regkit.runtime.seeding import seed_all
 
 
@@ -92,6 +93,7 @@ class Evaluator:
         with closing(read_ahead(reader, numbers, setting.trainer.workers, setting.pins)) as items:
             for loaded in items:
                 first_sample = loaded.first_sample
+                pulse.beats += 1
                 for name, value in loaded.logged:
                     log(name, value)
                 batch = setting.place(loaded.batches[0])

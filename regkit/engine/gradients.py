@@ -31,7 +31,7 @@ def weighted_totals(losses: list[tuple[Tensor, Weight]]) -> Tensor:
 
 class Gradients:
     def __init__(self, setting: Setting, optimizers: list[Any], modules: list[Any]) -> None:
-        self.setting, self.optimizers = setting, optimizers
+        self.setting, self.optimizers, self.modules = setting, optimizers, modules
         self.scaler = None
         if setting.trainer.precision == "fp16":
             self.scaler = torch.amp.GradScaler(setting.device.type)
@@ -40,6 +40,8 @@ class Gradients:
         # Weights count in this unit until their total is known. For samples it is the total.
         self._unit: Weight = setting.split.batch_size
         self._losses: list[tuple[Tensor, Weight]] = []
+        self.own_losses: list[tuple[Tensor, Weight]] = []
+        """This rank's, in the latest update."""
         self._finished: list[tuple[Tensor, Weight]] | Tensor | None = None
         self._sums: dict[tuple[int, ...], GradientSum] = {}
         owned = [
@@ -77,7 +79,7 @@ class Gradients:
                 "step.update() found no gradients. Call step.backward(loss) for each micro-batch "
                 "first. For two optimizers on one loss, write step.update(first, second)."
             )
-        self._finished = losses
+        self._finished = self.own_losses = losses
         factor: Weight | None = None
         if self._is_shared:
             self._finished = self._sum_for(optimizers).finish(weighted_totals(losses))
@@ -111,7 +113,11 @@ class Gradients:
 
     @property
     def loss(self) -> Tensor | None:
-        return None if (totals := self._totals()) is None else totals[0] / totals[1]
+        own = self._finished
+        if isinstance(own, list) and len(own) == 1 and type(own[0][1]) is int and own[0][1]:
+            return own[0][0].float()
+        totals = self._totals()
+        return None if totals is None else totals[0] / totals[1].clamp(min=1e-20)
 
     @property
     def weight(self) -> Tensor | None:

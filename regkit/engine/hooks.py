@@ -34,6 +34,11 @@ class Hooks:
         self.around_eval = contexts("around_eval")
         self.before_update = methods("before_update")
         self.on_metrics = methods("on_metrics")
+        self.may_draw = any(
+            not getattr(hook, "draws_nothing", False)
+            for hook in hooks
+            if any(hasattr(hook, name) for name in ("around_step", "before_update", "on_metrics"))
+        )
 
 
 def enter_all(stack: ExitStack, contexts: list[Callable[..., Any]], argument: Any) -> None:

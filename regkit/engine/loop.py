@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from regkit.debug.timing import timed
 from regkit.engine.cadence import Cadence, Wishes
 from regkit.engine.checkpointer import Checkpointer, newest_sound
 from regkit.engine.evaluation import Evaluator, in_eval_mode
@@ -20,10 +21,12 @@ from regkit.engine.schedules import Schedules
 from regkit.engine.setting import Setting
 from regkit.engine.state import State
 from regkit.engine.step import JobStep, Workbench
+from regkit.engine.timed_step import TimedStep
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, metrics
 from regkit.runs.durable import replacing
 from regkit.runtime import collectives, world
+from regkit.runtime.active import pulse
 from regkit.runtime.seeding import seed_all
 from regkit.runtime.signals import Stopped
 from regkit.weights.modules import pack_weights
@@ -51,6 +54,7 @@ class Loop:
         self._is_main = world.current().rank == 0
         self._modules: list[nn.Module] = []
         self._step: JobStep | None = None
+        self._step_class = TimedStep if reporter.timings is not None else JobStep
         self._step_is_open = self._has_begun = self._has_finished = False
         self._around_step, self._cleanup = ExitStack(), ExitStack()
 
@@ -84,24 +88,25 @@ class Loop:
         self._finish()
 
     def _open_step(self) -> JobStep:
-        step = self._step = JobStep(self._progress.step + 1, self._bench)
+        step = self._step = self._step_class(self._progress.step + 1, self._bench)
+        pulse.step, pulse.beats = step.number, pulse.beats + 1
         self._step_is_open = True
         self._bench.gradients.begin_step()
         if self._reporter.means.objects and self._is_measured(step.number):
             for each in self._reporter.means.objects.values():
                 each.reset()  # no checkpoint holds them, so they cover a logged step alone
-        if not self._bench.is_plain:
-            step._seed("start")
+        step._seed("start")
+        if self._hooks.around_step:
             enter_all(self._around_step, self._hooks.around_step, step)
         return step
 
     def _close_step(self) -> None:
         step, progress, reporter = self._step, self._progress, self._reporter
         assert step is not None
-        step._load()  # even if the job had no use for it, so that the data keeps pace
+        step._close()
         progress.rates = self._schedules.rates()
         self._schedules.advance()
-        if not self._bench.is_plain:
+        if self._hooks.around_step:
             step._seed("end")
             self._around_step.close()
         progress.step, self._step_is_open = step.number, False
@@ -131,7 +136,7 @@ class Loop:
         values = compute_all(self._reporter.means.objects) if with_objects else {}
         best_weights = None
         if self._cadence.evaluates(step.number):
-            with self._evaluating(step):
+            with timed("evaluation"), self._evaluating(step):
                 values |= self._evaluator.evaluate("val") if self._evaluator else {}
                 if self._progress.note_evaluation(values, self._setting.trainer):
                     step.save()
@@ -165,6 +170,7 @@ class Loop:
             yield
             seed_all(setting.device, setting.seed, "after eval")
 
+    @timed("checkpoint")
     def _save(self, best_weights: Packed | None) -> None:
         files = self._state.capture()
         if self._is_main:
@@ -193,7 +199,7 @@ class Loop:
         optimizers = list(self._schedules.optimizers.values())
         gradients = Gradients(setting, optimizers, self._modules)
         self._cleanup.callback(gradients.close)
-        plain &= not hooks.around_step and not hooks.before_update and not hooks.on_metrics
+        plain &= not hooks.may_draw
         plain &= all(type(each).__module__.startswith("torch.optim") for each in optimizers)
         self._bench = Workbench(setting, model, self._feed, gradients, means, hooks, plain)
         self._evaluator = None if task is None else Evaluator(setting, model, task)

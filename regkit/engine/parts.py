@@ -16,6 +16,7 @@ from regkit.config.problems import Key, dotted
 from regkit.config.tree import split_key
 from regkit.engine.holdings import has_methods, held_by
 from regkit.engine.optimizers import make_optimizer
+from regkit.engine.optional import made_optional
 from regkit.kinds import registries as kinds
 from regkit.kinds.coherence import SPLITS
 from regkit.kinds.records import Data
@@ -53,6 +54,19 @@ class PartBuilder(Builder):
         # All datasets start from one seed, so that a random split agrees with its other half.
         seed_all(None, self.parts["seed"], "build", *(key[:1] if key[0] == "data" else key))
         return self.build(value)
+
+    def _component(self, component: Component) -> Any:
+        is_optional = component.extras.get(
+            "optional", getattr(component.factory, "optional", False)
+        )
+        if is_optional is not True or "optional" not in rules_of(component.kind).extras:
+            return super()._component(component)
+        label = f"{dotted(component.key)} ({component.name})"
+        made = made_optional(label, functools.partial(super()._component, component))
+        self._built = [pair for pair in self._built if pair[0] is not component] + [
+            (component, made)
+        ]
+        return made
 
     def model(self) -> nn.Module:
         model = self.part("model")

@@ -8,6 +8,7 @@ from torch import nn
 
 from regkit.engine.evaluation import saved_buffers
 from regkit.engine.holdings import held_by
+from regkit.engine.optional import Optional
 from regkit.engine.setting import Setting
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
@@ -30,7 +31,7 @@ def place_for_training(module: nn.Module, setting: Setting) -> None:
 
 def place_held_modules(parts: list[Any], device: torch.device) -> None:
     """A teacher or a metric that a task or a hook holds is on the device, and never trained."""
-    for each in held_by(parts):
+    for each in held_by([part.part if isinstance(part, Optional) else part for part in parts]):
         if isinstance(each, nn.Module):
             each.to(device).eval().requires_grad_(False)
 

@@ -10,18 +10,22 @@ import sys
 import time
 import warnings
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from regkit.debug import breakpoints, timing
+from regkit.debug.installing import install_builtins
 from regkit.engine.fetching import Loaded
 from regkit.engine.readers import Reader
 from regkit.kinds.logged import collecting
 from regkit.registry.errors import UserError, user_traceback
 from regkit.registry.files import finder
-from regkit.runtime import signals
+from regkit.runtime import active, signals
 from regkit.runtime.threads import on_one_thread
 
 START_SECONDS = 20.0
@@ -61,6 +65,7 @@ class _Turns(IterableDataset[Any]):
     def __init__(self, reader: Reader, numbers: range) -> None:
         self.code = _CodeFirst()
         self.reader, self.numbers = reader, numbers
+        self.run_folder, self.debug = active.folder(), breakpoints.state.keys
 
     def __iter__(self) -> Iterator[Loaded | _Failure]:
         worker = get_worker_info()
@@ -69,7 +74,15 @@ class _Turns(IterableDataset[Any]):
         signals.die_with_parent(os.getppid())
         # A dataset that saw it was in a worker would split itself a second time, or seed by it.
         torch.utils.data._utils.worker._worker_info = None
-        for number in self.numbers[worker.id :: worker.num_workers]:
+        breakpoints.state.keys, breakpoints.state.is_loader_worker = self.debug, True
+        # A forked worker has these already, and a spawned one has not.
+        is_timed = self.debug.timing or self.debug.timing_sync
+        timer = timing.turned_on(torch.device("cpu"), waits=False) if is_timed else nullcontext()
+        with install_builtins(), active.within(self.run_folder or Path()), timer:
+            yield from self._read(self.numbers[worker.id :: worker.num_workers])
+
+    def _read(self, numbers: range) -> Iterator[Loaded | _Failure]:
+        for number in numbers:
             try:
                 with collecting() as logged:
                     loaded = self.reader.read(number)
@@ -77,6 +90,7 @@ class _Turns(IterableDataset[Any]):
                     loaded.logged = logged
                     _check_picklable(loaded)
             except Exception as error:
+                breakpoints.after_failure(error)
                 yield _Failure.of(error)
                 return
             if loaded is None:

@@ -2,11 +2,14 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from regkit.config.interpolation import redact
+from regkit.debug import timing, timing_table
+from regkit.debug.timing_table import Tally
 from regkit.engine.means import Means, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, collecting
@@ -20,11 +23,12 @@ _RECORD_EVERY_SECONDS = 5
 
 
 class Reporter:
-    def __init__(self, run: RunFolder, loggers: list[Any]) -> None:
+    def __init__(self, run: RunFolder, loggers: list[Any], is_timed: bool) -> None:
         self.run, self.loggers = run, loggers
         self.means, self.progress = Means(), Progress()
         self.media: dict[str, str | Image] = {}
         self.inbox: list[tuple[str, Any]] = []
+        self.timings: defaultdict[str, Tally] | None = defaultdict(Tally) if is_timed else None
         self.is_current = False
         """False until a checkpoint has been restored, as `progress` says nothing before."""
         self._is_main = world.current().rank == 0
@@ -54,6 +58,8 @@ class Reporter:
                 self.media[name] = redact(value) if isinstance(value, str) else value
             else:
                 self.means.add(name, value)
+                if self.timings is not None and name.startswith(timing.PREFIX):
+                    self.timings[name.removeprefix(timing.PREFIX)].add(float(value))
         self.inbox.clear()
 
     def take_values(self) -> dict[str, Any]:
@@ -79,6 +85,16 @@ class Reporter:
         self.progress.row |= self.take_values()
         self.emit()
         self.progress.summary |= result
+
+    def show_timings(self) -> None:
+        if self.timings is None:
+            return
+        self.sort_inbox()
+        rows = timing_table.summarise(collectives.gather(dict(self.timings)))
+        if self._is_main and rows:
+            logging.getLogger(__name__).info(timing_table.show(rows))
+            with self.run.updating() as record:
+                record["timing"] = rows
 
     def record(self) -> None:
         if not (self._is_main and self.is_current):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regkit.debug.non_finite import Probe
+from regkit.engine import diagnosis
 from regkit.engine.feed import Feed
 from regkit.engine.fetching import Loaded
 from regkit.engine.gradients import Gradients, parameters_of
@@ -31,7 +33,7 @@ class Workbench:
     means: Means
     hooks: Hooks
     is_plain: bool
-    """Nothing but torch's optimizer runs outside the micro-batches: no draws, no requests."""
+    """Nothing draws a random number outside the micro-batches, and the job asks for no skip."""
 
     def __post_init__(self) -> None:
         self.positions = self.setting.split.positions(world.current().rank)
@@ -47,6 +49,10 @@ class JobStep(Step):
         self._passes = self._updates = 0
         self._is_last = False
         self._means = bench.means
+        self._updating: Sequence[Any] = optimizers
+        self._closure: Callable[[], None] | None = None
+        self._probe: Probe | None = None
+        self._is_repeat = False
 
     @property
     def indices(self) -> Sequence[int]:
@@ -60,6 +66,21 @@ class JobStep(Step):
     @property
     def weight(self) -> Tensor | None:
         return self._bench.gradients.weight
+
+    @property
+    def modules(self) -> Sequence[Any]:
+        return self._bench.gradients.modules
+
+    @property
+    def gradients(self) -> Sequence[Tensor]:
+        return [p.grad for p in parameters_of(self._updating) if p.grad is not None]
+
+    def explain_non_finite(self) -> str:
+        return diagnosis.explain(self)
+
+    def _close(self) -> None:
+        self._load()  # even if the job had no use for it, so that the data keeps pace
+        self._closure = None
 
     def _load(self) -> Loaded:
         if self._loaded is None:
@@ -85,6 +106,8 @@ class JobStep(Step):
         for position, batch in zip(positions, batches, strict=True):
             self._is_last = position == positions[-1]
             seed_all(setting.device, setting.seed, "model", self.number, self._passes, position)
+            if self._probe:
+                self._probe.begin(position, batch)
             if setting.cast_to is None:
                 yield setting.place(batch)
             else:
@@ -96,6 +119,12 @@ class JobStep(Step):
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
         """Add a micro-batch's loss to the next update, and log it as `train/<name>/loss`."""
         output = as_output(result)
+        if self._probe:
+            self._probe.see_loss(output.loss)
+            if self._is_repeat:  # only to be watched, so nothing is summed or logged
+                with self._bench.setting.autocast(False):
+                    output.loss.backward()
+                return
         weight = (
             self._bench.setting.split.micro_batch_size if output.weight is None else output.weight
         )
@@ -112,8 +141,8 @@ class JobStep(Step):
         if not optimizers or any(each not in gradients.optimizers for each in optimizers):
             raise UserError("step.update() takes optimizers that are in loop.steps(state={...}).")
         gradients.finish(optimizers)
-        if not bench.is_plain:
-            self.optimizer = optimizers[0]
+        if bench.hooks.before_update or bench.hooks.around_step or not bench.is_plain:
+            self.optimizer, self._updating, self._closure = optimizers[0], optimizers, closure
             self._updates += 1
             self._seed("update", self._updates)
             for hook in bench.hooks.before_update:

@@ -83,6 +83,8 @@ _OWN: dict[type[Kind], dict[str, str]] = {
         "early-stop": "components.hooks.early_stop:EarlyStop",
         "ema": "components.hooks.ema:EMA",
         "generate": "components.hooks.generate:Generate",
+        "nan-guard": "components.hooks.nan_guard:NanGuard",
+        "watchdog": "components.hooks.watchdog:Watchdog",
         "gpu-idle-check": "components.hooks.gpu_idle_check:GpuIdleCheck",
         "sync-check": "components.hooks.sync_check:SyncCheck",
         "tensor-stats": "components.hooks.tensor_stats:TensorStats",

@@ -15,7 +15,7 @@ from regkit.config.tree import Tree
 from regkit.config.yaml_files import to_yaml
 from regkit.kinds.coherence import check_coherence, unused_keys
 from regkit.kinds.rules import JOB_ARGUMENTS
-from regkit.kinds.schema import ExperimentKeys, Trainer
+from regkit.kinds.schema import DebugKeys, ExperimentKeys, Trainer
 from regkit.registry import plugins
 from regkit.registry.errors import UserError
 from regkit.registry.mixin import find_entry
@@ -36,6 +36,10 @@ class Plan:
     @property
     def trainer(self) -> Trainer:
         return Trainer(**self.parts["trainer"].arguments)
+
+    @property
+    def debug(self) -> DebugKeys:
+        return DebugKeys(**self.parts["debug"].arguments)
 
     @property
     def data(self) -> dict[str, Any]:

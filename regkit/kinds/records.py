@@ -58,6 +58,20 @@ class Step:
         """What that loss is a mean over: the sum of `Output.weight`, such as the step's tokens."""
         return None
 
+    @property
+    def modules(self) -> Sequence[Any]:
+        """Every module that the job trains."""
+        return ()
+
+    @property
+    def gradients(self) -> Sequence[Tensor]:
+        """In `before_update`, those that the update is about to use."""
+        return ()
+
+    def explain_non_finite(self) -> str:
+        """In `before_update`, on all ranks: the ranks, samples and modules where it began."""
+        raise NotImplementedError
+
     def stop(self) -> None:
         """Make this step the last. The run is evaluated, exported and counts as finished."""
         self._stop = True

@@ -15,6 +15,7 @@ from regkit.registry.names import near_matches, suggest
 AROUND = ("around_run", "around_step", "around_eval")
 HOOK_METHODS = (*AROUND, "before_update", "on_metrics")
 JOB_ARGUMENTS = ("run", "loop", "model", "data", "task", "optimizer", "scheduler")
+_OPTIONAL = {"optional": bool}
 _NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "alpha")
 
 
@@ -82,9 +83,11 @@ RULES |= {
         takes_first=True, extras={"groups": list[ParameterGroup]}, check=_check_optimizer
     ),
     kinds.Scheduler: Rules(takes_first=True, offered=("total_steps",)),
-    kinds.Hook: Rules(offered=("data",), methods=HOOK_METHODS, check=_check_hook),
-    kinds.Profiler: Rules(offered=("data",), methods=HOOK_METHODS, check=_check_hook),
-    kinds.Logger: Rules(methods=("log",)),
+    kinds.Hook: Rules(extras=_OPTIONAL, offered=("data",), methods=HOOK_METHODS, check=_check_hook),
+    kinds.Profiler: Rules(
+        extras=_OPTIONAL, offered=("data",), methods=HOOK_METHODS, check=_check_hook
+    ),
+    kinds.Logger: Rules(extras=_OPTIONAL, methods=("log",)),
     kinds.Launcher: Rules(methods=("launch",)),
     kinds.Job: Rules(supplied=JOB_ARGUMENTS),
 }

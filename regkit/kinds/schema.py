@@ -60,7 +60,11 @@ class DataKeys:
 
 @dataclass
 class DebugKeys:
-    pass
+    post_mortem: bool = False
+    wait: timedelta = timedelta(minutes=10)
+    debugger: Literal["auto", "pdb"] = "auto"
+    timing: bool = False
+    timing_sync: bool = False
 
 
 @dataclass(kw_only=True)

@@ -2,9 +2,12 @@
 
 import logging
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 
+from regkit.debug import breakpoints, watchdog
+from regkit.debug.desk import Desk
+from regkit.debug.installing import install_builtins
 from regkit.experiment import Experiment
 from regkit.launchers import requeue
 from regkit.registry.errors import UserError, describe, user_traceback
@@ -33,19 +36,25 @@ def run_as_rank(run: Run) -> Outcome:
     here = world.current()
     with signals.listening(), logs.to_file(run.log_file(here.rank)), ExitStack() as stack:
         stack.enter_context(active.within(run.dir))
+        stack.enter_context(install_builtins())
+        stack.callback(breakpoints.reset)
         if here.rank == 0:
             try:
                 stack.enter_context(locks.holding(run.dir / MAIN_RANK_LOCK, patience=5))
             except locks.LockHeldError:
                 raise UserError(f"{run.dir} is being run by another process.") from None
+            Desk(run.dir).clear()
         experiment = Experiment(run)
         try:
             if here.rank == 0:
                 attempts.begin(run, machine.describe())
                 requeue.at_start(run)
             collectives.barrier()
-            return _end_together(experiment, _perform(experiment))
+            with watchdog.watching(run) if here.size > 1 else nullcontext():
+                return _end_together(experiment, _perform(experiment))
         except BaseException as error:
+            if not group.is_lost_peer(error):
+                breakpoints.after_failure(error)
             return _end_alone(experiment, error)
 
 
@@ -65,6 +74,7 @@ def _end_together(experiment: Experiment, ending: Ending) -> Outcome:
     if is_main:
         experiment.record_progress()
         attempts.end(experiment.run, ending)
+        Desk(experiment.run.dir).clear()
         requeue.after(experiment.run, ending)
     collectives.barrier()  # torchrun kills the other ranks as soon as one exits
     return Outcome(experiment.run, ending, is_mine_to_report=is_main)
@@ -88,6 +98,8 @@ def _ending_for(experiment: Experiment, error: BaseException) -> Ending:
     if isinstance(error, signals.Stopped | KeyboardInterrupt):
         return Ending("signal", signal=getattr(error, "signal", int(signal.SIGINT)))
     here, step = world.current(), experiment.step
+    if breakpoints.is_quit(error):
+        return Ending("quit", rank=here.rank, step=step)
     place = f"at step {step}" if step else "before the first step"
     if here.size > 1 and group.is_lost_peer(error):
         message = f"rank {here.rank} lost its connection to another rank {place}."

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from regkit.config.compose import Source
+from regkit.debug.installing import install_builtins
 from regkit.launchers import nursery
 from regkit.launchers.attempt import Outcome, run_as_rank
 from regkit.launchers.preparing import Code, Prepared, prepare_resume, prepare_run
@@ -68,6 +69,7 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
     is_main = world.current().rank == 0
     with ExitStack() as stack:
         stack.enter_context(logs.to_terminal())
+        stack.enter_context(install_builtins())
         prepared = _prepare_once(prepare, stack)
         run = prepared.run
         if prepared.is_finished:

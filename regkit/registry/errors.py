@@ -56,6 +56,14 @@ def describe(error: UserError) -> str:
     return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 
+def is_library_file(file: str) -> bool:
+    """Whether it is regkit's, Python's or an installed package's, and not the user's own."""
+    path = Path(file)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_pythons = file.startswith("<frozen ") or path.is_relative_to(Path(traceback.__file__).parent)
+    return is_installed or is_pythons or path.is_relative_to(_PACKAGE)
+
+
 def _is_machinery(file: str) -> bool:
     path = Path(file)
     if path.is_relative_to(_PACKAGE):

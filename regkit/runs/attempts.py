@@ -7,13 +7,13 @@ from typing import Any
 from regkit.config.interpolation import redact
 from regkit.runs.folder import RunFolder, now
 
-_STATUS = {"finished": "finished", "signal": "stopped", "max_time": "stopped"}
+_STATUS = {"finished": "finished", "signal": "stopped", "max_time": "stopped", "quit": "stopped"}
 
 
 @dataclass(frozen=True)
 class Ending:
     how: str
-    """finished, signal, max_time, error, refused, killed, or lost (another rank went away)."""
+    """finished, signal, max_time, quit, error, refused, killed, or lost (another rank went)."""
     message: str = ""
     signal: int | None = None
     rank: int | None = None
@@ -27,12 +27,14 @@ class Ending:
     def exit_status(self) -> int:
         if self.how == "signal":
             return 128 + (self.signal or 0)
-        return {"finished": 0, "max_time": 0, "refused": 2}.get(self.how, 1)
+        return {"finished": 0, "max_time": 0, "refused": 2, "quit": 130}.get(self.how, 1)
 
     def __str__(self) -> str:
         name = signal.Signals(self.signal).name if self.signal else ""
         if self.how == "killed":
             return f"rank {self.rank} was killed by {name}." if name else self.message
+        if self.how == "quit":
+            return f"Quit in the debugger on rank {self.rank}"
         if self.how in ("signal", "max_time"):
             return f"Stopped by {name or 'trainer.max_time'}"
         return self.message

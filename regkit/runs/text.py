@@ -2,7 +2,9 @@
 
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -19,3 +21,14 @@ def printable(text: str) -> str:
     """Without escape codes, and without what the terminal's encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return _CONTROL.sub("\ufffd", text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def cell(value: Any) -> str:
+    text = "-" if value is None else show_number(value) if type(value) is float else str(value)
+    return printable(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [[cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -2,9 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 _folders: list[Path] = []
+
+
+@dataclass(slots=True)
+class _Pulse:
+    step: int = 0
+    beats: int = 0
+    """Rises with each step, evaluated batch and collective."""
+
+
+pulse = _Pulse()
 
 
 def folder() -> Path | None:
@@ -14,6 +25,7 @@ def folder() -> Path | None:
 @contextmanager
 def within(run_folder: Path) -> Iterator[None]:
     _folders.append(run_folder)
+    pulse.step = 0
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from regkit.registry.errors import UserError
 from regkit.runtime import group, world
+from regkit.runtime.active import pulse
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 * 2**20
@@ -39,13 +40,15 @@ def _with_others() -> bool:
             "rank. Datasets are built inside it: write a file on the main rank and read it on all."
         )
     group.join()
+    pulse.beats += 1
     return True
 
 
 def barrier() -> None:
     """Wait until every rank has arrived. Inside `main_first` there is nothing to wait for."""
-    if "main_first" not in _modes:
-        largest([0])
+    if "main_first" not in _modes and _with_others():
+        # In a group of its own, or a barrier that one rank skips would pair with another message.
+        distributed.all_reduce(torch.zeros(1), group=group.for_barriers())
 
 
 @contextmanager

@@ -17,8 +17,8 @@ from regkit.registry.errors import UserError
 from regkit.runtime import world
 from regkit.runtime.signals import is_supervised
 
-# Long enough for the main rank to prepare a large dataset while the others wait.
-TIMEOUT = timedelta(hours=2)
+# As good as none. The watchdog keeps the time, as it knows when a debugger is open.
+TIMEOUT = timedelta(days=20)
 _DEVICE_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
 _PEER_WENT_AWAY = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
 
@@ -106,12 +106,17 @@ def leave() -> None:
 def for_objects() -> Any:
     """A group that takes CPU tensors, so that small messages never wait for a device."""
     join()
-    return None if "gloo" in distributed.get_backend_config() else _side_group()
+    return None if "gloo" in distributed.get_backend_config() else _side_group("objects", distributed.group.WORLD)
 
 
 @functools.cache
-def _side_group() -> Any:
+def _side_group(purpose: str, within: Any) -> Any:
     return distributed.new_group(backend="gloo", timeout=TIMEOUT)
+
+
+def for_barriers() -> Any:
+    """Made by the barrier that begins every run, which all ranks reach."""
+    return _side_group("barriers", distributed.group.WORLD)
 
 
 def is_lost_peer(error: BaseException) -> bool:

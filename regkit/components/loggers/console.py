@@ -2,10 +2,15 @@
 
 import re
 import sys
+import threading
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from regkit.debug.desk import Desk
 from regkit.kinds.logged import Image
+from regkit.registry.errors import UserError
 from regkit.runs.text import printable, show_number
 
 
@@ -27,7 +32,7 @@ class Console:
         self.progress: Any = None
 
     def open(self, run: Any) -> None:
-        record = run.read_record()
+        record, self.desk = run.read_record(), Desk(run.dir)
         self.total = record.get("total_steps")
         if self.wants_bar and self.total and sys.stdout.isatty():
             self._start_bar(record.get("checkpoint") or 0)
@@ -45,10 +50,27 @@ class Console:
                 "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
             ),
             expand=True,
-            refresh_per_second=4,
+            auto_refresh=False,
         )
         self.task = self.progress.add_task("", total=self.total, completed=step)
-        self.progress.start()
+        self._is_closed = threading.Event()
+        self._drawer = threading.Thread(target=self._draw, name="regkit-bar", daemon=True)
+        self._drawer.start()
+
+    def _draw(self) -> None:
+        """Four times a second, unless a debugger's prompt is open in any of the run's processes."""
+        live, was_free = self.progress.live, True
+        while True:
+            with suppress(OSError, UserError):
+                is_free = self.desk.may_draw()
+                if is_free and was_free:  # twice, so that it stays away while one steps
+                    live.refresh() if live.is_started else live.start(refresh=True)
+                else:
+                    live.stop()
+                    self.desk.stop_drawing()
+                was_free = is_free
+            if self._is_closed.wait(0.25):
+                return
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if self.progress:
@@ -56,6 +78,8 @@ class Console:
             names = sorted(values, key=lambda name: name in ("lr", "epoch"))
             training = {n: values[n] for n in names if not n.startswith(("val/", "test/"))}
             self.progress.update(self.task, completed=step, description=_numbers(training) or None)
+        while self.progress and not self.progress.live.is_started and self.desk.waiting():
+            time.sleep(0.05)  # a loader worker has the prompt
         evaluated = any(name.startswith(("val/", "test/")) for name in values)
         if _numbers(values) and (evaluated or not self.progress):
             _print(f"step {step}{f'/{self.total}' if self.total else ''}  {_numbers(values)}")
@@ -65,4 +89,7 @@ class Console:
 
     def close(self, status: str) -> None:
         if self.progress:
-            self.progress.stop()
+            self._is_closed.set()
+            self._drawer.join()
+            self.progress.stop() if self.progress.live.is_started else None
+            self.desk.stop_drawing()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from regkit.config.compose import with_values
 from regkit.config.yaml_files import tree_from_yaml
+from regkit.debug.installing import install_builtins
 from regkit.kinds.plan import check_tree
 from regkit.launchers import cancel, closing, nursery, start
 from regkit.launchers.sweeps.creating import create_point, template_file
@@ -22,7 +23,7 @@ def main(sweep: SweepFolder, number: int) -> int:
     signals.listener.owns_process = True
     folder, code = sweep.folder_of(number), Snapshot.open(sweep.code_dir)
     is_trial = bool(sweep.record["trials"])
-    with nursery.forked_early(), signals.listening(), code_from(code):
+    with nursery.forked_early(), signals.listening(), code_from(code), install_builtins():
         if is_trial and not (folder / "run.json").exists():
             space = Space([], [Axis(**axis) for axis in sweep.record["axes"]])
             named, numbers = space.split(sweep.record["points"][number]["overrides"])

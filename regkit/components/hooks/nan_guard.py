@@ -1,0 +1,83 @@
+"""Keeps a value that is not finite out of the weights."""
+
+import logging
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+
+from regkit.debug.non_finite import any_not_finite
+from regkit.kinds.logged import log
+from regkit.kinds.records import Step
+from regkit.registry.errors import UserError
+from regkit.runs.text import show_path
+from regkit.runtime import world
+
+
+class NanGuard:
+    """Checks the loss and the gradients before each update, and says where a NaN or inf began.
+
+    `stop` fails the run. `skip` leaves out the update and restores the buffers, such as BatchNorm's
+    statistics, and fails only after `max_skips` in a row. With fp16 the loss scaler looks after the
+    gradients, so only the loss is checked.
+    """
+
+    draws_nothing = same_on_all_ranks = True
+
+    def __init__(
+        self, action: Literal["stop", "skip"] = "stop", max_skips: PositiveInt = 20
+    ) -> None:
+        self.action, self.max_skips = action, max_skips
+        self.skipped = self.in_a_row = 0
+        self._owners: list[torch.nn.Module] | None = None
+        self._buffers: list[tuple[Any, str, torch.Tensor]] = []
+
+    def around_run(self, run: Any) -> Iterator[None]:
+        self.run, self.is_scaled = run, run.config["trainer"]["precision"] == "fp16"
+        yield
+
+    def around_step(self, step: Step) -> Iterator[None]:
+        if self._owners is None:
+            modules = (m for root in step.modules for m in root.modules() if self.action == "skip")
+            self._owners = [module for module in modules if module._buffers]
+        self._buffers = [
+            (owner, name, buffer.clone())
+            for owner in self._owners
+            for name, buffer in owner.named_buffers(recurse=False)
+            if name not in owner._non_persistent_buffers_set
+        ]
+        yield
+
+    def before_update(self, step: Step) -> None:
+        if self.is_finite(step):
+            self.in_a_row = 0
+            return
+        report = f"Step {step.number} has values that are not finite.\n{step.explain_non_finite()}"
+        self.skipped, self.in_a_row = self.skipped + 1, self.in_a_row + 1
+        if self.action == "stop" or self.in_a_row > self.max_skips:
+            why = f"\n{self.max_skips} updates before it were skipped (max_skips)." * (
+                self.action == "skip"
+            )
+            command = f"regkit replay {shlex.quote(show_path(self.run.dir))} --debug"
+            raise UserError(f"{report}{why}\nTo look at it: {command}")
+        step.skip()
+        log("nan-guard/skipped", self.skipped)
+        for owner, name, before in self._buffers:
+            getattr(owner, name).detach().copy_(before)
+        if world.current().rank == 0:
+            logging.getLogger(__name__).warning(f"{report}\nIts update is skipped.")
+
+    def is_finite(self, step: Step) -> bool:
+        """The same on every rank, as the loss and the gradients have been summed over them."""
+        if step.loss is not None and not math.isfinite(step.loss):
+            return False
+        return self.is_scaled or not any_not_finite(step.gradients)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"skipped": self.skipped, "in_a_row": self.in_a_row}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.skipped, self.in_a_row = state["skipped"], state["in_a_row"]

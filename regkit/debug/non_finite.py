@@ -1,0 +1,146 @@
+"""Watches a forward and a backward pass for the first value that is not finite."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regkit.runtime.devices import map_tensors
+
+_TASK = "the task's own code"
+
+
+@dataclass
+class Finding:
+    what: str
+    rows: list[int] | None = None
+    """Those of the micro-batch's samples that are affected, if that can be told."""
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    return found
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return tensor.detach()._values() if tensor.is_sparse else tensor.detach()
+
+
+def any_not_finite(tensors: Sequence[Tensor]) -> bool:
+    """With one wait for the device. The fused check is private to torch, so it has a fallback."""
+    fused = getattr(torch, "_amp_foreach_non_finite_check_and_unscale_", None)
+    groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+    for tensor in tensors:
+        plain = tensor if type(tensor) is Tensor and not tensor.is_sparse else _local(tensor)
+        groups.setdefault((plain.dtype, plain.device), []).append(plain)
+    flags = []
+    for (dtype, device), group in groups.items():
+        if fused and dtype is torch.float32 and device.type in ("cpu", "cuda"):
+            flags.append(torch.zeros((), dtype=dtype, device=device))
+            fused(group, flags[-1], _one(device))
+        else:
+            flags.append(~torch.stack([each.isfinite().all() for each in group]).all())
+    return any(map(bool, flags))
+
+
+def _local(tensor: Any) -> Tensor:
+    return _values(tensor.to_local() if hasattr(tensor, "to_local") else tensor)
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=device)
+
+
+class Probe:
+    """`findings` has the first one of each micro-batch, by its position in the step."""
+
+    def __init__(self, modules: Sequence[nn.Module], size: int) -> None:
+        self.modules, self.size = modules, size
+        self.findings: dict[int, Finding] = {}
+        self.on_finding: Callable[[Finding], None] = lambda finding: None
+        self._position, self._inside = 0, [_TASK]
+        self._labelled: set[Any] = set()
+        self._suspect: Finding | None = None
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # or hooks would not run
+            for root in self.modules:
+                prefix = type(root).__name__ + "." if len(self.modules) > 1 else ""
+                for name, module in root.named_modules():
+                    label = f"{prefix}{name}" if name else "the model"
+                    label += f" ({type(module).__name__})"
+                    stack.enter_context(
+                        module.register_forward_pre_hook(functools.partial(self._enter, label))
+                    )
+                    stack.enter_context(module.register_forward_hook(self._leave))
+            yield
+
+    def begin(self, position: int, batch: Any) -> None:
+        self._position, self._inside, self._labelled = position, [_TASK], set()
+        self._suspect = None
+        self._look("the batch itself", batch)
+
+    def see_loss(self, loss: Tensor) -> None:
+        self._label(loss)
+        if not loss.isfinite().all():
+            self._note(
+                self._suspect or Finding(f"the loss, which {_TASK} made from finite outputs")
+            )
+
+    def _enter(self, label: str, module: nn.Module, inputs: Any) -> None:
+        self._label(inputs)
+        if len(self._inside) > 1:
+            self._look(f"the input that {self._inside[-1]} computed for {label}", inputs)
+        self._inside.append(label)
+
+    def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        self._label(output)
+        label = self._inside.pop() if len(self._inside) > 1 else _TASK
+        for name, parameter in module.named_parameters(recurse=False):
+            self._look(f"the parameter {name} of {label}", parameter, has_rows=False)
+        self._look(f"the output of {label}", output)
+
+    def _look(self, what: str, value: Any, has_rows: bool = True) -> None:
+        for tensor in map(_local, tensors_in(value)):
+            # -inf is how masks are written, so it is only a suspect until the loss is known.
+            is_mask = not (
+                tensor.isnan() | (tensor.real if tensor.is_complex() else tensor).eq(torch.inf)
+            ).any()
+            if not (bad := ~tensor.isfinite()).any():
+                continue
+            rows = None
+            if has_rows and bad.ndim and len(bad) == self.size:
+                rows = bad.reshape(self.size, -1).any(1).nonzero().flatten().tolist()
+            if is_mask:
+                self._suspect = self._suspect or Finding(f"{what} (-inf)", rows)
+            else:
+                self._note(Finding(what, rows))
+
+    def _label(self, value: Any) -> None:
+        """The operations that are new in the graph were run by the module that is current."""
+        waiting = [tensor.grad_fn for tensor in tensors_in(value)]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in self._labelled:
+                self._labelled.add(node)
+                if node.next_functions:
+                    what = f"the gradient of {self._inside[-1]}, in {node.name()}"
+                    node.register_hook(functools.partial(self._look_back, what))
+                waiting += [earlier for earlier, _ in node.next_functions]
+
+    def _look_back(self, what: str, gradients: Any, _: Any) -> None:
+        self._look(what, gradients)
+        if any(not _local(each).isfinite().all() for each in tensors_in(gradients)):
+            self._note(Finding(what))
+
+    def _note(self, finding: Finding) -> None:
+        if self._position not in self.findings:
+            self.findings[self._position] = finding
+            self.on_finding(finding)

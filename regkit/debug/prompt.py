@@ -1,0 +1,160 @@
+"""pdb or ipdb, taught to take turns with the run's other processes."""
+
+import bdb
+import importlib.util
+import logging
+import os
+import pdb
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+from regkit.debug.desk import Desk
+from regkit.debug.remote import Line
+from regkit.registry.errors import is_library_file
+from regkit.runtime import signals, world
+
+
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules and not world.current().launched
+
+
+@contextmanager
+def _streams(line: Line | None) -> Iterator[None]:
+    """A loader worker's sys.stdin is closed, and a progress bar has taken sys.stdout."""
+    previous = sys.stdin, sys.stdout
+    with ExitStack() as stack:
+        if line:
+            sys.stdin = sys.stdout = line
+        elif not _in_notebook():
+            is_usable = sys.__stdin__ and not sys.__stdin__.closed
+            sys.stdin = sys.__stdin__ if is_usable else stack.enter_context(open(0, closefd=False))
+            sys.stdout = (
+                sys.__stdout__ if os.isatty(1) else stack.enter_context(open(os.ttyname(0), "w", 1))
+            )
+        try:
+            yield
+        finally:
+            sys.stdin, sys.stdout = previous
+
+
+class _TakingTurns(pdb.Pdb):
+    line: Line | None
+    place: str
+    """Ranks at the same place go on together."""
+    site: str
+    header: str | None
+    curframe_locals: Any
+
+    def interaction(self, frame: Any, traceback: Any) -> None:
+        desk, self._hands_over, self._is_stepping = Desk.here(), True, not self.header
+        with desk.present(self.place):
+            time.sleep(0.2 if world.current().size > 1 and self.header else 0)  # for lower ranks
+            while self._hands_over:
+                self._hands_over = False
+                with desk.turn(self.place, lambda: bool(signals.listener.received)) as is_mine:
+                    if is_mine:
+                        self._converse(desk, frame, traceback)
+                    elif desk.has_quit():
+                        self.set_quit()
+                    else:
+                        self.set_continue()
+        self.header, self.place = None, f"{os.getpid()} {time.monotonic_ns()}"
+
+    def _converse(self, desk: Desk, frame: Any, traceback: Any) -> None:
+        rank = world.current().rank
+        with ExitStack() as stack:
+            if self.line:
+                self.line.open(f"rank {rank} is at {self.site}", announces=not self._is_stepping)
+                stack.callback(self.line.end)
+            stack.enter_context(_streams(self.line))
+            self.stdin, self.stdout = sys.stdin, sys.stdout
+            if self.header:
+                self.message(self.header)
+            if others := [each for each in desk.ranks_at(self.place) if each != rank]:
+                listed = ", ".join(map(str, others))
+                self.message(f"Also here: rank {listed}. `rank {others[0]}` goes there.")
+            super().interaction(frame, traceback)
+        if not self._hands_over:
+            desk.pass_on(self.place)
+        if self.line and self.line.was_unattended:
+            desk.pass_on(self.site)
+            logging.getLogger(__name__).warning(f"Nobody came. {self.site} is skipped from now on.")
+
+    def setup(self, frame: Any, traceback: Any) -> Any:
+        result = super().setup(frame, traceback)
+        if frame is None:  # after a failure: the innermost frame that is the user's own
+            files = [each.f_code.co_filename for each, _ in self.stack]
+            own = [at for at, file in enumerate(files) if not is_library_file(file)]
+            self.curindex = own[-1] if own else self.curindex
+            self.curframe = self.stack[self.curindex][0]
+            if sys.version_info < (3, 14):
+                self.curframe_locals = self.curframe.f_locals
+        return result
+
+    def do_rank(self, argument: str) -> bool:
+        """rank N
+
+        Move the prompt to another rank that waits at the same place."""
+        desk = Desk.here()
+        there = desk.ranks_at(self.place)
+        if not argument.isdecimal() or int(argument) not in there:
+            self.error(f"The ranks that wait here: {', '.join(map(str, there))}")
+            return False
+        desk.hand_over(int(argument), self.place)
+        self._hands_over = True
+        return True
+
+    def do_quit(self, arg: str) -> bool:
+        """q(uit)
+
+        End the run, on every rank."""
+        Desk.here().quit()
+        self.set_quit()
+        return True
+
+    do_q = do_exit = do_EOF = do_quit
+
+    @contextmanager
+    def _locals_as_globals(self, source: str) -> Iterator[None]:
+        """Before Python 3.13, a comprehension or a lambda at the prompt sees no locals."""
+        frame: Any = self.curframe
+        try:
+            constants = compile(source.lstrip("!").strip(), "", "exec").co_consts
+        except SyntaxError:
+            constants = ()
+        if sys.version_info < (3, 13) and any(isinstance(each, CodeType) for each in constants):
+            merged = frame.f_globals | self.curframe_locals
+            self.curframe = SimpleNamespace(f_globals=merged, f_locals=self.curframe_locals)  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            self.curframe = frame
+
+    def default(self, line: str) -> None:
+        with self._locals_as_globals(line):
+            super().default(line)
+
+    def _getval(self, arg: str) -> Any:
+        with self._locals_as_globals(arg):
+            return super()._getval(arg)
+
+
+def make(choice: str, patience: float, site: str, place: str, header: str) -> bdb.Bdb:
+    has_terminal = os.isatty(0) or _in_notebook()
+    line = None if has_terminal else Line(Desk.here(), patience)
+    with _streams(line):
+        if line:
+            made: Any = _TakingTurns(stdin=line, stdout=line)  # type: ignore[arg-type]
+        elif choice == "auto" and not _in_notebook() and importlib.util.find_spec("ipdb"):
+            ipdb = importlib.import_module("ipdb.__main__")._get_debugger_cls()
+            made = type("Debugger", (_TakingTurns, ipdb), {})()
+        else:
+            made = _TakingTurns()  # which pdb++ has replaced the base of, if it is installed
+    made.nosigint = True
+    made.prompt = f"(Pdb rank {world.current().rank}) "
+    made.line, made.site, made.place, made.header = line, site, place, header
+    return made  # type: ignore[no-any-return]

@@ -1,0 +1,154 @@
+"""A prompt without a terminal: the waiting process's end, and `regkit attach`."""
+
+import io
+import json
+import logging
+import os
+import secrets
+import select
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from regkit.debug.desk import POLL_SECONDS, Desk, append, read
+from regkit.registry.errors import UserError
+from regkit.runs import locks
+from regkit.runs.text import printable
+from regkit.runtime import signals, world
+
+_READY = "\0"
+"""Follows the output when a line of input is wanted."""
+_SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.5
+
+
+class _Tail:
+    def __init__(self, file: Path) -> None:
+        self.file, self.position = file, 0
+
+    def read(self) -> str:
+        text = read(self.file)[self.position :]  # opened anew, which NFS needs to show what is new
+        self.position += len(text)
+        return text
+
+
+class Line(io.TextIOBase):
+    """The debugger's stdin and stdout. Under an interactive srun, srun's own count too."""
+
+    def __init__(self, desk: Desk, patience: float) -> None:
+        self.desk, self.patience = desk, patience
+        self.was_unattended = False
+
+    def open(self, what: str, announces: bool) -> None:
+        for name in ("input", "output"):
+            (self.desk.dir / name).write_text("")
+        self._input, self._typed, self._pending = _Tail(self.desk.dir / "input"), "", ""
+        self._uses_srun = world.started_by_srun() and _drop_stale_input()
+        session = {"id": secrets.token_hex(4), "what": what}
+        (self.desk.dir / "session").write_text(json.dumps(session))
+        if announces:
+            logging.getLogger(__name__).warning(
+                f"{what}, with no terminal. It waits {self.patience:g} s for: "
+                f"regkit attach {shlex.quote(str(self.desk.parent))}"
+            )
+
+    def end(self) -> None:
+        self._send()
+        (self.desk.dir / "session").write_text("")
+
+    def write(self, text: str) -> int:
+        self._pending += text.replace(_READY, "")
+        return len(text)
+
+    def _send(self, ending: str = "") -> None:
+        text, self._pending = self._pending, ""
+        append(self.desk.dir / "output", text + ending)
+        if self._uses_srun and text:  # srun passes on whole lines only
+            os.write(1, (text.removesuffix("\n") + "\n").encode(errors="backslashreplace"))
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        self._send(_READY)
+        sign, seen_at = read(self.desk.dir / "alive"), time.monotonic()
+        while "\n" not in self._typed:
+            if (latest := read(self.desk.dir / "alive")) != sign:
+                sign, seen_at = latest, time.monotonic()
+            if signals.listener.received or time.monotonic() - seen_at > self.patience:
+                self.was_unattended = not signals.listener.received
+                return "continue\n"
+            self._typed += self._input.read() or self._from_srun()
+            time.sleep(POLL_SECONDS)
+        line, _, self._typed = self._typed.partition("\n")
+        return f"{line}\n"
+
+    def _from_srun(self) -> str:
+        if not (self._uses_srun and select.select([0], [], [], 0)[0]):
+            return ""
+        typed = os.read(0, 4096)
+        self._uses_srun = bool(typed)
+        self.patience = float("inf") if typed else self.patience  # someone is there
+        return typed.decode(errors="replace")
+
+
+def _drop_stale_input() -> bool:
+    """srun copies what is typed to every task. Returns whether more can come."""
+    with suppress(OSError):
+        while select.select([0], [], [], 0)[0]:
+            if not os.read(0, 65536):
+                return False
+        return True
+    return False
+
+
+def attach(desk: Desk, is_active: Callable[[], bool]) -> None:
+    """Serves each prompt in turn, until the run is over or the input ends."""
+    if desk.parent.stat().st_uid != os.getuid():
+        raise UserError(f"{desk.parent} belongs to another user. Only a run's owner can attach.")
+    if not is_active():
+        raise UserError(f"Nothing is running in {desk.parent}, so no debugger can be waiting.")
+    try:
+        with locks.holding(desk.open() / "attach.lock", patience=0):
+            _Client(desk, is_active).serve()
+    except locks.LockHeldError:
+        raise UserError(f"Another terminal is attached to {desk.parent}.") from None
+
+
+class _Client:
+    def __init__(self, desk: Desk, is_active: Callable[[], bool]) -> None:
+        self.desk, self.is_active = desk, is_active
+        self.session, self.output = "", _Tail(desk.dir / "output")
+        self.typed, self.is_asked = b"", False
+
+    def serve(self) -> None:
+        if not read(self.desk.dir / "session"):
+            print("No breakpoint is open. Waiting for one; Ctrl-C leaves.", flush=True)
+        next_sign = 0.0
+        while self._relay():
+            if time.monotonic() > next_sign:
+                next_sign = time.monotonic() + _SECONDS_BETWEEN_SIGNS_OF_LIFE
+                if not self.is_active():
+                    print("The run has ended.")
+                    return
+                with suppress(FileNotFoundError):  # a new attempt has cleared the desk
+                    (self.desk.dir / "alive").write_text(secrets.token_hex(4))
+            time.sleep(POLL_SECONDS)
+
+    def _relay(self) -> bool:
+        session = read(self.desk.dir / "session")
+        if session.endswith("}") and session != self.session:
+            self.session, self.output = session, _Tail(self.desk.dir / "output")
+        if self.session and (text := self.output.read()):
+            self.is_asked = text.endswith(_READY)
+            print(printable(text.replace(_READY, "")), end="", flush=True)
+        self.is_asked &= session == self.session
+        if self.is_asked and b"\n" not in self.typed and select.select([0], [], [], 0)[0]:
+            if not (more := os.read(0, 4096)):
+                print("\nDetached. The process still waits.", file=sys.stderr)
+                return False
+            self.typed += more
+        if self.is_asked and b"\n" in self.typed:
+            line, _, self.typed = self.typed.partition(b"\n")
+            append(self.desk.dir / "input", line.decode(errors="replace") + "\n")
+            self.is_asked = False
+        return True
