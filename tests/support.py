@@ -4,11 +4,11 @@ import functools
 import io
 import os
 import pty
-import termios
 import socket
 import subprocess
 import sys
 import tempfile
+import termios
 import textwrap
 import time
 from pathlib import Path
@@ -16,9 +16,9 @@ from unittest import mock
 
 import pexpect
 import psutil
-from pexpect import fdpexpect
 import pytest
 import torch
+from pexpect import fdpexpect
 from safetensors.torch import load_file
 
 import regkit

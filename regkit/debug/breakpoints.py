@@ -44,10 +44,17 @@ def hook(*, rank: int | Iterable[int] | None = None, header: str | None = None) 
     if ranks and not any(0 <= each < here.size for each in ranks):
         raise UserError(f"breakpoint(rank={rank}): the ranks go from 0 to {here.size - 1}.")
     if ranks is None or here.rank in ranks:
-        stop_in(sys._getframe(1), header)
+        _stop_in(sys._getframe(1), header)
 
 
-def stop_in(frame: FrameType, header: str | None = None) -> None:
+def stop_in_next_part(header: str) -> None:
+    """At the next line of the user's code, or of any module's forward."""
+    debugger = _debugger("the replayed step", header)
+    debugger.skips_machinery = True
+    debugger.set_trace(sys._getframe(1))
+
+
+def _stop_in(frame: FrameType, header: str | None) -> None:
     site = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
     if not Desk.here().has_passed(site):
         when = f" in step {active.pulse.step}" if active.pulse.step else ""

@@ -48,6 +48,13 @@ class _TakingTurns(pdb.Pdb):
     site: str
     header: str | None
     curframe_locals: Any
+    skips_machinery = False
+
+    def stop_here(self, frame: Any) -> bool:
+        if self.header and self.skips_machinery:
+            is_forward = frame.f_code.co_name == "forward"
+            return is_forward or not is_library_file(frame.f_code.co_filename)
+        return super().stop_here(frame)
 
     def interaction(self, frame: Any, traceback: Any) -> None:
         desk, self._hands_over, self._is_stepping = Desk.here(), True, not self.header

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from regkit.debug.desk import Desk, read
 from regkit.debug.hangs import Sighting, explain, is_deadlock

@@ -1,7 +1,6 @@
 """The hook with which `regkit replay` watches one step, and ends the run after it."""
 
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -11,22 +10,8 @@ from regkit.debug import breakpoints
 from regkit.debug.non_finite import Probe
 from regkit.engine import diagnosis
 from regkit.engine.step import JobStep
-from regkit.registry.errors import UserError, is_library_file
+from regkit.registry.errors import UserError
 from regkit.runtime.signals import Stopped
-
-
-def _stop_in_caller(header: str) -> None:
-    """In the innermost frame of the user's own or, failing that, of a built-in part."""
-    frames, frame = [], sys._getframe(1)
-    while frame.f_back and not frame.f_code.co_filename.endswith("regkit/experiment.py"):
-        frames.append(frame)
-        frame = frame.f_back
-    own = (
-        f
-        for f in frames
-        if not is_library_file(f.f_code.co_filename) or "/components/" in f.f_code.co_filename
-    )
-    breakpoints.stop_in(next(own, frames[-1]), header)
 
 
 class Replay:
@@ -48,7 +33,7 @@ class Replay:
                     self._entry = stack.enter_context(
                         step.model.register_forward_pre_hook(self._enter)
                     )
-                    step._probe.on_finding = lambda found: _stop_in_caller(
+                    step._probe.on_finding = lambda found: breakpoints.stop_in_next_part(
                         f"Not finite: {found.what}."
                     )
             yield
@@ -60,7 +45,7 @@ class Replay:
 
     def _enter(self, *_: Any) -> None:
         self._entry.remove()
-        _stop_in_caller(f"Step {self.number} calls the model.")
+        breakpoints.stop_in_next_part(f"Step {self.number} calls the model.")
 
     def before_update(self, step: JobStep) -> None:
         if step.number == self.number and not self.guard.is_finite(step):

@@ -106,7 +106,11 @@ def leave() -> None:
 def for_objects() -> Any:
     """A group that takes CPU tensors, so that small messages never wait for a device."""
     join()
-    return None if "gloo" in distributed.get_backend_config() else _side_group("objects", distributed.group.WORLD)
+    return (
+        None
+        if "gloo" in distributed.get_backend_config()
+        else _side_group("objects", distributed.group.WORLD)
+    )
 
 
 @functools.cache

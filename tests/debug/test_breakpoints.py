@@ -85,7 +85,11 @@ def test_quit_ends_every_rank_without_a_restart():
 
 @pytest.mark.parametrize(("processes", "last", "status"), [(1, "quit", 130), (2, "continue", 0)])
 def test_in_a_loader_worker(processes, last, status):
-    settings = "data.train=stopping", "trainer={workers:2,steps:6}", f"launcher.processes={processes}"
+    settings = (
+        "data.train=stopping",
+        "trainer={workers:2,steps:6}",
+        f"launcher.processes={processes}",
+    )
     terminal = in_terminal(*RUN, *settings)
     terminal.expect(r"in a loader worker.*\(Pdb rank \d\) ")
     ask(terminal, "p index + 100", "111")
@@ -94,7 +98,13 @@ def test_in_a_loader_worker(processes, last, status):
 
 
 def test_ipdb_is_used_if_it_is_installed():
-    terminal = in_terminal(*RUN, TWO, "hooks.stops.how=argument", "debug.debugger=auto", variables={"IPYTHONDIR": "ipython"})
+    terminal = in_terminal(
+        *RUN,
+        TWO,
+        "hooks.stops.how=argument",
+        "debug.debugger=auto",
+        variables={"IPYTHONDIR": "ipython"},
+    )
     terminal.expect(r"\(Pdb rank 1\)")
     terminal.send("pinfo own\r")
     terminal.expect("String form:.*17")
@@ -115,7 +125,10 @@ def test_under_torchrun():
 
 @pytest.mark.parametrize(
     ("overrides", "variable", "value"),
-    [(["hooks.stops.how=raise"], "own", "17"), (["data.val.bad_index=6", "trainer.workers=1"], "index", "6")],
+    [
+        (["hooks.stops.how=raise"], "own", "17"),
+        (["data.val.bad_index=6", "trainer.workers=1"], "index", "6"),
+    ],
 )
 def test_post_mortem_opens_the_users_frame_on_the_failing_rank(overrides, variable, value):
     terminal = in_terminal(*RUN, TWO, *overrides, "debug.post_mortem=true")
@@ -172,7 +185,9 @@ def test_it_can_be_turned_off_and_leaves_another_debugger_alone(monkeypatch):
     assert "attach" not in cli(*RUN, TWO, "hooks.stops.how=argument")
     monkeypatch.delenv("PYTHONBREAKPOINT")
     callers = []
-    monkeypatch.setattr(sys, "breakpointhook", lambda: callers.append(sys._getframe(1).f_code.co_name))
+    monkeypatch.setattr(
+        sys, "breakpointhook", lambda: callers.append(sys._getframe(1).f_code.co_name)
+    )
     train("hooks.stops=true")
     assert callers == ["before_update"]
 
@@ -185,8 +200,15 @@ def test_builtins_for_any_script_can_be_undone():
         with pytest.raises(regkit.UserError, match="from 0 to 0"):
             builtins.st(rank=3)
     assert (vars(builtins), sys.breakpointhook) == before
-    script = write("script.py", "import regkit.debug\nregkit.debug.install_builtins()\nx = 41\nst()\nx")
-    with pexpect.spawn(sys.executable, [str(script)], encoding="utf-8", env=os.environ | {"TERM": "dumb", "IPYTHONDIR": "ipython"}) as terminal:
+    script = write(
+        "script.py", "import regkit.debug\nregkit.debug.install_builtins()\nx = 41\nst()\nx"
+    )
+    with pexpect.spawn(
+        sys.executable,
+        [str(script)],
+        encoding="utf-8",
+        env=os.environ | {"TERM": "dumb", "IPYTHONDIR": "ipython"},
+    ) as terminal:
         terminal.expect(r"Pdb rank 0")
         terminal.send("p x + 1\r")
         terminal.expect("42")

@@ -56,7 +56,8 @@ def test_the_report_and_its_replay(value, place):
     output = cli("run", "exp.yaml", *settings, "launcher.processes=2", "--out", "out", expect=1)
     step, rank = where_17_is(2)
     assert report_in(output) == (
-        f"Step {step} has values that are not finite.\n  rank {rank}, samples 17: first in {place}\n"
+        f"Step {step} has values that are not finite.\n"
+        f"  rank {rank}, samples 17: first in {place}\n"
     )
     assert output.count("not finite") == 1
     before = contents("out")
@@ -77,7 +78,12 @@ def test_skip_keeps_weights_and_buffers_finite_on_all_ranks_and_through_a_resume
     assert torch.tensor(column(run, "val/loss")).isfinite().all()
     assert_same_weights(train(*settings), resume(train(*settings, "hooks.fault.at={9:SIGTERM}")))
     with pytest.raises(regkit.UserError, match="2 updates before it were skipped"):
-        train(*settings, "hooks.nan-guard.max_skips=2", "data.train.value=nan", "trainer.batch_size=50")
+        train(
+            *settings,
+            "hooks.nan-guard.max_skips=2",
+            "data.train.value=nan",
+            "trainer.batch_size=50",
+        )
 
 
 def test_the_guards_leave_a_sound_run_alone_even_with_fp16s_overflows():
@@ -101,14 +107,19 @@ def test_a_job_of_ones_own_gets_the_module_from_the_replay():
         train(*POISONED, "job=own", "trainer.micro_batch_size=2", out="out")
     assert "samples 17: first in the output of 1 (Square)" in cli("replay", "out", expect=1)
     terminal = in_terminal("replay", "out", "--debug")
-    terminal.expect(r"calls the model.*\(Pdb rank 0\) ")
+    terminal.expect(r"calls the model.*forward.*\(Pdb rank 0\) ")
     ask(terminal, "continue", r"Not finite: the output of 1 \(Square\)")
     terminal.sendline("quit")
     terminal.finish(130)
 
 
 def test_replay_of_any_step_has_its_samples_and_draws():
-    run = train_by_cli("launcher.processes=2", "trainer={log_every:1,keep_last:3}", "hooks.fault.at={19:raise}", expect=1)
+    run = train_by_cli(
+        "launcher.processes=2",
+        "trainer={log_every:1,keep_last:3}",
+        "hooks.fault.at={19:raise}",
+        expect=1,
+    )
     for step, origin in ((3, "the start"), (14, "the checkpoint of step 12")):
         output = cli("replay", run.dir, "--step", step)
         assert f"from {origin}" in output
@@ -128,7 +139,10 @@ def test_replay_of_any_step_has_its_samples_and_draws():
             r"  rank 1: step 4, busy at parts.py:\d+\nThe stack of rank 1:.*time.sleep\(120\)$",
         ),
         ("hooks.stops.how=gil", r"rank 1 is behind.*rank 1: step \d, not answering.*in elsewhere"),
-        ("hooks.stops.how=barrier", r"The barrier at debugged.py:\d+ has rank 1, and is missing rank 0"),
+        (
+            "hooks.stops.how=barrier",
+            r"The barrier at debugged.py:\d+ has rank 1, and is missing rank 0",
+        ),
     ],
     ids=["asleep", "holding-the-gil", "barrier"],
 )
@@ -159,7 +173,9 @@ def test_a_missed_barrier_is_found_without_the_hook():
     assert "is missing rank 0" in "".join(outputs)
 
 
-@pytest.mark.parametrize("where", ["__init__", "enter", "leave", "before_update", "state_dict", "log"])
+@pytest.mark.parametrize(
+    "where", ["__init__", "enter", "leave", "before_update", "state_dict", "log"]
+)
 def test_an_optional_part_that_raises_is_dropped(where):
     add_parts(
         """

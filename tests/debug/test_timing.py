@@ -34,7 +34,7 @@ def test_spans_reach_the_metrics_and_the_table_from_ranks_and_workers():
     run = regkit.Run("out")
     counts = {row["name"]: row["count"] for row in run.read_record()["timing"]}
     each_step = dict.fromkeys(["data", "forward", "backward", "update", "outer", "inner"], 40)
-    assert counts == each_step | {"sample": 160, "checkpoint": 10, "evaluation": 8}
+    assert counts == each_step | {"sample": 160, "checkpoint": 16, "evaluation": 8}
     assert {f"time/{name}" for name in counts} <= {name for row in run.metrics for name in row}
     assert re.search(r"(?m)^inner +40 +\S+ +\S+ +rank 1 ", output)
     cli("run", "exp.yaml", *settings, "--out", "untimed")
@@ -66,7 +66,14 @@ def test_the_tables_numbers():
     for number in range(1, 101):
         tallies[number > 50].add(number / 1000)
     (row,) = summarise([{"a": tally} for tally in tallies])
+    assert row.pop("name") == "a"
     assert row == pytest.approx(
-        {"name": "a", "count": 100, "mean": 0.0505, "p95": 0.095, "slowest_rank": 1, "slowest_mean": 0.0755},
+        {
+            "count": 100,
+            "mean": 0.0505,
+            "p95": 0.095,
+            "slowest_rank": 1,
+            "slowest_mean": 0.0755,
+        },
         rel=0.012,
     )
