@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from regkit import debug, dist
+    from regkit import debug, dist, weights
     from regkit.config.problems import ConfigError
     from regkit.engine.loop import Loop
     from regkit.kinds.logged import Image, log
@@ -57,6 +57,7 @@ __all__ = [
     "dist",
     "log",
     "run",
+    "weights",
 ]
 
 # Imported on first use, so that `import regkit` needs only the standard library.
@@ -76,7 +77,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'regkit' has no attribute '{name}'")
-        if name in ("debug", "dist"):
+        if name in ("debug", "dist", "weights"):
             return importlib.import_module(f"regkit.{name}")
         home = next((home for home, names in _HOMES.items() if name in names), "kinds.registries")
         globals()[name] = getattr(importlib.import_module(f"regkit.{home}"), name)

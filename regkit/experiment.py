@@ -9,6 +9,7 @@ from typing import Any
 
 from regkit.config import scalars
 from regkit.debug import breakpoints, timing
+from regkit.engine import jobs
 from regkit.engine.feed import Feed, length_of
 from regkit.engine.fetching import Fetcher
 from regkit.engine.hooks import Hooks, enter_all
@@ -22,6 +23,7 @@ from regkit.kinds.plan import Plan, check_experiment
 from regkit.kinds.split import Split, steps_in
 from regkit.registry.errors import UserError
 from regkit.results import Run
+from regkit.runs.checkpoints import saved_steps
 from regkit.runtime import collectives, devices, machine, signals, world
 from regkit.runtime.seeding import generators_restored, seed_all
 from regkit.runtime.signals import Stopped
@@ -138,7 +140,9 @@ class Experiment:
             "model": None,
         }
         if plan.parts["model"] is not None and ("model" in asks or ready):
-            supplied["model"] = loop.prepare(builder.model())
+            # Another job might copy the model before its loop restores it.
+            is_restored = job.factory is jobs.train and bool(saved_steps(self.run.checkpoints_dir))
+            supplied["model"] = loop.prepare(builder.model("checkpoint" if is_restored else None))
         supplied |= {n: builder.part(n) for n in ("optimizer", "scheduler") if n in asks or ready}
         try:
             if ready:

@@ -22,6 +22,7 @@ class Run(RunFolder):
         from regkit.registry.reuse import code_like
         from regkit.registry.snapshot import Snapshot
         from regkit.runtime.seeding import generators_restored
+        from regkit.weights.adapters import without_adapters
         from regkit.weights.modules import load_weights
 
         if self.config["model"] is None:
@@ -34,6 +35,6 @@ class Run(RunFolder):
             if reads - recorded.keys():  # such as a tensor, which run.json does not hold
                 builder = PartBuilder(check_experiment(self.config_file).parts, recorded)
                 builder.build_data()
-            model = builder.model()
-        load_weights(model, file)
-        return model.eval()
+            model = builder.model("export" if file == self.weights_file else "checkpoint")
+        model = load_weights(model, file)
+        return without_adapters(model, merge=True).eval()  # type: ignore[no-any-return]

@@ -1,8 +1,8 @@
 import ast
 import os
+import re
 import shutil
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -91,7 +91,7 @@ def test_shipped_plugins_use_only_the_public_api(file):
     assert {n.attr for n in attributes if getattr(n.value, "id", "") == "regkit"} <= set(
         regkit.__all__
     )
-    assert not [node.attr for node in attributes if node.attr.startswith("_")]
+    assert not [node.attr for node in attributes if re.fullmatch("_[^_].*", node.attr)]
 
 
 @pytest.mark.parametrize("form", ["wheel", "git"])
@@ -119,7 +119,7 @@ def test_quickstart_runs_from_an_install(form, tmp_path):
     shutil.rmtree(source)
     Path("empty").mkdir()
     # -S skips .pth files, so that the checkout's own editable install cannot be found.
-    path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    path = os.pathsep.join([str(tmp_path / "site"), str(Path(torch.__file__).parents[1])])
     command = [
         sys.executable,
         "-S",

@@ -63,7 +63,9 @@ def misfit(member: Any, raw: Any) -> int:
         return 0
     if bare(member) is timedelta and isinstance(raw, str) and not raw.isdecimal():
         return 0
-    return 1 if bare(member) is type(raw) else 2
+    is_text = isinstance(raw, str) and isinstance(member, type) and issubclass(member, str)
+    is_its_record = isinstance(raw, dict) and is_record(member)
+    return 1 if bare(member) is type(raw) or is_text or is_its_record else 2
 
 
 def show_annotation(annotation: Any) -> str:

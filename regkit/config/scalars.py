@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import glob
 import re
 import typing
 from datetime import timedelta
@@ -16,6 +17,8 @@ from regkit.registry.names import suggest
 _UNITS = {"d": 86400, "h": 3600, "min": 60, "ms": 0.001, "m": 60, "s": 1}
 _AMOUNT = re.compile(rf"\s*(\d+(?:\.\d+)?)\s*({'|'.join(_UNITS)})\s*")
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
+
+_FILE_ENDING = re.compile(r"\.(safetensors|pth?|ckpt|bin|jsonl?|csv|txt|parquet|gz)$")
 
 
 class NotPlainError(Exception):
@@ -40,9 +43,29 @@ def parse_duration(text: Any) -> timedelta:
     )
 
 
+class Location(str):
+    """As an annotation: a path if it looks like one, and otherwise a URL or a name on a hub."""
+
+
+def _locate(text: Any, folder: Path) -> str:
+    if type(text) is not str or not text:
+        raise ValueError(f"Expected a path, a URL or a name on the model hub, got {text!r}.")
+    path = folder / Path(text).expanduser()
+    is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) and not _FILE_ENDING.search(text)
+    if "://" in text or (is_name and not (folder / text.partition("/")[0]).exists()):
+        return text
+    # A run that has been launched may not need it again.
+    if not (path.exists() or glob.has_magic(text) or (folder / "run.json").exists()):
+        hint = suggest(path.name, sorted(each.name for each in path.parent.glob("*")))
+        raise ValueError(f"There is no {path}. {hint.partition('Choices')[0]}")
+    return str(path.resolve())
+
+
 def convert(annotation: Any, value: Any, folder: Path) -> Any:
     """Raises a ValueError whose message is for the user."""
     target = bare(annotation)
+    if target is Location:
+        return _locate(value, folder)
     if target is timedelta:
         value = parse_duration(value)
     elif is_path_type(target):

@@ -45,7 +45,7 @@ def evaluate(
     is scored as it is built and initialised.
     """
     if source is not None:
-        load_weights(model, _find_weights(source, checkpoint))
+        model = load_weights(model, _find_weights(source, checkpoint))
     loop.evaluate(model, task)
 
 

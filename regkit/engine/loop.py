@@ -24,11 +24,11 @@ from regkit.engine.step import JobStep, Workbench
 from regkit.engine.timed_step import TimedStep
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, metrics
-from regkit.runs.durable import replacing
 from regkit.runtime import collectives, world
 from regkit.runtime.active import pulse
 from regkit.runtime.seeding import seed_all
 from regkit.runtime.signals import Stopped
+from regkit.weights.export import export
 from regkit.weights.modules import pack_weights
 from regkit.weights.packing import Packed
 
@@ -248,8 +248,8 @@ class Loop:
         values: dict[str, float] = {}
         with self._evaluating(step):
             if self._is_main and step.model is not None:
-                with replacing(self._setting.run.weights_file) as file:
-                    pack_weights(step.model).copied().write(file)
+                dataset = self._feed.fetcher.dataset if self._feed else None
+                export(step.model, self._setting.run, getattr(dataset, "tokenizer", None))
             if evaluator and progress.evaluated_at != progress.step:
                 values |= evaluator.evaluate("val")
                 progress.note_evaluation(values, self._setting.trainer)

@@ -3,15 +3,15 @@
 import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from typing import Any
+from contextlib import nullcontext, suppress
+from typing import Any, Literal
 
 from torch import nn
 from torch.utils.data import IterableDataset
 
 from regkit.config import scalars
 from regkit.config.build import Builder
-from regkit.config.component import Component, rules_of
+from regkit.config.component import Component, nested, rules_of
 from regkit.config.problems import Key, dotted
 from regkit.config.tree import split_key
 from regkit.engine.holdings import has_methods, held_by
@@ -23,6 +23,8 @@ from regkit.kinds.records import Data
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runtime.seeding import seed_all
+from regkit.weights.deferring import init_unless_loaded
+from regkit.weights.loading import superseded
 
 _STATEFUL_KINDS = (
     *(kinds.Dataset, kinds.Sampler, kinds.Transform, kinds.Task),
@@ -56,6 +58,10 @@ class PartBuilder(Builder):
         return self.build(value)
 
     def _component(self, component: Component) -> Any:
+        loads = component.kind is kinds.Model and _any_has(component.extras, "loads_weights")
+        if loads and not _any_has(component, "builds_without_init"):
+            with init_unless_loaded():
+                return super()._component(component)
         is_optional = component.extras.get(
             "optional", getattr(component.factory, "optional", False)
         )
@@ -68,9 +74,14 @@ class PartBuilder(Builder):
         ]
         return made
 
-    def model(self) -> nn.Module:
-        model = self.part("model")
-        return _initialised(model, self.part("init"))
+    def model(self, before: Literal["checkpoint", "export"] | None = None) -> nn.Module:
+        """`before` is what the caller is about to load into it."""
+        parts = [self.parts["model"], self.parts["init"]]
+        needs_base = before == "checkpoint" and _any_has(parts, "needs_base_weights")
+        is_replaced = before is not None and not needs_base
+        defers = _any_has(parts, "loads_weights") and not _any_has(parts[0], "builds_without_init")
+        with init_unless_loaded() if defers else nullcontext(), superseded(is_replaced):
+            return _initialised(self.part("model"), self.part("init"))
 
     def build_data(self) -> None:
         for split in SPLITS:
@@ -144,10 +155,18 @@ class PartBuilder(Builder):
             "seed": lambda: self.parts["seed"],
             "batch_size": lambda: self.parts["trainer"].arguments["batch_size"],
             "total_steps": lambda: self.total_steps,
+            "run_seed": lambda: self.parts["seed"],
+            "run_precision": lambda: self.parts["trainer"].arguments["precision"],
+            "tokenizer_size": self._tokenizer_size,
         }
         rules = rules_of(kind)
         wanted = () if kind is kinds.Job else (*rules.supplied, *rules.offered)
         return {name: available[name] for name in wanted}
+
+    def _tokenizer_size(self) -> int | None:
+        source = "data.train.vocab_size"
+        is_known = source in self.from_data or hasattr(self.data.train, "tokenizer")
+        return self.read(source) if is_known else None
 
     def finish(self, component: Component, made: Any) -> Any:
         kind, extras = component.kind, self.build(component.extras)
@@ -161,6 +180,10 @@ class PartBuilder(Builder):
             made = _initialised(made, extras.get("_init_"))
         self._built.append((component, made))
         return made
+
+
+def _any_has(parts: Any, trait: str) -> bool:
+    return any(getattr(getattr(part, "factory", None), trait, False) for part in nested(parts))
 
 
 def _make_scheduler(factory: Callable[..., Any], optimizer: Any) -> Any:

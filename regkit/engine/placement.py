@@ -12,6 +12,7 @@ from regkit.engine.optional import Optional
 from regkit.engine.setting import Setting
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
+from regkit.weights.freezing import to_train_mode
 
 
 def place_for_training(module: nn.Module, setting: Setting) -> None:
@@ -22,7 +23,7 @@ def place_for_training(module: nn.Module, setting: Setting) -> None:
             f"{lazy[0]} is lazy, so each rank and each resume would start it differently. "
             "Give the layer its size, or call the model once at the end of its constructor."
         )
-    module.to(setting.device).train()
+    to_train_mode(module.to(setting.device))
     collectives.copy_from_main([*module.parameters(), *saved_buffers(module).values()])
     if backend := setting.trainer.compile:
         # In place, so that the module keeps its names and its methods.

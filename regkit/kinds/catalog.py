@@ -38,6 +38,9 @@ _OWN: dict[type[Kind], dict[str, str]] = {
     Dataset: {
         "arrays": "components.datasets.arrays:Arrays",
         "fashion-mnist": "components.datasets.mnist:FashionMnist",
+        "completions": "components.hf.text_files:Completions",
+        "hf-dataset": "components.hf.library:hf_dataset",
+        "tokenized-text": "components.hf.text_files:TokenizedText",
         "mixture": "components.datasets.mixture:Mixture",
         "mnist": "components.datasets.mnist:Mnist",
         "python-docs": "components.datasets.text:PythonDocs",
@@ -51,10 +54,14 @@ _OWN: dict[type[Kind], dict[str, str]] = {
     Model: {
         "cnn": "components.models.cnn:CNN",
         "gpt": "components.models.gpt:GPT",
+        "hf": "components.hf.model:hf",
         "mlp": "components.models.mlp:MLP",
     },
     InitScheme: {
         "constant": "components.init_schemes:Constant",
+        "freeze": "components.transfer:Freeze",
+        "lora": "components.transfer:Lora",
+        "pretrained": "components.transfer:Pretrained",
         "gpt2": "components.init_schemes:GPT2",
         "kaiming-normal": "components.init_schemes:KaimingNormal",
         "kaiming-uniform": "components.init_schemes:KaimingUniform",
@@ -69,6 +76,7 @@ _OWN: dict[type[Kind], dict[str, str]] = {
     Task: {
         "causal-lm": "components.tasks:CausalLM",
         "classification": "components.tasks:Classification",
+        "hf": "components.hf.task:OwnLoss",
         "regression": "components.tasks:Regression",
     },
     Optimizer: {"muon": "components.muon:Muon"},

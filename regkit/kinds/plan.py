@@ -103,7 +103,7 @@ def check_model(source: Source) -> tuple[dict[str, Any], set[str]]:
     tree, resolver = _with_plugins(source)
     annotations = signature_of(ExperimentKeys).arguments
     parts = {}
-    for key in ("seed", "model", "init"):
+    for key in ("seed", "trainer", "model", "init"):
         resolver.resolve((key,))
         parts[key] = Checker(tree).check(annotations[key].annotation, (key,)).value
     raise_problems(tree)

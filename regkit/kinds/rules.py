@@ -71,8 +71,10 @@ RULES |= {
     kinds.Sampler: Rules(
         supplied=("dataset",), offered=("size", "seed", "batch_size"), methods=("indices",)
     ),
+    kinds.Dataset: Rules(offered=("run_seed",)),
     kinds.Transform: Rules(may_take_first=True),
     kinds.Model: Rules(
+        offered=("run_precision", "tokenizer_size"),
         extras={"_init_": kinds.InitScheme | list[kinds.InitScheme] | None},
         methods=("named_parameters",),
         stands_for="torch.nn.modules.module.Module",

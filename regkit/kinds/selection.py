@@ -10,11 +10,11 @@ from regkit.registry.names import lookup_key, suggest
 Patterns = str | list[str] | None
 
 
-def _listed(patterns: Patterns) -> list[str]:
+def listed(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns or ())
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     """The whole name, or that of a module above it. A leading `*.` may match nothing."""
     patterns = (pattern, pattern[2:]) if pattern.startswith("*.") else (pattern,)
     return any(fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in patterns)
@@ -31,7 +31,7 @@ class Selection:
     is_config_record = True
 
     def __init__(self, match: Patterns = None, type: Patterns = None) -> None:
-        self.match, self.type = _listed(match), _listed(type)
+        self.match, self.type = listed(match), listed(type)
 
     @staticmethod
     def check_arguments(match: Patterns, type: Patterns) -> None:
@@ -58,7 +58,7 @@ class Selection:
                 raise UserError(
                     f"type '{each}' matches no module with parameters. {suggest(each, types)}"
                 )
-        by_name = {each: {n for n in named if _matches(n, each)} for each in self.match}
+        by_name = {each: {n for n in named if matches(n, each)} for each in self.match}
         for each, names in by_name.items():
             if not names:
                 raise UserError(f"'{each}' matches no parameter. {suggest(each, named)}")

@@ -6,7 +6,7 @@ import sys
 from regkit.config.interpolation import redact
 from regkit.launchers.attempt import Outcome
 from regkit.runs.following import log_of
-from regkit.runs.text import show_number, show_path
+from regkit.runs.text import cell, headline, show_path
 
 
 def report(outcome: Outcome) -> int:
@@ -41,9 +41,12 @@ def report(outcome: Outcome) -> int:
             print(
                 f"{'Already finished' if outcome.was_finished else 'Finished'} at step {run.step}."
             )
-            for name, value in run.summary.items():
-                if not name.startswith(("parameters/", "lr", "epoch")):
-                    print(f"  {name}: {show_number(value) if type(value) is float else value}")
+            unwanted = ("parameters/", "lr", "epoch", "time/")
+            shown, note = headline(
+                {n: v for n, v in run.summary.items() if not n.startswith(unwanted)}
+            )
+            for line in [*(f"{cell(name)}: {cell(value)}" for name, value in shown.items()), *note]:
+                print(f"  {line}")
             print(f"Run folder: {folder}")
         sys.stdout.flush()
     return ending.exit_status if ending else 0

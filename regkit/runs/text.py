@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,3 +32,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [[cell(value) for value in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def headline(values: Mapping[str, Any], most: int = 16) -> tuple[dict[str, Any], list[str]]:
+    """As many values as a person can take in, and a note on the rest."""
+    usual = ("lr", "epoch", "val/", "test/", "train/")
+    kept = set(sorted(values, key=lambda name: not name.startswith(usual))[:most])
+    note = [f"and {len(values) - most} more in metrics.jsonl"] if len(values) > most else []
+    return {name: value for name, value in values.items() if name in kept}, note

@@ -7,6 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from regkit.registry.errors import UserError
+from regkit.weights.adapters import (
+    FROZEN,
+    frozen_of,
+    has_adapters,
+    sampled_fingerprint,
+    without_adapters,
+)
 from regkit.weights.packing import Packed, pack
 
 
@@ -21,16 +28,37 @@ def _fits_safetensors(value: Any) -> bool:
 def pack_weights(module: nn.Module) -> Packed:
     """A tied weight is there under each of its names, as `load_state_dict` wants it."""
     state = {_bare(name): value for name, value in module.state_dict().items()}
+    if has_adapters(module):
+        frozen = frozen_of(module)
+        state = {name: value for name, value in state.items() if name not in frozen}
+        state[FROZEN] = sampled_fingerprint(frozen)
     others = {name: value for name, value in state.items() if not _fits_safetensors(value)}
     packed = pack(others or None, "model")
     packed.tensors |= {name: value for name, value in state.items() if name not in others}
     return packed
 
 
-def load_weights(module: nn.Module, file: Path) -> None:
+def load_weights(module: nn.Module, file: Path) -> nn.Module:
+    """Returns the module that has them: for weights without adapters, the one without adapters."""
     packed = Packed.read(file)
     saved = {name: value for name, value in packed.tensors.items() if not name.startswith("#")}
-    load_state(module, saved | (packed.unpack() or {}), str(file))
+    saved |= packed.unpack() or {}
+    if FROZEN in saved and has_adapters(module):
+        base = {
+            name: p
+            for name, p in module.named_parameters(remove_duplicate=False)
+            if name not in saved
+        }
+        if saved.pop(FROZEN) != sampled_fingerprint(base):
+            raise UserError(f"{file} holds adapters for other base weights than the model has now.")
+        vars(module)["_trained_names"] = set(saved)
+        saved |= base
+    elif FROZEN in saved:
+        raise UserError(f"{file} holds adapters only. Build the model with the same lora.")
+    else:
+        module = without_adapters(module, merge=False)
+    load_state(module, saved, str(file))
+    return module
 
 
 def load_state(module: nn.Module, saved: dict[str, Any], source: str) -> None:

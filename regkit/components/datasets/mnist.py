@@ -9,9 +9,9 @@ import numpy
 import torch
 from pydantic import DirectoryPath, NonNegativeInt
 
-from regkit.components.datasets.download import cache_folder, download
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.registry.errors import UserError
+from regkit.runtime.download import cache_folder, download
 
 
 def _file_names(split: str) -> tuple[str, str]:

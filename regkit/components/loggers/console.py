@@ -11,12 +11,12 @@ from typing import Any
 from regkit.debug.desk import Desk
 from regkit.kinds.logged import Image
 from regkit.registry.errors import UserError
-from regkit.runs.text import printable, show_number
+from regkit.runs.text import headline, printable, show_number
 
 
 def _numbers(values: Mapping[str, Any]) -> str:
-    numbers = ((n, v) for n, v in values.items() if not isinstance(v, str | Image))
-    return "  ".join(f"{name} {show_number(value)}" for name, value in numbers)
+    shown, note = headline({n: v for n, v in values.items() if not isinstance(v, str | Image)})
+    return "  ".join([*(f"{name} {show_number(value)}" for name, value in shown.items()), *note])
 
 
 def _print(text: str) -> None:

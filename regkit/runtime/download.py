@@ -19,16 +19,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("REGKIT_CACHE") or default).expanduser()
 
 
-def _checksum(file: Path, algorithm: str) -> str:
+def checksum_of(file: Path, algorithm: str) -> str:
     with file.open("rb") as stream:
         digest = hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False))
     return digest.hexdigest()
 
 
-def download(url: str, target: Path, checksum: str, algorithm: str = "sha256") -> Path:
+def download(url: str, target: Path, checksum: str | None, algorithm: str = "sha256") -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"):
-        if target.is_file() and _checksum(target, algorithm) == checksum:
+        if target.is_file() and (not checksum or checksum_of(target, algorithm) == checksum):
             return target
         logging.getLogger(__name__).info(f"Downloading {url}")
         with replacing(target) as partial:
@@ -38,8 +38,10 @@ def download(url: str, target: Path, checksum: str, algorithm: str = "sha256") -
                     partial.open("wb") as file,
                 ):
                     shutil.copyfileobj(response, file)
+                    if getattr(response, "length", None):
+                        raise OSError(f"the connection closed {response.length} bytes early")
             except (OSError, ValueError, http.client.HTTPException) as error:
                 raise UserError(f"Downloading {url} failed: {error}.") from None
-            if (found := _checksum(partial, algorithm)) != checksum:
+            if checksum and (found := checksum_of(partial, algorithm)) != checksum:
                 raise UserError(f"{url} has the {algorithm} checksum {found}, not {checksum}.")
     return target

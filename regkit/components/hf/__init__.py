@@ -1,0 +1,1 @@
+"""Parts that build on transformers and datasets, from the `hf` extra."""

@@ -1,0 +1,241 @@
+"""Whatever the `datasets` library loads, as a table or as a stream."""
+
+import copy
+import os
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy
+from pydantic import NonNegativeInt
+
+from regkit.components.collate import collate
+from regkit.components.datasets.rows import Transforms
+from regkit.components.hf.text_files import Context, Windows
+from regkit.components.hf.token_store import TokenStore, windows
+from regkit.components.hf.tokenizer import Tokenized, Tokenizer
+from regkit.config.scalars import Location
+from regkit.registry.errors import UserError, require
+from regkit.registry.names import suggest
+from regkit.runtime.seeding import derive
+
+
+def hf_dataset(
+    source: Location,
+    name: str | None = None,
+    split: str = "train",
+    files: Location | list[Location] | None = None,
+    inputs: str | list[str] | None = None,
+    target: str | None = None,
+    transform: Transforms = None,
+    tokenizer: Location | Tokenizer | None = None,
+    context: Context = 512,
+    packing: Literal["pack", "pad"] = "pack",
+    streaming: bool = False,
+    shuffle_buffer: NonNegativeInt = 0,
+    options: dict[str, Any] | None = None,
+    *,
+    run_seed: int = 0,
+) -> Any:
+    """`datasets.load_dataset(source, name, split=split, data_files=files, **options)`.
+
+    `source` is a hub id, a folder, or a format such as `json` or `parquet`. A sample is a row; or,
+    given columns, `inputs` after `transform`, with `target`. With a `tokenizer`, `inputs` is text:
+    without a target it is cut into windows as by `tokenized-text`, and with one it is cut off at
+    `context`. `shuffle_buffer` shuffles a stream, which then resumes by reading again from its start.
+    """
+    rows = _load(source, name, split, files, streaming, options or {})
+    inputs = inputs or ("text" if tokenizer else None)
+    known = rows.column_names or list(next(iter(rows), ()))
+    for column in filter(None, [*(inputs if isinstance(inputs, list) else [inputs]), target]):
+        if column not in known:
+            raise UserError(f"{source} has no column '{column}'. {suggest(column, known)}")
+    if tokenizer and not target and not streaming:
+        return _TextTable(rows, str(inputs), tokenizer, context, packing)
+    shaper = _Shaper(
+        rows, inputs, target, transform, Tokenized(tokenizer, context) if tokenizer else None
+    )
+    if not streaming:
+        return _Table(rows, shaper)
+    if shuffle_buffer:
+        return _Stream(
+            rows.shuffle(derive(run_seed, "stream"), buffer_size=shuffle_buffer), shaper, packing
+        )
+    return _ResumableStream(rows, shaper, packing)
+
+
+def _load(source: str, name: Any, split: str, files: Any, streaming: bool, options: Any) -> Any:
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would tell a host that no config names
+    if not os.isatty(2):
+        datasets.disable_progress_bars()
+    files = files and {split.partition("[")[0]: files}
+    try:
+        if os.path.exists(os.path.join(source, "dataset_dict.json")) or os.path.exists(
+            os.path.join(source, "state.json")
+        ):
+            saved = datasets.load_from_disk(source)
+            rows = saved[split] if isinstance(saved, dict) else saved
+            return rows.to_iterable_dataset() if streaming else rows
+        return datasets.load_dataset(
+            source, name, split=split, data_files=files, streaming=streaming, **options
+        )
+    except (OSError, ValueError, KeyError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(
+            f"The dataset {source} cannot be loaded: {error.__cause__ or error}"
+        ) from None
+
+
+class _Shaper:
+    """Makes a sample of a row."""
+
+    def __init__(
+        self, rows: Any, inputs: Any, target: str | None, transform: Any, text: Tokenized | None
+    ) -> None:
+        self.inputs, self.target, self.text = inputs, target, text
+        self.transforms = [
+            t for t in (transform if isinstance(transform, list) else [transform]) if t
+        ]
+        feature = (rows.features or {}).get(target)
+        self.classes = getattr(feature, "names", None)
+        self._numbers = None
+        is_table = hasattr(rows, "unique")
+        if (
+            is_table
+            and not self.classes
+            and str(getattr(feature, "dtype", "")).endswith(("string", "int64", "int32"))
+        ):
+            values = sorted(set(rows.unique(target)) - {None})
+            self.classes = values if isinstance(values[0], str) else range(values[-1] + 1)
+            self._numbers = (
+                {value: n for n, value in enumerate(values)} if isinstance(values[0], str) else None
+            )
+
+    def __call__(self, row: dict[str, Any]) -> Any:
+        columns = self.inputs if isinstance(self.inputs, list) else [self.inputs]
+        for column in filter(None, [*columns, self.target]):
+            if row[column] is None:
+                raise UserError(f"A row has no value in '{column}'.")
+        value: Any = [row[column] for column in columns] if self.inputs else row
+        target = row.get(self.target or "")
+        target = self._numbers[target] if self._numbers else target
+        if isinstance(target, str):
+            raise UserError(
+                f"'{self.target}' holds text, which a stream cannot number. Cast it to a ClassLabel."
+            )
+        if self.text:
+            tokens = self.text.tokenizer(*value, truncation=True, max_length=self.text.context)
+            return {"input_ids": tokens["input_ids"], "labels": target}
+        value = value[0] if isinstance(self.inputs, str) else value
+        if isinstance(value, list) and numpy.asarray(value).dtype.kind in "fiu":
+            value = numpy.asarray(value)
+            is_tokens = value.dtype.kind != "f" and isinstance(self.inputs, str)
+            value = value if is_tokens else value.astype("f4")
+        for transform in self.transforms:
+            value = transform(value)
+        return (value, target) if self.target else value
+
+
+class _Shaped:
+    def __init__(self, rows: Any, shaper: _Shaper) -> None:
+        self.rows, self.shaper = rows, shaper
+        self.collate = shaper.text.collate if shaper.text else collate
+        if shaper.classes is not None:
+            self.classes, self.num_classes = list(shaper.classes), len(shaper.classes)
+        for name in (
+            ("tokenizer", "vocab_size", "context", "encode", "decode") if shaper.text else ()
+        ):
+            setattr(self, name, getattr(shaper.text, name))
+
+
+class _Table(_Shaped):
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.shaper(self.rows[int(index)])
+
+
+class _TextTable(Windows):
+    def __init__(self, rows: Any, column: str, tokenizer: Any, context: int, packing: Any) -> None:
+        super().__init__(tokenizer, context)
+        texts = (text for batch in rows.iter(256) for text in batch[column] if text)
+        self.store = TokenStore(
+            [self.identity(), rows._fingerprint, column], lambda: self.pieces_of(texts)
+        )
+        self.spans = windows(self.store.bounds, context, packing)
+
+
+class _Stream(_Shaped):
+    def __init__(self, rows: Any, shaper: _Shaper, packing: str) -> None:
+        super().__init__(rows, shaper)
+        self.packing = packing
+        self.waiting: list[int] = []
+        """Tokens that have been read, and are in no window yet."""
+
+    def set_epoch(self, epoch: int) -> None:
+        self.rows.set_epoch(epoch)
+
+    def _source(self) -> Iterator[Any]:
+        self.waiting = []
+        return iter(self.rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        text, rows = self.shaper.text, self._source()
+        if not text or self.shaper.target:
+            yield from map(self.shaper, rows)
+            return
+        least = text.context if self.packing == "pack" else 1
+        while True:
+            if len(self.waiting) < least and (row := next(rows, None)) is not None:
+                if document := row[self.shaper.inputs]:
+                    self.waiting = [
+                        *self.waiting,
+                        *text.marks[0],
+                        *text.encode(document),
+                        *text.marks[1],
+                    ]
+            elif self.waiting:
+                window, self.waiting = self.waiting[: text.context], self.waiting[text.context :]
+                yield {"input_ids": window}
+            else:
+                return
+
+
+class _ResumableStream(_Stream):
+    _start: Any = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Not passed on, because `datasets` would shuffle the files, and lose its place in them."""
+
+    def _source(self) -> Iterator[Any]:
+        start, self._start = self._start, None
+        self._reading, self.waiting = (
+            copy.deepcopy(self.rows),
+            list(start["waiting"]) if start else [],
+        )
+        if start and start["rows"]:
+            self._reading.load_state_dict(start["rows"])
+        return iter(self._reading)
+
+    def state_dict(self) -> dict[str, Any]:
+        reading = getattr(self, "_reading", None)
+        return self._start or {"rows": reading and reading.state_dict(), "waiting": self.waiting}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._start = state
+
+
+def _check(
+    inputs: Any, target: Any, tokenizer: Any, transform: Any, streaming: bool, shuffle_buffer: int
+) -> None:
+    require("datasets", *["transformers"] * bool(tokenizer), extra="hf", purpose="hf-dataset")
+    if shuffle_buffer and not streaming:
+        raise ValueError("shuffle_buffer is for streaming. A table is shuffled by data.sampler.")
+    if tokenizer and (transform or (isinstance(inputs, list) and (not target or len(inputs) > 2))):
+        raise ValueError("A tokenizer takes no transform, and one column, or two with a target.")
+    if target and not (inputs or tokenizer):
+        raise ValueError("With a target, say which columns are the inputs.")
+
+
+vars(hf_dataset).update(check_arguments=_check)

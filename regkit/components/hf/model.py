@@ -1,0 +1,159 @@
+"""Any model that one of transformers' Auto classes can build."""
+
+import difflib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+
+from regkit.config.scalars import Location
+from regkit.registry.errors import UserError, require
+from regkit.registry.names import lookup_key, suggest
+from regkit.runtime import world
+from regkit.weights.loading import LoadReport, is_superseded
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def explained(source: str) -> Iterator[None]:
+    """transformers' complaints about a name or a folder, without its traceback and its bars."""
+    import transformers
+
+    if not os.isatty(2) or world.current().rank:
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{source} cannot be loaded: {str(error).strip().splitlines()[0]}"
+        ) from None
+
+
+def _auto_class(name: str) -> Any:
+    import transformers
+
+    def short(full: str) -> str:
+        return lookup_key(full).removeprefix("automodel").removeprefix("for") or "base"
+
+    classes = {short(each): each for each in dir(transformers) if each.startswith("AutoModel")}
+    if short(name) not in classes:
+        close = difflib.get_close_matches(short(name), classes, cutoff=0.5)
+        choices = ", ".join(classes[each] for each in close) or "causal-lm, image-classification"
+        raise ValueError(f"transformers has no Auto class '{name}'. Try: {choices}.")
+    return classes[short(name)]
+
+
+def hf(
+    auto: str,
+    source: Location | None = None,
+    model_type: str | None = None,
+    pretrained: bool = True,
+    config: dict[str, Any] | None = None,
+    dtype: Literal["float32", "bfloat16"] | None = None,
+    gradient_checkpointing: bool = False,
+    revision: str | None = None,
+    options: dict[str, Any] | None = None,
+    *,
+    run_precision: str = "fp32",
+    tokenizer_size: PositiveInt | None = None,
+) -> nn.Module:
+    """A transformers model. `auto` is `causal-lm`, `image-classification`, `base` or any other.
+
+    `source` is a hub id or a folder; with `pretrained: false` only its config is used. Without a
+    source, `model_type` (`gpt2`) names a default config. `config` changes the config, and `options`
+    go to `from_pretrained`. The weights are bfloat16 in a bf16 run, unless `dtype` says otherwise.
+    The embeddings grow to fit data.train's tokenizer.
+    """
+    import transformers
+
+    builder, options = getattr(transformers, _auto_class(auto)), dict(options or {})
+    options["dtype"] = getattr(
+        torch, dtype or ("bfloat16" if run_precision == "bf16" else "float32")
+    )
+    with explained(source or f"model_type '{model_type}'"):
+        settings = _config(source, model_type, config or {}, revision, options)
+        if source and pretrained and not is_superseded():
+            model = _from_pretrained(builder, source, settings, options | {"revision": revision})
+        else:
+            for_building = ("dtype", "attn_implementation", "trust_remote_code")
+            model = builder.from_config(
+                settings, **{n: v for n, v in options.items() if n in for_building}
+            )
+    if tokenizer_size and tokenizer_size > model.get_input_embeddings().weight.shape[0]:
+        _grow_embeddings(model, tokenizer_size)
+    if gradient_checkpointing:
+        with explained(source or str(model_type)):
+            # The reentrant kind gives no gradients when the embeddings are frozen.
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model  # type: ignore[no-any-return]
+
+
+def _config(
+    source: str | None, model_type: str | None, changes: Any, revision: Any, options: Any
+) -> Any:
+    from transformers import AutoConfig
+
+    def make(**values: Any) -> Any:
+        if not source:
+            return AutoConfig.for_model(str(model_type), **values)
+        trusts = options.get("trust_remote_code", False)
+        return AutoConfig.from_pretrained(
+            source, revision=revision, trust_remote_code=trusts, **values
+        )
+
+    usual = make()
+    for name in changes:
+        if not hasattr(usual, name):
+            raise UserError(f"The model's config has no '{name}'. {suggest(name, usual.to_dict())}")
+    return make(**changes) if changes else usual
+
+
+def _from_pretrained(builder: Any, source: str, config: Any, options: dict[str, Any]) -> Any:
+    import transformers
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # the report below says the same, once
+    try:
+        model, found = builder.from_pretrained(
+            source, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    changed = sorted(
+        each if isinstance(each, str) else each[0] for each in found["mismatched_keys"]
+    )
+    report = LoadReport(
+        [], sorted(found["missing_keys"]), sorted(found["unexpected_keys"]), changed
+    )
+    report.loaded = [name for name in model.state_dict() if name not in {*report.missing, *changed}]
+    if not report.loaded:
+        raise UserError(f"Nothing in {source} fits {type(model).__name__}: {report}")
+    level = logging.INFO if report.is_complete or world.current().rank else logging.WARNING
+    _log.log(level, f"From {source}: {report}")
+    return model
+
+
+def _grow_embeddings(model: Any, size: int) -> None:
+    """A new token starts as the mean of the old, which keeps the model's predictions as they were."""
+    before = model.get_input_embeddings().weight.shape[0]
+    model.resize_token_embeddings(size, mean_resizing=False)
+    with torch.no_grad():
+        for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            layer.weight[before:] = layer.weight[:before].mean(0)
+    _log.info(f"The embeddings have grown from {before:,} to {size:,} tokens.")
+
+
+def _check(auto: str, source: str | None, model_type: str | None) -> None:
+    require("transformers", extra="hf", purpose="The model 'hf'")
+    _auto_class(auto)
+    if bool(source) == bool(model_type):
+        raise ValueError("Give either source (a hub id or a folder) or model_type, such as gpt2.")
+
+
+vars(hf).update(check_arguments=_check, builds_without_init=True)

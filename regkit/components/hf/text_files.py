@@ -1,0 +1,214 @@
+"""Datasets of tokens from text and JSONL files."""
+
+import codecs
+import itertools
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, TextIO
+
+import numpy
+from pydantic import Field, FilePath
+
+from regkit.components.datasets.text import Fraction, Split
+from regkit.components.hf.token_store import Piece, TokenStore, part_of, windows
+from regkit.components.hf.tokenizer import Tokenized, Tokenizer
+from regkit.components.tasks import IGNORED
+from regkit.config.scalars import Location
+from regkit.registry.errors import UserError
+from regkit.registry.names import suggest
+from regkit.runtime.download import checksum_of
+
+Files = FilePath | Annotated[list[FilePath], Field(min_length=1)]
+Context = Annotated[int, Field(ge=2)]
+_CHARACTERS_AT_A_TIME = 2**20
+
+
+def _open(file: Path, encoding: str) -> TextIO:
+    with file.open("rb") as stream:
+        is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    usual = "utf-16" if is_wide else "utf-8-sig"
+    return file.open(encoding=usual if encoding == "utf-8" else encoding, errors="surrogateescape")
+
+
+def _lines(file: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    with _open(file, encoding) as stream:
+        for number, line in enumerate(stream, start=1):
+            try:
+                line.encode()
+            except UnicodeEncodeError:
+                raise UserError(
+                    f"Line {number} of {file} is not {encoding}. Set the dataset's encoding "
+                    "(cp1252 for most Windows files)."
+                ) from None
+            yield number, line
+
+
+def _records(file: Path, encoding: str, *fields: str) -> Iterator[list[str]]:
+    for number, line in _lines(file, encoding):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except ValueError as error:
+                raise UserError(
+                    f"Line {number} of {file} is not JSON: {error}. Each line is one object."
+                ) from None
+            for name in fields:
+                if not isinstance(record, dict) or not isinstance(record.get(name), str):
+                    hint = suggest(name, record if isinstance(record, dict) else ())
+                    raise UserError(f"Line {number} of {file} has no text in '{name}'. {hint}")
+            yield [record[name] for name in fields]
+
+
+def in_batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    rest = iter(items)
+    return iter(lambda: list(itertools.islice(rest, size)), [])
+
+
+class Windows(Tokenized):
+    """Windows over documents in a `TokenStore`."""
+
+    store: TokenStore
+    spans: Any
+
+    def pieces_of(self, documents: Iterable[str]) -> Iterator[Piece]:
+        before, after = self.marks
+        for batch in in_batches(documents, 256):
+            yield from (([*before, *tokens, *after], True) for tokens in self.encode_all(batch))
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        start, stop = self.spans[index]
+        return {"input_ids": numpy.array(self.store.tokens[start:stop], "i8")}
+
+    @property
+    def lengths(self) -> Any:
+        return self.spans[:, 1] - self.spans[:, 0]
+
+
+class TokenizedText(Windows):
+    """Windows of up to `context` tokens from text files, or from `field` in .jsonl files.
+
+    A text file is one document, or with `documents: line` one a line. `pack` joins the documents
+    and cuts that into windows. `pad` gives each its own, or several if it is long. `val` is the
+    last `val_fraction` of the windows or, when padding, of the documents.
+    """
+
+    def __init__(
+        self,
+        path: Files,
+        tokenizer: Location | Tokenizer,
+        context: Context = 512,
+        packing: Literal["pack", "pad"] = "pack",
+        documents: Literal["file", "line"] = "file",
+        field: str = "text",
+        split: Split = "all",
+        val_fraction: Fraction = 0.1,
+        encoding: str = "utf-8",
+    ) -> None:
+        super().__init__(tokenizer, context)
+        files = path if isinstance(path, list) else [path]
+        is_json = [file.suffix.lower() in (".jsonl", ".ndjson", ".json") for file in files]
+
+        def pieces() -> Iterator[Piece]:
+            for file, has_records in zip(files, is_json, strict=True):
+                if has_records:
+                    yield from self.pieces_of(text for (text,) in _records(file, encoding, field))
+                elif documents == "line":
+                    lines = (line.removesuffix("\n") for _, line in _lines(file, encoding))
+                    yield from self.pieces_of(filter(str.strip, lines))
+                else:
+                    yield from self._whole(file, encoding)
+
+        digests = [checksum_of(file, "sha256") for file in files]
+        self.store = TokenStore(
+            [self.identity(), digests, is_json, documents, field, encoding], pieces
+        )
+        bounds = self.store.bounds
+        if packing == "pad":
+            part = part_of(len(bounds) - 1, split, val_fraction, "documents")
+            self.spans = windows(bounds[part.start : part.stop + 1], context, packing)
+        else:
+            spans = windows(bounds, context, packing)
+            self.spans = spans[
+                part_of(len(spans), split, val_fraction, f"windows of {context} tokens")
+            ]
+
+    def _whole(self, file: Path, encoding: str) -> Iterator[Piece]:
+        """In parts, cut where a line starts with a word, which no token reaches across."""
+        yield self.marks[0], False
+        waiting, size = [], 0
+        for _, line in _lines(file, encoding):
+            if size > _CHARACTERS_AT_A_TIME and line[0].isalnum():
+                yield self.encode("".join(waiting)), False
+                waiting, size = [], 0
+            waiting.append(line)
+            size += len(line)
+        yield self.encode("".join(waiting)) + self.marks[1], True
+
+
+class Completions(Tokenized):
+    """Pairs of `prompt` and `completion` from .jsonl files. Only the completion counts in the loss.
+
+    `template` lays out the prompt, as in `"Q: {prompt}\\nA:"`. A pair of more than `context` tokens
+    is an error, unless `too_long` says to cut off its end or to drop it. `val` is the last pairs.
+    """
+
+    def __init__(
+        self,
+        path: Files,
+        tokenizer: Location | Tokenizer,
+        context: Context = 512,
+        prompt: str = "prompt",
+        completion: str = "completion",
+        template: Annotated[str, Field(pattern=r"\{prompt\}")] = "{prompt}",
+        too_long: Literal["error", "truncate", "drop"] = "error",
+        split: Split = "all",
+        val_fraction: Fraction = 0.1,
+        encoding: str = "utf-8",
+    ) -> None:
+        super().__init__(tokenizer, context)
+        files, (before, after) = path if isinstance(path, list) else [path], self.marks
+
+        def pieces() -> Iterator[Piece]:
+            pairs = (
+                pair for file in files for pair in _records(file, encoding, prompt, completion)
+            )
+            for batch in in_batches(pairs, 256):
+                prompts = self.encode_all([template.replace("{prompt}", text) for text, _ in batch])
+                for first, second in zip(
+                    prompts, self.encode_all([text for _, text in batch]), strict=True
+                ):
+                    yield from ((before + first, True), (second + after, True))
+
+        digests = [checksum_of(file, "sha256") for file in files]
+        self.store = TokenStore(
+            [self.identity(), digests, prompt, completion, template, encoding], pieces
+        )
+        bounds = self.store.bounds
+        self.pairs = numpy.stack([bounds[:-1:2], bounds[1::2], bounds[2::2]], 1)
+        long = numpy.flatnonzero(self.pairs[:, 2] - self.pairs[:, 0] > context)
+        if len(long):
+            found = f"{len(long)} of {len(self.pairs)} pairs, the first being number {long[0] + 1}, have over {context} tokens"
+            if too_long == "error":
+                raise UserError(f"{found}. Raise context, or set too_long to truncate or drop.")
+            logging.getLogger(__name__).info(
+                f"{found}, and are {'dropped' if too_long == 'drop' else 'cut'}."
+            )
+        self.pairs = numpy.delete(self.pairs, long if too_long == "drop" else long[:0], 0)
+        self.pairs = self.pairs[part_of(len(self.pairs), split, val_fraction, "pairs")]
+        self.lengths = numpy.minimum(self.pairs[:, 2] - self.pairs[:, 0], context)
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        start, middle, _ = self.pairs[index]
+        tokens = numpy.array(self.store.tokens[start : start + self.lengths[index]], "i8")
+        return {
+            "input_ids": tokens,
+            "labels": numpy.where(numpy.arange(len(tokens)) < middle - start, IGNORED, tokens),
+        }

@@ -1,0 +1,141 @@
+"""A tokenizer as a config declares it."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+
+from regkit.components.hf.model import explained
+from regkit.components.tasks import IGNORED
+from regkit.config.scalars import Location
+from regkit.registry.errors import UserError, require
+
+Role = Literal["bos", "eos", "pad", "unk", "sep", "cls", "mask"]
+
+
+@dataclass
+class Token:
+    """The options are those of `tokenizers.AddedToken`."""
+
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+
+@dataclass
+class Tokenizer:
+    """`pad_to` fills the vocabulary with unused tokens, up to a size or to the source model's."""
+
+    source: Location
+    added_tokens: list[str | Token] = field(default_factory=list)
+    special_tokens: dict[Role, str | Token] = field(default_factory=dict)
+    pad_to: PositiveInt | Literal["model"] | None = None
+    revision: str | None = None
+
+    def load(self) -> Any:
+        import transformers
+
+        def as_added(token: str | Token, **changes: bool) -> Any:
+            options = (
+                dataclasses.asdict(Token(token) if isinstance(token, str) else token) | changes
+            )
+            return transformers.AddedToken(options.pop("content"), **options)
+
+        with explained(self.source):
+            made = transformers.AutoTokenizer.from_pretrained(self.source, revision=self.revision)
+            size = self.pad_to
+            if size == "model":
+                config = transformers.AutoConfig.from_pretrained(
+                    self.source, revision=self.revision
+                )
+                size = config.get_text_config().vocab_size
+        special = {
+            f"{role}_token": as_added(t, special=True) for role, t in self.special_tokens.items()
+        }
+        added = [as_added(token) for token in self.added_tokens]
+        made.add_special_tokens(special)
+        made.add_tokens(added)
+        for token in (*special.values(), *added):
+            _check_stays_whole(made, token)
+        if size is not None:
+            if self.pad_to != "model" and len(made) > size:
+                raise UserError(f"pad_to is {size}, and the vocabulary already has {len(made)}.")
+            made.add_tokens(
+                [f"<|unused-{n}|>" for n in range(len(made), size)], special_tokens=True
+            )
+        return made
+
+
+def _check_stays_whole(tokenizer: Any, token: Any) -> None:
+    number = tokenizer.get_added_vocab().get(token.content)
+    for text in (token.content, f"a {token.content} b"):
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        if number is None or ids.count(number) < 1 or (text == token.content and len(ids) > 1):
+            raise UserError(
+                f"The added token {token.content!r} does not stay one token: {text!r} becomes "
+                f"{tokenizer.convert_ids_to_tokens(ids)}. Change it, or its lstrip, rstrip or normalized."
+            )
+
+
+class Tokenized:
+    """What datasets of tokens share. Samples have `input_ids`, and perhaps `labels`."""
+
+    def __init__(self, tokenizer: Tokenizer | str, context: int) -> None:
+        spec = Tokenizer(Location(tokenizer)) if isinstance(tokenizer, str) else tokenizer
+        self.tokenizer, self.context = spec.load(), context
+        self.vocab_size = len(self.tokenizer)
+
+    @staticmethod
+    def check_arguments() -> None:
+        require("transformers", extra="hf", purpose="A tokenizer")
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(
+            self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        )
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return str(self.tokenizer.decode(list(tokens)))
+
+    @functools.cached_property
+    def marks(self) -> tuple[list[int], list[int]]:
+        """What goes before and after a document: the tokenizer's own, and at least an end."""
+        bare, marked = self.encode("a"), self.tokenizer.encode("a")
+        start = next(at for at in range(len(marked)) if marked[at : at + len(bare)] == bare)
+        end = self.tokenizer.eos_token_id
+        return marked[:start], marked[start + len(bare) :] or ([] if end is None else [end])
+
+    def identity(self) -> str:
+        """Equal for tokenizers that give equal tokens."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        described = (
+            backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
+        )
+        return hashlib.sha256(f"{described}{self.marks}".encode()).hexdigest()
+
+    def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
+        """Padded on the right, to the longest. Padding is masked, and is no label."""
+
+        def padded(rows: list[Any], filler: int) -> torch.Tensor:
+            tensors = [torch.as_tensor(row, dtype=torch.int64) for row in rows]
+            return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
+
+        tokens = [sample["input_ids"] for sample in samples]
+        labels = [sample.get("labels", sample["input_ids"]) for sample in samples]
+        has_sequences = hasattr(labels[0], "__len__")
+        return {
+            "input_ids": padded(tokens, self.tokenizer.pad_token_id or 0),
+            "attention_mask": padded([[1] * len(row) for row in tokens], 0),
+            "labels": padded(labels, IGNORED) if has_sequences else torch.tensor(labels),
+        }

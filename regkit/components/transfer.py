@@ -1,0 +1,151 @@
+"""The init schemes of fine-tuning: load, freeze, wrap."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import nn
+
+from regkit.config.scalars import Location
+from regkit.kinds.selection import Patterns, Selection, listed
+from regkit.registry.errors import UserError, require
+from regkit.runtime import world
+from regkit.runtime.logs import FILE_ONLY
+from regkit.weights import freezing, loading
+from regkit.weights.sources import is_hub_id
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Pretrained:
+    """Loads weights from a run, a checkpoint, a safetensors or .pt file, a hub id or a URL.
+
+    Names lose `module.`, `_orig_mod.` and `strip_prefix`. Then `rename` replaces whole parts of them,
+    and `ignore` and `only` choose among them by glob. What is missing or has another shape keeps its
+    usual init and is reported; with `strict` it is an error. `key` says where in a .pt file the state
+    dict is, if not at the top or under a usual name.
+    """
+
+    source: Location
+    ignore: Patterns = None
+    only: Patterns = None
+    strip_prefix: str | None = None
+    rename: dict[str, str] = field(default_factory=dict)
+    key: str | None = None
+    checkpoint: Literal["final", "best"] | NonNegativeInt = "final"
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    revision: str | None = None
+    strict: bool = False
+
+    loads_weights = True
+
+    @staticmethod
+    def check_arguments(source: str) -> None:
+        if is_hub_id(source):
+            require("huggingface_hub", extra="hf", purpose=f"'{source}', which is no file,")
+
+    def apply(self, model: nn.Module) -> None:
+        if loading.is_superseded():
+            return
+        options = {name: value for name, value in vars(self).items() if name != "strict"}
+        report = loading.load_pretrained(model, **options)
+        if self.strict and not report.is_complete:
+            raise UserError(f"{self.source} does not fit the model: {report}")
+        level = logging.INFO if report.is_complete or world.current().rank else logging.WARNING
+        _log.log(level, f"From {self.source}: {report}")
+        if report.show(None) != str(report):
+            _log.info(report.show(None), extra=FILE_ONLY)
+
+
+@dataclass
+class Freeze:
+    """Freezes what `match` and `type` select, or everything, but for `exceptions`.
+
+    With `statistics`, a frozen BatchNorm keeps its running statistics too.
+    """
+
+    match: Patterns = None
+    type: Patterns = None
+    exceptions: list[Selection] = field(default_factory=list)
+    statistics: bool = True
+
+    def apply(self, model: nn.Module) -> None:
+        if not freezing.freeze(model, **vars(self)):
+            raise UserError(
+                "freeze: the exceptions cover all that is selected, so nothing is frozen."
+            )
+
+
+@dataclass
+class Lora:
+    """Wraps the model in peft's LoRA. Checkpoints then hold only what is trained.
+
+    `targets` are ends of module names; by default, peft's choice for a model that it knows and
+    otherwise every linear layer. `train_also` names modules to train in full, such as a new head.
+    The export has the adapters merged in or, with `export: unload`, left out; adapter/ has them
+    either way. `options` go to peft's LoraConfig.
+    """
+
+    rank: PositiveInt = 8
+    alpha: PositiveFloat = 16
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    targets: Patterns = None
+    train_also: Patterns = None
+    export: Literal["merge", "unload"] = "merge"
+    options: dict[str, Any] = field(default_factory=dict)
+
+    needs_base_weights = True
+
+    @staticmethod
+    def check_arguments() -> None:
+        require("peft", extra="hf", purpose="lora")
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        import peft
+
+        modules = dict(model.named_modules())
+        for wanted in (*listed(self.targets), *listed(self.train_also)):
+            if not any(f".{name}".endswith(f".{wanted}") for name in modules):
+                ends = sorted(
+                    {
+                        name.rpartition(".")[2]
+                        for name, m in modules.items()
+                        if list(m.parameters(False))
+                    }
+                )
+                raise UserError(
+                    f"lora: no module's name ends in '{wanted}'. Choices: {', '.join(ends)}."
+                )
+        targets = listed(self.targets) or self._usual_targets(model, peft)
+        chosen = [
+            m for name, m in modules.items() if any(f".{name}".endswith(f".{t}") for t in targets)
+        ]
+        settings = {
+            "r": self.rank,
+            "lora_alpha": self.alpha,
+            "lora_dropout": self.dropout,
+            "target_modules": targets,
+            "modules_to_save": listed(self.train_also) or None,
+            "fan_in_fan_out": any(type(module).__name__ == "Conv1D" for module in chosen),
+        }
+        try:
+            wrapped = peft.get_peft_model(model, peft.LoraConfig(**settings | self.options))  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            raise UserError(f"lora: {error}") from None
+        vars(wrapped)["merges_on_export"] = self.export == "merge"
+        return wrapped
+
+    def _usual_targets(self, model: nn.Module, peft: Any) -> list[str]:
+        known = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        if targets := known.get(getattr(getattr(model, "config", None), "model_type", None)):
+            return list(targets)
+        uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
+        # Merging into a tied weight would change its other use too.
+        return [
+            name
+            for name, module in model.named_modules()
+            if type(module) is nn.Linear and uses.count(id(module.weight)) == 1
+            if not any(f".{each}." in f".{name}." for each in listed(self.train_also))
+        ]

@@ -1,0 +1,41 @@
+"""A model that peft has wrapped: its checkpoints hold the adapters, and its export has none."""
+
+import copy
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from regkit.debug.hashing import fingerprint
+
+FROZEN = "(frozen weights)"
+"""In a file of adapters, the fingerprint of what they were trained on."""
+
+
+def has_adapters(model: Any) -> bool:
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def frozen_of(model: nn.Module) -> dict[str, Tensor]:
+    """What is built again, and not stored. Anything that has been trained is stored for good."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    trained = vars(model).setdefault("_trained_names", set())
+    trained.update(name for name, parameter in named.items() if parameter.requires_grad)
+    return {name: parameter for name, parameter in named.items() if name not in trained}
+
+
+def sampled_fingerprint(tensors: dict[str, Tensor]) -> str:
+    """Enough to tell another base model, at no cost to speak of."""
+    return fingerprint([each.detach().flatten()[:256] for each in tensors.values()])
+
+
+def without_adapters(model: Any, merge: bool | None = None) -> Any:
+    """The bare module. It shares every tensor that merging does not change, and leaves `model` be."""
+    if not has_adapters(model):
+        return model
+    twins: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    twins |= {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
+    twin = copy.deepcopy(model, twins)
+    if vars(model).get("merges_on_export", True) if merge is None else merge:
+        return twin.merge_and_unload(safe_merge=True)  # which writes to clones
+    return twin.unload()

@@ -1,0 +1,142 @@
+"""Puts off the filling of new tensors, in case they are about to be loaded.
+
+A fill that was put off is made as soon as anything reads the tensor, so no result depends on
+uninitialised memory. Overwriting the whole tensor cancels it.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_aten = torch.ops.aten
+_OVERWRITE = (_aten.uniform_, _aten.normal_, _aten.zero_, _aten.fill_)
+_READ_NOTHING = (
+    _aten.empty_like,
+    _aten.zeros_like,
+    _aten.ones_like,
+    _aten.new_empty,
+    _aten.new_zeros,
+)
+_READ_DIRECTLY = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "__reduce_ex__"}
+_SMALLEST = 1024
+Fill = Callable[[Tensor], Any]
+
+
+def _storage(value: Any) -> Any:
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return value.untyped_storage() if is_plain and not value.is_meta else None
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+class _Deferral(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.pending: Any = weakref.WeakKeyDictionary()
+        self._is_filling = False
+
+    def put_off(self, tensor: Tensor, fill: Fill, overwrites: bool) -> bool:
+        if self._is_filling or (storage := _storage(tensor)) is None:
+            return False
+        if overwrites and _is_whole(tensor) and tensor.numel() >= _SMALLEST:
+            self.pending[storage] = []
+        if storage in self.pending:
+            view = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+            self.pending[storage].append((view, fill))
+        return storage in self.pending
+
+    def settle(self, storage: Any) -> None:
+        fills = self.pending.pop(storage, ()) if storage is not None else ()
+        was_filling, self._is_filling = self._is_filling, True
+        try:
+            with torch.no_grad():
+                for (dtype, *place), fill in fills:
+                    fill(torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place))
+        finally:
+            self._is_filling = was_filling
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, operator = kwargs or {}, func.overloadpacket
+        if not (func.is_view or operator in _READ_NOTHING):
+            leaves = tree_leaves((args, kwargs))
+            tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+            # A draw from a generator of the caller's own has to happen in its turn.
+            is_alone = len(tensors) == 1 and not any(isinstance(x, torch.Generator) for x in leaves)
+            is_in_place = (
+                operator.__name__.endswith("_") and torch.Tag.inplace_view not in func.tags
+            )
+            if is_alone and is_in_place:
+                fill = functools.partial(_call_on, func, args[1:], kwargs)
+                if self.put_off(args[0], fill, overwrites=operator in _OVERWRITE):
+                    return args[0]
+            if operator is _aten.copy_ and _storage(args[0]) is not None and _is_whole(args[0]):
+                self.settle(_storage(args[1]))
+                self.pending.pop(_storage(args[0]), None)
+            for tensor in tensors:
+                self.settle(_storage(tensor))
+        return func(*args, **kwargs)
+
+
+def _call_on(function: Any, args: Any, kwargs: Any, tensor: Tensor) -> Any:
+    return function(tensor, *args, **kwargs)
+
+
+class _DirectReads(TorchFunctionMode):
+    """Those that go around the dispatcher."""
+
+    def __init__(self, deferral: _Deferral) -> None:
+        self.deferral = deferral
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _READ_DIRECTLY or name == "__deepcopy__":
+            self.deferral.settle(_storage(args[0]))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _deferring() -> Iterator[_Deferral]:
+    deferral = _Deferral()
+    with ExitStack() as stack:
+        # It reads what it draws, so it can only be put off as a whole.
+        if truncated := getattr(torch.nn.init, "_no_grad_trunc_normal_", None):
+
+            def later(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+                fill = functools.partial(_call_on, truncated, args, kwargs)
+                is_put_off = not kwargs.get("generator") and deferral.put_off(tensor, fill, True)
+                return tensor if is_put_off else fill(tensor)
+
+            stack.enter_context(mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", later))
+        stack.enter_context(deferral)
+        stack.enter_context(_DirectReads(deferral))
+        yield deferral
+
+
+@contextmanager
+def no_init() -> Iterator[None]:
+    """Modules built inside get no initial weights, so load every one of them afterwards.
+
+    Small tensors, and any that a constructor reads, are initialised as usual.
+    """
+    with _deferring():
+        yield
+
+
+@contextmanager
+def init_unless_loaded() -> Iterator[None]:
+    """Whatever is not overwritten inside gets its usual initial values at the end."""
+    with _deferring() as deferral:
+        yield
+    for storage in list(deferral.pending):
+        deferral.settle(storage)

@@ -1,0 +1,47 @@
+"""Writes a run's final weights, in each form that applies."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from regkit.runs.durable import replacing, sync, writing
+from regkit.runs.folder import RunFolder
+from regkit.weights.adapters import has_adapters, without_adapters
+from regkit.weights.modules import pack_weights
+
+
+def export(model: nn.Module, run: RunFolder, tokenizer: Any = None) -> None:
+    bare = without_adapters(model)
+    with replacing(run.weights_file) as file:
+        pack_weights(bare).copied().write(file)
+    if has_adapters(model):
+        with _replacing_folder(run.dir / "adapter") as folder:
+            # "auto" would ask the model hub whether the embeddings have been resized.
+            model.save_pretrained(folder, save_embedding_layers=False)  # type: ignore[operator]
+    transformers = sys.modules.get("transformers.modeling_utils")
+    if transformers and isinstance(bare, transformers.PreTrainedModel):
+        with _replacing_folder(run.dir / "hf") as folder:
+            bare.save_pretrained(folder)
+            if hasattr(tokenizer, "save_pretrained"):
+                tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def _replacing_folder(folder: Path) -> Iterator[Path]:
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with writing(folder):
+            yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):
+                file.chmod(partial.stat().st_mode & 0o666)  # safetensors makes its files private
+                sync(file)
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

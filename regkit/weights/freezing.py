@@ -1,0 +1,43 @@
+"""Takes parameters out of training."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from regkit.kinds.selection import Patterns, Selection
+
+
+def freeze(
+    model: nn.Module,
+    match: Patterns = None,
+    type: Patterns = None,
+    exceptions: Sequence[Selection | dict[str, Patterns]] = (),
+    statistics: bool = True,
+) -> list[str]:
+    """Returns the names that it froze. The arguments are those of the `freeze` scheme."""
+    spared = {
+        id(parameter)
+        for each in exceptions
+        for parameter in (Selection(**each) if isinstance(each, dict) else each)
+        .parameters(model)
+        .values()
+    }
+    chosen = {
+        n: p for n, p in Selection(match, type).parameters(model).items() if id(p) not in spared
+    }
+    for parameter in chosen.values():
+        parameter.requires_grad_(False)
+    for name, module in model.named_modules() if statistics else ():
+        if getattr(module, "track_running_stats", False):
+            own = list(module.parameters()) or list(
+                model.get_submodule(name.rpartition(".")[0]).parameters()
+            )
+            if own and not any(parameter.requires_grad for parameter in own):
+                vars(module.eval())["stays_in_eval_mode"] = True
+    return list(chosen)
+
+
+def to_train_mode(model: nn.Module) -> None:
+    for module in model.train().modules():
+        if vars(module).get("stays_in_eval_mode"):
+            module.eval()

@@ -1,0 +1,100 @@
+"""Reads tensors from a safetensors or a torch.save file, without running anything in it."""
+
+import pickle
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from regkit.registry.errors import UserError
+from regkit.registry.names import suggest
+
+_USUAL_NESTS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
+_LEAST_BYTES = 32 * 2**20
+
+
+class _Inert:
+    """Stands for any object beside the weights, such as Lightning's hyperparameters."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+def _stand_in(name: str) -> Any:
+    if name.lower().endswith("dict"):
+        return type("Mapping", (), {"__new__": lambda *_: OrderedDict()})
+    return type("Inert", (_Inert,), {})
+
+
+def _load(file: Path) -> Any:
+    with file.open("rb") as stream:
+        is_safetensors = stream.read(9)[8:] == b"{"
+    if is_safetensors:
+        with safetensors.safe_open(file, "pt") as opened:
+            names = opened.keys()
+            return {name: opened.get_tensor(name) for name in names if not name.startswith("#")}
+    is_zip = zipfile.is_zipfile(file)
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else ()
+    with torch.serialization.safe_globals([(_stand_in(name), name) for name in foreign]):
+        return torch.load(file, "cpu", weights_only=True, mmap=is_zip)
+
+
+def _is_state_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(isinstance(each, Tensor) for each in value.values())
+
+
+def read_tensors(file: Path, key: str | None = None) -> dict[str, Tensor]:
+    """They are views of the file, and take memory only once they are read."""
+    try:
+        found = _load(file)
+    except (
+        OSError,
+        RuntimeError,
+        ValueError,
+        EOFError,
+        KeyError,
+        pickle.UnpicklingError,
+        safetensors.SafetensorError,
+    ) as error:
+        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        raise UserError(
+            f"{file} cannot be read as weights alone: {cause or type(error).__name__}"
+        ) from None
+    for part in key.split(".") if key else ():
+        if not isinstance(found, Mapping) or part not in found:
+            choices = map(str, found if isinstance(found, Mapping) else ())
+            raise UserError(f"{file} has no '{part}'. {suggest(part, choices)}")
+        found = found[part]
+    while isinstance(found, Mapping) and not key:
+        nest = next((name for name in _USUAL_NESTS if isinstance(found.get(name), Mapping)), None)
+        if nest is None:
+            break
+        found = found[nest]
+    if not _is_state_dict(found):
+        inner = (
+            [str(n) for n, each in found.items() if _is_state_dict(each)]
+            if isinstance(found, Mapping)
+            else []
+        )
+        fix = f"Set key to one of: {', '.join(inner)}." if inner else "Save model.state_dict()."
+        raise UserError(f"{file} holds no state dict. {fix}")
+    return {str(name): each for name, each in found.items() if isinstance(each, Tensor)}
+
+
+def stream_tensors(file: Path, key: str | None, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+    """The file is mapped anew now and then, or all of it would stay in memory beside the model."""
+    limit, read = max(_LEAST_BYTES, file.stat().st_size // 16), 0
+    tensors = read_tensors(file, key)
+    for name in names:
+        if read > limit:
+            tensors, read = read_tensors(file, key), 0
+        read += tensors[name].nbytes
+        yield name, tensors[name]

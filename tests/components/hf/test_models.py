@@ -1,0 +1,160 @@
+"""With real models from the hub."""
+
+import json
+import pydoc_data.topics
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import (
+    assert_same_run,
+    assert_same_weights,
+    cli,
+    column,
+    mistakes,
+    resume,
+    train,
+    weights,
+    write,
+)
+
+import regkit
+
+GPT2 = "distilbert/distilgpt2"
+TEXT = "".join(pydoc_data.topics.topics.values())[:20_000]
+TINY = f"""
+    data:
+      train: {{_name_: tokenized-text, path: text.txt, tokenizer: {GPT2}, context: 16, split: train}}
+      val: {{_name_: tokenized-text, path: text.txt, tokenizer: '${{data.train.tokenizer}}', context: 16, split: val}}
+    model: {{_name_: hf, auto: causal-lm, model_type: gpt2, config: {{n_layer: 1, n_embd: 8, n_head: 2}}}}
+    task: causal-lm
+    trainer: {{steps: 3, batch_size: 2, eval_samples: 2, threads: 1, device: cpu}}
+"""
+
+
+@pytest.fixture
+def tiny():
+    write("text.txt", TEXT)
+    write("exp.yaml", TINY)
+
+
+def test_lora_finetune_learns_and_its_exports_give_the_same_logits(tiny):
+    import peft
+    import transformers
+
+    short = "trainer={steps:6,batch_size:2,eval_every:1,eval_samples:4}", "scheduler=constant"
+    windows = "data.train.context=32", "data.val.context=32", "hooks.generate.tokens=2"
+    run = regkit.run("lora_finetune", ["vars.path=text.txt", *short, *windows])
+    assert column(run, "val/loss")[-1] < column(run, "val/loss")[0]
+    assert (run.dir / "checkpoints/step-00000006/model.safetensors").stat().st_size < 3e6
+    tokens = transformers.AutoTokenizer.from_pretrained(run.dir / "hf")(
+        "A class has", return_tensors="pt"
+    )
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    merged, base = load(run.dir / "hf")(**tokens).logits, load(GPT2)
+    assert not torch.allclose(merged, base(**tokens).logits, atol=0.1)
+    unmerged = peft.PeftModel.from_pretrained(base, run.dir / "adapter").eval()
+    torch.testing.assert_close(merged, unmerged(**tokens).logits, rtol=1e-4, atol=1e-3)
+
+
+def test_a_hub_id_loads_into_a_module_of_ones_own():
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(GPT2)
+    with regkit.weights.no_init():
+        model = transformers.GPT2LMHeadModel(config)
+    report = regkit.weights.load_pretrained(model, GPT2, ignore="*.attn.bias")
+    assert report.is_complete, report
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
+    torch.testing.assert_close(model.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("project")
+def test_lora_on_any_model_resumes_merges_and_knows_its_base():
+    base = train(out="base")
+    lora = "{_name_:lora,rank:2,dropout:0.2,train_also:head}"
+    settings = (
+        f"init=[{{_name_:pretrained,source:base}},{lora}]",
+        "hooks.ema=true",
+        "trainer.micro_batch_size=4",
+    )
+    run = train(*settings)
+    assert weights(run).keys() == weights(base).keys()
+    assert not torch.equal(weights(run)["body.0.weight"], weights(base)["body.0.weight"])
+    assert torch.equal(weights(run)["body.0.bias"], weights(base)["body.0.bias"])
+    scored = train("job=evaluate", f"job.source={run.dir}", settings[0])
+    assert scored.summary["val/loss"] == pytest.approx(run.summary["val/loss"], abs=1e-6)
+    cli("run", "exp.yaml", *settings, "launcher.processes=2", "--out", "two")
+    assert_same_weights("two", run)
+    unloaded = train(settings[0], "init.1.export=unload")
+    assert torch.equal(weights(unloaded)["body.0.weight"], weights(base)["body.0.weight"])
+    assert not torch.equal(unloaded.load_model(20).body[0].weight, weights(base)["body.0.weight"])
+
+    stopped = train(*settings, "hooks.fault.at={9:SIGTERM}")
+    assert not any(
+        "base_layer" in name
+        for name in load_file(stopped.dir / "checkpoints/step-00000009/model.safetensors")
+    )
+    with pytest.raises(regkit.UserError, match="other base weights"):
+        resume(stopped, f"init.0.source={train('seed=5').dir}")
+    assert_same_run(resume(stopped), run)
+    Path("base").rename("gone")
+    torch.testing.assert_close(run.load_model().state_dict(), weights(run))
+
+
+def test_added_tokens_grow_the_embeddings_and_reach_the_export(tiny):
+    import transformers
+
+    tokens = "added_tokens:['<tool>',{content:'<end>',lstrip:true}],special_tokens:{pad:'<pad>'}"
+    run = train(
+        f"data.train.tokenizer={{source:{GPT2},{tokens},pad_to:50304}}", "trainer.precision=bf16"
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.dir / "hf")
+    assert (len(tokenizer), tokenizer.pad_token) == (50304, "<pad>")
+    assert tokenizer.tokenize("a<tool> <end>") == ["a", "<tool>", " <end>"]
+    Path("text.txt").unlink()
+    for model in (
+        run.load_model(),
+        transformers.AutoModelForCausalLM.from_pretrained(run.dir / "hf"),
+    ):
+        assert (model.lm_head.weight.shape[0], model.dtype) == (50304, torch.bfloat16)
+        assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def test_checkpointed_gradients_and_the_models_own_loss_change_nothing(tiny):
+    plain = train()
+    assert_same_weights(plain, train("model.gradient_checkpointing=true"), 1e-6)
+    assert train("task=hf").summary["val/loss"] == pytest.approx(plain.summary["val/loss"])
+
+
+def test_text_classification_from_a_library_dataset(tiny):
+    rows = [
+        {"text": "good " * (n + 1) if n % 2 else "bad", "mood": ["sad", "glad"][n % 2]}
+        for n in range(8)
+    ]
+    write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+    data = f"{{_name_:hf-dataset,source:json,files:rows.jsonl,target:mood,tokenizer:{GPT2}}}"
+    config = "model.config={num_labels:{_from_:data.train.num_classes},pad_token_id:0}"
+    run = train(
+        f"data.train={data}",
+        f"data.val={data}",
+        "model.auto=sequence-classification",
+        config,
+        "task=hf",
+        "trainer.steps=20",
+        "optimizer.lr=0.05",
+    )
+    assert run.summary["val/accuracy"] == 1
+
+
+def test_mistakes(tiny, monkeypatch):
+    assert "AutoModelForCausalLM" in mistakes("model.auto=casual-lm")["model"]
+    assert "either source" in mistakes(f"model.source={GPT2}")["model"]
+    with pytest.raises(regkit.UserError, match="Did you mean 'n_layer'"):
+        train("model.config.n_layers=2")
+    with pytest.raises(regkit.UserError, match=r"ends in 'q_proj'.*c_attn"):
+        train("init={_name_:lora,targets:q_proj}")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert "[hf]'" in mistakes("init=lora")["init"]
