@@ -22,10 +22,10 @@ _log = logging.getLogger(__name__)
 class Pretrained:
     """Loads weights from a run, a checkpoint, a safetensors or .pt file, a hub id or a URL.
 
-    Names lose `module.`, `_orig_mod.` and `strip_prefix`. Then `rename` replaces whole parts of them,
-    and `ignore` and `only` choose among them by glob. What is missing or has another shape keeps its
-    usual init and is reported; with `strict` it is an error. `key` says where in a .pt file the state
-    dict is, if not at the top or under a usual name.
+    Names lose `module.`, `_orig_mod.` and `strip_prefix`. Then `rename` replaces whole parts of
+    them, and `ignore` and `only` choose among them by glob. What is missing or has another shape
+    keeps its usual init and is reported; with `strict` it is an error. `key` says where in a .pt
+    file the state dict is, if not at the top or under a usual name.
     """
 
     source: Location

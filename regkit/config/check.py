@@ -91,6 +91,10 @@ class Checker:
             checked = self._sequence(target, raw, key)
         elif container(target) in (*MAPPINGS, Verbatim):
             checked = self._mapping(target, raw, key)
+        elif names_component(raw) and is_record(target) and hasattr(target, "named_by"):
+            # An override has added keys to what was a bare name.
+            given = {target.named_by: raw.get("_name_"), **raw}
+            checked = self._record(target, {k: v for k, v in given.items() if k != "_name_"}, key)
         elif names_component(raw) and target not in (int, float, bool, str, timedelta):
             checked = self.component(None, raw, key)
         elif is_record(target):

@@ -11,6 +11,7 @@ from regkit.kinds.registries import Job, Optimizer, Scheduler, Task
 
 _HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
 _HOW_THE_TRAINER_RUNS = ("workers", "max_time", "checkpoint_every", "keep_last")
+_LOCATIONS = {"source", "tokenizer", "files"}
 
 
 def is_another_experiment(change: Difference) -> bool:
@@ -32,7 +33,8 @@ def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
         return "variables were filled in at launch, so override the keys that use it"
     if key[0] == "trainer":
         return "the data position is counted in batches" if key[1] == "batch_size" else None
-    if isinstance(_value_at(plan.parts, key), Path):
+    are_paths = all(str(side).startswith("/") for side in (change.old, change.new))
+    if isinstance(_value_at(plan.parts, key), Path) or (are_paths and _LOCATIONS & set(key[-2:])):
         return None  # the same files in another place
     around = [c for c in plan.components() if c.kind and key[: len(c.key)] == c.key != key]
     owner = max(around, key=lambda component: len(component.key), default=None)

@@ -1,12 +1,12 @@
 """A model that peft has wrapped: its checkpoints hold the adapters, and its export has none."""
 
 import copy
+import hashlib
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-
-from regkit.debug.hashing import fingerprint
 
 FROZEN = "(frozen weights)"
 """In a file of adapters, the fingerprint of what they were trained on."""
@@ -24,13 +24,14 @@ def frozen_of(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in named.items() if name not in trained}
 
 
-def sampled_fingerprint(tensors: dict[str, Tensor]) -> str:
+def sampled_fingerprint(tensors: Mapping[str, Tensor]) -> str:
     """Enough to tell another base model, at no cost to speak of."""
-    return fingerprint([each.detach().flatten()[:256] for each in tensors.values()])
+    starts = (each.detach().flatten()[:256].cpu().float().numpy() for each in tensors.values())
+    return hashlib.sha256(b"".join(start.tobytes() for start in starts)).hexdigest()
 
 
 def without_adapters(model: Any, merge: bool | None = None) -> Any:
-    """The bare module. It shares every tensor that merging does not change, and leaves `model` be."""
+    """The bare module. It shares what merging does not change, and leaves `model` as it is."""
     if not has_adapters(model):
         return model
     twins: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}

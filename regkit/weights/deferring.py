@@ -42,7 +42,7 @@ def _is_whole(tensor: Tensor) -> bool:
 
 class _Deferral(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.pending: Any = weakref.WeakKeyDictionary()
         self._is_filling = False
 

@@ -5,6 +5,7 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import threading
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def test_no_init_draws_nothing_and_restores_torch_after_an_error():
         raise ZeroDivisionError
     assert draws.count == 0
     assert vars(nn.init) == before
-    assert nn.Linear(64, 64).weight.std() == pytest.approx(0.072, abs=0.01)
+    assert nn.Linear(64, 64).weight.std().item() == pytest.approx(0.072, abs=0.01)
 
 
 def test_what_is_read_or_not_loaded_gets_its_usual_init():
@@ -64,12 +65,12 @@ def test_what_is_read_or_not_loaded_gets_its_usual_init():
             half.weight.data[:32].copy_(torch.ones(32, 64))
     finally:
         torch.use_deterministic_algorithms(False)
-    assert scaled.weight.std() == pytest.approx(0.72, abs=0.1)
+    assert scaled.weight.std().item() == pytest.approx(0.72, abs=0.1)
     assert 0.029 < cut.weight.abs().max() <= 0.03
-    assert (padded.weight[1] == 0).all() and padded.weight.std() == pytest.approx(1, abs=0.1)
+    assert (padded.weight[1] == 0).all() and padded.weight.std().item() == pytest.approx(1, abs=0.1)
     assert torch.equal(twin.weight, original.weight)
     for usual in (normed.weight, twin.weight, torch.tensor(seen), half.weight[32:]):
-        assert usual.std() == pytest.approx(0.072, abs=0.01)
+        assert usual.std().item() == pytest.approx(0.072, abs=0.01)
     assert (half.weight[:32] == 1).all()
 
 
@@ -79,7 +80,7 @@ class AttributeDict(dict):
 
 class Hostile:
     def __reduce__(self):
-        return Path.touch, (Path("ran"),)
+        return shutil.copy, ("w", "ran")
 
 
 def save_sharded(state):

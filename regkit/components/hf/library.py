@@ -41,7 +41,8 @@ def hf_dataset(
     `source` is a hub id, a folder, or a format such as `json` or `parquet`. A sample is a row; or,
     given columns, `inputs` after `transform`, with `target`. With a `tokenizer`, `inputs` is text:
     without a target it is cut into windows as by `tokenized-text`, and with one it is cut off at
-    `context`. `shuffle_buffer` shuffles a stream, which then resumes by reading again from its start.
+    `context`. `shuffle_buffer` shuffles a stream, which then resumes by reading again from its
+    start.
     """
     rows = _load(source, name, split, files, streaming, options or {})
     inputs = inputs or ("text" if tokenizer else None)
@@ -121,7 +122,8 @@ class _Shaper:
         target = self._numbers[target] if self._numbers else target
         if isinstance(target, str):
             raise UserError(
-                f"'{self.target}' holds text, which a stream cannot number. Cast it to a ClassLabel."
+                f"'{self.target}' holds text, which a stream cannot number. Cast it to a "
+                "ClassLabel."
             )
         if self.text:
             tokens = self.text.tokenizer(*value, truncation=True, max_length=self.text.context)
@@ -178,7 +180,7 @@ class _Stream(_Shaped):
 
     def _source(self) -> Iterator[Any]:
         self.waiting = []
-        return iter(self.rows)
+        return (row for row in self.rows)
 
     def __iter__(self) -> Iterator[Any]:
         text, rows = self.shaper.text, self._source()
@@ -216,7 +218,7 @@ class _ResumableStream(_Stream):
         )
         if start and start["rows"]:
             self._reading.load_state_dict(start["rows"])
-        return iter(self._reading)
+        return (row for row in self._reading)
 
     def state_dict(self) -> dict[str, Any]:
         reading = getattr(self, "_reading", None)

@@ -90,7 +90,8 @@ def hf(
     if gradient_checkpointing:
         with explained(source or str(model_type)):
             # The reentrant kind gives no gradients when the embeddings are frozen.
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(model, "activation_checkpointing_enable", None)
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     return model  # type: ignore[no-any-return]
 
 
@@ -140,7 +141,7 @@ def _from_pretrained(builder: Any, source: str, config: Any, options: dict[str, 
 
 
 def _grow_embeddings(model: Any, size: int) -> None:
-    """A new token starts as the mean of the old, which keeps the model's predictions as they were."""
+    """A new token starts as the mean of the old, which hardly changes the predictions."""
     before = model.get_input_embeddings().weight.shape[0]
     model.resize_token_embeddings(size, mean_resizing=False)
     with torch.no_grad():

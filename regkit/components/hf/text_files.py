@@ -140,7 +140,8 @@ class TokenizedText(Windows):
     def _whole(self, file: Path, encoding: str) -> Iterator[Piece]:
         """In parts, cut where a line starts with a word, which no token reaches across."""
         yield self.marks[0], False
-        waiting, size = [], 0
+        waiting: list[str] = []
+        size = 0
         for _, line in _lines(file, encoding):
             if size > _CHARACTERS_AT_A_TIME and line[0].isalnum():
                 yield self.encode("".join(waiting)), False
@@ -192,7 +193,8 @@ class Completions(Tokenized):
         self.pairs = numpy.stack([bounds[:-1:2], bounds[1::2], bounds[2::2]], 1)
         long = numpy.flatnonzero(self.pairs[:, 2] - self.pairs[:, 0] > context)
         if len(long):
-            found = f"{len(long)} of {len(self.pairs)} pairs, the first being number {long[0] + 1}, have over {context} tokens"
+            found = f"{len(long)} of {len(self.pairs)} pairs, from number {long[0] + 1}"
+            found += f" on, have over {context} tokens"
             if too_long == "error":
                 raise UserError(f"{found}. Raise context, or set too_long to truncate or drop.")
             logging.getLogger(__name__).info(

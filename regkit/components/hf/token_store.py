@@ -70,7 +70,7 @@ def part_of(count: int, split: str, val_fraction: float, what: str) -> slice:
 
 
 def windows(bounds: Any, context: int, packing: Literal["pack", "pad"]) -> Any:
-    """Rows of (start, stop). A document that is too long goes on in another, so no token is lost."""
+    """Rows of (start, stop). A long document goes on in another, so no token is lost."""
     spans = [(bounds[0], bounds[-1])] if packing == "pack" else itertools.pairwise(bounds.tolist())
     found = [
         numpy.stack(

@@ -40,11 +40,13 @@ class Tokenizer:
     pad_to: PositiveInt | Literal["model"] | None = None
     revision: str | None = None
 
+    named_by = "source"
+
     def load(self) -> Any:
         import transformers
 
         def as_added(token: str | Token, **changes: bool) -> Any:
-            options = (
+            options: Any = (
                 dataclasses.asdict(Token(token) if isinstance(token, str) else token) | changes
             )
             return transformers.AddedToken(options.pop("content"), **options)
@@ -81,7 +83,8 @@ def _check_stays_whole(tokenizer: Any, token: Any) -> None:
         if number is None or ids.count(number) < 1 or (text == token.content and len(ids) > 1):
             raise UserError(
                 f"The added token {token.content!r} does not stay one token: {text!r} becomes "
-                f"{tokenizer.convert_ids_to_tokens(ids)}. Change it, or its lstrip, rstrip or normalized."
+                f"{tokenizer.convert_ids_to_tokens(ids)}. Change it, or its lstrip, rstrip or "
+                "normalized."
             )
 
 

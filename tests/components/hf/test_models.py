@@ -26,9 +26,12 @@ GPT2 = "distilbert/distilgpt2"
 TEXT = "".join(pydoc_data.topics.topics.values())[:20_000]
 TINY = f"""
     data:
-      train: {{_name_: tokenized-text, path: text.txt, tokenizer: {GPT2}, context: 16, split: train}}
-      val: {{_name_: tokenized-text, path: text.txt, tokenizer: '${{data.train.tokenizer}}', context: 16, split: val}}
-    model: {{_name_: hf, auto: causal-lm, model_type: gpt2, config: {{n_layer: 1, n_embd: 8, n_head: 2}}}}
+      train: &text
+        {{_name_: tokenized-text, path: text.txt, tokenizer: {GPT2}, context: 16, split: train}}
+      val: {{<<: *text, tokenizer: '${{data.train.tokenizer}}', split: val}}
+    model:
+      {{_name_: hf, auto: causal-lm, model_type: gpt2,
+       config: {{n_layer: 1, n_embd: 8, n_head: 2}}}}
     task: causal-lm
     trainer: {{steps: 3, batch_size: 2, eval_samples: 2, threads: 1, device: cpu}}
 """
