@@ -14,6 +14,7 @@ from regkit.kinds.registries import (
     Sampler,
     Scheduler,
     Task,
+    Transform,
 )
 
 _TORCH_OPTIMIZERS = (
@@ -37,10 +38,12 @@ _TORCH_SCHEDULERS = {
 _OWN: dict[type[Kind], dict[str, str]] = {
     Dataset: {
         "arrays": "components.datasets.arrays:Arrays",
+        "csv": "components.tables.dataset:Csv",
         "fashion-mnist": "components.datasets.mnist:FashionMnist",
         "completions": "components.hf.text_files:Completions",
         "hf-dataset": "components.hf.library:hf_dataset",
         "tokenized-text": "components.hf.text_files:TokenizedText",
+        "image-folder": "components.images.folder:ImageFolder",
         "mixture": "components.datasets.mixture:Mixture",
         "mnist": "components.datasets.mnist:Mnist",
         "python-docs": "components.datasets.text:PythonDocs",
@@ -50,6 +53,22 @@ _OWN: dict[type[Kind], dict[str, str]] = {
         "balanced": "components.samplers:Balanced",
         "bucketed": "components.samplers:Bucketed",
         "shuffle": "components.samplers:Shuffle",
+    },
+    Transform: {
+        "bounded-resize": "components.images.geometry:BoundedResize",
+        "center-crop": "components.images.geometry:CenterCrop",
+        "clip": "components.images.presets:Clip",
+        "compose": "components.images.compose:Compose",
+        "document-noise": "components.images.document_noise:DocumentNoise",
+        "flip": "components.images.geometry:Flip",
+        "imagenet": "components.images.presets:Imagenet",
+        "random-resized-crop": "components.images.geometry:RandomResizedCrop",
+        "resize": "components.images.geometry:Resize",
+        "siglip": "components.images.presets:Siglip",
+        "split-image": "components.images.tiling:SplitImage",
+        "to-rgb": "components.images.values:ToRgb",
+        "to-tensor": "components.images.values:ToTensor",
+        "vit": "components.images.presets:Vit",
     },
     Model: {
         "cnn": "components.models.cnn:CNN",
@@ -125,3 +144,4 @@ for _name, _reference in _TORCH_SCHEDULERS.items():
 Scheduler.register_lazy(
     "reduce-on-plateau", "regkit.components.schedulers:ReduceOnPlateau", "reduce-lr-on-plateau"
 )
+Transform.register_lazy("normalize", "regkit.components.images.values:Normalize", "normalise")

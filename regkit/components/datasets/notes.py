@@ -1,0 +1,37 @@
+"""What a dataset learnt from its files, kept in the run folder for others to agree with."""
+
+import json
+from typing import Any, NamedTuple
+
+from regkit.registry.errors import UserError
+from regkit.runs import checkpoints
+from regkit.runs.durable import replace_file
+from regkit.runs.folder import RunFolder
+from regkit.runtime import active, world
+
+
+class Note(NamedTuple):
+    content: dict[str, Any]
+    is_from_earlier_attempt: bool
+
+
+def first_note(name: str, content: dict[str, Any]) -> Note:
+    """The run's note of that name. The first dataset to offer one, data.train, writes it."""
+    folder = active.folder()
+    if folder is None:
+        return Note(content, False)
+    run = RunFolder(folder)
+    file, attempt = folder / name, len(run.read_record()["attempts"])
+    if file.exists():
+        try:
+            saved = json.loads(file.read_bytes())
+            is_earlier = saved.pop("attempt") != attempt
+        except (ValueError, KeyError):
+            raise UserError(f"{file} is damaged. Delete it to trust the data as it is.") from None
+        # An attempt that left no checkpoint binds nobody: its data may have been mended since.
+        if not is_earlier or checkpoints.saved_steps(run.checkpoints_dir):
+            return Note(saved, is_earlier)
+    if world.current().rank == 0:
+        text = json.dumps(content | {"attempt": attempt}, indent=2, ensure_ascii=False)
+        replace_file(file, f"{text}\n".encode(errors="backslashreplace"))
+    return Note(content, False)

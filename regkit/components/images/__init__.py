@@ -1,0 +1,1 @@
+"""Image folders and transforms. Pillow and OpenCV are imported on first use."""

@@ -1,0 +1,141 @@
+"""The `image-folder` dataset."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy
+from pydantic import DirectoryPath, Field, PositiveFloat
+from torch import Tensor
+
+from regkit.components.collate import collate
+from regkit.components.datasets.notes import first_note
+from regkit.components.datasets.rows import Transforms
+from regkit.components.images.compose import Compose
+from regkit.components.images.files import opened, to_rgb
+from regkit.components.images.forms import Tiles, as_tensor, is_image, need_pillow
+from regkit.components.images.listing import class_folders, images_by_class
+from regkit.components.images.tiling import collate_tiles
+from regkit.components.permutation import shuffled
+from regkit.registry.errors import UserError
+from regkit.registry.names import suggest
+from regkit.runtime.seeding import derive, generators_restored
+
+_log = logging.getLogger(__name__)
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+
+def _part(files: list[str], split: str, fraction: float, seed: int) -> list[str]:
+    if split == "all":
+        return files
+    order = shuffled(numpy.arange(len(files)), len(files), seed)
+    held_out = min(max(1, round(len(files) * fraction)), len(files) - 1)
+    return [files[i] for i in numpy.sort(order[:held_out] if split == "val" else order[held_out:])]
+
+
+def _tensors(value: Any) -> Any:
+    if isinstance(value, Tiles):
+        return Tiles(list(map(_tensors, value.images)), value.rows, value.cols)
+    return as_tensor(value) if is_image(value) or isinstance(value, numpy.ndarray) else value
+
+
+class ImageFolder:
+    """`(image, label)` from `root/CLASS/**/IMAGE`.
+
+    Transforms get an upright RGB picture, and what is still a picture after them becomes a tensor
+    from 0 to 1. `val` is `val_fraction` of each class. `scan` reads every file's header at the
+    start. `_from_` can read num_classes, classes, shape and num_features.
+    """
+
+    def __init__(
+        self,
+        root: DirectoryPath,
+        split: Literal["all", "train", "val"] = "all",
+        val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1,
+        split_seed: int = 0,
+        classes: list[str] | None = None,
+        transform: Transforms = None,
+        max_megapixels: PositiveFloat = 200,
+        scan: bool = True,
+    ) -> None:
+        found = images_by_class(Path(root))
+        self.classes = classes or list(found)
+        self.num_classes, self.max_megapixels = len(self.classes), max_megapixels
+        self.files: list[str] = []
+        labels = []
+        for name, files in found.items():
+            if name not in self.classes:
+                hint = suggest(name, self.classes)
+                raise UserError(f"{root} has a folder '{name}', which is not in classes. {hint}")
+            own = _part(files, split, val_fraction, derive(split_seed, name))
+            self.files += own
+            labels += [self.classes.index(name)] * len(own)
+        self.labels = numpy.array(labels, "i8")
+        self._agree_with_run(root)
+        listed = transform if isinstance(transform, list) else [transform]
+        self.transform = Compose([each for each in listed if each is not None])
+        for file in self.files if scan else ():
+            with opened(file, max_megapixels):
+                pass
+        _log.info(f"{root} ({split}): {len(self):,} images in {len(found)} classes")
+
+    @staticmethod
+    def check_arguments(root: Path, classes: list[str] | None) -> None:
+        need_pillow()
+        if classes and len(set(classes)) < len(classes):
+            raise ValueError("classes names one class twice. List each once.")
+        try:
+            names = list(class_folders(root))
+        except UserError as error:
+            raise ValueError(str(error)) from None
+        if not classes and {name.lower() for name in names} <= _SPLIT_NAMES:
+            raise ValueError(
+                f"{root} holds {', '.join(names)}, which look like splits, not classes. "
+                "Set root to one of them or, if they are classes, list them under classes."
+            )
+
+    def _agree_with_run(self, root: Path) -> None:
+        saved, is_earlier = first_note("classes.json", {"classes": self.classes})
+        if saved["classes"] != self.classes:
+            whose = "this run so far" if is_earlier else "data.train"
+            fix = "Put the folders back, or give" if is_earlier else "Give"
+            raise UserError(
+                f"{root} has the classes {self.classes[:20]}, and {whose} has "
+                f"{saved['classes'][:20]}, so the labels would differ. {fix} a validation or test "
+                "folder classes: {_from_: data.train.classes}."
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The first sample's, after the transforms."""
+        with generators_restored():
+            image = self[0][0]
+        return tuple((image.images[0] if isinstance(image, Tiles) else image).shape)
+
+    @property
+    def num_features(self) -> int:
+        return int(numpy.prod(self.shape))
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        with opened(self.files[index], self.max_megapixels) as image:
+            picture = to_rgb(image)
+        try:
+            return _tensors(self.transform(picture)), int(self.labels[index])
+        except Exception as error:
+            error.add_note(f"while transforming {self.files[index]}")
+            raise
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        images, labels = zip(*samples, strict=True)
+        if isinstance(images[0], Tiles):
+            return collate_tiles(images), collate(labels)
+        if len(shapes := {tuple(i.shape) for i in images if isinstance(i, Tensor)}) > 1:
+            raise UserError(
+                f"The images differ in size ({', '.join(map(str, sorted(shapes)[:3]))}). "
+                "End the transforms with one that gives them one size: {_name_: resize, size: 224}."
+            )
+        return collate(images), collate(labels)

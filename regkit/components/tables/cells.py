@@ -1,0 +1,83 @@
+"""Says which cells are missing, and reads numbers with a decimal point or a decimal comma."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable
+
+from regkit.components.tables.reading import Table
+from regkit.registry.errors import UserError
+
+_LARGEST = 3.4e38  # float32's
+_PATTERNS = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?\d)(?:\d*|[1-9]\d{{0,2}}([{group} '\u2019])\d{{3}}(?:\1\d{{3}})*)"
+        rf"(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?",
+        re.ASCII,
+    )
+    for mark, group in (".,", ",.")
+}
+
+
+def parse_number(cell: str, mark: str) -> float | None:
+    cell = cell.replace("\u2212", "-")
+    if not (match := _PATTERNS[mark].fullmatch(cell)):
+        return None
+    number = float((cell.replace(match[1], "") if match[1] else cell).replace(mark, "."))
+    return number if math.fabs(number) < _LARGEST else None
+
+
+def _votes(cells: Iterable[str]) -> dict[str, int]:
+    """For each decimal mark, the cells that are numbers only with that one."""
+    votes = dict.fromkeys(".,", 0)
+    for cell in cells:
+        if "." in cell or "," in cell:
+            fits = [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(cell)]
+            if len(fits) == 1:
+                votes[fits[0]] += 1
+    return {mark: count for mark, count in votes.items() if count}
+
+
+class Cells:
+    def __init__(self, table: Table, decimal: str | None, missing: Iterable[str]) -> None:
+        self.table, self.decimal = table, decimal
+        self.missing = {"", *(each.casefold() for each in missing)}
+        self._numbers: dict[str, dict[str, float]] = {}
+
+    def distinct(self, name: str) -> list[str]:
+        """The values that are not missing, in the order of the file."""
+        values = dict.fromkeys(self.table.columns[name])
+        return [cell for cell in values if cell.casefold() not in self.missing]
+
+    def numbers(self, name: str) -> dict[str, float]:
+        """The column's cells that are numbers, with their values."""
+        if name not in self._numbers:
+            distinct = self.distinct(name)
+            mark = self.decimal or self._mark(name, distinct)
+            parsed = ((cell, parse_number(cell, mark)) for cell in distinct)
+            self._numbers[name] = {cell: number for cell, number in parsed if number is not None}
+        return self._numbers[name]
+
+    def first(self, name: str, cell: str) -> str:
+        return self.table.place(self.table.columns[name].index(cell), name)
+
+    @functools.cached_property
+    def _file_votes(self) -> dict[str, int]:
+        return _votes({cell for column in self.table.columns.values() for cell in column})
+
+    def _mark(self, name: str, distinct: list[str]) -> str:
+        if votes := _votes(distinct):
+            return max(votes, key=votes.__getitem__)
+        marked = (cell for cell in distinct if "." in cell or "," in cell)
+        doubtful = [cell for cell in marked if parse_number(cell, ".") is not None]
+        if not doubtful:
+            return "."
+        if len(self._file_votes) == 1:
+            return next(iter(self._file_votes))
+        if self.table.delimiter == "," and not any("," in cell for cell in doubtful):
+            return "."
+        readings = " or ".join(f"{parse_number(doubtful[0], mark):g}" for mark in ".,")
+        raise UserError(
+            f"{self.first(name, doubtful[0])}: '{doubtful[0]}' may be {readings}. "
+            'Set decimal to "." or ",".'
+        )

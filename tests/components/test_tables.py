@@ -1,0 +1,210 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_same_run, mistakes, resume, train, write
+
+import regkit
+from regkit.components.tables.dataset import Csv
+from regkit.registry.errors import UserError
+
+CLEAN = "size,town,kind\n1.5,Köln,b\n-2.25,Oslo,a\n1200,Köln,b\n"
+
+
+def read(content, target="kind", **options):
+    Path("t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Csv(Path("t.csv"), target, **options)
+
+
+def flowers(name="t.csv", count=90, shift=0):
+    draw = random.Random(count)
+    rows = [
+        f"{draw.gauss(i % 3 * 40 + shift, 5):.2f},{draw.choice(['red', 'blue'])},{'abc'[i % 3]}"
+        for i in range(count)
+    ]
+    return write(name, "\n".join(["size,colour,kind", *rows]))
+
+
+@pytest.fixture
+def experiment():
+    flowers()
+    write(
+        "exp.yaml",
+        """
+        data:
+          train: {_name_: csv, path: t.csv, target: kind, split: train}
+          val: {_name_: csv, path: t.csv, target: kind, split: val}
+        model:
+          _name_: mlp
+          inputs: {_from_: data.train.num_features}
+          outputs: {_from_: data.train.num_classes}
+        task: classification
+        trainer: {steps: 4, batch_size: 8, log_every: 2, eval_every: 2}
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        *(CLEAN.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
+        *(CLEAN.replace("\n", each) for each in ("\r\n", "\r", "\n\n,,\n", ",,\n")),
+        *(CLEAN.replace(",", each) for each in ("\t", "|", " , ")),
+        CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200,00"),
+        CLEAN.replace("1200", '"1,200"').replace("-", "\u2212"),
+        CLEAN.replace("size,town,kind", " Size ,TOWN\xa0,Kind"),
+        CLEAN.replace("ö", "o\u0308", 1),
+        f'Kind,by town,\n"Made" in May; draft\n\n{CLEAN}',
+        CLEAN.replace("1.5", "\uff11\uff0e\uff15"),
+        f"sep=;\n{CLEAN.replace(',', ';')}",
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(content):
+    table = read(content, scale="none")
+    assert table.inputs.tolist() == [[1.5, 1, 0], [-2.25, 0, 1], [1200, 1, 0]]
+    assert [name.lower() for name in table.feature_names] == ["size", "town=köln", "town=oslo"]
+    assert (table.labels.tolist(), table.classes) == ([1, 0, 1], ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Title\n\n" + CLEAN.replace("-2.25", ""), "row 5, column 'size': the value is missing"),
+        (CLEAN.replace("-2.25", "2..5"), "row 3, column 'size': '2..5' is not a number"),
+        (CLEAN.replace("-2.25", "1e99"), "'1e99' is not a number"),
+        (CLEAN.replace("Oslo", "n/a"), "row 3, column 'town': 'n/a' marks a missing value"),
+        (CLEAN.replace(",a", ","), "row 3, column 'kind'.*delete the row"),
+        (CLEAN.replace("Oslo", "KÖLN"), "nearly the same as 'Köln'"),
+        (CLEAN.replace("Oslo", "Köln."), "nearly the same as 'Köln'"),
+        (CLEAN.replace("Oslo", "Os\0lo"), "row 3 holds a NUL"),
+        (CLEAN.replace("Oslo", "7"), "'7' is a number among text"),
+        (CLEAN.replace("1200", "0120"), "'0120' starts with a zero"),
+        (CLEAN.replace("Oslo", "Oslo,NO"), "row 3 has 4 values, and the header has 3"),
+        (CLEAN.replace("Oslo,", ""), "row 3 has 2 values"),
+        (CLEAN.replace(",a", ',"a'), "row 3.*stray quote"),
+        (CLEAN.replace("kind", "kinds"), "Did you mean 'kinds'"),
+        (CLEAN.replace("town", "size"), "two columns named 'size'"),
+        (CLEAN.replace("size", ""), r"ignore: \[column 1\]"),
+        (CLEAN + CLEAN, "row 5 repeats the header"),
+        (CLEAN + "Total,,\n", "row 5 is a 'Total' row"),
+        ("x;kind\n1.234;a\n", "'1.234' may be 1.234 or 1234"),
+        ("x,kind\n$5,a\n$7,b\n", "looks like an amount"),
+        ("x,kind\n" + "".join(f"id{i},a\n" for i in range(30)), "30 different texts"),
+        ("x,kind\n", "no rows"),
+        ("\n", "is empty"),
+        (b"PK\3\4...", "Save or unpack it as CSV"),
+    ],
+)
+def test_what_is_in_doubt_is_refused_with_its_place(content, message):
+    with pytest.raises(UserError, match=message):
+        read(content)
+
+
+def test_the_config_settles_what_is_in_doubt():
+    content = "id;x;zip;month;land;kind\nu;1.234;010;01;NA;a\nv;2.000;9;12;SE;b\n"
+    options = {"categorical": ["ZIP"], "numeric": ["month"], "missing": [], "scale": "none"}
+    table = read(content, decimal=",", ignore=["id"], **options)
+    assert table.feature_names == ["x", "zip=9", "zip=010", "month", "land=NA", "land=SE"]
+    assert table.inputs[0].tolist() == [1234, 0, 1, 1, 1, 0]
+    assert read(content, features=["month", "x"], decimal=".", **options).inputs[1].tolist() == [
+        12,
+        2,
+    ]
+    with pytest.raises(UserError, match="Take it out of features"):
+        read(content, features=["x", "kind"])
+
+
+@pytest.mark.parametrize(
+    ("fill", "row"),
+    [("mean", [4, 1, 0]), ("median", [2, 1, 0]), ({"X": -1, "c": "other"}, [-1, 0, 0, 1])],
+)
+def test_gaps_are_filled_as_the_config_says(fill, row, caplog):
+    table = read("x,c,kind\n1,m,a\n2,m,a\n9,n,b\noops,,b\n", fill=fill, scale="none")
+    assert table.inputs[3].tolist() == row
+    assert "row 5, column 'x': 'oops' is filled" in caplog.text
+
+
+def test_the_split_is_seeded_and_only_its_training_part_is_fitted():
+    def part(split, **options):
+        return Csv(flowers(), "kind", ["size"], split=split, val_fraction=0.3, **options).inputs
+
+    raw, held_out = part("train", scale="none"), part("val", scale="none")
+    assert len(held_out) == 27
+    assert sorted([*raw.flat, *held_out.flat]) == sorted(part("all", scale="none").flat)
+    assert part("val") == pytest.approx((held_out - raw.mean()) / raw.std(), abs=1e-5)
+    scaled = part("train", scale="min-max")
+    assert (scaled.min(), scaled.max()) == (0, 1)
+    assert part("val", scale="none", split_seed=1).tolist() != held_out.tolist()
+
+
+def test_numbers_as_targets_keep_their_values():
+    content = "x,stars,price\n1,1,10.5\n2,3,20.5\n"
+    stars = read(content, "stars")
+    assert (stars.labels.tolist(), stars.num_classes, stars[0][1].dtype) == ([1, 3], 4, torch.int64)
+    assert read(content, "stars", categorical=["stars"]).labels.tolist() == [0, 1]
+    assert read(content, "price", scale_target=True).labels.tolist() == [-1, 1]
+    both = read(content, ["price", "stars"])
+    assert (both.labels.tolist(), both.num_targets) == ([[10.5, 1], [20.5, 3]], 2)
+    with pytest.raises(UserError, match="task=regression"):
+        _ = read(content, "price").num_classes
+
+
+def test_another_file_is_read_as_the_training_file_was():
+    fitted = read("x,c,kind\n0,m,a\n4,n,b\n", fill="mean").fitted
+    other = read("KIND;c;x;extra\nb;n;6;z\nb;n;;z\n", fitted=fitted)
+    assert (other.inputs.tolist(), other.labels.tolist()) == ([[2, 0, 1], [0, 0, 1]], [1, 1])
+    assert read("x,c,kind\n2,new,a\n", fitted=fitted, unknown="zeros").inputs.tolist() == [
+        [0, 0, 0]
+    ]
+    with pytest.raises(UserError, match=r"row 2, column 'c'.*unknown: zeros"):
+        read("x,c,kind\n2,new,a\n", fitted=fitted)
+    with pytest.raises(UserError, match="has no 'z'"):
+        read("x,c,kind\n2,m,z\n", fitted=fitted, unknown="zeros")
+    with pytest.raises(UserError, match="the training file decides 'scale'"):
+        read("x,c,kind\n2,m,a\n", fitted=fitted, scale="none")
+
+
+def test_a_test_file_has_to_share_the_scaling_and_the_run_keeps_it(experiment):
+    test = f"data.test={{_name_:csv,path:{flowers('test.csv', 30, shift=100)},target:kind}}"
+    with pytest.raises(UserError, match=r"_from_: data\.train\.fitted"):
+        train(test)
+    run = train(test, "data.test.fitted={_from_:data.train.fitted}")
+    file = run.dir / "table-kind.json"
+    saved = json.loads(file.read_text())
+    assert saved["classes"] == ["a", "b", "c"]
+    assert 35 < saved["features"][0]["offset"] < 45
+    assert Csv(Path("test.csv"), "kind", fitted=file).inputs[:, 0].min() > 1
+
+
+def test_a_resume_takes_a_file_saved_anew_and_refuses_other_values(experiment):
+    unbroken, run = train("trainer.steps=6"), train()
+    text = Path("t.csv").read_text()
+    write("t.csv", text[:-1] + "a")  # one label, which no scaling shows
+    with pytest.raises(UserError, match="does not hold the values"):
+        resume(run, "trainer.steps=6")
+    Path("t.csv").write_text(text.replace(",", ";").replace("size", "SIZE"), "utf-16")
+    assert_same_run(resume(run, "trainer.steps=6"), unbroken)
+
+
+def test_a_file_may_be_mended_before_the_first_checkpoint(experiment):
+    flowers("test.csv").write_text("size,colour,kind\n1,green,a\n")
+    test = "data.test={_name_:csv,path:test.csv,target:kind,fitted:{_from_:data.train.fitted}}"
+    with pytest.raises(UserError, match="has no 'green'"):
+        train(test, out="run")
+    write("t.csv", Path("t.csv").read_text().replace("red", "green"))
+    assert train(test, out="run").status == "finished"
+
+
+def test_check_refuses_bad_options(experiment):
+    assert "mean, median" in mistakes("data.train.fill=average")["data.train"]
+    assert "no encoding" in mistakes("data.train.encoding=klingon")["data.train"]
+
+
+def test_tabular_classifies_and_regresses():
+    given = [f"vars.path={flowers()}", "trainer.steps=80"]
+    assert regkit.run("tabular", [*given, "vars.target=kind"]).summary["val/accuracy"] > 0.9
+    regression = ["task=regression", "model.outputs=1", "data.train.scale_target=true"]
+    assert regkit.run("tabular", [*given, "vars.target=size", *regression]).summary["val/mae"] < 0.3
