@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+from regkit.config.build import Builder
 from regkit.config.check import Checker
 from regkit.config.component import Component, FromData, nested
 from regkit.config.compose import Source, compose
@@ -13,6 +14,7 @@ from regkit.config.problems import BROKEN, ConfigError, Key, Problem
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree
 from regkit.config.yaml_files import to_yaml
+from regkit.kinds.backends import check_backends, deepspeed_config
 from regkit.kinds.coherence import check_coherence, unused_keys
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DebugKeys, ExperimentKeys, Trainer
@@ -35,7 +37,19 @@ class Plan:
 
     @property
     def trainer(self) -> Trainer:
-        return Trainer(**self.parts["trainer"].arguments)
+        return cast(Trainer, Builder().build(self.parts["trainer"]))
+
+    def sharding(self, processes: int) -> tuple[int, int, int]:
+        """Into how many parts the parameters, the gradients and the optimizer's state are cut."""
+        trainer = self.trainer
+        if trainer.strategy == "deepspeed":
+            stage = deepspeed_config(trainer, processes)["zero_optimization"]["stage"]
+            return processes if stage > 2 else 1, processes if stage > 1 else 1, processes
+        ways, nodes = trainer.fsdp.shard_over, self.parts["launcher"].arguments.get("nodes", 1)
+        parts = (
+            ways if isinstance(ways, int) else processes // nodes if ways == "node" else processes
+        )
+        return (parts, parts, parts) if trainer.strategy == "fsdp" else (1, 1, 1)
 
     @property
     def debug(self) -> DebugKeys:
@@ -87,6 +101,9 @@ def check_tree(tree: Tree, processes: int | None = None) -> Plan:
     checked, plain = checker.check(ExperimentKeys)
     parts = checked.arguments
     check_coherence(parts, tree, processes)
+    raise_problems(tree)
+    if device := check_backends(parts, tree):
+        parts["trainer"].arguments["device"] = plain["trainer"]["device"] = device
     raise_problems(tree)
     for key in unused_keys(parts, tree):
         logging.getLogger(__name__).warning(

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, FilePath, NonNegativeInt, PositiveFloat, PositiveInt
 
 from regkit.config.check import Verbatim
 from regkit.kinds.goal import Mode
@@ -25,6 +25,20 @@ from regkit.kinds.registries import (
 
 
 @dataclass
+class FsdpKeys:
+    wrap: str | list[str] | None = None
+    min_parameters: PositiveInt = 1_000_000
+    activation_checkpointing: bool = False
+    shard_over: Literal["all", "node"] | PositiveInt = "all"
+
+
+@dataclass
+class DeepSpeedKeys:
+    stage: Literal[1, 2, 3] | None = None
+    config: FilePath | dict[str, Any] | None = None
+
+
+@dataclass
 class Trainer:
     """The settings of the loop. docs/config.md explains each."""
 
@@ -36,7 +50,10 @@ class Trainer:
     clip_grad_norm: PositiveFloat | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool | Literal["inductor", "aot_eager", "eager", "cudagraphs"] = False
-    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu", "xla"] = "auto"
+    strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    fsdp: FsdpKeys = field(default_factory=FsdpKeys)
+    deepspeed: DeepSpeedKeys = field(default_factory=DeepSpeedKeys)
     threads: PositiveInt | None = None
     deterministic: bool = False
     log_every: PositiveInt = 10
