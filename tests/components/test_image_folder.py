@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 from support import assert_same_run, call, mistakes, resume, train, weights, write
 
+import regkit
 from regkit.components.images.folder import ImageFolder
 from regkit.components.images.tiling import SplitImage
 from regkit.registry.errors import UserError
@@ -190,3 +191,22 @@ def test_looking_at_parts_needs_no_extra(pets):
         """
     output = call([sys.executable, write("bare.py", script)], expect=2)
     assert "needs PIL, from the extra 'vision': pip install" in output
+
+
+def test_a_function_named_by_its_module_path_gets_the_picture(pets):
+    run = train("data.train.transform=['PIL.ImageOps:grayscale',{_name_:resize,size:[8,6]}]")
+    assert run.read_record()["from_data"]["data.train.shape"] == [1, 8, 6]
+
+
+def test_image_finetune_trains_only_a_new_head(pets):
+    import transformers
+
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=7)
+    backbone = transformers.ResNetForImageClassification(config)
+    backbone.save_pretrained("tiny")
+    small = ["model.source=./tiny", "vars.size=16", "trainer={epochs:1,batch_size:4}"]
+    tuned = weights(regkit.run("image_finetune", ["vars.root=pets", *small]))
+    changed = {name for name, old in backbone.state_dict().items() if not old.equal(tuned[name])}
+    assert changed == {"classifier.1.weight", "classifier.1.bias"}
+    assert tuned["classifier.1.bias"].shape == (2,)
+    assert tuned["classifier.1.bias"].any()
