@@ -297,11 +297,8 @@ class Checker:
         """None for a default that cannot be written down, which the constructor then applies."""
         default = argument.default
         if is_record(type(default)) and argument.name not in given:
-            values = {
-                f.name: getattr(default, f.name) for f in dataclasses.fields(default) if f.init
-            }
             try:
-                return self.value(type(default), scalars.to_plain(values), key)
+                return self.value(type(default), scalars.to_plain(_fields_of(default)), key)
             except scalars.NotPlainError:
                 return None
         try:
@@ -328,6 +325,12 @@ class Checker:
                 check(**values)
             except ValueError as error:
                 self._fail(component.key, str(error))
+
+
+def _fields_of(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return value
+    return {f.name: _fields_of(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init}
 
 
 def _is_applied_directly(component: Component, first: Argument, given: dict[Any, Any]) -> bool:
