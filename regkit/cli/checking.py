@@ -2,7 +2,8 @@
 
 import sys
 import textwrap
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -10,20 +11,41 @@ import typer
 from regkit.cli.app import Experiment, Overrides, Plugins, app, reporting
 
 
-def _builtins() -> ExitStack:
-    """A plugin may use them as it is imported."""
+@contextmanager
+def _loading_plugins() -> Iterator[None]:
+    """As it is imported, a plugin may use regkit's builtins, and may not start CUDA."""
     from regkit.debug.installing import install_builtins
+    from regkit.runtime.cuda_guard import cuda_forbidden
 
-    return install_builtins()
+    with install_builtins(), cuda_forbidden():
+        yield
 
 
 @app.command()
-def check(experiment: Experiment, overrides: Overrides = None) -> None:
+def check(
+    experiment: Experiment,
+    overrides: Overrides = None,
+    build: Annotated[
+        bool,
+        typer.Option(
+            "--build",
+            help="Also build the data and model, and take a step on fake tensors. Needs no GPU.",
+        ),
+    ] = False,
+) -> None:
     """Report every mistake, or print the resolved config."""
-    with reporting(), _builtins():
+    with reporting(), _loading_plugins():
         from regkit.kinds.plan import check_experiment
 
-        print(check_experiment(experiment, overrides or ()).to_yaml(), end="")
+        if not build:
+            print(check_experiment(experiment, overrides or ()).to_yaml(), end="")
+            return
+        from regkit.config.interpolation import redact
+        from regkit.rehearsal.rehearsing import rehearse
+        from regkit.rehearsal.report import report
+
+        findings = rehearse(experiment, overrides or ())
+        print(f"{findings.plan.to_yaml()}\n{redact(report(findings))}")
 
 
 @app.command()
@@ -33,7 +55,7 @@ def verify(
     steps: Annotated[int, typer.Option(min=2, help="How many steps to compare.")] = 6,
 ) -> None:
     """Prove that stops, workers and processes change nothing."""
-    with reporting(launches=True):
+    with reporting(launches=True), _loading_plugins():
         from regkit.launchers import verify
 
         verdicts = set()
@@ -53,7 +75,7 @@ def list_parts(
     plugin: Plugins = None,
 ) -> None:
     """Show what is registered."""
-    with reporting(), _builtins():
+    with reporting(), _loading_plugins():
         from regkit.cli import catalog
 
         catalog.load(plugin or [])
@@ -67,7 +89,7 @@ def describe_part(
     plugin: Plugins = None,
 ) -> None:
     """Show a part's arguments, defaults, docstring and source."""
-    with reporting(), _builtins():
+    with reporting(), _loading_plugins():
         from regkit.cli import catalog
 
         catalog.load(plugin or [])

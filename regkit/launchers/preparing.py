@@ -20,6 +20,7 @@ from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.kinds.split import steps_in
 from regkit.launchers import cancel, requeue
 from regkit.launchers.changes import is_another_experiment, why_not_at_resume
+from regkit.launchers.foresight import runs_in_this_process
 from regkit.registry.errors import UserError
 from regkit.registry.files import finder
 from regkit.registry.plugins import code_from
@@ -30,6 +31,7 @@ from regkit.runs.durable import replace_file
 from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, now
 from regkit.runs.text import show_path
 from regkit.runtime import signals, world
+from regkit.runtime.cuda_guard import cuda_forbidden
 
 Code = Literal["stored", "current", "loaded"]
 """Which code a resume runs. The last is stored code that the caller has switched to."""
@@ -49,12 +51,15 @@ class Prepared:
     """Takes back the overrides and any new code, for when they are refused."""
 
 
-def _check(source: Source, overrides: Sequence[str]) -> tuple[Plan, Any]:
+def _check(source: Source, overrides: Sequence[str], stack: ExitStack) -> tuple[Plan, Any]:
     here = world.current()
-    plan = check_experiment(source, overrides, processes=here.size if here.launched else None)
-    launcher = None if here.launched else PartBuilder(plan.parts).part("launcher")
-    if launcher is None or getattr(launcher, "is_in_process", False):
-        if not here.launched and (idle := world.idle_tasks()):
+    if here.launched:
+        return check_experiment(source, overrides, processes=here.size), None
+    with cuda_forbidden(unless=functools.partial(runs_in_this_process, source, overrides)):
+        plan = check_experiment(source, overrides)
+        launcher = PartBuilder(plan.parts).part("launcher")
+    if getattr(launcher, "is_in_process", False):
+        if idle := world.idle_tasks():
             _log.warning(f"This is one process in a job of {idle + 1} tasks. Is srun missing?")
         return plan, None
     if unreachable := plan.defined_in_script():
@@ -62,6 +67,7 @@ def _check(source: Source, overrides: Sequence[str]) -> tuple[Plan, Any]:
             f"The launcher starts new processes, which cannot import '{unreachable[0].name}': it "
             "is defined in a script, a notebook or a function. Move it to a file under `plugins`."
         )
+    stack.enter_context(cuda_forbidden())
     return plan, launcher
 
 
@@ -103,7 +109,8 @@ def _default_folder(plan: Plan) -> Path:
 
 def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
     """What a run would do. Nothing is created."""
-    plan, launcher = _check(source, overrides)
+    with ExitStack() as stack:
+        plan, launcher = _check(source, overrides, stack)
     snapshot_of([plan])
     folder = out.expanduser().resolve() if out else _default_folder(plan)
     if hasattr(launcher, "script"):
@@ -118,7 +125,7 @@ def prepare_run(
     if earlier := requeue.earlier_run(digest, out):
         prepared = prepare_resume(earlier, (), "stored", stack)
     else:
-        plan, launcher = _check(source, overrides)
+        plan, launcher = _check(source, overrides, stack)
         name = Path(source).stem if isinstance(source, str | os.PathLike) else "a config"
         prepare = functools.partial(_prepare_folder, plan, launcher, overrides, out, stack)
         prepared = _on_one_node(
@@ -169,7 +176,7 @@ def prepare_resume(
     run = Run(folder)
     if which == "stored":
         stack.enter_context(code_from(Snapshot.open(run.code_dir)))
-    plan, launcher = _check(run.config_file, overrides)
+    plan, launcher = _check(run.config_file, overrides, stack)
     prepare = functools.partial(_reopen, run, plan, launcher, overrides, which, stack)
     return _on_one_node(launcher, plan.config["name"], overrides, run.dir, prepare)
 

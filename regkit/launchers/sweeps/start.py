@@ -19,11 +19,13 @@ from regkit.runs import creation
 from regkit.runs.sweeps import SweepFolder, is_sweep
 from regkit.runs.text import show_path
 from regkit.runtime import signals, world
+from regkit.runtime.cuda_guard import cuda_forbidden
 
 Ended = tuple[SweepFolder, int]
 """With the signal that stopped it, or 0."""
 
 
+@cuda_forbidden()
 def start(experiment: str, overrides: Sequence[str], out: Path | None, settings: Settings) -> Ended:
     _refuse_many_ranks()
     checked = CheckedSweep(experiment, overrides, settings)
@@ -42,6 +44,7 @@ def start(experiment: str, overrides: Sequence[str], out: Path | None, settings:
         return _go(sweep, dict(enumerate(launchers)))
 
 
+@cuda_forbidden()
 def resume(folder: Path, overrides: Sequence[str], settings: Settings) -> Ended:
     _refuse_many_ranks()
     with ExitStack() as stack:

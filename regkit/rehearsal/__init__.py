@@ -1,0 +1,1 @@
+"""`regkit check --build`: builds an experiment and takes one step of it on fake tensors."""
