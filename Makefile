@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+XLA ?= .venv-xla
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-slurm lint
+.PHONY: demo setup test test-slurm test-deepspeed test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -16,6 +17,21 @@ test: setup
 # Starts and stops a two-node cluster; in a network of its own, where that is allowed.
 test-slurm: setup
 	tests/slurm/isolated $(BIN)/pytest -q -n 2 --dist worksteal tests/slurm
+
+test-deepspeed: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/deepspeed
+
+test-xla: $(XLA)/.ready
+	$(XLA)/bin/pytest -q -n 2 --dist worksteal tests/xla
+
+# torch_xla needs torch 2.9. conda-forge has a CPU build of that; PyPI's brings gigabytes of CUDA.
+$(XLA)/.ready: pyproject.toml
+	rm -rf $(XLA)
+	if command -v micromamba > /dev/null; \
+	then micromamba create -q -y -p $(abspath $(XLA)) -c conda-forge python=3.11 pytorch-cpu=2.9 pip; \
+	else $(PYTHON) -m venv $(XLA) && $(XLA)/bin/pip install --quiet 'torch==2.9.*'; fi
+	$(XLA)/bin/pip install --quiet --editable '.[xla]' pytest pytest-timeout pytest-xdist pexpect
+	touch $@
 
 lint: setup
 	$(BIN)/ruff check .

@@ -98,6 +98,8 @@ def backend() -> str | None:
     """What carries this device's tensors between ranks; None in one process."""
     if world_size() == 1:
         return None
+    if device().type == "xla":
+        return "xla"
     return str(torch.distributed.get_default_backend_for_device(device()))
 
 

@@ -58,7 +58,9 @@ class Experiment:
         here = world.current()
         plan = check_experiment(self.run.config_file, processes=here.size)
         trainer, job = plan.trainer, plan.parts["job"]
-        device = devices.choose(trainer.device)
+        device = devices.choose(
+            trainer.device, plan.parts["launcher"].arguments.get("spmd") is True
+        )
         breakpoints.state.keys, is_timed = plan.debug, plan.debug.timing or plan.debug.timing_sync
         with ExitStack() as stack:
             if is_timed:
@@ -83,6 +85,7 @@ class Experiment:
             setting, feed = self._lay_out(plan, builder, task)
             called = Hooks(hooks)
             self.loop = Loop(setting, feed, called, self.reporter, builder.stateful())
+            stack.callback(self.loop._strategy.close)
             supplied = self._supply(plan, builder, self.loop, task)
             builder.parts["job"] = replace(job, partial=True)
             work = builder.part("job")
@@ -142,7 +145,9 @@ class Experiment:
         if plan.parts["model"] is not None and ("model" in asks or ready):
             # Another job might copy the model before its loop restores it.
             is_restored = job.factory is jobs.train and bool(saved_steps(self.run.checkpoints_dir))
-            supplied["model"] = loop.prepare(builder.model("checkpoint" if is_restored else None))
+            with loop._strategy.building():
+                model = builder.model("checkpoint" if is_restored else None)
+            supplied["model"] = loop.prepare(model)
         supplied |= {n: builder.part(n) for n in ("optimizer", "scheduler") if n in asks or ready}
         try:
             if ready:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from regkit.kinds.selection import Selection
 from regkit.registry.errors import UserError
+from regkit.weights.shards import assign, is_sharded, shape_of, whole
 
 Nonlinearity = Literal["relu", "leaky_relu", "linear", "tanh", "sigmoid", "selu"]
 
@@ -33,24 +34,27 @@ class Fill:
     @torch.no_grad()
     def apply_to(self, parameters: Mapping[str, Tensor]) -> list[str]:
         """Returns the names of those that it set."""
-        owners = {name.rpartition(".")[0] for name, p in parameters.items() if p.ndim > 1}
+        owners = {name.rpartition(".")[0] for name, p in parameters.items() if len(shape_of(p)) > 1}
         done: dict[int, str] = {}
         for name, parameter in parameters.items():
             owner, _, leaf = name.rpartition(".")
             if id(parameter) in done:
                 continue
-            if parameter.ndim > 1 or not owners:
+            values = whole(parameter) if is_sharded(parameter) else parameter
+            if values.ndim > 1 or not owners:
                 try:
-                    self.fill(parameter)
+                    self.fill(values)
                 except ValueError as error:
-                    shape = list(parameter.shape)
+                    shape = list(values.shape)
                     raise UserError(
                         f"{self} cannot fill {name}, of shape {shape}: {error}"
                     ) from None
             elif "bias" in leaf and owner in owners and self.bias is not None:
-                parameter.fill_(self.bias)
+                values.fill_(self.bias)
             else:
                 continue
+            if values is not parameter:
+                assign(parameter, values)
             done[id(parameter)] = name
         return list(done.values())
 

@@ -97,6 +97,7 @@ class Lora:
     options: dict[str, Any] = field(default_factory=dict)
 
     needs_base_weights = True
+    refuses_strategies = ("fsdp", "deepspeed")
 
     @staticmethod
     def check_arguments() -> None:

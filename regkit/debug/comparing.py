@@ -12,6 +12,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from regkit.weights.shards import whole
+
 _MOST_SHOWN = 10
 
 
@@ -37,7 +39,7 @@ def assert_same(first: Any, second: Any, *, rtol: float = 0.0, atol: float = 0.0
 
 def _children(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
     if isinstance(value, nn.Module):
-        return "mapping", value.state_dict()
+        return "mapping", value.state_dict(keep_vars=True)
     if isinstance(value, Mapping):
         return "mapping", value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -91,7 +93,7 @@ def _compare(first: Any, second: Any, rtol: float, atol: float) -> str | None:
 def _as_array(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    dense = value.detach().to_dense().cpu()
+    dense = whole(value).cpu().to_dense()
     # NumPy has neither bfloat16 nor float8.
     is_narrow = dense.is_floating_point() and dense.dtype != torch.float64
     return (dense.float() if is_narrow else dense).numpy(force=True)

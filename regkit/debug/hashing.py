@@ -10,9 +10,14 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from regkit.weights.shards import whole
+
 
 def fingerprint(value: Any) -> str:
-    """Of a tensor, an array, a module's state or any nest of them; the same in any process."""
+    """Of a tensor, an array, a module's state or any nest of them; the same in any process.
+
+    For what is sharded, all ranks have to call it.
+    """
     digest = hashlib.blake2b(digest_size=8)
     _add(digest, value)
     return digest.hexdigest()
@@ -20,7 +25,7 @@ def fingerprint(value: Any) -> str:
 
 def _add(digest: Any, value: Any) -> None:
     if isinstance(value, Tensor):
-        dense = value.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()
+        dense = whole(value).cpu().to_dense().resolve_conj().resolve_neg().contiguous()
         digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
         # Not reshape: a single element counts as contiguous with any stride, which view refuses.
         digest.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy())
@@ -31,7 +36,7 @@ def _add(digest: Any, value: Any) -> None:
         else:
             digest.update(value.tobytes())
     elif isinstance(value, nn.Module):
-        _add(digest, value.state_dict())
+        _add(digest, value.state_dict(keep_vars=True))
     elif isinstance(value, Mapping):
         # A state dict comes back from a safetensors file in another order.
         is_flat = all(isinstance(k, str) and isinstance(v, Tensor) for k, v in value.items())

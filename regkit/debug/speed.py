@@ -5,10 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from regkit.debug.comparing import assert_same
 from regkit.runtime import devices
+from regkit.runtime.devices import module_of
 
 
 class Speeds(NamedTuple):
@@ -51,7 +50,7 @@ def compare_speed(
         assert_same(one, other, rtol=rtol, atol=atol)
         del one, other
     seconds: tuple[list[float], list[float]] = ([], [])
-    wait = torch.get_device_module(devices.current()).synchronize
+    wait = module_of(devices.current()).synchronize
     for turn in range(warmup + repeats):
         # Each goes first in turn, so that neither drift nor a warm cache favours one.
         for which in (turn % 2, 1 - turn % 2):

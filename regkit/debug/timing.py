@@ -27,7 +27,9 @@ class Span:
     def __init__(self, name: str, device: Any, waits: bool) -> None:
         import torch
 
-        self.name, self._module = name, torch.get_device_module(device) if waits else None
+        from regkit.runtime.devices import module_of
+
+        self.name, self._module = name, module_of(device) if waits else None
         if self._module:
             self._module.synchronize()
         self._range = torch.profiler.record_function(name).__enter__()

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runs.durable import sync
 from regkit.runs.folder import RunFolder
+from regkit.runtime import world
 from regkit.weights.packing import Packed
 
 
@@ -39,7 +41,7 @@ def newest_sound(run: RunFolder) -> Path | None:
 
 
 class Checkpointer:
-    """On the main rank. One write at a time; the loop waits only for a copy in memory."""
+    """One write at a time; the loop waits only for a copy in memory."""
 
     def __init__(self, run: RunFolder, keep_last: int) -> None:
         self.run, self.keep_last = run, keep_last
@@ -49,9 +51,25 @@ class Checkpointer:
 
     def save(self, step: int, files: dict[str, Packed], best: dict[str, Any] | None) -> None:
         self.wait()
-        copies = {n: each.copied(self._buffers.setdefault(n, {})) for n, each in files.items()}
-        self._thread = threading.Thread(target=self._write, args=(step, copies, best), daemon=True)
-        self._thread.start()
+        folder = checkpoints.folder_for(self.run.checkpoints_dir, step)
+        with ExitStack() as stack:
+            partial = None
+            if any(each.is_sharded for each in files.values()):  # now, as no rank can hold a copy
+                partial = (
+                    None
+                    if world.current().rank
+                    else stack.enter_context(checkpoints.creating(folder))
+                )
+                for name, packed in files.items():
+                    packed.write(partial and partial / name)
+                files = {}
+            if world.current().rank == 0:
+                copies = {
+                    n: each.copied(self._buffers.setdefault(n, {})) for n, each in files.items()
+                }
+                work = (step, copies, best, stack.pop_all(), partial)
+                self._thread = threading.Thread(target=self._write, args=work, daemon=True)
+                self._thread.start()
 
     def wait(self) -> None:
         if self._thread is not None:
@@ -60,12 +78,22 @@ class Checkpointer:
         if error is not None:
             raise error
 
-    def _write(self, step: int, files: dict[str, Packed], best: dict[str, Any] | None) -> None:
+    def _write(
+        self,
+        step: int,
+        files: dict[str, Packed],
+        best: dict[str, Any] | None,
+        creating: ExitStack,
+        partial: Path | None,
+    ) -> None:
         root = self.run.checkpoints_dir
         try:
-            if self.run.metrics_file.exists():
-                sync(self.run.metrics_file)  # a resume from here will not write those rows again
-            with checkpoints.creating(checkpoints.folder_for(root, step)) as folder:
+            with creating:
+                if self.run.metrics_file.exists():
+                    sync(self.run.metrics_file)  # a resume from here will not write them again
+                folder = partial or creating.enter_context(
+                    checkpoints.creating(checkpoints.folder_for(root, step))
+                )
                 for name, packed in files.items():
                     packed.write(folder / name)
             with self.run.updating() as record:

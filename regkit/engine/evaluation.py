@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from regkit.engine.fetching import Fetcher
+from regkit.engine.fetching import Fetcher, Loaded
 from regkit.engine.holdings import has_methods, held_by
 from regkit.engine.means import Means, as_output, means_of
 from regkit.engine.metric_objects import compute_all
@@ -19,9 +19,9 @@ from regkit.engine.prefetch import read_ahead
 from regkit.engine.readers import EvalDeal, EvalReader, Reader
 from regkit.engine.setting import Setting
 from regkit.engine.streams import EvalStream, check_ranks_agree, splits_by_rank, state_of
-from regkit.kinds.logged import log
+from regkit.kinds.logged import collecting, log
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives, world
+from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import pulse
 from regkit.runtime.seeding import seed_all
 
@@ -47,8 +47,8 @@ def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 class Evaluator:
-    def __init__(self, setting: Setting, model: nn.Module, task: Any) -> None:
-        self.setting, self.model, self.task = setting, model, task
+    def __init__(self, setting: Setting, model: nn.Module, task: Any, in_step: bool) -> None:
+        self.setting, self.model, self.task, self.in_step = setting, model, task, in_step
         trainer, here = setting.trainer, world.current()
         together = getattr(task, "whole_batch", False)
         usual = trainer.batch_size if together else setting.split.micro_batch_size
@@ -91,7 +91,7 @@ class Evaluator:
         numbers = range(first, sys.maxsize, stride)
         self._reset_objects()
         with closing(read_ahead(reader, numbers, setting.trainer.workers, setting.pins)) as items:
-            for loaded in items:
+            for loaded in self._keeping_step(items) if self.in_step else items:
                 first_sample = loaded.first_sample
                 pulse.beats += 1
                 for name, value in loaded.logged:
@@ -103,6 +103,7 @@ class Evaluator:
                     output = as_output(self.task.step(self.model, batch))
                 weight = loaded.size if output.weight is None else output.weight
                 means.add_output(fetcher.name, output, weight)
+                devices.run_recorded(setting.device)
         sums, first_samples = zip(*collectives.gather((means.take(), first_sample)), strict=True)
         check_ranks_agree(fetcher, first_samples)
         if not any(sums):
@@ -113,6 +114,35 @@ class Evaluator:
         ]
         self._reset_objects()
         return metrics
+
+    def _keeping_step(self, items: Iterator[Loaded]) -> Iterator[Loaded]:
+        """A rank that has run out repeats another's batch, to no effect, for the collectives."""
+        while True:
+            loaded = next(items, None)
+            has_batch = collectives.gather(loaded is not None)
+            if not any(has_batch):
+                return
+            if not all(has_batch):
+                spare = collectives.broadcast(loaded, has_batch.index(True))
+                assert spare is not None
+                if loaded is None:
+                    self._pretend(spare)
+                    continue
+            assert loaded is not None
+            yield loaded
+
+    def _pretend(self, loaded: Loaded) -> None:
+        # Their methods stay, as torchmetrics binds some to the object.
+        held = [{n: v for n, v in vars(each).items() if not callable(v)} for each in self._objects]
+        before = copy.deepcopy(held)
+        with (
+            collecting(),
+            collectives.alone() if loaded.alone else nullcontext(),
+            self.setting.autocast(),
+        ):
+            self.task.step(self.model, self.setting.place(loaded.batches[0]))
+        for each, state in zip(self._objects, before, strict=True):
+            vars(each).update(state)
 
     def _reset_objects(self) -> None:
         for each in self._objects:

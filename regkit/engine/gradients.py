@@ -1,5 +1,6 @@
 """Makes `.grad` the gradient of the weighted mean loss over all micro-batches and ranks."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from regkit.engine import shortcuts
 from regkit.engine.gradient_sum import GradientSum
 from regkit.engine.setting import Setting
 from regkit.registry.errors import UserError
+from regkit.weights.shards import local
 
 Weight = float | Tensor
 
@@ -30,6 +32,10 @@ def weighted_totals(losses: list[tuple[Tensor, Weight]]) -> Tensor:
 
 
 class Gradients:
+    is_sharded = False
+    can_repeat = True
+    """A step's passes can be run again, to watch them."""
+
     def __init__(self, setting: Setting, optimizers: list[Any], modules: list[Any]) -> None:
         self.setting, self.optimizers, self.modules = setting, optimizers, modules
         self.scaler = None
@@ -80,24 +86,43 @@ class Gradients:
                 "first. For two optimizers on one loss, write step.update(first, second)."
             )
         self._finished = self.own_losses = losses
-        factor: Weight | None = None
-        if self._is_shared:
-            self._finished = self._sum_for(optimizers).finish(weighted_totals(losses))
-            factor = self._unit / self._finished[1].clamp(min=1e-20)
-        elif not (self._is_lone and len(losses) == 1):
-            total: Any = sum(weight for _, weight in losses)
-            if isinstance(total, Tensor):
-                factor = self._unit / total.clamp(min=1e-20)
-            elif total and total != self._unit:
-                factor = self._unit / total
+        factor = self._sum(optimizers, losses)
         if factor is not None and not (self.setting.on_cpu and factor == 1):
-            with torch.no_grad():
-                for parameter in parameters_of(optimizers):
-                    if parameter.grad is not None:
-                        parameter.grad.mul_(factor)
+            self._scale(optimizers, factor)
         if self.scaler:
             for optimizer in optimizers:
                 self.scaler.unscale_(optimizer)
+
+    def _sum(self, optimizers: Any, losses: list[tuple[Tensor, Weight]]) -> Weight | None:
+        """Adds up the ranks' gradients. Returns the factor that makes that sum the mean."""
+        if self._is_shared:
+            self._finished = self._sum_for(optimizers).finish(weighted_totals(losses))
+            return self._unit / self._finished[1].clamp(min=1e-20)
+        if self._is_lone and len(losses) == 1:
+            return None
+        total: Any = sum(weight for _, weight in losses)
+        if isinstance(total, Tensor):
+            return self._unit / total.clamp(min=1e-20)
+        return self._unit / total if total and total != self._unit else None
+
+    def own(self, optimizers: Sequence[Any]) -> list[Tensor]:
+        """The gradients, or this rank's parts of them."""
+        found = [p.grad for p in parameters_of(optimizers) if p.grad is not None]
+        return [local(each) for each in found] if self.is_sharded else found
+
+    @torch.no_grad()
+    def _scale(self, optimizers: Sequence[Any], factor: Weight) -> None:
+        for gradient in self.own(optimizers):
+            gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+
+    def clip(self, optimizers: Sequence[Any], limit: float) -> Tensor:
+        return torch.nn.utils.clip_grad_norm_(parameters_of(optimizers), limit)
+
+    def stepper(self, optimizer: Any) -> Callable[[], Any]:
+        return shortcuts.stepper(optimizer)
+
+    def skip(self) -> None:
+        """In place of an optimizer's step."""
 
     def _sum_for(self, optimizers: Any) -> GradientSum:
         parameters = [p for p in parameters_of(optimizers) if p.requires_grad]

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from torch import nn
 
 from regkit.debug.timing import timed
+from regkit.engine import strategies
 from regkit.engine.cadence import Cadence, Wishes
 from regkit.engine.checkpointer import Checkpointer, newest_sound
 from regkit.engine.evaluation import Evaluator, in_eval_mode
 from regkit.engine.feed import Feed
-from regkit.engine.gradients import Gradients
 from regkit.engine.hooks import Hooks, enter_all
 from regkit.engine.metric_objects import compute_all
-from regkit.engine.placement import count_parameters, place_for_training
+from regkit.engine.placement import count_parameters
 from regkit.engine.reporter import Reporter
 from regkit.engine.schedules import Schedules
 from regkit.engine.setting import Setting
@@ -52,6 +52,8 @@ class Loop:
         self._cadence = Cadence(setting, feed.length if feed else None)
         self._checkpointer = Checkpointer(setting.run, setting.trainer.keep_last)
         self._is_main = world.current().rank == 0
+        self._strategy = strategies.choose(setting)
+        self._saves = self._is_main or self._strategy.is_sharded
         self._modules: list[nn.Module] = []
         self._step: JobStep | None = None
         self._step_class = TimedStep if reporter.timings is not None else JobStep
@@ -61,7 +63,7 @@ class Loop:
     def prepare(self, module: Module) -> Module:
         """Place a module that will be trained, make it equal on all ranks, and compile it."""
         if not any(module is each for each in self._modules):
-            place_for_training(module, self._setting)
+            self._strategy.prepare(module)
             self._modules.append(module)
         return module
 
@@ -140,7 +142,7 @@ class Loop:
                 values |= self._evaluator.evaluate("val") if self._evaluator else {}
                 if self._progress.note_evaluation(values, self._setting.trainer):
                     step.save()
-                    if self._hooks.around_eval and self._is_main:
+                    if self._hooks.around_eval and self._saves:
                         best_weights = pack_weights(step.model).copied()
         values = self._add_to_row(step, values)
         self._schedules.react_to(values)
@@ -173,7 +175,7 @@ class Loop:
     @timed("checkpoint")
     def _save(self, best_weights: Packed | None) -> None:
         files = self._state.capture()
-        if self._is_main:
+        if self._saves:
             files |= {checkpoints.EVALUATED_WEIGHTS: best_weights} if best_weights else {}
             self._checkpointer.save(self._progress.step, files, self._progress.best)
         self._cadence.saved()
@@ -197,18 +199,25 @@ class Loop:
             self.prepare(model)
         self._schedules = Schedules(state)
         optimizers = list(self._schedules.optimizers.values())
-        gradients = Gradients(setting, optimizers, self._modules)
+        gradients = self._strategy.gradients(optimizers, self._modules)
         self._cleanup.callback(gradients.close)
         plain &= not hooks.may_draw
         plain &= all(type(each).__module__.startswith("torch.optim") for each in optimizers)
         self._bench = Workbench(setting, model, self._feed, gradients, means, hooks, plain)
-        self._evaluator = None if task is None else Evaluator(setting, model, task)
+        self._evaluator = (
+            None
+            if task is None
+            else Evaluator(setting, model, task, self._strategy.forwards_in_step)
+        )
 
         own = {"(progress)": self._progress, "(data)": self._feed}
-        required = {name: part for name, part in own.items() if part is not None} | state
+        required: dict[str, Any] = {name: part for name, part in own.items() if part is not None}
+        required |= {name: self._strategy.for_checkpoint(part) for name, part in state.items()}
         required |= {f"(module {i})": module for i, module in enumerate(self._modules)}
         optional = {"(scaler)": gradients.scaler} if gradients.scaler else {}
-        self._state = State(model, required, {**optional, **self._stateful}, means)
+        self._state = State(
+            model, required, {**optional, **self._stateful}, means, self._strategy.is_sharded
+        )
         self._state.rehearse()
         self._restore()
         if model is not None:
@@ -247,7 +256,7 @@ class Loop:
         step.is_export = True
         values: dict[str, float] = {}
         with self._evaluating(step):
-            if self._is_main and step.model is not None:
+            if self._saves and step.model is not None:
                 dataset = self._feed.fetcher.dataset if self._feed else None
                 export(step.model, self._setting.run, getattr(dataset, "tokenizer", None))
             if evaluator and progress.evaluated_at != progress.step:

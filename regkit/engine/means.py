@@ -35,6 +35,8 @@ def _scalar(name: str, value: Tensor) -> Tensor:
 
 def _floats(values: list[Any]) -> Iterable[float]:
     """With one transfer, however many of them are on a device."""
+    if any(isinstance(value, Tensor) and value.device.type == "xla" for value in values):
+        return map(float, values)  # stacking would compile a graph for each count
     remote = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
     fetched = iter(torch.stack([value.float() for value in remote]).tolist() if remote else ())
     return (next(fetched) if isinstance(v, Tensor) and not v.is_cpu else float(v) for v in values)

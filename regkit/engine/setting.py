@@ -10,7 +10,7 @@ from regkit.engine.fetching import Fetcher
 from regkit.kinds.schema import Trainer
 from regkit.kinds.split import Split
 from regkit.runs.folder import RunFolder
-from regkit.runtime.devices import to_device
+from regkit.runtime.devices import place_batch
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -34,7 +34,7 @@ class Setting:
         self.cast_to = _DTYPES.get(self.trainer.precision)
 
     def place(self, batch: Any) -> Any:
-        return batch if self.on_cpu else to_device(batch, self.device)
+        return batch if self.on_cpu else place_batch(batch, self.device)
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         if self.cast_to is None:

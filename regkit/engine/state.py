@@ -18,11 +18,14 @@ from regkit.runs import checkpoints
 from regkit.runtime import collectives, world
 from regkit.weights.modules import load_state, load_weights, pack_weights
 from regkit.weights.packing import Packed, pack
+from regkit.weights.shards import cut_like, is_dtensor
 
 _log = logging.getLogger(__name__)
 
 
 def _state_of(name: str, part: Any) -> Any:
+    if isinstance(part, nn.Module) and type(part).state_dict is nn.Module.state_dict:
+        return part.state_dict(keep_vars=True)  # which shows what DeepSpeed has sharded
     if has_methods(part, "state_dict", "load_state_dict"):
         return part.state_dict()
     if isinstance(part, torch.Generator):
@@ -49,12 +52,28 @@ def _hand_back(name: str, part: Any, saved: Any) -> None:
         part.update(saved) if isinstance(part, dict) else part.extend(saved)
 
 
+def _laid_out(part: Any, saved: Any) -> Any:
+    """Under FSDP, an optimizer's state is cut as its parameters are."""
+    parameters = [p for group in getattr(part, "param_groups", ()) for p in group["params"]]
+    for index, state in saved["state"].items() if any(map(is_dtensor, parameters)) else ():
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                state[key] = cut_like(parameters[index], value) if value.ndim else value.clone()
+    return saved
+
+
 class State:
     def __init__(
-        self, model: Any, required: Mapping[str, Any], optional: Mapping[str, Any], means: Means
+        self,
+        model: Any,
+        required: Mapping[str, Any],
+        optional: Mapping[str, Any],
+        means: Means,
+        is_sharded: bool,
     ) -> None:
         """`optional` are the parts, such as hooks, that a resume may have added."""
         self.model, self.means, self.optional = model, means, optional
+        self.is_sharded = is_sharded
         named = {**required, **optional}
         first_names = {id(part): name for name, part in reversed(named.items())}
         self.parts = {name: part for name, part in named.items() if first_names[id(part)] == name}
@@ -73,7 +92,7 @@ class State:
     def capture(self) -> dict[str, Packed]:
         """The files of a checkpoint, on the main rank. Every rank has to call this."""
         ranks = self._what_ranks_keep()
-        if world.current().rank:
+        if world.current().rank and not self.is_sharded:
             return {}
         parts = {n: _state_of(n, part) for n, part in self.parts.items() if part is not self.model}
         files = {
@@ -101,7 +120,7 @@ class State:
         return [each.unpack() for each in collectives.gather(packed)]
 
     def restore(self, folder: Path) -> None:
-        saved = Packed.read(folder / checkpoints.STATE).unpack()
+        saved = Packed.read(folder / checkpoints.STATE, lazily=self.is_sharded).unpack()
         own = self._own_share(saved["ranks"])
         if self.model is not None:
             load_weights(self.model, folder / checkpoints.WEIGHTS)
@@ -113,7 +132,12 @@ class State:
                     if tuning.is_scheduler(part)
                     else tuning.restore_optimizer
                 )
-                restore(part, saved["parts"][name], saved["as_built"][name], self.as_built[name])
+                restore(
+                    part,
+                    _laid_out(part, saved["parts"][name]),
+                    saved["as_built"][name],
+                    self.as_built[name],
+                )
             elif name in saved["parts"]:
                 is_own = name in own and not isinstance(part, nn.Module)
                 _hand_back(name, part, own[name] if is_own else saved["parts"][name])

@@ -11,11 +11,10 @@ from regkit.debug.non_finite import Probe
 from regkit.engine import diagnosis
 from regkit.engine.feed import Feed
 from regkit.engine.fetching import Loaded
-from regkit.engine.gradients import Gradients, parameters_of
+from regkit.engine.gradients import Gradients
 from regkit.engine.hooks import Hooks
 from regkit.engine.means import Means, as_output
 from regkit.engine.setting import Setting
-from regkit.engine.shortcuts import stepper
 from regkit.kinds.records import Output, Step
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
@@ -37,7 +36,9 @@ class Workbench:
 
     def __post_init__(self) -> None:
         self.positions = self.setting.split.positions(world.current().rank)
-        self.steppers = {id(each): stepper(each) for each in self.gradients.optimizers}
+        self.steppers = {
+            id(each): self.gradients.stepper(each) for each in self.gradients.optimizers
+        }
 
 
 class JobStep(Step):
@@ -73,7 +74,7 @@ class JobStep(Step):
 
     @property
     def gradients(self) -> Sequence[Tensor]:
-        return [p.grad for p in parameters_of(self._updating) if p.grad is not None]
+        return self._bench.gradients.own(self._updating)
 
     def explain_non_finite(self) -> str:
         return diagnosis.explain(self)
@@ -142,14 +143,20 @@ class JobStep(Step):
             raise UserError("step.update() takes optimizers that are in loop.steps(state={...}).")
         gradients.finish(optimizers)
         if bench.hooks.before_update or bench.hooks.around_step or not bench.is_plain:
-            self.optimizer, self._updating, self._closure = optimizers[0], optimizers, closure
+            self.optimizer, self._updating, self._closure = (
+                optimizers[0],
+                optimizers,
+                closure if gradients.can_repeat else None,
+            )
             self._updates += 1
             self._seed("update", self._updates)
             for hook in bench.hooks.before_update:
                 hook(self)
             self._skip = bool(collectives.largest([self._skip])[0])
             gradients.track(optimizers)
-        if not self._skip:
+        if self._skip:
+            gradients.skip()
+        else:
             self._clip(optimizers)
             for optimizer in optimizers:
                 if closure is not None and isinstance(optimizer, torch.optim.LBFGS):
@@ -164,8 +171,7 @@ class JobStep(Step):
 
     def _clip(self, optimizers: Sequence[Any]) -> None:
         if limit := self._bench.setting.trainer.clip_grad_norm:
-            norm = torch.nn.utils.clip_grad_norm_(parameters_of(optimizers), limit)
-            self._means.add("train/grad_norm", norm)
+            self._means.add("train/grad_norm", self._bench.gradients.clip(optimizers, limit))
 
     def _step_with_closure(self, optimizer: Any, repeat: Callable[[], None]) -> None:
         gradients, calls = self._bench.gradients, 0

@@ -10,6 +10,7 @@ from typing import Any
 from regkit.debug.hashing import fingerprint
 from regkit.engine.step import JobStep
 from regkit.runtime import collectives, world
+from regkit.weights.shards import whole
 
 _VALUES_PER_TENSOR = 256
 
@@ -29,13 +30,12 @@ class Trace:
         ]
         yield
         batches = [each for rank in collectives.gather(own) for each in rank]
+        tensors = _describe(step.model)  # on all ranks, for a sharded model
         if world.current().rank:
             return
         record = {"step": step.number, "samples": list(step.indices), "batches": batches}
         with self.file.open("a") as file:
-            print(
-                json.dumps(record | {"rates": rates, "tensors": _describe(step.model)}), file=file
-            )
+            print(json.dumps(record | {"rates": rates, "tensors": tensors}), file=file)
         if step.number in self.stop_at:
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -44,9 +44,12 @@ def _describe(model: Any) -> dict[str, Any]:
     """A hash of each tensor, and for a parameter some of its values, to compare within rounding."""
     if model is None:
         return {}
-    described = {name: {"hash": fingerprint(value)} for name, value in model.state_dict().items()}
+    described = {
+        name: {"hash": fingerprint(value)}
+        for name, value in model.state_dict(keep_vars=True).items()
+    }
     for name, parameter in model.named_parameters():
-        flat = parameter.detach().flatten().real
+        flat = whole(parameter).cpu().flatten().real
         values = flat[:: max(1, len(flat) // _VALUES_PER_TENSOR)].float().tolist()
         described[name] = {"hash": fingerprint(parameter), "values": values}
     return described

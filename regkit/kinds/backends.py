@@ -52,6 +52,10 @@ def deepspeed_config(trainer: Trainer, processes: int) -> dict[str, Any]:
                 f'DeepSpeed\'s {name}.enabled contradicts trainer.precision. Make it "auto".'
             )
         section["enabled"] = is_on
+    if "nvme" in json.dumps(
+        [each.get("device") for each in zero.values() if isinstance(each, dict)]
+    ):
+        raise UserError("regkit cannot checkpoint state that is offloaded to nvme. Use cpu.")
     stage = trainer.deepspeed.stage
     if zero.setdefault("stage", stage or 2) not in ([stage] if stage else [1, 2, 3]):
         raise UserError(
@@ -104,6 +108,9 @@ def _conflicts(parts: dict[str, Any], trainer: Trainer, device: str) -> Iterator
             ("optimizer",),
             f"'{parts['optimizer'].name}' needs whole tensors, and {strategy} cuts them up.",
         )
+    for hook in parts["hooks"].values() if strategy == "deepspeed" else ():
+        if hook.name == "nan-guard" and hook.arguments["action"] == "skip":
+            yield hook.key, "DeepSpeed cannot skip an update. Use action: stop, or fsdp."
     for part in nested([parts[key] for key in ("model", "init", "hooks", "profiler")]):
         if isinstance(part, Component) and strategy in getattr(
             part.factory, "refuses_strategies", ()

@@ -129,6 +129,7 @@ _OWN: dict[type[Kind], dict[str, str]] = {
         "elastic": "launchers.elastic:Elastic",
         "local": "launchers.local:Local",
         "slurm": "launchers.slurm:Slurm",
+        "xla": "launchers.xla:Xla",
     },
     Job: {"evaluate": "engine.jobs:evaluate", "train": "engine.jobs:train"},
 }

@@ -65,7 +65,7 @@ class Step:
 
     @property
     def gradients(self) -> Sequence[Tensor]:
-        """In `before_update`, those that the update is about to use."""
+        """In `before_update`, those that the update will use; if sharded, this rank's parts."""
         return ()
 
     def explain_non_finite(self) -> str:

@@ -68,7 +68,7 @@ class _Agent(SimpleElasticAgent):
         }
         self.ranks = {
             worker.global_rank: self.source.start(
-                "regkit.launchers.worker",
+                str(group.spec.entrypoint),
                 [self.folder.dir],
                 variables=shared | {"RANK": worker.global_rank, "LOCAL_RANK": worker.local_rank},
                 threads=max(1, machine.usable_cores() // len(group.workers)),
@@ -156,12 +156,18 @@ class _Agent(SimpleElasticAgent):
     _shutdown = _stop_workers
 
 
-def supervise(run: Run, meeting: Meeting, processes: int, max_restarts: int) -> Ending:
+def supervise(
+    run: Run,
+    meeting: Meeting,
+    processes: int,
+    max_restarts: int,
+    program: str = "regkit.launchers.worker",
+) -> Ending:
     """Returns when this node's ranks have gone for good."""
     spec = WorkerSpec(
         role="rank",
         local_world_size=processes,
-        entrypoint=run.command[0],
+        entrypoint=program,
         rdzv_handler=meeting,
         max_restarts=max_restarts,
     )

@@ -88,7 +88,7 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
 
 
 def _lacks_second_device(device: str) -> bool:
-    return devices.choose(device).type != "cpu" and devices.count(device) < 2
+    return device != "xla" and devices.choose(device).type != "cpu" and devices.count(device) < 2
 
 
 class _Runs:

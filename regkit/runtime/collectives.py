@@ -115,7 +115,10 @@ class _GatherRows(torch.autograd.Function):
 def gather_tensor(tensor: Tensor) -> Tensor:
     """All ranks' tensors joined along the first dimension, which may differ. Gradients flow."""
     rows: Tensor = torch.atleast_1d(tensor)
-    return _GatherRows.apply(rows) if _with_others() else rows  # type: ignore[no-untyped-call]
+    if not _with_others():
+        return rows
+    carried = rows.cpu() if rows.device.type == "xla" else rows
+    return _GatherRows.apply(carried).to(rows.device)  # type: ignore[no-untyped-call, no-any-return]
 
 
 def buckets(tensors: Iterable[Tensor], limit: int = BUCKET_BYTES) -> list[list[Tensor]]:
@@ -124,11 +127,11 @@ def buckets(tensors: Iterable[Tensor], limit: int = BUCKET_BYTES) -> list[list[T
     filling: dict[Any, tuple[list[Tensor], int]] = {}
     for tensor in tensors:
         bucket, size = filling.get((tensor.device, tensor.dtype), ([], 0))
-        if not bucket or size + tensor.nbytes > limit:
+        if not bucket or size + tensor.numel() * tensor.itemsize > limit:
             bucket, size = [], 0
             done.append(bucket)
         bucket.append(tensor)
-        filling[tensor.device, tensor.dtype] = (bucket, size + tensor.nbytes)
+        filling[tensor.device, tensor.dtype] = (bucket, size + tensor.numel() * tensor.itemsize)
     return done
 
 
@@ -136,6 +139,7 @@ def buckets(tensors: Iterable[Tensor], limit: int = BUCKET_BYTES) -> list[list[T
 def _in_buckets(tensors: Sequence[Tensor], exchange: Any) -> None:
     for bucket in buckets(tensors):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        flat = flat.cpu() if flat.device.type == "xla" else flat
         exchange(flat)
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(part.view(tensor.shape))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from regkit.registry.errors import UserError
-from regkit.runtime import world
+from regkit.runtime import world, xla
 
 T = TypeVar("T")
 _in_use: list[torch.device] = []
@@ -19,17 +19,25 @@ _in_use: list[torch.device] = []
 
 def _available_type() -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return accelerator.type if accelerator else "cpu"
+    return accelerator.type if accelerator and accelerator.type != "xla" else "cpu"
+
+
+def module_of(device: torch.device | str) -> Any:
+    """Such as `torch.cuda`."""
+    kind = device if isinstance(device, str) else device.type
+    return xla if kind == "xla" else torch.get_device_module(kind)
 
 
 def count(kind: str = "auto") -> int:
     """How many such devices this process sees; the CPU is one."""
     kind = _available_type() if kind == "auto" else kind
-    return 1 if kind == "cpu" else int(torch.get_device_module(kind).device_count())
+    return 1 if kind == "cpu" else int(module_of(kind).device_count())
 
 
-def choose(kind: str = "auto") -> torch.device:
+def choose(kind: str = "auto", spmd: bool = False) -> torch.device:
     here = world.current()
+    if kind == "xla":
+        return xla.start(spmd)
     if kind == "auto":
         kind = _available_type()
         if kind == "mps" and here.size > 1:
@@ -100,7 +108,7 @@ def using(device: torch.device, *, deterministic: bool, threads: int | None) -> 
 
 def synchronize() -> None:
     """Wait for the work that is queued on this rank's device."""
-    torch.get_device_module(current()).synchronize()
+    module_of(current()).synchronize()
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -134,6 +142,21 @@ class _Move:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
+
+def place_batch(batch: T, device: torch.device) -> T:
+    moved = to_device(batch, device)
+    return map_tensors(xla.shard_rows, moved) if device.type == "xla" else moved
+
+
+def move_module(module: torch.nn.Module, device: torch.device) -> None:
+    xla.move(module, device) if device.type == "xla" else module.to(device)
+
+
+def run_recorded(device: torch.device) -> None:
+    """XLA only records work until it is told to run it."""
+    if device.type == "xla":
+        xla.cut()
 
 
 def to_device(value: T, device: torch.device | str | None = None) -> T:

@@ -7,6 +7,8 @@ import re
 import secrets
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -82,14 +84,20 @@ def join() -> None:
     backend = "gloo"
     if accelerator is not None and accelerator.type in _DEVICE_BACKENDS:
         backend = f"cpu:gloo,{accelerator.type}:{_DEVICE_BACKENDS[accelerator.type]}"
-    if here.nodes == 1 and here.address in ("127.0.0.1", "localhost"):
+    if here.size == 1 or (here.nodes == 1 and here.address in ("127.0.0.1", "localhost")):
         loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    meeting = _name_of_this_round() if has_lasting_store() and not is_supervised() else ""
+    meeting = (
+        _name_of_this_round()
+        if has_lasting_store() and not is_supervised() and here.size > 1
+        else ""
+    )
     hook = sys.excepthook
     distributed.init_process_group(
         backend,
-        store=distributed.PrefixStore(f"regkit/{meeting}", store()),
+        store=distributed.PrefixStore(
+            f"regkit/{meeting}", store() if here.size > 1 else distributed.HashStore()
+        ),
         rank=here.rank,
         world_size=here.size,
         timeout=TIMEOUT,
@@ -101,6 +109,18 @@ def join() -> None:
 def leave() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
+
+
+@contextmanager
+def even_of_one() -> Iterator[None]:
+    """For a library that needs a process group. One that is made for a lone process goes again."""
+    is_temporary = world.current().size == 1 and not distributed.is_initialized()
+    join()
+    try:
+        yield
+    finally:
+        if is_temporary:
+            leave()
 
 
 def for_objects() -> Any:

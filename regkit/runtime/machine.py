@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from regkit.runtime import world
+from regkit.runtime.devices import module_of
 
 CORES_VARIABLE = "REGKIT_CORES"
 
@@ -47,7 +48,7 @@ def describe() -> dict[str, Any]:
 
 
 def describe_device(device: torch.device) -> dict[str, Any]:
-    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+    get_name = getattr(module_of(device), "get_device_name", None)
     name = get_name(device) if get_name else device.type
     return {"device": name, "threads": torch.get_num_threads()}
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import numpy
 import torch
 
+from regkit.runtime.devices import module_of
+
 _unpack = struct.Struct("<QIQ").unpack
 
 
@@ -29,7 +31,7 @@ def seed_all(device: torch.device | None, *key: int | str) -> None:
     # torch.manual_seed would cost a hundred times as much.
     torch.default_generator.manual_seed(for_torch)
     if device is not None and device.type != "cpu":
-        torch.get_device_module(device).manual_seed(for_torch)
+        module_of(device).manual_seed(for_torch)
 
 
 @contextmanager

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from regkit.runtime.devices import module_of
+
 _DEVICE_FIGURES = {
     "device_allocated": ("memory_allocated", "current_allocated_memory"),
     "device_reserved": ("memory_reserved", "driver_allocated_memory"),
@@ -31,7 +33,7 @@ def of_host() -> dict[str, int]:
 
 def of_device(device: torch.device) -> dict[str, int]:
     """Of the current device of that type. It reads the allocator's books, and does not wait."""
-    module = torch.get_device_module(device)
+    module = module_of(device)
     return {
         figure: int(getattr(module, name)())
         for figure, names in _DEVICE_FIGURES.items()
@@ -41,18 +43,18 @@ def of_device(device: torch.device) -> dict[str, int]:
 
 
 def reset_peaks(device: torch.device) -> None:
-    if reset := getattr(torch.get_device_module(device), "reset_peak_memory_stats", None):
+    if reset := getattr(module_of(device), "reset_peak_memory_stats", None):
         reset()
 
 
 def release_cached(device: torch.device) -> None:
-    if release := getattr(torch.get_device_module(device), "empty_cache", None):
+    if release := getattr(module_of(device), "empty_cache", None):
         release()
 
 
 def taken_by_others(device: torch.device) -> tuple[int, int] | None:
     """The device's memory that is neither free nor torch's in this process, and its total."""
-    module = torch.get_device_module(device)
+    module = module_of(device)
     if not hasattr(module, "mem_get_info"):
         return None
     free, total = module.mem_get_info(device)

@@ -11,14 +11,19 @@ from torch import nn
 
 from regkit.runs.durable import replacing, sync, writing
 from regkit.runs.folder import RunFolder
+from regkit.runtime import world
 from regkit.weights.adapters import has_adapters, without_adapters
 from regkit.weights.modules import pack_weights
 
 
 def export(model: nn.Module, run: RunFolder, tokenizer: Any = None) -> None:
     bare = without_adapters(model)
+    packed = pack_weights(bare)
+    if world.current().rank:  # it is sharded
+        packed.write(None)
+        return
     with replacing(run.weights_file) as file:
-        pack_weights(bare).copied().write(file)
+        (packed if packed.is_sharded else packed.copied()).write(file)
     if has_adapters(model):
         with _replacing_folder(run.dir / "adapter") as folder:
             # "auto" would ask the model hub whether the embeddings have been resized.
@@ -26,7 +31,11 @@ def export(model: nn.Module, run: RunFolder, tokenizer: Any = None) -> None:
     transformers = sys.modules.get("transformers.modeling_utils")
     if transformers and isinstance(bare, transformers.PreTrainedModel):
         with _replacing_folder(run.dir / "hf") as folder:
-            bare.save_pretrained(folder)
+            if packed.is_sharded or next(bare.parameters()).device.type == "xla":
+                bare.config.save_pretrained(folder)
+                shutil.copy(run.weights_file, folder)
+            else:
+                bare.save_pretrained(folder)
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(folder)
 

@@ -14,6 +14,7 @@ from regkit.kinds.selection import Patterns, listed, matches
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.weights.reading import read_tensors, stream_tensors
+from regkit.weights.shards import assign, shape_of
 from regkit.weights.sources import find_files
 
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
@@ -124,8 +125,8 @@ def load_pretrained(
             report.ignored.append(name)
         elif name not in own:
             report.unexpected.append(name)
-        elif list(own[name].shape) != shape:
-            report.mis_shaped.append(f"{name} ({shape} there, {list(own[name].shape)} here)")
+        elif list(shape_of(own[name])) != shape:
+            report.mis_shaped.append(f"{name} ({shape} there, {list(shape_of(own[name]))} here)")
         else:
             report.loaded.append(name)
     filled = {id(own[name]) for name in report.loaded}  # a tied weight is there under one name
@@ -145,7 +146,7 @@ def _copy_in(
     for file in dict.fromkeys(file for file, _ in wanted.values()):
         names = {theirs: name for name, (at, theirs) in wanted.items() if at == file}
         for theirs, tensor in stream_tensors(file, key, list(names)):
-            own[names[theirs]].copy_(tensor)
+            assign(own[names[theirs]], tensor)
 
 
 def _prefix_hint(report: LoadReport) -> str:

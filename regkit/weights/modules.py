@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.registry.errors import UserError
+from regkit.weights import shards
 from regkit.weights.adapters import (
     FROZEN,
     frozen_of,
@@ -27,20 +28,24 @@ def _fits_safetensors(value: Any) -> bool:
 
 def pack_weights(module: nn.Module) -> Packed:
     """A tied weight is there under each of its names, as `load_state_dict` wants it."""
-    state = {_bare(name): value for name, value in module.state_dict().items()}
+    state = {_bare(name): value for name, value in module.state_dict(keep_vars=True).items()}
     if has_adapters(module):
         frozen = frozen_of(module)
         state = {name: value for name, value in state.items() if name not in frozen}
         state[FROZEN] = sampled_fingerprint(frozen)
     others = {name: value for name, value in state.items() if not _fits_safetensors(value)}
     packed = pack(others or None, "model")
-    packed.tensors |= {name: value for name, value in state.items() if name not in others}
+    packed.tensors |= {
+        name: value if shards.is_sharded(value) else value.detach()
+        for name, value in state.items()
+        if name not in others
+    }
     return packed
 
 
 def load_weights(module: nn.Module, file: Path) -> nn.Module:
     """Returns the module that has them: for weights without adapters, the one without adapters."""
-    packed = Packed.read(file)
+    packed = Packed.read(file, lazily=any(map(shards.is_sharded, module.parameters())))
     saved = {name: value for name, value in packed.tensors.items() if not name.startswith("#")}
     saved |= packed.unpack() or {}
     if FROZEN in saved and has_adapters(module):
@@ -62,17 +67,26 @@ def load_weights(module: nn.Module, file: Path) -> nn.Module:
 
 
 def load_state(module: nn.Module, saved: dict[str, Any], source: str) -> None:
-    state = module.state_dict()
+    state = module.state_dict(keep_vars=True)
+    sharded = {name: value for name, value in state.items() if shards.is_sharded(value)}
     names = {_bare(name): name for name in state}
     saved = {_bare(name): value for name, value in saved.items()}
     problems = [f"{name} is missing from it" for name in names if name not in saved]
     problems += [f"{name} is not in the model" for name in saved if name not in names]
     for name in filter(saved.__contains__, names):
         own, theirs = state[names[name]], saved[name]
-        if isinstance(own, Tensor) and not nn.parameter.is_lazy(own) and own.shape != theirs.shape:
-            problems.append(f"{name} is {list(theirs.shape)} there and {list(own.shape)} here")
+        if (
+            isinstance(own, Tensor)
+            and not nn.parameter.is_lazy(own)
+            and shards.shape_of(own) != theirs.shape
+        ):
+            problems.append(
+                f"{name} is {list(theirs.shape)} there and {list(shards.shape_of(own))} here"
+            )
         state[names[name]] = theirs  # in place, to keep the state dict's version metadata
     if problems:
         more = f"\n  and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise UserError("\n  ".join([f"{source} does not fit this model:", *problems[:8]]) + more)
-    module.load_state_dict(state)
+    for name, own in sharded.items():
+        shards.assign(own, state.pop(name))
+    module.load_state_dict(state, strict=not sharded)

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from regkit.registry.errors import UserError
+from regkit.weights import shards
+from regkit.weights.streaming import write_gathering
 
 _OUTLINE = "regkit.outline"
 _MAPPINGS = {each.__name__: each for each in (dict, OrderedDict, Counter)}
@@ -28,9 +30,11 @@ class Packed:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """These share memory with the state that was packed."""
 
-    def _tensor(self, tensor: Tensor, name: str | None = None) -> str:
+    _is_copied: bool = False
+
+    def _tensor(self, tensor: Any, name: str | None = None) -> str:
         name = name or f"#{len(self.tensors)}"
-        self.tensors[name] = tensor.detach()
+        self.tensors[name] = tensor if shards.is_sharded(tensor) else tensor.detach()
         return name
 
     def describe(self, value: Any, path: str) -> Any:
@@ -40,6 +44,8 @@ class Packed:
             return {"array": [self._tensor(raw), value.dtype.str, shape]}
         if value is None or type(value) in (bool, int, float, str):
             return value
+        if shards.is_sharded(value):
+            return {"tensor": self._tensor(value)}
         if isinstance(value, Tensor) and value.layout == torch.strided:
             if value.is_complex():
                 return {"complex": self._tensor(torch.view_as_real(value.resolve_conj()))}
@@ -94,19 +100,32 @@ class Packed:
             return _COLLECTIONS[tag](self._restore(content))
         return bytes.fromhex(content) if tag == "bytes" else Path(content)
 
+    @property
+    def is_sharded(self) -> bool:
+        return any(map(shards.is_sharded, self.tensors.values()))
+
     def copied(self, buffers: dict[str, Tensor] | None = None) -> "Packed":
         """With tensors of its own on the CPU. Reusing `buffers` is much faster than allocating."""
+        if self.is_sharded:  # where they are; what DeepSpeed holds cannot be copied
+            kept = {
+                n: t if shards.is_sharded(t) and not shards.is_dtensor(t) else t.detach().clone()
+                for n, t in self.tensors.items()
+            }
+            return Packed(self.outline, kept)
         buffers = {} if buffers is None else buffers
         for name, tensor in self.tensors.items():
             old = buffers.get(name)
             if old is None or old.shape != tensor.shape or old.dtype != tensor.dtype:
                 buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             buffers[name].copy_(tensor)
-        return Packed(self.outline, {name: buffers[name] for name in self.tensors})
+        return Packed(self.outline, {name: buffers[name] for name in self.tensors}, True)
 
-    def write(self, path: Path) -> None:
-        """For what `copied` returns."""
+    def write(self, path: Path | None) -> None:
+        """If it is sharded all ranks call this, and one has a path."""
         metadata = {"format": "pt", _OUTLINE: json.dumps(self.outline)}
+        if self.is_sharded or path is None or not self._is_copied:
+            write_gathering(self.tensors, metadata, path)
+            return
         try:
             safetensors.torch.save_file(self.tensors, path, metadata)
         except safetensors.SafetensorError as error:
@@ -118,13 +137,17 @@ class Packed:
         path.chmod(path.parent.stat().st_mode & 0o666)
 
     @classmethod
-    def read(cls, path: Path) -> "Packed":
+    def read(cls, path: Path, lazily: bool = False) -> "Packed":
         try:
             with safetensors.safe_open(path, "pt") as file:
                 outline = json.loads((file.metadata() or {}).get(_OUTLINE, "null"))
-                # Cloned, or they would be views of a file that is later deleted.
                 names = file.keys()
-                return cls(outline, {name: file.get_tensor(name).clone() for name in names})
+                views = {name: file.get_tensor(name) for name in names}
+            # A view would keep a file that is later deleted on the disk.
+            return cls(
+                outline,
+                {n: t if lazily and t.nbytes > 2**16 else t.clone() for n, t in views.items()},
+            )
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(f"{path} cannot be read: {error}") from None
 

@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from regkit.kinds.records import Step
+from regkit.weights.shards import cut_like
 
 
 class EMA:
@@ -18,6 +19,7 @@ class EMA:
     """
 
     same_on_all_ranks = True
+    refuses_strategies = ("deepspeed",)
 
     def __init__(
         self, decay: Annotated[float, Field(ge=0, le=1)] = 0.999, warmup: bool = True
@@ -31,7 +33,7 @@ class EMA:
         for name, weight in self._weights.items():
             # In half precision, a step of 0.001 would round away.
             dtype = torch.promote_types(weight.dtype, torch.float32)
-            start = self.average.get(name, weight.detach())
+            start = cut_like(weight, self.average.get(name, weight.detach()))
             self.average[name] = start.to(weight.device, dtype, copy=True)
 
     def around_step(self, step: Step) -> Iterator[None]:

@@ -12,6 +12,7 @@ from regkit.components.tasks import logits_of
 from regkit.kinds.logged import log
 from regkit.kinds.records import Data, Step
 from regkit.registry.errors import UserError
+from regkit.weights.shards import is_sharded
 
 
 class Generate:
@@ -45,11 +46,8 @@ class Generate:
 
     def around_eval(self, step: Step) -> Iterator[None]:
         yield
-        if (
-            step.number != self.sampled_at
-            and (self.every_eval or step.is_export)
-            and dist.is_main()
-        ):
+        takes_part = dist.is_main() or any(map(is_sharded, step.model.parameters()))
+        if step.number != self.sampled_at and (self.every_eval or step.is_export) and takes_part:
             self.sampled_at = step.number
             with torch.compiler.set_stance("force_eager"):  # each length would compile anew
                 texts = [self.dataset.decode(row) for row in self._continue(step.model)]

@@ -14,7 +14,7 @@ from regkit.kinds.logged import log
 from regkit.kinds.records import Step
 from regkit.registry.errors import UserError
 from regkit.runs.text import show_path
-from regkit.runtime import world
+from regkit.runtime import collectives, world
 
 
 class NanGuard:
@@ -36,7 +36,11 @@ class NanGuard:
         self._buffers: list[tuple[Any, str, torch.Tensor]] = []
 
     def around_run(self, run: Any) -> Iterator[None]:
-        self.run, self.is_scaled = run, run.config["trainer"]["precision"] == "fp16"
+        self.run, trainer = run, run.config["trainer"]
+        self.is_scaled, self.is_sharded = (
+            trainer["precision"] == "fp16",
+            trainer["strategy"] != "ddp",
+        )
         yield
 
     def around_step(self, step: Step) -> Iterator[None]:
@@ -71,10 +75,11 @@ class NanGuard:
             logging.getLogger(__name__).warning(f"{report}\nIts update is skipped.")
 
     def is_finite(self, step: Step) -> bool:
-        """The same on every rank, as the loss and the gradients have been summed over them."""
+        """The same on every rank."""
         if step.loss is not None and not math.isfinite(step.loss):
             return False
-        return self.is_scaled or not any_not_finite(step.gradients)
+        is_bad = not self.is_scaled and any_not_finite(step.gradients)
+        return not (collectives.largest([is_bad])[0] if self.is_sharded else is_bad)
 
     def state_dict(self) -> dict[str, int]:
         return {"skipped": self.skipped, "in_a_row": self.in_a_row}

@@ -23,6 +23,8 @@ class SyncCheck:
     in those too, which does not suit BatchNorm: each rank keeps its own statistics.
     """
 
+    refuses_strategies = ("fsdp", "deepspeed")
+
     def __init__(
         self,
         every: PositiveInt = 100,

@@ -31,6 +31,8 @@ class TensorStats:
     trainer.log_every, and `stats` picks among the statistics.
     """
 
+    refuses_strategies = ("fsdp", "deepspeed")
+
     def __init__(
         self,
         parameters: Patterns = None,

@@ -6,6 +6,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,7 +18,7 @@ from regkit.components.profilers.operators import operator_table
 from regkit.kinds.records import Step
 from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file, replacing
-from regkit.runtime import devices, world
+from regkit.runtime import devices, world, xla
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Traces:
         self.shapes, self.stacks, self.flops, self.memory = shapes, stacks, flops, memory
         self._profile: profiler.profile | None = None
         self._recorded: list[int] = []
-        self._seen = 0
+        self._seen, self._xla_window = 0, ExitStack()
 
     def around_run(self, run: Any) -> Iterator[None]:
         here = world.current()
@@ -64,6 +65,7 @@ class Traces:
         try:
             yield
         finally:
+            self._xla_window.close()
             self._close()  # what there is of a window that the run's end cut short
         if self._is_chosen and self._seen <= self.wait + self.warmup:
             _log.warning(
@@ -77,6 +79,9 @@ class Traces:
         if not self._is_chosen or window >= self.repeat or position < self.wait:
             yield
             return
+        if devices.current().type == "xla":
+            yield from self._on_xla(step, position - self.wait - self.warmup)
+            return
         if self._profile is None:
             self._profile = self._prepare()
         if position < self.wait + self.warmup:
@@ -89,6 +94,15 @@ class Traces:
             yield
         if len(self._recorded) == self.active:
             self._close()
+
+    def _on_xla(self, step: Step, position: int) -> Iterator[None]:
+        if position == 0:
+            folder = self._files.path(f"trace-from-step{step.number}", "xla")
+            self._xla_window.enter_context(xla.tracing(folder))
+            _log.info(f"XLA's trace goes to {folder}. Open it in XProf or TensorBoard.")
+        yield
+        if position == self.active - 1:
+            self._xla_window.close()
 
     def _prepare(self) -> profiler.profile:
         if Traces._running:

@@ -1,0 +1,108 @@
+"""torch's `fully_shard`."""
+
+import functools
+import logging
+from collections import Counter
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from regkit.engine.evaluation import saved_buffers
+from regkit.engine.gradients import Gradients
+from regkit.engine.setting import Setting
+from regkit.engine.strategies.sharded import Sharded, ShardedGradients
+from regkit.kinds.selection import Selection, listed
+from regkit.registry.errors import UserError
+from regkit.registry.names import suggest
+from regkit.runtime import collectives, world
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Fsdp(Sharded):
+    forwards_in_step = True
+
+    def __init__(self, setting: Setting) -> None:
+        here, self.keys = world.current(), setting.trainer.fsdp
+        ways = {"all": here.size, "node": here.local_size}.get(str(self.keys.shard_over)) or int(
+            self.keys.shard_over
+        )
+        if here.size % ways:
+            raise UserError(
+                f"trainer.fsdp.shard_over is {ways}, which does not divide {here.size} processes."
+            )
+        super().__init__(setting)
+        self.copies = here.size // ways
+        axes = {"replicate": self.copies, "shard": ways} if self.copies > 1 else {"shard": ways}
+        self.mesh = init_device_mesh(
+            setting.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes)
+        )
+
+    def _place(self, module: nn.Module) -> None:
+        if scalars := [name for name, parameter in module.named_parameters() if not parameter.ndim]:
+            raise UserError(
+                f"FSDP cannot shard {scalars[0]}, which has no dimension. Give it shape [1]."
+            )
+        units = self._units(module)
+        if self.keys.activation_checkpointing and not units:
+            raise UserError(
+                "activation_checkpointing applies to the units, and there are none. Set "
+                "trainer.fsdp.wrap."
+            )
+        for unit in (*units, module):
+            if self.keys.activation_checkpointing and unit is not module:
+                vars(unit)["forward"] = functools.partial(
+                    checkpoint, unit.forward, use_reentrant=False
+                )
+            self._spread.restore([*unit.parameters(), *unit.buffers()])
+            # The root too, so that outside a forward pass every parameter is the sharded one.
+            fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
+        self._spread.restore_rest()
+        collectives.copy_from_main(list(saved_buffers(module).values()))
+        kinds = ", ".join(
+            f"{count} {name}"
+            for name, count in Counter(type(u).__name__.removeprefix("FSDP") for u in units).items()
+        )
+        logging.getLogger(__name__).info(
+            f"FSDP gathers in turn: {kinds or 'nothing, but the whole model at once'}"
+        )
+
+    def _units(self, model: nn.Module) -> list[nn.Module]:
+        """The modules that are gathered one at a time, the inner ones first."""
+        for name in listed(self.keys.wrap):
+            if not list(Selection(type=name).modules(model)):
+                types = sorted({type(each).__name__ for each in model.modules()})
+                raise UserError(f"trainer.fsdp.wrap: no module is a {name}. {suggest(name, types)}")
+        by_type = {id(each) for _, each in Selection(type=self.keys.wrap).modules(model)}
+        uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+        units: dict[int, nn.Module] = {}
+
+        def size_left_in(module: nn.Module, is_listed: bool) -> int:
+            size = sum(p.numel() for p in module.parameters(recurse=False))
+            size += sum(
+                size_left_in(child, isinstance(module, _CONTAINERS)) for child in module.children()
+            )
+            # Elsewhere a parent may well use its child's weight without calling it.
+            by_size = is_listed and size >= self.keys.min_parameters
+            own = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+            can_stand_alone = all(uses[key] == count for key, count in own.items())  # or it is tied
+            is_callable = type(module).forward is not nn.Module.forward and module is not model
+            if (
+                (id(module) in by_type if self.keys.wrap else by_size)
+                and can_stand_alone
+                and is_callable
+            ):
+                units[id(module)] = module
+                return 0
+            return size
+
+        size_left_in(model, False)
+        return list(units.values())
+
+    def gradients(self, optimizers: list[Any], modules: list[nn.Module]) -> Gradients:
+        gradients = ShardedGradients(self.setting, optimizers, modules)
+        gradients.copies = self.copies
+        return gradients

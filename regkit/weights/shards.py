@@ -1,0 +1,146 @@
+"""Reads and writes a tensor that FSDP or DeepSpeed has cut up. All ranks have to take part."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regkit.runtime import collectives, world
+
+
+@dataclass
+class Remote:
+    """A tensor that is gathered only when it is asked for."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    fetch: Callable[[], Tensor]
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def _is_zero3(value: Any) -> bool:
+    return hasattr(value, "ds_id")
+
+
+def _has_master_copy(value: Any) -> bool:
+    """ZeRO updates a sharded float32 copy, from which the parameter itself follows."""
+    is_managed = hasattr(value, "_hp_mapping") or hasattr(value, "_z3_optimizer")
+    return is_managed and value.requires_grad
+
+
+def is_sharded(value: Any) -> bool:
+    return (
+        isinstance(value, Remote)
+        or is_dtensor(value)
+        or _is_zero3(value)
+        or _has_master_copy(value)
+    )
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def size_of(tensor: Any) -> int:
+    return math.prod(shape_of(tensor))
+
+
+def dtype_of(tensor: Any) -> torch.dtype:
+    return torch.float32 if _has_master_copy(tensor) else tensor.dtype
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+
+
+@torch.no_grad()
+def whole(tensor: Any) -> Any:
+    if isinstance(tensor, Remote):
+        return tensor.fetch()
+    if is_dtensor(tensor):
+        return tensor.full_tensor()
+    if _has_master_copy(tensor):
+        return sys.modules["deepspeed.utils"].safe_get_full_fp32_param(tensor)
+    if _is_zero3(tensor):
+        with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
+            return tensor.detach().clone()
+    return tensor.detach()
+
+
+def cut_like(tensor: Any, value: Tensor) -> Tensor:
+    """`value` as `tensor` is laid out. Only this rank's part of it is read."""
+    if not is_dtensor(tensor) or is_dtensor(value):
+        return value
+    part, mesh = value, tensor.device_mesh
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_shard():
+            length = part.shape[placement.dim]
+            each = math.ceil(length / mesh.size(axis))
+            start = min(each * mesh.get_local_rank(axis), length)
+            part = part.narrow(placement.dim, start, min(each, length - start))
+    made: Tensor = sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        part.to(tensor.device, copy=True),
+        mesh,
+        tensor.placements,
+        shape=tensor.shape,
+        stride=tensor.stride(),
+    )
+    return made
+
+
+def zero3_part(parameter: Any, value: Tensor) -> Tensor:
+    size, rank = parameter.ds_tensor.numel(), world.current().rank
+    own = value.flatten()[size * rank : size * (rank + 1)]
+    return nn.functional.pad(own, (0, size - len(own)))
+
+
+@torch.no_grad()
+def assign(tensor: Any, value: Tensor) -> None:
+    """`value` is whole, and the same on all ranks."""
+    utils: Any = sys.modules.get("deepspeed.utils")
+    if _is_zero3(tensor):
+        tensor.ds_tensor.copy_(part := zero3_part(tensor, value))
+        if tensor.numel():  # a small one is kept whole as well
+            tensor.copy_(value)
+        if _has_master_copy(tensor):
+            utils.safe_set_local_fp32_param(tensor, part)
+    else:
+        local(tensor).copy_(local(cut_like(tensor, value)))
+        if _has_master_copy(tensor):
+            utils.safe_set_full_fp32_param(tensor, value)
+
+
+@contextmanager
+def gathered(module: nn.Module, change: bool = False) -> Iterator[nn.Module]:
+    """Inside, the module's parameters are whole on every rank, to read or to change.
+
+    With `change`, rank 0's values are kept. Do not call the module inside.
+    """
+    places = [
+        (owner._parameters, name, parameter)
+        for owner in module.modules()
+        for name, parameter in owner._parameters.items()
+        if is_sharded(parameter)
+    ]
+    sharded = {id(parameter): parameter for _, _, parameter in places}
+    wholes = {key: nn.Parameter(whole(p), requires_grad=False) for key, p in sharded.items()}
+    for table, name, parameter in places:
+        table[name] = wholes[id(parameter)]
+    try:
+        yield module
+        if change:
+            collectives.copy_from_main(list(module.parameters()))
+            for key, parameter in sharded.items():
+                assign(parameter, wholes[key])
+    finally:
+        for table, name, parameter in places:
+            table[name] = parameter

@@ -1,0 +1,147 @@
+"""Lets the ranks build a model that none of them could hold whole.
+
+Every rank runs the constructor and the init schemes as one process would, with the same draws. Of
+each large tensor that is not in use, a rank keeps only its own slice and gives the other pages back
+to the system. Whatever touches the tensor again first gets them from the other ranks.
+
+The meta device or zero.Init would leave out or reorder the draws, and so give other weights.
+"""
+
+import ctypes
+import gc
+import itertools
+import mmap
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from regkit.runtime import group, world
+
+SMALLEST_BYTES = 2**18
+_KEPT_WHOLE = 4
+_aten = torch.ops.aten
+_OVERWRITE = (_aten.uniform_, _aten.normal_, _aten.zero_, _aten.fill_, _aten.copy_)
+_SHARES_MEMORY = {"numpy", "__array__", "__dlpack__"}
+_READ_DIRECTLY = {*_SHARES_MEMORY, "tolist", "data_ptr", "__deepcopy__", "__reduce_ex__"}
+_exempt: list[None] = []
+
+
+@contextmanager
+def built_whole() -> Iterator[None]:
+    """Tensors that are made inside stay whole on every rank while a sharded model is being built.
+
+    That is for a part whose constructor depends on the rank, or hands its tensors to C code.
+    """
+    _exempt.append(None)
+    try:
+        yield
+    finally:
+        _exempt.pop()
+
+
+def _storages(value: Any) -> list[UntypedStorage]:
+    plain = (Tensor, torch.nn.Parameter)
+    return [
+        leaf if isinstance(leaf, UntypedStorage) else leaf.untyped_storage()
+        for leaf in tree_leaves(value)
+        if isinstance(leaf, UntypedStorage)
+        or (type(leaf) in plain and leaf.layout is torch.strided)
+    ]
+
+
+class Spread(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.here, self._serial = world.current(), itertools.count()
+        self._numbers: Any = weakref.WeakKeyDictionary()
+        """Of the storages that may be spread; None for one that may not."""
+        self._slices: Any = weakref.WeakKeyDictionary()
+        # The dead keep their turn, or the garbage collector would put the ranks out of step.
+        self._recent: dict[int, Any] = {}
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        if self.here.size == 1 or sys.platform != "linux":
+            yield
+            return
+        with self, _DirectReads(self):
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.is_view:
+            return func(*args, **(kwargs or {}))
+        used = _storages((args, kwargs))
+        is_overwritten = func.overloadpacket in _OVERWRITE and used and used[0] not in used[1:]
+        if is_overwritten and args[0].is_contiguous() and args[0].nbytes == used[0].nbytes():
+            self._slices.pop(used[0], None)
+        self._gather(used)
+        result = func(*args, **(kwargs or {}))
+        for storage in _storages(result):
+            is_fit = storage.device.type == "cpu" and storage.resizable()  # and so not a file
+            if is_fit and storage.nbytes() >= SMALLEST_BYTES and storage not in self._numbers:
+                self._numbers[storage] = None if _exempt else next(self._serial)
+        for storage in (*used, *_storages(result)):
+            if (number := self._numbers.get(storage)) is not None:
+                self._recent.pop(number, None)
+                self._recent[number] = weakref.ref(storage)
+        while len(self._recent) > _KEPT_WHOLE and not _exempt:
+            self._scatter(self._recent.pop(next(iter(self._recent)))())
+        return result
+
+    def _pages(self, storage: UntypedStorage) -> tuple[Tensor, int]:
+        """A row for each rank, and where in the storage the first whole page starts."""
+        row = storage.nbytes() // self.here.size
+        rows = torch.empty(0, dtype=torch.uint8, device="cpu").set_(
+            storage, 0, (self.here.size, row), (row, 1)
+        )
+        return rows, -storage.data_ptr() % mmap.PAGESIZE
+
+    def _scatter(self, storage: UntypedStorage | None) -> None:
+        if storage is not None and self._numbers.get(storage) is not None:
+            rows, start = self._pages(storage)
+            self._slices[storage] = rows[self.here.rank].clone()
+            length = (rows.numel() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            address = ctypes.c_void_p(storage.data_ptr() + start)
+            ctypes.CDLL(None).madvise(address, ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+    def _gather(self, storages: Iterable[UntypedStorage]) -> None:
+        for storage in storages:
+            if (own := self._slices.pop(storage, None)) is not None:
+                with _disable_current_modes():
+                    rows = list(self._pages(storage)[0])
+                    distributed.all_gather(rows, own, group=group.for_objects())
+
+    def restore(self, tensors: Iterable[Tensor]) -> None:
+        """After building: make these whole, to shard them for good."""
+        self._gather(_storages(list(tensors)))
+
+    def restore_rest(self) -> None:
+        gc.collect()
+        self._gather(sorted(self._slices, key=self._numbers.__getitem__))
+
+
+class _DirectReads(TorchFunctionMode):
+    """Those that go around the dispatcher."""
+
+    def __init__(self, spread: Spread) -> None:
+        self.spread = spread
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        for storage in _storages(args[:1]) if name in _READ_DIRECTLY else ():
+            self.spread._gather([storage])
+            if name in _SHARES_MEMORY:
+                self.spread._numbers[storage] = None
+            elif (number := self.spread._numbers.get(storage)) is not None:
+                self.spread._recent.pop(number, None)
+                self.spread._recent[number] = weakref.ref(storage)
+        return func(*args, **(kwargs or {}))

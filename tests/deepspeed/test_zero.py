@@ -1,0 +1,56 @@
+import json
+
+import pytest
+import sharding_checks as checks
+from sharding_checks import TWO
+from support import assert_same_run, assert_same_weights, cli, mistakes, train, train_by_cli, write
+
+DEEPSPEED = "trainer.strategy=deepspeed"
+
+
+@pytest.fixture(autouse=True)
+def _sharded(project):
+    checks.use_sharded_project()
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_it_matches_one_process_and_resumes(stage):
+    checks.check_resumes(DEEPSPEED, f"trainer.deepspeed.stage={stage}")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_weights_api_and_nan_guard(stage):
+    checks.check_weights_api(DEEPSPEED, f"trainer.deepspeed.stage={stage}")
+    checks.check_nan_guard(DEEPSPEED, f"trainer.deepspeed.stage={stage}")
+
+
+def test_a_json_of_ones_own_in_bf16():
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"}
+    config = {"train_batch_size": "auto", "bf16": {"enabled": "auto"}, "zero_optimization": zero}
+    write("zero.json", json.dumps(config))
+    settings = TWO, DEEPSPEED, "trainer.deepspeed.config=zero.json", "trainer.precision=bf16"
+    run = train_by_cli(*settings)
+    assert run.summary["val/loss"] == pytest.approx(train().summary["val/loss"], rel=0.05)
+    stopped = train_by_cli(*settings, "hooks.fault.at={7:SIGTERM}", expect=143)
+    cli("resume", stopped.dir)
+    assert_same_run(stopped, run)
+
+
+def test_a_plain_checkpoint_goes_on_under_zero_with_sgd():
+    sgd = "optimizer={_name_:sgd,lr:0.1,momentum:0.9}"
+    stopped = train(sgd, "hooks.fault.at={7:SIGTERM}")
+    cli("resume", stopped.dir, TWO, DEEPSPEED)
+    assert_same_weights(stopped, train(sgd), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ("{train_batch_size:64}", "set trainer.batch_size"),
+        ("{bf16:{enabled:true}}", "contradicts trainer.precision"),
+        ("{optimizer:{type:Adam}}", "regkit's `optimizer`"),
+        ("{zero_optimization:{stage:0}}", "1, 2 or 3"),
+    ],
+)
+def test_things_are_stated_once(config, words):
+    assert words in mistakes(DEEPSPEED, f"trainer.deepspeed.config={config}")["trainer.strategy"]

@@ -1,0 +1,96 @@
+import pytest
+import sharding_checks as checks
+import torch
+from sharding_checks import TWO
+from support import assert_same_weights, cli, mistakes, train, train_by_cli, weights
+
+import regkit
+
+FSDP = "trainer.strategy=fsdp"
+
+
+@pytest.fixture(autouse=True)
+def _sharded(project):
+    checks.use_sharded_project()
+
+
+def test_it_matches_one_process_and_resumes_anywhere():
+    one = checks.check_resumes(FSDP, others=["hooks.ema=true"])
+    cli("resume", "other", "launcher.processes=4", "trainer.fsdp.shard_over=2")
+    assert_same_weights(one, "other", 1e-5)
+
+
+def test_wrapping_by_size_with_activation_checkpointing():
+    keys = "trainer.fsdp={wrap:null,min_parameters:1000,activation_checkpointing:true}"
+    _, two = checks.check_against_one_process(
+        FSDP, keys, others=["optimizer={_name_:sgd,lr:0.1,momentum:0.9}"]
+    )
+    assert "in turn: 3 Block" in two.log_file(0).read_text()
+
+
+def test_on_one_process_it_leaves_no_process_group():
+    assert_same_weights(train(FSDP), train(), 1e-5)
+    assert not torch.distributed.is_initialized()
+
+
+def test_the_weights_api():
+    checks.check_weights_api(FSDP)
+
+
+def test_nan_guard_stops_and_skips():
+    checks.check_nan_guard(FSDP)
+    run = train_by_cli(
+        TWO, FSDP, "hooks={poison:true,nan-guard:{action:skip}}", "trainer.precision=bf16"
+    )
+    assert run.summary["nan-guard/skipped"] == 1
+    assert all(each.isfinite().all() for each in weights(run).values())
+
+
+def test_no_rank_holds_the_whole_model():
+    """400 MB of weights, through building, a checkpoint, the export and a resume."""
+    with open("sharded.py", "a") as file:
+        file.write(
+            """
+import psutil, resource
+AT_IMPORT = psutil.Process().memory_info().rss
+
+@regkit.Job.register
+def idle(loop, model):
+    for step in loop.steps({"model": model}):
+        pass
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"peak": max(regkit.dist.gather(peak - AT_IMPORT))}
+
+@regkit.Model.register
+def large():
+    return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(96)))
+"""
+        )
+    run = train_by_cli(
+        FSDP,
+        "launcher.processes=4",
+        "job=idle",
+        "model=large",
+        "init=normal",
+        "trainer={steps:1,fsdp:{wrap:Linear}}",
+    )
+    assert run.summary["peak"] < 0.75 * run.weights_file.stat().st_size
+
+
+def test_what_cannot_work_is_refused_by_name():
+    found = mistakes(
+        FSDP,
+        "hooks={tensor-stats:true,sync-check:true}",
+        "optimizer=lbfgs",
+        "trainer.precision=fp16",
+    )
+    assert found.keys() == {
+        "hooks.tensor-stats",
+        "hooks.sync-check",
+        "optimizer",
+        "trainer.precision",
+    }
+    assert "no effect" in mistakes("trainer.fsdp.wrap=Block")["trainer.fsdp.wrap"]
+    assert "[xla]" in mistakes("launcher=xla", "trainer.device=auto")["trainer.device"]
+    with pytest.raises(regkit.UserError, match="Did you mean 'Block'"):
+        train(FSDP, "trainer.fsdp.wrap=Blok")

@@ -1,0 +1,57 @@
+"""What has to hold under FSDP and under DeepSpeed alike."""
+
+import shutil
+
+import pytest
+from support import (
+    FIXTURES,
+    assert_same_run,
+    assert_same_weights,
+    cli,
+    column,
+    resume,
+    train,
+    train_by_cli,
+)
+
+TWO = "launcher.processes=2"
+
+
+def use_sharded_project():
+    shutil.copy(FIXTURES / "sharded.py", ".")
+    shutil.copy(FIXTURES / "sharded.yaml", "exp.yaml")
+
+
+def check_against_one_process(*strategy, others=()):
+    one, two = train(*others), train_by_cli(TWO, *strategy, *others)
+    assert_same_weights(one, two, 1e-5)
+    for name in ("train/loss", "train/grad_norm", "val/loss", "lr", "parameters/total"):
+        assert two.summary[name] == pytest.approx(one.summary[name], rel=1e-4)
+    assert column(two, "val/count") == [5, 5]
+    return one, two
+
+
+def check_resumes(*strategy, others=()):
+    """To the same bits; and from that checkpoint, unsharded on one process."""
+    one, two = check_against_one_process(*strategy, others=others)
+    stopped = train_by_cli(TWO, *strategy, *others, "hooks.fault.at={7:SIGTERM}", expect=143)
+    for name in ("plain", "other"):
+        shutil.copytree(stopped.dir, name)
+    cli("resume", stopped.dir)
+    assert_same_run(stopped, two)
+    assert_same_weights(one, resume("plain", "launcher.processes=1", "trainer.strategy=ddp"), 1e-5)
+    return one
+
+
+def check_weights_api(*strategy):
+    train("seed=3", "trainer.steps=0", out="start")
+    frozen = "init=[{_name_:pretrained,source:start,ignore:blocks.0},{_name_:freeze,match:blocks.0.norm}]"
+    one, two = check_against_one_process(*strategy, others=[frozen, "hooks.surgery=true"])
+    assert (column(two, "rows"), column(two, "hash")) == ([263], column(one, "hash"))
+    assert two.summary["parameters/frozen"] == 2 * 263
+
+
+def check_nan_guard(*strategy):
+    hooks = "hooks={poison:true,nan-guard:true}"
+    output = cli("run", "exp.yaml", TWO, *strategy, hooks, expect=1)
+    assert output.count("Step 3 has values that are not finite") == 1
