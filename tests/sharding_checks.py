@@ -45,7 +45,8 @@ def check_resumes(*strategy, others=()):
 
 def check_weights_api(*strategy):
     train("seed=3", "trainer.steps=0", out="start")
-    frozen = "init=[{_name_:pretrained,source:start,ignore:blocks.0},{_name_:freeze,match:blocks.0.norm}]"
+    load = "{_name_:pretrained,source:start,ignore:blocks.0}"
+    frozen = f"init=[{load},{{_name_:freeze,match:blocks.0.norm}}]"
     one, two = check_against_one_process(*strategy, others=[frozen, "hooks.surgery=true"])
     assert (column(two, "rows"), column(two, "hash")) == ([263], column(one, "hash"))
     assert two.summary["parameters/frozen"] == 2 * 263

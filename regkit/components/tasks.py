@@ -35,7 +35,7 @@ def _accuracy(logits: Tensor, classes: Tensor) -> float | Tensor:
     if type(logits) is Tensor and logits.is_cpu and logits.dtype is torch.float32:
         hits = logits.detach().numpy().argmax(1) == classes.numpy()  # a third of torch's time
         return int(numpy.count_nonzero(hits)) / int(hits.size)
-    return (logits.argmax(1) == classes).mean(dtype=torch.float32)
+    return (logits.argmax(1) == classes).float().mean()
 
 
 class _WithMetricObjects:

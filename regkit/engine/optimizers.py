@@ -9,6 +9,7 @@ from torch import nn
 
 from regkit.kinds.selection import ParameterGroup
 from regkit.registry.errors import UserError
+from regkit.weights.shards import is_dtensor
 
 
 def make_optimizer(
@@ -64,7 +65,8 @@ def _can_fuse(factory: functools.partial[Any], parameters: list[Any], target: An
         options = [factory.keywords, *(each for each in parameters if isinstance(each, dict))]
         if not isinstance(target, nn.Module) or any(each.get("dampening") for each in options):
             return False
-        if any(getattr(module, "sparse", False) for module in target.modules()):
+        is_sparse = any(getattr(module, "sparse", False) for module in target.modules())
+        if is_sparse or any(map(is_dtensor, target.parameters())):
             return False
     elif factory.func not in (torch.optim.Adam, torch.optim.AdamW):
         return False

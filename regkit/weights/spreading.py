@@ -58,6 +58,12 @@ def _storages(value: Any) -> list[UntypedStorage]:
     ]
 
 
+def _return_freed_memory() -> None:
+    """glibc would keep the pages of each tensor that was whole for a moment."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class Spread(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -122,10 +128,12 @@ class Spread(TorchDispatchMode):
 
     def restore(self, tensors: Iterable[Tensor]) -> None:
         """After building: make these whole, to shard them for good."""
+        _return_freed_memory()
         self._gather(_storages(list(tensors)))
 
     def restore_rest(self) -> None:
         gc.collect()
+        _return_freed_memory()
         self._gather(sorted(self._slices, key=self._numbers.__getitem__))
 
 

@@ -62,7 +62,8 @@ PARTS = """
         (gathered := dist.gather_tensor(rows)).sum().backward()
         dist.reduce_tensors(total := [rows.detach().clone()])
         dist.barrier()
-        return {"facts": [dist.backend(), dist.gather(dist.rank()), *(each.tolist() for each in (gathered, rows.grad, *total))]}
+        values = [each.tolist() for each in (gathered, rows.grad, *total)]
+        return {"facts": [dist.backend(), dist.gather(dist.rank()), *values]}
 """
 
 

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
@@ -32,6 +33,8 @@ class Zero(Sharded):
             "LOCAL_RANK": str(local_rank if kind == "cpu" else setting.device.index),
         }
         self._undo.enter_context(mock.patch.dict(os.environ, variables))
+        self._undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "`torch.distributed.*deprecated")  # DeepSpeed's calls
         self.deepspeed: Any = importlib.import_module("deepspeed")
         logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
         if (found := self.deepspeed.get_accelerator().device_name()) != kind:

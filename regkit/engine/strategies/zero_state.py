@@ -32,7 +32,14 @@ class PortableOptimizer:
             for n, flat in enumerate(self.zero.fp32_partitioned_groups_flat)
         ]
 
+    def _link(self) -> None:
+        """DeepSpeed does this once, when only the first group has any state."""
+        if not self.is_stage_3:
+            self.zero._hp_optimizer_states_linked = False
+            self.zero._lazy_init_hp_params_optimizer_state()
+
     def state_dict(self) -> dict[str, Any]:
+        self._link()
         samples = {number: self.inner.state.get(flat, {}) for number, flat in self._flat()}
         state, groups = {}, []
         for number, (options, members) in enumerate(
@@ -68,8 +75,7 @@ class PortableOptimizer:
                 )
                 for key, value in samples[number].items()
             }
-        if not self.is_stage_3 and saved["state"]:
-            self.zero._lazy_init_hp_params_optimizer_state()
+        self._link()
         for index, state in saved["state"].items():
             parameter = self.parameters[index]
             for key in state.keys() - _SCALARS:
