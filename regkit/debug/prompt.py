@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType, SimpleNamespace
 from typing import Any
 
+from regkit.debug.ctrl_c import CtrlC
 from regkit.debug.desk import Desk
 from regkit.debug.remote import Line
 from regkit.registry.errors import is_library_file
@@ -43,6 +44,7 @@ def _streams(line: Line | None) -> Iterator[None]:
 
 class _TakingTurns(pdb.Pdb):
     line: Line | None
+    ctrl_c: CtrlC
     place: str
     """Ranks at the same place go on together."""
     site: str
@@ -77,6 +79,8 @@ class _TakingTurns(pdb.Pdb):
             if self.line:
                 self.line.open(f"rank {rank} is at {self.site}", announces=not self._is_stepping)
                 stack.callback(self.line.end)
+            elif not _in_notebook():
+                stack.enter_context(self.ctrl_c.dropping_the_line())
             stack.enter_context(_streams(self.line))
             self.stdin, self.stdout = sys.stdin, sys.stdout
             if self.header:
@@ -90,6 +94,10 @@ class _TakingTurns(pdb.Pdb):
         if self.line and self.line.was_unattended:
             desk.pass_on(self.site)
             logging.getLogger(__name__).warning(f"Nobody came. {self.site} is skipped from now on.")
+
+    def onecmd(self, line: str) -> bool:
+        with self.ctrl_c.interrupting():
+            return super().onecmd(line)
 
     def setup(self, frame: Any, traceback: Any) -> Any:
         result = super().setup(frame, traceback)
@@ -150,6 +158,16 @@ class _TakingTurns(pdb.Pdb):
             return super()._getval(arg)
 
 
+def _ipdb() -> Any:
+    """IPython would keep `__main__`, which pickle needs, and report any crash as its own."""
+    previous = sys.modules["__main__"], sys.excepthook
+    try:
+        base = importlib.import_module("ipdb.__main__")._get_debugger_cls()
+        return type("Debugger", (_TakingTurns, base), {})()
+    finally:
+        sys.modules["__main__"], sys.excepthook = previous
+
+
 def make(choice: str, patience: float, site: str, place: str, header: str) -> bdb.Bdb:
     has_terminal = os.isatty(0) or _in_notebook()
     line = None if has_terminal else Line(Desk.here(), patience)
@@ -157,11 +175,10 @@ def make(choice: str, patience: float, site: str, place: str, header: str) -> bd
         if line:
             made: Any = _TakingTurns(stdin=line, stdout=line)  # type: ignore[arg-type]
         elif choice == "auto" and not _in_notebook() and importlib.util.find_spec("ipdb"):
-            ipdb = importlib.import_module("ipdb.__main__")._get_debugger_cls()
-            made = type("Debugger", (_TakingTurns, ipdb), {})()
+            made = _ipdb()
         else:
             made = _TakingTurns()  # which pdb++ has replaced the base of, if it is installed
-    made.nosigint = True
+    made.nosigint, made.ctrl_c = True, CtrlC()
     made.prompt = f"(Pdb rank {world.current().rank}) "
     made.line, made.site, made.place, made.header = line, site, place, header
     return made  # type: ignore[no-any-return]

@@ -113,6 +113,18 @@ def test_ipdb_is_used_if_it_is_installed():
     terminal.finish()
 
 
+def test_ctrl_c_at_the_prompt_drops_the_line_and_not_the_run():
+    # Spawned by pexpect, so that the terminal is the launcher's own and signals it.
+    command = ["-m", "regkit", *RUN, TWO, "hooks.stops.how=argument"]
+    with pexpect.spawn(sys.executable, command, encoding="utf-8", timeout=120) as terminal:
+        terminal.expect(prompt(1))
+        terminal.send("quit\x03\x03")
+        ask(terminal, "p own", "17")
+        terminal.sendline("continue")
+        terminal.expect("Finished at step 20")
+        terminal.expect(pexpect.EOF)
+
+
 def test_under_torchrun():
     command = torchrun_command(2, "-m", "regkit", *RUN, "hooks.stops.how=argument")
     with pexpect.spawn(command[0], command[1:], encoding="utf-8", timeout=120) as terminal:
@@ -201,7 +213,14 @@ def test_builtins_for_any_script_can_be_undone():
             builtins.st(rank=3)
     assert (vars(builtins), sys.breakpointhook) == before
     script = write(
-        "script.py", "import regkit.debug\nregkit.debug.install_builtins()\nx = 41\nst()\nx"
+        "script.py",
+        """
+        import sys, regkit.debug
+        regkit.debug.install_builtins()
+        x = 41
+        st()
+        print(sys.modules["__main__"].x + 2, sys.excepthook is sys.__excepthook__)
+        """,
     )
     with pexpect.spawn(
         sys.executable,
@@ -212,3 +231,5 @@ def test_builtins_for_any_script_can_be_undone():
         terminal.expect(r"Pdb rank 0")
         terminal.send("p x + 1\r")
         terminal.expect("42")
+        terminal.send("continue\r")
+        terminal.expect("43 True")
