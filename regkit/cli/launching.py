@@ -148,6 +148,7 @@ def _conclude(outcome: "Outcome", wait: bool) -> int:
 def _conclude_sweep(sweep: "SweepFolder", signal: int, wait: bool) -> int:
     from regkit.cli import tables
     from regkit.cli.managing import detachable
+    from regkit.runs.attempts import exit_status
     from regkit.runs.text import show_path
 
     folder = shlex.quote(show_path(sweep.dir))
@@ -163,7 +164,13 @@ def _conclude_sweep(sweep: "SweepFolder", signal: int, wait: bool) -> int:
             while active := [run for run in active if run.is_active()]:
                 time.sleep(0.5)
     print(f"\n{tables.points(sweep)}")
-    statuses = {point.status for point in sweep.points()}
+    points = sweep.points()
+    statuses = {point.status for point in points}
     if signal or ("stopped" in statuses and not sweep.record["trials"]):
         print(f"To continue: regkit resume {folder}")
-    return 128 + signal if signal else int(not statuses <= {"finished", "pruned", "stopped"})
+    if signal:
+        return 128 + signal
+    if not statuses <= {"finished", "pruned", "stopped"}:
+        return 1
+    stopped = [point.run for point in points if point.run and point.status == "stopped"]
+    return max(map(exit_status, stopped), default=0)

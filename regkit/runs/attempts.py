@@ -98,3 +98,13 @@ def last_ending(run: RunFolder) -> Ending | None:
     if is_waiting or not record["attempts"] or not (ended := record["attempts"][-1]["ended"]):
         return None
     return Ending(**{name: ended[name] for name in Ending.__annotations__ if name in ended})
+
+
+def exit_status(run: RunFolder) -> int:
+    """Of a run that is over, for a command that has waited for it."""
+    if run.status == "dead":
+        return 1
+    ending = last_ending(run)
+    if ending is None or ending.status != run.status:  # cancelled in the queue
+        return 128 + signal.SIGTERM
+    return ending.exit_status

@@ -32,7 +32,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        fix = " Free some space, then resume the run." if error.errno in _NO_ROOM else ""
+        is_in_run = any(os.path.exists(folder / "run.json") for folder in (path, *path.parents))
+        then = "resume the run" if is_in_run else "repeat the command"
+        fix = f" Free some space, then {then}." if error.errno in _NO_ROOM else ""
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.{fix}") from error
 
 

@@ -1,3 +1,4 @@
+import errno
 import json
 import sys
 from pathlib import Path
@@ -6,7 +7,13 @@ import pytest
 from support import call, train
 
 import regkit
+from regkit.cli.launching import _conclude_sweep
+from regkit.runs import attempts
+from regkit.runs.attempts import Ending
+from regkit.runs.durable import writing
+from regkit.runs.folder import write_record
 from regkit.runs.metrics import drop_rows_from, format_row, read_rows
+from regkit.runs.sweeps import SweepFolder
 
 
 def test_the_layout(project):
@@ -63,3 +70,30 @@ def test_dropping_rows(step):
     drop_rows_from(file, step)
     assert [row["step"] for row in read_rows(file)] == list(range(1, min(step, 10_000)))
     assert file.read_bytes()[-1:] in (b"", b"\n")
+
+
+def test_a_full_disk_says_resume_only_where_there_is_a_run():
+    for fix in ("repeat the command", "resume the run"):
+        with pytest.raises(regkit.UserError, match=fix), writing(Path("code").resolve()):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        Path("run.json").touch()
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        (None, 143),
+        (Ending("signal", signal=10), 138),
+        (Ending("max_time"), 0),
+        (Ending("error"), 1),
+    ],
+)
+def test_a_sweeps_exit_status_tells_of_a_stopped_point(ending, status):
+    Path("0").mkdir()
+    record = {"format": 1, "name": "a", "status": "stopped", "step": 0, "summary": {}}
+    write_record(Path("0"), record | {"attempts": []})
+    if ending:
+        attempts.end(regkit.Run("0"), ending)
+    record = {"trials": None, "metric": "val/loss", "mode": "min", "axes": [{"key": "seed"}]}
+    sweep = SweepFolder(Path(), record | {"points": [{"overrides": ["seed=0"]}]})
+    assert _conclude_sweep(sweep, 0, wait=True) == status
