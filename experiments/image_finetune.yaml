@@ -20,7 +20,7 @@ model:
   _name_: hf
   source: microsoft/resnet-50
   auto: image-classification
-  config: {num_labels: {_from_: data.train.num_classes}}
+  classes: {_from_: data.train.classes}
 init: {_name_: freeze, exceptions: [{match: classifier}]}
 task: classification
 optimizer: {_name_: adamw, lr: 3e-3}

@@ -4,6 +4,7 @@ import bisect
 import itertools
 from typing import Annotated, Any, cast
 
+import numpy
 from pydantic import Field
 
 from regkit.components.collate import collate
@@ -54,9 +55,14 @@ class Mixture:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("datasets", "reseed", "state_dict"):
             raise AttributeError(name)
-        first, *others = (getattr(dataset, name) for dataset in self.datasets)
-        if name in ("encode", "decode"):
+        first, *others = values = [getattr(dataset, name) for dataset in self.datasets]
+        if name in ("encode", "decode", "tokenizer"):
             return first
-        if isinstance(first, int | float | str | tuple) and all(o == first for o in others):
+        if name in ("lengths", "labels", "targets"):  # one for each sample, which samplers read
+            if any(each is None for each in values):
+                raise AttributeError(name)
+            counts = numpy.diff([0, *self.ends])
+            return numpy.concatenate(list(map(numpy.resize, values, counts)))
+        if isinstance(first, int | float | str | tuple | list) and all(o == first for o in others):
             return first
         raise AttributeError(f"The mixed datasets do not agree on '{name}'.")

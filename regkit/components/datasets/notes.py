@@ -35,3 +35,16 @@ def first_note(name: str, content: dict[str, Any]) -> Note:
         text = json.dumps(content | {"attempt": attempt}, indent=2, ensure_ascii=False)
         replace_file(file, f"{text}\n".encode(errors="backslashreplace"))
     return Note(content, False)
+
+
+def agree_on_classes(source: object, classes: list[str]) -> None:
+    """Refuses a dataset whose labels would mean something else than the run's."""
+    saved, is_earlier = first_note("classes.json", {"classes": classes})
+    if saved["classes"] != classes:
+        whose = "this run so far" if is_earlier else "data.train"
+        fix = "Put the data back, or give" if is_earlier else "Give"
+        raise UserError(
+            f"{source} has the classes {classes[:20]}, and {whose} has {saved['classes'][:20]}, "
+            f"so the labels would differ. {fix} a validation or test set "
+            "classes: {_from_: data.train.classes}."
+        )

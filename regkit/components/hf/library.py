@@ -1,6 +1,7 @@
 """Whatever the `datasets` library loads, as a table or as a stream."""
 
 import copy
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from pydantic import NonNegativeInt
 
 from regkit.components.collate import collate
 from regkit.components.datasets.rows import Transforms
+from regkit.components.hf.labels import Labels
 from regkit.components.hf.text_files import Context, Windows
 from regkit.components.hf.token_store import TokenStore, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
@@ -26,6 +28,7 @@ def hf_dataset(
     files: Location | list[Location] | None = None,
     inputs: str | list[str] | None = None,
     target: str | None = None,
+    classes: list[str] | None = None,
     transform: Transforms = None,
     tokenizer: Location | Tokenizer | None = None,
     context: Context = 512,
@@ -41,8 +44,8 @@ def hf_dataset(
     `source` is a hub id, a folder, or a format such as `json` or `parquet`. A sample is a row; or,
     given columns, `inputs` after `transform`, with `target`. With a `tokenizer`, `inputs` is text:
     without a target it is cut into windows as by `tokenized-text`, and with one it is cut off at
-    `context`. `shuffle_buffer` shuffles a stream, which then resumes by reading again from its
-    start.
+    `context`. `classes` lists the target's names in the order of their labels. `shuffle_buffer`
+    shuffles a stream, which then resumes by reading again from its start.
     """
     rows = _load(source, name, split, files, streaming, options or {})
     inputs = inputs or ("text" if tokenizer else None)
@@ -52,8 +55,9 @@ def hf_dataset(
             raise UserError(f"{source} has no column '{column}'. {suggest(column, known)}")
     if tokenizer and not target and not streaming:
         return _TextTable(rows, str(inputs), tokenizer, context, packing)
+    labels = Labels(rows, target, classes) if target else None
     shaper = _Shaper(
-        rows, inputs, target, transform, Tokenized(tokenizer, context) if tokenizer else None
+        inputs, labels, transform, Tokenized(tokenizer, context) if tokenizer else None
     )
     if not streaming:
         return _Table(rows, shaper)
@@ -91,26 +95,13 @@ class _Shaper:
     """Makes a sample of a row."""
 
     def __init__(
-        self, rows: Any, inputs: Any, target: str | None, transform: Any, text: Tokenized | None
+        self, inputs: Any, labels: Labels | None, transform: Any, text: Tokenized | None
     ) -> None:
-        self.inputs, self.target, self.text = inputs, target, text
+        self.inputs, self.labels, self.text = inputs, labels, text
+        self.target = labels.column if labels else None
         self.transforms = [
             t for t in (transform if isinstance(transform, list) else [transform]) if t
         ]
-        feature = (rows.features or {}).get(target)
-        self.classes = getattr(feature, "names", None)
-        self._numbers = None
-        is_table = hasattr(rows, "unique")
-        if (
-            is_table
-            and not self.classes
-            and str(getattr(feature, "dtype", "")).endswith(("string", "int64", "int32"))
-        ):
-            values = sorted(set(rows.unique(target)) - {None})
-            self.classes = values if isinstance(values[0], str) else range(values[-1] + 1)
-            self._numbers = (
-                {value: n for n, value in enumerate(values)} if isinstance(values[0], str) else None
-            )
 
     def __call__(self, row: dict[str, Any]) -> Any:
         columns = self.inputs if isinstance(self.inputs, list) else [self.inputs]
@@ -118,13 +109,7 @@ class _Shaper:
             if row[column] is None:
                 raise UserError(f"A row has no value in '{column}'.")
         value: Any = [row[column] for column in columns] if self.inputs else row
-        target = row.get(self.target or "")
-        target = self._numbers[target] if self._numbers else target
-        if isinstance(target, str):
-            raise UserError(
-                f"'{self.target}' holds text, which a stream cannot number. Cast it to a "
-                "ClassLabel."
-            )
+        target = self.labels(row[self.labels.column]) if self.labels else None
         if self.text:
             tokens = self.text.tokenizer(*value, truncation=True, max_length=self.text.context)
             return {"input_ids": tokens["input_ids"], "labels": target}
@@ -142,8 +127,8 @@ class _Shaped:
     def __init__(self, rows: Any, shaper: _Shaper) -> None:
         self.rows, self.shaper = rows, shaper
         self.collate = shaper.text.collate if shaper.text else collate
-        if shaper.classes is not None:
-            self.classes, self.num_classes = list(shaper.classes), len(shaper.classes)
+        if shaper.labels and shaper.labels.classes:
+            self.classes, self.num_classes = shaper.labels.classes, len(shaper.labels.classes)
         for name in (
             ("tokenizer", "vocab_size", "context", "encode", "decode") if shaper.text else ()
         ):
@@ -156,6 +141,19 @@ class _Table(_Shaped):
 
     def __getitem__(self, index: int) -> Any:
         return self.shaper(self.rows[int(index)])
+
+    @functools.cached_property
+    def labels(self) -> Any:
+        """For the sampler `balanced`."""
+        number = self.shaper.labels
+        return numpy.array(list(map(number, self.rows[number.column]))) if number else None
+
+    @functools.cached_property
+    def lengths(self) -> Any:
+        """For the sampler `bucketed`."""
+        if not self.shaper.text:
+            return None
+        return numpy.array([len(self.shaper(row)["input_ids"]) for row in self.rows])
 
 
 class _TextTable(Windows):

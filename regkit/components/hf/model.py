@@ -55,6 +55,7 @@ def hf(
     model_type: str | None = None,
     pretrained: bool = True,
     config: dict[str, Any] | None = None,
+    classes: list[str | int] | None = None,
     dtype: Literal["float32", "bfloat16"] | None = None,
     gradient_checkpointing: bool = False,
     revision: str | None = None,
@@ -68,7 +69,8 @@ def hf(
     `source` is a hub id or a folder; with `pretrained: false` only its config is used. Without a
     source, `model_type` (`gpt2`) names a default config. `config` changes the config, and `options`
     go to `from_pretrained`. The weights are bfloat16 in a bf16 run, unless `dtype` says otherwise.
-    The embeddings grow to fit data.train's tokenizer.
+    The embeddings grow to fit data.train's tokenizer. `classes` sizes a classifier's head, and
+    names its labels in the export.
     """
     import transformers
 
@@ -78,6 +80,9 @@ def hf(
     )
     with explained(source or f"model_type '{model_type}'"):
         settings = _config(source, model_type, config or {}, revision, options)
+        if classes:
+            settings.id2label = dict(enumerate(map(str, classes)))
+            settings.label2id = {name: number for number, name in settings.id2label.items()}
         if source and pretrained and not is_superseded():
             model = _from_pretrained(builder, source, settings, options | {"revision": revision})
         else:
@@ -112,7 +117,11 @@ def _config(
     for name in changes:
         if not hasattr(usual, name):
             raise UserError(f"The model's config has no '{name}'. {suggest(name, usual.to_dict())}")
-    return make(**changes) if changes else usual
+    # Passed beside the source's own label names, another number of labels draws a warning.
+    others = {name: value for name, value in changes.items() if name != "num_labels"}
+    made = make(**others) if others else usual
+    made.num_labels = changes.get("num_labels", made.num_labels)
+    return made
 
 
 def _from_pretrained(builder: Any, source: str, config: Any, options: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
+from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import explained
 from regkit.components.tasks import IGNORED
 from regkit.config.scalars import Location
@@ -88,6 +89,19 @@ def _check_stays_whole(tokenizer: Any, token: Any) -> None:
             )
 
 
+def _agree_with_run(source: str, tokenizer: Any) -> None:
+    digest = hashlib.sha256(repr(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+    own = {"source": source, "size": len(tokenizer), "sha256": digest}
+    saved, is_earlier = first_note("vocabulary.json", own)
+    if saved["sha256"] != digest:
+        whose = "this run so far" if is_earlier else "the first dataset"
+        raise UserError(
+            f"The tokenizer {source} ({own['size']:,} tokens) numbers its tokens differently from "
+            f"that of {whose}, {saved['source']} ({saved['size']:,} tokens). Give all datasets "
+            "the same one, as with tokenizer: ${data.train.tokenizer}."
+        )
+
+
 class Tokenized:
     """What datasets of tokens share. Samples have `input_ids`, and perhaps `labels`."""
 
@@ -95,6 +109,7 @@ class Tokenized:
         spec = Tokenizer(Location(tokenizer)) if isinstance(tokenizer, str) else tokenizer
         self.tokenizer, self.context = spec.load(), context
         self.vocab_size = len(self.tokenizer)
+        _agree_with_run(spec.source, self.tokenizer)
 
     @staticmethod
     def check_arguments() -> None:

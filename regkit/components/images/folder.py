@@ -10,7 +10,7 @@ from pydantic import DirectoryPath, Field, PositiveFloat
 from torch import Tensor
 
 from regkit.components.collate import collate
-from regkit.components.datasets.notes import first_note
+from regkit.components.datasets.notes import agree_on_classes
 from regkit.components.datasets.rows import Transforms
 from regkit.components.images.compose import Compose
 from regkit.components.images.files import opened, to_rgb
@@ -72,7 +72,7 @@ class ImageFolder:
             self.files += own
             labels += [self.classes.index(name)] * len(own)
         self.labels = numpy.array(labels, "i8")
-        self._agree_with_run(root)
+        agree_on_classes(root, self.classes)
         listed = transform if isinstance(transform, list) else [transform]
         self.transform = Compose([each for each in listed if each is not None])
         for file in self.files if scan else ():
@@ -93,17 +93,6 @@ class ImageFolder:
             raise ValueError(
                 f"{root} holds {', '.join(names)}, which look like splits, not classes. "
                 "Set root to one of them or, if they are classes, list them under classes."
-            )
-
-    def _agree_with_run(self, root: Path) -> None:
-        saved, is_earlier = first_note("classes.json", {"classes": self.classes})
-        if saved["classes"] != self.classes:
-            whose = "this run so far" if is_earlier else "data.train"
-            fix = "Put the folders back, or give" if is_earlier else "Give"
-            raise UserError(
-                f"{root} has the classes {self.classes[:20]}, and {whose} has "
-                f"{saved['classes'][:20]}, so the labels would differ. {fix} a validation or test "
-                "folder classes: {_from_: data.train.classes}."
             )
 
     @property

@@ -139,17 +139,20 @@ def test_text_classification_from_a_library_dataset(tiny):
     ]
     write("rows.jsonl", "\n".join(map(json.dumps, rows)))
     data = f"{{_name_:hf-dataset,source:json,files:rows.jsonl,target:mood,tokenizer:{GPT2}}}"
-    config = "model.config={num_labels:{_from_:data.train.num_classes},pad_token_id:0}"
     run = train(
         f"data.train={data}",
         f"data.val={data}",
         "model.auto=sequence-classification",
-        config,
+        "model.classes={_from_:data.train.classes}",
+        "model.config.pad_token_id=0",
         "task=hf",
         "trainer.steps=20",
         "optimizer.lr=0.05",
     )
     assert run.summary["val/accuracy"] == 1
+    exported = json.loads((run.dir / "hf/config.json").read_text())
+    assert exported["id2label"] == {"0": "glad", "1": "sad"}
+    assert exported["label2id"] == {"glad": 0, "sad": 1}
 
 
 def test_mistakes(tiny, monkeypatch):

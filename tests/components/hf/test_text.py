@@ -129,3 +129,53 @@ def test_a_stream_of_text_equals_the_table_from_any_place(packing):
     for done, (_, state) in enumerate(states, start=1):
         stream.load_state_dict(state)
         assert [sample["input_ids"] for sample in stream] == expected[done:]
+
+
+def moods(path, *names, **options):
+    write_records(path, [{"text": "a " * n + "b", "mood": name} for n, name in enumerate(names)])
+    files = str(Path(path).resolve())
+    own = {"source": "json", "files": files, "target": "mood", "tokenizer": GPT2}
+    return regkit.Dataset.load("hf-dataset", **own | options)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_classes_number_the_labels(streaming):
+    rows = moods("a.jsonl", "sad", "glad", classes=["mad", "sad", "glad"], streaming=streaming)
+    assert [row["labels"] for row in rows] == [1, 2]
+    with pytest.raises(regkit.UserError, match="'sad', which is not in classes"):
+        list(moods("a.jsonl", "sad", classes=["glad"], streaming=streaming))
+
+
+def test_classes_renumber_a_class_label():
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"x": [0.5, 1.5], "y": ["b", "c"]}).class_encode_column("y")
+    rows.save_to_disk("saved")
+    options = {"inputs": "x", "target": "y", "classes": ["a", "b", "c"]}
+    assert list(regkit.Dataset.load("hf-dataset", source="saved", **options)) == [
+        (0.5, 1),
+        (1.5, 2),
+    ]
+
+
+@pytest.mark.usefixtures("project")
+def test_splits_that_would_number_classes_or_tokens_differently_are_refused():
+    for name, labels in (("train", "abc"), ("val", "bc")):
+        write_records(f"{name}.jsonl", [{"x": [0.0] * 4, "y": y, "text": y} for y in labels])
+    rows = "data.{0}={{_name_:hf-dataset,source:json,files:{0}.jsonl,inputs:x,target:y}}"
+    settings = rows.format("train"), rows.format("val"), "model.classes=3", "trainer.steps=1"
+    with pytest.raises(regkit.UserError, match=r"\['b', 'c'\], and data.train has \['a', 'b', 'c'"):
+        train(*settings)
+    assert train(*settings, "data.val.classes={_from_:data.train.classes}").status == "finished"
+    text = "data.{}={{_name_:tokenized-text,path:train.jsonl,tokenizer:{}}}"
+    larger = f"{{source:{GPT2},added_tokens:['<x>']}}"
+    with pytest.raises(regkit.UserError, match=r"50,257 tokens.*differently.*50,258 tokens"):
+        train(text.format("train", larger), text.format("val", GPT2))
+
+
+def test_a_mixture_has_the_tokenizer_and_what_samplers_read():
+    first, second = moods("a.jsonl", "sad", "glad", "sad"), moods("b.jsonl", "glad", "sad")
+    mixed = regkit.Dataset.load("mixture", datasets=[first, second], weights=[1, 1])
+    assert (mixed.tokenizer, mixed.classes) == (first.tokenizer, ["glad", "sad"])
+    assert mixed.lengths.tolist() == [1, 2, 3, 1, 2, 1]
+    assert mixed.labels.tolist() == [mixed[n]["labels"] for n in range(6)] == [1, 0, 1, 0, 1, 0]
