@@ -7,7 +7,13 @@ from typing import Any
 
 
 def program() -> Any:
-    for commands in ("launching", "checking", "managing", "debugging"):  # in the order of --help
+    for commands in (
+        "launching",
+        "checking",
+        "managing",
+        "reporting",
+        "debugging",
+    ):  # in the order of --help
         importlib.import_module(f"regkit.cli.{commands}")
     return importlib.import_module("regkit.cli.app").app
 

@@ -244,6 +244,9 @@ class Loop:
             metrics.drop_rows_from(run.metrics_file, progress.step)
             if folder or run.step:
                 self._reporter.record()
+            if len(run.read_record()["attempts"]) > 1:
+                with run.updating() as record:
+                    record["attempts"][-1]["from_step"] = progress.step
 
     def _finish(self) -> None:
         """It follows the last checkpoint, so that an extended run is the same as a longer one."""
