@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from regkit.registry.errors import UserError
     from regkit.registry.mixin import RegistryMixin
     from regkit.results import Run
+    from regkit.runs.records import load_runs
 
 __all__ = [
     "ConfigError",
@@ -55,6 +56,7 @@ __all__ = [
     "UserError",
     "debug",
     "dist",
+    "load_runs",
     "log",
     "run",
     "weights",
@@ -70,6 +72,7 @@ _HOMES = {
     "registry.errors": ("UserError",),
     "registry.mixin": ("RegistryMixin",),
     "results": ("Run",),
+    "runs.records": ("load_runs",),
 }
 
 if not TYPE_CHECKING:

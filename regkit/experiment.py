@@ -167,6 +167,7 @@ class Experiment:
             record["from_data"] = builder.from_data
             *earlier, attempt = record["attempts"]
             attempt["hardware"] |= machine.describe_device(setting.device)
+            attempt["versions"] |= machine.imported_versions()
             attempt["git"] = record["git"]
         for difference in machine.differences(earlier, attempt):
             _log.warning(f"{difference}, so the last bits may differ from an unbroken run's.")

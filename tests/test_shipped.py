@@ -98,7 +98,7 @@ def test_shipped_plugins_use_only_the_public_api(file):
 def test_quickstart_runs_from_an_install(form, tmp_path):
     ignore = shutil.ignore_patterns(".*", "__pycache__")
     source = tmp_path / "source"
-    for folder in ("regkit", "conf", "experiments"):
+    for folder in ("regkit", "conf", "experiments", "starter"):
         shutil.copytree(ROOT / folder, source / folder, ignore=ignore)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)

@@ -8,12 +8,9 @@ from typing import Any
 
 def program() -> Any:
     for commands in (
-        "launching",
-        "checking",
-        "managing",
-        "reporting",
-        "debugging",
-    ):  # in the order of --help
+    # In the order of --help.
+    files = "starting", "launching", "checking", "managing", "comparing", "reporting", "debugging"
+    for commands in files:
         importlib.import_module(f"regkit.cli.{commands}")
     return importlib.import_module("regkit.cli.app").app
 

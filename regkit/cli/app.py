@@ -1,5 +1,6 @@
 """The program, and what its commands share. Each imports what it needs, so `--help` is quick."""
 
+import glob
 import os
 import signal
 import sys
@@ -15,16 +16,32 @@ from regkit.registry.errors import UserError, describe, user_traceback
 app = typer.Typer(
     help="Runs PyTorch experiments that are written down, not scripted.",
     no_args_is_help=True,
-    add_completion=False,
+    add_completion=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+def _experiments(incomplete: str) -> list[str]:
+    from regkit.config.locations import SHIPPED, SUFFIXES, yaml_names
+
+    paths = glob.glob(f"{glob.escape(incomplete)}*")
+    files = [
+        f"{p}/" if os.path.isdir(p) else p
+        for p in paths
+        if os.path.isdir(p) or p.endswith(SUFFIXES)
+    ]
+    names = [*yaml_names(Path("experiments")), *yaml_names(SHIPPED / "experiments")]
+    return sorted({each for each in (*files, *names) if each.startswith(incomplete)})
+
+
 Experiment = Annotated[
     str,
     typer.Argument(
-        metavar="EXPERIMENT", help="A YAML file, or a name in ./experiments or among the shipped."
+        metavar="EXPERIMENT",
+        help="A YAML file, or a name in ./experiments or among the shipped.",
+        autocompletion=_experiments,
     ),
 ]
 Overrides = Annotated[
@@ -46,7 +63,7 @@ def reporting(*, launches: bool = False) -> Iterator[None]:
             with logs.to_terminal():
                 yield
     except UserError as error:
-        from regkit.config.interpolation import redact
+        from regkit.config.secrets import redact
 
         if not getattr(error, "was_shown", False):
             print(redact(describe(error)), file=sys.stderr)

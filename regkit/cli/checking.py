@@ -40,7 +40,7 @@ def check(
         if not build:
             print(check_experiment(experiment, overrides or ()).to_yaml(), end="")
             return
-        from regkit.config.interpolation import redact
+        from regkit.config.secrets import redact
         from regkit.rehearsal.rehearsing import rehearse
         from regkit.rehearsal.report import report
 

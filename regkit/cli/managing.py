@@ -18,24 +18,6 @@ if TYPE_CHECKING:
 
 
 @app.command()
-def runs(
-    folders: Annotated[
-        list[Path] | None, typer.Argument(metavar="[DIR]...", help="Where to look. Default: runs.")
-    ] = None,
-) -> None:
-    """Show a table of runs, or of a sweep's points."""
-    with reporting():
-        from regkit.cli import tables
-        from regkit.runs.finding import run_folders
-        from regkit.runs.sweeps import SweepFolder, is_sweep
-
-        if folders and len(folders) == 1 and is_sweep(folders[0]):
-            print(tables.points(SweepFolder(folders[0])))
-        else:
-            print(tables.runs(run_folders(folders or [Path("runs")])))
-
-
-@app.command()
 def logs(
     run: RunPath,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run is over.")] = False,

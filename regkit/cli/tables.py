@@ -1,13 +1,18 @@
 """Tables of runs and of a sweep's points. Imports no torch."""
 
+import csv
+import io
+import json
 import shlex
 import time
-from collections.abc import Iterable
-from pathlib import Path
+from contextlib import suppress
+from typing import Any
 
-from regkit.registry.errors import UserError
+from regkit.kinds.goal import lower_is_better
 from regkit.registry.names import suggest
-from regkit.runs.folder import OUTPUT, RunFolder
+from regkit.runs.folder import OUTPUT
+from regkit.runs.metrics import to_json_values
+from regkit.runs.records import CONFIG, FACTS, Record
 from regkit.runs.sweeps import SweepFolder
 from regkit.runs.text import printable, show_path, table
 
@@ -20,31 +25,74 @@ def age(seconds: float) -> str:
     return f"{int(max(0, seconds) // size)}{unit}"
 
 
-def runs(folders: Iterable[Path]) -> str:
-    rows, problems = [], []
-    for folder in folders:
-        try:
-            run = RunFolder(folder)
-            record = run.read_record()
-            total = f"/{record['total_steps']}" if record.get("total_steps") else ""
-            job = record.get("job") or (record["attempts"] or [{}])[-1].get("job_id")
-            changed = (folder / "run.json").stat().st_mtime
-            cells = [folder, run.status, f"{record['step']}{total}", job]
-            rows.append((record["created"], cells, run.summary, age(time.time() - changed)))
-        except (UserError, KeyError) as error:
-            rows.append(("", [folder, "damaged", None, None], {}, "-"))
-            problems.append(printable(str(error)))
-    if not rows:
+def in_order(records: list[Record], column: str, reverse: bool) -> list[Record]:
+    """Best first, where the name says what that is. Runs without the value come last."""
+    with suppress(ValueError):
+        reverse ^= not column.startswith(CONFIG) and not lower_is_better(column, "auto")
+
+    def place(record: Record) -> tuple[bool, Any]:
+        value = record[column]
+        return (False, value) if isinstance(value, int | float) else (True, str(value))
+
+    lacking = [r for r in records if r.get(column) is None or r[column] != r[column]]
+    rest = (r for r in records if r.get(column) is not None and r[column] == r[column])
+    return [*sorted(rest, key=place, reverse=reverse), *lacking]
+
+
+def runs(records: list[Record], also: list[str]) -> str:
+    if not records:
         return "No runs here."
-    rows.sort(key=lambda row: row[0])
-    names = {name: None for _, _, summary, _ in rows for name in summary}
+    names = {name: None for record in records for name in record}
     shown = [name for start in ("val/", "test/") for name in names if name.startswith(start)]
     losses = [name for name in names if name.startswith("train/") and name.endswith("/loss")]
-    shown = shown[: _MOST_METRICS - bool(losses)]
-    shown = [*shown, *losses][:_MOST_METRICS]
-    header = ["run", "status", "step", "job", *shown, "age"]
-    lines = ([*cells, *map(summary.get, shown), since] for _, cells, summary, since in rows)
-    return "\n".join([table(header, lines), *problems])
+    shown = [*shown[: _MOST_METRICS - bool(losses)], *losses][:_MOST_METRICS]
+    shown = list(dict.fromkeys(name for name in (*also, *shown) if name not in FACTS))
+
+    def row(record: Record) -> list[Any]:
+        step = (
+            f"{record['step']}/{record['total_steps']}"
+            if record.get("total_steps")
+            else record.get("step")
+        )
+        since = age(time.time() - record["changed"]) if "changed" in record else None
+        return [
+            record["run"],
+            record["status"],
+            step,
+            record.get("job"),
+            *map(record.get, shown),
+            since,
+        ]
+
+    header = ["run", "status", "step", "job", *(name.removeprefix(CONFIG) for name in shown), "age"]
+    problems = [printable(record["problem"]) for record in records if record["status"] == "damaged"]
+    return "\n".join([table(header, map(row, records)), *problems])
+
+
+def _narrowed(records: list[Record], keys: list[str] | None) -> list[Record]:
+    """With `keys`, no other part of the config."""
+    kept = set(keys or ())
+    return [
+        {n: v for n, v in record.items() if keys is None or n in kept or not n.startswith(CONFIG)}
+        for record in records
+    ]
+
+
+def as_json(records: list[Record], keys: list[str] | None) -> str:
+    return json.dumps(list(map(to_json_values, _narrowed(records, keys))), indent=2) + "\n"
+
+
+def as_csv(records: list[Record], keys: list[str] | None) -> str:
+    def text(value: Any) -> Any:
+        if isinstance(value, str):  # a spreadsheet would run what looks like a formula
+            return "'" * value.startswith(("=", "+", "-", "@", "\t", "\r")) + value
+        return json.dumps(value) if isinstance(value, list | dict) else value
+
+    records, file = _narrowed(records, keys), io.StringIO()
+    names = list({name: None for record in records for name in record})
+    rows: list[list[Any]] = [names, *([record.get(name) for name in names] for record in records)]
+    csv.writer(file, lineterminator="\n").writerows(map(text, row) for row in rows)
+    return file.getvalue()
 
 
 def points(sweep: SweepFolder) -> str:

@@ -1,6 +1,5 @@
 """Resolves `${...}` with OmegaConf, one value at a time, and keeps secrets out of what is saved."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,22 +11,9 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 from omegaconf.resolvers import oc
 
 from regkit.config.problems import BROKEN, Key, Origin, dotted
+from regkit.config.secrets import is_secret
 from regkit.config.tree import MAX_DEPTH, MISSING, Tree, walk
 from regkit.registry.names import near_matches
-
-_SECRET_WORDS = {"KEY", "TOKEN", "SECRET", "PASSWORD"}
-
-
-def is_secret(variable: str) -> bool:
-    return not _SECRET_WORDS.isdisjoint(re.split(r"[^A-Z]+", variable.upper()))
-
-
-def redact(text: str) -> str:
-    """`text` without the value of any secret environment variable."""
-    for variable, value in os.environ.items():
-        if len(value) >= 6 and value in text and is_secret(variable):
-            text = text.replace(value, f"${{oc.env:{variable}}}")
-    return text
 
 
 def saved_form(value: Any, secrets: dict[Key, str], key: Key = ()) -> Any:

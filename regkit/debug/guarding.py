@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from regkit.config.interpolation import redact
+from regkit.config.secrets import redact
 from regkit.runtime import active, world
 from regkit.runtime.signals import Stopped
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from regkit.config.interpolation import redact
+from regkit.config.secrets import redact
 from regkit.debug import timing, timing_table
 from regkit.debug.timing_table import Tally
 from regkit.engine.means import Means, means_of
@@ -85,6 +85,7 @@ class Reporter:
         self.progress.row |= self.take_values()
         self.emit()
         self.progress.summary |= result
+        self.record()  # for the loggers to read as they close
 
     def show_timings(self) -> None:
         if self.timings is None:

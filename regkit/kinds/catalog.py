@@ -124,6 +124,8 @@ _OWN: dict[type[Kind], dict[str, str]] = {
     Logger: {
         "console": "components.loggers.console:Console",
         "jsonl": "components.loggers.jsonl:JsonLines",
+        "tensorboard": "components.loggers.tensorboard:TensorBoard",
+        "wandb": "components.loggers.wandb:Wandb",
     },
     Launcher: {
         "elastic": "launchers.elastic:Elastic",

@@ -3,7 +3,7 @@
 import shlex
 import sys
 
-from regkit.config.interpolation import redact
+from regkit.config.secrets import redact
 from regkit.launchers.attempt import Outcome
 from regkit.runs.following import log_of
 from regkit.runs.text import cell, headline, show_path

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from regkit.config.compose import Source
 from regkit.config.differences import Difference, differences
-from regkit.config.interpolation import redact
+from regkit.config.secrets import redact
 from regkit.config.tree import split_key
 from regkit.engine.parts import PartBuilder
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 
-from regkit.config.interpolation import redact
+from regkit.config.secrets import redact
 from regkit.registry.errors import UserError
 
 Value = str | int | bool | None

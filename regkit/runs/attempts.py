@@ -4,7 +4,7 @@ import signal
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from regkit.config.interpolation import redact
+from regkit.config.secrets import redact
 from regkit.runs.folder import RunFolder, now
 
 _STATUS = {"finished": "finished", "signal": "stopped", "max_time": "stopped", "quit": "stopped"}

@@ -128,10 +128,12 @@ class RunFolder:
     def config(self) -> dict[str, Any]:
         import yaml
 
-        config: dict[str, Any] = yaml.load(
-            self.config_file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-        )
-        return config
+        try:
+            loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+            return dict(yaml.load(self.config_file.read_bytes(), loader))
+        except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(f"{self.config_file} cannot be read: {cause}") from None
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

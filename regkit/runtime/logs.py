@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from regkit.config.interpolation import redact
+from regkit.config.secrets import redact
 from regkit.runtime import world
 
 FILE_ONLY = {"file_only": True}

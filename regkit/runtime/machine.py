@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,6 +52,21 @@ def describe_device(device: torch.device) -> dict[str, Any]:
     get_name = getattr(module_of(device), "get_device_name", None)
     name = get_name(device) if get_name else device.type
     return {"device": name, "threads": torch.get_num_threads()}
+
+
+def imported_versions() -> dict[str, str]:
+    """Of the installed packages that the experiment has imported."""
+    modules = {
+        name: getattr(module, "__dict__", {})
+        for name, module in list(sys.modules.items())
+        if name.isidentifier()
+    }
+    return {
+        name: str(attributes["__version__"])
+        for name, attributes in sorted(modules.items())
+        if isinstance(attributes.get("__version__"), str)
+        and "-packages" in str(attributes.get("__file__"))
+    }
 
 
 def differences(earlier: list[dict[str, Any]], attempt: dict[str, Any]) -> Iterator[str]:

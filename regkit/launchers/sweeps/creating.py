@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from regkit.config.interpolation import redact
 from regkit.config.problems import ConfigError
+from regkit.config.secrets import redact
 from regkit.config.yaml_files import tree_from_yaml, tree_to_yaml
 from regkit.kinds.goal import Mode, lower_is_better
 from regkit.kinds.plan import Plan, check_tree, snapshot_of

@@ -1,0 +1,92 @@
+"""The commands that set runs side by side. None imports torch."""
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from regkit.cli.app import app, reporting
+from regkit.registry.errors import UserError
+
+Status = enum.StrEnum("Status", "queued running finished stopped failed dead damaged")
+
+
+@app.command()
+def runs(
+    folders: Annotated[
+        list[Path] | None, typer.Argument(metavar="[DIR]...", help="Where to look. Default: runs.")
+    ] = None,
+    status: Annotated[
+        list[Status] | None, typer.Option(help="Only these. Can be repeated.")
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Of the config or the summary; also != < >."),
+    ] = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A metric, best first; or a key.")
+    ] = None,
+    reverse: Annotated[bool, typer.Option("--reverse", help="The other way round.")] = False,
+    differing: Annotated[
+        bool, typer.Option("--differing", "-d", help="Show the config keys that differ.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print whole records.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print whole records.")] = False,
+) -> None:
+    """Show a table of runs, or of a sweep's points."""
+    with reporting():
+        from regkit.cli import tables
+        from regkit.runs import records
+        from regkit.runs.finding import run_folders
+        from regkit.runs.sweeps import SweepFolder, is_sweep
+
+        if as_json and as_csv:
+            raise UserError("Choose --json or --csv.")
+        with_config = bool(where or sort or differing or as_json or as_csv)
+        if (
+            folders
+            and len(folders) == 1
+            and is_sweep(folders[0])
+            and not (with_config or status or reverse)
+        ):
+            print(tables.points(SweepFolder(folders[0])))
+            return
+        found = [records.read(each, with_config) for each in run_folders(folders or [Path("runs")])]
+        chosen = [record for record in found if not status or record["status"] in status]
+        for condition in where or () if found else ():
+            kept = {record["run"] for record in records.matching(found, condition)}
+            chosen = [record for record in chosen if record["run"] in kept]
+        column = records.column_named(sort, found) if sort and found else "created"
+        chosen = tables.in_order(chosen, column, reverse)
+        keys = records.differing_keys(chosen) if differing else None
+        if as_json or as_csv:
+            print((tables.as_json if as_json else tables.as_csv)(chosen, keys), end="")
+        else:
+            print(tables.runs(chosen, [*(keys or ()), *[column] * bool(sort)]))
+
+
+@app.command()
+def diff(
+    first: Annotated[Path, typer.Argument(metavar="A")],
+    second: Annotated[Path, typer.Argument(metavar="B")],
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="The largest gap that counts as the same.")
+    ] = 0,
+) -> None:
+    """Compare two runs. Exits 0 if their results are the same, and 1 if not."""
+    with reporting():
+        from regkit.runs.comparison import compare
+        from regkit.runs.folder import RunFolder
+        from regkit.runs.text import printable
+
+        inputs, results = compare(RunFolder(first), RunFolder(second), tolerance)
+        for section in (*inputs, *results):
+            verdict = {True: "same", False: "differs", None: "not compared"}[section.is_same]
+            print(printable("\n  ".join([f"{section.title}: {verdict}", *section.lines])))
+        verdicts = {section.is_same for section in results} - {None}
+        if not verdicts:
+            raise UserError("The runs have no results in common to compare.")
+        print(f"\nThe results {'differ' if False in verdicts else 'are the same'}.")
+        sys.exit(int(False in verdicts))

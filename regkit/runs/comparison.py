@@ -1,0 +1,129 @@
+"""`regkit diff`: what two runs were given, and what came of it."""
+
+import difflib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regkit.config.differences import differences
+from regkit.registry.snapshot import Snapshot
+from regkit.runs import checkpoints
+from regkit.runs.folder import RunFolder
+from regkit.runs.tensor_diff import compare_tensors
+
+# These measure the machine, not the experiment.
+_NOT_RESULTS = ("time/", "throughput/", "memory/")
+_MOST_TENSORS = 20
+
+
+@dataclass
+class Section:
+    title: str
+    lines: list[str]
+    is_same: bool | None
+    """None if there was nothing to compare."""
+
+
+def compare(
+    first: RunFolder, second: RunFolder, tolerance: float
+) -> tuple[list[Section], list[Section]]:
+    """What went in, and the results."""
+    attempts = [_last_attempt(run) for run in (first, second)]
+    machines = [
+        {n: a.get(n) for n in ("host", "nodes", "processes")} | a.get("hardware", {})
+        for a in attempts
+    ]
+    given = {
+        "config": map(str, differences(first.config, second.config)),
+        "code": _code(first, second),
+        "versions": map(str, differences(*(each.get("versions", {}) for each in attempts))),
+        "hardware": map(str, differences(*machines)),
+    }
+    inputs = [Section(title, listed := list(lines), not listed) for title, lines in given.items()]
+    return inputs, [_metrics(first, second, tolerance), _weights(first, second, tolerance)]
+
+
+def _last_attempt(run: RunFolder) -> dict[str, Any]:
+    return next(
+        (each for each in reversed(run.read_record()["attempts"]) if "versions" in each), {}
+    )
+
+
+def _code(first: RunFolder, second: RunFolder) -> Iterator[str]:
+    one, other = (Snapshot.open(run.code_dir).files for run in (first, second))
+
+    def lines(run: RunFolder, name: str) -> list[str]:
+        file = (run.code_dir / name).resolve()
+        is_there = file.is_relative_to(run.code_dir) and file.is_file()
+        return file.read_text(encoding="utf-8", errors="replace").splitlines() if is_there else []
+
+    for name in sorted(one | other):
+        if one.get(name) != other.get(name):
+            changes = list(
+                difflib.unified_diff(lines(first, name), lines(second, name), n=1, lineterm="")
+            )
+            yield from (name, *(f"  {line}" for line in changes[2:]))
+
+
+def _is_close(one: Any, other: Any, tolerance: float) -> bool:
+    if isinstance(one, int | float) and isinstance(other, int | float):
+        return (
+            one == other or abs(one - other) <= tolerance or (math.isnan(one) and math.isnan(other))
+        )
+    return bool(one == other)
+
+
+def _metrics(first: RunFolder, second: RunFolder, tolerance: float) -> Section:
+    rows = [{row["step"]: row for row in run.metrics} for run in (first, second)]
+    pairs = [(f"step {n}", rows[0][n], rows[1][n]) for n in sorted(rows[0].keys() & rows[1].keys())]
+    if first.step == second.step:
+        pairs.append(("the summary", first.summary, second.summary))
+    count = 0
+    for place, one, other in pairs:
+        names = [n for n in one if n in other and n != "step" and not n.startswith(_NOT_RESULTS)]
+        count += len(names)
+        if apart := [name for name in names if not _is_close(one[name], other[name], tolerance)]:
+            lines = [f"  {name}: {one[name]!r} -> {other[name]!r}" for name in apart[:8]]
+            return Section("metrics", [f"they part at {place}", *lines], False)
+    if first.step != second.step:
+        ends = f"one is at step {first.step} and the other at {second.step}"
+        return Section("metrics", [f"{ends}; their {count} common values are the same"], False)
+    return Section(
+        "metrics", [f"{count} values" if count else "none in common"], True if count else None
+    )
+
+
+def _comparable(first: RunFolder, second: RunFolder) -> tuple[str, list[Path]]:
+    runs = first, second
+    if all(run.status == "finished" and run.weights_file.is_file() for run in runs):
+        return "final", [run.weights_file for run in runs]
+    one, other = (checkpoints.saved_steps(run.checkpoints_dir) for run in runs)
+    step = max(set(one) & set(other), default=0)
+    files = [
+        checkpoints.folder_for(run.checkpoints_dir, step) / checkpoints.WEIGHTS for run in runs
+    ]
+    return f"step {step}", files if all(map(Path.is_file, files)) else []
+
+
+def _weights(first: RunFolder, second: RunFolder, tolerance: float) -> Section:
+    which, files = _comparable(first, second)
+    if not files:
+        return Section("weights", ["no final weights and no checkpoint in common"], None)
+    found = list(compare_tensors(*files))
+    apart = [
+        (gap, name, words)
+        for name, gap, words in found
+        if gap is not None and (gap > tolerance or not tolerance)
+    ]
+    if not apart:
+        how = (
+            "bit-identical" if all(gap is None for _, gap, _ in found) else f"within {tolerance:g}"
+        )
+        return Section("weights", [f"{which}: {len(found)} tensors, {how}"], True)
+    lines = [f"  {name}: {words}" for _, name, words in sorted(apart, reverse=True)[:_MOST_TENSORS]]
+    more = [f"  and {len(apart) - _MOST_TENSORS} more, by less"] * (len(apart) > _MOST_TENSORS)
+    return Section(
+        "weights", [f"{which}: {len(apart)} of {len(found)} tensors", *lines, *more], False
+    )

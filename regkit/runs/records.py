@@ -1,0 +1,100 @@
+"""Runs as flat records: to filter, to sort, and for a DataFrame."""
+
+import operator
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from regkit.registry.errors import UserError
+from regkit.registry.names import lookup_key, suggest
+from regkit.runs.finding import run_folders
+from regkit.runs.folder import RunFolder
+from regkit.runs.metrics import from_json_values
+
+Record = dict[str, Any]
+CONFIG = "config."
+FACTS = ("run", "name", "status", "step", "total_steps", "job", "created", "changed", "problem")
+_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+
+
+def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted key. A component's name is the value of its own key, as in an override."""
+    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from flattened(each, key if name == "_name_" else f"{key}{'.' * bool(key)}{name}")
+    else:
+        yield key, value
+
+
+def read(folder: Path, with_config: bool = True) -> Record:
+    try:
+        run = RunFolder(folder)
+        stored = run.read_record()
+        record = {
+            "run": str(folder),
+            "name": stored["name"],
+            "status": run.status if stored["status"] in ("queued", "running") else stored["status"],
+            "step": stored["step"],
+            "total_steps": stored.get("total_steps"),
+            "job": stored.get("job") or (stored["attempts"] or [{}])[-1].get("job_id"),
+            "created": str(stored["created"]),
+            "changed": (folder / "run.json").stat().st_mtime,
+        }
+        record = record | from_json_values(stored["summary"]) | record
+        return record | dict(flattened(run.config, CONFIG[:-1]) if with_config else ())
+    except (UserError, KeyError, TypeError, AttributeError) as error:
+        cause = error if isinstance(error, UserError) else f"{folder}/run.json lacks {error}."
+        return {"run": str(folder), "status": "damaged", "problem": str(cause)}
+
+
+def load_runs(*folders: str | os.PathLike[str]) -> list[Record]:
+    """A flat dict for each run below the folders (by default `runs`), oldest first.
+
+    It has `run`, `status`, `step` and the like, the summary's values, and `config.<dotted key>`.
+    """
+    found = map(read, run_folders([Path(each).expanduser() for each in folders or ["runs"]]))
+    return sorted(found, key=lambda record: record.get("created", ""))
+
+
+def column_named(name: str, records: Iterable[Record]) -> str:
+    names = {each: None for record in records for each in record}
+    if found := next((each for each in (name, CONFIG + name) if each in names), None):
+        return found
+    raise UserError(
+        f"No run has '{name}'. {suggest(name, [n.removeprefix(CONFIG) for n in names])}"
+    )
+
+
+def matching(records: list[Record], condition: str) -> list[Record]:
+    import yaml
+
+    if not (parts := re.fullmatch(r"(.+?)\s*(!=|<=|>=|==?|<|>)\s*(.*)", condition, re.DOTALL)):
+        raise UserError(f"'{condition}' is no condition. Write one like seed=1 or 'val/loss<0.5'.")
+    column, comparison, text = column_named(parts[1], records), parts[2], parts[3]
+    try:
+        wanted: Any = float(text)
+    except ValueError:
+        if comparison in _COMPARISONS:
+            raise UserError(f"'{condition}': {comparison} compares with a number.") from None
+        is_yaml = text in ("true", "false", "null") or re.fullmatch(r"\[[\w\s.,+-]*\]", text)
+        wanted = yaml.safe_load(text) if is_yaml else text
+
+    def holds(value: Any) -> bool:
+        if comparison in _COMPARISONS:
+            return isinstance(value, int | float) and _COMPARISONS[comparison](value, wanted)
+        is_equal = (
+            lookup_key(value) == lookup_key(text) if isinstance(value, str) else value == wanted
+        )
+        return bool(is_equal != (comparison == "!="))
+
+    return [record for record in records if holds(record.get(column))]
+
+
+def differing_keys(records: list[Record]) -> list[str]:
+    sound = [record for record in records if record["status"] != "damaged"]
+    keys = {key: None for record in sound for key in record if key.startswith(CONFIG)}
+    return [key for key in keys if len({repr(record.get(key)) for record in sound}) > 1]
