@@ -81,10 +81,6 @@ def follow_to_the_end(run: "RunFolder") -> int:
     log, start = following.log_of(run, None), run.read_record().get("output_offset", 0)
     for line in following.read(run, log, follow=True, start=start):
         print(printable(line), flush=True)
-    ending = attempts.last_ending(run)
     if run.status == "dead":
         print("The job has ended without the run recording why. See the log.", file=sys.stderr)
-        return 1
-    if ending is None or ending.status != run.status:  # cancelled in the queue
-        return 128 + signal.SIGTERM
-    return ending.exit_status
+    return attempts.exit_status(run)

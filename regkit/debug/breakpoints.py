@@ -71,6 +71,8 @@ def after_failure(error: BaseException) -> None:
         return
     while last.tb_next:
         last = last.tb_next
+    if last.tb_frame.f_code.co_filename.endswith("engine/replay_hook.py"):
+        return  # the replay has already stopped where the value arose
     site = (
         f"{type(error).__name__} in {Path(last.tb_frame.f_code.co_filename).name}:{last.tb_lineno}"
     )

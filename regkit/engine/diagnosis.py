@@ -76,7 +76,8 @@ def _from_gradients(step: Any) -> str:
     bad = [name for name, p in named if p.grad is not None and any_not_finite([p.grad])]
     shown = ", ".join(map(str, step.indices[:32])) + ", ..." * (len(step.indices) > 32)
     cause = (
-        "a hook, or the sum itself"
+        "no module shows it when watched, so it came from a hook, the sum, or state that has "
+        "moved on"
         if step._closure or step._probe
         else "regkit replay names the module"
     )

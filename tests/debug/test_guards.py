@@ -109,8 +109,8 @@ def test_a_job_of_ones_own_gets_the_module_from_the_replay():
     terminal = in_terminal("replay", "out", "--debug")
     terminal.expect(r"calls the model.*forward.*\(Pdb rank 0\) ")
     ask(terminal, "continue", r"Not finite: the output of 1 \(Square\)")
-    terminal.sendline("quit")
-    terminal.finish(130)
+    terminal.sendline("continue")
+    assert terminal.finish(1).count("(Pdb rank 0) ") == 2
 
 
 def test_replay_of_any_step_has_its_samples_and_draws():
