@@ -7,7 +7,6 @@ from typing import Any
 
 
 def program() -> Any:
-    for commands in (
     # In the order of --help.
     files = "starting", "launching", "checking", "managing", "comparing", "reporting", "debugging"
     for commands in files:
