@@ -4,7 +4,7 @@ XLA ?= .venv-xla
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-slurm test-deepspeed test-xla lint
+.PHONY: demo setup test test-browser test-slurm test-deepspeed test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -13,6 +13,10 @@ setup: $(VENV)/.dev
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Needs Chromium, on PATH or in CHROMIUM.
+test-browser: setup
+	$(BIN)/pytest -q tests/browser
 
 # Starts and stops a two-node cluster; in a network of its own, where that is allowed.
 test-slurm: setup

@@ -114,7 +114,8 @@ def test_quickstart_runs_from_an_install(form, tmp_path):
     else:
         call([*pip, "wheel", *offline, source])
         (package,) = Path().glob("*.whl")
-        assert "regkit/py.typed" in zipfile.ZipFile(package).namelist()
+        assets = {str(p.relative_to(ROOT)) for p in ROOT.glob("regkit/report/assets/*.*")}
+        assert {"regkit/py.typed", *assets} <= set(zipfile.ZipFile(package).namelist())
     call([*pip, "install", *offline, "--target", "site", package])
     shutil.rmtree(source)
     Path("empty").mkdir()

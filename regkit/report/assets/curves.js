@@ -101,7 +101,8 @@ function buildCurves() {
 }
 
 function drawLegend() {
-  find("#legend").replaceChildren(...shownRuns().map(
-    (run) => element("span", { title: settingsOf(run).join("\n") }, nameOf(run)),
-  ));
+  const values = (run) => (report.keys.length > 3 ? "" : [...run.config.values()].join(", "));
+  find("#legend").replaceChildren(...shownRuns().map((run) => element(
+    "span", { title: settingsOf(run).join("\n") }, nameOf(run), " ", note(shorten(values(run), 40)),
+  )));
 }

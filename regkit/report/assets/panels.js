@@ -2,11 +2,14 @@
 
 // Only these add up to a step: a user's spans lie inside them.
 const STEP_PARTS = ["data", "forward", "backward", "update"];
+const STEP_COLOURS = ["#d9b36c", "#8fb3d1", "#527699", "#9a9fa8"]; // unlike any run's
 
 function drawFailures() {
+  const gist = (text) => shorten(text.trim().split("\n").at(-1), 120);
   const panel = (name, title, text, open) => element(
     "details", { className: "card", open },
-    element("summary", {}, name, " ", note(title)), element("pre", {}, text),
+    element("summary", {}, name, " ", note(`${title}: ${gist(text)}`)),
+    element("pre", {}, text),
   );
   const panels = report.damage.map((text) => panel("sweep", "damaged", text, true));
   for (const run of report.runs) {
@@ -25,7 +28,7 @@ function timingFigure(runs) {
   const traces = STEP_PARTS.map((name, number) => ({
     type: "bar", orientation: "h", name, y,
     x: runs.map((run) => 1e3 * (run.timing.find((span) => span.name === name)?.mean ?? 0)),
-    marker: { color: colour(number) },
+    marker: { color: STEP_COLOURS[number], line: { color: theme.card, width: 1 } },
     hovertemplate: `${name}: %{x:.4~g} ms<extra></extra>`,
   }));
   const ticktext = runs.map((run) => `${plain(shorten(run.label, 40))} `);

@@ -1,0 +1,53 @@
+"""Run folders written by hand, and the reports made of them."""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from regkit.report import gathering, page
+from regkit.runs.metrics import format_row, to_json_values
+
+MARKUP = '</script><script>window.ran=1</script><!--<img src=x onerror="ran=1"> \'$x &lt; <b>%{y}'
+PIXEL = bytes.fromhex(
+    "89504e470d0a1a0a0000000d4948445200000001000000010802000000907753de"
+    "0000000c49444154789c63f8cfc0000003010100c9fe92ef0000000049454e44ae426082"
+)
+
+
+def make_run(folder, rows=(), config=None, **record):
+    """`rows` are those of steps 1, 2 and so on."""
+    folder = Path(folder)
+    (folder / "media").mkdir(parents=True)
+    (folder / "media/dot.png").write_bytes(PIXEL)
+    (folder / "config.yaml").write_text(yaml.safe_dump(config or {"seed": 0}))
+    lines = (format_row(step, row) for step, row in enumerate(rows, start=1))
+    (folder / "metrics.jsonl").write_bytes(b"".join(lines))
+    summary = {n: v for row in rows for n, v in row.items() if isinstance(v, int | float)}
+    usual = {"format": 1, "status": "finished", "step": len(rows), "attempts": []}
+    record = usual | {"summary": to_json_values(summary)} | record
+    (folder / "run.json").write_text(json.dumps(record))
+    return folder
+
+
+def make_sweep(folder, key, values, **record):
+    Path(folder).mkdir(exist_ok=True)
+    points = [{"overrides": [f"{key}={value}"]} for value in values]
+    usual = {"format": 1, "metric": "val/loss", "mode": "min", "trials": None, "points": points}
+    axes = [{"key": key, "is_log": False}]
+    Path(folder, "sweep.json").write_text(json.dumps(usual | {"axes": axes} | record))
+
+
+def write_report(*paths):
+    page.write(gathering.gather([Path(path) for path in paths]), Path("report.html"))
+    return Path("report.html").resolve()
+
+
+def data_of(file):
+    text = Path(file).read_text(encoding="utf-8")
+    return json.loads(re.search('<script id="data"[^>]*>(.*?)</script>', text)[1])
+
+
+def runs_of(*paths):
+    return {run["label"]: run for run in data_of(write_report(*paths))["runs"]}
