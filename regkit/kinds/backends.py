@@ -13,7 +13,8 @@ from regkit.config.tree import Tree
 from regkit.kinds.schema import Trainer
 from regkit.registry.errors import UserError, require
 
-_NOT_ELEMENTWISE = ("adafactor", "lbfgs", "muon", "sparse-adam")
+_NOT_ELEMENTWISE = {"Adafactor", "LBFGS", "Muon", "SparseAdam"}
+"""Of torch's, transformers' and regkit's own classes, under whatever name the config has."""
 
 
 def deepspeed_config(trainer: Trainer, processes: int) -> dict[str, Any]:
@@ -27,11 +28,15 @@ def deepspeed_config(trainer: Trainer, processes: int) -> dict[str, Any]:
         raise UserError(f"{own} is no DeepSpeed config: {error}") from None
     for name in config.keys() & {"optimizer", "scheduler"}:
         raise UserError(f"DeepSpeed's config has '{name}'. Remove it, and use regkit's `{name}`.")
+    if "bfloat16" in config and "bf16" not in config:  # an older spelling
+        config["bf16"] = config.pop("bfloat16")
     micro = trainer.micro_batch_size or max(1, trainer.batch_size // processes)
+    accumulation = max(1, trainer.batch_size // micro // processes)
     stated = {
-        "train_batch_size": trainer.batch_size,
+        # The batch size itself, but for a job without steps, where that need not divide evenly.
+        "train_batch_size": micro * accumulation * processes,
         "train_micro_batch_size_per_gpu": micro,
-        "gradient_accumulation_steps": max(1, trainer.batch_size // micro // processes),
+        "gradient_accumulation_steps": accumulation,
         "gradient_clipping": 0.0,  # regkit clips, after it has weighted the gradients
     }
     for name, value in stated.items():
@@ -45,8 +50,10 @@ def deepspeed_config(trainer: Trainer, processes: int) -> dict[str, Any]:
                 f'DeepSpeed\'s config has {name}. Make it "auto", and set trainer.{key}.'
             )
         config[name] = value
-    for name in ("bf16", "fp16"):
+    for name in ("bf16", "fp16", *(config.keys() & {"bfloat16", "amp", "torch_autocast"})):
         section, is_on = config.setdefault(name, {}), trainer.precision == name
+        if not isinstance(section, dict):
+            raise UserError(f'DeepSpeed\'s {name} has to be like {{"enabled": "auto"}}.')
         if section.get("enabled", "auto") not in ("auto", is_on):
             raise UserError(
                 f'DeepSpeed\'s {name}.enabled contradicts trainer.precision. Make it "auto".'
@@ -103,16 +110,12 @@ def _conflicts(parts: dict[str, Any], trainer: Trainer, device: str) -> Iterator
         return
     if device in ("xla", "mps"):
         yield ("trainer", "strategy"), f"{strategy} does not run on {device}."
-    if parts["optimizer"].name in _NOT_ELEMENTWISE:
-        yield (
-            ("optimizer",),
-            f"'{parts['optimizer'].name}' needs whole tensors, and {strategy} cuts them up.",
-        )
     for hook in parts["hooks"].values() if strategy == "deepspeed" else ():
         if hook.name == "nan-guard" and hook.arguments["action"] == "skip":
             yield hook.key, "DeepSpeed cannot skip an update. Use action: stop, or fsdp."
-    for part in nested([parts[key] for key in ("model", "init", "hooks", "profiler")]):
-        if isinstance(part, Component) and strategy in getattr(
-            part.factory, "refuses_strategies", ()
-        ):
+    for part in (each for each in nested(parts) if isinstance(each, Component)):
+        classes = {each.__name__ for each in getattr(part.factory, "__mro__", ())}
+        if "Optimizer" in classes and classes & _NOT_ELEMENTWISE:
+            yield part.key, f"'{part.name}' needs whole tensors, and {strategy} cuts them up."
+        elif strategy in getattr(part.factory, "refuses_strategies", ()):
             yield part.key, f"'{part.name}' does not work with trainer.strategy={strategy}."

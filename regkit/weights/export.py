@@ -32,12 +32,20 @@ def export(model: nn.Module, run: RunFolder, tokenizer: Any = None) -> None:
     if transformers and isinstance(bare, transformers.PreTrainedModel):
         with _replacing_folder(run.dir / "hf") as folder:
             if packed.is_sharded or next(bare.parameters()).device.type == "xla":
-                bare.config.save_pretrained(folder)
+                _save_configs(bare, folder)
                 shutil.copy(run.weights_file, folder)
             else:
                 bare.save_pretrained(folder)
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(folder)
+
+
+def _save_configs(model: Any, folder: Path) -> None:
+    """What `save_pretrained` writes beside the weights. Servers pick the class by it."""
+    model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
 
 
 @contextmanager

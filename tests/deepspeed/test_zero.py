@@ -48,9 +48,47 @@ def test_a_plain_checkpoint_goes_on_under_zero_with_sgd():
     [
         ("{train_batch_size:64}", "set trainer.batch_size"),
         ("{bf16:{enabled:true}}", "contradicts trainer.precision"),
+        ("{bfloat16:{enabled:true}}", "contradicts trainer.precision"),
+        ("{torch_autocast:{enabled:true}}", "contradicts trainer.precision"),
+        ("{bf16:true}", "has to be like"),
         ("{optimizer:{type:Adam}}", "regkit's `optimizer`"),
         ("{zero_optimization:{stage:0}}", "1, 2 or 3"),
     ],
 )
 def test_things_are_stated_once(config, words):
     assert words in mistakes(DEEPSPEED, f"trainer.deepspeed.config={config}")["trainer.strategy"]
+
+
+def test_an_optimizer_with_counters_of_its_own_resumes():
+    with open("sharded.py", "a") as file:
+        file.write(
+            """
+@regkit.Optimizer.register
+class Counting(torch.optim.Optimizer):
+    def __init__(self, params, lr: float = 0.1):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                if not state:
+                    state.update(step=0, fade=torch.ones(1), total=torch.zeros_like(p))
+                state["step"] += 1
+                state["fade"] *= 0.9
+                state["total"] += p.grad
+                p -= group["lr"] * state["fade"].item() * state["total"] / state["step"]
+"""
+        )
+    settings = "optimizer=counting", "trainer.steps=6"
+    stopped = train_by_cli(*settings, DEEPSPEED, "hooks.fault.at={3:SIGTERM}", expect=143)
+    cli("resume", stopped.dir)
+    assert_same_weights(stopped, train(*settings), 1e-5)
+
+
+def test_stage_3_scores_a_run_on_two_processes():
+    source = train("trainer.steps=2")
+    job = "job=evaluate", f"job.source={source.dir}"
+    scored = train_by_cli(TWO, DEEPSPEED, "trainer.deepspeed.stage=3", *job)
+    assert scored.summary["val/loss"] == pytest.approx(source.summary["val/loss"], rel=1e-5)

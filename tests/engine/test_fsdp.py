@@ -94,3 +94,34 @@ def test_what_cannot_work_is_refused_by_name():
     assert "[xla]" in mistakes("launcher=xla", "trainer.device=auto")["trainer.device"]
     with pytest.raises(regkit.UserError, match="Did you mean 'Block'"):
         train(FSDP, "trainer.fsdp.wrap=Blok")
+
+
+def test_a_refusal_follows_the_class_and_not_its_name():
+    with open("sharded.py", "a") as file:
+        file.write(
+            """
+@regkit.Optimizer.register
+class Factored(torch.optim.Adafactor): ...
+
+@regkit.Optimizer.register
+class Trusting(torch.optim.SGD):
+    refuses_strategies = ("fsdp",)
+"""
+        )
+    for name in ("factored", "muon", "torch.optim:Adafactor"):
+        assert "needs whole tensors" in mistakes(FSDP, f"optimizer={name}")["optimizer"]
+    assert "does not work with" in mistakes(FSDP, "optimizer=trusting")["optimizer"]
+
+
+def test_a_sharded_hf_export_has_the_same_configs():
+    pytest.importorskip("transformers")
+    config = {"n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 160, "n_positions": 8}
+    experiment = {
+        "data": {"train": {"_name_": "python-docs", "split": "train", "context": 8}},
+        "model": {"_name_": "hf", "model_type": "gpt2", "auto": "causal-lm", "config": config},
+        "task": "causal-lm",
+        "trainer": {"steps": 1, "batch_size": 2},
+    }
+    plain, sharded = regkit.run(experiment), regkit.run(experiment, [FSDP])
+    for name in ("hf/config.json", "hf/generation_config.json"):
+        assert (sharded.dir / name).read_text() == (plain.dir / name).read_text()

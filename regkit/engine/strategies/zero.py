@@ -23,7 +23,7 @@ from regkit.runtime import collectives, world
 
 class Zero(Sharded):
     def __init__(self, setting: Setting) -> None:
-        self.config = deepspeed_config(setting.trainer, setting.split.processes)
+        self.config = deepspeed_config(setting.trainer, world.current().size)
         self.stage = self.config["zero_optimization"]["stage"]
         self.forwards_in_step = self.stage == 3
         kind, local_rank = setting.device.type, setting.device.index or world.current().local_rank

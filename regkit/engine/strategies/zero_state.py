@@ -1,5 +1,6 @@
 """Lets a checkpoint move between DeepSpeed and any other strategy or number of processes."""
 
+import copy
 import functools
 from typing import Any
 
@@ -9,6 +10,12 @@ from torch import Tensor
 from regkit.weights import shards
 
 _SCALARS = {"step", "mu_product", "eta", "mu"}
+"""torch's own, which their shape does not tell from the state of a parameter with no dimension."""
+
+
+def _is_per_element(key: str, value: Any, parameter: Any) -> bool:
+    is_like = isinstance(value, Tensor) and value.shape == shards.shape_of(parameter)
+    return is_like and key not in _SCALARS
 
 
 class PortableOptimizer:
@@ -40,7 +47,8 @@ class PortableOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         self._link()
-        samples = {number: self.inner.state.get(flat, {}) for number, flat in self._flat()}
+        flats = dict(self._flat())
+        samples = {number: self.inner.state.get(flat, {}) for number, flat in flats.items()}
         state, groups = {}, []
         for number, (options, members) in enumerate(
             zip(self.param_groups, self.groups, strict=True)
@@ -53,7 +61,7 @@ class PortableOptimizer:
                     key: shards.Remote(
                         shards.shape_of(parameter), torch.float32, functools.partial(fetch, key)
                     )
-                    if getattr(value, "ndim", 0)
+                    if _is_per_element(key, value, flats[number])
                     else value
                     for key, value in samples[number].items()
                 }
@@ -61,24 +69,29 @@ class PortableOptimizer:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         samples: list[dict[str, Any]] = []
+        spread: set[str] = set()
         for options, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
             options.update({name: value for name, value in theirs.items() if name != "params"})
-            samples.append(
-                next((saved["state"][i] for i in theirs["params"] if i in saved["state"]), {})
-            )
-        for number, flat in self._flat():
-            self.inner.state[flat] = {
-                key: torch.zeros_like(flat)
-                if key not in _SCALARS
-                else value.to(
-                    flat.device if self.param_groups[number].get("fused") else "cpu", copy=True
-                )
-                for key, value in samples[number].items()
+            held = [index for index in theirs["params"] if index in saved["state"]]
+            largest = max(held, key=lambda i: shards.size_of(self.parameters[i]), default=-1)
+            samples.append(sample := saved["state"].get(largest, {}))
+            spread |= {
+                k for k, v in sample.items() if _is_per_element(k, v, self.parameters[largest])
             }
+        for number, flat in self._flat():
+            device = flat.device if self.param_groups[number].get("fused") else "cpu"
+            state = self.inner.state[flat] = {}
+            for key, value in samples[number].items():
+                if key in spread:
+                    state[key] = torch.zeros_like(flat)
+                elif isinstance(value, Tensor):
+                    state[key] = value.to(device, copy=True)
+                else:
+                    state[key] = copy.deepcopy(value)
         self._link()
         for index, state in saved["state"].items():
             parameter = self.parameters[index]
-            for key in state.keys() - _SCALARS:
+            for key in sorted(state.keys() & spread):
                 if self.is_stage_3:
                     self.utils.safe_set_local_optimizer_state(
                         parameter, shards.zero3_part(parameter, state[key]), key
