@@ -37,4 +37,6 @@ class WeightNorm:
     """Adds the size of the weights to each row of metrics."""
 
     def on_metrics(self, step: regkit.Step, metrics: dict[str, float]) -> None:
-        regkit.log("weight_norm", nn.utils.parameters_to_vector(step.model.parameters()).norm())
+        with regkit.weights.gathered(step.model):  # whole, also under FSDP and DeepSpeed
+            weights = nn.utils.parameters_to_vector(step.model.parameters())
+        regkit.log("weight_norm", weights.norm())

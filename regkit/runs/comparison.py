@@ -15,7 +15,9 @@ from regkit.runs.tensor_diff import compare_tensors
 
 # These measure the machine, not the experiment.
 _NOT_RESULTS = ("time/", "throughput/", "memory/")
+_NOT_MEANS = ("val/", "test/", "lr", "epoch")
 _MOST_TENSORS = 20
+Row = dict[str, Any]
 
 
 @dataclass
@@ -75,15 +77,27 @@ def _is_close(one: Any, other: Any, tolerance: float) -> bool:
     return bool(one == other)
 
 
-def _metrics(first: RunFolder, second: RunFolder, tolerance: float) -> Section:
-    rows = [{row["step"]: row for row in run.metrics} for run in (first, second)]
-    pairs = [(f"step {n}", rows[0][n], rows[1][n]) for n in sorted(rows[0].keys() & rows[1].keys())]
+def _pairs(first: RunFolder, second: RunFolder) -> Iterator[tuple[str, Row, Row]]:
+    """A row has means over the steps since the one before, so those have to be the same steps."""
+    one, other = ({row["step"]: row for row in run.metrics} for run in (first, second))
+    is_aligned = True
+    left_out: set[str] = set()
+    for step in sorted(one.keys() | other.keys()):
+        if is_common := step in one and step in other:
+            kept = {n: v for n, v in one[step].items() if is_aligned or n.startswith(_NOT_MEANS)}
+            yield f"step {step}", kept, other[step]
+            left_out = (left_out | one[step].keys()) - kept.keys()
+        is_aligned = is_common
     if first.step == second.step:
-        pairs.append(("the summary", first.summary, second.summary))
+        kept = {n: v for n, v in first.summary.items() if n not in left_out}
+        yield "the summary", kept, second.summary
+
+
+def _metrics(first: RunFolder, second: RunFolder, tolerance: float) -> Section:
     count = 0
-    for place, one, other in pairs:
+    for place, one, other in _pairs(first, second):
         names = [n for n in one if n in other and n != "step" and not n.startswith(_NOT_RESULTS)]
-        count += len(names)
+        count += sum(not name.startswith("parameters/") for name in names)
         if apart := [name for name in names if not _is_close(one[name], other[name], tolerance)]:
             lines = [f"  {name}: {one[name]!r} -> {other[name]!r}" for name in apart[:8]]
             return Section("metrics", [f"they part at {place}", *lines], False)

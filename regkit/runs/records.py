@@ -4,6 +4,7 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from regkit.runs.metrics import from_json_values
 Record = dict[str, Any]
 CONFIG = "config."
 FACTS = ("run", "name", "status", "step", "total_steps", "job", "created", "changed", "problem")
+_FROM = "._from_"
+_ENTRY = re.compile(r"config\.(hooks|loggers)\.[^.]+")
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 
 
@@ -45,9 +48,15 @@ def read(folder: Path, with_config: bool = True) -> Record:
             "changed": (folder / "run.json").stat().st_mtime,
         }
         record = record | from_json_values(stored["summary"]) | record
-        return record | dict(flattened(run.config, CONFIG[:-1]) if with_config else ())
-    except (UserError, KeyError, TypeError, AttributeError) as error:
-        cause = error if isinstance(error, UserError) else f"{folder}/run.json lacks {error}."
+        for key, value in flattened(run.config, CONFIG[:-1]) if with_config else ():
+            if key.endswith(_FROM):
+                key = key.removesuffix(_FROM)
+                value = stored.get("from_data", {}).get(value, {"_from_": value})
+            record[key] = value
+        return record
+    except (UserError, OSError, KeyError, TypeError, AttributeError) as error:
+        fault = f"lacks {error}" if isinstance(error, KeyError) else f"cannot be read: {error}"
+        cause = error if isinstance(error, UserError) else f"{folder}/run.json {fault}."
         return {"run": str(folder), "status": "damaged", "problem": str(cause)}
 
 
@@ -69,26 +78,34 @@ def column_named(name: str, records: Iterable[Record]) -> str:
     )
 
 
-def matching(records: list[Record], condition: str) -> list[Record]:
-    import yaml
+def _value_of(text: str) -> Any:
+    if inside := re.fullmatch(r"\[([^][]*)\]", text):
+        return [_value_of(each.strip()) for each in inside[1].split(",") if each.strip()]
+    for convert in (int, float):
+        with suppress(ValueError):
+            return convert(text)
+    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
 
+
+def matching(records: list[Record], condition: str) -> list[Record]:
     if not (parts := re.fullmatch(r"(.+?)\s*(!=|<=|>=|==?|<|>)\s*(.*)", condition, re.DOTALL)):
         raise UserError(f"'{condition}' is no condition. Write one like seed=1 or 'val/loss<0.5'.")
     column, comparison, text = column_named(parts[1], records), parts[2], parts[3]
-    try:
-        wanted: Any = float(text)
-    except ValueError:
-        if comparison in _COMPARISONS:
-            raise UserError(f"'{condition}': {comparison} compares with a number.") from None
-        is_yaml = text in ("true", "false", "null") or re.fullmatch(r"\[[\w\s.,+-]*\]", text)
-        wanted = yaml.safe_load(text) if is_yaml else text
+    wanted = _value_of(text)
+    if comparison in _COMPARISONS and type(wanted) not in (int, float):
+        raise UserError(f"'{condition}': {comparison} compares with a number.")
+    # Spelling is loose, as for a registered name, unless that would merge run-1-1 with run-11.
+    is_spelled_out = any(record.get(column) == text for record in records)
 
     def holds(value: Any) -> bool:
         if comparison in _COMPARISONS:
             return isinstance(value, int | float) and _COMPARISONS[comparison](value, wanted)
-        is_equal = (
-            lookup_key(value) == lookup_key(text) if isinstance(value, str) else value == wanted
-        )
+        if isinstance(wanted, bool) and _ENTRY.fullmatch(column):
+            is_equal = bool(value) == wanted
+        elif isinstance(value, str):
+            is_equal = value == text if is_spelled_out else lookup_key(value) == lookup_key(text)
+        else:
+            is_equal = value == wanted or (value != value and wanted != wanted)
         return bool(is_equal != (comparison == "!="))
 
     return [record for record in records if holds(record.get(column))]

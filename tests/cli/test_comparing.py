@@ -108,3 +108,37 @@ def test_a_new_project_runs_at_once(monkeypatch):
     assert sorted(os.listdir()) == [".gitignore", "exp.yaml", "parts.py", "test_exp.py"]
     assert "weight_norm" in cli("run", "exp.yaml")
     assert "1 passed" in call([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"])
+
+
+def test_conditions_read_as_overrides_do():
+    add_parts("""
+        @regkit.Dataset.register
+        def sized():
+            rows = torch.utils.data.TensorDataset(torch.zeros(4, 4), torch.zeros(4).long())
+            rows.inputs = 4
+            return rows
+        """)
+    model = "model={_name_:mlp,inputs:{_from_:data.train.inputs},hidden:[4],outputs:3}"
+    short = "trainer.steps=1"
+    train(short, "name=v1-1", "seed=9007199254740993", "hooks.ema=true", out="runs/a")
+    train(short, "name=v11", "seed=9007199254740992", model, "data={train:sized}", out="runs/b")
+    assert listed("--where=hooks.ema=true") == listed("--where=name=v1-1") == ["a"]
+    assert listed("--where=seed=9007199254740993") == ["a"]
+    assert listed("--where=hooks.ema=false") == listed("--where=model.inputs=4") == ["b"]
+    assert listed("--where=optimizer.betas=[9e-1, 0.999]") == ["a", "b"]
+    assert listed("--where=optimizer.betas=[,]") == []
+
+
+def test_diff_leaves_out_means_over_other_steps():
+    train("trainer.log_every=2", out="a"), train("trainer.log_every=5", out="b")
+    assert "metrics: same" in cli("diff", "a", "b")
+    train("trainer.log_every=5", "optimizer.weight_decay=0.5", out="c")
+    assert re.search(r"they part at step \d+\n    val/loss", cli("diff", "a", "c", expect=1))
+
+
+def test_the_starter_project_runs_sharded(monkeypatch):
+    cli("new", "fresh")
+    monkeypatch.chdir("fresh")
+    one = train("trainer.steps=2")
+    two = train_by_cli("trainer.steps=2", "trainer.strategy=fsdp", "launcher.processes=2")
+    assert two.summary["weight_norm"] == pytest.approx(one.summary["weight_norm"], rel=1e-5)
