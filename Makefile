@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 XLA ?= .venv-xla
+PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-browser test-slurm test-deepspeed test-xla lint
+.PHONY: bench demo setup test test-browser test-slurm test-deepspeed test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -35,6 +36,14 @@ $(XLA)/.ready: pyproject.toml
 	then micromamba create -q -y -p $(abspath $(XLA)) -c conda-forge python=3.11 pytorch-cpu=2.9 pip; \
 	else $(PYTHON) -m venv $(XLA) && $(XLA)/bin/pip install --quiet 'torch==2.9.*'; fi
 	$(XLA)/bin/pip install --quiet --editable '.[xla]' pytest pytest-timeout pytest-xdist pexpect
+	touch $@
+
+bench: setup $(PEERS)/.ready
+	$(BIN)/python benchmarks/run.py $(PEERS)/bin/python $(ONLY)
+
+$(PEERS)/.ready: constraints.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt torch numpy accelerate lightning transformers
 	touch $@
 
 lint: setup

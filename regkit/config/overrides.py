@@ -1,5 +1,6 @@
 """Parses command-line overrides with Hydra's grammar and applies those that set a value."""
 
+import functools
 import re
 import shlex
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,7 @@ def quoted(text: str) -> str:
     return f'{key}="{escaped}"'
 
 
+@functools.lru_cache(maxsize=1024)
 def parse_override(text: str) -> Override:
     """Hydra's reading; a value that its grammar has no reading for, such as a path, is text."""
     parser = OverridesParser.create()

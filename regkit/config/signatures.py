@@ -2,6 +2,7 @@
 
 import collections.abc
 import dataclasses
+import functools
 import inspect
 import sys
 import typing
@@ -33,6 +34,11 @@ class Signature:
 
 
 def signature_of(factory: Callable[..., Any]) -> Signature:
+    is_stable = inspect.isclass(factory) or inspect.isfunction(factory)
+    return _remembered(factory) if is_stable else _read(factory)
+
+
+def _read(factory: Callable[..., Any]) -> Signature:
     try:
         parameters = inspect.signature(factory).parameters
     except (TypeError, ValueError):  # written in C: it can only be asked by calling it
@@ -53,6 +59,9 @@ def signature_of(factory: Callable[..., Any]) -> Signature:
             only = parameter.kind is parameter.POSITIONAL_ONLY
             arguments[name] = Argument(name, annotation, default, only)
     return Signature(arguments, others)
+
+
+_remembered = functools.lru_cache(maxsize=1024)(_read)
 
 
 def _defining_function(factory: Any) -> Any:

@@ -43,8 +43,19 @@ class Cadence:
     def logs(self, step: int) -> bool:
         return step % self.trainer.log_every == 0
 
-    def agree(self, step: Step, has_media: bool = False) -> Wishes:
-        """What any rank asked for, or was told by a signal or its clock."""
+    def has_news(self) -> bool:
+        """Whether this rank knows something that the others cannot work out."""
+        return bool(listener.received) or time.monotonic() >= min(self._next_save, self._deadline)
+
+    def agree(self, step: Step, has_media: bool = False, is_quiet: bool = False) -> Wishes:
+        """What any rank asked for, or was told by a signal or its clock.
+
+        `is_quiet`: the gradients' message has said that no rank has news.
+        """
+        if is_quiet:
+            return Wishes(
+                0, bool(self._save_steps and step.number % self._save_steps == 0), 0, 0, 0
+            )
         now = time.monotonic()
         due = now >= self._next_save or (self._save_steps and step.number % self._save_steps == 0)
         own = [

@@ -22,6 +22,11 @@ class GradientSum:
     def __init__(self, parameters: list[Tensor]) -> None:
         # Gradients arrive roughly in reverse. The last bucket waits for the update.
         self.buckets = collectives.buckets(reversed(parameters), collectives.BUCKET_BYTES)
+        self._parameters = [parameter for bucket in self.buckets for parameter in bucket]
+        self._sizes = [[parameter.numel() for parameter in bucket] for bucket in self.buckets]
+        self._all_used = torch.ones(
+            len(parameters), dtype=torch.float32, device=parameters[0].device
+        )
         self._sent: list[tuple[Tensor, Any]] = []
         self._missing: list[set[int]] | None = None
         self._is_stale = False
@@ -76,18 +81,16 @@ class GradientSum:
             self._sent = []
         self._is_stale = False
         self._send_all_but_last()
-        parameters = [parameter for bucket in self.buckets for parameter in bucket]
-        used = [parameter.grad is not None for parameter in parameters]
-        device = self.buckets[-1][0].device
-        flags = torch.tensor(used, dtype=torch.float32).to(device, non_blocking=True)
-        self._send(flags, totals.to(device))
+        used, flags = [p.grad is not None for p in self._parameters], self._all_used
+        if not all(used):
+            flags = torch.tensor(used, dtype=torch.float32).to(flags.device, non_blocking=True)
+        self._send(flags, totals.to(flags.device))
         for _, work in self._sent:
             work.wait()
         tail = self._sent[-1][0][-len(used) - len(totals) :].real
         # A parameter that no rank used keeps no gradient, as in one process.
         used_anywhere = iter(used if all(used) else tail[: len(used)].tolist())
-        for bucket, (flat, _) in zip(self.buckets, self._sent, strict=True):
-            sizes = [parameter.numel() for parameter in bucket]
+        for bucket, sizes, (flat, _) in zip(self.buckets, self._sizes, self._sent, strict=True):
             for parameter, part in zip(bucket, flat[: sum(sizes)].split(sizes), strict=True):
                 if next(used_anywhere):
                     parameter.grad = _shaped_like(parameter, part)

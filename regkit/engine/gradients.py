@@ -49,6 +49,8 @@ class Gradients:
         self.own_losses: list[tuple[Tensor, Weight]] = []
         """This rank's, in the latest update."""
         self._finished: list[tuple[Tensor, Weight]] | Tensor | None = None
+        self.has_news: Callable[[], bool] | None = None
+        self.is_quiet = False
         self._sums: dict[tuple[int, ...], GradientSum] = {}
         owned = [
             *(p for module in modules for p in module.parameters()),
@@ -96,6 +98,8 @@ class Gradients:
     def _sum(self, optimizers: Any, losses: list[tuple[Tensor, Weight]]) -> Weight | None:
         """Adds up the ranks' gradients. Returns the factor that makes that sum the mean."""
         if self._is_shared:
+            if self.has_news is not None:
+                return self._sum_with_news(optimizers, losses, self.has_news())
             self._finished = self._sum_for(optimizers).finish(weighted_totals(losses))
             return self._unit / self._finished[1].clamp(min=1e-20)
         if self._is_lone and len(losses) == 1:
@@ -104,6 +108,19 @@ class Gradients:
         if isinstance(total, Tensor):
             return self._unit / total.clamp(min=1e-20)
         return self._unit / total if total and total != self._unit else None
+
+    def _sum_with_news(
+        self, optimizers: Any, losses: list[tuple[Tensor, Weight]], news: bool
+    ) -> float:
+        """On the CPU a value can be read for nothing, so the step needs no second message."""
+        total = sum(float(loss) * float(weight) for loss, weight in losses if weight)
+        own = torch.tensor(
+            [total, sum(float(weight) for _, weight in losses), news], dtype=torch.float32
+        )
+        self._finished = self._sum_for(optimizers).finish(own)
+        _, weight, any_news = self._finished.tolist()
+        self.is_quiet = not any_news
+        return float(self._unit / max(weight, 1e-20))
 
     def own(self, optimizers: Sequence[Any]) -> list[Tensor]:
         """The gradients, or this rank's parts of them."""
@@ -154,7 +171,7 @@ class Gradients:
                 "A step called backward() and no update(). Gradients cannot be carried into the "
                 "next step, as no checkpoint holds them: set trainer.micro_batch_size instead."
             )
-        self._finished = None
+        self._finished, self.is_quiet = None, False
 
     def drop(self) -> None:
         for parameter in self._parameters:

@@ -117,7 +117,14 @@ class Loop:
             reporter.sort_inbox()
         is_measured = self._is_measured(step.number)
         best_weights = None
-        if is_measured or (wishes := self._cadence.agree(step, bool(reporter.media))).log:
+        if (
+            is_measured
+            or (
+                wishes := self._cadence.agree(
+                    step, bool(reporter.media), self._bench.gradients.is_quiet
+                )
+            ).log
+        ):
             best_weights = self._measure(step, with_objects=is_measured)
             wishes = self._cadence.agree(step)
         if wishes.stop:
@@ -129,6 +136,10 @@ class Loop:
             self._checkpointer.wait()
         if not is_last:
             self._stop_if_asked(wishes)
+
+    def _has_news(self) -> bool:
+        self._reporter.sort_inbox()
+        return bool(self._reporter.media) or self._cadence.has_news()
 
     def _is_measured(self, number: int) -> bool:
         return self._cadence.logs(number) or self._cadence.evaluates(number)
@@ -203,6 +214,8 @@ class Loop:
         self._cleanup.callback(gradients.close)
         plain &= not hooks.may_draw
         plain &= all(type(each).__module__.startswith("torch.optim") for each in optimizers)
+        if plain and setting.on_cpu and not (hooks.around_step or hooks.before_update):
+            gradients.has_news = self._has_news
         self._bench = Workbench(setting, model, self._feed, gradients, means, hooks, plain)
         self._evaluator = (
             None

@@ -114,16 +114,32 @@ class Nursery:
             self._process.wait() if self._process else os.waitpid(self.pid, 0)
 
 
+def _import_for_good(*modules: str) -> None:
+    """The garbage collector need not look at any of this, now, later or at the exit."""
+    gc.disable()
+    try:
+        for name in modules:
+            importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @contextmanager
 def forked_early() -> Iterator[None]:
     """For regkit's own program, before any plugin is loaded: saves importing torch twice."""
-    importlib.import_module("regkit.launchers.start")
+    _import_for_good("regkit.launchers.start")
     if _CAN_FORK:
         _early.append(Nursery(from_this_process=True))
     try:
         yield
     finally:
         dismiss()
+
+
+def get_ready_to_train() -> None:
+    if signals.listener.owns_process:
+        _import_for_good("torch._dynamo")  # as the first optimizer would
 
 
 def dismiss() -> None:
@@ -171,12 +187,8 @@ def _kill_group(leader: int) -> None:
 
 
 def _fork(order: _Order, connection: Connection) -> int:
-    if _CAN_FORK and "torch._dynamo" not in sys.modules:
-        gc.disable()
-        importlib.import_module("regkit.launchers.start")
-        importlib.import_module("torch._dynamo")  # which every optimizer imports
-        gc.freeze()
-        gc.enable()
+    if _CAN_FORK:
+        _import_for_good("regkit.launchers.start", "torch._dynamo")
     parent = os.getpid()
     if pid := os.fork():
         return pid

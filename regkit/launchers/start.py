@@ -78,6 +78,7 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
             logging.getLogger(__name__).info(f"Running in {show_path(run.dir)}")
         if prepared.launcher is None:
             nursery.dismiss()
+            nursery.get_ready_to_train()
         outcome = run_as_rank(run) if prepared.launcher is None else _hand_over(prepared)
         if outcome.ending and outcome.ending.how == "refused":
             prepared.undo()

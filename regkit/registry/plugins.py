@@ -115,9 +115,11 @@ def _import(plugin: str) -> ModuleType:
     sources = reachable_from([source])
     _forget_if_edited(sources)
     _register_again(source, sources)
-    before = _user_modules(sources)
     name = module_name(source) if is_path(plugin) else plugin
     entries = _entries_by_plugin.setdefault(source, [])
+    if name in sys.modules:
+        return sys.modules[name]
+    before = _user_modules(sources)
     try:
         module = _import_whole(plugin, lambda: importlib.import_module(name), entries)
     except PluginError:

@@ -1,0 +1,69 @@
+"""Whether ten times the work costs more than ten times as much."""
+
+import itertools
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from steps import WORK
+from timing import Measure, compare
+from torch import nn
+
+import regkit
+from regkit.kinds.plan import check_experiment
+
+_fresh = itertools.count()
+
+
+def _timed(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _runs(count: int) -> Measure:
+    source, folder = regkit.run(WORK, ["loggers.console=false"]).dir, f"runs-{count}"
+    for number in range(count):
+        shutil.copytree(source, f"{folder}/{number}")
+    return lambda: _timed(lambda: regkit.load_runs(folder))
+
+
+def _plugins(count: int) -> Measure:
+    def measure() -> float:
+        (folder := Path(f"plugins{next(_fresh)}")).mkdir()
+        for number in range(count):
+            text = f"import regkit\nregkit.Transform.register_value(abs, '{folder}-{number}')\n"
+            (folder / f"p{number}.py").write_text(text)
+        return _timed(lambda: check_experiment(WORK, [f"plugins=[{folder}]"]))
+
+    return measure
+
+
+def _training(metrics: int, tensors: int) -> Measure:
+    def job(loop: regkit.Loop, optimizer: regkit.Optimizer) -> None:
+        model = nn.ParameterList(torch.ones(4) for _ in range(tensors))
+        state = {"model": loop.prepare(model), "optimizer": optimizer(model)}
+        for step in loop.steps(state):
+            loss = torch.cat(list(model.parameters())).square().mean()
+            step.backward(regkit.Output(loss, metrics={f"m{n}": 1.0 for n in range(metrics)}))
+            step.update(state["optimizer"])
+
+    name = f"job-{next(_fresh)}"
+    regkit.Job.register_value(job, name)
+    return lambda: _timed(
+        lambda: regkit.run({"job": name, "trainer": {"steps": 50}}, ["loggers.console=false"])
+    )
+
+
+def growth(peers: str) -> None:
+    kinds: dict[str, tuple[int, Callable[[int], Measure]]] = {
+        "runs": (50, _runs),
+        "plugins": (30, _plugins),
+        "metrics": (300, lambda count: _training(count, 1)),
+        "parameter tensors": (200, lambda count: _training(1, count)),
+    }
+    for name, (count, make) in kinds.items():
+        compare(name, 2, {str(count): make(count), str(10 * count): make(10 * count)})

@@ -1,0 +1,28 @@
+"""python benchmarks/run.py PEERS_PYTHON [NAME ...] prints medians and quartiles of ratios."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+
+os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+import commands
+import growth
+import saving
+import steps
+
+ALL = [
+    *(steps.small, steps.guards, steps.two_processes, steps.gpt),
+    *(commands.start, commands.looking, commands.sweeps),
+    *(saving.checkpoints, saving.resuming, saving.memory, growth.growth),
+]
+
+if __name__ == "__main__":
+    logging.getLogger("regkit").setLevel(logging.WARNING)
+    peers, names = os.path.abspath(sys.argv[1]), sys.argv[2:]
+    known = {each.__name__: each for each in ALL}
+    for benchmark in [known[name] for name in names] or ALL:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            benchmark(peers)

@@ -1,0 +1,73 @@
+"""What a step costs."""
+
+import os
+import socket
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy
+import work
+from timing import HERE, compare, steps_of, wall_time
+
+PEERS = ("accelerate", "lightning", "transformers")
+WORK = HERE / "work.yaml"
+
+
+def small(peers: str) -> None:
+    numpy.savez("pairs.npz", x=work.INPUTS.numpy(), y=work.LABELS.numpy())
+    with ExitStack() as stack:
+        contestants = {
+            "a bare loop": steps_of(stack, sys.executable, 300, "bare"),
+            "regkit": steps_of(stack, sys.executable, 300, WORK),
+            "regkit with arrays": steps_of(
+                stack, sys.executable, 300, WORK, "data.train={_name_:arrays,path:pairs.npz}"
+            ),
+            **{name: steps_of(stack, peers, 300, name) for name in PEERS},
+        }
+        compare("step", 15, contestants)
+
+
+def guards(peers: str) -> None:
+    with ExitStack() as stack:
+        off = steps_of(stack, sys.executable, 300, WORK)
+        on = steps_of(stack, sys.executable, 300, WORK, "hooks={nan-guard:true,watchdog:true}")
+        compare("step", 15, {"regkit": off, "with nan-guard and watchdog": on})
+
+
+def _two_ranks() -> list[dict[str, str]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared = {
+            "WORLD_SIZE": "2",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(probe.getsockname()[1]),
+        }
+    return [shared | {"RANK": rank} for rank in "01"]
+
+
+def two_processes(peers: str) -> None:
+    with ExitStack() as stack:
+        bare = steps_of(stack, sys.executable, 200, "bare_ddp", ranks=_two_ranks())
+        ours = steps_of(stack, sys.executable, 200, WORK, ranks=_two_ranks())
+        compare("step on two processes", 11, {"a bare DDP loop": bare, "regkit": ours})
+
+
+def gpt(peers: str) -> None:
+    Path("text.txt").write_text("".join(map(chr, range(33, 98))) * 17_000)
+    experiment = (
+        "shakespeare_char",
+        "vars.path=text.txt",
+        "~hooks.generate",
+        "data.val=null",
+        "trainer.log_every=10",
+    )
+    wall_time(
+        sys.executable, "-m", "regkit", "run", *experiment, "trainer.steps=0", "--out", "gpt"
+    )()
+    os.environ["GPT_RUN"] = "gpt"
+    with ExitStack() as stack:
+        contestants = {
+            "a hand-written loop": steps_of(stack, sys.executable, 20, "bare_gpt"),
+            "regkit": steps_of(stack, sys.executable, 20, *experiment),
+        }
+        compare("step of shakespeare_char", 7, contestants)
