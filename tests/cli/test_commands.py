@@ -48,7 +48,7 @@ def test_an_exception_exits_1_with_the_users_traceback_once():
 
 
 def test_list():
-    assert re.search(r"(?m)^model +cnn, gpt, mlp$", invoke("list"))
+    assert re.search(r"(?m)^model +cnn, gpt, hf, mlp$", invoke("list"))
     assert re.search(r"(?m)^mlp +Flattens each", invoke("list", "models"))
     assert "tiny-net (tiny)" in invoke("list", "Model", "--plugin", "exp.yaml")
     assert "Did you mean 'model'" in invoke("list", "modle", expect=2)
