@@ -129,9 +129,9 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
     sizes = trainer.get("batch_size"), trainer.get("micro_batch_size")
     if not isinstance(sizes[0], int) or not isinstance(sizes[1], int | None):
         return
-    counts = [processes] if processes else []
-    if not counts and isinstance(parts["job"], Component) and takes_steps(parts["job"]):
-        counts = planned_processes(parts["launcher"])
+    counts: list[int] = []
+    if isinstance(parts["job"], Component) and takes_steps(parts["job"]):
+        counts = [processes] if processes else planned_processes(parts["launcher"])
     whole_batch = getattr(getattr(parts["task"], "factory", None), "whole_batch", False) is True
     try:
         for count in counts or [1]:

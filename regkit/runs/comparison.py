@@ -37,10 +37,11 @@ def compare(
         {n: a.get(n) for n in ("host", "nodes", "processes")} | a.get("hardware", {})
         for a in attempts
     ]
+    versions = [each.get("versions", {}) for each in attempts]  # of what each had imported
     given = {
         "config": map(str, differences(first.config, second.config)),
         "code": _code(first, second),
-        "versions": map(str, differences(*(each.get("versions", {}) for each in attempts))),
+        "versions": (str(each) for each in differences(*versions) if each.old and each.new),
         "hardware": map(str, differences(*machines)),
     }
     inputs = [Section(title, listed := list(lines), not listed) for title, lines in given.items()]

@@ -130,8 +130,11 @@ class RunFolder:
 
         try:
             loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-            return dict(yaml.load(self.config_file.read_bytes(), loader))
-        except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
+            config = yaml.load(self.config_file.read_bytes(), loader)
+            if not isinstance(config, dict):
+                raise ValueError("it is not a mapping")
+            return config
+        except (OSError, yaml.YAMLError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise UserError(f"{self.config_file} cannot be read: {cause}") from None
 

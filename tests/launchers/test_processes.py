@@ -63,12 +63,40 @@ def test_four_processes_resume_to_the_same_bits():
     assert_same_run(four, stopped)
 
 
+def test_ranks_without_hooks_still_agree_on_a_signal_and_on_text():
+    add_parts(
+        """
+        @regkit.Task.register
+        class Noisy:
+            calls = 0
+            def step(self, model, batch):
+                self.calls += model.training
+                if model.training and regkit.dist.rank() == 1 and self.calls == 2:
+                    regkit.log("note", "from rank 1")
+                if model.training and regkit.dist.rank() == 1 and self.calls == 7:
+                    os.kill(os.getpid(), signal.SIGUSR1)
+                return nn.functional.cross_entropy(model(batch[0]), batch[1])
+        """
+    )
+    run = train_by_cli("launcher.processes=2", "task=noisy", expect=138)
+    assert (run.metrics[0]["step"], run.metrics[0]["note"]) == (2, "from rank 1")
+    assert run.step == run.read_record()["checkpoint"] == 7
+
+
 def test_an_impossible_split_is_explained_with_its_numbers():
     text = mistakes("trainer.micro_batch_size=4", "launcher.processes=4")[
         "trainer.micro_batch_size"
     ]
     assert "batch_size 8 makes 2 micro-batches of 4" in text
     assert "to 4 processes. Process counts that fit: 1, 2." in text
+
+
+def test_an_evaluation_needs_no_even_split():
+    settings = "job=evaluate", "trainer.batch_size=3"
+    loss = train(*settings).summary["val/loss"]
+    assert train_by_cli(*settings, "launcher.processes=2").summary["val/loss"] == pytest.approx(
+        loss
+    )
 
 
 def test_other_processes_cannot_import_a_part_from_a_function():

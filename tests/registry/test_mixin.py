@@ -56,7 +56,7 @@ def test_a_shown_name_finds_the_same_entry(name):
 
 
 def test_unknown_name_suggests_and_points_to_other_kinds():
-    with pytest.raises(KeyError, match=r"Did you mean 'gpt'\? Choices: cnn, gpt, mlp"):
+    with pytest.raises(KeyError, match=r"Did you mean 'gpt'\? Choices: cnn, gpt, hf, mlp"):
         regkit.Model.load("gtp")
     with pytest.raises(KeyError, match="registered as: Optimizer"):
         regkit.Model.load("adamw")
@@ -126,7 +126,7 @@ Codec.register_value(dict)
 print(Codec.load("dict", a=1), Codec.load("collections:Counter"), regkit.Model.registered_names())
 """
     output = call([sys.executable, "-S", "-c", program], env={"PYTHONPATH": str(ROOT)})
-    assert output.strip() == "{'a': 1} Counter() ['cnn', 'gpt', 'mlp']"
+    assert output.strip() == "{'a': 1} Counter() ['cnn', 'gpt', 'hf', 'mlp']"
 
 
 def test_looking_up_a_built_in_imports_that_one():

@@ -174,4 +174,4 @@ def test_entry_points_add_parts_and_a_broken_one_costs_a_warning():
     output = cli("list", env=os.environ | {"PYTHONPATH": "site"})
     assert "Skipping the installed plugin 'bad'" in output
     assert "ZeroDivisionError" in output
-    assert "cnn, from-entry-point, gpt, mlp" in output
+    assert "cnn, from-entry-point, gpt, hf, mlp" in output
