@@ -35,10 +35,12 @@ class Fetcher:
         self.name, self.dataset, self.reseedable, self.base_seed = name, dataset, reseedable, seed
         self.label = f"data.{name.replace('/', '.')}"
         self.collate = getattr(dataset, "collate", collate)
+        self._may_draw = getattr(dataset, "draws_nothing", False) is not True
         self._fetch_many = getattr(dataset, "__getitems__", None)
 
     def seed(self, *key: int) -> None:
-        seed_all(None, self.base_seed, "load", self.name, *key)
+        if self._may_draw:
+            seed_all(None, self.base_seed, "load", self.name, *key)
         for number, part in enumerate(self.reseedable):
             part.reseed(derive(self.base_seed, "reseed", self.name, number, *key))
 

@@ -115,18 +115,12 @@ class Loop:
 
         if reporter.inbox:
             reporter.sort_inbox()
-        is_measured = self._is_measured(step.number)
-        best_weights = None
-        if (
-            is_measured
-            or (
-                wishes := self._cadence.agree(
-                    step, bool(reporter.media), self._bench.gradients.is_quiet
-                )
-            ).log
-        ):
-            best_weights = self._measure(step, with_objects=is_measured)
-            wishes = self._cadence.agree(step)
+        is_measured, is_quiet = self._is_measured(step.number), self._bench.gradients.is_quiet
+        agree, best_weights = self._cadence.agree, None
+        if is_measured or (wishes := agree(step, bool(reporter.media), is_quiet)).log:
+            best_weights = self._measure(step, with_objects=is_measured and not is_quiet)
+            is_quiet &= not (self._hooks.on_metrics or self._cadence.evaluates(step.number))
+            wishes = agree(step, is_quiet=is_quiet)
         if wishes.stop:
             progress.stopped_short_of = self.total_steps
         is_last = wishes.stop or step.number == self.total_steps
@@ -139,7 +133,8 @@ class Loop:
 
     def _has_news(self) -> bool:
         self._reporter.sort_inbox()
-        return bool(self._reporter.media) or self._cadence.has_news()
+        reporter = self._reporter
+        return bool(reporter.media or reporter.means.objects) or self._cadence.has_news()
 
     def _is_measured(self, number: int) -> bool:
         return self._cadence.logs(number) or self._cadence.evaluates(number)

@@ -1,5 +1,6 @@
 """What ranks do together. All of it also works in one process."""
 
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
@@ -14,6 +15,7 @@ from regkit.runtime.active import pulse
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 * 2**20
+_SMALL_BYTES = 512
 _modes: list[str] = []
 
 
@@ -76,9 +78,17 @@ def gather(value: T) -> list[T]:
     """Every rank's picklable value, in rank order, on every rank."""
     if not _with_others():
         return [value]
-    gathered: list[Any] = [None] * world.current().size
-    distributed.all_gather_object(gathered, value, group.for_objects())
-    return gathered
+    # One message for a small value, where torch would first send the sizes.
+    here, own = world.current(), pickle.dumps(value)
+    rows = torch.zeros(here.size, _SMALL_BYTES, dtype=torch.uint8, device="cpu")
+    if len(own) <= _SMALL_BYTES:
+        rows.numpy()[here.rank, : len(own)] = memoryview(own)
+    distributed.all_reduce(rows, group=group.for_objects())
+    if rows.numpy()[:, 0].all():  # no pickle begins with 0
+        return [pickle.loads(row.tobytes()) for row in rows.numpy()]
+    gathered: list[Any] = [b""] * here.size
+    distributed.all_gather_object(gathered, own, group.for_objects())
+    return list(map(pickle.loads, gathered))
 
 
 def broadcast(value: T, source: int = 0) -> T:

@@ -19,6 +19,10 @@ class Rows:
         listed = transform if isinstance(transform, list) else [transform]
         self.transforms: list[Callable[[Any], Any]] = [t for t in listed if t is not None]
 
+    @property
+    def draws_nothing(self) -> bool:
+        return not self.transforms and type(self).__module__.startswith("regkit.components.")
+
     def columns(self, indices: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
