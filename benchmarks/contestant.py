@@ -1,51 +1,52 @@
-"""A process that trains a round for each line that it reads, and answers with seconds per step.
+"""A process that trains a turn for each line that it reads, and answers with seconds per step.
 
 python contestant.py STEPS LOOP                  one of loops.py
 python contestant.py STEPS EXPERIMENT KEY=VALUE  regkit
 """
 
+import itertools
 import os
 import sys
 import time
-from collections.abc import Callable
 
 import loops
 
+ENDLESS = 10**6
 
-def _with_regkit(experiment: str, overrides: list[str]) -> Callable[[int], float]:
+
+class Turns:
+    """Holds the loop that calls `reach` between turns, so that all turns are of one run."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.start = steps, 0.0
+        self.answers = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)
+
+    def reach(self, step: int) -> None:
+        if step % self.steps or os.environ.get("RANK", "0") != "0":
+            return
+        if self.start:
+            print((time.perf_counter() - self.start) / self.steps, file=self.answers)
+        if not sys.stdin.readline():
+            os._exit(0)
+        self.start = time.perf_counter()
+
+
+def _with_regkit(turns: Turns, experiment: str, overrides: list[str]) -> None:
     import regkit
-
-    rows: list[tuple[int, float]] = []
 
     @regkit.Logger.register
     class Clock:
         def log(self, step: int, values: object) -> None:
-            rows.append((step, time.perf_counter()))
+            turns.reach(step)
 
-    def one_round(steps: int) -> float:
-        rows.clear()
-        regkit.run(experiment, [*overrides, f"trainer.steps={steps + 10}", "loggers.clock=true"])
-        if not rows:  # not the main rank
-            return 0
-        (first, start), (last, end) = rows[0], rows[-2]  # the last row waits for the export
-        return (end - start) / (last - first)
-
-    return one_round
-
-
-def _with_loop(name: str) -> Callable[[int], float]:
-    def one_round(steps: int) -> float:
-        ticks: list[float] = []
-        getattr(loops, name)(steps, lambda: ticks.append(time.perf_counter()))
-        return (ticks[-1] - ticks[9]) / (len(ticks) - 10)
-
-    return one_round
+    regkit.run(experiment, [*overrides, f"trainer.steps={ENDLESS}", "loggers.clock=true"])
 
 
 if __name__ == "__main__":
     steps, name, *overrides = sys.argv[1:]
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    one_round = _with_loop(name) if hasattr(loops, name) else _with_regkit(name, overrides)
-    for _ in sys.stdin:
-        print(one_round(int(steps)), file=answers)
+    turns, numbers = Turns(int(steps)), itertools.count(1)
+    if hasattr(loops, name):
+        getattr(loops, name)(ENDLESS, lambda: turns.reach(next(numbers)))
+    else:
+        _with_regkit(turns, name, overrides)

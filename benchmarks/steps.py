@@ -18,21 +18,21 @@ def small(peers: str) -> None:
     numpy.savez("pairs.npz", x=work.INPUTS.numpy(), y=work.LABELS.numpy())
     with ExitStack() as stack:
         contestants = {
-            "a bare loop": steps_of(stack, sys.executable, 300, "bare"),
-            "regkit": steps_of(stack, sys.executable, 300, WORK),
+            "a bare loop": steps_of(stack, sys.executable, 100, "bare"),
+            "regkit": steps_of(stack, sys.executable, 100, WORK),
             "regkit with arrays": steps_of(
-                stack, sys.executable, 300, WORK, "data.train={_name_:arrays,path:pairs.npz}"
+                stack, sys.executable, 100, WORK, "data.train={_name_:arrays,path:pairs.npz}"
             ),
-            **{name: steps_of(stack, peers, 300, name) for name in PEERS},
+            **{name: steps_of(stack, peers, 100, name) for name in PEERS},
         }
-        compare("step", 15, contestants)
+        compare("step", 11, contestants, turns=10)
 
 
 def guards(peers: str) -> None:
     with ExitStack() as stack:
-        off = steps_of(stack, sys.executable, 300, WORK)
-        on = steps_of(stack, sys.executable, 300, WORK, "hooks={nan-guard:true,watchdog:true}")
-        compare("step", 15, {"regkit": off, "with nan-guard and watchdog": on})
+        off = steps_of(stack, sys.executable, 100, WORK)
+        on = steps_of(stack, sys.executable, 100, WORK, "hooks={nan-guard:true,watchdog:true}")
+        compare("step", 15, {"regkit": off, "with nan-guard and watchdog": on}, turns=10)
 
 
 def _two_ranks() -> list[dict[str, str]]:
@@ -47,9 +47,9 @@ def _two_ranks() -> list[dict[str, str]]:
 
 def two_processes(peers: str) -> None:
     with ExitStack() as stack:
-        bare = steps_of(stack, sys.executable, 200, "bare_ddp", ranks=_two_ranks())
-        ours = steps_of(stack, sys.executable, 200, WORK, ranks=_two_ranks())
-        compare("step on two processes", 11, {"a bare DDP loop": bare, "regkit": ours})
+        bare = steps_of(stack, sys.executable, 50, "bare_ddp", ranks=_two_ranks())
+        ours = steps_of(stack, sys.executable, 50, WORK, ranks=_two_ranks())
+        compare("step on two processes", 11, {"a bare DDP loop": bare, "regkit": ours}, turns=10)
 
 
 def gpt(peers: str) -> None:
@@ -67,7 +67,7 @@ def gpt(peers: str) -> None:
     os.environ["GPT_RUN"] = "gpt"
     with ExitStack() as stack:
         contestants = {
-            "a hand-written loop": steps_of(stack, sys.executable, 20, "bare_gpt"),
-            "regkit": steps_of(stack, sys.executable, 20, *experiment),
+            "a hand-written loop": steps_of(stack, sys.executable, 10, "bare_gpt"),
+            "regkit": steps_of(stack, sys.executable, 10, *experiment),
         }
-        compare("step of shakespeare_char", 7, contestants)
+        compare("step of shakespeare_char", 7, contestants, turns=4)

@@ -12,9 +12,17 @@ HERE = Path(__file__).resolve().parent
 Measure = Callable[[], float]
 
 
-def compare(title: str, rounds: int, contestants: Mapping[str, Measure]) -> None:
-    """Prints each one's ratio to the first. A round that is not counted comes before the rest."""
-    table = [[measure() for measure in contestants.values()] for _ in range(rounds + 1)][1:]
+def compare(title: str, rounds: int, contestants: Mapping[str, Measure], turns: int = 1) -> None:
+    """Prints each one's ratio to the first. A round that is not counted comes before the rest.
+
+    A round is the mean of `turns` short turns each, so that it takes in rare work too.
+    """
+
+    def one_round() -> list[float]:
+        rows = [[measure() for measure in contestants.values()] for _ in range(turns)]
+        return [statistics.fmean(column) for column in zip(*rows, strict=True)]
+
+    table = [one_round() for _ in range(rounds + 1)][1:]
     first, *others = contestants
     print(f"{title}: {first} takes {statistics.median(row[0] for row in table) * 1e3:.4g} ms")
     for column, name in enumerate(others, start=1):
@@ -44,12 +52,13 @@ def steps_of(
         stack.enter_context(subprocess.Popen(command, env=os.environ | each, bufsize=1, **pipes))
         for each in ranks
     ]
+    for process in processes:
+        stack.callback(process.kill)
 
     def measure() -> float:
-        for process in processes:
-            print(file=process.stdin)
-        answers = [process.stdout.readline() for process in processes]
-        assert all(answers), Path("contestants.log").read_text()[-3000:]
-        return float(answers[0])
+        print(file=processes[0].stdin)  # the other ranks wait for this one
+        answer = processes[0].stdout.readline()
+        assert answer, Path("contestants.log").read_text()[-3000:]
+        return float(answer)
 
     return measure

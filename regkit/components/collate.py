@@ -39,10 +39,10 @@ def collate(samples: Sequence[Any]) -> Any:
     first = samples[0]
     if isinstance(first, Tensor):
         return _stack(samples)
-    if isinstance(first, tuple | list):
+    if isinstance(first, (tuple, list)):
         if len(sizes := set(map(len, samples))) > 1:
             raise _ragged(sizes)
-        columns = [collate(column) for column in zip(*samples, strict=True)]
+        columns = list(map(collate, zip(*samples, strict=True)))
         return type(first)(*columns) if hasattr(first, "_fields") else type(first)(columns)
     if isinstance(first, numpy.ndarray | numpy.generic) and first.dtype.kind in "biufc":
         return _stack([torch.tensor(sample) for sample in samples])

@@ -15,7 +15,7 @@ class _InBlocks:
 
     def __init__(self, batch_size: int, steps_per_block: int | None = None) -> None:
         self.batch_size = batch_size
-        self.steps_per_block = steps_per_block or max(1, 32768 // batch_size)
+        self.steps_per_block = steps_per_block or max(1, 8192 // batch_size)
         self._block: tuple[int, list[list[int]]] = (-1, [])
 
     def indices(self, step: int) -> list[int]:

@@ -1,9 +1,9 @@
 """The built-in tasks."""
 
+import operator
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-import numpy
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ IGNORED = -100
 
 
 def _pair(batch: Any, task: str) -> tuple[Any, Tensor]:
-    if not isinstance(batch, tuple | list) or len(batch) != 2 or not isinstance(batch[1], Tensor):
+    if not isinstance(batch, (tuple, list)) or len(batch) != 2 or not isinstance(batch[1], Tensor):
         parts = batch if isinstance(batch, tuple | list) else [batch]
         raise UserError(
             f"The task '{task}' takes (inputs, targets) pairs with numbers as targets, and the "
@@ -32,9 +32,11 @@ def logits_of(outputs: Any) -> Tensor:
 
 
 def _accuracy(logits: Tensor, classes: Tensor) -> float | Tensor:
-    if type(logits) is Tensor and logits.is_cpu and logits.dtype is torch.float32:
-        hits = logits.detach().numpy().argmax(1) == classes.numpy()  # a third of torch's time
-        return int(numpy.count_nonzero(hits)) / int(hits.size)
+    is_plain = type(logits) is Tensor and logits.is_cpu and logits.dtype is torch.float32
+    if is_plain and classes.ndim == 1 and 0 < len(classes) <= 256:
+        # For a small batch, each of torch's kernels costs more than all of this.
+        guesses = logits.numpy(force=True).argmax(1).tolist()
+        return int(sum(map(operator.eq, guesses, classes.tolist()))) / len(guesses)
     return (logits.argmax(1) == classes).float().mean()
 
 

@@ -31,9 +31,17 @@ def _values(tensor: Tensor) -> Tensor:
     return tensor.detach()._values() if tensor.is_sparse else tensor.detach()
 
 
+_FOUND = torch.zeros((), dtype=torch.float32, device="cpu")
+
+
 def any_not_finite(tensors: Sequence[Tensor]) -> bool:
     """With one wait for the device. The fused check is private to torch, so it has a fallback."""
     fused = getattr(torch, "_amp_foreach_non_finite_check_and_unscale_", None)
+    if fused and tensors and all(map(_is_plain_on_cpu, tensors)):
+        fused(tensors, _FOUND, _one(_FOUND.device))
+        if found := bool(_FOUND.item()):
+            _FOUND.zero_()
+        return found
     groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     for tensor in tensors:
         plain = tensor if type(tensor) is Tensor and not tensor.is_sparse else _local(tensor)
@@ -46,6 +54,12 @@ def any_not_finite(tensors: Sequence[Tensor]) -> bool:
         else:
             flags.append(~torch.stack([each.isfinite().all() for each in group]).all())
     return any(map(bool, flags))
+
+
+def _is_plain_on_cpu(each: Tensor) -> bool:
+    return (
+        type(each) is Tensor and each.is_cpu and each.dtype is torch.float32 and not each.is_sparse
+    )
 
 
 def _local(tensor: Any) -> Tensor:

@@ -63,14 +63,17 @@ class GradientSum:
         while len(self._sent) < len(self.buckets) - 1:
             self._send()
 
-    def _send(self, *extra: Tensor) -> None:
+    def _send(self) -> None:
+        flat = self._next_bucket()
+        self._sent.append((flat, distributed.all_reduce(flat, async_op=True)))
+
+    def _next_bucket(self, *extra: Tensor) -> Tensor:
         bucket = self.buckets[len(self._sent)]
         if any(p.grad is not None and p.grad.is_sparse for p in bucket):
             raise UserError("Sparse gradients work in one process only. Use sparse=False.")
         parts = [p.new_zeros(p.numel()) if p.grad is None else p.grad.reshape(-1) for p in bucket]
         flat = torch.cat([*parts, *extra])
-        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        self._sent.append((flat, distributed.all_reduce(flat, async_op=True)))
+        return flat.to(torch.promote_types(flat.dtype, torch.float32))
 
     @torch.no_grad()
     def finish(self, totals: Tensor) -> Tensor:
@@ -84,13 +87,14 @@ class GradientSum:
         used, flags = [p.grad is not None for p in self._parameters], self._all_used
         if not all(used):
             flags = torch.tensor(used, dtype=torch.float32).to(flags.device, non_blocking=True)
-        self._send(flags, totals.to(flags.device))
+        collectives.sum_now(last := self._next_bucket(flags, totals.to(flags.device)))
         for _, work in self._sent:
             work.wait()
-        tail = self._sent[-1][0][-len(used) - len(totals) :].real
+        sums = [*(flat for flat, _ in self._sent), last]
+        tail = last[-len(used) - len(totals) :].real
         # A parameter that no rank used keeps no gradient, as in one process.
         used_anywhere = iter(used if all(used) else tail[: len(used)].tolist())
-        for bucket, sizes, (flat, _) in zip(self.buckets, self._sizes, self._sent, strict=True):
+        for bucket, sizes, flat in zip(self.buckets, self._sizes, sums, strict=True):
             for parameter, part in zip(bucket, flat[: sum(sizes)].split(sizes), strict=True):
                 if next(used_anywhere):
                     parameter.grad = _shaped_like(parameter, part)

@@ -56,7 +56,7 @@ class Gradients:
             *(p for module in modules for p in module.parameters()),
             *parameters_of(optimizers),
         ]
-        self._parameters = list({id(parameter): parameter for parameter in owned}.values())
+        self._parameters = {id(parameter): parameter for parameter in owned}
 
     def backward(self, loss: Tensor, weight: Weight, is_last: bool) -> None:
         self._losses.append((loss.detach(), weight))
@@ -174,13 +174,12 @@ class Gradients:
         self._finished, self.is_quiet = None, False
 
     def drop(self) -> None:
-        for parameter in self._parameters:
+        for parameter in self._parameters.values():
             parameter.grad = None
 
     def track(self, optimizers: Any) -> None:
         """Take in parameters that a hook has added to an optimizer."""
-        known = set(map(id, self._parameters))
-        self._parameters += [p for p in parameters_of(optimizers) if id(p) not in known]
+        self._parameters.update((id(p), p) for p in parameters_of(optimizers))
 
     def close(self) -> None:
         for each in self._sums.values():

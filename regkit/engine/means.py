@@ -22,7 +22,7 @@ def as_output(result: Any) -> Output:
         )
     if output.loss.ndim:
         output.loss = _scalar("loss", output.loss)
-    if not isinstance(output.weight, Tensor | None) and not output.weight >= 0:
+    if not (output.weight is None or isinstance(output.weight, Tensor) or output.weight >= 0):
         raise UserError(f"Output.weight is {output.weight}. It is a count, so 0 or more.")
     return output
 
@@ -35,10 +35,10 @@ def _scalar(name: str, value: Tensor) -> Tensor:
 
 def _floats(values: list[Any]) -> Iterable[float]:
     """With one transfer, however many of them are on a device."""
-    if any(isinstance(value, Tensor) and value.device.type == "xla" for value in values):
-        return map(float, values)  # stacking would compile a graph for each count
     remote = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
-    fetched = iter(torch.stack([value.float() for value in remote]).tolist() if remote else ())
+    if not remote or remote[0].device.type == "xla":  # which would compile for each count
+        return map(float, values)
+    fetched = iter(torch.stack([value.float() for value in remote]).tolist())
     return (next(fetched) if isinstance(v, Tensor) and not v.is_cpu else float(v) for v in values)
 
 
@@ -59,7 +59,9 @@ class Means:
     def add_output(self, prefix: str, output: Output, weight: Any) -> None:
         self.add(f"{prefix}/loss", output.loss.detach(), weight)
         for name, value in output.metrics.items():
-            if isinstance(value, Tensor):
+            if type(value) is float:
+                self.add(f"{prefix}/{name}", value, weight)
+            elif isinstance(value, Tensor):
                 value = _scalar(name, value) if value.ndim else value
                 self.add(
                     f"{prefix}/{name}", value.detach() if value.requires_grad else value, weight

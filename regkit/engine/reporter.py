@@ -31,7 +31,7 @@ class Reporter:
         self.timings: defaultdict[str, Tally] | None = defaultdict(Tally) if is_timed else None
         self.is_current = False
         """False until a checkpoint has been restored, as `progress` says nothing before."""
-        self._is_main = world.current().rank == 0
+        self._is_main, self._is_shared = world.current().rank == 0, world.current().size > 1
         self._recorded_at = time.monotonic()
 
     @contextmanager
@@ -65,7 +65,8 @@ class Reporter:
     def take_values(self) -> dict[str, Any]:
         """The means since the last row, and the text and images; the lowest rank's win."""
         self.sort_inbox()
-        sums, media = zip(*collectives.gather((self.means.take(), self.media)), strict=True)
+        own = self.means.take(), self.media
+        sums, media = zip(*collectives.gather(own) if self._is_shared else [own], strict=True)
         self.media = {}
         return means_of(sums) | {name: v for each in reversed(media) for name, v in each.items()}
 

@@ -8,6 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_set_grad_enabled: Any = getattr(torch._C, "_set_grad_enabled", None)
+_fused_sgd = getattr(torch, "_fused_sgd_", None)
+_SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
 
 def stepper(optimizer: Any) -> Callable[[], Any]:
     """`optimizer.step`. While nothing listens, without the wrappers for hooks and profilers."""
@@ -22,11 +28,13 @@ def stepper(optimizer: Any) -> Callable[[], Any]:
     if (
         None in listeners
         or is_profiling is None
+        or _set_grad_enabled is None
         or not type(optimizer).__module__.startswith("torch.optim.")
         or optimizer.defaults.get("differentiable")
     ):
         return lambda: optimizer.step()
     bare = inspect.unwrap(type(optimizer).step)
+    is_sgd = type(optimizer) is torch.optim.SGD
     is_torchs = own is None or hasattr(own, "_wrapped_by_lr_sched")
 
     def step() -> Any:
@@ -37,14 +45,31 @@ def stepper(optimizer: Any) -> Callable[[], Any]:
             or vars(optimizer).get("step") is not own
         ):
             return optimizer.step()
-        with torch.no_grad():
-            return bare(optimizer)
+        before = torch.is_grad_enabled()
+        _set_grad_enabled(False)
+        try:
+            return None if is_sgd and _step_fused_sgd(optimizer) else bare(optimizer)
+        finally:
+            _set_grad_enabled(before)
 
     return step
 
 
-_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+def _step_fused_sgd(optimizer: Any) -> bool:
+    """Calls the kernel as SGD would, without sorting by device. False if the case is not plain."""
+    group, *others = optimizer.param_groups
+    if others or not group["fused"] or not group["momentum"] or _fused_sgd is None:
+        return False
+    parameters, gradients, buffers = group["params"], [], []
+    for parameter in parameters:
+        gradient, buffer = parameter.grad, optimizer.state.get(parameter, {}).get("momentum_buffer")
+        if buffer is None or type(gradient) is not Tensor or not gradient.is_cpu:
+            return False
+        gradients.append(gradient)
+        buffers.append(buffer)
+    options = {name: group[name] for name in _SGD_OPTIONS}
+    _fused_sgd(parameters, gradients, buffers, is_first_step=False, **options)
+    return True
 
 
 def backward(loss: Tensor) -> None:

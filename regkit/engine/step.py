@@ -152,7 +152,8 @@ class JobStep(Step):
             self._seed("update", self._updates)
             for hook in bench.hooks.before_update:
                 hook(self)
-            self._skip = bool(collectives.largest([self._skip])[0])
+            if bench.setting.split.processes > 1:
+                self._skip = bool(collectives.largest([self._skip])[0])
             gradients.track(optimizers)
         if self._skip:
             gradients.skip()

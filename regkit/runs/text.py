@@ -36,7 +36,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def headline(values: Mapping[str, Any], most: int = 16) -> tuple[dict[str, Any], list[str]]:
     """As many values as a person can take in, and a note on the rest."""
+    if len(values) <= most:
+        return dict(values), []
     usual = ("lr", "epoch", "val/", "test/", "train/")
     kept = set(sorted(values, key=lambda name: not name.startswith(usual))[:most])
-    note = [f"and {len(values) - most} more in metrics.jsonl"] if len(values) > most else []
+    note = [f"and {len(values) - most} more in metrics.jsonl"]
     return {name: value for name, value in values.items() if name in kept}, note

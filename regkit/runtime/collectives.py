@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
+import numpy
 import torch
 import torch.distributed as distributed
 from torch import Tensor
@@ -80,12 +81,12 @@ def gather(value: T) -> list[T]:
         return [value]
     # One message for a small value, where torch would first send the sizes.
     here, own = world.current(), pickle.dumps(value)
-    rows = torch.zeros(here.size, _SMALL_BYTES, dtype=torch.uint8, device="cpu")
+    sent, rows = numpy.zeros((2, here.size, _SMALL_BYTES), numpy.uint8)
     if len(own) <= _SMALL_BYTES:
-        rows.numpy()[here.rank, : len(own)] = memoryview(own)
-    distributed.all_reduce(rows, group=group.for_objects())
-    if rows.numpy()[:, 0].all():  # no pickle begins with 0
-        return [pickle.loads(row.tobytes()) for row in rows.numpy()]
+        sent[:, : len(own)] = memoryview(own)
+    distributed.all_to_all_single(*map(torch.from_numpy, (rows, sent)), group=group.for_objects())
+    if rows[:, 0].all():  # no pickle begins with 0
+        return [pickle.loads(row.tobytes()) for row in rows]
     gathered: list[Any] = [b""] * here.size
     distributed.all_gather_object(gathered, own, group.for_objects())
     return list(map(pickle.loads, gathered))
@@ -100,6 +101,18 @@ def broadcast(value: T, source: int = 0) -> T:
     box = [value]
     distributed.broadcast_object_list(box, source, group.for_objects())
     return box[0]
+
+
+def sum_now(flat: Tensor) -> None:
+    """Sums over the ranks, in place."""
+    if not (flat.is_cpu and distributed.get_world_size() == 2):
+        distributed.all_reduce(flat)
+        return
+    # A swap moves as many bytes as gloo's ring does, in one hop where that takes two.
+    other, sizes = torch.empty_like(flat), [len(flat), len(flat)]
+    sizes[distributed.get_rank()] = 0
+    distributed.all_to_all_single(other, flat, sizes, sizes)
+    flat += other
 
 
 class _GatherRows(torch.autograd.Function):

@@ -34,6 +34,8 @@ class NanGuard:
         self.skipped = self.in_a_row = 0
         self._owners: list[torch.nn.Module] | None = None
         self._buffers: list[tuple[Any, str, torch.Tensor]] = []
+        if action == "skip":
+            self.around_step = self._keep_buffers
 
     def around_run(self, run: Any) -> Iterator[None]:
         self.run, trainer = run, run.config["trainer"]
@@ -43,9 +45,9 @@ class NanGuard:
         )
         yield
 
-    def around_step(self, step: Step) -> Iterator[None]:
+    def _keep_buffers(self, step: Step) -> Iterator[None]:
         if self._owners is None:
-            modules = (m for root in step.modules for m in root.modules() if self.action == "skip")
+            modules = (module for root in step.modules for module in root.modules())
             self._owners = [module for module in modules if module._buffers]
         self._buffers = [
             (owner, name, buffer.clone())

@@ -20,7 +20,7 @@ def _numbers(values: Mapping[str, Any]) -> str:
 
 
 def _print(text: str) -> None:
-    print(printable(text), flush=True)
+    print(printable(text) + "\n", end="", flush=True)
 
 
 class Console:
@@ -81,8 +81,8 @@ class Console:
         while self.progress and not self.progress.live.is_started and self.desk.waiting():
             time.sleep(0.05)  # a loader worker has the prompt
         evaluated = any(name.startswith(("val/", "test/")) for name in values)
-        if _numbers(values) and (evaluated or not self.progress):
-            _print(f"step {step}{f'/{self.total}' if self.total else ''}  {_numbers(values)}")
+        if (evaluated or not self.progress) and (numbers := _numbers(values)):
+            _print(f"step {step}{f'/{self.total}' if self.total else ''}  {numbers}")
         for name, value in values.items():
             if isinstance(value, str):
                 _print(f"{name} at step {step}:\n" + re.sub(r"(?m)^", "  | ", value))
