@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from regkit import debug, dist, weights
     from regkit.config.problems import ConfigError
     from regkit.engine.loop import Loop
+    from regkit.engine.step import JobStep
     from regkit.kinds.logged import Image, log
     from regkit.kinds.records import Data, Output, Step
     from regkit.kinds.registries import (
@@ -38,6 +39,7 @@ __all__ = [
     "Image",
     "InitScheme",
     "Job",
+    "JobStep",
     "Launcher",
     "Logger",
     "Loop",
@@ -66,6 +68,7 @@ __all__ = [
 _HOMES = {
     "config.problems": ("ConfigError",),
     "engine.loop": ("Loop",),
+    "engine.step": ("JobStep",),
     "kinds.logged": ("Image", "log"),
     "kinds.records": ("Data", "Output", "Step"),
     "launchers.start": ("RunError", "run"),

@@ -9,8 +9,8 @@ from typing import Any
 
 from regkit.config import scalars
 from regkit.debug import breakpoints, timing
-from regkit.engine import jobs
-from regkit.engine.feed import Feed, length_of
+from regkit.engine import jobs, supplying
+from regkit.engine.feed import Feed
 from regkit.engine.fetching import Fetcher
 from regkit.engine.hooks import Hooks, enter_all
 from regkit.engine.loop import Loop, current_step, running
@@ -18,12 +18,13 @@ from regkit.engine.parts import PartBuilder, is_stream, listed
 from regkit.engine.placement import place_held_modules
 from regkit.engine.reporter import Reporter
 from regkit.engine.setting import Setting
-from regkit.kinds.coherence import takes_steps, wants_function
+from regkit.kinds.coherence import takes_steps
 from regkit.kinds.plan import Plan, check_experiment
-from regkit.kinds.split import Split, steps_in
+from regkit.kinds.split import Split
 from regkit.registry.errors import UserError
 from regkit.results import Run
 from regkit.runs.checkpoints import saved_steps
+from regkit.runs.folder import updating
 from regkit.runtime import collectives, devices, machine, signals, world
 from regkit.runtime.seeding import generators_restored, seed_all
 from regkit.runtime.signals import Stopped
@@ -74,7 +75,7 @@ class Experiment:
             builder = PartBuilder(plan.parts)
             with collectives.main_first():
                 builder.build_data()
-            builder.total_steps = _total_steps(plan, builder.data.train)
+            builder.total_steps = supplying.total_steps(plan, builder.data.train)
             task = builder.part("task") if "task" in plan.job_asks_for else None
             hooks = [builder.part("hooks", name) for name in plan.parts["hooks"]]
             hooks += listed(builder.part("profiler"))
@@ -134,7 +135,6 @@ class Experiment:
     def _supply(self, plan: Plan, builder: PartBuilder, loop: Loop, task: Any) -> dict[str, Any]:
         """The job's arguments that are not its config. Only what it asks for is built."""
         asks, job = plan.job_asks_for, plan.parts["job"]
-        ready = [n for n in ("optimizer", "scheduler") if n in asks and not wants_function(job, n)]
         supplied = {
             "run": self.run,
             "loop": loop,
@@ -142,26 +142,18 @@ class Experiment:
             "task": task,
             "model": None,
         }
-        if plan.parts["model"] is not None and ("model" in asks or ready):
+        if supplying.needs_model(plan):
             # Another job might copy the model before its loop restores it.
             is_restored = job.factory is jobs.train and bool(saved_steps(self.run.checkpoints_dir))
             with loop._strategy.building():
                 model = builder.model("checkpoint" if is_restored else None)
             supplied["model"] = loop.prepare(model)
-        supplied |= {n: builder.part(n) for n in ("optimizer", "scheduler") if n in asks or ready}
-        try:
-            if ready:
-                optimizer = supplied["optimizer"](supplied["model"])
-                supplied["optimizer"] = optimizer if "optimizer" in ready else supplied["optimizer"]
-            if "scheduler" in ready:
-                supplied["scheduler"] = supplied["scheduler"](optimizer)
-        except ValueError as error:
-            raise UserError(f"The optimizer or its scheduler cannot be built: {error}") from error
+        supplied |= supplying.optimizer_and_scheduler(plan, builder, supplied["model"])
         return {name: supplied[name] for name in asks}
 
     def _record_start(self, builder: PartBuilder, setting: Setting, feed: Feed | None) -> None:
         split = setting.split
-        with self.run.updating() as record:
+        with updating(self.run) as record:
             record["total_steps"] = setting.total_steps
             record["epoch_length"] = feed.length if feed else None
             record["from_data"] = builder.from_data
@@ -176,18 +168,6 @@ class Experiment:
                 f"{setting.total_steps:,} steps of {split} "
                 f"on {setting.device.type}, in {setting.trainer.precision}"
             )
-
-
-def _total_steps(plan: Plan, train: Any) -> int | None:
-    trainer = plan.trainer
-    if not takes_steps(plan.parts["job"]) or trainer.epochs is None:
-        return trainer.steps if takes_steps(plan.parts["job"]) else None
-    if (length := length_of(train)) is None:
-        raise UserError(
-            "data.train is a stream without __len__, so an epoch has no known length. "
-            "Use trainer.steps, with trainer.epochs=null."
-        )
-    return steps_in(trainer.epochs, length, trainer.batch_size)
 
 
 def _summary_from(result: Any) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def logs(
 @app.command()
 def cancel(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.")],
-    patience: Annotated[
+    timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for its end.")
     ] = 120,
 ) -> None:
@@ -48,7 +48,7 @@ def cancel(
     with reporting():
         from regkit.launchers import cancel
 
-        stopped, has_ended = cancel.cancel(run, patience)
+        stopped, has_ended = cancel.cancel(run, timeout)
         if not has_ended:
             sys.exit(f"{run} has been asked to stop, and will once its step is done and saved.")
         if not stopped:

@@ -40,8 +40,8 @@ class Cadence:
             return step * self.trainer.batch_size % self.epoch_length < self.trainer.batch_size
         return False
 
-    def logs(self, step: int) -> bool:
-        return step % self.trainer.log_every == 0
+    def measures(self, step: int) -> bool:
+        return step % self.trainer.log_every == 0 or self.evaluates(step)
 
     def has_news(self) -> bool:
         """Whether this rank knows something that the others cannot work out."""

@@ -1,6 +1,5 @@
-"""Writes checkpoints in the background, prunes them, and finds the one to resume from."""
+"""Writes checkpoints in the background, and prunes them."""
 
-import logging
 import threading
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,36 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runs.durable import sync
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, updating
 from regkit.runtime import world
 from regkit.weights.packing import Packed
-
-
-def newest_sound(run: RunFolder) -> Path | None:
-    """None only if the run has never had a checkpoint."""
-    root, damaged = run.checkpoints_dir, {}
-    checkpoints.remove_partial(root)
-    for step in reversed(checkpoints.saved_steps(root)):
-        folder = checkpoints.folder_for(root, step)
-        if (damage := checkpoints.damage(folder)) is not None:
-            damaged[folder] = damage
-            continue
-        for each, damage in damaged.items():
-            logging.getLogger(__name__).warning(
-                f"The checkpoint {each.name} is damaged: {damage}. Using {folder.name} instead."
-            )
-            checkpoints.set_aside(each)
-        return folder
-    if damaged or run.read_record().get("checkpoint") is not None:
-        causes = [f"{folder.name}: {damage}" for folder, damage in damaged.items()]
-        raise UserError(
-            "\n  ".join([f"No checkpoint in {root} is sound:", *(causes or ["all are gone"])])
-            + f"\nRestore one from a backup, or start a new run: regkit run {run.config_file}"
-        )
-    return None
 
 
 class Checkpointer:
@@ -96,7 +70,7 @@ class Checkpointer:
                 )
                 for name, packed in files.items():
                     packed.write(folder / name)
-            with self.run.updating() as record:
+            with updating(self.run) as record:
                 record |= {"checkpoint": step, "best": best, "step": max(step, record["step"])}
             for old in checkpoints.saved_steps(root)[: -self.keep_last]:
                 if best is None or old != best["step"]:

@@ -1,6 +1,5 @@
 """The loop that every job's steps go through."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -10,26 +9,25 @@ from torch import nn
 from regkit.debug.timing import timed
 from regkit.engine import strategies
 from regkit.engine.cadence import Cadence, Wishes
-from regkit.engine.checkpointer import Checkpointer, newest_sound
-from regkit.engine.evaluation import Evaluator, in_eval_mode
+from regkit.engine.checkpointer import Checkpointer
+from regkit.engine.evaluation import Evaluator
 from regkit.engine.feed import Feed
 from regkit.engine.hooks import Hooks, enter_all
-from regkit.engine.metric_objects import compute_all
+from regkit.engine.measuring import Measurer
 from regkit.engine.placement import count_parameters
 from regkit.engine.reporter import Reporter
+from regkit.engine.resuming import resume
 from regkit.engine.schedules import Schedules
 from regkit.engine.setting import Setting
 from regkit.engine.state import State
 from regkit.engine.step import JobStep, Workbench
 from regkit.engine.timed_step import TimedStep
 from regkit.registry.errors import UserError
-from regkit.runs import checkpoints, metrics
-from regkit.runtime import collectives, world
+from regkit.runs import checkpoints
+from regkit.runs.folder import updating
+from regkit.runtime import world
 from regkit.runtime.active import pulse
-from regkit.runtime.seeding import seed_all
 from regkit.runtime.signals import Stopped
-from regkit.weights.export import export
-from regkit.weights.modules import pack_weights
 from regkit.weights.packing import Packed
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -94,7 +92,7 @@ class Loop:
         pulse.step, pulse.beats = step.number, pulse.beats + 1
         self._step_is_open = True
         self._bench.gradients.begin_step()
-        if self._reporter.means.objects and self._is_measured(step.number):
+        if self._reporter.means.objects and self._cadence.measures(step.number):
             for each in self._reporter.means.objects.values():
                 each.reset()  # no checkpoint holds them, so they cover a logged step alone
         step._seed("start")
@@ -103,7 +101,7 @@ class Loop:
         return step
 
     def _close_step(self) -> None:
-        step, progress, reporter = self._step, self._progress, self._reporter
+        step, progress = self._step, self._progress
         assert step is not None
         step._close()
         progress.rates = self._schedules.rates()
@@ -113,14 +111,7 @@ class Loop:
             self._around_step.close()
         progress.step, self._step_is_open = step.number, False
 
-        if reporter.inbox:
-            reporter.sort_inbox()
-        is_measured, is_quiet = self._is_measured(step.number), self._bench.gradients.is_quiet
-        agree, best_weights = self._cadence.agree, None
-        if is_measured or (wishes := agree(step, bool(reporter.media), is_quiet)).log:
-            best_weights = self._measure(step, with_objects=is_measured and not is_quiet)
-            is_quiet &= not (self._hooks.on_metrics or self._cadence.evaluates(step.number))
-            wishes = agree(step, is_quiet=is_quiet)
+        wishes, best_weights = self._measure_if_due(step)
         if wishes.stop:
             progress.stopped_short_of = self.total_steps
         is_last = wishes.stop or step.number == self.total_steps
@@ -131,52 +122,24 @@ class Loop:
         if not is_last:
             self._stop_if_asked(wishes)
 
+    def _measure_if_due(self, step: JobStep) -> tuple[Wishes, Packed | None]:
+        """Returns what the ranks then agree to do, and the best weights if they need saving."""
+        cadence, reporter, is_quiet = self._cadence, self._reporter, self._bench.gradients.is_quiet
+        if reporter.inbox:
+            reporter.sort_inbox()
+        is_due, evaluates = cadence.measures(step.number), cadence.evaluates(step.number)
+        if not is_due and not (wishes := cadence.agree(step, bool(reporter.media), is_quiet)).log:
+            return wishes, None
+        values, best_weights = self._measurer.measure(step, evaluates, is_due and not is_quiet)
+        self._schedules.react_to(values)
+        # An evaluation takes time, and a hook may have made a request.
+        is_quiet &= not (evaluates or self._hooks.on_metrics)
+        return cadence.agree(step, is_quiet=is_quiet), best_weights
+
     def _has_news(self) -> bool:
         self._reporter.sort_inbox()
         reporter = self._reporter
         return bool(reporter.media or reporter.means.objects) or self._cadence.has_news()
-
-    def _is_measured(self, number: int) -> bool:
-        return self._cadence.logs(number) or self._cadence.evaluates(number)
-
-    def _measure(self, step: JobStep, with_objects: bool) -> Packed | None:
-        """Make this step's row. Returns the evaluated weights if they need a file of their own."""
-        values = compute_all(self._reporter.means.objects) if with_objects else {}
-        best_weights = None
-        if self._cadence.evaluates(step.number):
-            with timed("evaluation"), self._evaluating(step):
-                values |= self._evaluator.evaluate("val") if self._evaluator else {}
-                if self._progress.note_evaluation(values, self._setting.trainer):
-                    step.save()
-                    if self._hooks.around_eval and self._saves:
-                        best_weights = pack_weights(step.model).copied()
-        values = self._add_to_row(step, values)
-        self._schedules.react_to(values)
-        return best_weights
-
-    def _add_to_row(self, step: JobStep, measured: dict[str, Any]) -> dict[str, Any]:
-        values = self._reporter.take_values() | measured
-        if values and step.number:
-            where = dict(self._progress.rates)
-            if self._feed and self._feed.length:
-                where["epoch"] = step.number * self._setting.split.batch_size / self._feed.length
-            values = where | values
-        if values and self._hooks.on_metrics:
-            step._seed("metrics")
-            for hook in self._hooks.on_metrics:
-                hook(step, values)
-            values |= self._reporter.take_values()
-        self._progress.row |= values
-        return values
-
-    @contextmanager
-    def _evaluating(self, step: JobStep) -> Iterator[None]:
-        setting = self._setting
-        with in_eval_mode(self._modules), ExitStack() as stack:
-            seed_all(setting.device, setting.seed, "before eval")
-            enter_all(stack, self._hooks.around_eval, step)
-            yield
-            seed_all(setting.device, setting.seed, "after eval")
 
     @timed("checkpoint")
     def _save(self, best_weights: Packed | None) -> None:
@@ -196,7 +159,23 @@ class Loop:
         if self._has_begun:
             raise UserError("A job has one loop.steps(), as a checkpoint has one step number.")
         self._has_begun = True
-        setting, hooks, means = self._setting, self._hooks, self._reporter.means
+        self._set_up(state, task, plain)
+        self._state = self._all_state(state)
+        resume(self._setting, self._state, self._reporter)
+        progress, setting = self._progress, self._setting
+        if self._bench.model is not None:
+            progress.summary |= count_parameters(self._bench.model)
+        if self._feed:
+            steps = range(progress.step, self.total_steps)
+            self._feed.start(steps, setting.trainer.workers, setting.pins)
+            self._cleanup.callback(self._feed.close)
+        if progress.step < self.total_steps:
+            wishes = self._cadence.agree(JobStep(progress.step, self._bench))
+            # However short the time, an attempt makes progress.
+            self._stop_if_asked(wishes._replace(out_of_time=0))
+
+    def _set_up(self, state: dict[str, Any], task: Any, plain: bool) -> None:
+        setting, hooks, reporter = self._setting, self._hooks, self._reporter
         for part in state.values():
             if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
                 self.prepare(part)
@@ -211,74 +190,34 @@ class Loop:
         plain &= all(type(each).__module__.startswith("torch.optim") for each in optimizers)
         if plain and setting.on_cpu and not (hooks.around_step or hooks.before_update):
             gradients.has_news = self._has_news
-        self._bench = Workbench(setting, model, self._feed, gradients, means, hooks, plain)
-        self._evaluator = (
-            None
-            if task is None
-            else Evaluator(setting, model, task, self._strategy.forwards_in_step)
-        )
+        self._bench = Workbench(setting, model, self._feed, gradients, reporter.means, hooks, plain)
+        in_step = self._strategy.forwards_in_step
+        evaluator = None if task is None else Evaluator(setting, model, task, in_step)
+        self._measurer = Measurer(self._bench, reporter, evaluator, self._saves)
 
+    def _all_state(self, of_job: dict[str, Any]) -> State:
+        bench, strategy = self._bench, self._strategy
         own = {"(progress)": self._progress, "(data)": self._feed}
         required: dict[str, Any] = {name: part for name, part in own.items() if part is not None}
-        required |= {name: self._strategy.for_checkpoint(part) for name, part in state.items()}
+        required |= {name: strategy.for_checkpoint(part) for name, part in of_job.items()}
         required |= {f"(module {i})": module for i, module in enumerate(self._modules)}
-        optional = {"(scaler)": gradients.scaler} if gradients.scaler else {}
-        self._state = State(
-            model, required, {**optional, **self._stateful}, means, self._strategy.is_sharded
+        optional: dict[str, Any] = (
+            {"(scaler)": scaler} if (scaler := bench.gradients.scaler) else {}
         )
-        self._state.rehearse()
-        self._restore()
-        if model is not None:
-            self._progress.summary |= count_parameters(model)
-        if self._feed:
-            steps = range(self._progress.step, self.total_steps)
-            self._feed.start(steps, setting.trainer.workers, setting.pins)
-            self._cleanup.callback(self._feed.close)
-        if self._progress.step < self.total_steps:
-            wishes = self._cadence.agree(JobStep(self._progress.step, self._bench))
-            # However short the time, an attempt makes progress.
-            self._stop_if_asked(wishes._replace(out_of_time=0))
-
-    def _restore(self) -> None:
-        run, progress = self._setting.run, self._progress
-        if folder := collectives.broadcast(newest_sound(run) if self._is_main else None):
-            self._state.restore(folder)
-            if progress.step > self.total_steps:
-                raise UserError(f"The run is at step {progress.step}, past {self.total_steps}.")
-            self._reporter.inbox.clear()  # what was logged while setting up is in a row already
-            logging.getLogger(__name__).info(f"Resuming from step {progress.step}")
-        self._reporter.is_current = True
-        if self._is_main:
-            metrics.drop_rows_from(run.metrics_file, progress.step)
-            if folder or run.step:
-                self._reporter.record()
-            if len(run.read_record()["attempts"]) > 1:
-                with run.updating() as record:
-                    record["attempts"][-1]["from_step"] = progress.step
+        optional |= self._stateful
+        state = State(bench.model, required, optional, bench.means, strategy.is_sharded)
+        state.rehearse()
+        return state
 
     def _finish(self) -> None:
         """It follows the last checkpoint, so that an extended run is the same as a longer one."""
         self._has_finished = True
-        step, progress, evaluator = (
-            JobStep(self._progress.step, self._bench),
-            self._progress,
-            self._evaluator,
-        )
-        step.is_export = True
-        values: dict[str, float] = {}
-        with self._evaluating(step):
-            if self._saves and step.model is not None:
-                dataset = self._feed.fetcher.dataset if self._feed else None
-                export(step.model, self._setting.run, getattr(dataset, "tokenizer", None))
-            if evaluator and progress.evaluated_at != progress.step:
-                values |= evaluator.evaluate("val")
-                progress.note_evaluation(values, self._setting.trainer)
-            values |= evaluator.evaluate("test") if evaluator else {}
-        self._add_to_row(step, values)
+        tokenizer = getattr(self._feed.fetcher.dataset, "tokenizer", None) if self._feed else None
+        self._measurer.test_and_export(JobStep(self._progress.step, self._bench), tokenizer)
         self._checkpointer.wait()
         if self._is_main:
-            with self._setting.run.updating() as record:
-                record["best"] = progress.best
+            with updating(self._setting.run) as record:
+                record["best"] = self._progress.best
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from regkit.debug.timing_table import Tally
 from regkit.engine.means import Means, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, collecting
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, updating
 from regkit.runs.metrics import to_json_values
 from regkit.runtime import collectives, world
 from regkit.runtime.logs import FILE_ONLY
@@ -95,7 +95,7 @@ class Reporter:
         rows = timing_table.summarise(collectives.gather(dict(self.timings)))
         if self._is_main and rows:
             logging.getLogger(__name__).info(timing_table.show(rows))
-            with self.run.updating() as record:
+            with updating(self.run) as record:
                 record["timing"] = rows
 
     def record(self) -> None:
@@ -103,6 +103,6 @@ class Reporter:
             return
         step, summary = self.progress.step, to_json_values(self.progress.summary)
         logging.getLogger(__name__).info(f"step {step} {summary}", extra=FILE_ONLY)
-        with self.run.updating() as record:
+        with updating(self.run) as record:
             record |= {"step": step, "summary": summary}
         self._recorded_at = time.monotonic()

@@ -42,6 +42,8 @@ class Workbench:
 
 
 class JobStep(Step):
+    """What `loop.steps` yields: iterate over it, call `backward` for each, then `update`."""
+
     def __init__(self, number: int, bench: Workbench) -> None:
         optimizers = bench.gradients.optimizers
         super().__init__(number, bench.model, optimizers[0] if optimizers else None)

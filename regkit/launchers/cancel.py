@@ -10,7 +10,7 @@ from pathlib import Path
 
 from regkit.runs import locks, slurm_jobs
 from regkit.runs.durable import writing
-from regkit.runs.folder import LAUNCHER_LOCK, RunFolder
+from regkit.runs.folder import LAUNCHER_LOCK, RunFolder, active_job, is_live, updating
 from regkit.runs.sweeps import SweepFolder, is_sweep
 from regkit.runtime import signals
 
@@ -37,17 +37,17 @@ def heeding(folder: Path) -> Iterator[None]:
         thread.join()
 
 
-def cancel(folder: Path, patience: float) -> tuple[list[RunFolder], bool]:
-    """The runs that were active, and whether all have ended within `patience` seconds."""
+def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
+    """The runs that were active, and whether all have ended within `timeout` seconds."""
     sweep = SweepFolder(folder) if is_sweep(folder) else None
     runs = [p.run for p in sweep.points() if p.run] if sweep else [RunFolder(folder)]
     runs = [run for run in runs if run.is_active()]
     for run in runs:
-        with run.updating() as record:
-            is_unstarted = record["status"] == "queued" and not run.is_live()
+        with updating(run) as record:
+            is_unstarted = record["status"] == "queued" and not is_live(run)
             if is_unstarted and record.get("in_sweep") and not record.get("job"):
                 record["status"] = "stopped"
-    jobs = {run.dir: job for run in runs if (job := run.active_job())}
+    jobs = {run.dir: job for run in runs if (job := active_job(run))}
     # The sweep first, so that it does not take a point's end for a failure. A job gets its signal
     # from scancel, unless SLURM cannot be reached from here.
     folders = [*([sweep.dir] if sweep else []), *(run.dir for run in runs if run.dir not in jobs)]
@@ -56,7 +56,7 @@ def cancel(folder: Path, patience: float) -> tuple[list[RunFolder], bool]:
         with writing(request):
             request.touch()
     slurm_jobs.cancel(list(jobs.values()))
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while any(r.is_active() for r in runs) or (sweep and locks.is_held(sweep.dir / LAUNCHER_LOCK)):
         if time.monotonic() > deadline:
             return runs, False
@@ -64,7 +64,7 @@ def cancel(folder: Path, patience: float) -> tuple[list[RunFolder], bool]:
     for request in requests:
         request.unlink(missing_ok=True)
     for run in runs:
-        with run.updating() as record:
+        with updating(run) as record:
             if record["status"] in ("queued", "running"):
                 record["status"] = "stopped"
     return runs, True

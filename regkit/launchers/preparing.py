@@ -28,7 +28,7 @@ from regkit.registry.snapshot import Snapshot
 from regkit.results import Run
 from regkit.runs import attempts, checkpoints, creation, locks
 from regkit.runs.durable import replace_file
-from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, now
+from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, active_job, now, updating
 from regkit.runs.text import show_path
 from regkit.runtime import signals, world
 from regkit.runtime.cuda_guard import cuda_forbidden
@@ -81,7 +81,7 @@ def claim(folder: Path, stack: ExitStack) -> None:
     except locks.LockHeldError:
         raise UserError(f"{folder} is still running. {wait}") from None
     is_open = (folder / "run.json").exists() and Run(folder).status in ("queued", "running")
-    if is_open and (job := Run(folder).active_job()) and job != world.job_id():
+    if is_open and (job := active_job(Run(folder))) and job != world.job_id():
         raise UserError(f"{folder} is still in SLURM's hands, as job {job}. {wait}")
     (folder / cancel.REQUEST).unlink(missing_ok=True)
     stack.enter_context(cancel.heeding(folder))
@@ -250,13 +250,13 @@ def _apply(
         _log.info(f"Continuing with today's code. The earlier code is kept in {kept.name}/.")
     if changes:
         _log.info("\n  ".join(["Changes to the config:", *map(str, changes)]))
-        with run.updating() as record:
+        with updating(run) as record:
             entry = {"at": now(), "step": record.get("checkpoint") or 0}
             told = {"overrides": list(map(redact, overrides)), "diff": list(map(str, changes))}
             record.setdefault("changes", []).append(entry | told)
         replace_file(run.config_file, plan.to_yaml().encode())
     attempts.queue(run)
-    with run.updating() as record:
+    with updating(run) as record:
         record["prints_to_file"] = _prints_to(run.output_file)
 
     def undo() -> None:
@@ -265,7 +265,7 @@ def _apply(
         if kept:
             shutil.rmtree(run.code_dir)
             kept.rename(run.code_dir)
-        with run.updating() as record:
+        with updating(run) as record:
             if len(record["attempts"]) == len(old_record["attempts"]):  # nothing was started
                 record |= old_record
             record |= {"changes": old_record.get("changes", []), "git": old_record.get("git")}

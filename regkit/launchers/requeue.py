@@ -10,7 +10,7 @@ from typing import Any
 from regkit.registry.errors import UserError
 from regkit.runs import attempts, slurm_jobs
 from regkit.runs.attempts import Ending
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, updating
 from regkit.runtime import world
 
 MAX_REQUEUES = 20
@@ -81,7 +81,7 @@ def command_digest(*command: Any) -> str:
 def remember(run: RunFolder, digest: str) -> None:
     """For a script of the user's own, which a requeue runs again from its first line."""
     if job := world.job_id():
-        with run.updating() as record:
+        with updating(run) as record:
             record["allocation"] = {"job": job, "command": digest, "restarts": _restarts()}
 
 

@@ -16,7 +16,7 @@ from regkit.launchers.requeue import MAX_REQUEUES
 from regkit.runs import attempts, slurm_jobs
 from regkit.runs.creation import file_name
 from regkit.runs.durable import replace_file, writing
-from regkit.runs.folder import OUTPUT, RunFolder, worker_command
+from regkit.runs.folder import OUTPUT, RunFolder, updating, worker_command
 
 SCRIPT = "job.sbatch"
 _KEY_FOR = {
@@ -136,7 +136,7 @@ class Slurm:
 
     def launch(self, run: RunFolder) -> None:
         script = self.script(run.dir, run.config["name"])
-        with run.updating() as record:  # where this job's part of the log begins
+        with updating(run) as record:  # where this job's part of the log begins
             record["output_offset"] = (
                 run.output_file.stat().st_size if run.output_file.exists() else 0
             )

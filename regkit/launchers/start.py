@@ -19,6 +19,7 @@ from regkit.registry.snapshot import Snapshot
 from regkit.results import Run
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
+from regkit.runs.folder import updating
 from regkit.runs.text import show_path
 from regkit.runtime import collectives, group, logs, signals, world
 
@@ -104,7 +105,7 @@ def _hand_over(prepared: Prepared) -> Outcome:
         raise
     ending = own_view if isinstance(own_view, Ending) else attempts.last_ending(run)
     if ending is None:
-        with run.updating() as record:
+        with updating(run) as record:
             record["submitted"] = True
     return Outcome(run, ending)
 

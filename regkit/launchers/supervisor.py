@@ -21,6 +21,7 @@ from regkit.results import Run
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
+from regkit.runs.folder import updating
 from regkit.runtime import machine, signals
 
 # After one rank fails, the others get this long to close their loggers and finish a write.
@@ -108,7 +109,7 @@ class _Agent(SimpleElasticAgent):
         return bool(waiting) and self.folder.read_record()["status"] == "running"
 
     def _ask_to_stop(self, number: int, regroup: bool) -> None:
-        with self.folder.updating() as record:
+        with updating(self.folder) as record:
             if regroup and record["status"] == "running":
                 record["attempts"][-1].setdefault("regroups", True)
             elif record["status"] == "running":

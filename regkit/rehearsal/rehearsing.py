@@ -11,15 +11,15 @@ import torch
 from torch import nn
 
 from regkit.config.compose import Source
-from regkit.engine import jobs
+from regkit.engine import jobs, supplying
 from regkit.engine.feed import length_of
 from regkit.engine.fetching import Fetcher
 from regkit.engine.holdings import held_by
 from regkit.engine.parts import PartBuilder, is_stream
 from regkit.engine.readers import StepReader
-from regkit.kinds.coherence import planned_processes, takes_steps, wants_function
+from regkit.kinds.coherence import planned_processes, takes_steps
 from regkit.kinds.plan import Plan, check_experiment
-from regkit.kinds.split import Split, steps_in
+from regkit.kinds.split import Split
 from regkit.registry.errors import UserError
 from regkit.rehearsal.blame import judged
 from regkit.rehearsal.faking import faking
@@ -65,7 +65,7 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
     builder, batches = PartBuilder(findings.plan.parts), {}
     with judged(findings):
         builder.build_data()
-        builder.total_steps = _total_steps(findings.plan, builder.data.train)
+        builder.total_steps = supplying.total_steps(findings.plan, builder.data.train)
         batches = _first_batches(findings, builder)
     if not findings.is_whole:
         return
@@ -80,18 +80,6 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
         if not findings.is_whole and loop.optimizers and findings.gradients is None:
             with judged(findings):
                 loop.update_without_a_pass()
-
-
-def _total_steps(plan: Plan, train: Any) -> int | None:
-    trainer = plan.trainer
-    if trainer.epochs is None or not takes_steps(plan.parts["job"]):
-        return trainer.steps
-    if (length := length_of(train)) is None:
-        raise UserError(
-            "data.train is a stream without __len__, so an epoch has no known length. "
-            "Use trainer.steps, with trainer.epochs=null."
-        )
-    return steps_in(trainer.epochs, length, trainer.batch_size)
 
 
 def _first_batches(findings: Findings, builder: PartBuilder) -> dict[str, Any]:
@@ -127,9 +115,8 @@ def _build_job(findings: Findings, builder: PartBuilder, loop: FakeLoop) -> Any:
     asks, job = plan.job_asks_for, plan.parts["job"]
     findings.begin("building the parts")
     supplied: dict[str, Any] = {"run": _NoRun(plan), "loop": loop, "data": builder.data}
-    ready = [n for n in ("optimizer", "scheduler") if n in asks and not wants_function(job, n)]
     supplied["model"] = None
-    if plan.parts["model"] is not None and ("model" in asks or ready):
+    if supplying.needs_model(plan):
         supplied["model"] = builder.model("export")  # as if its weights were about to be replaced
         loop.hold("model", supplied["model"])
         loop.prepare(supplied["model"])
@@ -142,15 +129,7 @@ def _build_job(findings: Findings, builder: PartBuilder, loop: FakeLoop) -> Any:
                 label = f"{key}.{name}".rstrip(".") + f".{number}" * (len(modules) > 1)
                 loop.hold(label, module.eval().requires_grad_(False))
     supplied["task"] = holders["task"]
-    supplied |= {n: builder.part(n) for n in ("optimizer", "scheduler") if n in asks or ready}
-    try:
-        if ready:
-            optimizer = supplied["optimizer"](supplied["model"])
-            supplied |= {"optimizer": optimizer} if "optimizer" in ready else {}
-        if "scheduler" in ready:
-            supplied["scheduler"] = supplied["scheduler"](optimizer)
-    except ValueError as error:
-        raise UserError(f"The optimizer or its scheduler cannot be built: {error}") from error
+    supplied |= supplying.optimizer_and_scheduler(plan, builder, supplied["model"])
     builder.parts = builder.parts | {"job": replace(job, partial=True)}
     work = builder.part("job")
     for name, value in getattr(work, "keywords", {}).items():

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from regkit.config.secrets import redact
-from regkit.runs.folder import RunFolder, now
+from regkit.runs.folder import RunFolder, now, updating
 
 _STATUS = {"finished": "finished", "signal": "stopped", "max_time": "stopped", "quit": "stopped"}
 
@@ -46,7 +46,7 @@ def _close_abandoned(record: dict[str, Any]) -> None:
 
 
 def queue(run: RunFolder) -> None:
-    with run.updating() as record:
+    with updating(run) as record:
         _close_abandoned(record)
         record["status"] = "queued"
         for name in ("submitted", "job", "requeued"):
@@ -54,17 +54,17 @@ def queue(run: RunFolder) -> None:
 
 
 def submit(run: RunFolder, job: str) -> None:
-    with run.updating() as record:
+    with updating(run) as record:
         record |= {"submitted": True, "job": job, "prints_to_file": True}
 
 
 def requeue(run: RunFolder, job: str) -> None:
-    with run.updating() as record:
+    with updating(run) as record:
         record |= {"status": "queued", "job": record.get("job", job), "requeued": True}
 
 
 def begin(run: RunFolder, facts: dict[str, Any]) -> None:
-    with run.updating() as record:
+    with updating(run) as record:
         _close_abandoned(record)
         record["attempts"].append({"started": now(), **facts, "ended": None})
         record["status"] = "running"
@@ -73,7 +73,7 @@ def begin(run: RunFolder, facts: dict[str, Any]) -> None:
 
 def end(run: RunFolder, ending: Ending) -> bool:
     """Record the first cause only: what the other ranks see afterwards follows from it."""
-    with run.updating() as record:
+    with updating(run) as record:
         if record.get("requeued") and ending.how in ("killed", "lost", "signal"):
             return False  # SLURM clearing the way
         if not record["attempts"] or record["status"] == "queued":

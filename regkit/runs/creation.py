@@ -11,7 +11,7 @@ from typing import Any
 from regkit.registry.errors import UserError
 from regkit.registry.snapshot import Snapshot
 from regkit.runs.durable import replace_file, sync, writing
-from regkit.runs.folder import FORMAT, LAUNCHER_LOCK, RunFolder, now, write_record
+from regkit.runs.folder import FORMAT, LAUNCHER_LOCK, RunFolder, now, updating, write_record
 
 _OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "model.safetensors", "code")
 
@@ -68,7 +68,7 @@ def replace_code(run: RunFolder, code: Snapshot) -> Path:
     store_code(code, fresh)
     run.code_dir.rename(kept)
     fresh.rename(run.code_dir)
-    with run.updating() as record:
+    with updating(run) as record:
         record["git"] = git_state(code)
         change = {"at": now(), "step": record.get("checkpoint") or 0, "earlier_code": kept.name}
         record.setdefault("changes", []).append(change)

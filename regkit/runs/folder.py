@@ -67,30 +67,12 @@ class RunFolder:
         return f"Run({str(self.dir)!r})"
 
     def read_record(self) -> dict[str, Any]:
+        """What run.json holds."""
         return read_versioned(self.dir / "run.json")
-
-    @contextmanager
-    def updating(self) -> Iterator[dict[str, Any]]:
-        """Yields the record to change. Any rank, thread or launcher may do so."""
-        with _record_lock, locks.holding(self.dir / ".record.lock", patience=120):
-            record = self.read_record()
-            yield record
-            write_record(self.dir, record)
-
-    def is_live(self) -> bool | None:
-        """Whether a process is working on it; None if the file system cannot tell."""
-        held = [locks.is_held(self.dir / name) for name in (LAUNCHER_LOCK, MAIN_RANK_LOCK)]
-        return True if any(held) else None if None in held else False
-
-    def active_job(self) -> str | None:
-        """The SLURM job that is to run it, while SLURM still has that."""
-        job = self.read_record().get("job")
-        is_known = job and slurm_jobs.state(job, self.dir / "run.json")
-        return job if is_known and is_known != slurm_jobs.UNKNOWN else None
 
     def is_active(self) -> bool:
         """Whether more may be written to it."""
-        return bool(self.is_live() or self.status in _UNDER_WAY or self.active_job())
+        return bool(is_live(self) or self.status in _UNDER_WAY or active_job(self))
 
     @property
     def status(self) -> str:
@@ -103,7 +85,7 @@ class RunFolder:
 
     def _true_status(self, record: dict[str, Any]) -> str:
         status, job = str(record["status"]), record.get("job")
-        if status not in _UNDER_WAY or (is_live := self.is_live()):
+        if status not in _UNDER_WAY or (is_held := is_live(self)):
             return status
         if job and (state := slurm_jobs.state(job, self.dir / "run.json")) != slurm_jobs.UNKNOWN:
             return "dead" if state is None else status if state in _ON_NODES else "queued"
@@ -112,7 +94,7 @@ class RunFolder:
         waits_its_turn = status == "queued" and record.get("in_sweep")
         if waits_its_turn and locks.is_held(self.dir.parent / LAUNCHER_LOCK) is not False:
             return status
-        return status if is_live is None else "dead"
+        return status if is_held is None else "dead"
 
     @property
     def step(self) -> int:
@@ -174,3 +156,25 @@ class RunFolder:
 
     def log_file(self, rank: int) -> Path:
         return self.dir / "logs" / f"rank-{rank}.log"
+
+
+@contextmanager
+def updating(run: RunFolder) -> Iterator[dict[str, Any]]:
+    """Yields the record to change. Any rank, thread or launcher may do so."""
+    with _record_lock, locks.holding(run.dir / ".record.lock", patience=120):
+        record = run.read_record()
+        yield record
+        write_record(run.dir, record)
+
+
+def is_live(run: RunFolder) -> bool | None:
+    """Whether a process is working on it; None if the file system cannot tell."""
+    held = [locks.is_held(run.dir / name) for name in (LAUNCHER_LOCK, MAIN_RANK_LOCK)]
+    return True if any(held) else None if None in held else False
+
+
+def active_job(run: RunFolder) -> str | None:
+    """The SLURM job that is to run it, while SLURM still has that."""
+    job = run.read_record().get("job")
+    is_known = job and slurm_jobs.state(job, run.dir / "run.json")
+    return job if is_known and is_known != slurm_jobs.UNKNOWN else None

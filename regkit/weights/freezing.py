@@ -9,6 +9,7 @@ from regkit.kinds.selection import Patterns, Selection
 
 def freeze(
     model: nn.Module,
+    *,
     match: Patterns = None,
     type: Patterns = None,
     exceptions: Sequence[Selection | dict[str, Patterns]] = (),

@@ -120,7 +120,7 @@ def assign(tensor: Any, value: Tensor) -> None:
 
 
 @contextmanager
-def gathered(module: nn.Module, change: bool = False) -> Iterator[nn.Module]:
+def gathered(module: nn.Module, *, change: bool = False) -> Iterator[nn.Module]:
     """Inside, the module's parameters are whole on every rank, to read or to change.
 
     With `change`, rank 0's values are kept. Do not call the module inside.

@@ -11,6 +11,7 @@ from support import add_parts, assert_same_run, cli, spawn, train, wait_for, wri
 
 import regkit
 from regkit.launchers.sweeps.creating import CheckedSweep, Settings
+from regkit.runs.folder import updating
 from regkit.runs.sweeps import SweepFolder
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -184,7 +185,7 @@ def test_resume_starts_the_points_that_a_killed_sweep_left_waiting():
 def test_overrides_that_a_point_would_miss_are_refused_and_change_nothing():
     cli("sweep", "exp.yaml", "seed=0,1", "--out", "out")
     assert "no effect" in cli("resume", "out", "optimizer.lr=1", expect=2)
-    with regkit.Run("out/1").updating() as record:
+    with updating(regkit.Run("out/1")) as record:
         record |= {"status": "queued", "submitted": True}
     assert "point 1. It is queued" in cli("resume", "out", "trainer.steps=30", expect=2)
     first = regkit.Run("out/0")
@@ -211,7 +212,7 @@ def test_a_cancelled_search_keeps_its_trial_open_even_if_that_stops_first():
     wait_for(lambda: Path("out/0/metrics.jsonl").exists())
     # Held, so that it next looks when its trial has already ended.
     os.kill(sweep.pid, signal.SIGSTOP)
-    cli("cancel", "out", "--patience=0", expect=1)
+    cli("cancel", "out", "--timeout=0", expect=1)
     wait_for(lambda: not regkit.Run("out/0").is_active())
     os.kill(sweep.pid, signal.SIGCONT)
     sweep.finish(143)

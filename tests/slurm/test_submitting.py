@@ -216,7 +216,7 @@ def test_a_search_whose_command_was_killed_waits_for_the_trial_that_goes_on():
 def test_cancel_from_a_host_that_cannot_ask_slurm():
     cli("run", "exp.yaml", *QUICK, "trainer.steps=1000000", "--out", "out")
     wait_for(lambda: regkit.Run("out").step)
-    output = spawn("cancel", "out", "--patience=20", variables={"PATH": ""}).finish()
+    output = spawn("cancel", "out", "--timeout=20", variables={"PATH": ""}).finish()
     assert "out is stopped" in output
     until_over("out")
     assert facts("out")["Restarts"] == "0"

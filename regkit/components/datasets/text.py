@@ -100,7 +100,7 @@ class Text(_Windows):
         self,
         path: FilePath | Annotated[list[FilePath], Field(min_length=1)],
         context: PositiveInt = 64,
-        split: Split = "train",
+        split: Split = "all",
         val_fraction: Fraction = 0.1,
         unit: Literal["char", "byte"] = "char",
         stride: PositiveInt | None = None,
@@ -127,7 +127,7 @@ class PythonDocs(_Windows):
     """Like `text`, over the English help topics that ship with CPython."""
 
     def __init__(
-        self, context: PositiveInt = 64, split: Split = "train", val_fraction: Fraction = 0.1
+        self, context: PositiveInt = 64, split: Split = "all", val_fraction: Fraction = 0.1
     ) -> None:
         from pydoc_data.topics import topics
 

@@ -155,7 +155,7 @@ class Completions(Tokenized):
     """Pairs of `prompt` and `completion` from .jsonl files. Only the completion counts in the loss.
 
     `template` lays out the prompt, as in `"Q: {prompt}\\nA:"`. A pair of more than `context` tokens
-    is an error, unless `too_long` says to cut off its end or to drop it. `val` is the last pairs.
+    is refused, unless `too_long` says to cut off its end or to drop it. `val` is the last pairs.
     """
 
     def __init__(
@@ -166,7 +166,7 @@ class Completions(Tokenized):
         prompt: str = "prompt",
         completion: str = "completion",
         template: Annotated[str, Field(pattern=r"\{prompt\}")] = "{prompt}",
-        too_long: Literal["error", "truncate", "drop"] = "error",
+        too_long: Literal["refuse", "truncate", "drop"] = "refuse",
         split: Split = "all",
         val_fraction: Fraction = 0.1,
         encoding: str = "utf-8",
@@ -195,7 +195,7 @@ class Completions(Tokenized):
         if len(long):
             found = f"{len(long)} of {len(self.pairs)} pairs, from number {long[0] + 1}"
             found += f" on, have over {context} tokens"
-            if too_long == "error":
+            if too_long == "refuse":
                 raise UserError(f"{found}. Raise context, or set too_long to truncate or drop.")
             logging.getLogger(__name__).info(
                 f"{found}, and are {'dropped' if too_long == 'drop' else 'cut'}."

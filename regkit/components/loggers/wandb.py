@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 from regkit.kinds.logged import Image
 from regkit.registry.errors import require
+from regkit.runs.folder import updating
 from regkit.runs.sweeps import SweepFolder, is_sweep
 
 _PROBE_SECONDS, _INIT_SECONDS, _FINISH_SECONDS = 3, 6, 120
@@ -105,7 +106,7 @@ class Wandb:
 
     def _start(self, mode: str) -> None:
         run, group = self.run, self.group
-        with run.updating() as record:
+        with updating(run) as record:
             identity = record.setdefault("wandb_id", secrets.token_hex(6))
         name = f"{record['name']}/{run.dir.name}"
         if record.get("in_sweep") and is_sweep(run.dir.parent):

@@ -11,6 +11,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.results import Run
+from regkit.runs.folder import is_live, updating
 from regkit.runs.sweeps import Point, SweepFolder
 
 
@@ -45,7 +46,7 @@ def _mark_unstarted(sweep: SweepFolder, numbers: list[int]) -> None:
     for run in (Run(sweep.folder_of(number)) for number in numbers):
         record = run.read_record()
         if record["status"] == "queued" and not record.get("submitted"):
-            with run.updating() as record:
+            with updating(run) as record:
                 record["status"] = "stopped"
 
 
@@ -88,4 +89,4 @@ def _is_under_way(point: Point) -> bool:
     if point.run is None or point.status not in ("queued", "running"):
         return False
     record = point.run.read_record()
-    return bool(point.run.is_live() or record.get("submitted") or record.get("job"))
+    return bool(is_live(point.run) or record.get("submitted") or record.get("job"))

@@ -14,7 +14,7 @@ from regkit.launchers.sweeps.space import Axis, Space
 from regkit.registry.errors import UserError, describe
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, active_job
 from regkit.runs.sweeps import SweepFolder
 from regkit.runtime import signals
 
@@ -31,11 +31,11 @@ def main(sweep: SweepFolder, number: int) -> int:
             tree = tree_from_yaml(template.read_text(encoding="utf-8"))
             create_point(sweep, number, check_tree(with_values(tree, numbers)))
         run, status = RunFolder(folder), 0
-        if not (is_trial and run.active_job()):  # which outlives a search that is killed
+        if not (is_trial and active_job(run)):  # which outlives a search that is killed
             status = closing.report(start.resume(folder, (), "loaded"))
         while is_trial and run.is_active():  # on a cluster; the search needs its result
             if signals.listener.received:
-                cancel.cancel(folder, patience=60)
+                cancel.cancel(folder, timeout=60)
             time.sleep(0.5)
     return status
 

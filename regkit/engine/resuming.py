@@ -1,0 +1,55 @@
+"""Takes a run back to its newest sound checkpoint."""
+
+import logging
+from pathlib import Path
+
+from regkit.engine.reporter import Reporter
+from regkit.engine.setting import Setting
+from regkit.engine.state import State
+from regkit.registry.errors import UserError
+from regkit.runs import checkpoints, metrics
+from regkit.runs.folder import RunFolder, updating
+from regkit.runtime import collectives, world
+
+
+def resume(setting: Setting, state: State, reporter: Reporter) -> None:
+    """Restores `state`, and drops the metrics that came after it. Every rank has to call this."""
+    run, progress, is_main = setting.run, reporter.progress, world.current().rank == 0
+    if folder := collectives.broadcast(newest_sound(run) if is_main else None):
+        state.restore(folder)
+        if progress.step > setting.total_steps:
+            raise UserError(f"The run is at step {progress.step}, past {setting.total_steps}.")
+        reporter.inbox.clear()  # what was logged while setting up is in a row already
+        logging.getLogger(__name__).info(f"Resuming from step {progress.step}")
+    reporter.is_current = True
+    if is_main:
+        metrics.drop_rows_from(run.metrics_file, progress.step)
+        if folder or run.step:
+            reporter.record()
+        if len(run.read_record()["attempts"]) > 1:
+            with updating(run) as record:
+                record["attempts"][-1]["from_step"] = progress.step
+
+
+def newest_sound(run: RunFolder) -> Path | None:
+    """None only if the run has never had a checkpoint."""
+    root, damaged = run.checkpoints_dir, {}
+    checkpoints.remove_partial(root)
+    for step in reversed(checkpoints.saved_steps(root)):
+        folder = checkpoints.folder_for(root, step)
+        if (damage := checkpoints.damage(folder)) is not None:
+            damaged[folder] = damage
+            continue
+        for each, damage in damaged.items():
+            logging.getLogger(__name__).warning(
+                f"The checkpoint {each.name} is damaged: {damage}. Using {folder.name} instead."
+            )
+            checkpoints.set_aside(each)
+        return folder
+    if damaged or run.read_record().get("checkpoint") is not None:
+        causes = [f"{folder.name}: {damage}" for folder, damage in damaged.items()]
+        raise UserError(
+            "\n  ".join([f"No checkpoint in {root} is sound:", *(causes or ["all are gone"])])
+            + f"\nRestore one from a backup, or start a new run: regkit run {run.config_file}"
+        )
+    return None
