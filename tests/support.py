@@ -1,9 +1,11 @@
 """Helpers for running regkit as a user does."""
 
+import contextlib
 import functools
 import io
 import os
 import pty
+import random
 import socket
 import subprocess
 import sys
@@ -137,8 +139,11 @@ def ask(terminal, line, answer, prompt=r"\(Pdb rank \d\) "):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the range from which other tests' outgoing connections take theirs."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def cli(*arguments, expect=0, **options):

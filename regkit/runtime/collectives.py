@@ -84,7 +84,9 @@ def gather(value: T) -> list[T]:
     sent, rows = numpy.zeros((2, here.size, _SMALL_BYTES), numpy.uint8)
     if len(own) <= _SMALL_BYTES:
         sent[:, : len(own)] = memoryview(own)
-    distributed.all_to_all_single(*map(torch.from_numpy, (rows, sent)), group=group.for_objects())
+    distributed.all_to_all_single(
+        torch.from_numpy(rows), torch.from_numpy(sent), group=group.for_objects()
+    )
     if rows[:, 0].all():  # no pickle begins with 0
         return [pickle.loads(row.tobytes()) for row in rows]
     gathered: list[Any] = [b""] * here.size
