@@ -1,0 +1,160 @@
+"""Runs every fenced example of the README and the docs, in a folder that has what they name."""
+
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import yaml
+from PIL import Image
+from support import ROOT, add_parts, check, cli, spawn_script, torchrun, train, write
+
+import regkit
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These need a cluster, a device or a large download, so they are checked and not run.
+NEEDS_MORE = re.compile(
+    r"launcher=(elastic|xla|slurm(?!.*--dry-run))|device=xla|processes=(8|auto)|--multi_gpu"
+    r"|image_finetune|microsoft/|distilbert/"
+)
+# What a fragment of YAML is a part of, by its first key.
+PLACES = {
+    "transform": {"_name_": "image-folder", "root": "photos/train"},
+    "tokenizer": {"_name_": "tokenized-text", "path": "train.csv"},
+}
+
+
+class Block(NamedTuple):
+    page: Path
+    line: int
+    language: str
+    text: str
+
+    @property
+    def file(self):
+        named = re.match(r"# (\w+\.(?:py|yaml))\n", self.text)
+        return named and named[1]
+
+
+def blocks(page):
+    text = page.read_text()
+    for found in re.finditer(r"^```(\w*)\n(.*?)^```$", text, re.MULTILINE | re.DOTALL):
+        yield Block(page, text.count("\n", 0, found.start()) + 1, found[1], found[2])
+
+
+EXAMPLES = [block for page in PAGES for block in blocks(page) if block.language]
+
+
+def make_what_it_names(text):
+    if ".csv" in text:
+        rows = [f"{n / 7:.2f},{n * n % 11},{n + 0.5},{'abc'[n % 3]},{n}" for n in range(60)]
+        for name in ("flowers", "houses", "train", "test"):
+            write(f"{name}.csv", "\n".join(["length,width,price,species,id", *rows]))
+    for number in range(8) if "photos" in text else ():
+        split = ["train", "val"][number % 2] if "photos/" in text else ""
+        path = Path("photos", split, "ab"[number // 4], f"{number}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (12, 10), (30 * number, 0, 0)).save(path)
+    if "RUN" in text:
+        train("trainer.max_time=0.001s", out="RUN")
+    for name in re.findall(r'(?<=Run\(")out|runs/(?:a|b|base)\b', text):
+        train(out=name)
+
+
+def run_shell(block):
+    for line in block.text.replace("\\\n", " ").splitlines():
+        line = re.sub(r" \[[A-Z-][^]]*\]|\.\.\.| > \S+", "", line)  # synopses, and a redirection
+        program, *words = shlex.split(line, comments=True)
+        if program == "make":  # which would run this very test
+            assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
+        elif NEEDS_MORE.search(line):
+            check_only(words[words.index("run") + 1 :])
+        elif program == "torchrun":
+            assert "Finished" in torchrun(int(words[0].partition("=")[2]), *words[1:])
+        elif words[0] == "attach":
+            assert "Nothing is running" in cli(*words, expect=2)
+        else:
+            assert program == "regkit"
+            cli(*words)
+
+
+def check_only(words):
+    try:
+        check(*words[1:], source=words[0])
+    except regkit.ConfigError as error:
+        assert all("[xla]" in str(problem) for problem in error.problems), error
+
+
+def base_config():
+    return yaml.safe_load(Path("exp.yaml").read_text())
+
+
+def run_yaml(block):
+    fragment, config = yaml.safe_load(block.text), base_config()
+    if place := PLACES.get(next(iter(fragment))):
+        make_what_it_names(str(place))
+        if "transform" in fragment:  # torchvision does not import beside the CPU build of torch
+            fragment["transform"] = [
+                t for t in fragment["transform"] if "torchvision" not in str(t)
+            ]
+        fragment = {"data": {"train": place | fragment}}
+    if "image-folder" in str(fragment):
+        fragment["model"] = {"_name_": "mlp", "inputs": 3 * 224 * 224, "hidden": [], "outputs": 2}
+    write("example.yaml", yaml.safe_dump(config | fragment))
+    if NEEDS_MORE.search(block.text):
+        check_only(["example.yaml"])
+    else:
+        assert regkit.run("example.yaml").status == "finished"
+
+
+def run_python(block):
+    if job := re.search(r"@regkit.Job.register\ndef (\w+)", block.text):
+        add_parts(block.text)
+        assert train(f"job={job[1]}").metrics == train().metrics
+    elif "@hydra.main" in block.text:
+        Path("conf").mkdir()
+        shutil.copy("exp.yaml", "conf/config.yaml")
+        write("app.py", f"import hydra\nimport regkit\n{block.text}\nmain()\n")
+        assert "step 6/6" in spawn_script("app.py").finish()
+    else:
+        with regkit.debug.install_builtins():
+            exec(compile(block.text, block.page, "exec"), {"__name__": "example"})
+
+
+def run_toml(block):
+    assert list(tomllib.loads(block.text)["project"]["entry-points"]) == ["regkit.plugins"]
+
+
+@pytest.mark.parametrize("block", EXAMPLES, ids=lambda block: f"{block.page.stem}-{block.line}")
+def test_example(block, project):
+    write("parts.py", Path("parts.py").read_text().replace(".body", ".blocks"))
+    trainer = {"steps": 6, "batch_size": 48, "eval_every": 3, "log_every": 2}
+    write("exp.yaml", yaml.safe_dump(base_config() | {"trainer": trainer}))
+    for earlier in blocks(block.page):
+        if earlier.file and earlier.line <= block.line:
+            write(earlier.file, earlier.text)
+    make_what_it_names(block.text)
+    if not block.file:
+        globals()[f"run_{block.language.replace('sh', 'shell')}"](block)
+    elif block.language == "python":
+        spawn_script(block.file).finish()
+    else:
+        assert regkit.run(block.file).status == "finished"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
