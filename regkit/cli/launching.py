@@ -32,7 +32,9 @@ Wait = Annotated[
 ]
 Jobs = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="A sweep's points at a time. Default: 1; on SLURM, all."),
+    typer.Option(
+        min=1, metavar="N", help="A sweep's points at a time. Default: 1; all, in a SLURM array."
+    ),
 ]
 Metric = Annotated[
     str | None, typer.Option(metavar="NAME", help="What ranks a sweep's points. Default: val/loss.")

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from regkit.debug.non_finite import Finding, Probe, any_not_finite
+from regkit.engine.fetching import show_indices
 from regkit.kinds.logged import collecting
 from regkit.runtime import collectives
 
@@ -28,7 +29,7 @@ def explain(step: "JobStep", processes: int | None = None) -> str:
         rank = position // (split.count // (processes or split.processes))
         samples = step.indices[position * size : (position + 1) * size]
         chosen = [samples[row] for row in finding.rows] if finding.rows and samples else samples
-        shown = ", ".join(map(str, chosen[:32])) + ", ..." * (len(chosen) > 32)
+        shown = show_indices(chosen)
         lines.append(
             f"  rank {rank}" + f", samples {shown}" * bool(shown) + f": first in {finding.what}"
         )
@@ -74,7 +75,7 @@ def _left_as_found(modules: Sequence[nn.Module]) -> Iterator[None]:
 def _from_gradients(step: Any) -> str:
     named = (pair for module in step.modules for pair in module.named_parameters())
     bad = [name for name, p in named if p.grad is not None and any_not_finite([p.grad])]
-    shown = ", ".join(map(str, step.indices[:32])) + ", ..." * (len(step.indices) > 32)
+    shown = show_indices(step.indices)
     cause = (
         "no module shows it when watched, so it came from a hook, the sum, or state that has "
         "moved on"

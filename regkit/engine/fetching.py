@@ -30,6 +30,10 @@ class Loaded:
         return self
 
 
+def show_indices(indices: Sequence[int]) -> str:
+    return ", ".join(map(str, indices[:32])) + ", ..." * (len(indices) > 32)
+
+
 class Fetcher:
     def __init__(self, name: str, dataset: Any, reseedable: list[Any], seed: int) -> None:
         self.name, self.dataset, self.reseedable, self.base_seed = name, dataset, reseedable, seed
@@ -81,5 +85,4 @@ class Fetcher:
         return False
 
     def _some(self, indices: Sequence[int]) -> str:
-        shown = ", ".join(map(str, indices[:32])) + (", ..." if len(indices) > 32 else "")
-        return f"samples {shown} of {self.label}"
+        return f"samples {show_indices(indices)} of {self.label}"

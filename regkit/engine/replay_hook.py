@@ -9,6 +9,7 @@ from regkit.components.hooks.nan_guard import NanGuard
 from regkit.debug import breakpoints
 from regkit.debug.non_finite import Probe
 from regkit.engine import diagnosis
+from regkit.engine.fetching import show_indices
 from regkit.engine.step import JobStep
 from regkit.registry.errors import UserError
 from regkit.runtime.signals import Stopped
@@ -38,7 +39,7 @@ class Replay:
                     )
             yield
         if step.number == self.number and step.loss is not None:
-            shown = ", ".join(map(str, step.indices[:32])) + ", ..." * (len(step.indices) > 32)
+            shown = show_indices(step.indices)
             logging.getLogger(__name__).info(
                 f"Step {self.number}: loss {float(step.loss)!r}, samples {shown}"
             )

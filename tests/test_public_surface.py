@@ -1,0 +1,32 @@
+"""tests/fixtures/public.txt is what has been released. Lines are added to it, and never removed."""
+
+import re
+
+import pytest
+from support import FIXTURES, ROOT, spawn_script
+
+RELEASED = set((FIXTURES / "public.txt").read_text().splitlines())
+
+
+def test_the_surface_is_the_released_one():
+    # In a process of its own, where no other test has registered anything.
+    today = set(spawn_script(ROOT / "tests/public_surface.py").finish().splitlines())
+    assert not sorted(RELEASED - today), "Users' programs rely on these."
+    assert not sorted(today - RELEASED), "Make these private, or add them to public.txt for good."
+
+
+@pytest.mark.parametrize(
+    ("pattern", "pages"),
+    [
+        (r"^regkit[\w.]*\.(\w+)", "api.md components.md"),
+        (r"^\$ regkit \w+ --(?!prune)([\w-]+)", "*.md"),
+        (r"^key [\w.]*?(\w+)(?:=|$)", "*.md"),
+    ],
+    ids=["names", "flags", "keys"],
+)
+def test_the_docs_name_all_of_it(pattern, pages):
+    text = "".join(f.read_text() for each in pages.split() for f in (ROOT / "docs").glob(each))
+    names = {found[1] for line in RELEASED if (found := re.match(pattern, line))}
+    assert names
+    before = "--" if "--" in pattern else "[`. ]"
+    assert not sorted(name for name in names if not re.search(rf"{before}{name}\b", text))
