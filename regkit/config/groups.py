@@ -23,9 +23,10 @@ from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from regkit.config.locations import yaml_file, yaml_names
-from regkit.config.problems import Origin
+from regkit.config.problems import ConfigError, Origin, Problem
 from regkit.config.tree import Tree
 from regkit.config.yaml_files import read_text, read_yaml
 
@@ -131,16 +132,37 @@ class _RegisteredNames(_Source):
         return Tree.of({"_name_": self._split(config_path)}, self.origin)
 
 
+def _search_path(primary: Tree) -> Iterator[ConfigSource]:
+    key = ("hydra", "searchpath")
+    paths, origin = primary.get(key) or [], primary.origin(key)
+
+    def refusal(message: str) -> ConfigError:
+        return ConfigError([Problem(key, message, origin)])
+
+    if not isinstance(paths, list) or not all(isinstance(each, str) for each in paths):
+        raise refusal("It takes a list, such as [file://../conf, pkg://my_package.conf].")
+    try:
+        paths = list(OmegaConf.create(paths))
+    except OmegaConfBaseException as error:
+        raise refusal(str(error).splitlines()[0]) from None
+    for path in map(str, paths):
+        if path.startswith("pkg://"):
+            yield ImportlibResourcesConfigSource("hydra.searchpath", path)
+        else:
+            yield _Folder(str(origin.folder / path.removeprefix("file://")))
+
+
+def _is_hydras_own(default: Any) -> bool:
+    path = f"{default.group}/" if hasattr(default, "group") else str(default.path)
+    return path.lstrip("/").startswith("hydra/")
+
+
 class Groups(ConfigRepository):
     def __init__(self, primary: Tree, file: Path | None, folders: Sequence[Path]) -> None:
         self.origin = primary.origin(("defaults",))
         self.sources = [_Primary(primary, file), *(_Folder(str(each)) for each in folders[:-1])]
-        for path in primary.get(("hydra", "searchpath")) or ():
-            if path.startswith("pkg://"):
-                self.sources.append(ImportlibResourcesConfigSource("hydra.searchpath", path))
-            else:
-                self.sources.append(_Folder(str(self.origin.folder / path.removeprefix("file://"))))
         self.sources += [
+            *_search_path(primary),
             _Folder(str(folders[-1])),
             StructuredConfigSource("schema", "structured://"),
             _RegisteredNames(self.origin),
@@ -150,11 +172,7 @@ class Groups(ConfigRepository):
         loaded = super().load_config(config_path)
         if loaded and loaded.defaults_list:
             # regkit has its own run folder, logging and launchers.
-            loaded.defaults_list = [
-                default
-                for default in loaded.defaults_list
-                if not getattr(default, "group", "").lstrip("/").startswith("hydra/")
-            ]
+            loaded.defaults_list = [d for d in loaded.defaults_list if not _is_hydras_own(d)]
         return loaded
 
     def has_yaml(self, group: str, option: Any) -> bool:
