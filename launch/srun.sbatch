@@ -9,5 +9,5 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # srun does not inherit it
-exec srun regkit run "$@"
+# Not every version of srun inherits the CPUs.
+exec srun --cpus-per-task="$SLURM_CPUS_PER_TASK" regkit run "$@"

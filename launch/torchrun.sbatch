@@ -9,10 +9,9 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # srun does not inherit it
 HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export HEAD PORT=$((10000 + SLURM_JOB_ID % 20000))
 # torchrun would die of the USR1 that is meant for its ranks.
-exec srun bash -c 'trap "" USR1; exec torchrun \
+exec srun --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c 'trap "" USR1; exec torchrun \
     --nnodes="$SLURM_NNODES" --node-rank="$SLURM_NODEID" --master-addr="$HEAD" \
     --master-port="$PORT" --nproc-per-node="${PROCESSES:-gpu}" -m regkit run "$@"' - "$@"

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import signal
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from regkit.runtime import world
 
 MAX_REQUEUES = 20
 OFF_VARIABLE = "REGKIT_NO_REQUEUE"
+_PAUSES = (1, 3, 9)
 _log = logging.getLogger(__name__)
 
 
@@ -48,19 +50,29 @@ def after(run: RunFolder, ending: Ending) -> None:
     is_from_slurm = ending.signal in (signal.SIGUSR1, signal.SIGTERM)
     if not job or not is_from_slurm or os.environ.get(OFF_VARIABLE):
         return
-    try:
-        facts = slurm_jobs.facts(job)
-        if int(facts.get("Restarts", 0)) <= _restarts():  # SLURM has not done it already
-            if not _should_requeue(run, ending, facts):
+    for pause in (*_PAUSES, None):
+        try:
+            if _requeue(run, ending, job):
+                attempts.requeue(run, job)
+            return
+        except slurm_jobs.SlurmError as error:
+            if pause is None or not error.is_passing:
+                _log.warning(f"The job could not be requeued: {error}")
                 return
-            if _restarts() >= _limit(run):
-                _log.warning(f"Not requeued: that was done {_restarts()} times (max_requeues).")
-                return
-            slurm_jobs.call("scontrol", "requeue", job)
-    except slurm_jobs.SlurmError as error:
-        _log.warning(f"The job could not be requeued: {error}")
-        return
-    attempts.requeue(run, job)
+            time.sleep(pause)
+
+
+def _requeue(run: RunFolder, ending: Ending, job: str) -> bool:
+    facts = slurm_jobs.facts(job)
+    if int(facts.get("Restarts", 0)) > _restarts():  # SLURM has done it already
+        return True
+    if not _should_requeue(run, ending, facts):
+        return False
+    if _restarts() >= _limit(run):
+        _log.warning(f"Not requeued: that was done {_restarts()} times (max_requeues).")
+        return False
+    slurm_jobs.call("scontrol", "requeue", job)
+    return True
 
 
 def _should_requeue(run: RunFolder, ending: Ending, facts: dict[str, str]) -> bool:

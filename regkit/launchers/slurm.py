@@ -30,9 +30,12 @@ _KEY_FOR = {
     "account": "account",
     "qos": "qos",
 }
-# What describes a job or a world that this one is submitted from.
-_INHERITED = re.compile(
-    r"(SLURM|SRUN)_(?!CONF$|CONF_SERVER$|CLUSTERS$|JWT$).*|MASTER_(ADDR|PORT)|REGKIT_(CORES|NO_REQUEUE)"
+_WITHHELD = re.compile(
+    # What describes the job, the world or the process that this one is submitted from,
+    r"(SLURM|SRUN)_(?!CONF$|CONF_SERVER$|CLUSTERS$|JWT$).*"
+    r"|MASTER_(ADDR|PORT)|REGKIT_(CORES|NO_REQUEUE)|WANDB_SERVICE"
+    # and defaults of sbatch's that would make it another kind of job.
+    r"|SBATCH_(ARRAY_INX|EXPORT|(NO_)?REQUEUE|WAIT)"
 )
 _OTHER_VARIABLES = {"SBATCH_TIME": "SBATCH_TIMELIMIT", "SBATCH_MEM": "SBATCH_MEM_PER_NODE"}
 
@@ -47,14 +50,23 @@ def _typed_gpus(text: str) -> str:
     return text
 
 
+def _gpu_count(gpus_per_node: int | str | None, options: dict[str, Any]) -> int:
+    """On a node. Many clusters have them asked for as a gres: gpu, gpu:4 or gpu:a100:4."""
+    if gpus_per_node:
+        return int(str(gpus_per_node).rpartition(":")[2])
+    gres = next((value for key, value in options.items() if _spelled(key) == "gres"), "")
+    asked = [each.split(":") for each in str(gres).split(",")]
+    return sum(int(each[-1]) if each[-1].isdecimal() else 1 for each in asked if each[0] == "gpu")
+
+
 @dataclass
 class Slurm:
     """Writes job.sbatch into the run folder and submits it, with one srun task for each rank.
 
-    `tasks_per_node` is by default one for each of `gpus_per_node` (4, or `a100:4`). `setup` holds
-    shell lines that run first. `options` holds any other sbatch option, with `true` for a flag and
-    `null` to remove a default. `warning` is how long before the time limit the run saves and is
-    requeued: two minutes, or a quarter of a shorter `time`.
+    `tasks_per_node` is by default one for each GPU of `gpus_per_node` (4, or `a100:4`) or of
+    `options.gres`. `setup` holds shell lines that run first. `options` holds any other sbatch
+    option, with `true` for a flag and `null` to remove a default. `warning` is how long before the
+    time limit the run saves and is requeued: two minutes, or a quarter of a shorter `time`.
     """
 
     nodes: PositiveInt = 1
@@ -73,7 +85,14 @@ class Slurm:
 
     @staticmethod
     def check_arguments(
-        memory: Any, time: Any, warning: Any, options: Any, partition: Any, account: Any, qos: Any
+        tasks_per_node: Any,
+        memory: Any,
+        time: Any,
+        warning: Any,
+        options: Any,
+        partition: Any,
+        account: Any,
+        qos: Any,
     ) -> None:
         if memory is not None and not re.fullmatch(r"0|\d+[KMGT]B?", str(memory), re.IGNORECASE):
             raise ValueError(f"memory is {memory}. Give a whole number and a unit, such as 64G.")
@@ -92,6 +111,13 @@ class Slurm:
                 raise ValueError(f"options.{key} has a key of its own: launcher.{_KEY_FOR[name]}.")
             if name in ("array", "wrap", "wait", "test-only"):
                 raise ValueError(f"options.{key}: see regkit sweep, --wait and --dry-run instead.")
+        own = {_spelled(key): value for key, value in options.items()}
+        has_tasks = tasks_per_node or own.get("ntasks") or own.get("ntasks-per-gpu")
+        if str(own.get("gpus") or 1).rpartition(":")[2] != "1" and not has_tasks:
+            raise ValueError(
+                "options.gpus would leave all but one GPU of a node idle. "
+                "Use launcher.gpus_per_node, or add options.ntasks-per-gpu=1."
+            )
 
     @staticmethod
     def planned_processes(
@@ -99,7 +125,7 @@ class Slurm:
     ) -> int | None:
         if {"ntasks", "ntasks-per-gpu", "nodes", "ntasks-per-node"} & set(map(_spelled, options)):
             return None
-        return nodes * (tasks_per_node or int(str(gpus_per_node or 1).rpartition(":")[2]))
+        return nodes * (tasks_per_node or _gpu_count(gpus_per_node, options) or 1)
 
     def script(self, folder: Path, name: str, array: str | None = None) -> str:
         """With `array`, each element runs the folder below `folder` that has its number."""
@@ -107,7 +133,7 @@ class Slurm:
         if warning is None:
             warning = min(timedelta(minutes=2), (self.time or timedelta.max) / 4)
         own = {_spelled(option): value for option, value in self.options.items()}
-        tasks = self.planned_processes(1, self.tasks_per_node, self.gpus_per_node, {})
+        tasks = self.tasks_per_node or _gpu_count(self.gpus_per_node, own) or 1
         options: dict[str, sbatch.Value] = {
             "job-name": file_name(name),
             **{option: getattr(self, key) for option, key in _KEY_FOR.items()},
@@ -125,13 +151,13 @@ class Slurm:
         if setup := [self.setup] if isinstance(self.setup, str) else self.setup:
             lines += ["set -e", """trap 'echo "A set-up line failed: $BASH_COMMAND" >&2' ERR"""]
             lines += [*map(sbatch.without_secrets, setup), ""]
+        srun = "exec srun --export=ALL --kill-on-bad-exit=1"
         if self.cpus_per_task:
-            lines += [
-                "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # srun does not inherit it",
-                "export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}",
-            ]
+            lines += ["export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}"]
+            # SLURM 22.05 does not pass it on, and later ones may find two variables at odds.
+            srun += ' --cpus-per-task="$SLURM_CPUS_PER_TASK"'
         command = shlex.join(worker_command(folder)) + ("/$SLURM_ARRAY_TASK_ID" if array else "")
-        lines += ["export PYTHONUNBUFFERED=1", "exec srun --export=ALL --kill-on-bad-exit=1 \\"]
+        lines += ["export PYTHONUNBUFFERED=1", f"{srun} \\"]
         return "\n".join([*lines, f"    {command}", ""])
 
     def launch(self, run: RunFolder) -> None:
@@ -145,11 +171,20 @@ class Slurm:
     def launch_array(self, runs: Sequence[RunFolder], at_a_time: int | None) -> None:
         """The points of one sweep."""
         folder = runs[0].dir.parent
+        last = max(int(run.dir.name) for run in runs)
         array = sbatch.ranges(int(run.dir.name) for run in runs)
         array += f"%{at_a_time}" if at_a_time else ""
         script = self.script(folder, runs[0].config["name"], array)
         file = folder / f"job-{len(list(folder.glob('job-*.sbatch'))) + 1}.sbatch"
-        number, semicolon, cluster = _submit(script, file, runs).partition(";")
+        try:
+            number, semicolon, cluster = _submit(script, file, runs).partition(";")
+        except slurm_jobs.SlurmError as error:
+            if "Invalid job array specification" not in str(error):
+                raise
+            raise slurm_jobs.SlurmError(
+                f"{error}\nThe sweep needs a MaxArraySize of {last + 1}: see `scontrol show "
+                "config`. Cut it into smaller sweeps, or search it with --trials."
+            ) from None
         for run in runs:
             attempts.submit(run, f"{number}_{run.dir.name}{semicolon}{cluster}")
 
@@ -168,7 +203,7 @@ def _submit(script: str, file: Path, runs: Sequence[RunFolder]) -> str:
     environment = {
         name: value
         for name, value in os.environ.items()
-        if name not in stated and not _INHERITED.fullmatch(name)
+        if name not in stated and not _WITHHELD.fullmatch(name)
     }
     answer = slurm_jobs.call("sbatch", "--parsable", str(file), environment=environment)
     found = re.findall(r"(?m)^\d+(?:;\S+)?$", answer)

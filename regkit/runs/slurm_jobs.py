@@ -15,7 +15,10 @@ _queues: dict[tuple[str, ...], tuple[float, dict[str, str] | None]] = {}
 
 
 class SlurmError(UserError):
-    pass
+    @property
+    def is_passing(self) -> bool:
+        """The controller is busy or restarting, and may or may not have done as it was asked."""
+        return bool(re.search("timed out|Unable to contact|temporarily|Zero Bytes", str(self)))
 
 
 def call(*command: str, environment: Mapping[str, str] = os.environ) -> str:
@@ -58,8 +61,10 @@ def state(job: str, record: Path) -> str | None:
         # People filter their own squeue with these.
         unfiltered = {n: v for n, v in os.environ.items() if not n.startswith("SQUEUE_")}
         try:
-            listing = call(*command, "--format=%i %T", environment=unfiltered)
-            states = dict(re.findall(r"(?m)^(\S+) (\w+)$", listing))
+            listing = call(*command, "--format=%i %A %T", environment=unfiltered)
+            # A part of a heterogeneous job is listed as 12+1, and knows itself as 13.
+            rows = re.findall(r"(?m)^(\S+) (\d+) (\w+)$", listing)
+            states = {own if "+" in name else name: state for name, own, state in rows}
         except SlurmError:
             pass
         _queues[command] = (asked, states)

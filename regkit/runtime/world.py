@@ -1,5 +1,6 @@
 """Answers "where am I running?" from torchrun's or SLURM's variables. Imports no torch."""
 
+import functools
 import os
 import re
 import sys
@@ -82,9 +83,20 @@ def _from_srun(env: Mapping[str, str]) -> World:
     )
 
 
+@functools.cache
+def _reads_a_pipe(pid: str) -> bool:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/0").startswith("pipe:")
+    except OSError:
+        return False
+
+
 def started_by_srun(env: Mapping[str, str] = os.environ) -> bool:
     # A batch script has SLURM_PROCID too, and an interactive shell even has a step.
-    return "SLURM_STEP_ID" in env and "SLURM_PROCID" in env and "SLURM_PTY_PORT" not in env
+    if "SLURM_STEP_ID" not in env or "SLURM_PROCID" not in env:
+        return False
+    # An srun in that shell hands SLURM_PTY_PORT on to its tasks, but not the terminal.
+    return "SLURM_PTY_PORT" not in env or _reads_a_pipe(env.get("SLURM_TASK_PID", "none"))
 
 
 def _refuse_contradiction(env: Mapping[str, str], found: World, srun: World) -> None:

@@ -41,6 +41,8 @@ def test_a_dry_run_prints_the_script_and_creates_nothing():
         ("launcher.memory=64", "such as 64G"),
         ("launcher.gpus_per_node=a100", "4, or a100:4"),
         ("launcher.nodes=3", "evenly to 3 processes"),
+        ("launcher.options.gres='tmp:9,gpu:a100:3'", "evenly to 3 processes"),
+        ("launcher.options.gpus=4", "all but one GPU"),
         ("launcher.options.time=5", "launcher.time"),
         ("launcher.options.J=x", "long name"),
         ("launcher.options.array=1-3", "regkit sweep"),

@@ -32,9 +32,10 @@ ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0
 FirstJobId={first_job}
 KillWait=15
+MaxArraySize=4
 GresTypes=gpu
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE

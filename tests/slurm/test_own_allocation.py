@@ -1,13 +1,16 @@
 """Inside a job that the user has made."""
 
+import re
 import sys
 from pathlib import Path
 
+import pexpect
 import pytest
 from slurm_support import reach, release, restart_now, until_over
 from support import ROOT, assert_same_run, call, train, train_by_cli, wait_for, write
 
 import regkit
+from regkit.runs import slurm_jobs
 
 pytestmark = pytest.mark.usefixtures("project")
 SMALL = "--ntasks-per-node=1", "--gpus-per-node=1", "--cpus-per-task=1"
@@ -32,6 +35,26 @@ def test_the_warning_requeues_the_script_into_the_same_folder(script, monkeypatc
     until_over(folder)
     assert list(Path("runs").glob("*/*")) == [folder]
     assert_same_run(folder, unbroken)
+
+
+def test_an_interactive_shell_is_no_rank_and_the_tasks_of_an_srun_in_it_are():
+    program = "from regkit.runtime.world import current; print('world', current().size)"
+    ask = f'{sys.executable} -c "{program}"'
+    script = write("script", f"{ask} < /dev/null\necho | {ask}\nsrun --overlap {ask}\n")
+    output = pexpect.run(f"srun --nodes=2 --pty bash {script}", encoding="utf-8", timeout=120)
+    assert re.findall(r"world (\d)", output) == ["1", "1", "2", "2"]
+
+
+def test_a_heterogeneous_job_is_one_world_and_is_found_in_the_queue():
+    parts = "#SBATCH --nodelist=127.0.0.1\n#SBATCH hetjob\n#SBATCH --nodelist=127.0.0.2"
+    command = "srun --het-group=0,1 regkit run exp.yaml 'hooks.fault.at={6:wait}' --out out"
+    job = call(["sbatch", "--parsable", write("job", f"#!/bin/bash\n{parts}\n{command}\n")]).strip()
+    reach("out", 6)
+    assert slurm_jobs.state(job, Path("out/run.json")) == "RUNNING"
+    release("out", after=0)
+    until_over("out")
+    run = regkit.Run("out")
+    assert (run.status, run.read_record()["attempts"][0]["processes"]) == ("finished", 2)
 
 
 def test_contradictory_variables_are_refused_with_both_numbers(monkeypatch):

@@ -1,6 +1,8 @@
 """`launcher=slurm`, against the real thing."""
 
+import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -125,6 +127,39 @@ def test_a_preempted_job_is_requeued_up_to_the_limit(partition):
     assert "Resuming from step 6" in output
     assert "Not requeued" in output
     assert (regkit.Run("out").status, regkit.Run("out").step) == ("stopped", 9)
+
+
+def test_a_site_with_gres_its_own_defaults_and_a_busy_controller(monkeypatch):
+    busy = write(
+        "bin/scontrol",
+        f"""
+        #!/bin/sh
+        if [ "$1" = requeue ] && mkdir was-busy; then
+            echo "Socket timed out on send/recv operation for job $2" >&2; exit 1
+        fi
+        exec {shutil.which("scontrol")} "$@"
+        """,
+    )
+    busy.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{busy.parent.resolve()}:{os.environ['PATH']}")
+    defaults = {"SBATCH_EXPORT": "NONE", "SBATCH_NO_REQUEUE": "1", "SBATCH_WAIT": "1"}
+    for name, value in (defaults | {"WANDB_SERVICE": "here", "MINE": "kept"}).items():
+        monkeypatch.setenv(name, value)
+    resources = "launcher.options.gres=gpu:2", "launcher.cpus_per_task=3"
+    settings = *resources, "launcher.setup='env > seen'", "hooks.fault.at={6:wait}"
+    cli("run", "exp.yaml", *QUICK, *settings, "--out", "out")
+    reach("out", 6)
+    assert re.findall(r"(?m)^(?:MINE|WANDB_SERVICE)=(.*)", Path("seen").read_text()) == ["kept"]
+    assert " CPUs=6 Tasks=2 " in call(["scontrol", "show", "step", f"{job_of('out')}.0"])
+    call(["scancel", "--signal=USR1", job_of("out")])
+    release("out")
+    restart_now(job_of("out"), 1, "out")
+    assert Path("was-busy").exists()
+
+
+def test_a_sweep_that_is_too_large_for_an_array():
+    output = cli("sweep", "exp.yaml", *QUICK, "seed=range(5)", "--out", "out", expect=2)
+    assert "needs a MaxArraySize of 5" in output
 
 
 def test_a_job_that_died_does_not_show_as_running():
