@@ -1,27 +1,114 @@
-"""Which differences in a config matter to a run that already exists."""
+"""Which changes a run that already exists can take, and the refusal of the others."""
 
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from regkit.config.component import Component
-from regkit.config.differences import Difference
+from regkit.config.differences import Difference, differences
 from regkit.config.problems import Key
-from regkit.kinds.plan import Plan
+from regkit.config.tree import split_key
+from regkit.kinds.coherence import takes_steps
+from regkit.kinds.plan import Plan, check_experiment
 from regkit.kinds.registries import Job, Optimizer, Scheduler, Task
+from regkit.kinds.split import steps_in
+from regkit.registry.errors import UserError
+from regkit.registry.snapshot import Snapshot
+from regkit.runs import checkpoints
+from regkit.runs.folder import RunFolder
+from regkit.runs.text import show_path
+from regkit.runtime import world
 
 _HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
 _HOW_THE_TRAINER_RUNS = ("workers", "max_time", "checkpoint_every", "keep_last")
 _LOCATIONS = {"source", "tokenizer", "files"}
 
 
+def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> None:
+    """For `run --out` into a folder that holds a run."""
+    folder = show_path(run.dir)
+    resume = f"regkit resume {shlex.quote(folder)}"
+    others = list(filter(is_another_experiment, differences(run.config, plan.config)))
+    if all(change.old is None for change in others):  # perhaps only defaults that are new
+        stored = Snapshot.open(run.code_dir).files
+        if edited := sorted({name for name, _ in stored.items() ^ code.files.items()}):
+            raise UserError(
+                f"The code has been edited since {folder} was launched: {', '.join(edited)}.\n"
+                f"  {resume}                  continues with the code as launched\n"
+                f"  {resume} --current-code   continues with today's"
+            )
+        if others:
+            others = list(
+                filter(is_another_experiment, differences(_with_todays_defaults(run), plan.config))
+            )
+    if others:
+        listing = "".join(f"\n  {change}" for change in others)
+        raise UserError(
+            f"{folder} holds a different experiment:{listing}\n"
+            f"Choose another --out, or change that run with: {resume} KEY=VALUE"
+        )
+
+
+def _with_todays_defaults(run: RunFolder) -> dict[str, Any]:
+    here = world.current()
+    with suppress(UserError):
+        processes = here.size if here.launched else None
+        return check_experiment(run.config_file, processes=processes).config
+    return run.config
+
+
+def asked_for(run: RunFolder, plan: Plan, overrides: Sequence[str]) -> list[Difference]:
+    """Without the new arguments that today's code, or a newer regkit, brings with its defaults."""
+    keys = [split_key(text.lstrip("+~").partition("=")[0]) for text in overrides]
+    return [
+        c
+        for c in differences(run.config, plan.config)
+        if c.old is not None or any(c.key[: len(key)] == key[: len(c.key)] for key in keys)
+    ]
+
+
+def planned_steps(run: RunFolder, plan: Plan) -> int:
+    if not takes_steps(plan.parts["job"]):
+        return 0
+    trainer, length = plan.trainer, run.read_record().get("epoch_length")
+    if trainer.epochs and length:
+        return steps_in(trainer.epochs, length, trainer.batch_size)
+    return trainer.steps or 0
+
+
+def refuse_impossible(run: RunFolder, plan: Plan, changes: list[Difference]) -> None:
+    reasons = [(change, _why_not_at_resume(change, plan)) for change in changes]
+    if refused := [f"\n  {change}  ({reason})" for change, reason in reasons if reason]:
+        raise UserError(f"A run cannot change this part way:{''.join(refused)}\n{_anew(run)}")
+    saved = max(checkpoints.saved_steps(run.checkpoints_dir), default=0)
+    if (planned := planned_steps(run, plan)) < saved:
+        raise UserError(f"The run is at step {saved}, so it cannot end at {planned}.")
+
+
+def refuse_without_effect(run: RunFolder, plan: Plan, changes: list[Difference]) -> None:
+    """For a finished run that is not being extended."""
+    if ignored := list(filter(is_another_experiment, changes)):
+        has_steps = takes_steps(plan.parts["job"])
+        raise UserError(
+            f"{show_path(run.dir)} is finished, so {ignored[0]} would have no effect. "
+            + ("Raise trainer.steps or trainer.epochs too, to go on." if has_steps else _anew(run))
+        )
+
+
+def _anew(run: RunFolder) -> str:
+    return f"For a new run: regkit run {shlex.quote(str(run.config_file))} KEY=VALUE"
+
+
 def is_another_experiment(change: Difference) -> bool:
-    """For `run --out`. A variable counts where it is used."""
+    """A variable counts where it is used."""
     top, *rest = change.key
     harmless = top == "trainer" and rest[0] in _HOW_THE_TRAINER_RUNS
     return not (harmless or top in _HOW_IT_RUNS or top == "vars")
 
 
-def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
+def _why_not_at_resume(change: Difference, plan: Plan) -> str | None:
     """None if the change can take effect in the middle of a run."""
     key = change.key
     if key[0] in (*_HOW_IT_RUNS, "hooks", "plugins") or key[:2] in (

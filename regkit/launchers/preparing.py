@@ -4,31 +4,37 @@ import functools
 import logging
 import os
 import shlex
-import shutil
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from regkit.config.compose import Source
-from regkit.config.differences import Difference, differences
-from regkit.config.secrets import redact
-from regkit.config.tree import split_key
 from regkit.engine.parts import PartBuilder
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
-from regkit.kinds.split import steps_in
 from regkit.launchers import cancel, requeue
-from regkit.launchers.changes import is_another_experiment, why_not_at_resume
+from regkit.launchers.amending import amend
+from regkit.launchers.changes import (
+    asked_for,
+    planned_steps,
+    refuse_another_experiment,
+    refuse_impossible,
+    refuse_without_effect,
+)
 from regkit.launchers.foresight import runs_in_this_process
 from regkit.registry.errors import UserError
 from regkit.registry.files import finder
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.results import Run
-from regkit.runs import attempts, checkpoints, creation, locks
-from regkit.runs.durable import replace_file
-from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, active_job, now, updating
+from regkit.runs import creation, locks
+from regkit.runs.folder import (
+    LAUNCHER_LOCK,
+    MAIN_RANK_LOCK,
+    OUTGOING_CODE,
+    active_job,
+)
 from regkit.runs.text import show_path
 from regkit.runtime import signals, world
 from regkit.runtime.cuda_guard import cuda_forbidden
@@ -150,30 +156,20 @@ def _prepare_folder(
         return Prepared(Run(folder), launcher)
 
     run = Run(folder)
-    changes = list(differences(run.config, plan.config))
-    resume = f"regkit resume {shlex.quote(str(out))}"
-    if others := list(filter(is_another_experiment, changes)):
-        listing = "".join(f"\n  {change}" for change in others)
-        raise UserError(
-            f"{out} holds a different experiment:{listing}\n"
-            f"Choose another --out, or change that run with: {resume} KEY=VALUE"
-        )
-    stored = Snapshot.open(run.code_dir).files
-    if edited := sorted({name for name, _ in stored.items() ^ code.files.items()}):
-        raise UserError(
-            f"The code has been edited since {out} was launched: {', '.join(edited)}.\n"
-            f"  {resume}                  continues with the code as launched\n"
-            f"  {resume} --current-code   continues with today's"
-        )
+    creation.undo_unfinished_swap(run)
+    refuse_another_experiment(run, plan, code)
     if run.status == "finished":
         return Prepared(run, is_finished=True)
-    return Prepared(run, launcher, undo=_apply(run, plan, changes, overrides))
+    return Prepared(run, launcher, undo=amend(run, plan, overrides))
 
 
 def prepare_resume(
     folder: Path, overrides: Sequence[str], which: Code, stack: ExitStack
 ) -> Prepared:
     run = Run(folder)
+    if run.code_dir.name == OUTGOING_CODE:
+        with suppress(locks.LockHeldError), locks.holding(run.dir / LAUNCHER_LOCK):
+            creation.undo_unfinished_swap(run)
     if which == "stored":
         stack.enter_context(code_from(Snapshot.open(run.code_dir)))
     plan, launcher = _check(run.config_file, overrides, stack)
@@ -186,88 +182,14 @@ def _reopen(
 ) -> Prepared:
     claim(run.dir, stack)
     current_code = which == "current"
-    changes = list(differences(run.config, plan.config))
-    _refuse_impossible(run, plan, _asked_for(changes, overrides))
+    asked = asked_for(run, plan, overrides)
+    refuse_impossible(run, plan, asked)
     code, stored = snapshot_of([plan]), finder.snapshot
     if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
         raise UserError("That needs code which the run has not stored. Add --current-code.")
-    if run.status == "finished" and _planned_steps(run, plan) <= run.read_record()["total_steps"]:
-        if ignored := list(filter(is_another_experiment, _asked_for(changes, overrides))):
-            raise UserError(
-                f"{show_path(run.dir)} is finished, so {ignored[0]} would have no effect. "
-                "Raise trainer.steps or trainer.epochs too, to go on."
-            )
+    if run.status == "finished" and planned_steps(run, plan) <= run.read_record()["total_steps"]:
+        refuse_without_effect(run, plan, asked)
         return Prepared(run, is_finished=True)
     is_new_code = current_code and code.files != Snapshot.open(run.code_dir).files
-    undo = _apply(run, plan, changes, overrides, code if is_new_code else None)
+    undo = amend(run, plan, overrides, code if is_new_code else None)
     return Prepared(run, launcher, uses_stored_code=not current_code, undo=undo)
-
-
-def _asked_for(changes: list[Difference], overrides: Sequence[str]) -> list[Difference]:
-    """Without the new arguments that today's code, or a newer regkit, brings with its defaults."""
-    keys = [split_key(text.lstrip("+~").partition("=")[0]) for text in overrides]
-    return [
-        c
-        for c in changes
-        if c.old is not None or any(c.key[: len(key)] == key[: len(c.key)] for key in keys)
-    ]
-
-
-def _planned_steps(run: Run, plan: Plan) -> int:
-    trainer, length = plan.trainer, run.read_record().get("epoch_length")
-    if trainer.epochs and length:
-        return steps_in(trainer.epochs, length, trainer.batch_size)
-    return trainer.steps or 0
-
-
-def _refuse_impossible(run: Run, plan: Plan, changes: list[Difference]) -> None:
-    reasons = [(change, why_not_at_resume(change, plan)) for change in changes]
-    if refused := [f"\n  {change}  ({reason})" for change, reason in reasons if reason]:
-        raise UserError(
-            f"A run cannot change this part way:{''.join(refused)}\n"
-            f"For a new run: regkit run {shlex.quote(str(run.config_file))} KEY=VALUE"
-        )
-    saved = max(checkpoints.saved_steps(run.checkpoints_dir), default=0)
-    if _planned_steps(run, plan) < saved:
-        raise UserError(
-            f"The run is at step {saved}, so it cannot end at {_planned_steps(run, plan)}."
-        )
-
-
-def _prints_to(file: Path) -> bool:
-    return file.exists() and os.path.samestat(file.stat(), os.fstat(2))
-
-
-def _apply(
-    run: Run,
-    plan: Plan,
-    changes: list[Difference],
-    overrides: Sequence[str],
-    code: Snapshot | None = None,
-) -> Callable[[], None]:
-    old_config, old_record = run.config_file.read_bytes(), run.read_record()
-    if kept := creation.replace_code(run, code) if code else None:
-        _log.info(f"Continuing with today's code. The earlier code is kept in {kept.name}/.")
-    if changes:
-        _log.info("\n  ".join(["Changes to the config:", *map(str, changes)]))
-        with updating(run) as record:
-            entry = {"at": now(), "step": record.get("checkpoint") or 0}
-            told = {"overrides": list(map(redact, overrides)), "diff": list(map(str, changes))}
-            record.setdefault("changes", []).append(entry | told)
-        replace_file(run.config_file, plan.to_yaml().encode())
-    attempts.queue(run)
-    with updating(run) as record:
-        record["prints_to_file"] = _prints_to(run.output_file)
-
-    def undo() -> None:
-        if changes:
-            replace_file(run.config_file, old_config)
-        if kept:
-            shutil.rmtree(run.code_dir)
-            kept.rename(run.code_dir)
-        with updating(run) as record:
-            if len(record["attempts"]) == len(old_record["attempts"]):  # nothing was started
-                record |= old_record
-            record |= {"changes": old_record.get("changes", []), "git": old_record.get("git")}
-
-    return undo

@@ -1,5 +1,6 @@
 """Makes a new run folder."""
 
+import itertools
 import re
 import secrets
 import shutil
@@ -11,7 +12,15 @@ from typing import Any
 from regkit.registry.errors import UserError
 from regkit.registry.snapshot import Snapshot
 from regkit.runs.durable import replace_file, sync, writing
-from regkit.runs.folder import FORMAT, LAUNCHER_LOCK, RunFolder, now, updating, write_record
+from regkit.runs.folder import (
+    FORMAT,
+    LAUNCHER_LOCK,
+    OUTGOING_CODE,
+    RunFolder,
+    now,
+    updating,
+    write_record,
+)
 
 _OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "model.safetensors", "code")
 
@@ -60,19 +69,40 @@ def store_code(code: Snapshot, folder: Path) -> None:
 
 
 def replace_code(run: RunFolder, code: Snapshot) -> Path:
-    """Returns the folder in which the earlier code is kept."""
-    fresh, kept = (
-        run.dir / ".code.partial",
-        run.dir / f"code-{len(list(run.dir.glob('code-*'))) + 1}",
-    )
-    store_code(code, fresh)
-    run.code_dir.rename(kept)
-    fresh.rename(run.code_dir)
+    """Returns the folder in which the earlier code is kept. The last rename makes it count."""
+    names = (run.dir / f"code-{number}" for number in itertools.count(1))
+    kept, git = next(name for name in names if not name.exists()), git_state(code)
+    with writing(kept):
+        run.code_dir.rename(run.dir / OUTGOING_CODE)
+    try:
+        store_code(code, run.dir / "code")
+        with updating(run) as record:
+            change = {"at": now(), "step": record.get("checkpoint") or 0, "earlier_code": kept.name}
+            record.setdefault("changes", []).append(change)
+        with writing(kept):
+            (run.dir / OUTGOING_CODE).rename(kept)
+    finally:
+        undo_unfinished_swap(run)
     with updating(run) as record:
-        record["git"] = git_state(code)
-        change = {"at": now(), "step": record.get("checkpoint") or 0, "earlier_code": kept.name}
-        record.setdefault("changes", []).append(change)
+        record["git"] = git
     return kept
+
+
+def put_code_back(run: RunFolder, kept: Path) -> None:
+    kept.rename(run.dir / OUTGOING_CODE)
+    undo_unfinished_swap(run)
+
+
+def undo_unfinished_swap(run: RunFolder) -> None:
+    """For the holder of the launcher's lock."""
+    if (outgoing := run.dir / OUTGOING_CODE).exists():
+        shutil.rmtree(run.dir / "code", ignore_errors=True)
+        with updating(run) as record:
+            changes = record.get("changes", [])
+            if changes and not (run.dir / changes[-1].get("earlier_code", "")).exists():
+                changes.pop()
+        with writing(outgoing):
+            outgoing.rename(run.dir / "code")
 
 
 def git_state(code: Snapshot) -> dict[str, Any] | None:

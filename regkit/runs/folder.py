@@ -18,6 +18,8 @@ from regkit.runs.metrics import from_json_values, read_rows
 FORMAT = 1
 LAUNCHER_LOCK = ".launcher.lock"
 MAIN_RANK_LOCK = ".main-rank.lock"
+OUTGOING_CODE = ".code.outgoing"
+"""The run's code, for as long as a swap for other code is not complete."""
 OUTPUT = "logs/output.log"
 _UNDER_WAY = ("queued", "running")
 _ON_NODES = ("RUNNING", "COMPLETING", "SUSPENDED")
@@ -147,7 +149,8 @@ class RunFolder:
 
     @property
     def code_dir(self) -> Path:
-        return self.dir / "code"
+        outgoing = self.dir / OUTGOING_CODE
+        return outgoing if outgoing.exists() else self.dir / "code"
 
     @property
     def output_file(self) -> Path:

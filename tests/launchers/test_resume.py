@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from support import (
     add_parts,
     assert_same_run,
@@ -251,3 +252,21 @@ def test_a_live_run_is_refused_and_a_killed_one_reads_as_dead():
         process.kill()
     assert regkit.Run("out").status == "dead"
     assert_same_run(resume("out"), train())
+
+
+def test_a_default_that_a_later_regkit_has_gained_makes_no_other_experiment():
+    run = train(STOP, out="out")
+    older = run.config
+    del older["trainer"]["deterministic"], older["optimizer"]["eps"], older["data"]["sampler"]
+    run.config_file.write_text(yaml.safe_dump(older))
+    with pytest.raises(regkit.UserError, match=r"experiment:\n  optimizer.eps: 1e-08 -> 0.1\nCh"):
+        train(STOP, "optimizer.eps=0.1", out="out")
+    assert_same_run(train(STOP, out="out"), train())
+
+
+def test_a_finished_job_without_steps_is_not_told_to_take_more():
+    add_parts("@regkit.Job.register\ndef count(to: int = 3): return to")
+    run = train("job=count")
+    assert len(resume(run).read_record()["attempts"]) == 1
+    with pytest.raises(regkit.UserError, match=r"no effect\. For a new run: regkit run"):
+        resume(run, "job.to=4")
