@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from regkit.runs import checkpoints
-from regkit.runs.durable import sync
+from regkit.runs import checkpoints, metrics
+from regkit.runs.durable import sync, writing
 from regkit.runs.folder import RunFolder, updating
 from regkit.runtime import world
 from regkit.weights.packing import Packed
@@ -64,16 +64,17 @@ class Checkpointer:
         try:
             with creating:
                 if self.run.metrics_file.exists():
-                    sync(self.run.metrics_file)  # a resume from here will not write them again
+                    with writing(self.run.metrics_file):
+                        sync(self.run.metrics_file)  # a resume from here will not write them again
                 folder = partial or creating.enter_context(
                     checkpoints.creating(checkpoints.folder_for(root, step))
                 )
                 for name, packed in files.items():
                     packed.write(folder / name)
+                if last_row := metrics.last_row_before(self.run.metrics_file, step):
+                    (folder / checkpoints.LAST_ROW).write_bytes(last_row)
             with updating(self.run) as record:
                 record |= {"checkpoint": step, "best": best, "step": max(step, record["step"])}
-            for old in checkpoints.saved_steps(root)[: -self.keep_last]:
-                if best is None or old != best["step"]:
-                    checkpoints.remove(checkpoints.folder_for(root, old))
+            checkpoints.prune(root, self.keep_last, best)
         except BaseException as error:
             self.error = error

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from regkit.debug import breakpoints, timing
 from regkit.debug.installing import install_builtins
+from regkit.engine.crew import Crew
 from regkit.engine.fetching import Loaded
 from regkit.engine.readers import Reader
 from regkit.kinds.logged import collecting
@@ -48,6 +49,12 @@ class _Failure:
             return cls(RuntimeError(f"{type(error).__name__}: {error}"), user_traceback(error))
 
 
+def _unless_cut_off(kind: type[BaseException], *rest: Any) -> None:
+    """multiprocessing shows a traceback if the rank dies while a batch is handed over."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *rest)
+
+
 def _use_snapshot(snapshot: Any) -> None:
     finder.snapshot = snapshot
 
@@ -71,7 +78,7 @@ class _Turns(IterableDataset[Any]):
         worker = get_worker_info()
         assert worker is not None
         signals.ignore_from_now_on()  # the loop needs its batches until it has stopped
-        signals.die_with_parent(os.getppid())
+        sys.excepthook = _unless_cut_off
         # A dataset that saw it was in a worker would split itself a second time, or seed by it.
         torch.utils.data._utils.worker._worker_info = None
         breakpoints.state.keys, breakpoints.state.is_loader_worker = self.debug, True
@@ -132,18 +139,18 @@ def read_ahead(
                 return
             yield loaded
         return
-    items = _start_workers(_Turns(reader, numbers), workers, pin)
+    crew = _start_workers(_Turns(reader, numbers), workers, pin)
     try:
-        for item in items:
+        while (item := crew.next()) is not None:
             if isinstance(item, _Failure):
                 item.error.worker_traceback = item.traceback  # type: ignore[attr-defined]
                 raise item.error from WorkerError(f"\n{item.traceback}")
             yield item
     finally:
-        _end_workers(items)
+        crew.end()
 
 
-def _start_workers(turns: _Turns, workers: int, pin: bool) -> Any:
+def _start_workers(turns: _Turns, workers: int, pin: bool) -> Crew:
     """A fork hangs if another thread, such as gloo's, held a lock just then. So it is retried."""
     for _ in range(3):
         arrived = mmap.mmap(-1, workers) if _start_method() == "fork" else None
@@ -154,32 +161,27 @@ def _start_workers(turns: _Turns, workers: int, pin: bool) -> Any:
                 batch_size=None,
                 num_workers=workers,
                 collate_fn=_unchanged,
-                worker_init_fn=functools.partial(_arrive, arrived),
+                worker_init_fn=functools.partial(_arrive, arrived, os.getpid()),
                 pin_memory=pin,
                 generator=torch.Generator(),  # or it would draw from the global one
                 multiprocessing_context=_start_method(),
             )
-            items = iter(loader)
+            crew = Crew(loader)
         deadline = time.monotonic() + START_SECONDS
         while time.monotonic() < deadline:
-            if arrived is None or all(arrived[:]):
-                return items
+            if arrived is None or all(arrived[:]) or crew.death():
+                return crew
             time.sleep(0.001)
         logging.getLogger(__name__).warning("A loader worker did not start. Starting them again.")
-        _end_workers(items)
+        crew.end()
     raise UserError("Loader workers hang when they are forked. Use trainer.workers=0.")
 
 
-def _arrive(arrived: mmap.mmap | None, worker: int) -> None:
+def _arrive(arrived: mmap.mmap | None, rank_pid: int, worker: int) -> None:
+    # The rank may be dead by now, and the worker's parent another process.
+    signals.die_with_parent(os.getppid() if _start_method() == "forkserver" else rank_pid)
     if arrived is not None:
         arrived[worker] = 1
-
-
-def _end_workers(items: Any) -> None:
-    items._shutdown_workers()
-    for worker in items._workers:  # one that is stuck ignores torch's SIGTERM
-        worker.kill()
-        worker.join()
 
 
 def _start_method() -> str:

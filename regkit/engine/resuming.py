@@ -1,5 +1,6 @@
 """Takes a run back to its newest sound checkpoint."""
 
+import json
 import logging
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from regkit.engine.setting import Setting
 from regkit.engine.state import State
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, metrics
+from regkit.runs.durable import writing
 from regkit.runs.folder import RunFolder, updating
 from regkit.runtime import collectives, world
 
@@ -24,11 +26,33 @@ def resume(setting: Setting, state: State, reporter: Reporter) -> None:
     reporter.is_current = True
     if is_main:
         metrics.drop_rows_from(run.metrics_file, progress.step)
+        if folder:
+            _mend_last_row(run, folder, progress.step)
+            # A crash, or a damaged checkpoint, may have left both of these behind.
+            with updating(run) as record:
+                record |= {"checkpoint": progress.step, "best": progress.best}
+            checkpoints.prune(run.checkpoints_dir, setting.trainer.keep_last, progress.best)
         if folder or run.step:
             reporter.record()
         if len(run.read_record()["attempts"]) > 1:
             with updating(run) as record:
                 record["attempts"][-1]["from_step"] = progress.step
+
+
+def _mend_last_row(run: RunFolder, folder: Path, step: int) -> None:
+    """No crash tears a row from before the checkpoint, but a copy that was cut short does."""
+    file, kept = run.metrics_file, folder / checkpoints.LAST_ROW
+    if not (kept.exists() and file.exists()):
+        return
+    lost, last = kept.read_bytes(), metrics.last_row_before(file, step)
+    lost_step, last_step = json.loads(lost)["step"], json.loads(last)["step"] if last else 0
+    if not last or last_step < lost_step:
+        with writing(file), file.open("ab") as stream:
+            stream.write(lost)
+        logging.getLogger(__name__).warning(
+            f"{file.name} was cut off after step {last_step}. The row of step {lost_step} is "
+            "restored from the checkpoint; any rows in between are lost."
+        )
 
 
 def newest_sound(run: RunFolder) -> Path | None:

@@ -82,16 +82,20 @@ def _end_together(experiment: Experiment, ending: Ending) -> Outcome:
 
 def _end_alone(experiment: Experiment, error: BaseException) -> Outcome:
     run, ending = experiment.run, _ending_for(experiment, error)
-    is_first = True
+    is_first = None
     with suppress(StorageError):  # on a full disk, the message still has to get out
         is_first = attempts.end(run, ending)
         experiment.record_progress()
     if ending.message:
-        logging.getLogger(__name__).error(ending.message, extra=logs.FILE_ONLY)
-    if not is_first:
+        # A launcher learns the cause from run.json.
+        is_untold = is_first is None and signals.is_supervised() and ending.how != "lost"
+        logging.getLogger(__name__).error(
+            ending.message, extra=None if is_untold else logs.FILE_ONLY
+        )
+    if is_first is False:
         ending = attempts.last_ending(run) or ending
     raised = error if ending.status == "failed" and not group.is_lost_peer(error) else None
-    return Outcome(run, ending, raised, is_first, is_agreed=False)
+    return Outcome(run, ending, raised, is_first is not False, is_agreed=False)
 
 
 def _ending_for(experiment: Experiment, error: BaseException) -> Ending:

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from regkit.results import Run
+from regkit.runs.attempts import Ending
 from regkit.runtime import devices
 
 
@@ -25,8 +26,8 @@ class Local:
     def planned_processes(processes: int | str) -> int:
         return processes if isinstance(processes, int) else devices.count()
 
-    def launch(self, run: Run) -> None:
+    def launch(self, run: Run) -> Ending:
         from regkit.launchers.meeting import Meeting
         from regkit.launchers.supervisor import supervise
 
-        supervise(run, Meeting(), self.processes, self.max_restarts)
+        return supervise(run, Meeting(), self.processes, self.max_restarts)

@@ -7,6 +7,7 @@ plugins have run, and may have started threads, read the rank or touched a GPU.
 import atexit
 import gc
 import importlib
+import logging
 import os
 import runpy
 import signal
@@ -60,8 +61,11 @@ class Child:
 
 class Nursery:
     def __init__(self, *, from_this_process: bool = False) -> None:
+        self._exits: dict[int, int | None] = {}
+        self._open(from_this_process)
+
+    def _open(self, from_this_process: bool) -> None:
         self._connection, theirs = Pipe()
-        self._exits: dict[int, int] = {}
         self._process, parent = None, os.getpid()
         with theirs, signals.held_back():
             if not from_this_process:
@@ -86,27 +90,37 @@ class Nursery:
     ) -> Child:
         """Like `python -m module`. OMP_NUM_THREADS, if it is set, wins over `threads`."""
         environment = os.environ | {name: str(value) for name, value in variables.items()}
-        self._connection.send(_Order(module, [*map(str, arguments)], environment, threads, output))
+        order = _Order(module, [*map(str, arguments)], environment, threads, output)
+        try:
+            return self._place(order)
+        except (EOFError, ConnectionError):
+            logging.getLogger(__name__).warning(
+                "regkit's helper process has died. Starting another."
+            )
+            self.close()
+            self._exits = {p: -signal.SIGKILL if s is None else s for p, s in self._exits.items()}
+            self._open(from_this_process=False)
+            return self._place(order)
+
+    def _place(self, order: _Order) -> Child:
+        self._connection.send(order)
         while (pid := self._receive()) is None:
             pass
-        self._exits.pop(pid, None)
         return Child(pid, self)
 
     def _receive(self) -> int | None:
         """The id of a new child; None for the news that one has ended."""
         pid, status = self._connection.recv()
-        if status is None:
-            return int(pid)
         self._exits[pid] = status
-        return None
+        return int(pid) if status is None else None
 
     def exit_status(self, pid: int, seconds: float | None) -> int | None:
         try:
-            while pid not in self._exits and self._connection.poll(seconds):
+            while self._exits[pid] is None and self._connection.poll(seconds):
                 self._receive()
         except (EOFError, OSError):  # its children have died with it
             return -signal.SIGKILL
-        return self._exits.get(pid)
+        return self._exits[pid]
 
     def close(self) -> None:
         if not self._connection.closed:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from regkit.config.compose import Source
@@ -19,6 +19,7 @@ from regkit.registry.snapshot import Snapshot
 from regkit.results import Run
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
+from regkit.runs.durable import StorageError
 from regkit.runs.folder import updating
 from regkit.runs.text import show_path
 from regkit.runtime import collectives, group, logs, signals, world
@@ -95,9 +96,9 @@ def _hand_over(prepared: Prepared) -> Outcome:
         has_run = len(run.read_record()["attempts"]) > earlier_attempts
         is_refusal = isinstance(error, UserError) and not has_run
         if not prepared.is_guest:
-            attempts.end(
-                run, Ending("refused" if is_refusal else "error", f"The launcher failed: {error}")
-            )
+            how = "refused" if is_refusal else "error"
+            with suppress(StorageError):
+                attempts.end(run, Ending(how, f"The launcher failed: {error}"))
         if is_refusal:
             prepared.undo()
         elif isinstance(error, UserError):

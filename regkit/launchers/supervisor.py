@@ -109,7 +109,7 @@ class _Agent(SimpleElasticAgent):
         return bool(waiting) and self.folder.read_record()["status"] == "running"
 
     def _ask_to_stop(self, number: int, regroup: bool) -> None:
-        with updating(self.folder) as record:
+        with suppress(StorageError), updating(self.folder) as record:
             if regroup and record["status"] == "running":
                 record["attempts"][-1].setdefault("regroups", True)
             elif record["status"] == "running":
@@ -178,7 +178,8 @@ def supervise(
         except (KeyboardInterrupt, signals.Stopped) as stop:
             ending = Ending("signal", signal=getattr(stop, "signal", int(signal.SIGINT)))
             if not meeting.can_spare_this_node():
-                attempts.end(run, ending)
+                with suppress(StorageError):
+                    attempts.end(run, ending)
             return ending
 
 

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from regkit.runs.durable import sync, writing
 
@@ -14,6 +15,8 @@ CHECKSUMS = "checksums.json"
 WEIGHTS = "model.safetensors"
 EVALUATED_WEIGHTS = "evaluated.safetensors"
 STATE = "state.safetensors"
+LAST_ROW = "last-row.jsonl"
+"""How metrics.jsonl ended at that moment."""
 
 
 def folder_for(root: Path, step: int) -> Path:
@@ -65,13 +68,21 @@ def creating(folder: Path) -> Iterator[Path]:
 
 def remove(folder: Path) -> None:
     # Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))
+    with writing(folder):
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))
+
+
+def prune(root: Path, keep_last: int, best: dict[str, Any] | None) -> None:
+    for old in saved_steps(root)[:-keep_last]:
+        if best is None or old != best["step"]:
+            remove(folder_for(root, old))
 
 
 def set_aside(folder: Path) -> None:
     target = folder.with_name(f"damaged-{folder.name}")
     shutil.rmtree(target, ignore_errors=True)
-    folder.rename(target)
+    with writing(target):
+        folder.rename(target)
 
 
 def remove_partial(root: Path) -> None:

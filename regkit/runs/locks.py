@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from regkit.runs.durable import writing
+
 _BUSY = (errno.EACCES, errno.EAGAIN)
 _held: set[Path] = set()
 os.register_at_fork(after_in_child=_held.clear)
@@ -41,7 +43,9 @@ def holding(path: Path, patience: float = 1.0) -> Iterator[None]:
     if path in _held:
         raise LockHeldError(path)
     deadline = time.monotonic() + patience
-    with path.open("ab") as file:
+    with writing(path):
+        file = path.open("ab")
+    with file:
         while True:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -47,25 +47,34 @@ def drop_rows_from(path: Path, step: int) -> None:
         return
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
-        keep = _end_of_last_row_before(file, size, step)
+        _, keep = _last_row_before(file, size, step)
         if keep < size:
             file.seek(0)
             replace_file(path, file.read(keep))
 
 
-def _end_of_last_row_before(file: Any, size: int, step: int) -> int:
+def last_row_before(path: Path, step: int) -> bytes:
+    """Its line. Empty if there is none."""
+    if not path.exists():
+        return b""
+    with path.open("rb") as file:
+        return _last_row_before(file, file.seek(0, os.SEEK_END), step)[0]
+
+
+def _last_row_before(file: Any, size: int, step: int) -> tuple[bytes, int]:
+    """Its line, and where that ends."""
     # From the end, so that the cost does not grow with the length of the run.
     span = 2**16
     while True:
         start = file.seek(max(0, size - span))
-        lines, end = file.read().splitlines(keepends=True), size
+        lines, end = file.read(size - start).splitlines(keepends=True), size
         for line in reversed(lines[1:] if start else lines):
             try:
                 if line.endswith(b"\n") and json.loads(line)["step"] < step:
-                    return end
+                    return line, end
             except (ValueError, KeyError, TypeError):
                 pass
             end -= len(line)
         if not start:
-            return 0
+            return b"", 0
         span *= 8

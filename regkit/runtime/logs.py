@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from regkit.config.secrets import redact
+from regkit.runs.durable import writing
 from regkit.runtime import world
 
 FILE_ONLY = {"file_only": True}
@@ -72,12 +73,13 @@ def to_terminal() -> Iterator[None]:
 
 @contextmanager
 def to_file(path: Path) -> Iterator[None]:
-    path.parent.mkdir(exist_ok=True)
     place = (
         f"rank {world.current().rank} node {os.uname().nodename} job {world.job_id() or '-'} "
         f"restart {world.restart_count()}"
     ).replace("%", "%%")
-    handler = _File(path, encoding="utf-8", errors="backslashreplace")
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+        handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Redacting(f"%(asctime)s [{place}] %(levelname)s %(message)s"))
     root = logging.getLogger()
     with ExitStack() as stack:

@@ -46,6 +46,7 @@ class JsonLines:
 
     def _store(self, step: int, name: str, image: Image) -> dict[str, str]:
         relative = f"media/{file_name(name)}-{step:08d}.png"
-        (self.run.dir / "media").mkdir(exist_ok=True)
+        with writing(self.run.dir / "media"):
+            (self.run.dir / "media").mkdir(exist_ok=True)
         replace_file(self.run.dir / relative, _png(image))
         return {"image": relative}
