@@ -1,0 +1,195 @@
+"""One run, from its first command through its faults to the comparison with an unbroken one."""
+
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import faults
+from command import Command, left_behind
+from probe import Line
+from safetensors.numpy import load_file
+
+from regkit.runs import checkpoints
+from regkit.runs.folder import RunFolder
+from regkit.runs.weights import weights_file
+
+EXPERIMENT = Path(__file__).with_name("exp.yaml").resolve()
+STEPS, SAVE_EVERY, EVALUATE_EVERY, KEEP_LAST = 30, 4, 7, 2
+_LOCKS = {".launcher.lock", ".main-rank.lock", ".record.lock"}
+
+
+@dataclass
+class Survey:
+    """What a run without faults shows."""
+
+    result: dict
+    seconds: float
+    lines: dict
+
+
+def survey(folder, processes, rng):
+    trial = Trial(folder / f"unbroken-{processes}", processes, rng)
+    trial.settings = [f"launcher.processes={processes}"]
+    seconds, result = trial.finish().seconds, trial.result()
+    trial, lines = Trial(folder / f"surveyed-{processes}", processes, rng), {}
+    for limit in ("0s", "null"):  # stopped after a step, so that there is something to restore
+        command = Command([*trial.arguments(), f"trainer.max_time={limit}"], counts_lines=True)
+        trial.end(command)
+        assert command.status == 0, command.output
+        lines |= command.lines
+    trial.compare_with(result)
+    return Survey(result, seconds, lines)
+
+
+class Trial:
+    def __init__(self, folder, processes, rng, disk=None, history=None, may_restart=False):
+        self.folder, self.rng, self.disk = folder, rng, disk
+        self.restarts = int(may_restart and rng.random() < 0.15)
+        self.is_supervised = processes > 1 or self.restarts
+        self.settings = [
+            f"launcher.processes={processes}",
+            f"launcher.max_restarts={self.restarts}",
+            f"trainer.workers={rng.choice([1, 2])}",
+        ]
+        self.history = [] if history is None else history
+        self.backups, self.refusals, self.missed = {}, 0, False
+
+    @property
+    def run(self):
+        return RunFolder(self.folder)
+
+    @property
+    def status(self):
+        return self.run.status if (self.folder / "run.json").exists() else None
+
+    @property
+    def saved_steps(self):
+        return checkpoints.saved_steps(self.folder / "checkpoints")
+
+    @property
+    def sound_steps(self):
+        """By what was done to them, not by regkit's opinion."""
+        damaged = {file.parent for file in self.backups}
+        root = self.folder / "checkpoints"
+        return [s for s in self.saved_steps if checkpoints.folder_for(root, s) not in damaged]
+
+    def arguments(self):
+        if self.status and self.rng.random() < 0.5:
+            return ["resume", self.folder]
+        return ["run", EXPERIMENT, *self.settings, "--out", self.folder]
+
+    def can_take(self, kind):
+        if kind.endswith("file"):
+            return bool(self.sound_steps)
+        if kind == "torn metrics":
+            file = self.folder / "metrics.jsonl"
+            return file.exists() and file.read_bytes().endswith(b"\n")
+        if kind == "SIGKILL nursery":
+            return self.is_supervised
+        return kind in faults.LIVE or bool(self.status)
+
+    def phases_ahead(self, kind):
+        """How often each is sure to come in the next attempt."""
+        done = max(self.sound_steps, default=0)
+        left, saves = STEPS - done, -(-(STEPS - done) // SAVE_EVERY)
+        ahead = {"folder": 1, "start-up": 1, "restore": 1, "step": min(left, 12)}
+        ahead |= {"evaluation": min(1 + left // EVALUATE_EVERY, 2), "save": min(saves, 3)}
+        ahead |= {"pruning": min(saves - KEEP_LAST - 1, 2), "export": 1, "closing": 1}
+        if kind == "SIGKILL worker":
+            names = ["step", "evaluation", "save", "pruning"] if left > SAVE_EVERY else []
+            ahead = {name: ahead[name] for name in names}
+        elif kind == "SIGKILL rank" and self.is_supervised:
+            del ahead["folder"]
+        return {name: count for name, count in ahead.items() if count > 0}
+
+    def suffer(self, kind, phase, survey):
+        """Returns the phase in which it landed, if it did. With no `phase`, the clock decides."""
+        if kind in faults.AT_REST:
+            self.history.append(f"{kind}: {faults.AT_REST[kind](self)}")
+            return "at rest"
+        self._mend_if_hopeless()
+        self.status_at_start, self.start_step = self.status, max(self.sound_steps, default=0)
+        self.attempts_at_start = len(self.run.read_record()["attempts"]) if self.status else 0
+        aim, delay = None, self.rng.uniform(0, survey.seconds)
+        if phase:
+            occurrence = self.rng.randint(1, self.phases_ahead(kind)[phase])
+            aim = Line(phase, occurrence, self.rng.randint(1, self.rng.choice(survey.lines[phase])))
+        command = self._start(aim)
+        if aim:
+            is_alive = command.wait_until(lambda: command.place)
+        else:
+            moment = command.started + delay
+            is_alive = command.wait_until(lambda: command.has_begun and time.monotonic() > moment)
+        phase, self.missed = phase or command.phase, self.status == "finished"
+        if phase == "folder":
+            phase = "reopening" if self.status_at_start else "creation"
+        fault = faults.LIVE[kind](self, command)
+        detail = next(fault) if is_alive else None
+        moment = f"at {command.place}" if aim else f"after {delay:.2f} s"
+        self.history.append(f"{kind} ({detail}) in {phase}, {moment}" if detail else f"no {kind}")
+        self.end(command)
+        if detail:
+            next(fault, None)
+        else:
+            assert (command.status, self.status) == (0, "finished")
+        return phase if detail and not self.missed else None
+
+    def _start(self, aim=None):
+        command = Command(self.arguments(), aim)
+        self.history.append(f"$ regkit {' '.join(command.arguments)}")
+        return command
+
+    def end(self, command):
+        command.finish()
+        left = left_behind()
+        told = re.sub(r"(?m)^(step \d|note at|  \|).*\n", "", command.output)
+        self.history.append(f"{told}[exit status {command.status}, {self.status}]")
+        assert not left, f"left behind: {left}"
+        self.check_output(command)
+        for file, (inode, _) in list(self.backups.items()):
+            if not file.parent.exists() or file.parent.stat().st_ino != inode:  # it was set aside
+                del self.backups[file]
+
+    def check_output(self, command):
+        assert "Traceback" not in command.output, command.output
+
+    def _mend_if_hopeless(self):
+        """With no sound checkpoint the run is refused untouched, until the user restores one."""
+        if self.sound_steps or not self.saved_steps:
+            return
+        before = self.saved_steps, self.run.metrics_file.exists() and self.run.metrics
+        self.end(command := self._start())
+        assert command.status == 2 and "Restore one from a backup" in command.output
+        assert before == (self.saved_steps, self.run.metrics_file.exists() and self.run.metrics)
+        oldest = min(self.backups)
+        oldest.write_bytes(self.backups.pop(oldest)[1])
+        self.history.append(f"restored {oldest.parent.name}/{oldest.name}")
+        self.refusals += 1
+
+    def finish(self):
+        if self.status != "finished":
+            self._mend_if_hopeless()
+            self.end(command := self._start())
+            assert (command.status, self.status) == (0, "finished")
+            return command
+        return None
+
+    def result(self):
+        run, record = self.run, self.run.read_record()
+        result = {name: record[name] for name in ("step", "summary", "best", "checkpoint")}
+        for which in ("final", "best", STEPS):
+            tensors = load_file(weights_file(run, which))
+            result[f"{which} weights"] = {name: each.tobytes() for name, each in tensors.items()}
+        for file in (run.metrics_file, *self.folder.glob("media/*")):
+            result[file.name] = file.read_bytes()
+        result["files"] = {path.name for path in self.folder.iterdir()} - _LOCKS
+        return result
+
+    def compare_with(self, expected):
+        result = self.result()
+        differing = [name for name in result | expected if result.get(name) != expected.get(name)]
+        assert not differing, f"these differ from the unbroken run's: {', '.join(differing)}"
+        assert not list(self.folder.glob("*/.*.partial")), "a partial file was left"
+        assert len(self.saved_steps) <= KEEP_LAST + 1, "old checkpoints were left"
+        assert all(each["ended"] for each in self.run.read_record()["attempts"])
