@@ -110,8 +110,8 @@ class Refusing(http.server.BaseHTTPRequestHandler):
     do_POST = do_GET
 
 
-@pytest.mark.parametrize("trouble", ["has no login", "cannot reach", "did not start"])
-def test_without_a_login_or_a_server_it_warns_once_and_writes_offline(trouble, monkeypatch):
+@pytest.mark.parametrize("trouble", ["cannot reach", "did not start"])
+def test_without_a_server_or_its_consent_it_warns_once_and_writes_offline(trouble, monkeypatch):
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as refusing,
@@ -120,8 +120,7 @@ def test_without_a_login_or_a_server_it_warns_once_and_writes_offline(trouble, m
         port = refusing.server_port if trouble == "did not start" else silent.getsockname()[1]
         monkeypatch.delenv("WANDB_MODE")
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{port}")
-        if trouble != "has no login":
-            monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         output = cli("run", "exp.yaml", WANDB, "--out", "out")
         refusing.shutdown()
     assert output.count("Warning") == output.count(f"wandb {trouble}") == 1

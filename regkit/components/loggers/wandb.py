@@ -2,34 +2,32 @@
 
 import html
 import importlib
+import io
 import logging
-import netrc
 import os
+import re
 import secrets
+import ssl
 import threading
 import urllib.error
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from urllib.parse import urlsplit
+from unittest import mock
 
 from regkit.kinds.logged import Image
 from regkit.registry.errors import require
 from regkit.runs.folder import updating
 from regkit.runs.sweeps import SweepFolder, is_sweep
 
-_PROBE_SECONDS, _INIT_SECONDS, _FINISH_SECONDS = 3, 6, 120
+_PROBE_SECONDS, _INIT_SECONDS, _FINISH_SECONDS = 5, 30, 120
+# A stopped job has still to be requeued, and SLURM kills it 30 seconds after a SIGTERM.
+_STOP_SECONDS = 10
+_PROXIES = ("http_proxy", "https_proxy")
 _log = logging.getLogger(__name__)
-
-
-def _has_login(server: str) -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    with suppress(OSError, netrc.NetrcParseError):
-        return bool(netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(server).netloc))
-    return False
 
 
 def _answers(server: str) -> bool:
@@ -40,8 +38,10 @@ def _answers(server: str) -> bool:
         try:
             urllib.request.urlopen(server, timeout=_PROBE_SECONDS).close()
             answered.append(True)
-        except (OSError, ValueError) as error:
-            answered.append(isinstance(error, urllib.error.HTTPError) and error.code < 500)
+        except urllib.error.HTTPError as error:
+            answered.append(error.code < 500)
+        except (OSError, ValueError) as error:  # wandb may trust a certificate that Python does not
+            answered.append(isinstance(getattr(error, "reason", 0), ssl.SSLCertVerificationError))
 
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
@@ -82,18 +82,19 @@ class Wandb:
         usual = wandb.setup().settings
         mode = self.mode or usual.mode
         server = self.settings.get("base_url") or usual.base_url
+        has_proxy = any(self.settings.get(name) or getattr(usual, name) for name in _PROXIES)
+        self._project = self.project or usual.project
         problem = None
-        if mode == "online" and not _has_login(server):
-            problem = "has no login (`wandb login`)"
-        elif mode == "online" and not _answers(server):
+        if mode == "online" and not (has_proxy or _answers(server)):
             problem = f"cannot reach {server}"
         else:
             try:
                 self._start(mode)
-            except wandb.Error as error:
+            except (wandb.Error, TimeoutError) as error:
                 if mode != "online":
                     raise
-                problem = f"did not start ({str(error).splitlines()[0][:120]})"
+                cause = str(error).partition("\n")[0][:120]
+                problem = f"did not start ({cause})"
                 wandb.teardown()  # or its service would keep the id taken
         if problem:
             _log.warning(
@@ -119,30 +120,42 @@ class Wandb:
         settings = quiet | {"console": "off", "silent": True, "init_timeout": _INIT_SECONDS}
         if "finish_timeout" in self.wandb.Settings.model_fields:
             settings["finish_timeout"] = _FINISH_SECONDS
-        self._mirror = self.wandb.init(
-            id=identity,
-            resume="allow" if mode == "online" else None,
-            reinit="create_new",
-            mode=mode,
-            project=self.project
-            or os.environ.get("WANDB_PROJECT")
-            or record["name"].replace("/", "-"),
-            entity=self.entity,
-            group=group,
-            name=name,
-            tags=self.tags or None,
-            dir=run.dir,
-            config=run.config,
-            allow_val_change=True,
-            settings=self.wandb.Settings(**settings | self.settings),
-        )
+        # With no terminal, a missing login is an error, and not a prompt that ranks wait on.
+        with mock.patch("sys.stdin", io.StringIO()):
+            self._mirror = self.wandb.init(
+                id=identity,
+                resume="allow" if mode == "online" else None,
+                reinit="create_new",
+                mode=mode,
+                project=self._project or re.sub(r"[/\\#?%:]", "-", record["name"])[:128],
+                entity=self.entity,
+                group=group,
+                name=name,
+                tags=self.tags or None,
+                dir=run.dir,
+                config=run.config,
+                allow_val_change=True,
+                settings=self.wandb.Settings(**settings | self.settings),
+            )
         # wandb's own step cannot go back, as a resume does, so ours is a value like any other.
         self._mirror.define_metric("*", step_metric="step")
+        self._mode = mode
+
+    def _with_service(self, work: Callable[[], None]) -> None:
+        """A SIGTERM to all of a job's processes ends wandb's own, before the run has stopped."""
+        try:
+            work()
+        except Exception as error:
+            if not (isinstance(error, ConnectionError) or ".mailbox" in type(error).__module__):
+                raise
+            with suppress(ConnectionError, SystemExit):
+                self.wandb.teardown()
+            self._start(self._mode)
+            work()
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        self._mirror.log(
-            {"step": step} | {name: self._media(each) for name, each in values.items()}
-        )
+        row = {"step": step} | {name: self._media(each) for name, each in values.items()}
+        self._with_service(lambda: self._mirror.log(row))
 
     def _media(self, value: Any) -> Any:
         if isinstance(value, Image):
@@ -152,22 +165,25 @@ class Wandb:
         return value
 
     def close(self, status: str) -> None:
-        mirror, self._mirror = self._mirror, None
-        if mirror is None:
+        if self._mirror is None:
             return
+        if status != "stopped":
+            self._with_service(lambda: self._finish(status))
+            return
+        background = ThreadPoolExecutor(1)
+        finishing = background.submit(self._with_service, lambda: self._finish(status))
+        background.shutdown(wait=False)  # the process waits for the rest as it exits
+        if wait([finishing], _STOP_SECONDS).done:
+            finishing.result()
+
+    def _finish(self, status: str) -> None:
+        mirror, folder = self._mirror, self.run.dir
         try:
-            for file in sorted(
-                each for each in self.run.dir.glob("profile/**/*") if each.is_file()
-            ):
-                mirror.save(file, base_path=self.run.dir, policy="now", glob=False)
+            for file in sorted(each for each in folder.glob("profile/**/*") if each.is_file()):
+                mirror.save(file, base_path=folder, policy="now", glob=False)
                 if file.suffix == ".html":
-                    mirror.log(
-                        {
-                            f"profile/{file.stem}": self.wandb.Html(
-                                file.read_text(encoding="utf-8"), inject=False
-                            )
-                        }
-                    )
+                    page = self.wandb.Html(file.read_text(encoding="utf-8"), inject=False)
+                    mirror.log({f"profile/{file.stem}": page})
             mirror.summary.update(self.run.summary | {"status": status})
             if status == "stopped":
                 mirror.mark_preempting()
