@@ -23,7 +23,7 @@ class Xla:
         if processes not in (1, "auto"):
             raise ValueError(
                 f"torch_xla starts one process, or one for each device, and not {processes}. "
-                "Use processes=auto, and limit the devices with TPU_VISIBLE_CHIPS or its like."
+                "Use processes=1 or processes=auto."
             )
 
     @staticmethod

@@ -42,15 +42,35 @@ def start(spmd: bool) -> torch.device:
     if spmd and not _mesh:
         runtime.use_spmd()
         count = runtime.global_runtime_device_count()
+        if count > device_count():
+            raise UserError(
+                f"launcher.spmd runs one host, which has {device_count()} of these {count} "
+                "devices. For a pod, see launch/tpu-vm.sh."
+            )
         _mesh.append(_xla("distributed.spmd").Mesh(list(range(count)), (count,), ("data",)))
-    elif here.size > 1 and not is_started and runtime.device_type() != "CPU":
-        # Under torchrun or srun: what torch_xla's own rendezvous does, to take this rank's chip.
-        _xla("_internal.pjrt").initialize_multiprocess(here.local_rank, here.local_size)
+    elif not (spmd or is_started or runtime.device_type() == "CPU"):
+        _take_own_chip(here)
     if has_replicas() and runtime.world_size() != here.size:
         raise UserError(
             f"XLA counts {runtime.world_size()} replicas, and there are {here.size} processes."
         )
     return _xla().device()  # type: ignore[no-any-return]
+
+
+def _take_own_chip(here: world.World) -> None:
+    """What torch_xla's own launch and rendezvous do. Left alone, a process takes every chip."""
+    if here.size == 1:
+        _xla("_internal.pjrt").initialize_singleprocess()
+        return
+    if _xla("runtime").device_type() == "TPU":
+        # It lays the ranks out over all chips, and would wait for those that have none.
+        needed = _xla("_internal.tpu").num_local_processes()  # asks no metadata server
+        if needed and here.local_size != needed:
+            raise UserError(
+                f"torch_xla needs a process for each of this host's {needed} chips, and there are "
+                f"{here.local_size}. Start {needed} on each host, or use launcher=xla."
+            )
+    _xla("_internal.pjrt").initialize_multiprocess(here.local_rank, here.local_size)
 
 
 def has_replicas() -> bool:

@@ -22,10 +22,12 @@ from support import (
     mistakes,
     resume,
     spawn,
+    spawn_script,
     train,
     train_by_cli,
     wait_for,
     weights,
+    write,
 )
 
 import regkit
@@ -153,6 +155,51 @@ def test_what_is_impossible_is_refused(monkeypatch):
     monkeypatch.setenv("CPU_NUM_DEVICES", "2")
     assert "threads of one process" in cli("run", "exp.yaml", XLA, "launcher=xla", expect=2)
     assert "evenly over 2" in cli("run", "exp.yaml", *SPMD, "trainer.micro_batch_size=1", expect=2)
+
+
+def test_xlas_own_sum_over_one_replica_keeps_the_values(monkeypatch):
+    monkeypatch.setenv("XLA_ALWAYS_ALLREDUCE", "1")
+    program = """
+        import torch, torch_xla
+        from regkit.runtime import xla
+        device = xla.start(spmd=False)
+        tensors = [torch.full((2,), value, device=device) for value in (3.0, 4.0)]
+        xla.sum_replicas(tensors)
+        assert all("all-reduce" in torch_xla._XLAC._get_xla_tensors_hlo([t]) for t in tensors)
+        xla.cut()
+        assert [each.tolist() for each in tensors] == [[3, 3], [4, 4]]
+        """
+    spawn_script(write("program.py", program)).finish()
+
+
+def test_on_a_host_of_four_chips_ranks_take_one_each():
+    """Only the choice is tested: what would start the TPU's runtime is replaced."""
+    program = """
+        import os, pytest, regkit
+        from unittest import mock
+        from torch_xla import runtime
+        from torch_xla._internal import pjrt, tpu
+        from regkit.runtime import xla
+
+        class Taken(Exception):
+            pass
+
+        def take(*place):
+            raise Taken(*place)
+
+        def taken(**variables):
+            with mock.patch.dict(os.environ, variables), pytest.raises(Taken) as caught:
+                xla.start(spmd=False)
+            return caught.value.args
+
+        runtime.device_type, tpu.num_available_chips = lambda: "TPU", lambda: 4
+        pjrt.initialize_singleprocess = pjrt.initialize_multiprocess = take
+        assert taken() == ()
+        assert taken(RANK="6", WORLD_SIZE="8", LOCAL_WORLD_SIZE="4") == (2, 4)
+        with pytest.raises(regkit.UserError, match="4 chips, and there are 2"):
+            taken(RANK="0", WORLD_SIZE="2")
+        """
+    spawn_script(write("program.py", program)).finish()
 
 
 def test_a_run_that_does_not_ask_for_it_imports_none_of_it():
