@@ -122,6 +122,7 @@ def test_registered_names_are_options_in_a_defaults_list(app):
     assert "You must specify 'optimizer'" in mistakes(source="conf/other.yaml")["defaults"]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3's own @hydra.main fails there")
 def test_inside_a_hydra_app(app):
     program = write(
         "app.py",

@@ -116,7 +116,7 @@ def test_torchrun_gives_one_folder_one_config_and_one_download():
     add_parts(
         """
         from omegaconf import OmegaConf
-        OmegaConf.register_new_resolver("dice", lambda: random.SystemRandom().getrandbits(30))
+        OmegaConf.register_new_resolver("die", lambda: random.SystemRandom().getrandbits(30))
 
         @regkit.Dataset.register
         class Downloaded(Rows):
@@ -130,7 +130,7 @@ def test_torchrun_gives_one_folder_one_config_and_one_download():
     )
     settings = "data.train=downloaded", "trainer.micro_batch_size=4"
     overrides = (
-        "seed=${dice:}",
+        "seed=${die:}",
         "name=at-${now:%S-%f}",
         "launcher.processes=7",
         "hooks.fault.at={9:SIGKILL}",
