@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -40,19 +41,39 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which becomes `path` if the block succeeds."""
-    temporary = path.with_name(f".{path.name}.partial")
+    """Yields a temporary path, which becomes `path` if the block succeeds.
+
+    It is in a folder of its own: safetensors writes under a random name first, and a crash would
+    leave that file behind for good.
+    """
+    folder = _partial(path)
+    shutil.rmtree(folder, ignore_errors=True)
     try:
         with writing(path):
-            yield temporary
-            sync(temporary)
-            temporary.replace(path)
-            sync(path.parent)
+            folder.unlink(missing_ok=True)
+            folder.mkdir()
+            yield folder / path.name
+            _put_in_place(folder / path.name, path)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    temporary = _partial(path)
+    try:
+        with writing(path):
+            temporary.write_bytes(content)
+            _put_in_place(temporary, path)
     finally:
         with suppress(OSError):  # which would hide the first
             temporary.unlink()
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def _put_in_place(temporary: Path, path: Path) -> None:
+    sync(temporary)
+    temporary.replace(path)
+    sync(path.parent)

@@ -145,6 +145,24 @@ def test_a_crash_between_the_last_save_and_its_record_leaves_no_trace(monkeypatc
     assert sorted(os.listdir(run.checkpoints_dir)) == sorted(os.listdir(unbroken.checkpoints_dir))
 
 
+def test_a_crash_in_the_export_leaves_no_file_for_good():
+    add_parts(
+        """
+        import safetensors.torch
+        def dying(tensors, path, metadata, save=safetensors.torch.save_file):
+            if "checkpoints" not in str(path) and not Path("died").exists():
+                Path("died").touch()
+                Path(path).with_name(".tmp4xZq9a").touch()  # as safetensors has, at that moment
+                os.kill(os.getpid(), signal.SIGKILL)
+            save(tensors, path, metadata)
+        safetensors.torch.save_file = dying
+        """
+    )
+    cli("run", "exp.yaml", "--out", "out", expect=-signal.SIGKILL)
+    cli("resume", "out")
+    assert {path.suffix for path in Path("out").rglob(".*")} == {".lock"}
+
+
 @pytest.mark.parametrize("again", ["resume", "run"])
 def test_a_crash_while_the_code_is_swapped_leaves_the_earlier_code(again, monkeypatch):
     run, original, rename = train(STOP), Path("parts.py").read_text(), Path.rename
