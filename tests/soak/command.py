@@ -28,7 +28,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 def get_ready():
     """Imports what every command would, and adopts the orphans so that none goes unseen."""
     program()
-    for name in ("torch._dynamo", "regkit.launchers.supervisor", "hydra._internal.hydra"):
+    for name in ("torch._dynamo", "hydra._internal.hydra"):
         importlib.import_module(name)
     gc.freeze()
     assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1) == 0
@@ -39,7 +39,7 @@ class Command:
         self.arguments, self.started = list(map(str, arguments)), time.monotonic()
         self.status, self.step, self.place, self.lines = None, 0, None, defaultdict(list)
         self._phases, self._heard = {"main": "start-up", "background": ""}, b""
-        self._printed, self.has_begun = b"", False
+        self._printed, self.has_begun, self.has_relayed = b"", False, False
         (self._output, output), (self._news, news), (go, self._go) = (os.pipe() for _ in range(3))
         self.pid = os.fork()
         if not self.pid:
@@ -88,6 +88,8 @@ class Command:
             self.has_begun = True
         elif what == "step":
             self.step = int(first)
+        elif what == "relayed":
+            self.has_relayed = True
         elif what == "lines":
             self.lines[first].append(int(second))
         else:

@@ -73,7 +73,12 @@ def stop(number, trial, command):
     elif not _strike(trial.rng, ranks, number):
         yield None
     command.listen()
-    step, phase = command.step or trial.start_step, command.phase
+    phase, had_stepped = command.phase, bool(command.step)
+    if trial.is_supervised and whom != "a rank":
+        if not ranks:  # it is the launcher that waits at its line
+            command.go_on()
+        command.wait_until(lambda: command.has_relayed)
+    step = command.step or trial.start_step
     yield f"to {whom}"
     if trial.status == "finished":
         assert command.status == 0
@@ -82,12 +87,11 @@ def stop(number, trial, command):
         assert trial.run.step == max(trial.saved_steps, default=0), "it stopped without saving"
         assert not trial.run.step or f"checkpoint is step {trial.run.step}." in command.output
     else:  # before it had taken the folder; a shell shows both as 128 + the number
-        assert phase in ("start-up", "folder") and not command.step
+        assert phase in ("start-up", "folder") and not had_stepped
         assert command.status in (-number, 128 + number)
         assert trial.status == before
         return
-    if whom == "a rank" or not trial.is_supervised:  # a launcher needs a moment to pass it on
-        assert trial.run.step <= step + 2, f"it was told at step {step}"
+    assert trial.run.step <= step + 2, f"it was told at step {step}"
 
 
 def full_disk(trial, command):

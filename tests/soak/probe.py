@@ -14,7 +14,7 @@ from pathlib import Path
 
 import regkit
 from regkit.engine import checkpointer, evaluation, loop, measuring
-from regkit.launchers import attempt, preparing, start
+from regkit.launchers import attempt, preparing, start, supervisor
 from regkit.runs import checkpoints
 
 _TRACED = (str(Path(regkit.__file__).parent), "shutil.py", "pathlib.py")
@@ -115,6 +115,8 @@ class Probe:
         self.mark(checkpoints, "remove", "pruning")
         self.mark(measuring, "export", "export")
         self.mark(measuring.Measurer, "test_and_export", None, then="closing")
+        ask = supervisor._Agent._ask_to_stop
+        supervisor._Agent._ask_to_stop = lambda *given: (ask(*given), self.tell("relayed", ""))
 
 
 def _forget():

@@ -152,7 +152,9 @@ class Trial:
                 del self.backups[file]
 
     def check_output(self, command):
-        assert "Traceback" not in command.output, command.output
+        assert not re.search("Traceback|Exception ignored|terminate called", command.output), (
+            command.output
+        )
 
     def _mend_if_hopeless(self):
         """With no sound checkpoint the run is refused untouched, until the user restores one."""
