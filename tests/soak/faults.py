@@ -41,6 +41,7 @@ def kill_launcher(trial, command):
     before = trial.status_at_start
     os.kill(command.pid, signal.SIGKILL)
     yield "SIGKILL"
+    trial.missed |= command.status == 0
     assert command.status == -signal.SIGKILL or (command.status, trial.status) == (0, "finished")
     assert trial.status in ("dead", "finished", before)
 
