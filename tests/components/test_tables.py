@@ -79,6 +79,7 @@ def test_a_file_reads_the_same_however_it_was_saved(content):
         (CLEAN.replace(",a", ","), "row 3, column 'kind'.*delete the row"),
         (CLEAN.replace("Oslo", "KÖLN"), "nearly the same as 'Köln'"),
         (CLEAN.replace("Oslo", "Köln."), "nearly the same as 'Köln'"),
+        (CLEAN.replace("Oslo", "<b>Köln</b>&nbsp;"), "nearly the same as 'Köln'"),
         (CLEAN.replace("Oslo", "Os\0lo"), "row 3 holds a NUL"),
         (CLEAN.replace("Oslo", "7"), "'7' is a number among text"),
         (CLEAN.replace("1200", "0120"), "'0120' starts with a zero"),
@@ -138,6 +139,16 @@ def test_the_split_is_seeded_and_only_its_training_part_is_fitted():
     scaled = part("train", scale="min-max")
     assert (scaled.min(), scaled.max()) == (0, 1)
     assert part("val", scale="none", split_seed=1).tolist() != held_out.tolist()
+
+
+def test_the_splits_of_a_file_read_it_once_until_it_changes(caplog):
+    content = "x,kind\n1,a\n,b\n3,a\n4,b\n"
+    first = read(content, fill="mean", split="train")
+    others = read(content, fill="mean", split="val"), read(content, fitted=first.fitted)
+    assert [len(each) for each in (first, *others)] == [3, 1, 4]
+    assert caplog.text.count("is filled") == 1
+    edited = read(content.replace("4", "9"), fitted=first.fitted)
+    assert edited.inputs[3] > others[1].inputs[3]
 
 
 def test_numbers_as_targets_keep_their_values():

@@ -71,13 +71,13 @@ def _refuse_gap(cells: Cells, name: str, cell: str, is_target: bool, example: st
 def numbers_of(column: Numeric, cells: Cells, is_target: bool = False) -> Any:
     name = cells.table.find(column.name)
     known, values = cells.numbers(name), cells.table.columns[name]
-    if (
-        column.fill is None
-        and (gap := next((v for v in values if v not in known), None)) is not None
-    ):
-        raise _refuse_gap(cells, name, gap, is_target, "median")
-    _note_gaps(cells, name, known, f"is filled with {column.fill}")
-    return (numpy.array([known.get(v, column.fill) for v in values]) - column.offset) / column.scale
+    numbers = numpy.array(list(map(known.get, values)), "f8")  # a gap becomes NaN
+    if (gaps := numpy.isnan(numbers)).any():
+        if column.fill is None:
+            raise _refuse_gap(cells, name, values[gaps.argmax()], is_target, "median")
+        _note_gaps(cells, name, known, f"is filled with {column.fill}")
+        numbers[gaps] = column.fill
+    return (numbers - column.offset) / column.scale
 
 
 def codes_of(

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from weakref import WeakValueDictionary
 
 import numpy
 import torch
@@ -19,10 +20,24 @@ from regkit.components.tables.fitting import STATISTICS, Choices, fit
 from regkit.components.tables.reading import name_key, read_table
 from regkit.components.tables.saving import agree_with_run, load_fitted
 from regkit.registry.errors import UserError
+from regkit.registry.sources import digest
 
 _log = logging.getLogger(__name__)
 _MISSING = ["NA", "N/A", "#N/A", "NaN", "null", "?"]
 Names = Annotated[list[str], Field(min_length=1)]
+
+
+@dataclasses.dataclass
+class _Whole:
+    """All rows of a file as numbers."""
+
+    fitted: Fitted
+    inputs: Any
+    targets: Any
+
+
+_in_use: WeakValueDictionary[tuple[str, str], _Whole] = WeakValueDictionary()
+"""So that the splits of one file read it once. By how it was read, and how fitted."""
 
 
 class Csv(Rows):
@@ -61,15 +76,24 @@ class Csv(Rows):
         given = None if fitted is None else load_fitted(fitted)
         if missing is None:
             missing = given.missing if given else _MISSING
-        cells = Cells(read_table(path, targets[0], delimiter, encoding), decimal, missing)
-        training, own = _parts(path, len(cells.table.lines), split, val_fraction, split_seed)
         choices = Choices(
             targets, features, ignore, categorical, numeric, fill, scale, scale_target
         )
-        self._fitted = (
-            _taken_over(given, choices) if given else fit(cells, choices, training.tolist())
-        )
-        arrays = inputs_of(self._fitted, cells, unknown == "zeros"), targets_of(self._fitted, cells)
+        given = given and _taken_over(given, choices)
+        marks = sorted({each.casefold() for each in missing})
+        reading = repr((path, digest(path), delimiter, encoding, decimal, unknown, marks))
+        recipe = repr(given or (choices, split != "all" and (val_fraction, split_seed)))
+        whole = _in_use.get((reading, recipe))
+        if whole is None:
+            cells = Cells(read_table(path, targets[0], delimiter, encoding), decimal, missing)
+            training, _ = _parts(path, len(cells.table.lines), split, val_fraction, split_seed)
+            made = given or fit(cells, choices, training.tolist())
+            whole = _Whole(
+                made, inputs_of(made, cells, unknown == "zeros"), targets_of(made, cells)
+            )
+            _in_use[reading, recipe] = _in_use[reading, repr(made)] = whole
+        self._whole, self._fitted, arrays = whole, whole.fitted, (whole.inputs, whole.targets)
+        _, own = _parts(path, len(whole.targets), split, val_fraction, split_seed)
         agree_with_run(path, self._fitted, arrays, trains=fitted is None or split == "train")
         self.inputs, self.labels = (array[own] for array in arrays)
         self.feature_names = [

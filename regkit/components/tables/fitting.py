@@ -16,7 +16,7 @@ STATISTICS = ("mean", "median", "mode")
 _MOST_NUMBERED_CLASSES = 1000
 _MOST_GUESSED_CATEGORIES = 1000
 _QUANTITY = re.compile(r"(?:[A-Z]{3} )?\W*\d.*")  # $5, 12 kg, 40%, 2024-01-31
-_MARKUP = re.compile(r"\x1b\[[\d;]*m|</?\w+>|^[*'\"]+|[*'\".,;]+$")
+_MARKUP = re.compile(r"\x1b\[[\d;]*m|</?\w+ ?/?>|&#?\w+;|^[*'\"]+|[*'\".,;]+$")
 _CODE = re.compile(r"0\d+")
 
 
@@ -49,9 +49,10 @@ def _is_numeric(cells: Cells, name: str, is_target: bool) -> bool:
     if code := next(filter(_CODE.fullmatch, numbers), None):
         raise unsure(code, "starts with a zero, as a code does", as_numbers)
     if numbers:
-        present = sum(cell.casefold() not in cells.missing for cell in values)
-        if 2 * sum(cell in numbers for cell in values) < present:
-            raise unsure(next(iter(numbers)), "is a number among text", as_numbers)
+        if len(numbers) < len(distinct):
+            present = sum(cell.casefold() not in cells.missing for cell in values)
+            if 2 * sum(cell in numbers for cell in values) < present:
+                raise unsure(next(iter(numbers)), "is a number among text", as_numbers)
         return True
     if not distinct:
         raise UserError(f"Column '{name}' of {cells.table.file} has no values: ignore: [{name}].")
@@ -98,7 +99,7 @@ def _numeric(
     cells: Cells, name: str, rows: Sequence[int], fill: Fill | None, scale: str
 ) -> Numeric:
     known, values = cells.numbers(name), cells.table.columns[name]
-    seen = [known[values[row]] for row in rows if values[row] in known]
+    seen = [number for row in rows if (number := known.get(values[row])) is not None]
     if not seen:
         raise _nothing_to_learn(cells, name)
     # Exact sums, so that no machine or library version fits another last bit.

@@ -90,7 +90,9 @@ def _rows(file: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple
     reader, line = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=strict), 1
     try:
         for row in reader:
-            if any(cells := list(map(tidy, row))):
+            whole = "".join(row)
+            is_tidy = whole.isascii() and whole.isprintable() and " " not in whole
+            if any(cells := row if is_tidy else list(map(tidy, row))):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
