@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shlex
 import time
 from contextlib import suppress
@@ -14,9 +15,10 @@ from regkit.runs.folder import OUTPUT
 from regkit.runs.metrics import to_json_values
 from regkit.runs.records import CONFIG, FACTS, Record
 from regkit.runs.sweeps import SweepFolder
-from regkit.runs.text import printable, show_path, table
+from regkit.runs.text import cell, printable, show_path, table
 
 _MOST_METRICS = 4
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 
 
 def age(seconds: float) -> str:
@@ -85,14 +87,18 @@ def as_json(records: list[Record], keys: list[str] | None) -> str:
 def as_csv(records: list[Record], keys: list[str] | None) -> str:
     def text(value: Any) -> Any:
         if isinstance(value, str):  # a spreadsheet would run what looks like a formula
-            return "'" * value.startswith(("=", "+", "-", "@", "\t", "\r")) + value
+            return "'" * bool(_FORMULA.match(value)) + value
         return json.dumps(value) if isinstance(value, list | dict) else value
 
-    records, file = _narrowed(records, keys), io.StringIO()
+    def line(row: list[Any]) -> str:
+        # Older Pythons quote a carriage return only if the lines end with one.
+        csv.writer(file := io.StringIO()).writerow(map(text, row))
+        return file.getvalue().removesuffix("\r\n") + "\n"
+
+    records = _narrowed(records, keys)
     names = list({name: None for record in records for name in record})
     rows: list[list[Any]] = [names, *([record.get(name) for name in names] for record in records)]
-    csv.writer(file, lineterminator="\n").writerows(map(text, row) for row in rows)
-    return file.getvalue()
+    return "".join(map(line, rows))
 
 
 def points(sweep: SweepFolder) -> str:
@@ -113,10 +119,10 @@ def points(sweep: SweepFolder) -> str:
     if finished and all(point.result is None for point in ranked):
         lines.append(f"No point has '{metric}'. {suggest(metric, finished[0].summary)}")
     elif finished:
-        lines.append(f"Best: {show_path(finished[0].dir)}")
+        lines.append(f"Best: {cell(show_path(finished[0].dir))}")
     if failed := [point for point in ranked if point.status in ("failed", "dead")]:
         folder = sweep.folder_of(failed[0].number)
         command, path = ("regkit logs", folder) if failed[0].run else ("cat", folder / OUTPUT)
         where = shlex.quote(show_path(path))
         lines.append(f"{len(failed)} failed. For the cause: {command} {where}")
-    return "\n".join(lines)
+    return printable("\n".join(lines))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from regkit.config.problems import Key
 from regkit.registry import table
@@ -34,6 +34,13 @@ class FromData:
     key: Key
     source: str
     annotation: Any
+
+
+class Checked(NamedTuple):
+    value: Any
+    """Converted, with a `Component` in the place of anything that has to be built."""
+    plain: Any
+    """For the saved config: names spelled out, paths absolute, defaults written."""
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +13,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from regkit.config.groups import COMPONENT_GROUPS, PRIMARY, Groups, as_appended
 from regkit.config.interpolation import detached
+from regkit.config.limits import WRITTEN, Room
 from regkit.config.locations import SHIPPED, find_experiment, group_folders
 from regkit.config.overrides import apply_overrides, key_of, origin_of, parse_overrides
 from regkit.config.problems import ConfigError, Origin, Problem
@@ -25,6 +28,26 @@ from regkit.config.yaml_files import read_yaml
 from regkit.registry.names import suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | DictConfig
+_MOST_INCLUDED = 500
+
+
+class _BoundedGroups(Groups):
+    """Files that each include the next one twice would keep Hydra busy for ever."""
+
+    def __init__(self, primary: Tree, file: Path | None) -> None:
+        super().__init__(primary, file, group_folders(file))
+        self.room = Room(primary.limits, "defaults list")
+        self.loads = Counter[str]()
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        loaded = super().load_config(config_path)
+        self.loads[config_path] += 1
+        if loaded and self.loads[config_path] == 1:
+            source = self.tree(config_path)
+            self.room.take_all(source.origin(()), source.data)
+        if self.loads.total() > 4 * _MOST_INCLUDED:  # Hydra asks for each up to four times
+            self.room.refuse(self.origin, f"{_MOST_INCLUDED} included files")
+        return loaded
 
 
 def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
@@ -33,15 +56,19 @@ def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
     if not isinstance(primary.data, dict):
         primary.report((), "A config is a mapping with keys such as model, data and task.")
         raise ConfigError(primary.problems)
-    tree = Tree.of({}, primary.origin(()))
+    tree = replace(Tree.of({}, primary.origin(())), limits=primary.limits)
     parsed = parse_overrides(
         [overrides] if isinstance(overrides, str) else overrides, tree.problems
     )
-    groups = Groups(primary, file, group_folders(file))
+    groups = _BoundedGroups(primary, file)
     try:
         remaining = _merge_groups(tree, groups, parsed)
     except ConfigError as error:
         raise ConfigError([*tree.problems, *error.problems]) from None
+    except RecursionError:
+        Room(tree.limits, "defaults list").refuse(
+            groups.origin, f"{tree.limits.levels} levels. Does a file include itself? Take that out"
+        )
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         message = str(error).partition("Config search path:")[0].strip().expandtabs(2)
         message = message.replace(PRIMARY, file.name if file else "the config")
@@ -58,7 +85,9 @@ def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
 
 def with_values(tree: Tree, overrides: Sequence[str]) -> Tree:
     """A copy with overrides that pick no group, at a small part of the cost of composing."""
-    changed = Tree(copy.deepcopy(tree.data), dict(tree.origins), list(tree.problems), tree.presets)
+    changed = replace(
+        tree, data=copy.deepcopy(tree.data), origins=dict(tree.origins), problems=[*tree.problems]
+    )
     apply_overrides(changed, parse_overrides(overrides, changed.problems))
     return changed
 
@@ -73,7 +102,9 @@ def _from_python(config: Any) -> Tree:
     # A Hydra app may have changed into its output folder.
     folder = HydraConfig.get().runtime.cwd if HydraConfig.initialized() else os.getcwd()
     origin = Origin("the config given to regkit.run", Path(folder))
-    return Tree.of(detached(config) if OmegaConf.is_config(config) else config, origin)
+    data = detached(config, origin) if OmegaConf.is_config(config) else config
+    Room(WRITTEN).take_all(origin, data)
+    return Tree.of(data, origin)
 
 
 def _merge_groups(tree: Tree, groups: Groups, overrides: list[Override]) -> list[Override]:
@@ -88,9 +119,11 @@ def _merge_groups(tree: Tree, groups: Groups, overrides: list[Override]) -> list
         defaults, _ = groups.defaults_list(picks)
 
     picked = {pick.key_or_group for pick in picks if pick.is_add()}
+    room = Room(tree.limits, "defaults list")
     for default in defaults:
         path, key = default.config_path or "", split_key(default.package or "")
         source = groups.tree(path)
+        room.take_all(source.origin(()), source.data, len(key))
         tree.problems += [replace(each, key=(*key, *each.key)) for each in source.problems]
         part = source.branch(())
         if isinstance(part.data, dict):

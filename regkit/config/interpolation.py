@@ -6,14 +6,19 @@ from contextlib import contextmanager
 from typing import Any
 
 from hydra.core.utils import setup_globals
-from omegaconf import OmegaConf
+from omegaconf import Node, OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
 from omegaconf.resolvers import oc
 
-from regkit.config.problems import BROKEN, Key, Origin, dotted
+from regkit.config.limits import WRITTEN, Limits, Room
+from regkit.config.problems import BROKEN, MOST_SHOWN, ConfigError, Key, Origin, dotted
 from regkit.config.secrets import is_secret
-from regkit.config.tree import MAX_DEPTH, MISSING, Tree, walk
+from regkit.config.tree import MISSING, Tree, walk
 from regkit.registry.names import near_matches
+
+_MOST_LOOKUPS = 1000
+_LONGEST_CHAIN = 64
 
 
 def saved_form(value: Any, secrets: dict[Key, str], key: Key = ()) -> Any:
@@ -43,6 +48,41 @@ def _watching_secrets() -> Iterator[list[str]]:
         OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
 
 
+@contextmanager
+def _bounded(text: str, origin: Origin, limits: Limits) -> Iterator[None]:
+    """Stops one value while it grows. OmegaConf has no limit, and no hook but its visitor."""
+    room, visit = Room(limits, "interpolations"), GrammarVisitor.visitInterpolation
+    lookups, refusals = 0, []
+
+    def check(count: int) -> None:
+        if count > _MOST_LOOKUPS:
+            room.refuse(origin, f"{_MOST_LOOKUPS:,} look-ups for one value")
+
+    def counted(visitor: GrammarVisitor, ctx: Any) -> Any:
+        nonlocal lookups
+        lookups += 1
+        try:
+            check(lookups)
+            found = visit(visitor, ctx)
+            if OmegaConf.is_config(found):
+                room.take_all(origin, OmegaConf.to_container(found))
+            else:
+                room.take_all(origin, str(found) if isinstance(found, Node) else found)
+        except ConfigError as error:
+            refusals.append(error)  # OmegaConf wraps it, and a resolver may swallow it
+            raise
+        return found
+
+    check(text.count("${") - text.count("\\${"))
+    GrammarVisitor.visitInterpolation = counted  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        GrammarVisitor.visitInterpolation = visit  # type: ignore[method-assign]
+        if refusals:
+            raise refusals[0] from None
+
+
 def _read(config: Any, key: Key) -> Any:
     for part in key:
         config = config[part]
@@ -51,19 +91,21 @@ def _read(config: Any, key: Key) -> Any:
     return config
 
 
-def detached(config: Any) -> Any:
+def detached(config: Any, origin: Origin) -> Any:
     """A `DictConfig` as plain data. If it is part of a larger one, it is resolved against that."""
     data = OmegaConf.to_container(config, enum_to_str=True)
     if config._get_parent() is None:
         return data
-    tree = Tree(data, {})
+    tree, room = Tree(data, {}), Room(WRITTEN, "interpolations")
     with _watching_secrets() as secrets:
-        for key, _ in _interpolations(tree, ()):
+        for key, text in _interpolations(tree, ()):
             secrets.clear()
             try:
-                value = _read(config, key)
+                with _bounded(text, origin, WRITTEN):
+                    value = _read(config, key)
             except OmegaConfBaseException:
                 continue  # the check reports it
+            room.take_all(origin, value, len(key))
             if not secrets:
                 tree.get(key[:-1])[key[-1]] = saved_form(value, {})
     return data
@@ -83,6 +125,7 @@ class Resolver:
         self._written = tree.branch(())
         self._resolved: set[Key] = set()
         self._config: Any = None
+        self._room = Room(tree.limits, "interpolations")
 
     def resolve(self, within: Key = ()) -> None:
         for key, value in walk(self.tree.get(within), within):
@@ -98,17 +141,19 @@ class Resolver:
             if key not in self._resolved:
                 self._resolved.add(key)
                 # What it refers to comes first, so that a random resolver is asked once.
-                for target in self._written.references_at(key) if depth < MAX_DEPTH else ():
+                for target in self._written.references_at(key) if depth < _LONGEST_CHAIN else ():
                     self._resolve_all(_interpolations(self._written, target), depth + 1)
                 self._resolve(key, text)
 
     def _create(self) -> Any:
         setup_globals()  # ${now:...} and Hydra's other resolvers
         usable = self._written.branch(())
+        self._room.take_all(usable.origin(()), usable.data)
         for key, value in walk(usable.data):
             if isinstance(value, str) and "${" in value:
                 try:
-                    OmegaConf.create([value])
+                    with _bounded(value, usable.origin(key), self.tree.limits):
+                        OmegaConf.create([value])
                 except OmegaConfBaseException as error:
                     self._resolved.add(key)
                     self._break(key, f"{value} is no valid interpolation: {_first_line(error)}")
@@ -120,7 +165,8 @@ class Resolver:
     def _resolve(self, key: Key, text: str) -> None:
         with _watching_secrets() as secrets:
             try:
-                value = _read(self._config, key)
+                with _bounded(text, self.tree.origin(key), self.tree.limits):
+                    value = _read(self._config, key)
             except (OmegaConfBaseException, RecursionError) as error:
                 missing = isinstance(error, InterpolationToMissingValueError) or (
                     "Missing mandatory" in str(error)
@@ -129,6 +175,9 @@ class Resolver:
                 self._break(key, None if missing else self._explain(text, error))
                 self._store(key, MISSING)
                 return
+        self._room.nodes -= 1  # the value takes the place of its text
+        self._room.characters -= len(text)
+        self._room.take_all(self.tree.origin(key), value, len(key))
         resolved = Tree.of(value, self.tree.origin(key))
         for at, origin in resolved.origins.items():
             resolved.origins[at] = Origin(origin.label, self._first_written((*key, *at)).folder)
@@ -148,7 +197,7 @@ class Resolver:
 
     def _first_written(self, key: Key) -> Origin:
         """`root: ${vars.root}` is relative to where `vars.root` was given."""
-        for _ in range(MAX_DEPTH):
+        for _ in range(_LONGEST_CHAIN):
             for length in range(1, len(key) + 1):
                 if (target := self._written.reference_at(key[:length])) is not None:
                     key = (*target, *key[length:])
@@ -159,7 +208,8 @@ class Resolver:
 
     def _explain(self, text: str, error: BaseException) -> str:
         message = f"{text} cannot be resolved: {_first_line(error)}."
-        if absent := re.search(r"Interpolation key '(.+)' not found", message):
+        absent = re.search(r"Interpolation key '(.+)' not found", message)
+        if absent and len(self.tree.problems) < MOST_SHOWN:
             keys = [dotted(key) for key, _ in walk(self._written.data)]
             if matches := near_matches(absent[1], keys):
                 message += f" Did you mean ${{{matches[0]}}}?"

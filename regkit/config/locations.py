@@ -1,5 +1,7 @@
 """Where experiments and config groups are looked for."""
 
+import os
+import shlex
 from pathlib import Path
 
 from regkit.registry.errors import UserError
@@ -14,27 +16,33 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.
 def yaml_file(path: Path) -> Path | None:
     """`path` with whichever YAML suffix exists."""
     files = [path] if path.suffix.lower() in SUFFIXES else [Path(f"{path}{s}") for s in SUFFIXES]
-    return next((file for file in files if file.is_file()), None)
+    return next((file for file in files if os.path.isfile(file)), None)
 
 
 def yaml_names(folder: Path) -> list[str]:
-    return sorted(file.stem for file in folder.glob("*") if file.suffix in SUFFIXES)
+    return sorted(file.stem for file in _yaml_files(folder))
+
+
+def _yaml_files(folder: Path) -> list[Path]:
+    # Path.is_dir would raise for a name that is too long, and any override's value comes here.
+    return [f for f in folder.glob("*") if f.suffix in SUFFIXES] if os.path.isdir(folder) else []
 
 
 def find_experiment(name: str | Path) -> Path:
     """A YAML path, or the name of a file in ./experiments, or of a shipped experiment."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     folders = [Path("experiments"), SHIPPED / "experiments"]
-    if path.is_file():
+    if os.path.isfile(path):
         return path.resolve()
     if path.suffix.lower() in SUFFIXES and len(Path(name).parts) > 1:
         folders = []
     for candidate in [*(folder / path for folder in folders), path]:
         if file := yaml_file(candidate):
             return file.resolve()
-    if (path / "run.json").is_file():
-        raise UserError(f"{name} is a run folder. To continue it: regkit resume {name}")
-    nearby = [str(path.parent / f.name) for f in path.parent.glob("*") if f.suffix in SUFFIXES]
+    if os.path.isfile(path / "run.json"):
+        folder = shlex.quote(f"./{path}" if str(path).startswith(("-", "=")) else str(path))
+        raise UserError(f"{name} is a run folder. To continue it: regkit resume {folder}")
+    nearby = map(str, _yaml_files(path.parent))
     choices = sorted({*nearby, *(each for folder in folders for each in yaml_names(folder))})
     raise UserError(f"There is no experiment '{name}'. {suggest(str(name), choices)}")
 

@@ -9,6 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
+from regkit.config.limits import WRITTEN, Room
 from regkit.config.problems import Key, Origin, Problem, dotted
 from regkit.config.tree import NAMED_MAPPINGS, Tree, names_component, split_key, walk
 from regkit.registry.names import suggest
@@ -17,16 +18,22 @@ from regkit.registry.names import suggest
 def quoted(text: str) -> str:
     """`key=value` with the value as one literal string in Hydra's grammar."""
     key, _, value = text.partition("=")
-    escaped = re.sub(r'(\\*)("|$)', lambda m: m[1] * 2 + ('\\"' if m[2] else ""), value)
+    escaped = re.sub(r'(\\*)("|\Z)', lambda m: m[1] * 2 + ('\\"' if m[2] else ""), value)
     return f'{key}="{escaped}"'
 
 
 @functools.lru_cache(maxsize=1024)
 def parse_override(text: str) -> Override:
     """Hydra's reading; a value that its grammar has no reading for, such as a path, is text."""
+    room, origin = Room(WRITTEN, "overrides"), Origin.in_override(text)
+    room.take(origin, len(split_key(text.partition("=")[0])), len(text))
     parser = OverridesParser.create()
     try:
         return parser.parse_override(text)
+    except RecursionError:
+        room.refuse(origin, f"{WRITTEN.levels} levels")
+    except ValueError as error:  # a number of thousands of digits
+        raise HydraException(str(error)) from None
     except HydraException:
         value = text.partition("=")[2]
         if not value or re.match(r"""[\[{'"]|\w+\(.*\)$""", value):
@@ -71,6 +78,8 @@ def apply_overrides(tree: Tree, overrides: Sequence[Override]) -> None:
         message = _delete(tree, override) if override.is_delete() else _set(tree, override)
         if message:
             tree.problems.append(Problem(key_of(override), message, origin_of(override)))
+    if overrides:
+        Room(tree.limits, "overrides").take_all(tree.origin(()), tree.data)
 
 
 def _set(tree: Tree, override: Override) -> str | None:
@@ -89,7 +98,7 @@ def _set(tree: Tree, override: Override) -> str | None:
         tree.put(key, value)
     else:
         tree.merge(key, value)
-    return None
+    return value.problems[0].message if value.problems else None
 
 
 def _knows_variable(tree: Tree, key: Key) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from regkit.registry.errors import UserError
 
 Key = tuple[str | int, ...]
+MOST_SHOWN = 50
 
 
 class _Broken:
@@ -39,7 +40,7 @@ class Origin:
 
     @classmethod
     def in_override(cls, text: str) -> "Origin":
-        return cls(f"override {text}", Path.cwd())
+        return cls(f"override {text[:200]}{'...' * (len(text) > 200)}", Path.cwd())
 
 
 @dataclass
@@ -59,8 +60,9 @@ class ConfigError(UserError, ValueError):
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = list({str(problem): problem for problem in problems}.values())
         count = len(self.problems)
-        heading = f"The config has {count} mistake{'s' if count > 1 else ''}:"
-        super().__init__("\n\n".join([heading, *map(str, self.problems)]))
+        heading = f"The config has {count} mistake{'s' if count > 1 else ''}"
+        heading += f". The first {MOST_SHOWN}:" if count > MOST_SHOWN else ":"
+        super().__init__("\n\n".join([heading, *map(str, self.problems[:MOST_SHOWN])]))
 
     def __reduce__(self) -> tuple[type, tuple[list[Problem]]]:
         return ConfigError, (self.problems,)

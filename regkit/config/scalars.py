@@ -3,6 +3,7 @@
 import enum
 import functools
 import glob
+import os
 import re
 import typing
 from datetime import timedelta
@@ -50,7 +51,7 @@ class Location(str):
 def _locate(text: Any, folder: Path) -> str:
     if type(text) is not str or not text:
         raise ValueError(f"Expected a path, a URL or a name on the model hub, got {text!r}.")
-    path = folder / Path(text).expanduser()
+    path = folder / os.path.expanduser(text)
     is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) and not _FILE_ENDING.search(text)
     if "://" in text or (is_name and not (folder / text.partition("/")[0]).exists()):
         return text
@@ -63,6 +64,15 @@ def _locate(text: Any, folder: Path) -> str:
 
 def convert(annotation: Any, value: Any, folder: Path) -> Any:
     """Raises a ValueError whose message is for the user."""
+    try:
+        return _convert(annotation, value, folder)
+    except OverflowError:
+        raise ValueError(f"{value!r} is too large.") from None
+    except OSError as error:
+        raise ValueError(f"This cannot be a path: {error.strerror}.") from None
+
+
+def _convert(annotation: Any, value: Any, folder: Path) -> Any:
     target = bare(annotation)
     if target is Location:
         return _locate(value, folder)
@@ -71,7 +81,7 @@ def convert(annotation: Any, value: Any, folder: Path) -> Any:
     elif is_path_type(target):
         if type(value) not in (str, int) or value == "":
             raise ValueError(f"Expected a path, got {value!r}.")
-        value = (folder / Path(str(value)).expanduser()).resolve()
+        value = (folder / os.path.expanduser(str(value))).resolve()
     elif target in (int, float) and isinstance(value, bool):
         raise ValueError(f"Expected {target.__name__}, got {value!r}.")
     elif isinstance(target, enum.EnumType) and isinstance(value, str):

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from regkit.config.limits import WRITTEN, Limits, Room
 from regkit.config.problems import BROKEN, Key, Origin, Problem
 from regkit.registry.names import lookup_key
 
 MISSING = "???"
 NAME_KEYS = ("_name_", "_target_")
 NAMED_MAPPINGS = (("hooks",), ("loggers",))
-MAX_DEPTH = 64
-MAX_NODES = 100_000
+_NOT_UTF8 = re.compile(r"[\ud800-\udfff]")
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w\-.\[\]]+)\s*\}")
 
 
@@ -42,6 +42,7 @@ class Tree:
     problems: list[Problem] = field(default_factory=list)
     presets: dict[Key, list[str]] = field(default_factory=dict)
     """The YAML options of the groups that an override named."""
+    limits: Limits = WRITTEN
 
     @classmethod
     def of(cls, value: Any, origin: Origin) -> "Tree":
@@ -52,10 +53,6 @@ class Tree:
 
     def _plain(self, value: Any, key: Key, origin: Origin) -> Any:
         self.origins[key] = origin
-        if len(key) > MAX_DEPTH or len(self.origins) > MAX_NODES:
-            limits = f"{MAX_DEPTH} levels or {MAX_NODES:,} nodes"
-            self.report((), f"The config is over the limit of {limits}.")
-            return BROKEN
         if isinstance(value, Mapping):
             return {name: self._plain(child, (*key, name), origin) for name, child in value.items()}
         if isinstance(value, list | tuple):
@@ -64,6 +61,9 @@ class Tree:
             return os.fspath(value)
         if isinstance(value, enum.Enum):
             return value.value
+        if type(value) is str and _NOT_UTF8.search(value):
+            self.report(key, f"{value!a} has bytes that are not UTF-8, so it cannot be saved.")
+            return BROKEN
         if value is None or type(value) in (bool, int, float, str):
             return value
         if getattr(value, "shape", None) == ():  # a NumPy scalar
@@ -132,6 +132,7 @@ class Tree:
             target = self.reference_at(key) if _REFERENCE.fullmatch(node) else None
             if target is not None and isinstance(self.get(target), dict):
                 self.put(key, self.branch(target))
+                Room(self.limits, "interpolations").take_all(self.origin(key), self.data)
             elif key[0] not in ("vars", "trainer"):
                 self.put(key, Tree.of({"_name_": node}, self.origin(key)))
         node = self.get(key)

@@ -7,15 +7,22 @@ from typing import Any
 
 import yaml
 
+from regkit.config.limits import Room, limits_of
 from regkit.config.problems import BROKEN, ConfigError, Key, Origin, Problem
-from regkit.config.tree import MAX_DEPTH, MAX_NODES, Tree
+from regkit.config.tree import Tree
 
-MAX_BYTES = 2**20
 _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"^[-+]?(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9_]+)[eE][-+]?[0-9]+$")
 
+# What a web page or a word processor leaves behind, and YAML takes for part of the text.
+_ODD_SPACE = re.compile(r"^[\xa0\u200b\u3000]|:[\xa0\u3000]|[\xa0\u200b\u3000]$")
+_CURLY = re.compile(r"^[\u2018\u201c\u201e].*[\u2019\u201c\u201d]$")
 
-class _Loader(yaml.SafeLoader):
+
+_Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_Base):  # type: ignore[misc]
     pass
 
 
@@ -27,8 +34,14 @@ class _Dumper(yaml.SafeDumper):
         flat = not any(isinstance(item, dict) for item in data)
         return self.represent_sequence(f"{_TAG}seq", data, flow_style=flat)
 
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # In any other style, PyYAML reads U+0085 back as a space.
+        is_odd = "\x85" in data or _ODD_SPACE.search(data) or _CURLY.search(data)
+        return self.represent_scalar(f"{_TAG}str", data, style='"' if is_odd else None)
+
 
 _Dumper.add_representer(list, _Dumper.represent_list)
+_Dumper.add_representer(str, _Dumper.represent_str)
 for _each in (_Loader, _Dumper):
     _each.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+0123456789."))
 _Loader.yaml_implicit_resolvers = {
@@ -57,13 +70,13 @@ def _refuse(file: Path, line: int | None, message: str) -> ConfigError:
 
 
 def read_text(file: Path) -> str:
+    room = Room(limits_of(file))
     try:
         with file.open("rb") as stream:
-            raw = stream.read(MAX_BYTES + 1)
+            raw = stream.read(room.limits.mebibytes * 2**20 + 1)
     except OSError as error:
         raise _refuse(file, None, f"It cannot be read: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise _refuse(file, None, "It is over the limit of 1 MiB. Keep data in files of its own.")
+    room.take(Origin.in_file(file), 0, len(raw))
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return raw.decode("utf-16" if wide else "utf-8-sig")
@@ -75,7 +88,7 @@ def read_text(file: Path) -> str:
 def read_yaml(file: Path) -> Tree:
     text = read_text(file)
     try:
-        _refuse_deep_nesting(text, file)
+        _refuse_early(text, file)
         loader = _Loader(text)
         root = loader.get_single_node()
         reader = _Reader(file, loader)
@@ -88,15 +101,17 @@ def read_yaml(file: Path) -> Tree:
         raise _refuse(file, line, "This line holds a control character. Remove it.") from None
 
 
-def _refuse_deep_nesting(text: str, file: Path) -> None:
-    # PyYAML builds nodes recursively, so this looks at its flat stream of events first.
-    depth = 0
-    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+def _refuse_early(text: str, file: Path) -> None:
+    # PyYAML builds nodes recursively and all at once, so this counts its flat events first.
+    depth, values, room = 0, 0, Room(limits_of(file))
+    for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            message = f"The config is over the limit of {MAX_DEPTH} levels."
-            raise _refuse(file, event.start_mark.line + 1 if event.start_mark else None, message)
+        values += isinstance(event, yaml.NodeEvent)
+        if depth > room.limits.levels or values > 2 * room.limits.nodes:  # keys are among them
+            room.nodes = values // 2
+            line = event.start_mark.line + 1 if event.start_mark else None
+            room.take(Origin.in_file(file, line), depth)
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str, file: Path) -> ConfigError:
@@ -105,13 +120,19 @@ def _explain(error: yaml.MarkedYAMLError, text: str, file: Path) -> ConfigError:
     line = ([*text.splitlines(), ""][number - 1 :] or [""])[0]
     cause = f"{error.problem}"
     if "nesting depth" in cause:  # libyaml reads ahead, and has a limit of its own
-        return _refuse(file, number, f"The config is over the limit of {MAX_DEPTH} levels.")
+        return _refuse(
+            file, number, f"The config is over the limit of {limits_of(file).levels} levels."
+        )
     if error.context_mark and error.context_mark.line + 1 != number:
         cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
     if "\t" in line:
         fix = "YAML allows no tab here: use spaces."
     elif any("\xa0" in each for each in text.splitlines()[max(0, number - 2) : number]):
         fix = "This line or the one above has a no-break space (U+00A0): use a plain space."
+    elif line.lstrip().startswith("```"):
+        fix = "This is Markdown's fence around the config: delete it, and the closing one."
+    elif "escape" in cause or "hex" in cause:
+        fix = "Inside double quotes a backslash starts an escape: use single quotes."
     elif "${" in line and re.search(r"[\[{].*\$\{", line):
         fix = 'Inside [...] or {...} an interpolation needs quotes: "${...}".'
     elif "alias" in cause or re.search(r"[:\[,-] *\*", line):
@@ -126,11 +147,15 @@ def _explain(error: yaml.MarkedYAMLError, text: str, file: Path) -> ConfigError:
 class _Reader:
     def __init__(self, file: Path, loader: _Loader) -> None:
         self.file, self.loader = file, loader
-        self.tree = Tree(None, {(): Origin.in_file(file)})
-        self.nodes = 0
+        self.tree = Tree(None, {(): Origin.in_file(file)}, limits=limits_of(file))
+        self.room = Room(self.tree.limits, "aliases expanded")
+        self.merged = Room(self.tree.limits, "aliases expanded")
+        """What << brings counts by itself too, as it is work even where it is overwritten."""
 
     def read(self, node: yaml.Node, key: Key) -> Any:
-        self._count(node, len(key))
+        size = len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        size += len(key[-1]) if key and isinstance(key[-1], str) else 0
+        self.room.take(self.tree.origins[key], len(key), size)
         if isinstance(node, yaml.MappingNode):
             return dict(
                 self._child(key, *pair) for pair in self._pairs(node, key, len(key)).items()
@@ -138,13 +163,6 @@ class _Reader:
         if isinstance(node, yaml.SequenceNode):
             return [self._child(key, i, (item, item))[1] for i, item in enumerate(node.value)]
         return self._scalar(node, key)
-
-    def _count(self, node: yaml.Node, depth: int) -> None:
-        self.nodes += 1
-        if self.nodes > MAX_NODES or depth > MAX_DEPTH:
-            limit = f"{MAX_DEPTH} levels" if depth > MAX_DEPTH else f"{MAX_NODES:,} nodes"
-            message = f"With its aliases expanded, the config is over the limit of {limit}."
-            raise _refuse(self.file, node.start_mark.line + 1, message)
 
     def _child(self, key: Key, name: Any, nodes: tuple[yaml.Node, yaml.Node]) -> tuple[Any, Any]:
         label = f"{self.tree.origins[()].label}:{nodes[0].start_mark.line + 1}"
@@ -154,19 +172,21 @@ class _Reader:
     def _pairs(
         self, node: yaml.Node, key: Key, depth: int
     ) -> dict[Any, tuple[yaml.Node, yaml.Node]]:
-        inherited: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
+        bases = []
         own: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
         for name_node, value in node.value:
             line = name_node.start_mark.line + 1
             if name_node.tag == f"{_TAG}merge":
                 for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    self._count(base, depth + 1)
                     if not isinstance(base, yaml.MappingNode):
                         raise _refuse(self.file, line, "<< takes a mapping, or a list of them.")
-                    inherited = self._pairs(base, key, depth + 1) | inherited
+                    self.merged.nodes += len(base.value)
+                    self.merged.take(self.tree.origins[key], depth + 1)
+                    bases.append(self._pairs(base, key, depth + 1))
                 continue
             if not isinstance(name_node, yaml.ScalarNode):
                 raise _refuse(self.file, line, "A key has to be plain text.")
+            self._refuse_lookalikes(name_node)
             name = name_node.value
             name = int(name) if name_node.tag == f"{_TAG}int" and name.isdecimal() else name
             if name in own:
@@ -175,9 +195,23 @@ class _Reader:
                 origin = Origin.in_file(self.file, line)
                 self.tree.problems.append(Problem((*key, name), message, origin))
             own[name] = (name_node, value)
-        return inherited | own
+        return {name: pair for each in (*bases[::-1], own) for name, pair in each.items()}
+
+    def _refuse_lookalikes(self, node: yaml.Node) -> None:
+        if node.value.isascii() or getattr(node, "style", None):
+            return
+        line = node.start_mark.line + 1
+        if _ODD_SPACE.search(node.value):
+            fix = "a no-break space, or another odd one. Use a plain space, or quote the text."
+            raise _refuse(self.file, line, f"{node.value!r} holds {fix}")
+        if _CURLY.search(node.value):
+            fix = 'Use straight ones, "...", in their place or around them.'
+            raise _refuse(
+                self.file, line, f"To YAML the curly quotes of {node.value} are text. {fix}"
+            )
 
     def _scalar(self, node: yaml.Node, key: Key) -> Any:
+        self._refuse_lookalikes(node)
         text = node.value
         if node.tag.removeprefix(_TAG) not in ("null", "bool", "int", "float", "str"):
             self.tree.report(key, f"The tag {node.tag} is not supported. Write a plain value.")

@@ -1,11 +1,14 @@
 """The errors that stand for a user's mistake, and how a user's exception is shown."""
 
 import importlib.util
+import re
+import shlex
 import traceback
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
 _PARTS = (_PACKAGE / "components", _PACKAGE / "shipped")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class UserError(Exception):
@@ -41,9 +44,9 @@ def require(*modules: str, extra: str, purpose: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         is_checkout = (_PACKAGE.parent / "pyproject.toml").is_file()
         source = (
-            f"-e '{_PACKAGE.parent}[{extra}]'"
+            f"-e {shlex.quote(f'{_PACKAGE.parent}[{extra}]')}"
             if is_checkout
-            else f"'<regkit's path or git URL>[{extra}]'"
+            else f"'<the path or git URL of regkit>[{extra}]'"
         )
         raise MissingExtraError(
             f"{purpose} needs {' and '.join(missing)}, from the extra '{extra}': "
@@ -51,9 +54,13 @@ def require(*modules: str, extra: str, purpose: str) -> None:
         )
 
 
+def without_escape_codes(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)
+
+
 def describe(error: UserError) -> str:
     """The message, and what was added to it on its way up, such as a sample's index."""
-    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+    return without_escape_codes("\n".join([str(error), *getattr(error, "__notes__", ())]))
 
 
 def is_library_file(file: str) -> bool:

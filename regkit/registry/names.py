@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable
 
 _WORD_BOUNDARY = re.compile(
@@ -27,7 +28,7 @@ def is_reference(name: str) -> bool:
 
 def near_matches(name: str, choices: Iterable[str]) -> list[str]:
     by_key = {lookup_key(choice): choice for choice in choices}
-    key = lookup_key(name)
+    key = lookup_key(unicodedata.normalize("NFKC", name))  # full-width letters
     if key in by_key:
         return [by_key[key]]
     close = difflib.get_close_matches(key, by_key, n=3)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,7 +41,7 @@ def is_path(plugin: str) -> bool:
 def locate(plugin: str, base: Path) -> str:
     """`plugin` in a form that means the same from any working directory."""
     if is_path(plugin):
-        return str((base / Path(plugin).expanduser()).resolve())
+        return str((base / os.path.expanduser(plugin)).resolve())
     top, *rest = plugin.split(".")
     if is_installed(top) or (finder.snapshot and top in finder.snapshot.modules):
         return plugin
@@ -101,7 +102,7 @@ def source_of(plugin: str) -> Path | None:
 
 
 def _as_launched(path: str) -> Path:
-    resolved = Path(path).expanduser().resolve()
+    resolved = Path(os.path.expanduser(path)).resolve()
     return finder.snapshot.copy_of(resolved) if finder.snapshot else resolved
 
 

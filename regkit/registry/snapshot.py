@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from regkit.registry.errors import UserError
-from regkit.registry.sources import Sources, digest
-
-MANIFEST = "snapshot.json"
-LIMIT_VARIABLE = "REGKIT_MAX_SNAPSHOT_MIB"
+from regkit.registry.sources import MANIFEST, Sources, digest
 
 
 @dataclass(frozen=True)
@@ -33,14 +30,6 @@ class Snapshot:
     @classmethod
     def describe(cls, sources: Sources) -> "Snapshot":
         """The snapshot that `sources` would make. Nothing is written."""
-        limit = int(os.environ.get(LIMIT_VARIABLE, "256"))
-        size = sum(file.stat().st_size for file in sources.files)
-        if size > limit * 2**20:
-            largest = max(sources.files, key=lambda file: file.stat().st_size)
-            raise UserError(
-                f"The code snapshot would hold {size / 2**20:.0f} MiB, over the limit of {limit} "
-                f"MiB. The largest file is {largest}. Set {LIMIT_VARIABLE} to raise the limit."
-            )
         # One level above any package, so that the copy keeps the package's name.
         parents = [
             file.parent.parent if file.name == "__init__.py" else file.parent

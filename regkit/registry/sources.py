@@ -4,6 +4,7 @@ import ast
 import functools
 import hashlib
 import importlib.util
+import math
 import os
 import sys
 import sysconfig
@@ -11,11 +12,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from regkit.registry.errors import UserError
+from regkit.registry.limits import limit_from
+
+MANIFEST = "snapshot.json"
+LIMIT_VARIABLE = "REGKIT_MAX_SNAPSHOT_MIB"
 _NEVER_THE_USERS = {"regkit", "torch", "__main__"}
 
 
 def digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def import_root(file: Path) -> Path:
@@ -29,11 +36,11 @@ def import_root(file: Path) -> Path:
 def module_in(folder: Path, name: str) -> Path | None:
     """The package folder or file that `import name` would find in `folder`."""
     package, file = folder / name, folder / f"{name}.py"
-    if (package / "__init__.py").is_file():
+    if os.path.isfile(package / "__init__.py"):  # Path.is_file raises for a name that is too long
         return package
-    if file.is_file():
+    if os.path.isfile(file):
         return file
-    return package if package.is_dir() and next(python_files(package), None) else None
+    return package if os.path.isdir(package) and next(python_files(package), None) else None
 
 
 def python_files(folder: Path) -> Iterator[Path]:
@@ -89,7 +96,14 @@ def reachable_from(start: Iterable[Path]) -> Sources:
     found = Sources()
     waiting = list(start)
     seen: set[Path] = set()
-    while waiting:
+    unread: list[Path] = []
+    size, limit = 0, limit_from(LIMIT_VARIABLE, 256)
+    while waiting or unread:
+        if not waiting:  # all that is known is weighed before any more of it is read
+            if size > limit * 2**20:
+                raise _too_large(found.files, size, limit)
+            waiting += _imported_by(unread.pop())
+            continue
         path = waiting.pop()
         if path in seen:
             continue
@@ -102,12 +116,28 @@ def reachable_from(start: Iterable[Path]) -> Sources:
             waiting += python_files(path)
         elif path.suffix == ".py":
             found.files.add(path)
-            waiting += _imported_by(path)
+            unread.append(path)
+            size += 0 if _is_stored(path) else path.stat().st_size
     return found
 
 
+def _is_stored(file: Path) -> bool:
+    """A run's own copy was admitted at its launch, under whatever limit held then."""
+    return any(each.name == "code" and (each / MANIFEST).is_file() for each in file.parents)
+
+
+def _too_large(files: set[Path], size: int, limit: int) -> UserError:
+    largest = max(files, key=lambda file: file.stat().st_size)
+    return UserError(
+        f"The code snapshot would hold {math.ceil(size / 2**20)} MiB, over the limit of {limit} "
+        f"MiB. The largest file is {largest}. Set {LIMIT_VARIABLE} to raise the limit."
+    )
+
+
 def _imported_by(file: Path) -> Iterator[Path]:
-    for name, level in _imports(file.read_bytes()):
+    source = file.read_bytes()
+    # Parsing a file of generated data would take a hundred times its size in memory.
+    for name, level in _imports(source) if b"import" in source else ():
         if level:
             target = module_in(file.parents[min(level, len(file.parents)) - 1], name)
         else:

@@ -1,5 +1,6 @@
 """What the page shows of one run. Each part is read alone, so damage costs only that part."""
 
+import json
 import math
 import os
 from collections.abc import Iterator
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
-from regkit.report import samples, settings, thinning
+from regkit.report import samples, thinning
 from regkit.report.history import History
 from regkit.runs.attempts import Ending
 from regkit.runs.folder import OUTPUT, RunFolder
+from regkit.runs.settings import settings_of
 
 _STRETCHES_IN_ALL = 40_000
 _IMAGE_BYTES_IN_ALL = 48 * 2**20
@@ -24,7 +26,7 @@ class Entry:
     label: str
     status: str = "damaged"
     step: int | None = None
-    config: dict[str, str] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, float | str] = field(default_factory=dict)
     curves: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, Any] = field(default_factory=dict)
@@ -52,7 +54,7 @@ def read(folder: Path, label: str, among: int) -> Entry:
         entry.summary = {name: _value(value) for name, value in run.summary.items()}
     if run:
         with entry.reading("config.yaml"):
-            entry.config = settings.flatten(run.config)
+            entry.config = settings_of(run)
         with entry.reading("`attempts` in run.json"):
             _add_attempts(entry, run.read_record().get("attempts", []))
         with entry.reading("`timing` in run.json"):
@@ -64,9 +66,13 @@ def read(folder: Path, label: str, among: int) -> Entry:
     return entry
 
 
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
 def _value(value: Any) -> float | str:
     is_number = type(value) in (int, float) and abs(value) < math.inf
-    return value if is_number else settings.as_text(value)
+    return value if is_number else as_text(value)
 
 
 def _span(row: dict[str, Any]) -> dict[str, Any]:

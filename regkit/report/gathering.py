@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
-from regkit.report import entry, settings
+from regkit.report import entry
 from regkit.report.entry import Entry
 from regkit.runs.finding import run_folders
+from regkit.runs.settings import differing
 from regkit.runs.sweeps import RECORD, SweepFolder, is_sweep
 
 
@@ -51,11 +52,11 @@ def gather(paths: Sequence[Path]) -> Contents:
     entries = {real: entry.read(each, label(each), len(unique)) for real, each in unique.items()}
     title = ", ".join(map(label, roots[:3])) + f" and {len(roots) - 3} more" * (len(roots) > 3)
     contents = Contents(title, list(entries.values()), damage=damage)
-    contents.keys = settings.differing([run.config for run in contents.runs])
+    contents.keys = differing([run.config for run in contents.runs])
     for sweep in sweeps:
         contents.sweeps.append({"label": label(sweep.dir)} | sweep.describe(entries))
     for run in contents.runs:
-        run.config = {key: run.config[key] for key in contents.keys if key in run.config}
+        run.config = {k: entry.as_text(run.config[k]) for k in contents.keys if k in run.config}
     return contents
 
 

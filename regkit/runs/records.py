@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from regkit.registry.names import lookup_key, suggest
 from regkit.runs.finding import run_folders
 from regkit.runs.folder import RunFolder
 from regkit.runs.metrics import from_json_values
+from regkit.runs.settings import differing, settings_of
 
 Record = dict[str, Any]
 CONFIG = "config."
@@ -20,17 +21,6 @@ FACTS = ("run", "name", "status", "step", "total_steps", "job", "created", "chan
 _FROM = "._from_"
 _ENTRY = re.compile(r"config\.(hooks|loggers)\.[^.]+")
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-
-
-def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted key. A component's name is the value of its own key, as in an override."""
-    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
-        value = dict(enumerate(value))
-    if isinstance(value, dict):
-        for name, each in value.items():
-            yield from flattened(each, key if name == "_name_" else f"{key}{'.' * bool(key)}{name}")
-    else:
-        yield key, value
 
 
 def read(folder: Path, with_config: bool = True) -> Record:
@@ -48,11 +38,11 @@ def read(folder: Path, with_config: bool = True) -> Record:
             "changed": (folder / "run.json").stat().st_mtime,
         }
         record = record | from_json_values(stored["summary"]) | record
-        for key, value in flattened(run.config, CONFIG[:-1]) if with_config else ():
+        for key, value in settings_of(run).items() if with_config else ():
             if key.endswith(_FROM):
                 key = key.removesuffix(_FROM)
                 value = stored.get("from_data", {}).get(value, {"_from_": value})
-            record[key] = value
+            record[CONFIG + key] = value
         return record
     except (UserError, OSError, KeyError, TypeError, AttributeError) as error:
         fault = f"lacks {error}" if isinstance(error, KeyError) else f"cannot be read: {error}"
@@ -112,6 +102,4 @@ def matching(records: list[Record], condition: str) -> list[Record]:
 
 
 def differing_keys(records: list[Record]) -> list[str]:
-    sound = [record for record in records if record["status"] != "damaged"]
-    keys = {key: None for record in sound for key in record if key.startswith(CONFIG)}
-    return [key for key in keys if len({repr(record.get(key)) for record in sound}) > 1]
+    return differing([{n: v for n, v in r.items() if n.startswith(CONFIG)} for r in records])

@@ -1,12 +1,11 @@
 """Numbers and other people's text, made fit for a terminal."""
 
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from regkit.registry.errors import without_escape_codes
 
 
 def show_number(value: float) -> str:
@@ -14,13 +13,15 @@ def show_number(value: float) -> str:
 
 
 def show_path(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    """In a command it is not taken for an option, for a home folder, or by zsh for a program."""
+    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return f"./{text}" if text.startswith(("-", "~", "=")) else text
 
 
 def printable(text: str) -> str:
     """Without escape codes, and without what the terminal's encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return _CONTROL.sub("\ufffd", text).encode(encoding, "backslashreplace").decode(encoding)
+    return without_escape_codes(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def cell(value: Any) -> str:

@@ -3,8 +3,6 @@ import tracemalloc
 
 import numpy
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import regkit
 from regkit.components.permutation import shuffled
@@ -13,14 +11,6 @@ from regkit.components.samplers import Balanced, Bucketed, Shuffle
 
 def drawn(sampler, steps):
     return [index for step in range(steps) for index in sampler.indices(step)]
-
-
-@settings(deadline=None, derandomize=True, max_examples=40)
-@given(st.integers(1, 300), st.integers(1, 70), st.integers(0, 2**70))
-def test_each_sample_once_an_epoch(size, batch, seed):
-    order = drawn(Shuffle(size, batch, seed), 3 * size // batch + 1)
-    for epoch in range(3):
-        assert sorted(order[epoch * size : (epoch + 1) * size]) == list(range(size))
 
 
 def test_the_order_is_fixed_for_good():

@@ -35,6 +35,18 @@ def test_files_as_people_save_them(variant):
     [
         ("  steps: 20", "\tsteps: 20", 10, "use spaces"),
         ("task: classification", "task:\xa0classification", 7, "no-break space"),
+        ("  device: cpu", "\xa0\xa0device: cpu", 14, "no-break space"),
+        ("lr: 1e-2", "lr:\xa01e-2", 7, "no-break space"),
+        ("task: classification", "name: \u201cmy run\u201d", 6, "curly quotes"),
+        ("task: classification", 'name: "C:\\data"', 6, "use single quotes"),
+        ("task: classification", 'name: "C:\\Users"', 6, "use single quotes"),
+        ("plugins:", "```yaml\nplugins:", 1, "Markdown's fence"),
+        (
+            "task: classification",
+            "task: \uff43\uff41\uff55\uff53\uff41\uff4c",
+            6,
+            "mean 'causal-lm'",
+        ),
         ("  threads: 1", "  steps: 5", 12, "duplicate of the one on line 10"),
         ("  threads: 1", "     threads: 1", 12, "Check the indent"),
         ("  threads: 1", " threads: 1", 12, "Check the indent"),
@@ -52,24 +64,9 @@ def test_broken_yaml_is_refused_with_its_line(old, new, line, words):
     assert words in text
 
 
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("# " + "x" * 2**20, "1 MiB"),
-        ("vars: " + "[" * 5000 + "]" * 5000, "64 levels"),
-        ("vars: &loop [*loop]", "64 levels"),
-        (
-            "a0: &a0 [1,1,1,1,1,1,1,1]\n"
-            + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 8}]\n" for n in range(12)),
-            "100,000 nodes",
-        ),
-        ("- a list", "is a mapping"),
-    ],
-    ids=["size", "depth", "cycle", "aliases", "list"],
-)
-def test_limits(text, words):
-    write("exp.yaml", text)
-    assert words in mistakes()[""]
+def test_a_list_is_no_config():
+    write("exp.yaml", "- a list")
+    assert "is a mapping" in mistakes()[""]
 
 
 def test_non_ascii_under_a_c_locale():

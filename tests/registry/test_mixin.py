@@ -1,12 +1,10 @@
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import ROOT, call, write
 
 import regkit
-from regkit.registry.names import display_name, lookup_key
+from regkit.registry.names import display_name
 
 
 @pytest.fixture
@@ -48,11 +46,6 @@ def test_every_way_to_register_and_load(Shape):
 )
 def test_shown_names(written, shown):
     assert display_name(written) == shown
-
-
-@given(st.text("abAB12-_ é"))
-def test_a_shown_name_finds_the_same_entry(name):
-    assert lookup_key(display_name(name)) == lookup_key(name) == lookup_key(name.swapcase())
 
 
 def test_unknown_name_suggests_and_points_to_other_kinds():

@@ -30,19 +30,22 @@ def opened(file: str, max_megapixels: float) -> Iterator[Image]:
 
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    # Pillow's own limit is lower than ours, and its error names no file.
-    own_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    # Pillow's own limit is lower than ours. One has to stay, for a GIF takes memory as it opens.
+    own_limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = int(min(max(500, max_megapixels), 1e9) * 1e6)
+    limit = f"the limit is {max_megapixels:g}. Shrink it, or raise the dataset's max_megapixels."
     try:
         # Given a name, Pillow maps the file, and garbles an uncompressed TIFF that is turned.
         with open(file, "rb") as stream, Image.open(stream, formats=formats) as image:
             if (megapixels := image.width * image.height / 1e6) > max_megapixels:
                 raise UserError(
-                    f"It is {image.width}x{image.height}, {megapixels:g} megapixels, and the limit "
-                    f"is {max_megapixels:g}. Shrink it, or raise the dataset's max_megapixels."
+                    f"It is {image.width}x{image.height}, {megapixels:g} megapixels, and {limit}"
                 )
             yield image
     except UserError as error:
         raise UserError(f"{file} is refused. {error}") from None
+    except Image.DecompressionBombError:
+        raise UserError(f"{file} is refused. It is over 1,000 megapixels, and {limit}") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         why = "not a known format" if isinstance(error, UnidentifiedImageError) else error
         raise UserError(f"{file} is not a readable image ({why}). Replace or delete it.") from None
@@ -67,12 +70,16 @@ def _eight_bits(image: Image) -> Image:
 
 
 def to_rgb(image: Image) -> Image:
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image, ImageOps
 
-    image = ImageOps.exif_transpose(image) or image
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would make a mere copy
+        image = ImageOps.exif_transpose(image) or image
     if image.mode == "F" or image.mode.startswith("I"):
         image = _eight_bits(image)
     if image.has_transparency_data:
-        layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer)
+        layer = image.convert("LA") if image.mode == "La" else image
+        layer = layer if layer.mode == "RGBA" else layer.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)  # with no further copy, as one may take 800 MB
     return image if image.mode == "RGB" else image.convert("RGB")

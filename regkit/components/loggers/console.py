@@ -11,12 +11,14 @@ from typing import Any
 from regkit.debug.desk import Desk
 from regkit.kinds.logged import Image
 from regkit.registry.errors import UserError
-from regkit.runs.text import headline, printable, show_number
+from regkit.runs.text import cell, headline, printable, show_number
 
 
 def _numbers(values: Mapping[str, Any]) -> str:
     shown, note = headline({n: v for n, v in values.items() if not isinstance(v, str | Image)})
-    return "  ".join([*(f"{name} {show_number(value)}" for name, value in shown.items()), *note])
+    return "  ".join(
+        [*(f"{cell(name)} {show_number(value)}" for name, value in shown.items()), *note]
+    )
 
 
 def _print(text: str) -> None:
@@ -85,7 +87,7 @@ class Console:
             _print(f"step {step}{f'/{self.total}' if self.total else ''}  {numbers}")
         for name, value in values.items():
             if isinstance(value, str):
-                _print(f"{name} at step {step}:\n" + re.sub(r"(?m)^", "  | ", value))
+                _print(f"{cell(name)} at step {step}:\n" + re.sub(r"(?m)^", "  | ", value))
 
     def close(self, status: str) -> None:
         if self.progress:

@@ -10,6 +10,7 @@ from regkit.config.secrets import redact
 from regkit.config.yaml_files import tree_from_yaml, tree_to_yaml
 from regkit.kinds.goal import Mode, lower_is_better
 from regkit.kinds.plan import Plan, check_tree, snapshot_of
+from regkit.launchers.sweeps.echoes import without_echoes
 from regkit.launchers.sweeps.space import Composer, Space
 from regkit.registry.errors import UserError, require
 from regkit.registry.snapshot import Snapshot
@@ -71,6 +72,7 @@ class CheckedSweep:
         if self.record["metric"].startswith("val/") and not has_val:
             raise UserError(f"--metric is {self.record['metric']}, but there is no data.val.")
 
+    @without_echoes()
     def _check_all(self) -> list[Plan]:
         plans, bad = [], []
         for number, point in enumerate(self.points):

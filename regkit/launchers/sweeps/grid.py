@@ -6,6 +6,7 @@ from typing import Any
 
 from regkit.launchers import nursery
 from regkit.launchers.preparing import prepare_resume
+from regkit.launchers.sweeps.echoes import without_echoes
 from regkit.launchers.sweeps.pool import Pool
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
@@ -50,6 +51,7 @@ def _mark_unstarted(sweep: SweepFolder, numbers: list[int]) -> None:
                 record["status"] = "stopped"
 
 
+@without_echoes()
 def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
     """Applies the overrides to the points that will go on, and returns their launchers."""
     keys = {text.partition("=")[0].lstrip("+~") for text in overrides}

@@ -2,20 +2,22 @@
 
 import itertools
 import math
-import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from regkit.config.compose import compose, group_options, with_values
-from regkit.config.overrides import parse_override, parse_overrides
+from regkit.config.overrides import parse_override, parse_overrides, quoted
 from regkit.config.problems import ConfigError, Problem
 from regkit.config.tree import Tree
 from regkit.registry.errors import UserError
+from regkit.registry.limits import limit_from
 
 LIMIT_VARIABLE = "REGKIT_MAX_SWEEP_POINTS"
 
@@ -53,6 +55,7 @@ class Space:
                 parse_overrides([text], problems)
                 raise ConfigError(problems) from None
             if not override.is_sweep_override():
+                _refuse_unclear_commas(override, text)
                 space.fixed.append(text)
             else:
                 space.axes.append(_axis(experiment, override, text))
@@ -109,6 +112,18 @@ class Composer:
         return with_values(self.trees[named], numbers)
 
 
+def _refuse_unclear_commas(override: Override, text: str) -> None:
+    """What Hydra's grammar cannot read is one text, which in a sweep is seldom what was meant."""
+    key, _, value = text.partition("=")
+    if override.input_line != text and "," in value:
+        each = (quoted(f"={part}")[1:] for part in value.split(","))
+        raise UserError(
+            f"{text} may be one value or several.\n"
+            f"For several, write: {shlex.quote(f'{key}=' + ','.join(each))}\n"
+            f"For one, write: {shlex.quote(quoted(text))}"
+        )
+
+
 def _axis(experiment: str, override: Override, text: str) -> Axis:
     axis = Axis(text.partition("=")[0])
     sweep: Any = override._value
@@ -127,7 +142,13 @@ def _axis(experiment: str, override: Override, text: str) -> Axis:
         if override.is_range_sweep():
             if not sweep.step:
                 raise UserError(f"{text}: a range's step cannot be 0.")
-            _refuse_over_limit(math.ceil((sweep.stop - sweep.start) / sweep.step))
+            try:
+                start, stop, step = (
+                    Fraction(str(n)) for n in (sweep.start, sweep.stop, sweep.step)
+                )
+            except ValueError:
+                raise UserError(f"{text}: a range takes finite numbers.") from None
+            _refuse_over_limit(math.ceil((stop - start) / step))
             axis.kind = "range"
         axis.values = list(override.sweep_string_iterator())
     if not axis.values:
@@ -138,9 +159,9 @@ def _axis(experiment: str, override: Override, text: str) -> Axis:
 
 
 def _refuse_over_limit(points: int) -> None:
-    limit = int(os.environ.get(LIMIT_VARIABLE, "10000"))
+    limit = limit_from(LIMIT_VARIABLE, 10_000)
     if points > limit:
         raise UserError(
             f"The sweep has {points:,} points, over the limit of {limit:,}. "
-            f"Set {LIMIT_VARIABLE} to raise it, or search with --trials."
+            f"Set {LIMIT_VARIABLE} to raise it, or search an interval(...) with --trials."
         )

@@ -1,0 +1,127 @@
+"""Matches the keys that a config gives a component with its constructor's signature."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from regkit.config import scalars
+from regkit.config.annotations import is_record, needs_resolving, show_annotation
+from regkit.config.component import Checked, Component, FromData, nested, rules_of
+from regkit.config.problems import BROKEN, MOST_SHOWN, Key, dotted
+from regkit.config.signatures import REQUIRED, Argument, signature_of
+from regkit.config.tree import Tree
+from regkit.registry.names import near_matches, suggest
+
+
+class Arguments:
+    def __init__(self, tree: Tree, check_value: Callable[[Any, Any, Key], Checked]) -> None:
+        self.tree, self.value = tree, check_value
+        self._known: list[Key] = []
+        self._unknown: set[Key] = set()
+
+    def point_out_misplaced(self) -> None:
+        """Once all is checked: an unknown key may be known to another component."""
+        for problem in self.tree.problems[:MOST_SHOWN]:
+            elsewhere = [at for at in self._known if problem.key and at[-1] == problem.key[-1]]
+            if problem.key in self._unknown and elsewhere:
+                problem.message += f"\nIt may belong at {' or '.join(map(dotted, elsewhere[:3]))}."
+
+    def fill(self, component: Component, given: dict[Any, Any]) -> Checked:
+        rules, key = rules_of(component.kind), component.key
+        signature = signature_of(component.factory)
+        arguments = {n: a for n, a in signature.arguments.items() if n not in rules.supplied}
+        first = next(iter(arguments.values()), None)
+        if first and rules.may_take_first and _is_applied_directly(component, first, given):
+            component.partial = True
+            del arguments[first.name]
+        elif first and rules.takes_first:
+            del arguments["optimizer" if "optimizer" in arguments else first.name]
+        extras = {name: each for name, each in rules.extras.items() if name not in arguments}
+        self._known += [(*key, name) for name in (*arguments, *extras)]
+
+        plain: dict[Any, Any] = {}
+        owner = f"'{component.name}'" if component.name else dotted(key) or "The config"
+        unknown = []
+        for name, raw in given.items():
+            at = (*key, name)
+            if name in extras:
+                component.extras[name], plain[name] = self.value(extras[name], raw, at)
+            elif name in signature.arguments and name not in arguments:
+                self.tree.report(at, f"regkit supplies '{name}' to {owner} itself. Remove it here.")
+            elif name not in arguments and signature.others is not None:
+                component.arguments[name], plain[name] = self.value(signature.others, raw, at)
+            elif name not in arguments:
+                unknown.append(str(name))
+                self._unknown.add(at)
+                noun = "argument" if component.name else "key"
+                hint = suggest(str(name), [*arguments, *extras])
+                self.tree.report(at, f"{owner} has no {noun} '{name}'. {hint}")
+
+        misspelled = {match for name in unknown for match in near_matches(name, arguments)[:1]}
+        written: dict[Any, Any] = {}
+        for name, argument in arguments.items():
+            at = (*key, name)
+            if name in given or (argument.default is not REQUIRED and name not in rules.offered):
+                if checked := self._argument(argument, given, at):
+                    component.arguments[name], written[name] = checked
+            elif name not in rules.offered and not component.partial:
+                component.arguments[name] = BROKEN
+                if name not in misspelled:
+                    shown = (
+                        ""
+                        if argument.annotation is Any
+                        else f" ({show_annotation(argument.annotation)})"
+                    )
+                    self.tree.report(
+                        at, f"{owner} needs '{name}'{shown}. Add it, or pass {dotted(at)}=..."
+                    )
+        self._run_own_checks(component)
+        return Checked(component, written | plain)
+
+    def _argument(self, argument: Argument, given: dict[Any, Any], key: Key) -> Checked | None:
+        """None for a default that cannot be written down, which the constructor then applies."""
+        default = argument.default
+        if is_record(type(default)) and argument.name not in given:
+            try:
+                return self.value(type(default), scalars.to_plain(_fields_of(default)), key)
+            except scalars.NotPlainError:
+                return None
+        try:
+            plain = scalars.to_plain(default)
+        except scalars.NotPlainError:
+            if argument.name not in given:
+                return None
+            return self.value(argument.annotation, given[argument.name], key)
+        raw = given.get(argument.name, plain)
+        # A default is taken as it is, whatever its annotation says, unless it needs resolving.
+        if repr(raw) == repr(plain) and (raw is None or not needs_resolving(argument.annotation)):
+            return Checked(default, plain)
+        return self.value(argument.annotation, raw, key)
+
+    def _run_own_checks(self, component: Component) -> None:
+        for at, message in rules_of(component.kind).check(component):
+            self.tree.report((*component.key, *at), message.strip())
+        check = getattr(component.factory, "check_arguments", None)
+        if check is None:
+            return
+        values = {name: component.arguments.get(name) for name in signature_of(check).arguments}
+        if not any(each is BROKEN or isinstance(each, FromData) for each in nested(values)):
+            try:
+                check(**values)
+            except ValueError as error:
+                self.tree.report(component.key, str(error).strip())
+
+
+def _fields_of(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return value
+    return {f.name: _fields_of(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init}
+
+
+def _is_applied_directly(component: Component, first: Argument, given: dict[Any, Any]) -> bool:
+    """`def flip(image, p=0.5)` is the transform itself, not a function that returns one."""
+    if not inspect.isfunction(component.factory) or first.name in given:
+        return False
+    returns = str(component.factory.__annotations__.get("return"))
+    return first.default is REQUIRED and "Callable" not in returns
