@@ -13,9 +13,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from regkit.weights.direct_reads import DirectReads
 
 _aten = torch.ops.aten
 _OVERWRITE = (_aten.uniform_, _aten.normal_, _aten.zero_, _aten.fill_)
@@ -26,7 +27,6 @@ _READ_NOTHING = (
     _aten.new_empty,
     _aten.new_zeros,
 )
-_READ_DIRECTLY = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "__reduce_ex__"}
 _SMALLEST = 1024
 Fill = Callable[[Tensor], Any]
 
@@ -92,19 +92,6 @@ def _call_on(function: Any, args: Any, kwargs: Any, tensor: Tensor) -> Any:
     return function(tensor, *args, **kwargs)
 
 
-class _DirectReads(TorchFunctionMode):
-    """Those that go around the dispatcher."""
-
-    def __init__(self, deferral: _Deferral) -> None:
-        self.deferral = deferral
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _READ_DIRECTLY or name == "__deepcopy__":
-            self.deferral.settle(_storage(args[0]))
-        return func(*args, **(kwargs or {}))
-
-
 @contextmanager
 def _deferring() -> Iterator[_Deferral]:
     deferral = _Deferral()
@@ -119,7 +106,7 @@ def _deferring() -> Iterator[_Deferral]:
 
             stack.enter_context(mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", later))
         stack.enter_context(deferral)
-        stack.enter_context(_DirectReads(deferral))
+        stack.enter_context(DirectReads(lambda tensor, _: deferral.settle(_storage(tensor))))
         yield deferral
 
 

@@ -20,18 +20,16 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from torch import Tensor, UntypedStorage
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from regkit.runtime import group, world
+from regkit.weights.direct_reads import DirectReads
 
 SMALLEST_BYTES = 2**18
 _KEPT_WHOLE = 4
 _aten = torch.ops.aten
 _OVERWRITE = (_aten.uniform_, _aten.normal_, _aten.zero_, _aten.fill_, _aten.copy_)
-_SHARES_MEMORY = {"numpy", "__array__", "__dlpack__"}
-_READ_DIRECTLY = {*_SHARES_MEMORY, "tolist", "data_ptr", "__deepcopy__", "__reduce_ex__"}
 _exempt: list[None] = []
 
 
@@ -79,7 +77,7 @@ class Spread(TorchDispatchMode):
         if self.here.size == 1 or sys.platform != "linux":
             yield
             return
-        with self, _DirectReads(self):
+        with self, DirectReads(self._before_read):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,12 +94,22 @@ class Spread(TorchDispatchMode):
             if is_fit and storage.nbytes() >= SMALLEST_BYTES and storage not in self._numbers:
                 self._numbers[storage] = None if _exempt else next(self._serial)
         for storage in (*used, *_storages(result)):
-            if (number := self._numbers.get(storage)) is not None:
-                self._recent.pop(number, None)
-                self._recent[number] = weakref.ref(storage)
+            self._note_use(storage)
         while len(self._recent) > _KEPT_WHOLE and not _exempt:
             self._scatter(self._recent.pop(next(iter(self._recent)))())
         return result
+
+    def _before_read(self, tensor: Any, shares_memory: bool) -> None:
+        for storage in _storages(tensor):
+            self._gather([storage])
+            if shares_memory:
+                self._numbers[storage] = None
+            self._note_use(storage)
+
+    def _note_use(self, storage: UntypedStorage) -> None:
+        if (number := self._numbers.get(storage)) is not None:
+            self._recent.pop(number, None)
+            self._recent[number] = weakref.ref(storage)
 
     def _pages(self, storage: UntypedStorage) -> tuple[Tensor, int]:
         """A row for each rank, and where in the storage the first whole page starts."""
@@ -135,21 +143,3 @@ class Spread(TorchDispatchMode):
         gc.collect()
         _return_freed_memory()
         self._gather(sorted(self._slices, key=self._numbers.__getitem__))
-
-
-class _DirectReads(TorchFunctionMode):
-    """Those that go around the dispatcher."""
-
-    def __init__(self, spread: Spread) -> None:
-        self.spread = spread
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        for storage in _storages(args[:1]) if name in _READ_DIRECTLY else ():
-            self.spread._gather([storage])
-            if name in _SHARES_MEMORY:
-                self.spread._numbers[storage] = None
-            elif (number := self.spread._numbers.get(storage)) is not None:
-                self.spread._recent.pop(number, None)
-                self.spread._recent[number] = weakref.ref(storage)
-        return func(*args, **(kwargs or {}))
