@@ -1,5 +1,6 @@
 """Times two functions side by side."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple
 
 from regkit.debug.comparing import assert_same
 from regkit.runtime import devices
-from regkit.runtime.devices import module_of
 
 
 class Speeds(NamedTuple):
@@ -50,7 +50,7 @@ def compare_speed(
         assert_same(one, other, rtol=rtol, atol=atol)
         del one, other
     seconds: tuple[list[float], list[float]] = ([], [])
-    wait = module_of(devices.current()).synchronize
+    wait = functools.partial(devices.wait_for, devices.current())
     for turn in range(warmup + repeats):
         # Each goes first in turn, so that neither drift nor a warm cache favours one.
         for which in (turn % 2, 1 - turn % 2):

@@ -22,7 +22,7 @@ from regkit.registry.errors import UserError
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
 from regkit.runs.folder import RunFolder
-from regkit.runtime import active, logs, signals, world
+from regkit.runtime import active, group, logs, signals, world
 
 COLLECTIVE_SECONDS = 2 * 3600.0
 """Long enough for the main rank to prepare a large dataset while the others wait."""
@@ -120,6 +120,10 @@ def watching(run: RunFolder, timeout: float | None = None) -> Iterator[None]:
         watch.start()
         try:
             yield
+        except BaseException:
+            if watch.here.size > 1:  # from here on, nothing would end a wait for the others
+                group.abandon()
+            raise
         finally:
             watch.is_over.set()
             watch.join()

@@ -1,5 +1,6 @@
 """What ranks do together. All of it also works in one process."""
 
+import io
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from regkit.registry.errors import UserError
-from regkit.runtime import group, world
+from regkit.runtime import devices, group, world
 from regkit.runtime.active import pulse
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ def barrier() -> None:
     """Wait until every rank has arrived. Inside `main_first` there is nothing to wait for."""
     if "main_first" not in _modes and _with_others():
         # In a group of its own, or a barrier that one rank skips would pair with another message.
-        distributed.all_reduce(torch.zeros(1), group=group.for_barriers())
+        distributed.all_reduce(torch.zeros(1, device="cpu"), group=group.for_barriers())
 
 
 @contextmanager
@@ -70,13 +71,37 @@ def largest(numbers: list[int]) -> list[int]:
     """Each number's maximum over the ranks."""
     if not _with_others():
         return numbers
-    tensor = torch.tensor(numbers)
+    tensor = torch.tensor(numbers, device="cpu")
     distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group.for_objects())
     return tensor.tolist()
 
 
+class _Arrival(pickle.Unpickler):
+    """torch would rebuild a tensor on its sender's GPU, and open a context there to do so."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_storage = (module, name) == ("torch.storage", "_load_from_bytes")
+        return _load_storage if is_storage else super().find_class(module, name)
+
+
+def _load_storage(saved: bytes) -> Any:
+    def place(storage: Any, location: str) -> Any:
+        if location == "cpu" or (device := devices.current()).type == "cpu":
+            return storage
+        return torch.serialization.default_restore_location(storage, str(device))
+
+    return torch.load(io.BytesIO(saved), place, weights_only=False)
+
+
+def _unpickled(message: bytes) -> Any:
+    return _Arrival(io.BytesIO(message)).load()
+
+
 def gather(value: T) -> list[T]:
-    """Every rank's picklable value, in rank order, on every rank."""
+    """Every rank's picklable value, in rank order, on every rank.
+
+    Tensors that were on a device arrive on this rank's own.
+    """
     if not _with_others():
         return [value]
     # One message for a small value, where torch would first send the sizes.
@@ -88,21 +113,22 @@ def gather(value: T) -> list[T]:
         torch.from_numpy(rows), torch.from_numpy(sent), group=group.for_objects()
     )
     if rows[:, 0].all():  # no pickle begins with 0
-        return [pickle.loads(row.tobytes()) for row in rows]
+        return [_unpickled(row.tobytes()) for row in rows]
     gathered: list[Any] = [b""] * here.size
     distributed.all_gather_object(gathered, own, group.for_objects())
-    return list(map(pickle.loads, gathered))
+    return list(map(_unpickled, gathered))
 
 
 def broadcast(value: T, source: int = 0) -> T:
-    """The picklable value that rank `source` passed."""
+    """The picklable value that rank `source` passed. Tensors arrive as in `gather`."""
     if not 0 <= source < world.current().size:
         raise ValueError(f"There is no rank {source} among {world.current().size}.")
     if not _with_others():
         return value
-    box = [value]
+    is_source = world.current().rank == source
+    box = [pickle.dumps(value) if is_source else b""]
     distributed.broadcast_object_list(box, source, group.for_objects())
-    return box[0]
+    return value if is_source else _unpickled(box[0])
 
 
 def sum_now(flat: Tensor) -> None:

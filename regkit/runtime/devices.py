@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -76,8 +77,12 @@ def visible() -> tuple[str, list[str]]:
     return name, list(map(str, range(count()))) if _available_type() in ("cuda", "xpu") else []
 
 
+def of_run() -> torch.device | None:
+    return _in_use[-1] if _in_use else None
+
+
 def current() -> torch.device:
-    return _in_use[-1] if _in_use else choose()
+    return of_run() or choose()
 
 
 @contextmanager
@@ -108,7 +113,12 @@ def using(device: torch.device, *, deterministic: bool, threads: int | None) -> 
 
 def synchronize() -> None:
     """Wait for the work that is queued on this rank's device."""
-    module_of(current()).synchronize()
+    wait_for(current())
+
+
+def wait_for(device: torch.device) -> None:
+    # Outside a run, torch's current GPU is the first one on every rank.
+    module_of(device).synchronize(*[device] if device.type in ("cuda", "xpu") else [])
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -118,6 +128,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
         items = [map_tensors(function, each) for each in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, deque):
+        return deque((map_tensors(function, each) for each in value), value.maxlen)
     if isinstance(value, MutableMapping):
         mapped = copy.copy(value)
         for name, each in value.items():

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as distributed
 
 from regkit.registry.errors import UserError
-from regkit.runtime import world
+from regkit.runtime import interfaces, world
 from regkit.runtime.signals import is_supervised
 
 # As good as none. The watchdog keeps the time, as it knows when a debugger is open.
@@ -84,31 +85,50 @@ def join() -> None:
     backend = "gloo"
     if accelerator is not None and accelerator.type in _DEVICE_BACKENDS:
         backend = f"cpu:gloo,{accelerator.type}:{_DEVICE_BACKENDS[accelerator.type]}"
-    if here.size == 1 or (here.nodes == 1 and here.address in ("127.0.0.1", "localhost")):
-        loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     meeting = (
         _name_of_this_round()
         if has_lasting_store() and not is_supervised() and here.size > 1
         else ""
     )
+    shared = distributed.PrefixStore(
+        f"regkit/{meeting}", store() if here.size > 1 else distributed.HashStore()
+    )
+    interfaces.choose_for_gloo(here, shared)
     hook = sys.excepthook
     distributed.init_process_group(
-        backend,
-        store=distributed.PrefixStore(
-            f"regkit/{meeting}", store() if here.size > 1 else distributed.HashStore()
-        ),
-        rank=here.rank,
-        world_size=here.size,
-        timeout=TIMEOUT,
+        backend, store=shared, rank=here.rank, world_size=here.size, timeout=TIMEOUT
     )
     sys.excepthook = hook  # torch's own prefixes each line of a traceback
+    # NCCL connects in its first collective, where the ranks wait in the store for rank 0's model.
+    shared.set_timeout(TIMEOUT)
     atexit.register(leave)
 
 
 def leave() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
+
+
+def abandon() -> None:
+    """This rank has ended alone, so its exit must not wait for the others.
+
+    NCCL's orderly shutdown waits for its kernels, and those may wait for a peer for good. No
+    launcher would then learn of the failure.
+    """
+    atexit.register(_abort)  # which runs before `leave`
+
+
+def _abort() -> None:
+    abort = getattr(distributed.distributed_c10d, "_abort_process_group", None)
+    if abort and distributed.is_initialized():
+        abort()
+
+
+def patient_subgroups() -> Any:
+    """Inside, the groups that a library makes get no time-out of 30 minutes either."""
+    return mock.patch.object(
+        distributed.distributed_c10d, "default_pg_timeout", TIMEOUT, create=True
+    )
 
 
 @contextmanager

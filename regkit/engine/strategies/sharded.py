@@ -21,6 +21,7 @@ class Sharded(Replicated):
         super().__init__(setting)
         self._undo, self._spread = ExitStack(), Spread()
         self._undo.enter_context(group.even_of_one())
+        self._undo.enter_context(group.patient_subgroups())
 
     def building(self) -> AbstractContextManager[None]:
         return self._spread.building()
