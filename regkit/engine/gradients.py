@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regkit.engine import shortcuts
+from regkit.engine import loss_scaling, shortcuts
 from regkit.engine.gradient_sum import GradientSum
 from regkit.engine.setting import Setting
 from regkit.registry.errors import UserError
@@ -92,8 +92,7 @@ class Gradients:
         if factor is not None and not (self.setting.on_cpu and factor == 1):
             self._scale(optimizers, factor)
         if self.scaler:
-            for optimizer in optimizers:
-                self.scaler.unscale_(optimizer)
+            loss_scaling.unscale(self.scaler, optimizers, self.setting.device)
 
     def _sum(self, optimizers: Any, losses: list[tuple[Tensor, Weight]]) -> Weight | None:
         """Adds up the ranks' gradients. Returns the factor that makes that sum the mean."""

@@ -39,4 +39,5 @@ class Setting:
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         if self.cast_to is None:
             return nullcontext()
-        return torch.autocast(self.device.type, self.cast_to, enabled)
+        # Its cache would outlast an update inside a micro-batch, and hold sharded weights whole.
+        return torch.autocast(self.device.type, self.cast_to, enabled, cache_enabled=False)

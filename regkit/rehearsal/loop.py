@@ -106,7 +106,8 @@ class FakeLoop:
         return map_tensors(self.values.faked, self.batches.get(name))
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
-        return torch.autocast("cpu", self.cast_to, enabled and self.cast_to is not None)
+        enabled = enabled and self.cast_to is not None
+        return torch.autocast("cpu", self.cast_to, enabled, cache_enabled=False)
 
     def update(self, optimizers: Sequence[Any]) -> None:
         findings = self.findings
