@@ -25,7 +25,7 @@ class GradientSum:
         self._parameters = [parameter for bucket in self.buckets for parameter in bucket]
         self._sizes = [[parameter.numel() for parameter in bucket] for bucket in self.buckets]
         self._all_used = torch.ones(
-            len(parameters), dtype=torch.float32, device=parameters[0].device
+            len(parameters), dtype=torch.float32, device=self.buckets[-1][0].device
         )
         self._sent: list[tuple[Tensor, Any]] = []
         self._missing: list[set[int]] | None = None

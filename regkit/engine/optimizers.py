@@ -34,6 +34,14 @@ def make_optimizer(
     return optimizer  # type: ignore[no-any-return]
 
 
+def follow_parameters(optimizer: Any) -> None:
+    """State that it made as it was built is still on the CPU if its module was placed later."""
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        for key, value in state.items() if isinstance(parameter, torch.Tensor) else ():
+            if isinstance(value, torch.Tensor) and key != "step" and value.shape == parameter.shape:
+                state[key] = value.to(parameter.device)
+
+
 def _grouped(model: nn.Module, rules: Sequence[ParameterGroup]) -> list[Any]:
     """A parameter gets the options of every rule that matches it; where they differ, the last's."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -22,6 +22,7 @@ from regkit.kinds.coherence import SPLITS
 from regkit.kinds.records import Data
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
+from regkit.runtime import devices
 from regkit.runtime.seeding import seed_all
 from regkit.weights.deferring import init_unless_loaded
 from regkit.weights.loading import superseded
@@ -54,7 +55,8 @@ class PartBuilder(Builder):
         for name in key:
             value = getattr(value, "arguments", value)[name]
         # All datasets start from one seed, so that a random split agrees with its other half.
-        seed_all(None, self.parts["seed"], "build", *(key[:1] if key[0] == "data" else key))
+        which = key[:1] if key[0] == "data" else key
+        seed_all(devices.of_run(), self.parts["seed"], "build", *which)
         return self.build(value)
 
     def _component(self, component: Component) -> Any:

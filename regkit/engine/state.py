@@ -15,9 +15,9 @@ from regkit.engine.holdings import has_methods
 from regkit.engine.means import Means, added
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
-from regkit.runtime import collectives, world
+from regkit.runtime import collectives, devices, world
 from regkit.weights.modules import load_state, load_weights, pack_weights
-from regkit.weights.packing import Packed, pack
+from regkit.weights.packing import Packed, pack, placed_again
 from regkit.weights.shards import cut_like, is_dtensor
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,9 @@ def _state_of(name: str, part: Any) -> Any:
 def _hand_back(name: str, part: Any, saved: Any) -> None:
     if isinstance(part, nn.Module) and type(part).load_state_dict is nn.Module.load_state_dict:
         load_state(part, saved, f"The checkpoint's {name}")
-    elif has_methods(part, "load_state_dict"):
+        return
+    saved = placed_again(saved, devices.current())
+    if has_methods(part, "load_state_dict"):
         part.load_state_dict(saved)
     elif isinstance(part, torch.Generator):
         part.set_state(saved)

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from regkit.registry.errors import UserError
+from regkit.runtime.devices import map_tensors
 from regkit.weights import shards
 from regkit.weights.streaming import write_gathering
 
 _OUTLINE = "regkit.outline"
+_PLACED = "_regkit_was_placed"
 _MAPPINGS = {each.__name__: each for each in (dict, OrderedDict, Counter)}
 _COLLECTIONS = {each.__name__: each for each in (tuple, set, frozenset)}
 _FACTORIES = {each.__name__: each for each in (int, float, list, dict, set)}
@@ -47,9 +49,10 @@ class Packed:
         if shards.is_sharded(value):
             return {"tensor": self._tensor(value)}
         if isinstance(value, Tensor) and value.layout == torch.strided:
+            node: dict[str, Any] = {"placed": True} if _was_placed(value) else {}
             if value.is_complex():
-                return {"complex": self._tensor(torch.view_as_real(value.resolve_conj()))}
-            return {"tensor": self._tensor(value)}
+                return {"complex": self._tensor(torch.view_as_real(value.resolve_conj()))} | node
+            return {"tensor": self._tensor(value)} | node
         if isinstance(value, dict):
             pairs = [
                 [self.describe(k, path), self.describe(v, f"{path}.{k}")] for k, v in value.items()
@@ -81,11 +84,13 @@ class Packed:
             return [self._restore(each) for each in node]
         if not isinstance(node, dict):
             return node
-        ((tag, content),) = node.items()
-        if tag == "tensor":
-            return self.tensors[content]
-        if tag == "complex":
-            return torch.view_as_complex(self.tensors[content])
+        tag, content = next(iter(node.items()))
+        if tag in ("tensor", "complex"):
+            tensor = self.tensors[content]
+            tensor = torch.view_as_complex(tensor) if tag == "complex" else tensor
+            if node.get("placed"):
+                setattr(tensor, _PLACED, True)
+            return tensor
         if tag == "array":
             name, dtype, shape = content
             flat = self.tensors[name].numpy().view(dtype)
@@ -150,6 +155,19 @@ class Packed:
             )
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def _was_placed(tensor: Tensor) -> bool:
+    return not tensor.is_cpu or hasattr(tensor, _PLACED)
+
+
+def placed_again(state: Any, device: torch.device) -> Any:
+    """Unpacked state is on the CPU. This moves the tensors that were packed on a device."""
+
+    def place(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device) if hasattr(tensor, _PLACED) else tensor
+
+    return map_tensors(place, state)
 
 
 def pack(state: Any, name: str = "state") -> Packed:

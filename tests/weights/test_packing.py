@@ -10,7 +10,7 @@ from torch import nn
 
 import regkit
 from regkit.weights.modules import load_weights, pack_weights
-from regkit.weights.packing import Packed, pack
+from regkit.weights.packing import Packed, pack, placed_again
 
 
 def test_state_comes_back_with_its_types():
@@ -53,3 +53,13 @@ def test_weights_of_a_wrapped_module_with_extra_state():
     assert target.note == "kept" and torch.equal(target.weight, source.weight)
     with pytest.raises(regkit.UserError, match=r"weight is \[2, 2\] there and \[3, 2\] here"):
         load_weights(WithExtra(2, 3), Path("weights"))
+
+
+def test_what_was_on_a_device_goes_back_there():
+    """Through two packings, as a rank's own state is gathered and then saved."""
+    device = torch.device("meta")
+    packed = pack({"queue": deque([torch.ones(2, device=device)], 3), "count": torch.ones(1)})
+    packed.tensors = {name: torch.ones(each.shape) for name, each in packed.tensors.items()}
+    pack(packed.copied().unpack()).copied().write(Path("state"))
+    state = placed_again(Packed.read(Path("state")).unpack(), device)
+    assert state["queue"][0].is_meta and state["queue"].maxlen == 3 and state["count"].is_cpu

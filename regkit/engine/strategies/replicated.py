@@ -7,6 +7,7 @@ from torch import nn
 
 from regkit.engine.evaluation import saved_buffers
 from regkit.engine.gradients import Gradients
+from regkit.engine.optimizers import follow_parameters
 from regkit.engine.setting import Setting
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
@@ -45,6 +46,8 @@ class Replicated:
         collectives.copy_from_main([*module.parameters(), *saved_buffers(module).values()])
 
     def gradients(self, optimizers: list[Any], modules: list[nn.Module]) -> Gradients:
+        for optimizer in optimizers:
+            follow_parameters(optimizer)
         return Gradients(self.setting, optimizers, modules)
 
     def for_checkpoint(self, part: Any) -> Any:
