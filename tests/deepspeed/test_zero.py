@@ -3,7 +3,16 @@ import json
 import pytest
 import sharding_checks as checks
 from sharding_checks import TWO
-from support import assert_same_run, assert_same_weights, cli, mistakes, train, train_by_cli, write
+from support import (
+    assert_same_run,
+    assert_same_weights,
+    cli,
+    mistakes,
+    spawn_script,
+    train,
+    train_by_cli,
+    write,
+)
 
 DEEPSPEED = "trainer.strategy=deepspeed"
 
@@ -22,6 +31,23 @@ def test_it_matches_one_process_and_resumes(stage):
 def test_the_weights_api_and_nan_guard(stage):
     checks.check_weights_api(DEEPSPEED, f"trainer.deepspeed.stage={stage}")
     checks.check_nan_guard(DEEPSPEED, f"trainer.deepspeed.stage={stage}")
+
+
+def test_offloading_and_a_second_run_in_one_process():
+    write(
+        "twice.py",
+        """
+        import regkit, torch
+        offload = "trainer.deepspeed.config.zero_optimization.offload_optimizer.device=cpu"
+        for stage in (2, 3):
+            settings = ["trainer.strategy=deepspeed", f"trainer.deepspeed.stage={stage}", offload]
+            regkit.run("exp.yaml", [*settings, "trainer.steps=4"], f"stage-{stage}")
+        assert torch.nn.functional.linear is torch._C._nn.linear
+        """,
+    )
+    spawn_script("twice.py").finish()
+    for stage in (2, 3):
+        assert_same_weights(f"stage-{stage}", train("trainer.steps=4"), 1e-5)
 
 
 def test_a_json_of_ones_own_in_bf16():

@@ -2,7 +2,7 @@ import pytest
 import sharding_checks as checks
 import torch
 from sharding_checks import TWO
-from support import assert_same_weights, cli, mistakes, train, train_by_cli, weights
+from support import add_parts, assert_same_weights, cli, mistakes, train, train_by_cli, weights
 
 import regkit
 
@@ -31,6 +31,32 @@ def test_wrapping_by_size_with_activation_checkpointing():
 def test_on_one_process_it_leaves_no_process_group():
     assert_same_weights(train(FSDP), train(), 1e-5)
     assert not torch.distributed.is_initialized()
+
+
+def test_an_optimizer_over_replaced_parameters_is_refused():
+    add_parts(
+        """
+        @regkit.Job.register
+        def early(loop, optimizer: regkit.Optimizer):
+            module = nn.Linear(2, 2)
+            for _ in loop.steps({"module": module, "optimizer": optimizer(module)}):
+                pass
+        """
+    )
+    with pytest.raises(regkit.UserError, match=r"call loop\.prepare on it before"):
+        train(FSDP, "job=early", "trainer.fsdp.wrap=null")
+
+
+def test_the_groups_that_torch_makes_outlast_a_breakpoint():
+    add_parts(
+        """
+        @regkit.Job.register
+        def timeout(loop):
+            backend = torch.distributed.new_group([0])._get_backend(torch.device("cpu"))
+            return backend.options._timeout.days
+        """
+    )
+    assert train(FSDP, "job=timeout").summary["result"] >= 1
 
 
 def test_the_weights_api():

@@ -11,13 +11,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from regkit.engine.evaluation import saved_buffers
-from regkit.engine.gradients import Gradients
+from regkit.engine.gradients import Gradients, parameters_of
 from regkit.engine.setting import Setting
 from regkit.engine.strategies.sharded import Sharded, ShardedGradients
 from regkit.kinds.selection import Selection, listed
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runtime import collectives, world
+from regkit.weights.shards import is_dtensor
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -103,6 +104,11 @@ class Fsdp(Sharded):
         return list(units.values())
 
     def gradients(self, optimizers: list[Any], modules: list[nn.Module]) -> Gradients:
+        if not all(map(is_dtensor, parameters_of(optimizers))):
+            raise UserError(
+                "The optimizer has a parameter that FSDP does not train. FSDP replaces a module's "
+                "parameters, so call loop.prepare on it before you build its optimizer."
+            )
         gradients = ShardedGradients(self.setting, optimizers, modules)
         gradients.copies = self.copies
         return gradients

@@ -18,7 +18,7 @@ from regkit.engine.strategies.sharded import Sharded, ShardedGradients
 from regkit.engine.strategies.zero_state import PortableOptimizer
 from regkit.kinds.backends import deepspeed_config
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives, world
+from regkit.runtime import collectives, devices, world
 
 
 class Zero(Sharded):
@@ -45,7 +45,10 @@ class Zero(Sharded):
         # On the CPU it would compile for minutes, to do what gloo does.
         self.deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.deepspeed.init_distributed(dist_init_required=False)
+        # What DeepSpeed would leave behind for the next run in this process.
         self._undo.callback(setattr, self.deepspeed.comm.comm, "cdb", None)
+        self._undo.callback(setattr, self.deepspeed.utils.groups, "_WORLD_GROUP", None)
+        self._undo.callback(setattr, nn.functional, "linear", nn.functional.linear)
         self._optimizer: PortableOptimizer | None = None
 
     def _place(self, module: nn.Module) -> None:
@@ -109,6 +112,8 @@ class _ZeroGradients(ShardedGradients):
                 self.engine.optimizer._get_fp32_grad_state_partition(p, False)[0]
                 for p in self.trained
             ]
+        if self.engine.optimizer.cpu_offload:  # its copies to the host may still be under way
+            devices.wait_for(self.setting.device)
         held = (p for p in self.trained if p._hp_mapping is not None)
         return [p._hp_mapping.get_lp_grad_fragment(p._index_in_param_group) for p in held]
 
