@@ -1,5 +1,6 @@
-"""Peak memory of a rank under each strategy: python benchmarks/sharded_memory.py"""
+"""Peak memory of a rank under each strategy: python benchmarks/sharded_memory.py [NAME ...]"""
 
+import os
 import resource
 import subprocess
 import sys
@@ -24,7 +25,12 @@ launcher: {{processes: 4}}
 """
 # DeepSpeed's own buffers are by default larger than this whole model.
 BUCKETS = "{reduce_bucket_size:5000000,allgather_bucket_size:5000000}"
-STAGE_3 = "stage3_prefetch_bucket_size:5000000,stage3_max_reuse_distance:0,sub_group_size:5000000"
+STAGE_3 = (
+    "stage3_prefetch_bucket_size:5000000,stage3_max_live_parameters:5000000,"
+    "stage3_max_reuse_distance:0,sub_group_size:5000000"
+)
+# glibc would keep freed tensors in its heap, where they count as this process's memory.
+RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 ZERO = "trainer.strategy=deepspeed", f"trainer.deepspeed.config.zero_optimization={BUCKETS}"
 STRATEGIES = {
     "ddp": [],
@@ -61,7 +67,7 @@ class Peak:
 
 
 if __name__ == "__main__":
-    for name, overrides in STRATEGIES.items():
+    for name in sys.argv[1:] or STRATEGIES:
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "exp.yaml").write_text(CONFIG)
             command = [
@@ -70,9 +76,15 @@ if __name__ == "__main__":
                 "regkit",
                 "run",
                 "exp.yaml",
-                *overrides,
+                *STRATEGIES[name],
                 "--out",
                 "out",
             ]
-            subprocess.run(command, cwd=scratch, check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(
+                command,
+                cwd=scratch,
+                env=os.environ | RETURN_FREED,
+                check=True,
+                stdout=subprocess.DEVNULL,
+            )
             print(f"{name}: {regkit.Run(Path(scratch, 'out')).summary['peak']:,.0f} MB", flush=True)
