@@ -1,0 +1,52 @@
+"""The loop on torch's meta device, which takes the branches that a GPU takes.
+
+Its tensors have no values, so the first read of one fails, as does mixing them with the CPU's.
+"""
+
+import pytest
+from support import add_parts, cli
+
+ON_META = "trainer.log_every=4", "trainer.eval_every=null", "trainer.checkpoint_every=null"
+
+
+@pytest.fixture(autouse=True)
+def _on_meta(project):
+    add_parts(
+        """
+        from regkit.runtime import devices, seeding
+
+        devices.choose = lambda *_: torch.device("meta")
+        devices.module_of = seeding.module_of = lambda _: torch
+        import regkit.runtime.machine
+        regkit.runtime.machine.module_of = devices.module_of
+
+        @regkit.Task.register
+        class Counted:
+            def step(self, model, batch):
+                output = regkit.Task.load("classification").step(model, batch)
+                regkit.log("logged", output.loss)
+                return regkit.Output(output.loss, (batch[1] > 0).sum(), output.metrics)
+        """
+    )
+
+
+def step_of_first_read(*overrides):
+    output = cli("run", "exp.yaml", *ON_META, *overrides, expect=1)
+    assert "meta tensor" in output, output
+    return int(output.partition("failed at step ")[2].partition(":")[0])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["trainer.clip_grad_norm=1", "hooks.ema=true"],
+        ["task=counted", "trainer.micro_batch_size=2", "optimizer={_name_:sgd,lr:1,momentum:0.9}"],
+        ["task=counted", "trainer.micro_batch_size=2", "launcher.processes=2"],
+    ],
+)
+def test_nothing_is_read_from_the_device_before_a_logged_step(settings):
+    assert step_of_first_read(*settings) == 4
+
+
+def test_but_nan_guard_reads_in_every_step():
+    assert step_of_first_read("hooks.nan-guard=true") == 1
