@@ -1,5 +1,6 @@
 """Writes a run's final weights, in each form that applies."""
 
+import logging
 import shutil
 import sys
 from collections.abc import Iterator
@@ -35,9 +36,24 @@ def export(model: nn.Module, run: RunFolder, tokenizer: Any = None) -> None:
                 _save_configs(bare, folder)
                 shutil.copy(run.weights_file, folder)
             else:
-                bare.save_pretrained(folder)
+                with _deepspeed_quiet():
+                    bare.save_pretrained(folder)
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def _deepspeed_quiet() -> Iterator[None]:
+    """If it is installed, transformers has it imported, and it warns of a machine with no GPU."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    logging.getLogger("DeepSpeed").addFilter(is_error)
+    try:
+        yield
+    finally:
+        logging.getLogger("DeepSpeed").removeFilter(is_error)
 
 
 def _save_configs(model: Any, folder: Path) -> None:

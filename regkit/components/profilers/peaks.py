@@ -2,7 +2,7 @@
 
 import re
 
-# Dense 16-bit TFLOP/s. The first pattern that fits a device's name holds.
+# Dense 16-bit TFLOP/s: half of what NVIDIA gives with sparsity. The first pattern that fits holds.
 _PEAKS = {
     r"\bMIG\b": None,
     r"\bB200\b": 2250.0,

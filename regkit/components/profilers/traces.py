@@ -3,6 +3,7 @@
 import gc
 import gzip
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -118,6 +119,10 @@ class Traces:
             profile_memory=self.memory,
             experimental_config=verbose,
         )
+        if wanted == {"CPU"}:
+            # Kineto announces each start and stop above its level for errors. On a GPU they stay,
+            # as only those errors say why a trace has no kernels.
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         profile.prepare_trace()
         Traces._running = self
         return profile
