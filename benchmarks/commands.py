@@ -14,7 +14,7 @@ BARE = sys.executable, HERE / "loops.py", "bare", 3
 def start(peers: str) -> None:
     contestants = {"the bare script": wall_time(*BARE), "regkit": wall_time(*REGKIT, "run", WORK)}
     contestants |= {name: wall_time(peers, HERE / "loops.py", name, 3) for name in PEERS}
-    compare("three steps", 3, contestants)
+    compare("three steps", 5, contestants)
 
 
 def looking(peers: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler
-from work import BATCH, Pairs, network, optimizer_for
+from work import BATCH, MOMENTUM, RATE, Pairs, network, optimizer_for
 
 Tick = Callable[[], None]
 
@@ -33,6 +33,12 @@ def _by_hand(model: Any, optimizer: Any, loader: Any, steps: int, tick: Tick) ->
 def bare(steps: int, tick: Tick) -> None:
     model = network()
     _by_hand(model, optimizer_for(model), DataLoader(Pairs(), BATCH, shuffle=True), steps, tick)
+
+
+def bare_fused(steps: int, tick: Tick) -> None:
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE, momentum=MOMENTUM, fused=True)
+    _by_hand(model, optimizer, DataLoader(Pairs(), BATCH, shuffle=True), steps, tick)
 
 
 def bare_ddp(steps: int, tick: Tick) -> None:

@@ -23,6 +23,10 @@ def small(peers: str) -> None:
             "regkit with arrays": steps_of(
                 stack, sys.executable, 100, WORK, "data.train={_name_:arrays,path:pairs.npz}"
             ),
+            "regkit with a user's task": steps_of(
+                stack, sys.executable, 100, WORK, f"task={HERE / 'work.py'}:LossOnly"
+            ),
+            "a bare loop with fused=True": steps_of(stack, sys.executable, 100, "bare_fused"),
             **{name: steps_of(stack, peers, 100, name) for name in PEERS},
         }
         compare("step", 11, contestants, turns=10)

@@ -23,3 +23,10 @@ def network() -> nn.Module:
 
 def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), lr=RATE, momentum=MOMENTUM)
+
+
+class LossOnly:
+    """A user's own task, which does just what the bare loop does."""
+
+    def step(self, model: nn.Module, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])

@@ -17,6 +17,7 @@ from regkit.engine.loop import Loop, current_step, running
 from regkit.engine.parts import PartBuilder, is_stream, listed
 from regkit.engine.placement import place_held_modules
 from regkit.engine.reporter import Reporter
+from regkit.engine.resuming import restore_loggers
 from regkit.engine.setting import Setting
 from regkit.kinds.coherence import takes_steps
 from regkit.kinds.plan import Plan, check_experiment
@@ -93,6 +94,8 @@ class Experiment:
             if here.rank == 0:
                 self._record_start(builder, setting, feed)
 
+            if here.rank == 0:
+                restore_loggers(self.run, builder.stateful())
             stack.enter_context(self.reporter.opened())
             stopped, self._is_unstepped_job_running = None, "loop" not in supplied
             with ExitStack() as around_run:
@@ -103,6 +106,7 @@ class Experiment:
                         result = work(**supplied)
                 except Stopped as request:  # no failure, so the hooks end as they normally do
                     stopped = request
+                self.reporter.record_row()
             if not stopped or stopped.is_agreed:
                 self.reporter.show_timings()
             if stopped:

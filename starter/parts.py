@@ -1,5 +1,7 @@
 """The parts that exp.yaml names. Their constructors' arguments are the config's keys."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
@@ -36,7 +38,7 @@ class SmallNet(nn.Sequential):
 class WeightNorm:
     """Adds the size of the weights to each row of metrics."""
 
-    def on_metrics(self, step: regkit.Step, metrics: dict[str, float]) -> None:
+    def on_metrics(self, step: regkit.Step, metrics: Mapping[str, float]) -> None:
         with regkit.weights.gathered(step.model):  # whole, also under FSDP and DeepSpeed
             weights = nn.utils.parameters_to_vector(step.model.parameters())
         regkit.log("weight_norm", weights.norm())

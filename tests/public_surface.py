@@ -4,9 +4,11 @@ import dataclasses
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import typer
+import yaml
 
 import regkit
 from regkit.cli import program
@@ -16,7 +18,22 @@ from regkit.kinds.registries import KINDS
 from regkit.kinds.schema import ExperimentKeys
 
 MODULES = ("regkit", "regkit.dist", "regkit.debug", "regkit.weights")
-MADE_BY_REGKIT = ("Loop", "Step", "JobStep", "Image", "LoadReport", "ConfigError", "RunError")
+OWN_VARIABLES = {"REGKIT_CORES", "REGKIT_SUPERVISED"}
+_DECLARED = (Path(__file__).parents[1] / "docs/api.md").read_text().partition("may declare")[2]
+ATTRIBUTES = re.findall(
+    r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", _DECLARED.split("\n## ")[0]))
+)
+DUNDERS = ("__iter__", "__enter__", "__exit__", "__call__")
+MADE_BY_REGKIT = (
+    "Data",
+    "Loop",
+    "Step",
+    "JobStep",
+    "Image",
+    "LoadReport",
+    "ConfigError",
+    "RunError",
+)
 
 
 def _default(value):
@@ -30,6 +47,8 @@ def _call(name, function):
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for position, each in enumerate(parameters):
         place = each.kind.name.lower() if each.kind > each.POSITIONAL_OR_KEYWORD else position
+        if each.kind is each.POSITIONAL_OR_KEYWORD:
+            yield f"{name}(by name: {each.name})"
         yield f"{name}({place}: {each.name}{_default(each.default)})"
 
 
@@ -38,6 +57,7 @@ def _class(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("regkit")]
     if cls in KINDS:  # the registry's methods are listed once, under RegistryMixin
         own = [cls]
+        yield f"{name} extends {cls.__mro__[2].__name__}"
     elif issubclass(cls, Exception):
         yield from (f"{name} extends {base.__name__}" for base in cls.__mro__[1:-2])
     if cls.__name__ not in MADE_BY_REGKIT and any("__init__" in vars(base) for base in own):
@@ -47,7 +67,7 @@ def _class(name, cls):
         members |= set(
             re.findall(r"self\.(\w+)(?=(?:, self\.\w+)*(?:: [^=]+)? = )", inspect.getsource(base))
         )
-    for member in sorted(each for each in members if not each.startswith("_")):
+    for member in sorted(each for each in members if not each.startswith("_") or each in DUNDERS):
         value = getattr(cls, member, None)
         yield from (
             _call(f"{name}.{member}", value) if inspect.isroutine(value) else [f"{name}.{member}"]
@@ -78,17 +98,29 @@ def commands():
                 yield from (f"{label} {flag}{value}" for flag in (*each.opts, *each.secondary_opts))
 
 
+def _choices(annotation):
+    if typing.get_origin(annotation) is typing.Literal:
+        return typing.get_args(annotation)
+    return [choice for each in typing.get_args(annotation) for choice in _choices(each)]
+
+
+def _key(name, argument):
+    yield f"{name}{_default(argument.default)}"
+    yield from (f"{name} takes {choice!r}" for choice in _choices(argument.annotation))
+
+
 def config_keys(schema=ExperimentKeys, prefix="key "):
     for name, argument in signature_of(schema).arguments.items():
         if dataclasses.is_dataclass(argument.annotation):
             yield from config_keys(argument.annotation, f"{prefix}{name}.")
         else:
-            yield f"{prefix}{name}{_default(argument.default)}"
+            yield from _key(f"{prefix}{name}", argument)
 
 
 def built_in_parts():
     for kind in KINDS:
         rules = rules_of(kind)
+        yield from (f"{kind.__name__}, method: {name}" for name in rules.methods)
         yield from (f"{kind.__name__}, any: {key}" for key in rules.extras)
         yield from (
             f"{kind.__name__}, supplied: {key}" for key in (*rules.supplied, *rules.offered)
@@ -100,15 +132,33 @@ def built_in_parts():
             if factory.__module__.startswith("regkit."):  # torch's arguments are torch's to keep
                 for each in list(signature_of(factory).arguments.values())[rules.takes_first :]:
                     if each.name not in (*rules.supplied, *rules.offered):
-                        yield f"{kind.__name__} {name}: {each.name}{_default(each.default)}"
+                        yield from _key(f"{kind.__name__} {name}: {each.name}", each)
 
 
 def shipped():
     root = Path(regkit.__file__).parents[1]
     for file in (*root.glob("experiments/*.yaml"), *root.glob("conf/*/*.yaml")):
         yield f"shipped {file.relative_to(root)}"
+        for name in yaml.safe_load(file.read_text()).get("vars", ()):
+            yield f"shipped {file.relative_to(root)}: vars.{name}"
+    for key, value in yaml.safe_load((root / "conf/defaults.yaml").read_text()).items():
+        yield f"shipped default {key}: {value}"
+
+
+def read_from_outside():
+    """Names that regkit looks for. Behaviour tests hold what each does."""
+    source = "".join(file.read_text() for file in Path(regkit.__file__).parent.rglob("*.py"))
+    yield from (f"variable {n}" for n in set(re.findall(r'"(REGKIT_\w+)"', source)) - OWN_VARIABLES)
+    yield from (f"attribute {name}" for name in ATTRIBUTES if f'"{name}"' in source)
 
 
 if __name__ == "__main__":
-    lines = {*python(), *commands(), *config_keys(), *built_in_parts(), *shipped()}
+    lines = {
+        *python(),
+        *commands(),
+        *config_keys(),
+        *built_in_parts(),
+        *shipped(),
+        *read_from_outside(),
+    }
     print("\n".join(sorted(lines)))

@@ -114,6 +114,12 @@ def run_python(block):
     if job := re.search(r"@regkit.Job.register\ndef (\w+)", block.text):
         add_parts(block.text)
         assert train(f"job={job[1]}").metrics == train().metrics
+    elif hook := re.search(r"@regkit.Hook.register\nclass (\w+)", block.text):
+        add_parts(block.text)
+        assert train(f"hooks.{hook[1]}=true").summary["val/size"] > 0
+    elif launcher := re.search(r"@regkit.Launcher.register\nclass (\w+)", block.text):
+        add_parts(block.text)
+        assert train(f"launcher={launcher[1]}").read_record()["attempts"][0]["processes"] == 2
     elif "@hydra.main" in block.text:
         Path("conf").mkdir()
         shutil.copy("exp.yaml", "conf/config.yaml")

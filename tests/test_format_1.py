@@ -1,7 +1,7 @@
 """fixtures/format-1 was written by the first release. Never write it again: migrate it in code.
 
-`stopped` is a run of two processes that SIGTERM ended at step 7 of 14, and `unbroken` is how the
-same run ends without that. Another CPU rounds differently, hence the tolerances.
+`stopped` is a run of two processes that SIGTERM ended at step 7 of 14, and `finished` is how the
+same run ends without that: stopped early, at step 12. `sweep` has one point of each sort. Another CPU rounds differently, hence the tolerances.
 """
 
 import json
@@ -15,17 +15,18 @@ from support import FIXTURES, assert_same_weights, cli, resume
 
 import regkit
 
-UNBROKEN = FIXTURES / "format-1/unbroken"
+STORED = FIXTURES / "format-1"
+UNBROKEN = STORED / "finished"
 ROWS = [json.loads(line) for line in (UNBROKEN / "metrics.jsonl").read_text().splitlines()]
 
 
 @pytest.fixture
 def run():
-    return regkit.Run(shutil.copytree(FIXTURES / "format-1/stopped", "run"))
+    return regkit.Run(shutil.copytree(STORED / "stopped", "run"))
 
 
 def assert_ends_as_if_unbroken(run):
-    assert (run.status, run.step) == ("finished", 14)
+    assert (run.status, run.step) == ("finished", 12)
     assert_same_weights(run, UNBROKEN, tolerance=1e-4)
     for row, expected in zip(run.metrics, ROWS, strict=True):
         assert row.pop("picture", None) == expected.get("picture")
@@ -46,15 +47,38 @@ def test_it_reads(run):
 def test_the_commands_read_it(run):
     assert "stopped" in cli("runs", "run")
     assert "rank 1" in cli("logs", "run", "--rank=1")
-    assert "are the same" in cli("diff", "run", FIXTURES / "format-1/stopped")
+    assert "are the same" in cli("diff", "run", STORED / "stopped")
     assert cli("report", "run").startswith("Wrote report.html: 1 run")
     assert "data:image/png" in Path("report.html").read_text()
-    assert "without a failure" in cli("replay", "run", "--step=6")
+    assert "without a failure" in cli("replay", "run", "--step=2")
 
 
 def test_it_resumes(run):
     cli("resume", "run")
     assert_ends_as_if_unbroken(run)
+
+
+def test_the_first_command_continues_it(run):
+    shutil.copy(STORED / "exp.yaml", ".")
+    shutil.copy(run.code_dir / "parts.py", ".")
+    for file in (run.config_file, run.code_dir / "snapshot.json"):  # as if it had begun here
+        file.write_text(file.read_text().replace("/home/user/project", str(Path.cwd())))
+    assert "Resuming from step 7" in cli("run", "exp.yaml", "--out", "run")
+    assert_ends_as_if_unbroken(run)
+
+
+def test_a_finished_run_gives_its_model():
+    run = regkit.Run(shutil.copytree(UNBROKEN, "run"))
+    torch.testing.assert_close(dict(run.load_model().state_dict()), load_file(run.weights_file))
+    assert "Already finished at step 12" in cli("resume", "run")
+
+
+def test_a_sweep_reads_and_resumes():
+    shutil.copytree(STORED / "sweep", "sweep")
+    assert "stopped" in cli("runs", "sweep")
+    cli("resume", "sweep")
+    ends = [(each["status"], each["step"]) for each in regkit.load_runs("sweep")]
+    assert ends == [("finished", 2), ("finished", 8)]
 
 
 def test_it_resumes_from_the_earlier_checkpoint(run):
@@ -65,6 +89,6 @@ def test_it_resumes_from_the_earlier_checkpoint(run):
 
 def test_it_resumes_on_another_number_of_processes(run):
     resume(run, "launcher.processes=1")
-    # BatchNorm's running statistics are per rank, and do not enter the training loss.
+    # The tally and BatchNorm's running statistics are per rank, and do not enter this loss.
     losses = [row["train/loss"] for row in ROWS]
     assert [row["train/loss"] for row in run.metrics] == pytest.approx(losses, abs=1e-4)

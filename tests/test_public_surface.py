@@ -18,7 +18,7 @@ def test_the_surface_is_the_released_one():
 @pytest.mark.parametrize(
     ("pattern", "pages"),
     [
-        (r"^regkit[\w.]*\.(\w+)", "api.md components.md"),
+        (r"^regkit[\w.]*\.(?!_)(\w+)", "api.md components.md"),
         (r"^\$ regkit \w+ --(?!prune)([\w-]+)", "*.md"),
         (r"^key [\w.]*?(\w+)(?:=|$)", "*.md"),
     ],
@@ -28,5 +28,6 @@ def test_the_docs_name_all_of_it(pattern, pages):
     text = "".join(f.read_text() for each in pages.split() for f in (ROOT / "docs").glob(each))
     names = {found[1] for line in RELEASED if (found := re.match(pattern, line))}
     assert names
-    before = "--" if "--" in pattern else "[`. ]"
-    assert not sorted(name for name in names if not re.search(rf"{before}{name}\b", text))
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    before = "--" if "--" in pattern else r"\b"
+    assert not sorted(name for name in names if not re.search(rf"{before}{name}\b", code))

@@ -19,7 +19,7 @@ from regkit.engine.prefetch import read_ahead
 from regkit.engine.readers import EvalDeal, EvalReader, Reader
 from regkit.engine.setting import Setting
 from regkit.engine.streams import EvalStream, check_ranks_agree, splits_by_rank, state_of
-from regkit.kinds.logged import collecting, log
+from regkit.kinds.logged import collecting, log, prefixed
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import pulse
@@ -65,7 +65,8 @@ class Evaluator:
         metrics: dict[str, float] = {}
         for fetcher in self.setting.held_out:
             if fetcher.name.partition("/")[0] == split:
-                metrics |= self._evaluate(fetcher)
+                with prefixed(fetcher.name):
+                    metrics |= self._evaluate(fetcher)
         return metrics
 
     def _reader(self, fetcher: Fetcher) -> tuple[Reader, EvalDeal]:

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.utils.data import ConcatDataset, Subset
+
 from regkit.components.collate import collate
+from regkit.registry.errors import UserError
 from regkit.runtime.devices import map_tensors
 from regkit.runtime.seeding import derive, seed_all
 
@@ -30,6 +33,22 @@ class Loaded:
         return self
 
 
+def _collate_of(dataset: Any) -> Any:
+    """`random_split` and `+` wrap a dataset, and pass on none of its methods."""
+    if hasattr(dataset, "collate"):
+        return dataset.collate
+    if isinstance(dataset, Subset):
+        return _collate_of(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        first, *others = map(_collate_of, dataset.datasets)
+        if len({getattr(each, "__func__", each) for each in (first, *others)}) > 1:
+            raise UserError(
+                "The parts of a ConcatDataset collate in different ways. Set `collate` on it."
+            )
+        return first
+    return collate
+
+
 def show_indices(indices: Sequence[int]) -> str:
     return ", ".join(map(str, indices[:32])) + ", ..." * (len(indices) > 32)
 
@@ -38,7 +57,7 @@ class Fetcher:
     def __init__(self, name: str, dataset: Any, reseedable: list[Any], seed: int) -> None:
         self.name, self.dataset, self.reseedable, self.base_seed = name, dataset, reseedable, seed
         self.label = f"data.{name.replace('/', '.')}"
-        self.collate = getattr(dataset, "collate", collate)
+        self.collate = _collate_of(dataset)
         self._may_draw = getattr(dataset, "draws_nothing", False) is not True
         self._fetch_many = getattr(dataset, "__getitems__", None)
 

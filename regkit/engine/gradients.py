@@ -56,7 +56,7 @@ class Gradients:
             *(p for module in modules for p in module.parameters()),
             *parameters_of(optimizers),
         ]
-        self._parameters = {id(parameter): parameter for parameter in owned}
+        self._parameters = list({id(parameter): parameter for parameter in owned}.values())
 
     def backward(self, loss: Tensor, weight: Weight, is_last: bool) -> None:
         self._losses.append((loss.detach(), weight))
@@ -173,12 +173,8 @@ class Gradients:
         self._finished, self.is_quiet = None, False
 
     def drop(self) -> None:
-        for parameter in self._parameters.values():
+        for parameter in self._parameters:
             parameter.grad = None
-
-    def track(self, optimizers: Any) -> None:
-        """Take in parameters that a hook has added to an optimizer."""
-        self._parameters.update((id(p), p) for p in parameters_of(optimizers))
 
     def close(self) -> None:
         for each in self._sums.values():

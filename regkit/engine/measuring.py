@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import MappingProxyType
 from typing import Any
 
 from regkit.debug.timing import timed
@@ -29,28 +30,33 @@ class Measurer:
     ) -> tuple[dict[str, Any], Packed | None]:
         """The row, and the evaluated weights if they are the best and need a file of their own."""
         values = compute_all(self.reporter.means.objects) if with_objects else {}
-        best_weights = None
-        if evaluates:
-            with timed("evaluation"), self._evaluating(step):
-                values |= self.evaluator.evaluate("val") if self.evaluator else {}
-                if self.progress.note_evaluation(values, self.setting.trainer):
-                    step.save()
-                    if self.hooks.around_eval and self.saves:
-                        best_weights = pack_weights(step.model).copied()
-        return self._add_to_row(step, values), best_weights
+        if not evaluates:
+            return self._add_to_row(step, values), None
+        trainer, weights = self.setting.trainer, None
+        with timed("evaluation"), self._evaluating(step):
+            values |= self.evaluator.evaluate("val") if self.evaluator else {}
+            # A hook may swap the weights back as it ends, and only then log the metric.
+            if self.hooks.around_eval and self.saves and self.progress.may_be_best(values, trainer):
+                weights = pack_weights(step.model).copied() if step.model is not None else None
+        values = self._add_to_row(step, values)
+        if not self.progress.note_evaluation(values, trainer):
+            return values, None
+        step.save()
+        return values, weights
 
     def test_and_export(self, step: JobStep, tokenizer: Any) -> None:
         progress, evaluator = self.progress, self.evaluator
-        step.is_export = True
+        step.is_export, is_unevaluated = True, progress.evaluated_at != progress.step
         values: dict[str, float] = {}
         with self._evaluating(step):
             if self.saves and step.model is not None:
                 export(step.model, self.setting.run, tokenizer)
-            if evaluator and progress.evaluated_at != progress.step:
+            if evaluator and is_unevaluated:
                 values |= evaluator.evaluate("val")
-                progress.note_evaluation(values, self.setting.trainer)
             values |= evaluator.evaluate("test") if evaluator else {}
-        self._add_to_row(step, values)
+        values = self._add_to_row(step, values)
+        if evaluator and is_unevaluated:
+            progress.note_evaluation(values, self.setting.trainer)
 
     def _add_to_row(self, step: JobStep, measured: dict[str, Any]) -> dict[str, Any]:
         values, feed = self.reporter.take_values() | measured, self.bench.feed
@@ -62,7 +68,7 @@ class Measurer:
         if values and self.hooks.on_metrics:
             step._seed("metrics")
             for hook in self.hooks.on_metrics:
-                hook(step, values)
+                hook(step, MappingProxyType(values))
             values |= self.reporter.take_values()
         self.progress.row |= values
         return values

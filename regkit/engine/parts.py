@@ -226,5 +226,12 @@ def _check_contract(component: Component, made: Any) -> None:
             f"{dotted(component.key)}: '{component.name}' made a {type(made).__name__}, "
             f"which needs {needs}."
         )
+    attributes = getattr(made, "__dict__", {}) if kind is kinds.Task else {}
+    for name, value in (attributes | attributes.get("_parameters", {})).items():
+        if isinstance(value, nn.Parameter) and value.requires_grad:
+            raise UserError(
+                f"The task's parameter '{name}' would never be trained. Move it into the model, "
+                "or make it a buffer."
+            )
     if kind is kinds.Dataset and not is_stream(made) and len(made) == 0:
         raise UserError(f"{dotted(component.key)}: '{component.name}' has no samples.")

@@ -20,17 +20,23 @@ class Progress:
     best: dict[str, Any] | None = None
     summary: dict[str, Any] = field(default_factory=dict)
 
+    def may_be_best(self, so_far: dict[str, float], trainer: Trainer) -> bool:
+        """Of a row that hooks have yet to add to."""
+        name = trainer.keep_best
+        return name is not None and (name not in so_far or self._beats(so_far[name], name, trainer))
+
     def note_evaluation(self, metrics: dict[str, float], trainer: Trainer) -> bool:
         """Whether it is the best so far."""
         self.evaluated_at, name = self.step, trainer.keep_best
         value = read_metric(metrics, name, "trainer.keep_best") if name else None
-        if name is None or value is None:
-            return False
-        best = self.best["value"] if self.best and self.best["metric"] == name else None
-        if not improves(value, best, lower=lower_is_better(name, trainer.keep_best_mode)):
+        if name is None or value is None or not self._beats(value, name, trainer):
             return False
         self.best = {"step": self.step, "metric": name, "value": value}
         return True
+
+    def _beats(self, value: float, name: str, trainer: Trainer) -> bool:
+        best = self.best["value"] if self.best and self.best["metric"] == name else None
+        return improves(value, best, lower=lower_is_better(name, trainer.keep_best_mode))
 
     same_on_all_ranks = True
 

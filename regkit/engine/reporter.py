@@ -75,11 +75,19 @@ class Reporter:
         row, progress.row = progress.row, {}
         if not row:
             return
-        progress.summary |= {n: v for n, v in row.items() if not isinstance(v, str | Image)}
+        self._summarise(row)
         for logger in self.loggers:
             logger.log(progress.step, dict(row))
         if self._is_main and time.monotonic() - self._recorded_at > _RECORD_EVERY_SECONDS:
             self.record()
+
+    def _summarise(self, row: dict[str, Any]) -> None:
+        self.progress.summary |= {n: v for n, v in row.items() if not isinstance(v, str | Image)}
+
+    def record_row(self) -> None:
+        """For the hooks to read as they end. The row itself waits for what they may add."""
+        self._summarise(self.progress.row)
+        self.record()
 
     def conclude(self, result: dict[str, Any]) -> None:
         """The last row, with whatever the job and the hooks logged after the loop."""

@@ -2,7 +2,9 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from regkit.engine.reporter import Reporter
 from regkit.engine.setting import Setting
@@ -12,6 +14,7 @@ from regkit.runs import checkpoints, metrics
 from regkit.runs.durable import writing
 from regkit.runs.folder import RunFolder, updating
 from regkit.runtime import collectives, world
+from regkit.weights.packing import Packed
 
 
 def resume(setting: Setting, state: State, reporter: Reporter) -> None:
@@ -53,6 +56,15 @@ def _mend_last_row(run: RunFolder, folder: Path, step: int) -> None:
             f"{file.name} was cut off after step {last_step}. The row of step {lost_step} is "
             "restored from the checkpoint; any rows in between are lost."
         )
+
+
+def restore_loggers(run: RunFolder, stateful: Mapping[str, Any]) -> None:
+    """Ahead of the rest, since a tracker needs its run's id as it opens."""
+    loggers = {name: part for name, part in stateful.items() if name.startswith("loggers.")}
+    if loggers and (folder := newest_sound(run)):
+        saved = Packed.read(folder / checkpoints.STATE, lazily=True).unpack()["parts"]
+        for name in loggers.keys() & saved.keys():
+            loggers[name].load_state_dict(saved[name])
 
 
 def newest_sound(run: RunFolder) -> Path | None:

@@ -14,6 +14,7 @@ from regkit.engine.fetching import Loaded
 from regkit.engine.gradients import Gradients
 from regkit.engine.hooks import Hooks
 from regkit.engine.means import Means, as_output
+from regkit.engine.roster import Roster
 from regkit.engine.setting import Setting
 from regkit.kinds.records import Output, Step
 from regkit.registry.errors import UserError
@@ -36,6 +37,7 @@ class Workbench:
 
     def __post_init__(self) -> None:
         self.positions = self.setting.split.positions(world.current().rank)
+        self.roster = Roster(self.gradients.optimizers, self.gradients.modules)
         self.steppers = {
             id(each): self.gradients.stepper(each) for each in self.gradients.optimizers
         }
@@ -156,7 +158,7 @@ class JobStep(Step):
                 hook(self)
             if bench.setting.split.processes > 1:
                 self._skip = bool(collectives.largest([self._skip])[0])
-            gradients.track(optimizers)
+            bench.roster.check()
         if self._skip:
             gradients.skip()
         else:

@@ -14,6 +14,8 @@ from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 
 SPLITS = ("train", "val", "test")
+_CUT_TOGETHER = (("train", "val"), ("all", "val"), ("train", "all"))
+_PLACES = ("path", "root", "source", "files", "name")
 
 
 def _arguments(part: Any) -> dict[str, Any]:
@@ -95,15 +97,19 @@ def _held_out(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
     train = _arguments(data.get("train"))
     for part in nested(data.get("val")):
         val = _arguments(part)
-        if train.get("split") != "train" or val.get("split") != "val" or is_broken([train, val]):
+        splits = train.get("split"), val.get("split")
+        if splits not in _CUT_TOGETHER or is_broken([train, val]):
             continue
-        if part.name == data["train"].name and all(
-            train.get(n) == val.get(n) for n in ("path", "root")
-        ):
-            for name in ("val_size", "val_fraction", "split_seed"):
-                if train.get(name) != val.get(name):
-                    message = f"It is {val.get(name)} here and {train.get(name)} in data.train."
-                    yield (*part.key, name), f"{message} Make them equal, or the splits overlap."
+        if part.name != data["train"].name or any(train.get(n) != val.get(n) for n in _PLACES):
+            continue
+        if splits != ("train", "val"):
+            key, fix = (data["train"].key, "train") if splits[0] == "all" else (part.key, "val")
+            message = "'all' has the samples of both, so data.val would hold training samples."
+            yield (*key, "split"), f"{message} Make it '{fix}'."
+        for name in ("val_size", "val_fraction", "split_seed"):
+            if splits == ("train", "val") and train.get(name) != val.get(name):
+                message = f"It is {val.get(name)} here and {train.get(name)} in data.train."
+                yield (*part.key, name), f"{message} Make them equal, or the splits overlap."
 
 
 def _watched_metrics(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:

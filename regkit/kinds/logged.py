@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _inboxes: list[list[tuple[str, Any]]] = []
+_prefixes: list[str] = []
+_PLACED = ("val/", "test/", "time/")
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Image:
 def log(name: str, value: Any) -> None:
     """Log a scalar, text or an image from any part, on any rank.
 
-    Scalars are averaged over the calls since the last logged step. An image is a tensor, an
+    Scalars are averaged over the calls since the last logged step. While data.val is evaluated, the
+    name gets `val/` in front, and likewise for the other datasets. An image is a tensor, an
     array or a PIL image; floats run from 0 to 1.
     """
     if not isinstance(name, str) or name in ("", "step"):
@@ -34,6 +37,8 @@ def log(name: str, value: Any) -> None:
         value = value.reshape(()).clone() if hasattr(value, "clone") else value.item()
     elif not isinstance(value, str | numbers.Real | Image):
         raise TypeError(f"regkit.log('{name}', ...) takes a scalar, text or an image: {value!r}")
+    if _prefixes and not name.startswith(_PLACED):
+        name = f"{_prefixes[-1]}/{name.removeprefix('train/')}"
     if _inboxes:
         _inboxes[-1].append((name, value))
     else:
@@ -64,6 +69,16 @@ def _as_image(name: str, value: Any) -> Image:
     if pixels.dtype.kind in "fb":
         pixels = numpy.nan_to_num(pixels * 255.0).round()
     return Image(pixels.clip(0, 255).astype(numpy.uint8))
+
+
+@contextmanager
+def prefixed(prefix: str) -> Iterator[None]:
+    """Keeps what a part logs during an evaluation apart from what it logs in training."""
+    _prefixes.append(prefix)
+    try:
+        yield
+    finally:
+        _prefixes.pop()
 
 
 @contextmanager

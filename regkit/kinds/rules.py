@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,14 @@ AROUND = ("around_run", "around_step", "around_eval")
 HOOK_METHODS = (*AROUND, "before_update", "on_metrics")
 JOB_ARGUMENTS = ("run", "loop", "model", "data", "task", "optimizer", "scheduler")
 _OPTIONAL = {"optional": bool}
+_LIGHTNING = {
+    "on_(fit|train)_(start|end)|on_exception": "around_run",
+    "on_train_batch_(start|end)": "around_step",
+    "on_(validation|test)(_epoch)?_(start|end)": "around_eval, or on_metrics",
+    "on_after_backward|on_before_optimizer_step": "before_update",
+    "on_(save|load)_checkpoint": "state_dict and load_state_dict",
+    "on_train_epoch_(start|end)": "around_eval, which follows each epoch under trainer.epochs",
+}
 _NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "alpha")
 
 
@@ -51,6 +60,10 @@ def _check_options(options: dict[str, Any]) -> Iterator[Complaint]:
         yield ("betas",), f"Each should be at least 0 and below 1; got {list(betas)}."
 
 
+def _instead_of_lightnings(method: str) -> str | None:
+    return next((ours for theirs, ours in _LIGHTNING.items() if re.fullmatch(theirs, method)), None)
+
+
 def _check_hook(component: Component) -> Iterator[Complaint]:
     hook = component.factory
     if not isinstance(hook, type):
@@ -60,7 +73,9 @@ def _check_hook(component: Component) -> Iterator[Complaint]:
         if method and not inspect.isgeneratorfunction(inspect.unwrap(method)):
             yield (), f"{hook.__name__}.{name} needs one `yield`, where the work happens."
     for name in vars(hook).keys() - set(HOOK_METHODS):
-        if name.startswith(("around_", "before_", "after_", "on_")):
+        if instead := _instead_of_lightnings(name):
+            yield (), f"regkit never calls {hook.__name__}.{name}. Use {instead}."
+        elif name.startswith(("around_", "before_", "after_", "on_")):
             for meant in near_matches(name, HOOK_METHODS)[:1]:
                 if not hasattr(hook, meant):
                     yield (), f"regkit never calls {hook.__name__}.{name}. Did you mean {meant}?"
