@@ -1,7 +1,8 @@
 """fixtures/format-1 was written by the first release. Never write it again: migrate it in code.
 
 `stopped` is a run of two processes that SIGTERM ended at step 7 of 14, and `finished` is how the
-same run ends without that: stopped early, at step 12. `sweep` has one point of each sort. Another CPU rounds differently, hence the tolerances.
+same run ends without that: stopped early, at step 12. `sweep` has one point of each sort.
+Another CPU rounds differently, hence the tolerances.
 """
 
 import json
