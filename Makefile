@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 XLA ?= .venv-xla
 PEERS ?= .venv-peers
+FAULTS ?= 200
+SEED ?= 0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: bench demo setup test test-browser test-slurm test-deepspeed test-xla lint
+.PHONY: bench demo setup soak test test-browser test-slurm test-deepspeed test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -37,6 +39,10 @@ $(XLA)/.ready: pyproject.toml
 	else $(PYTHON) -m venv $(XLA) && $(XLA)/bin/pip install --quiet 'torch==2.9.*'; fi
 	$(XLA)/bin/pip install --quiet --editable '.[xla]' pytest pytest-timeout pytest-xdist pexpect
 	touch $@
+
+# FAULTS=30 SEED=1 for another length or other faults.
+soak: setup
+	$(BIN)/python tests/soak/run.py --seed $(SEED) --faults $(FAULTS)
 
 bench: setup $(PEERS)/.ready
 	$(BIN)/python benchmarks/run.py $(PEERS)/bin/python $(ONLY)

@@ -101,7 +101,8 @@ class Logger(Kind):
 class Launcher(Kind):
     """Starts, or submits, the processes of a prepared run folder."""
 
-    def launch(self, run: Any) -> None:
+    def launch(self, run: Any) -> str | None:
+        """Returns once the ranks have ended; or, having only submitted them, returns any text."""
         raise NotImplementedError
 
 

@@ -119,8 +119,8 @@ def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
         plan, launcher = _check(source, overrides, stack)
     snapshot_of([plan])
     folder = out.expanduser().resolve() if out else _default_folder(plan)
-    if hasattr(launcher, "script"):
-        return str(launcher.script(folder, plan.config["name"]))
+    if hasattr(launcher, "sbatch_script"):
+        return str(launcher.sbatch_script(folder, plan.config["name"]))
     return f"It would run in {show_path(folder)}, with launcher={plan.parts['launcher'].name}.\n"
 
 
@@ -146,8 +146,8 @@ def _prepare_folder(
 ) -> Prepared:
     code = snapshot_of([plan])
     folder = out.expanduser().resolve() if out else _default_folder(plan)
-    if hasattr(launcher, "script"):
-        launcher.script(folder, plan.config["name"])  # it may refuse the folder's name
+    if hasattr(launcher, "sbatch_script"):
+        launcher.sbatch_script(folder, plan.config["name"])  # it may refuse the folder's name
     creation.make_room(folder)
     claim(folder, stack)
     if not (folder / "run.json").exists():

@@ -127,7 +127,7 @@ class Slurm:
             return None
         return nodes * (tasks_per_node or _gpu_count(gpus_per_node, options) or 1)
 
-    def script(self, folder: Path, name: str, array: str | None = None) -> str:
+    def sbatch_script(self, folder: Path, name: str, array: str | None = None) -> str:
         """With `array`, each element runs the folder below `folder` that has its number."""
         warning = self.warning
         if warning is None:
@@ -161,7 +161,7 @@ class Slurm:
         return "\n".join([*lines, f"    {command}", ""])
 
     def launch(self, run: RunFolder) -> None:
-        script = self.script(run.dir, run.config["name"])
+        script = self.sbatch_script(run.dir, run.config["name"])
         with updating(run) as record:  # where this job's part of the log begins
             record["output_offset"] = (
                 run.output_file.stat().st_size if run.output_file.exists() else 0
@@ -174,7 +174,7 @@ class Slurm:
         last = max(int(run.dir.name) for run in runs)
         array = sbatch.ranges(int(run.dir.name) for run in runs)
         array += f"%{at_a_time}" if at_a_time else ""
-        script = self.script(folder, runs[0].config["name"], array)
+        script = self.sbatch_script(folder, runs[0].config["name"], array)
         file = folder / f"job-{len(list(folder.glob('job-*.sbatch'))) + 1}.sbatch"
         try:
             number, semicolon, cluster = _submit(script, file, runs).partition(";")

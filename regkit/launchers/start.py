@@ -25,6 +25,10 @@ from regkit.runs.text import show_path
 from regkit.runtime import collectives, group, logs, signals, world
 
 _calls = itertools.count()
+_UNEXPLAINED = (
+    "The launcher has returned, and no rank has recorded an end: they did not start, or were "
+    "killed. A launcher that only submits has to return text, such as the job's name."
+)
 
 
 class RunError(RuntimeError):
@@ -76,7 +80,7 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         run = prepared.run
         if prepared.is_finished:
             return Outcome(run, Ending("finished"), is_mine_to_report=is_main, was_finished=True)
-        if not hasattr(prepared.launcher, "script"):
+        if not hasattr(prepared.launcher, "sbatch_script"):
             logging.getLogger(__name__).info(f"Running in {show_path(run.dir)}")
         if prepared.launcher is None:
             nursery.dismiss()
@@ -105,7 +109,11 @@ def _hand_over(prepared: Prepared) -> Outcome:
             return Outcome(run, Ending("error", str(error)))
         raise
     ending = own_view if isinstance(own_view, Ending) else attempts.last_ending(run)
-    if ending is None:
+    if ending is None and not (isinstance(own_view, str) or run.read_record().get("job")):
+        ending = Ending("error", _UNEXPLAINED)
+        with suppress(StorageError):
+            attempts.end(run, ending)
+    elif ending is None:
         with updating(run) as record:
             record["submitted"] = True
     return Outcome(run, ending)

@@ -239,11 +239,21 @@ def test_a_submitting_launcher_gets_a_prepared_folder():
         """
         @regkit.Launcher.register
         class Later:
-            def launch(self, run): Path("command").write_text(json.dumps(run.command))
+            def launch(self, run):
+                Path("command").write_text(json.dumps(run.command))
+                return "by hand"
+
+        @regkit.Launcher.register
+        class Broken:
+            script = "no method of the SLURM launcher's"
+            def launch(self, run): os.system("false")
         """
     )
     from support import call
 
+    with pytest.raises(regkit.RunError, match="they did not start") as caught:
+        train("launcher=broken")
+    assert caught.value.run.status == "failed"
     run = train("launcher=later")
     assert (run.status, run.read_record()["attempts"]) == ("queued", [])
     assert "Finished at step 20" in call(json.loads(Path("command").read_text()))
