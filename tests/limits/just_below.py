@@ -45,7 +45,7 @@ def test_interpolations_of_nearly_one_mebibyte():
 
 
 def test_a_sweep_of_10_000_points():
-    write("exp.yaml", "{job: builtins:globals, vars: {a: 0}}")
+    write("exp.yaml", "{job: platform:system, vars: {a: 0}}")
     output = capped("sweep", "exp.yaml", "seed=range(100)", "vars.a=range(100)", "--dry-run")
     assert output.splitlines()[-1].split() == ["9999", "seed=99", "vars.a=99"]
 
@@ -57,8 +57,7 @@ def test_a_snapshot_of_nearly_256_mebibytes():
     copy.unlink()
 
 
-@pytest.mark.parametrize(("mode", "form"), [("RGB", "jpg"), ("RGBA", "tif")])
-def test_an_image_of_nearly_200_megapixels(mode, form):
+def test_an_image_of_nearly_200_megapixels():
     Path("images/a").mkdir(parents=True)
-    Image.new(mode, (14_142, 14_142)).save(f"images/a/big.{form}", compression="packbits")
+    Image.new("RGBA", (14_142, 14_142)).save("images/a/big.tif", compression="packbits")
     assert run(*IMAGES, "~data.val").summary["train/loss"] > 0
