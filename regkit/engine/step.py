@@ -176,7 +176,10 @@ class JobStep(Step):
 
     def _clip(self, optimizers: Sequence[Any]) -> None:
         if limit := self._bench.setting.trainer.clip_grad_norm:
-            self._means.add("train/grad_norm", self._bench.gradients.clip(optimizers, limit))
+            gradients = self._bench.gradients
+            norm = gradients.clip(optimizers, limit)
+            # Under fp16 an overflow is routine, and its update is skipped.
+            self._means.add("train/grad_norm", norm, norm.isfinite() if gradients.scaler else 1)
 
     def _step_with_closure(self, optimizer: Any, repeat: Callable[[], None]) -> None:
         gradients, calls = self._bench.gradients, 0

@@ -49,7 +49,7 @@ class Trainer:
     workers: NonNegativeInt = 0
     clip_grad_norm: PositiveFloat | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    compile: bool | Literal["inductor", "aot_eager", "eager", "cudagraphs"] = False
+    compile: bool | Literal["inductor", "aot_eager", "eager"] = False
     device: Literal["auto", "cpu", "cuda", "mps", "xpu", "xla"] = "auto"
     strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     fsdp: FsdpKeys = field(default_factory=FsdpKeys)

@@ -49,6 +49,7 @@ def test_an_overflow_in_one_optimizer_leaves_out_the_whole_update(name):
     settings = f"optimizer={name}", "trainer.clip_grad_norm=1", "trainer.steps=3"
     run = train("job=two", "trainer.precision=fp16", *settings)
     assert run.summary["moves"] == [0, 0, len(list(run.load_model().parameters()))]
+    assert 0 < run.summary["train/grad_norm"] < 1
 
 
 def test_a_step_that_counts_for_nothing_changes_nothing_in_fp16():
