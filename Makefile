@@ -7,7 +7,7 @@ SEED ?= 0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: bench demo setup soak test test-browser test-slurm test-deepspeed test-xla lint
+.PHONY: bench demo setup soak test test-limits test-browser test-slurm test-deepspeed test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -16,6 +16,10 @@ setup: $(VENV)/.dev
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Input just below each limit, which is slow by its nature.
+test-limits: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/limits/just_below.py
 
 # Needs Chromium, on PATH or in CHROMIUM.
 test-browser: setup

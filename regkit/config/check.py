@@ -32,6 +32,10 @@ class Verbatim(dict[str, Any]):
 
 
 _FAILED = Checked(BROKEN, None)
+_HYDRAS_OWN = {
+    "_args_": "Give the arguments by name.",
+    "_recursive_": "A nested node is built unless its argument is annotated as a dict.",
+}
 
 
 def is_broken(value: Any) -> bool:
@@ -222,6 +226,10 @@ class Checker:
             self._fail(at, f"'{name}' is no {what}: it has no method {' or '.join(methods)}.")
         given = {k: v for k, v in raw.items() if k != name_key} if name_key else {}
         component = Component(key, kind, name, factory)
+        given.pop("_convert_", None)  # values are always plain
+        for word in given.keys() & _HYDRAS_OWN.keys():
+            given.pop(word)
+            self._fail((*key, word), f"Hydra's {word} is not supported. {_HYDRAS_OWN[word]}")
         if given.pop("_partial_", False) and not rules_of(kind).takes_first:
             component.partial = True
         _, plain = self._arguments.fill(component, given)

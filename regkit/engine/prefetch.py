@@ -1,6 +1,7 @@
 """Runs a reader in this process, or ahead of the loop in torch's loader workers."""
 
 import functools
+import gc
 import io
 import logging
 import mmap
@@ -178,6 +179,7 @@ def _start_workers(turns: _Turns, workers: int, pin: bool) -> Crew:
 
 
 def _arrive(arrived: mmap.mmap | None, rank_pid: int, worker: int) -> None:
+    gc.freeze()  # freeing the parent's garbage would call CUDA, which a fork cannot use
     # The rank may be dead by now, and the worker's parent another process.
     signals.die_with_parent(os.getppid() if _start_method() == "forkserver" else rank_pid)
     if arrived is not None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,7 @@ def newest_sound(run: RunFolder) -> Path | None:
         causes = [f"{folder.name}: {damage}" for folder, damage in damaged.items()]
         raise UserError(
             "\n  ".join([f"No checkpoint in {root} is sound:", *(causes or ["all are gone"])])
-            + f"\nRestore one from a backup, or start a new run: regkit run {run.config_file}"
+            + "\nRestore one from a backup, or start a new run: "
+            + shlex.join(["regkit", "run", str(run.config_file)])
         )
     return None

@@ -6,16 +6,16 @@ import sys
 from regkit.config.secrets import redact
 from regkit.launchers.attempt import Outcome
 from regkit.runs.following import log_of
-from regkit.runs.text import cell, headline, show_path
+from regkit.runs.text import cell, headline, printable, show_path
 
 
 def report(outcome: Outcome) -> int:
     """Say how it ended, on the one process whose turn that is. Returns the exit status."""
     run, ending = outcome.run, outcome.ending
     if outcome.is_mine_to_report:
-        folder, record = show_path(run.dir), run.read_record()
+        folder, record = printable(show_path(run.dir)), run.read_record()
         if ending is None and record.get("job"):
-            print(f"Submitted job {record['job']}.\nLog: {show_path(log_of(run, None))}")
+            print(f"Submitted job {record['job']}.\nLog: {printable(show_path(log_of(run, None)))}")
             print(f"Run folder: {folder}")
         elif ending is None:
             print(f"Submitted.\nRun folder: {folder}")

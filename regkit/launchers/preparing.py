@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from regkit.config.compose import Source
+from regkit.config.compose import Source, compose
 from regkit.engine.parts import PartBuilder
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.launchers import cancel, requeue
@@ -127,6 +127,8 @@ def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
 def prepare_run(
     source: Source, overrides: Sequence[str], out: Path | None, stack: ExitStack
 ) -> Prepared:
+    if isinstance(source, dict):
+        compose(source, overrides)  # which refuses one that is too large to take a digest of
     digest = requeue.command_digest(source, list(overrides), out)
     if earlier := requeue.earlier_run(digest, out):
         prepared = prepare_resume(earlier, (), "stored", stack)

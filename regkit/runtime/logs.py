@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from regkit.config.secrets import redact
+from regkit.registry.errors import without_escape_codes
 from regkit.runs.durable import writing
 from regkit.runtime import world
 
@@ -31,8 +32,9 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "file_only", False):
             level = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
+            text = without_escape_codes(redact(self.format(record)))
             # sys.stderr is looked up now, because a progress bar replaces it.
-            print(f"{self.prefix}{level}{redact(self.format(record))}", file=sys.stderr, flush=True)
+            print(f"{self.prefix}{level}{text}", file=sys.stderr, flush=True)
 
 
 class _File(logging.FileHandler):

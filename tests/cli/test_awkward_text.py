@@ -57,7 +57,8 @@ def test_what_is_logged_stays_text_on_a_terminal():
                 regkit.log("[red]a[/x]{{0}}" + {CLEAR_SCREEN!r}, 1.0)
                 regkit.log("said", {TEXT + CLEAR_SCREEN!r})
         """)
-    shown = in_terminal("run", "exp.yaml", "hooks.say=true", "trainer.steps=5").finish()
+    out = f"--out=a{CLEAR_SCREEN}"
+    shown = in_terminal("run", "exp.yaml", "hooks.say=true", "trainer.steps=5", out).finish()
     assert "[red]a[/x]{0}" in shown and "| <script>[/x]" in shown
     assert CLEAR_SCREEN not in shown
 

@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from support import add_parts, assert_same_run, column, mistakes, resume, train, weights, write
+from support import (
+    add_parts,
+    assert_same_run,
+    check,
+    column,
+    mistakes,
+    resume,
+    train,
+    weights,
+    write,
+)
 
 import regkit
 
@@ -146,6 +156,14 @@ def test_lightnings_callbacks_are_named_with_their_equivalent():
         """
     )
     assert "on_train_batch_end. Use around_step" in mistakes("hooks.half=true")["hooks.half"]
+
+
+def test_hydras_own_keys_are_passed_over_or_named():
+    assert check("model._convert_=all") == check()
+    found = mistakes("model._args_=[1]", "model._recursive_=false")
+    assert all(
+        f"{word} is not supported" in found[f"model.{word}"] for word in ("_args_", "_recursive_")
+    )
 
 
 def test_collate_is_found_through_torchs_wrappers():

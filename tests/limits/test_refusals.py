@@ -83,7 +83,6 @@ def test_a_config_through_groups(file, limit):
 def test_a_config_from_python():
     add_parts("""
         from omegaconf import OmegaConf
-        from regkit.kinds.plan import check_experiment
 
         loop, doubled = [], [0]
         loop += [loop, loop]
@@ -93,7 +92,7 @@ def test_a_config_from_python():
         part = OmegaConf.create(texts | {"part": {"name": "${v25}"}}).part
         for config in [*({"vars": v} for v in (loop, doubled, ["x" * 10**6] * 10**4)), part]:
             try:
-                check_experiment(config)
+                regkit.run(config)
             except regkit.ConfigError as error:
                 print("refused:", str(error).partition("limit of ")[2].partition(".")[0])
         """)
