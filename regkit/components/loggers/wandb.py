@@ -117,9 +117,8 @@ class Wandb:
             ["x_disable_stats", "x_disable_machine_info", "x_disable_meta"], not self.system_metrics
         )
         # Capturing the console would take sys.stdout from the progress bar and the debugger.
-        settings = quiet | {"console": "off", "silent": True, "init_timeout": _INIT_SECONDS}
-        if "finish_timeout" in self.wandb.Settings.model_fields:
-            settings["finish_timeout"] = _FINISH_SECONDS
+        settings = quiet | {"console": "off", "silent": True}
+        settings |= {"init_timeout": _INIT_SECONDS, "finish_timeout": _FINISH_SECONDS}
         # With no terminal, a missing login is an error, and not a prompt that ranks wait on.
         with mock.patch("sys.stdin", io.StringIO()):
             self._mirror = self.wandb.init(
