@@ -67,6 +67,8 @@ def _check(source: Source, overrides: Sequence[str], stack: ExitStack) -> tuple[
     if getattr(launcher, "is_in_process", False):
         if idle := world.idle_tasks():
             _log.warning(f"This is one process in a job of {idle + 1} tasks. Is srun missing?")
+        if (copies := world.copies_by_mpirun()) > 1:
+            _log.warning(f"Each of mpirun's {copies} copies trains alone. Use torchrun or srun.")
         return plan, None
     if unreachable := plan.defined_in_script():
         raise UserError(

@@ -154,6 +154,11 @@ def idle_tasks() -> int:
     return _number(os.environ, "SLURM_NTASKS", 1) - 1 if is_batch_shell else 0
 
 
+def copies_by_mpirun() -> int:
+    """Of a process that is no rank. mpirun gives no address to meet at."""
+    return max(_number(os.environ, name, 1) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
+
+
 def restart_count() -> int:
     names = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
     return sum(_number(os.environ, name) for name in names)

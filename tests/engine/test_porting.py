@@ -206,3 +206,9 @@ def test_a_job_may_only_evaluate():
     run = train("job=score", "trainer.steps=null", "data.train=null", "model.classes=3")
     assert run.step == 0
     assert run.summary["val/loss"] > 0
+
+
+def test_a_copy_under_mpirun_says_that_it_is_alone(monkeypatch, capsys):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
+    train("trainer.steps=1")
+    assert "mpirun's 4 copies trains alone" in capsys.readouterr().err
