@@ -76,7 +76,10 @@ def stop(number, trial, command):
     command.listen()
     phase, had_stepped = command.phase, bool(command.step)
     if trial.is_supervised and whom != "a rank":
-        if not ranks:  # it is the launcher that waits at its line
+        # Whoever waits at a line may be the launcher, or hold a lock that the launcher needs.
+        lock = trial.folder / ".record.lock"
+        command.wait_until(lambda: command.has_relayed or not ranks or locks.is_held(lock))
+        if not command.has_relayed:
             command.go_on()
         command.wait_until(lambda: command.has_relayed)
     step = command.step or trial.start_step

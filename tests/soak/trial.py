@@ -125,9 +125,10 @@ class Trial:
         if phase == "folder":
             phase = "reopening" if self.status_at_start else "creation"
         fault = faults.LIVE[kind](self, command)
-        detail = next(fault) if is_alive else None
         moment = f"at {command.place}" if aim else f"after {delay:.2f} s"
-        self.history.append(f"{kind} ({detail}) in {phase}, {moment}" if detail else f"no {kind}")
+        self.history.append(f"{kind} in {phase}, {moment}")
+        detail = next(fault) if is_alive else None
+        self.history[-1] += f": {detail or 'not dealt'}"
         self.end(command)
         if detail:
             next(fault, None)
