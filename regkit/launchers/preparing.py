@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from regkit.config.compose import Source, compose
+from regkit.config.differences import differences
 from regkit.engine.parts import PartBuilder
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.launchers import cancel, requeue
@@ -176,15 +177,21 @@ def prepare_resume(
             creation.undo_unfinished_swap(run)
     if which == "stored":
         stack.enter_context(code_from(Snapshot.open(run.code_dir)))
+    as_read = run.config
     plan, launcher = _check(run.config_file, overrides, stack)
-    prepare = functools.partial(_reopen, run, plan, launcher, overrides, which, stack)
+
+    def prepare() -> Prepared:
+        claim(run.dir, stack)
+        if any(differences(as_read, run.config)):
+            raise UserError(
+                f"Another command has just changed {show_path(run.config_file)}. Repeat this one."
+            )
+        return _reopen(run, plan, launcher, overrides, which)
+
     return _on_one_node(launcher, plan.config["name"], overrides, run.dir, prepare)
 
 
-def _reopen(
-    run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which: Code, stack: ExitStack
-) -> Prepared:
-    claim(run.dir, stack)
+def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which: Code) -> Prepared:
     current_code = which == "current"
     asked = asked_for(run, plan, overrides)
     refuse_impossible(run, plan, asked)

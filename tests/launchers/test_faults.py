@@ -11,7 +11,7 @@ import pytest
 from support import add_parts, assert_gone, assert_same_run, cli, resume, train
 
 import regkit
-from regkit.launchers import nursery
+from regkit.launchers import nursery, preparing
 from regkit.runs import checkpoints
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -188,3 +188,16 @@ def test_a_crash_while_the_code_is_swapped_leaves_the_earlier_code(again, monkey
         assert_same_run(crashed, unbroken)
         assert Path(folder, "code/parts.py").read_text() == original
         assert not crashed.read_record().get("changes")
+
+
+def test_a_resume_does_not_revert_one_that_came_between_its_check_and_its_lock(monkeypatch):
+    run, claim = train(STOP), preparing.claim
+
+    def overtaken(*arguments):
+        cli("resume", run.dir, "optimizer.lr=0.5", "trainer.max_time=0.001s")
+        claim(*arguments)
+
+    monkeypatch.setattr(preparing, "claim", overtaken)
+    with pytest.raises(regkit.UserError, match="has just changed"):
+        resume(run)
+    assert run.config["optimizer"]["lr"] == 0.5
