@@ -33,9 +33,9 @@ def test_an_sbatch_script_runs_its_folder_and_nothing_else(folder, name, comment
     launcher = Slurm(options={"comment": comment})
     if set(str(folder)) & set("\\\n\r"):
         with pytest.raises(regkit.UserError, match="Choose another --out"):
-            launcher.script(folder, name)
+            launcher.sbatch_script(folder, name)
         return
-    script = launcher.script(folder, name, array="0-9")
+    script = launcher.sbatch_script(folder, name, array="0-9")
     assert bash(script, SLURM_ARRAY_TASK_ID="7")[-1] == f"{folder}/7"
     lines = [
         shlex.split(line[8:], comments=True) for line in script.split("\n") if "#SBATCH" in line
