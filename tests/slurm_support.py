@@ -38,6 +38,7 @@ def restart_now(job, restarts, folder):
     wait_for(is_pending, 60)
     assert regkit.Run(folder).status == "queued"
     Path(folder, "go").unlink()
+    time.sleep(2)  # SLURM fails a job that starts in the second in which it was last ended
     call(["scontrol", "update", f"JobId={job}", "StartTime=now"])
 
 
