@@ -66,4 +66,4 @@ def growth(peers: str) -> None:
         "parameter tensors": (200, lambda count: _training(1, count)),
     }
     for name, (count, make) in kinds.items():
-        compare(name, 2, {str(count): make(count), str(10 * count): make(10 * count)})
+        compare(name, 7, {str(count): make(count), str(10 * count): make(10 * count)})

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import logging
 import os
 import sys
@@ -32,6 +33,7 @@ _log = logging.getLogger(__name__)
 
 _entries_by_plugin: dict[Path, list[Entry]] = {}
 _digest_when_imported: dict[Path, str] = {}
+_files_that_registered: set[str | None] = set()
 
 
 def is_path(plugin: str) -> bool:
@@ -120,15 +122,14 @@ def _import(plugin: str) -> ModuleType:
     entries = _entries_by_plugin.setdefault(source, [])
     if name in sys.modules:
         return sys.modules[name]
-    before = _user_modules(sources)
+    newest = next(reversed(sys.modules))
     try:
         module = _import_whole(plugin, lambda: importlib.import_module(name), entries)
     except PluginError:
-        _forget({file for name, file in _user_modules(sources).items() if name not in before})
+        _forget(_imported_since(newest, sources))
         raise
-    for name, file in _user_modules(sources).items():
-        if name not in before:
-            _digest_when_imported[file] = digest(file)
+    for file in _imported_since(newest, sources):
+        _digest_when_imported[file] = digest(file)
     return module
 
 
@@ -146,6 +147,7 @@ def _import_whole(plugin: str, load: Callable[[], ModuleType], entries: list[Ent
         finally:
             for entry in added:
                 entry.loaded_by_regkit = True
+                _files_that_registered.add(entry.site.module_file)
             entries += added
 
 
@@ -157,16 +159,13 @@ def _cause(plugin: str, error: BaseException) -> str:
     return f"\n{user_traceback(error)}"
 
 
-def _user_modules(sources: Sources) -> dict[str, Path]:
-    """The imported modules that came from these files."""
-    files = {str(file): file for file in sources.files}
+def _imported_since(module: str, sources: Sources) -> set[Path]:
+    """Those of these files that came into sys.modules after it. It keeps their order."""
+    later = list(itertools.takewhile(module.__ne__, reversed(sys.modules)))
     prefixes = ("regkit.registry.files.", *sources.modules)
-    origins = {
-        name: getattr(getattr(module, "__spec__", None), "origin", None)
-        for name, module in list(sys.modules.items())
-        if name.startswith(prefixes)
-    }
-    return {name: files[origin] for name, origin in origins.items() if origin in files}
+    specs = [getattr(sys.modules.get(n), "__spec__", None) for n in later if n.startswith(prefixes)]
+    origins = {getattr(spec, "origin", None) for spec in specs}
+    return {file for file in sources.files if str(file) in origins}
 
 
 def is_imported_as(digests: dict[Path, str]) -> bool:
@@ -218,6 +217,8 @@ def _register_again(plugin: Path, sources: Sources) -> None:
     """A module runs once, so what it registered then has to be put back by hand."""
     files = set(map(str, sources.files))
     own = _entries_by_plugin.get(plugin, [])
+    if not own and _files_that_registered.isdisjoint([str(plugin), *files]):
+        return  # so that a new plugin's cost does not grow with the number of others
     for entry in [entry for entries in _entries_by_plugin.values() for entry in entries]:
         if entry in own or entry.site.module_file == str(plugin):
             table.add(entry)
