@@ -67,6 +67,7 @@ def make_what_it_names(text):
 def run_shell(block):
     for line in block.text.replace("\\\n", " ").splitlines():
         line = re.sub(r" \[[A-Z-][^]]*\]|\.\.\.| > \S+", "", line)  # synopses, and a redirection
+        line = line.replace("--trials 20", "--trials 4")
         program, *words = shlex.split(line, comments=True)
         if program == "make":  # which would run this very test
             assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
