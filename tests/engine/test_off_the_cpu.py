@@ -4,6 +4,7 @@ Its tensors have no values, so the first read of one fails, as does mixing them 
 """
 
 import pytest
+import torch
 from support import add_parts, cli
 
 ON_META = "trainer.log_every=4", "trainer.eval_every=null", "trainer.checkpoint_every=null"
@@ -45,6 +46,8 @@ def step_of_first_read(*overrides):
     ],
 )
 def test_nothing_is_read_from_the_device_before_a_logged_step(settings):
+    if "launcher.processes=2" in settings and torch.__version__ < "2.13":
+        pytest.skip("an older torch may have no collectives on the meta device")
     assert step_of_first_read(*settings) == 4
 
 

@@ -109,6 +109,8 @@ class Trial:
             self.history.append(f"{kind}: {faults.AT_REST[kind](self)}")
             return "at rest"
         self._mend_if_hopeless()
+        if phase and phase not in self.phases_ahead(kind):  # the mended checkpoint is past it
+            return None
         self.status_at_start, self.start_step = self.status, max(self.sound_steps, default=0)
         self.attempts_at_start = len(self.run.read_record()["attempts"]) if self.status else 0
         aim, delay = None, self.rng.uniform(0, survey.seconds)
