@@ -186,7 +186,8 @@ def test_a_job_that_died_does_not_show_as_running():
         "--wait",
         expect=1,
     )
-    assert re.findall(r"(?m)^(\w+) +dead", cli("runs", ".")) == ["early", "dropped", "killed"]
+    dead = re.findall(r"(?m)^(\w+) +dead", cli("runs", "."))
+    assert sorted(dead) == ["dropped", "early", "killed"]
 
 
 def test_sbatchs_refusal_comes_in_its_own_words():
