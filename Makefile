@@ -4,10 +4,13 @@ XLA ?= .venv-xla
 PEERS ?= .venv-peers
 FAULTS ?= 200
 SEED ?= 0
+DEVICE ?= cuda
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench demo setup soak test test-limits test-browser test-slurm test-deepspeed test-xla lint
+.PHONY: bench bench-gpu demo setup soak test test-limits test-browser test-slurm test-deepspeed test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -32,6 +35,11 @@ test-slurm: setup
 test-deepspeed: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/deepspeed
 
+# Installs nothing. It names the files, because other test files import the extras.
+test-gpu:
+	$(ON_GPU) -m pytest -q --device=$(DEVICE) -m on_device \
+		$$(grep -rl --include='test_*.py' mark.on_device tests | sort)
+
 test-xla: $(XLA)/.ready
 	$(XLA)/bin/pytest -q -n 2 --dist worksteal tests/xla
 
@@ -50,6 +58,10 @@ soak: setup
 
 bench: setup $(PEERS)/.ready
 	$(BIN)/python benchmarks/run.py $(PEERS)/bin/python $(ONLY)
+
+# Installs nothing.
+bench-gpu:
+	$(ON_GPU) benchmarks/gpu.py $(DEVICE) $(ONLY)
 
 $(PEERS)/.ready: constraints.txt
 	$(PYTHON) -m venv $(PEERS)

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,29 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "l
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("support", "sharding_checks", "slurm_support")
 
+import torch  # noqa: E402
 from support import FIXTURES, started  # noqa: E402
 
+import regkit  # noqa: E402
 from regkit.registry import table  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="for the tests marked on_device"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(
+            f"--device is cuda, but torch {torch.__version__} in {sys.executable} finds no GPU."
+        )
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("on_device") and "device" not in item.fixturenames:
+        item.fixturenames.append("device")
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +53,19 @@ def project(tmp_path):
     for name in ("exp.yaml", "parts.py"):
         shutil.copy(FIXTURES / name, tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def device(project, pytestconfig):
+    """Puts exp.yaml on --device, and afterwards checks that every attempt of every run used it."""
+    kind, config = pytestconfig.getoption("device"), project / "exp.yaml"
+    if kind == "cuda":  # where equal bits need deterministic kernels
+        keys = "device: cuda\n  deterministic: true"
+        config.write_text(config.read_text().replace("device: cpu", keys))
+    yield kind
+    records = [regkit.Run(file.parent).read_record() for file in project.rglob("run.json")]
+    used = {each["hardware"].get("device") for record in records for each in record["attempts"]}
+    assert used == {torch.cuda.get_device_name() if kind == "cuda" else "cpu"}
 
 
 @pytest.fixture

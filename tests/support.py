@@ -60,7 +60,8 @@ def call(command, expect=0, **options):
 
 @functools.cache
 def _nursery():
-    with mock.patch.dict(os.environ, PYTHONPATH=str(FIXTURES / "importable")):
+    paths = filter(None, [str(FIXTURES / "importable"), os.environ.get("PYTHONPATH")])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
         return nursery.Nursery()
 
 

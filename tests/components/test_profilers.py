@@ -39,6 +39,7 @@ def step_flops(run):
     return last["throughput/tflops"] * 1e12 * last["throughput/step_seconds"]
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("extra", ["model.norm=true", "trainer.compile=aot_eager"])
 def test_profilers_leave_the_result_alone(extra):
     profiled = train(ALL, extra)
@@ -76,10 +77,13 @@ def test_all_at_once_on_two_ranks():
     assert other[-1] > main[-1] + 64
 
 
-def test_windows_are_recorded_and_a_resume_adds_its_own():
+@pytest.mark.on_device
+def test_windows_are_recorded_and_a_resume_adds_its_own(device):
     run = train("profiler={_name_:torch,wait:1,warmup:1,active:2,repeat:2}", "trainer.steps=7")
     first = run.dir / "profile/trace-steps3-4-attempt1-rank0.json.gz"
-    names = [event.get("name", "") for event in events(first)]
+    assert any(event.get("cat") == "kernel" for event in events(first)) == (device == "cuda")
+    on_host = [event for event in events(first) if event.get("cat") != "gpu_user_annotation"]
+    names = [event.get("name", "") for event in on_host]
     assert [n for n in names if n.startswith("ProfilerStep")] == [
         "ProfilerStep#3",
         "ProfilerStep#4",
@@ -90,7 +94,8 @@ def test_windows_are_recorded_and_a_resume_adds_its_own():
     assert files(run, "trace*") == [f"trace-steps{each}-rank0.json.gz" for each in windows]
 
 
-def test_the_table_has_what_is_asked_for_and_no_event_is_kept():
+@pytest.mark.on_device
+def test_the_table_has_what_is_asked_for_and_no_event_is_kept(device):
     kept = []
 
     @regkit.Hook.register
@@ -107,7 +112,15 @@ def test_the_table_has_what_is_asked_for_and_no_event_is_kept():
     heading, *lines = (run.dir / "profile" / files(run, "operators*")[0]).read_text().splitlines()
     assert "MFLOP" in heading and "self host MiB" in heading
     (position,) = [i for i, line in enumerate(lines) if "aten::addmm [[8], [8, 4], [4, 8]]" in line]
-    assert lines[position].split()[2:5] == ["0.002", "0.001", "3"]
+
+    def cell(title):
+        return lines[position][: heading.index(title) + len(title)].split()[-1]
+
+    assert (cell("MFLOP"), cell("calls")) == ("0.002", "3")
+    if device == "cpu":
+        assert cell("self host MiB") == "0.001"
+    else:
+        assert float(cell("self device MiB")) > 0 and float(cell("self device ms")) > 0
     assert any("parts.py" in line for line in lines[position + 1 : position + 9])
     assert not [line for line in lines if line[:16].strip() and "parts.py" in line]
     assert kept == [0]
@@ -129,36 +142,49 @@ def test_a_window_that_cannot_be_recorded_is_reported():
         train("profiler=[torch,torch]")
 
 
-def test_gpu_figures_are_absent_with_a_notice():
-    run = train("profiler=[memory,throughput]")
+@pytest.mark.on_device
+def test_gpu_figures_are_given_or_absent_with_a_notice(device):
+    run, on_gpu = train("profiler=[memory,throughput]"), device == "cuda"
+    of_gpu = [
+        *(f"memory/device_{name}_mib" for name in ("allocated", "peak_allocated")),
+        *(f"memory/device_{name}_mib" for name in ("reserved", "peak_reserved")),
+        "throughput/gpu_joules",
+    ]
     assert {name for name in run.summary if name.startswith(("memory/", "throughput/"))} == {
         *(f"memory/host_{name}_mib" for name in ("rss", "peak_rss", "virtual")),
         *(["memory/host_shared_mib"] if sys.platform == "linux" else []),
         *(f"throughput/{name}" for name in ("step_seconds", "samples_per_second", "tflops")),
+        *(of_gpu if on_gpu else []),
     }
     log = run.log_file(0).read_text()
-    assert all(f"no {what}" in log for what in ("device figures", "CUDA snapshot", "MFU", "energy"))
+    absent = {n for n in ("device figures", "CUDA snapshot", "MFU", "energy") if f"no {n}" in log}
+    assert absent == ({"MFU"} if on_gpu else {"device figures", "CUDA snapshot", "MFU", "energy"})
+    assert len(files(run, "snapshot*")) == (2 if on_gpu else 0)
     assert [row["step"] for row in timeline(run) if row["event"] == "step"] == [
         str(n) for n in range(1, 21)
     ]
 
 
-def test_running_out_of_memory_writes_a_snapshot(monkeypatch):
-    """With a stand-in for CUDA's allocator, and torch's own page maker."""
+@pytest.mark.on_device
+def test_running_out_of_memory_writes_a_snapshot(monkeypatch, device):
+    """On the CPU with a stand-in for CUDA's allocator, and torch's own page maker."""
     switches = []
-    monkeypatch.setattr(usage, "has_snapshots", lambda device: True)
-    monkeypatch.setattr(
-        torch.cuda.memory, "_record_memory_history_impl", lambda on, **_: switches.append(on)
-    )
-    monkeypatch.setattr(
-        torch.cuda.memory, "_snapshot", lambda: {"segments": [], "device_traces": []}
-    )
+    if device == "cpu":
+        monkeypatch.setattr(usage, "has_snapshots", lambda device: True)
+        monkeypatch.setattr(
+            torch.cuda.memory, "_record_memory_history_impl", lambda on, **_: switches.append(on)
+        )
+        monkeypatch.setattr(
+            torch.cuda.memory, "_snapshot", lambda: {"segments": [], "device_traces": []}
+        )
 
     @regkit.Hook.register
     class Greedy:
         def before_update(self, step):
             if step.number == 5:
-                raise torch.OutOfMemoryError("full")
+                if device == "cpu":
+                    raise torch.OutOfMemoryError("full")
+                torch.empty(2**40, device=device)  # 4 TiB
 
     with pytest.raises(torch.OutOfMemoryError):
         train("profiler=memory", "hooks.greedy=true", out="out")
@@ -166,7 +192,8 @@ def test_running_out_of_memory_writes_a_snapshot(monkeypatch):
     assert files(run, "*.html") == [
         f"{n}-attempt1-rank0.html" for n in ("out-of-memory", "snapshot")
     ]
-    assert len(files(run, "*.pickle")) == 2 and switches == ["all", None]
+    assert len(files(run, "*.pickle")) == 2
+    assert switches == (["all", None] if device == "cpu" else [])
     assert (timeline(run)[-1]["step"], timeline(run)[-1]["event"]) == ("5", "out-of-memory")
 
 
@@ -194,10 +221,12 @@ def test_rates_leave_out_the_warm_up_and_evaluations(monkeypatch):
     assert run.summary["throughput/gpu_joules"] == pytest.approx(300 * clock.now)
 
 
-def test_attention_counts_and_the_optimizer_does_not():
+@pytest.mark.on_device
+def test_attention_counts_and_the_optimizer_does_not(device):
     shape = "model={width:16,layers:1,heads:2}"
     common = [shape, "trainer={steps:3,eval_samples:2}", "~hooks.generate", "profiler=throughput"]
-    run = regkit.run("quickstart", [*common, "optimizer=muon", "scheduler=constant"])
+    others = ["optimizer=muon", "scheduler=constant", f"trainer.device={device}"]
+    run = regkit.run("quickstart", [*common, *others])
     model, batch = run.load_model(), run.config["trainer"]["batch_size"]
     sizes = {"tokens": model.context, "width": 16, "vocab_size": model.head.out_features}
     estimate = regkit.debug.transformer_flops(batch=batch, backward=True, **sizes)

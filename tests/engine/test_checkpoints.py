@@ -29,6 +29,7 @@ def test_the_last_and_the_best_are_kept():
     assert saved(train("trainer={checkpoint_every:1h,keep_best:null}")) == [20]
 
 
+@pytest.mark.on_device
 def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch):
     from regkit.weights.packing import Packed
 
@@ -105,6 +106,7 @@ def test_a_full_disk_fails_with_its_cause_and_costs_no_checkpoint():
     assert_same_run(resume(run), train("model.width=2000"))
 
 
+@pytest.mark.on_device
 def test_every_stateful_part_is_restored():
     add_parts(
         """
@@ -127,7 +129,7 @@ def test_every_stateful_part_is_restored():
         @regkit.Hook.register
         class GradientNoise:
             def before_update(self, step):
-                step.model.head.bias.grad += torch.randn(3)
+                step.model.head.bias.grad += torch.randn_like(step.model.head.bias)
         """
     )
     parts = (

@@ -2,7 +2,17 @@ import pytest
 import sharding_checks as checks
 import torch
 from sharding_checks import TWO
-from support import add_parts, assert_same_weights, cli, mistakes, train, train_by_cli, weights
+from support import (
+    add_parts,
+    assert_same_run,
+    assert_same_weights,
+    cli,
+    mistakes,
+    resume,
+    train,
+    train_by_cli,
+    weights,
+)
 
 import regkit
 
@@ -28,8 +38,11 @@ def test_wrapping_by_size_with_activation_checkpointing():
     assert "in turn: 3 Block" in two.log_file(0).read_text()
 
 
-def test_on_one_process_it_leaves_no_process_group():
-    assert_same_weights(train(FSDP), train(), 1e-5)
+@pytest.mark.on_device
+def test_on_one_process_it_resumes_and_leaves_no_process_group():
+    run = train(FSDP)
+    assert_same_weights(run, train(), 1e-5)
+    assert_same_run(run, resume(train(FSDP, "hooks.fault.at={7:SIGTERM}")))
     assert not torch.distributed.is_initialized()
 
 

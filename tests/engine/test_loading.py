@@ -29,6 +29,7 @@ def fetched():
     return indices
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("dataset", ["rows", "stream", "resumable-stream"])
 def test_workers_and_stops_change_nothing(dataset):
     settings = (
@@ -43,6 +44,29 @@ def test_workers_and_stops_change_nothing(dataset):
     stopped = train(*settings, "trainer.workers=3", "hooks.fault.at={6:SIGTERM,13:SIGTERM}")
     assert resume(stopped, "trainer.workers=0").step == 13
     assert_same_run(run, resume(stopped, "trainer.workers=2"))
+
+
+@pytest.mark.on_device
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_arrive_on_the_device_and_workers_pin_them(workers, device, monkeypatch):
+    arrived, were_pinned, to = [], [], torch.Tensor.to
+
+    def noting_to(tensor, *arguments, **options):
+        if tensor.is_cpu and tensor.shape == (5, 4):
+            were_pinned.append(tensor.is_pinned())
+        return to(tensor, *arguments, **options)
+
+    @regkit.Task.register
+    class Placed:
+        def step(self, model, batch):
+            arrived.append({each.device.type for each in (*batch, *model.parameters())})
+            return model(batch[0]).mean()
+
+    monkeypatch.setattr(torch.Tensor, "to", noting_to)
+    sizes = "data.val.size=5", "trainer={steps:3,batch_size:5}"  # three steps and one evaluation
+    train("task=placed", *sizes, f"trainer.workers={workers}")
+    assert arrived == [{device}] * 4
+    assert were_pinned == ([] if device == "cpu" else [workers > 0] * 4)
 
 
 def test_a_stream_stopped_exactly_at_its_end():

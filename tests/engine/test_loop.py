@@ -17,31 +17,35 @@ pytestmark = pytest.mark.usefixtures("project")
 NO_RANDOMNESS = "model.dropout=0", "data.train.augment=false"
 
 
-def stacked(indices):
+def stacked(indices, device):
     rows = regkit.Dataset.load("rows", augment=False)
-    return torch.utils.data.default_collate([rows[index] for index in indices])
+    batch = torch.utils.data.default_collate([rows[index] for index in indices])
+    return [each.to(device) for each in batch]
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("micro", ["null", 2])
-def test_it_is_the_loop_one_would_write(micro):
+def test_it_is_the_loop_one_would_write(micro, device):
     settings = "scheduler=constant", "hooks.journal=true", "trainer.clip_grad_norm=0.5"
     run = train(*NO_RANDOMNESS, *settings, f"trainer.micro_batch_size={micro}")
-    model = train(*NO_RANDOMNESS, "trainer.steps=0").load_model()
+    model = train(*NO_RANDOMNESS, "trainer.steps=0").load_model().to(device)
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-2), []
     for indices in json.loads((run.dir / "samples.json").read_text()):
-        inputs, labels = stacked(indices)
+        inputs, labels = stacked(indices, device)
         loss = functional.cross_entropy(model(inputs), labels)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step(), optimizer.zero_grad(), losses.append(loss.item())
-    torch.testing.assert_close(weights(run), model.state_dict())
-    assert run.metrics[0]["train/loss"] == pytest.approx(sum(losses[:3]) / 3)
-    inputs, labels = stacked(range(21))
+    torch.testing.assert_close(weights(run), model.state_dict(), check_device=False)
+    rel = 1e-6 if device == "cpu" else 1e-5  # cuBLAS chooses its kernel by the batch's size
+    assert run.metrics[0]["train/loss"] == pytest.approx(sum(losses[:3]) / 3, rel)
+    inputs, labels = stacked(range(21), device)
     assert run.summary["val/loss"] == pytest.approx(
-        functional.cross_entropy(model(inputs), labels).item()
+        functional.cross_entropy(model(inputs), labels).item(), rel
     )
 
 
+@pytest.mark.on_device
 def test_the_seed_decides_and_hooks_and_evaluation_do_not():
     add_parts(
         """
@@ -74,14 +78,15 @@ def test_evaluations_draw_the_same_each_time():
     assert len(set(column(train("optimizer.lr=0", "data.val.augment=true"), "val/loss"))) == 1
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
-def test_mixed_precision(precision, dtype):
+def test_mixed_precision(precision, dtype, device):
     add_parts(
         f"""
         forward = TinyNet.forward
         def checked(self, rows):
             logits = forward(self, rows)
-            assert logits.dtype == torch.{dtype}
+            assert (logits.dtype, logits.device.type) == (torch.{dtype}, "{device}")
             return logits
         @regkit.Model.register
         class Checked(TinyNet):
@@ -97,12 +102,17 @@ def test_mixed_precision(precision, dtype):
     assert_same_run(run, resume(train(*settings, "hooks.fault.at={6:SIGTERM}")))
 
 
-def test_compile_keeps_names_and_results():
+@pytest.mark.on_device
+def test_compile_keeps_names_and_results(device):
     from torch._dynamo.utils import counters
 
     before = counters["stats"]["unique_graphs"]
     assert_same_weights(train("trainer.compile=aot_eager"), train(), 1e-6)
     assert counters["stats"]["unique_graphs"] > before
+    if device != "cpu":  # where inductor would spend most of a minute in the C++ compiler
+        inductor, no_dropout = "trainer.compile=inductor", "model.dropout=0"  # it draws other masks
+        assert_same_weights(train(inductor, no_dropout), train(no_dropout), 1e-4)
+        assert_same_run(train(inductor), resume(train(inductor, "hooks.fault.at={6:SIGTERM}")))
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps", "xpu"])

@@ -7,6 +7,7 @@ from support import add_parts, train
 pytestmark = pytest.mark.usefixtures("project")
 
 
+@pytest.mark.on_device
 def test_a_forward_pass_sees_an_update_from_within_its_micro_batch():
     add_parts(
         """
@@ -27,6 +28,7 @@ def test_a_forward_pass_sees_an_update_from_within_its_micro_batch():
     assert run.summary["moved"] > 0.3
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("name", ["adamw", "rmsprop"])
 def test_an_overflow_in_one_optimizer_leaves_out_the_whole_update(name):
     add_parts(
@@ -52,6 +54,7 @@ def test_an_overflow_in_one_optimizer_leaves_out_the_whole_update(name):
     assert 0 < run.summary["train/grad_norm"] < 1
 
 
+@pytest.mark.on_device
 def test_a_step_that_counts_for_nothing_changes_nothing_in_fp16():
     add_parts(
         """

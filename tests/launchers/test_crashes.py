@@ -26,12 +26,21 @@ pytestmark = pytest.mark.usefixtures("project")
 KILLS = "hooks.fault.at={2:SIGKILL,7:SIGKILL,14:kill-in-save}"
 
 
+@pytest.mark.on_device
 def test_sigkill_at_any_moment_in_one_process():
     settings = "hooks.ema=true", "data.train.size=48"
     for _ in range(3):
         cli("run", "exp.yaml", *settings, KILLS, "--out", "out", expect=-signal.SIGKILL)
     assert [path.name for path in Path("out/checkpoints").glob(".*")] == [".step-00000014.partial"]
     assert_same_run(resume("out"), train(*settings))
+
+
+@pytest.mark.on_device
+def test_a_launcher_restarts_its_one_rank():
+    """The rank is a fork, so it can use CUDA only if the launcher's helper has not."""
+    run = train_by_cli("hooks.fault.at={7:SIGKILL}", "launcher.max_restarts=1")
+    assert len(run.read_record()["attempts"]) == 2
+    assert_same_run(run, train())
 
 
 def test_sigkill_at_any_moment_on_two_processes_with_restarts():

@@ -172,6 +172,7 @@ def test_other_optimizer_settings_take_effect_too():
     assert run.summary["lr"] == pytest.approx(0.1)
 
 
+@pytest.mark.on_device
 def test_more_steps_extend_a_finished_run_into_the_longer_one():
     settings = "scheduler=constant", "data.test=rows", "hooks.ema=true"
     run = resume(train(*settings, "trainer.steps=11"), "trainer.steps=20")

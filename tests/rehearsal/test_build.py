@@ -1,5 +1,9 @@
 """`regkit check --build`."""
 
+import gc
+import gzip
+import itertools
+import json
 import os
 import re
 import textwrap
@@ -112,6 +116,36 @@ def test_activations_follow_the_micro_batch_the_precision_and_checkpointing():
     assert 25 <= tensors_kept("trainer.micro_batch_size=2") <= 26
     assert 50 <= tensors_kept("trainer.precision=bf16") <= 53
     assert 19 <= tensors_kept("model.recompute=true") <= 24
+
+
+def peak_bytes(overrides, device):
+    """The most that the tensors of a run take at once."""
+    if device == "cuda":
+        train(*overrides)  # cuBLAS allocates its workspaces once, and the estimate leaves them out
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        train(*overrides)
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    run = train(*overrides, "profiler={_name_:torch,wait:0,warmup:0,memory:true}")
+    (trace,) = run.dir.glob("profile/trace*")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    changes = sorted((e["ts"], e["args"]["Bytes"]) for e in events if e.get("name") == "[memory]")
+    weights = sum(each.nbytes for each in run.load_model().parameters())  # older than the trace
+    return weights + max(itertools.accumulate(size for _, size in changes))
+
+
+@pytest.mark.on_device
+def test_the_memory_estimate_is_near_what_a_run_allocates(device):
+    """The second step's second micro-batch meets both optimizer state and gradients."""
+    add_parts("regkit.Dataset.register_value(lambda: torch.ones(16, 65).long(), 'tokens')")
+    gpt = ["model=gpt", "model={vocab_size:64,layers:2}", "task=causal-lm"]
+    sizes = "trainer={steps:2,batch_size:16,micro_batch_size:8}"
+    overrides = [*gpt, "data.train=tokens", "~data.val", sizes]
+    output = cli("check", "exp.yaml", *overrides, "--build")
+    assert output.endswith("# The check passed.\n")
+    estimate = float(re.search(r"total +([\d.]+) MiB", output)[1]) * 2**20
+    assert estimate == pytest.approx(peak_bytes(overrides, device), rel=0.1)
 
 
 def test_memory_is_per_device():
