@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo setup soak test test-limits test-browser test-slurm test-deepspeed test-gpu test-xla lint
+.PHONY: bench bench-gpu demo setup soak test test-limits test-released test-browser test-slurm test-deepspeed test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -23,6 +23,10 @@ test: setup
 # Input just below each limit, which is slow by its nature.
 test-limits: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/limits/just_below.py
+
+# Runs each release beside today's code, so it needs the git history.
+test-released: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/released
 
 # Needs Chromium, on PATH or in CHROMIUM.
 test-browser: setup
