@@ -10,6 +10,8 @@ import sys
 import time
 
 import loops
+import torch
+from work import DEVICE
 
 ENDLESS = 10**6
 
@@ -25,6 +27,8 @@ class Turns:
     def reach(self, step: int) -> None:
         if step % self.steps or os.environ.get("RANK", "0") != "0":
             return
+        if DEVICE == "cuda":  # queued kernels belong to this turn, not to the next contestant's
+            torch.cuda.synchronize()
         if self.start:
             print((time.perf_counter() - self.start) / self.steps, file=self.answers)
         if not sys.stdin.readline():

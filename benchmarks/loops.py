@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler
-from work import BATCH, MOMENTUM, RATE, Pairs, network, optimizer_for
+from work import BATCH, DEVICE, MOMENTUM, RATE, Pairs, network, optimizer_for
 
 Tick = Callable[[], None]
 
@@ -62,6 +62,37 @@ def bare_gpt(steps: int, tick: Tick) -> None:
         )
         optimizer.zero_grad()
         cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        tick()
+
+
+def bare_on_device(steps: int, tick: Tick) -> None:
+    model = network().to(DEVICE)
+    batches = (
+        [each.to(DEVICE, non_blocking=True) for each in batch]
+        for batch in _batches(DataLoader(Pairs(), BATCH, shuffle=True), steps)
+    )
+    _by_hand(model, optimizer_for(model), batches, steps, tick)
+
+
+def bare_gpt_bf16(steps: int, tick: Tick) -> None:
+    """nanoGPT's loop for a GPU, with its pinned batches and fused AdamW, and regkit's model."""
+    import regkit
+
+    run = regkit.Run(os.environ["GPT_RUN"])
+    model, tokens = run.load_model().to(DEVICE).train(), torch.randint(65, (1_000_000,))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    batch, length = run.config["trainer"]["batch_size"], model.context + 1
+    for _ in range(steps):
+        starts = torch.randint(len(tokens) - length, (batch,)).tolist()
+        windows = torch.stack([tokens[at : at + length] for at in starts])
+        if DEVICE == "cuda":
+            windows = windows.pin_memory().to(DEVICE, non_blocking=True)
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         tick()

@@ -19,6 +19,10 @@ _QUIET = "loggers.console=false"
 
 
 def checkpoints(peers: str) -> None:
+    checkpoint_wait("cpu")
+
+
+def checkpoint_wait(device: str) -> None:
     waits, saves = [], []
 
     def job(run: regkit.Run, loop: regkit.Loop) -> None:
@@ -37,9 +41,8 @@ def checkpoints(peers: str) -> None:
             ended = time.perf_counter()
 
     regkit.Job.register_value(job, "saving")
-    regkit.run(
-        {"job": "saving", "trainer": {"steps": 5, "checkpoint_every": 1, "keep_last": 1}}, [_QUIET]
-    )
+    trainer = {"steps": 5, "checkpoint_every": 1, "keep_last": 1, "device": device}
+    regkit.run({"job": "saving", "trainer": trainer}, [_QUIET])
     save = statistics.median(saves)
     print(f"1 GiB of state: torch.save and fsync take {save:.2f} s")
     print(

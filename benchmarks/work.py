@@ -1,8 +1,11 @@
 """The small job that every contestant trains. It imports nothing but torch."""
 
+import os
+
 import torch
 from torch import nn
 
+DEVICE = os.environ.get("BENCH_DEVICE", "cpu")  # gpu.py sets it for its contestants
 BATCH, RATE, MOMENTUM = 32, 0.01, 0.9
 _draws = torch.Generator().manual_seed(0)
 INPUTS = torch.randn(8192, 64, generator=_draws)

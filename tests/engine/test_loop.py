@@ -109,7 +109,7 @@ def test_compile_keeps_names_and_results(device):
     before = counters["stats"]["unique_graphs"]
     assert_same_weights(train("trainer.compile=aot_eager"), train(), 1e-6)
     assert counters["stats"]["unique_graphs"] > before
-    if device != "cpu":  # where inductor would spend most of a minute in the C++ compiler
+    if device != "cpu":  # on the CPU, inductor spends 20 seconds or more in the C++ compiler
         inductor, no_dropout = "trainer.compile=inductor", "model.dropout=0"  # it draws other masks
         assert_same_weights(train(inductor, no_dropout), train(no_dropout), 1e-4)
         assert_same_run(train(inductor), resume(train(inductor, "hooks.fault.at={6:SIGTERM}")))
