@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from regkit.weights import load_pretrained
-from regkit.weights.deferring import init_unless_loaded
+from regkit.weights.lazy_init import init_unless_loaded
 
 
 def build() -> nn.Module:

@@ -8,9 +8,8 @@ if TYPE_CHECKING:
     from regkit.config.problems import ConfigError
     from regkit.engine.loop import Loop
     from regkit.engine.step import JobStep
-    from regkit.kinds.logged import Image, log
-    from regkit.kinds.records import Data, Output, Step
-    from regkit.kinds.registries import (
+    from regkit.experiment.run import Run
+    from regkit.kinds.contracts import (
         Dataset,
         Hook,
         InitScheme,
@@ -25,10 +24,11 @@ if TYPE_CHECKING:
         Task,
         Transform,
     )
-    from regkit.launchers.start import RunError, run
+    from regkit.kinds.logged import Image, log
+    from regkit.kinds.records import Data, Output, Step
+    from regkit.lifecycle.start import RunError, run
     from regkit.registry.errors import UserError
     from regkit.registry.mixin import RegistryMixin
-    from regkit.results import Run
     from regkit.runs.records import load_runs
 
 __all__ = [
@@ -71,10 +71,10 @@ _HOMES = {
     "engine.step": ("JobStep",),
     "kinds.logged": ("Image", "log"),
     "kinds.records": ("Data", "Output", "Step"),
-    "launchers.start": ("RunError", "run"),
+    "lifecycle.start": ("RunError", "run"),
     "registry.errors": ("UserError",),
     "registry.mixin": ("RegistryMixin",),
-    "results": ("Run",),
+    "experiment.run": ("Run",),
     "runs.records": ("load_runs",),
 }
 
@@ -85,7 +85,7 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'regkit' has no attribute '{name}'")
         if name in ("debug", "dist", "weights"):
             return importlib.import_module(f"regkit.{name}")
-        home = next((home for home, names in _HOMES.items() if name in names), "kinds.registries")
+        home = next((home for home, names in _HOMES.items() if name in names), "kinds.contracts")
         globals()[name] = getattr(importlib.import_module(f"regkit.{home}"), name)
         return globals()[name]
 

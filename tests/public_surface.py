@@ -14,7 +14,7 @@ import regkit
 from regkit.cli import program
 from regkit.config.component import rules_of
 from regkit.config.signatures import signature_of
-from regkit.kinds.registries import KINDS
+from regkit.kinds.contracts import KINDS
 from regkit.kinds.schema import ExperimentKeys
 
 MODULES = ("regkit", "regkit.dist", "regkit.debug", "regkit.weights")

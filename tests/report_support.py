@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from regkit.report import gathering, page
 from regkit.runs.metrics import format_row, to_json_values
+from regkit.tools.report import gathering, page
 
 MARKUP = '</script><script>window.ran=1</script><!--<img src=x onerror="ran=1"> \'$x &lt; <b>%{y}'
 PIXEL = bytes.fromhex(

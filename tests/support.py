@@ -25,7 +25,8 @@ from safetensors.torch import load_file
 
 import regkit
 from regkit.kinds.plan import check_experiment
-from regkit.launchers import nursery, start
+from regkit.launchers import forkserver
+from regkit.lifecycle import start
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ROOT = Path(__file__).parents[1]
@@ -62,7 +63,7 @@ def call(command, expect=0, **options):
 def _nursery():
     paths = filter(None, [str(FIXTURES / "importable"), os.environ.get("PYTHONPATH")])
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
-        return nursery.Nursery()
+        return forkserver.Nursery()
 
 
 class Spawned:

@@ -96,13 +96,13 @@ def reporting(*, launches: bool = False) -> Iterator[None]:
 
 @contextmanager
 def _ready_to_launch() -> Iterator[None]:
-    from regkit.launchers import nursery
+    from regkit.launchers import forkserver
     from regkit.runtime import signals, world
 
     signals.listener.owns_process = True
     if "TORCHELASTIC_RUN_ID" in os.environ:  # if torchrun dies, save and go with it
         signals.die_with_parent(os.getppid(), signal.SIGTERM)
-    with nullcontext() if world.current().size > 1 else nursery.forked_early():
+    with nullcontext() if world.current().size > 1 else forkserver.forked_early():
         from regkit.debug.installing import install_builtins
 
         with install_builtins():

@@ -14,7 +14,7 @@ from regkit.config.component import rules_of
 from regkit.config.locations import SHIPPED, SUFFIXES, yaml_names
 from regkit.config.lookup import find_named
 from regkit.config.signatures import REQUIRED, signature_of
-from regkit.kinds.registries import KINDS, Kind
+from regkit.kinds.contracts import KINDS, Kind
 from regkit.registry import plugins
 from regkit.registry.errors import PluginError, UserError
 from regkit.registry.mixin import find_entry

@@ -41,8 +41,8 @@ def check(
             print(check_experiment(experiment, overrides or ()).to_yaml(), end="")
             return
         from regkit.config.secrets import redact
-        from regkit.rehearsal.rehearsing import rehearse
-        from regkit.rehearsal.report import report
+        from regkit.tools.build_check.check import rehearse
+        from regkit.tools.build_check.report import report
 
         findings = rehearse(experiment, overrides or ())
         print(f"{findings.plan.to_yaml()}\n{redact(report(findings))}")
@@ -56,7 +56,7 @@ def verify(
 ) -> None:
     """Prove that stops, workers and processes change nothing."""
     with reporting(launches=True), _loading_plugins():
-        from regkit.launchers import verify
+        from regkit.tools import verify
 
         verdicts = set()
         try:

@@ -20,8 +20,8 @@ def replay(
 ) -> None:
     """Repeat one step in one process. The run is not changed."""
     with reporting():
-        from regkit.launchers import replay
         from regkit.runtime import signals
+        from regkit.tools import replay
 
         signals.listener.owns_process = True
         step, ending = replay.replay(run, step, debug)
@@ -37,7 +37,7 @@ def attach(run: RunPath) -> None:
     """Reach a debugger that waits without a terminal, on any node."""
     with reporting():
         from regkit.debug import remote
-        from regkit.debug.desk import Desk
+        from regkit.debug.shared_folder import Desk
         from regkit.runs.folder import RunFolder
 
         desk = Desk(run.expanduser().resolve())

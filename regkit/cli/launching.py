@@ -14,8 +14,8 @@ from regkit.registry.errors import UserError
 
 if TYPE_CHECKING:
     from regkit.launchers.attempt import Outcome
-    from regkit.launchers.sweeps.creating import Settings
     from regkit.runs.sweeps import SweepFolder
+    from regkit.sweeps.creating import Settings
 
 
 class Mode(enum.StrEnum):
@@ -59,7 +59,7 @@ def run(
 ) -> None:
     """Check an experiment, then run it."""
     with reporting(launches=True):
-        from regkit.launchers import preparing, start
+        from regkit.lifecycle import preparing, start
 
         if dry_run:
             print(preparing.preview(experiment, overrides or (), out), end="")
@@ -82,11 +82,11 @@ def resume(
 ) -> None:
     """Continue a run or a sweep from its folder alone."""
     with reporting(launches=True):
-        from regkit.launchers import start
+        from regkit.lifecycle import start
         from regkit.runs.sweeps import is_sweep
 
         if is_sweep(run):
-            from regkit.launchers.sweeps import start as sweeps
+            from regkit.sweeps import start as sweeps
 
             if current_code:
                 raise UserError("A sweep's points share one code. Resume a single point instead.")
@@ -118,7 +118,7 @@ def sweep(
 ) -> None:
     """Check many runs, then run them."""
     with reporting(launches=True):
-        from regkit.launchers.sweeps import creating, start
+        from regkit.sweeps import creating, start
 
         settings = _settings(jobs, metric, mode, trials, prune)
         if not dry_run:
@@ -131,14 +131,14 @@ def sweep(
 
 
 def _settings(jobs: Any, metric: Any, mode: Any, trials: Any, prune: Any = None) -> "Settings":
-    from regkit.launchers.sweeps.creating import Settings
+    from regkit.sweeps.creating import Settings
 
     return Settings(jobs, metric, mode and mode.value, trials, prune)
 
 
 def _conclude(outcome: "Outcome", wait: bool) -> int:
     from regkit.cli.managing import detachable, follow_to_the_end
-    from regkit.launchers.closing import report
+    from regkit.launchers.attempt import report
 
     status = report(outcome)
     if not (wait and outcome.ending is None):

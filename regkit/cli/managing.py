@@ -46,7 +46,7 @@ def cancel(
 ) -> None:
     """Make a run or a sweep save and stop."""
     with reporting():
-        from regkit.launchers import cancel
+        from regkit.runtime import cancel
 
         stopped, has_ended = cancel.cancel(run, timeout)
         if not has_ended:

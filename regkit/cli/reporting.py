@@ -20,8 +20,8 @@ def report(
 ) -> None:
     """Write one HTML page that compares runs, and opens with no network."""
     with reporting():
-        from regkit.report import gathering, page
         from regkit.runs.text import printable
+        from regkit.tools.report import gathering, page
 
         out = out.expanduser()
         page.check_target(out)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch import nn
 
-from regkit.kinds.registries import InitScheme
+from regkit.kinds.contracts import InitScheme
 from regkit.kinds.selection import Patterns, Selection
 from regkit.registry.errors import UserError
 from regkit.registry.names import display_name, suggest

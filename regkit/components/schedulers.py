@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch.optim import Optimizer, lr_scheduler
 
+from regkit.kinds.contracts import Scheduler
 from regkit.kinds.goal import Mode, lower_is_better
-from regkit.kinds.registries import Scheduler
 
 
 class Constant(lr_scheduler.LRScheduler):

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from regkit.debug.desk import Desk
+from regkit.debug.shared_folder import Desk
 from regkit.kinds.schema import DebugKeys
 from regkit.registry.errors import UserError, describe, user_traceback
 from regkit.runtime import active, world
@@ -71,7 +71,7 @@ def after_failure(error: BaseException) -> None:
         return
     while last.tb_next:
         last = last.tb_next
-    if last.tb_frame.f_code.co_filename.endswith("engine/replay_hook.py"):
+    if last.tb_frame.f_code.co_filename.endswith("tools/replay.py"):
         return  # the replay has already stopped where the value arose
     site = (
         f"{type(error).__name__} in {Path(last.tb_frame.f_code.co_filename).name}:{last.tb_lineno}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from regkit.registry.errors import is_library_file
 
-_WAITS_FOR_RANKS = ("/torch/distributed/", "/regkit/engine/gradient_sum.py")
+_WAITS_FOR_RANKS = ("/torch/distributed/", "/regkit/engine/strategies/buckets.py")
 _DEBUGGERS = ("/bdb.py", "/pydevd")
 
 
@@ -25,7 +25,9 @@ class Sighting:
     @classmethod
     def of(cls, thread: threading.Thread, step: int) -> "Sighting":
         frames = traceback.extract_stack(sys._current_frames()[thread.ident or 0])
-        starts = [at for at, f in enumerate(frames) if f.filename.endswith("regkit/experiment.py")]
+        starts = [
+            at for at, f in enumerate(frames) if f.filename.endswith("experiment/experiment.py")
+        ]
         frames = traceback.StackSummary.from_list(frames[starts[-1] + 1 if starts else 0 :])
         own = [at for at, frame in enumerate(frames) if not is_library_file(frame.filename)]
         state = "running"

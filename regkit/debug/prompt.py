@@ -13,8 +13,8 @@ from types import CodeType, SimpleNamespace
 from typing import Any
 
 from regkit.debug.ctrl_c import CtrlC
-from regkit.debug.desk import Desk
 from regkit.debug.remote import Line
+from regkit.debug.shared_folder import Desk
 from regkit.registry.errors import is_library_file
 from regkit.runtime import signals, world
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from regkit.debug.desk import POLL_SECONDS, Desk, append, read
+from regkit.debug.shared_folder import POLL_SECONDS, Desk, append, read
 from regkit.registry.errors import UserError
 from regkit.runs import locks
 from regkit.runs.text import printable

@@ -16,8 +16,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
-from regkit.debug.desk import Desk, read
 from regkit.debug.hangs import Sighting, explain, is_deadlock
+from regkit.debug.shared_folder import Desk, read
 from regkit.registry.errors import UserError
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending

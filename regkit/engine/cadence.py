@@ -4,7 +4,7 @@ import time
 from datetime import timedelta
 from typing import NamedTuple
 
-from regkit.engine.setting import Setting
+from regkit.engine.settings import Setting
 from regkit.kinds.records import Step
 from regkit.runtime import collectives
 from regkit.runtime.signals import listener

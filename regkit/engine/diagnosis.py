@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from regkit.debug.non_finite import Finding, Probe, any_not_finite
-from regkit.engine.fetching import show_indices
+from regkit.engine.data.fetching import show_indices
 from regkit.kinds.logged import collecting
 from regkit.runtime import collectives
 

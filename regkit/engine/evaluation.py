@@ -10,15 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from regkit.engine.fetching import Fetcher, Loaded
+from regkit.engine.data.fetching import EvalDeal, EvalReader, Fetcher, Loaded, Reader, is_stream
+from regkit.engine.data.streams import EvalStream, check_ranks_agree, splits_by_rank, state_of
+from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import has_methods, held_by
-from regkit.engine.means import Means, as_output, means_of
-from regkit.engine.metric_objects import compute_all
-from regkit.engine.parts import is_stream
-from regkit.engine.prefetch import read_ahead
-from regkit.engine.readers import EvalDeal, EvalReader, Reader
-from regkit.engine.setting import Setting
-from regkit.engine.streams import EvalStream, check_ranks_agree, splits_by_rank, state_of
+from regkit.engine.means import Means, as_output, compute_all, means_of
+from regkit.engine.settings import Setting
 from regkit.kinds.logged import collecting, log, prefixed
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices, world

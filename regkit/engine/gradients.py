@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from regkit.engine import loss_scaling, shortcuts
-from regkit.engine.gradient_sum import GradientSum
-from regkit.engine.setting import Setting
+from regkit.engine.settings import Setting
+from regkit.engine.strategies.buckets import GradientSum
 from regkit.registry.errors import UserError
 from regkit.weights.shards import local
 

@@ -1,5 +1,6 @@
 """The loop that every job's steps go through."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -9,16 +10,14 @@ from torch import nn
 from regkit.debug.timing import timed
 from regkit.engine import strategies
 from regkit.engine.cadence import Cadence, Wishes
-from regkit.engine.checkpointer import Checkpointer
+from regkit.engine.checkpointing import Checkpointer, resume
+from regkit.engine.data.loader import Feed
 from regkit.engine.evaluation import Evaluator
-from regkit.engine.feed import Feed
 from regkit.engine.hooks import Hooks, enter_all
 from regkit.engine.measuring import Measurer
-from regkit.engine.placement import count_parameters
-from regkit.engine.reporter import Reporter
-from regkit.engine.resuming import resume
-from regkit.engine.schedules import Schedules
-from regkit.engine.setting import Setting
+from regkit.engine.metrics import Reporter
+from regkit.engine.schedulers import Schedules
+from regkit.engine.settings import Setting
 from regkit.engine.state import State
 from regkit.engine.step import JobStep, Workbench
 from regkit.engine.timed_step import TimedStep
@@ -29,6 +28,7 @@ from regkit.runtime import world
 from regkit.runtime.active import pulse
 from regkit.runtime.signals import Stopped
 from regkit.weights.packing import Packed
+from regkit.weights.shards import size_of
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -241,3 +241,13 @@ def running(loop: Loop) -> Iterator[None]:
 
 def current_step(loop: Loop) -> int:
     return loop._step.number if loop._step else loop._progress.step
+
+
+def count_parameters(model: nn.Module) -> dict[str, int]:
+    total = sum(size_of(parameter) for parameter in model.parameters())
+    trainable = sum(size_of(p) for p in model.parameters() if p.requires_grad)
+    logging.getLogger(__name__).info(
+        f"Parameters: {total:,} total, {trainable:,} trainable, {total - trainable:,} frozen"
+    )
+    counts = {"total": total, "trainable": trainable, "frozen": total - trainable}
+    return {f"parameters/{name}": count for name, count in counts.items()}

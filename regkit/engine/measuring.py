@@ -8,8 +8,8 @@ from typing import Any
 from regkit.debug.timing import timed
 from regkit.engine.evaluation import Evaluator, in_eval_mode
 from regkit.engine.hooks import enter_all
-from regkit.engine.metric_objects import compute_all
-from regkit.engine.reporter import Reporter
+from regkit.engine.means import compute_all
+from regkit.engine.metrics import Reporter
 from regkit.engine.step import JobStep, Workbench
 from regkit.runtime.seeding import seed_all
 from regkit.weights.export import export

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.debug.hashing import fingerprint
-from regkit.engine import tuning
+from regkit.engine import optimizer_restore
 from regkit.engine.evaluation import saved_buffers
 from regkit.engine.holdings import has_methods
 from regkit.engine.means import Means, added
@@ -80,9 +80,9 @@ class State:
         first_names = {id(part): name for name, part in reversed(named.items())}
         self.parts = {name: part for name, part in named.items() if first_names[id(part)] == name}
         self.as_built = {
-            name: tuning.as_built(part)
+            name: optimizer_restore.as_built(part)
             for name, part in self.parts.items()
-            if tuning.is_optimizer(part) or tuning.is_scheduler(part)
+            if optimizer_restore.is_optimizer(part) or optimizer_restore.is_scheduler(part)
         }
 
     def rehearse(self) -> None:
@@ -127,12 +127,14 @@ class State:
         if self.model is not None:
             load_weights(self.model, folder / checkpoints.WEIGHTS)
         # Schedulers last: they set the rate of an optimizer that has been restored.
-        for name, part in sorted(self.parts.items(), key=lambda pair: tuning.is_scheduler(pair[1])):
+        for name, part in sorted(
+            self.parts.items(), key=lambda pair: optimizer_restore.is_scheduler(pair[1])
+        ):
             if name in self.as_built and name in saved["as_built"]:
                 restore = (
-                    tuning.restore_scheduler
-                    if tuning.is_scheduler(part)
-                    else tuning.restore_optimizer
+                    optimizer_restore.restore_scheduler
+                    if optimizer_restore.is_scheduler(part)
+                    else optimizer_restore.restore_optimizer
                 )
                 restore(
                     part,

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from regkit.debug.non_finite import Probe
 from regkit.engine import diagnosis
-from regkit.engine.feed import Feed
-from regkit.engine.fetching import Loaded
+from regkit.engine.data.fetching import Loaded
+from regkit.engine.data.loader import Feed
 from regkit.engine.gradients import Gradients
 from regkit.engine.hooks import Hooks
 from regkit.engine.means import Means, as_output
 from regkit.engine.roster import Roster
-from regkit.engine.setting import Setting
+from regkit.engine.settings import Setting
 from regkit.kinds.records import Output, Step
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world

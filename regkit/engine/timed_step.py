@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from regkit.debug import timing
-from regkit.engine.fetching import Loaded
+from regkit.engine.data.fetching import Loaded
 from regkit.engine.step import JobStep, Workbench
 from regkit.kinds.logged import log
 

@@ -1,6 +1,6 @@
 """The built-in parts, by name. Looking one up imports that one."""
 
-from regkit.kinds.registries import (
+from regkit.kinds.contracts import (
     Dataset,
     Hook,
     InitScheme,
@@ -133,7 +133,7 @@ _OWN: dict[type[Kind], dict[str, str]] = {
         "slurm": "launchers.slurm:Slurm",
         "xla": "launchers.xla:Xla",
     },
-    Job: {"evaluate": "engine.jobs:evaluate", "train": "engine.jobs:train"},
+    Job: {"evaluate": "components.jobs:evaluate", "train": "components.jobs:train"},
 }
 
 for _kind, _references in _OWN.items():

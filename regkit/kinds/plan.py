@@ -15,7 +15,7 @@ from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree
 from regkit.config.yaml_files import to_yaml
 from regkit.kinds.backends import check_backends, deepspeed_config
-from regkit.kinds.coherence import check_coherence, unused_keys
+from regkit.kinds.cross_checks import check_coherence, unused_keys
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DebugKeys, ExperimentKeys, Trainer
 from regkit.registry import plugins

@@ -9,7 +9,7 @@ from typing import Any
 from regkit.config.component import RULES, Complaint, Component, FromData, Rules
 from regkit.config.problems import BROKEN
 from regkit.config.signatures import signature_of
-from regkit.kinds import registries as kinds
+from regkit.kinds import contracts as kinds
 from regkit.kinds.selection import ParameterGroup
 from regkit.registry.names import near_matches, suggest
 

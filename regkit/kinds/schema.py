@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FilePath, NonNegativeInt, PositiveFloat, PositiveInt
 
 from regkit.config.check import Verbatim
-from regkit.kinds.goal import Mode
-from regkit.kinds.registries import (
+from regkit.kinds.contracts import (
     Dataset,
     Hook,
     InitScheme,
@@ -22,6 +21,7 @@ from regkit.kinds.registries import (
     Scheduler,
     Task,
 )
+from regkit.kinds.goal import Mode
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Prepares run folders, and starts and watches their processes."""
+"""The launchers, and the worker that they start for each rank."""

@@ -23,11 +23,11 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
+from regkit.experiment.run import Run
 from regkit.launchers.local import Local
-from regkit.launchers.meeting import Meeting, serve_store
+from regkit.launchers.rendezvous import Meeting, serve_store
 from regkit.launchers.supervisor import supervise
 from regkit.registry.errors import UserError
-from regkit.results import Run
 from regkit.runs.attempts import Ending
 from regkit.runtime import signals
 

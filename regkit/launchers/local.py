@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from regkit.results import Run
+from regkit.experiment.run import Run
 from regkit.runs.attempts import Ending
 from regkit.runtime import devices
 
@@ -27,7 +27,7 @@ class Local:
         return processes if isinstance(processes, int) else devices.count()
 
     def launch(self, run: Run) -> Ending:
-        from regkit.launchers.meeting import Meeting
+        from regkit.launchers.rendezvous import Meeting
         from regkit.launchers.supervisor import supervise
 
         return supervise(run, Meeting(), self.processes, self.max_restarts)

@@ -15,9 +15,9 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 
-from regkit.launchers import nursery
-from regkit.launchers.meeting import Meeting, serve_store
-from regkit.results import Run
+from regkit.experiment.run import Run
+from regkit.launchers import forkserver
+from regkit.launchers.rendezvous import Meeting, serve_store
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
@@ -31,10 +31,10 @@ _log = logging.getLogger(__name__)
 
 
 class _Agent(SimpleElasticAgent):
-    def __init__(self, run: Run, meeting: Meeting, spec: WorkerSpec, source: nursery.Nursery):
+    def __init__(self, run: Run, meeting: Meeting, spec: WorkerSpec, source: forkserver.Nursery):
         super().__init__(spec)
         self.folder, self.meeting, self.source = run, meeting, source
-        self.ranks: dict[int, nursery.Child] = {}
+        self.ranks: dict[int, forkserver.Child] = {}
         self.failures = 0
 
     def keep_running(self) -> Ending:
@@ -172,7 +172,7 @@ def supervise(
         rdzv_handler=meeting,
         max_restarts=max_restarts,
     )
-    with nursery.opened() as source, _torchelastic_quiet(), signals.listening():
+    with forkserver.opened() as source, _torchelastic_quiet(), signals.listening():
         try:
             return _Agent(run, meeting, spec, source).keep_running()
         except (KeyboardInterrupt, signals.Stopped) as stop:

@@ -11,12 +11,11 @@ def main(folder: str) -> int:
     # Before the slow imports, so that an early signal is a request like any other.
     signals.listener.owns_process = True
     with signals.listening():
-        from regkit.launchers.attempt import run_as_rank
-        from regkit.launchers.cancel import heeding
-        from regkit.launchers.closing import report
+        from regkit.experiment.run import Run
+        from regkit.launchers.attempt import report, run_as_rank
         from regkit.registry.plugins import code_from
         from regkit.registry.snapshot import Snapshot
-        from regkit.results import Run
+        from regkit.runtime.cancel import heeding
 
         run = Run(folder)
         heeds = world.current().rank == 0 and not signals.is_supervised()

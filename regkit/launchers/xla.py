@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from regkit.results import Run
+from regkit.experiment.run import Run
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Xla:
         return 1 if spmd or processes == 1 else None
 
     def launch(self, run: Run) -> None:
-        from regkit.launchers.meeting import Meeting
+        from regkit.launchers.rendezvous import Meeting
         from regkit.launchers.supervisor import supervise
 
         is_one = self.planned_processes(self.processes, self.spmd) == 1

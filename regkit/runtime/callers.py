@@ -12,7 +12,18 @@ from regkit.registry.errors import is_library_file
 from regkit.runs.text import show_path
 
 _PLUGINS = "regkit.registry.files."
-_OUTERMOST = ("regkit.cli.", "regkit.launchers.", "regkit.rehearsal.rehearsing")
+_OUTERMOST = tuple(
+    f"regkit.{name}"
+    for name in (
+        "cli.",
+        "sweeps.",
+        "lifecycle.",
+        "launchers.",
+        "tools.build_check.check",
+        "tools.replay",
+        "tools.verify",
+    )
+)
 _RELAYS = ("__torch_function__", "handle_torch_function")
 
 

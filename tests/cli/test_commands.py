@@ -11,7 +11,7 @@ from support import REGKIT, add_parts, call, check, cli
 from typer.testing import CliRunner
 
 from regkit.cli import program
-from regkit.kinds.registries import KINDS
+from regkit.kinds.contracts import KINDS
 
 pytestmark = pytest.mark.usefixtures("project")
 

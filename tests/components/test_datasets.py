@@ -15,8 +15,8 @@ import torch
 from support import mistakes, write
 
 import regkit
-from regkit.components.collate import collate
 from regkit.components.datasets.mnist import FashionMnist
+from regkit.runtime.collate import collate
 
 load = regkit.Dataset.load
 

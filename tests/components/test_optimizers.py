@@ -7,8 +7,8 @@ from support import add_parts, assert_same_run, column, resume, train, weights
 from torch import nn
 
 import regkit
-from regkit.engine.optimizers import make_optimizer
 from regkit.engine.shortcuts import stepper
+from regkit.experiment.optimizers import make_optimizer
 from regkit.registry.names import lookup_key
 
 pytestmark = pytest.mark.usefixtures("project")

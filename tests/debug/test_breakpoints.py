@@ -170,8 +170,8 @@ def test_attach_without_a_terminal():
 
 
 def test_only_the_owner_can_attach(monkeypatch):
-    from regkit.debug.desk import Desk
     from regkit.debug.remote import attach
+    from regkit.debug.shared_folder import Desk
 
     monkeypatch.setattr(os, "getuid", lambda: 12345)
     for action in (lambda: attach(Desk(Path.cwd()), lambda: True), Desk(Path.cwd()).open):

@@ -9,7 +9,6 @@ import torch
 from support import add_parts, assert_same_run, resume, train
 
 import regkit
-from regkit.engine import prefetch
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -208,7 +207,7 @@ def test_a_worker_that_hangs_in_the_fork_is_started_again(monkeypatch):
         return pid
 
     monkeypatch.setattr(os, "fork", hangs_once)
-    monkeypatch.setattr(prefetch, "START_SECONDS", 2)
+    monkeypatch.setattr("regkit.engine.data.workers.START_SECONDS", 2)
     monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.5)
     run = train("trainer.workers=1")
     assert "did not start" in run.log_file(0).read_text()

@@ -11,7 +11,8 @@ import pytest
 from support import add_parts, assert_gone, assert_same_run, cli, resume, train
 
 import regkit
-from regkit.launchers import nursery, preparing
+from regkit.launchers import forkserver
+from regkit.lifecycle import preparing
 from regkit.runs import checkpoints
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -108,8 +109,8 @@ def test_a_worker_does_not_outlive_a_rank_that_dies_as_it_forks():
 
 
 def test_a_nursery_that_has_died_is_replaced(monkeypatch):
-    monkeypatch.setattr(nursery, "_CAN_FORK", False)
-    source = nursery.Nursery(from_this_process=True)
+    monkeypatch.setattr(forkserver, "_CAN_FORK", False)
+    source = forkserver.Nursery(from_this_process=True)
     opening = source._open
     monkeypatch.setattr(source, "_open", lambda from_this_process: opening(True))
     try:
@@ -129,16 +130,16 @@ def test_a_torn_row_from_before_the_checkpoint_is_restored(capsys):
 
 
 def test_a_crash_between_the_last_save_and_its_record_leaves_no_trace(monkeypatch):
-    from regkit.engine import checkpointer
+    from regkit.engine import checkpointing
 
     def crashing(run):
         if 20 in checkpoints.saved_steps(run.checkpoints_dir):
             raise OSError("planned")
         return updating(run)
 
-    updating, unbroken = checkpointer.updating, train()
+    updating, unbroken = checkpointing.updating, train()
     with monkeypatch.context() as patch, pytest.raises(OSError, match="planned"):
-        patch.setattr(checkpointer, "updating", crashing)
+        patch.setattr(checkpointing, "updating", crashing)
         train(out="out")
     run = resume("out")
     assert run.read_record()["checkpoint"] == 20

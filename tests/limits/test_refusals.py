@@ -11,7 +11,7 @@ from PIL import Image
 from support import add_parts, check, resume, train, write
 
 import regkit
-from regkit.launchers.sweeps.space import Space
+from regkit.sweeps.space import Space
 
 pytestmark = pytest.mark.usefixtures("project")
 LONG = "x" * 400_000

@@ -12,7 +12,7 @@ import regkit
 from regkit.config.compose import compose, with_values
 from regkit.config.overrides import quoted
 from regkit.config.yaml_files import read_yaml, to_yaml
-from regkit.launchers.sweeps.space import Space
+from regkit.sweeps.space import Space
 
 KEYS = st.lists(st.sampled_from("abc"), min_size=1, max_size=3).map(".".join)
 PLACES = [

@@ -6,9 +6,8 @@ from property_support import for_all
 
 import regkit
 from regkit.components.samplers import Shuffle
-from regkit.engine.fetching import Fetcher
-from regkit.engine.readers import EvalDeal, EvalReader, StepReader
-from regkit.kinds.split import Split, steps_in
+from regkit.engine.data.fetching import EvalDeal, EvalReader, Fetcher, StepReader
+from regkit.kinds.batch_layout import Split, steps_in
 
 
 class Numbers(list):

@@ -19,7 +19,7 @@ import psutil
 from probe import Probe
 
 from regkit.cli import program
-from regkit.launchers import nursery
+from regkit.launchers import forkserver
 
 PATIENCE_SECONDS = 120
 _PR_SET_CHILD_SUBREAPER = 36
@@ -55,7 +55,7 @@ class Command:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             probe.install()
             probe.tell("phase", "main", "start-up")
-            status = nursery._run(SimpleNamespace(module="regkit", arguments=self.arguments))
+            status = forkserver._run(SimpleNamespace(module="regkit", arguments=self.arguments))
         except BaseException:
             traceback.print_exc()
         finally:

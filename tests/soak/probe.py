@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import regkit
-from regkit.engine import checkpointer, evaluation, loop, measuring
-from regkit.launchers import attempt, preparing, start, supervisor
+from regkit.engine import checkpointing, evaluation, loop, measuring
+from regkit.launchers import attempt, supervisor
+from regkit.lifecycle import preparing, start
 from regkit.runs import checkpoints
 
 _TRACED = (str(Path(regkit.__file__).parent), "shutil.py", "pathlib.py")
@@ -111,7 +112,7 @@ class Probe:
         self.mark(loop, "resume", "restore")
         self.mark(loop.Loop, "_open_step", "step", then=None)
         self.mark(evaluation.Evaluator, "evaluate", "evaluation")
-        self.mark(checkpointer.Checkpointer, "_write", "save")
+        self.mark(checkpointing.Checkpointer, "_write", "save")
         self.mark(checkpoints, "remove", "pruning")
         self.mark(measuring, "export", "export")
         self.mark(measuring.Measurer, "test_and_export", None, then="closing")

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import regkit
 from regkit.weights import freeze, load_pretrained, no_init
-from regkit.weights.deferring import init_unless_loaded
+from regkit.weights.lazy_init import init_unless_loaded
 
 
 class Net(nn.Module):

@@ -7,9 +7,9 @@ from typing import Annotated, Any, cast
 import numpy
 from pydantic import Field
 
-from regkit.components.collate import collate
-from regkit.kinds.registries import Dataset
+from regkit.kinds.contracts import Dataset
 from regkit.registry.errors import UserError
+from regkit.runtime.collate import collate
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 

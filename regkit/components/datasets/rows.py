@@ -6,8 +6,8 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from regkit.components.collate import Stacked
-from regkit.kinds.registries import Transform
+from regkit.kinds.contracts import Transform
+from regkit.runtime.collate import Stacked
 
 Transforms = Transform | list[Transform] | None
 

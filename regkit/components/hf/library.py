@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy
 from pydantic import NonNegativeInt
 
-from regkit.components.collate import collate
 from regkit.components.datasets.rows import Transforms
 from regkit.components.hf.labels import Labels
 from regkit.components.hf.text_files import Context, Windows
@@ -18,6 +17,7 @@ from regkit.components.hf.tokenizer import Tokenized, Tokenizer
 from regkit.config.scalars import Location
 from regkit.registry.errors import UserError, require
 from regkit.registry.names import suggest
+from regkit.runtime.collate import collate
 from regkit.runtime.seeding import derive
 
 

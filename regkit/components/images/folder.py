@@ -9,7 +9,6 @@ import numpy
 from pydantic import DirectoryPath, Field, PositiveFloat
 from torch import Tensor
 
-from regkit.components.collate import collate
 from regkit.components.datasets.notes import agree_on_classes
 from regkit.components.datasets.rows import Transforms
 from regkit.components.images.compose import Compose
@@ -20,6 +19,7 @@ from regkit.components.images.tiling import collate_tiles
 from regkit.components.permutation import shuffled
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
+from regkit.runtime.collate import collate
 from regkit.runtime.seeding import derive, generators_restored
 
 _log = logging.getLogger(__name__)

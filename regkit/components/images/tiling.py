@@ -11,7 +11,6 @@ import torch
 from pydantic import PositiveInt
 from torch.nn.utils.rnn import pad_sequence
 
-from regkit.components.collate import collate
 from regkit.components.images.forms import (
     ImageTransform,
     Interpolation,
@@ -19,6 +18,7 @@ from regkit.components.images.forms import (
     need_pillow,
     resized,
 )
+from regkit.runtime.collate import collate
 
 if TYPE_CHECKING:
     from PIL.Image import Image

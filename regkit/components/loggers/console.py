@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from regkit.debug.desk import Desk
+from regkit.debug.shared_folder import Desk
 from regkit.kinds.logged import Image
 from regkit.registry.errors import UserError
 from regkit.runs.text import cell, headline, printable, show_number

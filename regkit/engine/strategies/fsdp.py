@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from regkit.engine.evaluation import saved_buffers
 from regkit.engine.gradients import Gradients, parameters_of
-from regkit.engine.setting import Setting
+from regkit.engine.settings import Setting
 from regkit.engine.strategies.sharded import Sharded, ShardedGradients
 from regkit.kinds.selection import Selection, listed
 from regkit.registry.errors import UserError

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from regkit.engine.gradients import Gradients, Weight, weighted_totals
-from regkit.engine.setting import Setting
-from regkit.engine.strategies.replicated import Replicated
+from regkit.engine.settings import Setting
+from regkit.engine.strategies.base import Replicated
 from regkit.runtime import collectives, group
-from regkit.weights.spreading import Spread
+from regkit.weights.sharded_init import Spread
 
 
 class Sharded(Replicated):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from regkit.engine.gradients import Gradients, Weight, parameters_of, weighted_totals
-from regkit.engine.setting import Setting
-from regkit.engine.strategies.replicated import Replicated
+from regkit.engine.settings import Setting
+from regkit.engine.strategies.base import Replicated
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, xla
 

@@ -1,0 +1,70 @@
+"""The built-in jobs. They use only what any job can."""
+
+import functools
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+from torch import nn
+
+from regkit import JobStep, Loop
+from regkit.kinds.records import Data
+from regkit.registry.errors import UserError
+from regkit.runs.folder import RunFolder
+from regkit.runs.weights import weights_file
+from regkit.weights.modules import load_weights
+
+
+def train(
+    loop: Loop, model: nn.Module, data: Data, task: Any, optimizer: Any, scheduler: Any
+) -> None:
+    """Minimises the task's loss on data.train."""
+
+    def add_gradients(step: JobStep) -> None:
+        for batch in step:
+            step.backward(task.step(model, batch))
+
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    for step in loop.steps(state, task=task, plain=True):
+        add_gradients(step)
+        step.update(optimizer, closure=functools.partial(add_gradients, step))
+
+
+def evaluate(
+    loop: Loop,
+    model: nn.Module,
+    data: Data,
+    task: Any,
+    source: Path | None = None,
+    checkpoint: Literal["final", "best"] | NonNegativeInt = "final",
+) -> None:
+    """Scores a model on data.val and data.test.
+
+    `source` is a run folder, a checkpoint's folder or a safetensors file. Without one, the model
+    is scored as it is built and initialised.
+    """
+    if source is not None:
+        model = load_weights(model, _find_weights(source, checkpoint))
+    loop.evaluate(model, task)
+
+
+def _find_weights(source: Path, checkpoint: str | int) -> Path:
+    if (source / "run.json").exists():
+        return weights_file(RunFolder(source), checkpoint)
+    file = source / "model.safetensors" if source.is_dir() else source
+    if not file.is_file():
+        raise UserError(f"{source} is no run folder, checkpoint or safetensors file.")
+    if checkpoint != "final":
+        raise UserError(f"checkpoint={checkpoint} needs a run folder as the source.")
+    return file
+
+
+def _check_source(source: Path | None, checkpoint: str | int) -> None:
+    try:
+        if source is not None:
+            _find_weights(source, checkpoint)
+    except UserError as error:
+        raise ValueError(str(error)) from None
+
+
+vars(evaluate).update(takes_steps=False, check_arguments=_check_source)

@@ -1,0 +1,1 @@
+"""Sampling positions, loading, loader workers and streams."""

@@ -1,0 +1,278 @@
+"""Runs a reader in this process, or ahead of the loop in torch's loader workers."""
+
+import functools
+import gc
+import io
+import logging
+import mmap
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from regkit.debug import breakpoints, timing
+from regkit.debug.installing import install_builtins
+from regkit.engine.data.fetching import Loaded, Reader
+from regkit.kinds.logged import collecting
+from regkit.registry.errors import UserError, user_traceback
+from regkit.registry.files import finder
+from regkit.runtime import active, signals
+from regkit.runtime.threads import on_one_thread
+
+START_SECONDS = 20.0
+
+
+class WorkerError(Exception):
+    """Carries the traceback of an exception in a loader worker."""
+
+
+@dataclass
+class _Failure:
+    error: Exception
+    traceback: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Failure":
+        try:
+            return cls(pickle.loads(pickle.dumps(error)), user_traceback(error))
+        except Exception:
+            return cls(RuntimeError(f"{type(error).__name__}: {error}"), user_traceback(error))
+
+
+def _unless_cut_off(kind: type[BaseException], *rest: Any) -> None:
+    """multiprocessing shows a traceback if the rank dies while a batch is handed over."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *rest)
+
+
+def _use_snapshot(snapshot: Any) -> None:
+    finder.snapshot = snapshot
+
+
+class _CodeFirst:
+    """Unpickled before the dataset, so that a spawned worker imports the same code."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _use_snapshot, (finder.snapshot,)
+
+
+class _Turns(IterableDataset[Any]):
+    """Workers take the numbers in turn, which is the order in which a DataLoader asks them."""
+
+    def __init__(self, reader: Reader, numbers: range) -> None:
+        self.code = _CodeFirst()
+        self.reader, self.numbers = reader, numbers
+        self.run_folder, self.debug = active.folder(), breakpoints.state.keys
+
+    def __iter__(self) -> Iterator[Loaded | _Failure]:
+        worker = get_worker_info()
+        assert worker is not None
+        signals.ignore_from_now_on()  # the loop needs its batches until it has stopped
+        sys.excepthook = _unless_cut_off
+        # A dataset that saw it was in a worker would split itself a second time, or seed by it.
+        torch.utils.data._utils.worker._worker_info = None
+        breakpoints.state.keys, breakpoints.state.is_loader_worker = self.debug, True
+        # A forked worker has these already, and a spawned one has not.
+        is_timed = self.debug.timing or self.debug.timing_sync
+        timer = timing.turned_on(torch.device("cpu"), waits=False) if is_timed else nullcontext()
+        with install_builtins(), active.within(self.run_folder or Path()), timer:
+            yield from self._read(self.numbers[worker.id :: worker.num_workers])
+
+    def _read(self, numbers: range) -> Iterator[Loaded | _Failure]:
+        for number in numbers:
+            try:
+                with collecting() as logged:
+                    loaded = self.reader.read(number)
+                if loaded is not None:
+                    loaded.logged = logged
+                    _check_picklable(loaded)
+            except Exception as error:
+                breakpoints.after_failure(error)
+                yield _Failure.of(error)
+                return
+            if loaded is None:
+                return
+            yield loaded
+
+
+class _Rehearsal(pickle.Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        return 0 if isinstance(value, torch.Tensor) and not value.requires_grad else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            raise pickle.PicklingError("it holds a tensor that requires a gradient")
+        return NotImplemented
+
+
+def _check_picklable(loaded: Loaded) -> None:
+    """The queue would drop a batch that it cannot send, and the loop would wait for good."""
+    try:
+        _Rehearsal(io.BytesIO()).dump(loaded)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"A loader worker cannot send this batch: {error}. "
+            "Return plain data from the dataset, or use trainer.workers=0."
+        ) from None
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def read_ahead(
+    reader: Reader, numbers: range, workers: int, pin: bool
+) -> Generator[Loaded, None, None]:
+    if not workers:
+        for number in numbers:
+            if (loaded := on_one_thread(reader.read, number)) is None:
+                return
+            yield loaded
+        return
+    crew = _start_workers(_Turns(reader, numbers), workers, pin)
+    try:
+        while (item := crew.next()) is not None:
+            if isinstance(item, _Failure):
+                item.error.worker_traceback = item.traceback  # type: ignore[attr-defined]
+                raise item.error from WorkerError(f"\n{item.traceback}")
+            yield item
+    finally:
+        crew.end()
+
+
+def _start_workers(turns: _Turns, workers: int, pin: bool) -> "Crew":
+    """A fork hangs if another thread, such as gloo's, held a lock just then. So it is retried."""
+    for _ in range(3):
+        arrived = mmap.mmap(-1, workers) if _start_method() == "fork" else None
+        with warnings.catch_warnings(), signals.held_back():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            loader = DataLoader(
+                turns,
+                batch_size=None,
+                num_workers=workers,
+                collate_fn=_unchanged,
+                worker_init_fn=functools.partial(_arrive, arrived, os.getpid()),
+                pin_memory=pin,
+                generator=torch.Generator(),  # or it would draw from the global one
+                multiprocessing_context=_start_method(),
+            )
+            crew = Crew(loader)
+        deadline = time.monotonic() + START_SECONDS
+        while time.monotonic() < deadline:
+            if arrived is None or all(arrived[:]) or crew.death():
+                return crew
+            time.sleep(0.001)
+        logging.getLogger(__name__).warning("A loader worker did not start. Starting them again.")
+        crew.end()
+    raise UserError("Loader workers hang when they are forked. Use trainer.workers=0.")
+
+
+def _arrive(arrived: mmap.mmap | None, rank_pid: int, worker: int) -> None:
+    gc.freeze()  # freeing the parent's garbage would call CUDA, which a fork cannot use
+    # The rank may be dead by now, and the worker's parent another process.
+    signals.die_with_parent(os.getppid() if _start_method() == "forkserver" else rank_pid)
+    if arrived is not None:
+        arrived[worker] = 1
+
+
+def _start_method() -> str:
+    chosen = torch.multiprocessing.get_start_method(allow_none=True)
+    return chosen or ("fork" if sys.platform == "linux" else "spawn")
+
+
+_crews: list["Crew"] = []
+
+
+class _Interrupted(Exception):
+    pass
+
+
+class _OnChildExit:
+    """torch's own handler raises wherever the loop is, even in a hook that would swallow it.
+
+    This one interrupts only the wait for a batch, which half a message would make endless.
+    """
+
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if callable(self.previous):
+            self.previous(number, frame)
+        for crew in _crews:
+            if crew.is_awaited and crew.death():
+                crew.is_awaited = False
+                raise _Interrupted
+
+
+class Crew:
+    def __init__(self, loader: Any) -> None:
+        self.is_awaited = False
+        self._has_handler = threading.current_thread() is threading.main_thread()
+        self._items: Any = iter(loader)
+        self._workers = self._items._workers
+        if self._items._worker_pids_set:
+            self._items._worker_pids_set = False
+            torch._C._remove_worker_pids(id(self._items))
+        if self._has_handler:
+            if not isinstance(handler := signal.getsignal(signal.SIGCHLD), _OnChildExit):
+                signal.signal(signal.SIGCHLD, _OnChildExit(handler))
+            _crews.append(self)
+
+    def death(self) -> int | None:
+        """The exit status of a worker that has died."""
+        return next(filter(None, (worker.exitcode for worker in self._workers)), None)
+
+    def next(self) -> Any:
+        """None at the end."""
+        try:
+            try:
+                self.is_awaited = True
+                if not self.death():
+                    return next(self._items, None)
+            finally:
+                self.is_awaited = False
+        except Exception:
+            # Its socket closes a moment before it can be seen to have gone.
+            wait([worker.sentinel for worker in self._workers], timeout=1)
+            for worker in self._workers:
+                worker.join(0.1)
+            if not self.death():
+                raise
+        raise UserError(_explain(self.death() or 0))
+
+    def end(self) -> None:
+        if self._has_handler:
+            _crews.remove(self)
+            if not _crews and isinstance(handler := signal.getsignal(signal.SIGCHLD), _OnChildExit):
+                signal.signal(signal.SIGCHLD, handler.previous or signal.SIG_DFL)
+        if self.death():  # torch would wait for a lock that it may have held
+            self._items._shutdown = True
+            getattr(self._items, "_pin_memory_thread_done_event", threading.Event()).set()
+        self._items._shutdown_workers()
+        for worker in self._workers:  # one that is stuck ignores torch's SIGTERM
+            worker.kill()
+            worker.join()
+
+
+def _explain(status: int) -> str:
+    if status > 0:
+        return f"A loader worker exited with status {status}. trainer.workers=0 may show why."
+    hint = {
+        signal.SIGKILL: "Memory may have run out: try fewer trainer.workers.",
+        signal.SIGBUS: "Shared memory may have run out: enlarge /dev/shm, or try fewer workers.",
+    }.get(name := signal.Signals(-status), "trainer.workers=0 may show why.")
+    return f"A loader worker was killed by {name.name}. {hint}"

@@ -1,0 +1,276 @@
+"""Builds the parts of an experiment, each from a seed of its own."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any, Literal
+
+from torch import nn
+
+from regkit.config import scalars
+from regkit.config.build import Builder
+from regkit.config.component import Component, nested, rules_of
+from regkit.config.problems import Key, dotted
+from regkit.config.tree import split_key
+from regkit.engine.data.fetching import is_stream
+from regkit.engine.data.loader import length_of
+from regkit.engine.holdings import has_methods, held_by
+from regkit.experiment.optimizers import make_optimizer
+from regkit.experiment.optional_part import made_optional
+from regkit.kinds import contracts as kinds
+from regkit.kinds.batch_layout import steps_in
+from regkit.kinds.cross_checks import SPLITS, takes_steps, wants_function
+from regkit.kinds.plan import Plan
+from regkit.kinds.records import Data
+from regkit.registry.errors import UserError
+from regkit.registry.names import suggest
+from regkit.runtime import devices
+from regkit.runtime.seeding import seed_all
+from regkit.weights.lazy_init import init_unless_loaded
+from regkit.weights.loading import superseded
+
+_STATEFUL_KINDS = (
+    *(kinds.Dataset, kinds.Sampler, kinds.Transform, kinds.Task),
+    *(kinds.Hook, kinds.Profiler, kinds.Logger),
+)
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+class PartBuilder(Builder):
+    def __init__(self, parts: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> None:
+        self.parts = parts
+        self.data = Data()
+        self.from_data = dict(recorded or {})
+        """The plain values that `_from_` has read."""
+        self.total_steps: int | None = None
+        self._built: list[tuple[Component, Any]] = []
+
+    def part(self, *key: str) -> Any:
+        value = self.parts
+        for name in key:
+            value = getattr(value, "arguments", value)[name]
+        # All datasets start from one seed, so that a random split agrees with its other half.
+        which = key[:1] if key[0] == "data" else key
+        seed_all(devices.of_run(), self.parts["seed"], "build", *which)
+        return self.build(value)
+
+    def _component(self, component: Component) -> Any:
+        loads = component.kind is kinds.Model and _any_has(component.extras, "loads_weights")
+        if loads and not _any_has(component, "builds_without_init"):
+            with init_unless_loaded():
+                return super()._component(component)
+        is_optional = component.extras.get(
+            "optional", getattr(component.factory, "optional", False)
+        )
+        if is_optional is not True or "optional" not in rules_of(component.kind).extras:
+            return super()._component(component)
+        label = f"{dotted(component.key)} ({component.name})"
+        made = made_optional(label, functools.partial(super()._component, component))
+        self._built = [pair for pair in self._built if pair[0] is not component] + [
+            (component, made)
+        ]
+        return made
+
+    def model(self, before: Literal["checkpoint", "export"] | None = None) -> nn.Module:
+        """`before` is what the caller is about to load into it."""
+        parts = [self.parts["model"], self.parts["init"]]
+        needs_base = before == "checkpoint" and _any_has(parts, "needs_base_weights")
+        is_replaced = before is not None and not needs_base
+        defers = _any_has(parts, "loads_weights") and not _any_has(parts[0], "builds_without_init")
+        with init_unless_loaded() if defers else nullcontext(), superseded(is_replaced):
+            return _initialised(self.part("model"), self.part("init"))
+
+    def build_data(self) -> None:
+        for split in SPLITS:
+            setattr(self.data, split, self.part("data", split))
+        vocabularies = {
+            name: vocabulary
+            for name, dataset in self.datasets()
+            if isinstance(vocabulary := getattr(dataset, "vocabulary", None), str)
+        }
+        for name, vocabulary in vocabularies.items():
+            if vocabulary != vocabularies.get("train", vocabulary):
+                raise UserError(
+                    f"data.{name.replace('/', '.')} numbers its characters differently from "
+                    "data.train. Give it vocabulary: {_from_: data.train.vocabulary}."
+                )
+
+    def datasets(self) -> Iterator[tuple[str, Any]]:
+        """Each with the prefix of its metrics: train, val, val/<name>."""
+        for split in SPLITS:
+            built = getattr(self.data, split)
+            if isinstance(self.parts["data"].arguments[split], dict):
+                yield from ((f"{split}/{name}", dataset) for name, dataset in built.items())
+            elif built is not None:
+                yield split, built
+
+    def within(self, key: Key) -> list[Any]:
+        return [made for part, made in self._built if part.key[: len(key)] == key]
+
+    def reseedable(self, name: str) -> list[Any]:
+        held = held_by(self.within(("data", *name.split("/", 1))), depth=4)
+        return [each for each in held if has_methods(each, "reseed")]
+
+    def stateful(self) -> dict[str, Any]:
+        """A stream's state is left to its reader, which may be in another process."""
+        return {
+            f"{dotted(part.key)} ({part.name})": made
+            for part, made in self._built
+            if part.kind in _STATEFUL_KINDS and has_methods(made, "state_dict")
+            if not (part.kind is kinds.Dataset and is_stream(made))
+        }
+
+    def read(self, source: str) -> Any:
+        if source in self.from_data:
+            return self.from_data[source]
+        value: Any = self.data
+        path = split_key(source)
+        for length, name in enumerate(path[1:], start=1):
+            try:
+                by_item = isinstance(value, Mapping) or isinstance(name, int)
+                value = value[name] if by_item else getattr(value, str(name))
+            except (AttributeError, LookupError):
+                names = value if isinstance(value, Mapping) else dir(value)
+                hint = suggest(str(name), [n for n in map(str, names) if not n.startswith("_")])
+                raise UserError(
+                    f"_from_: {dotted(path[:length])} has no '{name}'. {hint}"
+                ) from None
+        if getattr(value, "shape", None) == ():
+            value = value.item()
+        with suppress(scalars.NotPlainError):
+            plain = scalars.to_plain(value)
+            if json.loads(json.dumps(plain)) == plain:
+                # Plain here too, so that load_model passes the same as the run did.
+                value = self.from_data[source] = plain
+        return value
+
+    def offers(self, kind: type | None) -> Mapping[str, Callable[[], Any]]:
+        available: dict[str, Callable[[], Any]] = {
+            "data": lambda: self.data,
+            "dataset": lambda: self.data.train,
+            "size": lambda: len(self.data.train),
+            "seed": lambda: self.parts["seed"],
+            "batch_size": lambda: self.parts["trainer"].arguments["batch_size"],
+            "total_steps": lambda: self.total_steps,
+            "run_seed": lambda: self.parts["seed"],
+            "run_precision": lambda: self.parts["trainer"].arguments["precision"],
+            "tokenizer_size": self._tokenizer_size,
+        }
+        rules = rules_of(kind)
+        wanted = () if kind is kinds.Job else (*rules.supplied, *rules.offered)
+        return {name: available[name] for name in wanted}
+
+    def _tokenizer_size(self) -> int | None:
+        source = "data.train.vocab_size"
+        is_known = source in self.from_data or hasattr(self.data.train, "tokenizer")
+        return self.read(source) if is_known else None
+
+    def finish(self, component: Component, made: Any) -> Any:
+        kind, extras = component.kind, self.build(component.extras)
+        if kind is kinds.Optimizer:
+            return functools.partial(make_optimizer, made, extras.get("groups", ()))
+        if kind is kinds.Scheduler:
+            return functools.partial(_make_scheduler, made)
+        if not component.partial:
+            _check_contract(component, made)
+        if kind is kinds.Model and not component.partial:
+            made = _initialised(made, extras.get("_init_"))
+        self._built.append((component, made))
+        return made
+
+
+def _any_has(parts: Any, trait: str) -> bool:
+    return any(getattr(getattr(part, "factory", None), trait, False) for part in nested(parts))
+
+
+def _make_scheduler(factory: Callable[..., Any], optimizer: Any) -> Any:
+    scheduler = factory(optimizer)
+    if not has_methods(scheduler, "step", "state_dict", "load_state_dict"):
+        raise UserError(
+            f"The scheduler is a {type(scheduler).__name__}. It needs step, state_dict and "
+            "load_state_dict, as torch's have."
+        )
+    scheduler.is_scheduler = True  # how the loop knows one that does not inherit from torch's
+    return scheduler
+
+
+def _initialised(model: nn.Module, schemes: Any) -> nn.Module:
+    for scheme in listed(schemes):
+        replacement = scheme.apply(model)
+        if not isinstance(replacement, nn.Module | None):
+            raise UserError(f"{type(scheme).__name__}.apply should return a module or None.")
+        model = model if replacement is None else replacement
+    return model
+
+
+def _check_contract(component: Component, made: Any) -> None:
+    kind, needs = component.kind, None
+    methods = rules_of(kind).methods
+    if kind is kinds.Model and not isinstance(made, nn.Module):
+        needs = "to be an nn.Module"
+    elif kind is kinds.Transform and not callable(made):
+        needs = "to be callable"
+    elif kind is kinds.Dataset and not hasattr(made, "__iter__" if is_stream(made) else "__len__"):
+        needs = "__len__ and __getitem__, or __iter__"
+    elif methods and not any(hasattr(made, name) for name in methods):
+        needs = f"a method {' or '.join(methods)}"
+    elif kind in _STATEFUL_KINDS and has_methods(made, "state_dict"):
+        needs = None if has_methods(made, "load_state_dict") else "load_state_dict, to be resumed"
+    if needs:
+        raise UserError(
+            f"{dotted(component.key)}: '{component.name}' made a {type(made).__name__}, "
+            f"which needs {needs}."
+        )
+    attributes = getattr(made, "__dict__", {}) if kind is kinds.Task else {}
+    for name, value in (attributes | attributes.get("_parameters", {})).items():
+        if isinstance(value, nn.Parameter) and value.requires_grad:
+            raise UserError(
+                f"The task's parameter '{name}' would never be trained. Move it into the model, "
+                "or make it a buffer."
+            )
+    if kind is kinds.Dataset and not is_stream(made) and len(made) == 0:
+        raise UserError(f"{dotted(component.key)}: '{component.name}' has no samples.")
+
+
+def total_steps(plan: Plan, train: Any) -> int | None:
+    trainer = plan.trainer
+    if not takes_steps(plan.parts["job"]):
+        return None
+    if trainer.epochs is None:
+        return trainer.steps
+    if (length := length_of(train)) is None:
+        raise UserError(
+            "data.train is a stream without __len__, so an epoch has no known length. "
+            "Use trainer.steps, with trainer.epochs=null."
+        )
+    return steps_in(trainer.epochs, length, trainer.batch_size)
+
+
+def needs_model(plan: Plan) -> bool:
+    return plan.parts["model"] is not None and ("model" in plan.job_asks_for or bool(_ready(plan)))
+
+
+def optimizer_and_scheduler(plan: Plan, builder: PartBuilder, model: Any) -> dict[str, Any]:
+    """Each is built on `model`, or left as a function if the job's annotation asks for that."""
+    asks, ready = plan.job_asks_for, _ready(plan)
+    parts = {
+        name: builder.part(name) for name in ("optimizer", "scheduler") if name in asks or ready
+    }
+    try:
+        if ready:
+            optimizer = parts["optimizer"](model)
+            parts |= {"optimizer": optimizer} if "optimizer" in ready else {}
+        if "scheduler" in ready:
+            parts["scheduler"] = parts["scheduler"](optimizer)
+    except ValueError as error:
+        raise UserError(f"The optimizer or its scheduler cannot be built: {error}") from error
+    return parts
+
+
+def _ready(plan: Plan) -> list[str]:
+    asked = [name for name in ("optimizer", "scheduler") if name in plan.job_asks_for]
+    return [name for name in asked if not wants_function(plan.parts["job"], name)]

@@ -1,0 +1,40 @@
+"""`regkit.Run`: a run folder that can also give its model."""
+
+from typing import TYPE_CHECKING, Literal
+
+from regkit.registry.errors import UserError
+from regkit.runs.folder import RunFolder
+from regkit.runs.weights import weights_file
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Run(RunFolder):
+    """Opens any run folder: `.dir`, `.status`, `.step`, `.summary`, `.config`, `.metrics`."""
+
+    def load_model(self, checkpoint: Literal["final", "best"] | int = "final") -> "nn.Module":
+        """The bare module on the CPU, in eval mode. This runs the code that the run has stored."""
+        # Not at the top, because looking at a run needs no torch.
+        from regkit.debug.installing import install_builtins
+        from regkit.experiment.builder import PartBuilder
+        from regkit.kinds.plan import check_experiment, check_model
+        from regkit.registry.reuse import code_like
+        from regkit.registry.snapshot import Snapshot
+        from regkit.runtime.seeding import generators_restored
+        from regkit.weights.adapters import without_adapters
+        from regkit.weights.modules import load_weights
+
+        if self.config["model"] is None:
+            raise UserError(f"{self.dir} has no `model` in its config to load the weights into.")
+        file = weights_file(self, checkpoint)
+        recorded = self.read_record().get("from_data", {})
+        with install_builtins(), code_like(Snapshot.open(self.code_dir)), generators_restored():
+            parts, reads = check_model(self.config_file)
+            builder = PartBuilder(parts, recorded)
+            if reads - recorded.keys():  # such as a tensor, which run.json does not hold
+                builder = PartBuilder(check_experiment(self.config_file).parts, recorded)
+                builder.build_data()
+            model = builder.model("export" if file == self.weights_file else "checkpoint")
+        model = load_weights(model, file)
+        return without_adapters(model, merge=True).eval()  # type: ignore[no-any-return]

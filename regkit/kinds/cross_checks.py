@@ -1,0 +1,166 @@
+"""Checks between the keys of an experiment, which no single signature can make."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from regkit.config.check import is_broken
+from regkit.config.component import Component, FromData, nested
+from regkit.config.problems import BROKEN, Key, dotted
+from regkit.config.signatures import REQUIRED, signature_of
+from regkit.config.tree import Tree, split_key
+from regkit.kinds.batch_layout import Split
+from regkit.kinds.goal import lower_is_better
+from regkit.registry.errors import UserError
+from regkit.registry.names import suggest
+
+SPLITS = ("train", "val", "test")
+_CUT_TOGETHER = (("train", "val"), ("all", "val"), ("train", "all"))
+_PLACES = ("path", "root", "source", "files", "name")
+
+
+def _arguments(part: Any) -> dict[str, Any]:
+    return part.arguments if isinstance(part, Component) else {}
+
+
+def takes_steps(job: Component) -> bool:
+    asks = signature_of(job.factory).arguments
+    return "loop" in asks and getattr(job.factory, "takes_steps", True)
+
+
+def check_coherence(parts: dict[str, Any], tree: Tree, processes: int | None) -> None:
+    reported = {problem.key[:length] for problem in tree.problems for length in (1, 2)}
+    misspelled = " ".join(problem.message for problem in tree.problems)
+    for key, message in (
+        *_requirements(parts),
+        *_sources(parts),
+        *_watched_metrics(parts),
+        *_held_out(parts),
+    ):
+        if f"Did you mean '{key[-1]}'" not in misspelled or key in reported:
+            tree.report(key, message)
+    trainer = _arguments(parts["trainer"])
+    if trainer.get("steps") is not None and trainer.get("epochs") is not None:
+        last = tree.origin(("trainer", "steps")).label.startswith("override")
+        keep, drop = ("steps", "epochs") if last else ("epochs", "steps")
+        tree.report(("trainer", keep), f"Give steps or epochs, not both. Add trainer.{drop}=null.")
+    _check_split(parts, tree, processes)
+
+
+def _requirements(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    job, data, trainer = parts["job"], _arguments(parts["data"]), _arguments(parts["trainer"])
+    if not isinstance(job, Component):
+        return
+    asks = signature_of(job.factory).arguments
+    needs = {name for name, argument in asks.items() if argument.default is REQUIRED}
+    if "optimizer" in needs and not wants_function(job, "optimizer"):
+        needs.add("model")
+    for name in ("model", "task"):
+        if name in needs and parts[name] is None:
+            yield (name,), f"The job '{job.name}' needs a {name}. `regkit list {name}` shows them."
+    usable = SPLITS[1:] if "loop" in asks and not takes_steps(job) else SPLITS
+    if "data" in needs and data and takes_steps(job) and data["train"] is None:
+        yield ("data", "train"), f"The job '{job.name}' needs data.train, a dataset."
+    elif "data" in needs and data and all(data[split] is None for split in usable):
+        yield ("data", "val"), f"The job '{job.name}' needs a dataset, such as data.val."
+    if takes_steps(job) and trainer and trainer["steps"] is None:
+        if trainer["epochs"] is None:
+            yield ("trainer", "steps"), "Say how long to train: trainer.steps or trainer.epochs."
+        elif data and data["train"] is None and "data" not in needs:
+            yield ("trainer", "epochs"), "Epochs need data.train. Give trainer.steps instead."
+
+
+def wants_function(job: Component, name: str) -> bool:
+    """`optimizer: regkit.Optimizer` asks for the function, a bare `optimizer` for the result."""
+    annotation = signature_of(job.factory).arguments[name].annotation
+    return getattr(annotation, "__module__", "") == "regkit.kinds.contracts"
+
+
+def _sources(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    data = _arguments(parts["data"])
+    present = [split for split in SPLITS if data.get(split) is not None]
+    for wanted in nested(parts):
+        if not isinstance(wanted, FromData) or not data:
+            continue
+        source = split_key(wanted.source)
+        if wanted.key[0] in ("trainer", "launcher", "seed", "name", "plugins", "debug"):
+            yield wanted.key, "_from_ cannot be used here: this is needed before the data is built."
+        elif len(source) < 2 or source[0] != "data" or source[1] not in present:
+            hint = suggest(dotted(source[:2]), [f"data.{split}" for split in present])
+            yield wanted.key, f"_from_ reads from a dataset, and {wanted.source} is in none. {hint}"
+        elif wanted.key[0] == "data" and wanted.key[1] in SPLITS[: SPLITS.index(source[1]) + 1]:
+            yield wanted.key, f"{wanted.source} is not built yet. The order is train, val, test."
+
+
+def _held_out(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    """Two splits of one source that disagree on where it is cut would share samples."""
+    data = _arguments(parts["data"])
+    train = _arguments(data.get("train"))
+    for part in nested(data.get("val")):
+        val = _arguments(part)
+        splits = train.get("split"), val.get("split")
+        if splits not in _CUT_TOGETHER or is_broken([train, val]):
+            continue
+        if part.name != data["train"].name or any(train.get(n) != val.get(n) for n in _PLACES):
+            continue
+        if splits != ("train", "val"):
+            key, fix = (data["train"].key, "train") if splits[0] == "all" else (part.key, "val")
+            message = "'all' has the samples of both, so data.val would hold training samples."
+            yield (*key, "split"), f"{message} Make it '{fix}'."
+        for name in ("val_size", "val_fraction", "split_seed"):
+            if splits == ("train", "val") and train.get(name) != val.get(name):
+                message = f"It is {val.get(name)} here and {train.get(name)} in data.train."
+                yield (*part.key, name), f"{message} Make them equal, or the splits overlap."
+
+
+def _watched_metrics(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    trainer, data = _arguments(parts["trainer"]), _arguments(parts["data"])
+    metric, mode = trainer.get("keep_best"), trainer.get("keep_best_mode")
+    if isinstance(metric, str) and mode is not BROKEN:
+        try:
+            lower_is_better(metric, mode or "auto")
+        except ValueError as error:
+            yield ("trainer", "keep_best"), str(error).replace("the mode", "keep_best_mode")
+        if not metric.startswith("val/"):
+            yield ("trainer", "keep_best"), f"It takes a validation metric, such as val/{metric}."
+    if not (isinstance(parts["job"], Component) and takes_steps(parts["job"]) and data and trainer):
+        return
+    for part in nested([parts["hooks"], parts["scheduler"]]):
+        metric = _arguments(part).get("metric")
+        if isinstance(metric, str) and metric.startswith("val/") and data["val"] is None:
+            yield part.key, f"'{part.name}' watches {metric}, but there is no data.val."
+
+
+def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> None:
+    trainer = _arguments(parts["trainer"])
+    sizes = trainer.get("batch_size"), trainer.get("micro_batch_size")
+    if not isinstance(sizes[0], int) or not isinstance(sizes[1], int | None):
+        return
+    counts: list[int] = []
+    if isinstance(parts["job"], Component) and takes_steps(parts["job"]):
+        counts = [processes] if processes else planned_processes(parts["launcher"])
+    whole_batch = getattr(getattr(parts["task"], "factory", None), "whole_batch", False) is True
+    try:
+        for count in counts or [1]:
+            Split.of(sizes[0], sizes[1], count, whole_batch and bool(counts))
+    except UserError as error:
+        why = f" The launcher may use {', '.join(map(str, counts))} processes." * (len(counts) > 1)
+        key = "batch_size" if sizes[1] is None else "micro_batch_size"
+        tree.report(("trainer", key), f"{error}{why}")
+
+
+def planned_processes(launcher: Any) -> list[int]:
+    """What a launcher's `planned_processes(...)` makes of its arguments, if it has one."""
+    count = getattr(getattr(launcher, "factory", None), "planned_processes", None)
+    if count is None or is_broken(launcher):
+        return []
+    planned = count(**{name: launcher.arguments[name] for name in signature_of(count).arguments})
+    return [planned] if isinstance(planned, int) else list(planned or ())
+
+
+def unused_keys(parts: dict[str, Any], tree: Tree) -> list[str]:
+    """The parts that an override changes although the job never builds them."""
+    asks = set(signature_of(parts["job"].factory).arguments)
+    asks |= {"optimizer"} if "scheduler" in asks else set()
+    asks |= {"model"} if "optimizer" in asks else set()
+    overridden = {key[0] for key, at in tree.origins.items() if at.label.startswith("override ")}
+    return [key for key in ("model", "task", "optimizer", "scheduler") if key in overridden - asks]

@@ -1,0 +1,262 @@
+"""A helper process that has imported torch and nothing of the user's, and forks new processes.
+
+Importing torch takes seconds and a fork milliseconds. The launcher cannot fork them itself: its
+plugins have run, and may have started threads, read the rank or touched a GPU.
+"""
+
+import atexit
+import gc
+import importlib
+import logging
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import NoReturn
+
+from regkit.runtime import signals
+
+_CAN_FORK = sys.platform == "linux"
+_early: list["Nursery"] = []
+
+
+@dataclass
+class _Order:
+    module: str
+    arguments: Sequence[str]
+    environment: dict[str, str]
+    threads: int | None
+    output: Path | None
+    folder: Path = field(default_factory=Path.cwd)
+
+
+@dataclass
+class Child:
+    """It leads a process group, which its own children share."""
+
+    pid: int
+    nursery: "Nursery"
+
+    def poll(self, seconds: float | None = 0) -> int | None:
+        """The exit status, negative for a signal; None while it runs."""
+        return self.nursery.exit_status(self.pid, seconds)
+
+    def send_signal(self, number: int) -> None:
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
+        self.poll(None)
+
+
+class Nursery:
+    def __init__(self, *, from_this_process: bool = False) -> None:
+        self._exits: dict[int, int | None] = {}
+        self._open(from_this_process)
+
+    def _open(self, from_this_process: bool) -> None:
+        self._connection, theirs = Pipe()
+        self._process, parent = None, os.getpid()
+        with theirs, signals.held_back():
+            if not from_this_process:
+                command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(parent)]
+                self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+                self.pid = self._process.pid
+                return
+            sys.stdout.flush()
+            self.pid = os.fork()
+            if not self.pid:
+                self._connection.close()
+                _serve(theirs, parent)
+
+    def start(
+        self,
+        module: str,
+        arguments: Sequence[object],
+        *,
+        variables: Mapping[str, object] = {},
+        threads: int | None = None,
+        output: Path | None = None,
+    ) -> Child:
+        """Like `python -m module`. OMP_NUM_THREADS, if it is set, wins over `threads`."""
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        order = _Order(module, [*map(str, arguments)], environment, threads, output)
+        try:
+            return self._place(order)
+        except (EOFError, ConnectionError):
+            logging.getLogger(__name__).warning(
+                "regkit's helper process has died. Starting another."
+            )
+            self.close()
+            self._exits = {p: -signal.SIGKILL if s is None else s for p, s in self._exits.items()}
+            self._open(from_this_process=False)
+            return self._place(order)
+
+    def _place(self, order: _Order) -> Child:
+        self._connection.send(order)
+        while (pid := self._receive()) is None:
+            pass
+        return Child(pid, self)
+
+    def _receive(self) -> int | None:
+        """The id of a new child; None for the news that one has ended."""
+        pid, status = self._connection.recv()
+        self._exits[pid] = status
+        return int(pid) if status is None else None
+
+    def exit_status(self, pid: int, seconds: float | None) -> int | None:
+        try:
+            while self._exits[pid] is None and self._connection.poll(seconds):
+                self._receive()
+        except (EOFError, OSError):  # its children have died with it
+            return -signal.SIGKILL
+        return self._exits[pid]
+
+    def close(self) -> None:
+        if not self._connection.closed:
+            self._connection.close()
+            self._process.wait() if self._process else os.waitpid(self.pid, 0)
+
+
+def _import_for_good(*modules: str) -> None:
+    """The garbage collector need not look at any of this, now, later or at the exit."""
+    gc.disable()
+    try:
+        for name in modules:
+            importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def forked_early() -> Iterator[None]:
+    """For regkit's own program, before any plugin is loaded: saves importing torch twice."""
+    _import_for_good("regkit.lifecycle.start")
+    if _CAN_FORK:
+        _early.append(Nursery(from_this_process=True))
+    try:
+        yield
+    finally:
+        dismiss()
+
+
+def get_ready_to_train() -> None:
+    if signals.listener.owns_process:
+        _import_for_good("torch._dynamo")  # as the first optimizer would
+
+
+def dismiss() -> None:
+    while _early:
+        _early.pop().close()
+
+
+@contextmanager
+def opened() -> Iterator[Nursery]:
+    nursery = _early.pop() if _early else Nursery()
+    try:
+        yield nursery
+    finally:
+        nursery.close()
+
+
+def _serve(connection: Connection, parent: int) -> NoReturn:
+    children: set[int] = set()
+    try:
+        os.setsid()
+        signals.die_with_parent(parent)
+        while True:
+            if connection.poll(0.01 if children else None):
+                children.add(pid := _fork(connection.recv(), connection))
+                connection.send((pid, None))
+            for pid in list(children):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    children.remove(pid)
+                    _kill_group(pid)
+                    connection.send((pid, os.waitstatus_to_exitcode(status)))
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        for pid in children:
+            _kill_group(pid)
+        os._exit(0)
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _fork(order: _Order, connection: Connection) -> int:
+    if _CAN_FORK:
+        _import_for_good("regkit.lifecycle.start", "torch._dynamo")
+    parent = os.getpid()
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        connection.close()
+        _settle(order, parent)
+        status = _run(order)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _settle(order: _Order, parent: int) -> None:
+    os.setsid()
+    signals.die_with_parent(parent)
+    os.chdir(order.folder)
+    os.environ.clear()
+    os.environ.update(order.environment)
+    if order.output:
+        order.output.parent.mkdir(parents=True, exist_ok=True)
+        with order.output.open("ab") as file, open(os.devnull) as nothing:
+            for source, target in ((nothing, 0), (file, 1), (file, 2)):
+                os.dup2(source.fileno(), target)
+    threads = None if "OMP_NUM_THREADS" in os.environ else order.threads
+    if not _CAN_FORK:
+        os.environ.update({"OMP_NUM_THREADS": str(threads)} if threads else {})
+        os.execv(sys.executable, [sys.executable, "-P", "-m", order.module, *order.arguments])
+    if threads:
+        import threadpoolctl
+        import torch
+
+        threadpoolctl.threadpool_limits(threads, "blas")
+        torch.set_num_threads(threads)
+
+
+def _run(order: _Order) -> int:
+    """Run the module, and then what Python does at its exit."""
+    sys.argv = [order.module, *order.arguments]
+    try:
+        runpy.run_module(order.module, run_name="__main__", alter_sys=True)
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int | None):
+            return leaving.code or 0
+        print(leaving.code, file=sys.stderr)
+        return 1
+    finally:
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        with suppress(OSError):
+            sys.stdout.flush()
+    return 0
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,192 @@
+"""Which changes a run that already exists can take, and the refusal of the others."""
+
+import logging
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from regkit.config.component import Component
+from regkit.config.differences import Difference, differences
+from regkit.config.problems import Key
+from regkit.config.secrets import redact
+from regkit.config.tree import split_key
+from regkit.kinds.batch_layout import steps_in
+from regkit.kinds.contracts import Job, Optimizer, Scheduler, Task
+from regkit.kinds.cross_checks import takes_steps
+from regkit.kinds.plan import Plan, check_experiment
+from regkit.registry.errors import UserError
+from regkit.registry.snapshot import Snapshot
+from regkit.runs import attempts, checkpoints, creation
+from regkit.runs.durable import replace_file
+from regkit.runs.folder import RunFolder, now, updating
+from regkit.runs.text import show_path
+from regkit.runtime import world
+
+_HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
+_HOW_THE_TRAINER_RUNS = ("workers", "max_time", "checkpoint_every", "keep_last")
+_LOCATIONS = {"source", "tokenizer", "files"}
+
+
+def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> None:
+    """For `run --out` into a folder that holds a run."""
+    folder = show_path(run.dir)
+    resume = f"regkit resume {shlex.quote(folder)}"
+    others = list(filter(is_another_experiment, differences(run.config, plan.config)))
+    if all(change.old is None for change in others):  # perhaps only defaults that are new
+        stored = Snapshot.open(run.code_dir).files
+        if edited := sorted({name for name, _ in stored.items() ^ code.files.items()}):
+            raise UserError(
+                f"The code has been edited since {folder} was launched: {', '.join(edited)}.\n"
+                f"  {resume}                  continues with the code as launched\n"
+                f"  {resume} --current-code   continues with today's"
+            )
+        if others:
+            others = list(
+                filter(is_another_experiment, differences(_with_todays_defaults(run), plan.config))
+            )
+    if others:
+        listing = "".join(f"\n  {change}" for change in others)
+        raise UserError(
+            f"{folder} holds a different experiment:{listing}\n"
+            f"Choose another --out, or change that run with: {resume} KEY=VALUE"
+        )
+
+
+def _with_todays_defaults(run: RunFolder) -> dict[str, Any]:
+    here = world.current()
+    with suppress(UserError):
+        processes = here.size if here.launched else None
+        return check_experiment(run.config_file, processes=processes).config
+    return run.config
+
+
+def asked_for(run: RunFolder, plan: Plan, overrides: Sequence[str]) -> list[Difference]:
+    """Without the new arguments that today's code, or a newer regkit, brings with its defaults."""
+    keys = [split_key(text.lstrip("+~").partition("=")[0]) for text in overrides]
+    return [
+        c
+        for c in differences(run.config, plan.config)
+        if c.old is not None or any(c.key[: len(key)] == key[: len(c.key)] for key in keys)
+    ]
+
+
+def planned_steps(run: RunFolder, plan: Plan) -> int:
+    if not takes_steps(plan.parts["job"]):
+        return 0
+    trainer, length = plan.trainer, run.read_record().get("epoch_length")
+    if trainer.epochs and length:
+        return steps_in(trainer.epochs, length, trainer.batch_size)
+    return trainer.steps or 0
+
+
+def refuse_impossible(run: RunFolder, plan: Plan, changes: list[Difference]) -> None:
+    reasons = [(change, _why_not_at_resume(change, plan)) for change in changes]
+    if refused := [f"\n  {change}  ({reason})" for change, reason in reasons if reason]:
+        raise UserError(f"A run cannot change this part way:{''.join(refused)}\n{_anew(run)}")
+    saved = max(checkpoints.saved_steps(run.checkpoints_dir), default=0)
+    if (planned := planned_steps(run, plan)) < saved:
+        raise UserError(f"The run is at step {saved}, so it cannot end at {planned}.")
+
+
+def refuse_without_effect(run: RunFolder, plan: Plan, changes: list[Difference]) -> None:
+    """For a finished run that is not being extended."""
+    if ignored := list(filter(is_another_experiment, changes)):
+        has_steps = takes_steps(plan.parts["job"])
+        raise UserError(
+            f"{show_path(run.dir)} is finished, so {ignored[0]} would have no effect. "
+            + ("Raise trainer.steps or trainer.epochs too, to go on." if has_steps else _anew(run))
+        )
+
+
+def _anew(run: RunFolder) -> str:
+    return f"For a new run: regkit run {shlex.quote(str(run.config_file))} KEY=VALUE"
+
+
+def is_another_experiment(change: Difference) -> bool:
+    """A variable counts where it is used."""
+    top, *rest = change.key
+    harmless = top == "trainer" and rest[0] in _HOW_THE_TRAINER_RUNS
+    return not (harmless or top in _HOW_IT_RUNS or top == "vars")
+
+
+def _why_not_at_resume(change: Difference, plan: Plan) -> str | None:
+    """None if the change can take effect in the middle of a run."""
+    key = change.key
+    if key[0] in (*_HOW_IT_RUNS, "hooks", "plugins") or key[:2] in (
+        ("data", "val"),
+        ("data", "test"),
+    ):
+        return None
+    if key[0] == "vars":
+        return "variables were filled in at launch, so override the keys that use it"
+    if key[0] == "trainer":
+        return "the data position is counted in batches" if key[1] == "batch_size" else None
+    are_paths = all(str(side).startswith("/") for side in (change.old, change.new))
+    if isinstance(_value_at(plan.parts, key), Path) or (are_paths and _LOCATIONS & set(key[-2:])):
+        return None  # the same files in another place
+    around = [c for c in plan.components() if c.kind and key[: len(c.key)] == c.key != key]
+    owner = max(around, key=lambda component: len(component.key), default=None)
+    if owner and owner.kind in (Optimizer, Scheduler, Task, Job):
+        inside = key[len(owner.key) :]
+        regroups = inside[0] == "groups" and (len(inside) < 3 or inside[2] in ("match", "type"))
+        if regroups:
+            return "the optimizer's state is stored by group"
+        if not any(
+            isinstance(side, dict) and "_name_" in side for side in (change.old, change.new)
+        ):
+            return None
+    if key[0] in ("seed", "data"):
+        return "the steps so far were drawn with the old value"
+    return "the checkpoint was made with the old value"
+
+
+def _value_at(value: Any, key: Key) -> Any:
+    for part in key:
+        value = value.arguments if isinstance(value, Component) else value
+        try:
+            value = value[part]
+        except (LookupError, TypeError):
+            return None
+    return value
+
+
+_log = logging.getLogger(__name__)
+
+
+def amend(
+    run: RunFolder, plan: Plan, overrides: Sequence[str], code: Snapshot | None = None
+) -> Callable[[], None]:
+    """Returns the function that takes it back."""
+    changes = list(differences(run.config, plan.config))
+    old_config, old_record = run.config_file.read_bytes(), run.read_record()
+    if kept := creation.replace_code(run, code) if code else None:
+        _log.info(f"Continuing with today's code. The earlier code is kept in {kept.name}/.")
+    if changes:
+        _log.info("\n  ".join(["Changes to the config:", *map(str, changes)]))
+        with updating(run) as record:
+            entry = {"at": now(), "step": record.get("checkpoint") or 0}
+            told = {"overrides": list(map(redact, overrides)), "diff": list(map(str, changes))}
+            record.setdefault("changes", []).append(entry | told)
+        replace_file(run.config_file, plan.to_yaml().encode())
+    attempts.queue(run)
+    with updating(run) as record:
+        record["prints_to_file"] = _prints_to(run.output_file)
+
+    def undo() -> None:
+        if changes:
+            replace_file(run.config_file, old_config)
+        if kept:
+            creation.put_code_back(run, kept)
+        with updating(run) as record:
+            if len(record["attempts"]) == len(old_record["attempts"]):  # nothing was started
+                record |= old_record
+            record |= {"changes": old_record.get("changes", []), "git": old_record.get("git")}
+
+    return undo
+
+
+def _prints_to(file: Path) -> bool:
+    return file.exists() and os.path.samestat(file.stat(), os.fstat(2))

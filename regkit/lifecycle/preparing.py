@@ -1,0 +1,221 @@
+"""Gets a run folder ready for an attempt: a new one, one that repeats, or one to resume."""
+
+import functools
+import logging
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from regkit.config.check import Checker
+from regkit.config.compose import Source, compose
+from regkit.config.differences import differences
+from regkit.config.interpolation import Resolver
+from regkit.config.signatures import signature_of
+from regkit.experiment.builder import PartBuilder
+from regkit.experiment.run import Run
+from regkit.kinds.plan import Plan, check_experiment, snapshot_of
+from regkit.kinds.schema import ExperimentKeys
+from regkit.launchers import requeue
+from regkit.lifecycle.changes import (
+    amend,
+    asked_for,
+    planned_steps,
+    refuse_another_experiment,
+    refuse_impossible,
+    refuse_without_effect,
+)
+from regkit.registry.errors import UserError
+from regkit.registry.files import finder
+from regkit.registry.plugins import code_from
+from regkit.registry.snapshot import Snapshot
+from regkit.runs import creation, locks
+from regkit.runs.folder import (
+    LAUNCHER_LOCK,
+    MAIN_RANK_LOCK,
+    OUTGOING_CODE,
+    active_job,
+)
+from regkit.runs.text import show_path
+from regkit.runtime import cancel, signals, world
+from regkit.runtime.cuda_guard import cuda_forbidden
+
+Code = Literal["stored", "current", "loaded"]
+"""Which code a resume runs. The last is stored code that the caller has switched to."""
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Prepared:
+    run: Run
+    launcher: Any = None
+    """None to run in this process."""
+    is_finished: bool = False
+    uses_stored_code: bool = False
+    is_guest: bool = False
+    """Another node has prepared it."""
+    undo: Callable[[], None] = lambda: None
+    """Takes back the overrides and any new code, for when they are refused."""
+
+
+def _check(source: Source, overrides: Sequence[str], stack: ExitStack) -> tuple[Plan, Any]:
+    here = world.current()
+    if here.launched:
+        return check_experiment(source, overrides, processes=here.size), None
+    with cuda_forbidden(unless=functools.partial(runs_in_this_process, source, overrides)):
+        plan = check_experiment(source, overrides)
+        launcher = PartBuilder(plan.parts).part("launcher")
+    if getattr(launcher, "is_in_process", False):
+        if idle := world.idle_tasks():
+            _log.warning(f"This is one process in a job of {idle + 1} tasks. Is srun missing?")
+        if (copies := world.copies_by_mpirun()) > 1:
+            _log.warning(f"Each of mpirun's {copies} copies trains alone. Use torchrun or srun.")
+        return plan, None
+    if unreachable := plan.defined_in_script():
+        raise UserError(
+            f"The launcher starts new processes, which cannot import '{unreachable[0].name}': it "
+            "is defined in a script, a notebook or a function. Move it to a file under `plugins`."
+        )
+    stack.enter_context(cuda_forbidden())
+    return plan, launcher
+
+
+def claim(folder: Path, stack: ExitStack) -> None:
+    stack.enter_context(signals.listening())
+    wait = f"Wait for it, or stop it first: regkit cancel {shlex.quote(show_path(folder))}"
+    try:
+        stack.enter_context(locks.holding(folder / LAUNCHER_LOCK))
+        with locks.holding(folder / MAIN_RANK_LOCK):
+            pass
+    except locks.LockHeldError:
+        raise UserError(f"{folder} is still running. {wait}") from None
+    is_open = (folder / "run.json").exists() and Run(folder).status in ("queued", "running")
+    if is_open and (job := active_job(Run(folder))) and job != world.job_id():
+        raise UserError(f"{folder} is still in SLURM's hands, as job {job}. {wait}")
+    (folder / cancel.REQUEST).unlink(missing_ok=True)
+    stack.enter_context(cancel.heeding(folder))
+
+
+def _on_one_node(
+    launcher: Any,
+    name: str,
+    overrides: Sequence[str],
+    folder: Path | None,
+    prepare: Callable[[], Prepared],
+) -> Prepared:
+    """Where the same command runs on several nodes, the others are told the folder."""
+    if not hasattr(launcher, "prepare_once"):
+        return prepare()
+    prepare = functools.cache(prepare)
+    told = launcher.prepare_once(name, list(overrides), folder, prepare)
+    return Prepared(Run(told[0]), launcher, told[1], is_guest=True) if told else prepare()
+
+
+def _default_folder(plan: Plan) -> Path:
+    job = world.job_id()
+    return creation.default_folder(plan.config["name"], job and f"job{job}")
+
+
+def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
+    """What a run would do. Nothing is created."""
+    with ExitStack() as stack:
+        plan, launcher = _check(source, overrides, stack)
+    snapshot_of([plan])
+    folder = out.expanduser().resolve() if out else _default_folder(plan)
+    if hasattr(launcher, "sbatch_script"):
+        return str(launcher.sbatch_script(folder, plan.config["name"]))
+    return f"It would run in {show_path(folder)}, with launcher={plan.parts['launcher'].name}.\n"
+
+
+def prepare_run(
+    source: Source, overrides: Sequence[str], out: Path | None, stack: ExitStack
+) -> Prepared:
+    if isinstance(source, dict):
+        compose(source, overrides)  # which refuses one that is too large to take a digest of
+    digest = requeue.command_digest(source, list(overrides), out)
+    if earlier := requeue.earlier_run(digest, out):
+        prepared = prepare_resume(earlier, (), "stored", stack)
+    else:
+        plan, launcher = _check(source, overrides, stack)
+        name = Path(source).stem if isinstance(source, str | os.PathLike) else "a config"
+        prepare = functools.partial(_prepare_folder, plan, launcher, overrides, out, stack)
+        prepared = _on_one_node(
+            launcher, name, overrides, out and out.expanduser().resolve(), prepare
+        )
+    requeue.remember(prepared.run, digest)
+    return prepared
+
+
+def _prepare_folder(
+    plan: Plan, launcher: Any, overrides: Sequence[str], out: Path | None, stack: ExitStack
+) -> Prepared:
+    code = snapshot_of([plan])
+    folder = out.expanduser().resolve() if out else _default_folder(plan)
+    if hasattr(launcher, "sbatch_script"):
+        launcher.sbatch_script(folder, plan.config["name"])  # it may refuse the folder's name
+    creation.make_room(folder)
+    claim(folder, stack)
+    if not (folder / "run.json").exists():
+        git = {"git": creation.git_state(code)}
+        creation.create(folder, plan.config["name"], plan.to_yaml(), code, git)
+        return Prepared(Run(folder), launcher)
+
+    run = Run(folder)
+    creation.undo_unfinished_swap(run)
+    refuse_another_experiment(run, plan, code)
+    if run.status == "finished":
+        return Prepared(run, is_finished=True)
+    return Prepared(run, launcher, undo=amend(run, plan, overrides))
+
+
+def prepare_resume(
+    folder: Path, overrides: Sequence[str], which: Code, stack: ExitStack
+) -> Prepared:
+    run = Run(folder)
+    if run.code_dir.name == OUTGOING_CODE:
+        with suppress(locks.LockHeldError), locks.holding(run.dir / LAUNCHER_LOCK):
+            creation.undo_unfinished_swap(run)
+    if which == "stored":
+        stack.enter_context(code_from(Snapshot.open(run.code_dir)))
+    as_read = run.config
+    plan, launcher = _check(run.config_file, overrides, stack)
+
+    def prepare() -> Prepared:
+        claim(run.dir, stack)
+        if any(differences(as_read, run.config)):
+            raise UserError(
+                f"Another command has just changed {show_path(run.config_file)}. Repeat this one."
+            )
+        return _reopen(run, plan, launcher, overrides, which)
+
+    return _on_one_node(launcher, plan.config["name"], overrides, run.dir, prepare)
+
+
+def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which: Code) -> Prepared:
+    current_code = which == "current"
+    asked = asked_for(run, plan, overrides)
+    refuse_impossible(run, plan, asked)
+    code, stored = snapshot_of([plan]), finder.snapshot
+    if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
+        raise UserError("That needs code which the run has not stored. Add --current-code.")
+    if run.status == "finished" and planned_steps(run, plan) <= run.read_record()["total_steps"]:
+        refuse_without_effect(run, plan, asked)
+        return Prepared(run, is_finished=True)
+    is_new_code = current_code and code.files != Snapshot.open(run.code_dir).files
+    undo = amend(run, plan, overrides, code if is_new_code else None)
+    return Prepared(run, launcher, uses_stored_code=not current_code, undo=undo)
+
+
+def runs_in_this_process(source: Source, overrides: Sequence[str]) -> bool:
+    """False too for a launcher that cannot be built yet."""
+    tree = compose(source, overrides)
+    Resolver(tree).resolve(("launcher",))
+    known = len(tree.problems)
+    annotation = signature_of(ExperimentKeys).arguments["launcher"].annotation
+    launcher = Checker(tree).check(annotation, ("launcher",)).value
+    if len(tree.problems) > known or not hasattr(launcher, "factory"):
+        return False
+    return bool(getattr(PartBuilder({}).build(launcher), "is_in_process", False))

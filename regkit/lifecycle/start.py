@@ -1,0 +1,155 @@
+"""Starts a run: `regkit.run`, and what the command line's run and resume share."""
+
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from regkit.config.compose import Source
+from regkit.debug.installing import install_builtins
+from regkit.experiment.run import Run
+from regkit.launchers import forkserver
+from regkit.launchers.attempt import Outcome, run_as_rank
+from regkit.lifecycle.preparing import Code, Prepared, prepare_resume, prepare_run
+from regkit.registry.errors import UserError
+from regkit.registry.plugins import code_from
+from regkit.registry.snapshot import Snapshot
+from regkit.runs import attempts
+from regkit.runs.attempts import Ending
+from regkit.runs.durable import StorageError
+from regkit.runs.folder import updating
+from regkit.runs.text import show_path
+from regkit.runtime import collectives, group, logs, signals, world
+
+_calls = itertools.count()
+_UNEXPLAINED = (
+    "The launcher has returned, and no rank has recorded an end: they did not start, or were "
+    "killed. A launcher that only submits has to return text, such as the job's name."
+)
+
+
+class RunError(RuntimeError):
+    """A run failed in another process. The message has that rank's traceback."""
+
+    def __init__(self, message: str, run: Run | None = None) -> None:
+        super().__init__(message)
+        self.run = run
+
+
+class RefusedOnMainRank(UserError):
+    """The main rank shows the reason, so that it is shown once."""
+
+    was_shown = True
+
+
+def run(
+    experiment: Source, overrides: Sequence[str] = (), out: str | os.PathLike[str] | None = None
+) -> Run:
+    """Check an experiment (a path, a name, a dict or a `DictConfig`), run it, and return the run.
+
+    A mistake in the config raises `ConfigError`. A failure raises the exception itself or, from
+    another process, `RunError`. After a stop signal it returns, with the status `stopped`.
+    """
+    outcome = start(experiment, overrides, None if out is None else Path(out))
+    if outcome.error is not None:
+        raise outcome.error
+    if outcome.ending and outcome.ending.how == "refused":
+        raise UserError(str(outcome.ending))
+    if outcome.ending and outcome.ending.status == "failed":
+        raise RunError(str(outcome.ending), outcome.run)
+    return outcome.run
+
+
+def start(source: Source, overrides: Sequence[str], out: Path | None) -> Outcome:
+    return _launch(functools.partial(prepare_run, source, overrides, out))
+
+
+def resume(folder: Path, overrides: Sequence[str], code: Code) -> Outcome:
+    return _launch(functools.partial(prepare_resume, folder, overrides, code))
+
+
+def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
+    is_main = world.current().rank == 0
+    with ExitStack() as stack:
+        stack.enter_context(logs.to_terminal())
+        stack.enter_context(install_builtins())
+        prepared = _prepare_once(prepare, stack)
+        run = prepared.run
+        if prepared.is_finished:
+            return Outcome(run, Ending("finished"), is_mine_to_report=is_main, was_finished=True)
+        if not hasattr(prepared.launcher, "sbatch_script"):
+            logging.getLogger(__name__).info(f"Running in {show_path(run.dir)}")
+        if prepared.launcher is None:
+            forkserver.dismiss()
+            forkserver.get_ready_to_train()
+        outcome = run_as_rank(run) if prepared.launcher is None else _hand_over(prepared)
+        if outcome.ending and outcome.ending.how == "refused":
+            prepared.undo()
+        return outcome
+
+
+def _hand_over(prepared: Prepared) -> Outcome:
+    run = prepared.run
+    earlier_attempts = len(run.read_record()["attempts"])
+    try:
+        own_view = prepared.launcher.launch(run)
+    except Exception as error:
+        has_run = len(run.read_record()["attempts"]) > earlier_attempts
+        is_refusal = isinstance(error, UserError) and not has_run
+        if not prepared.is_guest:
+            how = "refused" if is_refusal else "error"
+            with suppress(StorageError):
+                attempts.end(run, Ending(how, f"The launcher failed: {error}"))
+        if is_refusal:
+            prepared.undo()
+        elif isinstance(error, UserError):
+            return Outcome(run, Ending("error", str(error)))
+        raise
+    ending = own_view if isinstance(own_view, Ending) else attempts.last_ending(run)
+    if ending is None and not (isinstance(own_view, str) or run.read_record().get("job")):
+        ending = Ending("error", _UNEXPLAINED)
+        with suppress(StorageError):
+            attempts.end(run, ending)
+    elif ending is None:
+        with updating(run) as record:
+            record["submitted"] = True
+    return Outcome(run, ending)
+
+
+def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) -> Prepared:
+    """Under torchrun or srun every rank gets here. The main rank composes for all."""
+    here, key = world.current(), f"regkit/folder/{next(_calls)}"
+    if here.size > 1:
+        stack.enter_context(signals.listening())
+    if here.rank:
+        folder, is_finished, uses_stored_code = collectives.broadcast((None, False, False))
+        if folder is None:
+            collectives.barrier()
+            raise RefusedOnMainRank("The main rank refused the experiment.")
+        run = Run(folder)
+        if uses_stored_code:
+            stack.enter_context(code_from(Snapshot.open(run.code_dir)))
+        return Prepared(run, is_finished=is_finished)
+    outlives_ranks = here.launched and group.has_lasting_store()
+    try:
+        if outlives_ranks and group.store().check([key]):  # torchrun has restarted the ranks
+            prepared = prepare_resume(
+                Path(os.fsdecode(group.store().get(key))), (), "stored", stack
+            )
+        else:
+            prepared = prepare(stack)
+    except UserError as error:
+        if here.size > 1:
+            collectives.broadcast((None, False, False))
+            # Shown before the others may exit, or torchrun could end this rank first.
+            logging.getLogger(__name__).info(str(error))
+            collectives.barrier()
+            raise RefusedOnMainRank("The experiment was refused.") from error
+        raise
+    if outlives_ranks:
+        group.store().set(key, os.fsencode(prepared.run.dir))
+    collectives.broadcast((prepared.run.dir, prepared.is_finished, prepared.uses_stored_code))
+    return prepared

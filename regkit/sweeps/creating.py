@@ -1,0 +1,139 @@
+"""Checks every point of a sweep, and makes its folder."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from regkit.config.problems import ConfigError
+from regkit.config.secrets import redact
+from regkit.config.yaml_files import tree_from_yaml, tree_to_yaml
+from regkit.kinds.goal import Mode, lower_is_better
+from regkit.kinds.plan import Plan, check_tree, snapshot_of
+from regkit.registry.errors import UserError, require
+from regkit.registry.snapshot import Snapshot
+from regkit.runs import creation
+from regkit.runs.durable import replace_file, writing
+from regkit.runs.folder import FORMAT, now
+from regkit.runs.sweeps import SweepFolder
+from regkit.runtime.logs import without_echoes
+from regkit.sweeps.space import Composer, Space
+
+
+@dataclass
+class Settings:
+    """The command's flags. None leaves one as it is."""
+
+    jobs: int | None = None
+    metric: str | None = None
+    mode: Mode | None = None
+    trials: int | None = None
+    prune: bool | None = None
+
+    def apply_to(self, record: dict[str, Any]) -> None:
+        record |= {name: value for name, value in asdict(self).items() if value is not None}
+        if self.mode in (None, "auto") and (self.metric or record.get("mode") in (None, "auto")):
+            try:
+                record["mode"] = "min" if lower_is_better(record["metric"], "auto") else "max"
+            except ValueError as error:
+                raise UserError(str(error).replace("the mode", "--mode")) from None
+
+
+class CheckedSweep:
+    def __init__(self, experiment: str, overrides: Sequence[str], settings: Settings) -> None:
+        self.space = space = Space.of(experiment, overrides)
+        if settings.trials:
+            require("optuna", extra="optuna", purpose="A search with --trials")
+        elif interval := next((axis for axis in space.axes if axis.is_interval), None):
+            raise UserError(f"{interval.key} is an interval. Say how many to try: --trials 20.")
+        self.points = space.extremes() if settings.trials else space.grid()
+        self._composer = Composer(experiment, space)
+        self.plans = self._check_all()
+        self.code = snapshot_of(self.plans)
+        has_val = any(plan.data["val"] is not None for plan in self.plans)
+        self.record: dict[str, Any] = {
+            "format": FORMAT,
+            "name": self.plans[0].config["name"],
+            "created": now(),
+            "overrides": list(map(redact, overrides)),
+            "axes": [
+                asdict(axis) | {"values": list(map(redact, axis.values))} for axis in space.axes
+            ],
+            "metric": _usual_metric(self.plans[0]),
+            "points": []
+            if settings.trials
+            else [{"overrides": list(map(redact, p))} for p in self.points],
+            "jobs": None,
+            "trials": None,
+            "prune": True,
+            "seed": self.plans[0].config["seed"],
+        }
+        settings.apply_to(self.record)
+        if self.record["metric"].startswith("val/") and not has_val:
+            raise UserError(f"--metric is {self.record['metric']}, but there is no data.val.")
+
+    @without_echoes()
+    def _check_all(self) -> list[Plan]:
+        plans, bad = [], []
+        for number, point in enumerate(self.points):
+            try:
+                plans.append(check_tree(self._composer.tree(point)))
+            except ConfigError as error:
+                bad.append((f"point {number} ({' '.join(point)})", error))
+        if bad:
+            others = "".join(f"\n  {name}" for name, _ in bad[1:6]) + "\n  ..." * (len(bad) > 6)
+            raise UserError(
+                f"Nothing was started, because of {bad[0][0]}. {bad[0][1]}"
+                + (
+                    f"\n\n{len(bad) - 1} more of the {len(self.points)} points fail:{others}"
+                    * bool(others)
+                )
+            )
+        if any(hasattr(plan.parts["launcher"].factory, "prepare_once") for plan in plans):
+            raise UserError("A sweep starts its points itself. Use launcher=local or slurm.")
+        return plans
+
+    def has_templates_of(self, sweep: SweepFolder) -> bool:
+        return all(
+            (file := template_file(sweep, number)).is_file()
+            and tree_from_yaml(file.read_text(encoding="utf-8")).data
+            == tree_from_yaml(redact(tree_to_yaml(tree))).data
+            for number, tree in enumerate(self._composer.trees.values())
+        )
+
+    def create(self, folder: Path) -> SweepFolder:
+        sweep, git = SweepFolder(folder, self.record), creation.git_state(self.code)
+        creation.store_code(self.code, sweep.code_dir)
+        self.record["git"] = git
+        if self.record["trials"]:
+            self.record["templates"] = [list(map(redact, named)) for named in self._composer.trees]
+            for number, tree in enumerate(self._composer.trees.values()):
+                with writing(file := template_file(sweep, number)):
+                    file.parent.mkdir(exist_ok=True)
+                replace_file(file, redact(tree_to_yaml(tree)).encode())
+        else:
+            for number, plan in enumerate(self.plans):
+                create_point(sweep, number, plan)
+        sweep.save()  # last, because this is what makes it a sweep's folder
+        return sweep
+
+
+def _usual_metric(plan: Plan) -> str:
+    val = plan.data["val"]
+    if isinstance(val, dict) and val:
+        return f"val/{next(iter(val))}/loss"
+    return "val/loss" if val else "train/loss"
+
+
+def template_file(sweep: SweepFolder, number: int) -> Path:
+    """A search's config before its numbers are set and its interpolations resolved."""
+    return sweep.dir / "templates" / f"{number}.yaml"
+
+
+def create_point(sweep: SweepFolder, number: int, plan: Plan) -> None:
+    folder = sweep.folder_of(number)
+    creation.make_room(folder)
+    extra = {"git": sweep.record["git"], "in_sweep": True}
+    creation.create(
+        folder, plan.config["name"], plan.to_yaml(), Snapshot.open(sweep.code_dir), extra
+    )

@@ -1,0 +1,49 @@
+"""The program of one point: `python -m regkit.sweeps.point SWEEP NUMBER`."""
+
+import sys
+import time
+from pathlib import Path
+
+from regkit.config.compose import with_values
+from regkit.config.yaml_files import tree_from_yaml
+from regkit.debug.installing import install_builtins
+from regkit.kinds.plan import check_tree
+from regkit.launchers import attempt, forkserver
+from regkit.lifecycle import start
+from regkit.registry.errors import UserError, describe
+from regkit.registry.plugins import code_from
+from regkit.registry.snapshot import Snapshot
+from regkit.runs.folder import RunFolder, active_job
+from regkit.runs.sweeps import SweepFolder
+from regkit.runtime import cancel, signals
+from regkit.sweeps.creating import create_point, template_file
+from regkit.sweeps.space import Axis, Space
+
+
+def main(sweep: SweepFolder, number: int) -> int:
+    signals.listener.owns_process = True
+    folder, code = sweep.folder_of(number), Snapshot.open(sweep.code_dir)
+    is_trial = bool(sweep.record["trials"])
+    with forkserver.forked_early(), signals.listening(), code_from(code), install_builtins():
+        if is_trial and not (folder / "run.json").exists():
+            space = Space([], [Axis(**axis) for axis in sweep.record["axes"]])
+            named, numbers = space.split(sweep.record["points"][number]["overrides"])
+            template = template_file(sweep, sweep.record["templates"].index(list(named)))
+            tree = tree_from_yaml(template.read_text(encoding="utf-8"))
+            create_point(sweep, number, check_tree(with_values(tree, numbers)))
+        run, status = RunFolder(folder), 0
+        if not (is_trial and active_job(run)):  # which outlives a search that is killed
+            status = attempt.report(start.resume(folder, (), "loaded"))
+        while is_trial and run.is_active():  # on a cluster; the search needs its result
+            if signals.listener.received:
+                cancel.cancel(folder, timeout=60)
+            time.sleep(0.5)
+    return status
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(SweepFolder(Path(sys.argv[1])), int(sys.argv[2])))
+    except UserError as error:
+        print(describe(error), file=sys.stderr)
+        sys.exit(2)

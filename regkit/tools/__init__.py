@@ -1,0 +1,1 @@
+"""Things done to an experiment or a run."""

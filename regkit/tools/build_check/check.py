@@ -1,0 +1,144 @@
+"""Builds an experiment's parts as a rank would, and runs its job for one fake step."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from regkit.components import jobs
+from regkit.config.compose import Source
+from regkit.engine.data.fetching import Fetcher, StepReader, is_stream
+from regkit.engine.data.loader import length_of
+from regkit.engine.holdings import held_by
+from regkit.experiment.builder import PartBuilder, needs_model, optimizer_and_scheduler, total_steps
+from regkit.kinds.batch_layout import Split
+from regkit.kinds.cross_checks import planned_processes, takes_steps
+from regkit.kinds.plan import Plan, check_experiment
+from regkit.registry.errors import UserError
+from regkit.runtime import devices
+from regkit.runtime.cuda_guard import CudaRefusedError, cuda_forbidden
+from regkit.runtime.seeding import generators_restored
+from regkit.tools.build_check.cuda_stand_in import GPU, standing_in
+from regkit.tools.build_check.errors import judged
+from regkit.tools.build_check.fake_tensors import faking
+from regkit.tools.build_check.findings import Findings
+from regkit.tools.build_check.loop import FakeLoop, Rehearsed
+from regkit.tools.build_check.real_values import CannotFollow
+from regkit.tools.build_check.shapes import shape_of
+from regkit.weights.loading import superseded
+
+
+def rehearse(source: Source, overrides: Sequence[str] = ()) -> Findings:
+    """A mistake is raised. Where fake tensors cannot follow, the findings say so."""
+    with generators_restored():
+        with standing_in() as importing:
+            plan = check_experiment(source, overrides)
+        with cuda_forbidden():  # outside the stand-in, so that `processes: auto` counts real GPUs
+            launcher = PartBuilder(plan.parts).part("launcher")
+            findings = Findings(plan, _split(plan))
+        if not getattr(launcher, "is_in_process", False):
+            for line, initialises in importing.uses.items():
+                if initialises:
+                    raise CudaRefusedError(line)
+        device = GPU if plan.trainer.device in ("auto", "cuda") else torch.device("cpu")
+        with standing_in() as stand_in, devices.using(device, deterministic=False, threads=None):
+            _build_and_step(findings, device)
+    findings.cuda_uses = list(importing.uses | stand_in.uses)
+    return findings
+
+
+def _split(plan: Plan) -> Split:
+    """The fewest processes that the launcher may start need the most memory each."""
+    trainer, processes = plan.trainer, min(planned_processes(plan.parts["launcher"]), default=1)
+    if takes_steps(plan.parts["job"]):
+        return Split.of(trainer.batch_size, trainer.micro_batch_size, processes)
+    return Split(trainer.batch_size, trainer.micro_batch_size or trainer.batch_size, processes)
+
+
+def _build_and_step(findings: Findings, device: torch.device) -> None:
+    builder, batches = PartBuilder(findings.plan.parts), {}
+    with judged(findings):
+        builder.build_data()
+        builder.total_steps = total_steps(findings.plan, builder.data.train)
+        batches = _first_batches(findings, builder)
+    if not findings.is_whole:
+        return
+    with faking(on_gpu=device == GPU) as values, superseded():
+        findings.guesses = values.guesses
+        loop = FakeLoop(findings, values, batches, device, builder.total_steps or 0)
+        with judged(findings), suppress(Rehearsed), ExitStack() as stack:
+            stack.callback(loop.measuring.close)
+            work = _build_job(findings, builder, loop)
+            stack.enter_context(findings.shapes.noted())
+            work()
+        if not findings.is_whole and loop.optimizers and findings.gradients is None:
+            with judged(findings):
+                loop.update_without_a_pass()
+
+
+def _first_batches(findings: Findings, builder: PartBuilder) -> dict[str, Any]:
+    plan, split, batches = findings.plan, findings.split, {}
+    for name, dataset in builder.datasets():
+        fetcher = Fetcher(name, dataset, builder.reseedable(name), plan.parts["seed"])
+        size = (name != "train" and plan.trainer.eval_batch_size) or split.micro_batch_size
+        fetcher.seed(0, 0)
+        if is_stream(dataset):
+            if not (samples := list(itertools.islice(dataset, size))):
+                raise UserError(f"{fetcher.label} is a stream that gives no samples.")
+            batches[name] = fetcher.collate(samples)
+        elif name == "train" and takes_steps(plan.parts["job"]):
+            one_each = replace(split, processes=split.count)
+            reader = StepReader(fetcher, builder.part("data", "sampler"), one_each, 0)
+            batches[name] = reader.read(0).batches[0]
+        else:
+            batches[name] = fetcher.batch(range(min(size, len(dataset))))
+        findings.data[name] = length_of(dataset), shape_of(batches[name])
+    return batches
+
+
+class _NoRun:
+    def __init__(self, plan: Plan) -> None:
+        self.config = plan.config
+
+    def __getattr__(self, name: str) -> Any:
+        raise CannotFollow(f"it uses run.{name}, and a check has no run folder")
+
+
+def _build_job(findings: Findings, builder: PartBuilder, loop: FakeLoop) -> Any:
+    plan = findings.plan
+    asks, job = plan.job_asks_for, plan.parts["job"]
+    findings.begin("building the parts")
+    supplied: dict[str, Any] = {"run": _NoRun(plan), "loop": loop, "data": builder.data}
+    supplied["model"] = None
+    if needs_model(plan):
+        supplied["model"] = builder.model("export")  # as if its weights were about to be replaced
+        loop.hold("model", supplied["model"])
+        loop.prepare(supplied["model"])
+    holders = {"task": builder.part("task") if "task" in asks else None}
+    holders |= {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}
+    for key, part in holders.items():
+        for name, value in {"": part, **getattr(part, "__dict__", {})}.items():
+            modules = [each for each in held_by(value, depth=0) if isinstance(each, nn.Module)]
+            for number, module in enumerate(modules):
+                label = f"{key}.{name}".rstrip(".") + f".{number}" * (len(modules) > 1)
+                loop.hold(label, module.eval().requires_grad_(False))
+    supplied["task"] = holders["task"]
+    supplied |= optimizer_and_scheduler(plan, builder, supplied["model"])
+    builder.parts = builder.parts | {"job": replace(job, partial=True)}
+    work = builder.part("job")
+    for name, value in getattr(work, "keywords", {}).items():
+        if isinstance(value, nn.Module):
+            loop.hold(f"job.{name}", value)
+    if "loop" not in asks:
+        findings.begin(f"the job '{job.name}'")
+        raise CannotFollow("it takes no `loop`, so it cannot be held to one step and is not called")
+    if job.factory is jobs.evaluate:
+        work = functools.partial(work, source=None)
+    elif job.factory is not jobs.train:
+        findings.unchecked.append(f"what the job '{job.name}' does after its first step")
+    return functools.partial(work, **{name: supplied[name] for name in asks})

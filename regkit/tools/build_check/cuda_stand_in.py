@@ -1,0 +1,138 @@
+"""Lets code that is written for a GPU run without one: its placements are noted, and not made."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from regkit.runtime.callers import Line, caller, package_of, users_line
+from regkit.runtime.cuda_guard import cuda_forbidden
+from regkit.tools.build_check.cuda_answers import ANSWERS, WITHOUT_A_GPU
+
+GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
+# Told of a GPU, these would go on to call the driver.
+_TOLD_THE_TRUTH = ("torch", "regkit", "transformers", "peft", "accelerate", "deepspeed", "triton")
+_TAKE_A_DEVICE = (Tensor.to, torch._C._nn._parse_to)
+_TYPED = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+
+
+def believes_in_gpu(frame: FrameType) -> bool:
+    return package_of(frame) not in _TOLD_THE_TRUTH
+
+
+def _is_cuda(device: Any) -> bool:
+    if isinstance(device, str):
+        return device.partition(":")[0] == "cuda"
+    return type(device) is int or (isinstance(device, torch.device) and device.type == "cuda")
+
+
+class StandIn(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.uses: dict[Line, bool] = {}
+        """Each line that used CUDA, and whether it would have initialised it."""
+        self.is_on = True
+
+    def note(self, initialises: bool = True) -> None:
+        if line := users_line():
+            self.uses[line] = initialises or self.uses.get(line, False)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in (Tensor.cuda, Tensor.pin_memory, Tensor.record_stream):
+            self.note()
+            return args[0]
+        if func is torch.device:
+            return func(*args, **kwargs)
+        if _is_cuda(kwargs.get("device")) or kwargs.get("pin_memory"):
+            self.note()
+            kwargs |= {n: v for n, v in (("device", _CPU), ("pin_memory", False)) if n in kwargs}
+        at = int(func is Tensor.to)
+        if func in _TAKE_A_DEVICE and len(args) > at and _is_cuda(args[at]):
+            self.note()
+            args = (*args[:at], _CPU, *args[at + 1 :])
+        if func is Tensor.type and len(args) > 1 and str(args[1]).startswith("torch.cuda."):
+            self.note()
+            args = (args[0], args[1].replace(".cuda", ""), *args[2:])
+        return func(*args, **kwargs)
+
+    def answering(self, name: str, answer: Callable[..., Any], original: Any) -> Any:
+        """A class stays one, for `isinstance` and for annotations."""
+        stand_in = self
+
+        def answered(*args: Any, **kwargs: Any) -> Any:
+            if not self.is_on:  # kept by a module that was imported meanwhile
+                return original(*args, **kwargs)
+            if believes_in_gpu(caller()):
+                self.note(name not in (*WITHOUT_A_GPU, "empty_cache"))
+            elif name in WITHOUT_A_GPU:
+                return WITHOUT_A_GPU[name]
+            return answer(*args, **kwargs)
+
+        class Answering(type):
+            def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+                if stand_in.is_on and believes_in_gpu(caller()) and answer is ANSWERS.get(name):
+                    stand_in.note(name != "Event")
+                return (answer if stand_in.is_on else original)(*args, **kwargs)
+
+            def __instancecheck__(cls, value: Any) -> bool:
+                return isinstance(value, original)
+
+        return Answering(name, (), {}) if isinstance(original, type) else answered
+
+
+@contextmanager
+def standing_in() -> Iterator[StandIn]:
+    """Function modes reach tensors. The rest is patched, and all is put back afterwards."""
+    # It keeps references to torch.cuda's classes, and every optimizer imports it.
+    import torch._dynamo
+
+    stand_in, generator, autocast = StandIn(), torch.Generator, torch.autocast.__init__
+    true_load = torch.load
+
+    def make_generator(device: Any = "cpu") -> torch.Generator:
+        if _is_cuda(device):
+            stand_in.note()
+        return generator(_CPU if _is_cuda(device) else device)
+
+    def start_autocast(
+        self: Any, device_type: str, dtype: Any = None, *args: Any, **kw: Any
+    ) -> None:
+        if device_type == "cuda":
+            stand_in.note(initialises=False)
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+            if dtype is torch.float32:  # how CUDA code turns it off, which the CPU's warns of
+                dtype, args, kw = None, (), {"enabled": False}
+        autocast(self, device_type, dtype, *args, **kw)
+
+    def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """To the CPU, also for a file that was saved from a GPU."""
+        if _is_cuda(map_location):
+            stand_in.note()
+        is_moved = map_location is None or _is_cuda(map_location)
+        return true_load(file, _CPU if is_moved else map_location, *args, **kwargs)
+
+    def typed(name: str) -> Any:
+        return getattr(torch, f"{name}Tensor")
+
+    with ExitStack() as stack:
+
+        def replace(owner: Any, name: str, answer: Any) -> None:
+            patched = stand_in.answering(name, answer, getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, patched))
+
+        stack.enter_context(cuda_forbidden())  # for whatever has no stand-in
+        for name, answer in ANSWERS.items():
+            replace(torch.cuda, name, answer)
+        replace(torch, "Generator", make_generator)
+        for name in _TYPED:
+            stack.enter_context(mock.patch.object(torch.cuda, f"{name}Tensor", typed(name)))
+        stack.enter_context(mock.patch.object(torch.autocast, "__init__", start_autocast))
+        stack.enter_context(mock.patch.object(torch, "load", load))
+        stack.callback(setattr, stand_in, "is_on", False)
+        stack.enter_context(stand_in)
+        yield stand_in

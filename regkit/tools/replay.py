@@ -1,0 +1,155 @@
+"""`regkit replay`: repeats a step in one process, in a scratch copy of the run."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from regkit.components.hooks.nan_guard import NanGuard
+from regkit.config.yaml_files import to_yaml
+from regkit.debug import breakpoints
+from regkit.debug.installing import install_builtins
+from regkit.debug.non_finite import Probe
+from regkit.engine import diagnosis
+from regkit.engine.data.fetching import show_indices
+from regkit.engine.step import JobStep
+from regkit.experiment.run import Run
+from regkit.kinds.cross_checks import takes_steps
+from regkit.kinds.plan import Plan, check_experiment
+from regkit.launchers.attempt import run_as_rank
+from regkit.registry.errors import UserError
+from regkit.registry.plugins import code_from
+from regkit.registry.snapshot import Snapshot
+from regkit.runs import checkpoints, creation
+from regkit.runs.attempts import Ending
+from regkit.runtime import world
+from regkit.runtime.signals import Stopped
+
+_log = logging.getLogger(__name__)
+
+
+def replay(folder: Path, step: int | None, debug: bool) -> tuple[int, Ending]:
+    if world.current().size > 1:
+        raise UserError("A replay is one process. Start it without torchrun or srun.")
+    run, code = Run(folder), Snapshot.open(Run(folder).code_dir)
+    record = run.read_record()
+    ran = [each for each in record["attempts"] if "threads" in each.get("hardware", ())]
+    if not ran:
+        raise UserError(f"{folder} has not begun its job, so there is no step to replay.")
+    step = step or (ran[-1]["ended"] or {}).get("step")
+    if not step:
+        raise UserError(
+            f"{folder} has recorded no step at which it failed. Choose one with --step."
+        )
+    with code_from(code), install_builtins():
+        plan = check_experiment(run.config_file, ["launcher=local"])
+        if not takes_steps(plan.parts["job"]) or step > record["total_steps"]:
+            raise UserError(f"There is no step {step}: the run has {record['total_steps']}.")
+        start = _checkpoint_before(run, step)
+        origin = f"the checkpoint of step {start}" if start else "the start"
+        _log.info(f"Replaying step {step}, from {origin}")
+        if any(start <= change["step"] and change["step"] for change in record.get("changes", ())):
+            _log.warning(
+                "The run was changed at a later resume, and the replay has it as it is now."
+            )
+        with _scratch_copy(run, code, _config(plan, ran[-1], step, debug), start) as copy:
+            ending = run_as_rank(copy).ending
+    assert ending
+    return step, ending
+
+
+def _checkpoint_before(run: Run, step: int) -> int:
+    for saved in reversed(
+        [each for each in checkpoints.saved_steps(run.checkpoints_dir) if each < step]
+    ):
+        if not (damage := checkpoints.damage(checkpoints.folder_for(run.checkpoints_dir, saved))):
+            return saved
+        _log.warning(f"The checkpoint of step {saved} is damaged: {damage}.")
+    return 0
+
+
+def _config(plan: Plan, attempt: dict[str, Any], step: int, debug: bool) -> dict[str, Any]:
+    processes, trainer = attempt["processes"], plan.trainer
+    micro: int | None = trainer.micro_batch_size or trainer.batch_size // processes
+    if (
+        getattr(getattr(plan.parts["task"], "factory", None), "whole_batch", False)
+        and processes > 1
+    ):
+        _log.warning("The task needs its whole batch, so one process makes other random draws.")
+        micro, processes = None, 1
+    own = {
+        "_name_": "regkit.tools.replay:Replay",
+        "step": step,
+        "processes": processes,
+        "debug": debug,
+    }
+    hooks: dict[str, Any] = {}
+    for key, hook in plan.config["hooks"].items():
+        if hook and hook["_name_"] == "nan-guard":
+            hooks.setdefault("replay", own)  # in its place, to see the same gradients
+        if hook and hook["_name_"] != "watchdog":
+            hooks[key] = hook
+    quiet = dict.fromkeys(["checkpoint_every", "max_time", "keep_best"])
+    same = {"micro_batch_size": micro, "threads": attempt["hardware"]["threads"], "workers": 0}
+    return plan.config | {
+        "trainer": plan.config["trainer"] | quiet | same,
+        "hooks": hooks | {"replay": own},
+        "loggers": {"console": False, "jsonl": False},
+        "profiler": None,
+        "debug": plan.config["debug"]
+        | {"post_mortem": debug, "timing": False, "timing_sync": False},
+    }
+
+
+@contextmanager
+def _scratch_copy(run: Run, code: Snapshot, config: dict[str, Any], start: int) -> Iterator[Run]:
+    with tempfile.TemporaryDirectory(prefix="regkit-replay-") as scratch:
+        creation.create(Path(scratch), config["name"], to_yaml(config), code, {"git": None})
+        copy = Run(scratch)
+        if start:
+            link = checkpoints.folder_for(copy.checkpoints_dir, start)
+            link.mkdir(parents=True)
+            for file in checkpoints.folder_for(run.checkpoints_dir, start).iterdir():
+                (link / file.name).symlink_to(file)
+        yield copy
+
+
+class Replay:
+    def __init__(self, step: int, processes: int, debug: bool) -> None:
+        self.number, self.processes, self.debug = step, processes, debug
+        self.guard = NanGuard()
+
+    def around_run(self, run: Any) -> Iterator[None]:
+        yield from self.guard.around_run(run)
+
+    def around_step(self, step: JobStep) -> Iterator[None]:
+        if step.number > self.number:
+            raise Stopped(None)
+        with ExitStack() as stack:
+            if step.number == self.number:
+                step._probe = Probe(step.modules, step._bench.setting.split.micro_batch_size)
+                stack.enter_context(step._probe.attached())
+                if self.debug and step.model is not None:
+                    self._entry = stack.enter_context(
+                        step.model.register_forward_pre_hook(self._enter)
+                    )
+                    step._probe.on_finding = lambda found: breakpoints.stop_in_next_part(
+                        f"Not finite: {found.what}."
+                    )
+            yield
+        if step.number == self.number and step.loss is not None:
+            shown = show_indices(step.indices)
+            logging.getLogger(__name__).info(
+                f"Step {self.number}: loss {float(step.loss)!r}, samples {shown}"
+            )
+
+    def _enter(self, *_: Any) -> None:
+        self._entry.remove()
+        breakpoints.stop_in_next_part(f"Step {self.number} calls the model.")
+
+    def before_update(self, step: JobStep) -> None:
+        if step.number == self.number and not self.guard.is_finite(step):
+            report = diagnosis.explain(step, self.processes)
+            raise UserError(f"Step {step.number} has values that are not finite.\n{report}")

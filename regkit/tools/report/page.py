@@ -1,0 +1,66 @@
+"""Puts the data, the scripts and Plotly into one HTML file."""
+
+import base64
+import hashlib
+import html
+import json
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from regkit.registry.errors import UserError
+from regkit.runs.durable import replace_file, writing
+from regkit.tools.report.gathering import Contents
+
+_SCRIPTS = ("data", "elements", "plots", "table", "curves", "sweeps", "panels", "start")
+
+
+def check_target(out: Path) -> None:
+    if out.is_dir():
+        raise UserError(f"{out} is a folder. Name a file: --out {out / 'report.html'}")
+    with writing(out):
+        if out.exists() and not (out.is_file() and _is_page_or_empty(out)):
+            raise UserError(f"{out} exists and is not an HTML file. Choose another --out.")
+
+
+def _is_page_or_empty(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix in (".html", ".htm") or file.read(14).lower() in (b"", b"<!doctype html")
+
+
+def write(contents: Contents, out: Path) -> None:
+    page, target = render(contents).encode(errors="replace"), out.resolve()
+    with writing(out):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    replace_file(target, page)
+
+
+def render(contents: Contents) -> str:
+    plotly = _plotly()
+    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    data = json.dumps(contents, default=vars, separators=(",", ":"), allow_nan=False)
+    return Template(_asset("page.html")).substitute(
+        title=html.escape(contents.title),
+        hashes=f"{_hash(plotly)} {_hash(script)}",
+        style=_asset("page.css"),
+        data=data.replace("<", "\\u003c"),  # so that no text can end its element
+        plotly=plotly,
+        script=script,
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("regkit.tools.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _plotly() -> str:
+    try:
+        from plotly.offline import get_plotlyjs
+    except ImportError:
+        raise UserError("A report needs plotly. Install it: pip install plotly") from None
+    return str(get_plotlyjs()).replace("</script", "<\\/script")
+
+
+def _hash(script: str) -> str:
+    """The page's policy lets only these scripts run."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

@@ -1,0 +1,227 @@
+import json
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import optuna
+import pytest
+from support import add_parts, assert_same_run, cli, spawn, train, wait_for, write
+
+import regkit
+from regkit.runs.folder import updating
+from regkit.runs.sweeps import SweepFolder
+from regkit.sweeps.creating import CheckedSweep, Settings
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def points(*overrides, **settings):
+    return [" ".join(p) for p in CheckedSweep("exp.yaml", overrides, Settings(**settings)).points]
+
+
+def statuses(folder="out"):
+    return [point.status for point in SweepFolder(Path(folder)).points()]
+
+
+def test_hydras_grammar():
+    assert points("optimizer.lr=1e-3,1e-2", "seed=range(2)", "trainer.steps=3") == [
+        f"optimizer.lr={lr} seed={seed}" for lr in (0.001, 0.01) for seed in (0, 1)
+    ]
+    write("model/big.yaml", "{_name_: tiny, width: 16}")
+    write("model/7.yaml", "{_name_: tiny, width: 7}")
+    assert points("model=glob(*,exclude='7')") == ["model=big"]
+    sweep = CheckedSweep(
+        "exp.yaml", ["model=big,tiny", "optimizer.betas=[0.1,0.2],[0.3,0.4]"], Settings()
+    )
+    found = [(p.config["model"]["width"], p.config["optimizer"]["betas"][0]) for p in sweep.plans]
+    assert found == [(16, 0.1), (16, 0.3), (8, 0.1), (8, 0.3)]
+    assert points("name='a,b',c") == ["name='a,b'", "name=c"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["seed=range(a)"], "Hydra cannot read"),
+        (["seed=1"], "Nothing is swept"),
+        (["seed=1,2", "seed=3"], "given twice"),
+        (["seed=range(0)"], "no values"),
+        (["seed=shuffle(range(10000000000))"], "over the limit of 10,000"),
+        (["seed=range(101)", "model.width=range(1,101)"], "10,100 points"),
+        (["optimizer.lr=interval(0,1)"], "--trials"),
+        (["optimizer.lr=tag(log,interval(0,1))"], "above 0"),
+    ],
+)
+def test_refusals(overrides, words):
+    with pytest.raises(regkit.UserError, match=words):
+        points(*overrides)
+
+
+def test_a_bad_point_is_named_and_a_dry_run_lists(project):
+    output = cli("sweep", "exp.yaml", "seed=0,1", "trainer.micro_batch_size=4,3", expect=2)
+    assert "point 1 (seed=0 trainer.micro_batch_size=3)" in output
+    assert "1 more of the 4 points fail:\n  point 3" in output
+    assert cli("sweep", "exp.yaml", "seed=4,5", "--dry-run") == "0  seed=4\n1  seed=5\n"
+    assert not Path("runs").exists()
+
+
+def test_a_crashed_point_fails_alone_and_resume_needs_only_the_folder(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Where:
+            def around_run(self, run):
+                print("sees", os.environ["CUDA_VISIBLE_DEVICES"], "in", os.getpid())
+                yield
+        """
+    )
+    swept = "optimizer.lr=1e-4,1e-2", "hooks.fault.at={1:save},{6:SIGKILL}", "hooks.where=true"
+    output = cli("sweep", "exp.yaml", *swept, "--jobs=2", "--out", "out", expect=1)
+    assert statuses() == ["finished", "failed"] * 2
+    assert re.findall(r"(?m)^(\d)  ", output)[:2] == ["2", "0"]
+    assert "Best: out/2\n2 failed" in output
+    seen = [re.search(r"sees (\S+) in (\d+)", cli("logs", f"out/{n}")).groups() for n in range(4)]
+    assert [gpus for gpus, _ in seen[:2]] == ["4,5", "6,7"]
+    assert len({pid for _, pid in seen}) == 4
+
+    unbroken = train()
+    shutil.move("out", "moved")
+    finished = Path("moved/0/run.json").read_bytes()
+    write("parts.py", "broken {")
+    Path("exp.yaml").unlink()
+    assert "is swept" in cli("resume", "moved", "optimizer.lr=1", expect=2)
+    assert "val/accuracy" in cli("resume", "moved", "--metric=val/accuracy")
+    assert Path("moved/0/run.json").read_bytes() == finished
+    assert_same_run("moved/3", unbroken)
+    cli("resume", "moved", "trainer.steps=22")
+    assert [point.run.step for point in SweepFolder(Path("moved")).points()] == [22] * 4
+
+
+def test_an_interrupted_sweep_goes_on_with_the_same_command():
+    command = "sweep", "exp.yaml", "seed=range(3)", "hooks.fault.at={6:wait}", "--out", "out"
+    sweep = spawn(*command)
+    wait_for(Path("out/0/fault-6").exists)
+    assert statuses() == ["running", "queued", "queued"]
+    assert "still running" in cli("resume", "out", expect=2)
+    assert "out/1 is stopped" in cli("cancel", "out/1")
+    os.kill(sweep.pid, signal.SIGTERM)
+    for number in range(3):
+        Path(f"out/{number}/go").touch()
+    assert "To continue: regkit resume out" in sweep.finish(143)
+    assert statuses()[1:] == ["stopped"] * 2
+    assert "other points" in cli(*command, "model.width=3", expect=2)
+    cli(*command)
+    assert_same_run("out/0", train())
+    assert statuses() == ["finished"] * 3
+
+
+def test_points_of_two_processes():
+    cli("sweep", "exp.yaml", "launcher.processes=1,2", "trainer.micro_batch_size=4", "--out", "out")
+    assert [regkit.Run(f"out/{n}").read_record()["attempts"][0]["processes"] for n in "01"] == [
+        1,
+        2,
+    ]
+
+
+def test_a_search_prunes_and_resumes_from_its_folder():
+    add_parts(
+        """
+        @regkit.Job.register
+        def bowl(run, loop, x: float, n: int, shape: str):
+            number = int(run.dir.name)
+            for step in loop.steps():
+                regkit.log("error", x * x + n + 100 * (number == 4))
+                if (number, step.number) == (2, 9) and not (run.dir / "seen").exists():
+                    (run.dir / "seen").touch()
+                    time.sleep(120)
+                time.sleep(0.5 * (number == 4 and step.number > 5))
+        """
+    )
+    write("exp.yaml", """
+        plugins: [parts.py]
+        vars: {x: 1}
+        job: {_name_: bowl, x: "${vars.x}", n: 0, shape: a}
+        trainer: {steps: 60, log_every: 3, checkpoint_every: 3}
+    """)  # fmt: skip
+    space = "vars.x=tag(log,interval(0.01,1))", "job.n=int(interval(0,3))", "job.shape=choice(a,b)"
+    sweep = spawn("sweep", "exp.yaml", *space, "--trials=5", "--metric=error", "--out", "out")
+    wait_for(Path("out/2/seen").exists)
+    sweep.kill()
+    wait_for(lambda: statuses()[2] == "dead")
+    for file in ("exp.yaml", "parts.py"):
+        Path(file).unlink()
+    cli("resume", "out")
+    assert statuses()[:3] == ["finished"] * 3
+    assert statuses()[4] == "pruned"
+    for trial in trials()[:3]:
+        job = regkit.Run(f"out/{trial.number}").config["job"]
+        assert job["x"] == pytest.approx(trial.params["vars.x"], rel=1e-3)
+        assert trial.value == pytest.approx(job["x"] ** 2 + job["n"])
+    assert trials()[4].state == optuna.trial.TrialState.PRUNED
+    cli("resume", "out", "--trials=6")
+    assert len(json.loads(Path("out/sweep.json").read_text())["points"]) == 6
+
+
+def test_a_search_checks_the_ends_of_its_intervals():
+    with pytest.raises(regkit.UserError, match=r"optimizer.lr=-1.0\)"):
+        points("optimizer.lr=interval(-1,1)", trials=3)
+    with pytest.raises(regkit.UserError, match=r"trainer.batch_size=2.5\)"):
+        points("trainer.batch_size=interval(2,2.5)", trials=3)
+
+
+def test_resume_starts_the_points_that_a_killed_sweep_left_waiting():
+    sweep = spawn("sweep", "exp.yaml", "seed=1,0", "hooks.fault.at={6:wait}", "--out", "out")
+    wait_for(Path("out/0/fault-6").exists)
+    sweep.kill()
+    wait_for(lambda: statuses() == ["dead"] * 2)
+    for number in "01":
+        Path(f"out/{number}/go").touch()
+    assert "2 points to run" in cli("resume", "out")
+    assert_same_run("out/1", train())
+
+
+def test_overrides_that_a_point_would_miss_are_refused_and_change_nothing():
+    cli("sweep", "exp.yaml", "seed=0,1", "--out", "out")
+    assert "no effect" in cli("resume", "out", "optimizer.lr=1", expect=2)
+    with updating(regkit.Run("out/1")) as record:
+        record |= {"status": "queued", "submitted": True}
+    assert "point 1. It is queued" in cli("resume", "out", "trainer.steps=30", expect=2)
+    first = regkit.Run("out/0")
+    assert (first.status, first.config["trainer"]["steps"]) == ("finished", 20)
+    assert not first.read_record()["changes"]
+
+
+def trials():
+    backend = optuna.storages.journal.JournalFileBackend("out/study.journal")
+    storage = optuna.storages.JournalStorage(backend)
+    return optuna.load_study(study_name="sweep", storage=storage).trials
+
+
+def test_a_trial_that_runs_out_of_time_counts_with_its_last_value():
+    endless = "trainer={steps:1000000,max_time:2s,log_every:1}", "--metric=train/loss"
+    output = cli("sweep", "exp.yaml", "seed=0,1", *endless, "--trials=1", "--out", "out")
+    assert [trial.value for trial in trials()] == [regkit.Run("out/0").summary["train/loss"]]
+    assert "To continue" not in output
+
+
+def test_a_cancelled_search_keeps_its_trial_open_even_if_that_stops_first():
+    endless = "trainer={steps:1000000,checkpoint_every:null}"
+    sweep = spawn("sweep", "exp.yaml", "seed=0,1", endless, "--trials=3", "--out", "out")
+    wait_for(lambda: Path("out/0/metrics.jsonl").exists())
+    # Held, so that it next looks when its trial has already ended.
+    os.kill(sweep.pid, signal.SIGSTOP)
+    cli("cancel", "out", "--timeout=0", expect=1)
+    wait_for(lambda: not regkit.Run("out/0").is_active())
+    os.kill(sweep.pid, signal.SIGCONT)
+    sweep.finish(143)
+    assert [trial.state.name for trial in trials()] == ["RUNNING"]
+
+
+def test_a_drawn_point_that_is_refused_says_where_the_cause_is():
+    space = "trainer.batch_size=int(interval(64,128))", "trainer.micro_batch_size=64"
+    output = cli("sweep", "exp.yaml", *space, "--trials=1", "--out", "out", expect=1)
+    assert "point 0 failed to start" in output
+    assert "For the cause: cat out/0/logs/output.log" in output
+    assert "micro_batch_size" in Path("out/0/logs/output.log").read_text()
