@@ -15,7 +15,7 @@ from regkit.cli import program
 from regkit.config.component import rules_of
 from regkit.config.signatures import signature_of
 from regkit.kinds.contracts import KINDS
-from regkit.kinds.schema import ExperimentKeys
+from regkit.kinds.schema import ExperimentConfig
 
 MODULES = ("regkit", "regkit.dist", "regkit.debug", "regkit.weights")
 OWN_VARIABLES = {"REGKIT_CORES", "REGKIT_SUPERVISED"}
@@ -109,7 +109,7 @@ def _key(name, argument):
     yield from (f"{name} takes {choice!r}" for choice in _choices(argument.annotation))
 
 
-def config_keys(schema=ExperimentKeys, prefix="key "):
+def config_keys(schema=ExperimentConfig, prefix="key "):
     for name, argument in signature_of(schema).arguments.items():
         if dataclasses.is_dataclass(argument.annotation):
             yield from config_keys(argument.annotation, f"{prefix}{name}.")

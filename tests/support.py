@@ -60,10 +60,10 @@ def call(command, expect=0, **options):
 
 
 @functools.cache
-def _nursery():
+def _forkserver():
     paths = filter(None, [str(FIXTURES / "importable"), os.environ.get("PYTHONPATH")])
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
-        return forkserver.Nursery()
+        return forkserver.ForkServer()
 
 
 class Spawned:
@@ -71,7 +71,9 @@ class Spawned:
 
     def __init__(self, module, arguments, variables=None):
         self.log = Path(tempfile.mkdtemp(dir=Path.cwd().parent), "output")
-        self.child = _nursery().start(module, arguments, variables=variables or {}, output=self.log)
+        self.child = _forkserver().start(
+            module, arguments, variables=variables or {}, output=self.log
+        )
         self.pid, self.poll, self.kill = self.child.pid, self.child.poll, self.child.kill
         started.append(self)
 

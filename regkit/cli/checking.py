@@ -41,10 +41,10 @@ def check(
             print(check_experiment(experiment, overrides or ()).to_yaml(), end="")
             return
         from regkit.config.secrets import redact
-        from regkit.tools.build_check.check import rehearse
+        from regkit.tools.build_check.check import check_build
         from regkit.tools.build_check.report import report
 
-        findings = rehearse(experiment, overrides or ())
+        findings = check_build(experiment, overrides or ())
         print(f"{findings.plan.to_yaml()}\n{redact(report(findings))}")
 
 

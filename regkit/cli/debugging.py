@@ -37,11 +37,11 @@ def attach(run: RunPath) -> None:
     """Reach a debugger that waits without a terminal, on any node."""
     with reporting():
         from regkit.debug import remote
-        from regkit.debug.shared_folder import Desk
+        from regkit.debug.shared_folder import SharedFolder
         from regkit.runs.folder import RunFolder
 
-        desk = Desk(run.expanduser().resolve())
-        is_script = desk.dir.exists() and not (desk.parent / "run.json").exists()
+        shared = SharedFolder(run.expanduser().resolve())
+        is_script = shared.dir.exists() and not (shared.parent / "run.json").exists()
         remote.attach(
-            desk, (lambda: bool(desk.waiting())) if is_script else RunFolder(run).is_active
+            shared, (lambda: bool(shared.waiting())) if is_script else RunFolder(run).is_active
         )

@@ -10,15 +10,15 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from regkit.debug.shared_folder import Desk
-from regkit.kinds.schema import DebugKeys
+from regkit.debug.shared_folder import SharedFolder
+from regkit.kinds.schema import DebugConfig
 from regkit.registry.errors import UserError, describe, user_traceback
 from regkit.runtime import active, world
 
 
 @dataclass
 class _State:
-    keys: DebugKeys = field(default_factory=DebugKeys)
+    keys: DebugConfig = field(default_factory=DebugConfig)
     is_loader_worker: bool = False
     step: int = 0
     visits: Counter[str] = field(default_factory=Counter)
@@ -56,8 +56,8 @@ def stop_in_next_part(header: str) -> None:
 
 def _stop_in(frame: FrameType, header: str | None) -> None:
     site = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-    if not Desk.here().has_passed(site):
-        when = f" in step {active.pulse.step}" if active.pulse.step else ""
+    if not SharedFolder.here().has_passed(site):
+        when = f" in step {active.heartbeat.step}" if active.heartbeat.step else ""
         when = " in a loader worker" if state.is_loader_worker else when
         # Last, because from here on the debugger steps into whatever runs.
         _debugger(site, header or f"Breakpoint{when}.").set_trace(frame)
@@ -91,8 +91,8 @@ def is_quit(error: BaseException) -> bool:
 def _debugger(site: str, header: str) -> Any:
     from regkit.debug import prompt  # pdb is slow to import
 
-    if state.step != active.pulse.step:
-        state.step, state.visits = active.pulse.step, Counter()
+    if state.step != active.heartbeat.step:
+        state.step, state.visits = active.heartbeat.step, Counter()
     state.visits[site] += 1
     who = f"worker {os.getpid()}" if state.is_loader_worker else f"step {state.step}"
     place = f"{site}, {who}, visit {state.visits[site]}"

@@ -13,7 +13,7 @@ _DEBUGGERS = ("/bdb.py", "/pydevd")
 
 
 @dataclass
-class Sighting:
+class RankStatus:
     """Where a rank's main thread is."""
 
     step: int = 0
@@ -23,7 +23,7 @@ class Sighting:
     stack: str = ""
 
     @classmethod
-    def of(cls, thread: threading.Thread, step: int) -> "Sighting":
+    def of(cls, thread: threading.Thread, step: int) -> "RankStatus":
         frames = traceback.extract_stack(sys._current_frames()[thread.ident or 0])
         starts = [
             at for at, f in enumerate(frames) if f.filename.endswith("experiment/experiment.py")
@@ -46,12 +46,12 @@ def _named(ranks: list[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks[:8]) + ", ..." * (len(ranks) > 8)
 
 
-def is_deadlock(seen: list[Sighting]) -> bool:
+def is_deadlock(seen: list[RankStatus]) -> bool:
     """Some wait in a barrier that the others, who wait elsewhere, can never reach."""
     return {each.state for each in seen} == {"barrier", "collective"}
 
 
-def explain(seen: list[Sighting], seconds: float) -> tuple[int, str]:
+def explain(seen: list[RankStatus], seconds: float) -> tuple[int, str]:
     """The rank that is most to blame, and the report."""
     at_barrier = [rank for rank, each in enumerate(seen) if each.state == "barrier"]
     behind = [rank for rank, each in enumerate(seen) if each.state in ("running", "silent")]

@@ -14,7 +14,7 @@ from typing import Any
 
 from regkit.debug.ctrl_c import CtrlC
 from regkit.debug.remote import Line
-from regkit.debug.shared_folder import Desk
+from regkit.debug.shared_folder import SharedFolder
 from regkit.registry.errors import is_library_file
 from regkit.runtime import signals, world
 
@@ -59,21 +59,21 @@ class _TakingTurns(pdb.Pdb):
         return super().stop_here(frame)
 
     def interaction(self, frame: Any, traceback: Any) -> None:
-        desk, self._hands_over, self._is_stepping = Desk.here(), True, not self.header
-        with desk.present(self.place):
+        shared, self._hands_over, self._is_stepping = SharedFolder.here(), True, not self.header
+        with shared.present(self.place):
             time.sleep(0.2 if world.current().size > 1 and self.header else 0)  # for lower ranks
             while self._hands_over:
                 self._hands_over = False
-                with desk.turn(self.place, lambda: bool(signals.listener.received)) as is_mine:
+                with shared.turn(self.place, lambda: bool(signals.listener.received)) as is_mine:
                     if is_mine:
-                        self._converse(desk, frame, traceback)
-                    elif desk.has_quit():
+                        self._converse(shared, frame, traceback)
+                    elif shared.has_quit():
                         self.set_quit()
                     else:
                         self.set_continue()
         self.header, self.place = None, f"{os.getpid()} {time.monotonic_ns()}"
 
-    def _converse(self, desk: Desk, frame: Any, traceback: Any) -> None:
+    def _converse(self, shared: SharedFolder, frame: Any, traceback: Any) -> None:
         rank = world.current().rank
         with ExitStack() as stack:
             if self.line:
@@ -85,14 +85,14 @@ class _TakingTurns(pdb.Pdb):
             self.stdin, self.stdout = sys.stdin, sys.stdout
             if self.header:
                 self.message(self.header)
-            if others := [each for each in desk.ranks_at(self.place) if each != rank]:
+            if others := [each for each in shared.ranks_at(self.place) if each != rank]:
                 listed = ", ".join(map(str, others))
                 self.message(f"Also here: rank {listed}. `rank {others[0]}` goes there.")
             super().interaction(frame, traceback)
         if not self._hands_over:
-            desk.pass_on(self.place)
+            shared.pass_on(self.place)
         if self.line and self.line.was_unattended:
-            desk.pass_on(self.site)
+            shared.pass_on(self.site)
             logging.getLogger(__name__).warning(f"Nobody came. {self.site} is skipped from now on.")
 
     def onecmd(self, line: str) -> bool:
@@ -114,12 +114,12 @@ class _TakingTurns(pdb.Pdb):
         """rank N
 
         Move the prompt to another rank that waits at the same place."""
-        desk = Desk.here()
-        there = desk.ranks_at(self.place)
+        shared = SharedFolder.here()
+        there = shared.ranks_at(self.place)
         if not argument.isdecimal() or int(argument) not in there:
             self.error(f"The ranks that wait here: {', '.join(map(str, there))}")
             return False
-        desk.hand_over(int(argument), self.place)
+        shared.hand_over(int(argument), self.place)
         self._hands_over = True
         return True
 
@@ -127,7 +127,7 @@ class _TakingTurns(pdb.Pdb):
         """q(uit)
 
         End the run, on every rank."""
-        Desk.here().quit()
+        SharedFolder.here().quit()
         self.set_quit()
         return True
 
@@ -170,7 +170,7 @@ def _ipdb() -> Any:
 
 def make(choice: str, patience: float, site: str, place: str, header: str) -> bdb.Bdb:
     has_terminal = os.isatty(0) or _in_notebook()
-    line = None if has_terminal else Line(Desk.here(), patience)
+    line = None if has_terminal else Line(SharedFolder.here(), patience)
     with _streams(line):
         if line:
             made: Any = _TakingTurns(stdin=line, stdout=line)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from regkit.debug.shared_folder import POLL_SECONDS, Desk, append, read
+from regkit.debug.shared_folder import POLL_SECONDS, SharedFolder, append, read
 from regkit.registry.errors import UserError
 from regkit.runs import locks
 from regkit.runs.text import printable
@@ -37,26 +37,26 @@ class _Tail:
 class Line(io.TextIOBase):
     """The debugger's stdin and stdout. Under an interactive srun, srun's own count too."""
 
-    def __init__(self, desk: Desk, patience: float) -> None:
-        self.desk, self.patience = desk, patience
+    def __init__(self, shared: SharedFolder, patience: float) -> None:
+        self.shared, self.patience = shared, patience
         self.was_unattended = False
 
     def open(self, what: str, announces: bool) -> None:
         for name in ("input", "output"):
-            (self.desk.dir / name).write_text("")
-        self._input, self._typed, self._pending = _Tail(self.desk.dir / "input"), "", ""
+            (self.shared.dir / name).write_text("")
+        self._input, self._typed, self._pending = _Tail(self.shared.dir / "input"), "", ""
         self._uses_srun = world.started_by_srun() and _drop_stale_input()
         session = {"id": secrets.token_hex(4), "what": what}
-        (self.desk.dir / "session").write_text(json.dumps(session))
+        (self.shared.dir / "session").write_text(json.dumps(session))
         if announces:
             logging.getLogger(__name__).warning(
                 f"{what}, with no terminal. It waits {self.patience:g} s for: "
-                f"regkit attach {shlex.quote(str(self.desk.parent))}"
+                f"regkit attach {shlex.quote(str(self.shared.parent))}"
             )
 
     def end(self) -> None:
         self._send()
-        (self.desk.dir / "session").write_text("")
+        (self.shared.dir / "session").write_text("")
 
     def write(self, text: str) -> int:
         self._pending += text.replace(_READY, "")
@@ -64,15 +64,15 @@ class Line(io.TextIOBase):
 
     def _send(self, ending: str = "") -> None:
         text, self._pending = self._pending, ""
-        append(self.desk.dir / "output", text + ending)
+        append(self.shared.dir / "output", text + ending)
         if self._uses_srun and text:  # srun passes on whole lines only
             os.write(1, (text.removesuffix("\n") + "\n").encode(errors="backslashreplace"))
 
     def readline(self, size: int = -1) -> str:  # type: ignore[override]
         self._send(_READY)
-        sign, seen_at = read(self.desk.dir / "alive"), time.monotonic()
+        sign, seen_at = read(self.shared.dir / "alive"), time.monotonic()
         while "\n" not in self._typed:
-            if (latest := read(self.desk.dir / "alive")) != sign:
+            if (latest := read(self.shared.dir / "alive")) != sign:
                 sign, seen_at = latest, time.monotonic()
             if signals.listener.received or time.monotonic() - seen_at > self.patience:
                 self.was_unattended = not signals.listener.received
@@ -101,27 +101,27 @@ def _drop_stale_input() -> bool:
     return False
 
 
-def attach(desk: Desk, is_active: Callable[[], bool]) -> None:
+def attach(shared: SharedFolder, is_active: Callable[[], bool]) -> None:
     """Serves each prompt in turn, until the run is over or the input ends."""
-    if desk.parent.stat().st_uid != os.getuid():
-        raise UserError(f"{desk.parent} belongs to another user. Only a run's owner can attach.")
+    if shared.parent.stat().st_uid != os.getuid():
+        raise UserError(f"{shared.parent} belongs to another user. Only a run's owner can attach.")
     if not is_active():
-        raise UserError(f"Nothing is running in {desk.parent}, so no debugger can be waiting.")
+        raise UserError(f"Nothing is running in {shared.parent}, so no debugger can be waiting.")
     try:
-        with locks.holding(desk.open() / "attach.lock", patience=0):
-            _Client(desk, is_active).serve()
+        with locks.holding(shared.open() / "attach.lock", patience=0):
+            _Client(shared, is_active).serve()
     except locks.LockHeldError:
-        raise UserError(f"Another terminal is attached to {desk.parent}.") from None
+        raise UserError(f"Another terminal is attached to {shared.parent}.") from None
 
 
 class _Client:
-    def __init__(self, desk: Desk, is_active: Callable[[], bool]) -> None:
-        self.desk, self.is_active = desk, is_active
-        self.session, self.output = "", _Tail(desk.dir / "output")
+    def __init__(self, shared: SharedFolder, is_active: Callable[[], bool]) -> None:
+        self.shared, self.is_active = shared, is_active
+        self.session, self.output = "", _Tail(shared.dir / "output")
         self.typed, self.is_asked = b"", False
 
     def serve(self) -> None:
-        if not read(self.desk.dir / "session"):
+        if not read(self.shared.dir / "session"):
             print("No breakpoint is open. Waiting for one; Ctrl-C leaves.", flush=True)
         next_sign = 0.0
         while self._relay():
@@ -130,14 +130,14 @@ class _Client:
                 if not self.is_active():
                     print("The run has ended.")
                     return
-                with suppress(FileNotFoundError):  # a new attempt has cleared the desk
-                    (self.desk.dir / "alive").write_text(secrets.token_hex(4))
+                with suppress(FileNotFoundError):  # a new attempt has cleared the shared
+                    (self.shared.dir / "alive").write_text(secrets.token_hex(4))
             time.sleep(POLL_SECONDS)
 
     def _relay(self) -> bool:
-        session = read(self.desk.dir / "session")
+        session = read(self.shared.dir / "session")
         if session.endswith("}") and session != self.session:
-            self.session, self.output = session, _Tail(self.desk.dir / "output")
+            self.session, self.output = session, _Tail(self.shared.dir / "output")
         if self.session and (text := self.output.read()):
             self.is_asked = text.endswith(_READY)
             print(printable(text.replace(_READY, "")), end="", flush=True)
@@ -149,6 +149,6 @@ class _Client:
             self.typed += more
         if self.is_asked and b"\n" in self.typed:
             line, _, self.typed = self.typed.partition(b"\n")
-            append(self.desk.dir / "input", line.decode(errors="replace") + "\n")
+            append(self.shared.dir / "input", line.decode(errors="replace") + "\n")
             self.is_asked = False
         return True

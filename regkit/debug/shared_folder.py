@@ -33,12 +33,12 @@ def append(file: Path, text: str) -> None:
         stream.write(text)
 
 
-class Desk:
+class SharedFolder:
     def __init__(self, parent: Path) -> None:
         self.parent, self.dir = parent, parent / NAME
 
     @classmethod
-    def here(cls) -> "Desk":
+    def here(cls) -> "SharedFolder":
         """Outside a run, one that the script's processes on this node agree on."""
         if folder := active.folder():
             return cls(folder)
@@ -46,10 +46,10 @@ class Desk:
         name = (
             f"{world.job_id()}.{os.environ['SLURM_STEP_ID']}" if world.started_by_srun() else script
         )
-        desk = cls(Path(tempfile.gettempdir(), f"regkit-{os.getuid()}-{name}"))
-        desk.parent.mkdir(mode=0o700, exist_ok=True)
-        _check_private(desk.parent)
-        return desk
+        shared = cls(Path(tempfile.gettempdir(), f"regkit-{os.getuid()}-{name}"))
+        shared.parent.mkdir(mode=0o700, exist_ok=True)
+        _check_private(shared.parent)
+        return shared
 
     def open(self) -> Path:
         self.dir.mkdir(mode=0o700, exist_ok=True)

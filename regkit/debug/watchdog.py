@@ -16,8 +16,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
-from regkit.debug.hangs import Sighting, explain, is_deadlock
-from regkit.debug.shared_folder import Desk, read
+from regkit.debug.hangs import RankStatus, explain, is_deadlock
+from regkit.debug.shared_folder import SharedFolder, read
 from regkit.registry.errors import UserError
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
@@ -37,7 +37,7 @@ class HangError(UserError):
 class _Watch(threading.Thread):
     def __init__(self, run: RunFolder, timeout: float | None) -> None:
         super().__init__(name="regkit-watchdog", daemon=True)
-        self.folder, self.timeout, self.desk = run, timeout, Desk(run.dir)
+        self.folder, self.timeout, self.shared = run, timeout, SharedFolder(run.dir)
         self.here, self.watched = world.current(), threading.current_thread()
         self.interval = min(timeout or DEADLOCK_SECONDS, DEADLOCK_SECONDS) / 4
         self.is_over, self.report = threading.Event(), ""
@@ -46,37 +46,39 @@ class _Watch(threading.Thread):
     def run(self) -> None:
         beats, since = -1, time.monotonic()
         while not self.is_over.wait(0 if beats < 0 else self.interval):
-            own, now = Sighting.of(self.watched, active.pulse.step), time.monotonic()
-            is_excused = own.state == "debugger" or _watching[-1] is not self or self.desk.waiting()
+            own, now = RankStatus.of(self.watched, active.heartbeat.step), time.monotonic()
+            is_excused = (
+                own.state == "debugger" or _watching[-1] is not self or self.shared.waiting()
+            )
             is_working = self.timeout is None and own.state == "running"
-            if beats != active.pulse.beats or is_excused or is_working:
-                beats, since = active.pulse.beats, now
+            if beats != active.heartbeat.count or is_excused or is_working:
+                beats, since = active.heartbeat.count, now
             with suppress(OSError, UserError):  # a full disk is for the loop to report
                 if _watching[-1] is self and (self.timeout or now > since):
                     self._tell(own, now - since)
                 if now > since:
                     self._judge(now - since)
 
-    def _tell(self, own: Sighting, idle: float) -> None:
+    def _tell(self, own: RankStatus, idle: float) -> None:
         news = {"idle": idle, "at": time.time(), "seen": asdict(own)}
-        (self.desk.open() / f"pulse-{self.here.rank}").write_text(json.dumps(news))
+        (self.shared.open() / f"pulse-{self.here.rank}").write_text(json.dumps(news))
         if self.timeout:
             # If the main thread keeps the GIL, only faulthandler's own thread can still say where.
             previous = getattr(self, "dump", None)
-            self.dump = (self.desk.dir / f"stack-{self.here.rank}").open("w")
+            self.dump = (self.shared.dir / f"stack-{self.here.rank}").open("w")
             faulthandler.dump_traceback_later(2.5 * self.interval, file=self.dump)
             previous and previous.close()
 
-    def _hear(self, rank: int) -> tuple[Sighting, float]:
+    def _hear(self, rank: int) -> tuple[RankStatus, float]:
         """Where a rank is, and for how long it has been idle, by this rank's clock."""
-        text, now = read(self.desk.dir / f"pulse-{rank}"), time.monotonic()
+        text, now = read(self.shared.dir / f"pulse-{rank}"), time.monotonic()
         if rank not in self._heard or (text.endswith("}") and text != self._heard[rank][0]):
             self._heard[rank] = (text if text.endswith("}") else "", now)
         text, age = self._heard[rank][0], now - self._heard[rank][1]
         news: Any = json.loads(text) if text else {"idle": 0, "seen": {}}
-        seen = Sighting(**news["seen"])
+        seen = RankStatus(**news["seen"])
         if not text or age > 2.5 * self.interval:
-            stack = read(self.desk.dir / f"stack-{rank}").partition("\n")[2].split("\n\n")[-1]
+            stack = read(self.shared.dir / f"stack-{rank}").partition("\n")[2].split("\n\n")[-1]
             seen = replace(
                 seen, state="silent" if self.timeout else "running", site="", stack=stack
             )

@@ -4,7 +4,7 @@ import time
 from datetime import timedelta
 from typing import NamedTuple
 
-from regkit.engine.settings import Setting
+from regkit.engine.settings import RunSettings
 from regkit.kinds.records import Step
 from regkit.runtime import collectives
 from regkit.runtime.signals import listener
@@ -19,12 +19,12 @@ class Wishes(NamedTuple):
 
 
 class Cadence:
-    def __init__(self, setting: Setting, epoch_length: int | None) -> None:
-        self.trainer, self.epoch_length = setting.trainer, epoch_length
-        self._is_shared = setting.split.processes > 1
+    def __init__(self, settings: RunSettings, epoch_length: int | None) -> None:
+        self.trainer, self.epoch_length = settings.trainer, epoch_length
+        self._is_shared = settings.layout.processes > 1
         limit, every = self.trainer.max_time, self.trainer.checkpoint_every
         self._deadline = (
-            setting.started + limit.total_seconds() if limit is not None else float("inf")
+            settings.started + limit.total_seconds() if limit is not None else float("inf")
         )
         self._save_steps = every if isinstance(every, int) else None
         self._save_seconds = every.total_seconds() if isinstance(every, timedelta) else float("inf")
@@ -65,4 +65,4 @@ class Cadence:
             listener.received,
             now >= self._deadline,
         ]
-        return Wishes(*(collectives.largest(own) if self._is_shared else own))
+        return Wishes(*(collectives.all_reduce_max(own) if self._is_shared else own))

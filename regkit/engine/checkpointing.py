@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from regkit.engine.metrics import Reporter
-from regkit.engine.settings import Setting
+from regkit.engine.metrics import Metrics
+from regkit.engine.settings import RunSettings
 from regkit.engine.state import State
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, metrics
@@ -88,14 +88,14 @@ class Checkpointer:
             self.error = error
 
 
-def resume(setting: Setting, state: State, reporter: Reporter) -> None:
+def resume(settings: RunSettings, state: State, reporter: Metrics) -> None:
     """Restores `state`, and drops the metrics that came after it. Every rank has to call this."""
-    run, progress, is_main = setting.run, reporter.progress, world.current().rank == 0
+    run, progress, is_main = settings.run, reporter.progress, world.current().rank == 0
     if folder := collectives.broadcast(newest_sound(run) if is_main else None):
         state.restore(folder)
-        if progress.step > setting.total_steps:
-            raise UserError(f"The run is at step {progress.step}, past {setting.total_steps}.")
-        reporter.inbox.clear()  # what was logged while setting up is in a row already
+        if progress.step > settings.total_steps:
+            raise UserError(f"The run is at step {progress.step}, past {settings.total_steps}.")
+        reporter.inbox.clear()  # what was logged while settings up is in a row already
         logging.getLogger(__name__).info(f"Resuming from step {progress.step}")
     reporter.is_current = True
     if is_main:
@@ -105,7 +105,7 @@ def resume(setting: Setting, state: State, reporter: Reporter) -> None:
             # A crash, or a damaged checkpoint, may have left both of these behind.
             with updating(run) as record:
                 record |= {"checkpoint": progress.step, "best": progress.best}
-            checkpoints.prune(run.checkpoints_dir, setting.trainer.keep_last, progress.best)
+            checkpoints.prune(run.checkpoints_dir, settings.trainer.keep_last, progress.best)
         if folder or run.step:
             reporter.record()
         if len(run.read_record()["attempts"]) > 1:

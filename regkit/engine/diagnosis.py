@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 
 def explain(step: "JobStep", processes: int | None = None) -> str:
     """All ranks call this. `processes` is how many the run had, when it is replayed on one."""
-    split = step._bench.setting.split
+    layout = step._bench.settings.layout
     findings: dict[int, Finding] = {}
     for each in collectives.gather(_find(step)):
         findings |= each
     if not findings:
         return _from_gradients(step)
-    lines, size = [], split.micro_batch_size
+    lines, size = [], layout.micro_batch_size
     for position, finding in sorted(findings.items())[:4]:
-        rank = position // (split.count // (processes or split.processes))
+        rank = position // (layout.count // (processes or layout.processes))
         samples = step.indices[position * size : (position + 1) * size]
         chosen = [samples[row] for row in finding.rows] if finding.rows and samples else samples
         shown = show_indices(chosen)
@@ -45,7 +45,7 @@ def _find(step: "JobStep") -> dict[int, Finding]:
         losses = zip(step._bench.positions, step._bench.gradients.own_losses, strict=False)
         unknown = Finding("the loss or before it; regkit replay names the module")
         return {position: unknown for position, (loss, _) in losses if not loss.isfinite()}
-    probe = Probe(step.modules, step._bench.setting.split.micro_batch_size)
+    probe = Probe(step.modules, step._bench.settings.layout.micro_batch_size)
     with probe.attached(), _left_as_found(step.modules), collecting():
         step._probe, step._is_repeat = probe, True
         step._passes -= 1  # the same draws

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from regkit.engine.data.fetching import EvalDeal, EvalReader, Fetcher, Loaded, Reader, is_stream
+from regkit.engine.data.fetching import EvalLayout, EvalReader, Fetcher, Loaded, Reader, is_stream
 from regkit.engine.data.streams import EvalStream, check_ranks_agree, splits_by_rank, state_of
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import has_methods, held_by
-from regkit.engine.means import Means, as_output, compute_all, means_of
-from regkit.engine.settings import Setting
+from regkit.engine.means import WeightedMeans, as_output, compute_all, means_of
+from regkit.engine.settings import RunSettings
 from regkit.kinds.logged import collecting, log, prefixed
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices, world
-from regkit.runtime.active import pulse
+from regkit.runtime.active import heartbeat
 from regkit.runtime.seeding import seed_all
 
 
@@ -29,7 +29,7 @@ def in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
     modes = [(part, part.training) for module in modules for part in module.modules()]
     for module in modules:
         module.eval()
-        collectives.copy_from_main(list(saved_buffers(module).values()))
+        collectives.broadcast_tensors(list(saved_buffers(module).values()))
     try:
         yield
     finally:
@@ -44,15 +44,15 @@ def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 class Evaluator:
-    def __init__(self, setting: Setting, model: nn.Module, task: Any, in_step: bool) -> None:
-        self.setting, self.model, self.task, self.in_step = setting, model, task, in_step
-        trainer, here = setting.trainer, world.current()
+    def __init__(self, settings: RunSettings, model: nn.Module, task: Any, in_step: bool) -> None:
+        self.settings, self.model, self.task, self.in_step = settings, model, task, in_step
+        trainer, here = settings.trainer, world.current()
         together = getattr(task, "whole_batch", False)
-        usual = trainer.batch_size if together else setting.split.micro_batch_size
+        usual = trainer.batch_size if together else settings.layout.micro_batch_size
         chunk_size = trainer.eval_batch_size or usual
-        self.deal = EvalDeal(chunk_size, trainer.eval_samples, here.rank, here.size, together)
+        self.layout = EvalLayout(chunk_size, trainer.eval_samples, here.rank, here.size, together)
         self._starts = {
-            f.name: state_of(f.dataset) for f in setting.held_out if is_stream(f.dataset)
+            f.name: state_of(f.dataset) for f in settings.held_out if is_stream(f.dataset)
         }
         self._objects = [
             each for each in held_by(task, depth=3) if has_methods(each, "compute", "reset")
@@ -60,48 +60,48 @@ class Evaluator:
 
     def evaluate(self, split: str) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        for fetcher in self.setting.held_out:
+        for fetcher in self.settings.held_out:
             if fetcher.name.partition("/")[0] == split:
                 with prefixed(fetcher.name):
                     metrics |= self._evaluate(fetcher)
         return metrics
 
-    def _reader(self, fetcher: Fetcher) -> tuple[Reader, EvalDeal]:
-        deal = self.deal
+    def _reader(self, fetcher: Fetcher) -> tuple[Reader, EvalLayout]:
+        layout = self.layout
         if not is_stream(fetcher.dataset):
-            return EvalReader(fetcher, deal), deal
+            return EvalReader(fetcher, layout), layout
         if self._starts[fetcher.name] is not None:
             fetcher.dataset.load_state_dict(copy.deepcopy(self._starts[fetcher.name]))
         if splits_by_rank(fetcher.dataset):
-            if deal.together and deal.ranks > 1:
+            if layout.together and layout.ranks > 1:
                 raise UserError(
                     f"{fetcher.label} splits itself by rank, so the ranks cannot stay in step as "
                     "the task's whole_batch needs. Let it yield all its samples on every rank."
                 )
-            deal = replace(deal, rank=0, ranks=1)
-        return EvalStream(fetcher, deal), deal
+            layout = replace(layout, rank=0, ranks=1)
+        return EvalStream(fetcher, layout), layout
 
     @torch.no_grad()
     def _evaluate(self, fetcher: Fetcher) -> dict[str, float]:
-        setting, means, first_sample = self.setting, Means(), None
-        reader, deal = self._reader(fetcher)
-        first, stride = deal.first_and_stride
+        settings, means, first_sample = self.settings, WeightedMeans(), None
+        reader, layout = self._reader(fetcher)
+        first, stride = layout.first_and_stride
         numbers = range(first, sys.maxsize, stride)
         self._reset_objects()
-        with closing(read_ahead(reader, numbers, setting.trainer.workers, setting.pins)) as items:
+        with closing(read_ahead(reader, numbers, settings.trainer.workers, settings.pins)) as items:
             for loaded in self._keeping_step(items) if self.in_step else items:
                 first_sample = loaded.first_sample
-                pulse.beats += 1
+                heartbeat.count += 1
                 for name, value in loaded.logged:
                     log(name, value)
-                batch = setting.place(loaded.batches[0])
+                batch = settings.place(loaded.batches[0])
                 # Without the step, so that two evaluations differ only by the weights.
-                seed_all(setting.device, setting.seed, "eval", fetcher.name, *loaded.key)
-                with collectives.alone() if loaded.alone else nullcontext(), setting.autocast():
+                seed_all(settings.device, settings.seed, "eval", fetcher.name, *loaded.key)
+                with collectives.alone() if loaded.alone else nullcontext(), settings.autocast():
                     output = as_output(self.task.step(self.model, batch))
                 weight = loaded.size if output.weight is None else output.weight
                 means.add_output(fetcher.name, output, weight)
-                devices.run_recorded(setting.device)
+                devices.run_recorded(settings.device)
         sums, first_samples = zip(*collectives.gather((means.take(), first_sample)), strict=True)
         check_ranks_agree(fetcher, first_samples)
         if not any(sums):
@@ -136,9 +136,9 @@ class Evaluator:
         with (
             collecting(),
             collectives.alone() if loaded.alone else nullcontext(),
-            self.setting.autocast(),
+            self.settings.autocast(),
         ):
-            self.task.step(self.model, self.setting.place(loaded.batches[0]))
+            self.task.step(self.model, self.settings.place(loaded.batches[0]))
         for each, state in zip(self._objects, before, strict=True):
             vars(each).update(state)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from regkit.engine import loss_scaling, shortcuts
-from regkit.engine.settings import Setting
-from regkit.engine.strategies.buckets import GradientSum
+from regkit.engine.settings import RunSettings
+from regkit.engine.strategies.buckets import GradientBuckets
 from regkit.registry.errors import UserError
 from regkit.weights.shards import local
 
@@ -36,22 +36,22 @@ class Gradients:
     can_repeat = True
     """A step's passes can be run again, to watch them."""
 
-    def __init__(self, setting: Setting, optimizers: list[Any], modules: list[Any]) -> None:
-        self.setting, self.optimizers, self.modules = setting, optimizers, modules
+    def __init__(self, settings: RunSettings, optimizers: list[Any], modules: list[Any]) -> None:
+        self.settings, self.optimizers, self.modules = settings, optimizers, modules
         self.scaler = None
-        if setting.trainer.precision == "fp16":
-            self.scaler = torch.amp.GradScaler(setting.device.type)
-        self._is_shared = setting.split.processes > 1
-        self._is_lone = setting.split.count == 1
+        if settings.trainer.precision == "fp16":
+            self.scaler = torch.amp.GradScaler(settings.device.type)
+        self._is_shared = settings.layout.processes > 1
+        self._is_lone = settings.layout.count == 1
         # Weights count in this unit until their total is known. For samples it is the total.
-        self._unit: Weight = setting.split.batch_size
+        self._unit: Weight = settings.layout.batch_size
         self._losses: list[tuple[Tensor, Weight]] = []
         self.own_losses: list[tuple[Tensor, Weight]] = []
         """This rank's, in the latest update."""
         self._finished: list[tuple[Tensor, Weight]] | Tensor | None = None
         self.has_news: Callable[[], bool] | None = None
         self.is_quiet = False
-        self._sums: dict[tuple[int, ...], GradientSum] = {}
+        self._sums: dict[tuple[int, ...], GradientBuckets] = {}
         owned = [
             *(p for module in modules for p in module.parameters()),
             *parameters_of(optimizers),
@@ -74,10 +74,10 @@ class Gradients:
             self._propagate(loss)
 
     def _propagate(self, loss: Tensor | None) -> None:
-        if loss is not None and self.setting.cast_to is None:
+        if loss is not None and self.settings.cast_to is None:
             shortcuts.backward(loss)
         elif loss is not None:
-            with self.setting.autocast(False):
+            with self.settings.autocast(False):
                 loss.backward()
 
     def finish(self, optimizers: Any) -> None:
@@ -89,10 +89,10 @@ class Gradients:
             )
         self._finished = self.own_losses = losses
         factor = self._sum(optimizers, losses)
-        if factor is not None and not (self.setting.on_cpu and factor == 1):
+        if factor is not None and not (self.settings.on_cpu and factor == 1):
             self._scale(optimizers, factor)
         if self.scaler:
-            loss_scaling.unscale(self.scaler, optimizers, self.setting.device)
+            loss_scaling.unscale(self.scaler, optimizers, self.settings.device)
 
     def _sum(self, optimizers: Any, losses: list[tuple[Tensor, Weight]]) -> Weight | None:
         """Adds up the ranks' gradients. Returns the factor that makes that sum the mean."""
@@ -140,11 +140,11 @@ class Gradients:
     def skip(self) -> None:
         """In place of an optimizer's step."""
 
-    def _sum_for(self, optimizers: Any) -> GradientSum:
+    def _sum_for(self, optimizers: Any) -> GradientBuckets:
         parameters = [p for p in parameters_of(optimizers) if p.requires_grad]
         key = tuple(map(id, parameters))  # it changes when a hook freezes or thaws a layer
         if key not in self._sums:
-            self._sums[key] = GradientSum(parameters)
+            self._sums[key] = GradientBuckets(parameters)
         return self._sums[key]
 
     def _totals(self) -> Tensor | None:

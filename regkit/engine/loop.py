@@ -11,13 +11,13 @@ from regkit.debug.timing import timed
 from regkit.engine import strategies
 from regkit.engine.cadence import Cadence, Wishes
 from regkit.engine.checkpointing import Checkpointer, resume
-from regkit.engine.data.loader import Feed
+from regkit.engine.data.loader import TrainLoader
 from regkit.engine.evaluation import Evaluator
 from regkit.engine.hooks import Hooks, enter_all
 from regkit.engine.measuring import Measurer
-from regkit.engine.metrics import Reporter
+from regkit.engine.metrics import Metrics
 from regkit.engine.schedulers import Schedules
-from regkit.engine.settings import Setting
+from regkit.engine.settings import RunSettings
 from regkit.engine.state import State
 from regkit.engine.step import JobStep, Workbench
 from regkit.engine.timed_step import TimedStep
@@ -25,7 +25,7 @@ from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runs.folder import updating
 from regkit.runtime import world
-from regkit.runtime.active import pulse
+from regkit.runtime.active import heartbeat
 from regkit.runtime.signals import Stopped
 from regkit.weights.packing import Packed
 from regkit.weights.shards import size_of
@@ -38,19 +38,19 @@ class Loop:
 
     def __init__(
         self,
-        setting: Setting,
-        feed: Feed | None,
+        settings: RunSettings,
+        feed: TrainLoader | None,
         hooks: Hooks,
-        reporter: Reporter,
+        reporter: Metrics,
         stateful: Mapping[str, Any],
     ) -> None:
-        self.device, self.total_steps = setting.device, setting.total_steps
-        self._setting, self._feed, self._hooks = setting, feed, hooks
+        self.device, self.total_steps = settings.device, settings.total_steps
+        self._setting, self._feed, self._hooks = settings, feed, hooks
         self._reporter, self._progress, self._stateful = reporter, reporter.progress, stateful
-        self._cadence = Cadence(setting, feed.length if feed else None)
-        self._checkpointer = Checkpointer(setting.run, setting.trainer.keep_last)
+        self._cadence = Cadence(settings, feed.length if feed else None)
+        self._checkpointer = Checkpointer(settings.run, settings.trainer.keep_last)
         self._is_main = world.current().rank == 0
-        self._strategy = strategies.choose(setting)
+        self._strategy = strategies.choose(settings)
         self._saves = self._is_main or self._strategy.is_sharded
         self._modules: list[nn.Module] = []
         self._step: JobStep | None = None
@@ -89,7 +89,7 @@ class Loop:
 
     def _open_step(self) -> JobStep:
         step = self._step = self._step_class(self._progress.step + 1, self._bench)
-        pulse.step, pulse.beats = step.number, pulse.beats + 1
+        heartbeat.step, heartbeat.count = step.number, heartbeat.count + 1
         self._step_is_open = True
         self._bench.gradients.begin_step()
         if self._reporter.means.objects and self._cadence.measures(step.number):
@@ -162,12 +162,12 @@ class Loop:
         self._set_up(state, task, plain)
         self._state = self._all_state(state)
         resume(self._setting, self._state, self._reporter)
-        progress, setting = self._progress, self._setting
+        progress, settings = self._progress, self._setting
         if self._bench.model is not None:
             progress.summary |= count_parameters(self._bench.model)
         if self._feed:
             steps = range(progress.step, self.total_steps)
-            self._feed.start(steps, setting.trainer.workers, setting.pins)
+            self._feed.start(steps, settings.trainer.workers, settings.pins)
             self._cleanup.callback(self._feed.close)
         if progress.step < self.total_steps:
             wishes = self._cadence.agree(JobStep(progress.step, self._bench))
@@ -175,7 +175,7 @@ class Loop:
             self._stop_if_asked(wishes._replace(out_of_time=0))
 
     def _set_up(self, state: dict[str, Any], task: Any, plain: bool) -> None:
-        setting, hooks, reporter = self._setting, self._hooks, self._reporter
+        settings, hooks, reporter = self._setting, self._hooks, self._reporter
         for part in state.values():
             if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
                 self.prepare(part)
@@ -188,11 +188,13 @@ class Loop:
         self._cleanup.callback(gradients.close)
         plain &= not hooks.may_draw
         plain &= all(type(each).__module__.startswith("torch.optim") for each in optimizers)
-        if plain and setting.on_cpu and not (hooks.around_step or hooks.before_update):
+        if plain and settings.on_cpu and not (hooks.around_step or hooks.before_update):
             gradients.has_news = self._has_news
-        self._bench = Workbench(setting, model, self._feed, gradients, reporter.means, hooks, plain)
+        self._bench = Workbench(
+            settings, model, self._feed, gradients, reporter.means, hooks, plain
+        )
         in_step = self._strategy.forwards_in_step
-        evaluator = None if task is None else Evaluator(setting, model, task, in_step)
+        evaluator = None if task is None else Evaluator(settings, model, task, in_step)
         self._measurer = Measurer(self._bench, reporter, evaluator, self._saves)
 
     def _all_state(self, of_job: dict[str, Any]) -> State:
@@ -206,7 +208,7 @@ class Loop:
         )
         optional |= self._stateful
         state = State(bench.model, required, optional, bench.means, strategy.is_sharded)
-        state.rehearse()
+        state.check_can_be_saved()
         return state
 
     def _finish(self) -> None:

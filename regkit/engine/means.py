@@ -43,7 +43,7 @@ def _floats(values: list[Any]) -> Iterable[float]:
     return (next(fetched) if isinstance(v, Tensor) and not v.is_cpu else float(v) for v in values)
 
 
-class Means:
+class WeightedMeans:
     def __init__(self) -> None:
         self._sums: Sums = {}
         self._names: list[str] = []

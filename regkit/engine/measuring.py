@@ -9,7 +9,7 @@ from regkit.debug.timing import timed
 from regkit.engine.evaluation import Evaluator, in_eval_mode
 from regkit.engine.hooks import enter_all
 from regkit.engine.means import compute_all
-from regkit.engine.metrics import Reporter
+from regkit.engine.metrics import Metrics
 from regkit.engine.step import JobStep, Workbench
 from regkit.runtime.seeding import seed_all
 from regkit.weights.export import export
@@ -19,11 +19,11 @@ from regkit.weights.packing import Packed
 
 class Measurer:
     def __init__(
-        self, bench: Workbench, reporter: Reporter, evaluator: Evaluator | None, saves: bool
+        self, bench: Workbench, reporter: Metrics, evaluator: Evaluator | None, saves: bool
     ) -> None:
         """`saves`: this rank has a part in writing weights."""
         self.bench, self.reporter, self.evaluator, self.saves = bench, reporter, evaluator, saves
-        self.setting, self.hooks, self.progress = bench.setting, bench.hooks, reporter.progress
+        self.settings, self.hooks, self.progress = bench.settings, bench.hooks, reporter.progress
 
     def measure(
         self, step: JobStep, evaluates: bool, with_objects: bool
@@ -32,7 +32,7 @@ class Measurer:
         values = compute_all(self.reporter.means.objects) if with_objects else {}
         if not evaluates:
             return self._add_to_row(step, values), None
-        trainer, weights = self.setting.trainer, None
+        trainer, weights = self.settings.trainer, None
         with timed("evaluation"), self._evaluating(step):
             values |= self.evaluator.evaluate("val") if self.evaluator else {}
             # A hook may swap the weights back as it ends, and only then log the metric.
@@ -50,20 +50,20 @@ class Measurer:
         values: dict[str, float] = {}
         with self._evaluating(step):
             if self.saves and step.model is not None:
-                export(step.model, self.setting.run, tokenizer)
+                export(step.model, self.settings.run, tokenizer)
             if evaluator and is_unevaluated:
                 values |= evaluator.evaluate("val")
             values |= evaluator.evaluate("test") if evaluator else {}
         values = self._add_to_row(step, values)
         if evaluator and is_unevaluated:
-            progress.note_evaluation(values, self.setting.trainer)
+            progress.note_evaluation(values, self.settings.trainer)
 
     def _add_to_row(self, step: JobStep, measured: dict[str, Any]) -> dict[str, Any]:
         values, feed = self.reporter.take_values() | measured, self.bench.feed
         if values and step.number:
             where = dict(self.progress.rates)
             if feed and feed.length:
-                where["epoch"] = step.number * self.setting.split.batch_size / feed.length
+                where["epoch"] = step.number * self.settings.layout.batch_size / feed.length
             values = where | values
         if values and self.hooks.on_metrics:
             step._seed("metrics")
@@ -75,9 +75,9 @@ class Measurer:
 
     @contextmanager
     def _evaluating(self, step: JobStep) -> Iterator[None]:
-        setting = self.setting
+        settings = self.settings
         with in_eval_mode(self.bench.gradients.modules), ExitStack() as stack:
-            seed_all(setting.device, setting.seed, "before eval")
+            seed_all(settings.device, settings.seed, "before eval")
             enter_all(stack, self.hooks.around_eval, step)
             yield
-            seed_all(setting.device, setting.seed, "after eval")
+            seed_all(settings.device, settings.seed, "after eval")

@@ -10,7 +10,7 @@ from typing import Any
 from regkit.config.secrets import redact
 from regkit.debug import timing, timing_table
 from regkit.debug.timing_table import Tally
-from regkit.engine.means import Means, means_of
+from regkit.engine.means import WeightedMeans, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, collecting
 from regkit.runs.folder import RunFolder, updating
@@ -22,10 +22,10 @@ from regkit.runtime.signals import Stopped
 _RECORD_EVERY_SECONDS = 5
 
 
-class Reporter:
+class Metrics:
     def __init__(self, run: RunFolder, loggers: list[Any], is_timed: bool) -> None:
         self.run, self.loggers = run, loggers
-        self.means, self.progress = Means(), Progress()
+        self.means, self.progress = WeightedMeans(), Progress()
         self.media: dict[str, str | Image] = {}
         self.inbox: list[tuple[str, Any]] = []
         self.timings: defaultdict[str, Tally] | None = defaultdict(Tally) if is_timed else None

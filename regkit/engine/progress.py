@@ -5,7 +5,7 @@ from typing import Any
 
 from regkit.kinds.goal import improves, lower_is_better, read_metric
 from regkit.kinds.logged import Image
-from regkit.kinds.schema import Trainer
+from regkit.kinds.schema import TrainerConfig
 
 
 @dataclass
@@ -20,12 +20,12 @@ class Progress:
     best: dict[str, Any] | None = None
     summary: dict[str, Any] = field(default_factory=dict)
 
-    def may_be_best(self, so_far: dict[str, float], trainer: Trainer) -> bool:
+    def may_be_best(self, so_far: dict[str, float], trainer: TrainerConfig) -> bool:
         """Of a row that hooks have yet to add to."""
         name = trainer.keep_best
         return name is not None and (name not in so_far or self._beats(so_far[name], name, trainer))
 
-    def note_evaluation(self, metrics: dict[str, float], trainer: Trainer) -> bool:
+    def note_evaluation(self, metrics: dict[str, float], trainer: TrainerConfig) -> bool:
         """Whether it is the best so far."""
         self.evaluated_at, name = self.step, trainer.keep_best
         value = read_metric(metrics, name, "trainer.keep_best") if name else None
@@ -34,7 +34,7 @@ class Progress:
         self.best = {"step": self.step, "metric": name, "value": value}
         return True
 
-    def _beats(self, value: float, name: str, trainer: Trainer) -> bool:
+    def _beats(self, value: float, name: str, trainer: TrainerConfig) -> bool:
         best = self.best["value"] if self.best and self.best["metric"] == name else None
         return improves(value, best, lower=lower_is_better(name, trainer.keep_best_mode))
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from regkit.engine.data.fetching import Fetcher
-from regkit.kinds.batch_layout import Split
-from regkit.kinds.schema import Trainer
+from regkit.kinds.batch_layout import BatchLayout
+from regkit.kinds.schema import TrainerConfig
 from regkit.runs.folder import RunFolder
 from regkit.runtime.devices import place_batch
 
@@ -16,12 +16,12 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass
-class Setting:
+class RunSettings:
     run: RunFolder
-    trainer: Trainer
+    trainer: TrainerConfig
     seed: int
     device: torch.device
-    split: Split
+    layout: BatchLayout
     total_steps: int
     held_out: list[Fetcher]
     """The validation and test datasets."""

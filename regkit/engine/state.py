@@ -12,7 +12,7 @@ from regkit.debug.hashing import fingerprint
 from regkit.engine import optimizer_restore
 from regkit.engine.evaluation import saved_buffers
 from regkit.engine.holdings import has_methods
-from regkit.engine.means import Means, added
+from regkit.engine.means import WeightedMeans, added
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runtime import collectives, devices, world
@@ -70,7 +70,7 @@ class State:
         model: Any,
         required: Mapping[str, Any],
         optional: Mapping[str, Any],
-        means: Means,
+        means: WeightedMeans,
         is_sharded: bool,
     ) -> None:
         """`optional` are the parts, such as hooks, that a resume may have added."""
@@ -85,7 +85,7 @@ class State:
             if optimizer_restore.is_optimizer(part) or optimizer_restore.is_scheduler(part)
         }
 
-    def rehearse(self) -> None:
+    def check_can_be_saved(self) -> None:
         """State that cannot be saved is better found now than at the first checkpoint."""
         for name, part in self.parts.items():
             if not isinstance(part, nn.Module):

@@ -10,12 +10,12 @@ from torch import Tensor
 from regkit.debug.non_finite import Probe
 from regkit.engine import diagnosis
 from regkit.engine.data.fetching import Loaded
-from regkit.engine.data.loader import Feed
+from regkit.engine.data.loader import TrainLoader
 from regkit.engine.gradients import Gradients
 from regkit.engine.hooks import Hooks
-from regkit.engine.means import Means, as_output
+from regkit.engine.means import WeightedMeans, as_output
 from regkit.engine.roster import Roster
-from regkit.engine.settings import Setting
+from regkit.engine.settings import RunSettings
 from regkit.kinds.records import Output, Step
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
@@ -26,17 +26,17 @@ from regkit.runtime.seeding import seed_all
 class Workbench:
     """What every step of a loop shares."""
 
-    setting: Setting
+    settings: RunSettings
     model: Any
-    feed: Feed | None
+    feed: TrainLoader | None
     gradients: Gradients
-    means: Means
+    means: WeightedMeans
     hooks: Hooks
     is_plain: bool
     """Nothing draws a random number outside the micro-batches, and the job asks for no skip."""
 
     def __post_init__(self) -> None:
-        self.positions = self.setting.split.positions(world.current().rank)
+        self.positions = self.settings.layout.positions(world.current().rank)
         self.roster = Roster(self.gradients.optimizers, self.gradients.modules)
         self.steppers = {
             id(each): self.gradients.stepper(each) for each in self.gradients.optimizers
@@ -90,34 +90,34 @@ class JobStep(Step):
     def _load(self) -> Loaded:
         if self._loaded is None:
             bench = self._bench
-            nothing = Loaded([None] * len(bench.positions), bench.setting.split.micro_batch_size)
+            nothing = Loaded([None] * len(bench.positions), bench.settings.layout.micro_batch_size)
             self._loaded = bench.feed.next() if bench.feed else nothing
         return self._loaded
 
     def _seed(self, *moment: int | str) -> None:
         """The same on every rank, for whatever draws outside a micro-batch."""
         if not self._bench.is_plain:
-            setting = self._bench.setting
-            seed_all(setting.device, setting.seed, self.number, *moment)
+            settings = self._bench.settings
+            seed_all(settings.device, settings.seed, self.number, *moment)
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's micro-batches: on the device, seeded, and under autocast.
 
         Going through them again gives the same batches with new draws.
         """
-        setting, positions = self._bench.setting, self._bench.positions
+        settings, positions = self._bench.settings, self._bench.positions
         batches = self._load().batches
         self._passes += 1
         for position, batch in zip(positions, batches, strict=True):
             self._is_last = position == positions[-1]
-            seed_all(setting.device, setting.seed, "model", self.number, self._passes, position)
+            seed_all(settings.device, settings.seed, "model", self.number, self._passes, position)
             if self._probe:
                 self._probe.begin(position, batch)
-            if setting.cast_to is None:
-                yield setting.place(batch)
+            if settings.cast_to is None:
+                yield settings.place(batch)
             else:
-                with setting.autocast():
-                    yield setting.place(batch)
+                with settings.autocast():
+                    yield settings.place(batch)
         self._is_last = False
         self._seed("after pass", self._passes)
 
@@ -127,11 +127,11 @@ class JobStep(Step):
         if self._probe:
             self._probe.see_loss(output.loss)
             if self._is_repeat:  # only to be watched, so nothing is summed or logged
-                with self._bench.setting.autocast(False):
+                with self._bench.settings.autocast(False):
                     output.loss.backward()
                 return
         weight = (
-            self._bench.setting.split.micro_batch_size if output.weight is None else output.weight
+            self._bench.settings.layout.micro_batch_size if output.weight is None else output.weight
         )
         weight = weight.detach().reshape(()) if isinstance(weight, Tensor) else weight
         self._means.add_output(f"train/{name}" if name else "train", output, weight)
@@ -156,8 +156,8 @@ class JobStep(Step):
             self._seed("update", self._updates)
             for hook in bench.hooks.before_update:
                 hook(self)
-            if bench.setting.split.processes > 1:
-                self._skip = bool(collectives.largest([self._skip])[0])
+            if bench.settings.layout.processes > 1:
+                self._skip = bool(collectives.all_reduce_max([self._skip])[0])
             bench.roster.check()
         if self._skip:
             gradients.skip()
@@ -175,7 +175,7 @@ class JobStep(Step):
         gradients.drop()
 
     def _clip(self, optimizers: Sequence[Any]) -> None:
-        if limit := self._bench.setting.trainer.clip_grad_norm:
+        if limit := self._bench.settings.trainer.clip_grad_norm:
             gradients = self._bench.gradients
             norm = gradients.clip(optimizers, limit)
             # Under fp16 an overflow is routine, and its update is skipped.
@@ -191,7 +191,7 @@ class JobStep(Step):
             if calls:  # the first time, the gradients are already there
                 gradients.drop()
                 self._passes -= 1  # the same draws, or the function would change under the search
-                self._means = Means()
+                self._means = WeightedMeans()
                 repeat()
                 gradients.finish([optimizer])
                 self._clip([optimizer])

@@ -12,11 +12,11 @@ from regkit.config import scalars
 from regkit.debug import breakpoints, timing
 from regkit.engine.checkpointing import restore_loggers
 from regkit.engine.data.fetching import Fetcher, is_stream
-from regkit.engine.data.loader import Feed
+from regkit.engine.data.loader import TrainLoader
 from regkit.engine.hooks import Hooks, enter_all
 from regkit.engine.loop import Loop, current_step, running
-from regkit.engine.metrics import Reporter
-from regkit.engine.settings import Setting
+from regkit.engine.metrics import Metrics
+from regkit.engine.settings import RunSettings
 from regkit.experiment.builder import (
     PartBuilder,
     listed,
@@ -26,7 +26,7 @@ from regkit.experiment.builder import (
 )
 from regkit.experiment.placement import place_held_modules
 from regkit.experiment.run import Run
-from regkit.kinds.batch_layout import Split
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.registry.errors import UserError
@@ -45,7 +45,7 @@ class Experiment:
     def __init__(self, run: Run) -> None:
         self.run, self.started = run, time.monotonic()
         self.loop: Loop | None = None
-        self.reporter: Reporter | None = None
+        self.reporter: Metrics | None = None
         self._is_unstepped_job_running = False
 
     @property
@@ -89,16 +89,16 @@ class Experiment:
             loggers = [builder.part("loggers", n) for n in plan.parts["loggers"] if here.rank == 0]
             place_held_modules([task, *hooks], device)
 
-            self.reporter = Reporter(self.run, loggers, is_timed)
-            setting, feed = self._lay_out(plan, builder, task)
+            self.reporter = Metrics(self.run, loggers, is_timed)
+            settings, feed = self._lay_out(plan, builder, task)
             called = Hooks(hooks)
-            self.loop = Loop(setting, feed, called, self.reporter, builder.stateful())
+            self.loop = Loop(settings, feed, called, self.reporter, builder.stateful())
             stack.callback(self.loop._strategy.close)
             supplied = self._supply(plan, builder, self.loop, task)
             builder.parts["job"] = replace(job, partial=True)
             work = builder.part("job")
             if here.rank == 0:
-                self._record_start(builder, setting, feed)
+                self._record_start(builder, settings, feed)
 
             if here.rank == 0:
                 restore_loggers(self.run, builder.stateful())
@@ -106,7 +106,7 @@ class Experiment:
             stopped, self._is_unstepped_job_running = None, "loop" not in supplied
             with ExitStack() as around_run:
                 enter_all(around_run, called.around_run, self.run)
-                seed_all(device, setting.seed, "job")
+                seed_all(device, settings.seed, "job")
                 try:
                     with running(self.loop):
                         result = work(**supplied)
@@ -119,12 +119,14 @@ class Experiment:
                 raise stopped
             self.reporter.conclude(_summary_from(result))
 
-    def _lay_out(self, plan: Plan, builder: PartBuilder, task: Any) -> tuple[Setting, Feed | None]:
+    def _lay_out(
+        self, plan: Plan, builder: PartBuilder, task: Any
+    ) -> tuple[RunSettings, TrainLoader | None]:
         trainer, seed, steps = plan.trainer, plan.parts["seed"], takes_steps(plan.parts["job"])
-        split = Split(trainer.batch_size, trainer.micro_batch_size or trainer.batch_size, 1)
+        split = BatchLayout(trainer.batch_size, trainer.micro_batch_size or trainer.batch_size, 1)
         if steps:
             whole_batch = getattr(task, "whole_batch", False)
-            split = Split.of(
+            split = BatchLayout.of(
                 trainer.batch_size, trainer.micro_batch_size, world.current().size, whole_batch
             )
         fetchers = {
@@ -136,9 +138,9 @@ class Experiment:
             if is_stream(train.dataset) and plan.data["sampler"].name != "shuffle":
                 raise UserError("data.train is a stream, so data.sampler cannot choose from it.")
             sampler = None if is_stream(train.dataset) else builder.part("data", "sampler")
-            feed = Feed(train, sampler, split)
+            feed = TrainLoader(train, sampler, split)
         total, held_out = builder.total_steps or 0, list(fetchers.values())
-        return Setting(
+        return RunSettings(
             self.run, trainer, seed, devices.current(), split, total, held_out, self.started
         ), feed
 
@@ -161,22 +163,24 @@ class Experiment:
         supplied |= optimizer_and_scheduler(plan, builder, supplied["model"])
         return {name: supplied[name] for name in asks}
 
-    def _record_start(self, builder: PartBuilder, setting: Setting, feed: Feed | None) -> None:
-        split = setting.split
+    def _record_start(
+        self, builder: PartBuilder, settings: RunSettings, feed: TrainLoader | None
+    ) -> None:
+        split = settings.layout
         with updating(self.run) as record:
-            record["total_steps"] = setting.total_steps
+            record["total_steps"] = settings.total_steps
             record["epoch_length"] = feed.length if feed else None
             record["from_data"] = builder.from_data
             *earlier, attempt = record["attempts"]
-            attempt["hardware"] |= machine.describe_device(setting.device)
+            attempt["hardware"] |= machine.describe_device(settings.device)
             attempt["versions"] |= machine.imported_versions()
             attempt["git"] = record["git"]
         for difference in machine.differences(earlier, attempt):
             _log.warning(f"{difference}, so the last bits may differ from an unbroken run's.")
-        if setting.total_steps:
+        if settings.total_steps:
             _log.info(
-                f"{setting.total_steps:,} steps of {split} "
-                f"on {setting.device.type}, in {setting.trainer.precision}"
+                f"{settings.total_steps:,} steps of {split} "
+                f"on {settings.device.type}, in {settings.trainer.precision}"
             )
 
 

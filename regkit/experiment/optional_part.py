@@ -14,7 +14,7 @@ from regkit.registry.errors import UserError, user_traceback
 _METHODS = (*HOOK_METHODS, "open", "log", "close", "state_dict", "load_state_dict")
 
 
-class Optional:
+class OptionalPart:
     def __init__(self, label: str, make: Callable[[], Any]) -> None:
         self.label, self.is_dropped = label, False
         self.part = None
@@ -69,13 +69,15 @@ def made_optional(label: str, make: Callable[[], Any]) -> Any:
     """It has just the methods that the part has, so an unused hook point still costs nothing."""
 
     def forwarding(name: str) -> Any:
-        def around(self: Optional, argument: Any) -> Iterator[None]:
+        def around(self: OptionalPart, argument: Any) -> Iterator[None]:
             yield from self._around(name, argument)
 
         return around if name in AROUND else lambda self, *arguments: self._call(name, *arguments)
 
-    wrapper = Optional(label, make)
+    wrapper = OptionalPart(label, make)
     members = {name: forwarding(name) for name in _METHODS if hasattr(wrapper.part, name)}
     traits = {n: getattr(wrapper.part, n, False) for n in ("draws_nothing", "same_on_all_ranks")}
-    wrapper.__class__ = type("Optional", (Optional,), {"log": lambda *_: None} | members | traits)
+    wrapper.__class__ = type(
+        "OptionalPart", (OptionalPart,), {"log": lambda *_: None} | members | traits
+    )
     return wrapper

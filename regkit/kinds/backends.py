@@ -10,14 +10,14 @@ from regkit.config.build import Builder
 from regkit.config.component import Component, nested
 from regkit.config.problems import Key
 from regkit.config.tree import Tree
-from regkit.kinds.schema import Trainer
+from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError, require
 
 _NOT_ELEMENTWISE = {"Adafactor", "LBFGS", "Muon", "SparseAdam"}
 """Of torch's, transformers' and regkit's own classes, under whatever name the config has."""
 
 
-def deepspeed_config(trainer: Trainer, processes: int) -> dict[str, Any]:
+def deepspeed_config(trainer: TrainerConfig, processes: int) -> dict[str, Any]:
     """The user's, with what `trainer` states filled in."""
     own = trainer.deepspeed.config
     try:
@@ -73,7 +73,7 @@ def deepspeed_config(trainer: Trainer, processes: int) -> dict[str, Any]:
 
 def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
     """For a config with no other mistake. Returns the device that the launcher implies."""
-    trainer: Trainer = Builder().build(parts["trainer"])
+    trainer: TrainerConfig = Builder().build(parts["trainer"])
     implied: str | None = getattr(parts["launcher"].factory, "device", None)
     if implied and trainer.device not in ("auto", implied):
         tree.report(("trainer", "device"), f"launcher={parts['launcher'].name} runs on {implied}.")
@@ -86,7 +86,9 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
     return implied
 
 
-def _conflicts(parts: dict[str, Any], trainer: Trainer, device: str) -> Iterator[tuple[Key, str]]:
+def _conflicts(
+    parts: dict[str, Any], trainer: TrainerConfig, device: str
+) -> Iterator[tuple[Key, str]]:
     strategy = trainer.strategy
     try:
         if device == "xla":

@@ -8,7 +8,7 @@ from regkit.registry.errors import UserError
 
 
 @dataclass(frozen=True)
-class Split:
+class BatchLayout:
     batch_size: int
     micro_batch_size: int
     processes: int
@@ -16,7 +16,7 @@ class Split:
     @classmethod
     def of(
         cls, batch: int, micro: int | None, processes: int, whole_batch: bool = False
-    ) -> "Split":
+    ) -> "BatchLayout":
         if micro is not None and batch % micro:
             raise UserError(
                 f"batch_size {batch} cannot be cut into micro-batches of {micro}. "

@@ -8,7 +8,7 @@ from regkit.config.component import Component, FromData, nested
 from regkit.config.problems import BROKEN, Key, dotted
 from regkit.config.signatures import REQUIRED, signature_of
 from regkit.config.tree import Tree, split_key
-from regkit.kinds.batch_layout import Split
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.goal import lower_is_better
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
@@ -27,7 +27,7 @@ def takes_steps(job: Component) -> bool:
     return "loop" in asks and getattr(job.factory, "takes_steps", True)
 
 
-def check_coherence(parts: dict[str, Any], tree: Tree, processes: int | None) -> None:
+def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> None:
     reported = {problem.key[:length] for problem in tree.problems for length in (1, 2)}
     misspelled = " ".join(problem.message for problem in tree.problems)
     for key, message in (
@@ -141,7 +141,7 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
     whole_batch = getattr(getattr(parts["task"], "factory", None), "whole_batch", False) is True
     try:
         for count in counts or [1]:
-            Split.of(sizes[0], sizes[1], count, whole_batch and bool(counts))
+            BatchLayout.of(sizes[0], sizes[1], count, whole_batch and bool(counts))
     except UserError as error:
         why = f" The launcher may use {', '.join(map(str, counts))} processes." * (len(counts) > 1)
         key = "batch_size" if sizes[1] is None else "micro_batch_size"

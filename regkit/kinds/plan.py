@@ -15,9 +15,9 @@ from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree
 from regkit.config.yaml_files import to_yaml
 from regkit.kinds.backends import check_backends, deepspeed_config
-from regkit.kinds.cross_checks import check_coherence, unused_keys
+from regkit.kinds.cross_checks import cross_check, unused_keys
 from regkit.kinds.rules import JOB_ARGUMENTS
-from regkit.kinds.schema import DebugKeys, ExperimentKeys, Trainer
+from regkit.kinds.schema import DebugConfig, ExperimentConfig, TrainerConfig
 from regkit.registry import plugins
 from regkit.registry.errors import UserError
 from regkit.registry.mixin import find_entry
@@ -36,8 +36,8 @@ class Plan:
     references: list[str]
 
     @property
-    def trainer(self) -> Trainer:
-        return cast(Trainer, Builder().build(self.parts["trainer"]))
+    def trainer(self) -> TrainerConfig:
+        return cast(TrainerConfig, Builder().build(self.parts["trainer"]))
 
     def sharding(self, processes: int) -> tuple[int, int, int]:
         """Into how many parts the parameters, the gradients and the optimizer's state are cut."""
@@ -52,8 +52,8 @@ class Plan:
         return (parts, parts, parts) if trainer.strategy == "fsdp" else (1, 1, 1)
 
     @property
-    def debug(self) -> DebugKeys:
-        return DebugKeys(**self.parts["debug"].arguments)
+    def debug(self) -> DebugConfig:
+        return DebugConfig(**self.parts["debug"].arguments)
 
     @property
     def data(self) -> dict[str, Any]:
@@ -98,9 +98,9 @@ def check_tree(tree: Tree, processes: int | None = None) -> Plan:
     located, all_loaded = load_plugins(tree)
     resolver.resolve()
     checker = Checker(tree, trust_names=not all_loaded)
-    checked, plain = checker.check(ExperimentKeys)
+    checked, plain = checker.check(ExperimentConfig)
     parts = checked.arguments
-    check_coherence(parts, tree, processes)
+    cross_check(parts, tree, processes)
     raise_problems(tree)
     if device := check_backends(parts, tree):
         parts["trainer"].arguments["device"] = plain["trainer"]["device"] = device
@@ -118,7 +118,7 @@ def check_tree(tree: Tree, processes: int | None = None) -> Plan:
 def check_model(source: Source) -> tuple[dict[str, Any], set[str]]:
     """Only what builds the model, so the data may be gone. Also gives its `_from_` sources."""
     tree, resolver = _with_plugins(source)
-    annotations = signature_of(ExperimentKeys).arguments
+    annotations = signature_of(ExperimentConfig).arguments
     parts = {}
     for key in ("seed", "trainer", "model", "init"):
         resolver.resolve((key,))

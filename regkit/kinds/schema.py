@@ -25,7 +25,7 @@ from regkit.kinds.goal import Mode
 
 
 @dataclass
-class FsdpKeys:
+class FsdpConfig:
     wrap: str | list[str] | None = None
     min_parameters: PositiveInt = 1_000_000
     activation_checkpointing: bool = False
@@ -33,13 +33,13 @@ class FsdpKeys:
 
 
 @dataclass
-class DeepSpeedKeys:
+class DeepSpeedConfig:
     stage: Literal[1, 2, 3] | None = None
     config: FilePath | dict[str, Any] | None = None
 
 
 @dataclass
-class Trainer:
+class TrainerConfig:
     """The settings of the loop. docs/config.md explains each."""
 
     steps: NonNegativeInt | None = None
@@ -52,8 +52,8 @@ class Trainer:
     compile: bool | Literal["inductor", "aot_eager", "eager"] = False
     device: Literal["auto", "cpu", "cuda", "mps", "xpu", "xla"] = "auto"
     strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
-    fsdp: FsdpKeys = field(default_factory=FsdpKeys)
-    deepspeed: DeepSpeedKeys = field(default_factory=DeepSpeedKeys)
+    fsdp: FsdpConfig = field(default_factory=FsdpConfig)
+    deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     threads: PositiveInt | None = None
     deterministic: bool = False
     log_every: PositiveInt = 10
@@ -68,7 +68,7 @@ class Trainer:
 
 
 @dataclass
-class DataKeys:
+class DataConfig:
     train: Dataset | None = None
     val: Dataset | dict[str, Dataset] | None = None
     test: Dataset | dict[str, Dataset] | None = None
@@ -76,7 +76,7 @@ class DataKeys:
 
 
 @dataclass
-class DebugKeys:
+class DebugConfig:
     post_mortem: bool = False
     wait: timedelta = timedelta(minutes=10)
     debugger: Literal["auto", "pdb"] = "auto"
@@ -85,21 +85,21 @@ class DebugKeys:
 
 
 @dataclass(kw_only=True)
-class ExperimentKeys:
+class ExperimentConfig:
     name: str | int = "experiment"
     seed: NonNegativeInt = 0
     plugins: list[str] | str | None = field(default_factory=list)
     vars: Verbatim | None = field(default_factory=dict)  # type: ignore[assignment]
     job: Job
-    data: DataKeys
+    data: DataConfig
     model: Model | None = None
     init: InitScheme | list[InitScheme] | None = None
     task: Task | None = None
     optimizer: Optimizer
     scheduler: Scheduler
-    trainer: Trainer = field(default_factory=Trainer)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
     hooks: dict[str, Hook] = field(default_factory=dict)
     profiler: Profiler | list[Profiler] | None = None
     loggers: dict[str, Logger]
-    debug: DebugKeys = field(default_factory=DebugKeys)
+    debug: DebugConfig = field(default_factory=DebugConfig)
     launcher: Launcher

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from regkit.config.secrets import redact
 from regkit.debug import breakpoints, watchdog
 from regkit.debug.installing import install_builtins
-from regkit.debug.shared_folder import Desk
+from regkit.debug.shared_folder import SharedFolder
 from regkit.experiment.experiment import Experiment
 from regkit.experiment.run import Run
 from regkit.launchers import requeue
@@ -48,7 +48,7 @@ def run_as_rank(run: Run) -> Outcome:
                 stack.enter_context(locks.holding(run.dir / MAIN_RANK_LOCK, patience=5))
             except locks.LockHeldError:
                 raise UserError(f"{run.dir} is being run by another process.") from None
-            Desk(run.dir).clear()
+            SharedFolder(run.dir).clear()
         experiment = Experiment(run)
         try:
             if here.rank == 0:
@@ -79,7 +79,7 @@ def _end_together(experiment: Experiment, ending: Ending) -> Outcome:
     if is_main:
         experiment.record_progress()
         attempts.end(experiment.run, ending)
-        Desk(experiment.run.dir).clear()
+        SharedFolder(experiment.run.dir).clear()
         requeue.after(experiment.run, ending)
     collectives.barrier()  # torchrun kills the other ranks as soon as one exits
     return Outcome(experiment.run, ending, is_mine_to_report=is_main)

@@ -25,7 +25,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 
 from regkit.experiment.run import Run
 from regkit.launchers.local import Local
-from regkit.launchers.rendezvous import Meeting, serve_store
+from regkit.launchers.rendezvous import Rendezvous, serve_store
 from regkit.launchers.supervisor import supervise
 from regkit.registry.errors import UserError
 from regkit.runs.attempts import Ending
@@ -73,18 +73,18 @@ class Elastic:
         self, name: str, overrides: list[str], folder: Path | None, prepare: Callable[[], Any]
     ) -> tuple[Path, bool] | None:
         """Only the endpoint's node calls `prepare`. The others get (folder, is_finished)."""
-        self._meeting = meeting = _AtEndpoint(self)
+        self._rendezvous = rendezvous = _EndpointRendezvous(self)
         own = [each for each in overrides if not each.lstrip("+").startswith("launcher")]
-        if meeting.is_host:
+        if rendezvous.is_host:
             try:
                 prepared = prepare()
             except UserError as error:
-                meeting.announce({"refusal": str(error)}, is_leaving=True)
+                rendezvous.announce({"refusal": str(error)}, is_leaving=True)
                 raise
             news = {"folder": str(prepared.run.dir), "is_finished": prepared.is_finished}
-            meeting.announce(news | {"name": name, "overrides": own}, prepared.is_finished)
+            rendezvous.announce(news | {"name": name, "overrides": own}, prepared.is_finished)
             return None
-        news = meeting.announcement()
+        news = rendezvous.announcement()
         if "refusal" in news:
             raise UserError(f"The node at {self.endpoint} refused: {news['refusal']}")
         is_same = str(folder) == news["folder"] if folder else name == news["name"]
@@ -101,12 +101,12 @@ class Elastic:
     def launch(self, run: Run) -> Ending:
         processes = Local.planned_processes(self.processes)
         try:
-            return supervise(run, self._meeting, processes, self.max_restarts)
+            return supervise(run, self._rendezvous, processes, self.max_restarts)
         finally:
-            self._meeting.shutdown()
+            self._rendezvous.shutdown()
 
 
-class _AtEndpoint(Meeting):
+class _EndpointRendezvous(Rendezvous):
     def __init__(self, settings: Elastic) -> None:
         self.settings, self.least = settings, settings.min_nodes or settings.nodes
         match = _ENDPOINT.fullmatch(settings.endpoint)

@@ -25,11 +25,11 @@ from typing import NoReturn
 from regkit.runtime import signals
 
 _CAN_FORK = sys.platform == "linux"
-_early: list["Nursery"] = []
+_early: list["ForkServer"] = []
 
 
 @dataclass
-class _Order:
+class _Request:
     module: str
     arguments: Sequence[str]
     environment: dict[str, str]
@@ -43,11 +43,11 @@ class Child:
     """It leads a process group, which its own children share."""
 
     pid: int
-    nursery: "Nursery"
+    forkserver: "ForkServer"
 
     def poll(self, seconds: float | None = 0) -> int | None:
         """The exit status, negative for a signal; None while it runs."""
-        return self.nursery.exit_status(self.pid, seconds)
+        return self.forkserver.exit_status(self.pid, seconds)
 
     def send_signal(self, number: int) -> None:
         if self.poll() is None:
@@ -59,7 +59,7 @@ class Child:
         self.poll(None)
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, *, from_this_process: bool = False) -> None:
         self._exits: dict[int, int | None] = {}
         self._open(from_this_process)
@@ -90,9 +90,9 @@ class Nursery:
     ) -> Child:
         """Like `python -m module`. OMP_NUM_THREADS, if it is set, wins over `threads`."""
         environment = os.environ | {name: str(value) for name, value in variables.items()}
-        order = _Order(module, [*map(str, arguments)], environment, threads, output)
+        request = _Request(module, [*map(str, arguments)], environment, threads, output)
         try:
-            return self._place(order)
+            return self._send(request)
         except (EOFError, ConnectionError):
             logging.getLogger(__name__).warning(
                 "regkit's helper process has died. Starting another."
@@ -100,10 +100,10 @@ class Nursery:
             self.close()
             self._exits = {p: -signal.SIGKILL if s is None else s for p, s in self._exits.items()}
             self._open(from_this_process=False)
-            return self._place(order)
+            return self._send(request)
 
-    def _place(self, order: _Order) -> Child:
-        self._connection.send(order)
+    def _send(self, request: _Request) -> Child:
+        self._connection.send(request)
         while (pid := self._receive()) is None:
             pass
         return Child(pid, self)
@@ -128,7 +128,7 @@ class Nursery:
             self._process.wait() if self._process else os.waitpid(self.pid, 0)
 
 
-def _import_for_good(*modules: str) -> None:
+def _import_and_freeze(*modules: str) -> None:
     """The garbage collector need not look at any of this, now, later or at the exit."""
     gc.disable()
     try:
@@ -142,32 +142,32 @@ def _import_for_good(*modules: str) -> None:
 @contextmanager
 def forked_early() -> Iterator[None]:
     """For regkit's own program, before any plugin is loaded: saves importing torch twice."""
-    _import_for_good("regkit.lifecycle.start")
+    _import_and_freeze("regkit.lifecycle.start")
     if _CAN_FORK:
-        _early.append(Nursery(from_this_process=True))
+        _early.append(ForkServer(from_this_process=True))
     try:
         yield
     finally:
-        dismiss()
+        close_early_server()
 
 
-def get_ready_to_train() -> None:
+def preload_dynamo() -> None:
     if signals.listener.owns_process:
-        _import_for_good("torch._dynamo")  # as the first optimizer would
+        _import_and_freeze("torch._dynamo")  # as the first optimizer would
 
 
-def dismiss() -> None:
+def close_early_server() -> None:
     while _early:
         _early.pop().close()
 
 
 @contextmanager
-def opened() -> Iterator[Nursery]:
-    nursery = _early.pop() if _early else Nursery()
+def opened() -> Iterator[ForkServer]:
+    forkserver = _early.pop() if _early else ForkServer()
     try:
-        yield nursery
+        yield forkserver
     finally:
-        nursery.close()
+        forkserver.close()
 
 
 def _serve(connection: Connection, parent: int) -> NoReturn:
@@ -200,38 +200,38 @@ def _kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _fork(order: _Order, connection: Connection) -> int:
+def _fork(request: _Request, connection: Connection) -> int:
     if _CAN_FORK:
-        _import_for_good("regkit.lifecycle.start", "torch._dynamo")
+        _import_and_freeze("regkit.lifecycle.start", "torch._dynamo")
     parent = os.getpid()
     if pid := os.fork():
         return pid
     status = 1
     try:
         connection.close()
-        _settle(order, parent)
-        status = _run(order)
+        _set_up_child(request, parent)
+        status = _run(request)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(status)
 
 
-def _settle(order: _Order, parent: int) -> None:
+def _set_up_child(request: _Request, parent: int) -> None:
     os.setsid()
     signals.die_with_parent(parent)
-    os.chdir(order.folder)
+    os.chdir(request.folder)
     os.environ.clear()
-    os.environ.update(order.environment)
-    if order.output:
-        order.output.parent.mkdir(parents=True, exist_ok=True)
-        with order.output.open("ab") as file, open(os.devnull) as nothing:
+    os.environ.update(request.environment)
+    if request.output:
+        request.output.parent.mkdir(parents=True, exist_ok=True)
+        with request.output.open("ab") as file, open(os.devnull) as nothing:
             for source, target in ((nothing, 0), (file, 1), (file, 2)):
                 os.dup2(source.fileno(), target)
-    threads = None if "OMP_NUM_THREADS" in os.environ else order.threads
+    threads = None if "OMP_NUM_THREADS" in os.environ else request.threads
     if not _CAN_FORK:
         os.environ.update({"OMP_NUM_THREADS": str(threads)} if threads else {})
-        os.execv(sys.executable, [sys.executable, "-P", "-m", order.module, *order.arguments])
+        os.execv(sys.executable, [sys.executable, "-P", "-m", request.module, *request.arguments])
     if threads:
         import threadpoolctl
         import torch
@@ -240,11 +240,11 @@ def _settle(order: _Order, parent: int) -> None:
         torch.set_num_threads(threads)
 
 
-def _run(order: _Order) -> int:
+def _run(request: _Request) -> int:
     """Run the module, and then what Python does at its exit."""
-    sys.argv = [order.module, *order.arguments]
+    sys.argv = [request.module, *request.arguments]
     try:
-        runpy.run_module(order.module, run_name="__main__", alter_sys=True)
+        runpy.run_module(request.module, run_name="__main__", alter_sys=True)
     except SystemExit as leaving:
         if isinstance(leaving.code, int | None):
             return leaving.code or 0

@@ -27,7 +27,7 @@ class Local:
         return processes if isinstance(processes, int) else devices.count()
 
     def launch(self, run: Run) -> Ending:
-        from regkit.launchers.rendezvous import Meeting
+        from regkit.launchers.rendezvous import Rendezvous
         from regkit.launchers.supervisor import supervise
 
-        return supervise(run, Meeting(), self.processes, self.max_restarts)
+        return supervise(run, Rendezvous(), self.processes, self.max_restarts)

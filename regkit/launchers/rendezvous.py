@@ -30,7 +30,7 @@ def serve_store(address: str, port: int = 0) -> Any:
     )
 
 
-class Meeting(RendezvousHandler):
+class Rendezvous(RendezvousHandler):
     """Of one node, which has nobody to wait for."""
 
     address = LOOPBACK

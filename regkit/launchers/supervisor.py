@@ -17,7 +17,7 @@ from torch.distributed.elastic.agent.server.api import (
 
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
-from regkit.launchers.rendezvous import Meeting, serve_store
+from regkit.launchers.rendezvous import Rendezvous, serve_store
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
@@ -31,9 +31,11 @@ _log = logging.getLogger(__name__)
 
 
 class _Agent(SimpleElasticAgent):
-    def __init__(self, run: Run, meeting: Meeting, spec: WorkerSpec, source: forkserver.Nursery):
+    def __init__(
+        self, run: Run, rendezvous: Rendezvous, spec: WorkerSpec, source: forkserver.ForkServer
+    ):
         super().__init__(spec)
-        self.folder, self.meeting, self.source = run, meeting, source
+        self.folder, self.rendezvous, self.source = run, rendezvous, source
         self.ranks: dict[int, forkserver.Child] = {}
         self.failures = 0
 
@@ -52,8 +54,10 @@ class _Agent(SimpleElasticAgent):
             # Here, because every agent has by now read how the last attempt ended.
             attempts.queue(self.folder)
             # A new store for each attempt, so that no rank finds a dead one's address.
-            self._store_for_ranks = serve_store(self.meeting.address)
-            group.store.set("regkit/store", f"{self.meeting.address} {self._store_for_ranks.port}")
+            self._store_for_ranks = serve_store(self.rendezvous.address)
+            group.store.set(
+                "regkit/store", f"{self.rendezvous.address} {self._store_for_ranks.port}"
+            )
         address, port = group.store.get("regkit/store").decode().split()
         shared = {
             "MASTER_ADDR": address,
@@ -90,10 +94,10 @@ class _Agent(SimpleElasticAgent):
         while self._monitor_workers(self._worker_group).state is WorkerState.HEALTHY:
             if signals.listener.received and not has_asked:
                 has_asked = True
-                self._ask_to_stop(signals.listener.received, self.meeting.can_spare_this_node())
+                self._ask_to_stop(signals.listener.received, self.rendezvous.can_spare_this_node())
             if time.monotonic() > next_look:
                 next_look = time.monotonic() + 1
-                if self.meeting.has_lost_a_node():
+                if self.rendezvous.has_lost_a_node():
                     return self._wind_up(Ending("killed", "A node has stopped answering."))
                 ending = attempts.last_ending(self.folder)
                 if ending and ending.status == "failed":  # on another node
@@ -105,7 +109,7 @@ class _Agent(SimpleElasticAgent):
         return self._wind_up(None)
 
     def _has_newcomer(self) -> bool:
-        waiting = self.meeting.num_nodes_waiting()
+        waiting = self.rendezvous.num_nodes_waiting()
         return bool(waiting) and self.folder.read_record()["status"] == "running"
 
     def _ask_to_stop(self, number: int, regroup: bool) -> None:
@@ -159,7 +163,7 @@ class _Agent(SimpleElasticAgent):
 
 def supervise(
     run: Run,
-    meeting: Meeting,
+    rendezvous: Rendezvous,
     processes: int,
     max_restarts: int,
     program: str = "regkit.launchers.worker",
@@ -169,15 +173,15 @@ def supervise(
         role="rank",
         local_world_size=processes,
         entrypoint=program,
-        rdzv_handler=meeting,
+        rdzv_handler=rendezvous,
         max_restarts=max_restarts,
     )
     with forkserver.opened() as source, _torchelastic_quiet(), signals.listening():
         try:
-            return _Agent(run, meeting, spec, source).keep_running()
+            return _Agent(run, rendezvous, spec, source).keep_running()
         except (KeyboardInterrupt, signals.Stopped) as stop:
             ending = Ending("signal", signal=getattr(stop, "signal", int(signal.SIGINT)))
-            if not meeting.can_spare_this_node():
+            if not rendezvous.can_spare_this_node():
                 with suppress(StorageError):
                     attempts.end(run, ending)
             return ending

@@ -15,11 +15,14 @@ def main(folder: str) -> int:
         from regkit.launchers.attempt import report, run_as_rank
         from regkit.registry.plugins import code_from
         from regkit.registry.snapshot import Snapshot
-        from regkit.runtime.cancel import heeding
+        from regkit.runtime.cancel import listening_for_cancel
 
         run = Run(folder)
-        heeds = world.current().rank == 0 and not signals.is_supervised()
-        with code_from(Snapshot.open(run.code_dir)), heeding(run.dir) if heeds else nullcontext():
+        listens = world.current().rank == 0 and not signals.is_supervised()
+        with (
+            code_from(Snapshot.open(run.code_dir)),
+            listening_for_cancel(run.dir) if listens else nullcontext(),
+        ):
             outcome = run_as_rank(run)
     if not signals.is_supervised() and (outcome.is_mine_to_report or not outcome.is_agreed):
         return report(outcome)

@@ -31,9 +31,9 @@ class Xla:
         return 1 if spmd or processes == 1 else None
 
     def launch(self, run: Run) -> None:
-        from regkit.launchers.rendezvous import Meeting
+        from regkit.launchers.rendezvous import Rendezvous
         from regkit.launchers.supervisor import supervise
 
         is_one = self.planned_processes(self.processes, self.spmd) == 1
         program = "regkit.launchers.worker" if is_one else "regkit.launchers.xla_host"
-        supervise(run, Meeting(), 1, self.max_restarts, program)
+        supervise(run, Rendezvous(), 1, self.max_restarts, program)

@@ -18,7 +18,7 @@ from regkit.config.signatures import signature_of
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
-from regkit.kinds.schema import ExperimentKeys
+from regkit.kinds.schema import ExperimentConfig
 from regkit.launchers import requeue
 from regkit.lifecycle.changes import (
     amend,
@@ -55,7 +55,7 @@ class Prepared:
     """None to run in this process."""
     is_finished: bool = False
     uses_stored_code: bool = False
-    is_guest: bool = False
+    is_prepared_elsewhere: bool = False
     """Another node has prepared it."""
     undo: Callable[[], None] = lambda: None
     """Takes back the overrides and any new code, for when they are refused."""
@@ -96,7 +96,7 @@ def claim(folder: Path, stack: ExitStack) -> None:
     if is_open and (job := active_job(Run(folder))) and job != world.job_id():
         raise UserError(f"{folder} is still in SLURM's hands, as job {job}. {wait}")
     (folder / cancel.REQUEST).unlink(missing_ok=True)
-    stack.enter_context(cancel.heeding(folder))
+    stack.enter_context(cancel.listening_for_cancel(folder))
 
 
 def _on_one_node(
@@ -111,7 +111,9 @@ def _on_one_node(
         return prepare()
     prepare = functools.cache(prepare)
     told = launcher.prepare_once(name, list(overrides), folder, prepare)
-    return Prepared(Run(told[0]), launcher, told[1], is_guest=True) if told else prepare()
+    return (
+        Prepared(Run(told[0]), launcher, told[1], is_prepared_elsewhere=True) if told else prepare()
+    )
 
 
 def _default_folder(plan: Plan) -> Path:
@@ -214,7 +216,7 @@ def runs_in_this_process(source: Source, overrides: Sequence[str]) -> bool:
     tree = compose(source, overrides)
     Resolver(tree).resolve(("launcher",))
     known = len(tree.problems)
-    annotation = signature_of(ExperimentKeys).arguments["launcher"].annotation
+    annotation = signature_of(ExperimentConfig).arguments["launcher"].annotation
     launcher = Checker(tree).check(annotation, ("launcher",)).value
     if len(tree.problems) > known or not hasattr(launcher, "factory"):
         return False

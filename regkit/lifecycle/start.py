@@ -83,8 +83,8 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         if not hasattr(prepared.launcher, "sbatch_script"):
             logging.getLogger(__name__).info(f"Running in {show_path(run.dir)}")
         if prepared.launcher is None:
-            forkserver.dismiss()
-            forkserver.get_ready_to_train()
+            forkserver.close_early_server()
+            forkserver.preload_dynamo()
         outcome = run_as_rank(run) if prepared.launcher is None else _hand_over(prepared)
         if outcome.ending and outcome.ending.how == "refused":
             prepared.undo()
@@ -99,7 +99,7 @@ def _hand_over(prepared: Prepared) -> Outcome:
     except Exception as error:
         has_run = len(run.read_record()["attempts"]) > earlier_attempts
         is_refusal = isinstance(error, UserError) and not has_run
-        if not prepared.is_guest:
+        if not prepared.is_prepared_elsewhere:
             how = "refused" if is_refusal else "error"
             with suppress(StorageError):
                 attempts.end(run, Ending(how, f"The launcher failed: {error}"))

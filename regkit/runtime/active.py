@@ -9,13 +9,13 @@ _folders: list[Path] = []
 
 
 @dataclass(slots=True)
-class _Pulse:
+class _Heartbeat:
     step: int = 0
-    beats: int = 0
+    count: int = 0
     """Rises with each step, evaluated batch and collective."""
 
 
-pulse = _Pulse()
+heartbeat = _Heartbeat()
 
 
 def folder() -> Path | None:
@@ -25,7 +25,7 @@ def folder() -> Path | None:
 @contextmanager
 def within(run_folder: Path) -> Iterator[None]:
     _folders.append(run_folder)
-    pulse.step = 0
+    heartbeat.step = 0
     try:
         yield
     finally:

@@ -18,7 +18,7 @@ REQUEST = ".cancel"
 
 
 @contextmanager
-def heeding(folder: Path) -> Iterator[None]:
+def listening_for_cancel(folder: Path) -> Iterator[None]:
     """Inside, a request to cancel arrives as SIGTERM."""
     is_over = threading.Event()
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from regkit.registry.errors import UserError
 from regkit.runtime import devices, group, world
-from regkit.runtime.active import pulse
+from regkit.runtime.active import heartbeat
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 * 2**20
@@ -44,7 +44,7 @@ def _with_others() -> bool:
             "rank. Datasets are built inside it: write a file on the main rank and read it on all."
         )
     group.join()
-    pulse.beats += 1
+    heartbeat.count += 1
     return True
 
 
@@ -67,7 +67,7 @@ def main_first() -> Iterator[None]:
         barrier()
 
 
-def largest(numbers: list[int]) -> list[int]:
+def all_reduce_max(numbers: list[int]) -> list[int]:
     """Each number's maximum over the ranks."""
     if not _with_others():
         return numbers
@@ -147,7 +147,7 @@ class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor) -> Tensor:
         rank, size = world.current().rank, world.current().size
-        counts = largest([len(rows) if other == rank else 0 for other in range(size)])
+        counts = all_reduce_max([len(rows) if other == rank else 0 for other in range(size)])
         context.own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
         padded = rows.new_zeros(max(counts), *rows.shape[1:])
         padded[: len(rows)] = rows
@@ -216,6 +216,6 @@ def reduce_tensors(
         _in_buckets(tensors, exchange)
 
 
-def copy_from_main(tensors: Sequence[Tensor]) -> None:
+def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
     if _with_others():
         _in_buckets(tensors, lambda flat: distributed.broadcast(flat.view(torch.uint8), 0))

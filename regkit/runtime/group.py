@@ -124,7 +124,7 @@ def _abort() -> None:
         abort()
 
 
-def patient_subgroups() -> Any:
+def long_subgroup_timeouts() -> Any:
     """Inside, the groups that a library makes get no time-out of 30 minutes either."""
     return mock.patch.object(
         distributed.distributed_c10d, "default_pg_timeout", TIMEOUT, create=True
@@ -132,7 +132,7 @@ def patient_subgroups() -> Any:
 
 
 @contextmanager
-def even_of_one() -> Iterator[None]:
+def process_group() -> Iterator[None]:
     """For a library that needs a process group. One that is made for a lone process goes again."""
     is_temporary = world.current().size == 1 and not distributed.is_initialized()
     join()

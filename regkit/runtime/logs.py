@@ -104,7 +104,7 @@ class _FirstTime(logging.Filter):
 
 
 @contextmanager
-def without_echoes() -> Iterator[None]:
+def each_message_once() -> Iterator[None]:
     with ExitStack() as stack:
         for handler in logging.getLogger("regkit").handlers:
             handler.addFilter(first_time := _FirstTime())

@@ -16,7 +16,7 @@ from regkit.runs import creation
 from regkit.runs.durable import replace_file, writing
 from regkit.runs.folder import FORMAT, now
 from regkit.runs.sweeps import SweepFolder
-from regkit.runtime.logs import without_echoes
+from regkit.runtime.logs import each_message_once
 from regkit.sweeps.space import Composer, Space
 
 
@@ -72,7 +72,7 @@ class CheckedSweep:
         if self.record["metric"].startswith("val/") and not has_val:
             raise UserError(f"--metric is {self.record['metric']}, but there is no data.val.")
 
-    @without_echoes()
+    @each_message_once()
     def _check_all(self) -> list[Plan]:
         plans, bad = [], []
         for number, point in enumerate(self.points):

@@ -12,7 +12,7 @@ from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs.folder import is_live, updating
 from regkit.runs.sweeps import Point, SweepFolder
-from regkit.runtime.logs import without_echoes
+from regkit.runtime.logs import each_message_once
 from regkit.sweeps.pool import Pool
 
 
@@ -51,7 +51,7 @@ def _mark_unstarted(sweep: SweepFolder, numbers: list[int]) -> None:
                 record["status"] = "stopped"
 
 
-@without_echoes()
+@each_message_once()
 def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
     """Applies the overrides to the points that will go on, and returns their launchers."""
     keys = {text.partition("=")[0].lstrip("+~") for text in overrides}

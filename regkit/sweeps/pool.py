@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from regkit.launchers import requeue
-from regkit.launchers.forkserver import Child, Nursery
+from regkit.launchers.forkserver import Child, ForkServer
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
 from regkit.runs.folder import OUTPUT
@@ -24,7 +24,7 @@ def share(items: Sequence[str], slot: int, slots: int) -> Sequence[str]:
 
 
 class Pool:
-    def __init__(self, sweep: SweepFolder, source: Nursery) -> None:
+    def __init__(self, sweep: SweepFolder, source: ForkServer) -> None:
         self.sweep, self.source, self.slots = sweep, source, sweep.record["jobs"] or 1
         self.running: dict[int, tuple[int, Child]] = {}
         """The point and its process, by slot."""

@@ -129,7 +129,7 @@ class Replay:
             raise Stopped(None)
         with ExitStack() as stack:
             if step.number == self.number:
-                step._probe = Probe(step.modules, step._bench.setting.split.micro_batch_size)
+                step._probe = Probe(step.modules, step._bench.settings.layout.micro_batch_size)
                 stack.enter_context(step._probe.attached())
                 if self.debug and step.model is not None:
                     self._entry = stack.enter_context(

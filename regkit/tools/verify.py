@@ -97,7 +97,9 @@ def _lacks_second_device(device: str) -> bool:
 
 
 class _Runs:
-    def __init__(self, config: dict[str, Any], scratch: Path, source: forkserver.Nursery) -> None:
+    def __init__(
+        self, config: dict[str, Any], scratch: Path, source: forkserver.ForkServer
+    ) -> None:
         self.config, self.scratch, self.source = config, scratch, source
 
     def trace(self, name: str, stop_at: list[int], *overrides: str) -> Steps:

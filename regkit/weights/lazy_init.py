@@ -40,13 +40,13 @@ def _is_whole(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-class _Deferral(TorchDispatchMode):
+class _LazyInit(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.pending: Any = weakref.WeakKeyDictionary()
         self._is_filling = False
 
-    def put_off(self, tensor: Tensor, fill: Fill, overwrites: bool) -> bool:
+    def postpone(self, tensor: Tensor, fill: Fill, overwrites: bool) -> bool:
         if self._is_filling or (storage := _storage(tensor)) is None:
             return False
         if overwrites and _is_whole(tensor) and tensor.numel() >= _SMALLEST:
@@ -56,7 +56,7 @@ class _Deferral(TorchDispatchMode):
             self.pending[storage].append((view, fill))
         return storage in self.pending
 
-    def settle(self, storage: Any) -> None:
+    def materialize(self, storage: Any) -> None:
         fills = self.pending.pop(storage, ()) if storage is not None else ()
         was_filling, self._is_filling = self._is_filling, True
         try:
@@ -78,13 +78,13 @@ class _Deferral(TorchDispatchMode):
             )
             if is_alone and is_in_place:
                 fill = functools.partial(_call_on, func, args[1:], kwargs)
-                if self.put_off(args[0], fill, overwrites=operator in _OVERWRITE):
+                if self.postpone(args[0], fill, overwrites=operator in _OVERWRITE):
                     return args[0]
             if operator is _aten.copy_ and _storage(args[0]) is not None and _is_whole(args[0]):
-                self.settle(_storage(args[1]))
+                self.materialize(_storage(args[1]))
                 self.pending.pop(_storage(args[0]), None)
             for tensor in tensors:
-                self.settle(_storage(tensor))
+                self.materialize(_storage(tensor))
         return func(*args, **kwargs)
 
 
@@ -93,21 +93,23 @@ def _call_on(function: Any, args: Any, kwargs: Any, tensor: Tensor) -> Any:
 
 
 @contextmanager
-def _deferring() -> Iterator[_Deferral]:
-    deferral = _Deferral()
+def _lazily() -> Iterator[_LazyInit]:
+    lazy_init = _LazyInit()
     with ExitStack() as stack:
         # It reads what it draws, so it can only be put off as a whole.
         if truncated := getattr(torch.nn.init, "_no_grad_trunc_normal_", None):
 
             def later(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
                 fill = functools.partial(_call_on, truncated, args, kwargs)
-                is_put_off = not kwargs.get("generator") and deferral.put_off(tensor, fill, True)
-                return tensor if is_put_off else fill(tensor)
+                is_postponed = not kwargs.get("generator") and lazy_init.postpone(
+                    tensor, fill, True
+                )
+                return tensor if is_postponed else fill(tensor)
 
             stack.enter_context(mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", later))
-        stack.enter_context(deferral)
-        stack.enter_context(DirectReads(lambda tensor, _: deferral.settle(_storage(tensor))))
-        yield deferral
+        stack.enter_context(lazy_init)
+        stack.enter_context(DirectReads(lambda tensor, _: lazy_init.materialize(_storage(tensor))))
+        yield lazy_init
 
 
 @contextmanager
@@ -116,14 +118,14 @@ def no_init() -> Iterator[None]:
 
     Small tensors, and any that a constructor reads, are initialised as usual.
     """
-    with _deferring():
+    with _lazily():
         yield
 
 
 @contextmanager
 def init_unless_loaded() -> Iterator[None]:
     """Whatever is not overwritten inside gets its usual initial values at the end."""
-    with _deferring() as deferral:
+    with _lazily() as lazy_init:
         yield
-    for storage in list(deferral.pending):
-        deferral.settle(storage)
+    for storage in list(lazy_init.pending):
+        lazy_init.materialize(storage)

@@ -62,7 +62,7 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-class Spread(TorchDispatchMode):
+class ShardedInit(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.here, self._serial = world.current(), itertools.count()

@@ -138,7 +138,7 @@ def gathered(module: nn.Module, *, change: bool = False) -> Iterator[nn.Module]:
     try:
         yield module
         if change:
-            collectives.copy_from_main(list(module.parameters()))
+            collectives.broadcast_tensors(list(module.parameters()))
             for key, parameter in sharded.items():
                 assign(parameter, wholes[key])
     finally:

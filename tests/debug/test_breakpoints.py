@@ -171,10 +171,13 @@ def test_attach_without_a_terminal():
 
 def test_only_the_owner_can_attach(monkeypatch):
     from regkit.debug.remote import attach
-    from regkit.debug.shared_folder import Desk
+    from regkit.debug.shared_folder import SharedFolder
 
     monkeypatch.setattr(os, "getuid", lambda: 12345)
-    for action in (lambda: attach(Desk(Path.cwd()), lambda: True), Desk(Path.cwd()).open):
+    for action in (
+        lambda: attach(SharedFolder(Path.cwd()), lambda: True),
+        SharedFolder(Path.cwd()).open,
+    ):
         with pytest.raises(regkit.UserError, match="another user"):
             action()
 

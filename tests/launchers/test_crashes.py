@@ -71,8 +71,8 @@ def test_sigkill_in_the_gan_job(processes):
 
 
 def ranks_of(launcher):
-    (nursery,) = psutil.Process(launcher.pid).children()
-    return sorted(nursery.children(), key=lambda child: child.pid)
+    (forkserver,) = psutil.Process(launcher.pid).children()
+    return sorted(forkserver.children(), key=lambda child: child.pid)
 
 
 def test_any_signal_to_any_process_stops_all_ranks_at_one_step():
@@ -136,7 +136,7 @@ def test_no_process_outlives_a_killed_launcher():
     launcher = spawn("run", "exp.yaml", *settings, "--out", "out")
     wait_for(Path("out/fault-6").exists)
     family = psutil.Process(launcher.pid).children(recursive=True)
-    assert len(family) == 5  # the nursery, two ranks and their workers
+    assert len(family) == 5  # the forkserver, two ranks and their workers
     os.kill(launcher.pid, signal.SIGKILL)
     assert_gone(family)
     wait_for(lambda: regkit.Run("out").status == "dead")

@@ -90,7 +90,7 @@ def test_a_worker_does_not_outlive_a_rank_that_dies_as_it_forks():
     add_parts(
         """
         def slow_start():
-            os.setsid()  # or the test's own nursery would end it
+            os.setsid()  # or the test's own forkserver would end it
             Path("pid").write_text(str(os.getpid()))
             os.kill(parent := os.getppid(), signal.SIGKILL)
             while os.getppid() == parent:
@@ -108,9 +108,9 @@ def test_a_worker_does_not_outlive_a_rank_that_dies_as_it_forks():
             worker.kill()
 
 
-def test_a_nursery_that_has_died_is_replaced(monkeypatch):
+def test_a_forkserver_that_has_died_is_replaced(monkeypatch):
     monkeypatch.setattr(forkserver, "_CAN_FORK", False)
-    source = forkserver.Nursery(from_this_process=True)
+    source = forkserver.ForkServer(from_this_process=True)
     opening = source._open
     monkeypatch.setattr(source, "_open", lambda from_this_process: opening(True))
     try:

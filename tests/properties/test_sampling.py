@@ -6,8 +6,8 @@ from property_support import for_all
 
 import regkit
 from regkit.components.samplers import Shuffle
-from regkit.engine.data.fetching import EvalDeal, EvalReader, Fetcher, StepReader
-from regkit.kinds.batch_layout import Split, steps_in
+from regkit.engine.data.fetching import EvalLayout, EvalReader, Fetcher, StepReader
+from regkit.kinds.batch_layout import BatchLayout, steps_in
 
 
 class Numbers(list):
@@ -36,27 +36,29 @@ def test_each_sample_once_an_epoch(size, micro, accumulated, processes, seed, is
     batch = micro * accumulated * processes
     first = size * 10**6 * is_late  # a step at which an epoch begins
     steps = range(first, first + steps_in(2, size, batch))
-    order = trained_on(size, Split.of(batch, micro, processes), seed, steps)
+    order = trained_on(size, BatchLayout.of(batch, micro, processes), seed, steps)
     assert 2 * size <= len(order) < 2 * size + batch
     assert sorted(order[:size]) == sorted(order[size : 2 * size]) == list(range(size))
-    assert order == trained_on(size, Split.of(batch, None, 1), seed, steps)
+    assert order == trained_on(size, BatchLayout.of(batch, None, 1), seed, steps)
 
 
 @for_all(st.integers(1, 24), st.integers(1, 8), st.integers(1, 6))
 def test_a_batch_that_cannot_be_dealt_evenly_is_refused(batch, micro, processes):
     if batch in range(0, 25, micro * processes):
-        assert len(Split.of(batch, micro, processes).positions(0)) * micro * processes == batch
+        assert (
+            len(BatchLayout.of(batch, micro, processes).positions(0)) * micro * processes == batch
+        )
     else:
         with pytest.raises(regkit.UserError, match=f"batch_size {batch} "):
-            Split.of(batch, micro, processes)
+            BatchLayout.of(batch, micro, processes)
 
 
 @for_all(st.integers(1, 60), st.integers(1, 9), st.integers(1, 5), st.booleans())
 def test_each_sample_once_an_evaluation(size, chunk, ranks, together):
     seen = []
     for rank in range(ranks):
-        deal = EvalDeal(chunk, None, rank, ranks, together)
-        reader, (number, stride) = EvalReader(fetcher(size), deal), deal.first_and_stride
+        layout = EvalLayout(chunk, None, rank, ranks, together)
+        reader, (number, stride) = EvalReader(fetcher(size), layout), layout.first_and_stride
         while loaded := reader.read(number):
             seen += loaded.batches[0]
             number += stride

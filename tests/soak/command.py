@@ -1,6 +1,6 @@
 """One regkit command, forked from this process, which has imported torch.
 
-The tests' nursery will not do: it kills a command's process group, which would hide what was left.
+The tests' forkserver kills a command's process group, which would hide what was left.
 """
 
 import contextlib

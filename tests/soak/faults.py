@@ -60,7 +60,7 @@ def kill_worker(trial, command):
     _expect_a_crash(trial, command, "loader worker was killed by SIGKILL")
 
 
-def kill_nursery(trial, command):
+def kill_forkserver(trial, command):
     """The process between the launcher and its ranks."""
     yield _strike(trial.rng, command.family()[1][:1], signal.SIGKILL)
     _expect_a_crash(trial, command, "killed")
@@ -173,7 +173,7 @@ LIVE = {
     "SIGKILL launcher": kill_launcher,
     "SIGKILL rank": kill_rank,
     "SIGKILL worker": kill_worker,
-    "SIGKILL nursery": kill_nursery,
+    "SIGKILL forkserver": kill_forkserver,
     **{number.name: functools.partial(stop, number) for number in STOP_SIGNALS},
     "full disk": full_disk,
     "two at once": two_at_once,

@@ -85,7 +85,7 @@ class Trial:
         if kind == "torn metrics":
             file = self.folder / "metrics.jsonl"
             return file.exists() and file.read_bytes().endswith(b"\n")
-        if kind == "SIGKILL nursery":
+        if kind == "SIGKILL forkserver":
             return self.is_supervised
         return kind in faults.LIVE or bool(self.status)
 

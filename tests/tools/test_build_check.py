@@ -16,7 +16,7 @@ from support import add_parts, check, cli, spawn_script, train, write
 from torch._subclasses.fake_tensor import FakeTensor
 
 from regkit.registry.errors import UserError
-from regkit.tools.build_check.check import rehearse
+from regkit.tools.build_check.check import check_build
 from regkit.tools.build_check.report import report
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -25,14 +25,14 @@ MLP_SIZE = 4 * 16 + 16 + 16 * 3 + 3
 
 
 def with_model(forward="pass", init="pass", *overrides):
-    """Rehearses a linear layer, with these lines before its call and after its making."""
+    """Checks a linear layer, with these lines before its call and after its making."""
     init, forward = (textwrap.indent(textwrap.dedent(text), " " * 8) for text in (init, forward))
     add_parts(
         "@regkit.Model.register\nclass Own(nn.Module):\n    def __init__(self):\n"
         f"        super().__init__()\n        self.layer = nn.Linear(4, 3)\n{init}\n"
         f"    def forward(self, x):\n{forward}\n        return self.layer(x)\n"
     )
-    return rehearse("exp.yaml", ["model=own", "trainer.device=cuda", *overrides])
+    return check_build("exp.yaml", ["model=own", "trainer.device=cuda", *overrides])
 
 
 def line_of(text):
@@ -63,25 +63,25 @@ def test_a_mismatch_names_the_module_and_the_batch():
 def test_a_mismatch_in_the_validation_data_alone():
     add_parts("regkit.Dataset.register_value(lambda: [(torch.ones(6), 0)] * 2, 'wide')")
     with pytest.raises(RuntimeError, match=r"data.val is \(float32\[2, 6\]"):
-        rehearse("exp.yaml", [*MLP, "data.val=wide"])
+        check_build("exp.yaml", [*MLP, "data.val=wide"])
 
 
 def test_labels_and_tokens_that_the_model_has_no_room_for():
     with pytest.raises(UserError, match="label 2, and the model gives 2 classes"):
-        rehearse("exp.yaml", [*MLP, "model.outputs=2", "trainer.batch_size=48"])
+        check_build("exp.yaml", [*MLP, "model.outputs=2", "trainer.batch_size=48"])
     with pytest.raises(UserError, match="index 9, and the embedding has 7 rows"):
         with_model("self.table(torch.arange(5) + 5)", "self.table = nn.Embedding(7, 2)")
 
 
 def test_the_figures_are_those_of_the_arithmetic():
-    findings = rehearse("exp.yaml", [*MLP, "trainer.micro_batch_size=2"])
+    findings = check_build("exp.yaml", [*MLP, "trainer.micro_batch_size=2"])
     # The first layer's input needs no gradient, which saves one of its three products.
     assert findings.flops == 2 * 2 * (2 * 4 * 16 + 3 * 16 * 3)
     assert "4.35 kFLOP for a step of 8 samples" in report(findings)
     memory = findings.memory()
     assert memory["parameters"] == memory["gradients"] == 4 * MLP_SIZE
     assert memory["optimizer state"] == 8 * MLP_SIZE + 4 * 4  # and a counter for each tensor
-    assert rehearse("exp.yaml", [*MLP, "optimizer=sgd"]).memory()["optimizer state"] == 0
+    assert check_build("exp.yaml", [*MLP, "optimizer=sgd"]).memory()["optimizer state"] == 0
 
 
 def test_activations_follow_the_micro_batch_the_precision_and_checkpointing():
@@ -110,7 +110,9 @@ def test_activations_follow_the_micro_batch_the_precision_and_checkpointing():
     """)
 
     def tensors_kept(*overrides):
-        return rehearse("exp.yaml", ["model=deep", *overrides]).activations / (8 * 3 * 10_000 * 4)
+        return check_build("exp.yaml", ["model=deep", *overrides]).activations / (
+            8 * 3 * 10_000 * 4
+        )
 
     assert 100 <= tensors_kept() <= 104
     assert 25 <= tensors_kept("trainer.micro_batch_size=2") <= 26
@@ -149,10 +151,10 @@ def test_the_memory_estimate_is_near_what_a_run_allocates(device):
 
 
 def test_memory_is_per_device():
-    whole = rehearse("exp.yaml", [*MLP, "trainer.batch_size=2"]).memory()
+    whole = check_build("exp.yaml", [*MLP, "trainer.batch_size=2"]).memory()
     many = ["launcher=slurm", "launcher.gpus_per_node=4", "trainer.device=cuda"]
-    assert rehearse("exp.yaml", [*MLP, *many]).memory() == whole
-    sharded = rehearse("exp.yaml", [*MLP, *many, "trainer.strategy=fsdp"]).memory()
+    assert check_build("exp.yaml", [*MLP, *many]).memory() == whole
+    sharded = check_build("exp.yaml", [*MLP, *many, "trainer.strategy=fsdp"]).memory()
     assert sharded == {n: size if n == "activations" else size // 4 for n, size in whole.items()}
 
 
@@ -274,7 +276,7 @@ def test_where_fake_tensors_cannot_go(forward, reason):
     ],
 )
 def test_shipped_experiments(name, modules, left_out):
-    findings = rehearse(name)
+    findings = check_build(name)
     assert findings.is_whole
     assert list(findings.modules) == modules
     assert left_out in report(findings).partition("Not checked")[2]
@@ -285,13 +287,13 @@ def test_shipped_experiments(name, modules, left_out):
 
 def test_a_mismatch_in_a_job_of_ones_own_leaves_no_mode_behind():
     with pytest.raises(RuntimeError, match=r"job.discriminator.layers.0") as caught:
-        rehearse("gan", ["job.discriminator.inputs=3", "trainer.precision=bf16"])
+        check_build("gan", ["job.discriminator.inputs=3", "trainer.precision=bf16"])
     assert caught.traceback  # which keeps the job's generators alive
     assert not torch.is_autocast_enabled("cpu")
     assert not torch._C._len_torch_dispatch_stack()
 
 
-def test_jobs_that_cannot_be_rehearsed_are_not_run():
+def test_jobs_that_cannot_be_held_to_one_step_are_not_run():
     add_parts("""
         @regkit.Job.register
         def loopless(model):
@@ -301,8 +303,8 @@ def test_jobs_that_cannot_be_rehearsed_are_not_run():
         def writing(loop, run):
             (run.dir / "ran").touch()
     """)
-    assert "takes no `loop`" in report(rehearse("exp.yaml", ["job=loopless"]))
-    assert "it uses run.dir" in report(rehearse("exp.yaml", ["job=writing"]))
+    assert "takes no `loop`" in report(check_build("exp.yaml", ["job=loopless"]))
+    assert "it uses run.dir" in report(check_build("exp.yaml", ["job=writing"]))
     assert not Path("ran").exists()
 
 
@@ -317,7 +319,7 @@ def test_jobs_that_cannot_be_rehearsed_are_not_run():
     ],
 )
 def test_other_settings(overrides):
-    findings = rehearse("exp.yaml", [*MLP, *overrides.split()])
+    findings = check_build("exp.yaml", [*MLP, *overrides.split()])
     assert findings.is_whole
     assert not findings.guesses
     assert "evaluation on val" in findings.checked
@@ -326,7 +328,7 @@ def test_other_settings(overrides):
 def test_xla_is_not_started(monkeypatch):
     write("installed/torch_xla.py", "raise SystemExit('the check has imported torch_xla')")
     monkeypatch.syspath_prepend("installed")
-    assert rehearse("exp.yaml", [*MLP, "trainer.device=xla"]).is_whole
+    assert check_build("exp.yaml", [*MLP, "trainer.device=xla"]).is_whole
 
 
 def test_a_part_that_reads_weights_itself():
@@ -342,7 +344,7 @@ def test_a_part_that_reads_weights_itself():
 
 def test_pretrained_weights_are_not_fetched():
     source = "init.source=http://127.0.0.1:1/weights.safetensors"
-    findings = rehearse("exp.yaml", [*MLP, "init=pretrained", source])
+    findings = check_build("exp.yaml", [*MLP, "init=pretrained", source])
     assert findings.is_whole
     assert "the weights to be loaded" in report(findings)
 
@@ -353,12 +355,12 @@ def test_seven_billion_parameters_with_lora_take_under_two_gigabytes():
     add_parts("regkit.Dataset.register_value(lambda: torch.ones(8, 2048).long(), 'tokens')")
     script = """
         import resource
-        from regkit.tools.build_check.check import rehearse
+        from regkit.tools.build_check.check import check_build
         from regkit.tools.build_check.report import report
 
         model = ["model=hf", "model.auto=causal-lm", "model.source=./llama", "init=lora"]
         data = ["data.train=tokens", "~data.val", "task=causal-lm"]
-        print(report(rehearse("exp.yaml", model + data)))
+        print(report(check_build("exp.yaml", model + data)))
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """
     output = spawn_script(write("measure.py", script)).finish()

@@ -81,7 +81,7 @@ class NanGuard:
         if step.loss is not None and not math.isfinite(step.loss):
             return False
         is_bad = not self.is_scaled and any_not_finite(step.gradients)
-        return not (collectives.largest([is_bad])[0] if self.is_sharded else is_bad)
+        return not (collectives.all_reduce_max([is_bad])[0] if self.is_sharded else is_bad)
 
     def state_dict(self) -> dict[str, int]:
         return {"skipped": self.skipped, "in_a_row": self.in_a_row}

@@ -16,7 +16,7 @@ from regkit.components.images.geometry import (
     Share,
     check_ranges,
 )
-from regkit.components.images.values import Deviations, Means, Normalize
+from regkit.components.images.values import Deviations, Normalize, WeightedMeans
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,14 +28,14 @@ class _Preset(ImageTransform):
     train: bool = False
     scale: tuple[Share, Share] = (0.9, 1.0)
     interpolation: Interpolation = "bicubic"
-    mean: Means = (0.48145466, 0.4578275, 0.40821073)
+    mean: WeightedMeans = (0.48145466, 0.4578275, 0.40821073)
     std: Deviations = (0.26862954, 0.26130258, 0.27577711)
 
     CROPPED_TO: ClassVar[float | None] = None
     """The share of the shorter side that evaluation keeps. None squeezes all into a square."""
 
     @staticmethod
-    def check_arguments(scale: tuple[float, float], mean: Means, std: Deviations) -> None:
+    def check_arguments(scale: tuple[float, float], mean: WeightedMeans, std: Deviations) -> None:
         Normalize.check_arguments(mean, std)
         check_ranges(scale=scale)
 
@@ -69,7 +69,7 @@ class Siglip(_Preset):
     """SigLIP's preprocessing: the whole picture as a square or, with `train`, a random crop."""
 
     interpolation: Interpolation = "bilinear"
-    mean: Means = 0.5
+    mean: WeightedMeans = 0.5
     std: Deviations = 0.5
 
 
@@ -77,7 +77,7 @@ class Siglip(_Preset):
 class Imagenet(_Preset):
     """ResNet's preprocessing: 7/8 of the middle square or, with `train`, a random crop."""
 
-    mean: Means = (0.485, 0.456, 0.406)
+    mean: WeightedMeans = (0.485, 0.456, 0.406)
     std: Deviations = (0.229, 0.224, 0.225)
 
     CROPPED_TO = 0.875

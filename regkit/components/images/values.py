@@ -16,7 +16,7 @@ from regkit.registry.errors import UserError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Means = float | tuple[float, ...]
+WeightedMeans = float | tuple[float, ...]
 Deviations = PositiveFloat | tuple[PositiveFloat, ...]
 
 
@@ -40,11 +40,11 @@ class ToTensor(ImageTransform):
 class Normalize(ImageTransform):
     """(value - mean) / std as a tensor, for values in 0..1. Give one number, or one a channel."""
 
-    mean: Means
+    mean: WeightedMeans
     std: Deviations
 
     @staticmethod
-    def check_arguments(mean: Means, std: Deviations) -> None:
+    def check_arguments(mean: WeightedMeans, std: Deviations) -> None:
         need_pillow()
         if len({len(each) for each in (mean, std) if isinstance(each, tuple)} - {1}) > 1:
             raise ValueError("mean and std differ in length. Give one number, or one a channel.")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from regkit.debug.shared_folder import Desk
+from regkit.debug.shared_folder import SharedFolder
 from regkit.kinds.logged import Image
 from regkit.registry.errors import UserError
 from regkit.runs.text import cell, headline, printable, show_number
@@ -34,7 +34,7 @@ class Console:
         self.progress: Any = None
 
     def open(self, run: Any) -> None:
-        record, self.desk = run.read_record(), Desk(run.dir)
+        record, self.shared = run.read_record(), SharedFolder(run.dir)
         self.total = record.get("total_steps")
         if self.wants_bar and self.total and sys.stdout.isatty():
             self._start_bar(record.get("checkpoint") or 0)
@@ -64,12 +64,12 @@ class Console:
         live, was_free = self.progress.live, True
         while True:
             with suppress(OSError, UserError):
-                is_free = self.desk.may_draw()
+                is_free = self.shared.may_draw()
                 if is_free and was_free:  # twice, so that it stays away while one steps
                     live.refresh() if live.is_started else live.start(refresh=True)
                 else:
                     live.stop()
-                    self.desk.stop_drawing()
+                    self.shared.stop_drawing()
                 was_free = is_free
             if self._is_closed.wait(0.25):
                 return
@@ -80,7 +80,7 @@ class Console:
             names = sorted(values, key=lambda name: name in ("lr", "epoch"))
             training = {n: values[n] for n in names if not n.startswith(("val/", "test/"))}
             self.progress.update(self.task, completed=step, description=_numbers(training) or None)
-        while self.progress and not self.progress.live.is_started and self.desk.waiting():
+        while self.progress and not self.progress.live.is_started and self.shared.waiting():
             time.sleep(0.05)  # a loader worker has the prompt
         evaluated = any(name.startswith(("val/", "test/")) for name in values)
         if (evaluated or not self.progress) and (numbers := _numbers(values)):
@@ -94,4 +94,4 @@ class Console:
             self._is_closed.set()
             self._drawer.join()
             self.progress.stop() if self.progress.live.is_started else None
-            self.desk.stop_drawing()
+            self.shared.stop_drawing()

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from regkit.kinds.batch_layout import Split
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.registry.errors import UserError
 from regkit.runtime.collate import collate
 from regkit.runtime.devices import map_tensors
@@ -118,22 +118,22 @@ class Reader(Protocol):
 
 
 class StepReader:
-    def __init__(self, fetcher: Fetcher, sampler: Any, split: Split, rank: int) -> None:
-        self.fetcher, self.sampler, self.split = fetcher, sampler, split
-        self.positions = split.positions(rank)
+    def __init__(self, fetcher: Fetcher, sampler: Any, layout: BatchLayout, rank: int) -> None:
+        self.fetcher, self.sampler, self.layout = fetcher, sampler, layout
+        self.positions = layout.positions(rank)
 
     def indices(self, number: int) -> Sequence[int]:
         indices = self.sampler.indices(number)
         indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-        if len(indices) != self.split.batch_size:
+        if len(indices) != self.layout.batch_size:
             raise UserError(
                 f"The sampler gave {len(indices)} samples for a step, and trainer.batch_size is "
-                f"{self.split.batch_size}. A constructor argument named batch_size receives it."
+                f"{self.layout.batch_size}. A constructor argument named batch_size receives it."
             )
         return indices
 
     def read(self, number: int) -> Loaded:
-        indices, size = self.indices(number), self.split.micro_batch_size
+        indices, size = self.indices(number), self.layout.micro_batch_size
         batches = []
         for position in self.positions:
             self.fetcher.seed(number, position)
@@ -142,7 +142,7 @@ class StepReader:
 
 
 @dataclass(frozen=True)
-class EvalDeal:
+class EvalLayout:
     """Cuts an evaluation into chunks. Each sample goes to one rank, and nothing is padded."""
 
     chunk_size: int
@@ -173,12 +173,12 @@ class EvalDeal:
 
 
 class EvalReader:
-    def __init__(self, fetcher: Fetcher, deal: EvalDeal) -> None:
-        self.fetcher, self.deal = fetcher, deal
+    def __init__(self, fetcher: Fetcher, layout: EvalLayout) -> None:
+        self.fetcher, self.layout = fetcher, layout
 
     def read(self, number: int) -> Loaded | None:
-        chunk = self.deal.chunk(number, len(self.fetcher.dataset))
-        indices, loaded = self.deal.share(number, chunk)
+        chunk = self.layout.chunk(number, len(self.fetcher.dataset))
+        indices, loaded = self.layout.share(number, chunk)
         if not indices:
             return None
         self.fetcher.seed(*loaded.key)

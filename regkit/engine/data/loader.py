@@ -6,7 +6,7 @@ from typing import Any
 from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, is_stream
 from regkit.engine.data.streams import StepStream, check_ranks_agree, splits_by_rank
 from regkit.engine.data.workers import read_ahead
-from regkit.kinds.batch_layout import Split
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.logged import log
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
@@ -16,19 +16,19 @@ def length_of(dataset: Any) -> int | None:
     return len(dataset) if hasattr(dataset, "__len__") else None
 
 
-class Feed:
-    def __init__(self, fetcher: Fetcher, sampler: Any, split: Split) -> None:
-        self.fetcher, self.split = fetcher, split
+class TrainLoader:
+    def __init__(self, fetcher: Fetcher, sampler: Any, layout: BatchLayout) -> None:
+        self.fetcher, self.layout = fetcher, layout
         self.length = length_of(fetcher.dataset)
         rank = world.current().rank
         self._reader = (
-            StepStream(fetcher, split, rank)
+            StepStream(fetcher, layout, rank)
             if is_stream(fetcher.dataset)
-            else StepReader(fetcher, sampler, split, rank)
+            else StepReader(fetcher, sampler, layout, rank)
         )
         self._items: Generator[Loaded, None, None] | None = None
         self._stream_state: Any = None
-        self._compared = split.processes == 1 or not is_stream(fetcher.dataset)
+        self._compared = layout.processes == 1 or not is_stream(fetcher.dataset)
 
     def indices(self, steps_before: int) -> Sequence[int]:
         return self._reader.indices(steps_before)
@@ -54,7 +54,7 @@ class Feed:
             self._items.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"length": self.length, "stream": self._stream_state, "ranks": self.split.processes}
+        return {"length": self.length, "stream": self._stream_state, "ranks": self.layout.processes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["length"] != self.length:
@@ -63,9 +63,9 @@ class Feed:
                 f"{self.length} now, so every step would hold other samples. "
                 "Restore the data, or start a new run."
             )
-        if splits_by_rank(self.fetcher.dataset) and state["ranks"] != self.split.processes:
+        if splits_by_rank(self.fetcher.dataset) and state["ranks"] != self.layout.processes:
             raise UserError(
                 f"data.train splits itself by rank, so it has to resume on {state['ranks']} "
-                f"processes, not {self.split.processes}."
+                f"processes, not {self.layout.processes}."
             )
         self._stream_state = state["stream"]

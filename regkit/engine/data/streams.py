@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from regkit.debug.hashing import fingerprint
-from regkit.engine.data.fetching import EvalDeal, Fetcher, Loaded
+from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded
 from regkit.engine.holdings import has_methods
-from regkit.kinds.batch_layout import Split
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.registry.errors import UserError
 
 
@@ -64,21 +64,21 @@ class _Stream:
 class StepStream(_Stream):
     """Passes over the stream follow one another without a gap, as epochs do."""
 
-    def __init__(self, fetcher: Fetcher, split: Split, rank: int) -> None:
+    def __init__(self, fetcher: Fetcher, layout: BatchLayout, rank: int) -> None:
         super().__init__(fetcher)
-        self.split, self.own = split, split.positions(rank)
-        self.read_by_me = self.own if splits_by_rank(fetcher.dataset) else range(split.count)
+        self.layout, self.own = layout, layout.positions(rank)
+        self.read_by_me = self.own if splits_by_rank(fetcher.dataset) else range(layout.count)
         self.initial_state = state_of(fetcher.dataset)
         self.passes = 0
 
     def indices(self, number: int) -> Sequence[int]:
-        return range(number * self.split.batch_size, (number + 1) * self.split.batch_size)
+        return range(number * self.layout.batch_size, (number + 1) * self.layout.batch_size)
 
     def resume(self, steps: int, state: Any) -> None:
         if state is None:
             logging.getLogger(__name__).info(
                 f"data.train is a stream without state_dict, so it is fast-forwarded by reading "
-                f"{steps * self.split.batch_size:,} samples again."
+                f"{steps * self.layout.batch_size:,} samples again."
             )
             return
         self.next_number, self.passes = steps, state["passes"]
@@ -110,11 +110,11 @@ class StepStream(_Stream):
             yield from itertools.chain(first, samples)
 
     def read(self, number: int) -> Loaded:
-        size, batches = self.split.micro_batch_size, []
+        size, batches = self.layout.micro_batch_size, []
         for step in range(self.next_number, number + 1):
             for position in self.read_by_me:
                 self.fetcher.seed(step, position)
-                samples = self._take(size, step * self.split.batch_size + position * size)
+                samples = self._take(size, step * self.layout.batch_size + position * size)
                 if step == number and position in self.own:
                     batches.append(self.fetcher.collate(samples))
         self.next_number = number + 1
@@ -124,18 +124,18 @@ class StepStream(_Stream):
 
 
 class EvalStream(_Stream):
-    def __init__(self, fetcher: Fetcher, deal: EvalDeal) -> None:
+    def __init__(self, fetcher: Fetcher, layout: EvalLayout) -> None:
         super().__init__(fetcher)
-        self.deal = deal
+        self.layout = layout
 
     def read(self, number: int) -> Loaded | None:
         samples: list[Any] = []
         for each in range(self.next_number, number + 1):
             self.fetcher.seed(each)
-            chunk = self.deal.chunk(each)
+            chunk = self.layout.chunk(each)
             samples = self._take(len(chunk), chunk.start)
         self.next_number = number + 1
-        own, loaded = self.deal.share(number, samples)
+        own, loaded = self.layout.share(number, samples)
         if not own:
             return None
         loaded.batches.append(self.fetcher.collate(own))

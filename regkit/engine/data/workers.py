@@ -69,7 +69,7 @@ class _CodeFirst:
         return _use_snapshot, (finder.snapshot,)
 
 
-class _Turns(IterableDataset[Any]):
+class _RoundRobin(IterableDataset[Any]):
     """Workers take the numbers in turn, which is the order in which a DataLoader asks them."""
 
     def __init__(self, reader: Reader, numbers: range) -> None:
@@ -108,7 +108,7 @@ class _Turns(IterableDataset[Any]):
             yield loaded
 
 
-class _Rehearsal(pickle.Pickler):
+class _TrialPickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
         return 0 if isinstance(value, torch.Tensor) and not value.requires_grad else None
 
@@ -121,7 +121,7 @@ class _Rehearsal(pickle.Pickler):
 def _check_picklable(loaded: Loaded) -> None:
     """The queue would drop a batch that it cannot send, and the loop would wait for good."""
     try:
-        _Rehearsal(io.BytesIO()).dump(loaded)
+        _TrialPickler(io.BytesIO()).dump(loaded)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UserError(
             f"A loader worker cannot send this batch: {error}. "
@@ -142,45 +142,45 @@ def read_ahead(
                 return
             yield loaded
         return
-    crew = _start_workers(_Turns(reader, numbers), workers, pin)
+    pool = _start_workers(_RoundRobin(reader, numbers), workers, pin)
     try:
-        while (item := crew.next()) is not None:
+        while (item := pool.next()) is not None:
             if isinstance(item, _Failure):
                 item.error.worker_traceback = item.traceback  # type: ignore[attr-defined]
                 raise item.error from WorkerError(f"\n{item.traceback}")
             yield item
     finally:
-        crew.end()
+        pool.end()
 
 
-def _start_workers(turns: _Turns, workers: int, pin: bool) -> "Crew":
+def _start_workers(dataset: _RoundRobin, workers: int, pin: bool) -> "WorkerPool":
     """A fork hangs if another thread, such as gloo's, held a lock just then. So it is retried."""
     for _ in range(3):
         arrived = mmap.mmap(-1, workers) if _start_method() == "fork" else None
         with warnings.catch_warnings(), signals.held_back():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             loader = DataLoader(
-                turns,
+                dataset,
                 batch_size=None,
                 num_workers=workers,
                 collate_fn=_unchanged,
-                worker_init_fn=functools.partial(_arrive, arrived, os.getpid()),
+                worker_init_fn=functools.partial(_init_worker, arrived, os.getpid()),
                 pin_memory=pin,
                 generator=torch.Generator(),  # or it would draw from the global one
                 multiprocessing_context=_start_method(),
             )
-            crew = Crew(loader)
+            pool = WorkerPool(loader)
         deadline = time.monotonic() + START_SECONDS
         while time.monotonic() < deadline:
-            if arrived is None or all(arrived[:]) or crew.death():
-                return crew
+            if arrived is None or all(arrived[:]) or pool.dead_worker_status():
+                return pool
             time.sleep(0.001)
         logging.getLogger(__name__).warning("A loader worker did not start. Starting them again.")
-        crew.end()
+        pool.end()
     raise UserError("Loader workers hang when they are forked. Use trainer.workers=0.")
 
 
-def _arrive(arrived: mmap.mmap | None, rank_pid: int, worker: int) -> None:
+def _init_worker(arrived: mmap.mmap | None, rank_pid: int, worker: int) -> None:
     gc.freeze()  # freeing the parent's garbage would call CUDA, which a fork cannot use
     # The rank may be dead by now, and the worker's parent another process.
     signals.die_with_parent(os.getppid() if _start_method() == "forkserver" else rank_pid)
@@ -193,7 +193,7 @@ def _start_method() -> str:
     return chosen or ("fork" if sys.platform == "linux" else "spawn")
 
 
-_crews: list["Crew"] = []
+_pools: list["WorkerPool"] = []
 
 
 class _Interrupted(Exception):
@@ -212,13 +212,13 @@ class _OnChildExit:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if callable(self.previous):
             self.previous(number, frame)
-        for crew in _crews:
-            if crew.is_awaited and crew.death():
-                crew.is_awaited = False
+        for pool in _pools:
+            if pool.is_awaited and pool.dead_worker_status():
+                pool.is_awaited = False
                 raise _Interrupted
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, loader: Any) -> None:
         self.is_awaited = False
         self._has_handler = threading.current_thread() is threading.main_thread()
@@ -230,9 +230,9 @@ class Crew:
         if self._has_handler:
             if not isinstance(handler := signal.getsignal(signal.SIGCHLD), _OnChildExit):
                 signal.signal(signal.SIGCHLD, _OnChildExit(handler))
-            _crews.append(self)
+            _pools.append(self)
 
-    def death(self) -> int | None:
+    def dead_worker_status(self) -> int | None:
         """The exit status of a worker that has died."""
         return next(filter(None, (worker.exitcode for worker in self._workers)), None)
 
@@ -241,7 +241,7 @@ class Crew:
         try:
             try:
                 self.is_awaited = True
-                if not self.death():
+                if not self.dead_worker_status():
                     return next(self._items, None)
             finally:
                 self.is_awaited = False
@@ -250,16 +250,16 @@ class Crew:
             wait([worker.sentinel for worker in self._workers], timeout=1)
             for worker in self._workers:
                 worker.join(0.1)
-            if not self.death():
+            if not self.dead_worker_status():
                 raise
-        raise UserError(_explain(self.death() or 0))
+        raise UserError(_explain(self.dead_worker_status() or 0))
 
     def end(self) -> None:
         if self._has_handler:
-            _crews.remove(self)
-            if not _crews and isinstance(handler := signal.getsignal(signal.SIGCHLD), _OnChildExit):
+            _pools.remove(self)
+            if not _pools and isinstance(handler := signal.getsignal(signal.SIGCHLD), _OnChildExit):
                 signal.signal(signal.SIGCHLD, handler.previous or signal.SIG_DFL)
-        if self.death():  # torch would wait for a lock that it may have held
+        if self.dead_worker_status():  # torch would wait for a lock that it may have held
             self._items._shutdown = True
             getattr(self._items, "_pin_memory_thread_done_event", threading.Event()).set()
         self._items._shutdown_workers()

@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from regkit.engine.settings import Setting
+from regkit.engine.settings import RunSettings
 
 
-def choose(setting: Setting) -> Any:
+def choose(settings: RunSettings) -> Any:
     # Each is slow to import, and the last two may not be installed.
-    if setting.trainer.strategy == "fsdp":
+    if settings.trainer.strategy == "fsdp":
         from regkit.engine.strategies.fsdp import Fsdp
 
-        return Fsdp(setting)
-    if setting.trainer.strategy == "deepspeed":
+        return Fsdp(settings)
+    if settings.trainer.strategy == "deepspeed":
         from regkit.engine.strategies.deepspeed import Zero
 
-        return Zero(setting)
-    if setting.device.type == "xla":
+        return Zero(settings)
+    if settings.device.type == "xla":
         from regkit.engine.strategies.xla import Xla
 
-        return Xla(setting)
+        return Xla(settings)
     from regkit.engine.strategies.base import Replicated
 
-    return Replicated(setting)
+    return Replicated(settings)

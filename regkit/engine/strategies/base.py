@@ -8,7 +8,7 @@ from torch import nn
 
 from regkit.engine.evaluation import saved_buffers
 from regkit.engine.gradients import Gradients
-from regkit.engine.settings import Setting
+from regkit.engine.settings import RunSettings
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 from regkit.weights.freezing import to_train_mode
@@ -20,8 +20,8 @@ class Replicated:
     forwards_in_step = False
     """A forward pass is a collective."""
 
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+    def __init__(self, settings: RunSettings) -> None:
+        self.settings = settings
 
     def building(self) -> AbstractContextManager[None]:
         """Around the model's constructor and init schemes."""
@@ -37,18 +37,18 @@ class Replicated:
             )
         self._place(module)
         to_train_mode(module)
-        if backend := self.setting.trainer.compile:
+        if backend := self.settings.trainer.compile:
             # In place, so that the module keeps its names and its methods.
             module.compile(backend="inductor" if backend is True else backend)
 
     def _place(self, module: nn.Module) -> None:
-        module.to(self.setting.device)
-        collectives.copy_from_main([*module.parameters(), *saved_buffers(module).values()])
+        module.to(self.settings.device)
+        collectives.broadcast_tensors([*module.parameters(), *saved_buffers(module).values()])
 
     def gradients(self, optimizers: list[Any], modules: list[nn.Module]) -> Gradients:
         for optimizer in optimizers:
             follow_parameters(optimizer)
-        return Gradients(self.setting, optimizers, modules)
+        return Gradients(self.settings, optimizers, modules)
 
     def for_checkpoint(self, part: Any) -> Any:
         """What saves and restores a part of the job's state."""

@@ -18,7 +18,7 @@ from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 
 
-class GradientSum:
+class GradientBuckets:
     def __init__(self, parameters: list[Tensor]) -> None:
         # Gradients arrive roughly in reverse. The last bucket waits for the update.
         self.buckets = collectives.buckets(reversed(parameters), collectives.BUCKET_BYTES)
@@ -78,7 +78,7 @@ class GradientSum:
     @torch.no_grad()
     def finish(self, totals: Tensor) -> Tensor:
         """Leaves the sums in `.grad`. Returns the sum of `totals`, which travel with them."""
-        if self._sent and collectives.largest([int(self._is_stale)])[0]:
+        if self._sent and collectives.all_reduce_max([int(self._is_stale)])[0]:
             for _, work in self._sent:
                 work.wait()
             self._sent = []

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from regkit.engine.evaluation import saved_buffers
 from regkit.engine.gradients import Gradients
-from regkit.engine.settings import Setting
+from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.deepspeed_state import PortableOptimizer
 from regkit.engine.strategies.sharded import Sharded, ShardedGradients
 from regkit.kinds.backends import deepspeed_config
@@ -22,15 +22,15 @@ from regkit.runtime import collectives, devices, world
 
 
 class Zero(Sharded):
-    def __init__(self, setting: Setting) -> None:
-        self.config = deepspeed_config(setting.trainer, world.current().size)
+    def __init__(self, settings: RunSettings) -> None:
+        self.config = deepspeed_config(settings.trainer, world.current().size)
         self.stage = self.config["zero_optimization"]["stage"]
         self.forwards_in_step = self.stage == 3
-        kind, local_rank = setting.device.type, setting.device.index or world.current().local_rank
-        super().__init__(setting)
+        kind, local_rank = settings.device.type, settings.device.index or world.current().local_rank
+        super().__init__(settings)
         variables = {
             "DS_ACCELERATOR": kind,
-            "LOCAL_RANK": str(local_rank if kind == "cpu" else setting.device.index),
+            "LOCAL_RANK": str(local_rank if kind == "cpu" else settings.device.index),
         }
         self._undo.enter_context(mock.patch.dict(os.environ, variables))
         self._undo.enter_context(warnings.catch_warnings())
@@ -54,11 +54,11 @@ class Zero(Sharded):
     def _place(self, module: nn.Module) -> None:
         for part in reversed(list(module.modules())) if self.stage == 3 else ():  # children first
             if any(not hasattr(p, "ds_id") for p in part.parameters(recurse=False)):
-                self._spread.restore(part.parameters())
+                self._sharded_init.restore(part.parameters())
                 self.deepspeed.zero.Init(module=part, config_dict_or_path=self.config)
-        self._spread.restore_rest()
-        module.to(self.setting.device)
-        collectives.copy_from_main(list(saved_buffers(module).values()))
+        self._sharded_init.restore_rest()
+        module.to(self.settings.device)
+        collectives.broadcast_tensors(list(saved_buffers(module).values()))
 
     def gradients(self, optimizers: list[Any], modules: list[nn.Module]) -> Gradients:
         if len(modules) != 1 or len(optimizers) > 1:
@@ -67,7 +67,7 @@ class Zero(Sharded):
             )
         optimizer = next(iter(optimizers), None)
         if optimizer is None and self.stage < 3:
-            return Gradients(self.setting, optimizers, modules)
+            return Gradients(self.settings, optimizers, modules)
         groups = [list(group["params"]) for group in optimizer.param_groups] if optimizer else []
         if optimizer and not isinstance(optimizer, torch.optim.Adagrad):
             optimizer.state.clear()  # ZeRO gives it other parameters
@@ -83,7 +83,7 @@ class Zero(Sharded):
             self._optimizer = PortableOptimizer(
                 optimizer, groups, engine.optimizer, self.deepspeed.utils
             )
-        gradients = _ZeroGradients(self.setting, optimizers, modules)
+        gradients = _ZeroGradients(self.settings, optimizers, modules)
         gradients.engine, gradients.trained = engine, [p for group in groups for p in group]
         return gradients
 
@@ -113,7 +113,7 @@ class _ZeroGradients(ShardedGradients):
                 for p in self.trained
             ]
         if self.engine.optimizer.cpu_offload:  # its copies to the host may still be under way
-            devices.wait_for(self.setting.device)
+            devices.wait_for(self.settings.device)
         held = (p for p in self.trained if p._hp_mapping is not None)
         return [p._hp_mapping.get_lp_grad_fragment(p._index_in_param_group) for p in held]
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from regkit.engine.evaluation import saved_buffers
 from regkit.engine.gradients import Gradients, parameters_of
-from regkit.engine.settings import Setting
+from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.sharded import Sharded, ShardedGradients
 from regkit.kinds.selection import Selection, listed
 from regkit.registry.errors import UserError
@@ -26,8 +26,8 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 class Fsdp(Sharded):
     forwards_in_step = True
 
-    def __init__(self, setting: Setting) -> None:
-        here, self.keys = world.current(), setting.trainer.fsdp
+    def __init__(self, settings: RunSettings) -> None:
+        here, self.keys = world.current(), settings.trainer.fsdp
         ways = {"all": here.size, "node": here.local_size}.get(str(self.keys.shard_over)) or int(
             self.keys.shard_over
         )
@@ -35,11 +35,11 @@ class Fsdp(Sharded):
             raise UserError(
                 f"trainer.fsdp.shard_over is {ways}, which does not divide {here.size} processes."
             )
-        super().__init__(setting)
+        super().__init__(settings)
         self.copies = here.size // ways
         axes = {"replicate": self.copies, "shard": ways} if self.copies > 1 else {"shard": ways}
         self.mesh = init_device_mesh(
-            setting.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes)
+            settings.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes)
         )
 
     def _place(self, module: nn.Module) -> None:
@@ -58,11 +58,11 @@ class Fsdp(Sharded):
                 vars(unit)["forward"] = functools.partial(
                     checkpoint, unit.forward, use_reentrant=False
                 )
-            self._spread.restore([*unit.parameters(), *unit.buffers()])
+            self._sharded_init.restore([*unit.parameters(), *unit.buffers()])
             # The root too, so that outside a forward pass every parameter is the sharded one.
             fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
-        self._spread.restore_rest()
-        collectives.copy_from_main(list(saved_buffers(module).values()))
+        self._sharded_init.restore_rest()
+        collectives.broadcast_tensors(list(saved_buffers(module).values()))
         kinds = ", ".join(
             f"{count} {name}"
             for name, count in Counter(type(u).__name__.removeprefix("FSDP") for u in units).items()
@@ -109,6 +109,6 @@ class Fsdp(Sharded):
                 "The optimizer has a parameter that FSDP does not train. FSDP replaces a module's "
                 "parameters, so call loop.prepare on it before you build its optimizer."
             )
-        gradients = ShardedGradients(self.setting, optimizers, modules)
+        gradients = ShardedGradients(self.settings, optimizers, modules)
         gradients.copies = self.copies
         return gradients

@@ -6,26 +6,26 @@ import torch
 from torch import Tensor, nn
 
 from regkit.engine.gradients import Gradients, Weight, parameters_of, weighted_totals
-from regkit.engine.settings import Setting
+from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Replicated
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, xla
 
 
 class Xla(Replicated):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        size, devices = setting.split.micro_batch_size, xla.devices_sharing_a_batch()
-        if setting.total_steps and size % devices:
+    def __init__(self, settings: RunSettings) -> None:
+        super().__init__(settings)
+        size, devices = settings.layout.micro_batch_size, xla.devices_sharing_a_batch()
+        if settings.total_steps and size % devices:
             raise UserError(
                 f"A micro-batch of {size} cannot be sharded evenly over {devices} devices."
             )
 
     def _place(self, module: nn.Module) -> None:
-        collectives.copy_from_main(
+        collectives.broadcast_tensors(
             [t for t in module.state_dict().values() if isinstance(t, Tensor)]
         )
-        xla.move(module, self.setting.device)
+        xla.move(module, self.settings.device)
 
     def gradients(self, optimizers: list[Any], modules: list[nn.Module]) -> Gradients:
         if any(p.device.type != "xla" for p in parameters_of(optimizers)):
@@ -33,7 +33,7 @@ class Xla(Replicated):
                 "Moving a module to XLA replaces its parameters. Call loop.prepare on it before "
                 "you build its optimizer."
             )
-        return _XlaGradients(self.setting, optimizers, modules)
+        return _XlaGradients(self.settings, optimizers, modules)
 
 
 class _XlaGradients(Gradients):
@@ -46,7 +46,7 @@ class _XlaGradients(Gradients):
         if not self._is_shared:
             return super()._sum(optimizers, losses)
         parameters = parameters_of(optimizers)
-        used = collectives.largest([int(p.grad is not None) for p in parameters])
+        used = collectives.all_reduce_max([int(p.grad is not None) for p in parameters])
         for parameter, is_used in zip(parameters, used, strict=True):
             if is_used and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)

@@ -16,7 +16,7 @@ from regkit.engine.data.fetching import Fetcher, StepReader, is_stream
 from regkit.engine.data.loader import length_of
 from regkit.engine.holdings import held_by
 from regkit.experiment.builder import PartBuilder, needs_model, optimizer_and_scheduler, total_steps
-from regkit.kinds.batch_layout import Split
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import planned_processes, takes_steps
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.registry.errors import UserError
@@ -24,16 +24,16 @@ from regkit.runtime import devices
 from regkit.runtime.cuda_guard import CudaRefusedError, cuda_forbidden
 from regkit.runtime.seeding import generators_restored
 from regkit.tools.build_check.cuda_stand_in import GPU, standing_in
-from regkit.tools.build_check.errors import judged
+from regkit.tools.build_check.errors import classifying_errors
 from regkit.tools.build_check.fake_tensors import faking
 from regkit.tools.build_check.findings import Findings
-from regkit.tools.build_check.loop import FakeLoop, Rehearsed
+from regkit.tools.build_check.loop import FakeLoop, StepChecked
 from regkit.tools.build_check.real_values import CannotFollow
 from regkit.tools.build_check.shapes import shape_of
 from regkit.weights.loading import superseded
 
 
-def rehearse(source: Source, overrides: Sequence[str] = ()) -> Findings:
+def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
     """A mistake is raised. Where fake tensors cannot follow, the findings say so."""
     with generators_restored():
         with standing_in() as importing:
@@ -52,17 +52,19 @@ def rehearse(source: Source, overrides: Sequence[str] = ()) -> Findings:
     return findings
 
 
-def _split(plan: Plan) -> Split:
+def _split(plan: Plan) -> BatchLayout:
     """The fewest processes that the launcher may start need the most memory each."""
     trainer, processes = plan.trainer, min(planned_processes(plan.parts["launcher"]), default=1)
     if takes_steps(plan.parts["job"]):
-        return Split.of(trainer.batch_size, trainer.micro_batch_size, processes)
-    return Split(trainer.batch_size, trainer.micro_batch_size or trainer.batch_size, processes)
+        return BatchLayout.of(trainer.batch_size, trainer.micro_batch_size, processes)
+    return BatchLayout(
+        trainer.batch_size, trainer.micro_batch_size or trainer.batch_size, processes
+    )
 
 
 def _build_and_step(findings: Findings, device: torch.device) -> None:
     builder, batches = PartBuilder(findings.plan.parts), {}
-    with judged(findings):
+    with classifying_errors(findings):
         builder.build_data()
         builder.total_steps = total_steps(findings.plan, builder.data.train)
         batches = _first_batches(findings, builder)
@@ -71,18 +73,18 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
     with faking(on_gpu=device == GPU) as values, superseded():
         findings.guesses = values.guesses
         loop = FakeLoop(findings, values, batches, device, builder.total_steps or 0)
-        with judged(findings), suppress(Rehearsed), ExitStack() as stack:
+        with classifying_errors(findings), suppress(StepChecked), ExitStack() as stack:
             stack.callback(loop.measuring.close)
             work = _build_job(findings, builder, loop)
             stack.enter_context(findings.shapes.noted())
             work()
         if not findings.is_whole and loop.optimizers and findings.gradients is None:
-            with judged(findings):
+            with classifying_errors(findings):
                 loop.update_without_a_pass()
 
 
 def _first_batches(findings: Findings, builder: PartBuilder) -> dict[str, Any]:
-    plan, split, batches = findings.plan, findings.split, {}
+    plan, split, batches = findings.plan, findings.layout, {}
     for name, dataset in builder.datasets():
         fetcher = Fetcher(name, dataset, builder.reseedable(name), plan.parts["seed"])
         size = (name != "train" and plan.trainer.eval_batch_size) or split.micro_batch_size

@@ -1,4 +1,4 @@
-"""Tells a limit of the rehearsal from a mistake of the user's, and says where either was met."""
+"""Tells a limit of the build check from a mistake of the user's, and says where either was met."""
 
 import itertools
 import traceback
@@ -12,15 +12,15 @@ from regkit.tools.build_check.real_values import CannotFollow
 
 
 @contextmanager
-def judged(findings: Findings) -> Iterator[None]:
+def classifying_errors(findings: Findings) -> Iterator[None]:
     """A limit goes into the findings, and a mistake is raised."""
     try:
         yield
         findings.begin("")
     except (Exception, CannotFollow) as error:
         if not (limit := limit_behind(error) or _guess_behind(error, findings)):
-            error.add_note(_whereabouts(error, findings))
-            _drop_plumbing(error)
+            error.add_note(_location(error, findings))
+            _drop_torch_frames(error)
             raise
         at = f" at {line}" if (line := users_line(error)) else ""
         findings.unchecked.insert(0, f"{findings.stage} and what follows. It stops{at}: {limit}")
@@ -42,7 +42,7 @@ def _guess_behind(error: BaseException, findings: Findings) -> str | None:
     return None
 
 
-def _whereabouts(error: BaseException, findings: Findings) -> str:
+def _location(error: BaseException, findings: Findings) -> str:
     lines = [f"Found in {findings.stage}."]
     if call := findings.shapes.culprit(error):
         name = findings.names().get(id(call.module), "module")
@@ -56,7 +56,7 @@ def _whereabouts(error: BaseException, findings: Findings) -> str:
     return "\n  ".join(lines)
 
 
-def _drop_plumbing(error: BaseException) -> None:
+def _drop_torch_frames(error: BaseException) -> None:
     """An operator on fake tensors fails some thirty frames below the line that called it."""
     kept, entry = [], error.__traceback__
     while entry:

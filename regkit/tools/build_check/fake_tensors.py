@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from regkit.runtime.callers import caller
 from regkit.runtime.cuda_guard import CudaRefusedError
 from regkit.tools.build_check.cuda_stand_in import GPU, believes_in_gpu
-from regkit.tools.build_check.real_values import NEEDS_VALUES, CannotFollow, Values, for_real
+from regkit.tools.build_check.real_values import NEEDS_VALUES, CannotFollow, RealValues, for_real
 
 _READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 # What a test says of a healthy tensor, so that a guess passes the user's own sanity checks.
@@ -30,8 +30,8 @@ _SIGNS_OF_CUDA = (
 )
 
 
-class _Mending(TorchFunctionMode):
-    def __init__(self, values: Values, on_gpu: bool) -> None:
+class _Workarounds(TorchFunctionMode):
+    def __init__(self, values: RealValues, on_gpu: bool) -> None:
         self.values, self.on_gpu = values, on_gpu
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,8 +87,8 @@ def _seeming_on_gpu(name: str, answer: Any) -> property:
 
 
 @contextmanager
-def faking(on_gpu: bool) -> Iterator[Values]:
-    values = Values()
+def faking(on_gpu: bool) -> Iterator[RealValues]:
+    values = RealValues()
     truncated = nn.init._no_grad_trunc_normal_
 
     def truncated_normal(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -113,12 +113,12 @@ def faking(on_gpu: bool) -> Iterator[Values]:
             FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         )
         stack.enter_context(values)
-        stack.enter_context(_Mending(values, on_gpu))
+        stack.enter_context(_Workarounds(values, on_gpu))
         yield values
 
 
 def limit_behind(error: BaseException) -> str | None:
-    """Why it is the rehearsal's limit that was met, and no mistake of the user's."""
+    """Why it is the build check's limit that was met, and no mistake of the user's."""
     text, first_line = str(error).lower(), str(error).partition("\n")[0]
     if isinstance(error, CannotFollow):
         return str(error)

@@ -1,11 +1,11 @@
-"""What a rehearsal found out."""
+"""What a build check found out."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from regkit.kinds.batch_layout import Split
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.plan import Plan
 from regkit.runtime.callers import Line
 from regkit.tools.build_check.memory import bytes_of
@@ -15,7 +15,7 @@ from regkit.tools.build_check.shapes import Shapes
 @dataclass
 class Findings:
     plan: Plan
-    split: Split
+    layout: BatchLayout
     data: dict[str, tuple[int | None, str]] = field(default_factory=dict)
     """Each dataset's length, and the shape of its first batch."""
     modules: dict[str, nn.Module] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Findings:
 
     def memory(self) -> dict[str, int | None]:
         """Bytes on each device."""
-        ways = self.plan.sharding(self.split.processes)
+        ways = self.plan.sharding(self.layout.processes)
         trained = [p for module in self.prepared for p in module.parameters()]
         everything = [t for m in self.modules.values() for t in (*m.parameters(), *m.buffers())]
         whole = (bytes_of(trained), self.gradients, self.optimizer_state)

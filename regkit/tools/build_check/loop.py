@@ -1,4 +1,4 @@
-"""What a job gets as `loop` in a rehearsal: one step of one micro-batch, and nothing saved."""
+"""What a job gets as `loop` in a build check: one step of one micro-batch, and nothing saved."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -9,20 +9,20 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from regkit.components.profilers.counting import counting_flops
-from regkit.engine.means import Means, as_output
+from regkit.engine.means import WeightedMeans, as_output
 from regkit.kinds.records import Output, Step
 from regkit.registry.errors import UserError
 from regkit.runtime.devices import map_tensors
 from regkit.tools.build_check.findings import Findings
 from regkit.tools.build_check.memory import Allocations, bytes_of
-from regkit.tools.build_check.real_values import Values, tensors_in
+from regkit.tools.build_check.real_values import RealValues, tensors_in
 from regkit.weights.freezing import to_train_mode
 
 Module = TypeVar("Module", bound=nn.Module)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Rehearsed(BaseException):
+class StepChecked(BaseException):
     """Leaves the job after its step, since what follows would work on trained weights."""
 
 
@@ -34,7 +34,7 @@ class FakeLoop:
     def __init__(
         self,
         findings: Findings,
-        values: Values,
+        values: RealValues,
         batches: Mapping[str, Any],
         device: torch.device,
         total_steps: int,
@@ -83,7 +83,7 @@ class FakeLoop:
         self.measuring.close()
         findings.flops, findings.activations = counter.flops, self.allocations.peak()
         self._evaluate(model, task)
-        raise Rehearsed
+        raise StepChecked
 
     def evaluate(self, model: nn.Module, task: Any) -> None:
         findings = self.findings
@@ -91,7 +91,7 @@ class FakeLoop:
             self._evaluate(self.prepare(model), task)
         findings.gradients, findings.optimizer_state = 0, 0
         findings.activations = self.allocations.peak()
-        raise Rehearsed
+        raise StepChecked
 
     def _evaluate(self, model: Any, task: Any) -> None:
         for module in self.findings.prepared:
@@ -100,7 +100,9 @@ class FakeLoop:
             if name != "train":
                 self.findings.begin(f"evaluation on {name}")
                 with torch.no_grad(), self.autocast():
-                    Means().add_output(name, as_output(task.step(model, self.batch(name))), 1)
+                    WeightedMeans().add_output(
+                        name, as_output(task.step(model, self.batch(name))), 1
+                    )
 
     def batch(self, name: str) -> Any:
         return map_tensors(self.values.faked, self.batches.get(name))
@@ -146,7 +148,7 @@ class FakeStep(Step):
 
     @property
     def indices(self) -> Sequence[int]:
-        return range(self._loop.findings.split.batch_size)
+        return range(self._loop.findings.layout.batch_size)
 
     @property
     def loss(self) -> Tensor | None:
@@ -173,7 +175,7 @@ class FakeStep(Step):
 
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
         output, findings = as_output(result), self._loop.findings
-        Means().add_output("train", output, 1)  # which refuses what cannot be logged
+        WeightedMeans().add_output("train", output, 1)  # which refuses what cannot be logged
         findings.begin("the backward pass")
         if not output.loss.requires_grad:
             raise UserError("The loss depends on no trainable parameter. Is it detached?")
@@ -183,7 +185,7 @@ class FakeStep(Step):
             torch.autograd.backward([get_gradient_edge(output.loss)])
         findings.shapes.is_listing = True
         self._loss = output.loss.detach()
-        size = findings.split.micro_batch_size
+        size = findings.layout.micro_batch_size
         self._weight = torch.as_tensor(size if output.weight is None else output.weight)
 
     def update(self, *optimizers: Any, closure: Callable[[], None] | None = None) -> None:

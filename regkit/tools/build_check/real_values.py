@@ -26,7 +26,7 @@ NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOut
 
 
 class CannotFollow(BaseException):
-    """The rehearsal can go no further. No `except Exception` of the user's may hide that."""
+    """The build check can go no further. No `except Exception` of the user's may hide that."""
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -43,7 +43,7 @@ def for_real() -> Iterator[None]:
         yield
 
 
-class Values(TorchDispatchMode):
+class RealValues(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Writes a rehearsal's findings as YAML comments, so that the output stays a config."""
+"""Writes a build check's findings as YAML comments, so that the output stays a config."""
 
 import itertools
 import re
@@ -87,15 +87,15 @@ def _shapes(findings: Findings) -> Iterator[str]:
 def _flops(findings: Findings) -> Iterator[str]:
     if findings.flops is not None:
         units = [f"{prefix}FLOP" for prefix in ("", "k", "M", "G", "T", "P", "E")]
-        step = _scaled(findings.flops * findings.split.count, 1000, units)
+        step = _scaled(findings.flops * findings.layout.count, 1000, units)
         yield "FLOPs of matrix products, convolutions and attention, forward and backward"
-        yield f"  {step} for a step of {findings.split}"
+        yield f"  {step} for a step of {findings.layout}"
 
 
 def _memory(findings: Findings) -> Iterator[str]:
     if not findings.modules:
         return
-    plan, processes, parts = findings.plan, findings.split.processes, findings.memory()
+    plan, processes, parts = findings.plan, findings.layout.processes, findings.memory()
     ways = dict(zip(parts, plan.sharding(processes), strict=False))
     rows = [
         (
@@ -109,7 +109,7 @@ def _memory(findings: Findings) -> Iterator[str]:
     rows.append(("total", total, "the sum" if None not in parts.values() else "at least"))
     yield (
         f"Estimated memory per device: {processes} process{'es' * (processes > 1)}, "
-        f"micro-batches of {findings.split.micro_batch_size}, {plan.trainer.precision}"
+        f"micro-batches of {findings.layout.micro_batch_size}, {plan.trainer.precision}"
     )
     yield from _table(rows, [1])
     yield "  These are the sizes of fake tensors. Allow more for the device's context, workspaces,"
@@ -152,7 +152,7 @@ def _coverage(findings: Findings) -> Iterator[str]:
         unchecked.append("what hooks and profilers do during a run, and the memory that it takes")
     if plan.trainer.compile:
         unchecked.append("compilation: the model ran eagerly")
-    if findings.split.processes > 1:
+    if findings.layout.processes > 1:
         unchecked.append("collectives and sharding: one process stood for all")
     unchecked.append("later batches, values such as NaNs, real kernels, and mixed-up devices")
     yield "Checked:"

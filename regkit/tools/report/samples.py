@@ -23,7 +23,9 @@ def embed(
     folder: Path, logged: Mapping[str, Sequence[tuple[int, Any]]], room: int
 ) -> dict[str, list[dict[str, Any]]]:
     """`room` is the bytes that images may take. The newest get it first."""
-    chosen = [(name, *sample) for name, samples in logged.items() for sample in _spread(samples)]
+    chosen = [
+        (name, *sample) for name, samples in logged.items() for sample in _sharded_init(samples)
+    ]
     shown: dict[str, list[dict[str, Any]]] = {name: [] for name in logged}
     chosen.sort(key=lambda sample: sample[1])
     for name, step, value in reversed(chosen):
@@ -37,7 +39,7 @@ def embed(
     return shown
 
 
-def _spread(samples: Sequence[tuple[int, Any]]) -> list[tuple[int, Any]]:
+def _sharded_init(samples: Sequence[tuple[int, Any]]) -> list[tuple[int, Any]]:
     gaps, last = _MOST_OF_A_NAME - 1, len(samples) - 1
     return [samples[at] for at in sorted({last * gap // gaps for gap in range(gaps + 1)})]
 
