@@ -14,7 +14,7 @@ import regkit
 from regkit.cli import program
 from regkit.config.component import rules_of
 from regkit.config.signatures import signature_of
-from regkit.kinds.contracts import KINDS
+from regkit.kinds.contracts import KINDS, Strategies
 from regkit.kinds.schema import ExperimentConfig
 
 MODULES = ("regkit", "regkit.dist", "regkit.debug", "regkit.weights")
@@ -23,6 +23,10 @@ _DECLARED = (Path(__file__).parents[1] / "docs/api.md").read_text().partition("m
 ATTRIBUTES = re.findall(
     r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", _DECLARED.split("\n## ")[0]))
 )
+FOR_REGKIT_ITSELF = {
+    "Loop": {"current_step", "record_progress", "run"},
+    "JobStep": {"finish", "peek_batches", "probed"},
+}
 DUNDERS = ("__iter__", "__enter__", "__exit__", "__call__")
 MADE_BY_REGKIT = (
     "Data",
@@ -67,6 +71,7 @@ def _class(name, cls):
         members |= set(
             re.findall(r"self\.(\w+)(?=(?:, self\.\w+)*(?:: [^=]+)? = )", inspect.getsource(base))
         )
+    members -= FOR_REGKIT_ITSELF.get(cls.__name__, set())
     for member in sorted(each for each in members if not each.startswith("_") or each in DUNDERS):
         value = getattr(cls, member, None)
         yield from (
@@ -118,6 +123,7 @@ def config_keys(schema=ExperimentConfig, prefix="key "):
 
 
 def built_in_parts():
+    yield from (f"key trainer.strategy takes {name!r}" for name in Strategies.registered_names())
     for kind in KINDS:
         rules = rules_of(kind)
         yield from (f"{kind.__name__}, method: {name}" for name in rules.methods)

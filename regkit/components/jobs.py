@@ -12,6 +12,7 @@ from regkit.kinds.records import Data
 from regkit.registry.errors import UserError
 from regkit.runs.folder import RunFolder
 from regkit.runs.weights import weights_file
+from regkit.weights.loading import is_superseded
 from regkit.weights.modules import load_weights
 
 
@@ -43,7 +44,7 @@ def evaluate(
     `source` is a run folder, a checkpoint's folder or a safetensors file. Without one, the model
     is scored as it is built and initialised.
     """
-    if source is not None:
+    if source is not None and not is_superseded():
         model = load_weights(model, _find_weights(source, checkpoint))
     loop.evaluate(model, task)
 
@@ -67,4 +68,5 @@ def _check_source(source: Path | None, checkpoint: str | int) -> None:
         raise ValueError(str(error)) from None
 
 
+vars(train).update(restores_model=True)
 vars(evaluate).update(takes_steps=False, check_arguments=_check_source)

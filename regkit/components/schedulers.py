@@ -25,6 +25,12 @@ class Constant(lr_scheduler.LRScheduler):
             return [peak * (self.last_epoch + 1) / self.warmup_steps for peak in self.base_lrs]
         return [self._after_warmup(peak) for peak in self.base_lrs]
 
+    def step_in_loop(self) -> None:
+        if type(self) is Constant and self.last_epoch >= self.warmup_steps:
+            self.last_epoch += 1  # nothing to compute, and a hook may set the rate
+        else:
+            self.step()
+
     def get_lr(self) -> list[Any]:
         return self._get_closed_form_lr()
 

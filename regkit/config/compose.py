@@ -166,9 +166,13 @@ def _sort_overrides(
     return picks, values
 
 
+def shipped_defaults() -> Tree:
+    return read_yaml(SHIPPED / "conf" / "defaults.yaml")
+
+
 def _fill_defaults(tree: Tree) -> None:
     """Add the shipped defaults where the config names no component of its own."""
-    defaults = read_yaml(SHIPPED / "conf" / "defaults.yaml")
+    defaults = shipped_defaults()
     for key, value in walk(defaults.data):
         parent = tree.get(key[:-1])
         if not key or not isinstance(parent, dict):

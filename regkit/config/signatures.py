@@ -100,3 +100,14 @@ def _evaluate(annotation: Any, scope: dict[str, Any]) -> Any:
         return typing.get_type_hints(holder, scope, include_extras=True)["value"]
     except (NameError, AttributeError, TypeError, SyntaxError):
         return Any  # it names something that exists only for type checkers
+
+
+def declared(component: Any, name: str) -> Any:
+    """An optional attribute of a component's constructor; None if there is none.
+
+    If it is a function, it is called with those of the component's arguments that it names.
+    """
+    value = getattr(getattr(component, "factory", None), name, None)
+    if not inspect.isroutine(value):
+        return value
+    return value(**{each: component.arguments[each] for each in signature_of(value).arguments})

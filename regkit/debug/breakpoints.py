@@ -67,12 +67,12 @@ def after_failure(error: BaseException) -> None:
     """`debug.post_mortem`. A loader worker opens its own, as the frames are there."""
     last = error.__traceback__
     is_failure = isinstance(error, Exception) and not is_quit(error)
-    if not (state.keys.post_mortem and is_failure and last) or hasattr(error, "worker_traceback"):
+    if not (state.keys.post_mortem and is_failure and last):
+        return
+    if hasattr(error, "worker_traceback") or hasattr(error, "was_debugged"):
         return
     while last.tb_next:
         last = last.tb_next
-    if last.tb_frame.f_code.co_filename.endswith("tools/replay.py"):
-        return  # the replay has already stopped where the value arose
     site = (
         f"{type(error).__name__} in {Path(last.tb_frame.f_code.co_filename).name}:{last.tb_lineno}"
     )

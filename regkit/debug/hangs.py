@@ -8,7 +8,7 @@ from pathlib import Path
 
 from regkit.registry.errors import is_library_file
 
-_WAITS_FOR_RANKS = ("/torch/distributed/", "/regkit/engine/strategies/buckets.py")
+_WAITS_FOR_RANKS = ("/torch/distributed/", "/regkit/engine/strategies/ddp.py")
 _DEBUGGERS = ("/bdb.py", "/pydevd")
 
 

@@ -74,10 +74,11 @@ def _one(device: torch.device) -> Tensor:
 class Probe:
     """`findings` has the first one of each micro-batch, by its position in the step."""
 
-    def __init__(self, modules: Sequence[nn.Module], size: int) -> None:
-        self.modules, self.size = modules, size
+    def __init__(self, modules: Sequence[nn.Module], size: int, processes: int) -> None:
+        self.modules, self.size, self.processes = modules, size, processes
         self.findings: dict[int, Finding] = {}
         self.on_finding: Callable[[Finding], None] = lambda finding: None
+        self.on_report: Callable[[str], None] = lambda report: None
         self._position, self._inside = 0, [_TASK]
         self._labelled: set[Any] = set()
         self._suspect: Finding | None = None

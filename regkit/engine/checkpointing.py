@@ -1,64 +1,184 @@
-"""Writes checkpoints in the background, and prunes them."""
+"""Restores the newest checkpoint, writes new ones in the background, and prunes them."""
 
+import functools
 import json
 import logging
+import math
 import shlex
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from regkit.engine.metrics import Metrics
+from regkit.debug.timing import timed
+from regkit.engine.data.loader import TrainLoader
+from regkit.engine.means import WeightedMeans
+from regkit.engine.progress import Progress
 from regkit.engine.settings import RunSettings
-from regkit.engine.state import State
+from regkit.engine.state import TrainState
+from regkit.engine.strategies.base import Strategy
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, metrics
 from regkit.runs.durable import sync, writing
 from regkit.runs.folder import RunFolder, updating
 from regkit.runtime import collectives, world
+from regkit.weights.export import export
+from regkit.weights.modules import pack_weights
 from regkit.weights.packing import Packed
+
+_log = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """One write at a time; the loop waits only for a copy in memory."""
+    """One write at a time; the loop waits only for a copy in memory. All ranks call each method."""
 
-    def __init__(self, run: RunFolder, keep_last: int) -> None:
-        self.run, self.keep_last = run, keep_last
-        self.error: BaseException | None = None
+    def __init__(
+        self,
+        settings: RunSettings,
+        strategy: Strategy,
+        loader: TrainLoader,
+        means: WeightedMeans,
+        stateful: Mapping[str, Any],
+    ) -> None:
+        """`stateful` has the config's parts that have a `state_dict`, by their key and name."""
+        self._settings, self._run, self._keep_last = (
+            settings,
+            settings.run,
+            settings.trainer.keep_last,
+        )
+        self._strategy, self._loader, self._means, self._stateful = (
+            strategy,
+            loader,
+            means,
+            stateful,
+        )
+        self._is_main = world.current().rank == 0
+        self._writes = self._is_main or strategy.is_sharded
+        every = settings.trainer.checkpoint_every
+        self._every_steps = every if isinstance(every, int) else None
+        self._every_seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
+        self._saved_at = time.monotonic()
+        self._state: TrainState | None = None
+        self._error: BaseException | None = None
         self._thread: threading.Thread | None = None
         self._buffers: dict[str, dict[str, Tensor]] = {}
 
-    def save(self, step: int, files: dict[str, Packed], best: dict[str, Any] | None) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is not KeyboardInterrupt:
+            self.wait()
+
+    @functools.cached_property
+    def _newest(self) -> Path | None:
+        return _newest_sound(self._run)
+
+    def restore_loggers(self) -> None:
+        """Ahead of the rest, since a tracker needs its run's id as it opens."""
+        loggers = {n: part for n, part in self._stateful.items() if n.startswith("loggers.")}
+        if loggers and self._newest:  # only the main rank has loggers
+            saved = Packed.read(self._newest / checkpoints.STATE, lazily=True).unpack()["parts"]
+            for name in loggers.keys() & saved.keys():
+                loggers[name].load_state_dict(saved[name])
+
+    def restore(self, progress: Progress, model: Any, job_state: Mapping[str, Any]) -> bool:
+        """Whether there was a checkpoint. From now on, `save` writes these same parts."""
+        strategy, total = self._strategy, self._settings.total_steps
+        # The names in parentheses are checkpoint format.
+        required: dict[str, Any] = {"(progress)": progress}
+        required |= {"(data)": self._loader} if self._loader.has_data else {}
+        required |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
+        required |= {f"(module {i})": module for i, module in enumerate(strategy.modules)}
+        optional = {**({"(scaler)": strategy.scaler} if strategy.scaler else {}), **self._stateful}
+        self._state = TrainState(model, required, optional, self._means, strategy.is_sharded)
+        self._state.check_can_be_saved()
+        if folder := collectives.broadcast(self._newest if self._is_main else None):
+            self._state.restore(folder)
+            if progress.step > total:
+                raise UserError(f"The run is at step {progress.step}, past {total}.")
+            _log.info(f"Resuming from step {progress.step}")
+        if self._is_main:
+            self._rewind_run_folder(progress, folder)
+        return folder is not None
+
+    def _rewind_run_folder(self, progress: Progress, checkpoint: Path | None) -> None:
+        """Undo what an earlier attempt wrote after the checkpoint, and finish what it left."""
+        run = self._run
+        metrics.drop_rows_from(run.metrics_file, progress.step)
+        if checkpoint:
+            _mend_last_row(run, checkpoint, progress.step)
+        if checkpoint or len(run.read_record()["attempts"]) > 1:
+            with updating(run) as record:
+                record |= {"checkpoint": progress.step, "best": progress.best} if checkpoint else {}
+                record["attempts"][-1]["from_step"] = progress.step
+            checkpoints.prune(run.checkpoints_dir, self._keep_last, progress.best)
+
+    def is_due(self, step: int) -> bool:
+        if self._every_steps:
+            return step % self._every_steps == 0
+        return time.monotonic() - self._saved_at >= self._every_seconds
+
+    def copy_weights(self, model: Any) -> Packed | None:
+        return pack_weights(model).copied() if self._writes and model is not None else None
+
+    @timed("checkpoint")
+    def save(self, progress: Progress, evaluated_weights: Packed | None) -> None:
+        assert self._state
+        files = self._state.capture()
+        if evaluated_weights:
+            files[checkpoints.EVALUATED_WEIGHTS] = evaluated_weights
+        if self._writes:
+            self._start_write(progress.step, files, progress.best)
+        self._saved_at = time.monotonic()
+
+    def export(self, model: Any, tokenizer: Any) -> None:
+        if self._writes and model is not None:
+            export(model, self._run, tokenizer)
+
+    def finish(self, progress: Progress) -> None:
+        """The final evaluation follows the last checkpoint, and may be the best."""
         self.wait()
-        folder = checkpoints.folder_for(self.run.checkpoints_dir, step)
+        if self._is_main:
+            with updating(self._run) as record:
+                record["best"] = progress.best
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        error, self._error, self._thread = self._error, None, None
+        if error is not None:
+            raise error
+
+    def raise_if_failed(self) -> None:
+        if self._error is not None:
+            self.wait()
+
+    def _start_write(
+        self, step: int, files: dict[str, Packed], best: dict[str, Any] | None
+    ) -> None:
+        self.wait()
+        folder = checkpoints.folder_for(self._run.checkpoints_dir, step)
         with ExitStack() as stack:
             partial = None
             if any(each.is_sharded for each in files.values()):  # now, as no rank can hold a copy
-                partial = (
-                    None
-                    if world.current().rank
-                    else stack.enter_context(checkpoints.creating(folder))
-                )
+                if self._is_main:
+                    partial = stack.enter_context(checkpoints.creating(folder))
                 for name, packed in files.items():
                     packed.write(partial and partial / name)
                 files = {}
-            if world.current().rank == 0:
+            if self._is_main:
                 copies = {
                     n: each.copied(self._buffers.setdefault(n, {})) for n, each in files.items()
                 }
                 work = (step, copies, best, stack.pop_all(), partial)
                 self._thread = threading.Thread(target=self._write, args=work, daemon=True)
                 self._thread.start()
-
-    def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-        error, self.error, self._thread = self.error, None, None
-        if error is not None:
-            raise error
 
     def _write(
         self,
@@ -68,49 +188,24 @@ class Checkpointer:
         creating: ExitStack,
         partial: Path | None,
     ) -> None:
-        root = self.run.checkpoints_dir
+        root = self._run.checkpoints_dir
         try:
             with creating:
-                if self.run.metrics_file.exists():
-                    with writing(self.run.metrics_file):
-                        sync(self.run.metrics_file)  # a resume from here will not write them again
+                if self._run.metrics_file.exists():
+                    with writing(self._run.metrics_file):
+                        sync(self._run.metrics_file)  # a resume from here will not write them again
                 folder = partial or creating.enter_context(
                     checkpoints.creating(checkpoints.folder_for(root, step))
                 )
                 for name, packed in files.items():
                     packed.write(folder / name)
-                if last_row := metrics.last_row_before(self.run.metrics_file, step):
+                if last_row := metrics.last_row_before(self._run.metrics_file, step):
                     (folder / checkpoints.LAST_ROW).write_bytes(last_row)
-            with updating(self.run) as record:
+            with updating(self._run) as record:
                 record |= {"checkpoint": step, "best": best, "step": max(step, record["step"])}
-            checkpoints.prune(root, self.keep_last, best)
+            checkpoints.prune(root, self._keep_last, best)
         except BaseException as error:
-            self.error = error
-
-
-def resume(settings: RunSettings, state: State, reporter: Metrics) -> None:
-    """Restores `state`, and drops the metrics that came after it. Every rank has to call this."""
-    run, progress, is_main = settings.run, reporter.progress, world.current().rank == 0
-    if folder := collectives.broadcast(newest_sound(run) if is_main else None):
-        state.restore(folder)
-        if progress.step > settings.total_steps:
-            raise UserError(f"The run is at step {progress.step}, past {settings.total_steps}.")
-        reporter.inbox.clear()  # what was logged while settings up is in a row already
-        logging.getLogger(__name__).info(f"Resuming from step {progress.step}")
-    reporter.is_current = True
-    if is_main:
-        metrics.drop_rows_from(run.metrics_file, progress.step)
-        if folder:
-            _mend_last_row(run, folder, progress.step)
-            # A crash, or a damaged checkpoint, may have left both of these behind.
-            with updating(run) as record:
-                record |= {"checkpoint": progress.step, "best": progress.best}
-            checkpoints.prune(run.checkpoints_dir, settings.trainer.keep_last, progress.best)
-        if folder or run.step:
-            reporter.record()
-        if len(run.read_record()["attempts"]) > 1:
-            with updating(run) as record:
-                record["attempts"][-1]["from_step"] = progress.step
+            self._error = error
 
 
 def _mend_last_row(run: RunFolder, folder: Path, step: int) -> None:
@@ -123,22 +218,13 @@ def _mend_last_row(run: RunFolder, folder: Path, step: int) -> None:
     if not last or last_step < lost_step:
         with writing(file), file.open("ab") as stream:
             stream.write(lost)
-        logging.getLogger(__name__).warning(
+        _log.warning(
             f"{file.name} was cut off after step {last_step}. The row of step {lost_step} is "
             "restored from the checkpoint; any rows in between are lost."
         )
 
 
-def restore_loggers(run: RunFolder, stateful: Mapping[str, Any]) -> None:
-    """Ahead of the rest, since a tracker needs its run's id as it opens."""
-    loggers = {name: part for name, part in stateful.items() if name.startswith("loggers.")}
-    if loggers and (folder := newest_sound(run)):
-        saved = Packed.read(folder / checkpoints.STATE, lazily=True).unpack()["parts"]
-        for name in loggers.keys() & saved.keys():
-            loggers[name].load_state_dict(saved[name])
-
-
-def newest_sound(run: RunFolder) -> Path | None:
+def _newest_sound(run: RunFolder) -> Path | None:
     """None only if the run has never had a checkpoint."""
     root, damaged = run.checkpoints_dir, {}
     checkpoints.remove_partial(root)
@@ -148,7 +234,7 @@ def newest_sound(run: RunFolder) -> Path | None:
             damaged[folder] = damage
             continue
         for each, damage in damaged.items():
-            logging.getLogger(__name__).warning(
+            _log.warning(
                 f"The checkpoint {each.name} is damaged: {damage}. Using {folder.name} instead."
             )
             checkpoints.set_aside(each)

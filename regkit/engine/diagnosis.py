@@ -2,31 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from regkit.debug.non_finite import Finding, Probe, any_not_finite
+from regkit.debug.non_finite import Finding, any_not_finite
 from regkit.engine.data.fetching import show_indices
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.logged import collecting
+from regkit.kinds.records import Step
 from regkit.runtime import collectives
 
-if TYPE_CHECKING:
-    from regkit.engine.step import JobStep
 
-
-def explain(step: "JobStep", processes: int | None = None) -> str:
-    """All ranks call this. `processes` is how many the run had, when it is replayed on one."""
-    layout = step._bench.settings.layout
-    findings: dict[int, Finding] = {}
-    for each in collectives.gather(_find(step)):
-        findings |= each
+def explain(
+    step: Step, own: dict[int, Finding], was_watched: bool, layout: BatchLayout, processes: int
+) -> str:
+    """All ranks call this. In a replay, `processes` is how many the original run had."""
+    findings = {position: f for each in collectives.gather(own) for position, f in each.items()}
     if not findings:
-        return _from_gradients(step)
+        return _from_gradients(step, was_watched)
     lines, size = [], layout.micro_batch_size
     for position, finding in sorted(findings.items())[:4]:
-        rank = position // (layout.count // (processes or layout.processes))
+        rank = position // (layout.count // processes)
         samples = step.indices[position * size : (position + 1) * size]
         chosen = [samples[row] for row in finding.rows] if finding.rows and samples else samples
         shown = show_indices(chosen)
@@ -38,32 +36,23 @@ def explain(step: "JobStep", processes: int | None = None) -> str:
     )
 
 
-def _find(step: "JobStep") -> dict[int, Finding]:
-    if step._probe:
-        return step._probe.findings
-    if step._closure is None:  # a job of the user's own cannot be asked to repeat itself
-        losses = zip(step._bench.positions, step._bench.gradients.own_losses, strict=False)
-        unknown = Finding("the loss or before it; regkit replay names the module")
-        return {position: unknown for position, (loss, _) in losses if not loss.isfinite()}
-    probe = Probe(step.modules, step._bench.settings.layout.micro_batch_size)
-    with probe.attached(), _left_as_found(step.modules), collecting():
-        step._probe, step._is_repeat = probe, True
-        step._passes -= 1  # the same draws
-        try:
-            step._closure()
-        finally:
-            step._probe, step._is_repeat = None, False
-    return probe.findings
+def from_losses(positions: range, losses: list[tuple[Tensor, Any]]) -> dict[int, Finding]:
+    """For passes that cannot be repeated under a probe."""
+    unknown = Finding("the loss or before it; regkit replay names the module")
+    pairs = zip(positions, losses, strict=False)
+    return {position: unknown for position, (loss, _) in pairs if not loss.isfinite()}
 
 
 @contextmanager
-def _left_as_found(modules: Sequence[nn.Module]) -> Iterator[None]:
+def without_side_effects(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """A pass inside leaves no trace in the gradients, the buffers or the logged values."""
     gradients = {p: p.grad for module in modules for p in module.parameters()}
     buffers = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
     for parameter in gradients:
         parameter.grad = None
     try:
-        yield
+        with collecting():
+            yield
     finally:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
@@ -72,15 +61,14 @@ def _left_as_found(modules: Sequence[nn.Module]) -> Iterator[None]:
                 buffer.copy_(before)
 
 
-def _from_gradients(step: Any) -> str:
+def _from_gradients(step: Step, was_watched: bool) -> str:
     named = (pair for module in step.modules for pair in module.named_parameters())
     bad = [name for name, p in named if p.grad is not None and any_not_finite([p.grad])]
-    shown = show_indices(step.indices)
     cause = (
         "no module shows it when watched, so it came from a hook, the sum, or state that has "
         "moved on"
-        if step._closure or step._probe
+        if was_watched
         else "regkit replay names the module"
     )
     where = f"the gradient of {bad[-1]}" if bad else "the loss"
-    return f"  all ranks, samples {shown or '(none)'}: in {where} ({cause})"
+    return f"  all ranks, samples {show_indices(step.indices) or '(none)'}: in {where} ({cause})"

@@ -14,13 +14,14 @@ from regkit.engine.data.fetching import EvalLayout, EvalReader, Fetcher, Loaded,
 from regkit.engine.data.streams import EvalStream, check_ranks_agree, splits_by_rank, state_of
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import has_methods, held_by
-from regkit.engine.means import WeightedMeans, as_output, compute_all, means_of
+from regkit.engine.means import WeightedMeans, as_output, means_of
 from regkit.engine.settings import RunSettings
+from regkit.engine.strategies.base import Strategy
 from regkit.kinds.logged import collecting, log, prefixed
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import heartbeat
-from regkit.runtime.seeding import seed_all
+from regkit.weights.modules import saved_buffers
 
 
 @contextmanager
@@ -37,41 +38,41 @@ def in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
             part.training = training
 
 
-def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Those in the state dict: the others are caches, whose size may differ between ranks."""
-    saved = module.state_dict().keys()
-    return {name: buffer for name, buffer in module.named_buffers() if name in saved}
-
-
 class Evaluator:
-    def __init__(self, settings: RunSettings, model: nn.Module, task: Any, in_step: bool) -> None:
-        self.settings, self.model, self.task, self.in_step = settings, model, task, in_step
-        trainer, here = settings.trainer, world.current()
-        together = getattr(task, "whole_batch", False)
-        usual = trainer.batch_size if together else settings.layout.micro_batch_size
-        chunk_size = trainer.eval_batch_size or usual
-        self.layout = EvalLayout(chunk_size, trainer.eval_samples, here.rank, here.size, together)
-        self._starts = {
-            f.name: state_of(f.dataset) for f in settings.held_out if is_stream(f.dataset)
-        }
-        self._objects = [
-            each for each in held_by(task, depth=3) if has_methods(each, "compute", "reset")
-        ]
+    def __init__(self, settings: RunSettings, strategy: Strategy, fetchers: list[Fetcher]) -> None:
+        """`fetchers` has the validation and test datasets."""
+        self._settings, self._strategy, self._fetchers = settings, strategy, fetchers
+        self.task: Any = None
+        self._model: Any = None
+        self._stream_starts: dict[str, Any] = {}
+        self._objects: list[Any] = []
+
+    def start(self, model: Any, task: Any) -> None:
+        """Once the job has said what to evaluate. Without a task, nothing is."""
+        self._model, self.task = model, task
+        for fetcher in self._fetchers if task is not None else ():
+            if is_stream(fetcher.dataset):
+                self._stream_starts[fetcher.name] = state_of(fetcher.dataset)
+        self._objects = [o for o in held_by(task, depth=3) if has_methods(o, "compute", "reset")]
 
     def evaluate(self, split: str) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        for fetcher in self.settings.held_out:
+        for fetcher in self._fetchers if self.task is not None else ():
             if fetcher.name.partition("/")[0] == split:
                 with prefixed(fetcher.name):
                     metrics |= self._evaluate(fetcher)
         return metrics
 
     def _reader(self, fetcher: Fetcher) -> tuple[Reader, EvalLayout]:
-        layout = self.layout
+        trainer, here = self._settings.trainer, world.current()
+        together = getattr(self.task, "whole_batch", False)
+        usual = trainer.batch_size if together else self._settings.layout.micro_batch_size
+        chunk_size = trainer.eval_batch_size or usual
+        layout = EvalLayout(chunk_size, trainer.eval_samples, here.rank, here.size, together)
         if not is_stream(fetcher.dataset):
             return EvalReader(fetcher, layout), layout
-        if self._starts[fetcher.name] is not None:
-            fetcher.dataset.load_state_dict(copy.deepcopy(self._starts[fetcher.name]))
+        if self._stream_starts[fetcher.name] is not None:
+            fetcher.dataset.load_state_dict(copy.deepcopy(self._stream_starts[fetcher.name]))
         if splits_by_rank(fetcher.dataset):
             if layout.together and layout.ranks > 1:
                 raise UserError(
@@ -83,22 +84,20 @@ class Evaluator:
 
     @torch.no_grad()
     def _evaluate(self, fetcher: Fetcher) -> dict[str, float]:
-        settings, means, first_sample = self.settings, WeightedMeans(), None
+        settings, means, first_sample = self._settings, WeightedMeans(), None
         reader, layout = self._reader(fetcher)
         first, stride = layout.first_and_stride
-        numbers = range(first, sys.maxsize, stride)
         self._reset_objects()
-        with closing(read_ahead(reader, numbers, settings.trainer.workers, settings.pins)) as items:
-            for loaded in self._keeping_step(items) if self.in_step else items:
+        with closing(read_ahead(reader, range(first, sys.maxsize, stride), settings)) as items:
+            for loaded in self._padded(items) if self._strategy.forward_is_collective else items:
                 first_sample = loaded.first_sample
                 heartbeat.count += 1
                 for name, value in loaded.logged:
                     log(name, value)
-                batch = settings.place(loaded.batches[0])
+                batch = self._strategy.place(loaded.batches[0])
                 # Without the step, so that two evaluations differ only by the weights.
-                seed_all(settings.device, settings.seed, "eval", fetcher.name, *loaded.key)
-                with collectives.alone() if loaded.alone else nullcontext(), settings.autocast():
-                    output = as_output(self.task.step(self.model, batch))
+                settings.seed_rngs("eval", fetcher.name, *loaded.key)
+                output = as_output(self._forward(batch, loaded))
                 weight = loaded.size if output.weight is None else output.weight
                 means.add_output(fetcher.name, output, weight)
                 devices.run_recorded(settings.device)
@@ -106,14 +105,18 @@ class Evaluator:
         check_ranks_agree(fetcher, first_samples)
         if not any(sums):
             raise UserError(f"{fetcher.label} gave no samples. Its __iter__ has to start over.")
-        metrics = means_of(sums) | compute_all(means.objects)
+        metrics = means_of(sums) | means.compute_objects()
         self._objects += [
             o for o in means.objects.values() if not any(o is k for k in self._objects)
         ]
         self._reset_objects()
         return metrics
 
-    def _keeping_step(self, items: Iterator[Loaded]) -> Iterator[Loaded]:
+    def _forward(self, batch: Any, loaded: Loaded) -> Any:
+        with collectives.alone() if loaded.alone else nullcontext(), self._strategy.autocast():
+            return self.task.step(self._model, batch)
+
+    def _padded(self, items: Iterator[Loaded]) -> Iterator[Loaded]:
         """A rank that has run out repeats another's batch, to no effect, for the collectives."""
         while True:
             loaded = next(items, None)
@@ -124,21 +127,17 @@ class Evaluator:
                 spare = collectives.broadcast(loaded, has_batch.index(True))
                 assert spare is not None
                 if loaded is None:
-                    self._pretend(spare)
+                    self._forward_and_discard(spare)
                     continue
             assert loaded is not None
             yield loaded
 
-    def _pretend(self, loaded: Loaded) -> None:
+    def _forward_and_discard(self, loaded: Loaded) -> None:
         # Their methods stay, as torchmetrics binds some to the object.
         held = [{n: v for n, v in vars(each).items() if not callable(v)} for each in self._objects]
         before = copy.deepcopy(held)
-        with (
-            collecting(),
-            collectives.alone() if loaded.alone else nullcontext(),
-            self.settings.autocast(),
-        ):
-            self.task.step(self.model, self.settings.place(loaded.batches[0]))
+        with collecting():
+            self._forward(self._strategy.place(loaded.batches[0]), loaded)
         for each, state in zip(self._objects, before, strict=True):
             vars(each).update(state)
 

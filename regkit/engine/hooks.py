@@ -1,9 +1,60 @@
-"""Calls the hooks, in config order. A hook point that none uses costs nothing."""
+"""Calls the hooks, in config order."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import MappingProxyType
 from typing import Any
+
+from regkit.kinds.records import Step
+
+
+class Hooks:
+    def __init__(self, hooks: list[Any]) -> None:
+        def methods(name: str) -> list[Callable[..., Any]]:
+            return [getattr(hook, name) for hook in hooks if hasattr(hook, name)]
+
+        self._around_run = list(map(as_context, methods("around_run")))
+        self._around_step = list(map(as_context, methods("around_step")))
+        self._around_eval = list(map(as_context, methods("around_eval")))
+        self._before_update, self._on_metrics = methods("before_update"), methods("on_metrics")
+        self.may_skip = bool(self._around_step or self._before_update)
+        """Some hook sees a step before its update."""
+        self.wrap_eval, self.read_metrics = bool(self._around_eval), bool(self._on_metrics)
+        self.use_rng = any(
+            not getattr(hook, "draws_nothing", False)
+            for hook in hooks
+            if any(hasattr(hook, name) for name in ("around_step", "before_update", "on_metrics"))
+        )
+
+    def around_run(self, run: Any) -> AbstractContextManager[None]:
+        return _nested(self._around_run, run)
+
+    def around_step(self, step: Step) -> AbstractContextManager[None]:
+        return _nested(self._around_step, step) if self._around_step else nullcontext()
+
+    def around_eval(self, step: Step) -> AbstractContextManager[None]:
+        return _nested(self._around_eval, step)
+
+    def before_update(self, step: Step) -> None:
+        for hook in self._before_update:
+            hook(step)
+
+    def on_metrics(self, step: Step, values: Mapping[str, Any]) -> None:
+        for hook in self._on_metrics:
+            hook(step, MappingProxyType(values))
+
+
+def as_context(method: Callable[..., Any]) -> Callable[..., Any]:
+    return contextmanager(method) if inspect.isgeneratorfunction(method) else method
+
+
+@contextmanager
+def _nested(contexts: list[Callable[..., Any]], argument: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(_Unsuppressed(context(argument)))
+        yield
 
 
 class _Unsuppressed:
@@ -17,30 +68,3 @@ class _Unsuppressed:
 
     def __exit__(self, *exception: Any) -> None:
         self.context.__exit__(*exception)
-
-
-class Hooks:
-    def __init__(self, hooks: list[Any]) -> None:
-        def methods(name: str) -> list[Callable[..., Any]]:
-            return [getattr(hook, name) for hook in hooks if hasattr(hook, name)]
-
-        def contexts(name: str) -> list[Callable[..., Any]]:
-            return [
-                contextmanager(m) if inspect.isgeneratorfunction(m) else m for m in methods(name)
-            ]
-
-        self.around_run = contexts("around_run")
-        self.around_step = contexts("around_step")
-        self.around_eval = contexts("around_eval")
-        self.before_update = methods("before_update")
-        self.on_metrics = methods("on_metrics")
-        self.may_draw = any(
-            not getattr(hook, "draws_nothing", False)
-            for hook in hooks
-            if any(hasattr(hook, name) for name in ("around_step", "before_update", "on_metrics"))
-        )
-
-
-def enter_all(stack: ExitStack, contexts: list[Callable[..., Any]], argument: Any) -> None:
-    for context in contexts:
-        stack.enter_context(_Unsuppressed(context(argument)))

@@ -1,36 +1,45 @@
-"""The loop that every job's steps go through."""
+"""The training loop. `Loop._run_steps` holds the order of events."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
 from regkit.debug.timing import timed
-from regkit.engine import strategies
-from regkit.engine.cadence import Cadence, Wishes
-from regkit.engine.checkpointing import Checkpointer, resume
+from regkit.engine.checkpointing import Checkpointer
 from regkit.engine.data.loader import TrainLoader
-from regkit.engine.evaluation import Evaluator
-from regkit.engine.hooks import Hooks, enter_all
-from regkit.engine.measuring import Measurer
+from regkit.engine.evaluation import Evaluator, in_eval_mode
+from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
-from regkit.engine.schedulers import Schedules
+from regkit.engine.optimizer_restore import is_optimizer
+from regkit.engine.progress import Progress
+from regkit.engine.schedulers import Schedulers
 from regkit.engine.settings import RunSettings
-from regkit.engine.state import State
-from regkit.engine.step import JobStep, Workbench
+from regkit.engine.step import JobStep
+from regkit.engine.strategies.base import Strategy
 from regkit.engine.timed_step import TimedStep
+from regkit.kinds.records import Requests
 from regkit.registry.errors import UserError
-from regkit.runs import checkpoints
-from regkit.runs.folder import updating
-from regkit.runtime import world
+from regkit.runtime import collectives, devices
 from regkit.runtime.active import heartbeat
-from regkit.runtime.signals import Stopped
+from regkit.runtime.signals import Stopped, listener
 from regkit.weights.packing import Packed
-from regkit.weights.shards import size_of
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+class ControlFlags(NamedTuple):
+    """What happens after a step. Each is the maximum over the ranks."""
+
+    stop: int
+    save: int
+    has_media: int
+    has_metric_objects: int
+    signal: int
+    out_of_time: int
 
 
 class Loop:
@@ -39,30 +48,31 @@ class Loop:
     def __init__(
         self,
         settings: RunSettings,
-        feed: TrainLoader | None,
+        strategy: Strategy,
+        loader: TrainLoader,
+        evaluator: Evaluator,
+        metrics: Metrics,
+        checkpointer: Checkpointer,
         hooks: Hooks,
-        reporter: Metrics,
-        stateful: Mapping[str, Any],
     ) -> None:
-        self.device, self.total_steps = settings.device, settings.total_steps
-        self._setting, self._feed, self._hooks = settings, feed, hooks
-        self._reporter, self._progress, self._stateful = reporter, reporter.progress, stateful
-        self._cadence = Cadence(settings, feed.length if feed else None)
-        self._checkpointer = Checkpointer(settings.run, settings.trainer.keep_last)
-        self._is_main = world.current().rank == 0
-        self._strategy = strategies.choose(settings)
-        self._saves = self._is_main or self._strategy.is_sharded
-        self._modules: list[nn.Module] = []
-        self._step: JobStep | None = None
-        self._step_class = TimedStep if reporter.timings is not None else JobStep
-        self._step_is_open = self._has_begun = self._has_finished = False
-        self._around_step, self._cleanup = ExitStack(), ExitStack()
+        self.device, self.total_steps = devices.current(), settings.total_steps
+        self._settings, self._trainer, self._hooks = settings, settings.trainer, hooks
+        self._strategy, self._loader, self._evaluator = strategy, loader, evaluator
+        self._metrics, self._checkpointer = metrics, checkpointer
+        self._progress, self._schedulers = Progress(), Schedulers({})
+        limit = self._trainer.max_time
+        self._deadline = math.inf if limit is None else settings.started + limit.total_seconds()
+        self._model: Any = None
+        self._steps: Generator[JobStep, None, None] | None = None
+        self._requests = Requests()
+        self._has_started = self._has_finished = False
+        self._may_skip = True
+        self.current_step: int | None = None
+        """Not public. The step under way, or else the last; None until the state is restored."""
 
     def prepare(self, module: Module) -> Module:
         """Place a module that will be trained, make it equal on all ranks, and compile it."""
-        if not any(module is each for each in self._modules):
-            self._strategy.prepare(module)
-            self._modules.append(module)
+        self._strategy.prepare(module)
         return module
 
     def steps(
@@ -71,185 +81,237 @@ class Loop:
         """Restore `state` from the newest checkpoint, then yield the steps that are left.
 
         `state["model"]` is evaluated with `task` and exported. Schedulers in `state` advance by
-        themselves. `plain` promises that the job draws no random number and makes no request
-        outside its micro-batches, which saves a little time.
+        themselves. `plain` promises that the job itself never calls `step.skip()`, which saves a
+        message between ranks.
         """
-        self._begin(dict(state or {}), task, plain)
-        progress = self._progress
-        while progress.step < self.total_steps and progress.stopped_short_of != self.total_steps:
-            self._reporter.emit()
-            yield self._open_step()
-            self._close_step()
-        self._finish()
+        self._refuse_second_start()
+        self._steps = self._run_steps(dict(state or {}), task, plain)
+        # A wrapper, so that a `break` in the job does not close the generator: `_call` resumes it.
+        return (step for step in self._steps)
 
     def evaluate(self, model: nn.Module, task: Any) -> None:
         """In place of `steps`: evaluate on the validation and test data, and export."""
-        self._begin({"model": model}, task, plain=False)
-        self._finish()
+        self._start({"model": model}, task)
+        self._test_and_export()
 
-    def _open_step(self) -> JobStep:
-        step = self._step = self._step_class(self._progress.step + 1, self._bench)
-        heartbeat.step, heartbeat.count = step.number, heartbeat.count + 1
-        self._step_is_open = True
-        self._bench.gradients.begin_step()
-        if self._reporter.means.objects and self._cadence.measures(step.number):
-            for each in self._reporter.means.objects.values():
-                each.reset()  # no checkpoint holds them, so they cover a logged step alone
-        step._seed("start")
-        if self._hooks.around_step:
-            enter_all(self._around_step, self._hooks.around_step, step)
-        return step
+    def _run_steps(
+        self, state: dict[str, Any], task: Any, plain: bool
+    ) -> Generator[JobStep, None, None]:
+        self._start(state, task, plain)  # restores the newest checkpoint
+        progress = self._progress
+        while not progress.is_done(self.total_steps):
+            self._metrics.emit(progress)  # only now, because the last row waits for the test
+            step = self._begin_step()
+            with self._hooks.around_step(step):
+                yield step  # the job: forward, step.backward, step.update
+                step.finish()
+                progress.rates = self._schedulers.step()
+                if self._hooks.use_rng:
+                    self._settings.seed_rngs(step.number, "end")
+            progress.step = step.number
 
-    def _close_step(self) -> None:
-        step, progress = self._step, self._progress
-        assert step is not None
-        step._close()
-        progress.rates = self._schedules.rates()
-        self._schedules.advance()
-        if self._hooks.around_step:
-            step._seed("end")
-            self._around_step.close()
-        progress.step, self._step_is_open = step.number, False
+            flags, best_weights = self._agree_on_flags(), None
+            if self._is_log_due(step.number) or flags.has_media:
+                best_weights = self._validate_and_log(step, flags)
+                flags = self._agree_on_flags()  # time has passed, and hooks may have made requests
+            if flags.stop:
+                progress.stopped_short_of = self.total_steps
+            is_last = progress.is_done(self.total_steps)
+            is_interrupted = flags.signal or flags.out_of_time
+            if flags.save or is_last or is_interrupted:
+                self._checkpointer.save(progress, best_weights)
+            self._checkpointer.raise_if_failed()
+            if is_interrupted and not is_last:
+                self._interrupt(flags.signal)
+        self._test_and_export()
 
-        wishes, best_weights = self._measure_if_due(step)
-        if wishes.stop:
-            progress.stopped_short_of = self.total_steps
-        is_last = wishes.stop or step.number == self.total_steps
-        if is_last or wishes.save or wishes.signal or wishes.out_of_time:
-            self._save(best_weights)
-        elif self._checkpointer.error:
-            self._checkpointer.wait()
-        if not is_last:
-            self._stop_if_asked(wishes)
-
-    def _measure_if_due(self, step: JobStep) -> tuple[Wishes, Packed | None]:
-        """Returns what the ranks then agree to do, and the best weights if they need saving."""
-        cadence, reporter, is_quiet = self._cadence, self._reporter, self._bench.gradients.is_quiet
-        if reporter.inbox:
-            reporter.sort_inbox()
-        is_due, evaluates = cadence.measures(step.number), cadence.evaluates(step.number)
-        if not is_due and not (wishes := cadence.agree(step, bool(reporter.media), is_quiet)).log:
-            return wishes, None
-        values, best_weights = self._measurer.measure(step, evaluates, is_due and not is_quiet)
-        self._schedules.react_to(values)
-        # An evaluation takes time, and a hook may have made a request.
-        is_quiet &= not (evaluates or self._hooks.on_metrics)
-        return cadence.agree(step, is_quiet=is_quiet), best_weights
-
-    def _has_news(self) -> bool:
-        self._reporter.sort_inbox()
-        reporter = self._reporter
-        return bool(reporter.media or reporter.means.objects) or self._cadence.has_news()
-
-    @timed("checkpoint")
-    def _save(self, best_weights: Packed | None) -> None:
-        files = self._state.capture()
-        if self._saves:
-            files |= {checkpoints.EVALUATED_WEIGHTS: best_weights} if best_weights else {}
-            self._checkpointer.save(self._progress.step, files, self._progress.best)
-        self._cadence.saved()
-
-    def _stop_if_asked(self, wishes: Wishes) -> None:
-        if wishes.signal or wishes.out_of_time:
-            self._reporter.emit()
-            self._checkpointer.wait()
-            raise Stopped(wishes.signal or None)
-
-    def _begin(self, state: dict[str, Any], task: Any, plain: bool) -> None:
-        if self._has_begun:
-            raise UserError("A job has one loop.steps(), as a checkpoint has one step number.")
-        self._has_begun = True
-        self._set_up(state, task, plain)
-        self._state = self._all_state(state)
-        resume(self._setting, self._state, self._reporter)
-        progress, settings = self._progress, self._setting
-        if self._bench.model is not None:
-            progress.summary |= count_parameters(self._bench.model)
-        if self._feed:
-            steps = range(progress.step, self.total_steps)
-            self._feed.start(steps, settings.trainer.workers, settings.pins)
-            self._cleanup.callback(self._feed.close)
-        if progress.step < self.total_steps:
-            wishes = self._cadence.agree(JobStep(progress.step, self._bench))
-            # However short the time, an attempt makes progress.
-            self._stop_if_asked(wishes._replace(out_of_time=0))
-
-    def _set_up(self, state: dict[str, Any], task: Any, plain: bool) -> None:
-        settings, hooks, reporter = self._setting, self._hooks, self._reporter
+    def _start(self, state: dict[str, Any], task: Any, plain: bool = False) -> None:
+        self._refuse_second_start()
+        self._has_started = True
+        strategy, progress = self._strategy, self._progress
         for part in state.values():
             if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
-                self.prepare(part)
-        model: Any = state.get("model", next(iter(self._modules), None))
-        if model is not None:
-            self.prepare(model)
-        self._schedules = Schedules(state)
-        optimizers = list(self._schedules.optimizers.values())
-        gradients = self._strategy.gradients(optimizers, self._modules)
-        self._cleanup.callback(gradients.close)
-        plain &= not hooks.may_draw
-        plain &= all(type(each).__module__.startswith("torch.optim") for each in optimizers)
-        if plain and settings.on_cpu and not (hooks.around_step or hooks.before_update):
-            gradients.has_news = self._has_news
-        self._bench = Workbench(
-            settings, model, self._feed, gradients, reporter.means, hooks, plain
-        )
-        in_step = self._strategy.forwards_in_step
-        evaluator = None if task is None else Evaluator(settings, model, task, in_step)
-        self._measurer = Measurer(self._bench, reporter, evaluator, self._saves)
+                strategy.prepare(part)
+        self._model = state.get("model", next(iter(strategy.modules), None))
+        if self._model is not None:
+            strategy.prepare(self._model)
+        self._schedulers = Schedulers(state)
+        self._may_skip = self._hooks.may_skip or not plain
+        optimizers = [part for part in state.values() if is_optimizer(part)]
+        strategy.start(optimizers, float64_weights=not (self._may_skip or self._hooks.use_rng))
+        self._evaluator.start(self._model, task)
 
-    def _all_state(self, of_job: dict[str, Any]) -> State:
-        bench, strategy = self._bench, self._strategy
-        own = {"(progress)": self._progress, "(data)": self._feed}
-        required: dict[str, Any] = {name: part for name, part in own.items() if part is not None}
-        required |= {name: strategy.for_checkpoint(part) for name, part in of_job.items()}
-        required |= {f"(module {i})": module for i, module in enumerate(self._modules)}
-        optional: dict[str, Any] = (
-            {"(scaler)": scaler} if (scaler := bench.gradients.scaler) else {}
-        )
-        optional |= self._stateful
-        state = State(bench.model, required, optional, bench.means, strategy.is_sharded)
-        state.check_can_be_saved()
-        return state
+        was_resumed = self._checkpointer.restore(progress, self._model, state)
+        self.current_step = progress.step
+        self._metrics.start(progress, self._model, was_resumed)
+        self._loader.start(progress.step)
+        # trainer.max_time is not checked here, so that every attempt takes at least one step.
+        if progress.step < self.total_steps and (signal := self._agree_on_flags().signal):
+            self._interrupt(signal)
 
-    def _finish(self) -> None:
-        """It follows the last checkpoint, so that an extended run is the same as a longer one."""
+    def _refuse_second_start(self) -> None:
+        if self._has_started:
+            raise UserError("A job has one loop.steps(), as a checkpoint has one step number.")
+
+    def _begin_step(self) -> JobStep:
+        number = self.current_step = heartbeat.step = self._progress.step + 1
+        heartbeat.count += 1
+        self._strategy.begin_step()
+        if self._is_log_due(number):
+            self._metrics.reset_objects()
+        self._settings.seed_rngs(number, "start")
+        return self._new_step(number)
+
+    def _new_step(self, number: int) -> JobStep:
+        self._requests = Requests()
+        return (TimedStep if self._metrics.is_timed else JobStep)(
+            number,
+            self._model,
+            self._requests,
+            self._settings,
+            self._strategy,
+            self._loader,
+            self._metrics.means,
+            self._hooks,
+            self._may_skip,
+        )
+
+    def _is_eval_due(self, number: int) -> bool:
+        trainer, length = self._trainer, self._loader.length
+        if trainer.eval_every:
+            return number % trainer.eval_every == 0
+        if trainer.epochs and length:  # at the step that completes an epoch
+            return number * trainer.batch_size % length < trainer.batch_size
+        return False
+
+    def _is_log_due(self, number: int) -> bool:
+        return number % self._trainer.log_every == 0 or self._is_eval_due(number)
+
+    def _agree_on_flags(self) -> ControlFlags:
+        """One all-reduce on the host, so it never waits for the device."""
+        own = ControlFlags(
+            stop=self._requests.stop,
+            save=self._requests.save or self._checkpointer.is_due(self._progress.step),
+            has_media=self._metrics.has_media(),
+            has_metric_objects=bool(self._metrics.means.objects),
+            signal=listener.received,
+            out_of_time=time.monotonic() >= self._deadline,
+        )
+        if self._settings.layout.processes == 1:
+            return own
+        return ControlFlags(*collectives.all_reduce_max(own))
+
+    def _validate_and_log(self, step: JobStep, flags: ControlFlags) -> Packed | None:
+        """Returns the evaluated weights, if they are the best and hooks may have swapped them."""
+        progress, is_eval_due, weights = self._progress, self._is_eval_due(step.number), None
+        values: dict[str, Any] = {}
+        if flags.has_metric_objects and self._is_log_due(step.number):
+            values = self._metrics.means.compute_objects()
+        if is_eval_due:
+            with timed("evaluation"), self._evaluating(step):
+                values |= self._evaluator.evaluate("val")
+                # Now, because a hook may swap the weights back and only then log the metric.
+                if self._hooks.wrap_eval and progress.may_be_best(values, self._trainer):
+                    weights = self._checkpointer.copy_weights(self._model)
+        values = self._add_to_row(step, values)
+        is_best = is_eval_due and progress.note_evaluation(values, self._trainer)
+        self._schedulers.step_on_metrics(values)
+        if is_best:
+            step.save()
+        return weights if is_best else None
+
+    def _test_and_export(self) -> None:
+        """After the last checkpoint, so that an extended run equals a longer one."""
         self._has_finished = True
-        tokenizer = getattr(self._feed.fetcher.dataset, "tokenizer", None) if self._feed else None
-        self._measurer.test_and_export(JobStep(self._progress.step, self._bench), tokenizer)
+        progress, step = self._progress, self._new_step(self._progress.step)
+        step.is_export = True
+        needs_validation = self._evaluator.task is not None and progress.evaluated_at != step.number
+        with self._evaluating(step):
+            self._checkpointer.export(self._model, self._loader.tokenizer)
+            values = self._evaluator.evaluate("val") if needs_validation else {}
+            values |= self._evaluator.evaluate("test")
+        values = self._add_to_row(step, values)
+        if needs_validation:
+            progress.note_evaluation(values, self._trainer)
+        self._checkpointer.finish(progress)
+
+    @contextmanager
+    def _evaluating(self, step: JobStep) -> Iterator[None]:
+        with in_eval_mode(self._strategy.modules):
+            self._settings.seed_rngs("before eval")
+            with self._hooks.around_eval(step):
+                yield
+                self._settings.seed_rngs("after eval")
+
+    def _add_to_row(self, step: JobStep, measured: dict[str, Any]) -> dict[str, Any]:
+        values, length = self._metrics.take_values() | measured, self._loader.length
+        if values and step.number:
+            epoch = {"epoch": step.number * self._trainer.batch_size / length} if length else {}
+            values = self._progress.rates | epoch | values
+        if values and self._hooks.read_metrics:
+            self._settings.seed_rngs(step.number, "metrics")
+            self._hooks.on_metrics(step, values)
+            values |= self._metrics.take_values()
+        self._progress.row |= values
+        return values
+
+    def _interrupt(self, signal: int) -> None:
+        self._metrics.emit(self._progress)
         self._checkpointer.wait()
-        if self._is_main:
-            with updating(self._setting.run) as record:
-                record["best"] = self._progress.best
+        raise Stopped(signal or None)
+
+    def run(self, job: Callable[[], Any]) -> None:
+        """Not public. Calls the job, with the loggers open and inside the hooks' `around_run`."""
+        stopped = None
+        with self._metrics.opened():
+            with self._hooks.around_run(self._settings.run):
+                self._settings.seed_rngs("job")
+                try:
+                    with self._checkpointer, closing(self._loader):
+                        result = self._call(job)
+                except Stopped as request:  # no failure, so the hooks end as they normally do
+                    stopped = request
+                self._progress.summarise()  # for the hooks to read as they end
+                self.record_progress()
+            if not stopped or stopped.is_agreed:
+                self._metrics.show_timings()
+            if stopped:
+                raise stopped
+            self._metrics.conclude(self._progress, result)
+
+    def _call(self, job: Callable[[], Any]) -> Any:
+        """Calls the job, and completes what it has left undone."""
+        try:
+            result = job()
+        except BaseException as error:
+            if steps := self._open_steps():
+                _throw_into(steps, error)  # so that around_step sees the error
+            raise
+        if steps := self._open_steps():  # the job has left its `for`, so this step is the last
+            self._requests.stop = True
+            next(steps, None)
+        if not self._has_started:
+            self._start({}, None)
+        if not self._has_finished:
+            self._test_and_export()
+        return result
+
+    def _open_steps(self) -> Generator[JobStep, None, None] | None:
+        steps: Any = self._steps
+        return steps if steps and steps.gi_suspended else None
+
+    def record_progress(self) -> None:
+        """Not public. Writes the step and the summary to run.json, once they have been restored."""
+        if self.current_step is not None:
+            self._metrics.record(self._progress)
 
 
-@contextmanager
-def running(loop: Loop) -> Iterator[None]:
-    """Around a job: completes what it left undone, and lets the hooks see its exception."""
-    with ExitStack() as stack:
-        stack.push(
-            lambda kind, *_: None if kind is KeyboardInterrupt else loop._checkpointer.wait()
-        )
-        stack.push(loop._cleanup)
-        stack.push(loop._around_step)
-        yield
-        if loop._step_is_open and loop._step:  # the job left its `for` with a `break`
-            loop._step.stop()
-            loop._close_step()
-        if not loop._has_begun:
-            loop._begin({}, None, plain=False)
-        if not loop._has_finished:
-            loop._finish()
-
-
-def current_step(loop: Loop) -> int:
-    return loop._step.number if loop._step else loop._progress.step
-
-
-def count_parameters(model: nn.Module) -> dict[str, int]:
-    total = sum(size_of(parameter) for parameter in model.parameters())
-    trainable = sum(size_of(p) for p in model.parameters() if p.requires_grad)
-    logging.getLogger(__name__).info(
-        f"Parameters: {total:,} total, {trainable:,} trainable, {total - trainable:,} frozen"
-    )
-    counts = {"total": total, "trainable": trainable, "frozen": total - trainable}
-    return {f"parameters/{name}": count for name, count in counts.items()}
+def _throw_into(generator: Generator[Any, None, None], error: BaseException) -> None:
+    traceback = error.__traceback__
+    try:
+        generator.throw(error)
+    except BaseException as raised:
+        # A generator turns a StopIteration into a RuntimeError.
+        if raised is not error and not isinstance(error, StopIteration):
+            raise
+    error.__traceback__ = traceback

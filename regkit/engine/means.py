@@ -49,7 +49,7 @@ class WeightedMeans:
         self._names: list[str] = []
         self._pending: list[Any] = []
         self.objects: dict[str, Any] = {}
-        """The metrics that are no mean."""
+        """Torchmetrics-style objects, for what is no mean: AUROC, F1."""
 
     def add(self, name: str, value: Any, weight: Any = 1) -> None:
         self._names.append(name)
@@ -92,6 +92,18 @@ class WeightedMeans:
         sums, self._sums = self.sums(), {}
         return sums
 
+    def compute_objects(self) -> dict[str, float]:
+        """Every rank calls this; one that had no samples has no objects."""
+        known = collectives.gather({n: hasattr(each, "sync") for n, each in self.objects.items()})
+        values: dict[str, float] = {}
+        for name in dict.fromkeys(name for names in known for name in names):
+            if len(known) == 1 or all(names.get(name) for names in known):
+                result = self.objects[name].compute()  # torchmetrics gathers by itself
+            else:
+                result = _merged(name, collectives.gather(self.objects.get(name))).compute()
+            values |= _flattened(name, result)
+        return values
+
     def put(self, sums: Sums) -> None:
         self._sums = dict(sums)
 
@@ -107,19 +119,6 @@ def added(per_rank: Iterable[Mapping[str, tuple[float, float]]]) -> Sums:
 
 def means_of(per_rank: Iterable[Sums]) -> dict[str, float]:
     return {name: total / count for name, (total, count) in added(per_rank).items() if count}
-
-
-def compute_all(objects: Mapping[str, Any]) -> dict[str, float]:
-    """Every rank calls this; one that had no samples has no objects."""
-    known = collectives.gather({name: hasattr(each, "sync") for name, each in objects.items()})
-    values: dict[str, float] = {}
-    for name in dict.fromkeys(name for names in known for name in names):
-        if len(known) == 1 or all(names.get(name) for names in known):
-            result = objects[name].compute()  # torchmetrics gathers over the ranks by itself
-        else:
-            result = _merged(name, collectives.gather(objects.get(name))).compute()
-        values |= _flattened(name, result)
-    return values
 
 
 def _merged(name: str, per_rank: list[Any]) -> Any:

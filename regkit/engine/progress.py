@@ -1,4 +1,4 @@
-"""How far a run has come: the loop's own part of a checkpoint."""
+"""How far a run has come: the loop's own part of a checkpoint. The field names are its format."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,13 @@ class Progress:
     evaluated_at: int | None = None
     best: dict[str, Any] | None = None
     summary: dict[str, Any] = field(default_factory=dict)
+
+    def is_done(self, total_steps: int) -> bool:
+        return self.step >= total_steps or self.stopped_short_of == total_steps
+
+    def summarise(self) -> None:
+        """Copy the numbers of the pending row into the summary."""
+        self.summary |= {n: v for n, v in self.row.items() if not isinstance(v, str | Image)}
 
     def may_be_best(self, so_far: dict[str, float], trainer: TrainerConfig) -> bool:
         """Of a row that hooks have yet to add to."""

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from regkit.debug.hashing import fingerprint
 from regkit.engine import optimizer_restore
-from regkit.engine.evaluation import saved_buffers
 from regkit.engine.holdings import has_methods
 from regkit.engine.means import WeightedMeans, added
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runtime import collectives, devices, world
-from regkit.weights.modules import load_state, load_weights, pack_weights
+from regkit.weights.modules import load_state, load_weights, pack_weights, saved_buffers
 from regkit.weights.packing import Packed, pack, placed_again
 from regkit.weights.shards import cut_like, is_dtensor
 
@@ -38,7 +37,7 @@ def _state_of(name: str, part: Any) -> Any:
     )
 
 
-def _hand_back(name: str, part: Any, saved: Any) -> None:
+def _load_into(name: str, part: Any, saved: Any) -> None:
     if isinstance(part, nn.Module) and type(part).load_state_dict is nn.Module.load_state_dict:
         load_state(part, saved, f"The checkpoint's {name}")
         return
@@ -54,7 +53,7 @@ def _hand_back(name: str, part: Any, saved: Any) -> None:
         part.update(saved) if isinstance(part, dict) else part.extend(saved)
 
 
-def _laid_out(part: Any, saved: Any) -> Any:
+def _sharded_like_parameters(part: Any, saved: Any) -> Any:
     """Under FSDP, an optimizer's state is cut as its parameters are."""
     parameters = [p for group in getattr(part, "param_groups", ()) for p in group["params"]]
     for index, state in saved["state"].items() if any(map(is_dtensor, parameters)) else ():
@@ -64,7 +63,7 @@ def _laid_out(part: Any, saved: Any) -> Any:
     return saved
 
 
-class State:
+class TrainState:
     def __init__(
         self,
         model: Any,
@@ -93,7 +92,7 @@ class State:
 
     def capture(self) -> dict[str, Packed]:
         """The files of a checkpoint, on the main rank. Every rank has to call this."""
-        ranks = self._what_ranks_keep()
+        ranks = self._per_rank_state()
         if world.current().rank and not self.is_sharded:
             return {}
         parts = {n: _state_of(n, part) for n, part in self.parts.items() if part is not self.model}
@@ -104,7 +103,7 @@ class State:
             files[checkpoints.WEIGHTS] = pack_weights(self.model)
         return files
 
-    def _what_ranks_keep(self) -> list[dict[str, Any]]:
+    def _per_rank_state(self) -> list[dict[str, Any]]:
         """Each rank's running means, and any state in which it differs from the main rank."""
         if world.current().size == 1:
             return [{"means": self.means.sums(), "parts": {}}]
@@ -123,7 +122,7 @@ class State:
 
     def restore(self, folder: Path) -> None:
         saved = Packed.read(folder / checkpoints.STATE, lazily=self.is_sharded).unpack()
-        own = self._own_share(saved["ranks"])
+        own = self._restore_rank(saved["ranks"])
         if self.model is not None:
             load_weights(self.model, folder / checkpoints.WEIGHTS)
         # Schedulers last: they set the rate of an optimizer that has been restored.
@@ -138,13 +137,13 @@ class State:
                 )
                 restore(
                     part,
-                    _laid_out(part, saved["parts"][name]),
+                    _sharded_like_parameters(part, saved["parts"][name]),
                     saved["as_built"][name],
                     self.as_built[name],
                 )
             elif name in saved["parts"]:
                 is_own = name in own and not isinstance(part, nn.Module)
-                _hand_back(name, part, own[name] if is_own else saved["parts"][name])
+                _load_into(name, part, own[name] if is_own else saved["parts"][name])
             elif name in self.optional:
                 _log.info(f"{name} is not in the checkpoint, so it starts afresh.")
             elif part is not self.model:
@@ -152,7 +151,7 @@ class State:
             if name in own and isinstance(part, nn.Module):
                 part.load_state_dict(own[name], strict=False)
 
-    def _own_share(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    def _restore_rank(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         here = world.current()
         if len(ranks) == here.size:
             self.means.put(ranks[here.rank]["means"])

@@ -1,202 +1,221 @@
 """The step that a job works with: its micro-batches, their backward passes, and the update."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from regkit.debug.non_finite import Probe
+from regkit.debug.non_finite import Finding, Probe, any_not_finite
 from regkit.engine import diagnosis
-from regkit.engine.data.fetching import Loaded
 from regkit.engine.data.loader import TrainLoader
-from regkit.engine.gradients import Gradients
 from regkit.engine.hooks import Hooks
 from regkit.engine.means import WeightedMeans, as_output
-from regkit.engine.roster import Roster
 from regkit.engine.settings import RunSettings
-from regkit.kinds.records import Output, Step
+from regkit.engine.strategies.base import Strategy
+from regkit.kinds.records import Output, Requests, Step
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives, world
-from regkit.runtime.seeding import seed_all
-
-
-@dataclass
-class Workbench:
-    """What every step of a loop shares."""
-
-    settings: RunSettings
-    model: Any
-    feed: TrainLoader | None
-    gradients: Gradients
-    means: WeightedMeans
-    hooks: Hooks
-    is_plain: bool
-    """Nothing draws a random number outside the micro-batches, and the job asks for no skip."""
-
-    def __post_init__(self) -> None:
-        self.positions = self.settings.layout.positions(world.current().rank)
-        self.roster = Roster(self.gradients.optimizers, self.gradients.modules)
-        self.steppers = {
-            id(each): self.gradients.stepper(each) for each in self.gradients.optimizers
-        }
+from regkit.runtime import collectives
 
 
 class JobStep(Step):
     """What `loop.steps` yields: iterate over it, call `backward` for each, then `update`."""
 
-    def __init__(self, number: int, bench: Workbench) -> None:
-        optimizers = bench.gradients.optimizers
-        super().__init__(number, bench.model, optimizers[0] if optimizers else None)
-        self._bench = bench
-        self._loaded: Loaded | None = None
+    def __init__(
+        self,
+        number: int,
+        model: Any,
+        requests: Requests,
+        settings: RunSettings,
+        strategy: Strategy,
+        loader: TrainLoader,
+        means: WeightedMeans,
+        hooks: Hooks,
+        may_skip: bool,
+    ) -> None:
+        """`may_skip`: some rank's hooks or job may call `skip`, so the ranks have to agree."""
+        super().__init__(number, model, next(iter(strategy.optimizers), None), requests)
+        self._settings, self._strategy, self._loader = settings, strategy, loader
+        self._means, self._hooks, self._may_skip = means, hooks, may_skip
         self._passes = self._updates = 0
-        self._is_last = False
-        self._means = bench.means
-        self._updating: Sequence[Any] = optimizers
+        self._is_last_micro_batch = False
+        self._updating: Sequence[Any] = strategy.optimizers
         self._closure: Callable[[], None] | None = None
         self._probe: Probe | None = None
-        self._is_repeat = False
-
-    @property
-    def indices(self) -> Sequence[int]:
-        feed = self._bench.feed
-        return feed.indices(self.number - 1) if feed and self.number else ()
-
-    @property
-    def loss(self) -> Tensor | None:
-        return self._bench.gradients.loss
-
-    @property
-    def weight(self) -> Tensor | None:
-        return self._bench.gradients.weight
-
-    @property
-    def modules(self) -> Sequence[Any]:
-        return self._bench.gradients.modules
-
-    @property
-    def gradients(self) -> Sequence[Tensor]:
-        return self._bench.gradients.own(self._updating)
-
-    def explain_non_finite(self) -> str:
-        return diagnosis.explain(self)
-
-    def _close(self) -> None:
-        self._load()  # even if the job had no use for it, so that the data keeps pace
-        self._closure = None
-
-    def _load(self) -> Loaded:
-        if self._loaded is None:
-            bench = self._bench
-            nothing = Loaded([None] * len(bench.positions), bench.settings.layout.micro_batch_size)
-            self._loaded = bench.feed.next() if bench.feed else nothing
-        return self._loaded
-
-    def _seed(self, *moment: int | str) -> None:
-        """The same on every rank, for whatever draws outside a micro-batch."""
-        if not self._bench.is_plain:
-            settings = self._bench.settings
-            seed_all(settings.device, settings.seed, self.number, *moment)
+        self._is_diagnosing = False
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's micro-batches: on the device, seeded, and under autocast.
 
         Going through them again gives the same batches with new draws.
         """
-        settings, positions = self._bench.settings, self._bench.positions
-        batches = self._load().batches
+        batches, positions = self._load(), self._loader.positions
         self._passes += 1
         for position, batch in zip(positions, batches, strict=True):
-            self._is_last = position == positions[-1]
-            seed_all(settings.device, settings.seed, "model", self.number, self._passes, position)
+            self._is_last_micro_batch = position == positions[-1]
+            self._settings.seed_rngs("model", self.number, self._passes, position)
             if self._probe:
                 self._probe.begin(position, batch)
-            if settings.cast_to is None:
-                yield settings.place(batch)
-            else:
-                with settings.autocast():
-                    yield settings.place(batch)
-        self._is_last = False
-        self._seed("after pass", self._passes)
+            with self._strategy.autocast():
+                yield self._strategy.place(batch)
+        self._is_last_micro_batch = False
+        self._settings.seed_rngs(self.number, "after pass", self._passes)
 
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
         """Add a micro-batch's loss to the next update, and log it as `train/<name>/loss`."""
         output = as_output(result)
         if self._probe:
             self._probe.see_loss(output.loss)
-            if self._is_repeat:  # only to be watched, so nothing is summed or logged
-                with self._bench.settings.autocast(False):
-                    output.loss.backward()
-                return
-        weight = (
-            self._bench.settings.layout.micro_batch_size if output.weight is None else output.weight
-        )
+        if self._is_diagnosing:  # the probe only watches, so nothing is reduced or logged
+            with self._strategy.autocast(False):
+                output.loss.backward()
+            return
+        weight = self._settings.layout.micro_batch_size if output.weight is None else output.weight
         weight = weight.detach().reshape(()) if isinstance(weight, Tensor) else weight
         self._means.add_output(f"train/{name}" if name else "train", output, weight)
-        self._bench.gradients.backward(output.loss, weight, self._is_last)
+        self._strategy.backward(output.loss, weight, self._is_last_micro_batch)
 
     def update(self, *optimizers: Any, closure: Callable[[], None] | None = None) -> None:
         """Average the gradients, run `before_update`, clip, step, and drop all gradients.
 
         `closure` repeats the backward passes, for an optimizer that needs it, as LBFGS does.
         """
-        bench, gradients = self._bench, self._bench.gradients
-        if not optimizers or any(each not in gradients.optimizers for each in optimizers):
+        strategy, requests = self._strategy, self._requests
+        if not optimizers or any(each not in strategy.optimizers for each in optimizers):
             raise UserError("step.update() takes optimizers that are in loop.steps(state={...}).")
-        gradients.finish(optimizers)
-        if bench.hooks.before_update or bench.hooks.around_step or not bench.is_plain:
-            self.optimizer, self._updating, self._closure = (
-                optimizers[0],
-                optimizers,
-                closure if gradients.can_repeat else None,
-            )
-            self._updates += 1
-            self._seed("update", self._updates)
-            for hook in bench.hooks.before_update:
-                hook(self)
-            if bench.settings.layout.processes > 1:
-                self._skip = bool(collectives.all_reduce_max([self._skip])[0])
-            bench.roster.check()
-        if self._skip:
-            gradients.skip()
+        strategy.reduce_gradients(optimizers)
+
+        self.optimizer, self._updating, self._closure = optimizers[0], optimizers, closure
+        self._updates += 1
+        self._settings.seed_rngs(self.number, "update", self._updates)
+        self._hooks.before_update(self)
+        strategy.check_param_groups()
+        if self._may_skip and self._settings.layout.processes > 1:
+            requests.skip = bool(collectives.all_reduce_max([requests.skip])[0])
+
+        if requests.skip:
+            strategy.skip()
         else:
             self._clip(optimizers)
             for optimizer in optimizers:
                 if closure is not None and isinstance(optimizer, torch.optim.LBFGS):
                     self._step_with_closure(optimizer, closure)
-                elif gradients.scaler:
-                    gradients.scaler.step(optimizer)
                 else:
-                    bench.steppers[id(optimizer)]()
-        if gradients.scaler:
-            gradients.scaler.update()
-        gradients.drop()
+                    strategy.step(optimizer)
+        strategy.end_update()
+
+    def _load(self) -> list[Any]:
+        return self._loader.micro_batches(self.number)
 
     def _clip(self, optimizers: Sequence[Any]) -> None:
-        if limit := self._bench.settings.trainer.clip_grad_norm:
-            gradients = self._bench.gradients
-            norm = gradients.clip(optimizers, limit)
+        if limit := self._settings.trainer.clip_grad_norm:
+            norm = self._strategy.clip(optimizers, limit)
             # Under fp16 an overflow is routine, and its update is skipped.
-            self._means.add("train/grad_norm", norm, norm.isfinite() if gradients.scaler else 1)
+            weight = norm.isfinite() if self._strategy.scaler else 1
+            self._means.add("train/grad_norm", norm, weight)
 
-    def _step_with_closure(self, optimizer: Any, repeat: Callable[[], None]) -> None:
-        gradients, calls = self._bench.gradients, 0
-        if gradients.scaler:
+    def _repeat_pass(self, closure: Callable[[], None]) -> None:
+        """Run the latest pass over the micro-batches again, with the same random draws."""
+        self._passes -= 1
+        closure()
+
+    def _step_with_closure(self, optimizer: Any, closure: Callable[[], None]) -> None:
+        strategy, logged, calls = self._strategy, self._means, 0
+        if strategy.scaler:
             raise UserError("LBFGS cannot work with fp16's loss scaling. Use bf16 or fp32.")
 
         def evaluate() -> Tensor | None:
             nonlocal calls
             if calls:  # the first time, the gradients are already there
-                gradients.drop()
-                self._passes -= 1  # the same draws, or the function would change under the search
-                self._means = WeightedMeans()
-                repeat()
-                gradients.finish([optimizer])
+                strategy.zero_grad()
+                self._repeat_pass(closure)
+                strategy.reduce_gradients([optimizer])
                 self._clip([optimizer])
-                self._means = self._bench.means
             calls += 1
-            return gradients.loss
+            return strategy.loss
 
-        optimizer.step(evaluate)
+        self._means = WeightedMeans()  # the line search's losses are not logged
+        strategy.step(optimizer, evaluate)
+        self._means = logged
+
+    def finish(self) -> None:
+        """Not public. The loop calls it when the job has done its part of the step."""
+        self._load()  # even if the job had no use for it, so that the data keeps pace
+        self._closure = None
+
+    # What hooks read. `Step` documents each.
+
+    @property
+    def indices(self) -> Sequence[int]:
+        return self._loader.indices(self.number)
+
+    @property
+    def loss(self) -> Tensor | None:
+        return self._strategy.loss
+
+    @property
+    def weight(self) -> Tensor | None:
+        return self._strategy.weight
+
+    @property
+    def modules(self) -> Sequence[Any]:
+        return self._strategy.modules
+
+    @property
+    def optimizers(self) -> Sequence[Any]:
+        return self._strategy.optimizers
+
+    @property
+    def gradients(self) -> Sequence[Tensor]:
+        return self._strategy.gradients(self._updating)
+
+    def is_finite(self) -> bool:
+        if (loss := self.loss) is not None and not math.isfinite(loss):
+            return False
+        is_bad = not self._strategy.scaler and any_not_finite(self.gradients)
+        if self._strategy.is_sharded:
+            return not collectives.all_reduce_max([is_bad])[0]
+        return not is_bad
+
+    def explain_non_finite(self) -> str:
+        findings, was_watched = self._find_non_finite()
+        processes = self._probe.processes if self._probe else self._settings.layout.processes
+        report = diagnosis.explain(self, findings, was_watched, self._settings.layout, processes)
+        if self._probe:
+            self._probe.on_report(report)
+        return report
+
+    def _find_non_finite(self) -> tuple[dict[int, Finding], bool]:
+        """This rank's findings by micro-batch, and whether a probe has watched the modules."""
+        if self._probe:
+            return self._probe.findings, True
+        if self._closure is None or not self._strategy.can_repeat:
+            return diagnosis.from_losses(self._loader.positions, self._strategy.own_losses), False
+        with self.probed() as probe, diagnosis.without_side_effects(self.modules):
+            self._is_diagnosing = True
+            try:
+                self._repeat_pass(self._closure)
+            finally:
+                self._is_diagnosing = False
+        return probe.findings, True
+
+    # For replay and verify.
+
+    @contextmanager
+    def probed(self) -> Iterator[Probe]:
+        """Not public. Inside, a probe watches the passes for values that are not finite."""
+        layout = self._settings.layout
+        self._probe = Probe(self.modules, layout.micro_batch_size, layout.processes)
+        try:
+            with self._probe.attached():
+                yield self._probe
+        finally:
+            self._probe = None
+
+    def peek_batches(self) -> list[Any]:
+        """Not public. This rank's micro-batches, at the start of the step."""
+        batches = self._load()
+        self._settings.seed_rngs(self.number, "start")  # loading has reseeded them
+        return batches

@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from regkit.debug import timing
-from regkit.engine.data.fetching import Loaded
-from regkit.engine.step import JobStep, Workbench
+from regkit.engine.step import JobStep
 from regkit.kinds.logged import log
 
 
 class TimedStep(JobStep):
-    def __init__(self, number: int, bench: Workbench) -> None:
-        super().__init__(number, bench)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._forward: timing.Span | None = None
 
@@ -30,9 +29,9 @@ class TimedStep(JobStep):
             self._seconds["forward"] += self._forward.end()
             self._forward = None
 
-    def _load(self) -> Loaded:
-        if self._loaded is not None:
-            return self._loaded
+    def _load(self) -> list[Any]:
+        if "data" in self._seconds:
+            return super()._load()
         with self._span("data"):
             return super()._load()
 
@@ -53,7 +52,7 @@ class TimedStep(JobStep):
         with self._span("update"):
             super().update(*arguments, **options)
 
-    def _close(self) -> None:
-        super()._close()
+    def finish(self) -> None:
+        super().finish()
         for name, seconds in self._seconds.items():
             log(timing.PREFIX + name, seconds)

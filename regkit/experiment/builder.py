@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch import nn
@@ -11,16 +12,15 @@ from torch import nn
 from regkit.config import scalars
 from regkit.config.build import Builder
 from regkit.config.component import Component, nested, rules_of
-from regkit.config.problems import Key, dotted
+from regkit.config.problems import dotted
 from regkit.config.tree import split_key
-from regkit.engine.data.fetching import is_stream
-from regkit.engine.data.loader import length_of
+from regkit.engine.data.fetching import Fetcher, is_stream, length_of
 from regkit.engine.holdings import has_methods, held_by
 from regkit.experiment.optimizers import make_optimizer
 from regkit.experiment.optional_part import made_optional
 from regkit.kinds import contracts as kinds
 from regkit.kinds.batch_layout import steps_in
-from regkit.kinds.cross_checks import SPLITS, takes_steps, wants_function
+from regkit.kinds.cross_checks import SPLITS, takes_steps
 from regkit.kinds.plan import Plan
 from regkit.kinds.records import Data
 from regkit.registry.errors import UserError
@@ -99,6 +99,37 @@ class PartBuilder(Builder):
                     "data.train. Give it vocabulary: {_from_: data.train.vocabulary}."
                 )
 
+    def count_steps(self, plan: Plan) -> None:
+        """Sets `total_steps`, once the data is built."""
+        trainer = plan.trainer
+        if not takes_steps(plan.parts["job"]):
+            return
+        if trainer.epochs is None:
+            self.total_steps = trainer.steps
+        elif (length := length_of(self.data.train)) is None:
+            raise UserError(
+                "data.train is a stream without __len__, so an epoch has no known length. "
+                "Use trainer.steps, with trainer.epochs=null."
+            )
+        else:
+            self.total_steps = steps_in(trainer.epochs, length, trainer.batch_size)
+
+    def job(self, plan: Plan, **supplied: Any) -> functools.partial[Any]:
+        """The job, ready to call. An optimizer and a scheduler are built only if it asks."""
+        asks, on_model = plan.job_asks_for, plan.built_on_model
+        supplied["data"] = self.data
+        supplied |= {n: self.part(n) for n in ("optimizer", "scheduler") if n in asks or on_model}
+        try:
+            if on_model:
+                optimizer = supplied["optimizer"](supplied["model"])
+                supplied |= {"optimizer": optimizer} if "optimizer" in on_model else {}
+            if "scheduler" in on_model:
+                supplied["scheduler"] = supplied["scheduler"](optimizer)
+        except ValueError as error:
+            raise UserError(f"The optimizer or its scheduler cannot be built: {error}") from error
+        self.parts = self.parts | {"job": replace(self.parts["job"], partial=True)}
+        return functools.partial(self.part("job"), **{name: supplied[name] for name in asks})
+
     def datasets(self) -> Iterator[tuple[str, Any]]:
         """Each with the prefix of its metrics: train, val, val/<name>."""
         for split in SPLITS:
@@ -108,12 +139,16 @@ class PartBuilder(Builder):
             elif built is not None:
                 yield split, built
 
-    def within(self, key: Key) -> list[Any]:
-        return [made for part, made in self._built if part.key[: len(key)] == key]
+    def fetchers(self) -> dict[str, Fetcher]:
+        return {
+            name: Fetcher(name, dataset, self._reseedable(name), self.parts["seed"])
+            for name, dataset in self.datasets()
+        }
 
-    def reseedable(self, name: str) -> list[Any]:
-        held = held_by(self.within(("data", *name.split("/", 1))), depth=4)
-        return [each for each in held if has_methods(each, "reseed")]
+    def _reseedable(self, name: str) -> list[Any]:
+        key = ("data", *name.split("/", 1))
+        within = [made for part, made in self._built if part.key[: len(key)] == key]
+        return [each for each in held_by(within, depth=4) if has_methods(each, "reseed")]
 
     def stateful(self) -> dict[str, Any]:
         """A stream's state is left to its reader, which may be in another process."""
@@ -234,43 +269,3 @@ def _check_contract(component: Component, made: Any) -> None:
             )
     if kind is kinds.Dataset and not is_stream(made) and len(made) == 0:
         raise UserError(f"{dotted(component.key)}: '{component.name}' has no samples.")
-
-
-def total_steps(plan: Plan, train: Any) -> int | None:
-    trainer = plan.trainer
-    if not takes_steps(plan.parts["job"]):
-        return None
-    if trainer.epochs is None:
-        return trainer.steps
-    if (length := length_of(train)) is None:
-        raise UserError(
-            "data.train is a stream without __len__, so an epoch has no known length. "
-            "Use trainer.steps, with trainer.epochs=null."
-        )
-    return steps_in(trainer.epochs, length, trainer.batch_size)
-
-
-def needs_model(plan: Plan) -> bool:
-    return plan.parts["model"] is not None and ("model" in plan.job_asks_for or bool(_ready(plan)))
-
-
-def optimizer_and_scheduler(plan: Plan, builder: PartBuilder, model: Any) -> dict[str, Any]:
-    """Each is built on `model`, or left as a function if the job's annotation asks for that."""
-    asks, ready = plan.job_asks_for, _ready(plan)
-    parts = {
-        name: builder.part(name) for name in ("optimizer", "scheduler") if name in asks or ready
-    }
-    try:
-        if ready:
-            optimizer = parts["optimizer"](model)
-            parts |= {"optimizer": optimizer} if "optimizer" in ready else {}
-        if "scheduler" in ready:
-            parts["scheduler"] = parts["scheduler"](optimizer)
-    except ValueError as error:
-        raise UserError(f"The optimizer or its scheduler cannot be built: {error}") from error
-    return parts
-
-
-def _ready(plan: Plan) -> list[str]:
-    asked = [name for name in ("optimizer", "scheduler") if name in plan.job_asks_for]
-    return [name for name in asked if not wants_function(plan.parts["job"], name)]

@@ -1,6 +1,5 @@
 """Wraps a hook or a logger whose failure should cost only itself."""
 
-import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from typing import Any
 
 from regkit.debug.breakpoints import is_quit
 from regkit.debug.watchdog import HangError
+from regkit.engine.hooks import as_context
 from regkit.kinds.rules import AROUND, HOOK_METHODS
 from regkit.registry.errors import UserError, user_traceback
 
@@ -48,9 +48,7 @@ class OptionalPart:
         context, method = None, getattr(self.part, name)
         if not self.is_dropped:
             with self._guard():
-                entering = (
-                    contextmanager(method) if inspect.isgeneratorfunction(method) else method
-                )(argument)
+                entering = as_context(method)(argument)
                 entering.__enter__()
                 context = entering
         error: Any = None

@@ -5,7 +5,6 @@ from regkit.kinds.contracts import (
     Hook,
     InitScheme,
     Job,
-    Kind,
     Launcher,
     Logger,
     Model,
@@ -13,9 +12,11 @@ from regkit.kinds.contracts import (
     Profiler,
     Sampler,
     Scheduler,
+    Strategies,
     Task,
     Transform,
 )
+from regkit.registry.mixin import RegistryMixin
 
 _TORCH_OPTIMIZERS = (
     *("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
@@ -35,7 +36,7 @@ _TORCH_SCHEDULERS = {
     "polynomial-lr": "PolynomialLR",
     "step-lr": "StepLR",
 }
-_OWN: dict[type[Kind], dict[str, str]] = {
+_OWN: dict[type[RegistryMixin], dict[str, str]] = {
     Dataset: {
         "arrays": "components.datasets.arrays:Arrays",
         "csv": "components.tables.dataset:Csv",
@@ -134,6 +135,11 @@ _OWN: dict[type[Kind], dict[str, str]] = {
         "xla": "launchers.xla:Xla",
     },
     Job: {"evaluate": "components.jobs:evaluate", "train": "components.jobs:train"},
+    Strategies: {
+        "ddp": "engine.strategies.ddp:DDP",
+        "deepspeed": "engine.strategies.deepspeed:DeepSpeed",
+        "fsdp": "engine.strategies.fsdp:FSDP",
+    },
 }
 
 for _kind, _references in _OWN.items():

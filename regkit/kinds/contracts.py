@@ -111,3 +111,7 @@ class Job(Kind):
 
 
 KINDS: tuple[type[Kind], ...] = tuple(Kind.__subclasses__())
+
+
+class Strategies(RegistryMixin):
+    """The values of `trainer.strategy`. Not public. `engine.strategies.base` has the contract."""

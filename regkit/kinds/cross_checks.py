@@ -6,9 +6,10 @@ from typing import Any
 from regkit.config.check import is_broken
 from regkit.config.component import Component, FromData, nested
 from regkit.config.problems import BROKEN, Key, dotted
-from regkit.config.signatures import REQUIRED, signature_of
+from regkit.config.signatures import REQUIRED, declared, signature_of
 from regkit.config.tree import Tree, split_key
 from regkit.kinds.batch_layout import BatchLayout
+from regkit.kinds.contracts import KINDS
 from regkit.kinds.goal import lower_is_better
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
@@ -72,7 +73,7 @@ def _requirements(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
 def wants_function(job: Component, name: str) -> bool:
     """`optimizer: regkit.Optimizer` asks for the function, a bare `optimizer` for the result."""
     annotation = signature_of(job.factory).arguments[name].annotation
-    return getattr(annotation, "__module__", "") == "regkit.kinds.contracts"
+    return any(annotation is kind for kind in KINDS)
 
 
 def _sources(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
@@ -138,7 +139,7 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
     counts: list[int] = []
     if isinstance(parts["job"], Component) and takes_steps(parts["job"]):
         counts = [processes] if processes else planned_processes(parts["launcher"])
-    whole_batch = getattr(getattr(parts["task"], "factory", None), "whole_batch", False) is True
+    whole_batch = declared(parts["task"], "whole_batch") is True
     try:
         for count in counts or [1]:
             BatchLayout.of(sizes[0], sizes[1], count, whole_batch and bool(counts))
@@ -150,10 +151,7 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
 
 def planned_processes(launcher: Any) -> list[int]:
     """What a launcher's `planned_processes(...)` makes of its arguments, if it has one."""
-    count = getattr(getattr(launcher, "factory", None), "planned_processes", None)
-    if count is None or is_broken(launcher):
-        return []
-    planned = count(**{name: launcher.arguments[name] for name in signature_of(count).arguments})
+    planned = None if is_broken(launcher) else declared(launcher, "planned_processes")
     return [planned] if isinstance(planned, int) else list(planned or ())
 
 

@@ -14,8 +14,8 @@ from regkit.config.problems import BROKEN, ConfigError, Key, Problem
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree
 from regkit.config.yaml_files import to_yaml
-from regkit.kinds.backends import check_backends, deepspeed_config
-from regkit.kinds.cross_checks import cross_check, unused_keys
+from regkit.kinds.backends import check_backends, strategy_class
+from regkit.kinds.cross_checks import cross_check, unused_keys, wants_function
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DebugConfig, ExperimentConfig, TrainerConfig
 from regkit.registry import plugins
@@ -39,17 +39,10 @@ class Plan:
     def trainer(self) -> TrainerConfig:
         return cast(TrainerConfig, Builder().build(self.parts["trainer"]))
 
-    def sharding(self, processes: int) -> tuple[int, int, int]:
-        """Into how many parts the parameters, the gradients and the optimizer's state are cut."""
-        trainer = self.trainer
-        if trainer.strategy == "deepspeed":
-            stage = deepspeed_config(trainer, processes)["zero_optimization"]["stage"]
-            return processes if stage > 2 else 1, processes if stage > 1 else 1, processes
-        ways, nodes = trainer.fsdp.shard_over, self.parts["launcher"].arguments.get("nodes", 1)
-        parts = (
-            ways if isinstance(ways, int) else processes // nodes if ways == "node" else processes
-        )
-        return (parts, parts, parts) if trainer.strategy == "fsdp" else (1, 1, 1)
+    def shard_counts(self, processes: int) -> tuple[int, int, int]:
+        """How many shards the parameters, the gradients and the optimizer's state each have."""
+        trainer, nodes = self.trainer, self.parts["launcher"].arguments.get("nodes", 1)
+        return strategy_class(trainer, trainer.device).shard_counts(trainer, processes, nodes)  # type: ignore[no-any-return]
 
     @property
     def debug(self) -> DebugConfig:
@@ -63,6 +56,17 @@ class Plan:
     def job_asks_for(self) -> list[str]:
         arguments = signature_of(self.parts["job"].factory).arguments
         return [name for name in arguments if name in JOB_ARGUMENTS]
+
+    @property
+    def built_on_model(self) -> list[str]:
+        """Of the optimizer and the scheduler, those that the job wants built, not as functions."""
+        asked = [name for name in ("optimizer", "scheduler") if name in self.job_asks_for]
+        return [name for name in asked if not wants_function(self.parts["job"], name)]
+
+    @property
+    def needs_model(self) -> bool:
+        is_wanted = "model" in self.job_asks_for or bool(self.built_on_model)
+        return is_wanted and self.parts["model"] is not None
 
     def components(self) -> Iterator[Component]:
         return (each for each in nested(self.parts) if isinstance(each, Component))

@@ -31,17 +31,26 @@ class Data:
     test: Any = None
 
 
+@dataclass(slots=True)
+class Requests:
+    """What this rank's hooks and job have asked for in a step."""
+
+    stop: bool = False
+    skip: bool = False
+    save: bool = False
+
+
 class Step:
     """What a hook sees of a step. A request made on one rank holds for all."""
 
-    def __init__(self, number: int, model: Any, optimizer: Any) -> None:
+    def __init__(self, number: int, model: Any, optimizer: Any, requests: Requests) -> None:
         self.number = number
         """The first step is 1."""
         self.model = model
         self.optimizer = optimizer
         self.is_export = False
         """True in the last `around_eval`, which wraps the test and the export."""
-        self._stop = self._skip = self._save = False
+        self._requests = requests
 
     @property
     def indices(self) -> Sequence[int]:
@@ -64,9 +73,21 @@ class Step:
         return ()
 
     @property
+    def optimizers(self) -> Sequence[Any]:
+        """Every optimizer in the job's state. `optimizer` is the one that is being stepped."""
+        return ()
+
+    @property
     def gradients(self) -> Sequence[Tensor]:
         """In `before_update`, those that the update will use; if sharded, this rank's parts."""
         return ()
+
+    def is_finite(self) -> bool:
+        """In `before_update`, on all ranks: whether the loss and the gradients are finite.
+
+        Under fp16 the loss scaler looks after the gradients, so only the loss counts.
+        """
+        raise NotImplementedError
 
     def explain_non_finite(self) -> str:
         """In `before_update`, on all ranks: the ranks, samples and modules where it began."""
@@ -74,12 +95,12 @@ class Step:
 
     def stop(self) -> None:
         """Make this step the last. The run is evaluated, exported and counts as finished."""
-        self._stop = True
+        self._requests.stop = True
 
     def skip(self) -> None:
         """Leave out this step's update. It still counts as a step."""
-        self._skip = True
+        self._requests.skip = True
 
     def save(self) -> None:
         """Write a checkpoint after this step."""
-        self._save = True
+        self._requests.save = True

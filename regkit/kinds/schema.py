@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, FilePath, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, FilePath, NonNegativeInt, PositiveFloat, PositiveInt
 
 from regkit.config.check import Verbatim
 from regkit.kinds.contracts import (
@@ -19,9 +19,17 @@ from regkit.kinds.contracts import (
     Profiler,
     Sampler,
     Scheduler,
+    Strategies,
     Task,
 )
 from regkit.kinds.goal import Mode
+from regkit.registry.names import suggest
+
+
+def _strategy_name(name: str) -> str:
+    if name not in (names := Strategies.registered_names()):
+        raise ValueError(f"There is no strategy '{name}'. {suggest(name, names)}")
+    return name
 
 
 @dataclass
@@ -51,7 +59,7 @@ class TrainerConfig:
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool | Literal["inductor", "aot_eager", "eager"] = False
     device: Literal["auto", "cpu", "cuda", "mps", "xpu", "xla"] = "auto"
-    strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    strategy: Annotated[str, AfterValidator(_strategy_name)] = "ddp"
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     threads: PositiveInt | None = None

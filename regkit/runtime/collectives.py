@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
-import numpy
 import torch
 import torch.distributed as distributed
 from torch import Tensor
@@ -17,7 +16,6 @@ from regkit.runtime.active import heartbeat
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 * 2**20
-_SMALL_BYTES = 512
 _modes: list[str] = []
 
 
@@ -67,11 +65,11 @@ def main_first() -> Iterator[None]:
         barrier()
 
 
-def all_reduce_max(numbers: list[int]) -> list[int]:
-    """Each number's maximum over the ranks."""
+def all_reduce_max(numbers: Sequence[int]) -> Sequence[int]:
+    """Each number's maximum over the ranks, computed on the host."""
     if not _with_others():
         return numbers
-    tensor = torch.tensor(numbers, device="cpu")
+    tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group.for_objects())
     return tensor.tolist()
 
@@ -104,18 +102,8 @@ def gather(value: T) -> list[T]:
     """
     if not _with_others():
         return [value]
-    # One message for a small value, where torch would first send the sizes.
-    here, own = world.current(), pickle.dumps(value)
-    sent, rows = numpy.zeros((2, here.size, _SMALL_BYTES), numpy.uint8)
-    if len(own) <= _SMALL_BYTES:
-        sent[:, : len(own)] = memoryview(own)
-    distributed.all_to_all_single(
-        torch.from_numpy(rows), torch.from_numpy(sent), group=group.for_objects()
-    )
-    if rows[:, 0].all():  # no pickle begins with 0
-        return [_unpickled(row.tobytes()) for row in rows]
-    gathered: list[Any] = [b""] * here.size
-    distributed.all_gather_object(gathered, own, group.for_objects())
+    gathered: list[Any] = [b""] * world.current().size
+    distributed.all_gather_object(gathered, pickle.dumps(value), group.for_objects())
     return list(map(_unpickled, gathered))
 
 
@@ -129,18 +117,6 @@ def broadcast(value: T, source: int = 0) -> T:
     box = [pickle.dumps(value) if is_source else b""]
     distributed.broadcast_object_list(box, source, group.for_objects())
     return value if is_source else _unpickled(box[0])
-
-
-def sum_now(flat: Tensor) -> None:
-    """Sums over the ranks, in place."""
-    if not (flat.is_cpu and distributed.get_world_size() == 2):
-        distributed.all_reduce(flat)
-        return
-    # A swap moves as many bytes as gloo's ring does, in one hop where that takes two.
-    other, sizes = torch.empty_like(flat), [len(flat), len(flat)]
-    sizes[distributed.get_rank()] = 0
-    distributed.all_to_all_single(other, flat, sizes, sizes)
-    flat += other
 
 
 class _GatherRows(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """`regkit replay`: repeats a step in one process, in a scratch copy of the run."""
 
+import functools
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -7,12 +8,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from regkit.components.hooks.nan_guard import NanGuard
+from regkit.config.signatures import declared
 from regkit.config.yaml_files import to_yaml
-from regkit.debug import breakpoints
+from regkit.debug import breakpoints, watchdog
 from regkit.debug.installing import install_builtins
-from regkit.debug.non_finite import Probe
-from regkit.engine import diagnosis
 from regkit.engine.data.fetching import show_indices
 from regkit.engine.step import JobStep
 from regkit.experiment.run import Run
@@ -73,29 +72,20 @@ def _checkpoint_before(run: Run, step: int) -> int:
 def _config(plan: Plan, attempt: dict[str, Any], step: int, debug: bool) -> dict[str, Any]:
     processes, trainer = attempt["processes"], plan.trainer
     micro: int | None = trainer.micro_batch_size or trainer.batch_size // processes
-    if (
-        getattr(getattr(plan.parts["task"], "factory", None), "whole_batch", False)
-        and processes > 1
-    ):
+    if declared(plan.parts["task"], "whole_batch") and processes > 1:
         _log.warning("The task needs its whole batch, so one process makes other random draws.")
         micro, processes = None, 1
     own = {
-        "_name_": "regkit.tools.replay:Replay",
+        "_name_": f"{__name__}:Replay",
         "step": step,
         "processes": processes,
         "debug": debug,
     }
-    hooks: dict[str, Any] = {}
-    for key, hook in plan.config["hooks"].items():
-        if hook and hook["_name_"] == "nan-guard":
-            hooks.setdefault("replay", own)  # in its place, to see the same gradients
-        if hook and hook["_name_"] != "watchdog":
-            hooks[key] = hook
     quiet = dict.fromkeys(["checkpoint_every", "max_time", "keep_best"])
     same = {"micro_batch_size": micro, "threads": attempt["hardware"]["threads"], "workers": 0}
     return plan.config | {
         "trainer": plan.config["trainer"] | quiet | same,
-        "hooks": hooks | {"replay": own},
+        "hooks": plan.config["hooks"] | {"(replay)": own},
         "loggers": {"console": False, "jsonl": False},
         "profiler": None,
         "debug": plan.config["debug"]
@@ -116,40 +106,48 @@ def _scratch_copy(run: Run, code: Snapshot, config: dict[str, Any], start: int) 
         yield copy
 
 
+class _NotFiniteError(UserError):
+    was_debugged = True  # the debugger has already stopped where the value arose
+
+
 class Replay:
+    """The last hook. It watches one step, and ends the run after it."""
+
     def __init__(self, step: int, processes: int, debug: bool) -> None:
         self.number, self.processes, self.debug = step, processes, debug
-        self.guard = NanGuard()
 
     def around_run(self, run: Any) -> Iterator[None]:
-        yield from self.guard.around_run(run)
+        with watchdog.watching(run):  # which suspends any time-out, as the probe is slow
+            yield
 
     def around_step(self, step: JobStep) -> Iterator[None]:
         if step.number > self.number:
             raise Stopped(None)
-        with ExitStack() as stack:
-            if step.number == self.number:
-                step._probe = Probe(step.modules, step._bench.settings.layout.micro_batch_size)
-                stack.enter_context(step._probe.attached())
-                if self.debug and step.model is not None:
-                    self._entry = stack.enter_context(
-                        step.model.register_forward_pre_hook(self._enter)
-                    )
-                    step._probe.on_finding = lambda found: breakpoints.stop_in_next_part(
-                        f"Not finite: {found.what}."
-                    )
+        if step.number < self.number:
             yield
-        if step.number == self.number and step.loss is not None:
+            return
+        with step.probed() as probe, ExitStack() as stack:
+            probe.processes = self.processes
+            # An earlier hook, such as a NaN guard, may be the first to ask for the report.
+            probe.on_report = functools.partial(self._fail_unless_finite, step)
+            if self.debug and step.model is not None:
+                self._entry = stack.enter_context(step.model.register_forward_pre_hook(self._enter))
+                probe.on_finding = lambda found: breakpoints.stop_in_next_part(
+                    f"Not finite: {found.what}."
+                )
+            yield
+        if step.loss is not None:
             shown = show_indices(step.indices)
-            logging.getLogger(__name__).info(
-                f"Step {self.number}: loss {float(step.loss)!r}, samples {shown}"
-            )
+            _log.info(f"Step {self.number}: loss {float(step.loss)!r}, samples {shown}")
 
     def _enter(self, *_: Any) -> None:
         self._entry.remove()
         breakpoints.stop_in_next_part(f"Step {self.number} calls the model.")
 
     def before_update(self, step: JobStep) -> None:
-        if step.number == self.number and not self.guard.is_finite(step):
-            report = diagnosis.explain(step, self.processes)
-            raise UserError(f"Step {step.number} has values that are not finite.\n{report}")
+        if step.number == self.number and not step.is_finite():
+            step.explain_non_finite()
+
+    def _fail_unless_finite(self, step: JobStep, report: str) -> None:
+        if not step.is_finite():
+            raise _NotFiniteError(f"Step {step.number} has values that are not finite.\n{report}")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from regkit.config.signatures import declared
 from regkit.config.yaml_files import to_yaml
 from regkit.debug.hashing import fingerprint
 from regkit.engine.step import JobStep
@@ -54,7 +55,7 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
     if not takes_steps(plan.parts["job"]):
         raise UserError(f"The job '{plan.parts['job'].name}' takes no steps to compare.")
     config, trainer = copy.deepcopy(plan.config), plan.trainer
-    whole_batch = getattr(getattr(plan.parts["task"], "factory", None), "whole_batch", False)
+    whole_batch = declared(plan.parts["task"], "whole_batch")
     micro = trainer.micro_batch_size
     if micro in (None, trainer.batch_size) and trainer.batch_size % 2 == 0:
         micro = trainer.batch_size // 2
@@ -81,7 +82,8 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
             reason = "with whole_batch, the micro-batch size follows the number of processes"
             yield Finding(title, "skipped", reason)
             return
-        # A sum of two has no order. With more, Adam can blow rounding up to a false alarm.
+        # Two micro-batches per step, because a + b equals b + a exactly. With more,
+        # Adam can blow rounding up to a false alarm.
         micro = micro or trainer.batch_size
         pair = [f"trainer.batch_size={2 * micro}", f"trainer.micro_batch_size={micro}"]
         on_cpu = ["trainer.device=cpu"] if _lacks_second_device(trainer.device) else []
@@ -105,7 +107,7 @@ class _Runs:
     def trace(self, name: str, stop_at: list[int], *overrides: str) -> Steps:
         """Each stop is a real SIGTERM, and each continuation a new process."""
         file, out, experiment = (self.scratch / f"{name}{end}" for end in (".jsonl", "", ".yaml"))
-        hook = {"_name_": "regkit.tools.verify:Trace", "file": str(file), "stop_at": stop_at}
+        hook = {"_name_": f"{__name__}:Trace", "file": str(file), "stop_at": stop_at}
         hooks = {"verify-trace": hook, **self.config["hooks"]}
         experiment.write_text(to_yaml(self.config | {"hooks": hooks}), encoding="utf-8")
         commands = [["run", str(experiment), *overrides, "--out", str(out)]]
@@ -168,11 +170,8 @@ class Trace:
 
     def around_step(self, step: JobStep) -> Iterator[None]:
         # Before the job sees them, as it may change a batch in place.
-        own = [fingerprint(batch) for batch in step._load().batches]
-        step._seed("start")
-        rates = [
-            float(g["lr"]) for each in step._bench.gradients.optimizers for g in each.param_groups
-        ]
+        own = [fingerprint(batch) for batch in step.peek_batches()]
+        rates = [float(group["lr"]) for each in step.optimizers for group in each.param_groups]
         yield
         batches = [each for rank in collectives.gather(own) for each in rank]
         tensors = _describe(step.model)  # on all ranks, for a sharded model

@@ -90,3 +90,9 @@ def load_state(module: nn.Module, saved: dict[str, Any], source: str) -> None:
     for name, own in sharded.items():
         shards.assign(own, state.pop(name))
     module.load_state_dict(state, strict=not sharded)
+
+
+def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Those in the state dict: the others are caches, whose size may differ between ranks."""
+    saved = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in saved}

@@ -7,7 +7,6 @@ from support import add_parts, assert_same_run, column, resume, train, weights
 from torch import nn
 
 import regkit
-from regkit.engine.shortcuts import stepper
 from regkit.experiment.optimizers import make_optimizer
 from regkit.registry.names import lookup_key
 
@@ -151,13 +150,12 @@ def test_sgd_matches_torchs_with_a_late_parameter_and_a_step_hook(sparse):
         torch.manual_seed(0)
         model = nn.ModuleList([nn.Embedding(3, 2, sparse=sparse), nn.Linear(2, 1)])
         optimizer, heard = make(model), []
-        step = stepper(optimizer)
         for number in range(4):
             rows = model[0](torch.tensor([1]))
             (model[1](rows) if number else rows).sum().backward()
             if number == 3:
                 optimizer.register_step_post_hook(lambda *_: heard.append(True))
-            step()
+            optimizer.step()
             optimizer.zero_grad()
         assert heard == [True]
         return model.state_dict()

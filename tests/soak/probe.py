@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import regkit
-from regkit.engine import checkpointing, evaluation, loop, measuring
+from regkit.engine import checkpointing, evaluation, loop
 from regkit.launchers import attempt, supervisor
 from regkit.lifecycle import preparing, start
 from regkit.runs import checkpoints
@@ -109,13 +109,13 @@ class Probe:
         self.mark(preparing, "_reopen", "folder")
         self.mark(attempt, "run_as_rank", "start-up")
         start.run_as_rank = attempt.run_as_rank
-        self.mark(loop, "resume", "restore")
-        self.mark(loop.Loop, "_open_step", "step", then=None)
+        self.mark(checkpointing.Checkpointer, "restore", "restore")
+        self.mark(loop.Loop, "_begin_step", "step", then=None)
         self.mark(evaluation.Evaluator, "evaluate", "evaluation")
         self.mark(checkpointing.Checkpointer, "_write", "save")
         self.mark(checkpoints, "remove", "pruning")
-        self.mark(measuring, "export", "export")
-        self.mark(measuring.Measurer, "test_and_export", None, then="closing")
+        self.mark(checkpointing, "export", "export")
+        self.mark(loop.Loop, "_test_and_export", None, then="closing")
         ask = supervisor._Agent._ask_to_stop
         supervisor._Agent._ask_to_stop = lambda *given: (ask(*given), self.tell("relayed", ""))
 

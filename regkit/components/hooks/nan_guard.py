@@ -1,7 +1,6 @@
 """Keeps a value that is not finite out of the weights."""
 
 import logging
-import math
 import shlex
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -9,12 +8,11 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from regkit.debug.non_finite import any_not_finite
 from regkit.kinds.logged import log
 from regkit.kinds.records import Step
 from regkit.registry.errors import UserError
 from regkit.runs.text import show_path
-from regkit.runtime import collectives, world
+from regkit.runtime import world
 
 
 class NanGuard:
@@ -37,12 +35,13 @@ class NanGuard:
         if action == "skip":
             self.around_step = self._keep_buffers
 
+    @staticmethod
+    def refuses_strategies(action: str) -> dict[str, str]:
+        reason = "DeepSpeed cannot skip an update. Use action: stop, or fsdp."
+        return {"deepspeed": reason} if action == "skip" else {}
+
     def around_run(self, run: Any) -> Iterator[None]:
-        self.run, trainer = run, run.config["trainer"]
-        self.is_scaled, self.is_sharded = (
-            trainer["precision"] == "fp16",
-            trainer["strategy"] != "ddp",
-        )
+        self.run = run
         yield
 
     def _keep_buffers(self, step: Step) -> Iterator[None]:
@@ -58,7 +57,7 @@ class NanGuard:
         yield
 
     def before_update(self, step: Step) -> None:
-        if self.is_finite(step):
+        if step.is_finite():
             self.in_a_row = 0
             return
         report = f"Step {step.number} has values that are not finite.\n{step.explain_non_finite()}"
@@ -75,13 +74,6 @@ class NanGuard:
             getattr(owner, name).detach().copy_(before)
         if world.current().rank == 0:
             logging.getLogger(__name__).warning(f"{report}\nIts update is skipped.")
-
-    def is_finite(self, step: Step) -> bool:
-        """The same on every rank."""
-        if step.loss is not None and not math.isfinite(step.loss):
-            return False
-        is_bad = not self.is_scaled and any_not_finite(step.gradients)
-        return not (collectives.all_reduce_max([is_bad])[0] if self.is_sharded else is_bad)
 
     def state_dict(self) -> dict[str, int]:
         return {"skipped": self.skipped, "in_a_row": self.in_a_row}

@@ -38,6 +38,10 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
+def length_of(dataset: Any) -> int | None:
+    return len(dataset) if hasattr(dataset, "__len__") else None
+
+
 def _collate_of(dataset: Any) -> Any:
     """`random_split` and `+` wrap a dataset, and pass on none of its methods."""
     if hasattr(dataset, "collate"):

@@ -3,69 +3,79 @@
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, is_stream
+from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, is_stream, length_of
 from regkit.engine.data.streams import StepStream, check_ranks_agree, splits_by_rank
 from regkit.engine.data.workers import read_ahead
-from regkit.kinds.batch_layout import BatchLayout
+from regkit.engine.settings import RunSettings
 from regkit.kinds.logged import log
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
 
 
-def length_of(dataset: Any) -> int | None:
-    return len(dataset) if hasattr(dataset, "__len__") else None
-
-
 class TrainLoader:
-    def __init__(self, fetcher: Fetcher, sampler: Any, layout: BatchLayout) -> None:
-        self.fetcher, self.layout = fetcher, layout
-        self.length = length_of(fetcher.dataset)
-        rank = world.current().rank
-        self._reader = (
-            StepStream(fetcher, layout, rank)
-            if is_stream(fetcher.dataset)
-            else StepReader(fetcher, sampler, layout, rank)
-        )
+    """Without a `fetcher`, for a job that has no training data, each micro-batch is None."""
+
+    def __init__(self, settings: RunSettings, fetcher: Fetcher | None, sampler: Any) -> None:
+        layout, rank = settings.layout, world.current().rank
+        self._settings, self._dataset = settings, fetcher and fetcher.dataset
+        self.has_data, self.length = fetcher is not None, length_of(self._dataset)
+        self.positions = layout.positions(rank)
+        """Which of a step's micro-batches are this rank's."""
+        self._reader: StepReader | StepStream | None = None
+        if fetcher and is_stream(fetcher.dataset):
+            self._reader = StepStream(fetcher, layout, rank)
+        elif fetcher:
+            self._reader = StepReader(fetcher, sampler, layout, rank)
         self._items: Generator[Loaded, None, None] | None = None
+        self._step = 0
+        self._batches: list[Any] = [None] * len(self.positions)
         self._stream_state: Any = None
-        self._compared = layout.processes == 1 or not is_stream(fetcher.dataset)
 
-    def indices(self, steps_before: int) -> Sequence[int]:
-        return self._reader.indices(steps_before)
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self._dataset, "tokenizer", None)
 
-    def start(self, steps: range, workers: int, pin: bool) -> None:
-        if steps and steps.start and isinstance(self._reader, StepStream):
-            self._reader.resume(steps.start, self._stream_state)
-        self._items = read_ahead(self._reader, steps, workers, pin)
+    def start(self, steps_done: int) -> None:
+        steps = range(steps_done, self._settings.total_steps)
+        if steps and steps_done and isinstance(self._reader, StepStream):
+            self._reader.resume(steps_done, self._stream_state)
+        if self._reader:
+            self._items = read_ahead(self._reader, steps, self._settings)
 
-    def next(self) -> Loaded:
-        assert self._items is not None
+    def indices(self, step: int) -> Sequence[int]:
+        return self._reader.indices(step - 1) if self._reader and step else ()
+
+    def micro_batches(self, step: int) -> list[Any]:
+        """Ask for the steps in order. Asking for one again gives the same batches."""
+        if self._items is None or step == self._step:
+            return self._batches
         loaded = next(self._items)
-        self._stream_state = loaded.stream_state
         for name, value in loaded.logged:
             log(name, value)
-        if not self._compared:
-            check_ranks_agree(self.fetcher, collectives.gather(loaded.first_sample))
-            self._compared = True
-        return loaded
+        if not self._step and isinstance(self._reader, StepStream):
+            check_ranks_agree(self._reader.fetcher, collectives.gather(loaded.first_sample))
+        self._step, self._batches, self._stream_state = step, loaded.batches, loaded.stream_state
+        return self._batches
 
     def close(self) -> None:
         if self._items is not None:
             self._items.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"length": self.length, "stream": self._stream_state, "ranks": self.layout.processes}
+        ranks = self._settings.layout.processes
+        return {"length": self.length, "stream": self._stream_state, "ranks": ranks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        ranks = self._settings.layout.processes
         if state["length"] != self.length:
             raise UserError(
                 f"data.train had {state['length']} samples when the checkpoint was written and has "
                 f"{self.length} now, so every step would hold other samples. "
                 "Restore the data, or start a new run."
             )
-        if splits_by_rank(self.fetcher.dataset) and state["ranks"] != self.layout.processes:
+        if splits_by_rank(self._dataset) and state["ranks"] != ranks:
             raise UserError(
                 f"data.train splits itself by rank, so it has to resume on {state['ranks']} "
-                f"processes, not {self.layout.processes}."
+                f"processes, not {ranks}."
             )
         self._stream_state = state["stream"]

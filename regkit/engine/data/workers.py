@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from regkit.debug import breakpoints, timing
 from regkit.debug.installing import install_builtins
 from regkit.engine.data.fetching import Loaded, Reader
+from regkit.engine.settings import RunSettings
 from regkit.kinds.logged import collecting
 from regkit.registry.errors import UserError, user_traceback
 from regkit.registry.files import finder
@@ -134,8 +135,9 @@ def _unchanged(item: Any) -> Any:
 
 
 def read_ahead(
-    reader: Reader, numbers: range, workers: int, pin: bool
+    reader: Reader, numbers: range, settings: RunSettings
 ) -> Generator[Loaded, None, None]:
+    workers, pin = settings.trainer.workers, settings.device.type in ("cuda", "xpu")
     if not workers:
         for number in numbers:
             if (loaded := on_one_thread(reader.read, number)) is None:

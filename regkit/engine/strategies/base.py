@@ -1,27 +1,68 @@
-"""The default: every rank has the whole model. The other strategies change parts of this."""
+"""Placement, backward, gradient reduction, clipping and the optimizer's step.
 
+This is all of it for one process. A subclass says how several ranks share the work.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from regkit.engine.evaluation import saved_buffers
-from regkit.engine.gradients import Gradients
+from regkit.config.component import Complaint
 from regkit.engine.settings import RunSettings
+from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives
+from regkit.runtime import collectives, devices
 from regkit.weights.freezing import to_train_mode
+from regkit.weights.modules import saved_buffers
+
+Weight = float | Tensor
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HOW_TO_UNFREEZE = (
+    "To train a layer only from step N on, leave it trainable at the start, and call "
+    "layer.requires_grad_(step.number >= N) in a hook's around_step."
+)
 
 
-class Replicated:
+class Strategy:
     is_sharded = False
-    """Then every rank takes part in saving and in exporting."""
-    forwards_in_step = False
-    """A forward pass is a collective."""
+    """Each rank holds only a part of the state, so all ranks take part in saving it."""
+    forward_is_collective = False
+    """All ranks have to run the same number of forward passes."""
+    can_repeat = True
+    """A step's passes can be run again, to find where a NaN began."""
+    on_device: ClassVar[dict[str, str]] = {}
+    """The strategy that replaces this one on a device type."""
+
+    @classmethod
+    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
+        """The `trainer` keys that this strategy cannot work with, for `regkit check`."""
+        yield from ()
+
+    @classmethod
+    def shard_counts(cls, trainer: TrainerConfig, ranks: int, nodes: int) -> tuple[int, int, int]:
+        """How many shards the parameters, the gradients and the optimizer's state each have."""
+        return 1, 1, 1
 
     def __init__(self, settings: RunSettings) -> None:
-        self.settings = settings
+        self.settings, precision = settings, settings.trainer.precision
+        self.modules: list[nn.Module] = []
+        self.optimizers: list[Any] = []
+        self.scaler = torch.amp.GradScaler(settings.device.type) if precision == "fp16" else None
+        self.own_losses: list[tuple[Tensor, Weight]] = []
+        """This rank's losses and weights in the latest update."""
+        self._pending_losses: list[tuple[Tensor, Weight]] = []
+        self._totals: Tensor | None = None
+        # A loss is scaled by weight / unit until the total weight is known.
+        self._unit: Weight = settings.layout.batch_size
+        self._device_type, self._autocast_dtype = settings.device.type, _DTYPES.get(precision)
+        self._parameters: list[Tensor] = []
+        self._group_sizes: list[int] = []
+        self._never_optimized: list[tuple[str, Tensor]] = []
+
+    # Before the first step.
 
     def building(self) -> AbstractContextManager[None]:
         """Around the model's constructor and init schemes."""
@@ -30,37 +71,219 @@ class Replicated:
     def prepare(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
             raise UserError(f"loop.prepare takes an nn.Module, not a {type(module).__name__}.")
+        if any(module is each for each in self.modules):
+            return
         if lazy := [name for name, p in module.named_parameters() if nn.parameter.is_lazy(p)]:
             raise UserError(
                 f"{lazy[0]} is lazy, so each rank and each resume would start it differently. "
                 "Give the layer its size, or call the model once at the end of its constructor."
             )
-        self._place(module)
+        self._place_module(module)
         to_train_mode(module)
         if backend := self.settings.trainer.compile:
             # In place, so that the module keeps its names and its methods.
             module.compile(backend="inductor" if backend is True else backend)
+        self.modules.append(module)
 
-    def _place(self, module: nn.Module) -> None:
+    def _place_module(self, module: nn.Module) -> None:
         module.to(self.settings.device)
         collectives.broadcast_tensors([*module.parameters(), *saved_buffers(module).values()])
 
-    def gradients(self, optimizers: list[Any], modules: list[nn.Module]) -> Gradients:
-        for optimizer in optimizers:
-            follow_parameters(optimizer)
-        return Gradients(self.settings, optimizers, modules)
+    def start(self, optimizers: list[Any], float64_weights: bool) -> None:
+        """Once the job's optimizers are known. `DDP` explains `float64_weights`."""
+        self.optimizers = optimizers
+        self._set_up_optimizers()
+        optimized = {id(p): p for p in parameters_of(optimizers)}
+        named = [pair for module in self.modules for pair in module.named_parameters()]
+        self._parameters = list(({id(p): p for _, p in named} | optimized).values())
+        self._group_sizes = _group_sizes(optimizers)
+        self._never_optimized = [
+            (name, p) for name, p in named if not p.requires_grad and id(p) not in optimized
+        ]
+
+    def _set_up_optimizers(self) -> None:
+        """State that an optimizer made before its module was placed is still on the CPU."""
+        for optimizer in self.optimizers:
+            for parameter, state in getattr(optimizer, "state", {}).items():
+                for key, value in state.items() if isinstance(parameter, Tensor) else ():
+                    is_per_element = isinstance(value, Tensor) and value.shape == parameter.shape
+                    if is_per_element and key != "step":
+                        state[key] = value.to(parameter.device)
 
     def for_checkpoint(self, part: Any) -> Any:
-        """What saves and restores a part of the job's state."""
+        """The object whose `state_dict` stands for this part of the job's state."""
         return part
 
     def close(self) -> None:
         pass
 
+    # A step, in the order of the calls.
 
-def follow_parameters(optimizer: Any) -> None:
-    """State that it made as it was built is still on the CPU if its module was placed later."""
-    for parameter, state in getattr(optimizer, "state", {}).items():
-        for key, value in state.items() if isinstance(parameter, torch.Tensor) else ():
-            if isinstance(value, torch.Tensor) and key != "step" and value.shape == parameter.shape:
-                state[key] = value.to(parameter.device)
+    def begin_step(self) -> None:
+        if self._pending_losses:
+            raise UserError(
+                "A step called backward() and no update(). Gradients cannot be carried into the "
+                "next step, as no checkpoint holds them: set trainer.micro_batch_size instead."
+            )
+        self.own_losses, self._totals = [], None
+
+    def place(self, batch: Any) -> Any:
+        if self._device_type == "cpu":
+            return batch
+        return devices.place_batch(batch, self.settings.device)
+
+    def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
+        if self._autocast_dtype is None:
+            return nullcontext()
+        # Its cache would outlast an update inside a micro-batch, and hold sharded weights whole.
+        return torch.autocast(self._device_type, self._autocast_dtype, enabled, cache_enabled=False)
+
+    def backward(self, loss: Tensor, weight: Weight, is_last: bool) -> None:
+        """`is_last`: this is the rank's last micro-batch before an update."""
+        self._pending_losses.append((loss.detach(), weight))
+        with self.autocast(False):
+            self._backward(self._scale_loss(loss, weight), is_last)
+
+    def _scale_loss(self, loss: Tensor, weight: Weight) -> Tensor | None:
+        """None for a micro-batch whose weight is known to be 0."""
+        is_empty = not isinstance(weight, Tensor) and weight == 0
+        if self.settings.layout.count == 1 and len(self._pending_losses) == 1:
+            self._unit = 1 if is_empty else weight  # so the only loss needs no scaling
+        else:
+            loss = loss * (weight / self._unit)
+        loss = self.scaler.scale(loss) if self.scaler else loss
+        return None if is_empty else loss
+
+    def _backward(self, loss: Tensor | None, is_last: bool) -> None:
+        if loss is not None:
+            loss.backward()
+
+    def reduce_gradients(self, optimizers: Sequence[Any]) -> None:
+        """Make `.grad` the gradient of the weighted mean loss over all micro-batches and ranks."""
+        if not self._pending_losses:
+            raise UserError(
+                "step.update() found no gradients. Call step.backward(loss) for each micro-batch "
+                "first. For two optimizers on one loss, write step.update(first, second)."
+            )
+        self.own_losses, self._pending_losses, self._totals = self._pending_losses, [], None
+        factor = self._reduce(optimizers)
+        # Only on the CPU can a tensor be compared without waiting for the device.
+        if factor is not None and not (self._device_type == "cpu" and factor == 1):
+            self._scale_gradients(optimizers, factor)
+        if self.scaler:
+            _unscale(self.scaler, optimizers, self.settings.device)
+
+    def _reduce(self, optimizers: Sequence[Any]) -> Weight | None:
+        """Sum the gradients over the ranks. Returns the factor that makes that sum the mean."""
+        layout, losses = self.settings.layout, self.own_losses
+        if layout.processes > 1:
+            self._totals = self._all_reduce(optimizers, weighted_totals(losses))
+            return self._unit / self._totals[1].clamp(min=1e-20)
+        if layout.count == 1 and len(losses) == 1:
+            return None
+        total: Any = sum(weight for _, weight in losses)
+        if isinstance(total, Tensor):
+            return self._unit / total.clamp(min=1e-20)
+        return self._unit / total if total and total != self._unit else None
+
+    def _all_reduce(self, optimizers: Sequence[Any], totals: Tensor) -> Tensor:
+        """Sum the gradients in place, and return the sum of `totals`."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def _scale_gradients(self, optimizers: Sequence[Any], factor: Weight) -> None:
+        for gradient in self.gradients(optimizers):
+            gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+
+    def check_param_groups(self) -> None:
+        """Refuse a change to which parameters are optimized, as no checkpoint could follow it."""
+        if _group_sizes(self.optimizers) != self._group_sizes:
+            raise UserError(
+                "An optimizer's parameters have changed, so the run could not resume. "
+                + _HOW_TO_UNFREEZE
+            )
+        for name, parameter in self._never_optimized:
+            if parameter.requires_grad:
+                raise UserError(
+                    f"{name} has been unfrozen, and no optimizer has it, since it was frozen when "
+                    f"they were built. {_HOW_TO_UNFREEZE}"
+                )
+
+    def clip(self, optimizers: Sequence[Any], limit: float) -> Tensor:
+        """Returns the norm before clipping."""
+        return nn.utils.clip_grad_norm_(parameters_of(optimizers), limit)
+
+    def step(self, optimizer: Any, *closure: Any) -> None:
+        self.scaler.step(optimizer) if self.scaler else optimizer.step(*closure)
+
+    def skip(self) -> None:
+        """In place of `clip` and `step`."""
+
+    def end_update(self) -> None:
+        if self.scaler:
+            self.scaler.update()
+        self.zero_grad()
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    # What hooks read through the step.
+
+    def gradients(self, optimizers: Sequence[Any]) -> list[Tensor]:
+        """The gradients, or this rank's shards of them."""
+        return [p.grad for p in parameters_of(optimizers) if p.grad is not None]
+
+    @property
+    def loss(self) -> Tensor | None:
+        own = self.own_losses
+        if self._totals is None and len(own) == 1 and type(own[0][1]) is int and own[0][1]:
+            return own[0][0].float()
+        totals = self._loss_and_weight()
+        return None if totals is None else totals[0] / totals[1].clamp(min=1e-20)
+
+    @property
+    def weight(self) -> Tensor | None:
+        return None if (totals := self._loss_and_weight()) is None else totals[1]
+
+    def _loss_and_weight(self) -> Tensor | None:
+        if self._totals is None and self.own_losses:
+            self._totals = weighted_totals(self.own_losses)
+        return self._totals
+
+
+def parameters_of(optimizers: Sequence[Any]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def _group_sizes(optimizers: Sequence[Any]) -> list[int]:
+    return [len(group["params"]) for each in optimizers for group in each.param_groups]
+
+
+def weighted_totals(losses: list[tuple[Tensor, Weight]]) -> Tensor:
+    """The sum of loss times weight, and the sum of weights."""
+    values = torch.stack([loss.float() for loss, _ in losses])
+    weights = torch.stack(
+        [torch.as_tensor(w).to(values, non_blocking=True).reshape(()) for _, w in losses]
+    )
+    # A mean over nothing is NaN, and counts for nothing.
+    return torch.stack([(values.masked_fill(weights == 0, 0) * weights).sum(), weights.sum()])
+
+
+def _unscale(scaler: torch.amp.GradScaler, optimizers: Sequence[Any], device: torch.device) -> None:
+    """If one optimizer's gradients have overflowed, all skip the update.
+
+    torch would step the others, with gradients that clipping has by then turned to NaN. It would
+    also fail on an optimizer that has no gradients.
+    """
+    for optimizer in optimizers:
+        scaler.unscale_(optimizer)
+    verdicts = [scaler._found_inf_per_device(optimizer) for optimizer in optimizers]
+    if len(verdicts) == 1 and verdicts[0]:
+        return
+    flags = [flag.to(device) for verdict in verdicts for flag in verdict.values()]
+    # Not the sum: the fused kernels skip only for exactly 1.
+    overflowed = torch.stack([torch.zeros((), dtype=torch.float32, device=device), *flags]).amax()
+    for verdict in verdicts:
+        verdict.clear()
+        verdict[device] = overflowed.clone()  # type: ignore[index]

@@ -1,31 +1,50 @@
 """DeepSpeed's ZeRO."""
 
+import copy
 import importlib
+import json
 import logging
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from regkit.engine.evaluation import saved_buffers
-from regkit.engine.gradients import Gradients
+from regkit.config.component import Complaint
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.deepspeed_state import PortableOptimizer
-from regkit.engine.strategies.sharded import Sharded, ShardedGradients
-from regkit.kinds.backends import deepspeed_config
-from regkit.registry.errors import UserError
+from regkit.engine.strategies.sharded import Sharded
+from regkit.kinds.schema import TrainerConfig
+from regkit.registry.errors import UserError, require
 from regkit.runtime import collectives, devices, world
+from regkit.weights.modules import saved_buffers
 
 
-class Zero(Sharded):
+class DeepSpeed(Sharded):
+    can_repeat = False
+
+    @classmethod
+    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
+        try:
+            require("deepspeed", extra="deepspeed", purpose="This strategy")
+            _config(trainer, 1)
+        except UserError as error:
+            yield ("strategy",), str(error)
+        yield from super().check(trainer, device)
+
+    @classmethod
+    def shard_counts(cls, trainer: TrainerConfig, ranks: int, nodes: int) -> tuple[int, int, int]:
+        stage = _config(trainer, ranks)["zero_optimization"]["stage"]
+        return ranks if stage > 2 else 1, ranks if stage > 1 else 1, ranks
+
     def __init__(self, settings: RunSettings) -> None:
-        self.config = deepspeed_config(settings.trainer, world.current().size)
+        self.config = _config(settings.trainer, world.current().size)
         self.stage = self.config["zero_optimization"]["stage"]
-        self.forwards_in_step = self.stage == 3
+        self.forward_is_collective = self.stage == 3
         kind, local_rank = settings.device.type, settings.device.index or world.current().local_rank
         super().__init__(settings)
         variables = {
@@ -49,9 +68,11 @@ class Zero(Sharded):
         self._undo.callback(setattr, self.deepspeed.comm.comm, "cdb", None)
         self._undo.callback(setattr, self.deepspeed.utils.groups, "_WORLD_GROUP", None)
         self._undo.callback(setattr, nn.functional, "linear", nn.functional.linear)
+        self._engine: Any = None
+        self._trained: list[Any] = []
         self._optimizer: PortableOptimizer | None = None
 
-    def _place(self, module: nn.Module) -> None:
+    def _place_module(self, module: nn.Module) -> None:
         for part in reversed(list(module.modules())) if self.stage == 3 else ():  # children first
             if any(not hasattr(p, "ds_id") for p in part.parameters(recurse=False)):
                 self._sharded_init.restore(part.parameters())
@@ -60,18 +81,19 @@ class Zero(Sharded):
         module.to(self.settings.device)
         collectives.broadcast_tensors(list(saved_buffers(module).values()))
 
-    def gradients(self, optimizers: list[Any], modules: list[nn.Module]) -> Gradients:
+    def _set_up_optimizers(self) -> None:
+        modules, optimizers = self.modules, self.optimizers
         if len(modules) != 1 or len(optimizers) > 1:
             raise UserError(
                 "DeepSpeed trains one model with one optimizer. Use trainer.strategy=fsdp."
             )
         optimizer = next(iter(optimizers), None)
         if optimizer is None and self.stage < 3:
-            return Gradients(self.settings, optimizers, modules)
+            return
         groups = [list(group["params"]) for group in optimizer.param_groups] if optimizer else []
         if optimizer and not isinstance(optimizer, torch.optim.Adagrad):
             optimizer.state.clear()  # ZeRO gives it other parameters
-        engine = self.deepspeed.initialize(
+        engine = self._engine = self.deepspeed.initialize(
             model=modules[0], optimizer=optimizer, config=self.config
         )[0]
         if optimizer and engine.optimizer.optimizer is not optimizer:
@@ -83,21 +105,13 @@ class Zero(Sharded):
             self._optimizer = PortableOptimizer(
                 optimizer, groups, engine.optimizer, self.deepspeed.utils
             )
-        gradients = _ZeroGradients(self.settings, optimizers, modules)
-        gradients.engine, gradients.trained = engine, [p for group in groups for p in group]
-        return gradients
+        self._trained = [p for group in groups for p in group]
 
     def for_checkpoint(self, part: Any) -> Any:
         return self._optimizer if self._optimizer and part is self._optimizer.inner else part
 
-
-class _ZeroGradients(ShardedGradients):
-    engine: Any
-    trained: list[Any]
-    can_repeat = False
-
-    def _run_backward(self, loss: Tensor, is_last: bool) -> None:
-        engine = self.engine
+    def _backward(self, loss: Any, is_last: bool) -> None:
+        engine = self._engine
         engine.set_gradient_accumulation_boundary(is_last)
         # What engine.forward would have arranged, had the task called that and not the model.
         engine.optimizer.clear_backward_seen_flag()
@@ -106,22 +120,78 @@ class _ZeroGradients(ShardedGradients):
         if not is_last:
             engine.step()  # which only counts the micro-batch
 
-    def own(self, optimizers: Sequence[Any]) -> list[Tensor]:
-        if hasattr(self.trained[0], "ds_id"):
+    def gradients(self, optimizers: Sequence[Any]) -> list[Tensor]:
+        if not self._trained:
+            return []
+        if hasattr(self._trained[0], "ds_id"):
             return [
-                self.engine.optimizer._get_fp32_grad_state_partition(p, False)[0]
-                for p in self.trained
+                self._engine.optimizer._get_fp32_grad_state_partition(p, False)[0]
+                for p in self._trained
             ]
-        if self.engine.optimizer.cpu_offload:  # its copies to the host may still be under way
+        if self._engine.optimizer.cpu_offload:  # its copies to the host may still be under way
             devices.wait_for(self.settings.device)
-        held = (p for p in self.trained if p._hp_mapping is not None)
+        held = (p for p in self._trained if p._hp_mapping is not None)
         return [p._hp_mapping.get_lp_grad_fragment(p._index_in_param_group) for p in held]
 
-    def stepper(self, optimizer: Any) -> Any:
-        return self.engine.step
+    def step(self, optimizer: Any, *closure: Any) -> None:
+        self._engine.step()
 
     def skip(self) -> None:
         raise UserError("DeepSpeed cannot skip an update. Use nan-guard's action: stop, or fsdp.")
 
-    def drop(self) -> None:
-        """The engine has."""
+    def zero_grad(self) -> None:
+        """DeepSpeed's own step has done that."""
+
+
+def _config(trainer: TrainerConfig, processes: int) -> dict[str, Any]:
+    """The user's, with what `trainer` states filled in."""
+    own = trainer.deepspeed.config
+    try:
+        config = json.loads(own.read_bytes()) if isinstance(own, Path) else copy.deepcopy(own or {})
+        zero = config.setdefault("zero_optimization", {})
+        zero = config["zero_optimization"] = {n: v for n, v in zero.items() if v != "auto"}
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"{own} is no DeepSpeed config: {error}") from None
+    for name in config.keys() & {"optimizer", "scheduler"}:
+        raise UserError(f"DeepSpeed's config has '{name}'. Remove it, and use regkit's `{name}`.")
+    if "bfloat16" in config and "bf16" not in config:  # an older spelling
+        config["bf16"] = config.pop("bfloat16")
+    micro = trainer.micro_batch_size or max(1, trainer.batch_size // processes)
+    accumulation = max(1, trainer.batch_size // micro // processes)
+    stated = {
+        # The batch size itself, but for a job without steps, where that need not divide evenly.
+        "train_batch_size": micro * accumulation * processes,
+        "train_micro_batch_size_per_gpu": micro,
+        "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": 0.0,  # regkit clips, after it has weighted the gradients
+    }
+    for name, value in stated.items():
+        if config.get(name, "auto") != "auto":
+            key = (
+                "clip_grad_norm"
+                if name == "gradient_clipping"
+                else "batch_size or micro_batch_size"
+            )
+            raise UserError(
+                f'DeepSpeed\'s config has {name}. Make it "auto", and set trainer.{key}.'
+            )
+        config[name] = value
+    for name in ("bf16", "fp16", *(config.keys() & {"bfloat16", "amp", "torch_autocast"})):
+        section, is_on = config.setdefault(name, {}), trainer.precision == name
+        if not isinstance(section, dict):
+            raise UserError(f'DeepSpeed\'s {name} has to be like {{"enabled": "auto"}}.')
+        if section.get("enabled", "auto") not in ("auto", is_on):
+            raise UserError(
+                f'DeepSpeed\'s {name}.enabled contradicts trainer.precision. Make it "auto".'
+            )
+        section["enabled"] = is_on
+    if "nvme" in json.dumps(
+        [each.get("device") for each in zero.values() if isinstance(each, dict)]
+    ):
+        raise UserError("regkit cannot checkpoint state that is offloaded to nvme. Use cpu.")
+    stage = trainer.deepspeed.stage
+    if zero.setdefault("stage", stage or 2) not in ([stage] if stage else [1, 2, 3]):
+        raise UserError(
+            f"DeepSpeed's config has ZeRO stage {zero['stage']}. State 1, 2 or 3, once."
+        )
+    return {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False} | config

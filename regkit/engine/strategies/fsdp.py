@@ -3,58 +3,61 @@
 import functools
 import logging
 from collections import Counter
-from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from regkit.engine.evaluation import saved_buffers
-from regkit.engine.gradients import Gradients, parameters_of
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.sharded import Sharded, ShardedGradients
+from regkit.engine.strategies.base import parameters_of
+from regkit.engine.strategies.sharded import Sharded
+from regkit.kinds.schema import TrainerConfig
 from regkit.kinds.selection import Selection, listed
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runtime import collectives, world
+from regkit.weights.modules import saved_buffers
 from regkit.weights.shards import is_dtensor
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-class Fsdp(Sharded):
-    forwards_in_step = True
+class FSDP(Sharded):
+    forward_is_collective = True
+
+    @classmethod
+    def shard_counts(cls, trainer: TrainerConfig, ranks: int, nodes: int) -> tuple[int, int, int]:
+        count = _shard_count(trainer, ranks, ranks // nodes)
+        return count, count, count
 
     def __init__(self, settings: RunSettings) -> None:
-        here, self.keys = world.current(), settings.trainer.fsdp
-        ways = {"all": here.size, "node": here.local_size}.get(str(self.keys.shard_over)) or int(
-            self.keys.shard_over
-        )
+        here, self.config = world.current(), settings.trainer.fsdp
+        ways = _shard_count(settings.trainer, here.size, here.local_size)
         if here.size % ways:
             raise UserError(
                 f"trainer.fsdp.shard_over is {ways}, which does not divide {here.size} processes."
             )
         super().__init__(settings)
-        self.copies = here.size // ways
-        axes = {"replicate": self.copies, "shard": ways} if self.copies > 1 else {"shard": ways}
+        self.replicas = here.size // ways
+        axes = {"replicate": self.replicas, "shard": ways} if self.replicas > 1 else {"shard": ways}
         self.mesh = init_device_mesh(
             settings.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes)
         )
 
-    def _place(self, module: nn.Module) -> None:
+    def _place_module(self, module: nn.Module) -> None:
         if scalars := [name for name, parameter in module.named_parameters() if not parameter.ndim]:
             raise UserError(
-                f"FSDP cannot shard {scalars[0]}, which has no dimension. Give it shape [1]."
+                f"FSDP cannot shard the scalar parameter {scalars[0]}. Give it shape [1]."
             )
         units = self._units(module)
-        if self.keys.activation_checkpointing and not units:
+        if self.config.activation_checkpointing and not units:
             raise UserError(
                 "activation_checkpointing applies to the units, and there are none. Set "
                 "trainer.fsdp.wrap."
             )
         for unit in (*units, module):
-            if self.keys.activation_checkpointing and unit is not module:
+            if self.config.activation_checkpointing and unit is not module:
                 vars(unit)["forward"] = functools.partial(
                     checkpoint, unit.forward, use_reentrant=False
                 )
@@ -73,11 +76,11 @@ class Fsdp(Sharded):
 
     def _units(self, model: nn.Module) -> list[nn.Module]:
         """The modules that are gathered one at a time, the inner ones first."""
-        for name in listed(self.keys.wrap):
+        for name in listed(self.config.wrap):
             if not list(Selection(type=name).modules(model)):
                 types = sorted({type(each).__name__ for each in model.modules()})
                 raise UserError(f"trainer.fsdp.wrap: no module is a {name}. {suggest(name, types)}")
-        by_type = {id(each) for _, each in Selection(type=self.keys.wrap).modules(model)}
+        by_type = {id(each) for _, each in Selection(type=self.config.wrap).modules(model)}
         uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
         units: dict[int, nn.Module] = {}
 
@@ -87,12 +90,12 @@ class Fsdp(Sharded):
                 size_left_in(child, isinstance(module, _CONTAINERS)) for child in module.children()
             )
             # Elsewhere a parent may well use its child's weight without calling it.
-            by_size = is_listed and size >= self.keys.min_parameters
+            by_size = is_listed and size >= self.config.min_parameters
             own = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
             can_stand_alone = all(uses[key] == count for key, count in own.items())  # or it is tied
             is_callable = type(module).forward is not nn.Module.forward and module is not model
             if (
-                (id(module) in by_type if self.keys.wrap else by_size)
+                (id(module) in by_type if self.config.wrap else by_size)
                 and can_stand_alone
                 and is_callable
             ):
@@ -103,12 +106,14 @@ class Fsdp(Sharded):
         size_left_in(model, False)
         return list(units.values())
 
-    def gradients(self, optimizers: list[Any], modules: list[nn.Module]) -> Gradients:
-        if not all(map(is_dtensor, parameters_of(optimizers))):
+    def _set_up_optimizers(self) -> None:
+        if not all(map(is_dtensor, parameters_of(self.optimizers))):
             raise UserError(
                 "The optimizer has a parameter that FSDP does not train. FSDP replaces a module's "
                 "parameters, so call loop.prepare on it before you build its optimizer."
             )
-        gradients = ShardedGradients(self.settings, optimizers, modules)
-        gradients.copies = self.copies
-        return gradients
+
+
+def _shard_count(trainer: TrainerConfig, ranks: int, ranks_per_node: int) -> int:
+    over = trainer.fsdp.shard_over
+    return over if isinstance(over, int) else {"all": ranks, "node": ranks_per_node}[over]

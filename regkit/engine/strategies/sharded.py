@@ -1,21 +1,34 @@
 """What FSDP and DeepSpeed have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from regkit.engine.gradients import Gradients, Weight, weighted_totals
+from regkit.config.component import Complaint
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.base import Replicated
+from regkit.engine.strategies.base import Strategy, Weight, weighted_totals
+from regkit.kinds.schema import TrainerConfig
 from regkit.runtime import collectives, group
 from regkit.weights.sharded_init import ShardedInit
+from regkit.weights.shards import local
 
 
-class Sharded(Replicated):
+class Sharded(Strategy):
+    """The backward pass itself leaves each rank with its shard of the mean over the ranks."""
+
     is_sharded = True
+    replicas = 1
+    """How many ranks hold each shard."""
+
+    @classmethod
+    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
+        if trainer.precision == "fp16":
+            yield ("precision",), f"{trainer.strategy} takes fp32 or bf16."
+        if device in ("xla", "mps"):
+            yield ("strategy",), f"{trainer.strategy} does not run on {device}."
 
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
@@ -29,34 +42,24 @@ class Sharded(Replicated):
     def close(self) -> None:
         self._undo.close()
 
+    def _scale_loss(self, loss: Tensor, weight: Weight) -> Tensor:
+        return loss * (weight / self._unit)  # even for a weight of 0, as the other ranks wait
 
-class ShardedGradients(Gradients):
-    """The backward pass itself leaves each rank with its part of the mean over the ranks."""
-
-    is_sharded = True
-    copies = 1
-    """How many ranks hold each part."""
-
-    def backward(self, loss: Tensor, weight: Weight, is_last: bool) -> None:
-        self._losses.append((loss.detach(), weight))
-        with self.settings.autocast(False):  # even for a weight of 0, as the other ranks wait
-            self._run_backward(loss * (weight / self._unit), is_last)
-
-    def _run_backward(self, loss: Tensor, is_last: bool) -> None:
-        loss.backward()
-
-    def _sum(self, optimizers: Any, losses: list[tuple[Tensor, Weight]]) -> Weight | None:
-        totals = self._finished = weighted_totals(losses)
-        collectives.reduce_tensors([totals])
-        return self._unit * self.settings.layout.processes / totals[1].clamp(min=1e-20)
+    def _reduce(self, optimizers: Sequence[Any]) -> Weight | None:
+        self._totals = weighted_totals(self.own_losses)
+        collectives.reduce_tensors([self._totals])
+        return self._unit * self.settings.layout.processes / self._totals[1].clamp(min=1e-20)
 
     @torch.no_grad()
     def clip(self, optimizers: Sequence[Any], limit: float) -> Tensor:
-        parts = [each for each in self.own(optimizers) if each.numel()]
+        shards = [each for each in self.gradients(optimizers) if each.numel()]
         squares = torch.zeros((), device=self.settings.device)
-        for part in parts:
-            squares += torch.linalg.vector_norm(part, dtype=torch.float32).to(squares.device) ** 2
+        for shard in shards:
+            squares += torch.linalg.vector_norm(shard, dtype=torch.float32).to(squares.device) ** 2
         collectives.reduce_tensors([squares])
-        norm = (squares / self.copies).sqrt()
-        self._scale(optimizers, (limit / (norm + 1e-6)).clamp(max=1))
+        norm = (squares / self.replicas).sqrt()
+        self._scale_gradients(optimizers, (limit / (norm + 1e-6)).clamp(max=1))
         return norm
+
+    def gradients(self, optimizers: Sequence[Any]) -> list[Tensor]:
+        return list(map(local, super().gradients(optimizers)))

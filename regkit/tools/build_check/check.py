@@ -1,21 +1,22 @@
 """Builds an experiment's parts as a rank would, and runs its job for one fake step."""
 
-import functools
 import itertools
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from regkit.components import jobs
 from regkit.config.compose import Source
-from regkit.engine.data.fetching import Fetcher, StepReader, is_stream
-from regkit.engine.data.loader import length_of
+from regkit.engine.data.fetching import StepReader, is_stream, length_of
 from regkit.engine.holdings import held_by
-from regkit.experiment.builder import PartBuilder, needs_model, optimizer_and_scheduler, total_steps
+from regkit.engine.hooks import Hooks
+from regkit.engine.loop import Loop
+from regkit.engine.metrics import Metrics
+from regkit.engine.settings import RunSettings
+from regkit.experiment.builder import PartBuilder
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import planned_processes, takes_steps
 from regkit.kinds.plan import Plan, check_experiment
@@ -27,9 +28,15 @@ from regkit.tools.build_check.cuda_stand_in import GPU, standing_in
 from regkit.tools.build_check.errors import classifying_errors
 from regkit.tools.build_check.fake_tensors import faking
 from regkit.tools.build_check.findings import Findings
-from regkit.tools.build_check.loop import FakeLoop, StepChecked
 from regkit.tools.build_check.real_values import CannotFollow
 from regkit.tools.build_check.shapes import shape_of
+from regkit.tools.build_check.strategy import (
+    FakeCheckpointer,
+    FakeEvaluator,
+    FakeLoader,
+    FakeStrategy,
+    StepChecked,
+)
 from regkit.weights.loading import superseded
 
 
@@ -40,7 +47,7 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
             plan = check_experiment(source, overrides)
         with cuda_forbidden():  # outside the stand-in, so that `processes: auto` counts real GPUs
             launcher = PartBuilder(plan.parts).part("launcher")
-            findings = Findings(plan, _split(plan))
+            findings = Findings(plan, _layout(plan))
         if not getattr(launcher, "is_in_process", False):
             for line, initialises in importing.uses.items():
                 if initialises:
@@ -52,7 +59,7 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
     return findings
 
 
-def _split(plan: Plan) -> BatchLayout:
+def _layout(plan: Plan) -> BatchLayout:
     """The fewest processes that the launcher may start need the most memory each."""
     trainer, processes = plan.trainer, min(planned_processes(plan.parts["launcher"]), default=1)
     if takes_steps(plan.parts["job"]):
@@ -66,35 +73,52 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
     builder, batches = PartBuilder(findings.plan.parts), {}
     with classifying_errors(findings):
         builder.build_data()
-        builder.total_steps = total_steps(findings.plan, builder.data.train)
+        builder.count_steps(findings.plan)
         batches = _first_batches(findings, builder)
     if not findings.is_whole:
         return
     with faking(on_gpu=device == GPU) as values, superseded():
         findings.guesses = values.guesses
-        loop = FakeLoop(findings, values, batches, device, builder.total_steps or 0)
-        with classifying_errors(findings), suppress(StepChecked), ExitStack() as stack:
-            stack.callback(loop.measuring.close)
-            work = _build_job(findings, builder, loop)
-            stack.enter_context(findings.shapes.noted())
-            work()
-        if not findings.is_whole and loop.optimizers and findings.gradients is None:
+        settings = _settings(findings, builder)
+        strategy = FakeStrategy(settings, findings, values)
+        # Any: each has the methods that the loop calls in one step, and no others.
+        loader: Any = FakeLoader(batches.pop("train", None), findings.layout.batch_size)
+        evaluator: Any = FakeEvaluator(strategy, batches)
+        checkpointer: Any = FakeCheckpointer(strategy)
+        metrics = _NoMetrics(settings.run, [], is_timed=False)
+        loop = Loop(
+            settings, strategy, loader, evaluator, metrics, checkpointer, Hooks([evaluator])
+        )
+        with classifying_errors(findings), suppress(StepChecked):
+            work = _build_job(findings, builder, loop, strategy)
+            with findings.shapes.noted():
+                loop.run(work)
+        if not findings.is_whole and strategy.optimizers and findings.gradients is None:
             with classifying_errors(findings):
-                loop.update_without_a_pass()
+                strategy.update_without_a_pass()
+
+
+def _settings(findings: Findings, builder: PartBuilder) -> RunSettings:
+    """One process on the CPU, whose step is one micro-batch."""
+    plan, size = findings.plan, findings.layout.micro_batch_size
+    trainer = replace(plan.trainer, clip_grad_norm=None, compile=False, max_time=None)
+    run: Any = _NoRun(plan)
+    layout, steps = BatchLayout(size, size, 1), max(1, builder.total_steps or 0)
+    return RunSettings(run, trainer, plan.parts["seed"], torch.device("cpu"), layout, steps, 0.0)
 
 
 def _first_batches(findings: Findings, builder: PartBuilder) -> dict[str, Any]:
-    plan, split, batches = findings.plan, findings.layout, {}
-    for name, dataset in builder.datasets():
-        fetcher = Fetcher(name, dataset, builder.reseedable(name), plan.parts["seed"])
-        size = (name != "train" and plan.trainer.eval_batch_size) or split.micro_batch_size
+    plan, layout, batches = findings.plan, findings.layout, {}
+    for name, fetcher in builder.fetchers().items():
+        dataset = fetcher.dataset
+        size = (name != "train" and plan.trainer.eval_batch_size) or layout.micro_batch_size
         fetcher.seed(0, 0)
         if is_stream(dataset):
             if not (samples := list(itertools.islice(dataset, size))):
                 raise UserError(f"{fetcher.label} is a stream that gives no samples.")
             batches[name] = fetcher.collate(samples)
         elif name == "train" and takes_steps(plan.parts["job"]):
-            one_each = replace(split, processes=split.count)
+            one_each = replace(layout, processes=layout.count)
             reader = StepReader(fetcher, builder.part("data", "sampler"), one_each, 0)
             batches[name] = reader.read(0).batches[0]
         else:
@@ -111,16 +135,19 @@ class _NoRun:
         raise CannotFollow(f"it uses run.{name}, and a check has no run folder")
 
 
-def _build_job(findings: Findings, builder: PartBuilder, loop: FakeLoop) -> Any:
-    plan = findings.plan
+class _NoMetrics(Metrics):
+    def start(self, *_: Any) -> None:
+        """There is no run.json to correct."""
+
+
+def _build_job(findings: Findings, builder: PartBuilder, loop: Loop, strategy: FakeStrategy) -> Any:
+    plan, model = findings.plan, None
     asks, job = plan.job_asks_for, plan.parts["job"]
     findings.begin("building the parts")
-    supplied: dict[str, Any] = {"run": _NoRun(plan), "loop": loop, "data": builder.data}
-    supplied["model"] = None
-    if needs_model(plan):
-        supplied["model"] = builder.model("export")  # as if its weights were about to be replaced
-        loop.hold("model", supplied["model"])
-        loop.prepare(supplied["model"])
+    if plan.needs_model:
+        model = builder.model("export")  # as if its weights were about to be replaced
+        strategy.hold("model", model)
+        loop.prepare(model)
     holders = {"task": builder.part("task") if "task" in asks else None}
     holders |= {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}
     for key, part in holders.items():
@@ -128,19 +155,14 @@ def _build_job(findings: Findings, builder: PartBuilder, loop: FakeLoop) -> Any:
             modules = [each for each in held_by(value, depth=0) if isinstance(each, nn.Module)]
             for number, module in enumerate(modules):
                 label = f"{key}.{name}".rstrip(".") + f".{number}" * (len(modules) > 1)
-                loop.hold(label, module.eval().requires_grad_(False))
-    supplied["task"] = holders["task"]
-    supplied |= optimizer_and_scheduler(plan, builder, supplied["model"])
-    builder.parts = builder.parts | {"job": replace(job, partial=True)}
-    work = builder.part("job")
-    for name, value in getattr(work, "keywords", {}).items():
-        if isinstance(value, nn.Module):
-            loop.hold(f"job.{name}", value)
+                strategy.hold(label, module.eval().requires_grad_(False))
+    work = builder.job(plan, run=_NoRun(plan), loop=loop, task=holders["task"], model=model)
+    for name, value in work.keywords.items():
+        if isinstance(value, nn.Module) and name not in asks:
+            strategy.hold(f"job.{name}", value)
     if "loop" not in asks:
         findings.begin(f"the job '{job.name}'")
         raise CannotFollow("it takes no `loop`, so it cannot be held to one step and is not called")
-    if job.factory is jobs.evaluate:
-        work = functools.partial(work, source=None)
-    elif job.factory is not jobs.train:
+    if takes_steps(job):
         findings.unchecked.append(f"what the job '{job.name}' does after its first step")
-    return functools.partial(work, **{name: supplied[name] for name in asks})
+    return work

@@ -52,7 +52,7 @@ class Findings:
 
     def memory(self) -> dict[str, int | None]:
         """Bytes on each device."""
-        ways = self.plan.sharding(self.layout.processes)
+        ways = self.plan.shard_counts(self.layout.processes)
         trained = [p for module in self.prepared for p in module.parameters()]
         everything = [t for m in self.modules.values() for t in (*m.parameters(), *m.buffers())]
         whole = (bytes_of(trained), self.gradients, self.optimizer_state)

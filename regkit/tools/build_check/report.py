@@ -96,7 +96,7 @@ def _memory(findings: Findings) -> Iterator[str]:
     if not findings.modules:
         return
     plan, processes, parts = findings.plan, findings.layout.processes, findings.memory()
-    ways = dict(zip(parts, plan.sharding(processes), strict=False))
+    ways = dict(zip(parts, plan.shard_counts(processes), strict=False))
     rows = [
         (
             name,

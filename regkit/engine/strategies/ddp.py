@@ -1,4 +1,4 @@
-"""Adds up the ranks' gradients, in buckets that are sent while the backward pass goes on.
+"""The default strategy: every rank has the whole model, and gradients are all-reduced in buckets.
 
 DistributedDataParallel would regroup its buckets after each start, which changes the order of the
 sum and so the bits of a resumed run. It would also hide the model's own methods behind a wrapper,
@@ -6,19 +6,74 @@ and need to be told about unused parameters.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from regkit.engine.settings import RunSettings
+from regkit.engine.strategies.base import Strategy, Weight, parameters_of
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 
 
+class DDP(Strategy):
+    on_device: ClassVar[dict[str, str]] = {"xla": "regkit.engine.strategies.xla:XLA"}
+
+    def __init__(self, settings: RunSettings) -> None:
+        super().__init__(settings)
+        self._buckets: dict[tuple[int, ...], GradientBuckets] = {}
+        self._float64_weights = False
+
+    def start(self, optimizers: list[Any], float64_weights: bool) -> None:
+        """With `float64_weights`, CPU ranks divide by the total weight in float64, not float32.
+
+        That changes only the last bit. It is how regkit has always rounded a `plain` job with
+        torch's optimizers and no hook in the step, and such a run has to resume to the same bits.
+        """
+        super().start(optimizers, float64_weights)
+        self._float64_weights = (
+            float64_weights
+            and self.settings.device.type == "cpu"
+            and all(type(each).__module__.startswith("torch.optim") for each in optimizers)
+        )
+
+    def _backward(self, loss: Tensor | None, is_last: bool) -> None:
+        if is_last and self.settings.layout.processes > 1 and len(self.optimizers) == 1:
+            with self._buckets_for(self.optimizers).overlapping():
+                super()._backward(loss, is_last)
+        else:
+            super()._backward(loss, is_last)
+
+    def _reduce(self, optimizers: Sequence[Any]) -> Weight | None:
+        if not self._float64_weights or self.settings.layout.processes == 1:
+            return super()._reduce(optimizers)
+        pairs = [(float(loss), float(weight)) for loss, weight in self.own_losses if weight]
+        own = [sum(loss * weight for loss, weight in pairs), sum(weight for _, weight in pairs)]
+        self._totals = self._all_reduce(optimizers, torch.tensor(own, dtype=torch.float32))
+        return self._unit / max(self._totals.tolist()[1], 1e-20)
+
+    def _all_reduce(self, optimizers: Sequence[Any], totals: Tensor) -> Tensor:
+        return self._buckets_for(optimizers).finish(totals)
+
+    def _buckets_for(self, optimizers: Sequence[Any]) -> "GradientBuckets":
+        parameters = [p for p in parameters_of(optimizers) if p.requires_grad]
+        key = tuple(map(id, parameters))  # it changes when a hook freezes or unfreezes a layer
+        if key not in self._buckets:
+            self._buckets[key] = GradientBuckets(parameters)
+        return self._buckets[key]
+
+    def close(self) -> None:
+        for each in self._buckets.values():
+            each.close()
+
+
 class GradientBuckets:
+    """All but the last bucket are all-reduced while the backward pass goes on."""
+
     def __init__(self, parameters: list[Tensor]) -> None:
         # Gradients arrive roughly in reverse. The last bucket waits for the update.
         self.buckets = collectives.buckets(reversed(parameters), collectives.BUCKET_BYTES)
@@ -78,6 +133,7 @@ class GradientBuckets:
     @torch.no_grad()
     def finish(self, totals: Tensor) -> Tensor:
         """Leaves the sums in `.grad`. Returns the sum of `totals`, which travel with them."""
+        # If any rank sent a bucket too early, all ranks have to send theirs again.
         if self._sent and collectives.all_reduce_max([int(self._is_stale)])[0]:
             for _, work in self._sent:
                 work.wait()
@@ -87,7 +143,7 @@ class GradientBuckets:
         used, flags = [p.grad is not None for p in self._parameters], self._all_used
         if not all(used):
             flags = torch.tensor(used, dtype=torch.float32).to(flags.device, non_blocking=True)
-        collectives.sum_now(last := self._next_bucket(flags, totals.to(flags.device)))
+        distributed.all_reduce(last := self._next_bucket(flags, totals.to(flags.device)))
         for _, work in self._sent:
             work.wait()
         sums = [*(flat for flat, _ in self._sent), last]

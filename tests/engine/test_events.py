@@ -1,0 +1,133 @@
+"""The order of events, the messages between ranks that it takes, and a strategy's place in it."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import add_parts, assert_same_run, mistakes, train, train_by_cli
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def test_a_registered_strategy_is_checked_and_called_in_order():
+    add_parts(
+        """
+        from regkit.engine.strategies.ddp import DDP
+        from regkit.kinds.contracts import Strategies
+
+        def note(event):
+            print(event, end=" ", file=open("events", "a"))
+
+        @Strategies.register
+        class Noting(DDP):
+            @classmethod
+            def check(cls, trainer, device):
+                if trainer.compile:
+                    yield ("compile",), "noting cannot compile."
+
+        for name in ("backward", "reduce_gradients", "clip", "step", "end_update"):
+            def method(self, *arguments, name=name):
+                note(name)
+                return getattr(DDP, name)(self, *arguments)
+            setattr(Noting, name, method)
+
+        @regkit.Hook.register
+        class Events:
+            def around_step(self, step):
+                note("(step"); yield; note("step)")
+            def before_update(self, step):
+                note("before_update")
+            def around_eval(self, step):
+                note("(eval"); yield; note("eval)")
+            def on_metrics(self, step, metrics):
+                note("on_metrics")
+        """
+    )
+    settings = "trainer={steps:1,eval_every:1,micro_batch_size:4,clip_grad_norm:1}"
+    run = train(settings, "trainer.strategy=noting", "hooks.events=true")
+    assert Path("events").read_text() == (
+        "(step backward backward reduce_gradients before_update clip step end_update step) "
+        "(eval eval) on_metrics (eval eval) "
+    )
+    assert_same_run(run, train(settings))
+    found = mistakes("trainer.strategy=noting", "trainer.compile=true")
+    assert "noting cannot compile" in found["trainer.compile"]
+    assert "Did you mean 'fsdp'" in mistakes("trainer.strategy=fsd")["trainer.strategy"]
+
+
+@pytest.mark.parametrize(("hooks", "expected"), [("{}", 1), ("{ema:true}", 2)])
+def test_host_collectives_in_a_step(hooks, expected):
+    """One for the flags; and one for `skip`, only where a hook could ask for it."""
+    add_parts(
+        """
+        import torch.distributed as distributed
+        counts = []
+
+        def counted(name, call):
+            def counting(tensor, *arguments, **options):
+                is_gradient = name == "all_reduce" and len(tensor) > 50
+                if counts:
+                    counts[-1] += not is_gradient
+                return call(tensor, *arguments, **options)
+            return counting
+
+        @regkit.Task.register
+        class Counting:
+            def __init__(self):
+                for name in (
+                    "all_reduce", "all_gather", "all_gather_object", "all_to_all_single",
+                    "broadcast", "broadcast_object_list", "barrier",
+                ):
+                    setattr(distributed, name, counted(name, getattr(distributed, name)))
+
+            def step(self, model, batch):
+                Path(f"counts-{regkit.dist.rank()}").write_text(json.dumps(counts))
+                counts.append(0)
+                return model(batch[0]).mean()
+        """
+    )
+    quiet = "trainer={steps:5,log_every:9,eval_every:null,checkpoint_every:null}", "data.val=null"
+    train_by_cli("launcher.processes=2", "task=counting", f"hooks={hooks}", *quiet)
+    assert json.loads(Path("counts-1").read_text()) == [expected] * 4
+
+
+@pytest.fixture
+def _watching(project):
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Watching:
+            def around_step(self, step):
+                try:
+                    yield
+                except BaseException as error:
+                    Path("seen").write_text(type(error).__name__)
+                    raise
+
+        @regkit.Job.register
+        def leave(loop, model, how: str):
+            def steps():
+                yield from loop.steps({"model": model})  # closed as the job leaves its loop
+
+            for step in steps():
+                if step.number == 3:
+                    if how == "break":
+                        break
+                    raise getattr(__import__("builtins"), how)
+        """
+    )
+
+
+@pytest.mark.usefixtures("_watching")
+@pytest.mark.parametrize("error", [KeyError, StopIteration])
+def test_a_hook_sees_the_jobs_own_exception(error):
+    with pytest.raises(error):
+        train(f"job={{_name_:leave,how:{error.__name__}}}", "hooks.watching=true")
+    assert Path("seen").read_text() == error.__name__
+
+
+@pytest.mark.usefixtures("_watching")
+def test_a_break_through_a_generator_of_the_jobs_completes_the_step():
+    run = train("job={_name_:leave,how:break}", "hooks.watching=true")
+    assert (run.status, run.step, run.read_record()["checkpoint"]) == ("finished", 3, 3)
+    assert not Path("seen").exists()
