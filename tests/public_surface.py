@@ -15,14 +15,11 @@ from regkit.cli import program
 from regkit.config.component import rules_of
 from regkit.config.signatures import signature_of
 from regkit.kinds.contracts import KINDS, Strategies
+from regkit.kinds.declarations import members_of
 from regkit.kinds.schema import ExperimentConfig
 
 MODULES = ("regkit", "regkit.dist", "regkit.debug", "regkit.weights")
 OWN_VARIABLES = {"REGKIT_CORES", "REGKIT_SUPERVISED"}
-_DECLARED = (Path(__file__).parents[1] / "docs/api.md").read_text().partition("may declare")[2]
-ATTRIBUTES = re.findall(
-    r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", _DECLARED.split("\n## ")[0]))
-)
 FOR_REGKIT_ITSELF = {
     "Loop": {"current_step", "record_progress", "run"},
     "JobStep": {"finish", "peek_batches", "probed"},
@@ -127,6 +124,7 @@ def built_in_parts():
     for kind in KINDS:
         rules = rules_of(kind)
         yield from (f"{kind.__name__}, method: {name}" for name in rules.methods)
+        yield from (f"{kind.__name__}, declares: {name}" for name in members_of(kind))
         yield from (f"{kind.__name__}, any: {key}" for key in rules.extras)
         yield from (
             f"{kind.__name__}, supplied: {key}" for key in (*rules.supplied, *rules.offered)
@@ -155,7 +153,9 @@ def read_from_outside():
     """Names that regkit looks for. Behaviour tests hold what each does."""
     source = "".join(file.read_text() for file in Path(regkit.__file__).parent.rglob("*.py"))
     yield from (f"variable {n}" for n in set(re.findall(r'"(REGKIT_\w+)"', source)) - OWN_VARIABLES)
-    yield from (f"attribute {name}" for name in ATTRIBUTES if f'"{name}"' in source)
+    yield from (
+        f"attribute {name}" for k in KINDS for name in members_of(k) if f'"{name}"' in source
+    )
 
 
 if __name__ == "__main__":

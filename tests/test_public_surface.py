@@ -11,7 +11,8 @@ RELEASED = set((FIXTURES / "public.txt").read_text().splitlines())
 def test_the_surface_is_the_released_one():
     # In a process of its own, where no other test has registered anything.
     today = set(spawn_script(ROOT / "tests/public_surface.py").finish().splitlines())
-    assert not sorted(RELEASED - today), "Users' programs rely on these."
+    may_be_given = {re.sub(r"(argument \d: \w+)\)", r"\1, required)", line) for line in today}
+    assert not sorted(RELEASED - today - may_be_given), "Users' programs rely on these."
     assert not sorted(today - RELEASED), "Make these private, or add them to public.txt for good."
 
 

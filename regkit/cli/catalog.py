@@ -15,6 +15,7 @@ from regkit.config.locations import SHIPPED, SUFFIXES, yaml_names
 from regkit.config.lookup import find_named
 from regkit.config.signatures import REQUIRED, signature_of
 from regkit.kinds.contracts import KINDS, Kind
+from regkit.kinds.declarations import members_of
 from regkit.registry import plugins
 from regkit.registry.errors import PluginError, UserError
 from regkit.registry.mixin import find_entry
@@ -82,6 +83,20 @@ def _first_line(kind: type[Kind], name: str) -> str:
         return _docstring(kind.get_value_from_registry(name)).partition("\n\n")[0]
     except PluginError as error:
         return f"Cannot be imported: {str(error).splitlines()[-1]}"
+
+
+def contract(kind_name: str) -> str:
+    kind = _kind(kind_name)
+    rules, width = rules_of(kind), min(100, shutil.get_terminal_size().columns)
+    parts = [f"regkit.{kind.__name__}: {_docstring(kind)}"]
+    if rules.methods:
+        parts[0] += f"\nIt needs: {' or '.join(rules.methods)}. The rest is optional."
+    if supplied := (*rules.supplied, *rules.offered):
+        parts[0] += f"\nArguments that regkit supplies by name: {', '.join(supplied)}."
+    for member in members_of(kind).values():
+        doc = textwrap.fill(" ".join(member.doc.split()), width - 4)
+        parts.append(f"{member.declaration}\n{textwrap.indent(doc, '    ')}")
+    return "\n\n".join(parts)
 
 
 def description(kind_name: str, name: str) -> str:

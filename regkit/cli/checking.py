@@ -38,7 +38,9 @@ def check(
         from regkit.kinds.plan import check_experiment
 
         if not build:
-            print(check_experiment(experiment, overrides or ()).to_yaml(), end="")
+            plan = check_experiment(experiment, overrides or ())
+            plan.warn_of_near_misses()
+            print(plan.to_yaml(), end="")
             return
         from regkit.config.secrets import redact
         from regkit.tools.build_check.check import check_build
@@ -85,12 +87,12 @@ def list_parts(
 @app.command("describe")
 def describe_part(
     kind: Annotated[str, typer.Argument(metavar="KIND")],
-    name: Annotated[str, typer.Argument(metavar="NAME")],
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
     plugin: Plugins = None,
 ) -> None:
-    """Show a part's arguments, defaults, docstring and source."""
+    """Show a part's arguments and source, or what a kind of part implements."""
     with reporting(), _loading_plugins():
         from regkit.cli import catalog
 
         catalog.load(plugin or [])
-        print(catalog.description(kind, name))
+        print(catalog.contract(kind) if name is None else catalog.description(kind, name))

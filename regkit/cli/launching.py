@@ -54,7 +54,7 @@ def run(
     out: Out = None,
     wait: Wait = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the sbatch script, and create nothing.")
+        bool, typer.Option("--dry-run", help="Print what would be submitted, and create nothing.")
     ] = False,
 ) -> None:
     """Check an experiment, then run it."""

@@ -1,17 +1,26 @@
-"""The kinds of parts. Inheriting from one is optional: having its methods is enough."""
+"""The kinds of parts: each is a registry, and declares what regkit looks for on such a part.
+
+Inheriting from a kind is optional. It lets an editor complete the members and mypy check them.
+The optional members stand under `if TYPE_CHECKING`, so that a part inherits no default that would
+hide another base class's, and regkit sees only what the part itself has.
+`declarations.py` reads this file for `regkit describe KIND` and for the warning of a near miss.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from regkit.registry.mixin import RegistryMixin
 from regkit.registry.table import Entry
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+    from pathlib import Path
+
     from torch import Tensor, nn
 
-    from regkit.kinds.records import Output
+    from regkit.experiment.run import Run
+    from regkit.kinds.records import Output, Step
 
 
 class Kind(RegistryMixin):
@@ -22,12 +31,82 @@ class Kind(RegistryMixin):
         load_entry_points()
         return super()._registry_entries()
 
+    if TYPE_CHECKING:
 
-class Dataset(Kind):
-    """A torch-style dataset. It may bring `collate(samples)` and `__getitems__(indices)`."""
+        @staticmethod
+        def check_arguments(*arguments: Any, **by_name: Any) -> None:
+            """Gets the arguments that it names at `regkit check`. Raise ValueError to refuse."""
+
+        refuses_strategies: Collection[str] | Callable[..., Collection[str]]
+        """Values of `trainer.strategy` that the check refuses, or a dict of them with reasons.
+        A static method gets the arguments that it names, and returns either."""
 
 
-class Sampler(Kind):
+class _Stateful:
+    if TYPE_CHECKING:
+
+        def state_dict(self) -> Any:
+            """What a checkpoint keeps: tensors, arrays, numbers and text, in plain containers."""
+
+        def load_state_dict(self, state: Any, /) -> Any:
+            """Gets that back on a resume, before the first step."""
+
+        same_on_all_ranks: bool
+        """The state is the same on all ranks, so a checkpoint need not compare them."""
+
+
+class Dataset(Kind, _Stateful):
+    """A torch-style dataset: `__len__` and `__getitem__`, or `__iter__` for a stream."""
+
+    if TYPE_CHECKING:
+
+        def __len__(self) -> int:
+            """The number of samples. A stream needs it only for `trainer.epochs`."""
+
+        def __getitem__(self, index: int, /) -> Any:
+            """One sample. It may draw from the global RNGs, which regkit seeds."""
+
+        def __iter__(self) -> Iterator[Any]:
+            """A stream's samples. Every rank and worker reads all of them, and keeps its share."""
+
+        def __getitems__(self, indices: list[int], /) -> Sequence[Any]:
+            """A micro-batch's samples at once."""
+
+        def collate(self, samples: Any, /) -> Any:
+            """Joins samples into a batch, in place of `regkit.collate`."""
+
+        def reseed(self, seed: int, /) -> None:
+            """Seeds the dataset's own RNG, before each micro-batch."""
+
+        def set_epoch(self, epoch: int, /) -> None:
+            """Tells a stream that it is about to be read again."""
+
+        def encode(self, text: str, /) -> Iterable[int]:
+            """Text to tokens, for the hook `generate`."""
+
+        def decode(self, tokens: list[int], /) -> str:
+            """Tokens to text, for the hook `generate`."""
+
+        draws_nothing: bool
+        """Loading draws no random number, so regkit need not seed it."""
+        splits_by_rank: bool
+        """The stream yields only this rank's samples."""
+        labels: Any
+        """Each sample's class, for the sampler `balanced`. torchvision's `targets` will do."""
+        lengths: Any
+        """Each sample's length, for the sampler `bucketed`."""
+        tokenizer: Any
+        """Saved beside an exported transformers model. A model's `tokenizer_size` is then
+        this dataset's `vocab_size`."""
+        vocab_size: int
+        """The hook `generate` draws only tokens below it."""
+        vocabulary: Any
+        """If it is text, all splits have to have the same."""
+        context: int
+        """The most tokens that the hook `generate` passes to a model that has no `context`."""
+
+
+class Sampler(Kind, _Stateful):
     """Says which samples each step holds."""
 
     def indices(self, step: int) -> Sequence[int]:
@@ -35,12 +114,26 @@ class Sampler(Kind):
         raise NotImplementedError
 
 
-class Transform(Kind):
+class Transform(Kind, _Stateful):
     """A callable that a dataset applies to its samples."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *arguments: Any, **options: Any) -> Any:
+            """Gets what the dataset passes, such as an image."""
+
+        def reseed(self, seed: int, /) -> None:
+            """Seeds the transform's own RNG, before each micro-batch."""
 
 
 class Model(Kind):
     """An `nn.Module`."""
+
+    if TYPE_CHECKING:
+        builds_without_init: bool
+        """The constructor skips the init of what it loads, so regkit does not postpone it."""
+        context: int
+        """The most tokens that the hook `generate` passes to it."""
 
 
 class InitScheme(Kind):
@@ -50,23 +143,35 @@ class InitScheme(Kind):
         """Change `model` in place, or return a replacement."""
         raise NotImplementedError
 
+    if TYPE_CHECKING:
 
-class Task(Kind):
+        def apply_to(self, parameters: Mapping[str, Any], /) -> Iterable[str]:
+            """Lets `rules` pass single parameters, by name. Returns the names that it set."""
+
+        loads_weights: bool
+        """It overwrites most weights, so regkit postpones the model's own init."""
+        needs_base_weights: bool
+        """Checkpoints leave out the frozen weights, so a resume loads the pretrained ones again."""
+
+
+class Task(Kind, _Stateful):
     """Turns a model and a batch into a loss, in training and in evaluation."""
+
+    def step(self, model: Any, batch: Any) -> Output | Tensor:
+        """The mean loss of one micro-batch, or a `regkit.Output`."""
+        raise NotImplementedError
 
     whole_batch: bool = False
     """The loss needs all of a step's samples at once, so there is no accumulation."""
-
-    def step(self, model: Any, batch: Any) -> Output | Tensor:
-        raise NotImplementedError
 
 
 class Optimizer(Kind):
     """A torch optimizer: its first argument takes the parameters."""
 
     if TYPE_CHECKING:
-        # An argument annotated with this kind arrives as a function.
-        def __call__(self, parameters: Any) -> Any: ...
+
+        def __call__(self, parameters: Any) -> Any:
+            """An argument that is annotated with this kind arrives as this function."""
 
 
 class Scheduler(Kind):
@@ -74,40 +179,115 @@ class Scheduler(Kind):
 
     if TYPE_CHECKING:
 
-        def __call__(self, optimizer: Any) -> Any: ...
+        def __call__(self, optimizer: Any) -> Any:
+            """An argument that is annotated with this kind arrives as this function."""
+
+        def step_in_loop(self) -> None:
+            """What the loop calls after each step, in place of `step()`."""
+
+        metric: str
+        """What a ReduceLROnPlateau watches; by default, val/loss."""
 
 
-class Hook(Kind):
-    """Has any of around_run, around_step, around_eval, before_update and on_metrics."""
+class _HookMethods(_Stateful):
+    if TYPE_CHECKING:
+
+        def around_run(self, run: Run, /) -> Iterator[None]:
+            """Around the job. A generator with one `yield`."""
+
+        def around_step(self, step: Step, /) -> Iterator[None]:
+            """Around loading, the passes and the update. A generator with one `yield`."""
+
+        def before_update(self, step: Step, /) -> None:
+            """With the gradients averaged and unscaled, before clipping."""
+
+        def around_eval(self, step: Step, /) -> Iterator[None]:
+            """Around each evaluation, and the test and export. A generator with one `yield`."""
+
+        def on_metrics(self, step: Step, metrics: Mapping[str, Any], /) -> None:
+            """With each row of metrics, on every rank."""
+
+        draws_nothing: bool
+        """It draws no random number, which saves some seeding."""
+        optional: bool
+        """If it raises, it is reported and dropped, and the run goes on."""
 
 
-class Profiler(Kind):
+class Hook(Kind, _HookMethods):
+    """Watches or steers a run. It has at least one of the five hook methods."""
+
+
+class Profiler(Kind, _HookMethods):
     """A hook that measures, and leaves the result alone."""
 
 
-class Logger(Kind):
+class Logger(Kind, _Stateful):
     """Receives the metrics, on the main rank."""
 
-    def open(self, run: Any) -> None:
-        pass
-
     def log(self, step: int, values: Mapping[str, Any]) -> None:
+        """Gets each row: numbers, text and `regkit.Image`s."""
         raise NotImplementedError
 
+    def open(self, run: Any) -> None:
+        """Before the job starts."""
+
     def close(self, status: str) -> None:
-        pass
+        """At the end, with finished, stopped or failed."""
+
+    if TYPE_CHECKING:
+        optional: bool
+        """If it raises, it is reported and dropped, and the run goes on."""
 
 
 class Launcher(Kind):
-    """Starts, or submits, the processes of a prepared run folder."""
+    """Runs `run.command` once for each rank, or submits a job that does."""
 
     def launch(self, run: Any) -> str | None:
-        """Returns once the ranks have ended; or, having only submitted them, returns any text."""
+        """Returns None once the ranks have ended; or, having only submitted them, the job's id."""
         raise NotImplementedError
+
+    if TYPE_CHECKING:
+
+        @staticmethod
+        def planned_processes(*arguments: Any, **by_name: Any) -> int | Sequence[int] | None:
+            """Gets the arguments that it names. The check tries the batch size on each count."""
+
+        def preview_launch(self, run: Run, /) -> str:
+            """What --dry-run prints. It is also called before a new run's folder is made, so it
+            can refuse. The run has only `config`, `command` and its paths."""
+
+        def launch_array(self, runs: Sequence[Run], at_a_time: int | None, /) -> Sequence[str]:
+            """Submits a sweep's points at once, and returns a job id for each. Their folders are
+            siblings, named by their numbers, and `run.command` ends with `run.dir`."""
+
+        def prepare_once(
+            self,
+            name: str,
+            overrides: list[str],
+            folder: Path | None,
+            prepare: Callable[[], tuple[Path, bool]],
+            /,
+        ) -> tuple[Path, bool] | None:
+            """For a command that runs on every node. One node calls `prepare` and returns None.
+            The others return what it got: the run's folder, and whether the run is finished."""
+
+        submits_to_slurm: bool
+        """The job ids are SLURM's, and the job prints to `run.output_file`. regkit then asks SLURM
+        for the status, cancels through it, and requeues up to the argument `max_requeues` times."""
+        is_in_process: bool
+        """regkit runs the one rank in the calling process, and does not call `launch`."""
+        device: str
+        """The `trainer.device` that this launcher implies."""
 
 
 class Job(Kind):
-    """A function that a run calls on every rank."""
+    """A function that a run calls on every rank. Its attributes are set on the function."""
+
+    if TYPE_CHECKING:
+        takes_steps: bool
+        """False if it calls `loop.evaluate` in place of `loop.steps`."""
+        restores_model: bool
+        """It reads no weight before `loop.steps`, so a resume need not load pretrained ones."""
 
 
 KINDS: tuple[type[Kind], ...] = tuple(Kind.__subclasses__())

@@ -10,12 +10,14 @@ from regkit.config.check import Checker
 from regkit.config.component import Component, FromData, nested
 from regkit.config.compose import Source, compose
 from regkit.config.interpolation import Resolver, saved_form
-from regkit.config.problems import BROKEN, ConfigError, Key, Problem
+from regkit.config.problems import BROKEN, ConfigError, Key, Problem, dotted
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree
 from regkit.config.yaml_files import to_yaml
 from regkit.kinds.backends import check_backends, strategy_class
+from regkit.kinds.contracts import KINDS
 from regkit.kinds.cross_checks import cross_check, unused_keys, wants_function
+from regkit.kinds.declarations import near_misses
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DebugConfig, ExperimentConfig, TrainerConfig
 from regkit.registry import plugins
@@ -70,6 +72,15 @@ class Plan:
 
     def components(self) -> Iterator[Component]:
         return (each for each in nested(self.parts) if isinstance(each, Component))
+
+    def warn_of_near_misses(self) -> None:
+        for part in self.components():
+            if part.kind in KINDS:
+                for name, meant in near_misses(part.kind, part.factory).items():
+                    logging.getLogger(__name__).warning(
+                        f"{dotted(part.key)}: regkit ignores '{name}' on '{part.name}'. "
+                        f"Did you mean '{meant}'?"
+                    )
 
     def to_yaml(self) -> str:
         return to_yaml(self.config)

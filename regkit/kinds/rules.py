@@ -31,7 +31,8 @@ _NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "alpha")
 def _check_optimizer(component: Component) -> Iterator[Complaint]:
     yield from _check_options(component.arguments)
     arguments = component.arguments
-    if arguments.get("nesterov") and component.name == "sgd" and arguments["momentum"] == 0:
+    is_sgd = getattr(component.factory, "__module__", "") == "torch.optim.sgd"
+    if is_sgd and arguments.get("nesterov") and arguments["momentum"] == 0:
         yield ("nesterov",), "Nesterov needs a momentum above 0."
     signature = signature_of(component.factory)
     options = list(signature.arguments)[1:]

@@ -35,6 +35,8 @@ class Outcome:
     is_agreed: bool = True
     """All ranks came to this end together."""
     was_finished: bool = False
+    job: str | None = None
+    """What a launcher that only submits has returned."""
 
 
 def run_as_rank(run: Run) -> Outcome:
@@ -131,7 +133,7 @@ def report(outcome: Outcome) -> int:
             print(f"Submitted job {record['job']}.\nLog: {printable(show_path(log_of(run, None)))}")
             print(f"Run folder: {folder}")
         elif ending is None:
-            print(f"Submitted.\nRun folder: {folder}")
+            print(f"Submitted: {printable(outcome.job or '').strip()}\nRun folder: {folder}")
         elif ending.status == "failed":
             print(f"Run folder: {folder}\n\n{redact(str(ending))}", file=sys.stderr)
         elif ending.status == "stopped":

@@ -70,19 +70,23 @@ class Elastic:
         return [count * each for count in range(min_nodes or nodes, nodes + 1)]
 
     def prepare_once(
-        self, name: str, overrides: list[str], folder: Path | None, prepare: Callable[[], Any]
+        self,
+        name: str,
+        overrides: list[str],
+        folder: Path | None,
+        prepare: Callable[[], tuple[Path, bool]],
     ) -> tuple[Path, bool] | None:
         """Only the endpoint's node calls `prepare`. The others get (folder, is_finished)."""
         self._rendezvous = rendezvous = _EndpointRendezvous(self)
         own = [each for each in overrides if not each.lstrip("+").startswith("launcher")]
         if rendezvous.is_host:
             try:
-                prepared = prepare()
+                made, is_finished = prepare()
             except UserError as error:
                 rendezvous.announce({"refusal": str(error)}, is_leaving=True)
                 raise
-            news = {"folder": str(prepared.run.dir), "is_finished": prepared.is_finished}
-            rendezvous.announce(news | {"name": name, "overrides": own}, prepared.is_finished)
+            news: dict[str, Any] = {"folder": str(made), "is_finished": is_finished}
+            rendezvous.announce(news | {"name": name, "overrides": own}, is_finished)
             return None
         news = rendezvous.announcement()
         if "refusal" in news:

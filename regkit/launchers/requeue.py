@@ -25,8 +25,7 @@ def _restarts() -> int:
 
 
 def _limit(run: RunFolder) -> int:
-    launcher = run.config["launcher"]
-    return int(launcher["max_requeues"]) if launcher["_name_"] == "slurm" else MAX_REQUEUES
+    return int(run.config["launcher"].get("max_requeues", MAX_REQUEUES))
 
 
 def _is_submitted_by_regkit(run: RunFolder) -> bool:

@@ -11,12 +11,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
+from regkit import Run
 from regkit.launchers import sbatch
 from regkit.launchers.requeue import MAX_REQUEUES
-from regkit.runs import attempts, slurm_jobs
+from regkit.runs import slurm_jobs
 from regkit.runs.creation import file_name
-from regkit.runs.durable import replace_file, writing
-from regkit.runs.folder import OUTPUT, RunFolder, updating, worker_command
+from regkit.runs.durable import replace_file
 
 SCRIPT = "job.sbatch"
 _KEY_FOR = {
@@ -83,6 +83,8 @@ class Slurm:
     max_requeues: NonNegativeInt = MAX_REQUEUES
     warning: timedelta | None = None
 
+    submits_to_slurm = True
+
     @staticmethod
     def check_arguments(
         tasks_per_node: Any,
@@ -127,15 +129,19 @@ class Slurm:
             return None
         return nodes * (tasks_per_node or _gpu_count(gpus_per_node, options) or 1)
 
-    def sbatch_script(self, folder: Path, name: str, array: str | None = None) -> str:
-        """With `array`, each element runs the folder below `folder` that has its number."""
+    def preview_launch(self, run: Run) -> str:
+        return self._script(run)
+
+    def _script(self, run: Run, array: str | None = None) -> str:
+        """With `array`, each element runs the sibling of `run` that has its number."""
+        folder, log = run.dir.parent if array else run.dir, run.output_file.relative_to(run.dir)
         warning = self.warning
         if warning is None:
             warning = min(timedelta(minutes=2), (self.time or timedelta.max) / 4)
         own = {_spelled(option): value for option, value in self.options.items()}
         tasks = self.tasks_per_node or _gpu_count(self.gpus_per_node, own) or 1
         options: dict[str, sbatch.Value] = {
-            "job-name": file_name(name),
+            "job-name": file_name(run.config["name"]),
             **{option: getattr(self, key) for option, key in _KEY_FOR.items()},
             "ntasks-per-node": self.tasks_per_node
             if {"ntasks", "ntasks-per-gpu"} & own.keys()
@@ -144,7 +150,7 @@ class Slurm:
             "array": array,
             "signal": f"USR1@{int(warning.total_seconds())}",
             "requeue" if self.max_requeues else "no-requeue": True,
-            "output": f"{sbatch.file_pattern(folder)}{'/%a' if array else ''}/{OUTPUT}",
+            "output": f"{sbatch.file_pattern(folder)}{'/%a' if array else ''}/{log}",
             "open-mode": "append",
         }
         lines = ["#!/bin/bash", *sbatch.directives(options | own), ""]
@@ -156,28 +162,23 @@ class Slurm:
             lines += ["export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}"]
             # SLURM 22.05 does not pass it on, and later ones may find two variables at odds.
             srun += ' --cpus-per-task="$SLURM_CPUS_PER_TASK"'
-        command = shlex.join(worker_command(folder)) + ("/$SLURM_ARRAY_TASK_ID" if array else "")
+        command = shlex.join([*run.command[:-1], str(folder)])
+        command += "/$SLURM_ARRAY_TASK_ID" if array else ""
         lines += ["export PYTHONUNBUFFERED=1", f"{srun} \\"]
         return "\n".join([*lines, f"    {command}", ""])
 
-    def launch(self, run: RunFolder) -> None:
-        script = self.sbatch_script(run.dir, run.config["name"])
-        with updating(run) as record:  # where this job's part of the log begins
-            record["output_offset"] = (
-                run.output_file.stat().st_size if run.output_file.exists() else 0
-            )
-        attempts.submit(run, _submit(script, run.dir / SCRIPT, [run]))
+    def launch(self, run: Run) -> str:
+        return _submit(self._script(run), run.dir / SCRIPT)
 
-    def launch_array(self, runs: Sequence[RunFolder], at_a_time: int | None) -> None:
-        """The points of one sweep."""
+    def launch_array(self, runs: Sequence[Run], at_a_time: int | None) -> list[str]:
         folder = runs[0].dir.parent
         last = max(int(run.dir.name) for run in runs)
         array = sbatch.ranges(int(run.dir.name) for run in runs)
         array += f"%{at_a_time}" if at_a_time else ""
-        script = self.sbatch_script(folder, runs[0].config["name"], array)
+        script = self._script(runs[0], array)
         file = folder / f"job-{len(list(folder.glob('job-*.sbatch'))) + 1}.sbatch"
         try:
-            number, semicolon, cluster = _submit(script, file, runs).partition(";")
+            number, semicolon, cluster = _submit(script, file).partition(";")
         except slurm_jobs.SlurmError as error:
             if "Invalid job array specification" not in str(error):
                 raise
@@ -185,15 +186,11 @@ class Slurm:
                 f"{error}\nThe sweep needs a MaxArraySize of {last + 1}: see `scontrol show "
                 "config`. Cut it into smaller sweeps, or search it with --trials."
             ) from None
-        for run in runs:
-            attempts.submit(run, f"{number}_{run.dir.name}{semicolon}{cluster}")
+        return [f"{number}_{run.dir.name}{semicolon}{cluster}" for run in runs]
 
 
-def _submit(script: str, file: Path, runs: Sequence[RunFolder]) -> str:
+def _submit(script: str, file: Path) -> str:
     replace_file(file, os.fsencode(script))
-    for run in runs:
-        with writing(run.output_file):
-            run.output_file.parent.mkdir(exist_ok=True)  # SLURM would fail the job without a word
     # SBATCH_TIMELIMIT and its kin would win over the script.
     stated = {
         "SBATCH_" + name.upper().replace("-", "_")

@@ -61,13 +61,27 @@ class Prepared:
     """Takes back the overrides and any new code, for when they are refused."""
 
 
+class _PlannedRun(Run):
+    """A run whose folder does not exist yet."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.dir, self._config = folder, plan.config
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._config
+
+
 def _check(source: Source, overrides: Sequence[str], stack: ExitStack) -> tuple[Plan, Any]:
     here = world.current()
     if here.launched:
-        return check_experiment(source, overrides, processes=here.size), None
+        plan = check_experiment(source, overrides, processes=here.size)
+        plan.warn_of_near_misses()
+        return plan, None
     with cuda_forbidden(unless=functools.partial(runs_in_this_process, source, overrides)):
         plan = check_experiment(source, overrides)
         launcher = PartBuilder(plan.parts).part("launcher")
+    plan.warn_of_near_misses()
     if getattr(launcher, "is_in_process", False):
         if idle := world.idle_tasks():
             _log.warning(f"This is one process in a job of {idle + 1} tasks. Is srun missing?")
@@ -110,7 +124,9 @@ def _on_one_node(
     if not hasattr(launcher, "prepare_once"):
         return prepare()
     prepare = functools.cache(prepare)
-    told = launcher.prepare_once(name, list(overrides), folder, prepare)
+    told = launcher.prepare_once(
+        name, list(overrides), folder, lambda: (prepare().run.dir, prepare().is_finished)
+    )
     return (
         Prepared(Run(told[0]), launcher, told[1], is_prepared_elsewhere=True) if told else prepare()
     )
@@ -127,8 +143,8 @@ def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
         plan, launcher = _check(source, overrides, stack)
     snapshot_of([plan])
     folder = out.expanduser().resolve() if out else _default_folder(plan)
-    if hasattr(launcher, "sbatch_script"):
-        return str(launcher.sbatch_script(folder, plan.config["name"]))
+    if hasattr(launcher, "preview_launch"):
+        return str(launcher.preview_launch(_PlannedRun(folder, plan))).removesuffix("\n") + "\n"
     return f"It would run in {show_path(folder)}, with launcher={plan.parts['launcher'].name}.\n"
 
 
@@ -156,8 +172,8 @@ def _prepare_folder(
 ) -> Prepared:
     code = snapshot_of([plan])
     folder = out.expanduser().resolve() if out else _default_folder(plan)
-    if hasattr(launcher, "sbatch_script"):
-        launcher.sbatch_script(folder, plan.config["name"])  # it may refuse the folder's name
+    if hasattr(launcher, "preview_launch"):
+        launcher.preview_launch(_PlannedRun(folder, plan))  # it may refuse the folder's name
     creation.make_room(folder)
     claim(folder, stack)
     if not (folder / "run.json").exists():

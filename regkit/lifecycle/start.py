@@ -13,6 +13,7 @@ from regkit.debug.installing import install_builtins
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
 from regkit.launchers.attempt import Outcome, run_as_rank
+from regkit.lifecycle import submitting
 from regkit.lifecycle.preparing import Code, Prepared, prepare_resume, prepare_run
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
@@ -20,7 +21,6 @@ from regkit.registry.snapshot import Snapshot
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
-from regkit.runs.folder import updating
 from regkit.runs.text import show_path
 from regkit.runtime import collectives, group, logs, signals, world
 
@@ -80,7 +80,7 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         run = prepared.run
         if prepared.is_finished:
             return Outcome(run, Ending("finished"), is_mine_to_report=is_main, was_finished=True)
-        if not hasattr(prepared.launcher, "sbatch_script"):
+        if not hasattr(prepared.launcher, "preview_launch"):
             logging.getLogger(__name__).info(f"Running in {show_path(run.dir)}")
         if prepared.launcher is None:
             forkserver.close_early_server()
@@ -95,7 +95,10 @@ def _hand_over(prepared: Prepared) -> Outcome:
     run = prepared.run
     earlier_attempts = len(run.read_record()["attempts"])
     try:
-        own_view = prepared.launcher.launch(run)
+        submitting.get_ready(prepared.launcher, run)
+        answer = prepared.launcher.launch(run)
+        if isinstance(answer, str):
+            submitting.record_job(prepared.launcher, run, answer)
     except Exception as error:
         has_run = len(run.read_record()["attempts"]) > earlier_attempts
         is_refusal = isinstance(error, UserError) and not has_run
@@ -108,15 +111,13 @@ def _hand_over(prepared: Prepared) -> Outcome:
         elif isinstance(error, UserError):
             return Outcome(run, Ending("error", str(error)))
         raise
-    ending = own_view if isinstance(own_view, Ending) else attempts.last_ending(run)
-    if ending is None and not (isinstance(own_view, str) or run.read_record().get("job")):
+    # On several nodes, a supervisor returns how this node's ranks ended.
+    ending = answer if isinstance(answer, Ending) else attempts.last_ending(run)
+    if ending is None and not (isinstance(answer, str) or run.read_record().get("job")):
         ending = Ending("error", _UNEXPLAINED)
         with suppress(StorageError):
             attempts.end(run, ending)
-    elif ending is None:
-        with updating(run) as record:
-            record["submitted"] = True
-    return Outcome(run, ending)
+    return Outcome(run, ending, job=answer if isinstance(answer, str) else None)
 
 
 def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) -> Prepared:

@@ -53,11 +53,6 @@ def queue(run: RunFolder) -> None:
             record.pop(name, None)
 
 
-def submit(run: RunFolder, job: str) -> None:
-    with updating(run) as record:
-        record |= {"submitted": True, "job": job, "prints_to_file": True}
-
-
 def requeue(run: RunFolder, job: str) -> None:
     with updating(run) as record:
         record |= {"status": "queued", "job": record.get("job", job), "requeued": True}

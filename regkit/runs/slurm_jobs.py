@@ -40,11 +40,11 @@ def call(*command: str, environment: Mapping[str, str] = os.environ) -> str:
     return done.stdout
 
 
-def _split(job: str) -> tuple[str, list[str]]:
+def parse_id(job: str) -> tuple[str, list[str]]:
     """sbatch names a job on another cluster as `id;cluster`."""
     number, _, cluster = job.partition(";")
     if not re.fullmatch(r"\d+(_\d+)?", number):
-        raise SlurmError(f"{job!r} is no job id.")
+        raise SlurmError(f"{job!r} is no SLURM job id, such as sbatch --parsable prints.")
     return number, [f"--clusters={cluster}"] if cluster else []
 
 
@@ -53,7 +53,7 @@ def state(job: str, record: Path) -> str | None:
 
     One question serves all the runs of an owner, unless `record` was written since.
     """
-    (number, where), written = _split(job), record.stat()
+    (number, where), written = parse_id(job), record.stat()
     command = ("squeue", *where, "--noheader", "--all", "--array", f"--user={written.st_uid}")
     asked, states = _queues.get(command, (0.0, None))
     if asked < max(written.st_mtime, time.time() - _SECONDS_BETWEEN_QUESTIONS):
@@ -79,6 +79,6 @@ def facts(job: str) -> dict[str, str]:
 
 def cancel(jobs: list[str]) -> None:
     for cluster in {job.partition(";")[2] for job in jobs}:
-        there = [_split(job) for job in jobs if job.partition(";")[2] == cluster]
+        there = [parse_id(job) for job in jobs if job.partition(";")[2] == cluster]
         call("scancel", *there[0][1], *(number for number, _ in there))
     _queues.clear()

@@ -78,6 +78,7 @@ class CheckedSweep:
         for number, point in enumerate(self.points):
             try:
                 plans.append(check_tree(self._composer.tree(point)))
+                plans[-1].warn_of_near_misses()
             except ConfigError as error:
                 bad.append((f"point {number} ({' '.join(point)})", error))
         if bad:

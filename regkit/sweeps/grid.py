@@ -7,6 +7,7 @@ from typing import Any
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
 from regkit.lifecycle.preparing import prepare_resume
+from regkit.lifecycle.submitting import submit_array
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
@@ -17,16 +18,18 @@ from regkit.sweeps.pool import Pool
 
 
 def launch(sweep: SweepFolder, launchers: dict[int, Any]) -> None:
-    """`launchers` has each point to start. Those with one way to submit share a job array."""
-    arrays: dict[str, list[int]] = {}
+    """`launchers` has each point to start. Those with equal launchers share a job array."""
+    arrays: dict[str, list[Run]] = {}
     here: list[int] = []
     for number, launcher in launchers.items():
-        is_array = hasattr(launcher, "launch_array")
-        (arrays.setdefault(repr(launcher), []) if is_array else here).append(number)
+        if hasattr(launcher, "launch_array"):
+            run = Run(sweep.folder_of(number))
+            arrays.setdefault(repr(run.config["launcher"]), []).append(run)
+        else:
+            here.append(number)
     try:
-        for numbers in arrays.values():
-            runs = [Run(sweep.folder_of(number)) for number in numbers]
-            launchers[numbers[0]].launch_array(runs, sweep.record["jobs"])
+        for runs in arrays.values():
+            submit_array(launchers[int(runs[0].dir.name)], runs, sweep.record["jobs"])
         if here:
             _run_here(sweep, here[::-1])
     finally:

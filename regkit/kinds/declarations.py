@@ -1,0 +1,84 @@
+"""Reads what each kind declares in contracts.py, and finds a part's members that nearly match."""
+
+import ast
+import difflib
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from regkit.kinds import contracts
+
+
+class Member(NamedTuple):
+    declaration: str
+    doc: str
+
+
+@functools.cache
+def _classes() -> dict[str, ast.ClassDef]:
+    module = ast.parse(inspect.getsource(contracts))
+    return {node.name: node for node in module.body if isinstance(node, ast.ClassDef)}
+
+
+def members_of(kind: type) -> dict[str, Member]:
+    """The kind's own first. The source is read, as most of them exist only for type checkers."""
+    bases = [base for base in kind.__mro__ if base.__module__ == contracts.__name__]
+    bases.sort(key=lambda base: base is contracts.Kind)
+    members = (pair for base in bases for pair in _members_in(_classes()[base.__name__].body))
+    return {name: member for name, member in members if name != "_registry_entries"}
+
+
+def _members_in(body: list[ast.stmt]) -> Iterator[tuple[str, Member]]:
+    for node, following in itertools.zip_longest(body, body[1:]):
+        if isinstance(node, ast.If):
+            yield from _members_in(node.body)
+        elif isinstance(node, ast.FunctionDef):
+            arguments = ast.unparse(node.args).removesuffix(", /")
+            returns = ast.unparse(node.returns) if node.returns else ""
+            declaration = f"def {node.name}({arguments}) -> {returns}"
+            static = "@staticmethod " * bool(node.decorator_list)
+            yield node.name, Member(static + declaration, ast.get_docstring(node) or "")
+        elif isinstance(node, ast.AnnAssign):
+            doc = ast.literal_eval(following.value)  # type: ignore[union-attr]
+            yield ast.unparse(node.target), Member(ast.unparse(node), doc)
+
+
+def near_misses(kind: type, factory: Any) -> dict[str, str]:
+    """Each name on a part that regkit ignores, with the member that it probably meant."""
+    is_stable = inspect.isclass(factory) or inspect.isfunction(factory)
+    return dict(_remembered(kind, factory)) if is_stable else {}
+
+
+def _near_misses(kind: type, factory: Any) -> dict[str, str]:
+    declared, found = members_of(kind), {}
+    bases = [base for base in getattr(factory, "__mro__", [factory]) if base is not kind]
+    on_class = {name for base in bases for name in vars(base)}
+    on_instance = {name for base in bases for name in _set_in_constructor(base)}
+    missing = declared.keys() - on_class - on_instance
+    for name in sorted((on_class | on_instance) - declared.keys()):
+        is_method = inspect.isroutine(getattr(factory, name, None))
+        for meant in () if name[0] == "_" else difflib.get_close_matches(name, missing, 1, 0.84):
+            signature = declared[meant].declaration
+            # A single word is close to many that are meant as they are: encoder, label, length.
+            is_other_word = "_" not in meant and (
+                name in on_instance or name in meant or meant in name
+            )
+            if not is_other_word and (
+                not is_method or "def " in signature or "Callable" in signature
+            ):
+                found[name] = meant
+    return found
+
+
+_remembered: Any = functools.lru_cache(maxsize=1024)(_near_misses)  # for a sweep's many points
+
+
+def _set_in_constructor(cls: Any) -> Iterator[str]:
+    """A check builds nothing, so this reads the bytecode."""
+    for name in ("__init__", "__post_init__"):
+        if inspect.isfunction(method := vars(cls).get(name)):
+            steps = dis.get_instructions(inspect.unwrap(method))
+            yield from (step.argval for step in steps if step.opname == "STORE_ATTR")

@@ -1,0 +1,122 @@
+"""What each kind declares: for editors and mypy, for `regkit describe`, and for near misses."""
+
+import re
+import sys
+
+import pytest
+from support import ROOT, add_parts, call, cli, train, write
+
+import regkit
+from regkit.kinds.contracts import KINDS
+from regkit.kinds.declarations import members_of, near_misses
+
+
+def test_mypy_checks_a_plugin_against_its_kind():
+    plugin = """
+        from collections.abc import Iterator
+        import regkit
+
+        class Good(regkit.Hook):
+            draws_nothing = True
+            @staticmethod
+            def check_arguments(every: int) -> None: ...
+            def around_step(self, each: regkit.Step) -> Iterator[None]:
+                yield
+
+        class Bad(regkit.Hook):
+            def around_step(self) -> None: ...
+            optional = "yes"
+
+        class Rows(regkit.Dataset):
+            def reseed(self, seed: str) -> None: ...
+    """
+    write("typed.py", plugin)
+    options = "--follow-imports=silent", "--no-site-packages"
+    output = call(
+        ["env", f"MYPYPATH={ROOT}", sys.executable, "-m", "mypy", "typed.py", *options], 1
+    )
+    assert set(re.findall(r"typed.py:(\d+): error", output)) == {"12", "13", "16"}
+
+
+def test_a_kind_hides_no_member_of_another_base(project):
+    add_parts(
+        """
+        class Counting:
+            def before_update(self, step):
+                regkit.log("seen", step.number)
+
+        @regkit.Hook.register
+        class Both(regkit.Hook, Counting): ...
+        """
+    )
+    assert train("hooks.both=true", "trainer.steps=1").summary["seen"] == 1
+
+
+def test_check_and_run_warn_of_near_misses(project):
+    add_parts(
+        """
+        @regkit.Task.register
+        class Pairs:
+            whole_bach = True
+            def step(self, model, batch):
+                return model(batch[0]).mean()
+
+        @regkit.Hook.register
+        class Tally:
+            def __init__(self):
+                self.draw_nothing = True
+            def before_update(self, step): ...
+            def state_dcit(self): ...
+        """
+    )
+    for command in ("check", "run"):
+        output = cli(command, "exp.yaml", "task=pairs", "hooks.tally=true", "trainer.steps=1")
+        assert re.findall(r"Warning: (.*)", output) == [
+            "task: regkit ignores 'whole_bach' on 'pairs'. Did you mean 'whole_batch'?",
+            "hooks.tally: regkit ignores 'draw_nothing' on 'tally'. Did you mean 'draws_nothing'?",
+            "hooks.tally: regkit ignores 'state_dcit' on 'tally'. Did you mean 'state_dict'?",
+        ]
+
+
+def test_near_misses_on_a_function_and_of_a_single_word():
+    def job(loop): ...
+
+    job.take_steps = False
+    assert near_misses(regkit.Job, job) == {"take_steps": "takes_steps"}
+    rows = type("Rows", (), {"colate": lambda self, samples: samples, "lenghts": []})
+    assert near_misses(regkit.Dataset, rows) == {"colate": "collate", "lenghts": "lengths"}
+
+
+def test_ordinary_names_are_no_near_misses():
+    class Rows:
+        label = length = None
+
+        def __init__(self):
+            self.encoder = self.decoder = self.seed = self.tokenize = self.contexts = None
+
+        def __setitem__(self, index, value): ...
+
+    class Scheme:
+        def load_weights(self): ...
+
+    assert not near_misses(regkit.Dataset, Rows)
+    assert not near_misses(regkit.InitScheme, Scheme)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_no_built_in_has_a_near_miss(kind):
+    for name in kind.registered_names():
+        assert not near_misses(kind, kind.get_value_from_registry(name)), name
+
+
+def test_describe_prints_a_contract():
+    output = cli("describe", "hook")
+    assert "def around_step(self, step: Step) -> Iterator[None]\n    Around loading" in output
+    assert "same_on_all_ranks: bool\n    The state is the same" in output
+    assert "supplies by name: data." in output
+
+
+def test_the_manual_names_every_member():
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "components.md"))
+    names = {name for kind in KINDS for name in members_of(kind)} - {"__call__"}
+    assert not [name for name in names if not re.search(rf"`{name}\b", text)]
