@@ -94,7 +94,7 @@ def _read(config: Any, key: Key) -> Any:
 def detached(config: Any, origin: Origin) -> Any:
     """A `DictConfig` as plain data. If it is part of a larger one, it is resolved against that."""
     data = OmegaConf.to_container(config, enum_to_str=True)
-    if config._get_parent() is None:
+    if config._get_parent() is None:  # noqa: SLF001
         return data
     tree, room = Tree(data, {}), Room(WRITTEN, "interpolations")
     with _watching_secrets() as secrets:

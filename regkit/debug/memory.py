@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from regkit.runtime import active, devices, usage
+from regkit.runtime.torch_private.dispatch import SPARSE_COO_PARTS
 
 _SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_coo: SPARSE_COO_PARTS,
     **dict.fromkeys(
         (torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")
     ),

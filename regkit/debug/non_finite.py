@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.runtime.devices import map_tensors
+from regkit.runtime.torch_private.optim import flag_non_finite
 
 _TASK = "the task's own code"
 
@@ -28,38 +29,23 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def _values(tensor: Tensor) -> Tensor:
-    return tensor.detach()._values() if tensor.is_sparse else tensor.detach()
-
-
-_FOUND = torch.zeros((), dtype=torch.float32, device="cpu")
+    return tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
 
 
 def any_not_finite(tensors: Sequence[Tensor]) -> bool:
-    """With one wait for the device. The fused check is private to torch, so it has a fallback."""
-    fused = getattr(torch, "_amp_foreach_non_finite_check_and_unscale_", None)
-    if fused and tensors and all(map(_is_plain_on_cpu, tensors)):
-        fused(tensors, _FOUND, _one(_FOUND.device))
-        if found := bool(_FOUND.item()):
-            _FOUND.zero_()
-        return found
+    """With one wait for each device and dtype."""
     groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     for tensor in tensors:
         plain = tensor if type(tensor) is Tensor and not tensor.is_sparse else _local(tensor)
         groups.setdefault((plain.dtype, plain.device), []).append(plain)
     flags = []
     for (dtype, device), group in groups.items():
-        if fused and dtype is torch.float32 and device.type in ("cpu", "cuda"):
+        if dtype is torch.float32 and device.type in ("cpu", "cuda"):
             flags.append(torch.zeros((), dtype=dtype, device=device))
-            fused(group, flags[-1], _one(device))
+            flag_non_finite(group, flags[-1], _one(device))
         else:
             flags.append(~torch.stack([each.isfinite().all() for each in group]).all())
     return any(map(bool, flags))
-
-
-def _is_plain_on_cpu(each: Tensor) -> bool:
-    return (
-        type(each) is Tensor and each.is_cpu and each.dtype is torch.float32 and not each.is_sparse
-    )
 
 
 def _local(tensor: Any) -> Tensor:

@@ -162,7 +162,7 @@ def _ipdb() -> Any:
     """IPython would keep `__main__`, which pickle needs, and report any crash as its own."""
     previous = sys.modules["__main__"], sys.excepthook
     try:
-        base = importlib.import_module("ipdb.__main__")._get_debugger_cls()
+        base = importlib.import_module("ipdb.__main__")._get_debugger_cls()  # noqa: SLF001
         return type("Debugger", (_TakingTurns, base), {})()
     finally:
         sys.modules["__main__"], sys.excepthook = previous

@@ -132,7 +132,7 @@ def _merged(name: str, per_rank: list[Any]) -> Any:
         # torcheval's takes a list.
         first.merge_state([other] if type(first).__module__.startswith("torcheval") else other)
     if hasattr(first, "sync"):
-        first._to_sync = False
+        first._to_sync = False  # noqa: SLF001
     return first
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from regkit.runtime.torch_private.optim import closed_form_rates
+
 
 def is_scheduler(part: Any) -> bool:
     return isinstance(part, torch.optim.lr_scheduler.LRScheduler) or hasattr(part, "is_scheduler")
@@ -49,7 +51,6 @@ def restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: Any
 
 def restore_scheduler(scheduler: Any, saved: Any, then: Any, now: Any) -> None:
     scheduler.load_state_dict(_with_changes(saved, then, now))
-    if repr(then) != repr(now) and hasattr(scheduler, "_get_closed_form_lr"):
-        rates = scheduler._get_closed_form_lr()
+    if repr(then) != repr(now) and (rates := closed_form_rates(scheduler)):
         for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate

@@ -7,6 +7,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from regkit.engine.optimizer_restore import is_optimizer, is_scheduler
 from regkit.kinds.goal import read_metric
+from regkit.runtime.torch_private.optim import mark_as_stepped
 
 
 class Schedulers:
@@ -16,7 +17,7 @@ class Schedulers:
         self._on_metrics = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
         self._on_steps = [each for each in schedulers if each not in self._on_metrics]
         for optimizer in self._optimizers.values():
-            optimizer._opt_called = True  # or torch warns if the first update is skipped
+            mark_as_stepped(optimizer)
 
     def step(self) -> dict[str, float]:
         """Returns the rates of the step that has just ended."""

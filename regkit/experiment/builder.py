@@ -261,7 +261,9 @@ def _check_contract(component: Component, made: Any) -> None:
             f"which needs {needs}."
         )
     attributes = getattr(made, "__dict__", {}) if kind is kinds.Task else {}
-    for name, value in (attributes | attributes.get("_parameters", {})).items():
+    if kind is kinds.Task and isinstance(made, nn.Module):
+        attributes = attributes | dict(made.named_parameters(recurse=False))
+    for name, value in attributes.items():
         if isinstance(value, nn.Parameter) and value.requires_grad:
             raise UserError(
                 f"The task's parameter '{name}' would never be trained. Move it into the model, "

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import socket
 import time
@@ -12,7 +11,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
-from unittest import mock
 
 from pydantic import NonNegativeInt, PositiveInt
 from torch.distributed import DistError, TCPStore
@@ -30,6 +28,8 @@ from regkit.launchers.supervisor import supervise
 from regkit.registry.errors import UserError
 from regkit.runs.attempts import Ending
 from regkit.runtime import signals
+from regkit.runtime.patching import environment
+from regkit.runtime.torch_private.distributed import count_nodes, stop_heartbeats
 
 _ENDPOINT = re.compile(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):(\d{1,5})")
 _log = logging.getLogger(__name__)
@@ -175,7 +175,7 @@ class _EndpointRendezvous(Rendezvous):
         _log.info(f"Waiting for {self.settings.nodes} nodes, or at least {self.least}")
         self.size = 0
         # torch's own store for the ranks would be kept from round to round.
-        own_store = mock.patch.dict(os.environ, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+        own_store = environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
         try:
             with own_store, signals.interrupting():
                 found: RendezvousInfo = self.handler.next_rendezvous()
@@ -195,11 +195,11 @@ class _EndpointRendezvous(Rendezvous):
     def has_lost_a_node(self) -> bool:
         """A node that loses its power closes no connection, so the ranks would wait for hours."""
         self.num_nodes_waiting()  # which also drops the nodes whose heartbeat has stopped
-        return len(self.handler._state_holder.state.participants) < self.size
+        return count_nodes(self.handler) < self.size
 
     def can_spare_this_node(self) -> bool:
         return not self.is_host and (self.size == 0 or self.size > self.least)
 
     def shutdown(self) -> bool:
-        self.handler._stop_heartbeats()
+        stop_heartbeats(self.handler)
         return True

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from regkit.runtime import signals
+from regkit.runtime.torch_private import DYNAMO
 
 _CAN_FORK = sys.platform == "linux"
 _early: list["ForkServer"] = []
@@ -153,7 +154,7 @@ def forked_early() -> Iterator[None]:
 
 def preload_dynamo() -> None:
     if signals.listener.owns_process:
-        _import_and_freeze("torch._dynamo")  # as the first optimizer would
+        _import_and_freeze(DYNAMO)  # as the first optimizer would
 
 
 def close_early_server() -> None:
@@ -202,7 +203,7 @@ def _kill_group(leader: int) -> None:
 
 def _fork(request: _Request, connection: Connection) -> int:
     if _CAN_FORK:
-        _import_and_freeze("regkit.lifecycle.start", "torch._dynamo")
+        _import_and_freeze("regkit.lifecycle.start", DYNAMO)
     parent = os.getpid()
     if pid := os.fork():
         return pid
@@ -251,8 +252,8 @@ def _run(request: _Request) -> int:
         print(leaving.code, file=sys.stderr)
         return 1
     finally:
-        threading._shutdown()  # type: ignore[attr-defined]
-        atexit._run_exitfuncs()
+        threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
+        atexit._run_exitfuncs()  # noqa: SLF001
         with suppress(OSError):
             sys.stdout.flush()
     return 0

@@ -111,7 +111,7 @@ class RegistryMixin:
 
 def find_entry(kind: type[RegistryMixin], name: str) -> Entry:
     key = lookup_key(name)
-    if entry := kind._registry_entries().get(key):
+    if entry := kind._registry_entries().get(key):  # noqa: SLF001
         return entry
     others = [other.__name__ for other, entries in table.tables.items() if key in entries]
     elsewhere = f"That name is registered as: {', '.join(others)}. " if others else ""

@@ -13,6 +13,7 @@ from torch import Tensor
 from regkit.registry.errors import UserError
 from regkit.runtime import devices, group, world
 from regkit.runtime.active import heartbeat
+from regkit.runtime.torch_private.distributed import STORAGE_UNPICKLER
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 * 2**20
@@ -74,11 +75,11 @@ def all_reduce_max(numbers: Sequence[int]) -> Sequence[int]:
     return tensor.tolist()
 
 
-class _Arrival(pickle.Unpickler):
+class _OwnDeviceUnpickler(pickle.Unpickler):
     """torch would rebuild a tensor on its sender's GPU, and open a context there to do so."""
 
     def find_class(self, module: str, name: str) -> Any:
-        is_storage = (module, name) == ("torch.storage", "_load_from_bytes")
+        is_storage = (module, name) == STORAGE_UNPICKLER
         return _load_storage if is_storage else super().find_class(module, name)
 
 
@@ -92,7 +93,7 @@ def _load_storage(saved: bytes) -> Any:
 
 
 def _unpickled(message: bytes) -> Any:
-    return _Arrival(io.BytesIO(message)).load()
+    return _OwnDeviceUnpickler(io.BytesIO(message)).load()
 
 
 def gather(value: T) -> list[T]:

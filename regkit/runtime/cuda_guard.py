@@ -1,22 +1,19 @@
 """Keeps CUDA uninitialised in a process that only checks or launches.
 
-torch starts CUDA in two ways. A tensor, a stream or a query about a device goes through
-`torch.cuda._lazy_init`, from C++ too; that is refused. `is_available()`, and `device_count()` where
-NVML cannot answer, start the driver through `_cuda_getDeviceCount`; a child is asked instead.
+Whatever needs a CUDA context is refused. The devices are counted in a child process instead.
 """
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 
 from regkit.registry.errors import UserError
 from regkit.runtime.callers import Line, users_line
+from regkit.runtime.torch_private.cuda import wrapping_initialisers
 
 
 class CudaRefusedError(UserError):
@@ -48,23 +45,11 @@ def cuda_forbidden(unless: Callable[[], bool] = lambda: False) -> Iterator[None]
 
         return guarded
 
-    with ExitStack() as stack:
-        # torch.cuda.memory and others have imported the function under its name.
-        modules = [
-            m for name, m in list(sys.modules.items()) if f"{name}.".startswith("torch.cuda.")
-        ]
-        for module in modules:
-            for name in vars(module).keys() & {"_lazy_init", "set_device"}:
-                stack.enter_context(mock.patch.object(module, name, refusing(vars(module)[name])))
-        if count := getattr(torch._C, "_cuda_getDeviceCount", None):
-            counted = functools.cache(lambda visible: _in_a_child(count))
+    def counting_in_a_child(count: Callable[[], int]) -> Callable[[], int]:
+        counted = functools.cache(lambda visible: _in_a_child(count))
+        return lambda: counted(os.environ.get("CUDA_VISIBLE_DEVICES")) if is_guarded() else count()
 
-            def count_elsewhere() -> Any:
-                return counted(os.environ.get("CUDA_VISIBLE_DEVICES")) if is_guarded() else count()
-
-            stack.enter_context(
-                mock.patch.object(torch._C, "_cuda_getDeviceCount", count_elsewhere)
-            )
+    with wrapping_initialisers(refusing, counting_in_a_child):
         try:
             yield
         finally:

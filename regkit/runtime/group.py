@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as distributed
@@ -19,6 +18,7 @@ import torch.distributed as distributed
 from regkit.registry.errors import UserError
 from regkit.runtime import interfaces, world
 from regkit.runtime.signals import is_supervised
+from regkit.runtime.torch_private.distributed import abort_process_group, default_timeout
 
 # As good as none. The watchdog keeps the time, as it knows when a debugger is open.
 TIMEOUT = timedelta(days=20)
@@ -119,16 +119,13 @@ def abandon() -> None:
 
 
 def _abort() -> None:
-    abort = getattr(distributed.distributed_c10d, "_abort_process_group", None)
-    if abort and distributed.is_initialized():
-        abort()
+    if distributed.is_initialized():
+        abort_process_group()
 
 
 def long_subgroup_timeouts() -> Any:
     """Inside, the groups that a library makes get no time-out of 30 minutes either."""
-    return mock.patch.object(
-        distributed.distributed_c10d, "default_pg_timeout", TIMEOUT, create=True
-    )
+    return default_timeout(TIMEOUT)
 
 
 @contextmanager

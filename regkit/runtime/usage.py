@@ -1,10 +1,7 @@
 """Reads this process's memory use, in bytes. A figure that the machine lacks is left out."""
 
-import pickle
 import resource
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import psutil
 import torch
@@ -63,21 +60,3 @@ def taken_by_others(device: torch.device) -> tuple[int, int] | None:
 
 def has_snapshots(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-@contextmanager
-def recording_allocations(most: int) -> Iterator[None]:
-    """For `snapshot`. torch documents these calls, and gives them no public name."""
-    torch.cuda.memory._record_memory_history(stacks="python", max_entries=most)
-    try:
-        yield
-    finally:
-        torch.cuda.memory._record_memory_history(enabled=None)
-
-
-def snapshot() -> dict[str, bytes]:
-    """The CUDA allocator's state and history, for torch's viewer and as a page, by suffix."""
-    from torch.cuda._memory_viz import trace_plot
-
-    state = torch.cuda.memory._snapshot()
-    return {"pickle": pickle.dumps(state), "html": trace_plot(state).encode()}

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from regkit.registry.errors import UserError
 from regkit.runtime import world
+from regkit.runtime.torch_private.modules import parameter_table
 
 _mesh: list[Any] = []
 
@@ -104,7 +105,7 @@ def move(module: nn.Module, device: torch.device) -> None:
     module.to(device)
     for name, original in ties.items():
         owner, _, leaf = name.rpartition(".")
-        module.get_submodule(owner)._parameters[leaf] = module.get_parameter(original)
+        parameter_table(module.get_submodule(owner))[leaf] = module.get_parameter(original)
 
 
 def cut() -> None:

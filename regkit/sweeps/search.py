@@ -39,7 +39,7 @@ class Search:
             load_if_exists=True,
         )
         interrupted = self.study.get_trials(states=[TrialState.RUNNING])
-        self.open = {t.number: optuna.Trial(self.study, t._trial_id) for t in interrupted}
+        self.open = {t.number: optuna.Trial(self.study, t._trial_id) for t in interrupted}  # noqa: SLF001
         self._reported = {t.number: t.last_step or 0 for t in interrupted}
         self._read_up_to: dict[int, int] = {}
 

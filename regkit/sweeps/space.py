@@ -126,7 +126,7 @@ def _refuse_unclear_commas(override: Override, text: str) -> None:
 
 def _axis(experiment: str, override: Override, text: str) -> Axis:
     axis = Axis(text.partition("=")[0])
-    sweep: Any = override._value
+    sweep: Any = override._value  # noqa: SLF001
     options = group_options(experiment, override.key_or_group)
     if override.is_interval_sweep():
         is_whole = re.search(r"\bint\(", text) is not None

@@ -7,15 +7,17 @@ uninitialised memory. Overwriting the whole tensor cancels it.
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from regkit.runtime.torch_private.dispatch import (
+    TorchDispatchMode,
+    tree_leaves,
+)
+from regkit.runtime.torch_private.modules import wrapping_trunc_normal
 from regkit.weights.direct_reads import DirectReads
 
 _aten = torch.ops.aten
@@ -95,20 +97,15 @@ def _call_on(function: Any, args: Any, kwargs: Any, tensor: Tensor) -> Any:
 @contextmanager
 def _lazily() -> Iterator[_LazyInit]:
     lazy_init = _LazyInit()
-    with ExitStack() as stack:
-        # It reads what it draws, so it can only be put off as a whole.
-        if truncated := getattr(torch.nn.init, "_no_grad_trunc_normal_", None):
 
-            def later(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-                fill = functools.partial(_call_on, truncated, args, kwargs)
-                is_postponed = not kwargs.get("generator") and lazy_init.postpone(
-                    tensor, fill, True
-                )
-                return tensor if is_postponed else fill(tensor)
+    def trunc_normal(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """It reads what it draws, so it can only be postponed as a whole."""
+        fill = functools.partial(_call_on, original, args, kwargs)
+        is_postponed = not kwargs.get("generator") and lazy_init.postpone(tensor, fill, True)
+        return tensor if is_postponed else fill(tensor)
 
-            stack.enter_context(mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", later))
-        stack.enter_context(lazy_init)
-        stack.enter_context(DirectReads(lambda tensor, _: lazy_init.materialize(_storage(tensor))))
+    reads = DirectReads(lambda tensor, _: lazy_init.materialize(_storage(tensor)))
+    with wrapping_trunc_normal(trunc_normal), lazy_init, reads:
         yield lazy_init
 
 

@@ -20,10 +20,13 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from regkit.runtime import group, world
+from regkit.runtime.torch_private.dispatch import (
+    TorchDispatchMode,
+    tree_leaves,
+    without_dispatch_modes,
+)
 from regkit.weights.direct_reads import DirectReads
 
 SMALLEST_BYTES = 2**18
@@ -130,7 +133,7 @@ class ShardedInit(TorchDispatchMode):
     def _gather(self, storages: Iterable[UntypedStorage]) -> None:
         for storage in storages:
             if (own := self._slices.pop(storage, None)) is not None:
-                with _disable_current_modes():
+                with without_dispatch_modes():
                     rows = list(self._pages(storage)[0])
                     distributed.all_gather(rows, own, group=group.for_objects())
 

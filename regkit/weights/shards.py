@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.runtime import collectives, world
+from regkit.runtime.torch_private.modules import parameter_table
 
 
 @dataclass
@@ -126,9 +127,9 @@ def gathered(module: nn.Module, *, change: bool = False) -> Iterator[nn.Module]:
     With `change`, rank 0's values are kept. Do not call the module inside.
     """
     places = [
-        (owner._parameters, name, parameter)
+        (parameter_table(owner), name, parameter)
         for owner in module.modules()
-        for name, parameter in owner._parameters.items()
+        for name, parameter in parameter_table(owner).items()
         if is_sharded(parameter)
     ]
     sharded = {id(parameter): parameter for _, _, parameter in places}

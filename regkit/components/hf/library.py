@@ -161,7 +161,8 @@ class _TextTable(Windows):
         super().__init__(tokenizer, context)
         texts = (text for batch in rows.iter(256) for text in batch[column] if text)
         self.store = TokenStore(
-            [self.identity(), rows._fingerprint, column], lambda: self.pieces_of(texts)
+            [self.identity(), rows._fingerprint, column],  # noqa: SLF001
+            lambda: self.pieces_of(texts),
         )
         self.spans = windows(self.store.bounds, context, packing)
 

@@ -13,6 +13,7 @@ from regkit.kinds.records import Step
 from regkit.registry.errors import UserError
 from regkit.runs.text import show_path
 from regkit.runtime import world
+from regkit.runtime.torch_private.modules import has_buffers, persistent_buffers
 
 
 class NanGuard:
@@ -47,12 +48,11 @@ class NanGuard:
     def _keep_buffers(self, step: Step) -> Iterator[None]:
         if self._owners is None:
             modules = (module for root in step.modules for module in root.modules())
-            self._owners = [module for module in modules if module._buffers]
+            self._owners = list(filter(has_buffers, modules))
         self._buffers = [
             (owner, name, buffer.clone())
             for owner in self._owners
-            for name, buffer in owner.named_buffers(recurse=False)
-            if name not in owner._non_persistent_buffers_set
+            for name, buffer in persistent_buffers(owner)
         ]
         yield
 

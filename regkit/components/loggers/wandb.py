@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import ssl
+import sys
 import threading
 import urllib.error
 import urllib.request
@@ -16,12 +17,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from unittest import mock
 
 from regkit.kinds.logged import Image
 from regkit.registry.errors import require
 from regkit.runs.folder import updating
 from regkit.runs.sweeps import SweepFolder, is_sweep
+from regkit.runtime.patching import patched
 
 _PROBE_SECONDS, _INIT_SECONDS, _FINISH_SECONDS = 5, 30, 120
 # A stopped job has still to be requeued, and SLURM kills it 30 seconds after a SIGTERM.
@@ -120,7 +121,7 @@ class Wandb:
         settings = quiet | {"console": "off", "silent": True}
         settings |= {"init_timeout": _INIT_SECONDS, "finish_timeout": _FINISH_SECONDS}
         # With no terminal, a missing login is an error, and not a prompt that ranks wait on.
-        with mock.patch("sys.stdin", io.StringIO()):
+        with patched(sys, "stdin", io.StringIO()):
             self._mirror = self.wandb.init(
                 id=identity,
                 resume="allow" if mode == "online" else None,

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
+
+from regkit.runtime.torch_private.dispatch import (
+    FLASH_ATTENTION_ON_CPU,
+    TorchDispatchMode,
+)
 
 
 class _Counter(TorchDispatchMode):
@@ -26,12 +29,8 @@ class _Counter(TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         self.flops = self.optimizers_at_work = 0
         self.formulas = dict(FlopCounterMode(display=False).flop_registry)
-        for suffix in ("", "_backward"):  # torch has none for the CPU's attention kernel
-            name = "_scaled_dot_product_flash_attention"
-            self.formulas.setdefault(
-                getattr(torch.ops.aten, f"{name}_for_cpu{suffix}"),
-                self.formulas[getattr(torch.ops.aten, name + suffix)],
-            )
+        for on_cpu, on_gpu in FLASH_ATTENTION_ON_CPU.items():  # torch has none for the CPU
+            self.formulas.setdefault(on_cpu, self.formulas[on_gpu])
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -15,6 +15,7 @@ from regkit.kinds.logged import log
 from regkit.kinds.records import Step
 from regkit.runs.durable import StorageError, replace_file, writing
 from regkit.runtime import collectives, devices, usage, world
+from regkit.runtime.torch_private.profiling import memory_snapshot, recording_allocations
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Memory:
                 self._timeline = csv.writer(file, lineterminator="\n")
                 self._timeline.writerow(["seconds", "step", "event", *self._read()])
             if self.snapshot:
-                stack.enter_context(usage.recording_allocations(self.history))
+                stack.enter_context(recording_allocations(self.history))
             self._note("start")
             try:
                 yield
@@ -99,6 +100,6 @@ class Memory:
 
     def _write_snapshot(self, what: str) -> None:
         if self.snapshot:
-            for suffix, content in usage.snapshot().items():
+            for suffix, content in memory_snapshot().items():
                 replace_file(self._files.path(what, suffix), content)
             _log.info(f"memory: the CUDA snapshot is in {self._files.path(what, 'html')}")

@@ -20,6 +20,7 @@ from regkit.kinds.records import Step
 from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file, replacing
 from regkit.runtime import devices, world, xla
+from regkit.runtime.torch_private.profiling import verbose_profiler_config
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Traces:
     cost in time and size.
     """
 
-    _running: ClassVar["Traces | None"] = None
+    running: ClassVar["Traces | None"] = None
 
     def __init__(
         self,
@@ -106,32 +107,30 @@ class Traces:
             self._xla_window.close()
 
     def _prepare(self) -> profiler.profile:
-        if Traces._running:
+        if Traces.running:
             raise UserError("Two torch profilers have windows that overlap. Raise one's `wait`.")
         wanted = {"CPU", devices.current().type.upper()}
-        # Without `verbose`, torch keeps stacks out of the events that the table is made from.
-        verbose = profiler._ExperimentalConfig(verbose=True) if self.stacks else None
         profile = profiler.profile(
             activities=[each for each in profiler.supported_activities() if each.name in wanted],
             record_shapes=self.shapes,
             with_stack=self.stacks,
             with_flops=self.flops,
             profile_memory=self.memory,
-            experimental_config=verbose,
+            experimental_config=verbose_profiler_config() if self.stacks else None,
         )
         if wanted == {"CPU"}:
             # Kineto announces each start and stop above its level for errors. On a GPU they stay,
             # as only those errors say why a trace has no kernels.
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         profile.prepare_trace()
-        Traces._running = self
+        Traces.running = self
         return profile
 
     def _close(self) -> None:
         profile, steps = self._profile, self._recorded
         if profile is None:
             return
-        self._profile, self._recorded, Traces._running = None, [], None
+        self._profile, self._recorded, Traces.running = None, [], None
         if not steps:
             profile.start_trace()  # one that is only prepared cannot be stopped
         profile.stop_trace()

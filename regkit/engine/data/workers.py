@@ -31,7 +31,8 @@ from regkit.kinds.logged import collecting
 from regkit.registry.errors import UserError, user_traceback
 from regkit.registry.files import finder
 from regkit.runtime import active, signals
-from regkit.runtime.threads import on_one_thread
+from regkit.runtime.torch_private.dataloader import hide_worker_info, shut_down, take_over_workers
+from regkit.runtime.torch_private.threads import on_one_thread
 
 START_SECONDS = 20.0
 
@@ -84,7 +85,7 @@ class _RoundRobin(IterableDataset[Any]):
         signals.ignore_from_now_on()  # the loop needs its batches until it has stopped
         sys.excepthook = _unless_cut_off
         # A dataset that saw it was in a worker would split itself a second time, or seed by it.
-        torch.utils.data._utils.worker._worker_info = None
+        hide_worker_info()
         breakpoints.state.keys, breakpoints.state.is_loader_worker = self.debug, True
         # A forked worker has these already, and a spawned one has not.
         is_timed = self.debug.timing or self.debug.timing_sync
@@ -225,10 +226,7 @@ class WorkerPool:
         self.is_awaited = False
         self._has_handler = threading.current_thread() is threading.main_thread()
         self._items: Any = iter(loader)
-        self._workers = self._items._workers
-        if self._items._worker_pids_set:
-            self._items._worker_pids_set = False
-            torch._C._remove_worker_pids(id(self._items))
+        self._workers = take_over_workers(self._items)
         if self._has_handler:
             if not isinstance(handler := signal.getsignal(signal.SIGCHLD), _OnChildExit):
                 signal.signal(signal.SIGCHLD, _OnChildExit(handler))
@@ -261,10 +259,7 @@ class WorkerPool:
             _pools.remove(self)
             if not _pools and isinstance(handler := signal.getsignal(signal.SIGCHLD), _OnChildExit):
                 signal.signal(signal.SIGCHLD, handler.previous or signal.SIG_DFL)
-        if self.dead_worker_status():  # torch would wait for a lock that it may have held
-            self._items._shutdown = True
-            getattr(self._items, "_pin_memory_thread_done_event", threading.Event()).set()
-        self._items._shutdown_workers()
+        shut_down(self._items, has_dead_worker=bool(self.dead_worker_status()))
         for worker in self._workers:  # one that is stuck ignores torch's SIGTERM
             worker.kill()
             worker.join()

@@ -15,6 +15,7 @@ from regkit.engine.settings import RunSettings
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices
+from regkit.runtime.torch_private.optim import overflow_flags
 from regkit.weights.freezing import to_train_mode
 from regkit.weights.modules import saved_buffers
 
@@ -278,12 +279,12 @@ def _unscale(scaler: torch.amp.GradScaler, optimizers: Sequence[Any], device: to
     """
     for optimizer in optimizers:
         scaler.unscale_(optimizer)
-    verdicts = [scaler._found_inf_per_device(optimizer) for optimizer in optimizers]
-    if len(verdicts) == 1 and verdicts[0]:
+    per_optimizer = [overflow_flags(scaler, optimizer) for optimizer in optimizers]
+    if len(per_optimizer) == 1 and per_optimizer[0]:
         return
-    flags = [flag.to(device) for verdict in verdicts for flag in verdict.values()]
+    flags = [flag.to(device) for by_device in per_optimizer for flag in by_device.values()]
     # Not the sum: the fused kernels skip only for exactly 1.
     overflowed = torch.stack([torch.zeros((), dtype=torch.float32, device=device), *flags]).amax()
-    for verdict in verdicts:
-        verdict.clear()
-        verdict[device] = overflowed.clone()  # type: ignore[index]
+    for by_device in per_optimizer:
+        by_device.clear()
+        by_device[device] = overflowed.clone()

@@ -4,12 +4,10 @@ import copy
 import importlib
 import json
 import logging
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +19,7 @@ from regkit.engine.strategies.sharded import Sharded
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError, require
 from regkit.runtime import collectives, devices, world
+from regkit.runtime.patching import environment
 from regkit.weights.modules import saved_buffers
 
 
@@ -51,7 +50,7 @@ class DeepSpeed(Sharded):
             "DS_ACCELERATOR": kind,
             "LOCAL_RANK": str(local_rank if kind == "cpu" else settings.device.index),
         }
-        self._undo.enter_context(mock.patch.dict(os.environ, variables))
+        self._undo.enter_context(environment(**variables))
         self._undo.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "`torch.distributed.*deprecated")  # DeepSpeed's calls
         self.deepspeed: Any = importlib.import_module("deepspeed")

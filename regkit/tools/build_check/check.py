@@ -138,7 +138,7 @@ class _NoRun:
 
 class _NoMetrics(Metrics):
     def start(self, *_: Any) -> None:
-        """There is no run.json to correct."""
+        """There is no run.json to correct, and the report counts the parameters."""
 
 
 def _build_job(findings: Findings, builder: PartBuilder, loop: Loop, strategy: FakeStrategy) -> Any:

@@ -1,10 +1,10 @@
 """Lets code that is written for a GPU run without one: its placements are noted, and not made."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,12 +12,15 @@ from torch.overrides import TorchFunctionMode
 
 from regkit.runtime.callers import Line, caller, package_of, users_line
 from regkit.runtime.cuda_guard import cuda_forbidden
+from regkit.runtime.patching import patched
+from regkit.runtime.torch_private import DYNAMO
+from regkit.runtime.torch_private.modules import PARSE_TO
 from regkit.tools.build_check.cuda_answers import ANSWERS, WITHOUT_A_GPU
 
 GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
 # Told of a GPU, these would go on to call the driver.
 _TOLD_THE_TRUTH = ("torch", "regkit", "transformers", "peft", "accelerate", "deepspeed", "triton")
-_TAKE_A_DEVICE = (Tensor.to, torch._C._nn._parse_to)
+_TAKE_A_DEVICE = (Tensor.to, PARSE_TO)
 _TYPED = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
@@ -89,7 +92,7 @@ class StandIn(TorchFunctionMode):
 def standing_in() -> Iterator[StandIn]:
     """Function modes reach tensors. The rest is patched, and all is put back afterwards."""
     # It keeps references to torch.cuda's classes, and every optimizer imports it.
-    import torch._dynamo
+    importlib.import_module(DYNAMO)
 
     stand_in, generator, autocast = StandIn(), torch.Generator, torch.autocast.__init__
     true_load = torch.load
@@ -122,17 +125,17 @@ def standing_in() -> Iterator[StandIn]:
     with ExitStack() as stack:
 
         def replace(owner: Any, name: str, answer: Any) -> None:
-            patched = stand_in.answering(name, answer, getattr(owner, name))
-            stack.enter_context(mock.patch.object(owner, name, patched))
+            answering = stand_in.answering(name, answer, getattr(owner, name))
+            stack.enter_context(patched(owner, name, answering))
 
         stack.enter_context(cuda_forbidden())  # for whatever has no stand-in
         for name, answer in ANSWERS.items():
             replace(torch.cuda, name, answer)
         replace(torch, "Generator", make_generator)
         for name in _TYPED:
-            stack.enter_context(mock.patch.object(torch.cuda, f"{name}Tensor", typed(name)))
-        stack.enter_context(mock.patch.object(torch.autocast, "__init__", start_autocast))
-        stack.enter_context(mock.patch.object(torch, "load", load))
+            stack.enter_context(patched(torch.cuda, f"{name}Tensor", typed(name)))
+        stack.enter_context(patched(torch.autocast, "__init__", start_autocast))
+        stack.enter_context(patched(torch, "load", load))
         stack.callback(setattr, stand_in, "is_on", False)
         stack.enter_context(stand_in)
         yield stand_in

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from regkit.runtime.callers import caller
 from regkit.runtime.cuda_guard import CudaRefusedError
+from regkit.runtime.patching import patched
+from regkit.runtime.torch_private.dispatch import fake_tensor
+from regkit.runtime.torch_private.modules import wrapping_trunc_normal
 from regkit.tools.build_check.cuda_stand_in import GPU, believes_in_gpu
 from regkit.tools.build_check.real_values import NEEDS_VALUES, CannotFollow, RealValues, for_real
 
@@ -47,12 +47,12 @@ class _Workarounds(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _READS or (func is Tensor.__format__ and not tensor.ndim):
             return self._read(func, tensor, args[1:], kwargs)
-        if not isinstance(tensor, FakeTensor):
+        if not isinstance(tensor, fake_tensor.FakeTensor):
             return func(*args, **kwargs)
         if func is Tensor.__deepcopy__:
             return args[1].setdefault(id(tensor), _copy(tensor))
         result = func(*args, **kwargs)
-        if isinstance(result, FakeTensor) and result.dtype is torch.bool:
+        if isinstance(result, fake_tensor.FakeTensor) and result.dtype is torch.bool:
             likely = getattr(tensor, "is_likely", _LIKELY.get(name))
             if likely is not None:
                 vars(result)["is_likely"] = likely != (name in ("logical_not", "__invert__"))
@@ -79,7 +79,7 @@ def _convert_in_place(parameter: Tensor, converted: Tensor) -> None:
 
 
 def _seeming_on_gpu(name: str, answer: Any) -> property:
-    true = getattr(FakeTensor, name)
+    true = getattr(fake_tensor.FakeTensor, name)
     return property(
         lambda tensor: answer if believes_in_gpu(caller()) else true.__get__(tensor),
         getattr(true, "fset", None),
@@ -89,28 +89,27 @@ def _seeming_on_gpu(name: str, answer: Any) -> property:
 @contextmanager
 def faking(on_gpu: bool) -> Iterator[RealValues]:
     values = RealValues()
-    truncated = nn.init._no_grad_trunc_normal_
 
-    def truncated_normal(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def truncated_normal(truncated: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """It draws until its values are in range."""
         return truncated(tensor, *args, **kwargs) if values.knows(tensor) else tensor
 
     patches: list[tuple[Any, str, Any]] = [
         (torch.utils, "swap_tensors", _convert_in_place),
-        (nn.init, "_no_grad_trunc_normal_", truncated_normal),
-        (FakeTensor, "tolist", Tensor.tolist),
+        (fake_tensor.FakeTensor, "tolist", Tensor.tolist),
         # It logs each error that it then raises.
         (logging.getLogger(fake_tensor.__name__), "disabled", True),
     ]
     for name, answer in {"device": GPU, "is_cuda": True}.items() if on_gpu else ():
-        patches.append((FakeTensor, name, _seeming_on_gpu(name, answer)))
+        patches.append((fake_tensor.FakeTensor, name, _seeming_on_gpu(name, answer)))
     with ExitStack() as stack:
         for owner, name, replacement in patches:
-            stack.enter_context(mock.patch.object(owner, name, replacement))
+            stack.enter_context(patched(owner, name, replacement))
+        stack.enter_context(wrapping_trunc_normal(truncated_normal))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Its fallback would run an operator that has no fake kernel on real zeros of full size.
         stack.enter_context(
-            FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+            fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         )
         stack.enter_context(values)
         stack.enter_context(_Workarounds(values, on_gpu))

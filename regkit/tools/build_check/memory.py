@@ -6,8 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from regkit.runtime.torch_private.dispatch import (
+    TorchDispatchMode,
+    storage_id,
+)
 from regkit.tools.build_check.real_values import storage_of, tensors_in
 
 
@@ -18,7 +21,7 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
         if (storage := storage_of(tensor)) is None:
             sizes[id(tensor)] = tensor.numel() * tensor.itemsize
         else:
-            sizes[storage._cdata] = storage.nbytes()
+            sizes[storage_id(storage)] = storage.nbytes()
     return sum(sizes.values())
 
 

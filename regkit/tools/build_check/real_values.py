@@ -11,13 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regkit.registry.errors import UserError
 from regkit.runtime.callers import Line, users_line
+from regkit.runtime.torch_private.dispatch import (
+    ITEM,
+    TorchDispatchMode,
+    fake_tensor,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+    without_modes,
+)
 
 _aten = torch.ops.aten
 _LARGEST_FLOATS, _LARGEST_OTHERS, _ALL_TOGETHER = 2**20, 2**25, 2**28
@@ -39,7 +44,7 @@ def storage_of(tensor: Tensor) -> Any:
 
 @contextmanager
 def for_real() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with without_modes(), torch.no_grad():
         yield
 
 
@@ -55,13 +60,13 @@ class RealValues(TorchDispatchMode):
         self._asked = Counter[Line | None]()
 
     def knows(self, tensor: Tensor) -> bool:
-        if not isinstance(tensor, FakeTensor):
+        if not isinstance(tensor, fake_tensor.FakeTensor):
             return not tensor.is_meta
         storage = storage_of(tensor)
         return storage is not None and storage in self._real
 
     def real(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, FakeTensor):
+        if not isinstance(tensor, fake_tensor.FakeTensor):
             return tensor
         with for_real():
             place = int(tensor.storage_offset()), tensor.shape, tensor.stride()
@@ -95,7 +100,7 @@ class RealValues(TorchDispatchMode):
             return func(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
         is_known = all(map(self.knows, inputs))
-        if func is _aten._local_scalar_dense.default:
+        if func is ITEM:
             if is_known:
                 return self._compute(func, args, kwargs)
             return self.guess(args[0].dtype, getattr(args[0], "is_likely", False))
@@ -111,12 +116,12 @@ class RealValues(TorchDispatchMode):
                 return self.guess(torch.bool, truth=True)
             raise
         except fake_tensor.UnsupportedOperatorException:
-            if func._schema.returns:
+            if schema_of(func).returns:
                 raise
             result = None  # it only changes values, as a fused optimizer does
         outputs = tensors_in(result)
         new = [each for each in outputs if not self.knows(each)]
-        changes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
+        changes = schema_of(func).is_mutable and torch.Tag.inplace_view not in func.tags
         is_resized = func.overloadpacket in (_aten.resize_, _aten.set_) or "out" in kwargs
         # Another library's operator may have a kernel for CUDA alone.
         if (
@@ -131,8 +136,8 @@ class RealValues(TorchDispatchMode):
                     if not self.knows(fake) and fake.shape == real.shape:
                         self._keep(fake, real)
         elif changes or is_resized:
-            by_name = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
-            for argument in func._schema.arguments:
+            by_name = dict(zip((a.name for a in schema_of(func).arguments), args, strict=False))
+            for argument in schema_of(func).arguments:
                 if argument.alias_info and argument.alias_info.is_write:
                     for tensor in tensors_in((by_name | kwargs).get(argument.name)):
                         self.forget(tensor)
@@ -147,7 +152,7 @@ class RealValues(TorchDispatchMode):
         storage = storage_of(tensor)
         if (
             storage is None
-            or not isinstance(tensor, FakeTensor)
+            or not isinstance(tensor, fake_tensor.FakeTensor)
             or tensor.fake_device.type != "cpu"
         ):
             return False

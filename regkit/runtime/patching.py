@@ -1,0 +1,30 @@
+"""Changes an attribute or the environment for the length of a block."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute that `owner` only inherits is inherited again afterwards."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before[name]) if before else delattr(owner, name)
+
+
+@contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    """Whatever else the block changes in the environment is undone too."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,47 @@
+"""Dispatch modes, operators' schemas and fake tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "TorchDispatchMode",
+    "fake_tensor",
+    "tree_leaves",
+    "tree_map_only",
+    "without_dispatch_modes",
+]
+
+ITEM = torch.ops.aten._local_scalar_dense.default
+"""The operator behind `item()`, `bool()` and `float()`."""
+SPARSE_COO_PARTS = ("_indices", "_values")
+"""The methods that give a sparse tensor's parts without coalescing it."""
+FLASH_ATTENTION_ON_CPU = {
+    getattr(torch.ops.aten, f"_scaled_dot_product_flash_attention_for_cpu{end}"): getattr(
+        torch.ops.aten, f"_scaled_dot_product_flash_attention{end}"
+    )
+    for end in ("", "_backward")
+}
+"""The CPU's attention operators, each with its twin on a GPU."""
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Turns off the function modes as well."""
+    with without_dispatch_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def storage_id(storage: Any) -> int:
+    """A fake storage has no address to tell it by."""
+    return int(storage._cdata)

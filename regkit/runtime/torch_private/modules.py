@@ -1,0 +1,35 @@
+"""`nn.Module`'s tables, and what its methods and `nn.init` call."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regkit.runtime.patching import patched
+
+PARSE_TO = torch._C._nn._parse_to
+"""The function that `Module.to` passes its arguments to."""
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Assigning here runs no registration hook and no check."""
+    return module._parameters
+
+
+def has_buffers(module: nn.Module) -> bool:
+    """Also if they are still None."""
+    return bool(module._buffers)
+
+
+def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """The module's own, without making a state dict."""
+    own = module.named_buffers(recurse=False)
+    return [(name, each) for name, each in own if name not in module._non_persistent_buffers_set]
+
+
+def wrapping_trunc_normal(wrap: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Inside, `trunc_normal_` under any imported name calls `wrap(original, tensor, ...)`."""
+    original = nn.init._no_grad_trunc_normal_
+    return patched(nn.init, "_no_grad_trunc_normal_", lambda *a, **k: wrap(original, *a, **k))
