@@ -1,10 +1,12 @@
 """Each test is named for what regkit uses of torch's private parts, and fails if that changes."""
 
 import ast
+import functools
 import importlib
 import os
 import pickle
 import re
+from contextlib import ExitStack
 from datetime import timedelta
 
 import pytest
@@ -13,6 +15,7 @@ from support import ROOT
 from torch import nn
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from regkit.runtime import group
 from regkit.runtime.patching import environment, patched
@@ -159,6 +162,40 @@ def test_rendezvous_state_holder_and_stop_heartbeats():
 
 def _sgd():
     return torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1.0)
+
+
+def test_engine_run_backward():
+    weight = nn.Parameter(torch.ones(2))
+    optim.backward((3 * weight).sum())
+    assert weight.grad.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("listener", [None, "pre", "post", "global", "wrapper", "profiler"])
+def test_optimizer_step_hooks_and_wrappers(listener):
+    optimizer, heard = _sgd(), []
+    torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    (parameter,) = optimizer.param_groups[0]["params"]
+    parameter.grad, step = torch.ones(1), optimizer.step
+
+    def hear(*_):
+        heard.append(listener)
+
+    with ExitStack() as stack:
+        if listener in ("pre", "post"):
+            getattr(optimizer, f"register_step_{listener}_hook")(hear)
+        elif listener == "global":
+            stack.enter_context(register_optimizer_step_post_hook(hear))
+        elif listener == "wrapper":
+            optimizer.step = functools.wraps(step)(lambda: (hear(), step()))
+        elif listener == "profiler":
+            profile = stack.enter_context(torch.profiler.profile())
+        optim.step(optimizer)
+    if listener == "profiler":
+        heard = [listener for event in profile.events() if event.name.startswith("Optimizer.step")]
+    assert parameter == 0 and torch.is_grad_enabled()
+    assert heard == [listener] * bool(listener)
+    # Only the scheduler's wrapper sets this, so it shows that the wrappers were left out.
+    assert hasattr(optimizer, "_opt_called") == bool(listener)
 
 
 @pytest.mark.filterwarnings("error")

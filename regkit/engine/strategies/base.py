@@ -15,12 +15,13 @@ from regkit.engine.settings import RunSettings
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices
-from regkit.runtime.torch_private.optim import overflow_flags
+from regkit.runtime.torch_private import optim
 from regkit.weights.freezing import to_train_mode
 from regkit.weights.modules import saved_buffers
 
 Weight = float | Tensor
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_AUTOCAST = nullcontext()
 _HOW_TO_UNFREEZE = (
     "To train a layer only from step N on, leave it trainable at the start, and call "
     "layer.requires_grad_(step.number >= N) in a hook's around_step."
@@ -135,7 +136,7 @@ class Strategy:
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         if self._autocast_dtype is None:
-            return nullcontext()
+            return _NO_AUTOCAST
         # Its cache would outlast an update inside a micro-batch, and hold sharded weights whole.
         return torch.autocast(self._device_type, self._autocast_dtype, enabled, cache_enabled=False)
 
@@ -157,7 +158,7 @@ class Strategy:
 
     def _backward(self, loss: Tensor | None, is_last: bool) -> None:
         if loss is not None:
-            loss.backward()
+            optim.backward(loss)
 
     def reduce_gradients(self, optimizers: Sequence[Any]) -> None:
         """Make `.grad` the gradient of the weighted mean loss over all micro-batches and ranks."""
@@ -215,7 +216,12 @@ class Strategy:
         return nn.utils.clip_grad_norm_(parameters_of(optimizers), limit)
 
     def step(self, optimizer: Any, *closure: Any) -> None:
-        self.scaler.step(optimizer) if self.scaler else optimizer.step(*closure)
+        if self.scaler:
+            self.scaler.step(optimizer)
+        elif closure:
+            optimizer.step(*closure)
+        else:
+            optim.step(optimizer)
 
     def skip(self) -> None:
         """In place of `clip` and `step`."""
@@ -279,7 +285,7 @@ def _unscale(scaler: torch.amp.GradScaler, optimizers: Sequence[Any], device: to
     """
     for optimizer in optimizers:
         scaler.unscale_(optimizer)
-    per_optimizer = [overflow_flags(scaler, optimizer) for optimizer in optimizers]
+    per_optimizer = [optim.overflow_flags(scaler, optimizer) for optimizer in optimizers]
     if len(per_optimizer) == 1 and per_optimizer[0]:
         return
     flags = [flag.to(device) for by_device in per_optimizer for flag in by_device.values()]

@@ -1,10 +1,55 @@
-"""Optimizers, schedulers and loss scaling."""
+"""The backward pass, optimizers, schedulers and loss scaling."""
 
+import functools
+import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_OPTIMIZER_MODULE: Any = sys.modules["torch.optim.optimizer"]
+_unwrapped = functools.cache(inspect.unwrap)
+
+
+def backward(loss: Tensor) -> None:
+    """`loss.backward()`, without its argument checks where they are known to pass."""
+    if type(loss) is Tensor and loss.is_cpu and loss.dtype is torch.float32 and loss.requires_grad:
+        torch.autograd.graph._engine_run_backward(
+            (loss,), (_ONE.clone(),), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+    else:
+        loss.backward()
+
+
+def step(optimizer: Any) -> None:
+    """`optimizer.step()`, without torch's wrappers while no hook or profiler needs them."""
+    own = vars(optimizer).get("step")  # a scheduler puts a wrapper there, and so may a user
+    if (
+        not type(optimizer).__module__.startswith("torch.optim.")
+        or not (own is None or _is_schedulers_wrapper(own))
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
+        or _OPTIMIZER_MODULE._global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
+        or optimizer.defaults.get("differentiable")
+    ):
+        optimizer.step()
+        return
+    before = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        _unwrapped(type(optimizer).step)(optimizer)
+    finally:
+        torch._C._set_grad_enabled(before)
+
+
+def _is_schedulers_wrapper(function: Any) -> bool:
+    # functools.wraps copies a marker attribute to a user's wrapper, but not the code.
+    return getattr(function, "__globals__", None) is vars(torch.optim.lr_scheduler)
 
 
 def mark_as_stepped(optimizer: Any) -> None:
