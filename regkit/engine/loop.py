@@ -18,9 +18,8 @@ from regkit.engine.optimizer_restore import is_optimizer
 from regkit.engine.progress import Progress
 from regkit.engine.schedulers import Schedulers
 from regkit.engine.settings import RunSettings
-from regkit.engine.step import JobStep
+from regkit.engine.step import JobStep, TimedStep
 from regkit.engine.strategies.base import Strategy
-from regkit.engine.timed_step import TimedStep
 from regkit.kinds.records import Requests
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices

@@ -1,6 +1,7 @@
 """The step that a job works with: its micro-batches, their backward passes, and the update."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regkit.debug import timing
 from regkit.debug.non_finite import Finding, Probe, any_not_finite
 from regkit.engine import diagnosis
 from regkit.engine.data.loader import TrainLoader
@@ -15,6 +17,7 @@ from regkit.engine.hooks import Hooks
 from regkit.engine.means import WeightedMeans, as_output
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy
+from regkit.kinds.logged import log
 from regkit.kinds.records import Output, Requests, Step
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
@@ -84,7 +87,7 @@ class JobStep(Step):
         """
         strategy, requests = self._strategy, self._requests
         if not optimizers or any(each not in strategy.optimizers for each in optimizers):
-            raise UserError("step.update() takes optimizers that are in loop.steps(state={...}).")
+            raise UserError("update() takes optimizers that are in loop.steps(state={...}).")
         strategy.reduce_gradients(optimizers)
 
         self.optimizer, self._updating, self._closure = optimizers[0], optimizers, closure
@@ -219,3 +222,53 @@ class JobStep(Step):
         batches = self._load()
         self._settings.seed_rngs(self.number, "start")  # loading has reseeded them
         return batches
+
+
+class TimedStep(JobStep):
+    """The step under `debug.timing`, so that other runs pay nothing for it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._forward: timing.Span | None = None
+
+    @contextmanager
+    def _span(self, name: str) -> Iterator[None]:
+        span = timing.new_span(name)
+        try:
+            yield
+        finally:
+            self._seconds[name] += span.end()
+
+    def _end_forward(self) -> None:
+        if self._forward:
+            self._seconds["forward"] += self._forward.end()
+            self._forward = None
+
+    def _load(self) -> list[Any]:
+        if "data" in self._seconds:
+            return super()._load()
+        with self._span("data"):
+            return super()._load()
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            self._forward = timing.new_span("forward")
+            try:
+                yield batch
+            finally:
+                self._end_forward()
+
+    def backward(self, *arguments: Any, **options: Any) -> None:
+        self._end_forward()
+        with self._span("backward"):
+            super().backward(*arguments, **options)
+
+    def update(self, *arguments: Any, **options: Any) -> None:
+        with self._span("update"):
+            super().update(*arguments, **options)
+
+    def finish(self) -> None:
+        super().finish()
+        for name, seconds in self._seconds.items():
+            log(timing.PREFIX + name, seconds)

@@ -1,21 +1,6 @@
 """The built-in parts, by name. Looking one up imports that one."""
 
-from regkit.kinds.contracts import (
-    Dataset,
-    Hook,
-    InitScheme,
-    Job,
-    Launcher,
-    Logger,
-    Model,
-    Optimizer,
-    Profiler,
-    Sampler,
-    Scheduler,
-    Strategies,
-    Task,
-    Transform,
-)
+from regkit.kinds import contracts as kinds
 from regkit.registry.mixin import RegistryMixin
 
 _TORCH_OPTIMIZERS = (
@@ -37,7 +22,7 @@ _TORCH_SCHEDULERS = {
     "step-lr": "StepLR",
 }
 _OWN: dict[type[RegistryMixin], dict[str, str]] = {
-    Dataset: {
+    kinds.Dataset: {
         "arrays": "components.datasets.arrays:Arrays",
         "csv": "components.tables.dataset:Csv",
         "fashion-mnist": "components.datasets.mnist:FashionMnist",
@@ -50,12 +35,12 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "python-docs": "components.datasets.text:PythonDocs",
         "text": "components.datasets.text:Text",
     },
-    Sampler: {
+    kinds.Sampler: {
         "balanced": "components.samplers:Balanced",
         "bucketed": "components.samplers:Bucketed",
         "shuffle": "components.samplers:Shuffle",
     },
-    Transform: {
+    kinds.Transform: {
         "bounded-resize": "components.images.geometry:BoundedResize",
         "center-crop": "components.images.geometry:CenterCrop",
         "clip": "components.images.presets:Clip",
@@ -71,13 +56,13 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "to-tensor": "components.images.values:ToTensor",
         "vit": "components.images.presets:Vit",
     },
-    Model: {
+    kinds.Model: {
         "cnn": "components.models.cnn:CNN",
         "gpt": "components.models.gpt:GPT",
         "hf": "components.hf.model:hf",
         "mlp": "components.models.mlp:MLP",
     },
-    InitScheme: {
+    kinds.InitScheme: {
         "constant": "components.init_schemes:Constant",
         "freeze": "components.transfer:Freeze",
         "lora": "components.transfer:Lora",
@@ -93,21 +78,21 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "xavier-normal": "components.init_schemes:XavierNormal",
         "xavier-uniform": "components.init_schemes:XavierUniform",
     },
-    Task: {
+    kinds.Task: {
         "causal-lm": "components.tasks:CausalLM",
         "classification": "components.tasks:Classification",
         "hf": "components.hf.task:OwnLoss",
         "regression": "components.tasks:Regression",
     },
-    Optimizer: {"muon": "components.muon:Muon"},
-    Scheduler: {
+    kinds.Optimizer: {"muon": "components.muon:Muon"},
+    kinds.Scheduler: {
         "chained-scheduler": "components.schedulers:chained",
         "constant": "components.schedulers:Constant",
         "cosine": "components.schedulers:Cosine",
         "linear": "components.schedulers:Linear",
         "sequential-lr": "components.schedulers:sequential",
     },
-    Hook: {
+    kinds.Hook: {
         "early-stop": "components.hooks.early_stop:EarlyStop",
         "ema": "components.hooks.ema:EMA",
         "generate": "components.hooks.generate:Generate",
@@ -117,25 +102,25 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "sync-check": "components.hooks.sync_check:SyncCheck",
         "tensor-stats": "components.hooks.tensor_stats:TensorStats",
     },
-    Profiler: {
+    kinds.Profiler: {
         "memory": "components.profilers.memory:Memory",
         "throughput": "components.profilers.throughput:Throughput",
         "torch": "components.profilers.traces:Traces",
     },
-    Logger: {
+    kinds.Logger: {
         "console": "components.loggers.console:Console",
         "jsonl": "components.loggers.jsonl:JsonLines",
         "tensorboard": "components.loggers.tensorboard:TensorBoard",
         "wandb": "components.loggers.wandb:Wandb",
     },
-    Launcher: {
+    kinds.Launcher: {
         "elastic": "launchers.elastic:Elastic",
         "local": "launchers.local:Local",
         "slurm": "launchers.slurm:Slurm",
         "xla": "launchers.xla:Xla",
     },
-    Job: {"evaluate": "components.jobs:evaluate", "train": "components.jobs:train"},
-    Strategies: {
+    kinds.Job: {"evaluate": "components.jobs:evaluate", "train": "components.jobs:train"},
+    kinds.Strategies: {
         "ddp": "engine.strategies.ddp:DDP",
         "deepspeed": "engine.strategies.deepspeed:DeepSpeed",
         "fsdp": "engine.strategies.fsdp:FSDP",
@@ -146,11 +131,11 @@ for _kind, _references in _OWN.items():
     for _name, _reference in _references.items():
         _kind.register_lazy(_name, f"regkit.{_reference}")
 for _name in _TORCH_OPTIMIZERS:
-    Optimizer.register_lazy(_name.lower(), f"torch.optim:{_name}")
-Optimizer.register_lazy("sparse-adam", "torch.optim:SparseAdam")
+    kinds.Optimizer.register_lazy(_name.lower(), f"torch.optim:{_name}")
+kinds.Optimizer.register_lazy("sparse-adam", "torch.optim:SparseAdam")
 for _name, _reference in _TORCH_SCHEDULERS.items():
-    Scheduler.register_lazy(_name, f"torch.optim.lr_scheduler:{_reference}")
-Scheduler.register_lazy(
+    kinds.Scheduler.register_lazy(_name, f"torch.optim.lr_scheduler:{_reference}")
+kinds.Scheduler.register_lazy(
     "reduce-on-plateau", "regkit.components.schedulers:ReduceOnPlateau", "reduce-lr-on-plateau"
 )
-Transform.register_lazy("normalize", "regkit.components.images.values:Normalize", "normalise")
+kinds.Transform.register_lazy("normalize", "regkit.components.images.values:Normalize", "normalise")

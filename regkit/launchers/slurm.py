@@ -1,9 +1,10 @@
 """The launcher that submits a run to SLURM."""
 
+import math
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -12,11 +13,70 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from regkit import Run
-from regkit.launchers import sbatch
+from regkit.config.secrets import redact
 from regkit.launchers.requeue import MAX_REQUEUES
+from regkit.registry.errors import UserError
 from regkit.runs import slurm_jobs
 from regkit.runs.creation import file_name
 from regkit.runs.durable import replace_file
+
+Value = str | int | bool | None
+
+
+def duration(time: timedelta) -> str:
+    minutes, seconds = divmod(math.ceil(time.total_seconds()), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:{seconds:02}"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """[0, 1, 2, 5] is 0-2,5."""
+    spans: list[list[int]] = []
+    for number in sorted(numbers):
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def file_pattern(folder: Path) -> str:
+    """A folder's name where SLURM would replace %j and the like."""
+    if re.search(r"[\\\n\r]", str(folder)):
+        raise UserError(
+            f"SLURM cannot write a log below {str(folder)!r}, which has a backslash or a line "
+            "break in its name. Choose another --out."
+        )
+    return str(folder).replace("%", "%%")
+
+
+def check_value(name: str, value: Value) -> None:
+    if re.search(r"[\n\r\0]", str(value)):
+        raise ValueError(f"{name} has a line break, which an #SBATCH line cannot hold.")
+    if redact(str(value)) != str(value):
+        raise ValueError(f"{name} holds a secret, and the script is kept in the run folder.")
+
+
+def directives(options: Mapping[str, Value]) -> list[str]:
+    """True is a flag; None and False are left out."""
+    return [
+        f"#SBATCH --{name}" + ("" if value is True else f"={_quoted(str(value))}")
+        for name, value in options.items()
+        if value is not None and value is not False
+    ]
+
+
+def _quoted(text: str) -> str:
+    if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
+        return text
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
+
+
+def without_secrets(shell_line: str) -> str:
+    """The job has the environment that it was submitted from, so it can read them itself."""
+    return re.sub(r"\$\{oc\.env:(\w+)\}", r"${\1}", redact(shell_line))
+
 
 SCRIPT = "job.sbatch"
 _KEY_FOR = {
@@ -103,10 +163,10 @@ class Slurm:
         if warning and warning >= min(time or timedelta.max, timedelta(seconds=65536)):
             raise ValueError("warning has to be shorter than time, and than 18 hours.")
         for key, value in {"partition": partition, "account": account, "qos": qos}.items():
-            sbatch.check_value(key, value)
+            check_value(key, value)
         for key, value in options.items():
             name = _spelled(key)
-            sbatch.check_value(f"options.{key}", value)
+            check_value(f"options.{key}", value)
             if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
                 raise ValueError(f"options.{key}: give sbatch's long name, such as constraint.")
             if name in _KEY_FOR and value not in (None, False):
@@ -140,23 +200,23 @@ class Slurm:
             warning = min(timedelta(minutes=2), (self.time or timedelta.max) / 4)
         own = {_spelled(option): value for option, value in self.options.items()}
         tasks = self.tasks_per_node or _gpu_count(self.gpus_per_node, own) or 1
-        options: dict[str, sbatch.Value] = {
+        options: dict[str, Value] = {
             "job-name": file_name(run.config["name"]),
             **{option: getattr(self, key) for option, key in _KEY_FOR.items()},
             "ntasks-per-node": self.tasks_per_node
             if {"ntasks", "ntasks-per-gpu"} & own.keys()
             else tasks,
-            "time": sbatch.duration(self.time) if self.time else None,
+            "time": duration(self.time) if self.time else None,
             "array": array,
             "signal": f"USR1@{int(warning.total_seconds())}",
             "requeue" if self.max_requeues else "no-requeue": True,
-            "output": f"{sbatch.file_pattern(folder)}{'/%a' if array else ''}/{log}",
+            "output": f"{file_pattern(folder)}{'/%a' if array else ''}/{log}",
             "open-mode": "append",
         }
-        lines = ["#!/bin/bash", *sbatch.directives(options | own), ""]
+        lines = ["#!/bin/bash", *directives(options | own), ""]
         if setup := [self.setup] if isinstance(self.setup, str) else self.setup:
             lines += ["set -e", """trap 'echo "A set-up line failed: $BASH_COMMAND" >&2' ERR"""]
-            lines += [*map(sbatch.without_secrets, setup), ""]
+            lines += [*map(without_secrets, setup), ""]
         srun = "exec srun --export=ALL --kill-on-bad-exit=1"
         if self.cpus_per_task:
             lines += ["export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}"]
@@ -173,7 +233,7 @@ class Slurm:
     def launch_array(self, runs: Sequence[Run], at_a_time: int | None) -> list[str]:
         folder = runs[0].dir.parent
         last = max(int(run.dir.name) for run in runs)
-        array = sbatch.ranges(int(run.dir.name) for run in runs)
+        array = ranges(int(run.dir.name) for run in runs)
         array += f"%{at_a_time}" if at_a_time else ""
         script = self._script(runs[0], array)
         file = folder / f"job-{len(list(folder.glob('job-*.sbatch'))) + 1}.sbatch"

@@ -2,23 +2,27 @@
 
 import atexit
 import functools
+import ipaddress
 import os
 import re
 import secrets
+import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as distributed
 
 from regkit.registry.errors import UserError
-from regkit.runtime import interfaces, world
+from regkit.runtime import world
 from regkit.runtime.signals import is_supervised
 from regkit.runtime.torch_private.distributed import abort_process_group, default_timeout
+from regkit.runtime.world import World
 
 # As good as none. The watchdog keeps the time, as it knows when a debugger is open.
 TIMEOUT = timedelta(days=20)
@@ -93,7 +97,7 @@ def join() -> None:
     shared = distributed.PrefixStore(
         f"regkit/{meeting}", store() if here.size > 1 else distributed.HashStore()
     )
-    interfaces.choose_for_gloo(here, shared)
+    _choose_gloo_interface(here, shared)
     hook = sys.excepthook
     distributed.init_process_group(
         backend, store=shared, rank=here.rank, world_size=here.size, timeout=TIMEOUT
@@ -167,3 +171,48 @@ def is_lost_peer(error: BaseException) -> bool:
         or (bool(_PEER_WENT_AWAY.search(str(error))) and "gloo" in str(error).lower())
         or "ncclRemoteError" in str(error)
     )
+
+
+_INTERFACE_VARIABLE, _ADDRESS_KEY = "GLOO_SOCKET_IFNAME", "regkit/main-address"
+
+
+def _choose_gloo_interface(here: World, store: Any) -> None:
+    """gloo listens where the host's own name points.
+
+    On many machines that is a loopback address, or nowhere, and the other nodes then cannot reach
+    it. NCCL does not go by the name.
+    """
+    if here.size == 1 or (here.nodes == 1 and here.address in ("127.0.0.1", "localhost")):
+        os.environ.setdefault(
+            _INTERFACE_VARIABLE, "lo0" if os.uname().sysname == "Darwin" else "lo"
+        )
+    elif here.nodes > 1:
+        if here.rank == here.size - 1:  # the main node itself may know its name as a loopback
+            store.set(_ADDRESS_KEY, _resolved(here.address or "") or "")
+        if _INTERFACE_VARIABLE not in os.environ and not _is_reachable(
+            _resolved(socket.gethostname())
+        ):
+            main = store.get(_ADDRESS_KEY).decode()
+            if _is_reachable(main) and (name := _interface_towards(main)):
+                os.environ[_INTERFACE_VARIABLE] = name
+
+
+def _resolved(host: str) -> str | None:
+    with suppress(OSError):
+        return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+    return None
+
+
+def _is_reachable(address: str | None) -> bool:
+    return bool(address and not ipaddress.ip_address(address).is_loopback)
+
+
+def _interface_towards(address: str) -> str | None:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))  # which looks up the route, and sends nothing
+        own = probe.getsockname()[0]
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address == own for entry in entries):
+                return name
+    return None

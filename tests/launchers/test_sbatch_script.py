@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from support import cli, mistakes
 
-from regkit.launchers import sbatch
+from regkit.launchers import slurm
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -63,5 +63,5 @@ def test_a_folder_that_slurm_cannot_name_and_a_host_without_slurm(monkeypatch):
 
 
 def test_spellings():
-    assert sbatch.ranges([5, 0, 1, 2, 7, 8]) == "0-2,5,7-8"
-    assert sbatch.duration(timedelta(seconds=59.5)) == "00:01:00"
+    assert slurm.ranges([5, 0, 1, 2, 7, 8]) == "0-2,5,7-8"
+    assert slurm.duration(timedelta(seconds=59.5)) == "00:01:00"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from property_support import for_all
 
 from regkit.config.scalars import parse_duration, to_plain
-from regkit.launchers import sbatch
+from regkit.launchers import slurm
 from regkit.runtime.world import first_host, tasks_per_node
 
 
@@ -50,7 +50,7 @@ def test_tasks_per_node(counts):
 
 @for_all(st.sets(st.integers(0, 25), min_size=1))
 def test_an_array_has_exactly_its_points(numbers):
-    ends = [list(map(int, part.split("-"))) for part in sbatch.ranges(numbers).split(",")]
+    ends = [list(map(int, part.split("-"))) for part in slurm.ranges(numbers).split(",")]
     assert [n for span in ends for n in range(span[0], span[-1] + 1)] == sorted(numbers)
 
 
@@ -61,7 +61,7 @@ def test_a_time_keeps_its_length(days, hours, minutes, seconds, milliseconds):
     time = parse_duration(f"{days}d{hours}H {minutes}min{seconds}s{milliseconds}ms")
     assert time == timedelta(seconds=whole, milliseconds=milliseconds)
     assert parse_duration(to_plain(time)) == time
-    clock = re.fullmatch(r"(?:(\d+)-)?([01]\d|2[0-3]):([0-5]\d):([0-5]\d)", sbatch.duration(time))
+    clock = re.fullmatch(r"(?:(\d+)-)?([01]\d|2[0-3]):([0-5]\d):([0-5]\d)", slurm.duration(time))
     asked = sum(
         int(n) * unit for n, unit in zip(clock.groups(0), (86400, 3600, 60, 1), strict=True)
     )

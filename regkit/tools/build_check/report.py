@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from regkit.kinds.cross_checks import planned_processes
-from regkit.tools.build_check import cuda_answers
+from regkit.tools.build_check import cuda_stand_in
 from regkit.tools.build_check.findings import Findings
 from regkit.tools.build_check.shapes import Call
 
@@ -125,10 +125,10 @@ def _memory(findings: Findings) -> Iterator[str]:
 
 def _cuda(findings: Findings) -> Iterator[str]:
     if findings.cuda_uses:
-        capability = ".".join(map(str, cuda_answers.CAPABILITY))
+        capability = ".".join(map(str, cuda_stand_in.CAPABILITY))
         yield (
             f"CUDA calls, deferred to the run. They saw one GPU with capability {capability} "
-            f"and {_size(cuda_answers.MEMORY)}"
+            f"and {_size(cuda_stand_in.MEMORY)}"
         )
         yield from _table([(str(line), line.text) for line in findings.cuda_uses])
 
