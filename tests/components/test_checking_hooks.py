@@ -7,7 +7,7 @@ import torch
 from support import add_parts, assert_same_weights, cli, column, train, train_by_cli, weights
 
 import regkit
-from regkit.runtime import nvml
+from regkit.components import nvml
 
 pytestmark = pytest.mark.usefixtures("project")
 

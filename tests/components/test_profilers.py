@@ -11,9 +11,10 @@ import torch
 from support import add_parts, assert_same_weights, column, resume, train, train_by_cli
 
 import regkit
+from regkit.components import nvml
 from regkit.components.profilers import throughput
 from regkit.components.profilers.peaks import known_peak
-from regkit.runtime import nvml, usage
+from regkit.runtime import usage
 
 pytestmark = pytest.mark.usefixtures("project")
 ALL = "profiler=[{_name_:torch,ranks:all,shapes:true,memory:true},memory,throughput]"

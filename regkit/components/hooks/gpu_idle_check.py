@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from pydantic import PositiveFloat
 
+from regkit.components import nvml
 from regkit.registry.errors import UserError
-from regkit.runtime import devices, nvml, usage, world
+from regkit.runtime import devices, usage, world
 
 _log = logging.getLogger(__name__)
 

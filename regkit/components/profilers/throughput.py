@@ -10,11 +10,12 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
+from regkit.components import nvml
 from regkit.components.profilers.counting import counting_flops
 from regkit.components.profilers.peaks import known_peak
 from regkit.kinds.logged import log
 from regkit.kinds.records import Step
-from regkit.runtime import collectives, devices, machine, nvml, world
+from regkit.runtime import collectives, devices, machine, world
 
 _log = logging.getLogger(__name__)
 
