@@ -23,6 +23,7 @@ OWN_VARIABLES = {"REGKIT_CORES", "REGKIT_SUPERVISED"}
 FOR_REGKIT_ITSELF = {
     "Loop": {"current_step", "record_progress", "run"},
     "JobStep": {"finish", "peek_batches", "probed"},
+    "Selection": {"is_config_record"},
 }
 DUNDERS = ("__iter__", "__enter__", "__exit__", "__call__")
 MADE_BY_REGKIT = (

@@ -6,17 +6,20 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch import nn
 
-from regkit.kinds.contracts import InitScheme
-from regkit.kinds.selection import Patterns, Selection
-from regkit.registry.errors import UserError
-from regkit.registry.names import display_name, suggest
+from regkit import InitScheme, Selection, UserError, suggest
+from regkit.registry.names import display_name
 from regkit.runtime.logs import FILE_ONLY
 
 _log = logging.getLogger(__name__)
 
 
 class Rule(Selection):
-    def __init__(self, scheme: InitScheme, match: Patterns = None, type: Patterns = None) -> None:
+    def __init__(
+        self,
+        scheme: InitScheme,
+        match: str | list[str] | None = None,
+        type: str | list[str] | None = None,
+    ) -> None:
         super().__init__(match, type)
         self.scheme: Any = scheme
 

@@ -9,8 +9,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
-from regkit.kinds.selection import Selection
-from regkit.registry.errors import UserError
+from regkit import Selection, UserError
 from regkit.weights.shards import assign, is_sharded, shape_of, whole
 
 Nonlinearity = Literal["relu", "leaky_relu", "linear", "tanh", "sigmoid", "selu"]

@@ -7,9 +7,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt
 from torch import nn
 
-from regkit import JobStep, Loop
-from regkit.kinds.records import Data
-from regkit.registry.errors import UserError
+from regkit import Data, JobStep, Loop, UserError
 from regkit.runs.folder import RunFolder
 from regkit.runs.weights import weights_file
 from regkit.weights.loading import is_superseded

@@ -5,8 +5,8 @@ from typing import Any
 import numpy
 from pydantic import PositiveInt
 
+from regkit import UserError
 from regkit.components.permutation import Indices, shuffled
-from regkit.registry.errors import UserError
 from regkit.runtime.seeding import derive
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch.optim import Optimizer, lr_scheduler
 
-from regkit.kinds.contracts import Scheduler
+from regkit import Scheduler
 from regkit.kinds.goal import Mode, lower_is_better
 
 

@@ -9,8 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from regkit.kinds.records import Output
-from regkit.registry.errors import UserError
+from regkit import Output, UserError
 
 IGNORED = -100
 

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
-from regkit.config.scalars import Location
-from regkit.kinds.selection import Patterns, Selection, listed
-from regkit.registry.errors import UserError, require
-from regkit.runtime import world
+from regkit import Location, Selection, UserError, dist
+from regkit.kinds.selection import Patterns, listed
+from regkit.registry.errors import require
 from regkit.runtime.logs import FILE_ONLY
-from regkit.weights import freezing, loading
+from regkit.weights import freeze, load_pretrained
+from regkit.weights.loading import is_superseded
 from regkit.weights.sources import is_hub_id
 
 _log = logging.getLogger(__name__)
@@ -47,13 +47,13 @@ class Pretrained:
             require("huggingface_hub", extra="hf", purpose=f"'{source}', which is no file,")
 
     def apply(self, model: nn.Module) -> None:
-        if loading.is_superseded():
+        if is_superseded():
             return
         options = {name: value for name, value in vars(self).items() if name != "strict"}
-        report = loading.load_pretrained(model, **options)
+        report = load_pretrained(model, **options)
         if self.strict and not report.is_complete:
             raise UserError(f"{self.source} does not fit the model: {report}")
-        level = logging.INFO if report.is_complete or world.current().rank else logging.WARNING
+        level = logging.INFO if report.is_complete or dist.rank() else logging.WARNING
         _log.log(level, f"From {self.source}: {report}")
         if report.show(None) != str(report):
             _log.info(report.show(None), extra=FILE_ONLY)
@@ -72,7 +72,7 @@ class Freeze:
     statistics: bool = True
 
     def apply(self, model: nn.Module) -> None:
-        if not freezing.freeze(model, **vars(self)):
+        if not freeze(model, **vars(self)):
             raise UserError(
                 "freeze: the exceptions cover all that is selected, so nothing is frozen."
             )

@@ -10,10 +10,9 @@ import safetensors.torch
 import torch
 from pydantic import Field, FilePath
 
+from regkit import UserError, suggest
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
-from regkit.registry.errors import UserError
-from regkit.registry.names import suggest
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
 _INPUT_NAMES = ("x", "input", "inputs", "features", "images", "data")

@@ -7,9 +7,7 @@ from typing import Annotated, Any, cast
 import numpy
 from pydantic import Field
 
-from regkit.kinds.contracts import Dataset
-from regkit.registry.errors import UserError
-from regkit.runtime.collate import collate
+from regkit import Dataset, UserError, collate
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 

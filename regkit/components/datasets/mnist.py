@@ -9,8 +9,8 @@ import numpy
 import torch
 from pydantic import DirectoryPath, NonNegativeInt
 
+from regkit import UserError
 from regkit.components.datasets.rows import Rows, Transforms
-from regkit.registry.errors import UserError
 from regkit.runtime.download import cache_folder, download
 
 

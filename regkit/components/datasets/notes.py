@@ -3,11 +3,11 @@
 import json
 from typing import Any, NamedTuple
 
-from regkit.registry.errors import UserError
+from regkit import UserError, dist
 from regkit.runs import checkpoints
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder
-from regkit.runtime import active, world
+from regkit.runtime import active
 
 
 class Note(NamedTuple):
@@ -31,7 +31,7 @@ def first_note(name: str, content: dict[str, Any]) -> Note:
         # An attempt that left no checkpoint binds nobody: its data may have been mended since.
         if not is_earlier or checkpoints.saved_steps(run.checkpoints_dir):
             return Note(saved, is_earlier)
-    if world.current().rank == 0:
+    if dist.is_main():
         text = json.dumps(content | {"attempt": attempt}, indent=2, ensure_ascii=False)
         replace_file(file, f"{text}\n".encode(errors="backslashreplace"))
     return Note(content, False)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from regkit.kinds.contracts import Transform
+from regkit import Transform
 from regkit.runtime.collate import Stacked
 
 Transforms = Transform | list[Transform] | None

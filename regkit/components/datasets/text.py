@@ -9,8 +9,8 @@ import numpy
 import torch
 from pydantic import Field, FilePath, PositiveInt
 
+from regkit import UserError
 from regkit.components.datasets.rows import Rows
-from regkit.registry.errors import UserError
 
 Split = Literal["train", "val", "all"]
 Fraction = Annotated[float, Field(gt=0, lt=1)]

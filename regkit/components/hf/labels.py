@@ -2,9 +2,8 @@
 
 from typing import Any
 
+from regkit import UserError, suggest
 from regkit.components.datasets.notes import agree_on_classes
-from regkit.registry.errors import UserError
-from regkit.registry.names import suggest
 
 
 class Labels:

@@ -9,15 +9,13 @@ from typing import Any, Literal
 import numpy
 from pydantic import NonNegativeInt
 
+from regkit import Location, UserError, collate, suggest
 from regkit.components.datasets.rows import Transforms
 from regkit.components.hf.labels import Labels
 from regkit.components.hf.text_files import Context, Windows
 from regkit.components.hf.token_store import TokenStore, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
-from regkit.config.scalars import Location
-from regkit.registry.errors import UserError, require
-from regkit.registry.names import suggest
-from regkit.runtime.collate import collate
+from regkit.registry.errors import require
 from regkit.runtime.seeding import derive
 
 

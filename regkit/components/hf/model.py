@@ -11,11 +11,11 @@ import torch
 from pydantic import PositiveInt
 from torch import nn
 
-from regkit.config.scalars import Location
-from regkit.registry.errors import UserError, require
-from regkit.registry.names import lookup_key, suggest
-from regkit.runtime import world
-from regkit.weights.loading import LoadReport, is_superseded
+from regkit import Location, UserError, dist, suggest
+from regkit.registry.errors import require
+from regkit.registry.names import lookup_key
+from regkit.weights import LoadReport
+from regkit.weights.loading import is_superseded
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def explained(source: str) -> Iterator[None]:
     """transformers' complaints about a name or a folder, without its traceback and its bars."""
     import transformers
 
-    if not os.isatty(2) or world.current().rank:
+    if not os.isatty(2) or dist.rank():
         transformers.logging.disable_progress_bar()
     try:
         yield
@@ -144,7 +144,7 @@ def _from_pretrained(builder: Any, source: str, config: Any, options: dict[str, 
     report.loaded = [name for name in model.state_dict() if name not in {*report.missing, *changed}]
     if not report.loaded:
         raise UserError(f"Nothing in {source} fits {type(model).__name__}: {report}")
-    level = logging.INFO if report.is_complete or world.current().rank else logging.WARNING
+    level = logging.INFO if report.is_complete or dist.rank() else logging.WARNING
     _log.log(level, f"From {source}: {report}")
     return model
 

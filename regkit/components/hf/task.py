@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from regkit import Output, UserError
 from regkit.components.tasks import IGNORED
-from regkit.kinds.records import Output
-from regkit.registry.errors import UserError
 
 
 class OwnLoss:

@@ -11,13 +11,11 @@ from typing import Annotated, Any, Literal, TextIO
 import numpy
 from pydantic import Field, FilePath
 
+from regkit import Location, UserError, suggest
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.token_store import Piece, TokenStore, part_of, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
 from regkit.components.tasks import IGNORED
-from regkit.config.scalars import Location
-from regkit.registry.errors import UserError
-from regkit.registry.names import suggest
 from regkit.runtime.download import checksum_of
 
 Files = FilePath | Annotated[list[FilePath], Field(min_length=1)]

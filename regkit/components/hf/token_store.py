@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy
 from filelock import FileLock
 
-from regkit.registry.errors import UserError
+from regkit import UserError
 from regkit.runs.durable import replacing
 from regkit.runtime.download import cache_folder
 

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
+from regkit import Location, UserError
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import explained
 from regkit.components.tasks import IGNORED
-from regkit.config.scalars import Location
-from regkit.registry.errors import UserError, require
+from regkit.registry.errors import require
 
 Role = Literal["bos", "eos", "pad", "unk", "sep", "cls", "mask"]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
+from regkit import Step
 from regkit.kinds.goal import Mode, improves, lower_is_better, read_metric
-from regkit.kinds.records import Step
 
 _log = logging.getLogger(__name__)
 

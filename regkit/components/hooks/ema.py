@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from regkit.kinds.records import Step
+from regkit import Step
 from regkit.weights.shards import cut_like
 
 

@@ -7,11 +7,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from regkit import dist
+from regkit import Data, Step, UserError, dist, log
 from regkit.components.tasks import logits_of
-from regkit.kinds.logged import log
-from regkit.kinds.records import Data, Step
-from regkit.registry.errors import UserError
 from regkit.weights.shards import is_sharded
 
 

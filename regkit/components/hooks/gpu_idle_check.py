@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from pydantic import PositiveFloat
 
+from regkit import UserError, dist
 from regkit.components import nvml
-from regkit.registry.errors import UserError
-from regkit.runtime import devices, usage, world
+from regkit.runtime import usage
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class GpuIdleCheck:
 
     def __init__(self, max_used_gib: PositiveFloat = 2.0) -> None:
         # Here and not in around_run, which comes after the model has tried to fit on the GPU.
-        self.device = devices.current()
+        self.device = dist.device()
         self.memory = usage.taken_by_others(self.device)
         if self.memory and self.memory[0] > max_used_gib * 2**30:
             used, total = (each / 2**30 for each in self.memory)
@@ -36,7 +36,7 @@ class GpuIdleCheck:
     def around_run(self, run: Any) -> Iterator[None]:
         if self.memory:
             _log.info(f"gpu-idle-check: {self.memory[0] / 2**30:.1f} GiB in use on {self.device}.")
-        elif world.current().rank == 0:
+        elif dist.is_main():
             _log.info(f"gpu-idle-check has nothing to check on {self.device.type}.")
         yield
 

@@ -8,11 +8,8 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from regkit.kinds.logged import log
-from regkit.kinds.records import Step
-from regkit.registry.errors import UserError
+from regkit import Step, UserError, dist, log
 from regkit.runs.text import show_path
-from regkit.runtime import world
 from regkit.runtime.torch_private.modules import has_buffers, persistent_buffers
 
 
@@ -72,7 +69,7 @@ class NanGuard:
         log("nan-guard/skipped", self.skipped)
         for owner, name, before in self._buffers:
             getattr(owner, name).detach().copy_(before)
-        if world.current().rank == 0:
+        if dist.is_main():
             logging.getLogger(__name__).warning(f"{report}\nIts update is skipped.")
 
     def state_dict(self) -> dict[str, int]:

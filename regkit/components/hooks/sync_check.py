@@ -7,10 +7,8 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from regkit.debug.hashing import fingerprint
-from regkit.kinds.records import Step
-from regkit.registry.errors import UserError
-from regkit.runtime import collectives, world
+from regkit import Step, UserError, dist
+from regkit.debug import fingerprint
 
 _log = logging.getLogger(__name__)
 _MOST_SHOWN = 10
@@ -36,7 +34,7 @@ class SyncCheck:
         self.agreed_at: int | None = None
 
     def around_run(self, run: Any) -> Iterator[None]:
-        if world.current().size == 1:
+        if dist.world_size() == 1:
             _log.info("sync-check has nothing to compare in one process.")
         yield
 
@@ -52,13 +50,13 @@ class SyncCheck:
 
     def _check(self, step: Step) -> None:
         self.checked_at = step.number
-        if world.current().size == 1:
+        if dist.world_size() == 1:
             return
         if step.model is None:
             raise UserError("sync-check needs a model in the job's loop.steps(state={...}).")
         tensors = dict(step.model.named_parameters())
         tensors |= dict(step.model.named_buffers()) if self.buffers else {}
-        drifted = _drifted(collectives.gather({n: fingerprint(t) for n, t in tensors.items()}))
+        drifted = _drifted(dist.gather({n: fingerprint(t) for n, t in tensors.items()}))
         if not drifted:
             self.agreed_at = step.number
             return
@@ -71,7 +69,7 @@ class SyncCheck:
         report += "\nLook for code that changes them on some ranks only, or from a rank's own data."
         if self.action == "stop":
             raise UserError(report)
-        if world.current().rank == 0:
+        if dist.is_main():
             _log.warning(report)
 
 

@@ -11,13 +11,8 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from regkit import Selection, Step, UserError, dist, log, suggest
 from regkit.components.hooks.moments import Statistic, merge, summarise
-from regkit.kinds.logged import log
-from regkit.kinds.records import Step
-from regkit.kinds.selection import Patterns, Selection
-from regkit.registry.errors import UserError
-from regkit.registry.names import suggest
-from regkit.runtime import collectives, world
 
 _log = logging.getLogger(__name__)
 
@@ -35,9 +30,9 @@ class TensorStats:
 
     def __init__(
         self,
-        parameters: Patterns = None,
-        gradients: Patterns = None,
-        activations: Patterns = None,
+        parameters: str | list[str] | None = None,
+        gradients: str | list[str] | None = None,
+        activations: str | list[str] | None = None,
         stats: Annotated[list[Statistic], Field(min_length=1)] | None = None,
         every: PositiveInt | None = None,
     ) -> None:
@@ -49,7 +44,7 @@ class TensorStats:
         self._chosen: dict[str, dict[str, Any]] = {}
         self._taken: dict[str, list[tuple[int, Tensor]]] = {}
         self._is_due = self._needs_eager = False
-        self._is_main = world.current().rank == 0
+        self._is_main = dist.is_main()
 
     def around_run(self, run: Any) -> Iterator[None]:
         trainer = run.config["trainer"]
@@ -102,7 +97,7 @@ class TensorStats:
         fetched = torch.stack([entry[2] for entry in entries]).tolist() if entries else []
         own = [(key, [size, *row]) for (key, size, _), row in zip(entries, fetched, strict=True)]
         parts = defaultdict(list)
-        for of_rank in collectives.gather(own) if self.activations else [own]:
+        for of_rank in dist.gather(own) if self.activations else [own]:
             for key, part in of_rank:
                 parts[key].append(part)
         for key in parts if self._is_main else ():

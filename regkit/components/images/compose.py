@@ -7,8 +7,8 @@ from typing import Any
 import numpy
 from torch import Tensor
 
+from regkit import Transform
 from regkit.components.images.forms import ImageTransform, as_image, as_tensor, is_image
-from regkit.kinds.contracts import Transform
 
 # Importing albumentations asks PyPI for news, a host that no config names. A config reaches this
 # module first, since its transforms are arguments of `compose` or `image-folder`.

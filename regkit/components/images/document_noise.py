@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy
 
+from regkit import UserError
 from regkit.components.images.forms import ImageTransform, as_image
 from regkit.components.images.geometry import Probability
-from regkit.registry.errors import UserError, require
+from regkit.registry.errors import require
 
 if TYPE_CHECKING:
     from PIL.Image import Image

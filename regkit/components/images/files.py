@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy
 
-from regkit.registry.errors import UserError
+from regkit import UserError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

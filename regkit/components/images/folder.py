@@ -9,6 +9,7 @@ import numpy
 from pydantic import DirectoryPath, Field, PositiveFloat
 from torch import Tensor
 
+from regkit import UserError, collate, suggest
 from regkit.components.datasets.notes import agree_on_classes
 from regkit.components.datasets.rows import Transforms
 from regkit.components.images.compose import Compose
@@ -17,9 +18,6 @@ from regkit.components.images.forms import Tiles, as_tensor, is_image, need_pill
 from regkit.components.images.listing import class_folders, images_by_class
 from regkit.components.images.tiling import collate_tiles
 from regkit.components.permutation import shuffled
-from regkit.registry.errors import UserError
-from regkit.registry.names import suggest
-from regkit.runtime.collate import collate
 from regkit.runtime.seeding import derive, generators_restored
 
 _log = logging.getLogger(__name__)

@@ -10,8 +10,9 @@ import numpy
 import torch
 from torch import Tensor
 
+from regkit import UserError
 from regkit.components.images.files import to_rgb
-from regkit.registry.errors import UserError, require
+from regkit.registry.errors import require
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from regkit import UserError
 from regkit.components.images.files import SUFFIXES
-from regkit.registry.errors import UserError
 
 _log = logging.getLogger(__name__)
 _LITTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")

@@ -11,6 +11,7 @@ import torch
 from pydantic import PositiveInt
 from torch.nn.utils.rnn import pad_sequence
 
+from regkit import collate
 from regkit.components.images.forms import (
     ImageTransform,
     Interpolation,
@@ -18,7 +19,6 @@ from regkit.components.images.forms import (
     need_pillow,
     resized,
 )
-from regkit.runtime.collate import collate
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -9,9 +9,9 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
+from regkit import UserError
 from regkit.components.images.files import to_rgb
 from regkit.components.images.forms import ImageTransform, as_tensor, need_pillow
-from regkit.registry.errors import UserError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

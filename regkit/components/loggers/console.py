@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from regkit import Image, UserError
 from regkit.debug.shared_folder import SharedFolder
-from regkit.kinds.logged import Image
-from regkit.registry.errors import UserError
 from regkit.runs.text import cell, headline, printable, show_number
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from regkit.kinds.logged import Image
+from regkit import Image
 from regkit.runs.creation import file_name
 from regkit.runs.durable import replace_file, writing
 from regkit.runs.metrics import format_row

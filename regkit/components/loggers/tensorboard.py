@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from regkit.kinds.logged import Image
+from regkit import Image
 from regkit.registry.errors import require
 
 

@@ -18,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from regkit.kinds.logged import Image
+from regkit import Image
 from regkit.registry.errors import require
 from regkit.runs.folder import updating
 from regkit.runs.sweeps import SweepFolder, is_sweep

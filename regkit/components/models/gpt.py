@@ -4,9 +4,9 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
+from regkit import UserError
 from regkit.components.init_schemes import GPT2
 from regkit.components.models.layers import Dropout
-from regkit.registry.errors import UserError
 
 
 class Attention(nn.Module):

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from regkit import dist
 from regkit.runs.durable import writing
-from regkit.runtime import world
 
 
 class ProfileFiles:
     def __init__(self, run: Any) -> None:
         self.folder: Path = run.dir / "profile"
-        self.stamp = f"attempt{len(run.read_record()['attempts'])}-rank{world.current().rank}"
+        self.stamp = f"attempt{len(run.read_record()['attempts'])}-rank{dist.rank()}"
 
     def path(self, what: str, suffix: str) -> Path:
         with writing(self.folder):

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from pydantic import PositiveInt
 
+from regkit import Step, dist, log
 from regkit.components.profilers.files import ProfileFiles
-from regkit.kinds.logged import log
-from regkit.kinds.records import Step
 from regkit.runs.durable import StorageError, replace_file, writing
-from regkit.runtime import collectives, devices, usage, world
+from regkit.runtime import usage
 from regkit.runtime.torch_private.profiling import memory_snapshot, recording_allocations
 
 _log = logging.getLogger(__name__)
@@ -40,8 +39,8 @@ class Memory:
         self._seen = self._number = 0
 
     def around_run(self, run: Any) -> Iterator[None]:
-        self._files, self._device = ProfileFiles(run), devices.current()
-        self._started, self._is_main = time.monotonic(), world.current().rank == 0
+        self._files, self._device = ProfileFiles(run), dist.device()
+        self._started, self._is_main = time.monotonic(), dist.is_main()
         usage.reset_peaks(self._device)
         absent = [] if usage.of_device(self._device) else ["device figures"]
         if self.snapshot and not usage.has_snapshots(self._device):
@@ -85,7 +84,7 @@ class Memory:
         self._note("export" if step.is_export else "evaluation")
 
     def on_metrics(self, step: Step, metrics: Mapping[str, Any]) -> None:
-        per_rank = collectives.gather(self._read())
+        per_rank = dist.gather(self._read())
         for name in per_rank[0] if self._is_main else ():
             log(f"memory/{name}", max(each.get(name, 0) for each in per_rank))
 

@@ -10,12 +10,11 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
+from regkit import Step, dist, log
 from regkit.components import nvml
 from regkit.components.profilers.counting import counting_flops
 from regkit.components.profilers.peaks import known_peak
-from regkit.kinds.logged import log
-from regkit.kinds.records import Step
-from regkit.runtime import collectives, devices, machine, world
+from regkit.runtime import machine
 
 _log = logging.getLogger(__name__)
 
@@ -44,8 +43,9 @@ class Throughput:
         self._has_tokens = False
 
     def around_run(self, run: Any) -> Iterator[None]:
-        trainer, device = run.config["trainer"], devices.current()
-        self._batch_size, self._here = trainer["batch_size"], world.current()
+        trainer, device = run.config["trainer"], dist.device()
+        self._batch_size = trainer["batch_size"]
+        self._is_main, self._world_size = dist.is_main(), dist.world_size()
         name = machine.describe_device(device)["device"]
         self.peak = self.peak or known_peak(name, trainer["precision"])
         if self.peak is None and (self.counts or self.flops):
@@ -60,7 +60,7 @@ class Throughput:
             except nvml.UnavailableError as error:
                 reason = str(error)
             # A sum that lacks some ranks would mislead.
-            if reason := next(filter(None, collectives.gather(reason)), None):
+            if reason := next(filter(None, dist.gather(reason)), None):
                 self._gpu = None
                 self._notice(f"no energy, as {reason}.")
             yield
@@ -74,14 +74,14 @@ class Throughput:
         if self._seen == self.warmup and self.counts:
             with counting_flops() as counter:
                 yield
-            self.flops = sum(collectives.gather(counter.flops))
+            self.flops = sum(dist.gather(counter.flops))
             if not self.flops:
                 self._notice("no TFLOP/s, as torch counted none in a step. Give them as `flops`.")
         elif self._seen <= self.warmup:
             yield
         else:
             if self._since is None:
-                devices.synchronize()
+                dist.synchronize()
                 self._since = time.perf_counter()
             yield
             self._steps += 1
@@ -95,19 +95,19 @@ class Throughput:
 
     def on_metrics(self, step: Step, metrics: Mapping[str, Any]) -> None:
         self._stop_clock()
-        per_rank = collectives.gather((self._seconds, self._energy()))
+        per_rank = dist.gather((self._seconds, self._energy()))
         values = self._rates(max(seconds for seconds, _ in per_rank)) if self._steps else {}
         if all(energy for _, energy in per_rank):
             values["gpu_joules"] = sum(dict(energy for _, energy in per_rank if energy).values())
         self._seconds, self._steps, self._weights = 0.0, 0, []
-        for name, value in values.items() if self._here.rank == 0 else ():
+        for name, value in values.items() if self._is_main else ():
             log(f"throughput/{name}", value)
 
     def _stop_clock(self) -> None:
         """At the last step's end, plus the wait for what that left queued on the device."""
         if self._since is not None:
             asked = time.perf_counter()
-            devices.synchronize()
+            dist.synchronize()
             self._seconds += self._last_step_ended - self._since + time.perf_counter() - asked
             self._since = None
 
@@ -121,7 +121,7 @@ class Throughput:
         if self.flops:
             rates["tflops"] = self.flops * self._steps / seconds / 1e12
             if self.peak:
-                rates["mfu"] = rates["tflops"] / (self.peak * self._here.size)
+                rates["mfu"] = rates["tflops"] / (self.peak * self._world_size)
         return rates
 
     def _energy(self) -> tuple[str, float] | None:
@@ -136,5 +136,5 @@ class Throughput:
             return None
 
     def _notice(self, text: str) -> None:
-        if self._here.rank == 0:
+        if self._is_main:
             _log.info(f"throughput: {text}")

@@ -14,12 +14,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import profiler
 
+from regkit import Step, UserError, dist
 from regkit.components.profilers.files import ProfileFiles
 from regkit.components.profilers.operators import operator_table
-from regkit.kinds.records import Step
-from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file, replacing
-from regkit.runtime import devices, world, xla
+from regkit.runtime import xla
 from regkit.runtime.torch_private.profiling import verbose_profiler_config
 
 _log = logging.getLogger(__name__)
@@ -56,14 +55,14 @@ class Traces:
         self._seen, self._xla_window = 0, ExitStack()
 
     def around_run(self, run: Any) -> Iterator[None]:
-        here = world.current()
-        ranks = range(here.size) if isinstance(self.ranks, str) else self.ranks
-        if max(ranks) >= here.size:
+        size = dist.world_size()
+        ranks = range(size) if isinstance(self.ranks, str) else self.ranks
+        if max(ranks) >= size:
             raise UserError(
                 f"The torch profiler is to record rank {max(ranks)}, and the last rank is "
-                f"{here.size - 1}. Change its `ranks`."
+                f"{size - 1}. Change its `ranks`."
             )
-        self._is_chosen, self._files = here.rank in ranks, ProfileFiles(run)
+        self._is_chosen, self._files = dist.rank() in ranks, ProfileFiles(run)
         try:
             yield
         finally:
@@ -81,7 +80,7 @@ class Traces:
         if not self._is_chosen or window >= self.repeat or position < self.wait:
             yield
             return
-        if devices.current().type == "xla":
+        if dist.device().type == "xla":
             yield from self._on_xla(step, position - self.wait - self.warmup)
             return
         if self._profile is None:
@@ -109,7 +108,7 @@ class Traces:
     def _prepare(self) -> profiler.profile:
         if Traces.running:
             raise UserError("Two torch profilers have windows that overlap. Raise one's `wait`.")
-        wanted = {"CPU", devices.current().type.upper()}
+        wanted = {"CPU", dist.device().type.upper()}
         profile = profiler.profile(
             activities=[each for each in profiler.supported_activities() if each.name in wanted],
             record_shapes=self.shapes,

@@ -5,8 +5,8 @@ import math
 import re
 from collections.abc import Iterable
 
+from regkit import UserError
 from regkit.components.tables.reading import Table
-from regkit.registry.errors import UserError
 
 _LARGEST = 3.4e38  # float32's
 _PATTERNS = {

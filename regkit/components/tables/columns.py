@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 import numpy
 
+from regkit import UserError, suggest
 from regkit.components.tables.cells import Cells
-from regkit.registry.errors import UserError
-from regkit.registry.names import suggest
 
 _log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy
 import torch
 from pydantic import Field, FilePath, FiniteFloat
 
+from regkit import UserError
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
 from regkit.components.tables.cells import Cells
@@ -19,8 +21,6 @@ from regkit.components.tables.columns import Categorical, Fitted, inputs_of, tar
 from regkit.components.tables.fitting import STATISTICS, Choices, fit
 from regkit.components.tables.reading import name_key, read_table
 from regkit.components.tables.saving import agree_with_run, load_fitted
-from regkit.registry.errors import UserError
-from regkit.registry.sources import digest
 
 _log = logging.getLogger(__name__)
 _MISSING = ["NA", "N/A", "#N/A", "NaN", "null", "?"]
@@ -81,7 +81,8 @@ class Csv(Rows):
         )
         given = given and _taken_over(given, choices)
         marks = sorted({each.casefold() for each in missing})
-        reading = repr((path, digest(path), delimiter, encoding, decimal, unknown, marks))
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        reading = repr((path, digest, delimiter, encoding, decimal, unknown, marks))
         recipe = repr(given or (choices, split != "all" and (val_fraction, split_seed)))
         whole = _in_use.get((reading, recipe))
         if whole is None:

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from regkit import UserError
 from regkit.components.tables.cells import Cells, parse_number
 from regkit.components.tables.columns import Categorical, Column, Fitted, Numeric
-from regkit.registry.errors import UserError
 
 Fill = float | str
 STATISTICS = ("mean", "median", "mode")

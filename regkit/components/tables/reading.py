@@ -11,8 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from regkit.registry.errors import UserError
-from regkit.registry.names import suggest
+from regkit import UserError, suggest
 
 _log = logging.getLogger(__name__)
 _DELIMITERS = ",;\t|"

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from regkit import UserError
 from regkit.components.datasets.notes import first_note
 from regkit.components.tables.columns import Fitted
 from regkit.components.tables.reading import name_key
-from regkit.registry.errors import UserError
 
 _SHARE = "fitted: {_from_: data.train.fitted}"
 
