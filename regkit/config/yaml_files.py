@@ -1,12 +1,12 @@
 """Reads YAML as Hydra does, keeping line numbers, and writes it so that it reads back the same."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from regkit.config.bom import encoding_from_bom
 from regkit.config.limits import Room, limits_of
 from regkit.config.problems import BROKEN, ConfigError, Key, Origin, Problem
 from regkit.config.tree import Tree
@@ -77,7 +77,7 @@ def read_text(file: Path) -> str:
     except OSError as error:
         raise _refuse(file, None, f"It cannot be read: {error.strerror}.") from None
     room.take(Origin.in_file(file), 0, len(raw))
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    wide = encoding_from_bom(raw) == "utf-16"
     try:
         return raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:

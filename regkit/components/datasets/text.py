@@ -11,6 +11,7 @@ from pydantic import Field, FilePath, PositiveInt
 
 from regkit import UserError
 from regkit.components.datasets.rows import Rows
+from regkit.config.bom import encoding_from_bom
 
 Split = Literal["train", "val", "all"]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -76,8 +77,8 @@ class _Windows(Rows):
 
 def _read_text(file: Path, encoding: str) -> str:
     raw = file.read_bytes()
-    if encoding == "utf-8" and raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
+    if encoding == "utf-8":
+        encoding = encoding_from_bom(raw) or encoding
     try:
         return raw.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n")
     except UnicodeDecodeError as error:

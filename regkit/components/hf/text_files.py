@@ -1,6 +1,5 @@
 """Datasets of tokens from text and JSONL files."""
 
-import codecs
 import itertools
 import json
 import logging
@@ -16,6 +15,7 @@ from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.token_store import Piece, TokenStore, part_of, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
 from regkit.components.tasks import IGNORED
+from regkit.config.bom import encoding_from_bom
 from regkit.runtime.download import checksum_of
 
 Files = FilePath | Annotated[list[FilePath], Field(min_length=1)]
@@ -25,7 +25,7 @@ _CHARACTERS_AT_A_TIME = 2**20
 
 def _open(file: Path, encoding: str) -> TextIO:
     with file.open("rb") as stream:
-        is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        is_wide = encoding_from_bom(stream.read(2)) == "utf-16"
     usual = "utf-16" if is_wide else "utf-8-sig"
     return file.open(encoding=usual if encoding == "utf-8" else encoding, errors="surrogateescape")
 

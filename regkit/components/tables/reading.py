@@ -1,6 +1,5 @@
 """Reads a CSV file, however it was saved, into named columns of text."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -12,18 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from regkit import UserError, suggest
+from regkit.config.bom import encoding_from_bom
 
 _log = logging.getLogger(__name__)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100
 _TOTALS = ("total", "totals", "grand total", "sum")
-_MARKS = {  # UTF-32's start like UTF-16's, so they come first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 # Invisible marks go, and full-width forms become ASCII. NFKC would also make 102 of ten squared.
 _PLAIN = {0xFEFF: None, 0x200B: None} | {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
@@ -64,7 +57,7 @@ def _decode(file: Path, encoding: str | None) -> str:
     raw = file.read_bytes()
     if raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
         raise UserError(f"{file} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    encoding = encoding or next((e for mark, e in _MARKS.items() if raw.startswith(mark)), None)
+    encoding = encoding or encoding_from_bom(raw, utf32=True)
     if encoding is None and raw[:200].count(0) > len(raw[:200]) // 10:
         is_little = raw[1:200:2].count(0) > raw[:200:2].count(0)
         encoding = "utf-16-le" if is_little else "utf-16-be"
