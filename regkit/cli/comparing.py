@@ -39,7 +39,7 @@ def runs(
     with reporting():
         from regkit.cli import tables
         from regkit.runs import records
-        from regkit.runs.finding import run_folders
+        from regkit.runs.records import run_folders
         from regkit.runs.sweeps import SweepFolder, is_sweep
 
         if as_json and as_csv:
@@ -90,3 +90,28 @@ def diff(
             raise UserError("The runs have no results in common to compare.")
         print(f"\nThe results {'differ' if False in verdicts else 'are the same'}.")
         sys.exit(int(False in verdicts))
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Runs, sweeps, or folders of runs.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")] = Path(
+        "report.html"
+    ),
+) -> None:
+    """Write one HTML page that compares runs, and opens with no network."""
+    with reporting():
+        from regkit.runs.text import printable
+        from regkit.tools.report import gathering, page
+
+        out = out.expanduser()
+        page.check_target(out)
+        contents = gathering.gather(runs)
+        page.write(contents, out)
+        of_runs = [f"{run.label}: {text}" for run in contents.runs for text in run.damage]
+        for text in [*contents.damage, *of_runs]:
+            print(printable(text), file=sys.stderr)
+        count, size = len(contents.runs), out.stat().st_size / 2**20
+        print(printable(f"Wrote {out}: {count} run{'s' * (count != 1)}, {size:.1f} MiB."))

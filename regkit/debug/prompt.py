@@ -5,18 +5,64 @@ import importlib.util
 import logging
 import os
 import pdb
+import signal
 import sys
+import termios
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from regkit.debug.ctrl_c import CtrlC
 from regkit.debug.remote import Line
 from regkit.debug.shared_folder import SharedFolder
 from regkit.registry.errors import is_library_file
 from regkit.runtime import signals, world
+
+_DISABLED = b"\0"
+
+
+def _set_keys(keys: list[Any]) -> None:
+    with suppress(termios.error):  # the terminal has gone
+        termios.tcsetattr(0, termios.TCSANOW, [*termios.tcgetattr(0)[:6], keys])
+
+
+class CtrlC:
+    """At a prompt, Ctrl-C is meant for the debugger, and not to stop the run."""
+
+    _usual: list[Any] | None = None
+
+    @contextmanager
+    def dropping_the_line(self) -> Iterator[None]:
+        """The terminal does it, because its signal would go to the launcher and not to the rank."""
+        with suppress(termios.error):
+            self._usual = termios.tcgetattr(0)[6]
+        try:
+            self._mute()
+            yield
+        finally:
+            self._unmute()
+            self._usual = None
+
+    @contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """For a command, which may never end."""
+        with ExitStack() as stack:
+            if self._usual and stack.enter_context(signals.handlers_restored([signal.SIGINT])):
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                stack.callback(self._mute)
+                self._unmute()
+            yield
+
+    def _mute(self) -> None:
+        if self._usual:
+            keys = list(self._usual)
+            keys[termios.VKILL], keys[termios.VINTR] = keys[termios.VINTR], _DISABLED
+            _set_keys(keys)
+
+    def _unmute(self) -> None:
+        if self._usual:
+            _set_keys(self._usual)
 
 
 def _in_notebook() -> bool:

@@ -19,7 +19,7 @@ class Run(RunFolder):
         from regkit.debug.installing import install_builtins
         from regkit.experiment.builder import PartBuilder
         from regkit.kinds.plan import check_experiment, check_model
-        from regkit.registry.reuse import code_like
+        from regkit.registry.plugins import code_like
         from regkit.registry.snapshot import Snapshot
         from regkit.runtime.seeding import generators_restored
         from regkit.weights.adapters import without_adapters

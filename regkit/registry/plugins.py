@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -34,6 +34,7 @@ _log = logging.getLogger(__name__)
 _entries_by_plugin: dict[Path, list[Entry]] = {}
 _digest_when_imported: dict[Path, str] = {}
 _files_that_registered: set[str | None] = set()
+_earlier: dict[frozenset[tuple[Path, str]], tuple[Snapshot, dict[str, ModuleType]]] = {}
 
 
 def is_path(plugin: str) -> bool:
@@ -266,3 +267,24 @@ def code_from(snapshot: Snapshot, kept: dict[str, ModuleType] | None = None) -> 
         kept.update(take_modules())
         sys.modules.update(hidden)
         finder.snapshot = previous
+
+
+def code_like(snapshot: Snapshot) -> AbstractContextManager[None]:
+    """As `code_from`, but from the originals or another run's copy if those have run here.
+
+    The same version never runs twice, because a plugin may do at import what a process allows
+    only once, such as defining a torch operator.
+    """
+    wanted, current = snapshot.digests, finder.snapshot
+    if wanted.items() <= current.digests.items() if current else is_imported_as(wanted):
+        load_entry_points()
+        return table.scratch()
+    version = frozenset(wanted.items())
+    if version not in _earlier or not _is_intact(_earlier[version][0]):
+        _earlier[version] = snapshot, {}
+    return code_from(*_earlier[version])
+
+
+def _is_intact(snapshot: Snapshot) -> bool:
+    copies = {snapshot.folder / name: value for name, value in snapshot.files.items()}
+    return all(copy.is_file() and digest(copy) == value for copy, value in copies.items())

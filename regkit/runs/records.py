@@ -1,19 +1,19 @@
-"""Runs as flat records: to filter, to sort, and for a DataFrame."""
+"""Finds runs, and reads them as flat records: to filter, to sort, and for a DataFrame."""
 
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from regkit.config.limits import Room, limits_of
+from regkit.config.problems import ConfigError, Key, Origin, dotted
 from regkit.registry.errors import UserError
 from regkit.registry.names import lookup_key, suggest
-from regkit.runs.finding import run_folders
 from regkit.runs.folder import RunFolder
 from regkit.runs.metrics import from_json_values
-from regkit.runs.settings import differing, settings_of
 
 Record = dict[str, Any]
 CONFIG = "config."
@@ -21,6 +21,49 @@ FACTS = ("run", "name", "status", "step", "total_steps", "job", "created", "chan
 _FROM = "._from_"
 _ENTRY = re.compile(r"config\.(hooks|loggers)\.[^.]+")
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+
+
+def settings_of(run: RunFolder) -> dict[str, Any]:
+    """A component's name is the value of its own key, as in an override."""
+    config, file = run.config, run.config_file
+    try:
+        Room(limits_of(file), "aliases expanded").take_all(Origin(file.name, run.dir), config)
+    except ConfigError as error:
+        raise UserError(f"{file} cannot be read. {error.problems[0].message}") from None
+    return {dotted(key): value for key, value in _leaves(config, ())}
+
+
+def _leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    if isinstance(node, list) and any(isinstance(each, dict) for each in node):
+        node = dict(enumerate(node))
+    if isinstance(node, dict):
+        for name, each in node.items():
+            yield from _leaves(each, key if name == "_name_" else (*key, name))
+    else:
+        yield key, node
+
+
+def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """An empty one could not be read, and has no say."""
+    known = list(filter(None, settings))
+    keys = dict.fromkeys(key for each in known for key in each)
+    return [key for key in keys if len({repr(each.get(key)) for each in known}) > 1]
+
+
+def run_folders(roots: Iterable[Path]) -> Iterator[Path]:
+    seen: set[str] = set()
+    for root in roots:
+        if not root.is_dir():
+            raise UserError(f"There is no folder {root}. Name one that holds runs.")
+        for parent, folders, files in os.walk(root, followlinks=True):
+            real = os.path.realpath(parent)
+            is_new, is_run = real not in seen, "run.json" in files
+            seen.add(real)
+            goes_deeper = is_new and not is_run and "pyvenv.cfg" not in files
+            visible = (name for name in folders if goes_deeper and not name.startswith("."))
+            folders[:] = sorted(visible, key=lambda name: (len(name), name))
+            if is_new and is_run:
+                yield Path(parent)
 
 
 def read(folder: Path, with_config: bool = True) -> Record:

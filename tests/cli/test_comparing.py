@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from support import REGKIT, add_parts, call, cli, train, train_by_cli, weights, write
 
 import regkit
-from regkit.runs.tensor_diff import compare_tensors
+from regkit.runs.comparison import compare_tensors
 
 pytestmark = pytest.mark.usefixtures("project")
 

@@ -13,7 +13,7 @@ from support import add_parts, assert_same_weights, column, resume, train, train
 import regkit
 from regkit.components import nvml
 from regkit.components.profilers import throughput
-from regkit.components.profilers.peaks import known_peak
+from regkit.components.profilers.throughput import known_peak
 from regkit.runtime import usage
 
 pytestmark = pytest.mark.usefixtures("project")

@@ -10,7 +10,7 @@ import pytest
 from report_support import MARKUP, PIXEL, data_of, make_run, make_sweep, runs_of, write_report
 from support import REGKIT, call, cli, resume, train, write
 
-from regkit.tools.report import samples, thinning
+from regkit.tools.report import history
 
 
 def test_the_command_imports_no_torch_and_nothing_from_the_run():
@@ -123,7 +123,7 @@ def test_images_come_only_from_inside_the_run():
 
 def test_samples_are_spread_and_the_newest_images_get_the_room():
     logged = {"seen": [(step, {"image": "media/dot.png"}) for step in range(100)]}
-    shown = samples.embed(make_run("a"), logged, room=3 * len(PIXEL))["seen"]
+    shown = history.embed(make_run("a"), logged, room=3 * len(PIXEL))["seen"]
     assert (len(shown), shown[0]["step"]) == (20, 0)
     assert [sample["step"] for sample in shown if "image" in sample] == [93, 99]
 
@@ -139,7 +139,7 @@ def test_thinning_a_million_points_keeps_spikes_and_nans():
     values = numpy.random.default_rng(0).uniform(1, 2, 1_000_000)
     odd = {123_457: 90.0, 123_458: -90.0, 123_459: math.nan, 777_777: math.inf}
     values[list(odd)] = list(odd.values())
-    curve = thinning.curve(numpy.arange(1e6), values, 2000)
+    curve = history.curve(numpy.arange(1e6), values, 2000)
     kept = dict(zip(curve["x"], curve["y"], strict=True))
     assert [kept[step] for step in odd] == [90, -90, "NaN", "Infinity"]
     assert (curve["x"][0], curve["x"][-1]) == (0, 999_999)

@@ -2,19 +2,23 @@
 
 import functools
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
+import numpy
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from regkit import Selection, Step, UserError, dist, log, suggest
-from regkit.components.hooks.moments import Statistic, merge, summarise
 
 _log = logging.getLogger(__name__)
+Statistic = Literal[
+    "min", "max", "mean", "std", "abs_min", "abs_max", "abs_mean", "abs_std", "l1", "l2", "nonzero"
+]
 
 
 class TensorStats:
@@ -132,3 +136,35 @@ class TensorStats:
     def _take(self, key: str, tensor: Tensor) -> None:
         if size := tensor.numel() * (2 if tensor.is_complex() else 1):
             self._taken.setdefault(key, []).append((size, summarise(tensor)))
+
+
+@torch.no_grad()
+def summarise(tensor: Tensor) -> Tensor:
+    """Min, max, mean and std of the values, the same of their magnitudes, and the non-zeros."""
+    values = tensor.detach().to_dense()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    values = values if values.dtype == torch.float64 else values.float()
+    figures = []
+    for each in (values, values.abs()):
+        std, mean = torch.std_mean(each, correction=0)
+        figures += [each.amin(), each.amax(), mean, std]
+    wide = torch.float32 if values.is_mps else torch.float64  # float32 counts only to 2**24
+    return torch.cat([torch.stack(figures).to(wide), values.count_nonzero().to(wide).reshape(1)])
+
+
+def merge(parts: list[list[float]]) -> dict[str, float]:
+    """The statistics of several tensors as one. Each part is a size, then its summary."""
+    sizes, *columns = numpy.array(parts).T
+    count = sizes.sum()
+    merged: dict[str, float] = {}
+    with numpy.errstate(all="ignore"):  # a tensor that is not finite is what one looks for
+        for prefix, (lows, highs, means, stds) in (("", columns[:4]), ("abs_", columns[4:8])):
+            mean = (sizes * means).sum() / count
+            variance = (sizes * (stds**2 + (means - mean) ** 2)).sum() / count
+            figures = {"min": lows.min(), "max": highs.max(), "mean": mean, "std": variance**0.5}
+            merged |= {prefix + name: float(value) for name, value in figures.items()}
+    return merged | {
+        "l1": float(merged["abs_mean"] * count),
+        "l2": math.hypot(merged["mean"], merged["std"]) * math.sqrt(count),
+        "nonzero": float(columns[8].sum()),
+    }

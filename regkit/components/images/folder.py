@@ -1,7 +1,9 @@
 """The `image-folder` dataset."""
 
 import logging
-from collections.abc import Sequence
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,15 +15,65 @@ from regkit import UserError, collate, suggest
 from regkit.components.datasets.notes import agree_on_classes
 from regkit.components.datasets.rows import Transforms
 from regkit.components.images.compose import Compose
-from regkit.components.images.files import opened, to_rgb
+from regkit.components.images.files import SUFFIXES, opened, to_rgb
 from regkit.components.images.forms import Tiles, as_tensor, is_image, need_pillow
-from regkit.components.images.listing import class_folders, images_by_class
 from regkit.components.images.tiling import collate_tiles
 from regkit.components.permutation import shuffled
 from regkit.runtime.seeding import derive, generators_restored
 
 _log = logging.getLogger(__name__)
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_LITTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
+
+
+def _spelling(name: str) -> str:
+    """macOS stores accents apart from their letters, which would sort differently."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as found:
+            kept = [e for e in found if e.name[0] != "." and e.name.lower() not in _LITTER]
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}.") from None
+    return sorted(kept, key=lambda entry: _spelling(entry.name))
+
+
+def _files(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:
+        raise UserError(f"{folder} links to a folder that it is in. Remove the link.")
+    for entry in _entries(folder):
+        yield from _files(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
+
+
+def _is_image(file: str) -> bool:
+    return os.path.splitext(file)[1].lower() in SUFFIXES
+
+
+def class_folders(root: Path) -> dict[str, str]:
+    entries = _entries(root)
+    folders = {_spelling(entry.name): entry.path for entry in entries if entry.is_dir()}
+    loose = next((e.name for e in entries if not e.is_dir() and _is_image(e.name)), None)
+    if loose or not folders:
+        what = f"holds {loose}, which is in no class" if loose else "has no folders"
+        raise UserError(f"{root} {what}. Put each class's images in a folder: {root}/CLASS/1.jpg.")
+    return folders
+
+
+def images_by_class(root: Path) -> dict[str, list[str]]:
+    images, others = {}, []
+    for name, folder in class_folders(root).items():
+        files = list(_files(folder))
+        images[name] = list(filter(_is_image, files))
+        others += [file for file in files if not _is_image(file)]
+        if not images[name]:
+            raise UserError(
+                f"{folder} has no images ({', '.join(sorted(SUFFIXES))}). Add some, or remove it."
+            )
+    if others:
+        _log.warning(f"Passed over, as no known kind of image: {others[0]} ({len(others)} in all).")
+    return images
 
 
 def _part(files: list[str], split: str, fraction: float, seed: int) -> list[str]:

@@ -18,9 +18,8 @@ from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
 from regkit.components.tables.cells import Cells
 from regkit.components.tables.columns import Categorical, Fitted, inputs_of, targets_of
-from regkit.components.tables.fitting import STATISTICS, Choices, fit
+from regkit.components.tables.fitting import STATISTICS, Choices, agree_with_run, fit, load_fitted
 from regkit.components.tables.reading import name_key, read_table
-from regkit.components.tables.saving import agree_with_run, load_fitted
 
 _log = logging.getLogger(__name__)
 _MISSING = ["NA", "N/A", "#N/A", "NaN", "null", "?"]

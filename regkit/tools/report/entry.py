@@ -12,9 +12,8 @@ from typing import Any
 from regkit.registry.errors import UserError
 from regkit.runs.attempts import Ending
 from regkit.runs.folder import OUTPUT, RunFolder
-from regkit.runs.settings import settings_of
-from regkit.tools.report import samples, thinning
-from regkit.tools.report.history import History
+from regkit.runs.records import settings_of
+from regkit.tools.report.history import History, curve, embed, file_inside
 
 _STRETCHES_IN_ALL = 40_000
 _IMAGE_BYTES_IN_ALL = 48 * 2**20
@@ -84,8 +83,8 @@ def _add_history(entry: Entry, folder: Path, among: int) -> None:
     history = History(folder / "metrics.jsonl")
     stretches = max(50, min(2000, _STRETCHES_IN_ALL // among))
     for name, (steps, values) in history.scalars.items():
-        entry.curves[name] = thinning.curve(steps, values, stretches)
-    entry.samples = samples.embed(folder, history.samples, _IMAGE_BYTES_IN_ALL // among)
+        entry.curves[name] = curve(steps, values, stretches)
+    entry.samples = embed(folder, history.samples, _IMAGE_BYTES_IN_ALL // among)
     if lines := history.damaged_lines:
         more = f", with {len(lines) - 1:,} more" if lines[1:] else ""
         entry.damage.append(f"Line {lines[0]} of metrics.jsonl is damaged and left out{more}.")
@@ -114,7 +113,7 @@ def _add_last_words(entry: Entry, folder: Path) -> None:
     if entry.status == "dead":
         entry.failures.append({"title": "dead", "text": "Its process is gone, with no ending."})
     for name in (OUTPUT, "logs/rank-0.log"):
-        if log := samples.file_inside(folder, name):
+        if log := file_inside(folder, name):
             with log.open("rb") as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
                 lines = file.read().decode(errors="replace").splitlines()[-_LOG_LINES:]

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
-from regkit.runs.finding import run_folders
-from regkit.runs.settings import differing
+from regkit.runs.records import differing, run_folders
 from regkit.runs.sweeps import RECORD, SweepFolder, is_sweep
 from regkit.tools.report import entry
 from regkit.tools.report.entry import Entry

@@ -1,16 +1,25 @@
-"""Reads metrics.jsonl by name, a line at a time, and goes on past a damaged line."""
+"""Reads metrics.jsonl, and cuts its curves, text and images down to what a page can show."""
 
+import base64
 import json
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_MOST_OF_A_NAME = 20
+_MOST_CHARACTERS = 20_000
+_PNG = b"\x89PNG\r\n\x1a\n"
 
 
 class History:
+    """metrics.jsonl by name. It is read a line at a time, and a damaged line is skipped."""
+
     def __init__(self, path: Path) -> None:
         self.scalars: defaultdict[str, tuple[array[float], array[float]]] = defaultdict(
             lambda: (array("d"), array("d"))
@@ -39,3 +48,78 @@ class History:
                 steps.append(step)
             elif isinstance(value, str) or (isinstance(value, dict) and "image" in value):
                 self.samples[name].append((step, value))
+
+
+def curve(steps: Sequence[float], values: Sequence[float], stretches: int) -> dict[str, Any]:
+    """Of each stretch it keeps the lowest value, the highest, and the first that is not finite."""
+    order = numpy.argsort(steps, kind="stable")
+    x, y = numpy.asarray(steps)[order], numpy.asarray(values)[order]
+    if len(x) <= 3 * stretches:
+        return _points(x.tolist(), y.tolist())
+    kept, middles, means = {0, len(x) - 1}, [], []
+    for stretch in numpy.array_split(numpy.arange(len(x)), stretches):
+        is_finite = numpy.isfinite(y[stretch])
+        kept.update(stretch[~is_finite][:1].tolist())
+        if len(sound := stretch[is_finite]):
+            kept.update(sound[[y[sound].argmin(), y[sound].argmax()]].tolist())
+            middles.append(round(x[sound].mean()))
+            means.append(float((y[sound] / len(sound)).sum()))  # a plain sum could overflow
+    chosen = sorted(kept)
+    # Smoothing the extremes would give the middle of the range, which spikes pull far off.
+    thinned = {"logged": len(x), "means": _points(middles, means)}
+    return _points(x[chosen].tolist(), y[chosen].tolist()) | thinned
+
+
+def _points(steps: Sequence[float], values: Sequence[float]) -> dict[str, Any]:
+    return {
+        "x": [int(step) if step % 1 == 0 else step for step in steps],
+        "y": [float(f"{v:.8g}") if math.isfinite(v) else json.dumps(v) for v in values],
+    }
+
+
+def file_inside(folder: Path, relative: Any) -> Path | None:
+    """None unless it is a plain file that lies in the folder once links are followed."""
+    try:
+        path = (folder / relative).resolve()
+        return path if path.is_relative_to(folder.resolve()) and path.is_file() else None
+    except (OSError, ValueError, TypeError, RuntimeError):
+        return None
+
+
+def embed(
+    folder: Path, logged: Mapping[str, Sequence[tuple[int, Any]]], room: int
+) -> dict[str, list[dict[str, Any]]]:
+    """`room` is the bytes that images may take. The newest get it first."""
+    chosen = [
+        (name, *sample) for name, samples in logged.items() for sample in _sharded_init(samples)
+    ]
+    shown: dict[str, list[dict[str, Any]]] = {name: [] for name in logged}
+    chosen.sort(key=lambda sample: sample[1])
+    for name, step, value in reversed(chosen):
+        if isinstance(value, str):
+            cut = "\n[the rest is in metrics.jsonl]" * (len(value) > _MOST_CHARACTERS)
+            sample = {"text": value[:_MOST_CHARACTERS] + cut}
+        else:
+            sample = _image(folder, value["image"], room)
+            room -= len(sample.get("image", "")) * 3 // 4
+        shown[name].insert(0, {"step": step} | sample)
+    return shown
+
+
+def _sharded_init(samples: Sequence[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    gaps, last = _MOST_OF_A_NAME - 1, len(samples) - 1
+    return [samples[at] for at in sorted({last * gap // gaps for gap in range(gaps + 1)})]
+
+
+def _image(folder: Path, relative: Any, room: int) -> dict[str, str]:
+    if not (path := file_inside(folder, relative)):
+        return {"missing": f"{relative} is not a file in the run folder."}
+    try:
+        if path.stat().st_size > room:
+            return {"missing": f"{relative} is left out, to keep this page small."}
+        content = path.read_bytes()
+    except OSError as error:
+        return {"missing": f"{relative} cannot be read: {error.strerror}."}
+    if not content.startswith(_PNG):
+        return {"missing": f"{relative} is not a PNG image."}
+    return {"image": "data:image/png;base64," + base64.b64encode(content).decode()}
