@@ -71,7 +71,7 @@ def runs(records: list[Record], also: list[str]) -> str:
     return "\n".join([table(header, map(row, records)), *problems])
 
 
-def _narrowed(records: list[Record], keys: list[str] | None) -> list[Record]:
+def _with_only_keys(records: list[Record], keys: list[str] | None) -> list[Record]:
     """With `keys`, no other part of the config."""
     kept = set(keys or ())
     return [
@@ -81,7 +81,7 @@ def _narrowed(records: list[Record], keys: list[str] | None) -> list[Record]:
 
 
 def as_json(records: list[Record], keys: list[str] | None) -> str:
-    return json.dumps(list(map(to_json_values, _narrowed(records, keys))), indent=2) + "\n"
+    return json.dumps(list(map(to_json_values, _with_only_keys(records, keys))), indent=2) + "\n"
 
 
 def as_csv(records: list[Record], keys: list[str] | None) -> str:
@@ -95,7 +95,7 @@ def as_csv(records: list[Record], keys: list[str] | None) -> str:
         csv.writer(file := io.StringIO()).writerow(map(text, row))
         return file.getvalue().removesuffix("\r\n") + "\n"
 
-    records = _narrowed(records, keys)
+    records = _with_only_keys(records, keys)
     names = list({name: None for record in records for name in record})
     rows: list[list[Any]] = [names, *([record.get(name) for name in names] for record in records)]
     return "".join(map(line, rows))

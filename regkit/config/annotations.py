@@ -51,7 +51,7 @@ def needs_resolving(annotation: Any) -> bool:
     )
 
 
-def misfit(member: Any, raw: Any) -> int:
+def mismatch_rank(member: Any, raw: Any) -> int:
     """Ranks a union's members: the lowest is likeliest to be what `raw` was meant as."""
     if isinstance(raw, list) != (container(member) in SEQUENCES):
         return 4

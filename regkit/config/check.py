@@ -13,7 +13,7 @@ from regkit.config.annotations import (
     container,
     is_record,
     is_union,
-    misfit,
+    mismatch_rank,
     show_annotation,
 )
 from regkit.config.arguments import Arguments
@@ -184,7 +184,7 @@ class Checker:
         problems, start = self.tree.problems, len(self.tree.problems)
         ranked = sorted(
             (member for member in members if member is not type(None)),
-            key=lambda member: misfit(member, raw),
+            key=lambda member: mismatch_rank(member, raw),
         )
         for member in ranked:
             checked = self.value(member, raw, key)

@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from regkit.config.groups import COMPONENT_GROUPS, PRIMARY, Groups, as_appended
 from regkit.config.interpolation import detached
-from regkit.config.limits import WRITTEN, Room
+from regkit.config.limits import WRITTEN, SizeCounter
 from regkit.config.locations import SHIPPED, find_experiment, group_folders
 from regkit.config.overrides import apply_overrides, key_of, origin_of, parse_overrides
 from regkit.config.problems import ConfigError, Origin, Problem
@@ -36,7 +36,7 @@ class _BoundedGroups(Groups):
 
     def __init__(self, primary: Tree, file: Path | None) -> None:
         super().__init__(primary, file, group_folders(file))
-        self.room = Room(primary.limits, "defaults list")
+        self.counter = SizeCounter(primary.limits, "defaults list")
         self.loads = Counter[str]()
 
     def load_config(self, config_path: str) -> ConfigResult | None:
@@ -44,9 +44,9 @@ class _BoundedGroups(Groups):
         self.loads[config_path] += 1
         if loaded and self.loads[config_path] == 1:
             source = self.tree(config_path)
-            self.room.take_all(source.origin(()), source.data)
+            self.counter.add_all(source.origin(()), source.data)
         if self.loads.total() > 4 * _MOST_INCLUDED:  # Hydra asks for each up to four times
-            self.room.refuse(self.origin, f"{_MOST_INCLUDED} included files")
+            self.counter.refuse(self.origin, f"{_MOST_INCLUDED} included files")
         return loaded
 
 
@@ -66,7 +66,7 @@ def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
     except ConfigError as error:
         raise ConfigError([*tree.problems, *error.problems]) from None
     except RecursionError:
-        Room(tree.limits, "defaults list").refuse(
+        SizeCounter(tree.limits, "defaults list").refuse(
             groups.origin, f"{tree.limits.levels} levels. Does a file include itself? Take that out"
         )
     except (HydraException, OmegaConfBaseException, ValueError) as error:
@@ -103,7 +103,7 @@ def _from_python(config: Any) -> Tree:
     folder = HydraConfig.get().runtime.cwd if HydraConfig.initialized() else os.getcwd()
     origin = Origin("the config given to regkit.run", Path(folder))
     data = detached(config, origin) if OmegaConf.is_config(config) else config
-    Room(WRITTEN).take_all(origin, data)
+    SizeCounter(WRITTEN).add_all(origin, data)
     return Tree.of(data, origin)
 
 
@@ -119,11 +119,11 @@ def _merge_groups(tree: Tree, groups: Groups, overrides: list[Override]) -> list
         defaults, _ = groups.defaults_list(picks)
 
     picked = {pick.key_or_group for pick in picks if pick.is_add()}
-    room = Room(tree.limits, "defaults list")
+    counter = SizeCounter(tree.limits, "defaults list")
     for default in defaults:
         path, key = default.config_path or "", split_key(default.package or "")
         source = groups.tree(path)
-        room.take_all(source.origin(()), source.data, len(key))
+        counter.add_all(source.origin(()), source.data, len(key))
         tree.problems += [replace(each, key=(*key, *each.key)) for each in source.problems]
         part = source.branch(())
         if isinstance(part.data, dict):

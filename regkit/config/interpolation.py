@@ -11,7 +11,7 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 from omegaconf.grammar_visitor import GrammarVisitor
 from omegaconf.resolvers import oc
 
-from regkit.config.limits import WRITTEN, Limits, Room
+from regkit.config.limits import WRITTEN, Limits, SizeCounter
 from regkit.config.problems import BROKEN, MOST_SHOWN, ConfigError, Key, Origin, dotted
 from regkit.config.secrets import is_secret
 from regkit.config.tree import MISSING, Tree, walk
@@ -51,12 +51,12 @@ def _watching_secrets() -> Iterator[list[str]]:
 @contextmanager
 def _bounded(text: str, origin: Origin, limits: Limits) -> Iterator[None]:
     """Stops one value while it grows. OmegaConf has no limit, and no hook but its visitor."""
-    room, visit = Room(limits, "interpolations"), GrammarVisitor.visitInterpolation
+    counter, visit = SizeCounter(limits, "interpolations"), GrammarVisitor.visitInterpolation
     lookups, refusals = 0, []
 
     def check(count: int) -> None:
         if count > _MOST_LOOKUPS:
-            room.refuse(origin, f"{_MOST_LOOKUPS:,} look-ups for one value")
+            counter.refuse(origin, f"{_MOST_LOOKUPS:,} look-ups for one value")
 
     def counted(visitor: GrammarVisitor, ctx: Any) -> Any:
         nonlocal lookups
@@ -65,9 +65,9 @@ def _bounded(text: str, origin: Origin, limits: Limits) -> Iterator[None]:
             check(lookups)
             found = visit(visitor, ctx)
             if OmegaConf.is_config(found):
-                room.take_all(origin, OmegaConf.to_container(found))
+                counter.add_all(origin, OmegaConf.to_container(found))
             else:
-                room.take_all(origin, str(found) if isinstance(found, Node) else found)
+                counter.add_all(origin, str(found) if isinstance(found, Node) else found)
         except ConfigError as error:
             refusals.append(error)  # OmegaConf wraps it, and a resolver may swallow it
             raise
@@ -96,7 +96,7 @@ def detached(config: Any, origin: Origin) -> Any:
     data = OmegaConf.to_container(config, enum_to_str=True)
     if config._get_parent() is None:  # noqa: SLF001
         return data
-    tree, room = Tree(data, {}), Room(WRITTEN, "interpolations")
+    tree, counter = Tree(data, {}), SizeCounter(WRITTEN, "interpolations")
     with _watching_secrets() as secrets:
         for key, text in _interpolations(tree, ()):
             secrets.clear()
@@ -105,7 +105,7 @@ def detached(config: Any, origin: Origin) -> Any:
                     value = _read(config, key)
             except OmegaConfBaseException:
                 continue  # the check reports it
-            room.take_all(origin, value, len(key))
+            counter.add_all(origin, value, len(key))
             if not secrets:
                 tree.get(key[:-1])[key[-1]] = saved_form(value, {})
     return data
@@ -125,7 +125,7 @@ class Resolver:
         self._written = tree.branch(())
         self._resolved: set[Key] = set()
         self._config: Any = None
-        self._room = Room(tree.limits, "interpolations")
+        self._counter = SizeCounter(tree.limits, "interpolations")
 
     def resolve(self, within: Key = ()) -> None:
         for key, value in walk(self.tree.get(within), within):
@@ -148,7 +148,7 @@ class Resolver:
     def _create(self) -> Any:
         setup_globals()  # ${now:...} and Hydra's other resolvers
         usable = self._written.branch(())
-        self._room.take_all(usable.origin(()), usable.data)
+        self._counter.add_all(usable.origin(()), usable.data)
         for key, value in walk(usable.data):
             if isinstance(value, str) and "${" in value:
                 try:
@@ -175,9 +175,9 @@ class Resolver:
                 self._break(key, None if missing else self._explain(text, error))
                 self._store(key, MISSING)
                 return
-        self._room.nodes -= 1  # the value takes the place of its text
-        self._room.characters -= len(text)
-        self._room.take_all(self.tree.origin(key), value, len(key))
+        self._counter.nodes -= 1  # the value takes the place of its text
+        self._counter.characters -= len(text)
+        self._counter.add_all(self.tree.origin(key), value, len(key))
         resolved = Tree.of(value, self.tree.origin(key))
         for at, origin in resolved.origins.items():
             resolved.origins[at] = Origin(origin.label, self._first_written((*key, *at)).folder)

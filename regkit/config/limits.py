@@ -25,7 +25,7 @@ def limits_of(file: Path) -> Limits:
     return _SAVED if is_saved else WRITTEN
 
 
-class Room:
+class SizeCounter:
     """Counts a config as it grows, and refuses it before it can fill the memory."""
 
     def __init__(self, limits: Limits, cause: str = "") -> None:
@@ -33,7 +33,7 @@ class Room:
         self.subject = f"With its {cause}, the config" if cause else "The config"
         self.nodes = self.characters = 0
 
-    def take(self, origin: Origin, depth: int, characters: int = 0) -> None:
+    def add(self, origin: Origin, depth: int, characters: int = 0) -> None:
         """One node."""
         self.nodes += 1
         self.characters += characters
@@ -44,15 +44,15 @@ class Room:
         if self.characters > self.limits.mebibytes * 2**20:
             self.refuse(origin, f"{self.limits.mebibytes} MiB. Keep data in files of its own")
 
-    def take_all(self, origin: Origin, value: Any, depth: int = 0) -> None:
-        self.take(origin, depth, len(value) if isinstance(value, str) else 0)
+    def add_all(self, origin: Origin, value: Any, depth: int = 0) -> None:
+        self.add(origin, depth, len(value) if isinstance(value, str) else 0)
         if isinstance(value, Mapping):
             for name, child in value.items():
                 self.characters += len(str(name))
-                self.take_all(origin, child, depth + 1)
+                self.add_all(origin, child, depth + 1)
         elif isinstance(value, list | tuple):
             for child in value:
-                self.take_all(origin, child, depth + 1)
+                self.add_all(origin, child, depth + 1)
 
     def refuse(self, origin: Origin, limit: str) -> NoReturn:
         raise ConfigError([Problem((), f"{self.subject} is over the limit of {limit}.", origin)])

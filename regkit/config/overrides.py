@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from regkit.config.limits import WRITTEN, Room
+from regkit.config.limits import WRITTEN, SizeCounter
 from regkit.config.problems import Key, Origin, Problem, dotted
 from regkit.config.tree import NAMED_MAPPINGS, Tree, names_component, split_key, walk
 from regkit.registry.names import suggest
@@ -25,13 +25,13 @@ def quoted(text: str) -> str:
 @functools.lru_cache(maxsize=1024)
 def parse_override(text: str) -> Override:
     """Hydra's reading; a value that its grammar has no reading for, such as a path, is text."""
-    room, origin = Room(WRITTEN, "overrides"), Origin.in_override(text)
-    room.take(origin, len(split_key(text.partition("=")[0])), len(text))
+    counter, origin = SizeCounter(WRITTEN, "overrides"), Origin.in_override(text)
+    counter.add(origin, len(split_key(text.partition("=")[0])), len(text))
     parser = OverridesParser.create()
     try:
         return parser.parse_override(text)
     except RecursionError:
-        room.refuse(origin, f"{WRITTEN.levels} levels")
+        counter.refuse(origin, f"{WRITTEN.levels} levels")
     except ValueError as error:  # a number of thousands of digits
         raise HydraException(str(error)) from None
     except HydraException:
@@ -79,7 +79,7 @@ def apply_overrides(tree: Tree, overrides: Sequence[Override]) -> None:
         if message:
             tree.problems.append(Problem(key_of(override), message, origin_of(override)))
     if overrides:
-        Room(tree.limits, "overrides").take_all(tree.origin(()), tree.data)
+        SizeCounter(tree.limits, "overrides").add_all(tree.origin(()), tree.data)
 
 
 def _set(tree: Tree, override: Override) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from regkit.config.limits import WRITTEN, Limits, Room
+from regkit.config.limits import WRITTEN, Limits, SizeCounter
 from regkit.config.problems import BROKEN, Key, Origin, Problem
 from regkit.registry.names import lookup_key
 
@@ -132,7 +132,7 @@ class Tree:
             target = self.reference_at(key) if _REFERENCE.fullmatch(node) else None
             if target is not None and isinstance(self.get(target), dict):
                 self.put(key, self.branch(target))
-                Room(self.limits, "interpolations").take_all(self.origin(key), self.data)
+                SizeCounter(self.limits, "interpolations").add_all(self.origin(key), self.data)
             elif key[0] not in ("vars", "trainer"):
                 self.put(key, Tree.of({"_name_": node}, self.origin(key)))
         node = self.get(key)

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from regkit.config.bom import encoding_from_bom
-from regkit.config.limits import Room, limits_of
+from regkit.config.limits import SizeCounter, limits_of
 from regkit.config.problems import BROKEN, ConfigError, Key, Origin, Problem
 from regkit.config.tree import Tree
 
@@ -70,13 +70,13 @@ def _refuse(file: Path, line: int | None, message: str) -> ConfigError:
 
 
 def read_text(file: Path) -> str:
-    room = Room(limits_of(file))
+    counter = SizeCounter(limits_of(file))
     try:
         with file.open("rb") as stream:
-            raw = stream.read(room.limits.mebibytes * 2**20 + 1)
+            raw = stream.read(counter.limits.mebibytes * 2**20 + 1)
     except OSError as error:
         raise _refuse(file, None, f"It cannot be read: {error.strerror}.") from None
-    room.take(Origin.in_file(file), 0, len(raw))
+    counter.add(Origin.in_file(file), 0, len(raw))
     wide = encoding_from_bom(raw) == "utf-16"
     try:
         return raw.decode("utf-16" if wide else "utf-8-sig")
@@ -103,15 +103,16 @@ def read_yaml(file: Path) -> Tree:
 
 def _refuse_early(text: str, file: Path) -> None:
     # PyYAML builds nodes recursively and all at once, so this counts its flat events first.
-    depth, values, room = 0, 0, Room(limits_of(file))
+    depth, values, counter = 0, 0, SizeCounter(limits_of(file))
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         values += isinstance(event, yaml.NodeEvent)
-        if depth > room.limits.levels or values > 2 * room.limits.nodes:  # keys are among them
-            room.nodes = values // 2
+        # `values` counts keys too.
+        if depth > counter.limits.levels or values > 2 * counter.limits.nodes:
+            counter.nodes = values // 2
             line = event.start_mark.line + 1 if event.start_mark else None
-            room.take(Origin.in_file(file, line), depth)
+            counter.add(Origin.in_file(file, line), depth)
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str, file: Path) -> ConfigError:
@@ -148,14 +149,14 @@ class _Reader:
     def __init__(self, file: Path, loader: _Loader) -> None:
         self.file, self.loader = file, loader
         self.tree = Tree(None, {(): Origin.in_file(file)}, limits=limits_of(file))
-        self.room = Room(self.tree.limits, "aliases expanded")
-        self.merged = Room(self.tree.limits, "aliases expanded")
+        self.counter = SizeCounter(self.tree.limits, "aliases expanded")
+        self.merged = SizeCounter(self.tree.limits, "aliases expanded")
         """What << brings counts by itself too, as it is work even where it is overwritten."""
 
     def read(self, node: yaml.Node, key: Key) -> Any:
         size = len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         size += len(key[-1]) if key and isinstance(key[-1], str) else 0
-        self.room.take(self.tree.origins[key], len(key), size)
+        self.counter.add(self.tree.origins[key], len(key), size)
         if isinstance(node, yaml.MappingNode):
             return dict(
                 self._child(key, *pair) for pair in self._pairs(node, key, len(key)).items()
@@ -181,7 +182,7 @@ class _Reader:
                     if not isinstance(base, yaml.MappingNode):
                         raise _refuse(self.file, line, "<< takes a mapping, or a list of them.")
                     self.merged.nodes += len(base.value)
-                    self.merged.take(self.tree.origins[key], depth + 1)
+                    self.merged.add(self.tree.origins[key], depth + 1)
                     bases.append(self._pairs(base, key, depth + 1))
                 continue
             if not isinstance(name_node, yaml.ScalarNode):

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from regkit.debug.remote import Line
+from regkit.debug.remote import RemoteTerminal
 from regkit.debug.shared_folder import SharedFolder
 from regkit.registry.errors import is_library_file
 from regkit.runtime import signals, world
@@ -70,7 +70,7 @@ def _in_notebook() -> bool:
 
 
 @contextmanager
-def _streams(line: Line | None) -> Iterator[None]:
+def _streams(line: RemoteTerminal | None) -> Iterator[None]:
     """A loader worker's sys.stdin is closed, and a progress bar has taken sys.stdout."""
     previous = sys.stdin, sys.stdout
     with ExitStack() as stack:
@@ -89,7 +89,7 @@ def _streams(line: Line | None) -> Iterator[None]:
 
 
 class _TakingTurns(pdb.Pdb):
-    line: Line | None
+    line: RemoteTerminal | None
     ctrl_c: CtrlC
     place: str
     """Ranks at the same place go on together."""
@@ -216,7 +216,7 @@ def _ipdb() -> Any:
 
 def make(choice: str, patience: float, site: str, place: str, header: str) -> bdb.Bdb:
     has_terminal = os.isatty(0) or _in_notebook()
-    line = None if has_terminal else Line(SharedFolder.here(), patience)
+    line = None if has_terminal else RemoteTerminal(SharedFolder.here(), patience)
     with _streams(line):
         if line:
             made: Any = _TakingTurns(stdin=line, stdout=line)  # type: ignore[arg-type]

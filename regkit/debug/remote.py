@@ -34,7 +34,7 @@ class _Tail:
         return text
 
 
-class Line(io.TextIOBase):
+class RemoteTerminal(io.TextIOBase):
     """The debugger's stdin and stdout. Under an interactive srun, srun's own count too."""
 
     def __init__(self, shared: SharedFolder, patience: float) -> None:

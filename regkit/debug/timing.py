@@ -13,12 +13,12 @@ from regkit.registry.errors import UserError
 PREFIX = "time/"
 
 
-class _Open(threading.local):
+class _OpenSpans(threading.local):
     def __init__(self) -> None:
         self.spans: list[Any] = []
 
 
-_open = _Open()
+_open = _OpenSpans()
 _span: Any = None
 """Makes a `Span` while timing is on."""
 

@@ -28,7 +28,7 @@ from regkit.runtime import active, group, logs, signals, world
 COLLECTIVE_SECONDS = 2 * 3600.0
 """Long enough for the main rank to prepare a large dataset while the others wait."""
 DEADLOCK_SECONDS = 60.0
-_watching: list["_Watch"] = []
+_watching: list["_WatchdogThread"] = []
 _WAITS_FOR_RANKS = ("/torch/distributed/", "/regkit/engine/strategies/ddp.py")
 _DEBUGGERS = ("/bdb.py", "/pydevd")
 
@@ -63,7 +63,7 @@ class RankStatus:
         )
 
 
-def _named(ranks: list[int]) -> str:
+def _rank_list(ranks: list[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks[:8]) + ", ..." * (len(ranks) > 8)
 
 
@@ -82,7 +82,8 @@ def explain(seen: list[RankStatus], seconds: float) -> tuple[int, str]:
     if at_barrier and missing:
         site = seen[at_barrier[0]].site
         lines[0] += (
-            f" The barrier at {site} has {_named(at_barrier)}, and is missing {_named(missing)}."
+            f" The barrier at {site} has {_rank_list(at_barrier)}, "
+            f"and is missing {_rank_list(missing)}."
         )
     elif behind:
         lines[0] += f" rank {culprit} is behind." * (len(seen) > 1)
@@ -105,34 +106,34 @@ class HangError(UserError):
     pass
 
 
-class _Watch(threading.Thread):
+class _WatchdogThread(threading.Thread):
     def __init__(self, run: RunFolder, timeout: float | None) -> None:
         super().__init__(name="regkit-watchdog", daemon=True)
         self.folder, self.timeout, self.shared = run, timeout, SharedFolder(run.dir)
         self.here, self.watched = world.current(), threading.current_thread()
         self.interval = min(timeout or DEADLOCK_SECONDS, DEADLOCK_SECONDS) / 4
         self.is_over, self.report = threading.Event(), ""
-        self._heard: dict[int, tuple[str, float]] = {}
+        self._last_read: dict[int, tuple[str, float]] = {}
 
     def run(self) -> None:
         beats, since = -1, time.monotonic()
         while not self.is_over.wait(0 if beats < 0 else self.interval):
             own, now = RankStatus.of(self.watched, active.heartbeat.step), time.monotonic()
-            is_excused = (
+            is_paused = (
                 own.state == "debugger" or _watching[-1] is not self or self.shared.waiting()
             )
             is_working = self.timeout is None and own.state == "running"
-            if beats != active.heartbeat.count or is_excused or is_working:
+            if beats != active.heartbeat.count or is_paused or is_working:
                 beats, since = active.heartbeat.count, now
             with suppress(OSError, UserError):  # a full disk is for the loop to report
                 if _watching[-1] is self and (self.timeout or now > since):
-                    self._tell(own, now - since)
+                    self._write_status(own, now - since)
                 if now > since:
-                    self._judge(now - since)
+                    self._fail_if_hung(now - since)
 
-    def _tell(self, own: RankStatus, idle: float) -> None:
-        news = {"idle": idle, "at": time.time(), "seen": asdict(own)}
-        (self.shared.open() / f"pulse-{self.here.rank}").write_text(json.dumps(news))
+    def _write_status(self, own: RankStatus, idle: float) -> None:
+        record = {"idle": idle, "at": time.time(), "seen": asdict(own)}
+        (self.shared.open() / f"pulse-{self.here.rank}").write_text(json.dumps(record))
         if self.timeout:
             # If the main thread keeps the GIL, only faulthandler's own thread can still say where.
             previous = getattr(self, "dump", None)
@@ -140,23 +141,23 @@ class _Watch(threading.Thread):
             faulthandler.dump_traceback_later(2.5 * self.interval, file=self.dump)
             previous and previous.close()
 
-    def _hear(self, rank: int) -> tuple[RankStatus, float]:
+    def _read_status(self, rank: int) -> tuple[RankStatus, float]:
         """Where a rank is, and for how long it has been idle, by this rank's clock."""
         text, now = read(self.shared.dir / f"pulse-{rank}"), time.monotonic()
-        if rank not in self._heard or (text.endswith("}") and text != self._heard[rank][0]):
-            self._heard[rank] = (text if text.endswith("}") else "", now)
-        text, age = self._heard[rank][0], now - self._heard[rank][1]
-        news: Any = json.loads(text) if text else {"idle": 0, "seen": {}}
-        seen = RankStatus(**news["seen"])
+        if rank not in self._last_read or (text.endswith("}") and text != self._last_read[rank][0]):
+            self._last_read[rank] = (text if text.endswith("}") else "", now)
+        text, age = self._last_read[rank][0], now - self._last_read[rank][1]
+        record: Any = json.loads(text) if text else {"idle": 0, "seen": {}}
+        seen = RankStatus(**record["seen"])
         if not text or age > 2.5 * self.interval:
             stack = read(self.shared.dir / f"stack-{rank}").partition("\n")[2].split("\n\n")[-1]
             seen = replace(
                 seen, state="silent" if self.timeout else "running", site="", stack=stack
             )
-        return seen, news["idle"] + age
+        return seen, record["idle"] + age
 
-    def _judge(self, idle: float) -> None:
-        seen, idles = zip(*map(self._hear, range(self.here.size)), strict=True)
+    def _fail_if_hung(self, idle: float) -> None:
+        seen, idles = zip(*map(self._read_status, range(self.here.size)), strict=True)
         limit = self.timeout or COLLECTIVE_SECONDS
         limit = min(limit, DEADLOCK_SECONDS) if is_deadlock(list(seen)) else limit
         if min(idle, *idles) >= limit and all(each.state != "debugger" for each in seen):
@@ -180,7 +181,7 @@ class _Watch(threading.Thread):
 @contextmanager
 def watching(run: RunFolder, timeout: float | None = None) -> Iterator[None]:
     """Without a `timeout`, it acts only on ranks that wait for other ranks."""
-    watch = _Watch(run, timeout)
+    watch = _WatchdogThread(run, timeout)
 
     def interrupt(*_: object) -> None:
         if watch.report:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from regkit.config.limits import Room, limits_of
+from regkit.config.limits import SizeCounter, limits_of
 from regkit.config.problems import ConfigError, Key, Origin, dotted
 from regkit.registry.errors import UserError
 from regkit.registry.names import lookup_key, suggest
@@ -27,7 +27,7 @@ def settings_of(run: RunFolder) -> dict[str, Any]:
     """A component's name is the value of its own key, as in an override."""
     config, file = run.config, run.config_file
     try:
-        Room(limits_of(file), "aliases expanded").take_all(Origin(file.name, run.dir), config)
+        SizeCounter(limits_of(file), "aliases expanded").add_all(Origin(file.name, run.dir), config)
     except ConfigError as error:
         raise UserError(f"{file} cannot be read. {error.problems[0].message}") from None
     return {dotted(key): value for key, value in _leaves(config, ())}

@@ -123,7 +123,7 @@ def test_images_come_only_from_inside_the_run():
 
 def test_samples_are_spread_and_the_newest_images_get_the_room():
     logged = {"seen": [(step, {"image": "media/dot.png"}) for step in range(100)]}
-    shown = history.embed(make_run("a"), logged, room=3 * len(PIXEL))["seen"]
+    shown = history.embed(make_run("a"), logged, max_bytes=3 * len(PIXEL))["seen"]
     assert (len(shown), shown[0]["step"]) == (20, 0)
     assert [sample["step"] for sample in shown if "image" in sample] == [93, 99]
 

@@ -54,16 +54,16 @@ def hf_dataset(
     if tokenizer and not target and not streaming:
         return _TextTable(rows, str(inputs), tokenizer, context, packing)
     labels = Labels(rows, target, classes) if target else None
-    shaper = _Shaper(
+    to_sample = _RowToSample(
         inputs, labels, transform, Tokenized(tokenizer, context) if tokenizer else None
     )
     if not streaming:
-        return _Table(rows, shaper)
+        return _Table(rows, to_sample)
     if shuffle_buffer:
         return _Stream(
-            rows.shuffle(derive(run_seed, "stream"), buffer_size=shuffle_buffer), shaper, packing
+            rows.shuffle(derive(run_seed, "stream"), buffer_size=shuffle_buffer), to_sample, packing
         )
-    return _ResumableStream(rows, shaper, packing)
+    return _ResumableStream(rows, to_sample, packing)
 
 
 def _load(source: str, name: Any, split: str, files: Any, streaming: bool, options: Any) -> Any:
@@ -122,7 +122,7 @@ class Labels:
         return self._numbers[value]
 
 
-class _Shaper:
+class _RowToSample:
     """Makes a sample of a row."""
 
     def __init__(
@@ -155,15 +155,15 @@ class _Shaper:
 
 
 class _Shaped:
-    def __init__(self, rows: Any, shaper: _Shaper) -> None:
-        self.rows, self.shaper = rows, shaper
-        self.collate = shaper.text.collate if shaper.text else collate
-        if shaper.labels and shaper.labels.classes:
-            self.classes, self.num_classes = shaper.labels.classes, len(shaper.labels.classes)
+    def __init__(self, rows: Any, to_sample: _RowToSample) -> None:
+        self.rows, self.to_sample = rows, to_sample
+        self.collate = to_sample.text.collate if to_sample.text else collate
+        if to_sample.labels and to_sample.labels.classes:
+            self.classes, self.num_classes = to_sample.labels.classes, len(to_sample.labels.classes)
         for name in (
-            ("tokenizer", "vocab_size", "context", "encode", "decode") if shaper.text else ()
+            ("tokenizer", "vocab_size", "context", "encode", "decode") if to_sample.text else ()
         ):
-            setattr(self, name, getattr(shaper.text, name))
+            setattr(self, name, getattr(to_sample.text, name))
 
 
 class _Table(_Shaped):
@@ -171,20 +171,20 @@ class _Table(_Shaped):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Any:
-        return self.shaper(self.rows[int(index)])
+        return self.to_sample(self.rows[int(index)])
 
     @functools.cached_property
     def labels(self) -> Any:
         """For the sampler `balanced`."""
-        number = self.shaper.labels
+        number = self.to_sample.labels
         return numpy.array(list(map(number, self.rows[number.column]))) if number else None
 
     @functools.cached_property
     def lengths(self) -> Any:
         """For the sampler `bucketed`."""
-        if not self.shaper.text:
+        if not self.to_sample.text:
             return None
-        return numpy.array([len(self.shaper(row)["input_ids"]) for row in self.rows])
+        return numpy.array([len(self.to_sample(row)["input_ids"]) for row in self.rows])
 
 
 class _TextTable(Windows):
@@ -199,8 +199,8 @@ class _TextTable(Windows):
 
 
 class _Stream(_Shaped):
-    def __init__(self, rows: Any, shaper: _Shaper, packing: str) -> None:
-        super().__init__(rows, shaper)
+    def __init__(self, rows: Any, to_sample: _RowToSample, packing: str) -> None:
+        super().__init__(rows, to_sample)
         self.packing = packing
         self.waiting: list[int] = []
         """Tokens that have been read, and are in no window yet."""
@@ -213,14 +213,14 @@ class _Stream(_Shaped):
         return (row for row in self.rows)
 
     def __iter__(self) -> Iterator[Any]:
-        text, rows = self.shaper.text, self._source()
-        if not text or self.shaper.target:
-            yield from map(self.shaper, rows)
+        text, rows = self.to_sample.text, self._source()
+        if not text or self.to_sample.target:
+            yield from map(self.to_sample, rows)
             return
         least = text.context if self.packing == "pack" else 1
         while True:
             if len(self.waiting) < least and (row := next(rows, None)) is not None:
-                if document := row[self.shaper.inputs]:
+                if document := row[self.to_sample.inputs]:
                     self.waiting = [
                         *self.waiting,
                         *text.marks[0],

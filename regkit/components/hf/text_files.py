@@ -119,7 +119,7 @@ class TokenizedText(Windows):
                     lines = (line.removesuffix("\n") for _, line in _lines(file, encoding))
                     yield from self.pieces_of(filter(str.strip, lines))
                 else:
-                    yield from self._whole(file, encoding)
+                    yield from self._file_in_pieces(file, encoding)
 
         digests = [checksum_of(file, "sha256") for file in files]
         self.store = TokenStore(
@@ -135,7 +135,7 @@ class TokenizedText(Windows):
                 part_of(len(spans), split, val_fraction, f"windows of {context} tokens")
             ]
 
-    def _whole(self, file: Path, encoding: str) -> Iterator[Piece]:
+    def _file_in_pieces(self, file: Path, encoding: str) -> Iterator[Piece]:
         """In parts, cut where a line starts with a word, which no token reaches across."""
         yield self.marks[0], False
         waiting: list[str] = []

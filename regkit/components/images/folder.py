@@ -26,7 +26,7 @@ _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "test
 _LITTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
 
 
-def _spelling(name: str) -> str:
+def _normalized_name(name: str) -> str:
     """macOS stores accents apart from their letters, which would sort differently."""
     return unicodedata.normalize("NFC", name)
 
@@ -37,7 +37,7 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
             kept = [e for e in found if e.name[0] != "." and e.name.lower() not in _LITTER]
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from None
-    return sorted(kept, key=lambda entry: _spelling(entry.name))
+    return sorted(kept, key=lambda entry: _normalized_name(entry.name))
 
 
 def _files(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -53,7 +53,7 @@ def _is_image(file: str) -> bool:
 
 def class_folders(root: Path) -> dict[str, str]:
     entries = _entries(root)
-    folders = {_spelling(entry.name): entry.path for entry in entries if entry.is_dir()}
+    folders = {_normalized_name(entry.name): entry.path for entry in entries if entry.is_dir()}
     loose = next((e.name for e in entries if not e.is_dir() and _is_image(e.name)), None)
     if loose or not folders:
         what = f"holds {loose}, which is in no class" if loose else "has no folders"

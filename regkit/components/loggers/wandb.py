@@ -31,7 +31,7 @@ _PROXIES = ("http_proxy", "https_proxy")
 _log = logging.getLogger(__name__)
 
 
-def _answers(server: str) -> bool:
+def _is_reachable(server: str) -> bool:
     """In a thread, because no time-out covers looking a name up."""
     answered: list[bool] = []
 
@@ -86,7 +86,7 @@ class Wandb:
         has_proxy = any(self.settings.get(name) or getattr(usual, name) for name in _PROXIES)
         self._project = self.project or usual.project
         problem = None
-        if mode == "online" and not (has_proxy or _answers(server)):
+        if mode == "online" and not (has_proxy or _is_reachable(server)):
             problem = f"cannot reach {server}"
         else:
             try:

@@ -38,15 +38,15 @@ def _plain_numbers(cells: list[str]) -> dict[str, float] | None:
     return numbers if max(map(abs, numbers.values())) < _LARGEST else None
 
 
-def _votes(cells: Iterable[str]) -> dict[str, int]:
+def _decimal_mark_counts(cells: Iterable[str]) -> dict[str, int]:
     """For each decimal mark, the cells that are numbers only with that one."""
-    votes = dict.fromkeys(".,", 0)
+    counts = dict.fromkeys(".,", 0)
     for cell in cells:
         if "." in cell or "," in cell:
             fits = [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(cell)]
             if len(fits) == 1:
-                votes[fits[0]] += 1
-    return {mark: count for mark, count in votes.items() if count}
+                counts[fits[0]] += 1
+    return {mark: count for mark, count in counts.items() if count}
 
 
 class Cells:
@@ -72,7 +72,7 @@ class Cells:
     def _parse(self, name: str, distinct: list[str]) -> dict[str, float]:
         plain = _plain_numbers(distinct)
         # No plain number speaks for a decimal comma, so the first that speaks at all decides.
-        is_clear = plain and any(_votes([cell]) for cell in distinct if "." in cell)
+        is_clear = plain and any(_decimal_mark_counts([cell]) for cell in distinct if "." in cell)
         mark = self.decimal or ("." if is_clear else self._mark(name, distinct))
         if plain and mark == ".":
             return plain
@@ -83,18 +83,20 @@ class Cells:
         return self.table.place(self.table.columns[name].index(cell), name)
 
     @functools.cached_property
-    def _file_votes(self) -> dict[str, int]:
-        return _votes({cell for column in self.table.columns.values() for cell in column})
+    def _file_mark_counts(self) -> dict[str, int]:
+        return _decimal_mark_counts(
+            {cell for column in self.table.columns.values() for cell in column}
+        )
 
     def _mark(self, name: str, distinct: list[str]) -> str:
-        if votes := _votes(distinct):
-            return max(votes, key=votes.__getitem__)
+        if counts := _decimal_mark_counts(distinct):
+            return max(counts, key=counts.__getitem__)
         marked = (cell for cell in distinct if "." in cell or "," in cell)
         doubtful = [cell for cell in marked if parse_number(cell, ".") is not None]
         if not doubtful:
             return "."
-        if len(self._file_votes) == 1:
-            return next(iter(self._file_votes))
+        if len(self._file_mark_counts) == 1:
+            return next(iter(self._file_mark_counts))
         if self.table.delimiter == "," and not any("," in cell for cell in doubtful):
             return "."
         readings = " or ".join(f"{parse_number(doubtful[0], mark):g}" for mark in ".,")

@@ -27,7 +27,7 @@ Names = Annotated[list[str], Field(min_length=1)]
 
 
 @dataclasses.dataclass
-class _Whole:
+class _EncodedFile:
     """All rows of a file as numbers."""
 
     fitted: Fitted
@@ -35,7 +35,7 @@ class _Whole:
     targets: Any
 
 
-_in_use: WeakValueDictionary[tuple[str, str], _Whole] = WeakValueDictionary()
+_in_use: WeakValueDictionary[tuple[str, str], _EncodedFile] = WeakValueDictionary()
 """So that the splits of one file read it once. By how it was read, and how fitted."""
 
 
@@ -83,17 +83,18 @@ class Csv(Rows):
         digest = hashlib.sha256(path.read_bytes()).hexdigest()
         reading = repr((path, digest, delimiter, encoding, decimal, unknown, marks))
         recipe = repr(given or (choices, split != "all" and (val_fraction, split_seed)))
-        whole = _in_use.get((reading, recipe))
-        if whole is None:
+        encoded = _in_use.get((reading, recipe))
+        if encoded is None:
             cells = Cells(read_table(path, targets[0], delimiter, encoding), decimal, missing)
-            training, _ = _parts(path, len(cells.table.lines), split, val_fraction, split_seed)
+            training, _ = _split_rows(path, len(cells.table.lines), split, val_fraction, split_seed)
             made = given or fit(cells, choices, training.tolist())
-            whole = _Whole(
+            encoded = _EncodedFile(
                 made, inputs_of(made, cells, unknown == "zeros"), targets_of(made, cells)
             )
-            _in_use[reading, recipe] = _in_use[reading, repr(made)] = whole
-        self._whole, self._fitted, arrays = whole, whole.fitted, (whole.inputs, whole.targets)
-        _, own = _parts(path, len(whole.targets), split, val_fraction, split_seed)
+            _in_use[reading, recipe] = _in_use[reading, repr(made)] = encoded
+        self._encoded, self._fitted = encoded, encoded.fitted
+        arrays = (encoded.inputs, encoded.targets)
+        _, own = _split_rows(path, len(encoded.targets), split, val_fraction, split_seed)
         agree_with_run(path, self._fitted, arrays, trains=fitted is None or split == "train")
         self.inputs, self.labels = (array[own] for array in arrays)
         self.feature_names = [
@@ -145,7 +146,7 @@ class Csv(Rows):
         return torch.from_numpy(self.inputs[indices]), torch.from_numpy(self.labels[indices])
 
 
-def _parts(path: Path, size: int, split: str, fraction: float, seed: int) -> tuple[Any, Any]:
+def _split_rows(path: Path, size: int, split: str, fraction: float, seed: int) -> tuple[Any, Any]:
     """The rows to fit on, and the rows of this split."""
     rows = numpy.arange(size)
     if split == "all":

@@ -206,7 +206,7 @@ def load_fitted(source: Path | dict[str, Any]) -> Fitted:
         ) from None
 
 
-def _meaning(content: dict[str, Any]) -> list[Any]:
+def _comparable_fit(content: dict[str, Any]) -> list[Any]:
     """Without the spelling of the headers, which saving the file again may change."""
     columns = (*content["features"], *content["targets"])
     return [column | {"name": name_key(column["name"])} for column in columns]
@@ -222,7 +222,8 @@ def agree_with_run(file: Path, fitted: Fitted, arrays: tuple[Any, ...], trains: 
     saved, is_earlier = first_note(name, ours)
     is_same_file = saved["file"] == ours["file"]
     has_same_values = saved["values_sha256"] == ours["values_sha256"]
-    if _meaning(saved) == _meaning(ours) and (has_same_values or not (trains or is_same_file)):
+    has_same_fit = _comparable_fit(saved) == _comparable_fit(ours)
+    if has_same_fit and (has_same_values or not (trains or is_same_file)):
         return
     if is_earlier:
         other = "" if is_same_file else f" If it is not the training file, give it {_SHARE}."

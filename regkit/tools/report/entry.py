@@ -45,7 +45,7 @@ class Entry:
 
 
 def read(folder: Path, label: str, among: int) -> Entry:
-    """The runs of a page share its room, so each gets less `among` many."""
+    """The runs of a page share its size limit, so each gets less `among` many."""
     entry, run = Entry(label), None
     with entry.reading("run.json"):
         run = RunFolder(folder)
@@ -61,7 +61,7 @@ def read(folder: Path, label: str, among: int) -> Entry:
     with entry.reading("metrics.jsonl"):
         _add_history(entry, folder, among)
     with entry.reading("The log"):
-        _add_last_words(entry, folder)
+        _add_log_tail(entry, folder)
     return entry
 
 
@@ -104,7 +104,7 @@ def _add_attempts(entry: Entry, attempts: list[dict[str, Any]]) -> None:
             entry.failures.append({"title": f"attempt {number} of {len(attempts)}", "text": text})
 
 
-def _add_last_words(entry: Entry, folder: Path) -> None:
+def _add_log_tail(entry: Entry, folder: Path) -> None:
     """Where run.json has no traceback to give, the log may."""
     if entry.status not in ("dead", "damaged", "failed"):
         return

@@ -87,11 +87,11 @@ def file_inside(folder: Path, relative: Any) -> Path | None:
 
 
 def embed(
-    folder: Path, logged: Mapping[str, Sequence[tuple[int, Any]]], room: int
+    folder: Path, logged: Mapping[str, Sequence[tuple[int, Any]]], max_bytes: int
 ) -> dict[str, list[dict[str, Any]]]:
-    """`room` is the bytes that images may take. The newest get it first."""
+    """Images may take `max_bytes` in all. The newest are embedded first."""
     chosen = [
-        (name, *sample) for name, samples in logged.items() for sample in _sharded_init(samples)
+        (name, *sample) for name, samples in logged.items() for sample in _evenly_spaced(samples)
     ]
     shown: dict[str, list[dict[str, Any]]] = {name: [] for name in logged}
     chosen.sort(key=lambda sample: sample[1])
@@ -100,22 +100,22 @@ def embed(
             cut = "\n[the rest is in metrics.jsonl]" * (len(value) > _MOST_CHARACTERS)
             sample = {"text": value[:_MOST_CHARACTERS] + cut}
         else:
-            sample = _image(folder, value["image"], room)
-            room -= len(sample.get("image", "")) * 3 // 4
+            sample = _image(folder, value["image"], max_bytes)
+            max_bytes -= len(sample.get("image", "")) * 3 // 4
         shown[name].insert(0, {"step": step} | sample)
     return shown
 
 
-def _sharded_init(samples: Sequence[tuple[int, Any]]) -> list[tuple[int, Any]]:
+def _evenly_spaced(samples: Sequence[tuple[int, Any]]) -> list[tuple[int, Any]]:
     gaps, last = _MOST_OF_A_NAME - 1, len(samples) - 1
     return [samples[at] for at in sorted({last * gap // gaps for gap in range(gaps + 1)})]
 
 
-def _image(folder: Path, relative: Any, room: int) -> dict[str, str]:
+def _image(folder: Path, relative: Any, max_bytes: int) -> dict[str, str]:
     if not (path := file_inside(folder, relative)):
         return {"missing": f"{relative} is not a file in the run folder."}
     try:
-        if path.stat().st_size > room:
+        if path.stat().st_size > max_bytes:
             return {"missing": f"{relative} is left out, to keep this page small."}
         content = path.read_bytes()
     except OSError as error:

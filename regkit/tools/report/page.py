@@ -41,7 +41,7 @@ def render(contents: Contents) -> str:
     data = json.dumps(contents, default=vars, separators=(",", ":"), allow_nan=False)
     return Template(_asset("page.html")).substitute(
         title=html.escape(contents.title),
-        hashes=f"{_hash(plotly)} {_hash(script)}",
+        hashes=f"{_csp_hash(plotly)} {_csp_hash(script)}",
         style=_asset("page.css"),
         data=data.replace("<", "\\u003c"),  # so that no text can end its element
         plotly=plotly,
@@ -61,6 +61,6 @@ def _plotly() -> str:
     return str(get_plotlyjs()).replace("</script", "<\\/script")
 
 
-def _hash(script: str) -> str:
+def _csp_hash(script: str) -> str:
     """The page's policy lets only these scripts run."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
