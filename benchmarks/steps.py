@@ -64,6 +64,7 @@ def gpt(peers: str) -> None:
         "~hooks.generate",
         "data.val=null",
         "trainer.log_every=10",
+        "trainer.device=cpu",
     )
     wall_time(
         sys.executable, "-m", "regkit", "run", *experiment, "trainer.steps=0", "--out", "gpt"

@@ -29,7 +29,7 @@ COLLECTIVE_SECONDS = 2 * 3600.0
 """Long enough for the main rank to prepare a large dataset while the others wait."""
 DEADLOCK_SECONDS = 60.0
 _watching: list["_WatchdogThread"] = []
-_WAITS_FOR_RANKS = ("/torch/distributed/", "/regkit/engine/strategies/ddp.py")
+_WAITS_FOR_RANKS = ("/torch/distributed/", "/runtime/collectives.py", "/strategies/ddp.py")
 _DEBUGGERS = ("/bdb.py", "/pydevd")
 
 

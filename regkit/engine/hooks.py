@@ -18,8 +18,7 @@ class Hooks:
         self._around_step = list(map(as_context, methods("around_step")))
         self._around_eval = list(map(as_context, methods("around_eval")))
         self._before_update, self._on_metrics = methods("before_update"), methods("on_metrics")
-        self.may_skip = bool(self._around_step or self._before_update)
-        """Some hook sees a step before its update."""
+        self.wrap_step, self.see_update = bool(self._around_step), bool(self._before_update)
         self.wrap_eval, self.read_metrics = bool(self._around_eval), bool(self._on_metrics)
         self.use_rng = any(
             not getattr(hook, "draws_nothing", False)

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -12,6 +12,7 @@ from regkit.debug.timing import timed
 from regkit.engine.checkpointing import Checkpointer
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.evaluation import Evaluator, in_eval_mode
+from regkit.engine.flags import ControlFlags, FlagExchange
 from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
 from regkit.engine.optimizer_restore import is_optimizer
@@ -22,23 +23,12 @@ from regkit.engine.step import JobStep, TimedStep
 from regkit.engine.strategies.base import Strategy
 from regkit.kinds.records import Requests
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives, devices
+from regkit.runtime import devices
 from regkit.runtime.active import heartbeat
 from regkit.runtime.signals import Stopped, listener
 from regkit.weights.packing import Packed
 
 Module = TypeVar("Module", bound=nn.Module)
-
-
-class ControlFlags(NamedTuple):
-    """What happens after a step. Each is the maximum over the ranks."""
-
-    stop: int
-    save: int
-    has_media: int
-    has_metric_objects: int
-    signal: int
-    out_of_time: int
 
 
 class Loop:
@@ -65,7 +55,8 @@ class Loop:
         self._steps: Generator[JobStep, None, None] | None = None
         self._requests = Requests()
         self._has_started = self._has_finished = False
-        self._may_skip = True
+        self._flags = FlagExchange(self._own_flags, settings.layout.processes)
+        self._requests_after_update = True
         self.current_step: int | None = None
         """Not public. The step under way, or else the last; None until the state is restored."""
 
@@ -80,8 +71,8 @@ class Loop:
         """Restore `state` from the newest checkpoint, then yield the steps that are left.
 
         `state["model"]` is evaluated with `task` and exported. Schedulers in `state` advance by
-        themselves. `plain` promises that the job itself never calls `step.skip()`, which saves a
-        message between ranks.
+        themselves. `plain` promises that the job makes no request after `step.update`, which saves
+        a message between ranks.
         """
         self._refuse_second_start()
         self._steps = self._run_steps(dict(state or {}), task, plain)
@@ -112,7 +103,8 @@ class Loop:
             flags, best_weights = self._agree_on_flags(), None
             if self._is_log_due(step.number) or flags.has_media:
                 best_weights = self._validate_and_log(step, flags)
-                flags = self._agree_on_flags()  # time has passed, and hooks may have made requests
+                if self._hooks.read_metrics or self._is_eval_due(step.number):
+                    flags = self._flags.agree()  # time has passed, or a hook has made a request
             if flags.stop:
                 progress.stopped_short_of = self.total_steps
             is_last = progress.is_done(self.total_steps)
@@ -127,7 +119,7 @@ class Loop:
     def _start(self, state: dict[str, Any], task: Any, plain: bool = False) -> None:
         self._refuse_second_start()
         self._has_started = True
-        strategy, progress = self._strategy, self._progress
+        strategy, progress, hooks = self._strategy, self._progress, self._hooks
         for part in state.values():
             if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
                 strategy.prepare(part)
@@ -135,9 +127,10 @@ class Loop:
         if self._model is not None:
             strategy.prepare(self._model)
         self._schedulers = Schedulers(state)
-        self._may_skip = self._hooks.may_skip or not plain
+        self._requests_after_update = hooks.wrap_step or not plain
         optimizers = [part for part in state.values() if is_optimizer(part)]
-        strategy.start(optimizers, float64_weights=not (self._may_skip or self._hooks.use_rng))
+        is_unhooked = not (hooks.wrap_step or hooks.see_update or hooks.use_rng)
+        strategy.start(optimizers, float64_weights=plain and is_unhooked)
         self._evaluator.start(self._model, task)
 
         was_resumed = self._checkpointer.restore(progress, self._model, state)
@@ -145,7 +138,7 @@ class Loop:
         self._metrics.start(progress, self._model, was_resumed)
         self._loader.start(progress.step)
         # trainer.max_time is not checked here, so that every attempt takes at least one step.
-        if progress.step < self.total_steps and (signal := self._agree_on_flags().signal):
+        if progress.step < self.total_steps and (signal := self._flags.agree().signal):
             self._interrupt(signal)
 
     def _refuse_second_start(self) -> None:
@@ -162,7 +155,7 @@ class Loop:
         return self._new_step(number)
 
     def _new_step(self, number: int) -> JobStep:
-        self._requests = Requests()
+        self._requests, self._flags.latest = Requests(), None
         return (TimedStep if self._metrics.is_timed else JobStep)(
             number,
             self._model,
@@ -172,7 +165,7 @@ class Loop:
             self._loader,
             self._metrics.means,
             self._hooks,
-            self._may_skip,
+            self._flags,
         )
 
     def _is_eval_due(self, number: int) -> bool:
@@ -186,19 +179,29 @@ class Loop:
     def _is_log_due(self, number: int) -> bool:
         return number % self._trainer.log_every == 0 or self._is_eval_due(number)
 
-    def _agree_on_flags(self) -> ControlFlags:
-        """One all-reduce on the host, so it never waits for the device."""
-        own = ControlFlags(
-            stop=self._requests.stop,
-            save=self._requests.save or self._checkpointer.is_due(self._progress.step),
-            has_media=self._metrics.has_media(),
-            has_metric_objects=bool(self._metrics.means.objects),
-            signal=listener.received,
-            out_of_time=time.monotonic() >= self._deadline,
+    def _own_flags(self) -> ControlFlags:
+        requests = self._requests
+        return ControlFlags(
+            requests.skip,
+            requests.stop,
+            requests.save or self._checkpointer.is_due(self.current_step or 0),
+            self._metrics.has_media(),
+            bool(self._metrics.means.objects),
+            listener.received,
+            time.monotonic() >= self._deadline,
         )
-        if self._settings.layout.processes == 1:
-            return own
-        return ControlFlags(*collectives.all_reduce_max(own))
+
+    def _agree_on_flags(self) -> ControlFlags:
+        """The update's flags still hold, unless a hook or the job may have made a request since."""
+        flags, requests = self._flags.latest, self._requests
+        if flags is None or self._requests_after_update:
+            return self._flags.agree()
+        if requests.stop > flags.stop or requests.save > flags.save:
+            raise UserError(
+                "The job has called step.stop() or step.save() after step.update(), which the "
+                "other ranks cannot learn of under plain=True. Remove plain=True."
+            )
+        return flags
 
     def _validate_and_log(self, step: JobStep, flags: ControlFlags) -> Packed | None:
         """Returns the evaluated weights, if they are the best and hooks may have swapped them."""
@@ -287,7 +290,7 @@ class Loop:
                 _throw_into(steps, error)  # so that around_step sees the error
             raise
         if steps := self._open_steps():  # the job has left its `for`, so this step is the last
-            self._requests.stop = True
+            self._requests.stop = self._requests_after_update = True
             next(steps, None)
         if not self._has_started:
             self._start({}, None)

@@ -13,6 +13,7 @@ from regkit.debug import timing
 from regkit.debug.non_finite import Finding, Probe, any_not_finite
 from regkit.engine import diagnosis
 from regkit.engine.data.loader import TrainLoader
+from regkit.engine.flags import FlagExchange
 from regkit.engine.hooks import Hooks
 from regkit.engine.means import WeightedMeans, as_output
 from regkit.engine.settings import RunSettings
@@ -36,12 +37,11 @@ class JobStep(Step):
         loader: TrainLoader,
         means: WeightedMeans,
         hooks: Hooks,
-        may_skip: bool,
+        flags: FlagExchange,
     ) -> None:
-        """`may_skip`: some rank's hooks or job may call `skip`, so the ranks have to agree."""
         super().__init__(number, model, next(iter(strategy.optimizers), None), requests)
         self._settings, self._strategy, self._loader = settings, strategy, loader
-        self._means, self._hooks, self._may_skip = means, hooks, may_skip
+        self._means, self._hooks, self._flags = means, hooks, flags
         self._passes = self._updates = 0
         self._is_last_micro_batch = False
         self._updating: Sequence[Any] = strategy.optimizers
@@ -88,6 +88,9 @@ class JobStep(Step):
         strategy, requests = self._strategy, self._requests
         if not optimizers or any(each not in strategy.optimizers for each in optimizers):
             raise UserError("update() takes optimizers that are in loop.steps(state={...}).")
+        has_peers = self._settings.layout.processes > 1
+        if has_peers and not self._hooks.see_update:
+            self._flags.send()  # nothing can ask to skip from here on
         strategy.reduce_gradients(optimizers)
 
         self.optimizer, self._updating, self._closure = optimizers[0], optimizers, closure
@@ -95,8 +98,8 @@ class JobStep(Step):
         self._settings.seed_rngs(self.number, "update", self._updates)
         self._hooks.before_update(self)
         strategy.check_param_groups()
-        if self._may_skip and self._settings.layout.processes > 1:
-            requests.skip = bool(collectives.all_reduce_max([requests.skip])[0])
+        if has_peers:
+            requests.skip = bool(self._flags.agree().skip)
 
         if requests.skip:
             strategy.skip()

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
@@ -68,11 +68,23 @@ def main_first() -> Iterator[None]:
 
 def all_reduce_max(numbers: Sequence[int]) -> Sequence[int]:
     """Each number's maximum over the ranks, computed on the host."""
+    return start_all_reduce_max(numbers)()
+
+
+def start_all_reduce_max(numbers: Sequence[int]) -> Callable[[], Sequence[int]]:
+    """Returns at once, with the function that waits for the result."""
     if not _with_others():
-        return numbers
-    tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group.for_objects())
-    return tensor.tolist()
+        return lambda: numbers
+    # Each rank tells all others in one hop, where gloo's all-reduce would go twice round a ring.
+    own = torch.tensor([numbers] * distributed.get_world_size(), dtype=torch.int64, device="cpu")
+    received = torch.empty_like(own)
+    work = distributed.all_to_all_single(received, own, group=group.for_objects(), async_op=True)
+
+    def wait() -> Sequence[int]:
+        work.wait()
+        return received.amax(0).tolist()
+
+    return wait
 
 
 class _OwnDeviceUnpickler(pickle.Unpickler):

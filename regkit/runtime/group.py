@@ -10,7 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -99,13 +99,29 @@ def join() -> None:
     )
     _choose_gloo_interface(here, shared)
     hook = sys.excepthook
-    distributed.init_process_group(
-        backend, store=shared, rank=here.rank, world_size=here.size, timeout=TIMEOUT
-    )
+    with _threads_that_never_preempt() if backend == "gloo" else nullcontext():
+        distributed.init_process_group(
+            backend, store=shared, rank=here.rank, world_size=here.size, timeout=TIMEOUT
+        )
     sys.excepthook = hook  # torch's own prefixes each line of a traceback
     # NCCL connects in its first collective, where the ranks wait in the store for rank 0's model.
     shared.set_timeout(TIMEOUT)
     atexit.register(leave)
+
+
+@contextmanager
+def _threads_that_never_preempt() -> Iterator[None]:
+    """Threads that start inside inherit Linux's batch policy.
+
+    CPU ranks keep all cores busy. If gloo's threads preempt one another as they wake, a small
+    all-reduce takes milliseconds.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):  # a sandbox may forbid it, which costs only time
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def leave() -> None:

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from support import add_parts, assert_same_run, mistakes, train, train_by_cli
 
+import regkit
+
 pytestmark = pytest.mark.usefixtures("project")
 
 
@@ -55,40 +57,67 @@ def test_a_registered_strategy_is_checked_and_called_in_order():
     assert "Did you mean 'fsdp'" in mistakes("trainer.strategy=fsd")["trainer.strategy"]
 
 
-@pytest.mark.parametrize(("hooks", "expected"), [("{}", 1), ("{ema:true}", 2)])
-def test_host_collectives_in_a_step(hooks, expected):
-    """One for the flags; and one for `skip`, only where a hook could ask for it."""
+@pytest.mark.parametrize(
+    ("hooks", "expected"),
+    [
+        ("{}", ["flags", "gradients"]),
+        ("{nan-guard:true}", ["gradients", "flags"]),
+        ("{ema:true}", ["flags", "gradients", "flags"]),
+    ],
+)
+def test_collectives_in_a_step(hooks, expected):
+    """Flags that go before the gradients overlap with them, so one blocks at most."""
     add_parts(
         """
         import torch.distributed as distributed
-        counts = []
+        steps = []
 
-        def counted(name, call):
-            def counting(tensor, *arguments, **options):
-                is_gradient = name == "all_reduce" and len(tensor) > 50
-                if counts:
-                    counts[-1] += not is_gradient
-                return call(tensor, *arguments, **options)
-            return counting
+        def noted(name, call):
+            def noting(*arguments, **options):
+                if steps:
+                    meaning = {"all_reduce": "gradients", "all_to_all_single": "flags"}
+                    steps[-1].append(meaning.get(name, name))
+                return call(*arguments, **options)
+            return noting
 
         @regkit.Task.register
-        class Counting:
+        class Noting:
             def __init__(self):
                 for name in (
                     "all_reduce", "all_gather", "all_gather_object", "all_to_all_single",
                     "broadcast", "broadcast_object_list", "barrier",
                 ):
-                    setattr(distributed, name, counted(name, getattr(distributed, name)))
+                    setattr(distributed, name, noted(name, getattr(distributed, name)))
 
             def step(self, model, batch):
-                Path(f"counts-{regkit.dist.rank()}").write_text(json.dumps(counts))
-                counts.append(0)
+                Path(f"steps-{regkit.dist.rank()}").write_text(json.dumps(steps))
+                steps.append([])
                 return model(batch[0]).mean()
         """
     )
     quiet = "trainer={steps:5,log_every:9,eval_every:null,checkpoint_every:null}", "data.val=null"
-    train_by_cli("launcher.processes=2", "task=counting", f"hooks={hooks}", *quiet)
-    assert json.loads(Path("counts-1").read_text()) == [expected] * 4
+    train_by_cli("launcher.processes=2", "task=noting", f"hooks={hooks}", *quiet)
+    assert json.loads(Path("steps-1").read_text()) == [expected] * 4
+
+
+def test_a_plain_jobs_late_request_is_refused_and_its_break_is_honoured():
+    add_parts(
+        """
+        @regkit.Job.register
+        def late(loop, model, optimizer, breaks: bool):
+            for step in loop.steps({"model": model, "optimizer": optimizer}, plain=True):
+                for batch in step:
+                    step.backward(model(batch[0]).mean())
+                step.update(optimizer)
+                if step.number == 2 and breaks:
+                    break
+                if step.number == 2 and regkit.dist.rank():
+                    step.stop()
+        """
+    )
+    assert train_by_cli("launcher.processes=2", "job={_name_:late,breaks:true}").step == 2
+    with pytest.raises(regkit.RunError, match="Remove plain=True"):
+        train("launcher.processes=2", "job={_name_:late,breaks:false}")
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def test_any_signal_to_any_process_stops_all_ranks_at_one_step():
         11: (signal.SIGUSR2, lambda launcher: [-rank.pid for rank in ranks_of(launcher)] * 2),
         13: (signal.SIGINT, lambda launcher: [-launcher.pid]),
     }
-    waits = "hooks.fault.at={3:wait,7:wait,11:wait,13:wait}"
+    waits = "hooks.fault={at:{3:wait,7:wait,11:wait,13:wait},rank:1}"
     for step, (number, targets) in deliveries.items():
         launcher = spawn("run", "exp.yaml", *settings, waits, "--out", "out")
         wait_for(Path(f"out/fault-{step}").exists)
