@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from regkit.runs.metrics import format_row, to_json_values
-from regkit.tools.report import gathering, page
+from regkit.tools.report import page
 
 MARKUP = '</script><script>window.ran=1</script><!--<img src=x onerror="ran=1"> \'$x &lt; <b>%{y}'
 PIXEL = bytes.fromhex(
@@ -40,7 +40,7 @@ def make_sweep(folder, key, values, **record):
 
 
 def write_report(*paths):
-    page.write(gathering.gather([Path(path) for path in paths]), Path("report.html"))
+    page.write(page.gather([Path(path) for path in paths]), Path("report.html"))
     return Path("report.html").resolve()
 
 

@@ -104,11 +104,11 @@ def report(
     """Write one HTML page that compares runs, and opens with no network."""
     with reporting():
         from regkit.runs.text import printable
-        from regkit.tools.report import gathering, page
+        from regkit.tools.report import page
 
         out = out.expanduser()
         page.check_target(out)
-        contents = gathering.gather(runs)
+        contents = page.gather(runs)
         page.write(contents, out)
         of_runs = [f"{run.label}: {text}" for run in contents.runs for text in run.damage]
         for text in [*contents.damage, *of_runs]:

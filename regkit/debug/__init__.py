@@ -4,14 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from regkit.debug.comparing import assert_same, diff
+    from regkit.debug.comparing import assert_same, compare_speed, diff
     from regkit.debug.flops import linear_flops, perceiver_flops, transformer_flops
     from regkit.debug.guarding import guarded
     from regkit.debug.hashing import fingerprint
     from regkit.debug.installing import install_builtins
     from regkit.debug.memory import clear_caches, memory_report, tensor_bytes
     from regkit.debug.naming import named
-    from regkit.debug.speed import compare_speed
     from regkit.debug.submodules import find_modules
     from regkit.debug.tensor_files import load_tensors, save_tensors
     from regkit.debug.timing import end_timing, start_timing, timed

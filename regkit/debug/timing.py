@@ -1,14 +1,18 @@
-"""Named spans of time. With `debug.timing` they are logged, and show in profilers."""
+"""Named spans of time, and their table. With `debug.timing` they are logged and profiled."""
 
 import functools
+import math
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
 from regkit.kinds.logged import log
 from regkit.registry.errors import UserError
+from regkit.runs.text import table
 
 PREFIX = "time/"
 
@@ -93,3 +97,63 @@ class timed(ContextDecorator):
 
     def __exit__(self, *exception: object) -> None:
         self.seconds = end_timing()
+
+
+_BINS_PER_DOUBLING = 32
+
+
+@dataclass
+class Tally:
+    seconds: float = 0.0
+    bins: Counter[int] = field(default_factory=Counter)
+
+    def add(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.bins[round(math.log2(max(seconds, 1e-9)) * _BINS_PER_DOUBLING)] += 1
+
+    @property
+    def mean(self) -> float:
+        return self.seconds / self.bins.total()
+
+    def quantile(self, share: float) -> float:
+        """Within about 1%."""
+        left = math.ceil(share * self.bins.total())
+        for number, count in sorted(self.bins.items()):
+            if (left := left - count) <= 0:
+                return float(2 ** (number / _BINS_PER_DOUBLING))
+        return math.nan
+
+
+def summarise(per_rank: list[dict[str, Tally]]) -> list[dict[str, Any]]:
+    rows = []
+    for name in dict.fromkeys(name for tallies in per_rank for name in tallies):
+        own = {rank: tallies[name] for rank, tallies in enumerate(per_rank) if name in tallies}
+        whole = Tally(
+            sum(t.seconds for t in own.values()), sum((t.bins for t in own.values()), Counter())
+        )
+        slowest = max(own, key=lambda rank: own[rank].mean)
+        rows.append(
+            {
+                "name": name,
+                "count": whole.bins.total(),
+                "mean": whole.mean,
+                "p95": whole.quantile(0.95),
+                "slowest_rank": slowest,
+                "slowest_mean": own[slowest].mean,
+            }
+        )
+    return rows
+
+
+def show(rows: list[dict[str, Any]]) -> str:
+    cells = (
+        [
+            r["name"],
+            r["count"],
+            r["mean"] * 1e3,
+            r["p95"] * 1e3,
+            f"rank {r['slowest_rank']} ({r['slowest_mean'] * 1e3:.4g})",
+        ]
+        for r in rows
+    )
+    return table(["timing", "count", "mean ms", "p95 ms", "slowest (mean ms)"], cells)

@@ -11,8 +11,8 @@ from torch import nn
 
 from regkit.config import scalars
 from regkit.config.secrets import redact
-from regkit.debug import timing, timing_table
-from regkit.debug.timing_table import Tally
+from regkit.debug import timing
+from regkit.debug.timing import Tally
 from regkit.engine.means import WeightedMeans, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, collecting
@@ -112,9 +112,9 @@ class Metrics:
         if not self.is_timed:
             return
         self._take_logged()
-        rows = timing_table.summarise(collectives.gather(dict(self._timings)))
+        rows = timing.summarise(collectives.gather(dict(self._timings)))
         if self._is_main and rows:
-            _log.info(timing_table.show(rows))
+            _log.info(timing.show(rows))
             with updating(self._run) as record:
                 record["timing"] = rows
 

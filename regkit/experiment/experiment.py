@@ -23,9 +23,8 @@ from regkit.engine.settings import RunSettings
 from regkit.experiment.builder import PartBuilder, listed
 from regkit.experiment.optional_part import OptionalPart
 from regkit.experiment.run import Run
-from regkit.kinds.backends import strategy_class
 from regkit.kinds.batch_layout import BatchLayout
-from regkit.kinds.cross_checks import takes_steps
+from regkit.kinds.cross_checks import strategy_class, takes_steps
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps

@@ -72,7 +72,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "kaiming-uniform": "components.init_schemes:KaimingUniform",
         "normal": "components.init_schemes:Normal",
         "orthogonal": "components.init_schemes:Orthogonal",
-        "rules": "components.init_rules:Rules",
+        "rules": "components.init_schemes:Rules",
         "truncated-normal": "components.init_schemes:TruncatedNormal",
         "uniform": "components.init_schemes:Uniform",
         "xavier-normal": "components.init_schemes:XavierNormal",
@@ -81,7 +81,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
     kinds.Task: {
         "causal-lm": "components.tasks:CausalLM",
         "classification": "components.tasks:Classification",
-        "hf": "components.hf.task:OwnLoss",
+        "hf": "components.tasks:OwnLoss",
         "regression": "components.tasks:Regression",
     },
     kinds.Optimizer: {"muon": "components.muon:Muon"},
@@ -117,7 +117,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "elastic": "launchers.elastic:Elastic",
         "local": "launchers.local:Local",
         "slurm": "launchers.slurm:Slurm",
-        "xla": "launchers.xla:Xla",
+        "xla": "launchers.local:Xla",
     },
     kinds.Job: {"evaluate": "components.jobs:evaluate", "train": "components.jobs:train"},
     kinds.Strategies: {

@@ -14,9 +14,14 @@ from regkit.config.problems import BROKEN, ConfigError, Key, Problem, dotted
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree
 from regkit.config.yaml_files import to_yaml
-from regkit.kinds.backends import check_backends, strategy_class
 from regkit.kinds.contracts import KINDS
-from regkit.kinds.cross_checks import cross_check, unused_keys, wants_function
+from regkit.kinds.cross_checks import (
+    check_backends,
+    cross_check,
+    strategy_class,
+    unused_keys,
+    wants_function,
+)
 from regkit.kinds.declarations import near_misses
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DebugConfig, ExperimentConfig, TrainerConfig

@@ -23,8 +23,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 
 from regkit.experiment.run import Run
 from regkit.launchers.local import Local
-from regkit.launchers.rendezvous import Rendezvous, serve_store
-from regkit.launchers.supervisor import supervise
+from regkit.launchers.supervisor import Rendezvous, serve_store, supervise
 from regkit.registry.errors import UserError
 from regkit.runs.attempts import Ending
 from regkit.runtime import signals

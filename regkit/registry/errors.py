@@ -1,6 +1,7 @@
 """The errors that stand for a user's mistake, and how a user's exception is shown."""
 
 import importlib.util
+import os
 import re
 import shlex
 import traceback
@@ -89,3 +90,10 @@ def user_traceback(error: BaseException) -> str:
     if frames or isinstance(error, SyntaxError):
         report.stack = traceback.StackSummary.from_list(frames)
     return "".join(report.format()).rstrip()
+
+
+def limit_from(variable: str, usual: int) -> int:
+    text = os.environ.get(variable, "").strip() or str(usual)
+    if not (text.isdecimal() and len(text) < 20):
+        raise UserError(f"{variable} is {text!r}. Set it to a whole number, such as {usual * 2}.")
+    return int(text)

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from regkit.registry.errors import UserError
-from regkit.registry.limits import limit_from
+from regkit.registry.errors import UserError, limit_from
 
 MANIFEST = "snapshot.json"
 LIMIT_VARIABLE = "REGKIT_MAX_SNAPSHOT_MIB"

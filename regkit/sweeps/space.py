@@ -16,8 +16,7 @@ from regkit.config.compose import compose, group_options, with_values
 from regkit.config.overrides import parse_override, parse_overrides, quoted
 from regkit.config.problems import ConfigError, Problem
 from regkit.config.tree import Tree
-from regkit.registry.errors import UserError
-from regkit.registry.limits import limit_from
+from regkit.registry.errors import UserError, limit_from
 
 LIMIT_VARIABLE = "REGKIT_MAX_SWEEP_POINTS"
 

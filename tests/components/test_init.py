@@ -72,7 +72,7 @@ def test_rules_apply_in_order_and_are_logged(project):
 
 
 def test_a_rule_finds_a_tied_weight_under_either_name():
-    from regkit.components.init_rules import Rule
+    from regkit.components.init_schemes import Rule
 
     model = regkit.Model.load("gpt", vocab_size=5, layers=1, width=8)
     Rule(load("constant", value=4), match="head").apply(model)

@@ -157,7 +157,9 @@ def test_find_modules_takes_classes_and_names():
 
 def test_compare_speed_leaves_out_the_warm_up_and_checks_results(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("regkit.debug.speed.time", type("", (), {"perf_counter": lambda: clock[0]}))
+    monkeypatch.setattr(
+        "regkit.debug.comparing.time", type("", (), {"perf_counter": lambda: clock[0]})
+    )
 
     def costing(*seconds):
         left = list(seconds)

@@ -6,7 +6,7 @@ from support import add_parts, assert_same_weights, cli, train
 
 import regkit
 from regkit.debug import end_timing, start_timing, timed
-from regkit.debug.timing_table import Tally, summarise
+from regkit.debug.timing import Tally, summarise
 
 pytestmark = pytest.mark.usefixtures("project")
 PARTS = """

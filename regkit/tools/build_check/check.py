@@ -25,9 +25,8 @@ from regkit.runtime import devices
 from regkit.runtime.cuda_guard import CudaRefusedError, cuda_forbidden
 from regkit.runtime.seeding import generators_restored
 from regkit.tools.build_check.cuda_stand_in import GPU, standing_in
-from regkit.tools.build_check.errors import classifying_errors
 from regkit.tools.build_check.fake_tensors import faking
-from regkit.tools.build_check.findings import Findings
+from regkit.tools.build_check.findings import Findings, classifying_errors
 from regkit.tools.build_check.real_values import CannotFollow
 from regkit.tools.build_check.shapes import shape_of
 from regkit.tools.build_check.strategy import (
