@@ -1,76 +1,40 @@
 """regkit runs PyTorch experiments that are written down, not scripted."""
 
 import importlib
+import itertools
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from regkit import debug, dist, weights
-    from regkit.config.problems import ConfigError
-    from regkit.config.scalars import Location
-    from regkit.engine.loop import Loop
-    from regkit.engine.step import JobStep
-    from regkit.experiment.run import Run
+    from regkit import debug as debug, dist as dist, weights as weights
+    from regkit.config.problems import ConfigError as ConfigError
+    from regkit.config.scalars import Location as Location
+    from regkit.engine.loop import Loop as Loop
+    from regkit.engine.step import JobStep as JobStep
+    from regkit.experiment.run import Run as Run
     from regkit.kinds.contracts import (
-        Dataset,
-        Hook,
-        InitScheme,
-        Job,
-        Launcher,
-        Logger,
-        Model,
-        Optimizer,
-        Profiler,
-        Sampler,
-        Scheduler,
-        Task,
-        Transform,
+        Dataset as Dataset,
+        Hook as Hook,
+        InitScheme as InitScheme,
+        Job as Job,
+        Launcher as Launcher,
+        Logger as Logger,
+        Model as Model,
+        Optimizer as Optimizer,
+        Profiler as Profiler,
+        Sampler as Sampler,
+        Scheduler as Scheduler,
+        Task as Task,
+        Transform as Transform,
     )
-    from regkit.kinds.logged import Image, log
-    from regkit.kinds.records import Data, Output, Step
-    from regkit.kinds.selection import Selection
-    from regkit.lifecycle.start import RunError, run
-    from regkit.registry.errors import UserError
-    from regkit.registry.mixin import RegistryMixin
-    from regkit.registry.names import suggest
-    from regkit.runs.records import load_runs
-    from regkit.runtime.collate import collate
-
-__all__ = [
-    "ConfigError",
-    "Data",
-    "Dataset",
-    "Hook",
-    "Image",
-    "InitScheme",
-    "Job",
-    "JobStep",
-    "Launcher",
-    "Location",
-    "Logger",
-    "Loop",
-    "Model",
-    "Optimizer",
-    "Output",
-    "Profiler",
-    "RegistryMixin",
-    "Run",
-    "RunError",
-    "Sampler",
-    "Scheduler",
-    "Selection",
-    "Step",
-    "Task",
-    "Transform",
-    "UserError",
-    "collate",
-    "debug",
-    "dist",
-    "load_runs",
-    "log",
-    "run",
-    "suggest",
-    "weights",
-]
+    from regkit.kinds.logged import Image as Image, log as log
+    from regkit.kinds.records import Data as Data, Output as Output, Step as Step
+    from regkit.kinds.selection import Selection as Selection
+    from regkit.lifecycle.start import RunError as RunError, run as run
+    from regkit.registry.errors import UserError as UserError
+    from regkit.registry.mixin import RegistryMixin as RegistryMixin
+    from regkit.registry.names import suggest as suggest
+    from regkit.runs.records import load_runs as load_runs
+    from regkit.runtime.collate import collate as collate
 
 # Imported on first use, so that `import regkit` needs only the standard library.
 _HOMES = {
@@ -78,6 +42,10 @@ _HOMES = {
     "config.scalars": ("Location",),
     "engine.loop": ("Loop",),
     "engine.step": ("JobStep",),
+    "kinds.contracts": (
+        *("Dataset", "Hook", "InitScheme", "Job", "Launcher", "Logger", "Model", "Optimizer"),
+        *("Profiler", "Sampler", "Scheduler", "Task", "Transform"),
+    ),
     "kinds.logged": ("Image", "log"),
     "kinds.records": ("Data", "Output", "Step"),
     "kinds.selection": ("Selection",),
@@ -91,13 +59,14 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(["debug", "dist", "weights", *itertools.chain(*_HOMES.values())])
 
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'regkit' has no attribute '{name}'")
         if name in ("debug", "dist", "weights"):
             return importlib.import_module(f"regkit.{name}")
-        home = next((home for home, names in _HOMES.items() if name in names), "kinds.contracts")
+        home = next(home for home, names in _HOMES.items() if name in names)
         globals()[name] = getattr(importlib.import_module(f"regkit.{home}"), name)
         return globals()[name]
 

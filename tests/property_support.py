@@ -1,7 +1,6 @@
 """The same examples on every run, and text that shells, SLURM and spreadsheets treat specially."""
 
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 PIECES = [
     *"'\"\\ \t\n\r#%$=+-@~*?!&|;:,.()[]{}<>/aé0",

@@ -8,7 +8,7 @@ from typing import Any
 
 def program() -> Any:
     # In the order of --help.
-    files = "launching", "checking", "managing", "comparing", "debugging"
+    files = "launching", "checking", "managing", "comparing"
     for commands in files:
         importlib.import_module(f"regkit.cli.{commands}")
     return importlib.import_module("regkit.cli.app").app

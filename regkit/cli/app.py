@@ -44,13 +44,10 @@ def _experiments(incomplete: str) -> list[str]:
     from regkit.config.locations import SHIPPED, SUFFIXES, yaml_names
 
     paths = glob.glob(f"{glob.escape(incomplete)}*")
-    files = [
-        f"{p}/" if os.path.isdir(p) else p
-        for p in paths
-        if os.path.isdir(p) or p.endswith(SUFFIXES)
-    ]
+    folders = [f"{path}/" for path in paths if os.path.isdir(path)]
+    files = [path for path in paths if path.endswith(SUFFIXES) and not os.path.isdir(path)]
     names = [*yaml_names(Path("experiments")), *yaml_names(SHIPPED / "experiments")]
-    return sorted({each for each in (*files, *names) if each.startswith(incomplete)})
+    return sorted({each for each in (*folders, *files, *names) if each.startswith(incomplete)})
 
 
 Experiment = Annotated[

@@ -45,12 +45,8 @@ def runs(
         if as_json and as_csv:
             raise UserError("Choose --json or --csv.")
         with_config = bool(where or sort or differing or as_json or as_csv)
-        if (
-            folders
-            and len(folders) == 1
-            and is_sweep(folders[0])
-            and not (with_config or status or reverse)
-        ):
+        is_one_sweep = folders and len(folders) == 1 and is_sweep(folders[0])
+        if folders and is_one_sweep and not (with_config or status or reverse):
             print(tables.points(SweepFolder(folders[0])))
             return
         found = [records.read(each, with_config) for each in run_folders(folders or [Path("runs")])]

@@ -51,20 +51,15 @@ def runs(records: list[Record], also: list[str]) -> str:
     shown = list(dict.fromkeys(name for name in (*also, *shown) if name not in FACTS))
 
     def row(record: Record) -> list[Any]:
-        step = (
-            f"{record['step']}/{record['total_steps']}"
-            if record.get("total_steps")
-            else record.get("step")
-        )
-        since = age(time.time() - record["changed"]) if "changed" in record else None
-        return [
+        step, total = record.get("step"), record.get("total_steps")
+        facts = (
             record["run"],
             record["status"],
-            step,
+            f"{step}/{total}" if total else step,
             record.get("job"),
-            *map(record.get, shown),
-            since,
-        ]
+        )
+        since = age(time.time() - record["changed"]) if "changed" in record else None
+        return [*facts, *map(record.get, shown), since]
 
     header = ["run", "status", "step", "job", *(name.removeprefix(CONFIG) for name in shown), "age"]
     problems = [printable(record["problem"]) for record in records if record["status"] == "damaged"]
@@ -104,16 +99,11 @@ def as_csv(records: list[Record], keys: list[str] | None) -> str:
 def points(sweep: SweepFolder) -> str:
     ranked, metric = sweep.best_first(), sweep.record["metric"]
     keys = [axis["key"].lstrip("+") for axis in sweep.record["axes"]]
-    rows = (
-        [
-            p.number,
-            *(text.partition("=")[2] for text in p.overrides),
-            p.status,
-            p.run and p.run.step,
-            p.result,
-        ]
-        for p in ranked
-    )
+    rows = []
+    for point in ranked:
+        values = [text.partition("=")[2] for text in point.overrides]
+        step = point.run and point.run.step
+        rows.append([point.number, *values, point.status, step, point.result])
     lines = [table(["point", *keys, "status", "step", metric], rows), ""]
     finished = [point.run for point in ranked if point.run and point.status == "finished"]
     if finished and all(point.result is None for point in ranked):

@@ -108,9 +108,8 @@ class TruncatedNormal(Fill):
 
     def fill(self, tensor: Tensor) -> object:
         reach = self.cutoff * self.std
-        return nn.init.trunc_normal_(
-            tensor, self.mean, self.std, self.mean - reach, self.mean + reach
-        )
+        ends = self.mean - reach, self.mean + reach
+        return nn.init.trunc_normal_(tensor, self.mean, self.std, *ends)
 
 
 @dataclass

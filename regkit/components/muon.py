@@ -36,14 +36,12 @@ class Muon(Optimizer):
         for is_muon, inner in self._inner.items():
             # The groups and the state live here, where schedulers and checkpoints find them.
             inner.state = self.state
-            inner.param_groups = [
-                inner.defaults | group | {"params": chosen}
-                for group in self.param_groups
-                if (
-                    chosen := [
-                        p for p in group["params"] if (p.ndim == 2 and group["use_muon"]) == is_muon
-                    ]
-                )
-            ]
+            inner.param_groups = []
+            for group in self.param_groups:
+                chosen = [
+                    p for p in group["params"] if (p.ndim == 2 and group["use_muon"]) == is_muon
+                ]
+                if chosen:
+                    inner.param_groups.append(inner.defaults | group | {"params": chosen})
             inner.step()
         return loss

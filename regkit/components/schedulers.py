@@ -52,9 +52,8 @@ class Linear(Constant):
         return 1 - progress
 
     def _after_warmup(self, peak: Any) -> Any:
-        progress = (self.last_epoch - self.warmup_steps) / max(
-            1, self.total_steps - self.warmup_steps
-        )
+        length = max(1, self.total_steps - self.warmup_steps)
+        progress = (self.last_epoch - self.warmup_steps) / length
         floor = min(self.min_lr, peak)
         return floor + (peak - floor) * self._remaining(min(1.0, progress))
 
@@ -97,9 +96,8 @@ def sequential(
     optimizer: Optimizer, schedulers: list[Scheduler], milestones: list[NonNegativeInt]
 ) -> lr_scheduler.LRScheduler:
     """torch's SequentialLR: the next of `schedulers` takes over at each of `milestones`."""
-    return lr_scheduler.SequentialLR(
-        optimizer, [make(optimizer) for make in schedulers], milestones
-    )
+    stages = [make(optimizer) for make in schedulers]
+    return lr_scheduler.SequentialLR(optimizer, stages, milestones)
 
 
 def chained(optimizer: Optimizer, schedulers: list[Scheduler]) -> lr_scheduler.LRScheduler:

@@ -154,11 +154,8 @@ class OwnLoss:
         if labels.is_floating_point():
             return Output(outputs.loss)
         if labels.ndim == 1:
-            return Output(
-                outputs.loss,
-                None,
-                {"accuracy": (outputs.logits.argmax(1) == labels).float().mean()},
-            )
+            accuracy = (outputs.logits.argmax(1) == labels).float().mean()
+            return Output(outputs.loss, None, {"accuracy": accuracy})
         predicts_next = model.can_generate() and not model.config.is_encoder_decoder
         count = (labels[:, int(predicts_next) :] != IGNORED).sum()
         return Output(outputs.loss.masked_fill(count == 0, 0), count)

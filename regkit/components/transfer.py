@@ -109,20 +109,14 @@ class Lora:
         modules = dict(model.named_modules())
         for wanted in (*listed(self.targets), *listed(self.train_also)):
             if not any(f".{name}".endswith(f".{wanted}") for name in modules):
-                ends = sorted(
-                    {
-                        name.rpartition(".")[2]
-                        for name, m in modules.items()
-                        if list(m.parameters(False))
-                    }
-                )
+                weighted = [name for name, m in modules.items() if list(m.parameters(False))]
+                ends = sorted({name.rpartition(".")[2] for name in weighted})
                 raise UserError(
                     f"lora: no module's name ends in '{wanted}'. Choices: {', '.join(ends)}."
                 )
         targets = listed(self.targets) or self._usual_targets(model, peft)
-        chosen = [
-            m for name, m in modules.items() if any(f".{name}".endswith(f".{t}") for t in targets)
-        ]
+        ends = [f".{target}" for target in targets]
+        chosen = [module for name, module in modules.items() if f".{name}".endswith(tuple(ends))]
         settings = {
             "r": self.rank,
             "lora_alpha": self.alpha,

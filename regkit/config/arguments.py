@@ -68,10 +68,8 @@ class Arguments:
             elif name not in rules.offered and not component.partial:
                 component.arguments[name] = BROKEN
                 if name not in misspelled:
-                    shown = (
-                        ""
-                        if argument.annotation is Any
-                        else f" ({show_annotation(argument.annotation)})"
+                    shown = f" ({show_annotation(argument.annotation)})" * (
+                        argument.annotation is not Any
                     )
                     self.tree.report(
                         at, f"{owner} needs '{name}'{shown}. Add it, or pass {dotted(at)}=..."

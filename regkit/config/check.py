@@ -5,17 +5,7 @@ import typing
 from datetime import timedelta
 from typing import Any
 
-from regkit.config import scalars
-from regkit.config.annotations import (
-    MAPPINGS,
-    SEQUENCES,
-    bare,
-    container,
-    is_record,
-    is_union,
-    mismatch_rank,
-    show_annotation,
-)
+from regkit.config import annotations, scalars
 from regkit.config.arguments import Arguments
 from regkit.config.component import Checked, Component, FromData, kind_of, nested, rules_of
 from regkit.config.lookup import find_named, find_target
@@ -63,7 +53,7 @@ class Checker:
         return _FAILED
 
     def value(self, annotation: Any, raw: Any, key: Key) -> Checked:
-        target = bare(annotation)
+        target = annotations.bare(annotation)
         if raw is BROKEN:
             return _FAILED
         if target is Verbatim and isinstance(raw, dict):
@@ -72,38 +62,33 @@ class Checker:
             if len(raw) > 1 or not isinstance(raw["_from_"], str):
                 return self._fail(key, "Write _from_ alone: {_from_: data.train.num_classes}.")
             return Checked(FromData(key, raw["_from_"], annotation), raw)
-        if is_union(target):
+        if annotations.is_union(target):
             checked = self._union(typing.get_args(target), raw, key)
         elif target is Any or target is object or isinstance(target, typing.TypeVar):
             checked = self._anything(raw, key)
         elif kind := kind_of(target):
             checked = self.component(kind, raw, key)
-        elif container(target) in SEQUENCES:
+        elif annotations.container(target) in annotations.SEQUENCES:
             checked = self._sequence(target, raw, key)
-        elif container(target) in (*MAPPINGS, Verbatim):
+        elif annotations.container(target) in (*annotations.MAPPINGS, Verbatim):
             checked = self._mapping(target, raw, key)
-        elif names_component(raw) and is_record(target) and hasattr(target, "named_by"):
-            # An override has added keys to what was a bare name.
+        elif names_component(raw) and annotations.is_record(target) and hasattr(target, "named_by"):
+            # An override has added keys to what was a annotations.bare name.
             given = {target.named_by: raw.get("_name_"), **raw}
             checked = self._record(target, {k: v for k, v in given.items() if k != "_name_"}, key)
         elif names_component(raw) and target not in (int, float, bool, str, timedelta):
             checked = self.component(None, raw, key)
-        elif is_record(target):
+        elif annotations.is_record(target):
             checked = self._record(target, raw, key)
         else:
             return self._scalar(annotation, raw, key)
         return self._constrain(annotation, checked, key)
 
     def _constrain(self, annotation: Any, checked: Checked, key: Key) -> Checked:
-        """Apply `Annotated[...]` constraints to a container or a union."""
-        plain = not any(
-            v is BROKEN or isinstance(v, Component | FromData) for v in nested(checked[0])
-        )
-        if (
-            typing.get_origin(annotation) is typing.Annotated
-            and plain
-            and checked.value is not None
-        ):
+        """Apply `Annotated[...]` constraints to a annotations.container or a union."""
+        plain = not any(isinstance(v, Component | FromData) for v in nested(checked.value))
+        is_annotated = typing.get_origin(annotation) is typing.Annotated
+        if is_annotated and plain and checked.value is not None and not is_broken(checked.value):
             constrained: Any = typing.Annotated[(type(checked.value), *annotation.__metadata__)]
             try:
                 return Checked(scalars.validate(constrained, checked.value), checked.plain)
@@ -116,16 +101,17 @@ class Checker:
             return _FAILED
         folder = self.tree.origin(key).folder
         try:
-            if container(annotation) in (abc.Callable, type):
+            if annotations.container(annotation) in (abc.Callable, type):
                 raise scalars.ForeignTypeError
             value = scalars.convert(annotation, raw, folder)
         except ValueError as error:
             return self._fail(key, str(error))
         except scalars.ForeignTypeError:
             if not (isinstance(raw, str) and is_reference(raw)):
+                expected = annotations.show_annotation(annotation)
                 return self._fail(
                     key,
-                    f"Expected {show_annotation(annotation)}, got {raw!r}. Name an object as "
+                    f"Expected {expected}, got {raw!r}. Name an object as "
                     "package.module:Attr, or build one with {_name_: package.module:Class, ...}.",
                 )
             try:
@@ -150,7 +136,7 @@ class Checker:
         if not isinstance(raw, list):
             return self._fail(key, f"Expected a list, got {raw!r}. Write it as [a, b].")
         members = typing.get_args(annotation) or (Any, ...)
-        is_tuple = container(annotation) is tuple
+        is_tuple = annotations.container(annotation) is tuple
         if not is_tuple or members[-1] is ...:
             members = members[:1] * len(raw)
         if len(members) != len(raw):
@@ -184,7 +170,7 @@ class Checker:
         problems, start = self.tree.problems, len(self.tree.problems)
         ranked = sorted(
             (member for member in members if member is not type(None)),
-            key=lambda member: mismatch_rank(member, raw),
+            key=lambda member: annotations.mismatch_rank(member, raw),
         )
         for member in ranked:
             checked = self.value(member, raw, key)

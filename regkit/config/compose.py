@@ -57,9 +57,8 @@ def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
         primary.report((), "A config is a mapping with keys such as model, data and task.")
         raise ConfigError(primary.problems)
     tree = replace(Tree.of({}, primary.origin(())), limits=primary.limits)
-    parsed = parse_overrides(
-        [overrides] if isinstance(overrides, str) else overrides, tree.problems
-    )
+    texts = [overrides] if isinstance(overrides, str) else overrides
+    parsed = parse_overrides(texts, tree.problems)
     groups = _BoundedGroups(primary, file)
     try:
         remaining = _merge_groups(tree, groups, parsed)

@@ -113,13 +113,8 @@ def _delete(tree: Tree, override: Override) -> str | None:
     *parents, last = key_of(override)
     parent = tree.get(tuple(parents))
     last = tree.spelling(tuple(parents), last)
-    present = (
-        parent
-        if isinstance(parent, dict)
-        else range(len(parent))
-        if isinstance(parent, list)
-        else ()
-    )
+    positions = range(len(parent)) if isinstance(parent, list) else ()
+    present = parent if isinstance(parent, dict) else positions
     if last not in present:
         return f"There is nothing here to delete. {suggest(str(last), map(str, present))}"
     if override.value() is not None and override.value() != parent[last]:

@@ -50,9 +50,8 @@ def _children(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
         fields = dataclasses.fields(value)
         return type(value).__name__, {field.name: getattr(value, field.name) for field in fields}
     if isinstance(value, list | tuple | deque):
-        return "sequence", dict(
-            zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-        )
+        keys = getattr(value, "_fields", range(len(value)))
+        return "sequence", dict(zip(keys, value, strict=True))
     return None
 
 
@@ -85,11 +84,8 @@ def _compare(first: Any, second: Any, rtol: float, atol: float) -> str | None:
     if isinstance(first, numbers.Real) and isinstance(second, numbers.Real):
         if math.isnan(first) and math.isnan(second):
             return None
-        if (
-            (rtol or atol)
-            and math.isfinite(second)
-            and abs(float(first) - float(second)) <= atol + rtol * abs(float(second))
-        ):
+        gap, allowed = abs(float(first) - float(second)), atol + rtol * abs(float(second))
+        if (rtol or atol) and math.isfinite(second) and gap <= allowed:
             return None
     return f"{reprlib.repr(first)} against {reprlib.repr(second)}"
 
@@ -120,9 +116,7 @@ def _compare_arrays(first: Any, second: Any, rtol: float, atol: float) -> str | 
     where = [int(index) for index in numpy.unravel_index(wrong.argmax(), wrong.shape)]
     how = f"{wrong.sum():,} of {wrong.size:,} values differ, first at {where}"
     if kind in "fciu":
-        one, other = (
-            each[wrong].astype(object if kind in "iu" else complex) for each in (left, right)
-        )
+        one, other = (a[wrong].astype(object if kind in "iu" else complex) for a in (left, right))
         how += f", by up to {abs(one - other).max():.3g}"
     return how
 

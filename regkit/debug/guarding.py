@@ -1,14 +1,16 @@
-"""Keeps a record of an exception, and lets the program go on."""
+"""Helps with tracebacks: records an exception and goes on, or names a frame."""
 
 import bdb
+import functools
 import itertools
 import logging
 import re
 import traceback
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from regkit.config.secrets import redact
 from regkit.runtime import active, world
@@ -61,3 +63,18 @@ def _write(folder: Path, name: str, text: str) -> Path:
         except FileExistsError:  # a loader worker has its rank's number too
             continue
         return path
+
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def named(name: str, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`function`, called from a frame that tracebacks and stack samplers show as `name`."""
+
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        return function(*args, **kwargs)
+
+    code = call.__code__.replace(co_name=name, co_qualname=name)
+    renamed = types.FunctionType(code, call.__globals__, name, closure=call.__closure__)
+    return functools.update_wrapper(renamed, function, ("__module__", "__doc__"), ())

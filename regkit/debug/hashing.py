@@ -50,9 +50,7 @@ def _add(digest: Any, value: Any) -> None:
     elif value is None or isinstance(value, str | bytes | int | float):
         digest.update(repr(value).encode() + b",")
     elif dataclasses.is_dataclass(value):
-        _add(
-            digest, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        )
+        _add(digest, {each.name: getattr(value, each.name) for each in dataclasses.fields(value)})
     elif hasattr(value, "tobytes"):
         digest.update(str(getattr(value, "shape", "")).encode() + value.tobytes())
     elif hasattr(value, "__dict__"):

@@ -19,13 +19,8 @@ def install_builtins() -> ExitStack:
     another debugger's hook, are left alone.
     """
     undo = ExitStack()
-    names = {
-        "st": builtins.breakpoint,
-        "start_timing": timing.start_timing,
-        "end_timing": timing.end_timing,
-        "timed": timing.timed,
-        "exists": exists,
-    }
+    names = {name: getattr(timing, name) for name in ("start_timing", "end_timing", "timed")}
+    names |= {"st": builtins.breakpoint, "exists": exists}
     for name in names.keys() - vars(builtins).keys():
         setattr(builtins, name, names[name])
         undo.callback(vars(builtins).pop, name, None)

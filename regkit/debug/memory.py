@@ -16,14 +16,12 @@ from torch import Tensor, nn
 from regkit.runtime import active, devices, usage
 from regkit.runtime.torch_private.dispatch import SPARSE_COO_PARTS
 
+_BY_ROW = "crow_indices", "col_indices", "values"
+_BY_COLUMN = "ccol_indices", "row_indices", "values"
 _SPARSE_PARTS = {
     torch.sparse_coo: SPARSE_COO_PARTS,
-    **dict.fromkeys(
-        (torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")
-    ),
-    **dict.fromkeys(
-        (torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")
-    ),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), _BY_ROW),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), _BY_COLUMN),
 }
 
 

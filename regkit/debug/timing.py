@@ -132,28 +132,15 @@ def summarise(per_rank: list[dict[str, Tally]]) -> list[dict[str, Any]]:
             sum(t.seconds for t in own.values()), sum((t.bins for t in own.values()), Counter())
         )
         slowest = max(own, key=lambda rank: own[rank].mean)
-        rows.append(
-            {
-                "name": name,
-                "count": whole.bins.total(),
-                "mean": whole.mean,
-                "p95": whole.quantile(0.95),
-                "slowest_rank": slowest,
-                "slowest_mean": own[slowest].mean,
-            }
-        )
+        overall = {"count": whole.bins.total(), "mean": whole.mean, "p95": whole.quantile(0.95)}
+        worst = {"slowest_rank": slowest, "slowest_mean": own[slowest].mean}
+        rows.append({"name": name} | overall | worst)
     return rows
 
 
 def show(rows: list[dict[str, Any]]) -> str:
-    cells = (
-        [
-            r["name"],
-            r["count"],
-            r["mean"] * 1e3,
-            r["p95"] * 1e3,
-            f"rank {r['slowest_rank']} ({r['slowest_mean'] * 1e3:.4g})",
-        ]
-        for r in rows
-    )
+    cells = []
+    for row in rows:
+        slowest = f"rank {row['slowest_rank']} ({row['slowest_mean'] * 1e3:.4g})"
+        cells.append([row["name"], row["count"], row["mean"] * 1e3, row["p95"] * 1e3, slowest])
     return table(["timing", "count", "mean ms", "p95 ms", "slowest (mean ms)"], cells)

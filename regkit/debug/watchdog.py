@@ -58,9 +58,8 @@ class RankStatus:
             below = frames[own[-1] + 1 :] if own else []
             state = "barrier" if any(frame.name == "barrier" for frame in below) else "collective"
         site = f"{Path(frames[own[-1]].filename).name}:{frames[own[-1]].lineno}" if own else ""
-        return cls(
-            step, state, site, "".join(traceback.format_list(frames[own[0] if own else 0 :]))
-        )
+        stack = "".join(traceback.format_list(frames[own[0] if own else 0 :]))
+        return cls(step, state, site, stack)
 
 
 def _rank_list(ranks: list[int]) -> str:
@@ -119,9 +118,8 @@ class _WatchdogThread(threading.Thread):
         beats, since = -1, time.monotonic()
         while not self.is_over.wait(0 if beats < 0 else self.interval):
             own, now = RankStatus.of(self.watched, active.heartbeat.step), time.monotonic()
-            is_paused = (
-                own.state == "debugger" or _watching[-1] is not self or self.shared.waiting()
-            )
+            is_debugging = own.state == "debugger" or self.shared.waiting()
+            is_paused = is_debugging or _watching[-1] is not self
             is_working = self.timeout is None and own.state == "running"
             if beats != active.heartbeat.count or is_paused or is_working:
                 beats, since = active.heartbeat.count, now
@@ -151,9 +149,8 @@ class _WatchdogThread(threading.Thread):
         seen = RankStatus(**record["seen"])
         if not text or age > 2.5 * self.interval:
             stack = read(self.shared.dir / f"stack-{rank}").partition("\n")[2].split("\n\n")[-1]
-            seen = replace(
-                seen, state="silent" if self.timeout else "running", site="", stack=stack
-            )
+            state = "silent" if self.timeout else "running"
+            seen = replace(seen, state=state, site="", stack=stack)
         return seen, record["idle"] + age
 
     def _fail_if_hung(self, idle: float) -> None:

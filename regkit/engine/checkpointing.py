@@ -46,17 +46,9 @@ class Checkpointer:
         stateful: Mapping[str, Any],
     ) -> None:
         """`stateful` has the config's parts that have a `state_dict`, by their key and name."""
-        self._settings, self._run, self._keep_last = (
-            settings,
-            settings.run,
-            settings.trainer.keep_last,
-        )
-        self._strategy, self._loader, self._means, self._stateful = (
-            strategy,
-            loader,
-            means,
-            stateful,
-        )
+        self._settings, self._run = settings, settings.run
+        self._keep_last, self._stateful = settings.trainer.keep_last, stateful
+        self._strategy, self._loader, self._means = strategy, loader, means
         self._is_main = world.current().rank == 0
         self._writes = self._is_main or strategy.is_sharded
         every = settings.trainer.checkpoint_every
@@ -173,9 +165,7 @@ class Checkpointer:
                     packed.write(partial and partial / name)
                 files = {}
             if self._is_main:
-                copies = {
-                    n: each.copied(self._buffers.setdefault(n, {})) for n, each in files.items()
-                }
+                copies = {n: f.copied(self._buffers.setdefault(n, {})) for n, f in files.items()}
                 work = (step, copies, best, stack.pop_all(), partial)
                 self._thread = threading.Thread(target=self._write, args=work, daemon=True)
                 self._thread.start()

@@ -31,9 +31,8 @@ def explain(
         lines.append(
             f"  rank {rank}" + f", samples {shown}" * bool(shown) + f": first in {finding.what}"
         )
-    return "\n".join(
-        lines + [f"  and {len(findings) - 4} more micro-batches"] * (len(findings) > 4)
-    )
+    more = len(findings) - len(lines)
+    return "\n".join(lines + [f"  and {more} more micro-batches"] * bool(more))
 
 
 def from_losses(positions: range, losses: list[tuple[Tensor, Any]]) -> dict[int, Finding]:
@@ -64,11 +63,8 @@ def without_side_effects(modules: Sequence[nn.Module]) -> Iterator[None]:
 def _from_gradients(step: Step, was_watched: bool) -> str:
     named = (pair for module in step.modules for pair in module.named_parameters())
     bad = [name for name, p in named if p.grad is not None and any_not_finite([p.grad])]
-    cause = (
-        "no module shows it when watched, so it came from a hook, the sum, or state that has "
-        "moved on"
-        if was_watched
-        else "regkit replay names the module"
-    )
+    cause = "regkit replay names the module"
+    if was_watched:
+        cause = "no module shows it when watched, so it came from a hook, the sum, or changed state"
     where = f"the gradient of {bad[-1]}" if bad else "the loss"
     return f"  all ranks, samples {show_indices(step.indices) or '(none)'}: in {where} ({cause})"

@@ -106,9 +106,7 @@ class Evaluator:
         if not any(sums):
             raise UserError(f"{fetcher.label} gave no samples. Its __iter__ has to start over.")
         metrics = means_of(sums) | means.compute_objects()
-        self._objects += [
-            o for o in means.objects.values() if not any(o is k for k in self._objects)
-        ]
+        self._objects += [o for o in means.objects.values() if id(o) not in map(id, self._objects)]
         self._reset_objects()
         return metrics
 

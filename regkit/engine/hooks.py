@@ -1,5 +1,6 @@
 """Calls the hooks, in config order."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -52,18 +53,12 @@ def as_context(method: Callable[..., Any]) -> Callable[..., Any]:
 def _nested(contexts: list[Callable[..., Any]], argument: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for context in contexts:
-            stack.enter_context(_Unsuppressed(context(argument)))
+            entered = context(argument)
+            entered.__enter__()
+            stack.push(functools.partial(_leave, entered))
         yield
 
 
-class _Unsuppressed:
+def _leave(context: AbstractContextManager[Any], *exception: Any) -> None:
     """A hook sees an exception, but cannot make the loop go on as if there had been none."""
-
-    def __init__(self, context: AbstractContextManager[Any]) -> None:
-        self.context = context
-
-    def __enter__(self) -> None:
-        self.context.__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self.context.__exit__(*exception)
+    context.__exit__(*exception)

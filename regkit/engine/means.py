@@ -64,9 +64,7 @@ class WeightedMeans:
                 self.add(f"{prefix}/{name}", value, weight)
             elif isinstance(value, Tensor):
                 value = _scalar(name, value) if value.ndim else value
-                self.add(
-                    f"{prefix}/{name}", value.detach() if value.requires_grad else value, weight
-                )
+                self.add(f"{prefix}/{name}", value.detach(), weight)
             elif hasattr(value, "compute"):
                 self.objects[f"{prefix}/{name}"] = value
             elif hasattr(value, "__float__"):
@@ -82,9 +80,7 @@ class WeightedMeans:
         numbers = iter(_floats(self._pending))
         for name, value, weight in zip(self._names, numbers, numbers, strict=True):
             total, count = self._sums.get(name, (0.0, 0.0))
-            self._sums[name] = (
-                (total + value * weight, count + weight) if weight else (total, count)
-            )
+            self._sums[name] = total + (value * weight if weight else 0), count + weight
         self._names, self._pending = [], []
         return self._sums
 

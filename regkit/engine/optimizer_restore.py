@@ -37,7 +37,11 @@ def _with_changes(saved: Any, then: Any, now: Any) -> Any:
     return now
 
 
-def restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: Any) -> None:
+def restore(part: Any, saved: Any, then: Any, now: Any) -> None:
+    (_restore_scheduler if is_scheduler(part) else _restore_optimizer)(part, saved, then, now)
+
+
+def _restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: Any) -> None:
     groups = _with_changes(saved["param_groups"], then, now)
     for group, old, before, after in zip(groups, saved["param_groups"], then, now, strict=False):
         # A schedule has moved the rate since, so the new one is moved by as much.
@@ -49,7 +53,7 @@ def restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: Any
     optimizer.load_state_dict(saved | {"param_groups": groups})
 
 
-def restore_scheduler(scheduler: Any, saved: Any, then: Any, now: Any) -> None:
+def _restore_scheduler(scheduler: Any, saved: Any, then: Any, now: Any) -> None:
     scheduler.load_state_dict(_with_changes(saved, then, now))
     if repr(then) != repr(now) and (rates := closed_form_rates(scheduler)):
         for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):

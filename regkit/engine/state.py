@@ -96,9 +96,8 @@ class TrainState:
         if world.current().rank and not self.is_sharded:
             return {}
         parts = {n: _state_of(n, part) for n, part in self.parts.items() if part is not self.model}
-        files = {
-            checkpoints.STATE: pack({"parts": parts, "as_built": self.as_built, "ranks": ranks})
-        }
+        state = {"parts": parts, "as_built": self.as_built, "ranks": ranks}
+        files = {checkpoints.STATE: pack(state)}
         if self.model is not None:
             files[checkpoints.WEIGHTS] = pack_weights(self.model)
         return files
@@ -114,9 +113,7 @@ class TrainState:
         }
         prints = {name: fingerprint(state) for name, state in own.items()}
         on_main = collectives.broadcast(prints)
-        differing = {
-            name: state for name, state in own.items() if prints[name] != on_main.get(name)
-        }
+        differing = {name: own[name] for name in own if prints[name] != on_main.get(name)}
         packed = pack({"means": self.means.sums(), "parts": differing}).copied()
         return [each.unpack() for each in collectives.gather(packed)]
 
@@ -130,17 +127,8 @@ class TrainState:
             self.parts.items(), key=lambda pair: optimizer_restore.is_scheduler(pair[1])
         ):
             if name in self.as_built and name in saved["as_built"]:
-                restore = (
-                    optimizer_restore.restore_scheduler
-                    if optimizer_restore.is_scheduler(part)
-                    else optimizer_restore.restore_optimizer
-                )
-                restore(
-                    part,
-                    _sharded_like_parameters(part, saved["parts"][name]),
-                    saved["as_built"][name],
-                    self.as_built[name],
-                )
+                state = _sharded_like_parameters(part, saved["parts"][name])
+                optimizer_restore.restore(part, state, saved["as_built"][name], self.as_built[name])
             elif name in saved["parts"]:
                 is_own = name in own and not isinstance(part, nn.Module)
                 _load_into(name, part, own[name] if is_own else saved["parts"][name])

@@ -63,16 +63,14 @@ class PartBuilder(Builder):
         if loads and not _any_has(component, "builds_without_init"):
             with init_unless_loaded():
                 return super()._component(component)
-        is_optional = component.extras.get(
-            "optional", getattr(component.factory, "optional", False)
-        )
+        by_default = getattr(component.factory, "optional", False)
+        is_optional = component.extras.get("optional", by_default)
         if is_optional is not True or "optional" not in rules_of(component.kind).extras:
             return super()._component(component)
         label = f"{dotted(component.key)} ({component.name})"
         made = made_optional(label, functools.partial(super()._component, component))
-        self._built = [pair for pair in self._built if pair[0] is not component] + [
-            (component, made)
-        ]
+        self._built = [pair for pair in self._built if pair[0] is not component]
+        self._built.append((component, made))
         return made
 
     def model(self, before: Literal["checkpoint", "export"] | None = None) -> nn.Module:
@@ -87,11 +85,8 @@ class PartBuilder(Builder):
     def build_data(self) -> None:
         for split in SPLITS:
             setattr(self.data, split, self.part("data", split))
-        vocabularies = {
-            name: vocabulary
-            for name, dataset in self.datasets()
-            if isinstance(vocabulary := getattr(dataset, "vocabulary", None), str)
-        }
+        stated = {name: getattr(dataset, "vocabulary", None) for name, dataset in self.datasets()}
+        vocabularies = {name: each for name, each in stated.items() if isinstance(each, str)}
         for name, vocabulary in vocabularies.items():
             if vocabulary != vocabularies.get("train", vocabulary):
                 raise UserError(

@@ -61,9 +61,8 @@ class Experiment:
         here = world.current()
         plan = check_experiment(self.run.config_file, processes=here.size)
         trainer, job = plan.trainer, plan.parts["job"]
-        device = devices.choose(
-            trainer.device, plan.parts["launcher"].arguments.get("spmd") is True
-        )
+        is_spmd = plan.parts["launcher"].arguments.get("spmd") is True
+        device = devices.choose(trainer.device, is_spmd)
         breakpoints.state.keys, is_timed = plan.debug, plan.debug.timing or plan.debug.timing_sync
         with ExitStack() as stack:
             if is_timed:
@@ -92,16 +91,14 @@ class Experiment:
             stack.callback(strategy.close)
             evaluator = Evaluator(settings, strategy, list(fetchers.values()))
             metrics = Metrics(self.run, loggers, is_timed)
-            checkpointer = Checkpointer(
-                settings, strategy, loader, metrics.means, builder.stateful()
-            )
+            stateful = builder.stateful()
+            checkpointer = Checkpointer(settings, strategy, loader, metrics.means, stateful)
             loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, Hooks(hooks))
 
             model = None
             if plan.needs_model:
-                is_restored = declared(job, "restores_model") and saved_steps(
-                    self.run.checkpoints_dir
-                )
+                has_checkpoint = saved_steps(self.run.checkpoints_dir)
+                is_restored = has_checkpoint and declared(job, "restores_model")
                 with strategy.building():
                     model = builder.model("checkpoint" if is_restored else None)
                 loop.prepare(model)

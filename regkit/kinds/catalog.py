@@ -2,25 +2,17 @@
 
 from regkit.kinds import contracts as kinds
 from regkit.registry.mixin import RegistryMixin
+from regkit.registry.names import display_name
 
 _TORCH_OPTIMIZERS = (
     *("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
     *("LBFGS", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
 )
-_TORCH_SCHEDULERS = {
-    "constant-lr": "ConstantLR",
-    "cosine-annealing-lr": "CosineAnnealingLR",
-    "cosine-annealing-warm-restarts": "CosineAnnealingWarmRestarts",
-    "cyclic-lr": "CyclicLR",
-    "exponential-lr": "ExponentialLR",
-    "lambda-lr": "LambdaLR",
-    "linear-lr": "LinearLR",
-    "multi-step-lr": "MultiStepLR",
-    "multiplicative-lr": "MultiplicativeLR",
-    "one-cycle-lr": "OneCycleLR",
-    "polynomial-lr": "PolynomialLR",
-    "step-lr": "StepLR",
-}
+_TORCH_SCHEDULERS = (
+    *("ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "CyclicLR"),
+    *("ExponentialLR", "LambdaLR", "LinearLR", "MultiStepLR", "MultiplicativeLR", "OneCycleLR"),
+    *("PolynomialLR", "StepLR"),
+)
 _OWN: dict[type[RegistryMixin], dict[str, str]] = {
     kinds.Dataset: {
         "arrays": "components.datasets.arrays:Arrays",
@@ -133,8 +125,8 @@ for _kind, _references in _OWN.items():
 for _name in _TORCH_OPTIMIZERS:
     kinds.Optimizer.register_lazy(_name.lower(), f"torch.optim:{_name}")
 kinds.Optimizer.register_lazy("sparse-adam", "torch.optim:SparseAdam")
-for _name, _reference in _TORCH_SCHEDULERS.items():
-    kinds.Scheduler.register_lazy(_name, f"torch.optim.lr_scheduler:{_reference}")
+for _name in _TORCH_SCHEDULERS:
+    kinds.Scheduler.register_lazy(display_name(_name), f"torch.optim.lr_scheduler:{_name}")
 kinds.Scheduler.register_lazy(
     "reduce-on-plateau", "regkit.components.schedulers:ReduceOnPlateau", "reduce-lr-on-plateau"
 )

@@ -33,12 +33,8 @@ def takes_steps(job: Component) -> bool:
 def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> None:
     reported = {problem.key[:length] for problem in tree.problems for length in (1, 2)}
     misspelled = " ".join(problem.message for problem in tree.problems)
-    for key, message in (
-        *_requirements(parts),
-        *_sources(parts),
-        *_watched_metrics(parts),
-        *_held_out(parts),
-    ):
+    checks = _requirements, _sources, _watched_metrics, _held_out
+    for key, message in (complaint for check in checks for complaint in check(parts)):
         if f"Did you mean '{key[-1]}'" not in misspelled or key in reported:
             tree.report(key, message)
     trainer = _arguments(parts["trainer"])

@@ -63,9 +63,8 @@ def _near_misses(kind: type, factory: Any) -> dict[str, str]:
         for meant in () if name[0] == "_" else difflib.get_close_matches(name, missing, 1, 0.84):
             signature = declared[meant].declaration
             # A single word is close to many that are meant as they are: encoder, label, length.
-            is_other_word = "_" not in meant and (
-                name in on_instance or name in meant or meant in name
-            )
+            overlaps = name in meant or meant in name
+            is_other_word = "_" not in meant and (name in on_instance or overlaps)
             if not is_other_word and (
                 not is_method or "def " in signature or "Callable" in signature
             ):

@@ -7,27 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, FilePath, NonNegativeInt, PositiveFloat, PositiveInt
 
 from regkit.config.check import Verbatim
-from regkit.kinds.contracts import (
-    Dataset,
-    Hook,
-    InitScheme,
-    Job,
-    Launcher,
-    Logger,
-    Model,
-    Optimizer,
-    Profiler,
-    Sampler,
-    Scheduler,
-    Strategies,
-    Task,
-)
+from regkit.kinds import contracts as kinds
 from regkit.kinds.goal import Mode
 from regkit.registry.names import suggest
 
 
 def _strategy_name(name: str) -> str:
-    if name not in (names := Strategies.registered_names()):
+    if name not in (names := kinds.Strategies.registered_names()):
         raise ValueError(f"There is no strategy '{name}'. {suggest(name, names)}")
     return name
 
@@ -77,10 +63,10 @@ class TrainerConfig:
 
 @dataclass
 class DataConfig:
-    train: Dataset | None = None
-    val: Dataset | dict[str, Dataset] | None = None
-    test: Dataset | dict[str, Dataset] | None = None
-    sampler: Sampler | None = None
+    train: kinds.Dataset | None = None
+    val: kinds.Dataset | dict[str, kinds.Dataset] | None = None
+    test: kinds.Dataset | dict[str, kinds.Dataset] | None = None
+    sampler: kinds.Sampler | None = None
 
 
 @dataclass
@@ -98,16 +84,16 @@ class ExperimentConfig:
     seed: NonNegativeInt = 0
     plugins: list[str] | str | None = field(default_factory=list)
     vars: Verbatim | None = field(default_factory=dict)  # type: ignore[assignment]
-    job: Job
+    job: kinds.Job
     data: DataConfig
-    model: Model | None = None
-    init: InitScheme | list[InitScheme] | None = None
-    task: Task | None = None
-    optimizer: Optimizer
-    scheduler: Scheduler
+    model: kinds.Model | None = None
+    init: kinds.InitScheme | list[kinds.InitScheme] | None = None
+    task: kinds.Task | None = None
+    optimizer: kinds.Optimizer
+    scheduler: kinds.Scheduler
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
-    hooks: dict[str, Hook] = field(default_factory=dict)
-    profiler: Profiler | list[Profiler] | None = None
-    loggers: dict[str, Logger]
+    hooks: dict[str, kinds.Hook] = field(default_factory=dict)
+    profiler: kinds.Profiler | list[kinds.Profiler] | None = None
+    loggers: dict[str, kinds.Logger]
     debug: DebugConfig = field(default_factory=DebugConfig)
-    launcher: Launcher
+    launcher: kinds.Launcher

@@ -96,9 +96,8 @@ def _end_alone(experiment: Experiment, error: BaseException) -> Outcome:
     if ending.message:
         # A launcher learns the cause from run.json.
         is_untold = is_first is None and signals.is_supervised() and ending.how != "lost"
-        logging.getLogger(__name__).error(
-            ending.message, extra=None if is_untold else logs.FILE_ONLY
-        )
+        extra = None if is_untold else logs.FILE_ONLY
+        logging.getLogger(__name__).error(ending.message, extra=extra)
     if is_first is False:
         ending = attempts.last_ending(run) or ending
     raised = error if ending.status == "failed" and not group.is_lost_peer(error) else None
@@ -138,14 +137,8 @@ def report(outcome: Outcome) -> int:
             print(f"Run folder: {folder}\n\n{redact(str(ending))}", file=sys.stderr)
         elif ending.status == "stopped":
             saved = record.get("checkpoint")
-            print(
-                f"{ending} at step {run.step}; "
-                + (
-                    f"the last checkpoint is step {saved}."
-                    if saved
-                    else "there is no checkpoint yet."
-                )
-            )
+            kept = f"the last checkpoint is step {saved}" if saved else "there is no checkpoint yet"
+            print(f"{ending} at step {run.step}; {kept}.")
             if record.get("requeued"):
                 print(f"Job {record['job']} is requeued, and will go on from there.")
             elif record["status"] == "stopped" and not record["attempts"][-1].get("regroups"):
@@ -157,9 +150,8 @@ def report(outcome: Outcome) -> int:
                 f"{'Already finished' if outcome.was_finished else 'Finished'} at step {run.step}."
             )
             unwanted = ("parameters/", "lr", "epoch", "time/")
-            shown, note = headline(
-                {n: v for n, v in run.summary.items() if not n.startswith(unwanted)}
-            )
+            wanted = {n: v for n, v in run.summary.items() if not n.startswith(unwanted)}
+            shown, note = headline(wanted)
             for line in [*(f"{cell(name)}: {cell(value)}" for name, value in shown.items()), *note]:
                 print(f"  {line}")
             print(f"Run folder: {folder}")

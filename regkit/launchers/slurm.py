@@ -257,11 +257,8 @@ def _submit(script: str, file: Path) -> str:
         for name in re.findall(r"(?m)^#SBATCH --([\w-]+)", script)
     }
     stated |= {other for name, other in _OTHER_VARIABLES.items() if name in stated}
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in stated and not _WITHHELD.fullmatch(name)
-    }
+    passed_on = (name for name in os.environ.keys() - stated if not _WITHHELD.fullmatch(name))
+    environment = {name: os.environ[name] for name in passed_on}
     answer = slurm_jobs.call("sbatch", "--parsable", str(file), environment=environment)
     found = re.findall(r"(?m)^\d+(?:;\S+)?$", answer)
     if not found:

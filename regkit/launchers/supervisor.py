@@ -9,13 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch.distributed import HashStore, TCPStore
-from torch.distributed.elastic.agent.server.api import (
-    RunResult,
-    SimpleElasticAgent,
-    WorkerGroup,
-    WorkerSpec,
-    WorkerState,
-)
+from torch.distributed.elastic.agent.server import api
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousInfo,
@@ -90,9 +84,9 @@ _WORTH_A_RESTART = ("error", "killed", "lost")
 _log = logging.getLogger(__name__)
 
 
-class _Agent(SimpleElasticAgent):
+class _Agent(api.SimpleElasticAgent):
     def __init__(
-        self, run: Run, rendezvous: Rendezvous, spec: WorkerSpec, source: forkserver.ForkServer
+        self, run: Run, rendezvous: Rendezvous, spec: api.WorkerSpec, source: forkserver.ForkServer
     ):
         super().__init__(spec)
         self.folder, self.rendezvous, self.source = run, rendezvous, source
@@ -108,7 +102,7 @@ class _Agent(SimpleElasticAgent):
             self._shutdown()
         return ending
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+    def _start_workers(self, worker_group: api.WorkerGroup) -> dict[int, Any]:
         group: Any = worker_group
         if group.group_rank == 0:
             # Here, because every agent has by now read how the last attempt ended.
@@ -142,16 +136,17 @@ class _Agent(SimpleElasticAgent):
         }
         return {w.local_rank: self.ranks[w.global_rank].pid for w in group.workers}
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+    def _monitor_workers(self, worker_group: api.WorkerGroup) -> api.RunResult:
         statuses = [rank.poll() for rank in self.ranks.values()]
         if any(statuses):
-            return RunResult(WorkerState.FAILED)
-        return RunResult(WorkerState.HEALTHY if None in statuses else WorkerState.SUCCEEDED)
+            return api.RunResult(api.WorkerState.FAILED)
+        state = api.WorkerState.HEALTHY if None in statuses else api.WorkerState.SUCCEEDED
+        return api.RunResult(state)
 
     def _watch(self) -> Ending:
         """Until this node's ranks have gone."""
         has_asked, next_look = False, time.monotonic()
-        while self._monitor_workers(self._worker_group).state is WorkerState.HEALTHY:
+        while self._monitor_workers(self._worker_group).state is api.WorkerState.HEALTHY:
             if signals.listener.received and not has_asked:
                 has_asked = True
                 self._ask_to_stop(signals.listener.received, self.rendezvous.can_spare_this_node())
@@ -229,7 +224,7 @@ def supervise(
     program: str = "regkit.launchers.worker",
 ) -> Ending:
     """Returns when this node's ranks have gone for good."""
-    spec = WorkerSpec(
+    spec = api.WorkerSpec(
         role="rank",
         local_world_size=processes,
         entrypoint=program,

@@ -46,13 +46,8 @@ def _as_rank(ordinal: int, folder: str, _: None) -> None:
         )
     if runtime.world_size() != processes:
         raise UserError("launcher=xla runs one host. For a pod, see launch/tpu-vm.sh.")
-    place = {
-        "RANK": ordinal,
-        "LOCAL_RANK": ordinal,
-        "WORLD_SIZE": processes,
-        "LOCAL_WORLD_SIZE": processes,
-    }
-    os.environ.update({name: str(value) for name, value in place.items()})
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(ordinal)
+    os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(processes)
     if worker.main(folder):
         os._exit(1)  # which makes torch_xla end the other ranks, where an exception would not
 

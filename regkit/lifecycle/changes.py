@@ -115,10 +115,8 @@ def is_another_experiment(change: Difference) -> bool:
 def _why_not_at_resume(change: Difference, plan: Plan) -> str | None:
     """None if the change can take effect in the middle of a run."""
     key = change.key
-    if key[0] in (*_HOW_IT_RUNS, "hooks", "plugins") or key[:2] in (
-        ("data", "val"),
-        ("data", "test"),
-    ):
+    is_held_out = key[:2] in (("data", "val"), ("data", "test"))
+    if is_held_out or key[0] in (*_HOW_IT_RUNS, "hooks", "plugins"):
         return None
     if key[0] == "vars":
         return "variables were filled in at launch, so override the keys that use it"

@@ -20,14 +20,7 @@ from regkit.experiment.run import Run
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.kinds.schema import ExperimentConfig
 from regkit.launchers import requeue
-from regkit.lifecycle.changes import (
-    amend,
-    asked_for,
-    planned_steps,
-    refuse_another_experiment,
-    refuse_impossible,
-    refuse_without_effect,
-)
+from regkit.lifecycle import changes
 from regkit.registry.errors import UserError
 from regkit.registry.files import finder
 from regkit.registry.plugins import code_from
@@ -127,9 +120,9 @@ def _on_one_node(
     told = launcher.prepare_once(
         name, list(overrides), folder, lambda: (prepare().run.dir, prepare().is_finished)
     )
-    return (
-        Prepared(Run(told[0]), launcher, told[1], is_prepared_elsewhere=True) if told else prepare()
-    )
+    if not told:
+        return prepare()
+    return Prepared(Run(told[0]), launcher, told[1], is_prepared_elsewhere=True)
 
 
 def _default_folder(plan: Plan) -> Path:
@@ -160,9 +153,8 @@ def prepare_run(
         plan, launcher = _check(source, overrides, stack)
         name = Path(source).stem if isinstance(source, str | os.PathLike) else "a config"
         prepare = functools.partial(_prepare_folder, plan, launcher, overrides, out, stack)
-        prepared = _on_one_node(
-            launcher, name, overrides, out and out.expanduser().resolve(), prepare
-        )
+        folder = out and out.expanduser().resolve()
+        prepared = _on_one_node(launcher, name, overrides, folder, prepare)
     requeue.remember(prepared.run, digest)
     return prepared
 
@@ -183,10 +175,10 @@ def _prepare_folder(
 
     run = Run(folder)
     creation.undo_unfinished_swap(run)
-    refuse_another_experiment(run, plan, code)
+    changes.refuse_another_experiment(run, plan, code)
     if run.status == "finished":
         return Prepared(run, is_finished=True)
-    return Prepared(run, launcher, undo=amend(run, plan, overrides))
+    return Prepared(run, launcher, undo=changes.amend(run, plan, overrides))
 
 
 def prepare_resume(
@@ -214,16 +206,17 @@ def prepare_resume(
 
 def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which: Code) -> Prepared:
     current_code = which == "current"
-    asked = asked_for(run, plan, overrides)
-    refuse_impossible(run, plan, asked)
+    asked = changes.asked_for(run, plan, overrides)
+    changes.refuse_impossible(run, plan, asked)
     code, stored = snapshot_of([plan]), finder.snapshot
     if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
         raise UserError("That needs code which the run has not stored. Add --current-code.")
-    if run.status == "finished" and planned_steps(run, plan) <= run.read_record()["total_steps"]:
-        refuse_without_effect(run, plan, asked)
+    total = run.read_record().get("total_steps", 0)
+    if run.status == "finished" and changes.planned_steps(run, plan) <= total:
+        changes.refuse_without_effect(run, plan, asked)
         return Prepared(run, is_finished=True)
     is_new_code = current_code and code.files != Snapshot.open(run.code_dir).files
-    undo = amend(run, plan, overrides, code if is_new_code else None)
+    undo = changes.amend(run, plan, overrides, code if is_new_code else None)
     return Prepared(run, launcher, uses_stored_code=not current_code, undo=undo)
 
 

@@ -7,20 +7,21 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from regkit.config.compose import Source
 from regkit.debug.installing import install_builtins
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
 from regkit.launchers.attempt import Outcome, run_as_rank
-from regkit.lifecycle import submitting
 from regkit.lifecycle.preparing import Code, Prepared, prepare_resume, prepare_run
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
-from regkit.runs import attempts
+from regkit.runs import attempts, slurm_jobs
 from regkit.runs.attempts import Ending
-from regkit.runs.durable import StorageError
+from regkit.runs.durable import StorageError, writing
+from regkit.runs.folder import RunFolder, updating
 from regkit.runs.text import show_path
 from regkit.runtime import collectives, group, logs, signals, world
 
@@ -95,10 +96,10 @@ def _hand_over(prepared: Prepared) -> Outcome:
     run = prepared.run
     earlier_attempts = len(run.read_record()["attempts"])
     try:
-        submitting.get_ready(prepared.launcher, run)
+        get_ready(prepared.launcher, run)
         answer = prepared.launcher.launch(run)
         if isinstance(answer, str):
-            submitting.record_job(prepared.launcher, run, answer)
+            record_job(prepared.launcher, run, answer)
     except Exception as error:
         has_run = len(run.read_record()["attempts"]) > earlier_attempts
         is_refusal = isinstance(error, UserError) and not has_run
@@ -137,9 +138,8 @@ def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) ->
     outlives_ranks = here.launched and group.has_lasting_store()
     try:
         if outlives_ranks and group.store().check([key]):  # torchrun has restarted the ranks
-            prepared = prepare_resume(
-                Path(os.fsdecode(group.store().get(key))), (), "stored", stack
-            )
+            folder = os.fsdecode(group.store().get(key))
+            prepared = prepare_resume(Path(folder), (), "stored", stack)
         else:
             prepared = prepare(stack)
     except UserError as error:
@@ -154,3 +154,41 @@ def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) ->
         group.store().set(key, os.fsencode(prepared.run.dir))
     collectives.broadcast((prepared.run.dir, prepared.is_finished, prepared.uses_stored_code))
     return prepared
+
+
+def _is_slurm(launcher: Any) -> bool:
+    return getattr(launcher, "submits_to_slurm", False) is True
+
+
+def _make_log_folder(run: RunFolder) -> None:
+    with writing(run.output_file):
+        run.output_file.parent.mkdir(exist_ok=True)  # SLURM would fail the job without a word
+
+
+def get_ready(launcher: Any, run: RunFolder) -> None:
+    _make_log_folder(run)
+    if _is_slurm(launcher):
+        log = run.output_file
+        with updating(run) as record:  # where this job's part of the log begins, for --wait
+            record["output_offset"] = log.stat().st_size if log.exists() else 0
+
+
+def record_job(launcher: Any, run: RunFolder, job: str) -> None:
+    with updating(run) as record:
+        record["submitted"] = True
+        if _is_slurm(launcher):
+            slurm_jobs.parse_id(job := job.strip())
+            record |= {"job": job, "prints_to_file": True}
+
+
+def submit_array(launcher: Any, runs: Sequence[RunFolder], at_a_time: int | None) -> None:
+    for run in runs:
+        _make_log_folder(run)
+    jobs = launcher.launch_array(runs, at_a_time)
+    if isinstance(jobs, str) or len(jobs := list(jobs or ())) != len(runs):
+        raise UserError(
+            f"{type(launcher).__name__}.launch_array has to return a job id for each of its "
+            f"{len(runs)} runs, and returned {jobs!r}. Cancel any jobs that it has submitted."
+        )
+    for run, job in zip(runs, jobs, strict=True):
+        record_job(launcher, run, str(job))

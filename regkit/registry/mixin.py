@@ -100,9 +100,7 @@ class RegistryMixin:
     @classmethod
     def registered_aliases(cls) -> list[str]:
         entries = cls._registry_entries()
-        return [
-            _alias(entry, key) for key, entry in entries.items() if key != lookup_key(entry.name)
-        ]
+        return [_alias(each, key) for key, each in entries.items() if key != lookup_key(each.name)]
 
     @classmethod
     def _registry_entries(cls) -> dict[str, Entry]:

@@ -1,6 +1,5 @@
 """Checkpoint folders: which exist, whether one is sound, and how one comes to exist."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from regkit.runs.durable import sync, writing
+from regkit.runs.durable import checksum_of, sync, writing
 
 CHECKSUMS = "checksums.json"
 WEIGHTS = "model.safetensors"
@@ -28,18 +27,13 @@ def saved_steps(root: Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def _checksum(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
 def damage(folder: Path) -> str | None:
     """What is wrong with a checkpoint, if anything."""
     name = CHECKSUMS
     try:
         expected = json.loads((folder / CHECKSUMS).read_bytes())
         for name in sorted({STATE, *expected}):
-            if _checksum(folder / name) != expected[name]:
+            if checksum_of(folder / name) != expected[name]:
                 return f"{name} does not match its checksum"
     except OSError as error:
         return f"{name} cannot be read ({error.strerror})"
@@ -56,7 +50,7 @@ def creating(folder: Path) -> Iterator[Path]:
         with writing(folder):
             partial.mkdir(parents=True)
             yield partial
-            checksums = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
+            checksums = {file.name: checksum_of(file) for file in sorted(partial.iterdir())}
             (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=2))
             for path in (*partial.iterdir(), partial):
                 sync(path)

@@ -21,9 +21,7 @@ _NOT_MEANS = ("val/", "test/", "lr", "epoch")
 _MOST_TENSORS = 20
 Row = dict[str, Any]
 _NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "BOOL": "u1", "C64": "<c8"}
-_NUMPY_TYPES |= {
-    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
-}
+_NUMPY_TYPES |= {f"{kind}{8 * n}": f"<{kind.lower()}{n}" for kind in "IU" for n in (1, 2, 4, 8)}
 _SLICE_BYTES = 2**24
 
 
@@ -56,9 +54,7 @@ def compare(
 
 
 def _last_attempt(run: RunFolder) -> dict[str, Any]:
-    return next(
-        (each for each in reversed(run.read_record()["attempts"]) if "versions" in each), {}
-    )
+    return next((a for a in reversed(run.read_record()["attempts"]) if "versions" in a), {})
 
 
 def _code(first: RunFolder, second: RunFolder) -> Iterator[str]:
@@ -79,9 +75,8 @@ def _code(first: RunFolder, second: RunFolder) -> Iterator[str]:
 
 def _is_close(one: Any, other: Any, tolerance: float) -> bool:
     if isinstance(one, int | float) and isinstance(other, int | float):
-        return (
-            one == other or abs(one - other) <= tolerance or (math.isnan(one) and math.isnan(other))
-        )
+        are_nan = math.isnan(one) and math.isnan(other)
+        return one == other or abs(one - other) <= tolerance or are_nan
     return bool(one == other)
 
 
@@ -123,9 +118,7 @@ def _comparable(first: RunFolder, second: RunFolder) -> tuple[str, list[Path]]:
         return "final", [run.weights_file for run in runs]
     one, other = (checkpoints.saved_steps(run.checkpoints_dir) for run in runs)
     step = max(set(one) & set(other), default=0)
-    files = [
-        checkpoints.folder_for(run.checkpoints_dir, step) / checkpoints.WEIGHTS for run in runs
-    ]
+    files = [checkpoints.folder_for(r.checkpoints_dir, step) / checkpoints.WEIGHTS for r in runs]
     return f"step {step}", files if all(map(Path.is_file, files)) else []
 
 

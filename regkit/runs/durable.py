@@ -1,6 +1,7 @@
 """Writes that a crash leaves either whole or undone."""
 
 import errno
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,6 +15,12 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 class StorageError(UserError):
     pass
+
+
+def checksum_of(file: Path, algorithm: str = "sha256") -> str:
+    with file.open("rb") as stream:
+        digest = hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    return digest.hexdigest()
 
 
 def sync(path: Path) -> None:

@@ -12,9 +12,8 @@ def log_of(run: RunFolder, rank: int | None) -> Path:
     """By default what the processes printed, where that went to a file, or else rank 0's log."""
     record = run.read_record()
     if rank is None:
-        is_redirected = record.get("prints_to_file") or (
-            record.get("in_sweep") and not record["attempts"]
-        )
+        waits_in_sweep = record.get("in_sweep") and not record["attempts"]
+        is_redirected = record.get("prints_to_file") or waits_in_sweep
         is_there = run.output_file.exists() or record["status"] == "queued"
         return run.output_file if is_redirected and is_there else run.log_file(0)
     ranks = max((attempt.get("processes", 0) for attempt in record["attempts"]), default=0)

@@ -34,6 +34,5 @@ def weights_file(run: RunFolder, checkpoint: str | int) -> Path:
     if damage := checkpoints.damage(folder):
         raise UserError(f"{folder} is damaged: {damage}. {choices}")
     evaluated = folder / checkpoints.EVALUATED_WEIGHTS
-    return (
-        evaluated if checkpoint == "best" and evaluated.exists() else folder / checkpoints.WEIGHTS
-    )
+    was_swapped = checkpoint == "best" and evaluated.exists()
+    return evaluated if was_swapped else folder / checkpoints.WEIGHTS

@@ -12,18 +12,9 @@ from regkit.registry.errors import is_library_file
 from regkit.runs.text import show_path
 
 _PLUGINS = "regkit.registry.files."
-_OUTERMOST = tuple(
-    f"regkit.{name}"
-    for name in (
-        "cli.",
-        "sweeps.",
-        "lifecycle.",
-        "launchers.",
-        "tools.build_check.check",
-        "tools.replay",
-        "tools.verify",
-    )
-)
+_OUTER_LAYERS = "cli.", "sweeps.", "lifecycle.", "launchers."
+_TOOLS = "tools.build_check.check", "tools.replay", "tools.verify"
+_OUTERMOST = tuple(f"regkit.{name}" for name in (*_OUTER_LAYERS, *_TOOLS))
 _RELAYS = ("__torch_function__", "handle_torch_function")
 
 
@@ -60,11 +51,9 @@ def caller() -> FrameType:
 
 def users_line(error: BaseException | None = None) -> Line | None:
     """The innermost line of their own, now or in `error`; or else of an installed package."""
-    frames: Iterable[tuple[FrameType, int]] = (
-        reversed(list(traceback.walk_tb(error.__traceback__)))
-        if error
-        else traceback.walk_stack(sys._getframe())
-    )
+    frames: Iterable[tuple[FrameType, int]] = traceback.walk_stack(sys._getframe())
+    if error:
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     installed = None
     for frame, number in frames:
         package, file = package_of(frame), frame.f_code.co_filename

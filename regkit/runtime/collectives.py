@@ -195,9 +195,8 @@ def reduce_tensors(
         raise ValueError("A mean does not fit in an integer tensor. Convert it, or use op='sum'.")
 
     def exchange(flat: Tensor) -> None:
-        distributed.all_reduce(
-            flat, getattr(distributed.ReduceOp, op.replace("mean", "sum").upper())
-        )
+        name = op.replace("mean", "sum").upper()
+        distributed.all_reduce(flat, getattr(distributed.ReduceOp, name))
         if op == "mean":
             flat /= world.current().size
 

@@ -1,6 +1,5 @@
 """Fetches a file into the cache, once however many processes ask."""
 
-import hashlib
 import http.client
 import logging
 import os
@@ -11,18 +10,12 @@ from pathlib import Path
 from filelock import FileLock
 
 from regkit.registry.errors import UserError
-from regkit.runs.durable import replacing
+from regkit.runs.durable import checksum_of, replacing
 
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regkit")
     return Path(os.environ.get("REGKIT_CACHE") or default).expanduser()
-
-
-def checksum_of(file: Path, algorithm: str) -> str:
-    with file.open("rb") as stream:
-        digest = hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False))
-    return digest.hexdigest()
 
 
 def download(url: str, target: Path, checksum: str | None, algorithm: str = "sha256") -> Path:

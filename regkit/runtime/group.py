@@ -89,13 +89,10 @@ def join() -> None:
     backend = "gloo"
     if accelerator is not None and accelerator.type in _DEVICE_BACKENDS:
         backend = f"cpu:gloo,{accelerator.type}:{_DEVICE_BACKENDS[accelerator.type]}"
-    meeting = (
-        _name_of_this_round()
-        if has_lasting_store() and not is_supervised() and here.size > 1
-        else ""
-    )
+    may_be_stale = has_lasting_store() and not is_supervised() and here.size > 1
+    prefix = _name_of_this_round() if may_be_stale else ""
     shared = distributed.PrefixStore(
-        f"regkit/{meeting}", store() if here.size > 1 else distributed.HashStore()
+        f"regkit/{prefix}", store() if here.size > 1 else distributed.HashStore()
     )
     _choose_gloo_interface(here, shared)
     hook = sys.excepthook
@@ -163,11 +160,8 @@ def process_group() -> Iterator[None]:
 def for_objects() -> Any:
     """A group that takes CPU tensors, so that small messages never wait for a device."""
     join()
-    return (
-        None
-        if "gloo" in distributed.get_backend_config()
-        else _side_group("objects", distributed.group.WORLD)
-    )
+    has_gloo = "gloo" in distributed.get_backend_config()
+    return None if has_gloo else _side_group("objects", distributed.group.WORLD)
 
 
 @functools.cache

@@ -56,11 +56,8 @@ def describe_device(device: torch.device) -> dict[str, Any]:
 
 def imported_versions() -> dict[str, str]:
     """Of the installed packages that the experiment has imported."""
-    modules = {
-        name: getattr(module, "__dict__", {})
-        for name, module in list(sys.modules.items())
-        if name.isidentifier()
-    }
+    top_level = [pair for pair in list(sys.modules.items()) if pair[0].isidentifier()]
+    modules = {name: getattr(module, "__dict__", {}) for name, module in top_level}
     return {
         name: str(attributes["__version__"])
         for name, attributes in sorted(modules.items())

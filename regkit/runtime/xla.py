@@ -90,18 +90,16 @@ def devices_sharing_a_batch() -> int:
 def shard_rows(tensor: Tensor) -> Tensor:
     """Under SPMD. The last batch of an evaluation may not divide, and is then left whole."""
     if _mesh and tensor.ndim and len(tensor) % devices_sharing_a_batch() == 0:
-        _xla("distributed.spmd").mark_sharding(
-            tensor, _mesh[0], ("data", *[None] * (tensor.ndim - 1))
-        )
+        axes = "data", *[None] * (tensor.ndim - 1)
+        _xla("distributed.spmd").mark_sharding(tensor, _mesh[0], axes)
     return tensor
 
 
 def move(module: nn.Module, device: torch.device) -> None:
     """`to` makes a new parameter for each use, so those that were tied are tied again."""
     first: dict[int, str] = {}
-    ties = {
-        n: first.setdefault(id(p), n) for n, p in module.named_parameters(remove_duplicate=False)
-    }
+    named = module.named_parameters(remove_duplicate=False)
+    ties = {name: first.setdefault(id(parameter), name) for name, parameter in named}
     module.to(device)
     for name, original in ties.items():
         owner, _, leaf = name.rpartition(".")

@@ -78,11 +78,8 @@ class Pool:
             cause = Ending("killed", f"It exited with status {status}.", max(0, -status) or None, 0)
             attempts.end(point.run, cause)
             point = self.sweep.point(number)
-        result = (
-            ""
-            if point.result is None
-            else f", {self.sweep.record['metric']} {show_number(point.result)}"
-        )
+        metric = self.sweep.record["metric"]
+        result = "" if point.result is None else f", {metric} {show_number(point.result)}"
         how = point.status if point.run else "failed to start"
         _log.info(f"point {number} {how}{result}: {' '.join(point.overrides)}")
         return point

@@ -130,9 +130,7 @@ def _axis(experiment: str, override: Override, text: str) -> Axis:
     if override.is_interval_sweep():
         is_whole = re.search(r"\bint\(", text) is not None
         axis.kind, axis.is_log = "int" if is_whole else "float", "log" in sweep.tags
-        axis.values = [
-            repr(int(end) if is_whole else float(end)) for end in (sweep.start, sweep.end)
-        ]
+        axis.values = [repr((int if is_whole else float)(e)) for e in (sweep.start, sweep.end)]
         if not (0 if axis.is_log else -math.inf) < sweep.start <= sweep.end < math.inf:
             raise UserError(f"{text}: the lower end comes first, and on a log scale is above 0.")
     elif override.value_type and override.value_type.name == "GLOB_CHOICE_SWEEP":

@@ -13,7 +13,7 @@ from regkit.experiment.run import Run
 from regkit.launchers import forkserver
 from regkit.lifecycle.changes import is_another_experiment
 from regkit.lifecycle.preparing import claim, prepare_resume
-from regkit.lifecycle.submitting import submit_array
+from regkit.lifecycle.start import submit_array
 from regkit.registry.errors import UserError, require
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot

@@ -75,12 +75,7 @@ def _config(plan: Plan, attempt: dict[str, Any], step: int, debug: bool) -> dict
     if declared(plan.parts["task"], "whole_batch") and processes > 1:
         _log.warning("The task needs its whole batch, so one process makes other random draws.")
         micro, processes = None, 1
-    own = {
-        "_name_": f"{__name__}:Replay",
-        "step": step,
-        "processes": processes,
-        "debug": debug,
-    }
+    own = {"_name_": f"{__name__}:Replay", "step": step, "processes": processes, "debug": debug}
     quiet = dict.fromkeys(["checkpoint_every", "max_time", "keep_best"])
     same = {"micro_batch_size": micro, "threads": attempt["hardware"]["threads"], "workers": 0}
     return plan.config | {

@@ -16,16 +16,10 @@ def freeze(
     statistics: bool = True,
 ) -> list[str]:
     """Returns the names that it froze. The arguments are those of the `freeze` scheme."""
-    spared = {
-        id(parameter)
-        for each in exceptions
-        for parameter in (Selection(**each) if isinstance(each, dict) else each)
-        .parameters(model)
-        .values()
-    }
-    chosen = {
-        n: p for n, p in Selection(match, type).parameters(model).items() if id(p) not in spared
-    }
+    selections = [Selection(**each) if isinstance(each, dict) else each for each in exceptions]
+    spared = {id(p) for each in selections for p in each.parameters(model).values()}
+    selected = Selection(match, type).parameters(model)
+    chosen = {name: each for name, each in selected.items() if id(each) not in spared}
     for parameter in chosen.values():
         parameter.requires_grad_(False)
     for name, module in model.named_modules() if statistics else ():

@@ -13,12 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regkit.runtime.torch_private.dispatch import (
-    TorchDispatchMode,
-    tree_leaves,
-)
+from regkit.runtime.torch_private import dispatch
 from regkit.runtime.torch_private.modules import wrapping_trunc_normal
-from regkit.weights.direct_reads import DirectReads
 
 _aten = torch.ops.aten
 _OVERWRITE = (_aten.uniform_, _aten.normal_, _aten.zero_, _aten.fill_)
@@ -42,7 +38,7 @@ def _is_whole(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-class _LazyInit(TorchDispatchMode):
+class _LazyInit(dispatch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.pending: Any = weakref.WeakKeyDictionary()
@@ -71,13 +67,11 @@ class _LazyInit(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator = kwargs or {}, func.overloadpacket
         if not (func.is_view or operator in _READ_NOTHING):
-            leaves = tree_leaves((args, kwargs))
+            leaves = dispatch.tree_leaves((args, kwargs))
             tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
             # A draw from a generator of the caller's own has to happen in its turn.
             is_alone = len(tensors) == 1 and not any(isinstance(x, torch.Generator) for x in leaves)
-            is_in_place = (
-                operator.__name__.endswith("_") and torch.Tag.inplace_view not in func.tags
-            )
+            is_in_place = operator.__name__[-1] == "_" and torch.Tag.inplace_view not in func.tags
             if is_alone and is_in_place:
                 fill = functools.partial(_call_on, func, args[1:], kwargs)
                 if self.postpone(args[0], fill, overwrites=operator in _OVERWRITE):
@@ -104,7 +98,7 @@ def _lazily() -> Iterator[_LazyInit]:
         is_postponed = not kwargs.get("generator") and lazy_init.postpone(tensor, fill, True)
         return tensor if is_postponed else fill(tensor)
 
-    reads = DirectReads(lambda tensor, _: lazy_init.materialize(_storage(tensor)))
+    reads = dispatch.DirectReads(lambda tensor, _: lazy_init.materialize(_storage(tensor)))
     with wrapping_trunc_normal(trunc_normal), lazy_init, reads:
         yield lazy_init
 

@@ -72,11 +72,8 @@ def _renamed(
 ) -> str:
     if prefix:
         start = f"{prefix.rstrip('.')}."
-        name = (
-            name.removeprefix(start)
-            if name.startswith(start)
-            else _without_wrappers(name, {}).removeprefix(start)
-        )
+        name = name if name.startswith(start) else _without_wrappers(name, {})
+        name = name.removeprefix(start)
     name = f".{_without_wrappers(name, own)}."
     for old, new in rename.items():
         start = f".{old}." if old else "."
@@ -129,10 +126,8 @@ def load_pretrained(
             report.mis_shaped.append(f"{name} ({shape} there, {list(shape_of(own[name]))} here)")
         else:
             report.loaded.append(name)
-    filled = {id(own[name]) for name in report.loaded}  # a tied weight is there under one name
-    report.missing = [
-        n for n in own if n not in found and is_wanted(n) and id(own[n]) not in filled
-    ]
+    tied = {id(own[name]) for name in report.loaded}  # a tied weight is there under one name
+    report.missing = [n for n in own if n not in found and is_wanted(n) and id(own[n]) not in tied]
     if not report.loaded:
         raise UserError(f"Nothing in {source} fits the model: {report}{_prefix_hint(report)}")
     _copy_in({name: found[name][:2] for name in report.loaded}, own, key)

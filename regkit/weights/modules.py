@@ -7,14 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.registry.errors import UserError
-from regkit.weights import shards
-from regkit.weights.adapters import (
-    FROZEN,
-    frozen_of,
-    has_adapters,
-    sampled_fingerprint,
-    without_adapters,
-)
+from regkit.weights import adapters, shards
 from regkit.weights.packing import Packed, pack
 
 
@@ -29,10 +22,10 @@ def _fits_safetensors(value: Any) -> bool:
 def pack_weights(module: nn.Module) -> Packed:
     """A tied weight is there under each of its names, as `load_state_dict` wants it."""
     state = {_bare(name): value for name, value in module.state_dict(keep_vars=True).items()}
-    if has_adapters(module):
-        frozen = frozen_of(module)
+    if adapters.has_adapters(module):
+        frozen = adapters.frozen_of(module)
         state = {name: value for name, value in state.items() if name not in frozen}
-        state[FROZEN] = sampled_fingerprint(frozen)
+        state[adapters.FROZEN] = adapters.sampled_fingerprint(frozen)
     others = {name: value for name, value in state.items() if not _fits_safetensors(value)}
     packed = pack(others or None, "model")
     packed.tensors |= {
@@ -48,20 +41,17 @@ def load_weights(module: nn.Module, file: Path) -> nn.Module:
     packed = Packed.read(file, lazily=any(map(shards.is_sharded, module.parameters())))
     saved = {name: value for name, value in packed.tensors.items() if not name.startswith("#")}
     saved |= packed.unpack() or {}
-    if FROZEN in saved and has_adapters(module):
-        base = {
-            name: p
-            for name, p in module.named_parameters(remove_duplicate=False)
-            if name not in saved
-        }
-        if saved.pop(FROZEN) != sampled_fingerprint(base):
+    if adapters.FROZEN in saved and adapters.has_adapters(module):
+        named = module.named_parameters(remove_duplicate=False)
+        base = {name: parameter for name, parameter in named if name not in saved}
+        if saved.pop(adapters.FROZEN) != adapters.sampled_fingerprint(base):
             raise UserError(f"{file} holds adapters for other base weights than the model has now.")
         vars(module)["_trained_names"] = set(saved)
         saved |= base
-    elif FROZEN in saved:
+    elif adapters.FROZEN in saved:
         raise UserError(f"{file} holds adapters only. Build the model with the same lora.")
     else:
-        module = without_adapters(module, merge=False)
+        module = adapters.without_adapters(module, merge=False)
     load_state(module, saved, str(file))
     return module
 
@@ -75,11 +65,8 @@ def load_state(module: nn.Module, saved: dict[str, Any], source: str) -> None:
     problems += [f"{name} is not in the model" for name in saved if name not in names]
     for name in filter(saved.__contains__, names):
         own, theirs = state[names[name]], saved[name]
-        if (
-            isinstance(own, Tensor)
-            and not nn.parameter.is_lazy(own)
-            and shards.shape_of(own) != theirs.shape
-        ):
+        has_shape = isinstance(own, Tensor) and not nn.parameter.is_lazy(own)
+        if has_shape and shards.shape_of(own) != theirs.shape:
             problems.append(
                 f"{name} is {list(theirs.shape)} there and {list(shards.shape_of(own))} here"
             )

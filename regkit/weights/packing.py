@@ -56,9 +56,8 @@ class Packed:
                 return {"complex": self._tensor(torch.view_as_real(value.resolve_conj()))} | node
             return {"tensor": self._tensor(value)} | node
         if isinstance(value, dict):
-            pairs = [
-                [self.describe(k, path), self.describe(v, f"{path}.{k}")] for k, v in value.items()
-            ]
+            describe = self.describe
+            pairs = [[describe(k, path), describe(v, f"{path}.{k}")] for k, v in value.items()]
             factory: Any = getattr(value, "default_factory", None)
             if factory in _FACTORIES.values():
                 return {"defaultdict": [factory.__name__, pairs]}

@@ -15,6 +15,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 
 _USUAL_NESTS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
+_UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, KeyError)
 _LEAST_BYTES = 32 * 2**20
 
 
@@ -55,15 +56,7 @@ def read_tensors(file: Path, key: str | None = None) -> dict[str, Tensor]:
     """They are views of the file, and take memory only once they are read."""
     try:
         found = _load(file)
-    except (
-        OSError,
-        RuntimeError,
-        ValueError,
-        EOFError,
-        KeyError,
-        pickle.UnpicklingError,
-        safetensors.SafetensorError,
-    ) as error:
+    except (*_UNREADABLE, pickle.UnpicklingError, safetensors.SafetensorError) as error:
         cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
         raise UserError(
             f"{file} cannot be read as weights alone: {cause or type(error).__name__}"
@@ -79,11 +72,8 @@ def read_tensors(file: Path, key: str | None = None) -> dict[str, Tensor]:
             break
         found = found[nest]
     if not _is_state_dict(found):
-        inner = (
-            [str(n) for n, each in found.items() if _is_state_dict(each)]
-            if isinstance(found, Mapping)
-            else []
-        )
+        nests = found if isinstance(found, Mapping) else {}
+        inner = [str(name) for name, each in nests.items() if _is_state_dict(each)]
         fix = f"Set key to one of: {', '.join(inner)}." if inner else "Save model.state_dict()."
         raise UserError(f"{file} holds no state dict. {fix}")
     return {str(name): each for name, each in found.items() if isinstance(each, Tensor)}

@@ -22,12 +22,7 @@ import torch.distributed as distributed
 from torch import Tensor, UntypedStorage
 
 from regkit.runtime import group, world
-from regkit.runtime.torch_private.dispatch import (
-    TorchDispatchMode,
-    tree_leaves,
-    without_dispatch_modes,
-)
-from regkit.weights.direct_reads import DirectReads
+from regkit.runtime.torch_private import dispatch
 
 SMALLEST_BYTES = 2**18
 _KEPT_WHOLE = 4
@@ -53,7 +48,7 @@ def _storages(value: Any) -> list[UntypedStorage]:
     plain = (Tensor, torch.nn.Parameter)
     return [
         leaf if isinstance(leaf, UntypedStorage) else leaf.untyped_storage()
-        for leaf in tree_leaves(value)
+        for leaf in dispatch.tree_leaves(value)
         if isinstance(leaf, UntypedStorage)
         or (type(leaf) in plain and leaf.layout is torch.strided)
     ]
@@ -65,7 +60,7 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-class ShardedInit(TorchDispatchMode):
+class ShardedInit(dispatch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.here, self._serial = world.current(), itertools.count()
@@ -80,7 +75,7 @@ class ShardedInit(TorchDispatchMode):
         if self.here.size == 1 or sys.platform != "linux":
             yield
             return
-        with self, DirectReads(self._before_read):
+        with self, dispatch.DirectReads(self._before_read):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -133,7 +128,7 @@ class ShardedInit(TorchDispatchMode):
     def _gather(self, storages: Iterable[UntypedStorage]) -> None:
         for storage in storages:
             if (own := self._slices.pop(storage, None)) is not None:
-                with without_dispatch_modes():
+                with dispatch.without_dispatch_modes():
                     rows = list(self._pages(storage)[0])
                     distributed.all_gather(rows, own, group=group.for_objects())
 

@@ -39,12 +39,8 @@ def _has_master_copy(value: Any) -> bool:
 
 
 def is_sharded(value: Any) -> bool:
-    return (
-        isinstance(value, Remote)
-        or is_dtensor(value)
-        or _is_zero3(value)
-        or _has_master_copy(value)
-    )
+    is_deepspeeds = _is_zero3(value) or _has_master_copy(value)
+    return isinstance(value, Remote) or is_dtensor(value) or is_deepspeeds
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:

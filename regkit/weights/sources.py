@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 from regkit.registry.errors import UserError, require
 from regkit.runs import checkpoints
 from regkit.runs.creation import file_name
+from regkit.runs.durable import checksum_of
 from regkit.runs.folder import RunFolder
 from regkit.runs.weights import weights_file
-from regkit.runtime.download import cache_folder, checksum_of, download
+from regkit.runtime.download import cache_folder, download
 
 _USUAL_NAMES = (
     "model.safetensors",
@@ -34,9 +35,8 @@ def find_files(
     if "://" in source:
         key = hashlib.sha256(source.encode()).hexdigest()[:16]
         name = file_name(Path(urlsplit(source).path).name[-60:])
-        return [
-            download(source, cache_folder() / "weights" / key / name, sha256 and sha256.lower())
-        ]
+        target = cache_folder() / "weights" / key / name
+        return [download(source, target, sha256 and sha256.lower())]
     path = _from_hub(source, revision) if is_hub_id(source) else Path(source)
     if (path / "run.json").exists():
         path = weights_file(RunFolder(path), checkpoint)
@@ -47,7 +47,7 @@ def find_files(
     file = _in_folder(path) if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"There is no {file} to load weights from.")
-    if sha256 and (found := checksum_of(file, "sha256")) != sha256.lower():
+    if sha256 and (found := checksum_of(file)) != sha256.lower():
         raise UserError(f"{file} has the sha256 checksum {found}, not {sha256}.")
     return [file.with_name(name) for name in _shards(file)] if file.suffix == ".json" else [file]
 

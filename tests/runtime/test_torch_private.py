@@ -28,7 +28,6 @@ from regkit.runtime.torch_private import (
     modules,
     optim,
     profiling,
-    threads,
 )
 
 
@@ -255,7 +254,7 @@ def test_omp_set_num_threads():
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        assert threads.on_one_thread(lambda _: torch.get_num_threads(), 0) == 1
+        assert dataloader.on_one_thread(lambda _: torch.get_num_threads(), 0) == 1
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)

@@ -74,9 +74,7 @@ def _load(source: str, name: Any, split: str, files: Any, streaming: bool, optio
         datasets.disable_progress_bars()
     files = files and {split.partition("[")[0]: files}
     try:
-        if os.path.exists(os.path.join(source, "dataset_dict.json")) or os.path.exists(
-            os.path.join(source, "state.json")
-        ):
+        if any(os.path.exists(f"{source}/{file}") for file in ("dataset_dict.json", "state.json")):
             saved = datasets.load_from_disk(source)
             rows = saved[split] if isinstance(saved, dict) else saved
             return rows.to_iterable_dataset() if streaming else rows
@@ -130,9 +128,7 @@ class _RowToSample:
     ) -> None:
         self.inputs, self.labels, self.text = inputs, labels, text
         self.target = labels.column if labels else None
-        self.transforms = [
-            t for t in (transform if isinstance(transform, list) else [transform]) if t
-        ]
+        self.transforms = [*filter(None, transform if isinstance(transform, list) else [transform])]
 
     def __call__(self, row: dict[str, Any]) -> Any:
         columns = self.inputs if isinstance(self.inputs, list) else [self.inputs]
@@ -160,10 +156,9 @@ class _Shaped:
         self.collate = to_sample.text.collate if to_sample.text else collate
         if to_sample.labels and to_sample.labels.classes:
             self.classes, self.num_classes = to_sample.labels.classes, len(to_sample.labels.classes)
-        for name in (
-            ("tokenizer", "vocab_size", "context", "encode", "decode") if to_sample.text else ()
-        ):
-            setattr(self, name, getattr(to_sample.text, name))
+        if to_sample.text:
+            for name in ("tokenizer", "vocab_size", "context", "encode", "decode"):
+                setattr(self, name, getattr(to_sample.text, name))
 
 
 class _Table(_Shaped):
@@ -221,12 +216,8 @@ class _Stream(_Shaped):
         while True:
             if len(self.waiting) < least and (row := next(rows, None)) is not None:
                 if document := row[self.to_sample.inputs]:
-                    self.waiting = [
-                        *self.waiting,
-                        *text.marks[0],
-                        *text.encode(document),
-                        *text.marks[1],
-                    ]
+                    before, after = text.marks
+                    self.waiting = [*self.waiting, *before, *text.encode(document), *after]
             elif self.waiting:
                 window, self.waiting = self.waiting[: text.context], self.waiting[text.context :]
                 yield {"input_ids": window}
@@ -242,10 +233,8 @@ class _ResumableStream(_Stream):
 
     def _source(self) -> Iterator[Any]:
         start, self._start = self._start, None
-        self._reading, self.waiting = (
-            copy.deepcopy(self.rows),
-            list(start["waiting"]) if start else [],
-        )
+        self._reading = copy.deepcopy(self.rows)
+        self.waiting = list(start["waiting"]) if start else []
         if start and start["rows"]:
             self._reading.load_state_dict(start["rows"])
         return (row for row in self._reading)

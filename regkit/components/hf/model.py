@@ -138,9 +138,8 @@ def _from_pretrained(builder: Any, source: str, config: Any, options: dict[str, 
     changed = sorted(
         each if isinstance(each, str) else each[0] for each in found["mismatched_keys"]
     )
-    report = LoadReport(
-        [], sorted(found["missing_keys"]), sorted(found["unexpected_keys"]), changed
-    )
+    missing, unexpected = sorted(found["missing_keys"]), sorted(found["unexpected_keys"])
+    report = LoadReport([], missing, unexpected, changed)
     report.loaded = [name for name in model.state_dict() if name not in {*report.missing, *changed}]
     if not report.loaded:
         raise UserError(f"Nothing in {source} fits {type(model).__name__}: {report}")

@@ -16,7 +16,7 @@ from regkit.components.hf.token_store import Piece, TokenStore, part_of, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
 from regkit.components.tasks import IGNORED
 from regkit.config.bom import encoding_from_bom
-from regkit.runtime.download import checksum_of
+from regkit.runs.durable import checksum_of
 
 Files = FilePath | Annotated[list[FilePath], Field(min_length=1)]
 Context = Annotated[int, Field(ge=2)]
@@ -121,7 +121,7 @@ class TokenizedText(Windows):
                 else:
                     yield from self._file_in_pieces(file, encoding)
 
-        digests = [checksum_of(file, "sha256") for file in files]
+        digests = [checksum_of(file) for file in files]
         self.store = TokenStore(
             [self.identity(), digests, is_json, documents, field, encoding], pieces
         )
@@ -173,9 +173,7 @@ class Completions(Tokenized):
         files, (before, after) = path if isinstance(path, list) else [path], self.marks
 
         def pieces() -> Iterator[Piece]:
-            pairs = (
-                pair for file in files for pair in _records(file, encoding, prompt, completion)
-            )
+            pairs = (p for file in files for p in _records(file, encoding, prompt, completion))
             for batch in in_batches(pairs, 256):
                 prompts = self.encode_all([template.replace("{prompt}", text) for text, _ in batch])
                 for first, second in zip(
@@ -183,7 +181,7 @@ class Completions(Tokenized):
                 ):
                     yield from ((before + first, True), (second + after, True))
 
-        digests = [checksum_of(file, "sha256") for file in files]
+        digests = [checksum_of(file) for file in files]
         self.store = TokenStore(
             [self.identity(), digests, prompt, completion, template, encoding], pieces
         )

@@ -72,10 +72,8 @@ def part_of(count: int, split: str, val_fraction: float, what: str) -> slice:
 def windows(bounds: Any, context: int, packing: Literal["pack", "pad"]) -> Any:
     """Rows of (start, stop). A long document goes on in another, so no token is lost."""
     spans = [(bounds[0], bounds[-1])] if packing == "pack" else itertools.pairwise(bounds.tolist())
-    found = [
-        numpy.stack(
-            [starts := numpy.arange(start, stop, context), numpy.minimum(starts + context, stop)], 1
-        )
-        for start, stop in spans
-    ]
+    found = []
+    for start, stop in spans:
+        starts = numpy.arange(start, stop, context)
+        found.append(numpy.stack([starts, numpy.minimum(starts + context, stop)], 1))
     return numpy.concatenate([numpy.empty((0, 2), "i8"), *found])

@@ -60,9 +60,7 @@ class Tokenizer:
                     self.source, revision=self.revision
                 )
                 size = config.get_text_config().vocab_size
-        special = {
-            f"{role}_token": as_added(t, special=True) for role, t in self.special_tokens.items()
-        }
+        special = {f"{r}_token": as_added(t, special=True) for r, t in self.special_tokens.items()}
         added = [as_added(token) for token in self.added_tokens]
         made.add_special_tokens(special)
         made.add_tokens(added)
@@ -71,9 +69,8 @@ class Tokenizer:
         if size is not None:
             if self.pad_to != "model" and len(made) > size:
                 raise UserError(f"pad_to is {size}, and the vocabulary already has {len(made)}.")
-            made.add_tokens(
-                [f"<|unused-{n}|>" for n in range(len(made), size)], special_tokens=True
-            )
+            unused = [f"<|unused-{number}|>" for number in range(len(made), size)]
+            made.add_tokens(unused, special_tokens=True)
         return made
 
 
@@ -137,9 +134,7 @@ class Tokenized:
     def identity(self) -> str:
         """Equal for tokenizers that give equal tokens."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        described = (
-            backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
-        )
+        described = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
         return hashlib.sha256(f"{described}{self.marks}".encode()).hexdigest()
 
     def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:

@@ -40,9 +40,7 @@ class EMA:
         if not self._weights:
             self._attach(step.model)
         yield
-        decay = (
-            min(self.decay, (1 + step.number) / (10 + step.number)) if self.warmup else self.decay
-        )
+        decay = min(self.decay, (1 + step.number) / (10 + step.number) if self.warmup else 1)
         with torch.no_grad():
             for name, weight in self._weights.items():
                 self.average[name].lerp_(weight.to(self.average[name].dtype), 1 - decay)

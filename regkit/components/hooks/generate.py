@@ -66,9 +66,8 @@ class Generate:
 
     def _draw(self, logits: Tensor) -> Tensor:
         # A diverged model still gives text, so that the run ends with its metrics written.
-        logits = logits.float()[:, : getattr(self.dataset, "vocab_size", None)].nan_to_num(
-            0, 1e4, -1e4
-        )
+        size = getattr(self.dataset, "vocab_size", None)
+        logits = logits.float()[:, :size].nan_to_num(0, 1e4, -1e4)
         if self.temperature == 0:
             return logits.argmax(1)
         likeliest, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))

@@ -50,9 +50,8 @@ def shift_scale_rotate(page: Any, draw: Generator) -> Any:
     height, width = page.shape[:2]
     angle = draw.uniform(-3, 3) * min(width, height) / max(width, height)
     matrix = cv2.getRotationMatrix2D((width / 2, height / 2), angle, draw.uniform(0.87, 1.0))
-    return _warped(
-        page, matrix + numpy.outer(draw.uniform(-0.02, 0.02, 2) * (width, height), (0, 0, 1))
-    )
+    shift = draw.uniform(-0.02, 0.02, 2) * (width, height)
+    return _warped(page, matrix + numpy.outer(shift, (0, 0, 1)))
 
 
 def _remapped(page: Any, x: Any, y: Any) -> Any:

@@ -56,11 +56,8 @@ def as_image(value: Any) -> Image:
     array = value
     if isinstance(value, Tensor):
         array = (value.movedim(0, -1) if value.ndim == 3 else value).numpy()
-    if (
-        not isinstance(array, numpy.ndarray)
-        or array.ndim < 2
-        or array.shape[2:] not in ((), (1,), (3,), (4,))
-    ):
+    shape = array.shape if isinstance(array, numpy.ndarray) else ()
+    if len(shape) < 2 or shape[2:] not in ((), (1,), (3,), (4,)):
         raise UserError(
             f"An image transform got a {type(value).__name__}{list(getattr(value, 'shape', ''))}. "
             "It takes a PIL image, a CxHxW tensor or an HxWxC array."

@@ -7,15 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import PositiveInt
 
+from regkit.components.images import geometry
 from regkit.components.images.files import to_rgb
 from regkit.components.images.forms import ImageTransform, Interpolation
-from regkit.components.images.geometry import (
-    CenterCrop,
-    RandomResizedCrop,
-    Resize,
-    Share,
-    check_ranges,
-)
 from regkit.components.images.values import Deviations, Normalize, WeightedMeans
 
 if TYPE_CHECKING:
@@ -26,7 +20,7 @@ if TYPE_CHECKING:
 class _Preset(ImageTransform):
     size: PositiveInt = 224
     train: bool = False
-    scale: tuple[Share, Share] = (0.9, 1.0)
+    scale: tuple[geometry.Share, geometry.Share] = (0.9, 1.0)
     interpolation: Interpolation = "bicubic"
     mean: WeightedMeans = (0.48145466, 0.4578275, 0.40821073)
     std: Deviations = (0.26862954, 0.26130258, 0.27577711)
@@ -37,17 +31,17 @@ class _Preset(ImageTransform):
     @staticmethod
     def check_arguments(scale: tuple[float, float], mean: WeightedMeans, std: Deviations) -> None:
         Normalize.check_arguments(mean, std)
-        check_ranges(scale=scale)
+        geometry.check_ranges(scale=scale)
 
     def on_image(self, image: Image) -> Any:
         image, how = to_rgb(image), self.interpolation
         if self.train:
-            image = RandomResizedCrop(self.size, self.scale, interpolation=how)(image)
+            image = geometry.RandomResizedCrop(self.size, self.scale, interpolation=how)(image)
         elif self.CROPPED_TO is None:
-            image = Resize(self.size, False, how)(image)
+            image = geometry.Resize(self.size, False, how)(image)
         else:
-            image = CenterCrop(self.size)(
-                Resize(int(self.size / self.CROPPED_TO), True, how)(image)
+            image = geometry.CenterCrop(self.size)(
+                geometry.Resize(int(self.size / self.CROPPED_TO), True, how)(image)
             )
         return Normalize(self.mean, self.std)(image)
 

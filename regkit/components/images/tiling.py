@@ -12,20 +12,14 @@ from pydantic import PositiveInt
 from torch.nn.utils.rnn import pad_sequence
 
 from regkit import collate
-from regkit.components.images.forms import (
-    ImageTransform,
-    Interpolation,
-    Tiles,
-    need_pillow,
-    resized,
-)
+from regkit.components.images import forms
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 
 @dataclass
-class SplitImage(ImageTransform):
+class SplitImage(forms.ImageTransform):
     """Gives `.images`, `.rows` and `.cols`: square crops row by row, then the whole picture.
 
     The longer side is rounded up to whole tiles and capped at `max_size`; with `train`, its number
@@ -35,35 +29,35 @@ class SplitImage(ImageTransform):
     tile: PositiveInt = 364
     max_size: PositiveInt = 1456
     train: bool = False
-    interpolation: Interpolation = "lanczos"
+    interpolation: forms.Interpolation = "lanczos"
 
     @staticmethod
     def check_arguments(tile: int, max_size: int) -> None:
-        need_pillow()
+        forms.need_pillow()
         if max_size % tile:
             fitting = max(1, round(max_size / tile)) * tile
             raise ValueError(f"max_size has to be whole tiles of {tile}, such as {fitting}.")
 
-    def on_image(self, image: Image) -> Tiles:
+    def on_image(self, image: Image) -> forms.Tiles:
         tile, longer, most = self.tile, max(image.size), self.max_size // self.tile
         along = min(-(-longer // tile), most)
         if self.train and along > 1:
             along = random.randint(1, most)
-        whole = resized(image, (tile, tile), self.interpolation)
+        whole = forms.resized(image, (tile, tile), self.interpolation)
         if along == 1:
-            return Tiles([whole], 0, 0)
+            return forms.Tiles([whole], 0, 0)
         cols, rows = (-(-along * side // longer) for side in image.size)
-        sheet = resized(image, (cols * tile, rows * tile), self.interpolation)
+        sheet = forms.resized(image, (cols * tile, rows * tile), self.interpolation)
         crops = [
             sheet.crop((left, top, left + tile, top + tile))
             for top in range(0, sheet.height, tile)
             for left in range(0, sheet.width, tile)
         ]
-        return Tiles([*crops, whole], rows, cols)
+        return forms.Tiles([*crops, whole], rows, cols)
 
 
-def collate_tiles(samples: Sequence[Tiles]) -> Tiles:
-    return Tiles(
+def collate_tiles(samples: Sequence[forms.Tiles]) -> forms.Tiles:
+    return forms.Tiles(
         pad_sequence([collate(sample.images) for sample in samples], batch_first=True),
         torch.tensor([sample.rows for sample in samples]),
         torch.tensor([sample.cols for sample in samples]),

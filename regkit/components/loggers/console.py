@@ -15,9 +15,8 @@ from regkit.runs.text import cell, headline, printable, show_number
 
 def _numbers(values: Mapping[str, Any]) -> str:
     shown, note = headline({n: v for n, v in values.items() if not isinstance(v, str | Image)})
-    return "  ".join(
-        [*(f"{cell(name)} {show_number(value)}" for name, value in shown.items()), *note]
-    )
+    cells = [f"{cell(name)} {show_number(value)}" for name, value in shown.items()]
+    return "  ".join([*cells, *note])
 
 
 def _print(text: str) -> None:

@@ -17,9 +17,8 @@ class Attention(nn.Module):
         self.out_proj = nn.Linear(width, width, bias=bias)
 
     def forward(self, stream: Tensor) -> Tensor:
-        query, key, value = (
-            self.qkv(stream).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        by_head = self.qkv(stream).unflatten(-1, (3, self.heads, -1))
+        query, key, value = by_head.permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(
             query, key, value, dropout_p=self.dropout if self.training else 0.0, is_causal=True
         )

@@ -31,8 +31,12 @@ from regkit.kinds.logged import collecting
 from regkit.registry.errors import UserError, user_traceback
 from regkit.registry.files import finder
 from regkit.runtime import active, signals
-from regkit.runtime.torch_private.dataloader import hide_worker_info, shut_down, take_over_workers
-from regkit.runtime.torch_private.threads import on_one_thread
+from regkit.runtime.torch_private.dataloader import (
+    hide_worker_info,
+    on_one_thread,
+    shut_down,
+    take_over_workers,
+)
 
 START_SECONDS = 20.0
 

@@ -167,11 +167,7 @@ def _config(trainer: TrainerConfig, processes: int) -> dict[str, Any]:
     }
     for name, value in stated.items():
         if config.get(name, "auto") != "auto":
-            key = (
-                "clip_grad_norm"
-                if name == "gradient_clipping"
-                else "batch_size or micro_batch_size"
-            )
+            key = "clip_grad_norm" if "clipping" in name else "batch_size or micro_batch_size"
             raise UserError(
                 f'DeepSpeed\'s config has {name}. Make it "auto", and set trainer.{key}.'
             )
@@ -245,14 +241,11 @@ class PortableOptimizer:
             groups.append(options | {"params": list(range(first, first + len(members)))})
             for index, parameter in enumerate(members if samples[number] else (), start=first):
                 fetch = functools.partial(self.utils.safe_get_full_optimizer_state, parameter)
-                state[index] = {
-                    key: shards.Remote(
-                        shards.shape_of(parameter), torch.float32, functools.partial(fetch, key)
-                    )
-                    if _is_per_element(key, value, flats[number])
-                    else value
-                    for key, value in samples[number].items()
-                }
+                state[index], shape = dict(samples[number]), shards.shape_of(parameter)
+                for key, value in samples[number].items():
+                    if _is_per_element(key, value, flats[number]):
+                        whole = functools.partial(fetch, key)
+                        state[index][key] = shards.Remote(shape, torch.float32, whole)
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -263,9 +256,7 @@ class PortableOptimizer:
             held = [index for index in theirs["params"] if index in saved["state"]]
             largest = max(held, key=lambda i: shards.size_of(self.parameters[i]), default=-1)
             samples.append(sample := saved["state"].get(largest, {}))
-            spread |= {
-                k for k, v in sample.items() if _is_per_element(k, v, self.parameters[largest])
-            }
+            spread |= {k for k in sample if _is_per_element(k, sample[k], self.parameters[largest])}
         for number, flat in self._flat():
             device = flat.device if self.param_groups[number].get("fused") else "cpu"
             state = self.inner.state[flat] = {}

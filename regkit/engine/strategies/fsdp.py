@@ -58,9 +58,7 @@ class FSDP(Sharded):
             )
         for unit in (*units, module):
             if self.config.activation_checkpointing and unit is not module:
-                vars(unit)["forward"] = functools.partial(
-                    checkpoint, unit.forward, use_reentrant=False
-                )
+                unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False)
             self._sharded_init.restore([*unit.parameters(), *unit.buffers()])
             # The root too, so that outside a forward pass every parameter is the sharded one.
             fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
@@ -94,11 +92,8 @@ class FSDP(Sharded):
             own = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
             can_stand_alone = all(uses[key] == count for key, count in own.items())  # or it is tied
             is_callable = type(module).forward is not nn.Module.forward and module is not model
-            if (
-                (id(module) in by_type if self.config.wrap else by_size)
-                and can_stand_alone
-                and is_callable
-            ):
+            is_chosen = id(module) in by_type if self.config.wrap else by_size
+            if is_chosen and can_stand_alone and is_callable:
                 units[id(module)] = module
                 return 0
             return size

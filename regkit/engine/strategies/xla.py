@@ -35,9 +35,8 @@ class XLA(Strategy):
             )
 
     def _place_module(self, module: nn.Module) -> None:
-        collectives.broadcast_tensors(
-            [t for t in module.state_dict().values() if isinstance(t, Tensor)]
-        )
+        state = module.state_dict().values()
+        collectives.broadcast_tensors([each for each in state if isinstance(each, Tensor)])
         xla.move(module, self.settings.device)
 
     def _set_up_optimizers(self) -> None:

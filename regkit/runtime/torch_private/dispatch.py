@@ -1,13 +1,16 @@
 """Dispatch modes, operators' schemas and fake tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes as without_dispatch_modes,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
@@ -45,3 +48,20 @@ def schema_of(operator: Any) -> Any:
 def storage_id(storage: Any) -> int:
     """A fake storage has no address to tell it by."""
     return int(storage._cdata)
+
+
+_SHARE_MEMORY = {"numpy", "__array__", "__dlpack__"}
+_READS = {*_SHARE_MEMORY, "tolist", "data_ptr", "__deepcopy__", "__reduce_ex__"}
+
+
+class DirectReads(TorchFunctionMode):
+    """Notices the reads that go around the dispatcher, which a dispatch mode misses."""
+
+    def __init__(self, before_read: Callable[[Any, bool], None]) -> None:
+        """`before_read` gets the tensor, and whether the reader goes on to share its memory."""
+        self.before_read = before_read
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "")) in _READS:
+            self.before_read(args[0], name in _SHARE_MEMORY)
+        return func(*args, **(kwargs or {}))

@@ -64,9 +64,8 @@ def _layout(plan: Plan) -> BatchLayout:
     trainer, processes = plan.trainer, min(planned_processes(plan.parts["launcher"]), default=1)
     if takes_steps(plan.parts["job"]):
         return BatchLayout.of(trainer.batch_size, trainer.micro_batch_size, processes)
-    return BatchLayout(
-        trainer.batch_size, trainer.micro_batch_size or trainer.batch_size, processes
-    )
+    micro = trainer.micro_batch_size or trainer.batch_size
+    return BatchLayout(trainer.batch_size, micro, processes)
 
 
 def _build_and_step(findings: Findings, device: torch.device) -> None:
@@ -86,9 +85,8 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
         evaluator: Any = FakeEvaluator(strategy, batches)
         checkpointer: Any = FakeCheckpointer(strategy)
         metrics = _NoMetrics(settings.run, [], is_timed=False)
-        loop = Loop(
-            settings, strategy, loader, evaluator, metrics, checkpointer, Hooks([evaluator])
-        )
+        hooks = Hooks([evaluator])
+        loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
         with classifying_errors(findings), suppress(StepChecked):
             work = _build_job(findings, builder, loop, strategy)
             with findings.shapes.noted():

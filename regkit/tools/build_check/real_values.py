@@ -14,20 +14,15 @@ from torch import Tensor
 
 from regkit.registry.errors import UserError
 from regkit.runtime.callers import Line, users_line
-from regkit.runtime.torch_private.dispatch import (
-    ITEM,
-    TorchDispatchMode,
-    fake_tensor,
-    schema_of,
-    tree_leaves,
-    tree_map_only,
-    without_modes,
-)
+from regkit.runtime.torch_private import dispatch
 
 _aten = torch.ops.aten
 _LARGEST_FLOATS, _LARGEST_OTHERS, _ALL_TOGETHER = 2**20, 2**25, 2**28
 _MOST_GUESSES = 2_000
-NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NEEDS_VALUES = (
+    dispatch.fake_tensor.DataDependentOutputException,
+    dispatch.fake_tensor.DynamicOutputShapeException,
+)
 
 
 class CannotFollow(BaseException):
@@ -35,7 +30,7 @@ class CannotFollow(BaseException):
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in dispatch.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def storage_of(tensor: Tensor) -> Any:
@@ -44,11 +39,11 @@ def storage_of(tensor: Tensor) -> Any:
 
 @contextmanager
 def for_real() -> Iterator[None]:
-    with without_modes(), torch.no_grad():
+    with dispatch.without_modes(), torch.no_grad():
         yield
 
 
-class RealValues(TorchDispatchMode):
+class RealValues(dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -60,13 +55,13 @@ class RealValues(TorchDispatchMode):
         self._asked = Counter[Line | None]()
 
     def knows(self, tensor: Tensor) -> bool:
-        if not isinstance(tensor, fake_tensor.FakeTensor):
+        if not isinstance(tensor, dispatch.fake_tensor.FakeTensor):
             return not tensor.is_meta
         storage = storage_of(tensor)
         return storage is not None and storage in self._real
 
     def real(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, fake_tensor.FakeTensor):
+        if not isinstance(tensor, dispatch.fake_tensor.FakeTensor):
             return tensor
         with for_real():
             place = int(tensor.storage_offset()), tensor.shape, tensor.stride()
@@ -100,7 +95,7 @@ class RealValues(TorchDispatchMode):
             return func(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
         is_known = all(map(self.knows, inputs))
-        if func is ITEM:
+        if func is dispatch.ITEM:
             if is_known:
                 return self._compute(func, args, kwargs)
             return self.guess(args[0].dtype, getattr(args[0], "is_likely", False))
@@ -111,40 +106,37 @@ class RealValues(TorchDispatchMode):
             result = func(*args, **kwargs)
         except NEEDS_VALUES:
             if is_known:
-                return tree_map_only(Tensor, self.faked, self._compute(func, args, kwargs))
+                return dispatch.tree_map_only(Tensor, self.faked, self._compute(func, args, kwargs))
             if func in (_aten.equal.default, _aten.allclose.default):
                 return self.guess(torch.bool, truth=True)
             raise
-        except fake_tensor.UnsupportedOperatorException:
-            if schema_of(func).returns:
+        except dispatch.fake_tensor.UnsupportedOperatorException:
+            if dispatch.schema_of(func).returns:
                 raise
             result = None  # it only changes values, as a fused optimizer does
         outputs = tensors_in(result)
         new = [each for each in outputs if not self.knows(each)]
-        changes = schema_of(func).is_mutable and torch.Tag.inplace_view not in func.tags
+        changes = dispatch.schema_of(func).is_mutable and torch.Tag.inplace_view not in func.tags
         is_resized = func.overloadpacket in (_aten.resize_, _aten.set_) or "out" in kwargs
         # Another library's operator may have a kernel for CUDA alone.
-        if (
-            is_known
-            and func.namespace == "aten"
-            and not is_resized
-            and all(map(self._has_room, new))
-        ):
+        can_compute = is_known and func.namespace == "aten" and not is_resized
+        if can_compute and all(map(self._has_room, new)):
             if new or changes:
                 computed = tensors_in(self._compute(func, args, kwargs))
                 for fake, real in zip(outputs, computed, strict=False):
                     if not self.knows(fake) and fake.shape == real.shape:
                         self._keep(fake, real)
         elif changes or is_resized:
-            by_name = dict(zip((a.name for a in schema_of(func).arguments), args, strict=False))
-            for argument in schema_of(func).arguments:
+            names = [argument.name for argument in dispatch.schema_of(func).arguments]
+            by_name = dict(zip(names, args, strict=False))
+            for argument in dispatch.schema_of(func).arguments:
                 if argument.alias_info and argument.alias_info.is_write:
                     for tensor in tensors_in((by_name | kwargs).get(argument.name)):
                         self.forget(tensor)
         return result
 
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(Tensor, self.real, (args, kwargs))
+        args, kwargs = dispatch.tree_map_only(Tensor, self.real, (args, kwargs))
         with for_real():
             return func(*args, **kwargs)
 
@@ -152,7 +144,7 @@ class RealValues(TorchDispatchMode):
         storage = storage_of(tensor)
         if (
             storage is None
-            or not isinstance(tensor, fake_tensor.FakeTensor)
+            or not isinstance(tensor, dispatch.fake_tensor.FakeTensor)
             or tensor.fake_device.type != "cpu"
         ):
             return False
@@ -164,9 +156,8 @@ class RealValues(TorchDispatchMode):
         with for_real():
             if (fake.stride(), fake.storage_offset()) != (real.stride(), real.storage_offset()):
                 laid_out = torch.empty(storage.nbytes() // fake.itemsize, dtype=fake.dtype)
-                real = laid_out.as_strided(fake.shape, fake.stride(), fake.storage_offset()).copy_(
-                    real
-                )
+                view = laid_out.as_strided(fake.shape, fake.stride(), fake.storage_offset())
+                real = view.copy_(real)
             self._real[storage] = real.untyped_storage()
         self._count(storage.nbytes())
         weakref.finalize(storage, self._count, -storage.nbytes())
@@ -176,12 +167,7 @@ class RealValues(TorchDispatchMode):
 
     def _positions(self, index: Tensor | None) -> list[Tensor | None]:
         """A mask that is known selects a known number of elements, even from unknown ones."""
-        if (
-            index is None
-            or index.dtype is not torch.bool
-            or not index.ndim
-            or not self.knows(index)
-        ):
+        if index is None or not (index.dtype is torch.bool and index.ndim and self.knows(index)):
             return [index]
         with for_real():
             positions = self.real(index).nonzero().unbind(1)

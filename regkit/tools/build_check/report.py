@@ -45,13 +45,10 @@ def _size(count: int) -> str:
 def _data(findings: Findings) -> Iterator[str]:
     if findings.data:
         yield "Data, with the first batch of each"
-        yield from _table(
-            [
-                (name, "a stream" if length is None else f"{length:,} samples", shape)
-                for name, (length, shape) in findings.data.items()
-            ],
-            [1],
-        )
+        rows = []
+        for name, (length, shape) in findings.data.items():
+            rows.append((name, "a stream" if length is None else f"{length:,} samples", shape))
+        yield from _table(rows, [1])
 
 
 def _parameters(findings: Findings) -> Iterator[str]:
@@ -97,14 +94,10 @@ def _memory(findings: Findings) -> Iterator[str]:
         return
     plan, processes, parts = findings.plan, findings.layout.processes, findings.memory()
     ways = dict(zip(parts, plan.shard_counts(processes), strict=False))
-    rows = [
-        (
-            name,
-            "unknown" if size is None else _size(size),
-            _METHODS[name] + (f"; split {ways[name]} ways" if ways.get(name, 1) > 1 else ""),
-        )
-        for name, size in parts.items()
-    ]
+    rows = []
+    for name, size in parts.items():
+        split = f"; split {ways[name]} ways" if ways.get(name, 1) > 1 else ""
+        rows.append((name, "unknown" if size is None else _size(size), _METHODS[name] + split))
     total = _size(sum(size or 0 for size in parts.values()))
     rows.append(("total", total, "the sum" if None not in parts.values() else "at least"))
     yield (

@@ -71,10 +71,8 @@ class Shapes:
         call = self.calls.get(id(module))
         # After an exception, torch passes no keyword arguments.
         if call and call.gives is None and len(rest) == 2 and rest[1] is not None:
-            call.takes, call.gives = (
-                _first_tensor([*args, *rest[0].values()]),
-                _first_tensor(rest[1]),
-            )
+            call.takes = _first_tensor([*args, *rest[0].values()])
+            call.gives = _first_tensor(rest[1])
 
     def culprit(self, error: BaseException) -> Call | None:
         """The innermost module that was running."""
