@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 XLA ?= .venv-xla
 PEERS ?= .venv-peers
+ECOSYSTEM ?= .venv-ecosystem
 FAULTS ?= 200
 SEED ?= 0
 DEVICE ?= cuda
@@ -10,7 +11,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo setup soak test test-limits test-released test-browser test-slurm test-deepspeed test-gpu test-xla lint
+.PHONY: bench bench-gpu demo setup soak test test-limits test-released test-browser test-slurm test-deepspeed test-ecosystem test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -54,6 +55,19 @@ $(XLA)/.ready: pyproject.toml
 	then micromamba create -q -y -p $(abspath $(XLA)) -c conda-forge python=3.11 pytorch-cpu=2.9 pip; \
 	else $(PYTHON) -m venv $(XLA) && $(XLA)/bin/pip install --quiet 'torch==2.9.*'; fi
 	$(XLA)/bin/pip install --quiet --editable '.[xla]' pytest pytest-timeout pytest-xdist pexpect
+	touch $@
+
+test-ecosystem: $(ECOSYSTEM)/.ready
+	$(ECOSYSTEM)/bin/pytest -q -n 2 --dist worksteal tests/ecosystem
+
+# PyPI's torchvision does not load beside a CPU build of torch; conda-forge has a matching pair.
+$(ECOSYSTEM)/.ready: pyproject.toml tests/ecosystem/requirements.txt
+	rm -rf $(ECOSYSTEM)
+	if command -v micromamba > /dev/null; \
+	then micromamba create -q -y -p $(abspath $(ECOSYSTEM)) -c conda-forge python=3.11 \
+		pytorch-cpu=2.13 'torchvision=*=cpu*' pip; \
+	else $(PYTHON) -m venv $(ECOSYSTEM) && $(ECOSYSTEM)/bin/pip install --quiet 'torch==2.13.*' torchvision; fi
+	$(ECOSYSTEM)/bin/pip install --quiet --editable . --requirement tests/ecosystem/requirements.txt
 	touch $@
 
 # FAULTS=30 SEED=1 for another length or other faults.

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from support import (
     FIXTURES,
+    add_parts,
     assert_same_run,
     assert_same_weights,
     cli,
@@ -56,3 +57,24 @@ def check_nan_guard(*strategy):
     hooks = "hooks={poison:true,nan-guard:true}"
     output = cli("run", "exp.yaml", TWO, *strategy, hooks, expect=1)
     assert output.count("Step 3 has values that are not finite") == 1
+
+
+def check_empty_micro_batches(*strategy):
+    """At random, so that the ranks differ in what they have."""
+    add_parts(
+        """
+        @regkit.Task.register
+        class PartlyEmpty:
+            def __init__(self, inner: regkit.Task):
+                self.inner = inner
+
+            def step(self, model, batch):
+                output = self.inner.step(model, batch)
+                count = output.weight * (torch.rand(()) < 0.7 or not model.training)
+                return regkit.Output(output.loss * count / count, count, output.metrics)
+        """
+    )
+    task = "task={_name_:partly-empty,inner:counting-lm}"
+    one, _ = check_against_one_process(*strategy, others=[task])
+    assert "not_finite_at_step" not in one.summary
+    assert one.summary["train/loss"] != train().summary["train/loss"]

@@ -5,6 +5,8 @@ import os
 import sys
 from typing import Any
 
+from regkit.runtime.signals import bounded_exit
+
 
 def program() -> Any:
     # In the order of --help.
@@ -20,4 +22,5 @@ def main() -> None:
         os.execve(
             sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"}
         )
-    program()(prog_name="regkit")
+    with bounded_exit():
+        program()(prog_name="regkit")

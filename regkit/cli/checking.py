@@ -56,7 +56,7 @@ def verify(
     overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=2, help="How many steps to compare.")] = 6,
 ) -> None:
-    """Prove that stops, workers and processes change nothing."""
+    """Test that repeats, stops, workers, evaluations and processes change nothing."""
     with reporting(launches=True), _loading_plugins():
         from regkit.tools import verify
 

@@ -99,9 +99,11 @@ def report(
 ) -> None:
     """Write one HTML page that compares runs, and opens with no network."""
     with reporting():
+        from regkit.runs.creation import local_path
         from regkit.runs.text import printable
         from regkit.tools.report import page
 
+        local_path(out)
         out = out.expanduser()
         page.check_target(out)
         contents = page.gather(runs)

@@ -13,8 +13,11 @@ from regkit.runtime.seeding import derive
 class _InBlocks:
     """Computes many steps at once, as that costs little more than one."""
 
-    def __init__(self, batch_size: int, steps_per_block: int | None = None) -> None:
-        self.batch_size = batch_size
+    def __init__(
+        self, dataset: Any, batch_size: int, seed: int, steps_per_block: int | None = None
+    ) -> None:
+        self.batch_size, self.seed = batch_size, seed
+        self._vary_repeats = getattr(dataset, "vary_repeats", None)
         self.steps_per_block = steps_per_block or max(1, 8192 // batch_size)
         self._block: tuple[int, list[list[int]]] = (-1, [])
 
@@ -29,16 +32,26 @@ class _InBlocks:
     def _samples(self, positions: Indices, block: int) -> Indices:
         raise NotImplementedError
 
+    def _draw(
+        self, positions: Indices, size: int, seed: int, among: Indices | None = None
+    ) -> Indices:
+        """From endless epochs over `size` samples: the first ones, or those in `among`."""
+        samples = shuffled(positions, size, seed)
+        samples = samples if among is None else among[samples]
+        if self._vary_repeats is None:
+            return samples
+        return self._vary_repeats(samples, positions // size, derive(seed, "repeats"), among)  # type: ignore[no-any-return]
+
 
 class Shuffle(_InBlocks):
     """Each epoch is a new permutation, and follows the last without a gap."""
 
-    def __init__(self, size: int, batch_size: int, seed: int) -> None:
-        super().__init__(batch_size)
-        self.size, self.seed = size, seed
+    def __init__(self, size: int, batch_size: int, seed: int, dataset: Any = None) -> None:
+        super().__init__(dataset, batch_size, seed)
+        self.size = size
 
     def _samples(self, positions: Indices, block: int) -> Indices:
-        return shuffled(positions, self.size, self.seed)
+        return self._draw(positions, self.size, self.seed)
 
 
 def _per_sample(dataset: Any, attribute: str, sampler: str) -> Any:
@@ -57,8 +70,7 @@ class Balanced(_InBlocks):
     """Classes take turns, so each is drawn equally often. It reads the dataset's `labels`."""
 
     def __init__(self, dataset: Any, batch_size: int, seed: int, attribute: str = "labels") -> None:
-        super().__init__(batch_size)
-        self.seed = seed
+        super().__init__(dataset, batch_size, seed)
         labels = _per_sample(dataset, attribute, "balanced")
         _, counts = numpy.unique(labels, return_counts=True)
         self.members = numpy.split(numpy.argsort(labels, kind="stable"), counts.cumsum()[:-1])
@@ -69,7 +81,7 @@ class Balanced(_InBlocks):
         for label in numpy.unique(classes).tolist():
             members, chosen = self.members[label], classes == label
             turns = positions[chosen] // len(self.members)
-            samples[chosen] = members[shuffled(turns, len(members), derive(self.seed, label))]
+            samples[chosen] = self._draw(turns, len(members), derive(self.seed, label), members)
         return samples
 
 
@@ -87,12 +99,27 @@ class Bucketed(_InBlocks):
         pool: PositiveInt = 50,
         attribute: str = "lengths",
     ) -> None:
-        super().__init__(batch_size, max(1, min(pool, len(dataset) // batch_size)))
-        self.seed = seed
+        super().__init__(dataset, batch_size, seed, max(1, min(pool, len(dataset) // batch_size)))
         self.lengths = _per_sample(dataset, attribute, "bucketed")
 
     def _samples(self, positions: Indices, block: int) -> Indices:
-        pool = shuffled(positions, len(self.lengths), self.seed)
-        steps = pool[numpy.argsort(self.lengths[pool], kind="stable")].reshape(-1, self.batch_size)
+        pool = self._draw(positions, len(self.lengths), self.seed)
+        steps = self._by_length(pool.reshape(-1, self.batch_size))
         order = shuffled(numpy.arange(len(steps)), len(steps), derive(self.seed, block))
         return steps[order]
+
+    def _by_length(self, steps: Indices) -> Indices:
+        """A pool that spans two epochs, or a mixture's, has copies, which a sort would pair."""
+        pool = steps.ravel()
+        by_sample = numpy.argsort(pool, kind="stable")
+        copy = numpy.empty_like(pool)
+        copy[by_sample] = numpy.arange(len(pool)) - pool[by_sample].searchsorted(pool[by_sample])
+        result = pool[numpy.lexsort((self.lengths[pool], copy))].reshape(steps.shape)
+        after, before = _repeats(result), _repeats(steps)
+        if after.sum() <= before.sum() and after.max() <= before.max():
+            return result
+        return numpy.concatenate([self._by_length(half) for half in numpy.array_split(steps, 2)])
+
+
+def _repeats(steps: Indices) -> Indices:
+    return (numpy.diff(numpy.sort(steps)) == 0).sum(1)  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """Learning-rate schedules. Each advances once a step."""
 
+import itertools
 import math
 from typing import Annotated, Any, Literal
 
@@ -93,13 +94,43 @@ class ReduceOnPlateau(lr_scheduler.ReduceLROnPlateau):
 
 
 def sequential(
-    optimizer: Optimizer, schedulers: list[Scheduler], milestones: list[NonNegativeInt]
+    optimizer: Optimizer,
+    schedulers: list[Scheduler],
+    milestones: list[NonNegativeInt],
+    total_steps: NonNegativeInt | None = None,
 ) -> lr_scheduler.LRScheduler:
-    """torch's SequentialLR: the next of `schedulers` takes over at each of `milestones`."""
-    stages = [make(optimizer) for make in schedulers]
+    """torch's SequentialLR: the next of `schedulers` takes over at each of `milestones`.
+
+    A stage's `total_steps`, unless it is set, is the stage's own length.
+    """
+    _check_milestones(schedulers, milestones)
+    spans = itertools.pairwise([0, *milestones, total_steps or 0])
+    lengths = [max(1, end - start) for start, end in spans]
+    stages = [
+        _stage(make, optimizer, total_steps and n)
+        for make, n in zip(schedulers, lengths, strict=True)
+    ]
     return lr_scheduler.SequentialLR(optimizer, stages, milestones)
 
 
-def chained(optimizer: Optimizer, schedulers: list[Scheduler]) -> lr_scheduler.LRScheduler:
+def _check_milestones(schedulers: list[Any], milestones: list[int]) -> None:
+    if len(milestones) != len(schedulers) - 1 or milestones != sorted(milestones):
+        raise ValueError(
+            f"Give {len(schedulers) - 1} rising milestones, one between each two schedulers."
+        )
+
+
+vars(sequential).update(check_arguments=_check_milestones)
+
+
+def _stage(make: Scheduler, optimizer: Optimizer, length: int | None) -> Any:
+    return make(optimizer, total_steps=length) if length else make(optimizer)
+
+
+def chained(
+    optimizer: Optimizer, schedulers: list[Scheduler], total_steps: NonNegativeInt | None = None
+) -> lr_scheduler.LRScheduler:
     """torch's ChainedScheduler: all of `schedulers` act at each step."""
-    return lr_scheduler.ChainedScheduler([make(optimizer) for make in schedulers])
+    return lr_scheduler.ChainedScheduler(
+        [_stage(make, optimizer, total_steps) for make in schedulers]
+    )

@@ -8,10 +8,13 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
 from regkit import Location, Selection, UserError, dist
+from regkit.components.datasets.notes import first_note
+from regkit.components.hf.model import can_generate, generation_config_in, set_generation_config
 from regkit.kinds.selection import Patterns, listed
 from regkit.registry.errors import require
 from regkit.runtime.logs import FILE_ONLY
 from regkit.weights import freeze, load_pretrained
+from regkit.weights.adapters import BASE_DTYPE
 from regkit.weights.loading import is_superseded
 from regkit.weights.sources import is_hub_id
 
@@ -47,6 +50,11 @@ class Pretrained:
             require("huggingface_hub", extra="hf", purpose=f"'{source}', which is no file,")
 
     def apply(self, model: nn.Module) -> None:
+        if can_generate(model):
+            # The run keeps it, because a resume does not need the source.
+            found = {"settings": generation_config_in(self.source, self.revision)}
+            saved, is_earlier = first_note("generation.json", found)
+            set_generation_config(model, (saved if is_earlier else found)["settings"])
         if is_superseded():
             return
         options = {name: value for name, value in vars(self).items() if name != "strict"}
@@ -129,6 +137,9 @@ class Lora:
             wrapped = peft.get_peft_model(model, peft.LoraConfig(**settings | self.options))  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:
             raise UserError(f"lora: {error}") from None
+        for parameter in wrapped.parameters() if BASE_DTYPE in vars(model) else ():
+            if parameter.requires_grad:  # those of train_also
+                parameter.data = parameter.data.float()
         vars(wrapped)["merges_on_export"] = self.export == "merge"
         return wrapped
 

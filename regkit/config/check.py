@@ -9,7 +9,7 @@ from regkit.config import annotations, scalars
 from regkit.config.arguments import Arguments
 from regkit.config.component import Checked, Component, FromData, kind_of, nested, rules_of
 from regkit.config.lookup import find_named, find_target
-from regkit.config.problems import BROKEN, Key
+from regkit.config.problems import BROKEN, Key, dotted
 from regkit.config.signatures import signature_of
 from regkit.config.tree import NAME_KEYS, NAMED_MAPPINGS, Tree, names_component
 from regkit.registry.errors import UnknownNameError, UserError
@@ -19,6 +19,10 @@ from regkit.registry.names import is_reference, suggest
 
 class Verbatim(dict[str, Any]):
     """As an annotation: a mapping that is not looked into."""
+
+
+class Section:
+    """A record of regkit's own keys, which no other class can stand in for."""
 
 
 _FAILED = Checked(BROKEN, None)
@@ -72,8 +76,10 @@ class Checker:
             checked = self._sequence(target, raw, key)
         elif annotations.container(target) in (*annotations.MAPPINGS, Verbatim):
             checked = self._mapping(target, raw, key)
+        elif names_component(raw) and isinstance(target, type) and issubclass(target, Section):
+            checked = self._section(target, raw, key)
         elif names_component(raw) and annotations.is_record(target) and hasattr(target, "named_by"):
-            # An override has added keys to what was a annotations.bare name.
+            # An override has added keys to what was a bare name.
             given = {target.named_by: raw.get("_name_"), **raw}
             checked = self._record(target, {k: v for k, v in given.items() if k != "_name_"}, key)
         elif names_component(raw) and target not in (int, float, bool, str, timedelta):
@@ -85,7 +91,7 @@ class Checker:
         return self._constrain(annotation, checked, key)
 
     def _constrain(self, annotation: Any, checked: Checked, key: Key) -> Checked:
-        """Apply `Annotated[...]` constraints to a annotations.container or a union."""
+        """Apply `Annotated[...]` constraints to a container or a union."""
         plain = not any(isinstance(v, Component | FromData) for v in nested(checked.value))
         is_annotated = typing.get_origin(annotation) is typing.Annotated
         if is_annotated and plain and checked.value is not None and not is_broken(checked.value):
@@ -184,6 +190,15 @@ class Checker:
             keys = ", ".join(signature_of(record).arguments)
             return self._fail(key, f"Expected a mapping with keys among: {keys}. Got {raw!r}.")
         return self._arguments.fill(Component(key, None, None, record), raw)
+
+    def _section(self, record: type, raw: Any, key: Key) -> Checked:
+        known = signature_of(record).arguments
+        self._fail(
+            (*key, next(name for name in NAME_KEYS if name in raw)),
+            f"{dotted(key) or 'The config'} holds regkit's own keys, and names no class. "
+            f"Remove this, and use: {', '.join(known)}.",
+        )
+        return self._record(record, {name: raw[name] for name in raw if name in known}, key)
 
     def component(self, kind: type[RegistryMixin] | None, raw: Any, key: Key) -> Checked:
         what = kind.__name__ if kind else "component"

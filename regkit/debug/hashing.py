@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import pickle
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from regkit.weights import sparse
 from regkit.weights.shards import whole
 
 
@@ -23,8 +25,17 @@ def fingerprint(value: Any) -> str:
     return digest.hexdigest()
 
 
-def _add(digest: Any, value: Any) -> None:
-    if isinstance(value, Tensor):
+def _add(digest: Any, value: Any, parents: tuple[int, ...] = ()) -> None:
+    def add(part: Any) -> None:
+        _add(digest, part, (*parents, id(value)))
+
+    if id(value) in parents or isinstance(value, weakref.ref):
+        pass  # a link back to its owner, as in a tree or a graph of PyTorch Geometric
+    elif isinstance(value, type):
+        add(value.__qualname__)
+    elif isinstance(value, Tensor) and value.layout is not torch.strided and value.numel() > 2**24:
+        add([sparse.form_of(value), sparse.parts_of(value.detach())])  # too large dense
+    elif isinstance(value, Tensor):
         dense = whole(value).cpu().to_dense().resolve_conj().resolve_neg().contiguous()
         digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
         # Not reshape: a single element counts as contiguous with any stride, which view refuses.
@@ -32,28 +43,28 @@ def _add(digest: Any, value: Any) -> None:
     elif isinstance(value, numpy.ndarray | numpy.generic):
         digest.update(f"{value.dtype.descr}{value.shape}".encode())
         if value.dtype.hasobject:  # its bytes are addresses
-            _add(digest, value.tolist())
+            add(value.tolist())
         else:
             digest.update(value.tobytes())
     elif isinstance(value, nn.Module):
-        _add(digest, value.state_dict(keep_vars=True))
+        add(value.state_dict(keep_vars=True))
     elif isinstance(value, Mapping):
         # A state dict comes back from a safetensors file in another order.
         is_flat = all(isinstance(k, str) and isinstance(v, Tensor) for k, v in value.items())
-        _add(digest, [(key, value[key]) for key in (sorted(value) if is_flat else value)])
+        add([(key, value[key]) for key in (sorted(value) if is_flat else value)])
     elif isinstance(value, set | frozenset):
-        _add(digest, sorted(map(fingerprint, value)))
+        add(sorted(map(fingerprint, value)))
     elif isinstance(value, list | tuple):
         digest.update(b"[%d" % len(value))
         for each in value:
-            _add(digest, each)
+            add(each)
     elif value is None or isinstance(value, str | bytes | int | float):
         digest.update(repr(value).encode() + b",")
     elif dataclasses.is_dataclass(value):
-        _add(digest, {each.name: getattr(value, each.name) for each in dataclasses.fields(value)})
+        add({each.name: getattr(value, each.name) for each in dataclasses.fields(value)})
     elif hasattr(value, "tobytes"):
         digest.update(str(getattr(value, "shape", "")).encode() + value.tobytes())
     elif hasattr(value, "__dict__"):
-        _add(digest, vars(value))
+        add(vars(value))
     else:
         digest.update(pickle.dumps(value))

@@ -81,9 +81,11 @@ def explain(seen: list[RankStatus], seconds: float) -> tuple[int, str]:
     if at_barrier and missing:
         site = seen[at_barrier[0]].site
         lines[0] += (
-            f" The barrier at {site} has {_rank_list(at_barrier)}, "
+            f" {f'The barrier at {site}' if site else 'A barrier'} has {_rank_list(at_barrier)}, "
             f"and is missing {_rank_list(missing)}."
         )
+        if any("engine/evaluation.py" in seen[rank].stack for rank in at_barrier):
+            lines[0] += " A task that calls collectives in evaluation needs whole_batch = True."
     elif behind:
         lines[0] += f" rank {culprit} is behind." * (len(seen) > 1)
     else:

@@ -9,16 +9,20 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from regkit.debug.timing import timed
 from regkit.engine.data.loader import TrainLoader
+from regkit.engine.holdings import has_methods
+from regkit.engine.implicit_state import ImplicitState
 from regkit.engine.means import WeightedMeans
 from regkit.engine.progress import Progress
+from regkit.engine.schedulers import forget_best, is_optimizer, is_scheduler
 from regkit.engine.settings import RunSettings
 from regkit.engine.state import TrainState
 from regkit.engine.strategies.base import Strategy
@@ -44,8 +48,13 @@ class Checkpointer:
         loader: TrainLoader,
         means: WeightedMeans,
         stateful: Mapping[str, Any],
+        holders: Mapping[str, Any],
     ) -> None:
-        """`stateful` has the config's parts that have a `state_dict`, by their key and name."""
+        """`stateful` has the config's parts that have a `state_dict`, by their key and name.
+
+        `holders` has the task and the hooks by their key, for the modules that they hold.
+        """
+        self._holders = holders
         self._settings, self._run = settings, settings.run
         self._keep_last, self._stateful = settings.trainer.keep_last, stateful
         self._strategy, self._loader, self._means = strategy, loader, means
@@ -88,16 +97,53 @@ class Checkpointer:
         required |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
         required |= {f"(module {i})": module for i, module in enumerate(strategy.modules)}
         optional = {**({"(scaler)": strategy.scaler} if strategy.scaler else {}), **self._stateful}
-        self._state = TrainState(model, required, optional, self._means, strategy.is_sharded)
-        self._state.check_can_be_saved()
+        trained = {
+            n: p for n, p in job_state.items() if isinstance(p, nn.Module) or is_optimizer(p)
+        }
+        unnamed = [m for m in strategy.modules if all(m is not part for part in trained.values())]
+        trained |= {f"(module {strategy.modules.index(module)})": module for module in unnamed}
+        optional["(implicit)"] = ImplicitState(trained, self._holders)
+        self._state = TrainState(model, required, optional, self._means, strategy.is_sharded, total)
+        self.check_can_be_saved()
         if folder := collectives.broadcast(self._newest if self._is_main else None):
             self._state.restore(folder)
             if progress.step > total:
                 raise UserError(f"The run is at step {progress.step}, past {total}.")
             _log.info(f"Resuming from step {progress.step}")
+        self._forget_best_if_stale(progress, job_state)
         if self._is_main:
             self._rewind_run_folder(progress, folder)
         return folder is not None
+
+    def check_can_be_saved(self) -> None:
+        assert self._state
+        self._state.check_can_be_saved()
+
+    def _forget_best_if_stale(self, progress: Progress, job_state: Mapping[str, Any]) -> None:
+        """A best value, or a patience, holds only for the validation that it was measured with."""
+        before, now = progress.validation, self._settings.validation
+        progress.validation = now
+        # A key that is new has a default, or belongs to a further dataset.
+        changed = [key for key, stamp in before.items() if now.get(key) != stamp]
+        if not before:  # a checkpoint without stamps
+            amendments = self._run.read_record().get("changes", [])
+            lines = [line for a in amendments if a["step"] >= progress.step for line in a["diff"]]
+            keys = [line.partition(":")[0] for line in lines]
+            changed = [key for key in keys if key.startswith(("data.val", "trainer.eval_samples"))]
+        if not changed or progress.evaluated_at is None:
+            return
+        kept = f" The checkpoint of step {progress.best['step']} is kept." if progress.best else ""
+        progress.forget_best()
+        for part in (*job_state.values(), *self._holders.values()):
+            if is_scheduler(part):
+                forget_best(part)
+            elif has_methods(part, "forget_best"):
+                part.forget_best()
+        if self._is_main:
+            _log.warning(
+                f"Validation has changed ({', '.join(changed[:4])}), so the best value and any "
+                f"patience start afresh.{kept}"
+            )
 
     def _rewind_run_folder(self, progress: Progress, checkpoint: Path | None) -> None:
         """Undo what an earlier attempt wrote after the checkpoint, and finish what it left."""
@@ -109,7 +155,7 @@ class Checkpointer:
             with updating(run) as record:
                 record |= {"checkpoint": progress.step, "best": progress.best} if checkpoint else {}
                 record["attempts"][-1]["from_step"] = progress.step
-            checkpoints.prune(run.checkpoints_dir, self._keep_last, progress.best)
+            checkpoints.prune(run.checkpoints_dir, self._keep_last, progress.kept_steps())
 
     def is_due(self, step: int) -> bool:
         if self._every_steps:
@@ -126,7 +172,7 @@ class Checkpointer:
         if evaluated_weights:
             files[checkpoints.EVALUATED_WEIGHTS] = evaluated_weights
         if self._writes:
-            self._start_write(progress.step, files, progress.best)
+            self._start_write(replace(progress), files)
         self._saved_at = time.monotonic()
 
     def export(self, model: Any, tokenizer: Any) -> None:
@@ -151,11 +197,9 @@ class Checkpointer:
         if self._error is not None:
             self.wait()
 
-    def _start_write(
-        self, step: int, files: dict[str, Packed], best: dict[str, Any] | None
-    ) -> None:
+    def _start_write(self, progress: Progress, files: dict[str, Packed]) -> None:
         self.wait()
-        folder = checkpoints.folder_for(self._run.checkpoints_dir, step)
+        folder = checkpoints.folder_for(self._run.checkpoints_dir, progress.step)
         with ExitStack() as stack:
             partial = None
             if any(each.is_sharded for each in files.values()):  # now, as no rank can hold a copy
@@ -166,19 +210,18 @@ class Checkpointer:
                 files = {}
             if self._is_main:
                 copies = {n: f.copied(self._buffers.setdefault(n, {})) for n, f in files.items()}
-                work = (step, copies, best, stack.pop_all(), partial)
+                work = (progress, copies, stack.pop_all(), partial)
                 self._thread = threading.Thread(target=self._write, args=work, daemon=True)
                 self._thread.start()
 
     def _write(
         self,
-        step: int,
+        progress: Progress,
         files: dict[str, Packed],
-        best: dict[str, Any] | None,
         creating: ExitStack,
         partial: Path | None,
     ) -> None:
-        root = self._run.checkpoints_dir
+        root, step, best = self._run.checkpoints_dir, progress.step, progress.best
         try:
             with creating:
                 if self._run.metrics_file.exists():
@@ -193,7 +236,7 @@ class Checkpointer:
                     (folder / checkpoints.LAST_ROW).write_bytes(last_row)
             with updating(self._run) as record:
                 record |= {"checkpoint": step, "best": best, "step": max(step, record["step"])}
-            checkpoints.prune(root, self._keep_last, best)
+            checkpoints.prune(root, self._keep_last, progress.kept_steps())
         except BaseException as error:
             self._error = error
 

@@ -39,7 +39,9 @@ def from_losses(positions: range, losses: list[tuple[Tensor, Any]]) -> dict[int,
     """For passes that cannot be repeated under a probe."""
     unknown = Finding("the loss or before it; regkit replay names the module")
     pairs = zip(positions, losses, strict=False)
-    return {position: unknown for position, (loss, _) in pairs if not loss.isfinite()}
+    return {
+        position: unknown for position, (loss, weight) in pairs if weight and not loss.isfinite()
+    }
 
 
 @contextmanager

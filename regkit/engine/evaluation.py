@@ -1,41 +1,48 @@
 """Runs a task over the validation or test data, counting each sample once."""
 
 import copy
+import math
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from regkit.engine.data.fetching import EvalLayout, EvalReader, Fetcher, Loaded, Reader, is_stream
-from regkit.engine.data.streams import EvalStream, check_ranks_agree, splits_by_rank, state_of
+from regkit.engine.data.forks import is_empty
+from regkit.engine.data.streams import (
+    EvalStream,
+    check_ranks_agree,
+    check_workers_agree,
+    declares,
+    state_of,
+)
 from regkit.engine.data.workers import read_ahead
-from regkit.engine.holdings import has_methods, held_by
+from regkit.engine.holdings import held_by, is_metric
 from regkit.engine.means import WeightedMeans, as_output, means_of
+from regkit.engine.modes import forward_side_effects_undone
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy
 from regkit.kinds.logged import collecting, log, prefixed
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import heartbeat
-from regkit.weights.modules import saved_buffers
+
+_UNEVEN = (
+    "The task calls a collective in an evaluation batch that the other ranks have no partner for, "
+    "as the batches do not divide evenly among them. Set whole_batch = True on the task, which "
+    "keeps the ranks in step, or call the collective only if model.training."
+)
 
 
-@contextmanager
-def in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
-    """Every rank evaluates with the main rank's buffers, which are the ones that get exported."""
-    modes = [(part, part.training) for module in modules for part in module.modules()]
-    for module in modules:
-        module.eval()
-        collectives.broadcast_tensors(list(saved_buffers(module).values()))
-    try:
-        yield
-    finally:
-        for part, training in modes:
-            part.training = training
+def _even_chunks(fetcher: Fetcher, layout: EvalLayout) -> int:
+    """How many chunks come before a last round in which some ranks have none, if that is known."""
+    if layout.together or is_stream(fetcher.dataset):
+        return sys.maxsize
+    chunks = math.ceil(min(len(fetcher.dataset), layout.limit or sys.maxsize) / layout.chunk_size)
+    return chunks - chunks % layout.ranks
 
 
 class Evaluator:
@@ -53,7 +60,9 @@ class Evaluator:
         for fetcher in self._fetchers if task is not None else ():
             if is_stream(fetcher.dataset):
                 self._stream_starts[fetcher.name] = state_of(fetcher.dataset)
-        self._objects = [o for o in held_by(task, depth=3) if has_methods(o, "compute", "reset")]
+                if self._settings.total_steps and all(collectives.gather(is_empty(fetcher))):
+                    raise UserError(f"{fetcher.label} has no samples. Check its files and filters.")
+        self._objects = list(filter(is_metric, held_by(task, depth=3)))
 
     def evaluate(self, split: str) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -73,7 +82,7 @@ class Evaluator:
             return EvalReader(fetcher, layout), layout
         if self._stream_starts[fetcher.name] is not None:
             fetcher.dataset.load_state_dict(copy.deepcopy(self._stream_starts[fetcher.name]))
-        if splits_by_rank(fetcher.dataset):
+        if declares(fetcher.dataset, "splits_by_rank"):
             if layout.together and layout.ranks > 1:
                 raise UserError(
                     f"{fetcher.label} splits itself by rank, so the ranks cannot stay in step as "
@@ -84,25 +93,37 @@ class Evaluator:
 
     @torch.no_grad()
     def _evaluate(self, fetcher: Fetcher) -> dict[str, float]:
-        settings, means, first_sample = self._settings, WeightedMeans(), None
+        settings, means, first_samples = self._settings, WeightedMeans(), set()
         reader, layout = self._reader(fetcher)
         first, stride = layout.first_and_stride
+        workers, in_step = settings.trainer.workers, self._strategy.forward_is_collective
+        if any(declares(fetcher.dataset, name) for name in ("splits_by_worker", "unrepeatable")):
+            workers = min(workers, 1)  # so that each sample counts once, in one order
+        even_chunks = sys.maxsize if in_step else _even_chunks(fetcher, layout)
         self._reset_objects()
-        with closing(read_ahead(reader, range(first, sys.maxsize, stride), settings)) as items:
-            for loaded in self._padded(items) if self._strategy.forward_is_collective else items:
-                first_sample = loaded.first_sample
+        items = read_ahead(reader, range(first, sys.maxsize, stride), workers, settings.device)
+        with closing(items), forward_side_effects_undone(self._strategy.modules):
+            for loaded in self._padded(items) if in_step else items:
+                first_samples.add(loaded.first_sample)
+                check_workers_agree(fetcher, first_samples)
                 heartbeat.count += 1
                 for name, value in loaded.logged:
                     log(name, value)
                 batch = self._strategy.place(loaded.batches[0])
                 # Without the step, so that two evaluations differ only by the weights.
                 settings.seed_rngs("eval", fetcher.name, *loaded.key)
-                output = as_output(self._forward(batch, loaded))
+                with (
+                    collectives.refused(_UNEVEN) if loaded.key[0] >= even_chunks else nullcontext()
+                ):
+                    output = as_output(self._forward(batch, loaded))
                 weight = loaded.size if output.weight is None else output.weight
                 means.add_output(fetcher.name, output, weight)
                 devices.run_recorded(settings.device)
-        sums, first_samples = zip(*collectives.gather((means.take(), first_sample)), strict=True)
-        check_ranks_agree(fetcher, first_samples)
+        # Or the gather would pair with a collective that another rank's task still calls.
+        collectives.barrier()
+        own = means.take(), next(iter(first_samples), None)
+        sums, firsts = zip(*collectives.gather(own), strict=True)
+        check_ranks_agree(fetcher, firsts)
         if not any(sums):
             raise UserError(f"{fetcher.label} gave no samples. Its __iter__ has to start over.")
         metrics = means_of(sums) | means.compute_objects()

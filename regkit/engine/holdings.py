@@ -4,25 +4,47 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-_LONGEST_CONTAINER = 256  # anything longer is data
+from torch import nn
+
+LONGEST_CONTAINER = 256  # anything longer is data
 
 
-def held_by(part: Any, *, depth: int = 1, _seen: set[int] | None = None) -> Iterator[Any]:
+def held_by(part: Any, *, depth: int = 1) -> Iterator[Any]:
     """`part` and what it holds, through containers and `depth` levels of attributes."""
+    return (each for _, each in named_holdings("", part, depth))
+
+
+def named_holdings(
+    path: str, part: Any, depth: int, leaves: Any = (), _seen: set[int] | None = None
+) -> Iterator[tuple[str, Any]]:
     seen = set() if _seen is None else _seen
     if id(part) in seen or isinstance(part, type | ModuleType):
         return
     seen.add(id(part))
-    yield part
+    yield path, part
+    children: Any
     if isinstance(part, dict | list | tuple):
-        children = part.values() if isinstance(part, dict) else part
-        children = children if len(children) <= _LONGEST_CONTAINER else ()
+        children = part.items() if isinstance(part, dict) else enumerate(part)
+        children = children if len(part) <= LONGEST_CONTAINER else ()
     else:
-        children = getattr(part, "__dict__", {}).values() if depth else ()
+        children = (
+            getattr(part, "__dict__", {}).items() if depth and not isinstance(part, leaves) else ()
+        )
         depth -= 1
-    for child in list(children):
-        yield from held_by(child, depth=depth, _seen=seen)
+    for name, child in list(children):
+        yield from named_holdings(f"{path}.{name}", child, depth, leaves, seen)
+
+
+def modules_held_by(path: str, part: Any) -> dict[str, nn.Module]:
+    """The outermost ones, by path."""
+    if isinstance(part, nn.Module):
+        return {path: part}
+    return {n: each for n, each in named_holdings(path, part, 1) if isinstance(each, nn.Module)}
 
 
 def has_methods(part: Any, *names: str) -> bool:
     return all(callable(getattr(type(part), name, None)) for name in names)
+
+
+def is_metric(part: Any) -> bool:
+    return has_methods(part, "compute", "reset")

@@ -11,13 +11,13 @@ from torch import nn
 from regkit.debug.timing import timed
 from regkit.engine.checkpointing import Checkpointer
 from regkit.engine.data.loader import TrainLoader
-from regkit.engine.evaluation import Evaluator, in_eval_mode
+from regkit.engine.evaluation import Evaluator
 from regkit.engine.flags import ControlFlags, FlagExchange
 from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
-from regkit.engine.optimizer_restore import is_optimizer
+from regkit.engine.modes import EvalMode, has_modes
 from regkit.engine.progress import Progress
-from regkit.engine.schedulers import Schedulers
+from regkit.engine.schedulers import Schedulers, is_optimizer
 from regkit.engine.settings import RunSettings
 from regkit.engine.step import JobStep, TimedStep
 from regkit.engine.strategies.base import Strategy
@@ -48,7 +48,7 @@ class Loop:
         self._settings, self._trainer, self._hooks = settings, settings.trainer, hooks
         self._strategy, self._loader, self._evaluator = strategy, loader, evaluator
         self._metrics, self._checkpointer = metrics, checkpointer
-        self._progress, self._schedulers = Progress(), Schedulers({})
+        self._progress, self._schedulers = Progress(), Schedulers({}, 0)
         limit = self._trainer.max_time
         self._deadline = math.inf if limit is None else settings.started + limit.total_seconds()
         self._model: Any = None
@@ -88,14 +88,14 @@ class Loop:
         self, state: dict[str, Any], task: Any, plain: bool
     ) -> Generator[JobStep, None, None]:
         self._start(state, task, plain)  # restores the newest checkpoint
-        progress = self._progress
+        progress, first = self._progress, self._progress.step + 1
         while not progress.is_done(self.total_steps):
             self._metrics.emit(progress)  # only now, because the last row waits for the test
             step = self._begin_step()
             with self._hooks.around_step(step):
                 yield step  # the job: forward, step.backward, step.update
                 step.finish()
-                progress.rates = self._schedulers.step()
+                progress.rates = self._schedulers.step(step.number)
                 if self._hooks.use_rng:
                     self._settings.seed_rngs(step.number, "end")
             progress.step = step.number
@@ -111,6 +111,8 @@ class Loop:
             is_interrupted = flags.signal or flags.out_of_time
             if flags.save or is_last or is_interrupted:
                 self._checkpointer.save(progress, best_weights)
+            elif step.number <= first + 1:  # some state exists only once a step has made it
+                self._checkpointer.check_can_be_saved()
             self._checkpointer.raise_if_failed()
             if is_interrupted and not is_last:
                 self._interrupt(flags.signal)
@@ -126,16 +128,19 @@ class Loop:
         self._model = state.get("model", next(iter(strategy.modules), None))
         if self._model is not None:
             strategy.prepare(self._model)
-        self._schedulers = Schedulers(state)
+        self._schedulers = Schedulers(state, self.total_steps)
         self._requests_after_update = hooks.wrap_step or not plain
         optimizers = [part for part in state.values() if is_optimizer(part)]
         is_unhooked = not (hooks.wrap_step or hooks.see_update or hooks.use_rng)
         strategy.start(optimizers, float64_weights=plain and is_unhooked)
         self._evaluator.start(self._model, task)
 
+        self._metrics.watch_weights(self._model, strategy.modules)
         was_resumed = self._checkpointer.restore(progress, self._model, state)
+        for optimizer in filter(has_modes, optimizers):
+            optimizer.train()
         self.current_step = progress.step
-        self._metrics.start(progress, self._model, was_resumed)
+        self._metrics.start(progress, was_resumed)
         self._loader.start(progress.step)
         # trainer.max_time is not checked here, so that every attempt takes at least one step.
         if progress.step < self.total_steps and (signal := self._flags.agree().signal):
@@ -210,14 +215,16 @@ class Loop:
         if flags.has_metric_objects and self._is_log_due(step.number):
             values = self._metrics.means.compute_objects()
         if is_eval_due:
-            with timed("evaluation"), self._evaluating(step):
+            with timed("evaluation"), self._evaluating(step) as mode:
                 values |= self._evaluator.evaluate("val")
                 # Now, because a hook may swap the weights back and only then log the metric.
-                if self._hooks.wrap_eval and progress.may_be_best(values, self._trainer):
-                    weights = self._checkpointer.copy_weights(self._model)
+                may_be_swapped = self._hooks.wrap_eval or mode.swaps_weights
+                if may_be_swapped and progress.may_be_best(values, self._trainer):
+                    with mode.for_saving():
+                        weights = self._checkpointer.copy_weights(self._model)
         values = self._add_to_row(step, values)
         is_best = is_eval_due and progress.note_evaluation(values, self._trainer)
-        self._schedulers.step_on_metrics(values)
+        self._schedulers.step_on_metrics(values, step.number)
         if is_best:
             step.save()
         return weights if is_best else None
@@ -225,11 +232,13 @@ class Loop:
     def _test_and_export(self) -> None:
         """After the last checkpoint, so that an extended run equals a longer one."""
         self._has_finished = True
+        self._strategy.warn_of_unused_parameters()
         progress, step = self._progress, self._new_step(self._progress.step)
         step.is_export = True
         needs_validation = self._evaluator.task is not None and progress.evaluated_at != step.number
-        with self._evaluating(step):
-            self._checkpointer.export(self._model, self._loader.tokenizer)
+        with self._evaluating(step) as mode:
+            with mode.for_saving():
+                self._checkpointer.export(self._model, self._loader.tokenizer)
             values = self._evaluator.evaluate("val") if needs_validation else {}
             values |= self._evaluator.evaluate("test")
         values = self._add_to_row(step, values)
@@ -238,15 +247,19 @@ class Loop:
         self._checkpointer.finish(progress)
 
     @contextmanager
-    def _evaluating(self, step: JobStep) -> Iterator[None]:
-        with in_eval_mode(self._strategy.modules):
+    def _evaluating(self, step: JobStep) -> Iterator[EvalMode]:
+        mode = EvalMode(self._strategy.modules, self._strategy.optimizers)
+        with mode.entered():
             self._settings.seed_rngs("before eval")
             with self._hooks.around_eval(step):
-                yield
+                if self._hooks.wrap_eval:
+                    mode.refresh()  # a hook may have swapped the weights
+                yield mode
                 self._settings.seed_rngs("after eval")
 
     def _add_to_row(self, step: JobStep, measured: dict[str, Any]) -> dict[str, Any]:
         values, length = self._metrics.take_values() | measured, self._loader.length
+        self._metrics.check_finite(self._progress, values)
         if values and step.number:
             epoch = {"epoch": step.number * self._trainer.batch_size / length} if length else {}
             values = self._progress.rates | epoch | values

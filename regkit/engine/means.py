@@ -23,9 +23,16 @@ def as_output(result: Any) -> Output:
         )
     if output.loss.ndim:
         output.loss = _scalar("loss", output.loss)
-    if not (output.weight is None or isinstance(output.weight, Tensor) or output.weight >= 0):
+    if isinstance(output.weight, Tensor):
+        output.weight = _scalar("weight", output.weight.detach())
+    if output.weight is not None and is_on_host(output.weight) and not output.weight >= 0:
         raise UserError(f"Output.weight is {output.weight}. It is a count, so 0 or more.")
     return output
+
+
+def is_on_host(value: float | Tensor) -> bool:
+    """Whether it can be read without waiting for a device."""
+    return value.is_cpu and type(value) is Tensor if isinstance(value, Tensor) else True
 
 
 def _scalar(name: str, value: Tensor) -> Tensor:

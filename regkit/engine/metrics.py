@@ -1,17 +1,19 @@
 """Collects a row of metrics from the ranks, and hands it to the loggers and to run.json."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from regkit.config import scalars
 from regkit.config.secrets import redact
 from regkit.debug import timing
+from regkit.debug.non_finite import any_not_finite
 from regkit.debug.timing import Tally
 from regkit.engine.means import WeightedMeans, means_of
 from regkit.engine.progress import Progress
@@ -21,20 +23,27 @@ from regkit.runs.metrics import to_json_values
 from regkit.runtime import collectives, world
 from regkit.runtime.logs import FILE_ONLY
 from regkit.runtime.signals import Stopped
-from regkit.weights.shards import size_of
+from regkit.weights.shards import local, size_of
 
 _RECORD_EVERY_SECONDS = 5
+_NOT_FINITE = "not_finite_at_step"
 _log = logging.getLogger(__name__)
 
 
 class Metrics:
-    def __init__(self, run: RunFolder, loggers: list[Any], is_timed: bool) -> None:
+    def __init__(
+        self, run: RunFolder, loggers: list[Any], is_timed: bool, held_parameters: int = 0
+    ) -> None:
         self.means, self.is_timed = WeightedMeans(), is_timed
-        self._run, self._loggers = run, loggers
+        self._run, self._loggers, self._held_parameters = run, loggers, held_parameters
         self._logged: list[tuple[str, Any]] = []
         """What `regkit.log` has received, and `_take_logged` has yet to sort."""
         self._media: dict[str, str | Image] = {}
         self._timings: defaultdict[str, Tally] = defaultdict(Tally)
+        self._counts: dict[str, int] = {}
+        self._weights: list[tuple[str, Tensor]] = []
+        self._bad_weights: tuple[str | None, ...] = ()
+        """Each rank's first weight that is not finite, as of the latest row."""
         self._is_main = world.current().rank == 0
         self._recorded_at = time.monotonic()
 
@@ -55,13 +64,44 @@ class Metrics:
                 status = "stopped"
                 raise
 
-    def start(self, progress: Progress, model: nn.Module | None, was_resumed: bool) -> None:
+    def start(self, progress: Progress, was_resumed: bool) -> None:
         if was_resumed:
             self._logged.clear()  # what was logged while setting up is in a row already
         if self._is_main and (was_resumed or self._run.step):  # run.json may be ahead
             self.record(progress)
+        progress.summary |= self._counts
+
+    def watch_weights(self, model: nn.Module | None, modules: list[nn.Module]) -> None:
+        """Before a restore. A weight that is built with an inf, as a CRF's may be, is left out."""
         if model is not None:
-            progress.summary |= _count_parameters(model)
+            self._counts = _count_parameters(model, self._held_parameters)
+        named = [pair for each in modules for pair in each.named_parameters()]
+        self._weights = [(name, p) for name, p in named if p.requires_grad and not p.is_meta]
+        if self._first_bad_weight():
+            self._weights = [(n, p) for n, p in self._weights if not local(p).isinf().any()]
+
+    def _first_bad_weight(self) -> str | None:
+        shards = {name: local(getattr(p, "ds_tensor", p)).detach() for name, p in self._weights}
+        if not any_not_finite(list(shards.values())):
+            return None
+        return next(
+            (f"the weight {n}" for n, each in shards.items() if any_not_finite([each])), None
+        )
+
+    def check_finite(self, progress: Progress, values: Mapping[str, Any]) -> None:
+        """For each row, on all ranks. The first that shows a NaN or an inf goes in the summary."""
+        if _NOT_FINITE in progress.summary:
+            return
+        losses = {n: v for n, v in values.items() if n.endswith("/loss") and isinstance(v, float)}
+        bad = next((name for name, value in losses.items() if not math.isfinite(value)), None)
+        if bad := bad or next(filter(None, self._bad_weights), None):
+            progress.summary[_NOT_FINITE] = progress.step
+            if self._is_main:
+                _log.warning(
+                    f"In the row of step {progress.step}, {bad} is not finite. "
+                    "hooks.nan-guard=true stops at the step where that begins, and names the cause."
+                )
+            self.record(progress)
 
     def reset_objects(self) -> None:
         """No checkpoint holds the metric objects, so in training they cover one logged step."""
@@ -76,7 +116,8 @@ class Metrics:
     def take_values(self) -> dict[str, Any]:
         """All ranks' means since the last row, and their text and images; the lowest rank's win."""
         self._take_logged()
-        sums, media = zip(*collectives.gather((self.means.take(), self._media)), strict=True)
+        own = self.means.take(), self._media, self._first_bad_weight()
+        sums, media, self._bad_weights = zip(*collectives.gather(own), strict=True)
         self._media = {}
         return means_of(sums) | {name: v for each in reversed(media) for name, v in each.items()}
 
@@ -107,6 +148,8 @@ class Metrics:
         self.emit(progress)
         progress.summary |= _summary_from(result)
         self.record(progress)  # for the loggers to read as they close
+        if self._is_main and (step := progress.summary.get(_NOT_FINITE)) is not None:
+            _log.warning(f"This run had a loss or weights that were not finite at step {step}.")
 
     def show_timings(self) -> None:
         if not self.is_timed:
@@ -145,8 +188,8 @@ def _summary_from(result: Any) -> dict[str, Any]:
     return summary
 
 
-def _count_parameters(model: nn.Module) -> dict[str, int]:
-    total = sum(size_of(parameter) for parameter in model.parameters())
+def _count_parameters(model: nn.Module, held: int) -> dict[str, int]:
+    total = held + sum(size_of(parameter) for parameter in model.parameters())
     trainable = sum(size_of(p) for p in model.parameters() if p.requires_grad)
     _log.info(f"Parameters: {total:,} total, {trainable:,} trainable, {total - trainable:,} frozen")
     counts = {"total": total, "trainable": trainable, "frozen": total - trainable}

@@ -5,19 +5,16 @@ the settings as they were built, and whatever is built differently now wins over
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
-from regkit.runtime.torch_private.optim import closed_form_rates
-
-
-def is_scheduler(part: Any) -> bool:
-    return isinstance(part, torch.optim.lr_scheduler.LRScheduler) or hasattr(part, "is_scheduler")
-
-
-def is_optimizer(part: Any) -> bool:
-    return hasattr(part, "param_groups") and hasattr(part, "step")
+from regkit.engine.schedulers import is_scheduler, stepper, watches_metric
+from regkit.weights.shards import is_sharded
 
 
 def as_built(part: Any) -> Any:
@@ -37,11 +34,16 @@ def _with_changes(saved: Any, then: Any, now: Any) -> Any:
     return now
 
 
-def restore(part: Any, saved: Any, then: Any, now: Any) -> None:
-    (_restore_scheduler if is_scheduler(part) else _restore_optimizer)(part, saved, then, now)
+def _has_changed(then: Any, now: Any) -> bool:
+    """A setting that only one side has is due to another version of the code."""
+    if type(then) is type(now) is dict:
+        return any(_has_changed(then[name], now[name]) for name in then.keys() & now.keys())
+    if type(then) is type(now) is list and len(then) == len(now):
+        return any(map(_has_changed, then, now))
+    return repr(then) != repr(now)
 
 
-def _restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: Any) -> None:
+def restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: Any) -> None:
     groups = _with_changes(saved["param_groups"], then, now)
     for group, old, before, after in zip(groups, saved["param_groups"], then, now, strict=False):
         # A schedule has moved the rate since, so the new one is moved by as much.
@@ -51,10 +53,59 @@ def _restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: An
             ratio = old["lr"] / before[base] if before[base] else 1.0
             group["lr"] = after[base] * ratio if moved else old["lr"]
     optimizer.load_state_dict(saved | {"param_groups": groups})
+    _undo_casts(optimizer, saved)
 
 
-def _restore_scheduler(scheduler: Any, saved: Any, then: Any, now: Any) -> None:
+def _undo_casts(optimizer: Any, saved: dict[str, Any]) -> None:
+    """torch casts all state to its parameter's dtype: a mask, a count, or a float32 master copy."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    if not isinstance(optimizer, torch.optim.Optimizer) or any(map(is_sharded, parameters)):
+        return
+
+    def uncast(loaded: Any, before: Any, parameter: Tensor) -> Any:
+        if isinstance(loaded, dict) and isinstance(before, dict):
+            loaded.update({k: uncast(v, before.get(k), parameter) for k, v in loaded.items()})
+        elif type(loaded) in (list, tuple) and type(before) is type(loaded):
+            return type(loaded)(map(uncast, loaded, before, [parameter] * len(loaded)))
+        elif isinstance(loaded, Tensor) and isinstance(before, Tensor):
+            # torch's own optimizers follow weights that were bfloat16 and are now float32.
+            is_torchs = type(optimizer).__module__.startswith("torch.optim")
+            follows = is_torchs and before.shape == parameter.shape
+            return loaded if follows else before.to(loaded.device, copy=True)
+        return before if isinstance(before, str) else loaded
+
+    for index, before in saved.get("state", {}).items():
+        if isinstance(index, int) and parameters[index] in optimizer.state:
+            uncast(optimizer.state[parameters[index]], before, parameters[index])
+
+
+def is_rescheduled(scheduler: Any, then: Any, now: Any, has_new_length: bool) -> bool:
+    """A function of the step, as LambdaLR has, may hide the run's length from the state."""
+    may_follow = getattr(scheduler, "follows_length", False) or isinstance(scheduler, LambdaLR)
+    is_changed = _has_changed(then, now) or (has_new_length and may_follow)
+    return is_changed and not watches_metric(scheduler)
+
+
+def restore_scheduler(scheduler: Any, saved: Any, then: Any, now: Any) -> None:
     scheduler.load_state_dict(_with_changes(saved, then, now))
-    if repr(then) != repr(now) and (rates := closed_form_rates(scheduler)):
-        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
+
+
+@contextmanager
+def replayed(schedulers: list[Any], optimizers: list[Any], steps: int) -> Iterator[None]:
+    """Takes new schedulers through `steps`. What they set outlasts a restore inside the block.
+
+    Most of torch's derive each rate from the last, so there is no other way to their value.
+    """
+    before = list(map(as_built, optimizers))
+    steppers = list(map(stepper, schedulers))
+    for count in range(1, steps + 1) if steppers else ():
+        for advance in steppers:
+            advance(count)
+    after = list(map(as_built, optimizers))
+    yield
+    scheduled = [getattr(each, "optimizer", None) for each in schedulers]
+    for optimizer, old_groups, new_groups in zip(optimizers, before, after, strict=True):
+        for group, old, new in zip(optimizer.param_groups, old_groups, new_groups, strict=True):
+            group.update({n: value for n, value in new.items() if repr(value) != repr(old.get(n))})
+            if getattr(optimizer, "inner", optimizer) in scheduled:
+                group["lr"] = new["lr"]

@@ -19,6 +19,16 @@ class Progress:
     evaluated_at: int | None = None
     best: dict[str, Any] | None = None
     summary: dict[str, Any] = field(default_factory=dict)
+    validation: dict[str, str] = field(default_factory=dict)
+    """Stamps of the data and settings that `best` was measured with."""
+    former_best: tuple[int, ...] = ()
+    """Steps that were the best until the validation changed."""
+
+    def forget_best(self) -> None:
+        self.former_best, self.best, self.evaluated_at = self.kept_steps(), None, None
+
+    def kept_steps(self) -> tuple[int, ...]:
+        return (*self.former_best, self.best["step"]) if self.best else self.former_best
 
     def is_done(self, total_steps: int) -> bool:
         return self.step >= total_steps or self.stopped_short_of == total_steps

@@ -1,36 +1,96 @@
 """Steps the schedulers in a job's state, and reads the learning rates that they set."""
 
-from collections.abc import Mapping
+import inspect
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from regkit.engine.optimizer_restore import is_optimizer, is_scheduler
 from regkit.kinds.goal import read_metric
+from regkit.runtime import world
 from regkit.runtime.torch_private.optim import mark_as_stepped
+
+_COLLAPSED = 1e-4
+"""A rate below this share of its peak trains nothing."""
+
+
+def is_scheduler(part: Any) -> bool:
+    return isinstance(part, LRScheduler) or hasattr(part, "is_scheduler")
+
+
+def is_optimizer(part: Any) -> bool:
+    return hasattr(part, "param_groups") and hasattr(part, "step")
+
+
+def _required_arguments(scheduler: Any) -> list[str]:
+    arguments = inspect.signature(scheduler.step).parameters.values()
+    return [a.name for a in arguments if a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD]
+
+
+def watches_metric(scheduler: Any) -> bool:
+    """Whether its `step` takes a measured value, as torch's and timm's plateau schedulers do."""
+    required = " ".join(_required_arguments(scheduler))
+    is_plateau = bool(required) and "Plateau" in type(scheduler).__name__
+    takes_value = "metric" in required or "loss" in required
+    return isinstance(scheduler, ReduceLROnPlateau) or is_plateau or takes_value
+
+
+def stepper(scheduler: Any) -> Callable[[int], None]:
+    """The function that advances it, given the number of steps so far."""
+    if hasattr(scheduler, "step_in_loop"):
+        return lambda _: scheduler.step_in_loop()
+    if not _required_arguments(scheduler):
+        return lambda _: scheduler.step()
+
+    def step_with_count(count: int) -> None:
+        # timm's schedulers heed one of the two, by their `t_in_epochs`.
+        scheduler.step(count)
+        if hasattr(scheduler, "step_update"):
+            scheduler.step_update(count)
+
+    return step_with_count
 
 
 class Schedulers:
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], total_steps: int) -> None:
         self._optimizers = {name: part for name, part in state.items() if is_optimizer(part)}
         schedulers = [part for part in state.values() if is_scheduler(part)]
-        self._on_metrics = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
-        self._on_steps = [each for each in schedulers if each not in self._on_metrics]
+        self._on_metrics = list(filter(watches_metric, schedulers))
+        self._steppers = [stepper(each) for each in schedulers if each not in self._on_metrics]
         for optimizer in self._optimizers.values():
             mark_as_stepped(optimizer)
+        self._total_steps, self._steps_collapsed = total_steps, 0
+        self._peak = max(self._rates().values(), default=0.0)
+        self._may_warn = bool(self._steppers) and world.current().rank == 0
 
-    def step(self) -> dict[str, float]:
+    def step(self, number: int) -> dict[str, float]:
         """Returns the rates of the step that has just ended."""
         rates = self._rates()
-        for scheduler in self._on_steps:
-            getattr(scheduler, "step_in_loop", scheduler.step)()
+        for advance in self._steppers:
+            advance(number)
+        if self._may_warn and rates and 2 * (number - self._steps_collapsed) <= self._total_steps:
+            self._warn_if_collapsed(number, max(rates.values()))
         return rates
 
-    def step_on_metrics(self, metrics: Mapping[str, Any]) -> None:
+    def _warn_if_collapsed(self, number: int, rate: float) -> None:
+        self._peak = max(self._peak, rate)
+        self._steps_collapsed = self._steps_collapsed + 1 if rate < _COLLAPSED * self._peak else 0
+        # A schedule with restarts touches 0 too, but only for a moment.
+        if self._steps_collapsed >= min(max(3, self._total_steps // 20), 1000):
+            self._may_warn = False
+            logging.getLogger(__name__).warning(
+                f"The learning rate has fallen from {self._peak:.3g} to {rate:.3g} by step "
+                f"{number:,} of {self._total_steps:,}, so little more will be learnt. "
+                "A scheduler advances once a step: give its lengths in steps, not in epochs."
+            )
+
+    def step_on_metrics(self, metrics: Mapping[str, Any], number: int) -> None:
         for scheduler in self._on_metrics:
             name = getattr(scheduler, "metric", "val/loss")
             if (value := read_metric(metrics, name, "The scheduler")) is not None:
-                scheduler.step(value)
+                takes_count = _required_arguments(scheduler)[:1] == ["epoch"]  # as timm's does
+                scheduler.step(number, value) if takes_count else scheduler.step(value)
 
     def _rates(self) -> dict[str, float]:
         """`lr` is the first optimizer's. Others, and groups with another rate, get a name."""
@@ -41,3 +101,12 @@ class Schedulers:
                 if group.get("lr") is not None and group["lr"] != rates.get(prefix):
                     rates[f"{prefix}/group-{number}" if number else prefix] = float(group["lr"])
         return rates
+
+
+def forget_best(scheduler: Any) -> None:
+    if hasattr(scheduler, "forget_best"):
+        scheduler.forget_best()
+    elif not getattr(scheduler, "metric", "val/loss").startswith("train/"):
+        plateau = getattr(scheduler, "lr_scheduler", scheduler)  # timm's wraps torch's
+        if isinstance(plateau, ReduceLROnPlateau):
+            plateau.best, plateau.num_bad_epochs = plateau.mode_worse, 0

@@ -1,6 +1,6 @@
 """The values that stay the same throughout an attempt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -20,6 +20,8 @@ class RunSettings:
     total_steps: int
     started: float
     """On the monotonic clock."""
+    validation: dict[str, str] = field(default_factory=dict)
+    """Stamps of what decides a validation metric, by config key."""
 
     def seed_rngs(self, *key: int | str) -> None:
         """Seed the global RNGs. The keys decide results, so never change one."""

@@ -12,6 +12,7 @@ from regkit.debug.hashing import fingerprint
 from regkit.engine import optimizer_restore
 from regkit.engine.holdings import has_methods
 from regkit.engine.means import WeightedMeans, added
+from regkit.engine.schedulers import is_optimizer, is_scheduler, watches_metric
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runtime import collectives, devices, world
@@ -71,24 +72,25 @@ class TrainState:
         optional: Mapping[str, Any],
         means: WeightedMeans,
         is_sharded: bool,
+        total_steps: int,
     ) -> None:
         """`optional` are the parts, such as hooks, that a resume may have added."""
         self.model, self.means, self.optional = model, means, optional
-        self.is_sharded = is_sharded
+        self.is_sharded, self.total_steps = is_sharded, total_steps
         named = {**required, **optional}
         first_names = {id(part): name for name, part in reversed(named.items())}
         self.parts = {name: part for name, part in named.items() if first_names[id(part)] == name}
         self.as_built = {
             name: optimizer_restore.as_built(part)
             for name, part in self.parts.items()
-            if optimizer_restore.is_optimizer(part) or optimizer_restore.is_scheduler(part)
+            if is_optimizer(part) or is_scheduler(part)
         }
 
     def check_can_be_saved(self) -> None:
         """State that cannot be saved is better found now than at the first checkpoint."""
         for name, part in self.parts.items():
-            if not isinstance(part, nn.Module):
-                pack(_state_of(name, part), name)
+            packed = pack_weights(part) if part is self.model else pack(_state_of(name, part), name)
+            packed.check_can_be_written(name)
 
     def capture(self) -> dict[str, Packed]:
         """The files of a checkpoint, on the main rank. Every rank has to call this."""
@@ -96,7 +98,12 @@ class TrainState:
         if world.current().rank and not self.is_sharded:
             return {}
         parts = {n: _state_of(n, part) for n, part in self.parts.items() if part is not self.model}
-        state = {"parts": parts, "as_built": self.as_built, "ranks": ranks}
+        state = {
+            "parts": parts,
+            "as_built": self.as_built,
+            "ranks": ranks,
+            "total_steps": self.total_steps,
+        }
         files = {checkpoints.STATE: pack(state)}
         if self.model is not None:
             files[checkpoints.WEIGHTS] = pack_weights(self.model)
@@ -122,22 +129,44 @@ class TrainState:
         own = self._restore_rank(saved["ranks"])
         if self.model is not None:
             load_weights(self.model, folder / checkpoints.WEIGHTS)
-        # Schedulers last: they set the rate of an optimizer that has been restored.
-        for name, part in sorted(
-            self.parts.items(), key=lambda pair: optimizer_restore.is_scheduler(pair[1])
-        ):
+        for name, part in self.parts.items():
             if name in self.as_built and name in saved["as_built"]:
-                state = _sharded_like_parameters(part, saved["parts"][name])
-                optimizer_restore.restore(part, state, saved["as_built"][name], self.as_built[name])
-            elif name in saved["parts"]:
+                continue
+            if name in saved["parts"]:
                 is_own = name in own and not isinstance(part, nn.Module)
                 _load_into(name, part, own[name] if is_own else saved["parts"][name])
-            elif name in self.optional:
-                _log.info(f"{name} is not in the checkpoint, so it starts afresh.")
-            elif part is not self.model:
+            elif name not in self.optional and part is not self.model:
                 raise UserError(f"The job's state has '{name}', and the checkpoint does not.")
+            elif name in self.optional and not name.startswith("("):
+                _log.info(f"{name} is not in the checkpoint, so it starts afresh.")
             if name in own and isinstance(part, nn.Module):
                 part.load_state_dict(own[name], strict=False)
+        self._restore_optimization(saved)
+
+    def _restore_optimization(self, saved: dict[str, Any]) -> None:
+        then, now, states = saved["as_built"], self.as_built, saved["parts"]
+        parts = {name: self.parts[name] for name in now if name in then}
+        schedulers = {name: part for name, part in parts.items() if is_scheduler(part)}
+        optimizers = {name: part for name, part in parts.items() if name not in schedulers}
+        has_new_length = saved.get("total_steps", self.total_steps) != self.total_steps
+        changed = [
+            getattr(part, "optimizer", part)
+            for name, part in schedulers.items()
+            if optimizer_restore.is_rescheduled(part, then[name], now[name], has_new_length)
+        ]
+        anew = [
+            part
+            for part in schedulers.values()
+            if getattr(part, "optimizer", part) in changed and not watches_metric(part)
+        ]
+        steps = states["(progress)"]["step"]
+        with optimizer_restore.replayed(anew, list(optimizers.values()), steps):
+            for name, part in optimizers.items():
+                state = _sharded_like_parameters(part, states[name])
+                optimizer_restore.restore_optimizer(part, state, then[name], now[name])
+        for name, part in schedulers.items():
+            if part not in anew:
+                optimizer_restore.restore_scheduler(part, states[name], then[name], now[name])
 
     def _restore_rank(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         here = world.current()

@@ -76,9 +76,8 @@ class JobStep(Step):
                 output.loss.backward()
             return
         weight = self._settings.layout.micro_batch_size if output.weight is None else output.weight
-        weight = weight.detach().reshape(()) if isinstance(weight, Tensor) else weight
         self._means.add_output(f"train/{name}" if name else "train", output, weight)
-        self._strategy.backward(output.loss, weight, self._is_last_micro_batch)
+        self._strategy.backward(output, weight, self._is_last_micro_batch)
 
     def update(self, *optimizers: Any, closure: Callable[[], None] | None = None) -> None:
         """Average the gradients, run `before_update`, clip, step, and drop all gradients.

@@ -1,18 +1,22 @@
 """Builds the parts of an experiment, each from a seed of its own."""
 
+import copy
 import functools
 import json
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Literal
 
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from regkit.config import scalars
 from regkit.config.build import Builder
 from regkit.config.component import Component, nested, rules_of
 from regkit.config.problems import dotted
+from regkit.config.signatures import declared
 from regkit.config.tree import split_key
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
 from regkit.engine.holdings import has_methods, held_by
@@ -48,6 +52,19 @@ class PartBuilder(Builder):
         """The plain values that `_from_` has read."""
         self.total_steps: int | None = None
         self._built: list[tuple[Component, Any]] = []
+        self._new_parameters: dict[int, Any] | None = None
+
+    @contextmanager
+    def sharing_no_weights(self) -> Iterator[None]:
+        """Inside, a model is copied if it has weights that existed before, as a global's do."""
+        made: dict[int, Any] = weakref.WeakValueDictionary()  # type: ignore[assignment]
+
+        def note(module: nn.Module, name: str, parameter: Any) -> None:
+            made[id(parameter)] = parameter
+
+        self._new_parameters = made
+        with register_module_parameter_registration_hook(note):
+            yield
 
     def part(self, *key: str) -> Any:
         value = self.parts
@@ -189,6 +206,9 @@ class PartBuilder(Builder):
             "run_seed": lambda: self.parts["seed"],
             "run_precision": lambda: self.parts["trainer"].arguments["precision"],
             "tokenizer_size": self._tokenizer_size,
+            "trains_adapters": lambda: _any_has(
+                [self.parts["model"], self.parts["init"]], "needs_base_weights"
+            ),
         }
         rules = rules_of(kind)
         wanted = () if kind is kinds.Job else (*rules.supplied, *rules.offered)
@@ -204,27 +224,41 @@ class PartBuilder(Builder):
         if kind is kinds.Optimizer:
             return functools.partial(make_optimizer, made, extras.get("groups", ()))
         if kind is kinds.Scheduler:
-            return functools.partial(_make_scheduler, made)
+            follows_length = "total_steps" in made.keywords.keys() - component.arguments.keys()
+            return functools.partial(_make_scheduler, made, follows_length)
         if not component.partial:
             _check_contract(component, made)
         if kind is kinds.Model and not component.partial:
+            if self._new_parameters is not None and set(map(id, made.parameters())).difference(
+                self._new_parameters
+            ):
+                made = copy.deepcopy(made)
+                self._new_parameters |= {id(each): each for each in made.parameters()}
             made = _initialised(made, extras.get("_init_"))
         self._built.append((component, made))
         return made
 
 
 def _any_has(parts: Any, trait: str) -> bool:
-    return any(getattr(getattr(part, "factory", None), trait, False) for part in nested(parts))
+    return any(declared(part, trait) for part in nested(parts))
 
 
-def _make_scheduler(factory: Callable[..., Any], optimizer: Any) -> Any:
-    scheduler = factory(optimizer)
+def _make_scheduler(
+    factory: Callable[..., Any],
+    follows_length: bool,
+    optimizer: Any,
+    total_steps: int | None = None,
+) -> Any:
+    """`follows_length`: it takes `total_steps`, and the config leaves that to regkit."""
+    length = {"total_steps": total_steps} if follows_length and total_steps else {}
+    scheduler = factory(optimizer, **length)
     if not has_methods(scheduler, "step", "state_dict", "load_state_dict"):
         raise UserError(
             f"The scheduler is a {type(scheduler).__name__}. It needs step, state_dict and "
             "load_state_dict, as torch's have."
         )
     scheduler.is_scheduler = True  # how the loop knows one that does not inherit from torch's
+    scheduler.follows_length = follows_length
     return scheduler
 
 

@@ -15,11 +15,12 @@ from regkit.engine.checkpointing import Checkpointer
 from regkit.engine.data.fetching import Fetcher, is_stream
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.evaluation import Evaluator
-from regkit.engine.holdings import held_by
+from regkit.engine.holdings import is_metric, modules_held_by
 from regkit.engine.hooks import Hooks
 from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
+from regkit.experiment import inputs
 from regkit.experiment.builder import PartBuilder, listed
 from regkit.experiment.optional_part import OptionalPart
 from regkit.experiment.run import Run
@@ -31,6 +32,7 @@ from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import updating
 from regkit.runtime import collectives, devices, machine, signals, world
 from regkit.runtime.seeding import generators_restored
+from regkit.runtime.torch_private.optim import compiled_backward_without_autocast
 
 _log = logging.getLogger(__name__)
 
@@ -71,6 +73,8 @@ class Experiment:
             stack.enter_context(
                 devices.using(device, deterministic=trainer.deterministic, threads=trainer.threads)
             )
+            if trainer.precision != "fp32":
+                stack.enter_context(compiled_backward_without_autocast())
             if not takes_steps(job):
                 stack.enter_context(signals.interrupting())
             builder = PartBuilder(plan.parts)
@@ -78,10 +82,11 @@ class Experiment:
                 builder.build_data()
             builder.count_steps(plan)
             task = builder.part("task") if "task" in plan.job_asks_for else None
-            hooks = [builder.part("hooks", name) for name in plan.parts["hooks"]]
-            hooks += listed(builder.part("profiler"))
+            hooks = {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}
+            hooks |= {f"profiler.{n}": p for n, p in enumerate(listed(builder.part("profiler")))}
             loggers = [builder.part("loggers", n) for n in plan.parts["loggers"] if here.rank == 0]
-            _place_held_modules([task, *hooks], device)
+            holders = {"task": task} | {name: _unwrapped(hook) for name, hook in hooks.items()}
+            held = _place_held_modules(holders, device)
 
             settings = self._settings(plan, builder, task)
             fetchers = builder.fetchers()
@@ -90,10 +95,13 @@ class Experiment:
             strategy = strategy_class(trainer, device.type)(settings)
             stack.callback(strategy.close)
             evaluator = Evaluator(settings, strategy, list(fetchers.values()))
-            metrics = Metrics(self.run, loggers, is_timed)
+            metrics = Metrics(self.run, loggers, is_timed, held)
             stateful = builder.stateful()
-            checkpointer = Checkpointer(settings, strategy, loader, metrics.means, stateful)
-            loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, Hooks(hooks))
+            checkpointer = Checkpointer(
+                settings, strategy, loader, metrics.means, stateful, holders
+            )
+            callbacks = Hooks(list(hooks.values()))
+            loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, callbacks)
 
             model = None
             if plan.needs_model:
@@ -104,7 +112,7 @@ class Experiment:
                 loop.prepare(model)
             work = builder.job(plan, run=self.run, loop=loop, task=task, model=model)
             if here.rank == 0:
-                self._record_start(builder, settings, loader)
+                self._record_start(plan, builder, settings, loader)
             checkpointer.restore_loggers()
             self._loop, self._is_job_without_loop_running = loop, "loop" not in plan.job_asks_for
             loop.run(work)
@@ -117,12 +125,16 @@ class Experiment:
             whole_batch = getattr(task, "whole_batch", False)
             layout = BatchLayout.of(batch, micro, world.current().size, whole_batch)
         seed, device = plan.parts["seed"], devices.current()
-        return RunSettings(self.run, trainer, seed, device, layout, total, self.started)
+        stamps = collectives.broadcast({} if world.current().rank else inputs.of_validation(plan))
+        return RunSettings(self.run, trainer, seed, device, layout, total, self.started, stamps)
 
     def _record_start(
-        self, builder: PartBuilder, settings: RunSettings, loader: TrainLoader
+        self, plan: Plan, builder: PartBuilder, settings: RunSettings, loader: TrainLoader
     ) -> None:
+        is_fresh = not saved_steps(self.run.checkpoints_dir)
+        started_from = inputs.of_weights(plan) if is_fresh else None
         with updating(self.run) as record:
+            record |= {"started_from": started_from} if started_from else {}
             record["total_steps"] = settings.total_steps
             record["epoch_length"] = loader.length
             record["from_data"] = builder.from_data
@@ -153,9 +165,26 @@ def _train_loader(
     return TrainLoader(settings, train, None)
 
 
-def _place_held_modules(parts: list[Any], device: torch.device) -> None:
-    """A teacher or a metric that a task or a hook holds is on the device, and never trained."""
-    for each in held_by([part.part if isinstance(part, OptionalPart) else part for part in parts]):
-        if isinstance(each, nn.Module):
-            devices.move_module(each, device)
-            each.eval().requires_grad_(False)
+def _unwrapped(hook: Any) -> Any:
+    return hook.part if isinstance(hook, OptionalPart) else hook
+
+
+def _place_held_modules(holders: dict[str, Any], device: torch.device) -> int:
+    """A teacher or a metric that a task or a hook holds is on the device, and never trained.
+
+    Returns the number of their parameters.
+    """
+    held = {p: m for name, part in holders.items() for p, m in modules_held_by(name, part).items()}
+    for path, module in held.items():
+        count = sum(parameter.numel() for parameter in module.parameters())
+        if count and not is_metric(module) and world.current().rank == 0:
+            was_trainable = any(parameter.requires_grad for parameter in module.parameters())
+            fix = " To train them, move it into the model. If this is meant, freeze it yourself."
+            _log.log(
+                logging.WARNING if was_trainable else logging.INFO,
+                f"{path} has {count:,} parameters, which are not trained." + fix * was_trainable,
+            )
+        devices.move_module(module, device)
+        module.eval().requires_grad_(False)
+    modules = nn.ModuleList(module for module in held.values() if not is_metric(module))
+    return sum(parameter.numel() for parameter in modules.parameters())

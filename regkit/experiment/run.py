@@ -35,6 +35,7 @@ class Run(RunFolder):
             if reads - recorded.keys():  # such as a tensor, which run.json does not hold
                 builder = PartBuilder(check_experiment(self.config_file).parts, recorded)
                 builder.build_data()
-            model = builder.model("export" if file == self.weights_file else "checkpoint")
+            with builder.sharing_no_weights():
+                model = builder.model("export" if file == self.weights_file else "checkpoint")
         model = load_weights(model, file)
         return without_adapters(model, merge=True).eval()  # type: ignore[no-any-return]

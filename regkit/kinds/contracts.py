@@ -81,6 +81,11 @@ class Dataset(Kind, _Stateful):
         def set_epoch(self, epoch: int, /) -> None:
             """Tells a stream that it is about to be read again."""
 
+        def vary_repeats(self, indices: Any, epochs: Any, seed: int, among: Any = None, /) -> Any:
+            """For a dataset that repeats samples, so that the repeats can take turns. Samplers
+            pass arrays of indices and of their epochs, and get the indices to load, with equal
+            ones for equal samples. If `among` is given, the result is drawn from those."""
+
         def encode(self, text: str, /) -> Iterable[int]:
             """Text to tokens, for the hook `generate`."""
 
@@ -91,6 +96,10 @@ class Dataset(Kind, _Stateful):
         """Loading draws no random number, so regkit need not seed it."""
         splits_by_rank: bool
         """The stream yields only this rank's samples."""
+        splits_by_worker: bool
+        """The stream reads `get_worker_info()`, and yields only this loader worker's samples."""
+        unrepeatable: bool
+        """The stream gives other samples each time, so a resume does not look for its place."""
         labels: Any
         """Each sample's class, for the sampler `balanced`. torchvision's `targets` will do."""
         lengths: Any
@@ -130,8 +139,9 @@ class Model(Kind):
     """An `nn.Module`."""
 
     if TYPE_CHECKING:
-        builds_without_init: bool
-        """The constructor skips the init of what it loads, so regkit does not postpone it."""
+        builds_without_init: bool | Callable[..., bool]
+        """The constructor skips the init of what it loads, so regkit does not postpone it.
+        A static method gets the arguments that it names."""
         context: int
         """The most tokens that the hook `generate` passes to it."""
 
@@ -179,11 +189,18 @@ class Scheduler(Kind):
 
     if TYPE_CHECKING:
 
-        def __call__(self, optimizer: Any) -> Any:
-            """An argument that is annotated with this kind arrives as this function."""
+        def __call__(self, optimizer: Any, total_steps: int | None = None) -> Any:
+            """An argument that is annotated with this kind arrives as this function. For a stage
+            of a longer schedule, `total_steps` replaces the run's length."""
 
         def step_in_loop(self) -> None:
             """What the loop calls after each step, in place of `step()`."""
+
+        def step_update(self, count: int, /) -> None:
+            """timm's: called after each step, with the number of steps so far."""
+
+        def forget_best(self) -> None:
+            """Called on a resume whose validation has changed, so that old values mean nothing."""
 
         metric: str
         """What a ReduceLROnPlateau watches; by default, val/loss."""
@@ -206,6 +223,9 @@ class _HookMethods(_Stateful):
 
         def on_metrics(self, step: Step, metrics: Mapping[str, Any], /) -> None:
             """With each row of metrics, on every rank."""
+
+        def forget_best(self) -> None:
+            """Called on a resume whose validation has changed, so that old values mean nothing."""
 
         draws_nothing: bool
         """It draws no random number, which saves some seeding."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from regkit.config.build import Builder
@@ -12,7 +12,7 @@ from regkit.config.compose import Source, compose
 from regkit.config.interpolation import Resolver, saved_form
 from regkit.config.problems import BROKEN, ConfigError, Key, Problem, dotted
 from regkit.config.signatures import signature_of
-from regkit.config.tree import Tree
+from regkit.config.tree import Tree, walk
 from regkit.config.yaml_files import to_yaml
 from regkit.kinds.contracts import KINDS
 from regkit.kinds.cross_checks import (
@@ -41,6 +41,8 @@ class Plan:
     config: dict[str, Any]
     """What config.yaml holds."""
     references: list[str]
+    follows_length: dict[str, str] = field(default_factory=dict)
+    """The scheduler's keys that were written as `${trainer.steps}` or `${trainer.epochs}`."""
 
     @property
     def trainer(self) -> TrainerConfig:
@@ -113,6 +115,11 @@ def check_experiment(
 
 def check_tree(tree: Tree, processes: int | None = None) -> Plan:
     resolver = Resolver(tree)
+    follows_length = {
+        dotted(key): value[2:-1]
+        for key, value in walk(tree.get(("scheduler",)), ("scheduler",))
+        if value in ("${trainer.steps}", "${trainer.epochs}")
+    }
     # Plugins come first, because one may register a resolver.
     resolver.resolve(("plugins",))
     located, all_loaded = load_plugins(tree)
@@ -132,7 +139,7 @@ def check_tree(tree: Tree, processes: int | None = None) -> Plan:
     implied = (_plugin_for(site) for _, site in _own_registrations(parts))
     plain["plugins"] = list(dict.fromkeys([*located, *filter(None, implied)]))
     plain["name"] = str(plain["name"])
-    return Plan(parts, saved_form(plain, resolver.secrets), checker.references)
+    return Plan(parts, saved_form(plain, resolver.secrets), checker.references, follows_length)
 
 
 def check_model(source: Source) -> tuple[dict[str, Any], set[str]]:

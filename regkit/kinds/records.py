@@ -20,6 +20,9 @@ class Output:
     """How many things it is a mean over, such as tokens. By default, the samples."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
     """Means with the same weight, or objects with `compute()` and `reset()`."""
+    finite_when_empty: bool = False
+    """Even at a weight of 0 the gradients are finite, as for a sum over a clamped count. On an
+    accelerator, that saves masking them for a weight that is a tensor."""
 
 
 @dataclass

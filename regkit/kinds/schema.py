@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, FilePath, NonNegativeInt, PositiveFloat, PositiveInt
 
-from regkit.config.check import Verbatim
+from regkit.config.check import Section, Verbatim
 from regkit.kinds import contracts as kinds
 from regkit.kinds.goal import Mode
 from regkit.registry.names import suggest
@@ -19,7 +19,7 @@ def _strategy_name(name: str) -> str:
 
 
 @dataclass
-class FsdpConfig:
+class FsdpConfig(Section):
     wrap: str | list[str] | None = None
     min_parameters: PositiveInt = 1_000_000
     activation_checkpointing: bool = False
@@ -27,13 +27,13 @@ class FsdpConfig:
 
 
 @dataclass
-class DeepSpeedConfig:
+class DeepSpeedConfig(Section):
     stage: Literal[1, 2, 3] | None = None
     config: FilePath | dict[str, Any] | None = None
 
 
 @dataclass
-class TrainerConfig:
+class TrainerConfig(Section):
     """The settings of the loop. docs/config.md explains each."""
 
     steps: NonNegativeInt | None = None
@@ -62,7 +62,7 @@ class TrainerConfig:
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Section):
     train: kinds.Dataset | None = None
     val: kinds.Dataset | dict[str, kinds.Dataset] | None = None
     test: kinds.Dataset | dict[str, kinds.Dataset] | None = None
@@ -70,7 +70,7 @@ class DataConfig:
 
 
 @dataclass
-class DebugConfig:
+class DebugConfig(Section):
     post_mortem: bool = False
     wait: timedelta = timedelta(minutes=10)
     debugger: Literal["auto", "pdb"] = "auto"
@@ -79,7 +79,7 @@ class DebugConfig:
 
 
 @dataclass(kw_only=True)
-class ExperimentConfig:
+class ExperimentConfig(Section):
     name: str | int = "experiment"
     seed: NonNegativeInt = 0
     plugins: list[str] | str | None = field(default_factory=list)

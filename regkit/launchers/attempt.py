@@ -1,10 +1,13 @@
 """Runs this process as one rank of a run, and records how that ends."""
 
+import functools
 import logging
+import os
 import shlex
 import signal
 import sys
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 from regkit.config.secrets import redact
@@ -14,7 +17,13 @@ from regkit.debug.shared_folder import SharedFolder
 from regkit.experiment.experiment import Experiment
 from regkit.experiment.run import Run
 from regkit.launchers import requeue
-from regkit.registry.errors import UserError, describe, user_traceback
+from regkit.registry.errors import (
+    OUT_OF_FILES,
+    UserError,
+    describe,
+    is_out_of_files,
+    user_traceback,
+)
 from regkit.runs import attempts, locks
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
@@ -39,8 +48,14 @@ class Outcome:
     """What a launcher that only submits has returned."""
 
 
+def record_if_quit(run: Run) -> None:
+    ending = Ending("signal", signal=int(signal.SIGTERM))
+    signals.listener.before_quitting = functools.partial(attempts.end, run, ending)
+
+
 def run_as_rank(run: Run) -> Outcome:
     here = world.current()
+    record_if_quit(run)
     with signals.listening(), logs.to_file(run.log_file(here.rank)), ExitStack() as stack:
         stack.enter_context(active.within(run.dir))
         stack.enter_context(install_builtins())
@@ -58,11 +73,22 @@ def run_as_rank(run: Run) -> Outcome:
                 requeue.at_start(run)
             collectives.barrier()
             with watchdog.watching(run) if here.size > 1 else nullcontext():
-                return _end_together(experiment, _perform(experiment))
+                with _spare_files():
+                    ending = _perform(experiment)
+                return _end_together(experiment, ending)
         except BaseException as error:
             if not group.is_lost_peer(error):
                 breakpoints.after_failure(error)
             return _end_alone(experiment, error)
+
+
+@contextmanager
+def _spare_files() -> Iterator[None]:
+    """If a part uses up all that the process may open, these make room to record the failure."""
+    with ExitStack() as stack:
+        for _ in range(8):
+            stack.enter_context(open(os.devnull, "rb"))
+        yield
 
 
 def _perform(experiment: Experiment) -> Ending:
@@ -116,6 +142,7 @@ def _ending_for(experiment: Experiment, error: BaseException) -> Ending:
         return Ending("lost", message, rank=here.rank, step=step)
     if not isinstance(error, UserError):
         message = f"rank {here.rank} failed {place}:\n{user_traceback(error)}"
+        message += f"\n{OUT_OF_FILES}" * is_out_of_files(error)
     elif experiment.has_worked or isinstance(error, StorageError):
         message = f"rank {here.rank} failed {place}: {describe(error)}"
     else:

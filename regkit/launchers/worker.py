@@ -32,7 +32,8 @@ def main(folder: str) -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1]))
+        with signals.bounded_exit():
+            sys.exit(main(sys.argv[1]))
     except UserError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

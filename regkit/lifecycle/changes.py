@@ -10,9 +10,10 @@ from typing import Any
 
 from regkit.config.component import Component
 from regkit.config.differences import Difference, differences
-from regkit.config.problems import Key
+from regkit.config.problems import Key, dotted
 from regkit.config.secrets import redact
-from regkit.config.tree import split_key
+from regkit.config.tree import split_key, walk
+from regkit.experiment import inputs
 from regkit.kinds.batch_layout import steps_in
 from regkit.kinds.contracts import Job, Optimizer, Scheduler, Task
 from regkit.kinds.cross_checks import takes_steps
@@ -28,6 +29,7 @@ from regkit.runtime import world
 _HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
 _HOW_THE_TRAINER_RUNS = ("workers", "max_time", "checkpoint_every", "keep_last")
 _LOCATIONS = {"source", "tokenizer", "files"}
+_log = logging.getLogger(__name__)
 
 
 def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> None:
@@ -53,6 +55,42 @@ def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> Non
             f"{folder} holds a different experiment:{listing}\n"
             f"Choose another --out, or change that run with: {resume} KEY=VALUE"
         )
+
+
+def refuse_other_weights(run: RunFolder, plan: Plan) -> None:
+    """For `run --out` too: equal paths may now hold other weights."""
+    record = run.read_record()
+    if record["status"] != "finished" and record.get("checkpoint") is None:
+        return  # it starts over, from the weights as they are
+    for path, stamp in inputs.of_weights(plan).items():
+        if record.get("started_from", {}).get(path, stamp) != stamp:
+            folder = show_path(run.dir)
+            raise UserError(
+                f"The weights in {show_path(Path(path))} have changed since {folder} started from "
+                "them. Choose another --out to start from today's, or go on with the old run: "
+                f"regkit resume {shlex.quote(folder)}"
+            )
+
+
+def with_schedule_stretched(run: RunFolder, overrides: Sequence[str]) -> list[str]:
+    """config.yaml has a number where the experiment had `T_max: ${trainer.steps}`."""
+    overridden = {text.lstrip("+").partition("=")[0] for text in overrides}
+    config, stretched = run.config, []
+    for key, length in run.read_record().get("follows_length", {}).items():
+        is_untouched = _value_at(config, split_key(key)) == _value_at(config, split_key(length))
+        if is_untouched and overridden & {length, "trainer"}:
+            stretched.append(f"{key}=${{{length}}}")
+    return [*stretched, *overrides]
+
+
+def warn_of_fixed_schedule(plan: Plan, old_total: int, new_total: int) -> None:
+    for key, value in walk(plan.config["scheduler"], ("scheduler",)):
+        is_length = key[-1] in ("T_max", "total_steps", "total_iters", "t_initial")
+        if is_length and value == old_total < new_total:
+            _log.warning(
+                f"{dotted(key)} stays at {value}, while the run now takes {new_total} steps. "
+                f"To stretch the schedule, pass {dotted(key)}={new_total} too."
+            )
 
 
 def _with_todays_defaults(run: RunFolder) -> dict[str, Any]:
@@ -149,9 +187,6 @@ def _value_at(value: Any, key: Key) -> Any:
         except (LookupError, TypeError):
             return None
     return value
-
-
-_log = logging.getLogger(__name__)
 
 
 def amend(

@@ -5,7 +5,7 @@ import logging
 import os
 import shlex
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, chdir, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -125,17 +125,18 @@ def _on_one_node(
     return Prepared(Run(told[0]), launcher, told[1], is_prepared_elsewhere=True)
 
 
-def _default_folder(plan: Plan) -> Path:
+def _default_folder(plan: Plan, home: Path) -> Path:
     job = world.job_id()
-    return creation.default_folder(plan.config["name"], job and f"job{job}")
+    return creation.default_folder(home, plan.config["name"], job and f"job{job}")
 
 
 def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
     """What a run would do. Nothing is created."""
-    with ExitStack() as stack:
+    home, out = Path.cwd(), out and creation.local_path(out)
+    with chdir(home), ExitStack() as stack:
         plan, launcher = _check(source, overrides, stack)
     snapshot_of([plan])
-    folder = out.expanduser().resolve() if out else _default_folder(plan)
+    folder = out or _default_folder(plan, home)
     if hasattr(launcher, "preview_launch"):
         return str(launcher.preview_launch(_PlannedRun(folder, plan))).removesuffix("\n") + "\n"
     return f"It would run in {show_path(folder)}, with launcher={plan.parts['launcher'].name}.\n"
@@ -147,35 +148,36 @@ def prepare_run(
     if isinstance(source, dict):
         compose(source, overrides)  # which refuses one that is too large to take a digest of
     digest = requeue.command_digest(source, list(overrides), out)
+    home, out = Path.cwd(), out and creation.local_path(out)  # before a plugin can call os.chdir
     if earlier := requeue.earlier_run(digest, out):
         prepared = prepare_resume(earlier, (), "stored", stack)
     else:
         plan, launcher = _check(source, overrides, stack)
         name = Path(source).stem if isinstance(source, str | os.PathLike) else "a config"
-        prepare = functools.partial(_prepare_folder, plan, launcher, overrides, out, stack)
-        folder = out and out.expanduser().resolve()
-        prepared = _on_one_node(launcher, name, overrides, folder, prepare)
+        folder = out or _default_folder(plan, home)
+        prepare = functools.partial(_prepare_folder, plan, launcher, overrides, folder, stack)
+        prepared = _on_one_node(launcher, name, overrides, out, prepare)
     requeue.remember(prepared.run, digest)
     return prepared
 
 
 def _prepare_folder(
-    plan: Plan, launcher: Any, overrides: Sequence[str], out: Path | None, stack: ExitStack
+    plan: Plan, launcher: Any, overrides: Sequence[str], folder: Path, stack: ExitStack
 ) -> Prepared:
     code = snapshot_of([plan])
-    folder = out.expanduser().resolve() if out else _default_folder(plan)
     if hasattr(launcher, "preview_launch"):
         launcher.preview_launch(_PlannedRun(folder, plan))  # it may refuse the folder's name
     creation.make_room(folder)
     claim(folder, stack)
     if not (folder / "run.json").exists():
-        git = {"git": creation.git_state(code)}
-        creation.create(folder, plan.config["name"], plan.to_yaml(), code, git)
+        extra = {"git": creation.git_state(code), "follows_length": plan.follows_length}
+        creation.create(folder, plan.config["name"], plan.to_yaml(), code, extra)
         return Prepared(Run(folder), launcher)
 
     run = Run(folder)
     creation.undo_unfinished_swap(run)
     changes.refuse_another_experiment(run, plan, code)
+    changes.refuse_other_weights(run, plan)
     if run.status == "finished":
         return Prepared(run, is_finished=True)
     return Prepared(run, launcher, undo=changes.amend(run, plan, overrides))
@@ -190,7 +192,7 @@ def prepare_resume(
             creation.undo_unfinished_swap(run)
     if which == "stored":
         stack.enter_context(code_from(Snapshot.open(run.code_dir)))
-    as_read = run.config
+    as_read, overrides = run.config, changes.with_schedule_stretched(run, overrides)
     plan, launcher = _check(run.config_file, overrides, stack)
 
     def prepare() -> Prepared:
@@ -215,6 +217,7 @@ def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which
     if run.status == "finished" and changes.planned_steps(run, plan) <= total:
         changes.refuse_without_effect(run, plan, asked)
         return Prepared(run, is_finished=True)
+    changes.warn_of_fixed_schedule(plan, total, changes.planned_steps(run, plan))
     is_new_code = current_code and code.files != Snapshot.open(run.code_dir).files
     undo = changes.amend(run, plan, overrides, code if is_new_code else None)
     return Prepared(run, launcher, uses_stored_code=not current_code, undo=undo)

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from regkit.config.compose import Source
 from regkit.debug.installing import install_builtins
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
-from regkit.launchers.attempt import Outcome, run_as_rank
+from regkit.launchers.attempt import Outcome, record_if_quit, run_as_rank
 from regkit.lifecycle.preparing import Code, Prepared, prepare_resume, prepare_run
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
@@ -75,6 +75,8 @@ def resume(folder: Path, overrides: Sequence[str], code: Code) -> Outcome:
 def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
     is_main = world.current().rank == 0
     with ExitStack() as stack:
+        home = Path.cwd()
+        stack.callback(os.chdir, home)  # a plugin may call os.chdir
         stack.enter_context(logs.to_terminal())
         stack.enter_context(install_builtins())
         prepared = _prepare_once(prepare, stack)
@@ -82,10 +84,14 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         if prepared.is_finished:
             return Outcome(run, Ending("finished"), is_mine_to_report=is_main, was_finished=True)
         if not hasattr(prepared.launcher, "preview_launch"):
-            logging.getLogger(__name__).info(f"Running in {show_path(run.dir)}")
+            with chdir(home):
+                logging.getLogger(__name__).info(f"Running in {show_path(run.dir)}")
         if prepared.launcher is None:
             forkserver.close_early_server()
             forkserver.preload_dynamo()
+        else:
+            os.chdir(home)  # the ranks import the plugins again
+            record_if_quit(run)
         outcome = run_as_rank(run) if prepared.launcher is None else _hand_over(prepared)
         if outcome.ending and outcome.ending.how == "refused":
             prepared.undo()

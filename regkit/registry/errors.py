@@ -1,5 +1,6 @@
 """The errors that stand for a user's mistake, and how a user's exception is shown."""
 
+import errno
 import importlib.util
 import os
 import re
@@ -62,6 +63,17 @@ def without_escape_codes(text: str) -> str:
 def describe(error: UserError) -> str:
     """The message, and what was added to it on its way up, such as a sample's index."""
     return without_escape_codes("\n".join([str(error), *getattr(error, "__notes__", ())]))
+
+
+OUT_OF_FILES = (
+    "The process has too many open files. Close the files that a part opens, and clone() any "
+    "tensor of a batch that is kept beyond its step; or raise the limit with ulimit -n."
+)
+
+
+def is_out_of_files(error: BaseException) -> bool:
+    is_limit = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+    return is_limit or any(text in str(error) for text in ("of ancdata", "Too many open files"))
 
 
 def is_library_file(file: str) -> bool:

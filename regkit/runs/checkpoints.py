@@ -3,10 +3,9 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from regkit.runs.durable import checksum_of, sync, writing
 
@@ -66,9 +65,9 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))
 
 
-def prune(root: Path, keep_last: int, best: dict[str, Any] | None) -> None:
+def prune(root: Path, keep_last: int, kept: Collection[int]) -> None:
     for old in saved_steps(root)[:-keep_last]:
-        if best is None or old != best["step"]:
+        if old not in kept:
             remove(folder_for(root, old))
 
 

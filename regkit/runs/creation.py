@@ -30,9 +30,19 @@ def file_name(text: str) -> str:
     return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:60] or "run"
 
 
-def default_folder(name: str, label: str | None = None) -> Path:
+def local_path(out: Path) -> Path:
+    """For `--out`. As a path, `s3://bucket/run` would be a folder named `s3:`."""
+    if len(out.parts) > 1 and re.fullmatch(r"[a-zA-Z][a-zA-Z0-9+.-]+:", out.parts[0]):
+        raise UserError(
+            f"--out is a URL ({out.parts[0]}//...), and regkit writes only to a file system. "
+            "Give a local or mounted path, and copy it from there."
+        )
+    return out.expanduser().resolve()
+
+
+def default_folder(home: Path, name: str, label: str | None = None) -> Path:
     unique = filter(None, [time.strftime("%Y%m%d-%H%M%S"), label, secrets.token_hex(3)])
-    return Path("runs", file_name(name), "-".join(unique)).resolve()
+    return Path(home, "runs", file_name(name), "-".join(unique)).resolve()
 
 
 def make_room(folder: Path) -> None:

@@ -96,7 +96,9 @@ class RunFolder:
         waits_its_turn = status == "queued" and record.get("in_sweep")
         if waits_its_turn and locks.is_held(self.dir.parent / LAUNCHER_LOCK) is not False:
             return status
-        return status if is_held is None else "dead"
+        if is_held is None:
+            return status
+        return "stopped" if waits_its_turn else "dead"  # its sweep has gone, and it had not begun
 
     @property
     def step(self) -> int:

@@ -25,6 +25,7 @@ def listening_for_cancel(folder: Path) -> Iterator[None]:
     def watch() -> None:
         while not is_over.wait(0.5):
             if (folder / REQUEST).exists() and signals.listener.is_installed:
+                signals.listener.own_sigterms += 1
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
 

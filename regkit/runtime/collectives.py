@@ -17,7 +17,13 @@ from regkit.runtime.torch_private.distributed import STORAGE_UNPICKLER
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 * 2**20
+_ALONE = "alone"
+_IN_MAIN_FIRST = (
+    "Ranks cannot exchange values inside main_first, where the others wait for the main rank. "
+    "Datasets are built inside it: write a file on the main rank and read it on all."
+)
 _modes: list[str] = []
+"""`_ALONE`, or the reason why collectives are refused."""
 
 
 @contextmanager
@@ -31,17 +37,19 @@ def _mode(name: str) -> Iterator[None]:
 
 def alone() -> Any:
     """Inside, collectives act as in a single process."""
-    return _mode("alone")
+    return _mode(_ALONE)
+
+
+def refused(reason: str) -> Any:
+    """Inside, a collective raises, where it would otherwise wait for good."""
+    return _mode(reason)
 
 
 def _with_others() -> bool:
-    if "alone" in _modes or world.current().size == 1:
+    if _ALONE in _modes or world.current().size == 1:
         return False
-    if "main_first" in _modes:
-        raise UserError(
-            "Ranks cannot exchange values inside main_first, where the others wait for the main "
-            "rank. Datasets are built inside it: write a file on the main rank and read it on all."
-        )
+    if _modes:
+        raise UserError(_modes[-1])
     group.join()
     heartbeat.count += 1
     return True
@@ -49,7 +57,7 @@ def _with_others() -> bool:
 
 def barrier() -> None:
     """Wait until every rank has arrived. Inside `main_first` there is nothing to wait for."""
-    if "main_first" not in _modes and _with_others():
+    if _IN_MAIN_FIRST not in _modes and _with_others():
         # In a group of its own, or a barrier that one rank skips would pair with another message.
         distributed.all_reduce(torch.zeros(1, device="cpu"), group=group.for_barriers())
 
@@ -60,7 +68,7 @@ def main_first() -> Iterator[None]:
     is_main = world.current().rank == 0
     if not is_main:
         barrier()
-    with _mode("main_first"):
+    with refused(_IN_MAIN_FIRST):
         yield
     if is_main:
         barrier()
@@ -204,6 +212,11 @@ def reduce_tensors(
         _in_buckets(tensors, exchange)
 
 
+@torch.no_grad()
 def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
     if _with_others():
-        _in_buckets(tensors, lambda flat: distributed.broadcast(flat.view(torch.uint8), 0))
+        dense = [tensor for tensor in tensors if tensor.layout is torch.strided]
+        _in_buckets(dense, lambda flat: distributed.broadcast(flat.view(torch.uint8), 0))
+        for tensor in tensors:
+            if tensor.layout is not torch.strided:
+                tensor.copy_(broadcast(tensor.detach().clone()))

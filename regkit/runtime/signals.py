@@ -6,14 +6,18 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 # A wrapper such as `timeout` delivers one Ctrl-C twice: to its child, and to the group.
 _ECHO_SECONDS = 0.05
+_SIGTERM_ECHO_SECONDS = 0.25
+_SECONDS_AFTER_SECOND_SIGTERM = 5
+_SECONDS_IN_SLURM = 120  # which sends several for one request, and kills when its own time is up
+_SECONDS_FOR_THREADS = 10
 
 
 class Stopped(BaseException):
@@ -29,6 +33,10 @@ class _Listener:
     def __init__(self) -> None:
         self.owns_process = False
         """It exits after the run, so a late signal must not cost it its exit status."""
+        self.before_quitting: Callable[[], Any] = lambda: None
+        """Records the end of a process that a second SIGTERM cuts short."""
+        self.own_sigterms = 0
+        """How many it has sent to itself, which are no second request."""
         self.reset()
 
     def reset(self) -> None:
@@ -86,13 +94,103 @@ def listening() -> Iterator[None]:
             if listener.owns_process:
                 previous.update(dict.fromkeys(STOP_SIGNALS, signal.SIG_IGN))
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            yield
+            with _quitting_on_second_sigterm() if listener.owns_process else nullcontext():
+                yield
     finally:
         received = listener.received
         listener.reset()
     own = previous.get(received)
     if callable(own) and own is not signal.default_int_handler:
         own(received, None)
+
+
+@contextmanager
+def _quitting_on_second_sigterm() -> Iterator[None]:
+    """On a thread, because no handler runs while the main thread waits in a collective."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with held_back():
+        threading.Thread(target=_count_sigterms, args=(reading,), daemon=True).start()
+    previous = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        os.close(writing)
+
+
+def _forget_wakeup_fd() -> None:
+    if listener.owns_process and listener.is_installed:
+        signal.set_wakeup_fd(-1)  # a child's signals are not its parent's
+
+
+os.register_at_fork(after_in_child=_forget_wakeup_fd)
+
+
+def _count_sigterms(reading: int) -> None:
+    first = None
+    while number := os.read(reading, 1):
+        if number[0] != signal.SIGTERM:
+            continue
+        if listener.own_sigterms:
+            listener.own_sigterms -= 1
+        elif first is None:
+            first = time.monotonic()
+        elif time.monotonic() - first > _SIGTERM_ECHO_SECONDS:
+            in_slurm = "SLURM_JOB_ID" in os.environ
+            time.sleep(_SECONDS_IN_SLURM if in_slurm else _SECONDS_AFTER_SECOND_SIGTERM)
+            recording = threading.Thread(target=listener.before_quitting, daemon=True)
+            recording.start()
+            recording.join(2)
+            _quit("Quit by a second SIGTERM. The run resumes from its last checkpoint.", 143)
+    os.close(reading)
+
+
+def _quit(message: str, status: int) -> None:
+    with suppress(OSError):
+        os.write(2, f"{message}\n".encode(errors="replace"))
+    os._exit(status)
+
+
+@contextmanager
+def bounded_exit() -> Iterator[None]:
+    """Around a program. Python would wait for good for a thread that a part has left running."""
+    status: Any = 1
+    try:
+        yield
+        status = 0
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        raise
+    finally:
+        if _awaited():
+            with suppress(OSError):
+                sys.stdout.flush()
+            timer = threading.Timer(_SECONDS_FOR_THREADS, _quit_if_awaited, [status])
+            timer.daemon = True
+            timer.start()
+
+
+def _awaited() -> list[Any]:
+    threads = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    module = sys.modules.get("multiprocessing")
+    return [
+        each
+        for each in (*threads, *(module.active_children() if module else ()))
+        if not each.daemon
+    ]
+
+
+def _quit_if_awaited(status: int) -> None:
+    if awaited := _awaited():
+        for process in (each for each in awaited if hasattr(each, "kill")):
+            process.kill()
+        _quit(
+            f"Exiting without {', '.join(each.name for each in awaited)}, which still runs "
+            f"{_SECONDS_FOR_THREADS} s after the end. Start it with daemon=True, or join it as a "
+            "hook's around_run ends.",
+            status,
+        )
 
 
 @contextmanager

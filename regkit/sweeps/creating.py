@@ -1,6 +1,7 @@
 """Checks every point of a sweep, and makes its folder."""
 
 from collections.abc import Sequence
+from contextlib import chdir
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,8 @@ class CheckedSweep:
         plans, bad = [], []
         for number, point in enumerate(self.points):
             try:
-                plans.append(check_tree(self._composer.tree(point)))
+                with chdir(Path.cwd()):  # a plugin may call os.chdir
+                    plans.append(check_tree(self._composer.tree(point)))
                 plans[-1].warn_of_near_misses()
             except ConfigError as error:
                 bad.append((f"point {number} ({' '.join(point)})", error))
@@ -134,7 +136,7 @@ def template_file(sweep: SweepFolder, number: int) -> Path:
 def create_point(sweep: SweepFolder, number: int, plan: Plan) -> None:
     folder = sweep.folder_of(number)
     creation.make_room(folder)
-    extra = {"git": sweep.record["git"], "in_sweep": True}
+    extra = {"git": sweep.record["git"], "in_sweep": True, "follows_length": plan.follows_length}
     creation.create(
         folder, plan.config["name"], plan.to_yaml(), Snapshot.open(sweep.code_dir), extra
     )

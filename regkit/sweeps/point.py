@@ -43,7 +43,8 @@ def main(sweep: SweepFolder, number: int) -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(SweepFolder(Path(sys.argv[1])), int(sys.argv[2])))
+        with signals.bounded_exit():
+            sys.exit(main(SweepFolder(Path(sys.argv[1])), int(sys.argv[2])))
     except UserError as error:
         print(describe(error), file=sys.stderr)
         sys.exit(2)

@@ -11,7 +11,7 @@ from regkit.config.differences import differences
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
-from regkit.lifecycle.changes import is_another_experiment
+from regkit.lifecycle.changes import is_another_experiment, refuse_other_weights
 from regkit.lifecycle.preparing import claim, prepare_resume
 from regkit.lifecycle.start import submit_array
 from regkit.registry.errors import UserError, require
@@ -34,9 +34,10 @@ Ended = tuple[SweepFolder, int]
 @cuda_forbidden()
 def start(experiment: str, overrides: Sequence[str], out: Path | None, settings: Settings) -> Ended:
     _refuse_many_ranks()
+    home, out = Path.cwd(), out and creation.local_path(out)
     checked = CheckedSweep(experiment, overrides, settings)
     name = checked.record["name"]
-    folder = out.expanduser().resolve() if out else creation.default_folder(name, "sweep")
+    folder = out or creation.default_folder(home, name, "sweep")
     if is_sweep(folder):
         _refuse_if_another(SweepFolder(folder), checked)
         return resume(folder, (), settings)
@@ -112,6 +113,9 @@ def _refuse_if_another(sweep: SweepFolder, checked: CheckedSweep) -> None:
             "Choose another --out, or continue that one: "
             f"regkit resume {shlex.quote(show_path(sweep.dir))}"
         )
+    for point, plan in () if is_search else zip(sweep.points(), checked.plans, strict=True):
+        if point.run:
+            refuse_other_weights(point.run, plan)
 
 
 def launch(sweep: SweepFolder, launchers: dict[int, Any]) -> None:

@@ -4,37 +4,54 @@ import copy
 import json
 import math
 import os
+import re
 import signal
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from regkit.config.signatures import declared
 from regkit.config.yaml_files import to_yaml
 from regkit.debug.hashing import fingerprint
+from regkit.engine.data.streams import declares
 from regkit.engine.step import JobStep
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import check_experiment
+from regkit.kinds.records import Data
 from regkit.launchers import forkserver
 from regkit.registry.errors import UserError
+from regkit.runs.folder import RunFolder
 from regkit.runtime import collectives, devices, world
+from regkit.weights.packing import Packed
 from regkit.weights.shards import whole
 
-Steps = list[dict[str, Any]]
 _TOLERANCE = {"fp32": 1e-5, "bf16": 1e-2, "fp16": 1e-2}
+_EVAL_BATCHES = 4
+_WARNING = re.compile(r"restart \d+\] WARNING (.*)")
+_MEASURED = ("train/", "val/", "test/")
 _DATA_HINT = (
     "The dataset, a transform or collate keeps state of its own, such as a random generator. "
     "Draw from the global generators, or give it reseed(seed)."
 )
-_STATE_HINT = (
-    "The batches were equal, so the model, the task or a hook keeps state or a generator of its "
-    "own (give it state_dict), or a kernel is not deterministic (trainer.deterministic=true)."
+_SAME_BATCHES = "The batches were equal, so "
+_REPEAT_HINT = _SAME_BATCHES + (
+    "something draws from an unseeded generator or follows the order of a set, or a kernel is not "
+    "deterministic (trainer.deterministic=true)."
 )
-_RANK_HINT = (
-    "The batches were equal, so something depends on the rank or on the other micro-batches, or "
-    "rounding has grown this large."
+_STATE_HINT = _SAME_BATCHES + (
+    "the model, the task or a hook keeps state or a generator of its own. Give it state_dict."
+)
+_WORKER_HINT = (
+    _SAME_BATCHES + "the validation data, or what the dataset logs, depends on the workers."
+)
+_CADENCE_HINT = (
+    "An evaluation changes training: the model, the task or a hook keeps something from it. Check "
+    "model.training before it changes any state, or draws from a generator of its own."
+)
+_RANK_HINT = _SAME_BATCHES + (
+    "something depends on the rank or on the other micro-batches, or rounding has grown this large."
 )
 
 
@@ -42,8 +59,20 @@ _RANK_HINT = (
 class Finding:
     comparison: str
     verdict: str
-    """same, differs or skipped"""
+    """same, differs, skipped or warns"""
     detail: str
+
+
+@dataclass
+class _Result:
+    """What one way of running has left."""
+
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    export: dict[str, str] = field(default_factory=dict)
+    """A hash of each tensor."""
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    failure: Exception | None = None
 
 
 class RunFailedError(Exception):
@@ -62,21 +91,40 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
     config["trainer"] |= {"micro_batch_size": None if whole_batch else micro, "workers": 0}
     # One thread each, because two processes would otherwise have fewer than one.
     config["trainer"] |= {"threads": 1, "max_time": None, "checkpoint_every": None}
-    config |= {"launcher": "local", "profiler": None, "loggers": {"console": False}}
+    samples = _EVAL_BATCHES * (trainer.eval_batch_size or trainer.batch_size)
+    config["trainer"] |= {
+        "eval_every": 2,
+        "eval_samples": min(samples, trainer.eval_samples or samples),
+    }
+    config |= {"launcher": "local", "profiler": None, "loggers": {"console": False, "jsonl": True}}
 
     with (
         tempfile.TemporaryDirectory(prefix="regkit-verify-") as scratch,
         forkserver.opened() as source,
     ):
-        runs = _Runs(config, Path(scratch), source)
-        unbroken = runs.trace("unbroken", [steps])
-        if len(unbroken) < 2:
+        runs = _Runs(config, Path(scratch), source, steps)
+        unbroken = runs.trace("unbroken")
+        if unbroken.failure:
+            raise unbroken.failure
+        if (count := len(unbroken.steps)) < 2:
             raise UserError("Verifying needs a run of at least 2 steps.")
-        half = len(unbroken) // 2
-        resumed = runs.trace("interrupted", [half, steps])
-        yield _compare(f"unbroken against interrupted after step {half}", unbroken, resumed)
-        with_workers = runs.trace("workers", [steps], "trainer.workers=2")
-        yield _compare("0 against 2 workers", unbroken, with_workers)
+        for warning in unbroken.warnings:
+            yield Finding("the unbroken run", "warns", warning)
+        with forkserver.opened() as fresh:  # another interpreter, whose hashes of text differ
+            repeated = _Runs(config, Path(scratch), fresh, steps).trace("repeated")
+        yield _compare("one run against its repeat", unbroken, repeated, _REPEAT_HINT)
+        stops = sorted({1, count // 2, count - 1})
+        title = f"unbroken against interrupted after step {', '.join(map(str, stops))}"
+        yield _compare(title, unbroken, runs.trace("interrupted", stops=stops), _STATE_HINT)
+        with_workers = runs.trace("workers", "trainer.workers=2")
+        if any(each["splits_by_worker"] for each in unbroken.steps) and not with_workers.failure:
+            title = "2 workers, unbroken against interrupted, as the stream splits by worker"
+            stopped = runs.trace("workers-interrupted", "trainer.workers=2", stops=stops)
+            yield _compare(title, with_workers, stopped, _STATE_HINT)
+        else:
+            yield _compare("0 against 2 workers", unbroken, with_workers, _WORKER_HINT)
+        if plan.data["val"] is not None:
+            yield _compare_cadences(runs, unbroken)
         title = "1 against 2 processes"
         if whole_batch:
             reason = "with whole_batch, the micro-batch size follows the number of processes"
@@ -88,52 +136,95 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
         pair = [f"trainer.batch_size={2 * micro}", f"trainer.micro_batch_size={micro}"]
         on_cpu = ["trainer.device=cpu"] if _lacks_second_device(trainer.device) else []
         is_as_before = 2 * micro == trainer.batch_size and not on_cpu
-        one = unbroken if is_as_before else runs.trace("one", [steps], *pair, *on_cpu)
-        two = runs.trace("two", [steps], "launcher.processes=2", *pair, *on_cpu)
+        one = unbroken if is_as_before else runs.trace("one", *pair, *on_cpu)
+        two = runs.trace("two", "launcher.processes=2", *pair, *on_cpu)
         title += f", two micro-batches of {micro} a step" + (", on the CPU" if on_cpu else "")
-        yield _compare(title, one, two, _TOLERANCE[trainer.precision])
+        yield _compare(title, one, two, _RANK_HINT, _TOLERANCE[trainer.precision])
+
+
+def _compare_cadences(runs: "_Runs", often: _Result) -> Finding:
+    title = "evaluating every 2 steps against only at the end"
+    once = runs.trace("cadence", f"trainer.eval_every={runs.steps + 1}")
+    rates = [[step["rates"] for step in each.steps] for each in (often, once)]
+    if rates[0] != rates[1] and not once.failure:
+        return Finding(title, "skipped", "the learning rate or the run's length follows a metric")
+    return _compare(title, replace(often, rows=[]), replace(once, rows=[]), _CADENCE_HINT)
 
 
 def _lacks_second_device(device: str) -> bool:
     return device != "xla" and devices.choose(device).type != "cpu" and devices.count(device) < 2
 
 
+@dataclass
 class _Runs:
-    def __init__(
-        self, config: dict[str, Any], scratch: Path, source: forkserver.ForkServer
-    ) -> None:
-        self.config, self.scratch, self.source = config, scratch, source
+    config: dict[str, Any]
+    scratch: Path
+    source: forkserver.ForkServer
+    steps: int
 
-    def trace(self, name: str, stop_at: list[int], *overrides: str) -> Steps:
+    def trace(self, name: str, *overrides: str, stops: Sequence[int] = ()) -> _Result:
         """Each stop is a real SIGTERM, and each continuation a new process."""
         file, out, experiment = (self.scratch / f"{name}{end}" for end in (".jsonl", "", ".yaml"))
-        hook = {"_name_": f"{__name__}:Trace", "file": str(file), "stop_at": stop_at}
-        hooks = {"verify-trace": hook, **self.config["hooks"]}
+        hook = {"_name_": f"{__name__}:Trace", "file": str(file), "last": self.steps}
+        hooks = {"verify-trace": hook | {"stops": list(stops)}, **self.config["hooks"]}
         experiment.write_text(to_yaml(self.config | {"hooks": hooks}), encoding="utf-8")
         commands = [["run", str(experiment), *overrides, "--out", str(out)]]
-        for arguments in commands + [["resume", str(out)]] * (len(stop_at) - 1):
-            output = self.scratch / f"{name}-{arguments[0]}.log"
+        for number, arguments in enumerate(commands + [["resume", str(out)]] * len(stops)):
+            output = self.scratch / f"{name}-{number}.log"
             status = self.source.start("regkit", arguments, output=output).poll(None)
             if status not in (0, 143):
                 error = UserError if status == 2 else RunFailedError
                 text = output.read_text(errors="replace")
                 cause = text.partition("\n\n")[2] or text
-                raise error(f"The '{name}' run failed.\n{cause.strip()}")
-        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+                return _Result(failure=error(f"The '{name}' run failed.\n{cause.strip()}"))
+        run, lines = RunFolder(out), file.read_text().splitlines() if file.exists() else []
+        tensors = Packed.read(run.weights_file).tensors if run.weights_file.exists() else {}
+        return _Result(
+            list(map(json.loads, lines)),
+            {name: fingerprint(tensor) for name, tensor in tensors.items()},
+            run.metrics,
+            list(dict.fromkeys(_WARNING.findall(run.log_file(0).read_text(errors="replace")))),
+        )
 
 
-def _compare(title: str, first: Steps, second: Steps, tolerance: float | None = None) -> Finding:
-    for one, other in zip(first, second, strict=False):
-        if difference := _first_difference(one, other, tolerance):
+def _compare(
+    title: str, first: _Result, second: _Result, hint: str, tolerance: float | None = None
+) -> Finding:
+    if failure := first.failure or second.failure:
+        return Finding(title, "differs", str(failure))
+    for one, other in zip(first.steps, second.steps, strict=False):
+        if difference := _first_difference(one, other, hint, tolerance):
             return Finding(title, "differs", f"first at step {one['step']}: {difference}")
-    if len(first) != len(second):
-        return Finding(title, "differs", f"one made {len(first)} steps, the other {len(second)}")
-    exact = all(a["tensors"] == b["tensors"] for a, b in zip(first, second, strict=True))
-    detail = "bit-identical" if exact else f"weights within {tolerance:g}"
-    return Finding(title, "same", f"{detail} for {len(first)} steps")
+    if (count := len(first.steps)) != len(second.steps):
+        return Finding(title, "differs", f"one made {count} steps, the other {len(second.steps)}")
+    pairs = zip(first.steps, second.steps, strict=True)
+    if not all(a["tensors"] == b["tensors"] for a, b in pairs):
+        return Finding(title, "same", f"weights within {tolerance:g} for {count} steps")
+    if difference := _difference_at_end(first, second, tolerance):
+        return Finding(title, "differs", f"{difference}.\n{hint}")
+    return Finding(title, "same", f"bit-identical for {count} steps, and in the export")
 
 
-def _first_difference(one: dict[str, Any], other: dict[str, Any], tolerance: float | None) -> str:
+def _difference_at_end(first: _Result, second: _Result, tolerance: float | None) -> str:
+    for name in sorted(first.export | second.export):
+        if first.export.get(name) != second.export.get(name):
+            return f"the exported tensor {name}, though the trained weights were equal"
+    for one, other in zip(first.rows, second.rows, strict=False):
+        # Between process counts, what a part logs for itself may well follow the rank.
+        names = [
+            n for n in one if n.endswith("/loss") or (n.startswith(_MEASURED) and not tolerance)
+        ]
+        for name in (name for name in names if isinstance(one[name], float)):
+            a, b = one[name], other.get(name, math.nan)
+            is_close = math.isclose(a, b, rel_tol=tolerance or 0, abs_tol=tolerance or 0)
+            if not is_close and repr(a) != repr(b):
+                return f"{name} at step {one['step']}, {a:.9g} against {b:.9g}"
+    return ""
+
+
+def _first_difference(
+    one: dict[str, Any], other: dict[str, Any], hint: str, tolerance: float | None
+) -> str:
     if one["samples"] != other["samples"]:
         return "the sampler chose other samples.\nIts indices(step) has to be a pure function."
     size = len(one["samples"]) // len(one["batches"])
@@ -149,13 +240,13 @@ def _first_difference(one: dict[str, Any], other: dict[str, Any], tolerance: flo
         if mine["hash"] == theirs["hash"]:
             continue
         if tolerance is None:
-            return f"the tensor {name}.\n{_STATE_HINT}"
+            return f"the tensor {name}.\n{hint}"
         pairs = zip(mine.get("values", ()), theirs.get("values", ()), strict=True)
         gaps = [abs(a - b) / max(1, abs(a)) for a, b in pairs]
         if gap := next(
             (g for g in sorted(gaps, reverse=True) if g > tolerance or math.isnan(g)), 0
         ):
-            return f"the tensor {name}, by {gap:.2g}.\n{_RANK_HINT}"
+            return f"the tensor {name}, by {gap:.2g}.\n{hint}"
     return ""
 
 
@@ -165,8 +256,9 @@ _VALUES_PER_TENSOR = 256
 class Trace:
     """Appends each step's samples, batches, rates and weights to `file`."""
 
-    def __init__(self, file: Path, stop_at: list[int]) -> None:
-        self.file, self.stop_at = file, stop_at
+    def __init__(self, file: Path, last: int, stops: list[int], data: Data) -> None:
+        self.file, self.last, self.stops = file, last, stops
+        self.splits_by_worker = declares(data.train, "splits_by_worker")
 
     def around_step(self, step: JobStep) -> Iterator[None]:
         # Before the job sees them, as it may change a batch in place.
@@ -175,12 +267,15 @@ class Trace:
         yield
         batches = [each for rank in collectives.gather(own) for each in rank]
         tensors = _describe(step.model)  # on all ranks, for a sharded model
+        if step.number == self.last:
+            step.stop()  # which evaluates and exports, with the schedule of the whole run
         if world.current().rank:
             return
         record = {"step": step.number, "samples": list(step.indices), "batches": batches}
+        record["splits_by_worker"] = self.splits_by_worker
         with self.file.open("a") as file:
             print(json.dumps(record | {"rates": rates, "tensors": tensors}), file=file)
-        if step.number in self.stop_at:
+        if step.number in self.stops:
             os.kill(os.getpid(), signal.SIGTERM)
 
 

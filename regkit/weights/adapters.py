@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 FROZEN = "(frozen weights)"
 """In a file of adapters, the fingerprint of what they were trained on."""
+BASE_DTYPE = "frozen_weights_dtype"
+"""An attribute of a model that was built in half precision only because it will be frozen."""
 
 
 def has_adapters(model: Any) -> bool:
@@ -36,6 +38,10 @@ def without_adapters(model: Any, merge: bool | None = None) -> Any:
         return model
     twins: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
     twins |= {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
+    if dtype := vars(model.get_base_model()).get(BASE_DTYPE):  # or it would run only in autocast
+        named = model.named_parameters()
+        whole = [p for name, p in named if ".modules_to_save." in name]
+        twins |= {id(p): nn.Parameter(p.detach().to(dtype), p.requires_grad) for p in whole}
     twin = copy.deepcopy(model, twins)
     if vars(model).get("merges_on_export", True) if merge is None else merge:
         return twin.merge_and_unload(safe_merge=True)  # which writes to clones

@@ -30,9 +30,3 @@ def freeze(
             if own and not any(parameter.requires_grad for parameter in own):
                 vars(module.eval())["stays_in_eval_mode"] = True
     return list(chosen)
-
-
-def to_train_mode(model: nn.Module) -> None:
-    for module in model.train().modules():
-        if vars(module).get("stays_in_eval_mode"):
-            module.eval()

@@ -16,7 +16,8 @@ def _bare(name: str) -> str:
 
 
 def _fits_safetensors(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype != torch.complex128
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+    return is_dense and value.dtype != torch.complex128 and not value.is_quantized
 
 
 def pack_weights(module: nn.Module) -> Packed:

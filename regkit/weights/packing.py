@@ -1,8 +1,9 @@
 """Turns nested state into flat tensors and a JSON outline, and back. Nothing is pickled."""
 
+import copy
+import enum
+import functools
 import json
-import os
-import re
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
@@ -15,17 +16,26 @@ import numpy
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from torch import Tensor, nn
 
 from regkit.registry.errors import UserError
-from regkit.runtime.devices import map_tensors
-from regkit.weights import shards
+from regkit.runtime import devices
+from regkit.weights import classes, shards, sparse
 
 _OUTLINE = "regkit.outline"
 _PLACED = "_regkit_was_placed"
 _MAPPINGS = {each.__name__: each for each in (dict, OrderedDict, Counter)}
 _COLLECTIONS = {each.__name__: each for each in (tuple, set, frozenset)}
 _FACTORIES = {each.__name__: each for each in (int, float, list, dict, set)}
+_PLAIN = (*_MAPPINGS.values(), *_COLLECTIONS.values(), list)
+_FROM_TEXT: dict[str, Any] = {
+    "bytes": bytes.fromhex,
+    "path": Path,
+    "dtype_text": lambda text: getattr(torch, text.removeprefix("torch.")),
+    "device_text": lambda text: torch.device(text) if text == "cpu" else devices.current(),
+    "complex_text": complex,
+}
 
 
 @dataclass
@@ -34,48 +44,89 @@ class Packed:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """These share memory with the state that was packed."""
 
-    _is_copied: bool = False
+    _classes: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
-    def _tensor(self, tensor: Any, name: str | None = None) -> str:
-        name = name or f"#{len(self.tensors)}"
+    def _tensor(self, tensor: Any) -> str:
+        name = f"#{len(self.tensors)}"
         self.tensors[name] = tensor if shards.is_sharded(tensor) else tensor.detach()
         return name
 
     def describe(self, value: Any, path: str) -> Any:
+        """A node's first key says what it is. Any others say more about its type or layout."""
         if isinstance(value, numpy.ndarray | numpy.generic) and not value.dtype.hasobject:
-            raw = torch.from_numpy(numpy.frombuffer(bytearray(value.tobytes()), numpy.uint8))
-            shape = value.shape if isinstance(value, numpy.ndarray) else None
-            return {"array": [self._tensor(raw), value.dtype.str, shape]}
+            return self._describe_array(value)
         if value is None or type(value) in (bool, int, float, str):
             return value
         if shards.is_sharded(value):
             return {"tensor": self._tensor(value)}
-        if isinstance(value, Tensor) and value.layout == torch.strided:
-            node: dict[str, Any] = {"placed": True} if _was_placed(value) else {}
-            if value.is_complex():
-                return {"complex": self._tensor(torch.view_as_real(value.resolve_conj()))} | node
-            return {"tensor": self._tensor(value)} | node
-        if isinstance(value, dict):
-            describe = self.describe
-            pairs = [[describe(k, path), describe(v, f"{path}.{k}")] for k, v in value.items()]
-            factory: Any = getattr(value, "default_factory", None)
-            if factory in _FACTORIES.values():
-                return {"defaultdict": [factory.__name__, pairs]}
-            return {type(value).__name__ if type(value) in _MAPPINGS.values() else "dict": pairs}
-        if isinstance(value, list | tuple | set | frozenset | deque):
-            items = [self.describe(each, f"{path}.{i}") for i, each in enumerate(value)]
-            if isinstance(value, deque):
-                return {"deque": [items, value.maxlen]}
-            tag = next((tag for tag, each in _COLLECTIONS.items() if isinstance(value, each)), None)
-            return {tag: items} if tag else items
+        if isinstance(value, Tensor) and not (value.is_quantized or value.is_nested):
+            return self._describe_tensor(value)
+        if isinstance(value, dict | list | tuple | set | frozenset | deque):
+            node = self._describe_container(value, path)
+            if type(value) in _PLAIN or isinstance(value, defaultdict | deque):
+                return node
+            return {"instance": [classes.reference(value), node]}
+        if isinstance(value, enum.Enum):
+            return {"instance": [classes.reference(value), self.describe(value.value, path)]}
+        if classes.is_record(type(value)):
+            names = vars(value) if hasattr(value, "__dict__") else value.__dataclass_fields__
+            fields = self.describe({name: getattr(value, name) for name in names}, path)
+            return {"instance": [classes.reference(value), fields]}
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
         if isinstance(value, PurePath):
             return {"path": str(value)}
+        if type(value) in (torch.dtype, torch.device, complex):
+            return {f"{type(value).__name__}_text": str(value)}
         raise UserError(
             f"{path} is a {type(value).__qualname__}, which a checkpoint cannot hold. Have "
-            "state_dict() return tensors, arrays, numbers and text, in dicts, lists and tuples."
+            "state_dict() return tensors, arrays, numbers and text, in dicts, lists, tuples and "
+            "dataclasses."
         )
+
+    def _describe_array(self, value: Any) -> Any:
+        raw = torch.from_numpy(numpy.frombuffer(bytearray(value.tobytes()), numpy.uint8))
+        shape = value.shape if isinstance(value, numpy.ndarray) else None
+        node = {"array": [self._tensor(raw), value.dtype.str, shape]}
+        if value.dtype.names:
+            node["fields"] = self.describe(dtype_to_descr(value.dtype), "")
+        return node | ({"fortran": True} if shape and numpy.isfortran(value) else {})
+
+    def _describe_tensor(self, value: Tensor) -> Any:
+        node: dict[str, Any]
+        if value.layout is not torch.strided:
+            parts = [self._describe_tensor(part) for part in sparse.parts_of(value.detach())]
+            node = {"sparse": [sparse.form_of(value), parts]}
+        elif value.is_complex():
+            node = {"complex": self._tensor(torch.view_as_real(value.resolve_conj()))}
+        else:
+            node = {"tensor": self._tensor(value)}
+        if value.layout is torch.strided and not value.is_contiguous():
+            strides = value.stride()
+            node["order"] = sorted(range(value.ndim), key=lambda axis: -strides[axis])
+        marks = {
+            "placed": _was_placed(value),
+            "parameter": isinstance(value, nn.Parameter),
+            "requires_grad": value.requires_grad and value.is_leaf,
+        }
+        return node | {name: True for name, is_so in marks.items() if is_so}
+
+    def _describe_container(self, value: Any, path: str) -> Any:
+        if isinstance(value, dict):
+            describe = self.describe
+            pairs = [[describe(k, path), describe(v, f"{path}.{k}")] for k, v in value.items()]
+            if not isinstance(value, defaultdict) or value.default_factory is None:
+                return {type(value).__name__ if type(value) in _PLAIN else "dict": pairs}
+            factory: Any = value.default_factory
+            if factory in _FACTORIES.values():
+                return {"defaultdict": [factory.__name__, pairs]}
+            # The function cannot be stored, but what it makes can.
+            return {"defaulting": [describe(factory(), f"{path}'s default"), pairs]}
+        items = [self.describe(each, f"{path}.{i}") for i, each in enumerate(value)]
+        if isinstance(value, deque):
+            return {"deque": [items, value.maxlen]}
+        tag = next((tag for tag, each in _COLLECTIONS.items() if isinstance(value, each)), None)
+        return {tag: items} if tag else items
 
     def unpack(self) -> Any:
         return self._restore(self.outline)
@@ -86,25 +137,46 @@ class Packed:
         if not isinstance(node, dict):
             return node
         tag, content = next(iter(node.items()))
-        if tag in ("tensor", "complex"):
-            tensor = self.tensors[content]
-            tensor = torch.view_as_complex(tensor) if tag == "complex" else tensor
-            if node.get("placed"):
-                setattr(tensor, _PLACED, True)
-            return tensor
+        if tag in ("tensor", "complex", "sparse"):
+            return self._restore_tensor(tag, content, node)
         if tag == "array":
             name, dtype, shape = content
+            dtype = descr_to_dtype(self._restore(node["fields"])) if "fields" in node else dtype
             flat = self.tensors[name].numpy().view(dtype)
-            return flat[0] if shape is None else flat.reshape(shape)
+            order: Any = "F" if node.get("fortran") else "C"
+            return flat[0] if shape is None else numpy.asarray(flat.reshape(shape), order=order)
         if tag == "defaultdict":
             return defaultdict(_FACTORIES[content[0]], self._restore(content[1]))
+        if tag == "defaulting":
+            default = functools.partial(copy.deepcopy, self._restore(content[0]))
+            return defaultdict(default, self._restore(content[1]))
         if tag == "deque":
             return deque(self._restore(content[0]), content[1])
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](dict(self._restore(content)))
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](self._restore(content))
-        return bytes.fromhex(content) if tag == "bytes" else Path(content)
+        if tag == "instance":
+            if (reference := tuple(content[0])) not in self._classes:
+                self._classes[reference] = classes.find(*reference)
+            return classes.instance(self._classes[reference], self._restore(content[1]))
+        return _FROM_TEXT[tag](content)
+
+    def _restore_tensor(self, tag: str, content: Any, node: dict[str, Any]) -> Tensor:
+        if tag == "sparse":
+            tensor = sparse.from_parts(content[0], self._restore(content[1]))
+        else:
+            tensor = self.tensors[content]
+            tensor = torch.view_as_complex(tensor) if tag == "complex" else tensor
+        if order := node.get("order"):
+            tensor = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+        if node.get("parameter"):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        if node.get("requires_grad"):
+            tensor.requires_grad_()
+        if node.get("placed"):
+            setattr(tensor, _PLACED, True)
+        return tensor
 
     @property
     def is_sharded(self) -> bool:
@@ -124,23 +196,21 @@ class Packed:
             if old is None or old.shape != tensor.shape or old.dtype != tensor.dtype:
                 buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             buffers[name].copy_(tensor)
-        return Packed(self.outline, {name: buffers[name] for name in self.tensors}, True)
+        return Packed(self.outline, {name: buffers[name] for name in self.tensors})
+
+    def check_can_be_written(self, owner: str) -> None:
+        for dtype in {shards.dtype_of(tensor) for tensor in self.tensors.values()}:
+            try:
+                _name_of(dtype)
+            except (KeyError, ValueError, RuntimeError, safetensors.SafetensorError):
+                raise UserError(
+                    f"{owner} has a tensor of {dtype}, which safetensors cannot hold. Have "
+                    "state_dict() convert it, or register the buffer with persistent=False."
+                ) from None
 
     def write(self, path: Path | None) -> None:
         """If it is sharded all ranks call this, and one has a path."""
-        metadata = {"format": "pt", _OUTLINE: json.dumps(self.outline)}
-        if self.is_sharded or path is None or not self._is_copied:
-            write_gathering(self.tensors, metadata, path)
-            return
-        try:
-            safetensors.torch.save_file(self.tensors, path, metadata)
-        except safetensors.SafetensorError as error:
-            if code := re.search(r"os error (\d+)|code: (\d+)", str(error)):
-                number = int(code[1] or code[2])
-                raise OSError(number, os.strerror(number)) from error
-            raise
-        # safetensors makes its files private, whatever the umask.
-        path.chmod(path.parent.stat().st_mode & 0o666)
+        write_gathering(self.tensors, {"format": "pt", _OUTLINE: json.dumps(self.outline)}, path)
 
     @classmethod
     def read(cls, path: Path, lazily: bool = False) -> "Packed":
@@ -166,9 +236,12 @@ def placed_again(state: Any, device: torch.device) -> Any:
     """Unpacked state is on the CPU. This moves the tensors that were packed on a device."""
 
     def place(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(device) if hasattr(tensor, _PLACED) else tensor
+        if not hasattr(tensor, _PLACED):
+            return tensor
+        moved = tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+        return nn.Parameter(moved, moved.requires_grad) if type(tensor) is nn.Parameter else moved
 
-    return map_tensors(place, state)
+    return devices.map_tensors(place, state)
 
 
 def pack(state: Any, name: str = "state") -> Packed:
@@ -177,6 +250,7 @@ def pack(state: Any, name: str = "state") -> Packed:
     return packed
 
 
+@functools.cache
 def _name_of(dtype: torch.dtype) -> str:
     sample = safetensors.torch.save({"x": torch.zeros(1, dtype=dtype)})
     return str(json.loads(sample[8 : 8 + struct.unpack("<Q", sample[:8])[0]])["x"]["dtype"])
@@ -187,7 +261,8 @@ def write_gathering(
 ) -> None:
     """Writes a safetensors file a tensor at a time, so that sharded state is never whole.
 
-    Every rank calls this, and only the one with a `path` writes.
+    Every rank calls this, and only the one with a `path` writes. The library's own writer also
+    puts the metadata in a random order, so that equal weights would give unequal files.
     """
     # The widest first, which keeps each aligned. A stable sort keeps the ranks in step.
     names = sorted(tensors, key=lambda name: -shards.dtype_of(tensors[name]).itemsize)
@@ -207,4 +282,5 @@ def write_gathering(
         for name in names:
             tensor = shards.whole(tensors[name])
             if file:
-                file.write(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+                dense = tensor.cpu().contiguous()
+                file.write(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy())

@@ -1,6 +1,7 @@
 """Reads tensors from a safetensors or a torch.save file, without running anything in it."""
 
 import pickle
+import pickletools
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -43,9 +44,24 @@ def _load(file: Path) -> Any:
             names = opened.keys()
             return {name: opened.get_tensor(name) for name in names if not name.startswith("#")}
     is_zip = zipfile.is_zipfile(file)
-    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else ()
+    foreign = (
+        torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        if is_zip
+        else _globals_in_old(file)
+    )
     with torch.serialization.safe_globals([(_stand_in(name), name) for name in foreign]):
         return torch.load(file, "cpu", weights_only=True, mmap=is_zip)
+
+
+def _globals_in_old(file: Path) -> set[str]:
+    """Before torch 1.6, a file began with three small pickles, and then the object's own."""
+    with file.open("rb") as stream:
+        opcodes = [pair[:2] for _ in range(4) for pair in pickletools.genops(stream)]
+    names = {str(text).replace(" ", ".") for opcode, text in opcodes if opcode.name == "GLOBAL"}
+    # torch prefers its own safe ones to a stand-in, and reads Python 2's names as today's.
+    return {
+        name.replace("__builtin__.", "builtins.").replace("copy_reg.", "copyreg.") for name in names
+    }
 
 
 def _is_state_dict(value: Any) -> bool:

@@ -1,5 +1,6 @@
 import sys
 import traceback
+import types
 from collections import namedtuple
 from pathlib import Path
 
@@ -176,3 +177,13 @@ def test_compare_speed_leaves_out_the_warm_up_and_checks_results(monkeypatch):
     buffer = torch.zeros(2)
     with pytest.raises(AssertionError, match="2 of 2 values differ"):
         debug.compare_speed(lambda: buffer.fill_(1), lambda: buffer.fill_(2))
+
+
+def test_a_fingerprint_follows_a_link_to_a_parent_once():
+    def tree(leaf):
+        root = types.SimpleNamespace(kind=dict)
+        root.child = types.SimpleNamespace(parent=root, leaf=leaf)
+        return root
+
+    assert regkit.debug.fingerprint(tree(1)) == regkit.debug.fingerprint(tree(1))
+    assert regkit.debug.fingerprint(tree(1)) != regkit.debug.fingerprint(tree(2))

@@ -4,6 +4,7 @@ import pytest
 import sharding_checks as checks
 from sharding_checks import TWO
 from support import (
+    add_parts,
     assert_same_run,
     assert_same_weights,
     cli,
@@ -118,3 +119,22 @@ def test_stage_3_scores_a_run_on_two_processes():
     job = "job=evaluate", f"job.source={source.dir}"
     scored = train_by_cli(TWO, DEEPSPEED, "trainer.deepspeed.stage=3", *job)
     assert scored.summary["val/loss"] == pytest.approx(source.summary["val/loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_an_empty_micro_batch_contributes_nothing(stage):
+    checks.check_empty_micro_batches(DEEPSPEED, f"trainer.deepspeed.stage={stage}")
+
+
+def test_an_optimizer_with_modes_is_refused():
+    add_parts(
+        """
+        @regkit.Optimizer.register
+        class Modal(torch.optim.SGD):
+            def train(self): pass
+            def eval(self): pass
+        """
+    )
+    assert "Modal.eval() would change" in cli(
+        "run", "exp.yaml", DEEPSPEED, "optimizer=modal", expect=2
+    )

@@ -127,7 +127,7 @@ def test_resuming_deep_in_a_billion_rows_fetches_only_what_is_left():
     assert fetched() == [index for step in steps[17:] for index in step]
 
 
-@pytest.mark.parametrize(("name", "first"), [("stream", 0), ("resumable-stream", 24)])
+@pytest.mark.parametrize(("name", "first"), [("stream", 0), ("resumable-stream", 16)])
 def test_a_stream_resumes_from_its_state_or_says_it_fast_forwards(name, first, capsys):
     dataset = f"data.train={{_name_:{name},fetched:fetched}}"
     run = train(dataset, "model.classes=3", "trainer.steps=5", "hooks.fault.at={3:SIGTERM}")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import add_parts, train
+from support import add_parts, assert_same_weights, train
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -68,3 +68,23 @@ def test_a_step_that_counts_for_nothing_changes_nothing_in_fp16():
         train("task=weightless", "trainer.precision=fp16", f"trainer.steps={n}") for n in (0, 2)
     ]
     torch.testing.assert_close(*(run.load_model().state_dict() for run in runs), rtol=0, atol=0)
+
+
+@pytest.mark.on_device
+def test_a_compiled_region_that_is_kept_in_fp32_gets_fp32_gradients():
+    add_parts(
+        """
+        @regkit.Model.register
+        class Precise(nn.Linear):
+            def __init__(self):
+                super().__init__(4, 3)
+
+            def forward(self, rows):
+                with torch.autocast(rows.device.type, enabled=False):
+                    return super().forward(rows)
+        """
+    )
+    torch.compiler.reset()
+    keys = "model=precise", "optimizer={_name_:sgd,lr:1}", "trainer.steps=5"
+    compiled = train(*keys, "trainer={precision:bf16,compile:aot_eager}")
+    assert_same_weights(compiled, train(*keys), 1e-6)

@@ -149,14 +149,14 @@ def test_a_crash_between_the_last_save_and_its_record_leaves_no_trace(monkeypatc
 def test_a_crash_in_the_export_leaves_no_file_for_good():
     add_parts(
         """
-        import safetensors.torch
-        def dying(tensors, path, metadata, save=safetensors.torch.save_file):
+        from regkit.weights import packing
+        def dying(tensors, metadata, path, save=packing.write_gathering):
             if "checkpoints" not in str(path) and not Path("died").exists():
                 Path("died").touch()
-                Path(path).with_name(".tmp4xZq9a").touch()  # as safetensors has, at that moment
+                Path(path).touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-            save(tensors, path, metadata)
-        safetensors.torch.save_file = dying
+            save(tensors, metadata, path)
+        packing.write_gathering = dying
         """
     )
     cli("run", "exp.yaml", "--out", "out", expect=-signal.SIGKILL)

@@ -175,7 +175,7 @@ def test_resume_starts_the_points_that_a_killed_sweep_left_waiting():
     sweep = spawn("sweep", "exp.yaml", "seed=1,0", "hooks.fault.at={6:wait}", "--out", "out")
     wait_for(Path("out/0/fault-6").exists)
     sweep.kill()
-    wait_for(lambda: statuses() == ["dead"] * 2)
+    wait_for(lambda: statuses() == ["dead", "stopped"])  # the second never began
     for number in "01":
         Path(f"out/{number}/go").touch()
     assert "2 points to run" in cli("resume", "out")

@@ -58,7 +58,7 @@ def test_a_path_in_a_suggested_command_means_that_path(name):
 
 @for_all(awkward | awkward.map(lambda text: text * 80))
 def test_a_name_is_one_folder_below_runs(name):
-    folder = default_folder(name)
+    folder = default_folder(Path.cwd(), name)
     assert folder.parents[1] == Path("runs").resolve()
     assert all(each.isalnum() or each in "._-" for each in folder.parent.name)
     folder.mkdir(parents=True)

@@ -53,18 +53,30 @@ class _WorkerInfo(torch.utils.data.IterableDataset):
         yield torch.utils.data.get_worker_info() is None
         dataloader.hide_worker_info()
         yield torch.utils.data.get_worker_info() is None
+        dataloader.set_worker_info(2, 5, 7, self)
+        yield torch.utils.data.get_worker_info().id
 
 
 @pytest.mark.parametrize("has_dead_worker", [False, True])
 def test_dataloader_workers_worker_info_and_shutdown(has_dead_worker):
     items = iter(torch.utils.data.DataLoader(_WorkerInfo(), batch_size=None, num_workers=1))
     (worker,) = dataloader.take_over_workers(items)
-    assert [next(items), next(items)] == [False, True]
+    assert [next(items), next(items), next(items)] == [False, True, 2]
     if has_dead_worker:
         worker.kill()
         worker.join()  # torch's own handler would raise here
     dataloader.shut_down(items, has_dead_worker)
     assert not worker.is_alive()
+
+
+def test_tensor_version():
+    before = dataloader.version_of(tensor := torch.zeros(1))
+    assert dataloader.version_of(tensor.add_(1)) > before
+
+
+def test_functorch_backward_pass_autocast():
+    with optim.compiled_backward_without_autocast():
+        assert torch._functorch.config.backward_pass_autocast == "off"
 
 
 def test_dispatch_modes_and_local_scalar_dense():
@@ -198,11 +210,11 @@ def test_optimizer_step_hooks_and_wrappers(listener):
 
 
 @pytest.mark.filterwarnings("error")
-def test_optimizer_opt_called_and_get_closed_form_lr():
+def test_optimizer_opt_called():
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer := _sgd(), 0.5)
     optim.mark_as_stepped(optimizer)
     scheduler.step()
-    assert optim.closed_form_rates(scheduler) == [0.5]
+    assert scheduler.get_last_lr() == [0.5]
 
 
 def test_scaler_found_inf_per_device():

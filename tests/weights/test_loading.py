@@ -113,6 +113,14 @@ FORMS = {
         ),
         {"strip_prefix": "net"},
     ),
+    "old-lightning": (
+        lambda state: torch.save(
+            {"state_dict": state, "hparams": argparse.Namespace(lr=1, x=Hostile())},
+            "w",
+            _use_new_zipfile_serialization=False,
+        ),
+        {},
+    ),
     "key": (lambda state: torch.save({"a": {"ema": state}}, "w"), {"key": "a.ema"}),
     "renamed": (
         lambda state: save_file(
@@ -208,7 +216,7 @@ def test_load_then_freeze_in_a_run_whose_source_is_later_gone():
     changed = [
         name for name, tensor in weights(unbroken).items() if not torch.equal(tensor, before[name])
     ]
-    assert changed == ["head.bias", "head.weight"]
+    assert sorted(changed) == ["head.bias", "head.weight"]
     state = regkit.debug.load_tensors(unbroken.dir / "checkpoints/step-00000020/state.safetensors")
     assert len(state["parts"]["optimizer"]["state"]) == 2
     os.rename("base", "gone")

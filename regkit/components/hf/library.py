@@ -139,7 +139,8 @@ class _RowToSample:
         target = self.labels(row[self.labels.column]) if self.labels else None
         if self.text:
             tokens = self.text.tokenizer(*value, truncation=True, max_length=self.text.context)
-            return {"input_ids": tokens["input_ids"], "labels": target}
+            kept = ["input_ids", *["token_type_ids"] * (len(value) > 1)]
+            return {name: tokens[name] for name in kept if name in tokens} | {"labels": target}
         value = value[0] if isinstance(self.inputs, str) else value
         if isinstance(value, list) and numpy.asarray(value).dtype.kind in "fiu":
             value = numpy.asarray(value)

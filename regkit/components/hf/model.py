@@ -4,7 +4,7 @@ import difflib
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import torch
@@ -15,6 +15,7 @@ from regkit import Location, UserError, dist, suggest
 from regkit.registry.errors import require
 from regkit.registry.names import lookup_key
 from regkit.weights import LoadReport
+from regkit.weights.adapters import BASE_DTYPE
 from regkit.weights.loading import is_superseded
 
 _log = logging.getLogger(__name__)
@@ -63,21 +64,22 @@ def hf(
     *,
     run_precision: str = "fp32",
     tokenizer_size: PositiveInt | None = None,
+    trains_adapters: bool = False,
 ) -> nn.Module:
     """A transformers model. `auto` is `causal-lm`, `image-classification`, `base` or any other.
 
     `source` is a hub id or a folder; with `pretrained: false` only its config is used. Without a
     source, `model_type` (`gpt2`) names a default config. `config` changes the config, and `options`
-    go to `from_pretrained`. The weights are bfloat16 in a bf16 run, unless `dtype` says otherwise.
+    go to `from_pretrained`. Unless `dtype` says otherwise, the weights are float32, as small
+    updates round away in bfloat16; only the frozen base under `lora` is bfloat16 in a bf16 run.
     The embeddings grow to fit data.train's tokenizer. `classes` sizes a classifier's head, and
     names its labels in the export.
     """
     import transformers
 
     builder, options = getattr(transformers, _auto_class(auto)), dict(options or {})
-    options["dtype"] = getattr(
-        torch, dtype or ("bfloat16" if run_precision == "bf16" else "float32")
-    )
+    has_bf16_base = dtype is None and run_precision == "bf16" and trains_adapters
+    options["dtype"] = getattr(torch, dtype or ("bfloat16" if has_bf16_base else "float32"))
     with explained(source or f"model_type '{model_type}'"):
         settings = _config(source, model_type, config or {}, revision, options)
         if classes:
@@ -90,6 +92,10 @@ def hf(
             model = builder.from_config(
                 settings, **{n: v for n, v in options.items() if n in for_building}
             )
+            if source and can_generate(model):
+                set_generation_config(model, generation_config_in(source, revision))
+    if has_bf16_base:
+        vars(model)[BASE_DTYPE] = torch.bfloat16
     if tokenizer_size and tokenizer_size > model.get_input_embeddings().weight.shape[0]:
         _grow_embeddings(model, tokenizer_size)
     if gradient_checkpointing:
@@ -97,7 +103,7 @@ def hf(
             # The reentrant kind gives no gradients when the embeddings are frozen.
             enable = getattr(model, "activation_checkpointing_enable", None)
             (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    return model  # type: ignore[no-any-return]
+    return model.train()  # type: ignore[no-any-return]
 
 
 def _config(
@@ -148,6 +154,29 @@ def _from_pretrained(builder: Any, source: str, config: Any, options: dict[str, 
     return model
 
 
+def generation_config_in(source: str, revision: str | None) -> dict[str, Any] | None:
+    """The stop tokens and sampling settings in a hub model, a folder, a run or beside a file."""
+    from transformers import GenerationConfig
+
+    place = os.path.dirname(source) if os.path.isfile(source) else source
+    place = os.path.join(place, "hf") if os.path.exists(os.path.join(place, "run.json")) else place
+    with suppress(OSError, ValueError):  # it has none
+        if os.path.isdir(place) or not (os.path.isabs(place) or "://" in place):
+            return GenerationConfig.from_pretrained(
+                place, revision=revision or "main"
+            ).to_diff_dict()
+    return None
+
+
+def can_generate(model: Any) -> bool:
+    return hasattr(model, "generation_config") and model.can_generate()
+
+
+def set_generation_config(model: Any, settings: dict[str, Any] | None) -> None:
+    if settings is not None:
+        model.generation_config = type(model.generation_config).from_dict(settings)
+
+
 def _grow_embeddings(model: Any, size: int) -> None:
     """A new token starts as the mean of the old, which hardly changes the predictions."""
     before = model.get_input_embeddings().weight.shape[0]
@@ -165,4 +194,8 @@ def _check(auto: str, source: str | None, model_type: str | None) -> None:
         raise ValueError("Give either source (a hub id or a folder) or model_type, such as gpt2.")
 
 
-vars(hf).update(check_arguments=_check, builds_without_init=True)
+def _loads_its_weights(source: str | None, pretrained: bool) -> bool:
+    return bool(source and pretrained)
+
+
+vars(hf).update(check_arguments=_check, builds_without_init=_loads_its_weights)

@@ -147,8 +147,12 @@ class Tokenized:
         tokens = [sample["input_ids"] for sample in samples]
         labels = [sample.get("labels", sample["input_ids"]) for sample in samples]
         has_sequences = hasattr(labels[0], "__len__")
-        return {
+        batch = {
             "input_ids": padded(tokens, self.tokenizer.pad_token_id or 0),
             "attention_mask": padded([[1] * len(row) for row in tokens], 0),
             "labels": padded(labels, IGNORED) if has_sequences else torch.tensor(labels),
         }
+        if any("token_type_ids" in sample for sample in samples):
+            types = [each.get("token_type_ids", [0] * len(each["input_ids"])) for each in samples]
+            batch["token_type_ids"] = padded(types, self.tokenizer.pad_token_type_id)
+        return batch

@@ -51,6 +51,10 @@ class EarlyStop:
             _log.info(f"Stopping early at step {step.number}: {self.metric} no longer improves.")
             step.stop()
 
+    def forget_best(self) -> None:
+        if not self.metric.startswith("train/"):
+            self.best, self.misses = None, 0
+
     def state_dict(self) -> dict[str, Any]:
         return {"metric": self.metric, "best": self.best, "misses": self.misses}
 

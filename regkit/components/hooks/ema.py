@@ -1,18 +1,20 @@
 """An exponential moving average of the weights."""
 
+import logging
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from regkit import Step
+from regkit import Step, dist
 from regkit.weights.shards import cut_like
 
 
 class EMA:
-    """Averages the trainable weights after each step, and evaluates and exports the average.
+    """Averages the optimized weights after each step, and evaluates and exports the average.
 
     With `warmup`, the decay after n steps is at most (1 + n) / (10 + n), so that a short run is
     not dominated by its random start. Buffers, such as BatchNorm's, are used as they are.
@@ -27,9 +29,18 @@ class EMA:
         self.decay, self.warmup = decay, warmup
         self.average: dict[str, Tensor] = {}
         self._weights: dict[str, Tensor] = {}
+        self._submodules: set[int] = set()
+        self._watch: Any = None
+        self._has_warned = False
+        self._warn = torch.compiler.disable(self._warn_if_model)
 
-    def _attach(self, model: Any) -> None:
-        self._weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    def _attach(self, step: Step) -> None:
+        # What an optimizer has may be frozen for now, and be thawed later.
+        groups = [group for each in step.optimizers for group in each.param_groups]
+        optimized = {id(parameter) for group in groups for parameter in group["params"]}
+        named = step.model.named_parameters()
+        self._weights = {name: p for name, p in named if p.requires_grad or id(p) in optimized}
+        self._submodules = set(map(id, step.model.modules()))
         for name, weight in self._weights.items():
             # In half precision, a step of 0.001 would round away.
             dtype = torch.promote_types(weight.dtype, torch.float32)
@@ -37,23 +48,53 @@ class EMA:
             self.average[name] = start.to(weight.device, dtype, copy=True)
 
     def around_step(self, step: Step) -> Iterator[None]:
+        self._stop_watching()
         if not self._weights:
-            self._attach(step.model)
+            self._attach(step)
         yield
         decay = min(self.decay, (1 + step.number) / (10 + step.number) if self.warmup else 1)
         with torch.no_grad():
             for name, weight in self._weights.items():
                 self.average[name].lerp_(weight.to(self.average[name].dtype), 1 - decay)
+        self._watch_for_raw_use()
 
     def around_eval(self, step: Step) -> Iterator[None]:
         if not self._weights:
-            self._attach(step.model)
+            self._attach(step)
+        self._stop_watching()
         trained = {name: weight.detach().clone() for name, weight in self._weights.items()}
         self._set(self.average)
         try:
             yield
         finally:
             self._set(trained)
+        self._watch_for_raw_use()
+
+    def around_run(self, run: Any) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._stop_watching()
+
+    def _watch_for_raw_use(self) -> None:
+        """Between steps and outside `around_eval`, only another hook or the job calls the model."""
+        if not self._has_warned:
+            self._watch = register_module_forward_pre_hook(self._warn)
+
+    def _stop_watching(self) -> None:
+        if self._watch:
+            self._watch.remove()
+            self._watch = None
+
+    def _warn_if_model(self, module: nn.Module, arguments: Any) -> None:
+        if id(module) in self._submodules and not self._has_warned:
+            self._has_warned = True
+            if dist.is_main():
+                logging.getLogger(__name__).warning(
+                    "A hook or the job calls the model outside the hook ema, so it sees the raw "
+                    "weights and not their average. For the average, call it in around_eval, in a "
+                    "hook that is listed after ema."
+                )
 
     @torch.no_grad()
     def _set(self, values: dict[str, Tensor]) -> None:

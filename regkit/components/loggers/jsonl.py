@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -32,7 +33,14 @@ class JsonLines:
         self._file: BinaryIO | None = None
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        row = {n: self._store(step, n, v) if isinstance(v, Image) else v for n, v in values.items()}
+        row, uses = dict(values), Counter[str]()
+        for name, image in values.items():
+            if isinstance(image, Image):
+                # `a/b` and `a-b` give one stem, as do `a` and `A` on some file systems.
+                stem = file_name(name)
+                uses[stem.casefold()] += 1
+                stem += f"~{uses[stem.casefold()]}" * (uses[stem.casefold()] > 1)
+                row[name] = self._store(step, stem, image)
         with writing(self._path):
             # Not before the first row, because a resume replaces the file.
             self._file = self._file or self._path.open("ab")
@@ -44,8 +52,8 @@ class JsonLines:
             with suppress(OSError):  # `log` has reported it
                 self._file.close()
 
-    def _store(self, step: int, name: str, image: Image) -> dict[str, str]:
-        relative = f"media/{file_name(name)}-{step:08d}.png"
+    def _store(self, step: int, stem: str, image: Image) -> dict[str, str]:
+        relative = f"media/{stem}-{step:08d}.png"
         with writing(self.run.dir / "media"):
             (self.run.dir / "media").mkdir(exist_ok=True)
         replace_file(self.run.dir / relative, _png(image))

@@ -24,7 +24,12 @@ class Loaded:
     """Which batch of an evaluation it is."""
     alone: bool = False
     """The other ranks have no part in this batch."""
-    stream_state: Any = None
+    position: Any = None
+    """Where a training stream was, as a `streams.Position`."""
+    previous_mark: str | None = None
+    """The mark of the step before, as this reader saw it while it skipped that step."""
+    has_diverged: bool = False
+    """On a resume, the stream has not repeated the samples of the checkpoint's step."""
     first_sample: str | None = None
     """A fingerprint of a stream's first sample, for comparing between ranks."""
     logged: list[tuple[str, Any]] = field(default_factory=list)
@@ -117,6 +122,8 @@ class Fetcher:
 
 
 class Reader(Protocol):
+    fetcher: Fetcher
+
     def read(self, number: int) -> Loaded | None:
         """None at the end. Numbers come in rising order, and may skip."""
 

@@ -1,15 +1,20 @@
 """The training data as the loop sees it: the next step's micro-batches, and a position."""
 
+import logging
 from collections.abc import Generator, Sequence
 from typing import Any
 
+from regkit.engine.data import streams
 from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, is_stream, length_of
-from regkit.engine.data.streams import StepStream, check_ranks_agree, splits_by_rank
+from regkit.engine.data.streams import Position, StepStream, declares
+from regkit.engine.data.watching import Watch
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.settings import RunSettings
 from regkit.kinds.logged import log
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
+
+_log = logging.getLogger(__name__)
 
 
 class TrainLoader:
@@ -17,65 +22,146 @@ class TrainLoader:
 
     def __init__(self, settings: RunSettings, fetcher: Fetcher | None, sampler: Any) -> None:
         layout, rank = settings.layout, world.current().rank
-        self._settings, self._dataset = settings, fetcher and fetcher.dataset
+        self._settings, self._dataset, self._sampler = (
+            settings,
+            fetcher and fetcher.dataset,
+            sampler,
+        )
+        self._workers = settings.trainer.workers
         self.has_data, self.length = fetcher is not None, length_of(self._dataset)
         self.positions = layout.positions(rank)
         """Which of a step's micro-batches are this rank's."""
         self._reader: StepReader | StepStream | None = None
+        self._stream: StepStream | None = None
         if fetcher and is_stream(fetcher.dataset):
-            self._reader = StepStream(fetcher, layout, rank)
+            self._reader = self._stream = StepStream(fetcher, layout, rank, self._workers)
         elif fetcher:
             self._reader = StepReader(fetcher, sampler, layout, rank)
         self._items: Generator[Loaded, None, None] | None = None
         self._step = 0
         self._batches: list[Any] = [None] * len(self.positions)
-        self._stream_state: Any = None
+        self._stream_positions: dict[int, Position] = {}
+        self._old_stream_state: Any = None
+        self._watches: list[Watch] = []
+        self._has_warned, self._was_edited = rank > 0, False
 
     @property
     def tokenizer(self) -> Any:
         return getattr(self._dataset, "tokenizer", None)
 
     def start(self, steps_done: int) -> None:
-        steps = range(steps_done, self._settings.total_steps)
-        if steps and steps_done and isinstance(self._reader, StepStream):
-            self._reader.resume(steps_done, self._stream_state)
-        if self._reader:
-            self._items = read_ahead(self._reader, steps, self._settings)
+        if not self._stream or not 0 < steps_done < self._settings.total_steps:
+            return
+        if not self._stream_positions:  # a checkpoint without marks
+            self._stream_positions[0] = Position(
+                number=steps_done - 1,
+                before=None,
+                after=self._old_stream_state,
+                mark=None,
+                micro_batch_size=0,
+            )
+        self._stream.saved = dict(self._stream_positions)
+        if not self._workers:
+            self._stream.start(steps_done)  # before a hook may edit what this restores
 
     def indices(self, step: int) -> Sequence[int]:
         return self._reader.indices(step - 1) if self._reader and step else ()
 
     def micro_batches(self, step: int) -> list[Any]:
         """Ask for the steps in order. Asking for one again gives the same batches."""
-        if self._items is None or step == self._step:
+        if self._reader is None or step == self._step:
             return self._batches
+        if self._watches and (edited := self._edited()):
+            self._was_edited = True
+            if self._workers:
+                self._stop_stale_workers(edited[0])
+        if self._items is None:
+            self._items = self._read_from(step, self._reader)
         loaded = next(self._items)
         for name, value in loaded.logged:
             log(name, value)
-        if not self._step and isinstance(self._reader, StepStream):
-            check_ranks_agree(self._reader.fetcher, collectives.gather(loaded.first_sample))
-        self._step, self._batches, self._stream_state = step, loaded.batches, loaded.stream_state
+        if self._stream:
+            self._check_stream(self._stream, loaded)
+        self._step, self._batches = step, loaded.batches
         return self._batches
 
+    def _read_from(self, step: int, reader: Any) -> Generator[Loaded, None, None]:
+        parts = {"data.train": self._dataset, "data.sampler": self._sampler}
+        if self._workers or self._stream:
+            self._watches = [Watch(name, part) for name, part in parts.items()]
+        steps, may_split = (
+            range(step - 1, self._settings.total_steps),
+            declares(self._dataset, "splits_by_worker"),
+        )
+        return read_ahead(reader, steps, self._workers, self._settings.device, may_split)
+
+    def _edited(self) -> list[str]:
+        """What this process has changed in the data, of which each worker has an older copy."""
+        dataset, *others = self._watches
+        own = dataset.edits() if self._stream else list(dataset.changes())
+        return own + [path for each in others for path in each.edits()]
+
+    def _stop_stale_workers(self, path: str) -> None:
+        if self._stream:
+            raise UserError(
+                f"{path} has been changed, and the loader workers, which read ahead on copies of "
+                "the stream, would not see that. Use trainer.workers=0."
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                f"{path} has been changed, so the loader workers are started again to see it. "
+                "If that happens in most steps, trainer.workers=0 is faster."
+            )
+        self.close()
+
+    def _check_stream(self, stream: StepStream, loaded: Loaded) -> None:
+        share = loaded.position["number"] % stream.shares
+        if not self._step:
+            streams.check_ranks_agree(stream.fetcher, collectives.gather(loaded.first_sample))
+        else:
+            marks = [loaded.previous_mark, self._stream_positions.get(share, {}).get("mark")]  # type: ignore[call-overload]
+            streams.check_workers_agree(stream.fetcher, marks)
+        if loaded.has_diverged:
+            raise UserError(
+                "data.train yields other samples than it did before the checkpoint, so going on "
+                f"would lose some and repeat others. {streams.HOW_TO_SEED} If its files have "
+                "changed, restore them. To go on regardless, set unrepeatable = True on it, and "
+                "resume with --current-code."
+            )
+        self._stream_positions[share] = loaded.position
+        if not self._workers:
+            self._watches[0].refresh()  # what the stream itself has changed is no edit
+            if self._was_edited:
+                loaded.position["mark"] = None  # a resume cannot read this step as it was
+
     def close(self) -> None:
-        if self._items is not None:
-            self._items.close()
+        items, self._items = self._items, None
+        if items is not None:
+            items.close()
 
     def state_dict(self) -> dict[str, Any]:
-        ranks = self._settings.layout.processes
-        return {"length": self.length, "stream": self._stream_state, "ranks": ranks}
+        state = {"length": self.length, "ranks": self._settings.layout.processes}
+        shares = self._stream.shares if self._stream else 1
+        return state | {"positions": self._stream_positions, "shares": shares}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        ranks = self._settings.layout.processes
+        ranks, shares = self._settings.layout.processes, state.get("shares", 1)
         if state["length"] != self.length:
             raise UserError(
                 f"data.train had {state['length']} samples when the checkpoint was written and has "
                 f"{self.length} now, so every step would hold other samples. "
                 "Restore the data, or start a new run."
             )
-        if splits_by_rank(self._dataset) and state["ranks"] != ranks:
+        if declares(self._dataset, "splits_by_rank") and state["ranks"] != ranks:
             raise UserError(
                 f"data.train splits itself by rank, so it has to resume on {state['ranks']} "
                 f"processes, not {ranks}."
             )
-        self._stream_state = state["stream"]
+        if self._stream and self._stream.shares != shares:
+            raise UserError(
+                f"data.train splits itself by worker, so it has to resume with "
+                f"trainer.workers={shares}, not {self._workers}."
+            )
+        self._stream_positions = state.get("positions", {})
+        self._old_stream_state = state.get("stream")

@@ -2,24 +2,42 @@
 
 Every rank and worker reads the whole stream and keeps its own share. That is what makes a step's
 samples the same for any number of either, and leaves no uneven ends. A dataset that sets
-`splits_by_rank` gives each rank a stream of its own instead.
+`splits_by_rank` or `splits_by_worker` gives each of those a stream of its own instead.
 """
 
 import copy
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, TypedDict
 
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded
 from regkit.engine.holdings import has_methods
 from regkit.kinds.batch_layout import BatchLayout
+from regkit.kinds.logged import collecting
 from regkit.registry.errors import UserError
+from regkit.runtime import world
+
+HOW_TO_SEED = "If it shuffles, give it a seed, draw from the global RNGs, or add reseed(seed)."
 
 
-def splits_by_rank(dataset: Any) -> bool:
-    return getattr(dataset, "splits_by_rank", False) is True
+class Position(TypedDict):
+    """Where a stream was in one step. These keys are checkpoint format."""
+
+    number: int
+    before: Any
+    after: Any
+    """The dataset's state and the number of passes, if it has a `state_dict`."""
+    mark: str | None
+    """A fingerprint of the step's first and last sample."""
+    micro_batch_size: int
+    """It decides the seeds, so with another the mark may differ."""
+
+
+def declares(dataset: Any, name: str) -> bool:
+    return getattr(dataset, name, False) is True
 
 
 def state_of(dataset: Any) -> Any:
@@ -27,11 +45,19 @@ def state_of(dataset: Any) -> Any:
 
 
 def check_ranks_agree(fetcher: Fetcher, first_samples: Iterable[str | None]) -> None:
-    if len(set(first_samples) - {None}) > 1 and not splits_by_rank(fetcher.dataset):
+    if len(set(first_samples) - {None}) > 1 and not declares(fetcher.dataset, "splits_by_rank"):
         raise UserError(
             f"{fetcher.label} yields other samples on each rank, so sharing it out would lose "
-            "some. If it splits itself by rank, set splits_by_rank = True on it. If it shuffles, "
-            "draw from the global generators or give it reseed(seed)."
+            f"some. If it splits itself by rank, set splits_by_rank = True on it. {HOW_TO_SEED}"
+        )
+
+
+def check_workers_agree(fetcher: Fetcher, marks: Iterable[str | None]) -> None:
+    if len(set(marks) - {None}) > 1:
+        raise UserError(
+            f"{fetcher.label} yields other samples in each loader worker, so sharing it out would "
+            f"lose some and repeat others. {HOW_TO_SEED} Or let it split itself by "
+            "get_worker_info(), and set splits_by_worker = True on it; or use trainer.workers=1."
         )
 
 
@@ -40,7 +66,6 @@ class _Stream:
         self.fetcher = fetcher
         self.samples: Iterator[Any] | None = None
         self.next_number = 0
-        self.first_sample: str | None = None
 
     def _start(self) -> Iterator[Any]:
         yield from self.fetcher.dataset
@@ -56,34 +81,72 @@ class _Stream:
                 f"while loading sample {position + len(samples)} of {self.fetcher.label}"
             )
             raise
-        if samples and self.first_sample is None:
-            self.first_sample = fingerprint(samples[0])
         return samples
 
 
 class StepStream(_Stream):
     """Passes over the stream follow one another without a gap, as epochs do."""
 
-    def __init__(self, fetcher: Fetcher, layout: BatchLayout, rank: int) -> None:
+    def __init__(self, fetcher: Fetcher, layout: BatchLayout, rank: int, workers: int) -> None:
         super().__init__(fetcher)
-        self.layout, self.own = layout, layout.positions(rank)
-        self.read_by_me = self.own if splits_by_rank(fetcher.dataset) else range(layout.count)
-        self.initial_state = state_of(fetcher.dataset)
+        dataset, self.layout, self.own = fetcher.dataset, layout, layout.positions(rank)
+        self.read_by_me = self.own if declares(dataset, "splits_by_rank") else range(layout.count)
+        self.shares = max(1, workers) if declares(dataset, "splits_by_worker") else 1
+        """How many streams take turns, a step each."""
+        self.initial_state = state_of(dataset)
         self.passes = 0
+        self.saved: dict[int, Position] = {}
+        """Each share's position in the checkpoint."""
+        self._has_started = self._has_diverged = False
+        self._mark: str | None = None
 
     def indices(self, number: int) -> Sequence[int]:
         return range(number * self.layout.batch_size, (number + 1) * self.layout.batch_size)
 
-    def resume(self, steps: int, state: Any) -> None:
-        if state is None:
-            logging.getLogger(__name__).info(
-                f"data.train is a stream without state_dict, so it is fast-forwarded by reading "
-                f"{steps * self.layout.batch_size:,} samples again."
-            )
+    def start(self, number: int) -> None:
+        """Goes to the checkpoint's position in the share that step `number` belongs to."""
+        self._has_started, self.next_number = True, number % self.shares
+        if (saved := self.saved.get(self.next_number)) is None:
             return
-        self.next_number, self.passes = steps, state["passes"]
+        first, last = self.next_number, saved["number"]
+        is_unrepeatable = declares(self.fetcher.dataset, "unrepeatable")
+        is_comparable = saved["micro_batch_size"] == self.layout.micro_batch_size
+        mark = saved["mark"] if is_comparable and not is_unrepeatable else None
+        is_first = number == 1 + max(each["number"] for each in self.saved.values())
+        say = logging.getLogger(__name__).log if is_first and not world.current().rank else None
+        if saved["after"] is not None and mark is None:
+            self._seek(last + self.shares, saved["after"])
+            return
+        if saved["after"] is not None:
+            # From one step earlier, which shows whether that state leads to the same samples.
+            self._seek(last, saved["before"])
+            if self._skip_to(last + self.shares) == mark:
+                return
+            self._seek(first, {"dataset": self.initial_state, "passes": 0})
+            level, why = logging.WARNING, "loses samples through its load_state_dict"
+        elif is_unrepeatable:
+            self.next_number = last + self.shares
+            if say:
+                say(logging.WARNING, "data.train is unrepeatable, so it is read anew.")
+            return
+        else:
+            level, why = logging.INFO, "is a stream without state_dict"
+        if say:
+            count = number * self.layout.batch_size
+            say(
+                level,
+                f"data.train {why}, so it is fast-forwarded by reading {count:,} samples again.",
+            )
+        self._has_diverged = mark not in (self._skip_to(last + self.shares), None)
+
+    def _seek(self, number: int, state: dict[str, Any]) -> None:
+        self.next_number, self.passes, self.samples = number, state["passes"], None
         self._tell_epoch()
         self.fetcher.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
+
+    def _state(self) -> dict[str, Any] | None:
+        state = state_of(self.fetcher.dataset)
+        return None if state is None else {"dataset": state, "passes": self.passes}
 
     def _tell_epoch(self) -> None:
         if has_methods(self.fetcher.dataset, "set_epoch"):
@@ -103,37 +166,72 @@ class StepStream(_Stream):
                 samples = iter(dataset)
                 first = list(itertools.islice(samples, 1))
             if not first:
+                fix = " A stream that splits by worker needs a shard for each of trainer.workers."
                 raise UserError(
                     "data.train has no more samples, and gives none when iterated again. "
-                    "Have __iter__ start over, or train for fewer steps."
+                    f"Have __iter__ start over, or train for fewer steps.{fix * (self.shares > 1)}"
                 )
             yield from itertools.chain(first, samples)
 
+    def _samples_of(self, number: int, position: int) -> list[Any]:
+        size = self.layout.micro_batch_size
+        self.fetcher.seed(number, position)
+        return self._take(size, number * self.layout.batch_size + position * size)
+
+    def _read_step(self, number: int, keep: Sequence[int], marks: bool) -> list[Any]:
+        batches, ends = [], []
+        for position in self.read_by_me:
+            samples = self._samples_of(number, position)
+            # Before collate, which may change a sample in place.
+            if marks and position == self.read_by_me[0]:
+                ends.append(fingerprint(samples[0]))
+            if marks and position == self.read_by_me[-1]:
+                ends.append(fingerprint(samples[-1]))
+            if position in keep:
+                batches.append(self.fetcher.collate(samples))
+        self.next_number, self._mark = number + self.shares, "".join(ends)
+        return batches
+
+    def _skip_to(self, number: int) -> str | None:
+        """Returns the mark of the step before it."""
+        with collecting():  # what the dataset logs for these steps is, or was, logged elsewhere
+            for skipped in range(self.next_number, number, self.shares):
+                self._read_step(skipped, (), marks=skipped + self.shares == number)
+        return self._mark
+
     def read(self, number: int) -> Loaded:
-        size, batches = self.layout.micro_batch_size, []
-        for step in range(self.next_number, number + 1):
-            for position in self.read_by_me:
-                self.fetcher.seed(step, position)
-                samples = self._take(size, step * self.layout.batch_size + position * size)
-                if step == number and position in self.own:
-                    batches.append(self.fetcher.collate(samples))
-        self.next_number = number + 1
-        state = state_of(self.fetcher.dataset)
-        state = None if state is None else {"dataset": state, "passes": self.passes}
-        return Loaded(batches, size, stream_state=state, first_sample=self.first_sample)
+        if not self._has_started:
+            self.start(number)
+        previous, size = self._skip_to(number), self.layout.micro_batch_size
+        before = self._state()
+        loaded = Loaded(self._read_step(number, self.own, marks=True), size)
+        loaded.position = Position(
+            number=number,
+            before=before,
+            after=self._state(),
+            mark=self._mark,
+            micro_batch_size=size,
+        )
+        loaded.first_sample, loaded.has_diverged = self._mark, self._has_diverged
+        loaded.previous_mark = previous if self.shares == 1 else None
+        return loaded
 
 
 class EvalStream(_Stream):
     def __init__(self, fetcher: Fetcher, layout: EvalLayout) -> None:
         super().__init__(fetcher)
         self.layout = layout
+        self.first_sample: str | None = None
 
     def read(self, number: int) -> Loaded | None:
         samples: list[Any] = []
         for each in range(self.next_number, number + 1):
             self.fetcher.seed(each)
             chunk = self.layout.chunk(each)
-            samples = self._take(len(chunk), chunk.start)
+            with collecting() if each < number else nullcontext():
+                samples = self._take(len(chunk), chunk.start)
+            if samples and self.first_sample is None:
+                self.first_sample = fingerprint([samples[0], samples[-1]])
         self.next_number = number + 1
         own, loaded = self.layout.share(number, samples)
         if not own:

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import io
 import logging
 import mmap
 import os
@@ -25,20 +24,26 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from regkit.debug import breakpoints, timing
 from regkit.debug.installing import install_builtins
-from regkit.engine.data.fetching import Loaded, Reader
-from regkit.engine.settings import RunSettings
+from regkit.engine.data.fetching import Loaded, Reader, StepReader
+from regkit.engine.data.forks import unshare_files
+from regkit.engine.data.sending import Sender
+from regkit.engine.data.watching import read_without_state
 from regkit.kinds.logged import collecting
-from regkit.registry.errors import UserError, user_traceback
+from regkit.registry.errors import OUT_OF_FILES, UserError, is_out_of_files, user_traceback
 from regkit.registry.files import finder
-from regkit.runtime import active, signals
+from regkit.runtime import active, signals, world
+from regkit.runtime.seeding import derive
 from regkit.runtime.torch_private.dataloader import (
     hide_worker_info,
     on_one_thread,
+    set_worker_info,
     shut_down,
     take_over_workers,
 )
 
 START_SECONDS = 20.0
+_CHECKED_READS = {8**power for power in range(8)}
+"""The reads of a worker in which it looks for state in the dataset."""
 
 
 class WorkerError(Exception):
@@ -51,7 +56,13 @@ class _Failure:
     traceback: str
 
     @classmethod
-    def of(cls, error: Exception) -> "_Failure":
+    def of(cls, error: BaseException) -> "_Failure":
+        if not isinstance(error, Exception):
+            lines = [
+                "A loader worker called sys.exit. Raise an exception instead.",
+                user_traceback(error),
+            ]
+            return cls(UserError("\n".join(lines)), "")
         try:
             return cls(pickle.loads(pickle.dumps(error)), user_traceback(error))
         except Exception:
@@ -78,61 +89,50 @@ class _CodeFirst:
 class _RoundRobin(IterableDataset[Any]):
     """Workers take the numbers in turn, which is the order in which a DataLoader asks them."""
 
-    def __init__(self, reader: Reader, numbers: range) -> None:
+    def __init__(self, reader: Reader, numbers: range, may_split: bool) -> None:
         self.code = _CodeFirst()
-        self.reader, self.numbers = reader, numbers
+        self.reader, self.numbers, self.may_split = reader, numbers, may_split
         self.run_folder, self.debug = active.folder(), breakpoints.state.keys
 
-    def __iter__(self) -> Iterator[Loaded | _Failure]:
+    def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         assert worker is not None
         signals.ignore_from_now_on()  # the loop needs its batches until it has stopped
         sys.excepthook = _unless_cut_off
-        # A dataset that saw it was in a worker would split itself a second time, or seed by it.
-        hide_worker_info()
+        fetcher, numbers = self.reader.fetcher, self.numbers[worker.id :: worker.num_workers]
+        if self.may_split:  # numbered by its steps, so that a resume finds the same share
+            number = numbers.start % worker.num_workers
+            seed = derive(fetcher.base_seed, "worker", number)
+            set_worker_info(number, worker.num_workers, seed, fetcher.dataset)
+        else:  # a dataset that saw it was in a worker would split itself a second time
+            hide_worker_info()
         breakpoints.state.keys, breakpoints.state.is_loader_worker = self.debug, True
         # A forked worker has these already, and a spawned one has not.
         is_timed = self.debug.timing or self.debug.timing_sync
         timer = timing.turned_on(torch.device("cpu"), waits=False) if is_timed else nullcontext()
         with install_builtins(), active.within(self.run_folder or Path()), timer:
-            yield from self._read(self.numbers[worker.id :: worker.num_workers])
-
-    def _read(self, numbers: range) -> Iterator[Loaded | _Failure]:
-        for number in numbers:
             try:
-                with collecting() as logged:
-                    loaded = self.reader.read(number)
-                if loaded is not None:
-                    loaded.logged = logged
-                    _check_picklable(loaded)
-            except Exception as error:
+                if _start_method() == "fork":
+                    unshare_files(fetcher)
+                yield from self._read(numbers)
+            except (Exception, SystemExit) as error:
                 breakpoints.after_failure(error)
                 yield _Failure.of(error)
-                return
+
+    def _read(self, numbers: range) -> Iterator[Any]:
+        reader, sender = self.reader, Sender()
+        for count, number in enumerate(numbers, start=1):
+            loaded: Loaded | None
+            with collecting() as logged:
+                if isinstance(reader, StepReader) and count in _CHECKED_READS:
+                    is_first = number == self.numbers.start and world.current().rank == 0
+                    loaded = read_without_state(reader, number, may_warn=is_first)
+                else:
+                    loaded = reader.read(number)
             if loaded is None:
                 return
-            yield loaded
-
-
-class _TrialPickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> int | None:
-        return 0 if isinstance(value, torch.Tensor) and not value.requires_grad else None
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            raise pickle.PicklingError("it holds a tensor that requires a gradient")
-        return NotImplemented
-
-
-def _check_picklable(loaded: Loaded) -> None:
-    """The queue would drop a batch that it cannot send, and the loop would wait for good."""
-    try:
-        _TrialPickler(io.BytesIO()).dump(loaded)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"A loader worker cannot send this batch: {error}. "
-            "Return plain data from the dataset, or use trainer.workers=0."
-        ) from None
+            loaded.logged = logged
+            yield sender.pickled(loaded)
 
 
 def _unchanged(item: Any) -> Any:
@@ -140,16 +140,18 @@ def _unchanged(item: Any) -> Any:
 
 
 def read_ahead(
-    reader: Reader, numbers: range, settings: RunSettings
+    reader: Reader, numbers: range, workers: int, device: torch.device, may_split: bool = False
 ) -> Generator[Loaded, None, None]:
-    workers, pin = settings.trainer.workers, settings.device.type in ("cuda", "xpu")
+    """With `may_split`, the dataset sees which worker it is in."""
     if not workers:
         for number in numbers:
             if (loaded := on_one_thread(reader.read, number)) is None:
                 return
             yield loaded
         return
-    pool = _start_workers(_RoundRobin(reader, numbers), workers, pin)
+    pool = _start_workers(
+        _RoundRobin(reader, numbers, may_split), workers, device.type in ("cuda", "xpu")
+    )
     try:
         while (item := pool.next()) is not None:
             if isinstance(item, _Failure):
@@ -249,12 +251,14 @@ class WorkerPool:
                     return next(self._items, None)
             finally:
                 self.is_awaited = False
-        except Exception:
+        except Exception as error:
+            if is_out_of_files(error):
+                raise UserError(f"A batch cannot be received. {OUT_OF_FILES}") from None
             # Its socket closes a moment before it can be seen to have gone.
             wait([worker.sentinel for worker in self._workers], timeout=1)
             for worker in self._workers:
                 worker.join(0.1)
-            if not self.dead_worker_status():
+            if not self.dead_worker_status() and "exited unexpectedly" not in str(error):
                 raise
         raise UserError(_explain(self.dead_worker_status() or 0))
 
@@ -270,7 +274,7 @@ class WorkerPool:
 
 
 def _explain(status: int) -> str:
-    if status > 0:
+    if status >= 0:
         return f"A loader worker exited with status {status}. trainer.workers=0 may show why."
     hint = {
         signal.SIGKILL: "Memory may have run out: try fewer trainer.workers.",

@@ -3,25 +3,29 @@
 This is all of it for one process. A subclass says how several ranks share the work.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from regkit.config.component import Complaint
+from regkit.engine.means import is_on_host
+from regkit.engine.modes import to_train_mode
 from regkit.engine.settings import RunSettings
+from regkit.kinds.records import Output
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives, devices
+from regkit.runtime import collectives, devices, world
 from regkit.runtime.torch_private import optim
-from regkit.weights.freezing import to_train_mode
 from regkit.weights.modules import saved_buffers
 
 Weight = float | Tensor
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NO_AUTOCAST = nullcontext()
+_UPDATES_UNTIL_UNUSED = 200
 _HOW_TO_UNFREEZE = (
     "To train a layer only from step N on, leave it trainable at the start, and call "
     "layer.requires_grad_(step.number >= N) in a hook's around_step."
@@ -63,6 +67,9 @@ class Strategy:
         self._parameters: list[Tensor] = []
         self._group_sizes: list[int] = []
         self._never_optimized: list[tuple[str, Tensor]] = []
+        self._unused: list[tuple[str, Tensor]] = []
+        """The optimized parameters that have had no gradient yet."""
+        self._updates = 0
 
     # Before the first step.
 
@@ -81,7 +88,7 @@ class Strategy:
                 "Give the layer its size, or call the model once at the end of its constructor."
             )
         self._place_module(module)
-        to_train_mode(module)
+        to_train_mode(module, announce=self.settings.total_steps > 0)
         if backend := self.settings.trainer.compile:
             # In place, so that the module keeps its names and its methods.
             module.compile(backend="inductor" if backend is True else backend)
@@ -102,6 +109,16 @@ class Strategy:
         self._never_optimized = [
             (name, p) for name, p in named if not p.requires_grad and id(p) not in optimized
         ]
+        self._unused = [(name, p) for name, p in named if id(p) in optimized]
+        if optimizers:
+            left_out = [name for name, p in named if p.requires_grad and id(p) not in optimized]
+            _warn_of(left_out, "No optimizer has", "Pass them to one, or freeze them.")
+
+    def warn_of_unused_parameters(self) -> None:
+        names = [name for name, p in self._unused if p.requires_grad and self._updates]
+        fix = "Have the loss depend on them, or freeze them."
+        _warn_of(names, f"In {self._updates} updates, no gradient has reached", fix)
+        self._unused = []
 
     def _set_up_optimizers(self) -> None:
         """State that an optimizer made before its module was placed is still on the CPU."""
@@ -140,21 +157,34 @@ class Strategy:
         # Its cache would outlast an update inside a micro-batch, and hold sharded weights whole.
         return torch.autocast(self._device_type, self._autocast_dtype, enabled, cache_enabled=False)
 
-    def backward(self, loss: Tensor, weight: Weight, is_last: bool) -> None:
+    def backward(self, output: Output, weight: Weight, is_last: bool) -> None:
         """`is_last`: this is the rank's last micro-batch before an update."""
-        self._pending_losses.append((loss.detach(), weight))
+        is_known = is_on_host(weight)
+        weight = 0 if is_known and not weight else weight
+        self._pending_losses.append((output.loss.detach(), weight))
+        loss = self._scale_loss(output.loss, weight)
         with self.autocast(False):
-            self._backward(self._scale_loss(loss, weight), is_last)
+            if loss is None or output.finite_when_empty or (is_known and weight):
+                self._backward(loss, is_last)
+                return
+            # A mean over nothing has NaN gradients, which scaling the loss by 0 does not remove.
+            with _gradients_zeroed_if(torch.as_tensor(weight == 0), self._leaves(loss)):
+                self._backward(loss, is_last)
 
     def _scale_loss(self, loss: Tensor, weight: Weight) -> Tensor | None:
         """None for a micro-batch whose weight is known to be 0."""
-        is_empty = not isinstance(weight, Tensor) and weight == 0
-        if self.settings.layout.count == 1 and len(self._pending_losses) == 1:
-            self._unit = 1 if is_empty else weight  # so the only loss needs no scaling
-        else:
+        is_known = is_on_host(weight)
+        is_only = self.settings.layout.count == 1 and len(self._pending_losses) == 1
+        if is_only:  # so that the only loss needs no scaling
+            self._unit = (weight or 1) if is_known else weight + (weight == 0)
+        if not (is_only and is_known):
             loss = loss * (weight / self._unit)
         loss = self.scaler.scale(loss) if self.scaler else loss
-        return None if is_empty else loss
+        return None if is_known and not weight else loss
+
+    def _leaves(self, loss: Tensor) -> list[Tensor]:
+        """The tensors in which the backward pass accumulates gradients."""
+        return [parameter for parameter in self._parameters if parameter.requires_grad]
 
     def _backward(self, loss: Tensor | None, is_last: bool) -> None:
         if loss is not None:
@@ -169,6 +199,11 @@ class Strategy:
             )
         self.own_losses, self._pending_losses, self._totals = self._pending_losses, [], None
         factor = self._reduce(optimizers)
+        if self._unused:
+            self._unused = [pair for pair in self._unused if pair[1].grad is None]
+            self._updates += 1
+            if self._updates == _UPDATES_UNTIL_UNUSED:
+                self.warn_of_unused_parameters()
         # Only on the CPU can a tensor be compared without waiting for the device.
         if factor is not None and not (self._device_type == "cpu" and factor == 1):
             self._scale_gradients(optimizers, factor)
@@ -263,6 +298,12 @@ def parameters_of(optimizers: Sequence[Any]) -> list[Tensor]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
+def _warn_of(names: list[str], cause: str, fix: str) -> None:
+    if names and world.current().rank == 0:
+        shown = ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
+        logging.getLogger(__name__).warning(f"{cause} {shown}, so they are not trained. {fix}")
+
+
 def _group_sizes(optimizers: Sequence[Any]) -> list[int]:
     return [len(group["params"]) for each in optimizers for group in each.param_groups]
 
@@ -275,6 +316,20 @@ def weighted_totals(losses: list[tuple[Tensor, Weight]]) -> Tensor:
     )
     # A mean over nothing is NaN, and counts for nothing.
     return torch.stack([(values.masked_fill(weights == 0, 0) * weights).sum(), weights.sum()])
+
+
+def _gradients_zeroed_if(condition: Tensor, leaves: list[Tensor]) -> ExitStack:
+    def zeroed(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not gradient.is_sparse:
+            return gradient if gradient is None else torch.where(condition, 0, gradient)
+        gradient = gradient.clone().coalesce()
+        gradient.values().copy_(torch.where(condition, 0, gradient.values()))
+        return gradient
+
+    stack = ExitStack()
+    for leaf in leaves:
+        stack.enter_context(leaf.register_hook(zeroed))
+    return stack
 
 
 def _unscale(scaler: torch.amp.GradScaler, optimizers: Sequence[Any], device: torch.device) -> None:

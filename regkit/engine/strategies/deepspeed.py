@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.config.component import Complaint
+from regkit.engine.modes import has_modes
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.sharded import Sharded
 from regkit.kinds.schema import TrainerConfig
@@ -88,6 +89,11 @@ class DeepSpeed(Sharded):
                 "DeepSpeed trains one model with one optimizer. Use trainer.strategy=fsdp."
             )
         optimizer = next(iter(optimizers), None)
+        if has_modes(optimizer):
+            raise UserError(
+                f"{type(optimizer).__name__}.eval() would change only DeepSpeed's copy of the "
+                "weights, not those that are evaluated. Use trainer.strategy=fsdp."
+            )
         if optimizer is None and self.stage < 3:
             return
         groups = [list(group["params"]) for group in optimizer.param_groups] if optimizer else []
@@ -106,6 +112,9 @@ class DeepSpeed(Sharded):
                 optimizer, groups, engine.optimizer, self.deepspeed.utils
             )
         self._trained = [p for group in groups for p in group]
+
+    def warn_of_unused_parameters(self) -> None:
+        """ZeRO keeps the gradients elsewhere, and gives an unused parameter zeros."""
 
     def for_checkpoint(self, part: Any) -> Any:
         return self._optimizer if self._optimizer and part is self._optimizer.inner else part

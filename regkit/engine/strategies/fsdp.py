@@ -3,8 +3,9 @@
 import functools
 import logging
 from collections import Counter
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -100,6 +101,16 @@ class FSDP(Sharded):
 
         size_left_in(model, False)
         return list(units.values())
+
+    def _leaves(self, loss: Tensor) -> list[Tensor]:
+        """The gathered parameters, which only the graph shows."""
+        seen: set[Any] = {loss.grad_fn} - {None}
+        waiting = list(seen)
+        while waiting:
+            fresh = {node for node, _ in waiting.pop().next_functions if node is not None} - seen
+            seen |= fresh
+            waiting += fresh
+        return [node.variable for node in seen if hasattr(node, "variable")]
 
     def _set_up_optimizers(self) -> None:
         if not all(map(is_dtensor, parameters_of(self.optimizers))):

@@ -48,6 +48,8 @@ class Sharded(Strategy):
     def _reduce(self, optimizers: Sequence[Any]) -> Weight | None:
         self._totals = weighted_totals(self.own_losses)
         collectives.reduce_tensors([self._totals])
+        if self._totals.is_cpu and not self._totals[1]:
+            self.zero_grad()  # as in one process, where no backward pass has run
         return self._unit * self.settings.layout.processes / self._totals[1].clamp(min=1e-20)
 
     @torch.no_grad()

@@ -29,6 +29,18 @@ def hide_worker_info() -> None:
     torch.utils.data._utils.worker._worker_info = None
 
 
+def set_worker_info(number: int, count: int, seed: int, dataset: Any) -> None:
+    module = torch.utils.data._utils.worker
+    module._worker_info = module.WorkerInfo(
+        id=number, num_workers=count, seed=seed, dataset=dataset
+    )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Rises with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 @functools.cache
 def _setter() -> Callable[[int], Any]:
     # torch.set_num_threads also empties caches and rebuilds a thread pool: too dear for each step.

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -52,14 +53,16 @@ def _is_schedulers_wrapper(function: Any) -> bool:
     return getattr(function, "__globals__", None) is vars(torch.optim.lr_scheduler)
 
 
+def compiled_backward_without_autocast() -> AbstractContextManager[Any]:
+    """Or torch.compile takes the backward pass to run under the forward pass's autocast."""
+    from torch._functorch import config
+
+    return config.patch(backward_pass_autocast="off")  # type: ignore[no-any-return]
+
+
 def mark_as_stepped(optimizer: Any) -> None:
     """Or a scheduler warns if the first update is skipped."""
     optimizer._opt_called = True
-
-
-def closed_form_rates(scheduler: Any) -> list[Any] | None:
-    """The rates at the scheduler's step, if it can compute them without the earlier ones."""
-    return scheduler._get_closed_form_lr() if hasattr(scheduler, "_get_closed_form_lr") else None
 
 
 def overflow_flags(scaler: torch.amp.GradScaler, optimizer: Any) -> dict[Any, Tensor]:

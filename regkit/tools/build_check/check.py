@@ -135,7 +135,10 @@ class _NoRun:
 
 class _NoMetrics(Metrics):
     def start(self, *_: Any) -> None:
-        """There is no run.json to correct, and the report counts the parameters."""
+        """There is no run.json to correct."""
+
+    def watch_weights(self, *_: Any) -> None:
+        """They have no values, and the report counts them."""
 
 
 def _build_job(findings: Findings, builder: PartBuilder, loop: Loop, strategy: FakeStrategy) -> Any:

@@ -66,6 +66,9 @@ class FakeStrategy(Strategy):
     def _scale_loss(self, loss: Tensor, weight: Weight) -> Tensor:
         return loss
 
+    def _leaves(self, loss: Tensor) -> list[Tensor]:
+        return []
+
     def _reduce(self, optimizers: Sequence[Any]) -> None:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         self.findings.gradients = max(self.findings.gradients or 0, bytes_of(gradients))

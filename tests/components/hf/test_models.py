@@ -2,6 +2,7 @@
 
 import json
 import pydoc_data.topics
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import (
+    FIXTURES,
     assert_same_run,
     assert_same_weights,
     cli,
@@ -19,6 +21,7 @@ from support import (
     weights,
     write,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import regkit
 
@@ -122,7 +125,7 @@ def test_added_tokens_grow_the_embeddings_and_reach_the_export(tiny):
         run.load_model(),
         transformers.AutoModelForCausalLM.from_pretrained(run.dir / "hf"),
     ):
-        assert (model.lm_head.weight.shape[0], model.dtype) == (50304, torch.bfloat16)
+        assert (model.lm_head.weight.shape[0], model.dtype) == (50304, torch.float32)
         assert model.lm_head.weight is model.transformer.wte.weight
 
 
@@ -164,3 +167,115 @@ def test_mistakes(tiny, monkeypatch):
         train("init={_name_:lora,targets:q_proj}")
     monkeypatch.setitem(sys.modules, "peft", None)
     assert "[hf]'" in mistakes("init=lora")["init"]
+
+
+def test_small_updates_reach_every_weight_under_bf16(tiny):
+    keys = "trainer={precision:bf16,steps:5}", "optimizer.lr=1e-5", "scheduler=constant"
+    start, run = weights(train(*keys, "trainer.steps=0")), train(*keys)
+    name = "transformer.h.0.mlp.c_fc.weight"
+    assert (weights(run)[name] != start[name]).float().mean() > 0.99
+    state = load_file(run.checkpoints_dir / "step-00000005/state.safetensors")
+    assert torch.bfloat16 not in {tensor.dtype for tensor in state.values()}
+    assert weights(train(*keys, "model.dtype=bfloat16"))[name].dtype is torch.bfloat16
+
+
+def test_only_the_frozen_base_under_lora_is_bfloat16(tiny):
+    run = train("trainer.precision=bf16", "init={_name_:lora,targets:c_attn,train_also:ln_f}")
+    trained = load_file(run.checkpoints_dir / "step-00000003/model.safetensors")
+    assert {each.dtype for name, each in trained.items() if name[0] not in "#("} == {torch.float32}
+    assert {each.dtype for each in weights(run).values()} == {torch.bfloat16}
+
+
+STOPPED = "plugins=[parts.py]", "hooks.fault.at={2:SIGTERM}"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["model={_name_:hf,auto:causal-lm,source:source}"],
+        ["init={_name_:pretrained,source:source}"],
+    ],
+    ids=["source", "scheme"],
+)
+def test_the_generation_config_reaches_the_export_through_a_resume(keys, tiny):
+    shutil.copy(FIXTURES / "parts.py", ".")
+    shutil.copytree(train().dir / "hf", "source")
+    write("source/generation_config.json", '{"eos_token_id": [7, 9]}')
+    for run in (train(*keys), resume(train(*keys, *STOPPED))):
+        exported = json.loads((run.dir / "hf/generation_config.json").read_text())
+        assert exported["eos_token_id"] == [7, 9]
+
+
+def test_under_the_pretrained_scheme_only_what_is_not_loaded_is_initialised(tiny):
+    drawn = []
+
+    class Draws(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if torch.Tag.nondeterministic_seeded in func.tags and torch.is_tensor(args[0]):
+                drawn.append(args[0].numel())
+            return func(*args, **(kwargs or {}))
+
+    shutil.copytree(train().dir / "hf", "source")
+    model = "model={_name_:hf,auto:causal-lm,source:source,pretrained:false}"
+    init = "init={_name_:pretrained,source:source,ignore:'*.c_fc'}"
+    with Draws():
+        run = train(model, init, "trainer.steps=0", "data.val=null")
+    assert 0 < sum(drawn) < 50257
+    spread = weights(run)["transformer.h.0.mlp.c_fc.weight"].std().item()
+    assert spread == pytest.approx(0.02, rel=0.3)
+
+
+def test_causal_lm_keeps_the_auxiliary_loss_and_the_positions():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 20}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    config = transformers.MixtralConfig(
+        **sizes, **heads, output_router_logits=True, router_aux_loss_coef=0.5, initializer_range=0.5
+    )
+    model, tokens = transformers.MixtralForCausalLM(config).eval(), torch.randint(20, (2, 6))
+    batch = {"input_ids": tokens, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]] * 2)}
+    expected = model(**batch, labels=tokens).loss
+    assert not expected.isclose(model(tokens, labels=tokens).loss)
+    torch.testing.assert_close(regkit.Task.load("causal-lm").step(model, batch).loss, expected)
+
+
+def test_sentence_pairs_keep_their_token_types():
+    import transformers
+
+    bert = "google-bert/bert-base-uncased"
+    rows = [{"a": "a cat", "b": "it sat down", "y": 0}, {"a": "dogs", "b": "bark", "y": 1}]
+    write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+    columns = {"inputs": ["a", "b"], "target": "y"}
+    pairs = regkit.Dataset.load(
+        "hf-dataset", source="json", files="rows.jsonl", tokenizer=bert, **columns
+    )
+    theirs = transformers.AutoTokenizer.from_pretrained(bert)(
+        ["a cat", "dogs"], ["it sat down", "bark"], padding=True
+    )
+    assert (
+        pairs.collate([pairs[0], pairs[1]])["token_type_ids"].tolist() == theirs["token_type_ids"]
+    )
+
+
+def test_an_encoder_decoder_does_not_see_the_completion():
+    import transformers
+
+    t5 = "google-t5/t5-small"
+    rows = [
+        {"prompt": "one two three", "completion": "four"},
+        {"prompt": "a", "completion": "b c d"},
+    ]
+    write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+    pairs = regkit.Dataset.load("completions", path=Path("rows.jsonl"), tokenizer=t5)
+    config = transformers.AutoConfig.from_pretrained(t5, num_layers=1, num_decoder_layers=1)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    prompts, answers = ([row[key] for row in rows] for key in ("prompt", "completion"))
+    theirs = pairs.tokenizer(prompts, text_target=answers, padding=True, return_tensors="pt")
+    theirs["labels"][theirs["labels"] == config.pad_token_id] = -100
+    batch = pairs.collate([pairs[0], pairs[1]])
+    output = regkit.Task.load("hf").step(model, batch)
+    torch.testing.assert_close(output.loss, model(**theirs).loss)
+    assert output.weight == (theirs["labels"] != -100).sum()
+    with pytest.raises(regkit.UserError, match="Use task=hf"):
+        regkit.Task.load("causal-lm").step(model, batch)

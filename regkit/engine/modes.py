@@ -1,0 +1,221 @@
+"""Switches between training and evaluation through the user's own `train()` and `eval()`.
+
+Those methods may write to weights, as loralib's and schedulefree's do, and going back rounds. So
+their writes are recorded and undone, and an evaluation leaves every weight as it found it.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regkit.engine.holdings import has_methods
+from regkit.runtime import collectives, world
+from regkit.runtime.torch_private import dispatch
+from regkit.runtime.torch_private.modules import persistent_buffers
+from regkit.weights.modules import saved_buffers
+from regkit.weights.shards import is_sharded
+
+Modes = list[tuple[nn.Module, bool]]
+"""Submodules with their `training`, each before its children."""
+
+
+def has_modes(optimizer: Any) -> bool:
+    return has_methods(optimizer, "train", "eval")
+
+
+def to_train_mode(model: nn.Module, announce: bool) -> None:
+    """Before the first step. A frozen submodule that was built in eval mode stays there."""
+    in_eval = {name: part for name, part in model.named_modules() if not part.training}
+    kept = {name: part for name, part in in_eval.items() if name and _is_frozen(part)}
+    staying = {id(each) for part in kept.values() for each in part.modules()}
+    switched = [name for name, part in in_eval.items() if id(part) not in staying]
+    model.train()
+    for part in in_eval.values():
+        if part.training and id(part) in staying:
+            part.eval()
+    switched = [name for name in switched if in_eval[name].training]
+    outermost = [name for name in switched if not name or name.rpartition(".")[0] not in switched]
+    if outermost and announce and world.current().rank == 0:
+        shown = ", ".join(name or "the whole model" for name in outermost[:6])
+        shown += ", ..." * (len(outermost) > 6)
+        logging.getLogger(__name__).info(
+            f"Built in eval mode, and switched to train mode: {shown}. "
+            "Only a frozen submodule stays in eval mode; to keep another, override train()."
+        )
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    if vars(module).get("stays_in_eval_mode"):  # set by `freeze`
+        return True
+    tensors = [*module.parameters(), *module.buffers()]
+    return bool(tensors) and not any(each.requires_grad for each in tensors)
+
+
+def modes_of(modules: Iterable[nn.Module]) -> Modes:
+    return [(part, part.training) for module in modules for part in module.modules()]
+
+
+def _switch(modes: Modes) -> None:
+    for part, training in modes:
+        if part.training != training:
+            part.train() if training else part.eval()
+    for part, training in modes:  # a submodule with two parents may have been switched again
+        part.training = training
+
+
+def set_modes(modes: Modes) -> None:
+    """For weights that were saved in these modes, so nothing is merged into them twice."""
+    writes = _Writes.of_modules(modes)
+    with writes.recorded():
+        _switch(modes)
+    writes.undo()
+
+
+class _Writes(dispatch.TorchDispatchMode):
+    """Copies a tensor just before it is written, so that what is not written costs nothing."""
+
+    def __init__(self, parameters: list[Any], is_needed: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.is_needed = is_needed
+        self._parameters = (
+            [p for p in parameters if (p.is_cpu or p.is_cuda) and not is_sharded(p)]
+            if is_needed
+            else []
+        )
+        self._written: list[tuple[Tensor, Tensor]] = []
+        self._replaced: list[tuple[Tensor, Tensor]] = []
+
+    @classmethod
+    def of_modules(cls, modes: Modes) -> "_Writes":
+        parameters = [p for part, _ in modes for p in part.parameters(recurse=False)]
+        methods = {(type(part).train, type(part).eval) for part, _ in modes}
+        return cls(parameters, bool(methods - {(nn.Module.train, nn.Module.eval)}))
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._written or self._replaced)
+
+    @contextmanager
+    def recorded(self) -> Iterator[None]:
+        if not self.is_needed:
+            yield
+            return
+        before = [(p, p.data) for p in self._parameters]  # `p.data = ...` passes no dispatcher
+        with self:
+            yield
+        self._replaced += [(p, data) for p, data in before if p.data_ptr() != data.data_ptr()]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.inplace_view not in func.tags:
+            for position, argument in enumerate(dispatch.schema_of(func).arguments):
+                if argument.alias_info is not None and argument.alias_info.is_write:
+                    value = args[position] if position < len(args) else kwargs.get(argument.name)
+                    tensors = [t for t in dispatch.tree_leaves(value) if isinstance(t, Tensor)]
+                    self._written += [(tensor, tensor.clone()) for tensor in tensors]
+        return func(*args, **kwargs)
+
+    @torch.no_grad()
+    def undo(self) -> None:
+        while self._replaced:
+            parameter, data = self._replaced.pop()
+            parameter.data = data
+        while self._written:
+            tensor, before = self._written.pop()
+            if tensor.shape == before.shape:
+                tensor.copy_(before)
+
+
+class EvalMode:
+    """One evaluation, with its hooks."""
+
+    def __init__(self, modules: list[nn.Module], optimizers: list[Any]) -> None:
+        self._modules, self._training_modes = modules, modes_of(modules)
+        self._optimizers = list(filter(has_modes, optimizers))
+        self.swaps_weights = bool(self._optimizers)
+        optimized = [p for each in self._optimizers for g in each.param_groups for p in g["params"]]
+        self._by_optimizers = _Writes(optimized, self.swaps_weights)
+        self._by_modules = _Writes.of_modules(self._training_modes)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with self._by_optimizers.recorded():
+            for optimizer in self._optimizers:
+                optimizer.eval()
+        with self._by_modules.recorded():
+            for module in self._modules:
+                module.eval()
+        try:
+            with _main_ranks_buffers(self._modules):
+                yield
+        finally:
+            self._leave_modules()
+            with self._by_optimizers.recorded():
+                for optimizer in self._optimizers:
+                    optimizer.train()
+            self._by_optimizers.undo()
+
+    def _leave_modules(self) -> None:
+        with self._by_modules.recorded():
+            _switch(self._training_modes)
+        self._by_modules.undo()
+
+    @contextmanager
+    def _modules_as_in_training(self) -> Iterator[None]:
+        modes = modes_of(self._modules)
+        self._leave_modules()
+        yield
+        with self._by_modules.recorded():
+            _switch(modes)
+
+    def refresh(self) -> None:
+        """Has the modules' own `eval()` work out anew what it derives from the weights."""
+        if self._by_modules.is_needed:
+            with self._modules_as_in_training():
+                pass
+
+    @contextmanager
+    def for_saving(self) -> Iterator[None]:
+        """Without what `eval()` has merged, or a model that loads them would merge it again."""
+        with self._modules_as_in_training() if self._by_modules.has_any else nullcontext():
+            yield
+
+
+@contextmanager
+def _main_ranks_buffers(modules: list[nn.Module]) -> Iterator[None]:
+    """Every rank evaluates with the buffers that get exported, and then has its own again."""
+    if world.current().size == 1:
+        yield
+        return
+    buffers = [each for module in modules for each in saved_buffers(module).values()]
+    dense = [each for each in buffers if each.layout is torch.strided]
+    own = [each.clone() for each in dense]
+    collectives.broadcast_tensors(dense)
+    differing = [
+        (b, mine, b.clone()) for b, mine in zip(dense, own, strict=True) if not b.equal(mine)
+    ]
+    del own
+    yield
+    for buffer, mine, shared in differing:
+        if buffer.equal(shared):  # or else a hook has changed it on purpose
+            buffer.copy_(mine)
+
+
+@contextmanager
+def forward_side_effects_undone(modules: list[nn.Module]) -> Iterator[None]:
+    """Even in eval mode, a quantization observer writes buffers and `max_norm` an embedding."""
+    parts: list[Any] = [part for part, _ in modes_of(modules)]
+    saved = [(part, n, b, b.clone()) for part in parts for n, b in persistent_buffers(part)]
+    renormed = [p for p in parts if getattr(p, "max_norm", None) and hasattr(p, "embedding_dim")]
+    saved += [(part, "weight", part.weight, part.weight.clone()) for part in renormed]
+    yield
+    for part, name, tensor, before in saved:
+        if tensor.shape != before.shape:
+            tensor.resize_(before.shape)
+        if getattr(part, name) is not tensor:
+            setattr(part, name, tensor)
+        tensor.copy_(before)

@@ -1,0 +1,284 @@
+"""Loader workers change nothing, or say why they would."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support import add_parts, assert_same_run, column, resume, train
+
+import regkit
+
+pytestmark = pytest.mark.usefixtures("project")
+TWO, STOP = "trainer.workers=2", "hooks.fault.at={7:SIGTERM}"
+SHORT = "trainer={steps:12,eval_every:null}", "model.classes=3"
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        ("data.noise = step.number / 10", "data.train.noise"),
+        ("data.inner.offsets[3] += 1", "data.train.inner.offsets"),
+        ("data.inner.shifts += 1", "data.train.inner.shifts"),
+        ("data.order.reverse()", "data.train.order"),
+    ],
+)
+def test_workers_see_what_a_hook_edits(edit, named, capsys):
+    add_parts(
+        f"""
+        import types
+
+        @regkit.Dataset.register
+        class Editable(Rows):
+            def __init__(self):
+                super().__init__()
+                self.noise, self.order = 0.0, list(range(50))
+                self.inner = types.SimpleNamespace(offsets=numpy.zeros(4, "f4"))
+                self.inner.shifts = torch.zeros(4)
+
+            def __getitem__(self, index):
+                row, label = super().__getitem__(self.order[index])
+                row = row + torch.tensor(self.inner.offsets) + self.inner.shifts
+                return row + self.noise * torch.randn(4), label
+
+        @regkit.Hook.register
+        class Curriculum:
+            def __init__(self, data):
+                self.data = data
+
+            def around_step(self, step):
+                data = self.data.train
+                if step.number % 4 == 0:
+                    {edit}
+                yield
+        """
+    )
+    keys = *SHORT, "data.train=editable", "hooks.curriculum=true"
+    assert_same_run(train(*keys), train(*keys, TWO))
+    assert capsys.readouterr().err.count(f"{named} has been changed") == 1
+
+
+@pytest.mark.parametrize(
+    ("made", "used", "named"),
+    [
+        ("0", "setattr(self, 'own', self.own + 1) or self.own", "data.train.own"),
+        ("random.Random(0)", "self.own.random()", "data.train.own"),
+        ("numpy.random.default_rng(0)", "float(self.own.random())", "data.train.own"),
+        ("torch.zeros(50)", "self.own[index].add_(1)", "data.train.own"),
+    ],
+)
+def test_state_in_getitem_is_refused_by_name(made, used, named):
+    add_parts(
+        f"""
+        @regkit.Dataset.register
+        class Stateful(Rows):
+            def __init__(self):
+                super().__init__()
+                self.own = {made}
+
+            def __getitem__(self, index):
+                row, label = super().__getitem__(index)
+                return row + ({used}), label
+        """
+    )
+    with pytest.raises(regkit.UserError, match=f"Loading changes {named}"):
+        train(*SHORT, "data.train=stateful", TWO)
+
+
+def test_a_cache_is_no_state(capfd):
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Cached(Rows):
+            def __init__(self):
+                super().__init__(augment=False)
+                self.cache, self.file = {}, None
+
+            def __getitem__(self, index):
+                self.file = self.file or open("exp.yaml")
+                return self.cache.setdefault(index, super().__getitem__(index))
+        """
+    )
+    assert_same_run(train(*SHORT, "data.train=cached"), train(*SHORT, "data.train=cached", TWO))
+    assert "Warning" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["seeks", "lines"])
+def test_workers_do_not_share_the_offset_of_an_open_file(name):
+    Path("rows.txt").write_text("".join(f"{number:07d}\n" for number in range(20_000)))
+    add_parts(
+        """
+        def sample(line):
+            return torch.full((4,), int(line) / 2e4), int(line) % 3
+
+        @regkit.Dataset.register
+        class Seeks:
+            def __init__(self):
+                self.file = open("rows.txt", "rb", buffering=0)
+            def __len__(self):
+                return 20_000
+            def __getitem__(self, index):
+                self.file.seek(8 * index)
+                time.sleep(0.0002)
+                return sample(self.file.read(8))
+
+        FILE = open("rows.txt", "rb", buffering=64)
+
+        @regkit.Dataset.register
+        class Lines:
+            def __iter__(self):
+                FILE.seek(0)
+                return map(sample, FILE)
+        """
+    )
+    keys = *SHORT, f"data.train={name}", "trainer.batch_size=64"
+    assert_same_run(train(*keys), train(*keys, TWO))
+
+
+def test_a_connection_that_workers_would_share_is_refused_by_name():
+    add_parts(
+        """
+        import socket
+
+        @regkit.Dataset.register
+        class Connected(Rows):
+            def __init__(self):
+                super().__init__()
+                self.link = socket.socketpair()
+        """
+    )
+    with pytest.raises(regkit.UserError, match=r"data\.train\.link\.0 is open"):
+        train("data.train=connected", TWO)
+
+
+IDS = """
+    def with_id(number):
+        return torch.tensor([number, 0.0, 0, 0]), number % 3
+
+    @regkit.Task.register
+    class NotingIds:
+        def step(self, model, batch):
+            with open("ids" if model.training else "val-ids", "a") as file:
+                print(*batch[0][:, 0].int().tolist(), file=file)
+            return nn.functional.cross_entropy(model(batch[0] / 96), batch[1])
+
+    @regkit.Dataset.register
+    class SelfShuffling:
+        def __iter__(self):
+            return map(with_id, random.Random().sample(range(96), 96))
+
+    @regkit.Dataset.register
+    class Buffered:
+        "Its state forgets what waits in its buffer, as a shuffled stream of `datasets` does."
+        position = 0
+
+        def __iter__(self):
+            waiting = []
+            while self.position < 96 or waiting:
+                while self.position < 96 and len(waiting) < 10:
+                    waiting.append(self.position)
+                    self.position += 1
+                yield with_id(waiting.pop(self.position * 7 % len(waiting)))
+
+        def state_dict(self):
+            return self.position
+
+        def load_state_dict(self, state):
+            self.position = state
+
+    @regkit.Dataset.register
+    class Shards:
+        splits_by_worker = True
+
+        def __iter__(self):
+            worker = torch.utils.data.get_worker_info()
+            first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+            for number in range(first, 96, stride):
+                with open("read", "a") as file:
+                    print(number, file=file)
+                yield with_id(number)
+"""
+
+
+def noted(name="ids"):
+    numbers = list(map(int, Path(name).read_text().split()))
+    Path(name).unlink()
+    return numbers
+
+
+def train_on(name, *keys):
+    return train(*SHORT, "task=noting-ids", f"data.train={name}", *keys)
+
+
+def test_a_stream_that_shuffles_by_itself_is_refused_where_it_would_lose_samples():
+    add_parts(IDS)
+    for keys in (["self-shuffling"], ["rows", "data.val=self-shuffling"]):
+        with pytest.raises(regkit.UserError, match="other samples in each loader worker"):
+            train_on(*keys, TWO)
+    stopped = train_on("self-shuffling", STOP)
+    with pytest.raises(regkit.UserError, match="other samples than it did before the checkpoint"):
+        resume(stopped)
+    add_parts("SelfShuffling.unrepeatable = True")
+    assert resume(stopped, current_code=True).status == "finished"
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_state_that_loses_samples_is_not_trusted(workers, capfd):
+    add_parts(IDS)
+    run = resume(train_on("buffered", STOP, f"trainer.workers={workers}"))
+    assert sorted(noted()) == list(range(96))
+    assert capfd.readouterr().err.count("loses samples through its load_state_dict") == 1
+    assert_same_run(run, train_on("buffered"))
+
+
+def test_a_stream_that_splits_by_worker_is_read_once_and_resumes():
+    add_parts(IDS)
+    unbroken = train_on("shards", "trainer.workers=3")
+    assert sorted(noted()) == sorted(noted("read")) == list(range(96))
+    stopped = train_on("shards", "trainer.workers=3", STOP)
+    with pytest.raises(regkit.UserError, match=r"resume with trainer\.workers=3, not 2"):
+        resume(stopped, TWO)
+    assert_same_run(unbroken, resume(stopped))
+    assert sorted(noted()) == list(range(96))
+    noted("val-ids")
+    train_on("rows", "data.val=shards", TWO)
+    assert Counter(noted("val-ids")) == Counter(range(96))
+
+
+def test_an_edited_stream_is_refused_with_workers_and_resumes_without():
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Toggle:
+            def __init__(self, data):
+                self.data = data
+
+            def around_step(self, step):
+                self.data.train.rows.augment = step.number % 2 == 0
+                yield
+        """
+    )
+    keys = *SHORT, "data.train=resumable-stream", "hooks.toggle=true"
+    with pytest.raises(regkit.UserError, match=r"data\.train\.rows\.augment has been changed"):
+        train(*keys, TWO)
+    assert_same_run(train(*keys), resume(train(*keys, STOP)))
+
+
+def test_what_a_stream_logs_does_not_depend_on_workers():
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Telling(Stream):
+            def __iter__(self):
+                for number, sample in enumerate(super().__iter__()):
+                    regkit.log("number", number)
+                    yield sample
+        """
+    )
+    run = train(*SHORT, "data.train=telling", "trainer.log_every=1", TWO)
+    assert column(run, "number")[:3] == [3.5, 11.5, 19.5]
+
+
+def test_an_empty_validation_stream_is_found_before_training():
+    with pytest.raises(regkit.UserError, match=r"data\.val has no samples"):
+        train("data.val={_name_:stream,size:0}", out="out")
+    assert regkit.Run("out").step == 0
