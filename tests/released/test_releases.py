@@ -162,7 +162,10 @@ def assert_same_bits(run, expected):
         for each in (run, expected)
     )
     assert theirs
-    assert [shape for _, shape, _ in theirs - ours] == [], "state.safetensors"
+    # 0.1.0 overwrote rank 1's running mean and variance with rank 0's in each evaluation.
+    config = (run / "config.yaml").read_text()
+    corrected = [(8,)] * 2 if "norm: true" in config and "processes: 2" in config else []
+    assert [shape for _, shape, _ in theirs - ours] in ([], corrected), "state.safetensors"
 
 
 def assert_went_on_from_the_stop(run):
@@ -228,6 +231,18 @@ def test_repeating_the_first_command_continues_a_stopped_run(project):
     project.assert_imported(ROOT, command)
     assert_same_bits(stopped, unbroken)
     assert_went_on_from_the_stop(stopped)
+
+
+def test_a_checkpoint_of_bfloat16_weights_goes_on_in_float32(project):
+    command = SCENARIOS["lora"].replace("init=", "vars.unused=") + " trainer.precision=bf16"
+    unbroken = project.start(command, "unbroken")
+    stopped = project.start(command, "stopped", expect=143, **STOP)
+    project.regkit(ROOT, "resume", stopped)
+    assert_went_on_from_the_stop(stopped)
+    ours, theirs = (load_file(run / "model.safetensors") for run in (stopped, unbroken))
+    assert {each.dtype for each in theirs.values()} == {torch.bfloat16}
+    assert {each.dtype for each in ours.values()} == {torch.float32}
+    torch.testing.assert_close(ours, theirs, check_dtype=False, rtol=0, atol=0.03)
 
 
 @pytest.mark.parametrize("state", ["queued", "requeued"])
