@@ -70,7 +70,7 @@ def check_empty_micro_batches(*strategy):
 
             def step(self, model, batch):
                 output = self.inner.step(model, batch)
-                count = output.weight * (torch.rand(()) < 0.7 or not model.training)
+                count = output.weight * (torch.rand(()) < 0.85 or not model.training)
                 return regkit.Output(output.loss * count / count, count, output.metrics)
         """
     )

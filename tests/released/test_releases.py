@@ -234,7 +234,7 @@ def test_repeating_the_first_command_continues_a_stopped_run(project):
 
 
 def test_a_checkpoint_of_bfloat16_weights_goes_on_in_float32(project):
-    command = SCENARIOS["lora"].replace("init=", "vars.unused=") + " trainer.precision=bf16"
+    command = SCENARIOS["lora"].replace("init=", "+vars.unused=") + " trainer.precision=bf16"
     unbroken = project.start(command, "unbroken")
     stopped = project.start(command, "stopped", expect=143, **STOP)
     project.regkit(ROOT, "resume", stopped)
