@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from regkit.kinds.logged import Image as Image, log as log
     from regkit.kinds.records import Data as Data, Output as Output, Step as Step
     from regkit.kinds.selection import Selection as Selection
+    from regkit.kinds.timeline import progress as progress
     from regkit.lifecycle.start import RunError as RunError, run as run
     from regkit.registry.errors import UserError as UserError
     from regkit.registry.mixin import RegistryMixin as RegistryMixin
@@ -49,6 +50,7 @@ _HOMES = {
     "kinds.logged": ("Image", "log"),
     "kinds.records": ("Data", "Output", "Step"),
     "kinds.selection": ("Selection",),
+    "kinds.timeline": ("progress",),
     "lifecycle.start": ("RunError", "run"),
     "registry.errors": ("UserError",),
     "registry.mixin": ("RegistryMixin",),

@@ -9,9 +9,10 @@ from torch import nn
 
 from regkit import Data, JobStep, Loop, UserError
 from regkit.runs.folder import RunFolder
-from regkit.runs.weights import weights_file
+from regkit.runs.weights import checkpoint_of, weights_file
 from regkit.weights.loading import is_superseded
 from regkit.weights.modules import load_weights
+from regkit.weights.task_weights import TaskWeights
 
 
 def train(
@@ -43,7 +44,10 @@ def evaluate(
     is scored as it is built and initialised.
     """
     if source is not None and not is_superseded():
-        model = load_weights(model, _find_weights(source, checkpoint))
+        model = load_weights(model, file := _find_weights(source, checkpoint))
+        if trained := TaskWeights.of(task):
+            is_export = (file.parent / "run.json").exists()
+            trained.load(checkpoint_of(RunFolder(file.parent), file) if is_export else file.parent)
     loop.evaluate(model, task)
 
 

@@ -28,6 +28,25 @@ def _pair(batch: Any, task: str) -> tuple[Any, Tensor]:
     return batch[0], batch[1]
 
 
+def _inputs(batch: Any) -> Any:
+    """Of a batch that may have no targets."""
+    return batch[0] if type(batch) in (tuple, list) and len(batch) <= 2 else batch
+
+
+def _class_columns(logits: Tensor, classes: list[Any] | None) -> dict[str, Any]:
+    """`prediction`, and `probability/<class>` for each."""
+    scores = logits.float().softmax(1).cpu()
+    names = list(map(str, classes or ()))
+    names += map(str, range(len(names), scores.shape[1]))
+    if len(set(names)) < len(names):  # as ImageNet's two cranes
+        names = [f"{name} ({i})" if names.count(name) > 1 else name for i, name in enumerate(names)]
+    chosen: Any = logits.argmax(1)
+    if chosen.ndim == 1 and names != list(map(str, range(len(names)))):
+        chosen = [names[number] for number in chosen.tolist()]
+    columns = zip(names, scores.unbind(1), strict=False)
+    return {"prediction": chosen} | {f"probability/{name}": each for name, each in columns}
+
+
 def logits_of(outputs: Any) -> Tensor:
     logits: Tensor = outputs if isinstance(outputs, Tensor) else outputs.logits
     return logits
@@ -100,6 +119,9 @@ class Classification(_WithMetricObjects):
         # torch's cross-entropy gives an ignored label a gradient of 0, even if all are ignored.
         return Output(loss, count, metrics, finite_when_empty=True)
 
+    def predict(self, model: nn.Module, batch: Any, classes: list[Any] | None = None) -> Any:
+        return _class_columns(logits_of(model(_inputs(batch))), classes)
+
 
 class Regression(_WithMetricObjects):
     """A distance, and the mean absolute error, on `(inputs, targets)` batches.
@@ -129,6 +151,22 @@ class Regression(_WithMetricObjects):
         if self.metrics and not model.training:
             metrics |= self._updated(predictions, targets)
         return Output(self.distance(predictions, targets), None, metrics)
+
+    def predict(
+        self, model: nn.Module, batch: Any, target_scales: Mapping[str, Any] | None = None
+    ) -> Any:
+        values = model(_inputs(batch))
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        values = values.squeeze(1) if values.shape[1:] == (1,) else values
+        if not target_scales:
+            return values
+        columns = values.reshape(len(values), len(target_scales)).cpu().unbind(1)
+        return {
+            f"prediction/{name}" if len(columns) > 1 else "prediction": column
+            if (offset, scale) == (0, 1)
+            else column.double() * scale + offset
+            for column, (name, (offset, scale)) in zip(columns, target_scales.items(), strict=True)
+        }
 
 
 class CausalLM:
@@ -230,3 +268,8 @@ class OwnLoss:
         predicts_next = model.can_generate() and not model.config.is_encoder_decoder
         count = (labels[:, int(predicts_next) :] != IGNORED).sum()
         return Output(outputs.loss.masked_fill(count == 0, 0), count)
+
+    def predict(self, model: Any, batch: Any, classes: list[Any] | None = None) -> Any:
+        logits = model(**{name: each for name, each in batch.items() if name != "labels"}).logits
+        is_choice = logits.ndim == 2 and logits.shape[1] > 1 and classes
+        return _class_columns(logits, classes) if is_choice else logits

@@ -8,6 +8,7 @@ from typing import Any
 from regkit.config import scalars
 from regkit.config.annotations import is_record, needs_resolving, show_annotation
 from regkit.config.component import Checked, Component, FromData, nested, rules_of
+from regkit.config.live import is_live
 from regkit.config.problems import BROKEN, MOST_SHOWN, Key, dotted
 from regkit.config.signatures import REQUIRED, Argument, signature_of
 from regkit.config.tree import Tree
@@ -35,6 +36,9 @@ class Arguments:
         if first and rules.may_take_first and _is_applied_directly(component, first, given):
             component.partial = True
             del arguments[first.name]
+        elif rules.method_arguments and _is_the_method(component, arguments, given):
+            component.is_method = True
+            arguments = dict(list(arguments.items())[len(rules.method_arguments) :])
         elif first and rules.takes_first:
             del arguments["optimizer" if "optimizer" in arguments else first.name]
         extras = {name: each for name, each in rules.extras.items() if name not in arguments}
@@ -115,6 +119,17 @@ def _fields_of(value: Any) -> Any:
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
     return {f.name: _fields_of(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init}
+
+
+def _is_the_method(component: Component, arguments: dict[str, Argument], given: Any) -> bool:
+    """`def loss(model, batch)` is a task's step. A live function may name the two as it likes."""
+    usual = rules_of(component.kind).method_arguments
+    names = tuple(name for name, each in arguments.items() if each.default is REQUIRED)[
+        : len(usual)
+    ]
+    if isinstance(component.factory, type) or len(names) < len(usual) or given.keys() & names:
+        return False
+    return names == usual or is_live(component.name)
 
 
 def _is_applied_directly(component: Component, first: Argument, given: dict[Any, Any]) -> bool:

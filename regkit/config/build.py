@@ -45,7 +45,7 @@ class Builder:
                 arguments[name] = offer()
         leading = [n for n, each in signature.items() if each.positional_only and n in arguments]
         made = functools.partial(component.factory, *map(arguments.pop, leading), **arguments)
-        waits = component.partial or rules_of(component.kind).takes_first
+        waits = component.partial or component.is_method or rules_of(component.kind).takes_first
         return self.finish(component, made if waits else made())
 
     def _from_data(self, wanted: FromData) -> Any:

@@ -5,7 +5,7 @@ import typing
 from datetime import timedelta
 from typing import Any
 
-from regkit.config import annotations, scalars
+from regkit.config import annotations, live, scalars
 from regkit.config.arguments import Arguments
 from regkit.config.component import Checked, Component, FromData, kind_of, nested, rules_of
 from regkit.config.lookup import find_named, find_target
@@ -26,6 +26,7 @@ class Section:
 
 
 _FAILED = Checked(BROKEN, None)
+_PLAIN_ONLY = ("name", "seed", "plugins", "trainer", "debug")
 _HYDRAS_OWN = {
     "_args_": "Give the arguments by name.",
     "_recursive_": "A nested node is built unless its argument is annotated as a dict.",
@@ -62,6 +63,8 @@ class Checker:
             return _FAILED
         if target is Verbatim and isinstance(raw, dict):
             return Checked(raw, raw)
+        if live.is_live(raw) and not (kind_of(target) or annotations.is_union(target)):
+            return self._live(target, raw, key)
         if isinstance(raw, dict) and "_from_" in raw:
             if len(raw) > 1 or not isinstance(raw["_from_"], str):
                 return self._fail(key, "Write _from_ alone: {_from_: data.train.num_classes}.")
@@ -89,6 +92,17 @@ class Checker:
         else:
             return self._scalar(annotation, raw, key)
         return self._constrain(annotation, checked, key)
+
+    def _live(self, annotation: Any, name: str, key: Key) -> Checked:
+        try:
+            value = live.find(name)
+        except UserError as error:
+            return self._fail(key, str(error))
+        is_plain = annotation in (int, float, bool, str, timedelta) or key[0] in _PLAIN_ONLY
+        if is_plain or annotations.is_path_type(annotation):
+            expected = annotations.show_annotation(annotation)
+            return self._fail(key, f"Expected {expected}, got a {type(value).__name__}.")
+        return Checked(value, name)
 
     def _constrain(self, annotation: Any, checked: Checked, key: Key) -> Checked:
         """Apply `Annotated[...]` constraints to a container or a union."""
@@ -212,14 +226,22 @@ class Checker:
             return self._fail(at, f"{got}: {{_name_: ..., argument: value}}. {choices}")
         find = find_target if name_key == "_target_" else find_named
         try:
-            name, factory = find(kind, name, self.tree.origin(at).folder)
+            if not (is_live := live.is_live(name)):
+                name, factory = find(kind, name, self.tree.origin(at).folder)
+            elif rules_of(kind).takes_first and not live.is_constructor(live.find(name)):
+                raise UserError(
+                    f"regkit builds the {what.lower()} itself. Give its class and arguments: "
+                    "{'_name_': torch.optim.SGD, 'lr': 0.1}; or a function that makes one."
+                )
+            else:
+                name, factory = live.constructor(name)
         except UserError as error:
             if self.trust_names and isinstance(error, UnknownNameError):
                 return _FAILED
             presets = self.tree.presets.get(key)
             files = f"\nOptions in YAML files: {', '.join(presets)}." if presets else ""
             return self._fail(key if at not in self.tree.origins else at, f"{error}{files}")
-        self.references += filter(is_reference, [name])
+        self.references += [] if is_live else filter(is_reference, [name])
         if not callable(factory):
             return self._fail(at, f"'{name}' is {factory!r}, not a class or a function.")
         methods = rules_of(kind).methods

@@ -25,6 +25,8 @@ class Component:
     extras: dict[str, Any] = field(default_factory=dict)
     """Keys that regkit itself acts on, such as `_init_`."""
     partial: bool = False
+    is_method: bool = False
+    """The factory is no constructor, but the function that does the part's work."""
 
 
 @dataclass
@@ -51,6 +53,8 @@ class Rules:
     """The first argument (parameters, an optimizer) comes later, so a function is built."""
     may_take_first: bool = False
     """The same, but only for a plain function whose first argument the config leaves out."""
+    method_arguments: tuple[str, ...] = ()
+    """A function that begins with these arguments stands for the kind's one method."""
     supplied: tuple[str, ...] = ()
     """Arguments that regkit passes to those that ask, and a config cannot set."""
     offered: tuple[str, ...] = ()

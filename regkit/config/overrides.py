@@ -78,8 +78,19 @@ def apply_overrides(tree: Tree, overrides: Sequence[Override]) -> None:
         message = _delete(tree, override) if override.is_delete() else _set(tree, override)
         if message:
             tree.problems.append(Problem(key_of(override), message, origin_of(override)))
+    _keep_overridden_length(tree)
     if overrides:
         SizeCounter(tree.limits, "overrides").add_all(tree.origin(()), tree.data)
+
+
+def _keep_overridden_length(tree: Tree) -> None:
+    """An override of the epochs replaces a file's steps, and the other way round."""
+    keys = [
+        key for key in (("trainer", "steps"), ("trainer", "epochs")) if tree.get(key) is not None
+    ]
+    from_file = [key for key in keys if not tree.origin(key).label.startswith("override ")]
+    if len(keys) == 2 and len(from_file) == 1:
+        tree.get(("trainer",))[from_file[0][1]] = None
 
 
 def _set(tree: Tree, override: Override) -> str | None:

@@ -7,8 +7,8 @@ import math
 import shlex
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -30,10 +30,12 @@ from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, metrics
 from regkit.runs.durable import sync, writing
 from regkit.runs.folder import RunFolder, updating
+from regkit.runs.forks import fork_of
 from regkit.runtime import collectives, world
 from regkit.weights.export import export
 from regkit.weights.modules import pack_weights
 from regkit.weights.packing import Packed
+from regkit.weights.task_weights import TaskWeights
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +63,8 @@ class Checkpointer:
         self._is_main = world.current().rank == 0
         self._writes = self._is_main or strategy.is_sharded
         every = settings.trainer.checkpoint_every
-        self._every_steps = every if isinstance(every, int) else None
+        intervals = every, settings.trainer.keep_every
+        self._intervals = [each for each in intervals if isinstance(each, int | str)]
         self._every_seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
         self._saved_at = time.monotonic()
         self._state: TrainState | None = None
@@ -83,7 +86,8 @@ class Checkpointer:
     def restore_loggers(self) -> None:
         """Ahead of the rest, since a tracker needs its run's id as it opens."""
         loggers = {n: part for n, part in self._stateful.items() if n.startswith("loggers.")}
-        if loggers and self._newest:  # only the main rank has loggers
+        # Only the main rank has loggers.
+        if loggers and self._newest and not self._afresh(self._newest):
             saved = Packed.read(self._newest / checkpoints.STATE, lazily=True).unpack()["parts"]
             for name in loggers.keys() & saved.keys():
                 loggers[name].load_state_dict(saved[name])
@@ -95,6 +99,7 @@ class Checkpointer:
         required: dict[str, Any] = {"(progress)": progress}
         required |= {"(data)": self._loader} if self._loader.has_data else {}
         required |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
+        required |= {m.part_name: m for m in strategy.modules if isinstance(m, TaskWeights)}
         required |= {f"(module {i})": module for i, module in enumerate(strategy.modules)}
         optional = {**({"(scaler)": strategy.scaler} if strategy.scaler else {}), **self._stateful}
         trained = {
@@ -103,10 +108,15 @@ class Checkpointer:
         unnamed = [m for m in strategy.modules if all(m is not part for part in trained.values())]
         trained |= {f"(module {strategy.modules.index(module)})": module for module in unnamed}
         optional["(implicit)"] = ImplicitState(trained, self._holders)
-        self._state = TrainState(model, required, optional, self._means, strategy.is_sharded, total)
+        line = self._settings.timeline
+        self._state = TrainState(model, required, optional, self._means, strategy.is_sharded, line)
         self.check_can_be_saved()
         if folder := collectives.broadcast(self._newest if self._is_main else None):
-            self._state.restore(folder)
+            afresh = self._afresh(folder)
+            self._state.restore(folder, _parts_among(afresh, self._state.parts))
+            progress.milestones = () if afresh else progress.milestones
+            progress.best = None if "best" in afresh else progress.best
+            progress.stopped_short_of = None if "stop" in afresh else progress.stopped_short_of
             if progress.step > total:
                 raise UserError(f"The run is at step {progress.step}, past {total}.")
             _log.info(f"Resuming from step {progress.step}")
@@ -114,6 +124,15 @@ class Checkpointer:
         if self._is_main:
             self._rewind_run_folder(progress, folder)
         return folder is not None
+
+    def _afresh(self, checkpoint: Path) -> set[str]:
+        """What a fork does not take from its parent's checkpoint. Empty for any other."""
+        if (fork := fork_of(self._run)) is None:
+            return set()
+        first = checkpoints.folder_for(self._run.checkpoints_dir, fork.step)
+        if checkpoint.name < first.name:
+            raise UserError(f"{first} is gone, and this run was forked there. Fork it again.")
+        return {"loggers", *fork.afresh} if checkpoint == first else set()
 
     def check_can_be_saved(self) -> None:
         assert self._state
@@ -158,8 +177,9 @@ class Checkpointer:
             checkpoints.prune(run.checkpoints_dir, self._keep_last, progress.kept_steps())
 
     def is_due(self, step: int) -> bool:
-        if self._every_steps:
-            return step % self._every_steps == 0
+        for interval in self._intervals:
+            if self._settings.timeline.completes(step, interval):
+                return True
         return time.monotonic() - self._saved_at >= self._every_seconds
 
     def copy_weights(self, model: Any) -> Packed | None:
@@ -168,6 +188,9 @@ class Checkpointer:
     @timed("checkpoint")
     def save(self, progress: Progress, evaluated_weights: Packed | None) -> None:
         assert self._state
+        every = self._settings.trainer.keep_every
+        if every and self._settings.timeline.completes(progress.step, every):
+            progress.milestones += (progress.step,)
         files = self._state.capture()
         if evaluated_weights:
             files[checkpoints.EVALUATED_WEIGHTS] = evaluated_weights
@@ -178,6 +201,24 @@ class Checkpointer:
     def export(self, model: Any, tokenizer: Any) -> None:
         if self._writes and model is not None:
             export(model, self._run, tokenizer)
+
+    @contextmanager
+    def rewound(self, step: int, last: int) -> Iterator[dict[str, Any]]:
+        """Inside, the model and the task are as they were evaluated at `step`. Yields its row."""
+        assert self._state
+        self.wait()
+        earlier, latest = (
+            checkpoints.folder_for(self._run.checkpoints_dir, n) for n in (step, last)
+        )
+        if damage := collectives.broadcast(self._is_main and checkpoints.damage(earlier)):
+            raise UserError(
+                f"The best checkpoint, {earlier}, is damaged: {damage}. Restore it, or resume with "
+                "trainer.test_on=final."
+            )
+        evaluated = earlier / checkpoints.EVALUATED_WEIGHTS
+        weights = evaluated if evaluated.exists() else earlier / checkpoints.WEIGHTS
+        yield self._state.restore_for_evaluation(weights)["(progress)"]["row"]
+        self._state.restore_for_evaluation(latest / checkpoints.WEIGHTS)
 
     def finish(self, progress: Progress) -> None:
         """The final evaluation follows the last checkpoint, and may be the best."""
@@ -239,6 +280,20 @@ class Checkpointer:
             checkpoints.prune(root, self._keep_last, progress.kept_steps())
         except BaseException as error:
             self._error = error
+
+
+def _parts_among(afresh: set[str], parts: Mapping[str, Any]) -> list[str]:
+    prefixes = {
+        "loggers": ("loggers.",),
+        "position": ("(data)",),
+        "data": ("data.train", "data.sampler"),
+    }
+    starts = tuple(start for what in afresh for start in prefixes.get(what, ()))
+    return [
+        name
+        for name, part in parts.items()
+        if name.startswith(starts) or ("scheduler" in afresh and is_scheduler(part))
+    ]
 
 
 def _mend_last_row(run: RunFolder, folder: Path, step: int) -> None:

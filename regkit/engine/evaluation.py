@@ -1,15 +1,16 @@
-"""Runs a task over the validation or test data, counting each sample once."""
+"""Runs a task over the validation or test data, or to predict, counting each sample once."""
 
 import copy
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from regkit.engine import columns
 from regkit.engine.data.fetching import EvalLayout, EvalReader, Fetcher, Loaded, Reader, is_stream
 from regkit.engine.data.forks import is_empty
 from regkit.engine.data.streams import (
@@ -72,15 +73,16 @@ class Evaluator:
                     metrics |= self._evaluate(fetcher)
         return metrics
 
-    def _reader(self, fetcher: Fetcher) -> tuple[Reader, EvalLayout]:
+    def _reader(
+        self, fetcher: Fetcher, together: bool, limit: int | None
+    ) -> tuple[Reader, EvalLayout]:
         trainer, here = self._settings.trainer, world.current()
-        together = getattr(self.task, "whole_batch", False)
         usual = trainer.batch_size if together else self._settings.layout.micro_batch_size
         chunk_size = trainer.eval_batch_size or usual
-        layout = EvalLayout(chunk_size, trainer.eval_samples, here.rank, here.size, together)
+        layout = EvalLayout(chunk_size, limit, here.rank, here.size, together)
         if not is_stream(fetcher.dataset):
             return EvalReader(fetcher, layout), layout
-        if self._stream_starts[fetcher.name] is not None:
+        if self._stream_starts.get(fetcher.name) is not None:
             fetcher.dataset.load_state_dict(copy.deepcopy(self._stream_starts[fetcher.name]))
         if declares(fetcher.dataset, "splits_by_rank"):
             if layout.together and layout.ranks > 1:
@@ -91,17 +93,65 @@ class Evaluator:
             layout = replace(layout, rank=0, ranks=1)
         return EvalStream(fetcher, layout), layout
 
+    def _read(self, reader: Reader, layout: EvalLayout) -> Generator[Loaded, None, None]:
+        (first, stride), workers = layout.first_and_stride, self._settings.trainer.workers
+        if any(declares(reader.fetcher.dataset, n) for n in ("splits_by_worker", "unrepeatable")):
+            workers = min(workers, 1)  # so that each sample counts once, in one order
+        return read_ahead(reader, range(first, sys.maxsize, stride), workers, self._settings.device)
+
+    @torch.no_grad()
+    def predict(self, fetcher: Fetcher, targets: Mapping[str, Any]) -> Iterator[columns.Columns]:
+        """On every rank, each batch's columns in the dataset's order. The ranks take turns."""
+        if declares(fetcher.dataset, "splits_by_rank") and world.current().size > 1:
+            raise UserError(
+                f"{fetcher.label} splits itself by rank, so its order depends on the number of "
+                "processes. Predict on one."
+            )
+        reader, layout = self._reader(fetcher, together=False, limit=None)
+        in_step, marks = self._strategy.forward_is_collective, set()
+        with closing(self._read(reader, layout)) as items:
+            while True:
+                own = loaded = next(items, None)
+                if in_step and any(has_batch := collectives.gather(own is not None)):
+                    spare = None if all(has_batch) else collectives.broadcast(own)
+                    loaded = own or spare  # for the collectives in the forward pass
+                with nullcontext() if in_step else collectives.alone():
+                    made = loaded and self._predict(fetcher, layout, loaded, targets)
+                gathered = collectives.gather((made, own.first_sample) if own else None)
+                batches: list[Any] = [each for each in gathered if each]
+                if not batches:
+                    return
+                marks |= {mark for _, mark in batches}
+                (check_ranks_agree if layout.ranks > 1 else check_workers_agree)(fetcher, marks)
+                yield from (each for each, _ in batches)
+
+    def _predict(
+        self, fetcher: Fetcher, layout: EvalLayout, loaded: Loaded, targets: Mapping[str, Any]
+    ) -> Any:
+        heartbeat.count += 1
+        batch = self._strategy.place(loaded.batches[0])
+        self._settings.seed_rngs("eval", fetcher.name, *loaded.key)
+        with self._strategy.autocast():
+            made = columns.predict(self.task, self._model, batch, loaded.size, targets)
+        devices.run_recorded(self._settings.device)
+        if not hasattr(fetcher.dataset, "id_columns"):
+            return made
+        start = layout.chunk(loaded.key[0]).start
+        carried = fetcher.dataset.id_columns(range(start, start + loaded.size)).items()
+        return {
+            "input/" * (name in made) + name: columns.as_column(name, rows, loaded.size)
+            for name, rows in carried
+        } | made
+
     @torch.no_grad()
     def _evaluate(self, fetcher: Fetcher) -> dict[str, float]:
         settings, means, first_samples = self._settings, WeightedMeans(), set()
-        reader, layout = self._reader(fetcher)
-        first, stride = layout.first_and_stride
-        workers, in_step = settings.trainer.workers, self._strategy.forward_is_collective
-        if any(declares(fetcher.dataset, name) for name in ("splits_by_worker", "unrepeatable")):
-            workers = min(workers, 1)  # so that each sample counts once, in one order
+        together = getattr(self.task, "whole_batch", False)
+        reader, layout = self._reader(fetcher, together, settings.trainer.eval_samples)
+        in_step = self._strategy.forward_is_collective
         even_chunks = sys.maxsize if in_step else _even_chunks(fetcher, layout)
         self._reset_objects()
-        items = read_ahead(reader, range(first, sys.maxsize, stride), workers, settings.device)
+        items = self._read(reader, layout)
         with closing(items), forward_side_effects_undone(self._strategy.modules):
             for loaded in self._padded(items) if in_step else items:
                 first_samples.add(loaded.first_sample)

@@ -22,6 +22,7 @@ from regkit.engine.settings import RunSettings
 from regkit.engine.step import JobStep, TimedStep
 from regkit.engine.strategies.base import Strategy
 from regkit.kinds.records import Requests
+from regkit.kinds.timeline import now
 from regkit.registry.errors import UserError
 from regkit.runtime import devices
 from regkit.runtime.active import heartbeat
@@ -48,7 +49,8 @@ class Loop:
         self._settings, self._trainer, self._hooks = settings, settings.trainer, hooks
         self._strategy, self._loader, self._evaluator = strategy, loader, evaluator
         self._metrics, self._checkpointer = metrics, checkpointer
-        self._progress, self._schedulers = Progress(), Schedulers({}, 0)
+        self._progress, self._schedulers = Progress(), Schedulers({}, settings.timeline)
+        self._eval_every = self._trainer.eval_every or ("1epoch" if self._trainer.epochs else 0)
         limit = self._trainer.max_time
         self._deadline = math.inf if limit is None else settings.started + limit.total_seconds()
         self._model: Any = None
@@ -128,7 +130,7 @@ class Loop:
         self._model = state.get("model", next(iter(strategy.modules), None))
         if self._model is not None:
             strategy.prepare(self._model)
-        self._schedulers = Schedulers(state, self.total_steps)
+        self._schedulers = Schedulers(state, self._settings.timeline)
         self._requests_after_update = hooks.wrap_step or not plain
         optimizers = [part for part in state.values() if is_optimizer(part)]
         is_unhooked = not (hooks.wrap_step or hooks.see_update or hooks.use_rng)
@@ -142,6 +144,7 @@ class Loop:
         self.current_step = progress.step
         self._metrics.start(progress, was_resumed)
         self._loader.start(progress.step)
+        now.step = progress.step
         # trainer.max_time is not checked here, so that every attempt takes at least one step.
         if progress.step < self.total_steps and (signal := self._flags.agree().signal):
             self._interrupt(signal)
@@ -151,7 +154,7 @@ class Loop:
             raise UserError("A job has one loop.steps(), as a checkpoint has one step number.")
 
     def _begin_step(self) -> JobStep:
-        number = self.current_step = heartbeat.step = self._progress.step + 1
+        number = self.current_step = heartbeat.step = now.step = self._progress.step + 1
         heartbeat.count += 1
         self._strategy.begin_step()
         if self._is_log_due(number):
@@ -174,12 +177,9 @@ class Loop:
         )
 
     def _is_eval_due(self, number: int) -> bool:
-        trainer, length = self._trainer, self._loader.length
-        if trainer.eval_every:
-            return number % trainer.eval_every == 0
-        if trainer.epochs and length:  # at the step that completes an epoch
-            return number * trainer.batch_size % length < trainer.batch_size
-        return False
+        return bool(self._eval_every) and self._settings.timeline.completes(
+            number, self._eval_every
+        )
 
     def _is_log_due(self, number: int) -> bool:
         return number % self._trainer.log_every == 0 or self._is_eval_due(number)
@@ -236,15 +236,35 @@ class Loop:
         progress, step = self._progress, self._new_step(self._progress.step)
         step.is_export = True
         needs_validation = self._evaluator.task is not None and progress.evaluated_at != step.number
+        tests_best = self._trainer.test_on == "best" and self.total_steps > 0
         with self._evaluating(step) as mode:
             with mode.for_saving():
                 self._checkpointer.export(self._model, self._loader.tokenizer)
             values = self._evaluator.evaluate("val") if needs_validation else {}
-            values |= self._evaluator.evaluate("test")
-        values = self._add_to_row(step, values)
+            is_best = progress.best is None or progress.best["step"] == step.number
+            is_best |= needs_validation and progress.may_be_best(values, self._trainer)
+            tested = self._evaluator.evaluate("test") if is_best or not tests_best else {}
+        values = self._add_to_row(step, values if tests_best else values | tested)
         if needs_validation:
             progress.note_evaluation(values, self._trainer)
+        if tests_best:
+            self._test_best(step, tested)
         self._checkpointer.finish(progress)
+
+    def _test_best(self, step: JobStep, on_final: dict[str, float]) -> None:
+        progress, tested = self._progress, on_final
+        best = progress.best["step"] if progress.best else step.number
+        if best != step.number:
+            with self._checkpointer.rewound(best, step.number) as row:
+                progress.tested = {
+                    n: v for n, v in row.items() if n.startswith("val/") and type(v) is float
+                }
+                now.step = best
+                with EvalMode(self._strategy.modules, []).entered():
+                    tested = self._evaluator.evaluate("test")
+                now.step = step.number
+        progress.tested["tested_step"] = best
+        self._add_to_row(step, tested)
 
     @contextmanager
     def _evaluating(self, step: JobStep) -> Iterator[EvalMode]:
@@ -258,10 +278,11 @@ class Loop:
                 self._settings.seed_rngs("after eval")
 
     def _add_to_row(self, step: JobStep, measured: dict[str, Any]) -> dict[str, Any]:
-        values, length = self._metrics.take_values() | measured, self._loader.length
+        values, line = self._metrics.take_values() | measured, self._settings.timeline
         self._metrics.check_finite(self._progress, values)
         if values and step.number:
-            epoch = {"epoch": step.number * self._trainer.batch_size / length} if length else {}
+            length = line.epoch_length
+            epoch = {"epoch": line.samples(step.number) / length} if length else {}
             values = self._progress.rates | epoch | values
         if values and self._hooks.read_metrics:
             self._settings.seed_rngs(step.number, "metrics")

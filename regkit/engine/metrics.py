@@ -24,6 +24,7 @@ from regkit.runtime import collectives, world
 from regkit.runtime.logs import FILE_ONLY
 from regkit.runtime.signals import Stopped
 from regkit.weights.shards import local, size_of
+from regkit.weights.task_weights import TaskWeights
 
 _RECORD_EVERY_SECONDS = 5
 _NOT_FINITE = "not_finite_at_step"
@@ -74,7 +75,8 @@ class Metrics:
     def watch_weights(self, model: nn.Module | None, modules: list[nn.Module]) -> None:
         """Before a restore. A weight that is built with an inf, as a CRF's may be, is left out."""
         if model is not None:
-            self._counts = _count_parameters(model, self._held_parameters)
+            trained = [model, *(each for each in modules if isinstance(each, TaskWeights))]
+            self._counts = _count_parameters(nn.ModuleList(trained), self._held_parameters)
         named = [pair for each in modules for pair in each.named_parameters()]
         self._weights = [(name, p) for name, p in named if p.requires_grad and not p.is_meta]
         if self._first_bad_weight():

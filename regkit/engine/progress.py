@@ -21,21 +21,24 @@ class Progress:
     summary: dict[str, Any] = field(default_factory=dict)
     validation: dict[str, str] = field(default_factory=dict)
     """Stamps of the data and settings that `best` was measured with."""
-    former_best: tuple[int, ...] = ()
-    """Steps that were the best until the validation changed."""
+    milestones: tuple[int, ...] = ()
+    """Checkpoints that stay: `keep_every`'s, and those that were best until validation changed."""
+    tested: dict[str, Any] = field(default_factory=dict)
+    """Under `test_on: best`, the values that the summary has in place of the last row's."""
 
     def forget_best(self) -> None:
-        self.former_best, self.best, self.evaluated_at = self.kept_steps(), None, None
+        self.milestones, self.best, self.evaluated_at = self.kept_steps(), None, None
 
     def kept_steps(self) -> tuple[int, ...]:
-        return (*self.former_best, self.best["step"]) if self.best else self.former_best
+        return (*self.milestones, self.best["step"]) if self.best else self.milestones
 
     def is_done(self, total_steps: int) -> bool:
         return self.step >= total_steps or self.stopped_short_of == total_steps
 
     def summarise(self) -> None:
         """Copy the numbers of the pending row into the summary."""
-        self.summary |= {n: v for n, v in self.row.items() if not isinstance(v, str | Image)}
+        values = self.row | self.tested
+        self.summary |= {n: v for n, v in values.items() if not isinstance(v, str | Image)}
 
     def may_be_best(self, so_far: dict[str, float], trainer: TrainerConfig) -> bool:
         """Of a row that hooks have yet to add to."""

@@ -8,11 +8,13 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from regkit.kinds.goal import read_metric
+from regkit.kinds.timeline import Timeline
 from regkit.runtime import world
 from regkit.runtime.torch_private.optim import mark_as_stepped
 
 _COLLAPSED = 1e-4
 """A rate below this share of its peak trains nothing."""
+_IN_STEPS = "If the scheduler's lengths count epochs, set trainer.scheduler_interval=epoch."
 
 
 def is_scheduler(part: Any) -> bool:
@@ -37,7 +39,7 @@ def watches_metric(scheduler: Any) -> bool:
 
 
 def stepper(scheduler: Any) -> Callable[[int], None]:
-    """The function that advances it, given the number of steps so far."""
+    """The function that advances it, given how often it has advanced by then."""
     if hasattr(scheduler, "step_in_loop"):
         return lambda _: scheduler.step_in_loop()
     if not _required_arguments(scheduler):
@@ -53,22 +55,23 @@ def stepper(scheduler: Any) -> Callable[[int], None]:
 
 
 class Schedulers:
-    def __init__(self, state: Mapping[str, Any], total_steps: int) -> None:
+    def __init__(self, state: Mapping[str, Any], timeline: Timeline) -> None:
         self._optimizers = {name: part for name, part in state.items() if is_optimizer(part)}
         schedulers = [part for part in state.values() if is_scheduler(part)]
         self._on_metrics = list(filter(watches_metric, schedulers))
         self._steppers = [stepper(each) for each in schedulers if each not in self._on_metrics]
         for optimizer in self._optimizers.values():
             mark_as_stepped(optimizer)
-        self._total_steps, self._steps_collapsed = total_steps, 0
+        self._timeline, self._total_steps, self._steps_collapsed = timeline, timeline.total_steps, 0
         self._peak = max(self._rates().values(), default=0.0)
         self._may_warn = bool(self._steppers) and world.current().rank == 0
 
     def step(self, number: int) -> dict[str, float]:
         """Returns the rates of the step that has just ended."""
-        rates = self._rates()
-        for advance in self._steppers:
-            advance(number)
+        rates, count = self._rates(), self._timeline.schedule_count
+        for done in range(count(number - 1), count(number)):
+            for advance in self._steppers:
+                advance(done + 1)
         if self._may_warn and rates and 2 * (number - self._steps_collapsed) <= self._total_steps:
             self._warn_if_collapsed(number, max(rates.values()))
         return rates
@@ -82,7 +85,8 @@ class Schedulers:
             logging.getLogger(__name__).warning(
                 f"The learning rate has fallen from {self._peak:.3g} to {rate:.3g} by step "
                 f"{number:,} of {self._total_steps:,}, so little more will be learnt. "
-                "A scheduler advances once a step: give its lengths in steps, not in epochs."
+                + _IN_STEPS
+                * (self._timeline.scheduler_interval == "step")
             )
 
     def step_on_metrics(self, metrics: Mapping[str, Any], number: int) -> None:

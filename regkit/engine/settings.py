@@ -6,6 +6,7 @@ import torch
 
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.schema import TrainerConfig
+from regkit.kinds.timeline import Timeline
 from regkit.runs.folder import RunFolder
 from regkit.runtime.seeding import seed_all
 
@@ -17,11 +18,15 @@ class RunSettings:
     seed: int
     device: torch.device
     layout: BatchLayout
-    total_steps: int
+    timeline: Timeline
     started: float
     """On the monotonic clock."""
     validation: dict[str, str] = field(default_factory=dict)
     """Stamps of what decides a validation metric, by config key."""
+
+    @property
+    def total_steps(self) -> int:
+        return self.timeline.total_steps
 
     def seed_rngs(self, *key: int | str) -> None:
         """Seed the global RNGs. The keys decide results, so never change one."""

@@ -1,7 +1,7 @@
 """Everything that a checkpoint holds, gathered from the parts and handed back to them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from regkit.engine import optimizer_restore
 from regkit.engine.holdings import has_methods
 from regkit.engine.means import WeightedMeans, added
 from regkit.engine.schedulers import is_optimizer, is_scheduler, watches_metric
+from regkit.kinds.timeline import Timeline
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runtime import collectives, devices, world
@@ -64,6 +65,14 @@ def _sharded_like_parameters(part: Any, saved: Any) -> Any:
     return saved
 
 
+def restore_task(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """Of these parts, all that a forward pass may read besides the model's weights."""
+    for name, part in parts.items():
+        is_read = isinstance(part, nn.Module) or name.startswith(("task ", "task.", "(implicit)"))
+        if is_read and name in saved:
+            _load_into(name, part, saved[name])
+
+
 class TrainState:
     def __init__(
         self,
@@ -72,11 +81,11 @@ class TrainState:
         optional: Mapping[str, Any],
         means: WeightedMeans,
         is_sharded: bool,
-        total_steps: int,
+        timeline: Timeline,
     ) -> None:
         """`optional` are the parts, such as hooks, that a resume may have added."""
         self.model, self.means, self.optional = model, means, optional
-        self.is_sharded, self.total_steps = is_sharded, total_steps
+        self.is_sharded, self.timeline = is_sharded, timeline
         named = {**required, **optional}
         first_names = {id(part): name for name, part in reversed(named.items())}
         self.parts = {name: part for name, part in named.items() if first_names[id(part)] == name}
@@ -102,7 +111,7 @@ class TrainState:
             "parts": parts,
             "as_built": self.as_built,
             "ranks": ranks,
-            "total_steps": self.total_steps,
+            "total_steps": self.timeline.total_steps,
         }
         files = {checkpoints.STATE: pack(state)}
         if self.model is not None:
@@ -124,13 +133,14 @@ class TrainState:
         packed = pack({"means": self.means.sums(), "parts": differing}).copied()
         return [each.unpack() for each in collectives.gather(packed)]
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: Path, afresh: Collection[str] = ()) -> None:
+        """`afresh` names the parts that stay as they were built."""
         saved = Packed.read(folder / checkpoints.STATE, lazily=self.is_sharded).unpack()
         own = self._restore_rank(saved["ranks"])
         if self.model is not None:
             load_weights(self.model, folder / checkpoints.WEIGHTS)
         for name, part in self.parts.items():
-            if name in self.as_built and name in saved["as_built"]:
+            if name in afresh or (name in self.as_built and name in saved["as_built"]):
                 continue
             if name in saved["parts"]:
                 is_own = name in own and not isinstance(part, nn.Module)
@@ -141,25 +151,34 @@ class TrainState:
                 _log.info(f"{name} is not in the checkpoint, so it starts afresh.")
             if name in own and isinstance(part, nn.Module):
                 part.load_state_dict(own[name], strict=False)
-        self._restore_optimization(saved)
+        self._restore_optimization(saved, afresh)
 
-    def _restore_optimization(self, saved: dict[str, Any]) -> None:
+    def restore_for_evaluation(self, weights: Path) -> dict[str, Any]:
+        """The modules and the task alone, from the checkpoint that `weights` is in."""
+        saved = Packed.read(weights.with_name(checkpoints.STATE), lazily=True).unpack()["parts"]
+        load_weights(self.model, weights)
+        restore_task({n: part for n, part in self.parts.items() if part is not self.model}, saved)
+        return dict(saved)
+
+    def _restore_optimization(self, saved: dict[str, Any], afresh: Collection[str]) -> None:
         then, now, states = saved["as_built"], self.as_built, saved["parts"]
         parts = {name: self.parts[name] for name in now if name in then}
         schedulers = {name: part for name, part in parts.items() if is_scheduler(part)}
         optimizers = {name: part for name, part in parts.items() if name not in schedulers}
-        has_new_length = saved.get("total_steps", self.total_steps) != self.total_steps
+        has_new_length = saved.get("total_steps") not in (None, self.timeline.total_steps)
         changed = [
             getattr(part, "optimizer", part)
             for name, part in schedulers.items()
-            if optimizer_restore.is_rescheduled(part, then[name], now[name], has_new_length)
+            if name in afresh
+            or optimizer_restore.is_rescheduled(part, then[name], now[name], has_new_length)
         ]
         anew = [
             part
-            for part in schedulers.values()
-            if getattr(part, "optimizer", part) in changed and not watches_metric(part)
+            for name, part in schedulers.items()
+            if getattr(part, "optimizer", part) in changed
+            if name in afresh or not watches_metric(part)
         ]
-        steps = states["(progress)"]["step"]
+        steps = self.timeline.schedule_count(states["(progress)"]["step"])
         with optimizer_restore.replayed(anew, list(optimizers.values()), steps):
             for name, part in optimizers.items():
                 state = _sharded_like_parameters(part, states[name])

@@ -3,14 +3,17 @@
 import copy
 import functools
 import json
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.data import Subset
 
 from regkit.config import scalars
 from regkit.config.build import Builder
@@ -19,25 +22,30 @@ from regkit.config.problems import dotted
 from regkit.config.signatures import declared
 from regkit.config.tree import split_key
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
-from regkit.engine.holdings import has_methods, held_by
+from regkit.engine.holdings import has_methods, held_by, is_metric, modules_held_by
+from regkit.engine.modes import modes_of, set_modes
 from regkit.experiment.optimizers import make_optimizer
 from regkit.experiment.optional_part import made_optional
 from regkit.kinds import contracts as kinds
 from regkit.kinds.batch_layout import steps_in
-from regkit.kinds.cross_checks import SPLITS, takes_steps
+from regkit.kinds.cross_checks import FROM_TRAINER, SPLITS, takes_steps
 from regkit.kinds.plan import Plan
 from regkit.kinds.records import Data
+from regkit.kinds.timeline import Timeline
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
-from regkit.runtime import devices
+from regkit.runs.forks import Fork
+from regkit.runtime import active, devices, world
 from regkit.runtime.seeding import seed_all
 from regkit.weights.lazy_init import init_unless_loaded
 from regkit.weights.loading import superseded
+from regkit.weights.task_weights import TaskWeights, names_trained_by
 
 _STATEFUL_KINDS = (
     *(kinds.Dataset, kinds.Sampler, kinds.Transform, kinds.Task),
     *(kinds.Hook, kinds.Profiler, kinds.Logger),
 )
+TARGET_FACTS = ("classes", "target_scales", "vocabulary")
 
 
 def listed(value: Any) -> list[Any]:
@@ -50,7 +58,7 @@ class PartBuilder(Builder):
         self.data = Data()
         self.from_data = dict(recorded or {})
         """The plain values that `_from_` has read."""
-        self.total_steps: int | None = None
+        self.timeline = Timeline()
         self._built: list[tuple[Component, Any]] = []
         self._new_parameters: dict[int, Any] | None = None
 
@@ -101,7 +109,8 @@ class PartBuilder(Builder):
 
     def build_data(self) -> None:
         for split in SPLITS:
-            setattr(self.data, split, self.part("data", split))
+            with active.building_dataset():
+                setattr(self.data, split, self.part("data", split))
         stated = {name: getattr(dataset, "vocabulary", None) for name, dataset in self.datasets()}
         vocabularies = {name: each for name, each in stated.items() if isinstance(each, str)}
         for name, vocabulary in vocabularies.items():
@@ -111,29 +120,38 @@ class PartBuilder(Builder):
                     "data.train. Give it vocabulary: {_from_: data.train.vocabulary}."
                 )
 
-    def count_steps(self, plan: Plan) -> None:
-        """Sets `total_steps`, once the data is built."""
-        trainer = plan.trainer
+    def count_steps(self, plan: Plan, fork: Fork | None = None) -> None:
+        """Sets `timeline`, once the data is built."""
+        trainer, length = plan.trainer, length_of(self.data.train)
         if not takes_steps(plan.parts["job"]):
             return
-        if trainer.epochs is None:
-            self.total_steps = trainer.steps
-        elif (length := length_of(self.data.train)) is None:
+        intervals = ("eval_every", "checkpoint_every", "keep_every")
+        by_epoch = [key for key in intervals if isinstance(getattr(trainer, key), str)]
+        by_epoch += ["scheduler_interval"] * (trainer.scheduler_interval == "epoch")
+        if length is None and (trainer.epochs or by_epoch):
+            key = "epochs" if trainer.epochs else by_epoch[0]
             raise UserError(
-                "data.train is a stream without __len__, so an epoch has no known length. "
-                "Use trainer.steps, with trainer.epochs=null."
+                f"trainer.{key} counts epochs, and data.train is a stream without __len__, so an "
+                "epoch has no known length. Count in steps, as with trainer.steps."
             )
-        else:
-            self.total_steps = steps_in(trainer.epochs, length, trainer.batch_size)
+        offset, start = (fork.data_offset, fork.schedule_start) if fork else (0, 0)
+        total = trainer.steps or 0
+        if trainer.epochs and length:
+            total = steps_in(trainer.epochs, length, trainer.batch_size) - offset
+        interval = trainer.scheduler_interval
+        self.timeline = Timeline(total, trainer.batch_size, length, interval, offset, start)
 
-    def job(self, plan: Plan, **supplied: Any) -> functools.partial[Any]:
+    def job(
+        self, plan: Plan, trained: TaskWeights | None, **supplied: Any
+    ) -> functools.partial[Any]:
         """The job, ready to call. An optimizer and a scheduler are built only if it asks."""
         asks, on_model = plan.job_asks_for, plan.built_on_model
         supplied["data"] = self.data
         supplied |= {n: self.part(n) for n in ("optimizer", "scheduler") if n in asks or on_model}
         try:
             if on_model:
-                optimizer = supplied["optimizer"](supplied["model"])
+                with trained.attached_to(supplied["model"]) if trained else nullcontext():
+                    optimizer = supplied["optimizer"](supplied["model"])
                 supplied |= {"optimizer": optimizer} if "optimizer" in on_model else {}
             if "scheduler" in on_model:
                 supplied["scheduler"] = supplied["scheduler"](optimizer)
@@ -151,16 +169,27 @@ class PartBuilder(Builder):
             elif built is not None:
                 yield split, built
 
-    def fetchers(self) -> dict[str, Fetcher]:
-        return {
-            name: Fetcher(name, dataset, self._reseedable(name), self.parts["seed"])
-            for name, dataset in self.datasets()
-        }
+    def targets(self) -> dict[str, Any]:
+        """What a prediction needs to know of the training data, as plain values."""
+        splits = (getattr(self.data, split) for split in SPLITS)
+        dataset = next((each for each in splits if each is not None), None)
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        found = {}
+        for name in TARGET_FACTS:
+            with suppress(AttributeError, UserError, scalars.NotPlainError):
+                value = getattr(dataset, name)
+                found[name] = scalars.to_plain(getattr(value, "tolist", lambda v=value: v)())
+        return {name: value for name, value in found.items() if value}
 
-    def _reseedable(self, name: str) -> list[Any]:
+    def fetchers(self) -> dict[str, Fetcher]:
+        return {name: self.fetcher(name, dataset) for name, dataset in self.datasets()}
+
+    def fetcher(self, name: str, dataset: Any) -> Fetcher:
         key = ("data", *name.split("/", 1))
-        within = [made for part, made in self._built if part.key[: len(key)] == key]
-        return [each for each in held_by(within, depth=4) if has_methods(each, "reseed")]
+        within = [made for part, made in self._built if part.key[: len(key)] == key] or [dataset]
+        reseedable = [each for each in held_by(within, depth=4) if has_methods(each, "reseed")]
+        return Fetcher(name, dataset, reseedable, self.parts["seed"])
 
     def stateful(self) -> dict[str, Any]:
         """A stream's state is left to its reader, which may be in another process."""
@@ -174,6 +203,11 @@ class PartBuilder(Builder):
     def read(self, source: str) -> Any:
         if source in self.from_data:
             return self.from_data[source]
+        if source in FROM_TRAINER:
+            if (count := getattr(self.timeline, source.removeprefix("trainer."))) is None:
+                raise UserError(f"_from_: {source} needs a data.train that has a length.")
+            self.from_data[source] = count
+            return count
         value: Any = self.data
         path = split_key(source)
         for length, name in enumerate(path[1:], start=1):
@@ -202,7 +236,7 @@ class PartBuilder(Builder):
             "size": lambda: len(self.data.train),
             "seed": lambda: self.parts["seed"],
             "batch_size": lambda: self.parts["trainer"].arguments["batch_size"],
-            "total_steps": lambda: self.total_steps,
+            "total_steps": lambda: self.timeline.schedule_length,
             "run_seed": lambda: self.parts["seed"],
             "run_precision": lambda: self.parts["trainer"].arguments["precision"],
             "tokenizer_size": self._tokenizer_size,
@@ -226,6 +260,8 @@ class PartBuilder(Builder):
         if kind is kinds.Scheduler:
             follows_length = "total_steps" in made.keywords.keys() - component.arguments.keys()
             return functools.partial(_make_scheduler, made, follows_length)
+        if component.is_method:
+            return _FunctionTask(made)
         if not component.partial:
             _check_contract(component, made)
         if kind is kinds.Model and not component.partial:
@@ -237,6 +273,11 @@ class PartBuilder(Builder):
             made = _initialised(made, extras.get("_init_"))
         self._built.append((component, made))
         return made
+
+
+@dataclass
+class _FunctionTask:
+    step: Callable[..., Any]
 
 
 def _any_has(parts: Any, trait: str) -> bool:
@@ -293,10 +334,51 @@ def _check_contract(component: Component, made: Any) -> None:
     if kind is kinds.Task and isinstance(made, nn.Module):
         attributes = attributes | dict(made.named_parameters(recurse=False))
     for name, value in attributes.items():
-        if isinstance(value, nn.Parameter) and value.requires_grad:
+        is_trainable = isinstance(value, nn.Parameter) and value.requires_grad
+        if is_trainable and name not in names_trained_by(made):
             raise UserError(
-                f"The task's parameter '{name}' would never be trained. Move it into the model, "
-                "or make it a buffer."
+                f"The task's parameter '{name}' would never be trained. Set trains = ('{name}',) "
+                "on the task, or make it a buffer."
             )
     if kind is kinds.Dataset and not is_stream(made) and len(made) == 0:
         raise UserError(f"{dotted(component.key)}: '{component.name}' has no samples.")
+
+
+def place_held_modules(
+    holders: dict[str, Any],
+    trained: TaskWeights | None,
+    device: torch.device,
+    announce: bool = True,
+) -> int:
+    """A teacher or a metric that a task or a hook holds is on the device, and never trained.
+
+    Returns the number of their parameters.
+    """
+    exempt = (
+        {id(each) for each in (*trained.modules(), *trained.parameters())} if trained else set()
+    )
+    modes = modes_of([trained] if trained else [])
+    counted: dict[int, nn.Parameter] = {}
+    held = {p: m for name, part in holders.items() for p, m in modules_held_by(name, part).items()}
+    for path, module in ((p, m) for p, m in held.items() if id(m) not in exempt):
+        devices.move_module(module, device)
+        own = {id(each): each for each in module.parameters() if id(each) not in exempt}
+        counted |= {} if is_metric(module) else own
+        if own and announce and not is_metric(module) and world.current().rank == 0:
+            count = sum(parameter.numel() for parameter in own.values())
+            was_trainable = any(parameter.requires_grad for parameter in own.values())
+            how = (
+                "name it in the task's `trains`"
+                if path.startswith("task")
+                else "move it into the model"
+            )
+            fix = f" To train them, {how}. If this is meant, freeze it yourself."
+            logging.getLogger(__name__).log(
+                logging.WARNING if was_trainable else logging.INFO,
+                f"{path} has {count:,} parameters, which are not trained." + fix * was_trainable,
+            )
+        module.eval()
+        for parameter in own.values():
+            parameter.requires_grad_(False)
+    set_modes(modes)
+    return sum(parameter.numel() for parameter in counted.values())

@@ -5,9 +5,6 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-from torch import nn
-
 from regkit.config.compose import shipped_defaults
 from regkit.config.signatures import declared
 from regkit.debug import breakpoints, timing
@@ -15,24 +12,27 @@ from regkit.engine.checkpointing import Checkpointer
 from regkit.engine.data.fetching import Fetcher, is_stream
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.evaluation import Evaluator
-from regkit.engine.holdings import is_metric, modules_held_by
 from regkit.engine.hooks import Hooks
 from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
 from regkit.experiment import inputs
-from regkit.experiment.builder import PartBuilder, listed
+from regkit.experiment.builder import PartBuilder, listed, place_held_modules
 from regkit.experiment.optional_part import OptionalPart
+from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.run import Run
+from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import strategy_class, takes_steps
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import updating
+from regkit.runs.forks import fork_of
 from regkit.runtime import collectives, devices, machine, signals, world
 from regkit.runtime.seeding import generators_restored
 from regkit.runtime.torch_private.optim import compiled_backward_without_autocast
+from regkit.weights.task_weights import TaskWeights
 
 _log = logging.getLogger(__name__)
 
@@ -60,6 +60,9 @@ class Experiment:
             self._loop.record_progress()
 
     def perform(self) -> None:
+        if "predicts" in self.run.read_record():
+            predict_to_file(self.run)
+            return
         here = world.current()
         plan = check_experiment(self.run.config_file, processes=here.size)
         trainer, job = plan.trainer, plan.parts["job"]
@@ -80,13 +83,15 @@ class Experiment:
             builder = PartBuilder(plan.parts)
             with collectives.main_first():
                 builder.build_data()
-            builder.count_steps(plan)
+            builder.count_steps(plan, fork_of(self.run))
+            stack.enter_context(timeline.at(builder.timeline))
             task = builder.part("task") if "task" in plan.job_asks_for else None
             hooks = {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}
             hooks |= {f"profiler.{n}": p for n, p in enumerate(listed(builder.part("profiler")))}
             loggers = [builder.part("loggers", n) for n in plan.parts["loggers"] if here.rank == 0]
             holders = {"task": task} | {name: _unwrapped(hook) for name, hook in hooks.items()}
-            held = _place_held_modules(holders, device)
+            trained = TaskWeights.of(task)
+            held = place_held_modules(holders, trained, device)
 
             settings = self._settings(plan, builder, task)
             fetchers = builder.fetchers()
@@ -110,7 +115,9 @@ class Experiment:
                 with strategy.building():
                     model = builder.model("checkpoint" if is_restored else None)
                 loop.prepare(model)
-            work = builder.job(plan, run=self.run, loop=loop, task=task, model=model)
+            if trained:
+                loop.prepare(trained).hand_back()
+            work = builder.job(plan, trained, run=self.run, loop=loop, task=task, model=model)
             if here.rank == 0:
                 self._record_start(plan, builder, settings, loader)
             checkpointer.restore_loggers()
@@ -118,7 +125,7 @@ class Experiment:
             loop.run(work)
 
     def _settings(self, plan: Plan, builder: PartBuilder, task: Any) -> RunSettings:
-        trainer, total = plan.trainer, builder.total_steps or 0
+        trainer, line = plan.trainer, builder.timeline
         batch, micro = trainer.batch_size, trainer.micro_batch_size
         layout = BatchLayout(batch, micro or batch, 1)
         if takes_steps(plan.parts["job"]):
@@ -126,7 +133,7 @@ class Experiment:
             layout = BatchLayout.of(batch, micro, world.current().size, whole_batch)
         seed, device = plan.parts["seed"], devices.current()
         stamps = collectives.broadcast({} if world.current().rank else inputs.of_validation(plan))
-        return RunSettings(self.run, trainer, seed, device, layout, total, self.started, stamps)
+        return RunSettings(self.run, trainer, seed, device, layout, line, self.started, stamps)
 
     def _record_start(
         self, plan: Plan, builder: PartBuilder, settings: RunSettings, loader: TrainLoader
@@ -138,6 +145,7 @@ class Experiment:
             record["total_steps"] = settings.total_steps
             record["epoch_length"] = loader.length
             record["from_data"] = builder.from_data
+            record["targets"] = builder.targets()
             *earlier, attempt = record["attempts"]
             attempt["hardware"] |= machine.describe_device(settings.device)
             attempt["versions"] |= machine.imported_versions()
@@ -167,24 +175,3 @@ def _train_loader(
 
 def _unwrapped(hook: Any) -> Any:
     return hook.part if isinstance(hook, OptionalPart) else hook
-
-
-def _place_held_modules(holders: dict[str, Any], device: torch.device) -> int:
-    """A teacher or a metric that a task or a hook holds is on the device, and never trained.
-
-    Returns the number of their parameters.
-    """
-    held = {p: m for name, part in holders.items() for p, m in modules_held_by(name, part).items()}
-    for path, module in held.items():
-        count = sum(parameter.numel() for parameter in module.parameters())
-        if count and not is_metric(module) and world.current().rank == 0:
-            was_trainable = any(parameter.requires_grad for parameter in module.parameters())
-            fix = " To train them, move it into the model. If this is meant, freeze it yourself."
-            _log.log(
-                logging.WARNING if was_trainable else logging.INFO,
-                f"{path} has {count:,} parameters, which are not trained." + fix * was_trainable,
-            )
-        devices.move_module(module, device)
-        module.eval().requires_grad_(False)
-    modules = nn.ModuleList(module for module in held.values() if not is_metric(module))
-    return sum(parameter.numel() for parameter in modules.parameters())

@@ -22,6 +22,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "hf-dataset": "components.hf.library:hf_dataset",
         "tokenized-text": "components.hf.text_files:TokenizedText",
         "image-folder": "components.images.folder:ImageFolder",
+        "kfold": "components.datasets.kfold:KFold",
         "mixture": "components.datasets.mixture:Mixture",
         "mnist": "components.datasets.mnist:Mnist",
         "python-docs": "components.datasets.text:PythonDocs",

@@ -86,6 +86,12 @@ class Dataset(Kind, _Stateful):
             pass arrays of indices and of their epochs, and get the indices to load, with equal
             ones for equal samples. If `among` is given, the result is drawn from those."""
 
+        def id_columns(self, indices: Sequence[int], /) -> Mapping[str, Sequence[Any]]:
+            """Columns that tell these samples apart in a file of predictions, such as an id."""
+
+        def fit_to(self, indices: Sequence[int], /) -> None:
+            """Learns its scaling and the like anew, from these samples alone. `kfold` calls it."""
+
         def encode(self, text: str, /) -> Iterable[int]:
             """Text to tokens, for the hook `generate`."""
 
@@ -102,6 +108,10 @@ class Dataset(Kind, _Stateful):
         """The stream gives other samples each time, so a resume does not look for its place."""
         labels: Any
         """Each sample's class, for the sampler `balanced`. torchvision's `targets` will do."""
+        classes: Any
+        """The names of the classes, in the order of their labels, for predictions."""
+        target_scales: Any
+        """By name, each target's offset and scale, so that predictions are in the file's units."""
         lengths: Any
         """Each sample's length, for the sampler `bucketed`."""
         tokenizer: Any
@@ -173,6 +183,16 @@ class Task(Kind, _Stateful):
 
     whole_batch: bool = False
     """The loss needs all of a step's samples at once, so there is no accumulation."""
+
+    if TYPE_CHECKING:
+
+        def predict(self, model: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+            """A tensor, or a mapping of columns, with a row for each sample. Arguments named
+            `classes` and `target_scales` get data.train's, or None."""
+
+        trains: Sequence[str]
+        """Attributes, each a module or a parameter, that are optimized and checkpointed with the
+        model, and left out of its export."""
 
 
 class Optimizer(Kind):

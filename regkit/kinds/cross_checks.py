@@ -17,6 +17,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 
 SPLITS = ("train", "val", "test")
+FROM_TRAINER = ("trainer.steps_per_epoch", "trainer.total_steps")
 _CUT_TOGETHER = (("train", "val"), ("all", "val"), ("train", "all"))
 _PLACES = ("path", "root", "source", "files", "name")
 
@@ -83,6 +84,12 @@ def _sources(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
         source = split_key(wanted.source)
         if wanted.key[0] in ("trainer", "launcher", "seed", "name", "plugins", "debug"):
             yield wanted.key, "_from_ cannot be used here: this is needed before the data is built."
+        elif wanted.source in FROM_TRAINER:
+            if wanted.key[0] == "data" and wanted.key[1] in SPLITS:
+                yield wanted.key, f"{wanted.source} is known only once the datasets are built."
+        elif source[:1] == ("trainer",):
+            known = " and ".join(FROM_TRAINER)
+            yield wanted.key, f"_from_ reads {known}. For a key, write ${{{wanted.source}}}."
         elif len(source) < 2 or source[0] != "data" or source[1] not in present:
             hint = suggest(dotted(source[:2]), [f"data.{split}" for split in present])
             yield wanted.key, f"_from_ reads from a dataset, and {wanted.source} is in none. {hint}"
@@ -97,6 +104,8 @@ def _held_out(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
     for part in nested(data.get("val")):
         val = _arguments(part)
         splits = train.get("split"), val.get("split")
+        if "fold" in train.keys() & val.keys() and splits[0] == splits[1] is not BROKEN:
+            yield (*part.key, "split"), "It is data.train's too. Make that 'train', and this 'val'."
         if splits not in _CUT_TOGETHER or is_broken([train, val]):
             continue
         if part.name != data["train"].name or any(train.get(n) != val.get(n) for n in _PLACES):
@@ -105,7 +114,7 @@ def _held_out(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
             key, fix = (data["train"].key, "train") if splits[0] == "all" else (part.key, "val")
             message = "'all' has the samples of both, so data.val would hold training samples."
             yield (*key, "split"), f"{message} Make it '{fix}'."
-        for name in ("val_size", "val_fraction", "split_seed"):
+        for name in ("val_size", "val_fraction", "split_seed", "folds", "fold", "stratify"):
             if splits == ("train", "val") and train.get(name) != val.get(name):
                 message = f"It is {val.get(name)} here and {train.get(name)} in data.train."
                 yield (*part.key, name), f"{message} Make them equal, or the splits overlap."
@@ -123,6 +132,8 @@ def _watched_metrics(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
             yield ("trainer", "keep_best"), f"It takes a validation metric, such as val/{metric}."
     if not (isinstance(parts["job"], Component) and takes_steps(parts["job"]) and data and trainer):
         return
+    if trainer["test_on"] == "best" and (data["val"] is None or metric is None):
+        yield ("trainer", "test_on"), "A best checkpoint needs data.val and trainer.keep_best."
     for part in nested([parts["hooks"], parts["scheduler"]]):
         metric = _arguments(part).get("metric")
         if isinstance(metric, str) and metric.startswith("val/") and data["val"] is None:
@@ -195,6 +206,8 @@ def _refusal(part: Component, trainer: TrainerConfig, strategy: Any) -> str | No
     classes = {each.__name__ for each in getattr(part.factory, "__mro__", ())}
     if strategy.is_sharded and "Optimizer" in classes and classes & _NOT_ELEMENTWISE:
         return f"'{part.name}' needs whole tensors, and {trainer.strategy} shards them."
+    if strategy.takes_one_module and declared(part, "trains"):
+        return f"'{part.name}' has weights to train, and {trainer.strategy} trains only the model."
     refused = declared(part, "refuses_strategies") or ()
     if trainer.strategy not in refused:
         return None

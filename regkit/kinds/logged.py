@@ -1,6 +1,7 @@
 """`regkit.log`, and the values that wait for the next row of metrics."""
 
 import logging
+import math
 import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ def log(name: str, value: Any) -> None:
 
     Scalars are averaged over the calls since the last logged step. While data.val is evaluated, the
     name gets `val/` in front, and likewise for the other datasets. An image is a tensor, an
-    array or a PIL image; floats run from 0 to 1.
+    array or a PIL image; floats run from 0 to 1. A batch of images becomes a grid.
     """
     if not isinstance(name, str) or name in ("", "step"):
         raise ValueError(f"{name!r} cannot be the name of a logged value.")
@@ -52,23 +53,38 @@ def _is_single(value: Any) -> bool:
 def _as_image(name: str, value: Any) -> Image:
     import numpy
 
+    is_tensor = hasattr(value, "is_floating_point")
     if hasattr(value, "getbands"):
         value = value.convert("RGBA" if "A" in value.getbands() else "RGB")
-    elif hasattr(value, "is_floating_point"):
+    elif is_tensor:
         value = (value.float() if value.is_floating_point() else value).cpu().numpy()
-        if value.ndim == 3 and value.shape[0] in (1, 3, 4):
-            value = value.transpose(1, 2, 0)
     pixels = numpy.atleast_3d(numpy.asarray(value))
-    if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
+    first, last = (pixels.shape[axis] in (1, 3, 4) for axis in (-3, -1))
+    if pixels.ndim == 3 and not (first or last):  # a batch of grey ones
+        pixels, last = pixels[..., None], True
+    elif first and (not last or (is_tensor and value.ndim > 2)):
+        pixels, last = numpy.moveaxis(pixels, -3, -1), True
+    if pixels.ndim > 4 or not last:
         raise ValueError(
             f"regkit.log('{name}', ...) got shape {tuple(value.shape)}. An image is HxW, "
-            "or has 1, 3 or 4 channels first or last."
+            "or has 1, 3 or 4 channels first or last. A batch has one more dimension in front."
         )
+    pixels = _grid(pixels) if pixels.ndim == 4 else pixels
     if pixels.dtype.kind in "fb":
         pixels = numpy.nan_to_num(pixels * 255.0).round()
     return Image(pixels.clip(0, 255).astype(numpy.uint8))
+
+
+def _grid(images: Any) -> Any:
+    """Row by row, about as wide as high, with a black line between neighbours."""
+    import numpy
+
+    count, height, width, channels = images.shape
+    columns = math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    padded = numpy.pad(images, [(0, rows * columns - count), (0, 1), (0, 1), (0, 0)])
+    cells = padded.reshape(rows, columns, height + 1, width + 1, channels).swapaxes(1, 2)
+    return cells.reshape(rows * (height + 1), columns * (width + 1), channels)[:-1, :-1]
 
 
 @contextmanager

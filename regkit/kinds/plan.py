@@ -7,14 +7,14 @@ from typing import Any, cast
 
 from regkit.config.build import Builder
 from regkit.config.check import Checker
-from regkit.config.component import Component, FromData, nested
+from regkit.config.component import Checked, Component, FromData, nested
 from regkit.config.compose import Source, compose
 from regkit.config.interpolation import Resolver, saved_form
 from regkit.config.problems import BROKEN, ConfigError, Key, Problem, dotted
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree, walk
 from regkit.config.yaml_files import to_yaml
-from regkit.kinds.contracts import KINDS
+from regkit.kinds.contracts import KINDS, Dataset
 from regkit.kinds.cross_checks import (
     check_backends,
     cross_check,
@@ -142,28 +142,40 @@ def check_tree(tree: Tree, processes: int | None = None) -> Plan:
     return Plan(parts, saved_form(plain, resolver.secrets), checker.references, follows_length)
 
 
+def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:
+    """Only these keys, so what the others name may be gone. The plugins have to be loaded."""
+    resolver, checked = Resolver(tree), {}
+    for key in keys:
+        annotation = (
+            Dataset
+            if key[0] == "data"
+            else signature_of(ExperimentConfig).arguments[str(key[0])].annotation
+        )
+        resolver.resolve(key)
+        value, plain = Checker(tree).check(annotation, key)
+        checked[key] = Checked(value, saved_form(plain, resolver.secrets, key))
+    raise_problems(tree)
+    return checked
+
+
 def check_model(source: Source) -> tuple[dict[str, Any], set[str]]:
     """Only what builds the model, so the data may be gone. Also gives its `_from_` sources."""
-    tree, resolver = _with_plugins(source)
-    annotations = signature_of(ExperimentConfig).arguments
-    parts = {}
-    for key in ("seed", "trainer", "model", "init"):
-        resolver.resolve((key,))
-        parts[key] = Checker(tree).check(annotations[key].annotation, (key,)).value
-    raise_problems(tree)
+    keys = [("seed",), ("trainer",), ("model",), ("init",)]
+    parts = {
+        str(key[0]): each.value for key, each in check_keys(with_plugins(source), keys).items()
+    }
     return parts, {each.source for each in nested(parts) if isinstance(each, FromData)}
 
 
 def load_plugins_of(source: Source) -> None:
-    raise_problems(_with_plugins(source)[0])
+    raise_problems(with_plugins(source))
 
 
-def _with_plugins(source: Source) -> tuple[Tree, Resolver]:
-    tree = compose(source)
-    resolver = Resolver(tree)
-    resolver.resolve(("plugins",))
+def with_plugins(source: Source, overrides: Sequence[str] = ()) -> Tree:
+    tree = compose(source, overrides)
+    Resolver(tree).resolve(("plugins",))
     load_plugins(tree)
-    return tree, resolver
+    return tree
 
 
 def raise_problems(tree: Tree) -> None:

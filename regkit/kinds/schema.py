@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, FilePath, NonNegativeInt, PositiveFl
 from regkit.config.check import Section, Verbatim
 from regkit.kinds import contracts as kinds
 from regkit.kinds.goal import Mode
+from regkit.kinds.timeline import epochs_in
 from regkit.registry.names import suggest
 
 
@@ -16,6 +17,14 @@ def _strategy_name(name: str) -> str:
     if name not in (names := kinds.Strategies.registered_names()):
         raise ValueError(f"There is no strategy '{name}'. {suggest(name, names)}")
     return name
+
+
+def _in_epochs(text: str) -> str:
+    epochs_in(text)
+    return text
+
+
+Epochs = Annotated[str, AfterValidator(_in_epochs)]
 
 
 @dataclass
@@ -51,14 +60,17 @@ class TrainerConfig(Section):
     threads: PositiveInt | None = None
     deterministic: bool = False
     log_every: PositiveInt = 10
-    eval_every: PositiveInt | None = None
+    eval_every: PositiveInt | Epochs | None = None
     eval_batch_size: PositiveInt | None = None
     eval_samples: PositiveInt | None = None
-    checkpoint_every: PositiveInt | timedelta | None = timedelta(minutes=10)
+    checkpoint_every: PositiveInt | timedelta | Epochs | None = timedelta(minutes=10)
     keep_last: PositiveInt = 2
     keep_best: str | None = "val/loss"
     keep_best_mode: Mode = "auto"
     max_time: timedelta | None = None
+    scheduler_interval: Literal["step", "epoch"] = "step"
+    keep_every: PositiveInt | Epochs | None = None
+    test_on: Literal["final", "best"] = "final"
 
 
 @dataclass

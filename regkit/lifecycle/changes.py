@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from regkit.config import live
 from regkit.config.component import Component
 from regkit.config.differences import Difference, differences
 from regkit.config.problems import Key, dotted
@@ -23,11 +24,12 @@ from regkit.registry.snapshot import Snapshot
 from regkit.runs import attempts, checkpoints, creation
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder, now, updating
+from regkit.runs.forks import fork_of
 from regkit.runs.text import show_path
 from regkit.runtime import world
 
 _HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
-_HOW_THE_TRAINER_RUNS = ("workers", "max_time", "checkpoint_every", "keep_last")
+_HOW_THE_TRAINER_RUNS = ("workers", "max_time", "checkpoint_every", "keep_last", "keep_every")
 _LOCATIONS = {"source", "tokenizer", "files"}
 _log = logging.getLogger(__name__)
 
@@ -72,13 +74,25 @@ def refuse_other_weights(run: RunFolder, plan: Plan) -> None:
             )
 
 
+def mind_live_objects(run: RunFolder, plan: Plan) -> None:
+    """For `run --out` too. Nothing shows whether an object is the one of the last time."""
+    if objects := live.named_in(plan.config):
+        folder = show_path(run.dir)
+        if run.status == "finished":
+            raise UserError(
+                f"{folder} is finished, and regkit cannot tell whether {objects[0]} is still the "
+                f"same. Choose another `out`, or open the results with regkit.Run({folder!r})."
+            )
+        _log.warning(f"Going on in {folder}, and taking the live objects to be the same as before.")
+
+
 def with_schedule_stretched(run: RunFolder, overrides: Sequence[str]) -> list[str]:
     """config.yaml has a number where the experiment had `T_max: ${trainer.steps}`."""
     overridden = {text.lstrip("+").partition("=")[0] for text in overrides}
     config, stretched = run.config, []
     for key, length in run.read_record().get("follows_length", {}).items():
         is_untouched = _value_at(config, split_key(key)) == _value_at(config, split_key(length))
-        if is_untouched and overridden & {length, "trainer"}:
+        if is_untouched and overridden & {length, "trainer"} and "scheduler" not in overridden:
             stretched.append(f"{key}=${{{length}}}")
     return [*stretched, *overrides]
 
@@ -116,14 +130,22 @@ def planned_steps(run: RunFolder, plan: Plan) -> int:
         return 0
     trainer, length = plan.trainer, run.read_record().get("epoch_length")
     if trainer.epochs and length:
-        return steps_in(trainer.epochs, length, trainer.batch_size)
+        offset = fork.data_offset if (fork := fork_of(run)) else 0
+        return steps_in(trainer.epochs, length, trainer.batch_size) - offset
     return trainer.steps or 0
 
 
+def may_change_in_fork(change: Difference) -> bool:
+    """Besides what a resume may change."""
+    return change.key[0] in ("seed", "data", "scheduler", "trainer")
+
+
 def refuse_impossible(run: RunFolder, plan: Plan, changes: list[Difference]) -> None:
-    reasons = [(change, _why_not_at_resume(change, plan)) for change in changes]
+    reasons = [(change, why_not_at_resume(change, plan)) for change in changes]
     if refused := [f"\n  {change}  ({reason})" for change, reason in reasons if reason]:
-        raise UserError(f"A run cannot change this part way:{''.join(refused)}\n{_anew(run)}")
+        fork = f"For a branch: regkit fork {shlex.quote(show_path(run.dir))} KEY=VALUE --out DIR\n"
+        fork *= all(may_change_in_fork(change) for change, reason in reasons if reason)
+        raise UserError(f"A run cannot change this part way:{''.join(refused)}\n{fork}{_anew(run)}")
     saved = max(checkpoints.saved_steps(run.checkpoints_dir), default=0)
     if (planned := planned_steps(run, plan)) < saved:
         raise UserError(f"The run is at step {saved}, so it cannot end at {planned}.")
@@ -150,7 +172,7 @@ def is_another_experiment(change: Difference) -> bool:
     return not (harmless or top in _HOW_IT_RUNS or top == "vars")
 
 
-def _why_not_at_resume(change: Difference, plan: Plan) -> str | None:
+def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
     """None if the change can take effect in the middle of a run."""
     key = change.key
     is_held_out = key[:2] in (("data", "val"), ("data", "test"))
@@ -159,7 +181,10 @@ def _why_not_at_resume(change: Difference, plan: Plan) -> str | None:
     if key[0] == "vars":
         return "variables were filled in at launch, so override the keys that use it"
     if key[0] == "trainer":
-        return "the data position is counted in batches" if key[1] == "batch_size" else None
+        return {
+            "batch_size": "the data position is counted in batches",
+            "scheduler_interval": "the scheduler has counted in the old unit so far",
+        }.get(str(key[1]))
     are_paths = all(str(side).startswith("/") for side in (change.old, change.new))
     if isinstance(_value_at(plan.parts, key), Path) or (are_paths and _LOCATIONS & set(key[-2:])):
         return None  # the same files in another place

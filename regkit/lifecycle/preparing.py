@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from regkit.config import live
 from regkit.config.check import Checker
 from regkit.config.compose import Source, compose
 from regkit.config.differences import differences
@@ -50,11 +51,13 @@ class Prepared:
     uses_stored_code: bool = False
     is_prepared_elsewhere: bool = False
     """Another node has prepared it."""
+    is_scratch: bool = False
+    """Its folder only carries other work to the ranks, so it is not announced."""
     undo: Callable[[], None] = lambda: None
     """Takes back the overrides and any new code, for when they are refused."""
 
 
-class _PlannedRun(Run):
+class PlannedRun(Run):
     """A run whose folder does not exist yet."""
 
     def __init__(self, folder: Path, plan: Plan) -> None:
@@ -65,7 +68,9 @@ class _PlannedRun(Run):
         return self._config
 
 
-def _check(source: Source, overrides: Sequence[str], stack: ExitStack) -> tuple[Plan, Any]:
+def check_for_launch(
+    source: Source, overrides: Sequence[str], stack: ExitStack
+) -> tuple[Plan, Any]:
     here = world.current()
     if here.launched:
         plan = check_experiment(source, overrides, processes=here.size)
@@ -81,6 +86,11 @@ def _check(source: Source, overrides: Sequence[str], stack: ExitStack) -> tuple[
         if (copies := world.copies_by_mpirun()) > 1:
             _log.warning(f"Each of mpirun's {copies} copies trains alone. Use torchrun or srun.")
         return plan, None
+    if objects := live.named_in(plan.config):
+        raise UserError(
+            f"The launcher starts new processes, which cannot get {objects[0]} from this one. "
+            "Run in this process, or register it in a file under `plugins`, and give its name."
+        )
     if unreachable := plan.defined_in_script():
         raise UserError(
             f"The launcher starts new processes, which cannot import '{unreachable[0].name}': it "
@@ -106,7 +116,7 @@ def claim(folder: Path, stack: ExitStack) -> None:
     stack.enter_context(cancel.listening_for_cancel(folder))
 
 
-def _on_one_node(
+def on_one_node(
     launcher: Any,
     name: str,
     overrides: Sequence[str],
@@ -134,11 +144,11 @@ def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
     """What a run would do. Nothing is created."""
     home, out = Path.cwd(), out and creation.local_path(out)
     with chdir(home), ExitStack() as stack:
-        plan, launcher = _check(source, overrides, stack)
+        plan, launcher = check_for_launch(source, overrides, stack)
     snapshot_of([plan])
     folder = out or _default_folder(plan, home)
     if hasattr(launcher, "preview_launch"):
-        return str(launcher.preview_launch(_PlannedRun(folder, plan))).removesuffix("\n") + "\n"
+        return str(launcher.preview_launch(PlannedRun(folder, plan))).removesuffix("\n") + "\n"
     return f"It would run in {show_path(folder)}, with launcher={plan.parts['launcher'].name}.\n"
 
 
@@ -152,11 +162,11 @@ def prepare_run(
     if earlier := requeue.earlier_run(digest, out):
         prepared = prepare_resume(earlier, (), "stored", stack)
     else:
-        plan, launcher = _check(source, overrides, stack)
+        plan, launcher = check_for_launch(source, overrides, stack)
         name = Path(source).stem if isinstance(source, str | os.PathLike) else "a config"
         folder = out or _default_folder(plan, home)
         prepare = functools.partial(_prepare_folder, plan, launcher, overrides, folder, stack)
-        prepared = _on_one_node(launcher, name, overrides, out, prepare)
+        prepared = on_one_node(launcher, name, overrides, out, prepare)
     requeue.remember(prepared.run, digest)
     return prepared
 
@@ -166,11 +176,15 @@ def _prepare_folder(
 ) -> Prepared:
     code = snapshot_of([plan])
     if hasattr(launcher, "preview_launch"):
-        launcher.preview_launch(_PlannedRun(folder, plan))  # it may refuse the folder's name
+        launcher.preview_launch(PlannedRun(folder, plan))  # it may refuse the folder's name
     creation.make_room(folder)
     claim(folder, stack)
     if not (folder / "run.json").exists():
-        extra = {"git": creation.git_state(code), "follows_length": plan.follows_length}
+        extra: dict[str, Any] = {
+            "git": creation.git_state(code),
+            "follows_length": plan.follows_length,
+        }
+        extra |= {"live": objects} if (objects := live.named_in(plan.config)) else {}
         creation.create(folder, plan.config["name"], plan.to_yaml(), code, extra)
         return Prepared(Run(folder), launcher)
 
@@ -178,6 +192,7 @@ def _prepare_folder(
     creation.undo_unfinished_swap(run)
     changes.refuse_another_experiment(run, plan, code)
     changes.refuse_other_weights(run, plan)
+    changes.mind_live_objects(run, plan)
     if run.status == "finished":
         return Prepared(run, is_finished=True)
     return Prepared(run, launcher, undo=changes.amend(run, plan, overrides))
@@ -193,7 +208,7 @@ def prepare_resume(
     if which == "stored":
         stack.enter_context(code_from(Snapshot.open(run.code_dir)))
     as_read, overrides = run.config, changes.with_schedule_stretched(run, overrides)
-    plan, launcher = _check(run.config_file, overrides, stack)
+    plan, launcher = check_for_launch(run.config_file, overrides, stack)
 
     def prepare() -> Prepared:
         claim(run.dir, stack)
@@ -203,7 +218,7 @@ def prepare_resume(
             )
         return _reopen(run, plan, launcher, overrides, which)
 
-    return _on_one_node(launcher, plan.config["name"], overrides, run.dir, prepare)
+    return on_one_node(launcher, plan.config["name"], overrides, run.dir, prepare)
 
 
 def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which: Code) -> Prepared:

@@ -9,11 +9,14 @@ from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from typing import Any
 
+from regkit.config import live
 from regkit.config.compose import Source
 from regkit.debug.installing import install_builtins
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
 from regkit.launchers.attempt import Outcome, record_if_quit, run_as_rank
+from regkit.lifecycle.forking import prepare_fork
+from regkit.lifecycle.predicting import prepare_prediction
 from regkit.lifecycle.preparing import Code, Prepared, prepare_resume, prepare_run
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
@@ -51,10 +54,14 @@ def run(
 ) -> Run:
     """Check an experiment (a path, a name, a dict or a `DictConfig`), run it, and return the run.
 
+    A dict may hold live objects: a module, a dataset, a class, or `task(model, batch)`.
     A mistake in the config raises `ConfigError`. A failure raises the exception itself or, from
     another process, `RunError`. After a stop signal it returns, with the status `stopped`.
     """
-    outcome = start(experiment, overrides, None if out is None else Path(out))
+    experiment, objects = live.taken_out(experiment)
+    with live.available(objects):
+        outcome = start(experiment, overrides, None if out is None else Path(out))
+    vars(outcome.run)["_live"] = objects  # for load_model and predict
     if outcome.error is not None:
         raise outcome.error
     if outcome.ending and outcome.ending.how == "refused":
@@ -72,6 +79,20 @@ def resume(folder: Path, overrides: Sequence[str], code: Code) -> Outcome:
     return _launch(functools.partial(prepare_resume, folder, overrides, code))
 
 
+def fork(
+    folder: Path, overrides: Sequence[str], step: int | None, out: Path, current_code: bool = False
+) -> Outcome:
+    return _launch(functools.partial(prepare_fork, folder, overrides, step, out, current_code))
+
+
+def predict(
+    folder: Path, overrides: Sequence[str], out: Path, source: Path | None, checkpoint: Any
+) -> Outcome:
+    return _launch(
+        functools.partial(prepare_prediction, folder, overrides, out, source, checkpoint)
+    )
+
+
 def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
     is_main = world.current().rank == 0
     with ExitStack() as stack:
@@ -83,7 +104,7 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         run = prepared.run
         if prepared.is_finished:
             return Outcome(run, Ending("finished"), is_mine_to_report=is_main, was_finished=True)
-        if not hasattr(prepared.launcher, "preview_launch"):
+        if not (hasattr(prepared.launcher, "preview_launch") or prepared.is_scratch):
             with chdir(home):
                 logging.getLogger(__name__).info(f"Running in {show_path(run.dir)}")
         if prepared.launcher is None:

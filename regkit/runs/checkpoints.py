@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from regkit.registry.errors import UserError
 from regkit.runs.durable import checksum_of, sync, writing
 
 CHECKSUMS = "checksums.json"
@@ -57,6 +58,23 @@ def creating(folder: Path) -> Iterator[Path]:
             sync(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def copy(source: Path, folder: Path) -> None:
+    """The copy gets checksums of its own, which have to be the source's."""
+    if folder.exists():
+        return
+    shutil.rmtree(folder.with_name(f".{folder.name}.partial"), ignore_errors=True)
+    try:
+        expected = json.loads((source / CHECKSUMS).read_bytes())
+    except OSError as error:
+        raise UserError(f"{source} cannot be read: {error.strerror}.") from None
+    with creating(folder) as partial:
+        for name in expected:
+            shutil.copyfile(source / name, partial / name)
+    if json.loads((folder / CHECKSUMS).read_bytes()) != expected:
+        remove(folder)
+        raise UserError(f"{source} does not match its checksums.")
 
 
 def remove(folder: Path) -> None:

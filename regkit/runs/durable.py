@@ -60,7 +60,7 @@ def replacing(path: Path) -> Iterator[Path]:
             folder.unlink(missing_ok=True)
             folder.mkdir()
             yield folder / path.name
-            _put_in_place(folder / path.name, path)
+            put_in_place(folder / path.name, path)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -70,7 +70,7 @@ def replace_file(path: Path, content: bytes) -> None:
     try:
         with writing(path):
             temporary.write_bytes(content)
-            _put_in_place(temporary, path)
+            put_in_place(temporary, path)
     finally:
         with suppress(OSError):  # which would hide the first
             temporary.unlink()
@@ -80,7 +80,7 @@ def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def _put_in_place(temporary: Path, path: Path) -> None:
+def put_in_place(temporary: Path, path: Path) -> None:
     sync(temporary)
     temporary.replace(path)
     sync(path.parent)

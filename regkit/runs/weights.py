@@ -7,6 +7,18 @@ from regkit.runs import checkpoints
 from regkit.runs.folder import RunFolder
 
 
+def checkpoint_of(run: RunFolder, weights: Path) -> Path:
+    """The checkpoint that has the rest of the state for a result of `weights_file`."""
+    is_final = weights == run.weights_file
+    return checkpoints.folder_for(run.checkpoints_dir, run.step) if is_final else weights.parent
+
+
+def reported_weights(run: RunFolder, checkpoint: str | int | None) -> Path:
+    """By default, the weights that the run's test metrics are of."""
+    on_best = run.config["trainer"].get("test_on") == "best" and run.read_record().get("best")
+    return weights_file(run, ("best" if on_best else "final") if checkpoint is None else checkpoint)
+
+
 def weights_file(run: RunFolder, checkpoint: str | int) -> Path:
     record, saved = run.read_record(), checkpoints.saved_steps(run.checkpoints_dir)
     finished = record["status"] == "finished"

@@ -1,11 +1,12 @@
 """The run that this process is a rank of, for code that is not handed it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 _folders: list[Path] = []
+_waiting: list[list[Callable[[], None]]] = []
 
 
 @dataclass(slots=True)
@@ -30,3 +31,19 @@ def within(run_folder: Path) -> Iterator[None]:
         yield
     finally:
         _folders.pop()
+
+
+def once_built(check: Callable[[], None]) -> None:
+    """Calls it when the outermost dataset is built, as that may refit one inside it."""
+    _waiting[-1].append(check) if _waiting else check()
+
+
+@contextmanager
+def building_dataset() -> Iterator[None]:
+    _waiting.append([])
+    try:
+        yield
+    finally:
+        checks = _waiting.pop()
+    for check in checks:
+        check()

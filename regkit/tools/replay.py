@@ -23,6 +23,7 @@ from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, creation
 from regkit.runs.attempts import Ending
+from regkit.runs.forks import copy_notes, fork_of
 from regkit.runtime import world
 from regkit.runtime.signals import Stopped
 
@@ -47,6 +48,8 @@ def replay(folder: Path, step: int | None, debug: bool) -> tuple[int, Ending]:
         if not takes_steps(plan.parts["job"]) or step > record["total_steps"]:
             raise UserError(f"There is no step {step}: the run has {record['total_steps']}.")
         start = _checkpoint_before(run, step)
+        if (fork := fork_of(run)) and start < fork.step:
+            raise UserError(f"This fork has no checkpoint from step {fork.step} to {step - 1}.")
         origin = f"the checkpoint of step {start}" if start else "the start"
         _log.info(f"Replaying step {step}, from {origin}")
         if any(start <= change["step"] and change["step"] for change in record.get("changes", ())):
@@ -76,7 +79,10 @@ def _config(plan: Plan, attempt: dict[str, Any], step: int, debug: bool) -> dict
         _log.warning("The task needs its whole batch, so one process makes other random draws.")
         micro, processes = None, 1
     own = {"_name_": f"{__name__}:Replay", "step": step, "processes": processes, "debug": debug}
-    quiet = dict.fromkeys(["checkpoint_every", "max_time", "keep_best"])
+    quiet: dict[str, Any] = dict.fromkeys(
+        ["checkpoint_every", "max_time", "keep_best", "keep_every"]
+    )
+    quiet |= {"test_on": "final"}
     same = {"micro_batch_size": micro, "threads": attempt["hardware"]["threads"], "workers": 0}
     return plan.config | {
         "trainer": plan.config["trainer"] | quiet | same,
@@ -91,8 +97,11 @@ def _config(plan: Plan, attempt: dict[str, Any], step: int, debug: bool) -> dict
 @contextmanager
 def _scratch_copy(run: Run, code: Snapshot, config: dict[str, Any], start: int) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="regkit-replay-") as scratch:
-        creation.create(Path(scratch), config["name"], to_yaml(config), code, {"git": None})
+        record = {"git": None, "fork": run.read_record().get("fork")}
+        creation.create(Path(scratch), config["name"], to_yaml(config), code, record)
         copy = Run(scratch)
+        if record["fork"]:
+            copy_notes(run, copy.dir, for_other_data=False)
         if start:
             link = checkpoints.folder_for(copy.checkpoints_dir, start)
             link.mkdir(parents=True)

@@ -72,7 +72,6 @@ def test_checking_builds_nothing_and_a_refused_run_makes_no_folder(project):
         ("optimizer.groups=[{lr:1}]", "optimizer.groups.0", "Say what this applies to"),
         ("trainer.micro_batch_size=3", "trainer.micro_batch_size", "8 cannot be cut"),
         ("launcher.processes=3", "trainer.batch_size", "8 cannot be dealt evenly to 3"),
-        ("trainer.epochs=2", "trainer.epochs", "trainer.steps=null"),
         ("trainer.steps=null", "trainer.steps", "how long to train"),
         ("trainer.max_time=3600", "trainer.max_time", "Give a unit"),
         ("trainer.keep_best=val/score", "trainer.keep_best", "keep_best_mode"),

@@ -31,9 +31,11 @@ def _read(file: Path) -> dict[str, Any]:
         raise UserError(f"{file} does not hold arrays of numbers: {error}") from None
 
 
-def _choose(files: list[Path], keys: list[str] | None) -> list[tuple[str, Any]]:
+def _choose(files: list[Path], keys: list[str] | None, unlabelled: bool) -> list[tuple[str, Any]]:
     found = [pair for file in files for pair in _read(file).items()]
     names = [name for name, _ in found]
+    if unlabelled and keys and keys[-1] not in names:
+        keys = keys[:-1] if len(found) > 1 else None
     for key in keys or ():
         if key not in names:
             raise UserError(f"There is no array '{key}' in {files[0]}. {suggest(key, names)}")
@@ -53,7 +55,8 @@ class Arrays(Rows):
     """A sample is a row of each array: `(inputs, labels)`, for two.
 
     `path` is one file or several; `keys` picks and orders the arrays in them. Floats arrive as
-    float32 and integers as int64. A .npy file is mapped, not read into memory.
+    float32 and integers as int64. A .npy file is mapped, not read into memory. An `unlabelled`
+    file, for predictions, may lack the last of `keys`.
     """
 
     def __init__(
@@ -64,9 +67,12 @@ class Arrays(Rows):
         val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1,
         split_seed: int = 0,
         transform: Transforms = None,
+        unlabelled: bool = False,
     ) -> None:
         super().__init__(transform)
-        named = _choose([Path(each) for each in (path if isinstance(path, list) else [path])], keys)
+        named = _choose(
+            [Path(each) for each in (path if isinstance(path, list) else [path])], keys, unlabelled
+        )
         for name, array in named:
             if array.ndim == 0 or array.dtype.kind not in "biuf":
                 raise UserError(

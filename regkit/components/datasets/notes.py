@@ -1,12 +1,14 @@
 """What a dataset learnt from its files, kept in the run folder for others to agree with."""
 
 import json
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from regkit import UserError, dist
 from regkit.runs import checkpoints
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder
+from regkit.runs.forks import INHERITED, OWN as OWN
 from regkit.runtime import active
 
 
@@ -29,12 +31,21 @@ def first_note(name: str, content: dict[str, Any]) -> Note:
         except (ValueError, KeyError):
             raise UserError(f"{file} is damaged. Delete it to trust the data as it is.") from None
         # An attempt that left no checkpoint binds nobody: its data may have been mended since.
-        if not is_earlier or checkpoints.saved_steps(run.checkpoints_dir):
+        if not is_earlier or INHERITED in saved or checkpoints.saved_steps(run.checkpoints_dir):
             return Note(saved, is_earlier)
     if dist.is_main():
         text = json.dumps(content | {"attempt": attempt}, indent=2, ensure_ascii=False)
         replace_file(file, f"{text}\n".encode(errors="backslashreplace"))
     return Note(content, False)
+
+
+def inherited_note(name: str) -> dict[str, Any] | None:
+    """The note of the run that this one predicts with, or was forked from onto other data."""
+    folder = active.folder()
+    with suppress(OSError, ValueError):  # for `first_note` to report
+        if folder and INHERITED in (saved := json.loads((folder / name).read_bytes())):
+            return dict(saved)
+    return None
 
 
 def agree_on_classes(source: object, classes: list[str]) -> None:

@@ -15,6 +15,7 @@ from regkit.components.datasets.rows import Transforms
 from regkit.components.hf.text_files import Context, Windows
 from regkit.components.hf.token_store import TokenStore, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
+from regkit.components.tasks import IGNORED
 from regkit.registry.errors import require
 from regkit.runtime.seeding import derive
 
@@ -34,6 +35,7 @@ def hf_dataset(
     streaming: bool = False,
     shuffle_buffer: NonNegativeInt = 0,
     options: dict[str, Any] | None = None,
+    unlabelled: bool = False,
     *,
     run_seed: int = 0,
 ) -> Any:
@@ -43,16 +45,24 @@ def hf_dataset(
     given columns, `inputs` after `transform`, with `target`. With a `tokenizer`, `inputs` is text:
     without a target it is cut into windows as by `tokenized-text`, and with one it is cut off at
     `context`. `classes` lists the target's names in the order of their labels. `shuffle_buffer`
-    shuffles a stream, which then resumes by reading again from its start.
+    shuffles a stream, which then resumes by reading again from its start. `unlabelled` rows, for
+    predictions, need no target.
     """
     rows = _load(source, name, split, files, streaming, options or {})
     inputs = inputs or ("text" if tokenizer else None)
     known = rows.column_names or list(next(iter(rows), ()))
-    for column in filter(None, [*(inputs if isinstance(inputs, list) else [inputs]), target]):
+    for column in filter(
+        None, [*(inputs if isinstance(inputs, list) else [inputs]), None if unlabelled else target]
+    ):
         if column not in known:
             raise UserError(f"{source} has no column '{column}'. {suggest(column, known)}")
     if tokenizer and not target and not streaming:
         return _TextTable(rows, str(inputs), tokenizer, context, packing)
+    if unlabelled and target:
+        rows, shuffle_buffer = (
+            rows.map(lambda _: {target: IGNORED}, remove_columns=[target] * (target in known)),
+            0,
+        )
     labels = Labels(rows, target, classes) if target else None
     to_sample = _RowToSample(
         inputs, labels, transform, Tokenized(tokenizer, context) if tokenizer else None

@@ -19,6 +19,7 @@ from regkit.components.images.files import SUFFIXES, opened, to_rgb
 from regkit.components.images.forms import Tiles, as_tensor, is_image, need_pillow
 from regkit.components.images.tiling import collate_tiles
 from regkit.components.permutation import shuffled
+from regkit.components.tasks import IGNORED
 from regkit.runtime.seeding import derive, generators_restored
 
 _log = logging.getLogger(__name__)
@@ -61,18 +62,26 @@ def class_folders(root: Path) -> dict[str, str]:
     return folders
 
 
-def images_by_class(root: Path) -> dict[str, list[str]]:
-    images, others = {}, []
-    for name, folder in class_folders(root).items():
-        files = list(_files(folder))
-        images[name] = list(filter(_is_image, files))
-        others += [file for file in files if not _is_image(file)]
-        if not images[name]:
-            raise UserError(
-                f"{folder} has no images ({', '.join(sorted(SUFFIXES))}). Add some, or remove it."
-            )
+def _images_in(folder: str, others: list[str]) -> list[str]:
+    """Any other file is added to `others`."""
+    files = list(_files(folder))
+    others += [file for file in files if not _is_image(file)]
+    if not (images := list(filter(_is_image, files))):
+        raise UserError(
+            f"{folder} has no images ({', '.join(sorted(SUFFIXES))}). Add some, or remove it."
+        )
+    return images
+
+
+def _warn_of(others: list[str]) -> None:
     if others:
         _log.warning(f"Passed over, as no known kind of image: {others[0]} ({len(others)} in all).")
+
+
+def images_by_class(root: Path) -> dict[str, list[str]]:
+    others: list[str] = []
+    images = {name: _images_in(folder, others) for name, folder in class_folders(root).items()}
+    _warn_of(others)
     return images
 
 
@@ -95,7 +104,8 @@ class ImageFolder:
 
     Transforms get an upright RGB picture, and what is still a picture after them becomes a tensor
     from 0 to 1. `val` is `val_fraction` of each class. `scan` reads every file's header at the
-    start. `_from_` can read num_classes, classes, shape and num_features.
+    start. `_from_` can read num_classes, classes, shape and num_features. With `unlabelled`, for
+    predictions, it takes every image below `root`, in any layout.
     """
 
     def __init__(
@@ -108,8 +118,9 @@ class ImageFolder:
         transform: Transforms = None,
         max_megapixels: PositiveFloat = 200,
         scan: bool = True,
+        unlabelled: bool = False,
     ) -> None:
-        found = images_by_class(Path(root))
+        self.root, found = root, {} if unlabelled else images_by_class(Path(root))
         self.classes = classes or list(found)
         self.num_classes, self.max_megapixels = len(self.classes), max_megapixels
         self.files: list[str] = []
@@ -121,18 +132,28 @@ class ImageFolder:
             own = _part(files, split, val_fraction, derive(split_seed, name))
             self.files += own
             labels += [self.classes.index(name)] * len(own)
+        if unlabelled:
+            others: list[str] = []
+            self.files = _images_in(str(root), others)
+            labels = [IGNORED] * len(self.files)
+            _warn_of(others)
+        else:
+            agree_on_classes(root, self.classes)
         self.labels = numpy.array(labels, "i8")
-        agree_on_classes(root, self.classes)
         listed = transform if isinstance(transform, list) else [transform]
         self.transform = Compose([each for each in listed if each is not None])
         for file in self.files if scan else ():
             with opened(file, max_megapixels):
                 pass
-        _log.info(f"{root} ({split}): {len(self):,} images in {len(found)} classes")
+        _log.info(
+            f"{root} ({split}): {len(self):,} images" + f" in {len(found)} classes" * bool(found)
+        )
 
     @staticmethod
-    def check_arguments(root: Path, classes: list[str] | None) -> None:
+    def check_arguments(root: Path, classes: list[str] | None, unlabelled: bool = False) -> None:
         need_pillow()
+        if unlabelled:
+            return
         if classes and len(set(classes)) < len(classes):
             raise ValueError("classes names one class twice. List each once.")
         try:
@@ -167,6 +188,9 @@ class ImageFolder:
         except Exception as error:
             error.add_note(f"while transforming {self.files[index]}")
             raise
+
+    def id_columns(self, indices: Sequence[int]) -> dict[str, list[str]]:
+        return {"path": [os.path.relpath(self.files[index], self.root) for index in indices]}
 
     def collate(self, samples: Sequence[Any]) -> Any:
         images, labels = zip(*samples, strict=True)

@@ -4,10 +4,10 @@ import codecs
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy
 import torch
@@ -17,9 +17,18 @@ from regkit import UserError
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
 from regkit.components.tables.cells import Cells
-from regkit.components.tables.columns import Categorical, Fitted, inputs_of, targets_of
-from regkit.components.tables.fitting import STATISTICS, Choices, agree_with_run, fit, load_fitted
+from regkit.components.tables.columns import Categorical, Fitted, Numeric, inputs_of, targets_of
+from regkit.components.tables.fitting import (
+    STATISTICS,
+    Choices,
+    agree_with_run,
+    fit,
+    inherited_fit,
+    load_fitted,
+)
 from regkit.components.tables.reading import name_key, read_table
+from regkit.components.tasks import IGNORED
+from regkit.runtime import active
 
 _log = logging.getLogger(__name__)
 _MISSING = ["NA", "N/A", "#N/A", "NaN", "null", "?"]
@@ -33,10 +42,13 @@ class _EncodedFile:
     fitted: Fitted
     inputs: Any
     targets: Any
+    ignored: dict[str, Sequence[str]]
 
 
 _in_use: WeakValueDictionary[tuple[str, str], _EncodedFile] = WeakValueDictionary()
 """So that the splits of one file read it once. By how it was read, and how fitted."""
+_encoders: WeakKeyDictionary["Csv", Callable[[Any], _EncodedFile]] = WeakKeyDictionary()
+"""Not attributes, because a spawned loader worker could not unpickle them."""
 
 
 class Csv(Rows):
@@ -46,6 +58,7 @@ class Csv(Rows):
     A missing or unreadable value is refused unless `fill` is mean, median, mode or a number, or
     maps columns to those. Another file takes `fitted: {_from_: data.train.fitted}`.
     `_from_` can read num_features, feature_names, num_classes, classes and num_targets.
+    An `unlabelled` file, for predictions, needs no target column.
     """
 
     def __init__(
@@ -69,34 +82,53 @@ class Csv(Rows):
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
         transform: Transforms = None,
+        unlabelled: bool = False,
     ) -> None:
         super().__init__(transform)
         path, targets = Path(path), [target] if isinstance(target, str) else target
         given = None if fitted is None else load_fitted(fitted)
-        if missing is None:
-            missing = given.missing if given else _MISSING
         choices = Choices(
             targets, features, ignore, categorical, numeric, fill, scale, scale_target
         )
-        given = given and _taken_over(given, choices)
+        given = _taken_over(given, choices) if given else inherited_fit(targets[0])
+        if unlabelled and not given:
+            raise UserError(f"{path} is unlabelled, so it needs fitted: RUN/table-TARGET.json.")
+        if missing is None:
+            missing = given.missing if given else _MISSING
         marks = sorted({each.casefold() for each in missing})
         digest = hashlib.sha256(path.read_bytes()).hexdigest()
-        reading = repr((path, digest, delimiter, encoding, decimal, unknown, marks))
-        recipe = repr(given or (choices, split != "all" and (val_fraction, split_seed)))
-        encoded = _in_use.get((reading, recipe))
-        if encoded is None:
-            cells = Cells(read_table(path, targets[0], delimiter, encoding), decimal, missing)
-            training, _ = _split_rows(path, len(cells.table.lines), split, val_fraction, split_seed)
-            made = given or fit(cells, choices, training.tolist())
-            encoded = _EncodedFile(
-                made, inputs_of(made, cells, unknown == "zeros"), targets_of(made, cells)
+        reading = repr((path, digest, delimiter, encoding, decimal, unknown, marks, unlabelled))
+
+        def encode(rows: Any = None) -> _EncodedFile:
+            """Fitted on `rows`; by default, on the split `train`."""
+            cut = split != "all" and (val_fraction, split_seed)
+            recipe = repr(given or (choices, cut if rows is None else hash(rows.tobytes())))
+            if encoded := _in_use.get((reading, recipe)):
+                return encoded
+            known = given.features[0].name if given and unlabelled else targets[0]
+            cells = Cells(
+                read_table(path, known, delimiter, encoding, unlabelled), decimal, missing
             )
+            size = len(cells.table.lines)
+            if rows is None:
+                rows, _ = _split_rows(path, size, split, val_fraction, split_seed)
+            made = given or fit(cells, choices, rows.tolist())
+            labels = numpy.full(size, IGNORED) if unlabelled else targets_of(made, cells)
+            inputs = inputs_of(made, cells, unknown == "zeros")
+            encoded = _EncodedFile(made, inputs, labels, _ignored_columns(made, cells))
             _in_use[reading, recipe] = _in_use[reading, repr(made)] = encoded
-        self._encoded, self._fitted = encoded, encoded.fitted
-        arrays = (encoded.inputs, encoded.targets)
-        _, own = _split_rows(path, len(encoded.targets), split, val_fraction, split_seed)
-        agree_with_run(path, self._fitted, arrays, trains=fitted is None or split == "train")
-        self.inputs, self.labels = (array[own] for array in arrays)
+            return encoded
+
+        def agree() -> None:
+            arrays = self._encoded.inputs, self._encoded.targets
+            is_training = split == "train" or not given
+            agree_with_run(path, self._fitted, arrays, trains=is_training)
+
+        encoded = encode()
+        _, self._rows = _split_rows(path, len(encoded.targets), split, val_fraction, split_seed)
+        self._use(encoded)
+        _encoders[self] = encode
+        active.once_built(agree)
         self.feature_names = [
             f"{column.name}={category}" if category else column.name
             for column in self._fitted.features
@@ -104,8 +136,24 @@ class Csv(Rows):
         ]
         self.num_features, self.num_targets = len(self.feature_names), len(targets)
         self.shape = (self.num_features,)
-        if fitted is None and split != "val":
+        if fitted is None and split != "val" and not unlabelled:
             _log.info(f"{path.name}: {len(self):,} rows. {_described(self._fitted)}")
+
+    def _use(self, encoded: _EncodedFile) -> None:
+        self._encoded, self._fitted = encoded, encoded.fitted
+        self.inputs, self.labels = encoded.inputs[self._rows], encoded.targets[self._rows]
+
+    def fit_to(self, indices: Sequence[int]) -> None:
+        self._use(_encoders[self](self._rows[numpy.asarray(indices)]))
+
+    def id_columns(self, indices: Sequence[int]) -> dict[str, list[str]]:
+        rows = self._rows[numpy.asarray(indices)]
+        return {name: [cells[row] for row in rows] for name, cells in self._encoded.ignored.items()}
+
+    @property
+    def target_scales(self) -> dict[str, list[float]]:
+        numeric = (each for each in self._fitted.targets if isinstance(each, Numeric))
+        return {each.name: [each.offset, each.scale] for each in numeric}
 
     @staticmethod
     def check_arguments(encoding: str | None, fill: Any, delimiter: str | None) -> None:
@@ -144,6 +192,11 @@ class Csv(Rows):
 
     def columns(self, indices: Any) -> tuple[torch.Tensor, ...]:
         return torch.from_numpy(self.inputs[indices]), torch.from_numpy(self.labels[indices])
+
+
+def _ignored_columns(fitted: Fitted, cells: Cells) -> dict[str, Sequence[str]]:
+    used = {name_key(column.name) for column in (*fitted.features, *fitted.targets)}
+    return {name: each for name, each in cells.table.columns.items() if name_key(name) not in used}
 
 
 def _split_rows(path: Path, size: int, split: str, fraction: float, seed: int) -> tuple[Any, Any]:

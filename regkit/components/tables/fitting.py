@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from regkit import UserError
-from regkit.components.datasets.notes import first_note
+from regkit.components.datasets.notes import OWN, first_note, inherited_note
 from regkit.components.tables.cells import Cells, parse_number
 from regkit.components.tables.columns import Categorical, Column, Fitted, Numeric
 from regkit.components.tables.reading import name_key
@@ -212,13 +212,29 @@ def _comparable_fit(content: dict[str, Any]) -> list[Any]:
     return [column | {"name": name_key(column["name"])} for column in columns]
 
 
+def _note_name(target: str) -> str:
+    return "table-" + re.sub(r"\W+", "-", name_key(target))[:50] + ".json"
+
+
+def inherited_fit(target: str) -> Fitted | None:
+    note = inherited_note(_note_name(target))
+    return load_fitted(note) if note else None
+
+
 def agree_with_run(file: Path, fitted: Fitted, arrays: tuple[Any, ...], trains: bool) -> None:
     """`trains`: this is known to be the training file, so its values may not change."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(array.data)
     ours = dataclasses.asdict(fitted) | {"file": str(file), "values_sha256": digest.hexdigest()}
-    name = "table-" + re.sub(r"\W+", "-", name_key(fitted.targets[0].name))[:50] + ".json"
+    name = _note_name(fitted.targets[0].name)
+    if inherited := inherited_note(name):
+        if _comparable_fit(inherited) != _comparable_fit(ours):
+            raise UserError(
+                f"{file} would be scaled and numbered otherwise than the model has learnt. "
+                "Remove its `fitted`."
+            )
+        name = OWN + name
     saved, is_earlier = first_note(name, ours)
     is_same_file = saved["file"] == ours["file"]
     has_same_values = saved["values_sha256"] == ours["values_sha256"]

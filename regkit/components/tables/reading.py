@@ -95,7 +95,9 @@ def _rows(file: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple
             ) from None
 
 
-def _find_header(file: Path, text: str, delimiters: str, target: str) -> tuple[str, int]:
+def _find_header(
+    file: Path, text: str, delimiters: str, target: str, fewest: int
+) -> tuple[str, int]:
     """The delimiter and line of the fullest row that names the target. A title may name it too."""
     rows = [
         (sum(map(bool, cells)), line, delimiter, cells)
@@ -106,9 +108,9 @@ def _find_header(file: Path, text: str, delimiters: str, target: str) -> tuple[s
         raise UserError(f"{file} is empty.")
     rows.sort(key=lambda row: (-row[0], row[1]))
     for _, line, delimiter, cells in rows:
-        if len(cells) > 1 and name_key(target) in map(name_key, cells):
+        if len(cells) >= fewest and name_key(target) in map(name_key, cells):
             return delimiter, line
-    if rows[0][0] == 1:
+    if rows[0][0] < fewest:
         raise UserError(f"{file} has only one column. Set delimiter to what separates its values.")
     hint = suggest(target, filter(None, rows[0][3]))
     raise UserError(f"{file} has no header row with a column '{target}'. {hint}")
@@ -124,12 +126,15 @@ def _check_row(file: Path, line: int, cells: list[str], header: list[str], width
         raise UserError(f"{file}, row {line} repeats the header. Delete it.")
 
 
-def read_table(file: Path, target: str, delimiter: str | None, encoding: str | None) -> Table:
+def read_table(
+    file: Path, target: str, delimiter: str | None, encoding: str | None, unlabelled: bool = False
+) -> Table:
+    """The header is the row that names `target`, which in an unlabelled file is an input."""
     text = _decode(file, encoding).lstrip("\ufeff").rstrip("\x1a")  # DOS ends a file with Ctrl-Z
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"{file}, row {line} holds a NUL byte. Remove it, or set the encoding.")
-    delimiter, start = _find_header(file, text, delimiter or _DELIMITERS, target)
+    delimiter, start = _find_header(file, text, delimiter or _DELIMITERS, target, 2 - unlabelled)
     lines = io.StringIO(text, newline="")
     if title := tidy("".join(itertools.islice(lines, start - 1))):
         _log.info(f"{file.name}: the header is row {start}. Passed over above it: {title[:80]!r}")

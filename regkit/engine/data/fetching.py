@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from regkit.kinds.batch_layout import BatchLayout
+from regkit.kinds.timeline import loading_batch
 from regkit.registry.errors import UserError
 from regkit.runtime.collate import collate
 from regkit.runtime.devices import map_tensors
@@ -144,6 +145,7 @@ class StepReader:
         return indices
 
     def read(self, number: int) -> Loaded:
+        loading_batch(number)
         indices, size = self.indices(number), self.layout.micro_batch_size
         batches = []
         for position in self.positions:

@@ -22,12 +22,9 @@ class TrainLoader:
 
     def __init__(self, settings: RunSettings, fetcher: Fetcher | None, sampler: Any) -> None:
         layout, rank = settings.layout, world.current().rank
-        self._settings, self._dataset, self._sampler = (
-            settings,
-            fetcher and fetcher.dataset,
-            sampler,
-        )
-        self._workers = settings.trainer.workers
+        self._settings, self._sampler = settings, sampler
+        self._dataset = fetcher and fetcher.dataset
+        self._workers, self._offset = settings.trainer.workers, settings.timeline.data_offset
         self.has_data, self.length = fetcher is not None, length_of(self._dataset)
         self.positions = layout.positions(rank)
         """Which of a step's micro-batches are this rank's."""
@@ -52,20 +49,24 @@ class TrainLoader:
     def start(self, steps_done: int) -> None:
         if not self._stream or not 0 < steps_done < self._settings.total_steps:
             return
-        if not self._stream_positions:  # a checkpoint without marks
+        batches_read = steps_done + self._offset
+        # A checkpoint without marks, or a fork that has changed the batches.
+        if not self._stream_positions and batches_read and self._stream.shares == 1:
             self._stream_positions[0] = Position(
-                number=steps_done - 1,
+                number=batches_read - 1,
                 before=None,
                 after=self._old_stream_state,
                 mark=None,
                 micro_batch_size=0,
+                total_steps=self._settings.total_steps,
             )
         self._stream.saved = dict(self._stream_positions)
         if not self._workers:
-            self._stream.start(steps_done)  # before a hook may edit what this restores
+            self._stream.start(batches_read)  # before a hook may edit what this restores
 
     def indices(self, step: int) -> Sequence[int]:
-        return self._reader.indices(step - 1) if self._reader and step else ()
+        number = step - 1 + self._offset
+        return self._reader.indices(number) if self._reader and number >= 0 else ()
 
     def micro_batches(self, step: int) -> list[Any]:
         """Ask for the steps in order. Asking for one again gives the same batches."""
@@ -89,10 +90,8 @@ class TrainLoader:
         parts = {"data.train": self._dataset, "data.sampler": self._sampler}
         if self._workers or self._stream:
             self._watches = [Watch(name, part) for name, part in parts.items()]
-        steps, may_split = (
-            range(step - 1, self._settings.total_steps),
-            declares(self._dataset, "splits_by_worker"),
-        )
+        steps = range(step - 1 + self._offset, self._settings.total_steps + self._offset)
+        may_split = declares(self._dataset, "splits_by_worker")
         return read_ahead(reader, steps, self._workers, self._settings.device, may_split)
 
     def _edited(self) -> list[str]:

@@ -10,11 +10,13 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, TypedDict
 
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded
 from regkit.engine.holdings import has_methods
+from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.logged import collecting
 from regkit.registry.errors import UserError
@@ -34,6 +36,8 @@ class Position(TypedDict):
     """A fingerprint of the step's first and last sample."""
     micro_batch_size: int
     """It decides the seeds, so with another the mark may differ."""
+    total_steps: int
+    """What `regkit.progress()` said. An extension changes it."""
 
 
 def declares(dataset: Any, name: str) -> bool:
@@ -108,6 +112,11 @@ class StepStream(_Stream):
         self._has_started, self.next_number = True, number % self.shares
         if (saved := self.saved.get(self.next_number)) is None:
             return
+        line = timeline.now.timeline
+        with timeline.at(line and replace(line, total_steps=saved["total_steps"])):
+            self._find(saved, number)
+
+    def _find(self, saved: Position, number: int) -> None:
         first, last = self.next_number, saved["number"]
         is_unrepeatable = declares(self.fetcher.dataset, "unrepeatable")
         is_comparable = saved["micro_batch_size"] == self.layout.micro_batch_size
@@ -180,6 +189,7 @@ class StepStream(_Stream):
 
     def _read_step(self, number: int, keep: Sequence[int], marks: bool) -> list[Any]:
         batches, ends = [], []
+        timeline.loading_batch(number)
         for position in self.read_by_me:
             samples = self._samples_of(number, position)
             # Before collate, which may change a sample in place.
@@ -211,6 +221,7 @@ class StepStream(_Stream):
             after=self._state(),
             mark=self._mark,
             micro_batch_size=size,
+            total_steps=timeline.progress().total_steps or 0,
         )
         loaded.first_sample, loaded.has_diverged = self._mark, self._has_diverged
         loaded.previous_mark = previous if self.shares == 1 else None

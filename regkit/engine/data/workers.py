@@ -28,6 +28,7 @@ from regkit.engine.data.fetching import Loaded, Reader, StepReader
 from regkit.engine.data.forks import unshare_files
 from regkit.engine.data.sending import Sender
 from regkit.engine.data.watching import read_without_state
+from regkit.kinds import timeline
 from regkit.kinds.logged import collecting
 from regkit.registry.errors import OUT_OF_FILES, UserError, is_out_of_files, user_traceback
 from regkit.registry.files import finder
@@ -93,6 +94,7 @@ class _RoundRobin(IterableDataset[Any]):
         self.code = _CodeFirst()
         self.reader, self.numbers, self.may_split = reader, numbers, may_split
         self.run_folder, self.debug = active.folder(), breakpoints.state.keys
+        self.when = timeline.now.timeline, timeline.now.step
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
@@ -110,7 +112,12 @@ class _RoundRobin(IterableDataset[Any]):
         # A forked worker has these already, and a spawned one has not.
         is_timed = self.debug.timing or self.debug.timing_sync
         timer = timing.turned_on(torch.device("cpu"), waits=False) if is_timed else nullcontext()
-        with install_builtins(), active.within(self.run_folder or Path()), timer:
+        with (
+            install_builtins(),
+            active.within(self.run_folder or Path()),
+            timeline.at(*self.when),
+            timer,
+        ):
             try:
                 if _start_method() == "fork":
                     unshare_files(fetcher)

@@ -37,6 +37,7 @@ class Strategy:
     """Each rank holds only a part of the state, so all ranks take part in saving it."""
     forward_is_collective = False
     """All ranks have to run the same number of forward passes."""
+    takes_one_module = False
     can_repeat = True
     """A step's passes can be run again, to find where a NaN began."""
     on_device: ClassVar[dict[str, str]] = {}

@@ -26,6 +26,7 @@ from regkit.weights.modules import saved_buffers
 
 
 class DeepSpeed(Sharded):
+    takes_one_module = True
     can_repeat = False
 
     @classmethod

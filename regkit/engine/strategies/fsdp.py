@@ -20,6 +20,7 @@ from regkit.registry.names import suggest
 from regkit.runtime import collectives, world
 from regkit.weights.modules import saved_buffers
 from regkit.weights.shards import is_dtensor
+from regkit.weights.task_weights import TaskWeights
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -47,6 +48,15 @@ class FSDP(Sharded):
         )
 
     def _place_module(self, module: nn.Module) -> None:
+        if isinstance(module, TaskWeights):  # it is never called, but its children are
+            for name, _ in module.named_parameters(recurse=False):
+                raise UserError(
+                    f"FSDP gathers weights as their module is called, and the task's '{name}' is "
+                    "in none. Put it in a module whose forward uses it, and train that."
+                )
+            for child in module.children():
+                self._place_module(child)
+            return
         if scalars := [name for name, parameter in module.named_parameters() if not parameter.ndim]:
             raise UserError(
                 f"FSDP cannot shard the scalar parameter {scalars[0]}. Give it shape [1]."

@@ -17,6 +17,7 @@ from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
 from regkit.experiment.builder import PartBuilder
+from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import planned_processes, takes_steps
 from regkit.kinds.plan import Plan, check_experiment
@@ -37,6 +38,7 @@ from regkit.tools.build_check.strategy import (
     StepChecked,
 )
 from regkit.weights.loading import superseded
+from regkit.weights.task_weights import TaskWeights
 
 
 def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
@@ -73,10 +75,11 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
     with classifying_errors(findings):
         builder.build_data()
         builder.count_steps(findings.plan)
-        batches = _first_batches(findings, builder)
+        with timeline.at(builder.timeline):
+            batches = _first_batches(findings, builder)
     if not findings.is_whole:
         return
-    with faking(on_gpu=device == GPU) as values, superseded():
+    with faking(on_gpu=device == GPU) as values, superseded(), timeline.at(builder.timeline):
         findings.guesses = values.guesses
         settings = _settings(findings, builder)
         strategy = FakeStrategy(settings, findings, values)
@@ -101,8 +104,9 @@ def _settings(findings: Findings, builder: PartBuilder) -> RunSettings:
     plan, size = findings.plan, findings.layout.micro_batch_size
     trainer = replace(plan.trainer, clip_grad_norm=None, compile=False, max_time=None)
     run: Any = _NoRun(plan)
-    layout, steps = BatchLayout(size, size, 1), max(1, builder.total_steps or 0)
-    return RunSettings(run, trainer, plan.parts["seed"], torch.device("cpu"), layout, steps, 0.0)
+    layout, line = BatchLayout(size, size, 1), builder.timeline
+    line = replace(line, total_steps=max(1, line.total_steps))
+    return RunSettings(run, trainer, plan.parts["seed"], torch.device("cpu"), layout, line, 0.0)
 
 
 def _first_batches(findings: Findings, builder: PartBuilder) -> dict[str, Any]:
@@ -151,13 +155,21 @@ def _build_job(findings: Findings, builder: PartBuilder, loop: Loop, strategy: F
         loop.prepare(model)
     holders = {"task": builder.part("task") if "task" in asks else None}
     holders |= {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}
+    trained = TaskWeights.of(holders["task"])
+    thawed = [each for each in trained.parameters() if each.requires_grad] if trained else []
     for key, part in holders.items():
         for name, value in {"": part, **getattr(part, "__dict__", {})}.items():
             modules = [each for each in held_by(value, depth=0) if isinstance(each, nn.Module)]
             for number, module in enumerate(modules):
                 label = f"{key}.{name}".rstrip(".") + f".{number}" * (len(modules) > 1)
                 strategy.hold(label, module.eval().requires_grad_(False))
-    work = builder.job(plan, run=_NoRun(plan), loop=loop, task=holders["task"], model=model)
+    if trained:
+        for parameter in thawed:
+            parameter.requires_grad_(True)
+        loop.prepare(trained.train())
+    work = builder.job(
+        plan, trained, run=_NoRun(plan), loop=loop, task=holders["task"], model=model
+    )
     for name, value in work.keywords.items():
         if isinstance(value, nn.Module) and name not in asks:
             strategy.hold(f"job.{name}", value)

@@ -1,0 +1,212 @@
+"""Gets a folder ready for a run that branches from another's checkpoint."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from regkit.config.differences import Difference
+from regkit.experiment.run import Run
+from regkit.kinds.cross_checks import takes_steps
+from regkit.kinds.plan import Plan, snapshot_of
+from regkit.lifecycle import changes
+from regkit.lifecycle.preparing import PlannedRun, Prepared, check_for_launch, claim, on_one_node
+from regkit.registry.errors import UserError
+from regkit.registry.plugins import code_from
+from regkit.registry.snapshot import Snapshot
+from regkit.runs import checkpoints, creation, forks
+from regkit.runs.forks import Fork, fork_of
+from regkit.runs.text import show_path
+from regkit.weights.packing import Packed
+
+_log = logging.getLogger(__name__)
+
+
+def prepare_fork(
+    folder: Path,
+    overrides: Sequence[str],
+    step: int | None,
+    out: Path,
+    current_code: bool,
+    stack: ExitStack,
+) -> Prepared:
+    parent, out = Run(folder), creation.local_path(out)
+    if out.is_relative_to(parent.dir):
+        raise UserError(
+            f"A fork leaves {show_path(parent.dir)} as it is. Choose an --out beside it."
+        )
+    stored = None if current_code else Snapshot.open(parent.code_dir)
+    if stored:
+        stack.enter_context(code_from(stored))
+    overrides = changes.with_schedule_stretched(parent, overrides)
+    plan, launcher = check_for_launch(parent.config_file, overrides, stack)
+    code = snapshot_of([plan])
+    if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
+        raise UserError("That needs code which the run has not stored. Add --current-code.")
+
+    def prepare() -> Prepared:
+        is_new = not (out / "run.json").exists()
+        if is_new:
+            _create(parent, plan, launcher, overrides, step, out, stored or code, stack)
+        else:
+            claim(out, stack)
+            _refuse_another_fork(Run(out), parent, step)
+            changes.refuse_another_experiment(Run(out), plan, stored or code)
+        run = Run(out)
+        if run.status == "finished":
+            return Prepared(run, is_finished=True)
+        if not run.read_record()["attempts"]:
+            _copy_start(parent, run)
+        prepared = Prepared(run, launcher, uses_stored_code=bool(stored))
+        prepared.undo = prepared.undo if is_new else changes.amend(run, plan, overrides)
+        return prepared
+
+    return on_one_node(launcher, plan.config["name"], overrides, out, prepare)
+
+
+def _refuse_another_fork(run: Run, parent: Run, step: int | None) -> None:
+    origin = run.read_record().get("parent", {})
+    if origin.get("run") != str(parent.dir) or step not in (None, origin["step"]):
+        raise UserError(f"{show_path(run.dir)} holds another run. Choose another --out.")
+
+
+def _create(
+    parent: Run,
+    plan: Plan,
+    launcher: Any,
+    overrides: Sequence[str],
+    step: int | None,
+    out: Path,
+    code: Snapshot,
+    stack: ExitStack,
+) -> None:
+    step, asked = _chosen_step(parent, step), changes.asked_for(parent, plan, overrides)
+    _refuse_impossible(parent, plan, asked, step)
+    state = checkpoints.folder_for(parent.checkpoints_dir, step) / checkpoints.STATE
+    best = Packed.read(state, lazily=True).unpack()["parts"]["(progress)"]["best"]
+    fork = _plan_start(parent, plan, asked, step, best)
+    if hasattr(launcher, "preview_launch"):
+        launcher.preview_launch(PlannedRun(out, plan))  # it may refuse the folder's name
+    creation.make_room(out)
+    claim(out, stack)
+    record = parent.read_record()
+    lengths = {} if "scheduler" in fork.afresh else record.get("follows_length", {})
+    extra = {
+        "parent": {"run": str(parent.dir), "step": step, "diff": list(map(str, asked))},
+        "fork": asdict(fork),
+        "step": step,
+        "checkpoint": step,
+        "best": None if "best" in fork.afresh else best,
+        "git": record.get("git") if code.folder == parent.code_dir else creation.git_state(code),
+        "follows_length": lengths | plan.follows_length,
+    }
+    creation.create(out, plan.config["name"], plan.to_yaml(), code, extra)
+    _log.info(_describe(parent, plan, asked, fork))
+    if any(change["step"] > step for change in record.get("changes", ())):
+        _log.warning("The parent was changed at a later resume, and the fork has it as it is now.")
+    if "scheduler" not in fork.afresh:
+        changes.warn_of_fixed_schedule(plan, record["total_steps"], plan.trainer.steps or 0)
+
+
+def _chosen_step(parent: Run, step: int | None) -> int:
+    first = earlier.step if (earlier := fork_of(parent)) else 0
+    saved = [each for each in checkpoints.saved_steps(parent.checkpoints_dir) if each >= first]
+    if not saved or step not in (None, *saved):
+        raise UserError(
+            f"{show_path(parent.dir)} has no checkpoint{f' of step {step}' * bool(step)}. Steps "
+            f"with one: {', '.join(map(str, saved)) or 'none'}. trainer.keep_every keeps more."
+        )
+    step = step or saved[-1]
+    if damage := checkpoints.damage(checkpoints.folder_for(parent.checkpoints_dir, step)):
+        raise UserError(
+            f"The checkpoint of step {step} is damaged: {damage}. Choose another --step."
+        )
+    return step
+
+
+def _refuse_impossible(parent: Run, plan: Plan, asked: list[Difference], step: int) -> None:
+    reasons = [
+        f"\n  {change}  ({reason})"
+        for change in asked
+        if not changes.may_change_in_fork(change)
+        if (reason := changes.why_not_at_resume(change, plan))
+    ]
+    if reasons:
+        init = shlex.quote(f"init={{_name_:pretrained,source:{show_path(parent.dir)}}}")
+        raise UserError(
+            f"A fork cannot change this:{''.join(reasons)}\n"
+            f"For a new run from the weights alone: regkit run EXPERIMENT {init}"
+        )
+    if not takes_steps(plan.parts["job"]):
+        raise UserError(f"The job '{plan.parts['job'].name}' takes no steps to go on with.")
+    total = plan.trainer.steps
+    if total is None and not any(change.key[0] == "data" for change in asked):
+        is_rebatched = plan.trainer.batch_size != parent.config["trainer"]["batch_size"]
+        total = None if is_rebatched else changes.planned_steps(parent, plan)
+    is_changed = any(map(changes.is_another_experiment, asked))
+    if total is not None and total < step + is_changed:
+        raise UserError(
+            f"The fork would start after step {step}, and end at step {total}. trainer.steps and "
+            "trainer.epochs count from the parent's start: raise one, or choose an earlier --step."
+        )
+
+
+def _plan_start(parent: Run, plan: Plan, asked: list[Difference], step: int, best: Any) -> Fork:
+    earlier, keys = fork_of(parent) or Fork(-1, 0, 0, ()), [change.key for change in asked]
+    afresh = set(earlier.afresh if earlier.step == step else ())
+    in_train = [key for key in keys if key[:2] == ("data", "train")]
+    if any("transform" not in key for key in in_train):
+        afresh.add("data")
+    if in_train or {("seed",), ("trainer", "batch_size")} & set(keys):
+        afresh.add("position")  # a stream's own record of it, which has become another's
+    if {("scheduler",), ("trainer", "scheduler_interval")} & set(keys):
+        afresh.add("scheduler")
+    if any(map(changes.is_another_experiment, asked)):
+        afresh.add("stop")
+    if best and checkpoints.damage(checkpoints.folder_for(parent.checkpoints_dir, best["step"])):
+        afresh.add("best")
+    read = (step + earlier.data_offset) * parent.config["trainer"]["batch_size"]
+    batches = 0 if "data" in afresh else read // plan.trainer.batch_size
+    start = step if "scheduler" in afresh else earlier.schedule_start
+    return Fork(step, batches - step, start, sorted(afresh))
+
+
+def _describe(parent: Run, plan: Plan, asked: list[Difference], fork: Fork) -> str:
+    sample = (fork.step + fork.data_offset) * plan.trainer.batch_size
+    position = f"the data position, at sample {sample:,}"
+    if ("trainer", "batch_size") in [change.key for change in asked]:
+        position += " (rounded down to a whole batch)"
+    either = {
+        "data": (position, "the data position, and with it the count of epochs"),
+        "scheduler": (
+            "the schedule, which still counts from where it began",
+            "the scheduler, from optimizer.lr and over the steps that are left",
+        ),
+        "best": ("the best checkpoint so far", "the best value, as its checkpoint is gone"),
+    }
+    kept = ["the weights, the optimizer's state, and the state of the task and the hooks"]
+    kept += [texts[0] for name, texts in either.items() if name not in fork.afresh]
+    afresh = [texts[1] for name, texts in either.items() if name in fork.afresh]
+    sections: dict[str, Any] = {
+        "Changed": asked,
+        "Carried over": kept,
+        "Afresh": [*afresh, "the loggers"],
+    }
+    lines = [f"Forked from {show_path(parent.dir)} at step {fork.step}."]
+    lines += [
+        "\n  ".join([f"{title}:", *map(str, items)]) for title, items in sections.items() if items
+    ]
+    return "\n".join(lines)
+
+
+def _copy_start(parent: Run, run: Run) -> None:
+    record, fork = run.read_record(), fork_of(run)
+    assert fork
+    for step in {fork.step, (record["best"] or {}).get("step", fork.step)}:
+        source = checkpoints.folder_for(parent.checkpoints_dir, step)
+        checkpoints.copy(source, checkpoints.folder_for(run.checkpoints_dir, step))
+    forks.copy_metrics(parent, run, fork.step)
+    forks.copy_notes(parent, run.dir, for_other_data="data" in fork.afresh)

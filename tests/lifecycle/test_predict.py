@@ -1,0 +1,179 @@
+import csv
+import json
+import tracemalloc
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from PIL import Image
+from safetensors.numpy import load_file
+from support import add_parts, cli, torchrun, train, write
+
+import regkit
+from regkit.lifecycle import start
+from regkit.runs import prediction_files
+
+pytestmark = pytest.mark.usefixtures("project")
+SIZES = numpy.linspace(1, 9, 30)
+TABLE = "{_name_:csv,path:table.csv,ignore:[id,prediction],"
+
+
+def predict(run, out, *overrides, source=None, checkpoint=None):
+    outcome = start.predict(run.dir, overrides, Path(out), source and Path(source), checkpoint)
+    if outcome.error or outcome.ending.exit_status:
+        raise outcome.error or regkit.UserError(str(outcome.ending))
+    return Path(out)
+
+
+def rows_of(file):
+    with file.open(newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def on_table(target, other, outputs, *overrides):
+    lines = [f"{n:03},x,{x},{['small', '=big'][int(x > 5)]},{100 * x}" for n, x in enumerate(SIZES)]
+    write("table.csv", "\n".join(["id,prediction,size,kind,price", *lines]))
+    data = f"{TABLE.replace(']', f',{other}]')}target:{target},val_fraction:0.3,split:"
+    model = f"model={{_name_:mlp,inputs:1,hidden:[8],outputs:{outputs}}}"
+    return train(f"data.train={data}train}}", f"data.val={data}val}}", model, *overrides)
+
+
+def scaled(run, name, sizes):
+    (column,) = json.loads((run.dir / f"table-{name}.json").read_text())["features"]
+    return torch.tensor((numpy.array(sizes) - column["offset"]) / column["scale"]).float()[:, None]
+
+
+def test_classes_by_name_with_the_ignored_columns_in_every_format():
+    run = on_table("kind", "price", 2)
+    rows = rows_of(predict(run, "out.csv"))
+    names = [
+        "id",
+        "input/prediction",
+        "price",
+        "prediction",
+        "probability/=big",
+        "probability/small",
+    ]
+    assert list(rows[0]) == names
+    ids = [row["id"] for row in rows]
+    assert len(ids) == 9 and ids == sorted(ids) and all(len(each) == 3 for each in ids)
+    scores = run.load_model()(scaled(run, "kind", SIZES[list(map(int, ids))])).softmax(1).detach()
+    chosen = [["=big", "small"][each] for each in scores.argmax(1)]
+    assert [row["prediction"] for row in rows] == [each.replace("=", "'=") for each in chosen]
+    assert len(set(chosen)) == 2
+    written = numpy.array([row["probability/small"] for row in rows], "f4")
+    numpy.testing.assert_allclose(written, scores[:, 1], atol=1e-6)
+
+    lines = list(map(json.loads, predict(run, "out.jsonl").read_text().splitlines()))
+    arrays, tensors = (
+        numpy.load(predict(run, "out.npz")),
+        load_file(predict(run, "out.safetensors")),
+    )
+    texts = [bytes(row).rstrip(b"\0").decode() for row in tensors["prediction"]]
+    assert (
+        [line["prediction"] for line in lines] == arrays["prediction"].tolist() == texts == chosen
+    )
+    in_json = numpy.array([line["probability/small"] for line in lines], "f4")
+    for each in (in_json, arrays["probability/small"], tensors["probability/small"]):
+        assert each.tobytes() == written.tobytes()
+    assert not list(Path().glob(".out*"))
+
+
+def test_an_input_without_labels_gets_the_runs_scaling_and_the_files_units():
+    scale = "data.train.scale_target=true", "data.val.scale_target=true"
+    run = on_table("price", "kind", 1, "task=regression", *scale)
+    Path("table.csv").unlink()
+    rows = rows_of(predict(run, "out.csv", source=write("new.csv", "size\n7\n2\n")))
+    (price,) = json.loads((run.dir / "table-price.json").read_text())["targets"]
+    expected = run.load_model()(scaled(run, "price", [7, 2])) * price["scale"] + price["offset"]
+    assert [float(row["prediction"]) for row in rows] == pytest.approx(expected.flatten().tolist())
+    assert price["scale"] > 100
+    with pytest.raises(regkit.UserError, match="data that it reads"):
+        predict(run, "new.csv", source="new.csv")
+
+
+def test_loose_images_get_their_paths_and_the_runs_classes():
+    for name, shade in {"in/b/1": 255, "in/a/1": 0, "new/z": 0, "new/deep/y": 255}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), shade).save(f"{name}.png")
+    data = "data={train:{_name_:image-folder,root:in},val:null}"
+    run = train(data, "model={_name_:mlp,inputs:12,outputs:2}")
+    rows = rows_of(predict(run, "out.csv", source="new"))
+    assert [(row["path"], row["prediction"]) for row in rows] == [
+        ("deep/y.png", "b"),
+        ("z.png", "a"),
+    ]
+
+
+@pytest.mark.parametrize("data", ["rows", "stream"])
+def test_the_same_file_on_any_number_of_processes(data):
+    run = train(f"data.test={{_name_:{data},size:37}}", "trainer.eval_samples=5", out="run")
+    expected = predict(run, "one.npz").read_bytes()
+    assert len(numpy.load("one.npz")["prediction"]) == 37
+    if data == "rows":
+        torchrun(2, "-m", "regkit", "predict", "run", "trainer.strategy=fsdp", "--out", "more.npz")
+    else:
+        cli("predict", "run", "launcher.processes=3", "trainer.workers=1", "--out", "more.npz")
+    assert Path("more.npz").read_bytes() == expected
+
+
+def test_without_predict_it_is_the_models_output_at_the_checkpoint():
+    add_parts(
+        """
+        @regkit.Task.register
+        def plain(model, batch):
+            return nn.functional.cross_entropy(model(batch[0]), batch[1])
+        """
+    )
+    run, rows = train("task=plain", "hooks.ema=true"), torch.randn(11, 4)
+    for checkpoint in ("final", 20):
+        expected = run.load_model(checkpoint)(rows)
+        torch.testing.assert_close(run.predict(rows, checkpoint), {"output": expected})
+    assert list(rows_of(predict(run, "out.csv"))[0]) == ["output.0", "output.1", "output.2"]
+
+
+def test_a_failure_leaves_the_old_file():
+    run, old = train(out="run"), write("out.csv", "old")
+    output = cli("predict", "run", "data.val.bad_index=17", "--out", old, expect=1)
+    assert "while loading sample 17 of data.val" in output and "Cannot write" not in output
+    assert old.read_text() == "old" and not list(Path().glob(".out*"))
+    for arguments, words in {
+        ("out.txt",): "ends in one of",
+        ("out.csv", "optimizer.lr=1"): "no part in a prediction",
+        ("out.csv", "data.val=null"): "Give --input",
+        ("run/model.safetensors",): "the run's own",
+    }.items():
+        with pytest.raises(regkit.UserError, match=words):
+            predict(run, *arguments)
+
+
+def test_uneven_rows_need_json_lines():
+    add_parts(
+        """
+        @regkit.Task.register
+        class Uneven:
+            step = regkit.Task.load("classification").step
+
+            def predict(self, model, batch):
+                return {"found": [torch.arange(int(label)) for label in batch[1]]}
+        """
+    )
+    run = train("task=uneven", "trainer.steps=1")
+    lines = predict(run, "out.jsonl").read_text().splitlines()
+    assert {tuple(json.loads(line)["found"]) for line in lines} == {(), (0,), (0, 1)}
+    with pytest.raises(regkit.UserError, match=r"Write a \.jsonl file"):
+        predict(run, "out.npz")
+
+
+@pytest.mark.parametrize("suffix", prediction_files.SUFFIXES)
+def test_memory_stays_flat(suffix):
+    def peak(count):
+        batches = ({"text": ["x" * 5000] * 10, "value": numpy.zeros(10)} for _ in range(count))
+        tracemalloc.start()
+        prediction_files.write(batches, Path(f"out{suffix}"), Path())
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(200) < 2 * peak(10)
