@@ -1,5 +1,6 @@
 """Run folders written by hand, and the reports made of them."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ import yaml
 
 from regkit.runs.metrics import format_row, to_json_values
 from regkit.tools.report import page
+from regkit.tools.report.contents import gather
 
 MARKUP = '</script><script>window.ran=1</script><!--<img src=x onerror="ran=1"> \'$x &lt; <b>%{y}'
 PIXEL = bytes.fromhex(
@@ -26,6 +28,7 @@ def make_run(folder, rows=(), config=None, **record):
     (folder / "metrics.jsonl").write_bytes(b"".join(lines))
     summary = {n: v for row in rows for n, v in row.items() if isinstance(v, int | float)}
     usual = {"format": 1, "status": "finished", "step": len(rows), "attempts": []}
+    usual |= {"name": "experiment", "created": "2026-01-01T00:00:00+00:00"}
     record = usual | {"summary": to_json_values(summary)} | record
     (folder / "run.json").write_text(json.dumps(record))
     return folder
@@ -39,8 +42,23 @@ def make_sweep(folder, key, values, **record):
     Path(folder, "sweep.json").write_text(json.dumps(usual | {"axes": axes} | record))
 
 
-def write_report(*paths):
-    page.write(page.gather([Path(path) for path in paths]), Path("report.html"))
+def make_grid(folder, axes, run, **record):
+    """`run` gives a point's arguments for `make_run`, or None for a point without a folder."""
+    points = list(itertools.product(*axes.values()))
+    Path(folder).mkdir(parents=True)
+    for number, values in enumerate(points):
+        if (arguments := run(*values)) is not None:
+            make_run(f"{folder}/{number}", **arguments)
+    record["axes"] = [{"key": key, "is_log": False} for key in axes]
+    record["points"] = [
+        {"overrides": [f"{key}={value}" for key, value in zip(axes, values, strict=True)]}
+        for values in points
+    ]
+    make_sweep(folder, "", [], **record)
+
+
+def write_report(*paths, **options):
+    page.write(gather([Path(path) for path in paths], **options), Path("report.html"))
     return Path("report.html").resolve()
 
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from regkit.cli.app import app, reporting
+from regkit.cli.launching import Better, MeanOver, keys_of
 from regkit.registry.errors import UserError
 
 Status = enum.StrEnum("Status", "queued running finished stopped failed dead damaged")
@@ -26,8 +27,10 @@ def runs(
         typer.Option(metavar="KEY=VALUE", help="Of the config or the summary; also != < >."),
     ] = None,
     sort: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A metric, best first; or a key.")
+        str | None,
+        typer.Option(metavar="NAME", help="A metric or best:METRIC, best first; or a key."),
     ] = None,
+    mean_over: MeanOver = None,
     reverse: Annotated[bool, typer.Option("--reverse", help="The other way round.")] = False,
     differing: Annotated[
         bool, typer.Option("--differing", "-d", help="Show the config keys that differ.")
@@ -38,24 +41,47 @@ def runs(
     """Show a table of runs, or of a sweep's points."""
     with reporting():
         from regkit.cli import tables
-        from regkit.runs import records
+        from regkit.runs import groups, members, records
+        from regkit.runs.metrics import BEST
         from regkit.runs.records import run_folders
         from regkit.runs.sweeps import SweepFolder, is_sweep
 
         if as_json and as_csv:
             raise UserError("Choose --json or --csv.")
         with_config = bool(where or sort or differing or as_json or as_csv)
+        roots, over = folders or [Path("runs")], keys_of(mean_over)
         is_one_sweep = folders and len(folders) == 1 and is_sweep(folders[0])
-        if folders and is_one_sweep and not (with_config or status or reverse):
-            print(tables.points(SweepFolder(folders[0])))
+        if is_one_sweep and not (with_config or status or reverse):
+            print(tables.points(SweepFolder(roots[0]), over))
             return
-        found = [records.read(each, with_config) for each in run_folders(folders or [Path("runs")])]
+        paths = members.with_lost_points(roots) if over else list(run_folders(roots))
+        found = [records.read(each, with_config) for each in paths]
+        is_ranked = over or (sort and sort.startswith(BEST))
+        sweep = SweepFolder(roots[0]) if is_one_sweep and is_ranked else None
+        if over and not sort:
+            names = dict.fromkeys(name for record in found for name in record)
+            own = sweep.record["metric"] if sweep else ""
+            sort = own if own.removeprefix(BEST) in names else groups.usual_metric(names)
+        lower = tables.direction(sort, sweep) if sort else None
+        if sort:
+            records.add_best_values(found, sort, lower)
         chosen = [record for record in found if not status or record["status"] in status]
         for condition in where or () if found else ():
             kept = {record["run"] for record in records.matching(found, condition)}
             chosen = [record for record in chosen if record["run"] in kept]
         column = records.column_named(sort, found) if sort and found else "created"
-        chosen = tables.in_order(chosen, column, reverse)
+        if over:
+            everyone, kept = members.read_members(paths), {record["run"] for record in chosen}
+            groups.check_keys(over, everyone)
+            grouping = groups.Grouping(everyone, over, lambda each: str(each.folder) in kept)
+            means = tables.Means(grouping, column if sort else None, lower, reverse)
+            if as_json or as_csv:
+                keys = [records.CONFIG + key for key in grouping.keys] if differing else None
+                print((tables.as_json if as_json else tables.as_csv)(means.records(), keys), end="")
+            else:
+                print(means.table())
+            return
+        chosen = tables.in_order(chosen, column, reverse, lower if column == sort else None)
         keys = records.differing_keys(chosen) if differing else None
         if as_json or as_csv:
             print((tables.as_json if as_json else tables.as_csv)(chosen, keys), end="")
@@ -96,17 +122,24 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")] = Path(
         "report.html"
     ),
+    mean_over: MeanOver = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="What ranks the runs, or best:NAME. Default: a sweep's."),
+    ] = None,
+    mode: Better = None,
 ) -> None:
     """Write one HTML page that compares runs, and opens with no network."""
     with reporting():
         from regkit.runs.creation import local_path
         from regkit.runs.text import printable
         from regkit.tools.report import page
+        from regkit.tools.report.contents import gather
 
         local_path(out)
         out = out.expanduser()
         page.check_target(out)
-        contents = page.gather(runs)
+        contents = gather(runs, keys_of(mean_over), metric, mode.value if mode else "auto")
         page.write(contents, out)
         of_runs = [f"{run.label}: {text}" for run in contents.runs for text in run.damage]
         for text in [*contents.damage, *of_runs]:

@@ -58,7 +58,20 @@ Jobs = Annotated[
     ),
 ]
 Metric = Annotated[
-    str | None, typer.Option(metavar="NAME", help="What ranks a sweep's points. Default: val/loss.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="What ranks a sweep's points: its last value, or with best:NAME its best. "
+        "Default: val/loss.",
+    ),
+]
+MeanOver = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY[,KEY]",
+        help="Average the runs that differ only in these keys. "
+        "Default: seed, in a sweep over it; `none` turns that off.",
+    ),
 ]
 Better = Annotated[
     Mode | None, typer.Option(help="Which is better, if the metric's name does not say.")
@@ -100,6 +113,7 @@ def resume(
     metric: Metric = None,
     mode: Better = None,
     trials: Trials = None,
+    mean_over: MeanOver = None,
 ) -> None:
     """Continue a run or a sweep from its folder alone."""
     with reporting(launches=True):
@@ -111,8 +125,10 @@ def resume(
 
             if current_code:
                 raise UserError("A sweep's points share one code. Resume a single point instead.")
-            ended = sweeps.resume(run, overrides or (), _settings(jobs, metric, mode, trials))
-            sys.exit(_conclude_sweep(*ended, wait))
+            settings = _settings(jobs, metric, mode, trials, mean_over)
+            sys.exit(_conclude_sweep(*sweeps.resume(run, overrides or (), settings), wait))
+        if mean_over:
+            raise UserError(f"--mean-over is for sweeps. {run} is none.")
         if jobs or metric or mode or trials:
             raise UserError(f"--jobs, --metric, --mode and --trials are for sweeps. {run} is none.")
         code: Any = "current" if current_code else "stored"
@@ -130,6 +146,7 @@ def sweep(
     jobs: Jobs = None,
     metric: Metric = None,
     mode: Better = None,
+    mean_over: MeanOver = None,
     trials: Trials = None,
     prune: Annotated[bool, typer.Option(help="Stop a search's trials that fall behind.")] = True,
     wait: Wait = False,
@@ -141,7 +158,7 @@ def sweep(
     with reporting(launches=True):
         from regkit.sweeps import creating, start
 
-        settings = _settings(jobs, metric, mode, trials, prune)
+        settings = _settings(jobs, metric, mode, trials, mean_over, prune)
         if not dry_run:
             sys.exit(_conclude_sweep(*start.start(experiment, overrides, out, settings), wait))
         points = creating.CheckedSweep(experiment, overrides, settings).points
@@ -151,10 +168,27 @@ def sweep(
             print(f"{number:<{len(str(len(points)))}}  {shlex.join(point)}")
 
 
-def _settings(jobs: Any, metric: Any, mode: Any, trials: Any, prune: Any = None) -> "Settings":
+def keys_of(mean_over: list[str] | None) -> list[str] | None:
+    """None without the flag, and no keys for `--mean-over none`."""
+    if not mean_over:
+        return None
+    keys = [key.strip().lstrip("+") for text in mean_over for key in text.split(",")]
+    if keys == ["none"]:
+        return []
+    if any(not key or key == "none" or "=" in key for key in keys):
+        raise UserError(
+            f"--mean-over takes keys, such as seed or seed,vars.fold, or else the word none. "
+            f"It got '{','.join(mean_over)}'."
+        )
+    return list(dict.fromkeys(keys))
+
+
+def _settings(
+    jobs: Any, metric: Any, mode: Any, trials: Any, mean_over: Any, prune: Any = None
+) -> "Settings":
     from regkit.sweeps.creating import Settings
 
-    return Settings(jobs, metric, mode and mode.value, trials, prune)
+    return Settings(jobs, metric, mode and mode.value, trials, prune, keys_of(mean_over))
 
 
 def _conclude(outcome: "Outcome", wait: bool) -> int:

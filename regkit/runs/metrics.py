@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,11 @@ from regkit.runs.durable import replace_file
 
 # JSON has no spelling for these. Python's float() and JavaScript's Number() read the strings.
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+NOT_FINITE_AT = "not_finite_at_step"
+STEP_NUMBERS = (NOT_FINITE_AT, "tested_step")
+"""In a summary, but no results."""
+BEST = "best:"
+"""Before a metric's name, it asks for the best value over the run, and not the last."""
 
 
 def to_json_values(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,6 +45,34 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
             if number < len(lines):  # a torn last line is what a crash leaves
                 raise UserError(f"Line {number} of {path} is damaged.") from None
     return rows
+
+
+def is_loss(name: str) -> bool:
+    return name.rpartition("/")[2] == "loss"
+
+
+def result_of(run: Path, summary: Mapping[str, Any], metric: str, lower: bool) -> float | None:
+    """What ranks a run. The best value is NaN only if no value is finite."""
+    name = metric if metric in summary else metric.removeprefix(BEST)
+    last = summary.get(name)  # which, if the job returned it, is in no row
+    values = [float(last)] if isinstance(last, int | float) else []
+    if name == metric:
+        return values[0] if values else None
+    values += _values_of(run / "metrics.jsonl", name)
+    best = min if lower else max
+    return best(filter(math.isfinite, values), default=math.nan) if values else None
+
+
+def _values_of(path: Path, name: str) -> Iterator[float]:
+    """Only the lines that hold the name are parsed, and a damaged one is skipped."""
+    quoted = json.dumps(name).encode()
+    with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+        for line in file:
+            if quoted in line:
+                with suppress(ValueError, LookupError, TypeError):
+                    value = json.loads(line)[name]
+                    if isinstance(value, int | float) or value in _NOT_FINITE:
+                        yield float(value)
 
 
 def drop_rows_from(path: Path, step: int) -> None:

@@ -13,7 +13,7 @@ from regkit.config.problems import ConfigError, Key, Origin, dotted
 from regkit.registry.errors import UserError
 from regkit.registry.names import lookup_key, suggest
 from regkit.runs.folder import RunFolder
-from regkit.runs.metrics import from_json_values
+from regkit.runs.metrics import BEST, from_json_values, result_of
 
 Record = dict[str, Any]
 CONFIG = "config."
@@ -100,6 +100,22 @@ def load_runs(*folders: str | os.PathLike[str]) -> list[Record]:
     """
     found = map(read, run_folders([Path(each).expanduser() for each in folders or ["runs"]]))
     return sorted(found, key=lambda record: record.get("created", ""))
+
+
+def add_best_values(records: list[Record], metric: str, lower: bool | None) -> None:
+    """If `metric` is `best:NAME`, each record gets that column."""
+    if not metric.startswith(BEST) or any(metric in record for record in records):
+        return
+    name = metric.removeprefix(BEST)
+    if records and column_named(name, records) != name:
+        raise UserError(f"{BEST} takes a metric, and '{name}' is a config key.")
+    if lower is None:
+        raise UserError(
+            f"Is a lower '{name}' better, or a higher? Its name does not say. "
+            f"Rank with: regkit report DIR --metric {metric} --mode min|max"
+        )
+    for record in records:
+        record[metric] = result_of(Path(record["run"]), record, metric, lower)
 
 
 def column_named(name: str, records: Iterable[Record]) -> str:

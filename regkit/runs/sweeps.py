@@ -3,12 +3,14 @@
 import json
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder, read_versioned
+from regkit.runs.metrics import result_of
 
 RECORD = "sweep.json"
 
@@ -22,8 +24,16 @@ class Point:
     number: int
     overrides: list[str]
     status: str
+    metric: str
+    lower_is_better: bool
     run: RunFolder | None = None
-    result: float | None = None
+
+    @cached_property
+    def result(self) -> float | None:
+        """Read when it is asked for, because a best value takes a pass over the metrics."""
+        if self.run is None:
+            return None
+        return result_of(self.run.dir, self.run.summary, self.metric, self.lower_is_better)
 
 
 class SweepFolder:
@@ -40,6 +50,21 @@ class SweepFolder:
     def code_dir(self) -> Path:
         return self.dir / "code"
 
+    @property
+    def keys(self) -> list[str]:
+        return [axis["key"].lstrip("+") for axis in self.record["axes"]]
+
+    @property
+    def lower_is_better(self) -> bool:
+        return bool(self.record["mode"] == "min")
+
+    @property
+    def mean_over(self) -> list[str]:
+        """The keys whose values are repeats of one setting. Unless told, a grid's seeds."""
+        if (chosen := self.record.get("mean_over")) is not None:
+            return list(chosen)
+        return ["seed"] if "seed" in self.keys and not self.record["trials"] else []
+
     def folder_of(self, number: int) -> Path:
         return self.dir / str(number)
 
@@ -48,21 +73,20 @@ class SweepFolder:
         # A trial makes its own folder, once its process has started.
         is_due = self.record["trials"] and not (self.folder_of(number) / "run.json").exists()
         without_run = entry.get("verdict") or ("unstarted" if is_due else "damaged")
-        point = Point(number, entry["overrides"], without_run)
+        goal = self.record["metric"], self.lower_is_better
+        point = Point(number, entry["overrides"], without_run, *goal)
         try:
             point.run = RunFolder(self.folder_of(number))
         except UserError:
             return point
         point.status = entry.get("verdict") or point.run.status
-        value = point.run.summary.get(self.record["metric"])
-        point.result = float(value) if isinstance(value, int | float) else None
         return point
 
     def points(self) -> list[Point]:
         return [self.point(number) for number in range(len(self.record["points"]))]
 
     def best_first(self) -> list[Point]:
-        sign = 1 if self.record["mode"] == "min" else -1
+        sign = 1 if self.lower_is_better else -1
 
         def place(point: Point) -> tuple[bool, float]:
             unranked = point.result is None or math.isnan(point.result)

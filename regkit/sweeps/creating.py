@@ -12,10 +12,12 @@ from regkit.config.yaml_files import tree_from_yaml, tree_to_yaml
 from regkit.kinds.goal import Mode, lower_is_better
 from regkit.kinds.plan import Plan, check_tree, snapshot_of
 from regkit.registry.errors import UserError, require
+from regkit.registry.names import suggest
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import creation
 from regkit.runs.durable import replace_file, writing
 from regkit.runs.folder import FORMAT, now
+from regkit.runs.metrics import BEST
 from regkit.runs.sweeps import SweepFolder
 from regkit.runtime.logs import each_message_once
 from regkit.sweeps.space import Composer, Space
@@ -30,6 +32,7 @@ class Settings:
     mode: Mode | None = None
     trials: int | None = None
     prune: bool | None = None
+    mean_over: list[str] | None = None
 
     def apply_to(self, record: dict[str, Any]) -> None:
         record |= {name: value for name, value in asdict(self).items() if value is not None}
@@ -38,6 +41,15 @@ class Settings:
                 record["mode"] = "min" if lower_is_better(record["metric"], "auto") else "max"
             except ValueError as error:
                 raise UserError(str(error).replace("the mode", "--mode")) from None
+        if self.mean_over and record["trials"]:
+            raise UserError(
+                "--mean-over needs a grid, because a search runs each setting once. "
+                "Search first, then sweep its best settings over seeds."
+            )
+        swept = [axis["key"].lstrip("+") for axis in record["axes"]]
+        for key in self.mean_over or ():
+            if key not in swept:
+                raise UserError(f"--mean-over: '{key}' is not swept. {suggest(key, swept)}")
 
 
 class CheckedSweep:
@@ -70,7 +82,7 @@ class CheckedSweep:
             "seed": self.plans[0].config["seed"],
         }
         settings.apply_to(self.record)
-        if self.record["metric"].startswith("val/") and not has_val:
+        if self.record["metric"].removeprefix(BEST).startswith("val/") and not has_val:
             raise UserError(f"--metric is {self.record['metric']}, but there is no data.val.")
 
     @each_message_once()

@@ -13,6 +13,7 @@ from regkit.launchers import forkserver
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runs import attempts
+from regkit.runs.metrics import BEST
 from regkit.runs.sweeps import Point, SweepFolder
 from regkit.runtime import signals
 from regkit.sweeps.pool import Pool
@@ -42,6 +43,9 @@ class Search:
         self.open = {t.number: optuna.Trial(self.study, t._trial_id) for t in interrupted}  # noqa: SLF001
         self._reported = {t.number: t.last_step or 0 for t in interrupted}
         self._read_up_to: dict[int, int] = {}
+        self._last_value = {
+            t.number: t.intermediate_values.get(t.last_step or 0, math.nan) for t in interrupted
+        }
 
     def run(self) -> None:
         waiting, next_look = sorted(self.open), 0.0
@@ -75,7 +79,8 @@ class Search:
 
     def _report(self, number: int) -> bool:
         """Hands the trial's new values to the study. Whether there were any."""
-        file, metric = self.sweep.folder_of(number) / "metrics.jsonl", self.record["metric"]
+        file = self.sweep.folder_of(number) / "metrics.jsonl"
+        metric = self.record["metric"].removeprefix(BEST)
         before = self._reported.setdefault(number, 0)
         if file.exists():
             with file.open("rb") as stream:
@@ -90,8 +95,16 @@ class Search:
                     break
                 if metric in row and row["step"] > self._reported[number]:
                     self._reported[number] = row["step"]
-                    self.open[number].report(float(row[metric]), row["step"])
+                    self._last_value[number] = self._standing(number, float(row[metric]))
+                    self.open[number].report(self._last_value[number], row["step"])
         return self._reported[number] > before
+
+    def _standing(self, number: int, value: float) -> float:
+        """The result that the trial would have if it ended on this value."""
+        if not self.record["metric"].startswith(BEST):
+            return value
+        so_far = filter(math.isfinite, (value, self._last_value.get(number, math.nan)))
+        return (min if self.sweep.lower_is_better else max)(so_far, default=math.nan)
 
     def _prune_if_behind(self, number: int, pool: Pool) -> None:
         entry = self.record["points"][number]
@@ -107,7 +120,7 @@ class Search:
         if point.run and ending and ending.how in ("finished", "max_time"):
             entry.pop("verdict", None)  # it was done before the request arrived
             if point.result is None and ending.how == "finished":
-                hint = suggest(metric, point.run.summary)
+                hint = suggest(metric.removeprefix(BEST), point.run.summary)
                 raise UserError(f"Trial {point.number} has no '{metric}' to search by. {hint}")
             is_number = point.result is not None and not math.isnan(point.result)
             outcome: dict[str, Any] = (

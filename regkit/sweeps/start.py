@@ -159,7 +159,7 @@ def _mark_unstarted(sweep: SweepFolder, numbers: list[int]) -> None:
 def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
     """Applies the overrides to the points that will go on, and returns their launchers."""
     keys = {text.partition("=")[0].lstrip("+~") for text in overrides}
-    if swept := keys & {axis["key"].lstrip("+") for axis in sweep.record["axes"]}:
+    if swept := keys & set(sweep.keys):
         raise UserError(f"{swept.pop()} is swept, so it cannot be set for all points.")
     extends = bool(keys & {"trainer.steps", "trainer.epochs"})
     prepared = {}

@@ -1,9 +1,12 @@
 import math
+import statistics
+from itertools import combinations
 
 import pytest
+from PIL import Image, ImageColor
 from playwright.sync_api import expect
-from report_support import MARKUP, make_run, make_sweep
-from support import write
+from report_support import MARKUP, make_grid, make_run, make_sweep
+from support import wait_for, write
 
 expect.set_options(timeout=30_000)
 
@@ -107,6 +110,8 @@ def test_ticks_choose_runs_and_the_filter_metrics(show):
     expect(lines).to_have_count(11)
     page.get_by_label("Filter metrics").fill("CONS")
     expect(page.locator("#curves h3:visible")).to_have_text(["constructor"])
+    page.get_by_label("Filter metrics").fill("<none>")
+    expect(page.locator("#curves > .note")).to_have_text("No metric matches “<none>”.")
 
 
 def test_restarts_spikes_and_nans_show_in_a_long_curve(show):
@@ -117,7 +122,9 @@ def test_restarts_spikes_and_nans_show_in_a_long_curve(show):
     area = chart(page)
     expect(hover(area, 12_345, 8.95)).to_contain_text("9 at step 12,345")
     expect(hover(area, 30_001, 0.96, "yaxis2")).to_contain_text("NaN at step 30,001")
-    expect(hover(area, 20_000, 0.99, "yaxis2")).to_contain_text("SIGTERMRestarted at step 20,000")
+    expect(hover(area, 20_000, 0.99, "yaxis2")).to_contain_text("SIGTERMResumed from step 20,000")
+    expect(area.locator(".annotation-text")).to_have_text("resumed from step 20,000")
+    expect(column(page, 2)).to_have_text("aresumed from step 20,000")
     page.locator("#smoothing").fill("0.5")
     assert max(drawn(area, "data[1].y")) == pytest.approx(1 + 8 / 25 / 2)
 
@@ -162,7 +169,7 @@ def test_users_text_stays_text(show):
     make_sweep(label, MARKUP.replace("=", ""), ["<i>a</i>", "b"])
     page = show(label)
     expect(page.locator("h1")).to_have_text(label)
-    expect(column(page, 5)).to_have_text([MARKUP, value])
+    expect(column(page, 6)).to_have_text([MARKUP, value])
     for place in ("#failures pre", "#samples pre", "#curves h3"):
         expect(page.locator(place).last).to_have_text(MARKUP)
     expect(chart(page, "#sweeps").locator(".xtick")).to_have_text(["<i>a</i>", "b"])
@@ -171,10 +178,204 @@ def test_users_text_stays_text(show):
     assert page.locator("script").count() == 3
 
 
-def test_the_theme_follows_the_system_and_the_button(show, pair):
+def test_the_theme_follows_the_system_and_the_button(show, pair, browser):
     page = show(*pair)
     picture = chart(page).locator(".main-svg").first
-    page.emulate_media(color_scheme="dark")
+    if browser.browser_type.name == "chromium":
+        page.emulate_media(color_scheme="dark")
+    else:  # Firefox's driver cannot change the system's theme
+        page.get_by_role("button", name="Light / dark").click()
     expect(picture).to_have_css("background-color", "rgb(25, 29, 36)")
     page.get_by_role("button", name="Light / dark").click()
     expect(picture).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def ticked(page):
+    return page.locator("#runs tbody tr:has(input:checked) td:nth-child(2)")
+
+
+def overlapping(elements):
+    boxes = elements.evaluate_all("all => all.map(each => each.getBoundingClientRect().toJSON())")
+    assert len(boxes) > 1
+    return [
+        (a, b)
+        for a, b in combinations(boxes, 2)
+        if a["left"] < b["right"] and b["left"] < a["right"]
+        if a["top"] < b["bottom"] and b["top"] < a["bottom"]
+    ]
+
+
+def test_a_run_that_went_nan_is_flagged_and_ticked_and_flattens_no_other(show):
+    for number in range(11):
+        make_run(f"s/{number}", [{"val/loss": number + 1 / step} for step in (1, 2, 3)])
+    make_run("s/11", [{"val/loss": value} for value in (1.0, 1e30, math.nan, math.nan)])
+    make_sweep("s", "lr", range(12))
+    page = show("s")
+    status = column(page, 3).last.locator("span")
+    expect(status).to_have_text("finished, not finite at step 3")
+    expect(status).to_have_css("color", "rgb(198, 47, 47)")
+    expect(page.locator("#tally")).to_have_text("11 finished, 1 not finite")
+    expect(page.locator("#failures summary")).to_contain_text("in the row of step 3.")
+    expect(ticked(page).last).to_have_text("s/11")
+    assert 9 < drawn(chart(page), "layout.yaxis.range")[1] < 12
+
+
+def test_ticked_runs_have_colours_of_their_own_and_keep_them(show):
+    for number in range(13):
+        make_run(f"runs/{number}", [{"loss": number + step} for step in range(2)])
+    page = show("runs")
+    area = chart(page)
+    colours = "data.map(trace => trace.line.color)"
+    first = drawn(area, colours)
+    page.get_by_label("Show runs/4").uncheck()
+    page.get_by_label("Show runs/10").check()
+    assert drawn(area, colours) == [*first[:4], *first[5:], first[4]]
+    page.get_by_label("Show all runs").check()
+    style = "all => all.map(each => getComputedStyle(each).%s)"
+    lines = area.locator(".js-line").evaluate_all(style % "stroke")
+    assert len(set(lines)) == 13
+    assert page.locator("#runs .swatch").evaluate_all(style % "backgroundColor") == lines
+
+
+def test_a_smoothed_tip_has_both_values_and_the_legend_has_keys(show, pair):
+    page = show(*pair)
+    area = chart(page)
+    page.locator("#smoothing").fill("0.5")
+    smoothed = (0.5 * 100 + 50) / 1.5
+    expect(hover(area, 2, smoothed)).to_have_text("logged 50 at step 2smoothed 66.6667alr=0.1")
+    expect(page.locator("#legend > span")).to_have_text(["a lr=0.1", "b lr=0.2"])
+
+
+def test_the_name_and_the_result_fit_a_narrow_window_together(show):
+    folder = "a-sweep-whose-name-goes-on-" * 4
+    for number in range(2):
+        config = {f"a_long_key_{key}": number for key in range(12)}
+        make_run(f"{folder}/{number}", [{"val/loss": 0.5, "score": 0.123}], config)
+    make_sweep(folder, "lr", [1, 2], metric="score")
+    page = show(folder)
+    page.set_viewport_size({"width": 1024, "height": 768})
+    name = page.locator("#runs td").get_by_text(f"{folder}/0")
+    expect(name).to_be_in_viewport(ratio=1)  # which a name that its cell cuts off is not
+    expect(page.get_by_role("cell", name="0.123").first).to_be_in_viewport(ratio=0.99)
+    page.locator("#runs .scrolls").evaluate("table => { table.scrollLeft = 9999; }")
+    expect(name).to_be_in_viewport(ratio=1)
+
+
+def test_sliders_and_panels_outlast_ticks_and_themes_and_empty_parts_say_why(show):
+    span = {"name": "data", "count": 3, "mean": 1, "p95": 1, "slowest_rank": 0, "slowest_mean": 1}
+    attempts = [{"ended": {"how": "error", "message": "once"}}]
+    rows = [{"said": "first", "time/data": 0.25}, {"said": "last", "time/data": 0.5}]
+    make_run("a", rows, timing=[span], attempts=attempts)
+    make_run("b")
+    page = show("a", "b")
+    expect(page.locator("#curves h3")).to_have_text("time/data (seconds)")
+    expect(hover(chart(page), 1, 0.25)).to_contain_text("0.25 s at step 1")
+    page.locator("#samples input").fill("0")
+    for place in ("#failures", "#timing"):
+        page.locator(f"{place} summary").click()
+    page.get_by_label("Show a", exact=True).uncheck()
+    notes = page.locator("#curves > .note, #timing > .note, #samples > .note")
+    expect(notes).to_contain_text(["No ticked run has"] * 3)
+    page.get_by_label("Show b").uncheck()
+    expect(notes).to_contain_text(["No run is ticked"] * 3)
+    page.get_by_label("Show a", exact=True).check()
+    page.get_by_role("button", name="Light / dark").click()
+    expect(notes).to_have_text([""] * 3)
+    expect(page.locator("#samples pre")).to_have_text("first")
+    expect(page.locator("details[open]")).to_have_count(2)
+
+
+def test_a_download_has_a_name_a_title_and_a_legend(show, downloads):
+    for name, lr in [("a", 1), ("b", 2)]:
+        make_run(name, [{"val/loss": lr / step} for step in range(1, 30)], {"lr": lr})
+    page = show("a", "b")
+    area = chart(page)
+    # The picture's text is read from the SVG that Plotly turns into it.
+    page.evaluate("""() => {
+        const create = URL.createObjectURL;
+        URL.createObjectURL = (blob) => {
+            if (blob.type.includes("svg")) window.svg = blob.text();
+            return create(blob);
+        };
+    }""")
+    area.hover()
+    area.get_by_label("Download as PNG").click()
+    picture = downloads / "val-loss.png"
+
+    def is_saved():  # Playwright hears of no download in Firefox
+        page.wait_for_timeout(50)
+        return picture.exists() and picture.read_bytes().endswith(b"IEND\xaeB`\x82")
+
+    wait_for(is_saved, seconds=30)
+    texts = page.evaluate("""async () => {
+        const svg = new DOMParser().parseFromString(await window.svg, "image/svg+xml");
+        return [...svg.querySelectorAll(".gtitle, .xtitle, .legendtext")].map((t) => t.textContent);
+    }""")
+    assert sorted(texts) == ["a  lr=1", "b  lr=2", "step", "val/loss"]
+    colours = {colour for _, colour in Image.open(picture).convert("RGB").getcolors(2**20)}
+    assert set(map(ImageColor.getrgb, drawn(area, "data.map(t => t.line.color)"))) <= colours
+
+
+def test_the_best_of_each_sweep_is_ticked(show):
+    for folder, mode in [("s", "min"), ("t", "max")]:
+        for number in range(12):
+            make_run(f"{folder}/{number}", [{"val/loss": abs(number - 10.25)}])
+        make_sweep(folder, "lr", range(12), mode=mode)
+    best = [f"s/{n}" for n in (10, 11, 9, 8, 7)] + [f"t/{n}" for n in range(5)]
+    expect(ticked(show("s", "t"))).to_have_text(best)
+
+
+def test_log_labels_and_equal_dots_stay_apart(show):
+    for number in range(3):
+        rows = [{"loss": 1e-4 * step} for step in range(1, 40)]
+        make_run(f"s/{number}", [*rows, {"val/loss": 1.0 + (number == 2)}])
+    make_sweep("s", "lr", [1, 1, 2])
+    page = show("s")
+    assert not overlapping(chart(page, "#sweeps").locator(".point"))
+    dots = chart(page).locator(".point")
+    assert dots.nth(0).bounding_box()["width"] > dots.nth(1).bounding_box()["width"] + 3
+    page.get_by_label("Log scale").check()
+    page.get_by_label("Log steps").check()
+    labels = chart(page, "[data-metric=loss]").locator(".xtick text, .ytick text")
+    assert not overlapping(labels)
+
+
+def test_a_fork_names_its_parent_and_a_run_its_tested_step(show):
+    parent = make_run("a", [{"loss": 1.0}] * 3, summary={"loss": 1.0, "tested_step": 2})
+    attempts = [{"ended": None, "from_step": 2}]
+    make_run(
+        "b",
+        [{"loss": 2.0}] * 3,
+        parent={"run": str(parent.resolve()), "step": 2},
+        attempts=attempts,
+    )
+    page = show("a", "b")
+    names = ["aval and test results are of step 2", "bforked from a at step 2"]
+    expect(column(page, 2)).to_have_text(names)
+    expect(page.locator("#runs th button")).to_have_text(["run", "status", "step", "loss"])
+
+
+def test_a_setting_is_a_mean_with_its_band(show):
+    def point(lr, seed):
+        losses = [lr * (3 + seed**2), math.nan if (lr, seed) == (1, 2) else lr * (1 + seed**2)]
+        return {"rows": [{"val/loss": v} for v in losses], "config": {"lr": lr, "seed": seed}}
+
+    make_grid("s", {"lr": [1, 2], "seed": [0, 1, 2]}, point)
+    page = show("s")
+    expect(page.locator("#verdicts")).to_contain_text("Best: lr=2, with val/loss 5.333 ± 4.163")
+    expect(ticked(page)).to_have_text(["lr=2", "lr=11 not finite (s/2)"])
+    results = page.locator("#runs td:nth-child(4):visible")
+    expect(results).to_have_text(["5.3333 ± 4.16", "1.5 ± 0.707 (2 of 3)"])
+    assert drawn(chart(page, "#sweeps"), "data[0].error_y.array") == pytest.approx(
+        [0.707, 4.163], abs=1e-3
+    )
+    area = chart(page)
+    means, std = [28 / 3, 16 / 3], statistics.stdev([2, 4, 10])
+    outline = [means[0] + std, means[1] + std, means[1] - std, means[0] - std]
+    assert drawn(area, "data[0].y")[:4] == pytest.approx(outline)
+    expect(area.locator(".js-fill")).to_have_count(2)
+    expect(hover(area, 2, 1.5)).to_have_text("1.5 ± 0.707 (2 of 3 runs) at step 2lr=1")
+    page.get_by_role("button", name="3 runs").last.click()
+    page.get_by_label("Show s/2").check()
+    assert "s/2" in drawn(area, "data.map(trace => trace.name)")
+    expect(column(show("s", mean_over=[]), 2).first).to_have_text("s/0")

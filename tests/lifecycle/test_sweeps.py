@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy
 import optuna
 import pytest
 from support import add_parts, assert_same_run, cli, spawn, train, wait_for, write
@@ -117,6 +118,42 @@ def test_an_interrupted_sweep_goes_on_with_the_same_command():
     assert statuses() == ["finished"] * 3
 
 
+def test_a_sweep_over_seeds_and_folds_names_a_setting_by_its_best_values():
+    add_parts(
+        """
+        import random
+
+        @regkit.Job.register
+        def dip(loop, x: float, fold: int):
+            for step in loop.steps():
+                regkit.log("error", 10 - x if step.number == 3 else x + fold + random.random())
+        """
+    )
+    write("exp.yaml", """
+        plugins: [parts.py]
+        vars: {fold: 0}
+        job: {_name_: dip, x: 0, fold: "${vars.fold}"}
+        trainer: {steps: 3, log_every: 1}
+    """)  # fmt: skip
+    command = "sweep", "exp.yaml", "job.x=1,4", "seed=0,1", "vars.fold=0,1", "--metric=best:error"
+    assert "Did you mean 'vars.fold'" in cli(*command, "--mean-over=vars.fodl", expect=2)
+    assert "needs a grid" in cli(*command, "--mean-over=seed", "--trials=2", expect=2)
+    output = cli(*command, "--out", "out")
+    assert "Best: job.x=1 vars.fold=0, with" in output
+    assert "To average over the folds: --mean-over seed,vars.fold" in output
+    best = [min(row["error"] for row in regkit.Run(f"out/{n}").metrics) for n in range(4)]
+    result = f"best:error {numpy.mean(best):.4g} +- {numpy.std(best, ddof=1):.4g} over 4 runs"
+    assert f"Best: job.x=1, with {result}" in cli("resume", "out", "--mean-over=seed,vars.fold")
+    assert result in cli("runs", "out")
+    assert "Best: out/4" in cli("resume", "out", "--mean-over=none", "--metric=error")
+
+    cli(*command, "--trials=1", "--out", "search")
+    rows = [row["error"] for row in regkit.Run("search/0").metrics]
+    (trial,) = trials("search")
+    assert trial.value == min(rows) < rows[-1]
+    assert list(trial.intermediate_values.values()) == list(numpy.minimum.accumulate(rows))
+
+
 def test_points_of_two_processes():
     cli("sweep", "exp.yaml", "launcher.processes=1,2", "trainer.micro_batch_size=4", "--out", "out")
     assert [regkit.Run(f"out/{n}").read_record()["attempts"][0]["processes"] for n in "01"] == [
@@ -193,8 +230,8 @@ def test_overrides_that_a_point_would_miss_are_refused_and_change_nothing():
     assert not first.read_record()["changes"]
 
 
-def trials():
-    backend = optuna.storages.journal.JournalFileBackend("out/study.journal")
+def trials(folder="out"):
+    backend = optuna.storages.journal.JournalFileBackend(f"{folder}/study.journal")
     storage = optuna.storages.JournalStorage(backend)
     return optuna.load_study(study_name="sweep", storage=storage).trials
 

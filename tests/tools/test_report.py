@@ -30,6 +30,8 @@ def test_the_command_imports_no_torch_and_nothing_from_the_run():
     [
         (["nowhere"], "There is no folder"),
         (["a/media"], "There is no run in a/media"),
+        (["a", "--mean-over=sead"], "no run has the key 'sead'. Did you mean 'seed'"),
+        (["a", "--metric=best:loss"], "no run has 'loss'"),
         (["a", "--out", "a"], "Name a file: --out a/report.html"),
         (["a", "--out", "a/run.json"], "is not an HTML file"),
         (["a", "--out", "a/run.json/r.html"], "Cannot write a/run.json/r.html"),
@@ -133,6 +135,30 @@ def test_markup_survives_as_data():
     assert runs_of("a")["a"]["samples"] == {MARKUP: [{"step": 1, "text": MARKUP}]}
     shutil.move("a", "<i>")
     assert "<title>&lt;i&gt;" in write_report("<i>").read_text(encoding="utf-8")
+
+
+def test_a_mean_curve_is_of_the_runs_that_are_finite_at_each_step():
+    runs = [([2, 4, 6], [1.0, 2.0, 4.0]), ([2, 6, 8], [3.0, 7.0, 9.0]), ([2, 4], [8.0, math.nan])]
+    at_steps = [[1, 3, 8], [2, 5], [4, 7], [9]]
+    curve = history.mean_curve(runs, 50)
+    assert (curve["x"], curve["n"]) == ([2, 4, 6, 8], [3, 2, 2, 1])
+    assert curve["y"] == pytest.approx([numpy.mean(each) for each in at_steps])
+    assert curve["std"][:3] == pytest.approx([numpy.std(each, ddof=1) for each in at_steps[:3]])
+    tests = history.mean_curve([([5], [1.0]), ([9], [2.0])], 50)
+    assert (tests["x"], tests["y"], tests["n"]) == ([9], [1.5], [2])
+    steps = numpy.arange(1000.0)
+    thinned = history.mean_curve([(steps, steps), (steps, 3 * steps)], 50)
+    for part in (thinned, thinned["means"]):
+        assert part["std"] == pytest.approx(2**0.5 * numpy.array(part["x"]))
+
+
+def test_the_first_step_that_is_not_finite_comes_from_the_summary_or_the_metrics():
+    make_run("old", [{"train/loss": value} for value in (1.0, math.inf, 1.0)])
+    make_run("weights", [{"train/loss": 1.0}], summary={"not_finite_at_step": 1})
+    make_run("fp16", [{"train/loss": 1.0, "train/grad_norm": math.inf}])
+    runs = runs_of("old", "weights", "fp16").values()
+    assert [run["not_finite_at"] for run in runs] == [2, 1, None]
+    assert [len(run["failures"]) for run in runs] == [1, 1, 0]
 
 
 def test_thinning_a_million_points_keeps_spikes_and_nans():

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any
 from regkit.registry.errors import UserError
 from regkit.runs.attempts import Ending
 from regkit.runs.folder import OUTPUT, RunFolder
+from regkit.runs.metrics import BEST, NOT_FINITE_AT, STEP_NUMBERS, is_loss
 from regkit.runs.records import settings_of
-from regkit.tools.report.history import History, curve, embed, file_inside
+from regkit.tools.report.history import History, Series, curve, embed, file_inside, first_not_finite
 
 _STRETCHES_IN_ALL = 40_000
 _IMAGE_BYTES_IN_ALL = 48 * 2**20
@@ -25,6 +26,9 @@ class Entry:
     label: str
     status: str = "damaged"
     step: int | None = None
+    not_finite_at: int | None = None
+    tested_step: int | None = None
+    parent: dict[str, Any] | None = None
     config: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, float | str] = field(default_factory=dict)
     curves: dict[str, Any] = field(default_factory=dict)
@@ -44,14 +48,26 @@ class Entry:
             self.damage.append(f"{file} cannot be read: {type(error).__name__}: {error}")
 
 
-def read(folder: Path, label: str, among: int) -> Entry:
-    """The runs of a page share its size limit, so each gets less `among` many."""
+def read(folder: Path, label: str, among: int, metric: str) -> tuple[Entry, Mapping[str, Series]]:
+    """The runs of a page share its size limit, so each gets less `among` many.
+
+    It also returns the whole curves, for means. `metric` is what ranks the run, or empty.
+    """
     entry, run = Entry(label), None
+    scalars: Mapping[str, Series] = {}
     with entry.reading("run.json"):
         run = RunFolder(folder)
         entry.status, entry.step = run.status, run.step
-        entry.summary = {name: _value(value) for name, value in run.summary.items()}
+        summary = run.summary
+        entry.summary = {n: as_value(v) for n, v in summary.items() if n not in STEP_NUMBERS}
+        entry.not_finite_at, entry.tested_step = (
+            int(summary[name]) if name in summary else None
+            for name in (NOT_FINITE_AT, "tested_step")
+        )
     if run:
+        with entry.reading("`parent` in run.json"):
+            if parent := run.read_record().get("parent"):
+                entry.parent = {"run": str(parent["run"]), "step": int(parent["step"])}
         with entry.reading("config.yaml"):
             entry.config = settings_of(run)
         with entry.reading("`attempts` in run.json"):
@@ -59,41 +75,66 @@ def read(folder: Path, label: str, among: int) -> Entry:
         with entry.reading("`timing` in run.json"):
             entry.timing = [_span(row) for row in run.read_record().get("timing", [])]
     with entry.reading("metrics.jsonl"):
-        _add_history(entry, folder, among)
+        scalars = _add_history(entry, folder, among)
     with entry.reading("The log"):
         _add_log_tail(entry, folder)
-    return entry
+    _add_not_finite(entry, scalars, metric.removeprefix(BEST))
+    return entry, scalars
+
+
+def stretches_among(runs: int) -> int:
+    return max(50, min(2000, _STRETCHES_IN_ALL // runs))
 
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
-def _value(value: Any) -> float | str:
+def as_value(value: Any) -> float | str:
     is_number = type(value) in (int, float) and abs(value) < math.inf
     return value if is_number else as_text(value)
 
 
 def _span(row: dict[str, Any]) -> dict[str, Any]:
     numbers = ("count", "mean", "p95", "slowest_rank", "slowest_mean")
-    return {"name": str(row["name"])} | {name: _value(float(row[name])) for name in numbers}
+    return {"name": str(row["name"])} | {name: as_value(float(row[name])) for name in numbers}
 
 
-def _add_history(entry: Entry, folder: Path, among: int) -> None:
+def _add_history(entry: Entry, folder: Path, among: int) -> Mapping[str, Series]:
     history = History(folder / "metrics.jsonl")
-    stretches = max(50, min(2000, _STRETCHES_IN_ALL // among))
     for name, (steps, values) in history.scalars.items():
-        entry.curves[name] = curve(steps, values, stretches)
+        entry.curves[name] = curve(steps, values, stretches_among(among))
     entry.samples = embed(folder, history.samples, _IMAGE_BYTES_IN_ALL // among)
     if lines := history.damaged_lines:
         more = f", with {len(lines) - 1:,} more" if lines[1:] else ""
         entry.damage.append(f"Line {lines[0]} of metrics.jsonl is damaged and left out{more}.")
+    return history.scalars
+
+
+def _add_not_finite(entry: Entry, scalars: Mapping[str, Series], metric: str) -> None:
+    """Older runs have no such step in their summary. With fp16, an infinite norm is routine."""
+    watched = [
+        name
+        for name, (_, values) in scalars.items()
+        if is_loss(name) or (name == metric and not math.isfinite(values[-1]))
+    ]
+    firsts = ((first_not_finite(scalars[name]), name) for name in watched)
+    found = [(step, name) for step, name in firsts if step is not None]
+    if entry.not_finite_at is not None and all(entry.not_finite_at < step for step, _ in found):
+        found = [(entry.not_finite_at, "A loss or a weight")]
+    if found:
+        entry.not_finite_at, name = min(found)
+        text = (
+            "hooks.nan-guard=true stops a run at the step where that begins, and names the cause.\n"
+            f"{name} is first NaN or infinite in the row of step {entry.not_finite_at:,}."
+        )
+        entry.failures.append({"title": "not finite", "text": text})
 
 
 def _add_attempts(entry: Entry, attempts: list[dict[str, Any]]) -> None:
     cause = ""
     for number, attempt in enumerate(attempts, start=1):
-        if "from_step" in attempt:
+        if "from_step" in attempt and not (entry.parent and number == 1):
             entry.restarts.append({"step": int(attempt["from_step"]), "after": cause})
         if not (ended := attempt["ended"]):
             continue

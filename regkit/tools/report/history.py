@@ -15,6 +15,8 @@ _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _MOST_OF_A_NAME = 20
 _MOST_CHARACTERS = 20_000
 _PNG = b"\x89PNG\r\n\x1a\n"
+Series = tuple[Sequence[float], Sequence[float]]
+"""Steps and values."""
 
 
 class History:
@@ -52,8 +54,7 @@ class History:
 
 def curve(steps: Sequence[float], values: Sequence[float], stretches: int) -> dict[str, Any]:
     """Of each stretch it keeps the lowest value, the highest, and the first that is not finite."""
-    order = numpy.argsort(steps, kind="stable")
-    x, y = numpy.asarray(steps)[order], numpy.asarray(values)[order]
+    x, y = _by_step((steps, values))
     if len(x) <= 3 * stretches:
         return _points(x.tolist(), y.tolist())
     kept, middles, means = {0, len(x) - 1}, [], []
@@ -68,6 +69,43 @@ def curve(steps: Sequence[float], values: Sequence[float], stretches: int) -> di
     # Smoothing the extremes would give the middle of the range, which spikes pull far off.
     thinned = {"logged": len(x), "means": _points(middles, means)}
     return _points(x[chosen].tolist(), y[chosen].tolist()) | thinned
+
+
+def mean_curve(runs: Sequence[Series], stretches: int) -> dict[str, Any]:
+    """With `std` and `n` at each step. A run counts from its first step to its last, while finite.
+
+    Folds of unequal size log at different steps, so a run is interpolated between its own.
+    """
+    series = list(map(_by_step, runs))
+    x = numpy.unique(numpy.concatenate([steps for steps, _ in series]))
+    if all(len(steps) == 1 for steps, _ in series):  # such as tests, after stopping early
+        x = x[-1:]
+        series = [(x, values) for _, values in series]
+    n, mean, squares = numpy.zeros((3, len(x)))
+    with numpy.errstate(all="ignore"):
+        for steps, values in series:  # Welford's method
+            y = numpy.interp(x, steps, values, left=math.nan, right=math.nan)
+            counts = numpy.isfinite(y)
+            n += counts
+            gap = y[counts] - mean[counts]
+            mean[counts] += gap / n[counts]
+            squares[counts] += gap * (y[counts] - mean[counts])
+        std = numpy.sqrt(squares / numpy.maximum(n - 1, 1))
+    made = curve(x.tolist(), numpy.where(n > 0, mean, math.nan).tolist(), stretches)
+    for part in filter(None, [made, made.get("means")]):
+        at = numpy.searchsorted(x, part["x"]).clip(max=len(x) - 1)
+        part |= {"std": _points([], std[at].tolist())["y"], "n": n[at].astype(int).tolist()}
+    return made
+
+
+def first_not_finite(series: Series) -> int | None:
+    x, y = _by_step(series)
+    return next(map(int, x[~numpy.isfinite(y)]), None)
+
+
+def _by_step(series: Series) -> tuple[Any, Any]:
+    order = numpy.argsort(series[0], kind="stable")
+    return numpy.asarray(series[0])[order], numpy.asarray(series[1])[order]
 
 
 def _points(steps: Sequence[float], values: Sequence[float]) -> dict[str, Any]:

@@ -18,18 +18,47 @@ function setTheme(isDark) {
   const style = getComputedStyle(document.documentElement);
   const read = (name) => style.getPropertyValue(`--${name}`).trim();
   theme = { isDark, palette: read("palette").split(/\s+/) };
-  for (const name of ["card", "text", "faint", "line"]) theme[name] = read(name);
+  for (const name of ["card", "text", "faint", "line", "idle"]) theme[name] = read(name);
 }
 
-const colour = (number) => theme.palette[number % theme.palette.length];
-
-function nameOf(run) {
-  const swatch = element("span", { className: "swatch" });
-  swatch.style.background = colour(run.number);
-  return element("span", {}, swatch, run.label);
+// Past the palette, hues are a golden angle apart, which keeps neighbours unlike.
+function colour({ slot }) {
+  if (slot == null) return theme.idle;
+  const lightness = (theme.isDark ? 78 : 30) + (theme.isDark ? -11 : 11) * (slot % 3);
+  return theme.palette[slot] ?? `hsl(${((slot * 137.508) % 360).toFixed(1)}, 75%, ${lightness}%)`;
 }
 
-const settingsOf = (run) => [...run.config].slice(0, 4).map(([key, value]) => `${key}=${value}`);
+function nameOf(item) {
+  const swatch = element("span", { className: "swatch", item });
+  return element("span", {}, swatch, item.label);
+}
+
+// In place, so that a new theme or tick rebuilds nothing that the reader has opened or moved.
+function paintSwatches() {
+  for (const swatch of document.querySelectorAll(".swatch")) {
+    swatch.style.background = colour(swatch.item);
+  }
+}
+
+const sweptKeys = new Set(report.sweeps.flatMap(({ axes }) => axes.map(({ key }) => key)));
+
+// Swept keys first. A setting has them in its name.
+function settingsOf(item) {
+  const pairs = item.members ? [] : [...item.config];
+  pairs.sort(([a], [b]) => sweptKeys.has(b) - sweptKeys.has(a));
+  return pairs.map(([key, value]) => `${key}=${value}`);
+}
+
+const count = (number, noun) => `${showValue(number)} ${noun}${number === 1 ? "" : "s"}`;
+const withSign = (text) => text.replaceAll(" +- ", " ± ");
+
+// A setting's is a mean, with its standard deviation, and the count if not all runs have it.
+function showResult(item, name) {
+  const { std, n } = item.spread.get(name) ?? {};
+  const spread = std == null ? "" : ` ± ${showValue(Number(std.toPrecision(3)))}`;
+  const some = n < item.members?.length ? ` (${n} of ${item.members.length})` : "";
+  return `${showValue(item.summary.get(name))}${spread}${some}`;
+}
 
 function showValue(value) {
   if (typeof value !== "number") return value ?? "–";

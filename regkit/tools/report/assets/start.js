@@ -5,25 +5,28 @@ function drawChosen() {
   drawLegend();
   drawTiming();
   drawSamples();
+  chooseCharts();
+  paintSwatches();
   redraw();
 }
 
 function drawAll(isDark) {
   setTheme(isDark);
-  drawRows();
-  drawFailures();
   drawChosen();
 }
 
 const tally = new Map();
-for (const { status } of report.runs) tally.set(status, (tally.get(status) ?? 0) + 1);
-find("#tally").textContent = [...tally].map(([status, count]) => `${count} ${status}`).join(", ");
+for (const status of report.runs.map(statusText)) tally.set(status, (tally.get(status) ?? 0) + 1);
+find("#tally").textContent = [...tally].map(([status, runs]) => `${runs} ${status}`).join(", ");
 
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+setTheme(prefersDark.matches);
 buildTable();
+buildFailures();
+buildTiming();
 buildSweeps();
 buildCurves();
 
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 prefersDark.onchange = () => drawAll(prefersDark.matches);
 find("#theme").onclick = () => drawAll(!theme.isDark);
 drawAll(prefersDark.matches);

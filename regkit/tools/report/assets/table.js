@@ -1,23 +1,80 @@
-// The table of runs, which also chooses the runs that the rest of the page shows.
+// The table of runs and settings, which also chooses what the rest of the page shows.
 
+const NONE_TICKED = "No run is ticked. Tick one in the table.";
+
+const metricColumn = (name) => ({
+  name: withUnit(name), value: (item) => item.summary.get(name), cell: (item) => showResult(item, name),
+});
+const tableMetrics = metricNames("summary")
+  .filter((name) => !/^(time\/|parameters\/(frozen|trainable)$|lr$|epoch$)/.test(name));
+// The result comes before the config, of which there can be more than fits a screen.
+const leading = rankingMetrics.length
+  ? rankingMetrics : tableMetrics.filter((name) => name.startsWith("val/")).slice(0, 1);
+const keyColumns = report.keys.map(
+  (name) => ({ name, value: (item) => shared(item, (run) => run.config.get(name)) }),
+);
+// Such as the seed, which a setting's row leaves blank.
+const isOfMembers = (column) => topItems.every((item) => column.value(item) === undefined);
 const columns = [
-  { name: "run", value: (run) => run.label, cell: nameOf },
-  { name: "status", value: (run) => run.status, cell: statusOf },
-  { name: "step", value: (run) => run.step },
-  ...report.keys.map((name) => ({ name, value: (run) => run.config.get(name) })),
-  ...metricNames("summary")
-    .filter((name) => !/^(time\/|parameters\/(frozen|trainable)$|lr$|epoch$)/.test(name))
-    .map((name) => ({ name, value: (run) => run.summary.get(name) })),
+  { name: settings.length ? "setting" : "run", value: (item) => item.label, cell: nameCell },
+  { name: "status", value: statusText, cell: statusCell },
+  ...leading.map(metricColumn),
+  { name: "step", value: (item) => shared(item, (run) => run.step) },
+  ...keyColumns.filter((column) => !isOfMembers(column)),
+  ...tableMetrics.filter((name) => !leading.includes(name)).map(metricColumn),
+  ...keyColumns.filter(isOfMembers),
 ];
 let sorting = { column: null, sign: 1 };
 
-function statusOf(run) {
-  const status = element("span", {}, run.status);
-  status.dataset.status = run.status;
+// A setting has the value on which its runs agree.
+function shared(item, of) {
+  const values = new Set(runsOf(item).map(of));
+  return values.size === 1 ? [...values][0] : undefined;
+}
+
+function statusText(item) {
+  if (item.members) return count(item.members.length, "run");
+  return item.status === "finished" && wentNotFinite(item) ? "not finite" : item.status;
+}
+
+function statusCell(item) {
+  if (item.members) {
+    const button = element("button", { className: item.is_complete ? "" : "bad" }, statusText(item));
+    button.setAttribute("aria-expanded", false);
+    button.onclick = () => {
+      item.isOpen = !item.isOpen;
+      button.setAttribute("aria-expanded", item.isOpen);
+      for (const run of item.members) run.row.hidden = !item.isOpen;
+    };
+    return button;
+  }
+  const status = element("span", {}, item.status);
+  status.dataset.status = item.status;
+  if (wentNotFinite(item)) {
+    status.className = "bad";
+    status.append(`, not finite at step ${showValue(item.not_finite_at)}`);
+  }
   return status;
 }
 
-function compareRuns(one, other) {
+// What happened to a run on its way, in words.
+function eventsOf(run) {
+  const steps = run.restarts.map(({ step }) => showValue(step));
+  const listed = steps.length > 4 ? [...steps.slice(0, 3), "…", steps.at(-1)] : steps;
+  return [
+    run.parent && `forked from ${run.parent.run} at step ${showValue(run.parent.step)}`,
+    steps.length && `resumed from step${steps.length > 1 ? "s" : ""} ${listed.join("; ")}`,
+    run.tested_step != null && `val and test results are of step ${showValue(run.tested_step)}`,
+  ].filter(Boolean);
+}
+
+function nameCell(item) {
+  const notes = (item.notes ?? eventsOf(item)).map(note);
+  if (item.is_complete === false) for (const each of notes) each.classList.add("bad");
+  return element("div", { className: "name" }, nameOf(item), ...notes);
+}
+
+function compareItems(one, other) {
   const [a, b] = [one, other].map(sorting.column.value);
   const isBlank = (value) => value == null || value === "NaN";
   if (isBlank(a) || isBlank(b)) return isBlank(a) - isBlank(b); // last in both directions
@@ -26,23 +83,26 @@ function compareRuns(one, other) {
   return sorting.sign * (isText(a) ? a.localeCompare(b, "en", { numeric: true }) : a - b || 0);
 }
 
-function drawRows() {
-  const runs = sorting.column ? [...report.runs].sort(compareRuns) : report.runs;
-  const cell = (run, column) => {
-    const value = column.value(run);
-    return element("td", { title: value ?? "" }, column.cell?.(run) ?? showValue(value));
-  };
-  find("#runs tbody").replaceChildren(...runs.map((run) => element(
-    "tr", {}, element("td", {}, chooser([run], run.label)), ...columns.map((c) => cell(run, c)),
-  )));
+function buildRow(item) {
+  const cells = columns.map((column) => {
+    const value = column.value(item);
+    return element("td", { title: value ?? "" }, column.cell?.(item) ?? showValue(value));
+  });
+  item.box = chooser([item], item.label);
+  item.row = element("tr", {}, element("td", {}, item.box), ...cells);
+  if (item.setting) Object.assign(item.row, { className: "member", hidden: true });
 }
 
-function chooser(runs, name) {
+function orderRows() {
+  const sorted = (some) => (sorting.column ? [...some].sort(compareItems) : some);
+  const all = sorted(topItems).flatMap((item) => [item, ...sorted(item.members ?? [])]);
+  find("#runs tbody").replaceChildren(...all.map((item) => item.row));
+}
+
+function chooser(some, name) {
   const box = element("input", { type: "checkbox", ariaLabel: `Show ${name}` });
-  box.checked = runs.every((run) => run.isShown);
   box.onchange = () => {
-    for (const run of runs) run.isShown = box.checked;
-    if (runs.length > 1) drawRows();
+    setShown(some === topItems && !box.checked ? items : some, box.checked);
     drawChosen();
   };
   return box;
@@ -55,21 +115,45 @@ function heading(column) {
     sorting = { column, sign: sorting.column === column ? -sorting.sign : 1 };
     for (const other of cell.parentNode.children) other.removeAttribute("aria-sort");
     cell.setAttribute("aria-sort", sorting.sign > 0 ? "ascending" : "descending");
-    drawRows();
+    orderRows();
   };
   return cell;
 }
 
+// Of runs that are ranked one by one.
+function bestRun(runs, goal) {
+  const [best] = bestFirst(runs, goal);
+  const result = best?.status === "finished" && best.summary.get(goal.metric);
+  if (typeof result !== "number") return "";
+  const doubt = wentNotFinite(best) ? ` It was not finite at step ${showValue(best.not_finite_at)}.` : "";
+  return `Best: ${best.label}, with ${goal.metric} ${showValue(result)}.${doubt} `;
+}
+
 function buildTable() {
-  const all = element("th", {}, chooser(report.runs, "all runs"));
+  const all = element("th", {}, chooser(topItems, "all runs"));
   const head = element("thead", {}, element("tr", {}, all, ...columns.map(heading)));
   find("#runs table").append(head, element("tbody"));
+  items.forEach(buildRow);
+  orderRows();
+  for (const { verdict, caption, settings: [first] } of report.means) {
+    const sweep = topItems.some((item) => item.means !== first.means)
+      ? `${first.members[0].label.replace(/\/\d+$/, "")}: ` : "";
+    const text = withSign(`${sweep}${verdict.join(" ")} `);
+    find("#verdicts").append(element("p", {}, text, note(withSign(`${caption}.`))));
+  }
+  if (report.goal && !settings.length) {
+    find("#verdicts").append(element("p", {}, bestRun(report.runs, report.goal)));
+  }
 }
 
 function drawChoice() {
-  const [shown, count] = [shownRuns().length, report.runs.length];
-  const indeterminate = shown > 0 && shown < count;
-  Object.assign(find("#runs thead input"), { checked: shown === count, indeterminate });
-  find("#runs .note").textContent =
-    shown < count ? `Curves, timing and samples show the ${shown} ticked runs of ${count}.` : "";
+  for (const item of items) item.box.checked = Boolean(item.isShown);
+  const shown = shownItems().length;
+  const checked = topItems.every((item) => item.isShown);
+  Object.assign(find("#runs thead input"), { checked, indeterminate: shown > 0 && !checked });
+  let text = `Curves, timing and samples show the ${shown} ticked of ${count(items.length, "run")}.`;
+  if (settings.length) {
+    text = "Curves show a ticked setting's mean; timing and samples show one of its runs.";
+  } else if (checked) text = "";
+  find("#runs > .note").textContent = shown ? text : NONE_TICKED;
 }

@@ -1,0 +1,95 @@
+"""Reads what `--mean-over` needs to know of a run: its config, its results and its sweep."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from regkit.registry.errors import UserError
+from regkit.runs.folder import RunFolder
+from regkit.runs.metrics import NOT_FINITE_AT, is_loss, result_of
+from regkit.runs.records import run_folders, settings_of
+from regkit.runs.sweeps import SweepFolder, is_sweep
+
+_DAMAGE = (UserError, OSError, LookupError, TypeError, AttributeError, ValueError, RecursionError)
+
+
+@dataclass(eq=False)
+class Member:
+    folder: Path
+    status: str = "damaged"
+    summary: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    """By dotted key. Empty if it cannot be read."""
+    changed: list[str] = field(default_factory=list)
+    """The keys that a resume has set."""
+    forked_at: int | None = None
+    sweep: Path | None = None
+    swept: dict[str, str] = field(default_factory=dict)
+    """The values that its sweep gave it, as they were typed."""
+
+    def add_result(self, metric: str, lower: bool) -> None:
+        """Puts `best:NAME` into the summary."""
+        if (value := result_of(self.folder, self.summary, metric, lower)) is not None:
+            self.summary[metric] = value
+
+    def value(self, metric: str) -> float | None:
+        """What it adds to a mean. An unfinished run's last value is no result."""
+        value: Any = self.summary.get(metric)
+        is_result = self.status == "finished" and type(value) in (int, float)
+        return float(value) if is_result and math.isfinite(value) else None
+
+    def problem(self, metric: str | None) -> str | None:
+        if self.status != "finished":
+            return self.status
+        watched = (v for name, v in self.summary.items() if name == metric or is_loss(name))
+        if NOT_FINITE_AT in self.summary or any(
+            isinstance(value, float) and not math.isfinite(value) for value in watched
+        ):
+            return "not finite"
+        return f"without {metric}" if metric and self.value(metric) is None else None
+
+
+def read_members(folders: Iterable[Path]) -> list[Member]:
+    """A damaged run is a member too, with what could be read of it."""
+    sweep_in = functools.cache(_sweep_in)
+    members = []
+    for folder in folders:
+        member, real = Member(folder), folder.resolve()
+        with suppress(*_DAMAGE):
+            run = RunFolder(folder)
+            member.status, member.summary = run.status, run.summary
+            member.config, record = settings_of(run), run.read_record()
+            diffs = (line for each in record.get("changes", []) for line in each.get("diff", []))
+            member.changed = [line.partition(": ")[0] for line in diffs]
+            member.forked_at = record["parent"]["step"] if record.get("parent") else None
+        if re.fullmatch("[0-9]+", real.name) and (sweep := sweep_in(real.parent)):
+            with suppress(*_DAMAGE):
+                point = sweep.record["points"][int(real.name)]
+                pairs = (text.partition("=") for text in point["overrides"])
+                member.swept = {key.lstrip("+"): value for key, _, value in pairs}
+                member.sweep, member.status = sweep.dir, point.get("verdict") or member.status
+        members.append(member)
+    return members
+
+
+def _sweep_in(folder: Path) -> SweepFolder | None:
+    with suppress(UserError):
+        return SweepFolder(folder) if is_sweep(folder) else None
+    return None
+
+
+def with_lost_points(roots: Sequence[Path]) -> list[Path]:
+    """The runs below `roots`, and the points of their grid sweeps that have no run.json."""
+    found = list(run_folders(roots))
+    parents = dict.fromkeys(each.parent for each in found if each not in roots)
+    for parent in parents:
+        with suppress(*_DAMAGE):
+            if (sweep := _sweep_in(parent)) and not sweep.record["trials"]:
+                points = (parent / str(n) for n in range(len(sweep.record["points"])))
+                found += [each for each in points if not (each / "run.json").exists()]
+    return found
