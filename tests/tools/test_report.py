@@ -144,6 +144,8 @@ def test_a_mean_curve_is_of_the_runs_that_are_finite_at_each_step():
     assert (curve["x"], curve["n"]) == ([2, 4, 6, 8], [3, 2, 2, 1])
     assert curve["y"] == pytest.approx([numpy.mean(each) for each in at_steps])
     assert curve["std"][:3] == pytest.approx([numpy.std(each, ddof=1) for each in at_steps[:3]])
+    folds = history.mean_curve([([8, 16, 23], [1.0] * 3), ([8, 16, 24], [3.0] * 3)], 50)
+    assert (folds["x"], folds["y"]) == ([8, 16, 23, 24], [2] * 4)
     tests = history.mean_curve([([5], [1.0]), ([9], [2.0])], 50)
     assert (tests["x"], tests["y"], tests["n"]) == ([9], [1.5], [2])
     steps = numpy.arange(1000.0)

@@ -84,8 +84,10 @@ def mean_curve(runs: Sequence[Series], stretches: int) -> dict[str, Any]:
     n, mean, squares = numpy.zeros((3, len(x)))
     with numpy.errstate(all="ignore"):
         for steps, values in series:  # Welford's method
-            y = numpy.interp(x, steps, values, left=math.nan, right=math.nan)
-            counts = numpy.isfinite(y)
+            y = numpy.interp(x, steps, values)
+            # A fold that ends a step before the others must not make the mean jump there.
+            slack = numpy.median(numpy.diff(steps)) / 2 if len(steps) > 1 else 0
+            counts = numpy.isfinite(y) & (x >= steps[0] - slack) & (x <= steps[-1] + slack)
             n += counts
             gap = y[counts] - mean[counts]
             mean[counts] += gap / n[counts]
