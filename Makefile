@@ -6,12 +6,13 @@ ECOSYSTEM ?= .venv-ecosystem
 FAULTS ?= 200
 SEED ?= 0
 DEVICE ?= cuda
+MANY_PROCESSES := tests/launchers tests/tools/test_verify.py
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo setup soak test test-limits test-released test-browser test-slurm test-deepspeed test-ecosystem test-gpu test-xla lint
+.PHONY: bench bench-gpu demo setup soak test test-processes test-limits test-released test-browser test-slurm test-deepspeed test-ecosystem test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -19,7 +20,11 @@ demo: $(VENV)/.core
 setup: $(VENV)/.dev
 
 test: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES))
+
+# Crashes, signals, torchrun, elastic agents and `regkit verify`.
+test-processes: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal $(MANY_PROCESSES)
 
 # Input just below each limit, which is slow by its nature.
 test-limits: setup
@@ -29,7 +34,7 @@ test-limits: setup
 test-released: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/released
 
-# Needs Chromium, on PATH or in CHROMIUM.
+# Needs Chromium, on PATH or in CHROMIUM. With FIREFOX it uses that, as .ci/run shows.
 test-browser: setup
 	$(BIN)/pytest -q tests/browser
 

@@ -22,7 +22,7 @@ MODULES = ("regkit", "regkit.dist", "regkit.debug", "regkit.weights")
 OWN_VARIABLES = {"REGKIT_CORES", "REGKIT_SUPERVISED"}
 FOR_REGKIT_ITSELF = {
     "Loop": {"current_step", "record_progress", "run"},
-    "JobStep": {"finish", "peek_batches", "probed"},
+    "JobStep": {"finish", "peek_batches", "probed", "warn_if_skip_was_late"},
     "Selection": {"is_config_record"},
 }
 DUNDERS = ("__iter__", "__enter__", "__exit__", "__call__")

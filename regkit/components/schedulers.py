@@ -14,6 +14,9 @@ from regkit.kinds.goal import Mode, lower_is_better
 class Constant(lr_scheduler.LRScheduler):
     """The optimizer's rate, reached in equal increments at step `warmup_steps`."""
 
+    is_chained = False
+    """Others change the rate too, so it applies only its own factor."""
+
     def __init__(self, optimizer: Optimizer, warmup_steps: NonNegativeInt = 0) -> None:
         self.warmup_steps = warmup_steps
         super().__init__(optimizer)
@@ -33,7 +36,14 @@ class Constant(lr_scheduler.LRScheduler):
             self.step()
 
     def get_lr(self) -> list[Any]:
-        return self._get_closed_form_lr()
+        rates = self._get_closed_form_lr()
+        if not self.is_chained:
+            return rates
+        self.last_epoch -= 1
+        before = self._get_closed_form_lr()
+        self.last_epoch += 1
+        triples = zip(self.optimizer.param_groups, rates, before, strict=True)
+        return [group["lr"] * new / old if old else 0.0 for group, new, old in triples]
 
 
 class Linear(Constant):
@@ -131,6 +141,12 @@ def chained(
     optimizer: Optimizer, schedulers: list[Scheduler], total_steps: NonNegativeInt | None = None
 ) -> lr_scheduler.LRScheduler:
     """torch's ChainedScheduler: all of `schedulers` act at each step."""
-    return lr_scheduler.ChainedScheduler(
-        [_stage(make, optimizer, total_steps) for make in schedulers]
-    )
+    members = []
+    for make in schedulers:
+        before = [group["lr"] for group in optimizer.param_groups]
+        members.append(member := _stage(make, optimizer, total_steps))
+        if isinstance(member, Constant) and len(schedulers) > 1:
+            member.is_chained = True
+            for group, rate in zip(optimizer.param_groups, before, strict=True):
+                group["lr"] *= rate / group["initial_lr"] if rate else 0
+    return lr_scheduler.ChainedScheduler(members)

@@ -7,7 +7,15 @@ from typing import Any
 
 from regkit.config import annotations, live, scalars
 from regkit.config.arguments import Arguments
-from regkit.config.component import Checked, Component, FromData, kind_of, nested, rules_of
+from regkit.config.component import (
+    Checked,
+    Component,
+    FromData,
+    implements,
+    kind_of,
+    nested,
+    rules_of,
+)
 from regkit.config.lookup import find_named, find_target
 from regkit.config.problems import BROKEN, Key, dotted
 from regkit.config.signatures import signature_of
@@ -245,7 +253,7 @@ class Checker:
         if not callable(factory):
             return self._fail(at, f"'{name}' is {factory!r}, not a class or a function.")
         methods = rules_of(kind).methods
-        if isinstance(factory, type) and methods and not any(hasattr(factory, m) for m in methods):
+        if isinstance(factory, type) and methods and not implements(factory, kind):
             self._fail(at, f"'{name}' is no {what}: it has no method {' or '.join(methods)}.")
         given = {k: v for k, v in raw.items() if k != name_key} if name_key else {}
         component = Component(key, kind, name, factory)

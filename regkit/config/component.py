@@ -74,6 +74,15 @@ def rules_of(kind: type | None) -> Rules:
     return RULES.get(kind) or Rules()
 
 
+def implements(part: Any, kind: type | None) -> bool:
+    """Whether a class or an object has one of the kind's methods, other than the kind's stub."""
+    found = ((getattr(part, name, None), name) for name in rules_of(kind).methods)
+    return any(
+        method is not None and getattr(method, "__func__", method) is not getattr(kind, name, None)
+        for method, name in found
+    )
+
+
 def kind_of(annotation: Any) -> type[RegistryMixin] | None:
     """The registry that an argument with this annotation takes its component from."""
     if not isinstance(annotation, type):

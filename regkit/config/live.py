@@ -7,10 +7,11 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
-from regkit.config.limits import WRITTEN
-from regkit.config.problems import Key, dotted
+from regkit.config.limits import WRITTEN, SizeCounter
+from regkit.config.problems import Key, Origin, dotted
 from regkit.config.tree import walk
 from regkit.registry.errors import UserError
 from regkit.registry.sources import is_installed
@@ -43,10 +44,12 @@ def _describe(value: Any) -> str:
 def taken_out(config: Any) -> tuple[Any, dict[str, Any]]:
     """A dict with a description in the place of each object, and the objects by description."""
     objects: dict[str, Any] = {}
+    counter, origin = SizeCounter(WRITTEN), Origin("the config given to regkit.run", Path())
 
     def plain(value: Any, key: Key) -> Any:
-        if len(key) > WRITTEN.levels or type(value).__module__.startswith("omegaconf"):
-            return value  # for the usual limits and conversions
+        counter.add(origin, len(key))
+        if type(value).__module__.startswith("omegaconf"):
+            return value
         if isinstance(value, Mapping) and not hasattr(value, "named_parameters"):
             return {name: plain(each, (*key, name)) for name, each in value.items()}
         if type(value) in (list, tuple) and not (key[:2] in _SPLITS and _is_samples(value, key)):

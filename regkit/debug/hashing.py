@@ -4,7 +4,8 @@ import dataclasses
 import hashlib
 import pickle
 import weakref
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -33,6 +34,8 @@ def _add(digest: Any, value: Any, parents: tuple[int, ...] = ()) -> None:
         pass  # a link back to its owner, as in a tree or a graph of PyTorch Geometric
     elif isinstance(value, type):
         add(value.__qualname__)
+    elif isinstance(value, Tensor) and value.is_nested:
+        add(value.unbind())
     elif isinstance(value, Tensor) and value.layout is not torch.strided and value.numel() > 2**24:
         add([sparse.form_of(value), sparse.parts_of(value.detach())])  # too large dense
     elif isinstance(value, Tensor):
@@ -64,6 +67,10 @@ def _add(digest: Any, value: Any, parents: tuple[int, ...] = ()) -> None:
         add({each.name: getattr(value, each.name) for each in dataclasses.fields(value)})
     elif hasattr(value, "tobytes"):
         digest.update(str(getattr(value, "shape", "")).encode() + value.tobytes())
+    elif hasattr(value, "iloc"):  # pandas
+        add(value.to_numpy())
+    elif isinstance(value, Sequence) and not isinstance(value, range | deque):
+        add(list(value))
     elif hasattr(value, "__dict__"):
         add(vars(value))
     else:

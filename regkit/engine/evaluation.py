@@ -21,7 +21,7 @@ from regkit.engine.data.streams import (
     state_of,
 )
 from regkit.engine.data.workers import read_ahead
-from regkit.engine.holdings import held_by, is_metric
+from regkit.engine.holdings import held_by, is_metric, modules_held_by
 from regkit.engine.means import WeightedMeans, as_output, means_of
 from regkit.engine.modes import forward_side_effects_undone
 from regkit.engine.settings import RunSettings
@@ -151,8 +151,9 @@ class Evaluator:
         in_step = self._strategy.forward_is_collective
         even_chunks = sys.maxsize if in_step else _even_chunks(fetcher, layout)
         self._reset_objects()
+        held = modules_held_by("task", self.task).values()
         items = self._read(reader, layout)
-        with closing(items), forward_side_effects_undone(self._strategy.modules):
+        with closing(items), forward_side_effects_undone([*self._strategy.modules, *held]):
             for loaded in self._padded(items) if in_step else items:
                 first_samples.add(loaded.first_sample)
                 check_workers_agree(fetcher, first_samples)

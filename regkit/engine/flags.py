@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from regkit.registry.errors import UserError
 from regkit.runtime import collectives
+from regkit.runtime.active import heartbeat
 
 
 class ControlFlags(NamedTuple):
@@ -25,13 +27,23 @@ class FlagExchange:
         self.latest: ControlFlags | None = None
         """What several ranks have last agreed on in this step."""
 
-    def send(self) -> None:
+    def send(self, in_update: bool = False) -> None:
         """Start the all-reduce, so that it overlaps with whatever comes before `agree`."""
-        self._wait = collectives.start_all_reduce_max(self._read_own())
+        # The maximum of a number and of its negative show whether all ranks have the same.
+        place = 2 * heartbeat.step - in_update
+        self._wait = collectives.start_all_reduce_max([place, -place, *self._read_own()])
 
-    def agree(self) -> ControlFlags:
+    def agree(self, in_update: bool = False) -> ControlFlags:
         if self._is_alone:
             return self._read_own()
-        wait, self._wait = self._wait or collectives.start_all_reduce_max(self._read_own()), None
-        self.latest = ControlFlags(*wait())
+        if self._wait is None:
+            self.send(in_update)
+        assert self._wait
+        (furthest, behind, *flags), self._wait = self._wait(), None
+        if furthest != -behind:
+            raise UserError(
+                "The ranks are at different places in the job, as after a `break` or `continue` on "
+                "only some. Use step.stop() or step.skip() before the update, which hold for all."
+            )
+        self.latest = ControlFlags(*flags)
         return self.latest

@@ -1,12 +1,17 @@
 """Finds what a part holds in its attributes: a teacher, a transform, a metric."""
 
+import functools
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+from regkit.registry.errors import is_library_file
+
 LONGEST_CONTAINER = 256  # anything longer is data
+_is_library_file = functools.cache(is_library_file)
 
 
 def held_by(part: Any, *, depth: int = 1) -> Iterator[Any]:
@@ -35,11 +40,12 @@ def named_holdings(
         yield from named_holdings(f"{path}.{name}", child, depth, leaves, seen)
 
 
-def modules_held_by(path: str, part: Any) -> dict[str, nn.Module]:
+def modules_held_by(path: str, part: Any, depth: int = 1) -> dict[str, nn.Module]:
     """The outermost ones, by path."""
     if isinstance(part, nn.Module):
         return {path: part}
-    return {n: each for n, each in named_holdings(path, part, 1) if isinstance(each, nn.Module)}
+    held = named_holdings(path, part, depth, leaves=nn.Module)
+    return {n: each for n, each in held if isinstance(each, nn.Module)}
 
 
 def has_methods(part: Any, *names: str) -> bool:
@@ -48,3 +54,8 @@ def has_methods(part: Any, *names: str) -> bool:
 
 def is_metric(part: Any) -> bool:
     return has_methods(part, "compute", "reset")
+
+
+def is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return not _is_library_file(file) if file else kind.__module__ == "__main__"

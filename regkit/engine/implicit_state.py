@@ -6,18 +6,27 @@ code or overrides still decide the rest.
 """
 
 import copy
+import itertools
 import logging
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
-from regkit.engine.holdings import LONGEST_CONTAINER, has_methods, is_metric, modules_held_by
+from regkit.engine.holdings import (
+    LONGEST_CONTAINER,
+    has_methods,
+    is_metric,
+    is_users_class,
+    modules_held_by,
+)
 from regkit.engine.modes import set_modes
 from regkit.registry.errors import UserError
 from regkit.runtime import world
-from regkit.runtime.torch_private.modules import persistent_buffers
+from regkit.runtime.torch_private.modules import count_hooks, persistent_buffers
 from regkit.weights import sparse
 from regkit.weights.modules import saved_buffers
 from regkit.weights.packing import pack
@@ -25,6 +34,8 @@ from regkit.weights.shards import is_sharded
 
 _MODULES_OWN = {*vars(nn.Module()), "_trained_names"}
 _OPTIMIZERS_OWN = {"state", "param_groups", "defaults"}
+_TORCHS_OWN = ("_optimizer_", "_opt_called", "_zero_grad", "_warned", "_step_")
+_CONTAINERS = (list, dict, set, deque)
 _DEEPSPEEDS = ("ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
 _CHUNK = 2**20
 _log = logging.getLogger(__name__)
@@ -55,7 +66,7 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-def _mark(value: Any) -> Any:
+def _mark(value: Any, depth: int = 4) -> Any:
     """Marks are equal as long as the value has not changed."""
     if value is None or isinstance(value, bool | int | float | str):
         return repr(value)
@@ -65,20 +76,50 @@ def _mark(value: Any) -> Any:
         return _checksum(value)
     if has_methods(value, "tobytes"):
         return hash(value.tobytes())
-    if isinstance(value, list | tuple | dict) and len(value) <= LONGEST_CONTAINER:
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return [(key, _mark(each)) for key, each in items]
-    return len(value) if isinstance(value, list | dict | set) else None, _Same(value)
+    if not isinstance(value, (tuple, *_CONTAINERS)):
+        return _Same(value)
+    if isinstance(value, set) or not depth:
+        return len(value), _Same(value)
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    spread = itertools.islice(items, 0, None, len(value) // LONGEST_CONTAINER + 1)
+    return len(value), [(key, _mark(each, depth - 1)) for key, each in spread]
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
     if not isinstance(owner, nn.Module):
-        own = getattr(owner, "__dict__", {})
-        return {n: v for n, v in own.items() if n not in _OPTIMIZERS_OWN and n[0] != "_"}
+        own = getattr(owner, "__dict__", {}).items()
+        return {n: v for n, v in own if n not in _OPTIMIZERS_OWN and not n.startswith(_TORCHS_OWN)}
     persistent = dict(persistent_buffers(owner))
     found = {n: b for n, b in owner.named_buffers(recurse=False) if n not in persistent}
     found |= {n: v for n, v in vars(owner).items() if n not in _MODULES_OWN}
-    return {name: value for name, value in found.items() if not name.startswith(_DEEPSPEEDS)}
+    # weight_norm and its kind work out `weight` anew in each forward pass.
+    derived = {name.rpartition("_")[0] for name, _ in owner.named_parameters(recurse=False)}
+    return {n: v for n, v in found.items() if not (n.startswith(_DEEPSPEEDS) or n in derived)}
+
+
+def _is_helper(value: Any) -> bool:
+    """A plain object, such as a config, whose attributes count as its holder's do."""
+    kind = type(value)
+    is_config = kind.__name__.endswith(("Config", "Namespace"))
+    is_plain = hasattr(value, "__dict__") and not isinstance(value, nn.Module | Tensor | type)
+    return is_plain and not is_metric(value) and (is_config or is_users_class(kind))
+
+
+def _overwrite(current: Any, saved: Any) -> bool:
+    """In place, so that whatever shares it sees the change. False if that cannot be done."""
+    if isinstance(current, Tensor) and isinstance(saved, Tensor):
+        fits = (current.shape, current.dtype) == (saved.shape, saved.dtype)
+        if fits := fits and current.layout is torch.strided and 0 not in current.stride():
+            current.copy_(saved)
+        return fits
+    if isinstance(current, numpy.ndarray) and isinstance(saved, numpy.ndarray):
+        if fits := current.shape == saved.shape:
+            current[...] = saved
+        return fits
+    if fits := isinstance(current, _CONTAINERS) and isinstance(saved, _CONTAINERS):
+        current.clear()
+        current.update(saved) if isinstance(current, dict | set) else current.extend(saved)
+    return fits
 
 
 class _Changes:
@@ -92,13 +133,47 @@ class _Changes:
             path: {name: _mark(value) for name, value in _attributes(owner).items()}
             for path, owner in self._owners().items()
         }
+        self._built = {path: _attributes(owner) for path, owner in self._owners().items()}
         self._checksums = {name: _checksum(each) for name, each in self.weights().items()}
+        self._structure, self._hook_count = self._current_structure(), self._count_hooks()
         self._has_warned = world.current().rank > 0
 
     def _owners(self) -> dict[str, Any]:
         if not isinstance(self.root, nn.Module):
             return {"": self.root}
-        return {name: part for name, part in self.root.named_modules() if not is_metric(part)}
+        modules = {name: part for name, part in self.root.named_modules() if not is_metric(part)}
+        helpers: dict[int, tuple[str, Any]] = {}
+        for path, module in modules.items():
+            for name, value in vars(module).items():
+                if name not in _MODULES_OWN and _is_helper(value):
+                    helpers.setdefault(id(value), (f"{path}.{name}".lstrip("."), value))
+        return modules | dict(helpers.values())
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return dict(self.root.named_modules()) if isinstance(self.root, nn.Module) else {}
+
+    def _current_structure(self) -> dict[str, Any]:
+        return {
+            path: (type(part), [name for name, _ in part.named_parameters(recurse=False)])
+            for path, part in self._modules().items()
+        }
+
+    def _count_hooks(self) -> int:
+        return sum(map(count_hooks, self._modules().values()))
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(message)
+
+    def _warn_if_rebuilt(self) -> None:
+        then, now = self._structure, self._current_structure()
+        for path in (path for path in then | now if then.get(path) != now.get(path)):
+            self._warn(
+                f"{'.'.join(filter(None, [self.label, path]))} has another class or other "
+                "parameters than it was built with, and a resume builds it as before. Make that "
+                "change in the model's constructor or an init scheme, and switch it with a flag."
+            )
 
     def _current_flags(self) -> dict[str, bool]:
         """A submodule's `training`, and a parameter's `requires_grad`."""
@@ -125,23 +200,21 @@ class _Changes:
                 self._checksums.pop(name, None)  # it need not be read again
         return changed
 
-    def _changed_attributes(self, path: str, owner: Any) -> dict[str, Any]:
+    def _changed_attributes(self, path: str, owner: Any, was_hooked: bool) -> dict[str, Any]:
         before, changed = self._marks.get(path, {}), {}
         for name, value in _attributes(owner).items():
-            # A new flag most likely says that something was set up, which a resume has to repeat.
+            # A new flag then most likely says that the hooks are in place, which is not restored.
             is_new = name not in before and not hasattr(type(owner), name)
-            is_computed = isinstance(value, Tensor) and value.grad_fn is not None
-            is_state = not (is_computed or (is_new and type(value) is bool))
+            is_state = not (was_hooked and is_new and type(value) is bool)
             if is_state and (name not in before or before[name] != _mark(value)):
                 changed[name] = value
         try:
             pack(changed, ".".join(filter(None, [self.label, path])))
-        except UserError as error:
+        except (UserError, RecursionError) as error:
             # All or nothing, or a cache might come back with its length and without its content.
             public = [value for name, value in changed.items() if name[0] != "_"]
-            if any(isinstance(v, int | float | Tensor) for v in public) and not self._has_warned:
-                self._has_warned = True
-                _log.warning(
+            if any(isinstance(value, int | float | Tensor) for value in public):
+                self._warn(
                     f"{str(error).partition(', which')[0]}, so a resume will not restore "
                     f"{', '.join(changed)} there. If they matter, give it get_extra_state()."
                 )
@@ -150,9 +223,20 @@ class _Changes:
 
     def state_dict(self) -> dict[str, Any]:
         flags = {n: v for n, v in self._current_flags().items() if self._flags.get(n) != v}
-        owners = self._owners().items()
-        attributes = {p: c for p, owner in owners if (c := self._changed_attributes(p, owner))}
-        state = {"flags": flags, "attributes": attributes, "weights": self._changed_weights()}
+        self._warn_if_rebuilt()
+        was_hooked = self._count_hooks() > self._hook_count
+        changes = (
+            (p, self._changed_attributes(p, o, was_hooked)) for p, o in self._owners().items()
+        )
+        attributes = {path: changed for path, changed in changes if changed}
+        in_place = [
+            (path, name)
+            for path, changed in attributes.items()
+            for name, value in changed.items()
+            if self._built.get(path, {}).get(name) is value
+        ]
+        state = {"flags": flags, "attributes": attributes, "in_place": in_place}
+        state["weights"] = self._changed_weights()
         return {name: each for name, each in state.items() if each}
 
     @torch.no_grad()
@@ -170,7 +254,9 @@ class _Changes:
             set_modes([(m, flags.get(name, m.training)) for name, m in self.root.named_modules()])
         for path, attributes in state.get("attributes", {}).items():
             for name, value in attributes.items() if path in owners else ():
-                setattr(owners[path], name, value)
+                is_in_place = (path, name) in state.get("in_place", ())
+                if not (is_in_place and _overwrite(getattr(owners[path], name, None), value)):
+                    setattr(owners[path], name, value)
 
 
 class ImplicitState:
@@ -196,7 +282,7 @@ class ImplicitState:
         return {
             path: module
             for name, part in self._holders.items()
-            for path, module in modules_held_by(name, part).items()
+            for path, module in modules_held_by(name, part, depth=2).items()
             if id(module) not in self._trained_ids and not is_metric(module)
         }
 
@@ -217,8 +303,8 @@ class ImplicitState:
         def form(each: nn.Module) -> list[Any]:
             return [type(each), *((name, p.shape) for name, p in each.named_parameters())]
 
-        wanted, is_attribute = form(module), self._holder_of(path)[1].isidentifier()
-        for name, root in self._modules.items() if is_attribute else ():
+        wanted = form(module)
+        for name, root in self._modules.items():
             for inner, part in root.named_modules():
                 if type(part) is type(module) and form(part) == wanted:
                     return name, inner
@@ -234,7 +320,8 @@ class ImplicitState:
                     self._tracked[path].forget_start()
         states = {path: each.state_dict() for path, each in self._tracked.items()}
         for path, original in self._originals.items():
-            if original and path in held and self._tracked[path].weights():
+            is_attribute = self._holder_of(path)[1].isidentifier()
+            if original and is_attribute and path in held and self._tracked[path].weights():
                 states[path]["copy_of"] = original
             elif path not in self._built and "weights" in states.pop(path) and path in held:
                 self._warn_of_lost_module(path)
@@ -244,7 +331,7 @@ class ImplicitState:
         if not self._has_warned:
             self._has_warned = True
             _log.warning(
-                f"{path} was made during the run and has changed since, so a resume would lose it. "
+                f"{path} was made during the run, so a resume would lose it. "
                 "Make it in the constructor, or have its holder's state_dict return its state."
             )
 

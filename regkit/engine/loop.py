@@ -73,8 +73,8 @@ class Loop:
         """Restore `state` from the newest checkpoint, then yield the steps that are left.
 
         `state["model"]` is evaluated with `task` and exported. Schedulers in `state` advance by
-        themselves. `plain` promises that the job makes no request after `step.update`, which saves
-        a message between ranks.
+        themselves. `plain` promises that the job makes no request after `step.update`, and leaves
+        the gradients alone until then, which lets the ranks' messages overlap.
         """
         self._refuse_second_start()
         self._steps = self._run_steps(dict(state or {}), task, plain)
@@ -101,6 +101,8 @@ class Loop:
                 if self._hooks.use_rng:
                     self._settings.seed_rngs(step.number, "end")
             progress.step = step.number
+            if self._requests.skip:
+                step.warn_if_skip_was_late()
 
             flags, best_weights = self._agree_on_flags(), None
             if self._is_log_due(step.number) or flags.has_media:
@@ -134,7 +136,7 @@ class Loop:
         self._requests_after_update = hooks.wrap_step or not plain
         optimizers = [part for part in state.values() if is_optimizer(part)]
         is_unhooked = not (hooks.wrap_step or hooks.see_update or hooks.use_rng)
-        strategy.start(optimizers, float64_weights=plain and is_unhooked)
+        strategy.start(optimizers, plain, float64_weights=plain and is_unhooked)
         self._evaluator.start(self._model, task)
 
         self._metrics.watch_weights(self._model, strategy.modules)

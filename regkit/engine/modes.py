@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regkit.engine.holdings import has_methods
+from regkit.engine.holdings import has_methods, is_metric
 from regkit.runtime import collectives, world
 from regkit.runtime.torch_private import dispatch
 from regkit.runtime.torch_private.modules import persistent_buffers
@@ -30,18 +30,19 @@ def has_modes(optimizer: Any) -> bool:
 def to_train_mode(model: nn.Module, announce: bool) -> None:
     """Before the first step. A frozen submodule that was built in eval mode stays there."""
     in_eval = {name: part for name, part in model.named_modules() if not part.training}
-    kept = {name: part for name, part in in_eval.items() if name and _is_frozen(part)}
-    staying = {id(each) for part in kept.values() for each in part.modules()}
-    switched = [name for name, part in in_eval.items() if id(part) not in staying]
+    outermost = [name for name in in_eval if not name or name.rpartition(".")[0] not in in_eval]
+    # The parts of a model that came in eval mode as a whole have not been singled out.
+    kept = [name for name in outermost if name and _is_frozen(in_eval[name])]
+    # `freeze` sets this.
+    kept += [name for name, part in in_eval.items() if vars(part).get("stays_in_eval_mode")]
     model.train()
-    for part in in_eval.values():
-        if part.training and id(part) in staying:
-            part.eval()
-    switched = [name for name in switched if in_eval[name].training]
-    outermost = [name for name in switched if not name or name.rpartition(".")[0] not in switched]
-    if outermost and announce and world.current().rank == 0:
-        shown = ", ".join(name or "the whole model" for name in outermost[:6])
-        shown += ", ..." * (len(outermost) > 6)
+    for name in kept:
+        if in_eval[name].training:
+            in_eval[name].eval()
+    switched = [name for name in outermost if in_eval[name].training]
+    if switched and announce and world.current().rank == 0:
+        shown = ", ".join(name or "the whole model" for name in switched[:6])
+        shown += ", ..." * (len(switched) > 6)
         logging.getLogger(__name__).info(
             f"Built in eval mode, and switched to train mode: {shown}. "
             "Only a frozen submodule stays in eval mode; to keep another, override train()."
@@ -49,8 +50,6 @@ def to_train_mode(model: nn.Module, announce: bool) -> None:
 
 
 def _is_frozen(module: nn.Module) -> bool:
-    if vars(module).get("stays_in_eval_mode"):  # set by `freeze`
-        return True
     tensors = [*module.parameters(), *module.buffers()]
     return bool(tensors) and not any(each.requires_grad for each in tensors)
 
@@ -208,14 +207,25 @@ def _main_ranks_buffers(modules: list[nn.Module]) -> Iterator[None]:
 @contextmanager
 def forward_side_effects_undone(modules: list[nn.Module]) -> Iterator[None]:
     """Even in eval mode, a quantization observer writes buffers and `max_norm` an embedding."""
-    parts: list[Any] = [part for part, _ in modes_of(modules)]
+    parts: list[Any] = [part for part, _ in modes_of(modules) if not is_metric(part)]
     saved = [(part, n, b, b.clone()) for part in parts for n, b in persistent_buffers(part)]
     renormed = [p for p in parts if getattr(p, "max_norm", None) and hasattr(p, "embedding_dim")]
     saved += [(part, "weight", part.weight, part.weight.clone()) for part in renormed]
+    # One that is not persistent may be a cache, which is left alone once it has been replaced.
+    kept = {id(tensor) for _, _, tensor, _ in saved}
+    others = [b for part in parts for b in part.buffers(recurse=False) if id(b) not in kept]
+    copies = [(each, each.clone()) for each in others if _is_plain(each)]
     yield
+    for tensor, before in copies:
+        if tensor.shape == before.shape:
+            tensor.copy_(before)
     for part, name, tensor, before in saved:
         if tensor.shape != before.shape:
             tensor.resize_(before.shape)
         if getattr(part, name) is not tensor:
             setattr(part, name, tensor)
         tensor.copy_(before)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_inference()

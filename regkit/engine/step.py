@@ -43,7 +43,8 @@ class JobStep(Step):
         self._settings, self._strategy, self._loader = settings, strategy, loader
         self._means, self._hooks, self._flags = means, hooks, flags
         self._passes = self._updates = 0
-        self._is_last_micro_batch = False
+        self._is_last_micro_batch = self._has_skipped = False
+        self._losses_left = math.inf
         self._updating: Sequence[Any] = strategy.optimizers
         self._closure: Callable[[], None] | None = None
         self._probe: Probe | None = None
@@ -57,13 +58,13 @@ class JobStep(Step):
         batches, positions = self._load(), self._loader.positions
         self._passes += 1
         for position, batch in zip(positions, batches, strict=True):
-            self._is_last_micro_batch = position == positions[-1]
+            self._is_last_micro_batch, self._losses_left = position == positions[-1], 1
             self._settings.seed_rngs("model", self.number, self._passes, position)
             if self._probe:
                 self._probe.begin(position, batch)
             with self._strategy.autocast():
                 yield self._strategy.place(batch)
-        self._is_last_micro_batch = False
+        self._is_last_micro_batch, self._losses_left = False, math.inf
         self._settings.seed_rngs(self.number, "after pass", self._passes)
 
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
@@ -75,6 +76,12 @@ class JobStep(Step):
             with self._strategy.autocast(False):
                 output.loss.backward()
             return
+        if (left := self._losses_left - 1) < 0:
+            self._settings.warn_once(
+                "step.backward is called twice for one micro-batch, so the update follows the mean "
+                "of the two losses. For their sum, add them and call it once."
+            )
+        self._losses_left = left
         weight = self._settings.layout.micro_batch_size if output.weight is None else output.weight
         self._means.add_output(f"train/{name}" if name else "train", output, weight)
         self._strategy.backward(output, weight, self._is_last_micro_batch)
@@ -89,18 +96,19 @@ class JobStep(Step):
             raise UserError("update() takes optimizers that are in loop.steps(state={...}).")
         has_peers = self._settings.layout.processes > 1
         if has_peers and not self._hooks.see_update:
-            self._flags.send()  # nothing can ask to skip from here on
+            self._flags.send(in_update=True)  # nothing can ask to skip from here on
         strategy.reduce_gradients(optimizers)
 
         self.optimizer, self._updating, self._closure = optimizers[0], optimizers, closure
-        self._updates += 1
+        self._updates, self._losses_left = self._updates + 1, self._losses_left + 1
         self._settings.seed_rngs(self.number, "update", self._updates)
         self._hooks.before_update(self)
         strategy.check_param_groups()
         if has_peers:
-            requests.skip = bool(self._flags.agree().skip)
+            requests.skip = bool(self._flags.agree(in_update=True).skip)
 
         if requests.skip:
+            self._has_skipped = True
             strategy.skip()
         else:
             self._clip(optimizers)
@@ -149,6 +157,14 @@ class JobStep(Step):
         """Not public. The loop calls it when the job has done its part of the step."""
         self._load()  # even if the job had no use for it, so that the data keeps pace
         self._closure = None
+
+    def warn_if_skip_was_late(self) -> None:
+        """Not public. The loop calls it after a step with a request to skip."""
+        if self._updates and not self._has_skipped:
+            self._settings.warn_once(
+                "step.skip() was called after the update, and has no effect there. Call it in "
+                "before_update, or before the yield of around_step."
+            )
 
     # What hooks read. `Step` documents each.
 

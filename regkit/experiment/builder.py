@@ -17,12 +17,12 @@ from torch.utils.data import Subset
 
 from regkit.config import scalars
 from regkit.config.build import Builder
-from regkit.config.component import Component, nested, rules_of
+from regkit.config.component import Component, implements, nested, rules_of
 from regkit.config.problems import dotted
 from regkit.config.signatures import declared
 from regkit.config.tree import split_key
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
-from regkit.engine.holdings import has_methods, held_by, is_metric, modules_held_by
+from regkit.engine.holdings import has_methods, held_by, is_metric, is_users_class, modules_held_by
 from regkit.engine.modes import modes_of, set_modes
 from regkit.experiment.optimizers import make_optimizer
 from regkit.experiment.optional_part import made_optional
@@ -321,7 +321,7 @@ def _check_contract(component: Component, made: Any) -> None:
         needs = "to be callable"
     elif kind is kinds.Dataset and not hasattr(made, "__iter__" if is_stream(made) else "__len__"):
         needs = "__len__ and __getitem__, or __iter__"
-    elif methods and not any(hasattr(made, name) for name in methods):
+    elif methods and not implements(made, kind):
         needs = f"a method {' or '.join(methods)}"
     elif kind in _STATEFUL_KINDS and has_methods(made, "state_dict"):
         needs = None if has_methods(made, "load_state_dict") else "load_state_dict, to be resumed"
@@ -377,8 +377,27 @@ def place_held_modules(
                 logging.WARNING if was_trainable else logging.INFO,
                 f"{path} has {count:,} parameters, which are not trained." + fix * was_trainable,
             )
+        if (
+            announce
+            and path.startswith("task.")
+            and not own
+            and any(map(_reads_mode, module.modules()))
+        ):
+            logging.getLogger(__name__).warning(
+                f"{path} reads self.training, and a held module is always in eval mode. To have it "
+                "follow the model's mode, name it in the task's `trains`."
+            )
         module.eval()
         for parameter in own.values():
             parameter.requires_grad_(False)
     set_modes(modes)
     return sum(parameter.numel() for parameter in counted.values())
+
+
+def _reads_mode(module: nn.Module) -> bool:
+    code = (
+        getattr(getattr(type(module), "forward", None), "__code__", None)
+        if is_users_class(type(module))
+        else None
+    )
+    return code is not None and "training" in code.co_names

@@ -16,17 +16,17 @@ from regkit.registry.errors import UserError
 from regkit.runs.folder import RunFolder
 from regkit.runs.weights import weights_file
 
-_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".npz", ".pkl")
 _BLOCK_BYTES, _MOST_BLOCKS = 2**16, 4096
-_MOST_LISTED = 10_000
+_MOST_LISTED, _MOST_OPENED = 10_000, 64
 
 
-def _stamp_of_file(file: Path) -> str:
-    """Of all of it up to 256 MiB, and beyond that of as much in evenly spread blocks."""
+def _stamp_of_file(file: Path, blocks: int = _MOST_BLOCKS) -> str:
+    """Of all of it up to so many blocks, and beyond that of as many, evenly spread."""
     size = file.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with file.open("rb") as stream:
-        for start in range(0, size, max(_BLOCK_BYTES, size // _MOST_BLOCKS)):
+        for start in range(0, size, max(_BLOCK_BYTES, size // blocks)):
             stream.seek(start)
             digest.update(stream.read(_BLOCK_BYTES))
     return digest.hexdigest()[:16]
@@ -46,8 +46,11 @@ def of_weights(plan: Plan) -> dict[str, str]:
     stamps = {}
     parts = nested([plan.parts[key] for key in ("model", "init", "task", "job")])
     for part in (each for each in parts if isinstance(each, Component)):
-        for path in filter(_is_path, part.arguments.values()):
-            with suppress(OSError, UserError):  # for the part itself to report
+        # One that is annotated as text is still relative.
+        for path in (
+            each for each in part.arguments.values() if each and isinstance(each, str | Path)
+        ):
+            with suppress(OSError, ValueError, UserError):  # for the part itself to report
                 if files := _weight_files(Path(path), part.arguments.get("checkpoint", "final")):
                     stamps[str(path)] = _hash(list(map(_stamp_of_file, files)))
     return stamps
@@ -79,7 +82,9 @@ def _stamp_of_path(path: Path) -> str:
     try:
         if path.is_file():
             return _stamp_of_file(path)
-        return _hash(list(itertools.islice(_listing(path), _MOST_LISTED)))
+        listing = list(itertools.islice(_listing(path), _MOST_LISTED))
+        some = listing[:: len(listing) // _MOST_OPENED + 1]
+        return _hash([listing, [_stamp_of_file(path / name, blocks=4) for name, _ in some]])
     except OSError:
         return ""
 

@@ -104,7 +104,7 @@ class Prediction:
             stack.enter_context(timeline.at(self._timeline()))
             model, task = self._restore(strategy, device)
             timeline.now.step = self._step()
-            strategy.start([], float64_weights=False)
+            strategy.start([])
             evaluator = Evaluator(settings, strategy, [])
             evaluator.start(model, task)
             with EvalMode(strategy.modules, []).entered():

@@ -268,7 +268,7 @@ class Logger(Kind, _Stateful):
         """Gets each row: numbers, text and `regkit.Image`s."""
         raise NotImplementedError
 
-    def open(self, run: Any) -> None:
+    def open(self, run: Run) -> None:
         """Before the job starts."""
 
     def close(self, status: str) -> None:
@@ -282,7 +282,7 @@ class Logger(Kind, _Stateful):
 class Launcher(Kind):
     """Runs `run.command` once for each rank, or submits a job that does."""
 
-    def launch(self, run: Any) -> str | None:
+    def launch(self, run: Run) -> str | None:
         """Returns None once the ranks have ended; or, having only submitted them, the job's id."""
         raise NotImplementedError
 

@@ -65,11 +65,23 @@ def _near_misses(kind: type, factory: Any) -> dict[str, str]:
             # A single word is close to many that are meant as they are: encoder, label, length.
             overlaps = name in meant or meant in name
             is_other_word = "_" not in meant and (name in on_instance or overlaps)
+            is_other_word |= _differ_as_words(name, meant)
             if not is_other_word and (
                 not is_method or "def " in signature or "Callable" in signature
             ):
                 found[name] = meant
+    if "collate_fn" in on_class | on_instance and "collate" in missing:
+        found["collate_fn"] = "collate"
     return found
+
+
+def _differ_as_words(name: str, meant: str) -> bool:
+    """A plural, or another short word as in `get_epoch` and `log_metrics`, is no slip."""
+    pairs = itertools.zip_longest(name.split("_"), meant.split("_"), fillvalue="")
+    is_short = (
+        a != b and 0 < len(a) <= 3 and 0 < len(b) <= 3 and sorted(a) != sorted(b) for a, b in pairs
+    )
+    return name == f"{meant}s" or any(is_short)
 
 
 _remembered: Any = functools.lru_cache(maxsize=1024)(_near_misses)  # for a sweep's many points

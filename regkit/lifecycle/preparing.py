@@ -112,6 +112,11 @@ def claim(folder: Path, stack: ExitStack) -> None:
     is_open = (folder / "run.json").exists() and Run(folder).status in ("queued", "running")
     if is_open and (job := active_job(Run(folder))) and job != world.job_id():
         raise UserError(f"{folder} is still in SLURM's hands, as job {job}. {wait}")
+    if is_open and not job and (queued := cancel.waiting_job(Run(folder))):
+        _log.warning(
+            f"{show_path(folder)} was submitted as {queued}, which may still start. Whichever "
+            "of the two comes second finds the folder taken or finished."
+        )
     (folder / cancel.REQUEST).unlink(missing_ok=True)
     stack.enter_context(cancel.listening_for_cancel(folder))
 

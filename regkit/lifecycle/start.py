@@ -202,7 +202,7 @@ def get_ready(launcher: Any, run: RunFolder) -> None:
 
 def record_job(launcher: Any, run: RunFolder, job: str) -> None:
     with updating(run) as record:
-        record["submitted"] = True
+        record["submitted"] = job.strip() or True
         if _is_slurm(launcher):
             slurm_jobs.parse_id(job := job.strip())
             record |= {"job": job, "prints_to_file": True}

@@ -70,13 +70,14 @@ def read(folder: Path, with_config: bool = True) -> Record:
     try:
         run = RunFolder(folder)
         stored = run.read_record()
+        submitted = stored["submitted"] if isinstance(stored.get("submitted"), str) else None
         record = {
             "run": str(folder),
             "name": stored["name"],
             "status": run.status if stored["status"] in ("queued", "running") else stored["status"],
             "step": stored["step"],
             "total_steps": stored.get("total_steps"),
-            "job": stored.get("job") or (stored["attempts"] or [{}])[-1].get("job_id"),
+            "job": stored.get("job") or (stored["attempts"] or [{}])[-1].get("job_id") or submitted,
             "created": str(stored["created"]),
             "changed": (folder / "run.json").stat().st_mtime,
         }

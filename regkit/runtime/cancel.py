@@ -38,15 +38,25 @@ def listening_for_cancel(folder: Path) -> Iterator[None]:
         thread.join()
 
 
+def waiting_job(run: RunFolder) -> str | None:
+    """What a launcher has submitted to a scheduler that regkit cannot ask, if it has not begun."""
+    record = run.read_record()
+    is_waiting = record["status"] == "queued" and record.get("submitted") and not record.get("job")
+    return str(record["submitted"]) if is_waiting else None
+
+
 def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
     """The runs that were active, and whether all have ended within `timeout` seconds."""
     sweep = SweepFolder(folder) if is_sweep(folder) else None
     runs = [p.run for p in sweep.points() if p.run] if sweep else [RunFolder(folder)]
     runs = [run for run in runs if run.is_active()]
+    # Their requests stay, so that they stop as they start.
+    in_a_queue = {run.dir for run in runs if waiting_job(run)}
     for run in runs:
         with updating(run) as record:
             is_unstarted = record["status"] == "queued" and not is_live(run)
-            if is_unstarted and record.get("in_sweep") and not record.get("job"):
+            is_waiting = record.get("in_sweep") or record.get("submitted")
+            if is_unstarted and is_waiting and not record.get("job"):
                 record["status"] = "stopped"
     jobs = {run.dir: job for run in runs if (job := active_job(run))}
     # The sweep first, so that it does not take a point's end for a failure. A job gets its signal
@@ -62,7 +72,7 @@ def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
         if time.monotonic() > deadline:
             return runs, False
         time.sleep(0.2)
-    for request in requests:
+    for request in (each for each in requests if each.parent not in in_a_queue):
         request.unlink(missing_ok=True)
     for run in runs:
         with updating(run) as record:

@@ -86,7 +86,7 @@ def start_all_reduce_max(numbers: Sequence[int]) -> Callable[[], Sequence[int]]:
     # Each rank tells all others in one hop, where gloo's all-reduce would go twice round a ring.
     own = torch.tensor([numbers] * distributed.get_world_size(), dtype=torch.int64, device="cpu")
     received = torch.empty_like(own)
-    work = distributed.all_to_all_single(received, own, group=group.for_objects(), async_op=True)
+    work = distributed.all_to_all_single(received, own, group=group.for_flags(), async_op=True)
 
     def wait() -> Sequence[int]:
         work.wait()

@@ -174,6 +174,11 @@ def for_barriers() -> Any:
     return _side_group("barriers", distributed.group.WORLD)
 
 
+def for_flags() -> Any:
+    """Apart from the gradients, of which a rank may have sent more or fewer by then."""
+    return _side_group("flags", distributed.group.WORLD)
+
+
 def is_lost_peer(error: BaseException) -> bool:
     """Whether this only says that another rank has gone, whose own error is the one to show."""
     return isinstance(error, RuntimeError) and (

@@ -12,7 +12,7 @@ from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
 from regkit.lifecycle.changes import is_another_experiment, refuse_other_weights
-from regkit.lifecycle.preparing import claim, prepare_resume
+from regkit.lifecycle.preparing import PlannedRun, claim, prepare_resume
 from regkit.lifecycle.start import submit_array
 from regkit.registry.errors import UserError, require
 from regkit.registry.plugins import code_from
@@ -43,12 +43,16 @@ def start(experiment: str, overrides: Sequence[str], out: Path | None, settings:
         return resume(folder, (), settings)
     if (folder / "run.json").exists():
         raise UserError(f"{folder} holds a single run. Choose another --out.")
+    launchers = {
+        n: PartBuilder(plan.parts).part("launcher") for n, plan in enumerate(checked.plans)
+    }
+    for number, launcher in launchers.items():
+        if hasattr(launcher, "preview_launch"):  # it may refuse
+            launcher.preview_launch(PlannedRun(folder / str(number), checked.plans[number]))
     with ExitStack() as stack:
         creation.make_room(folder)
         claim(folder, stack)
-        sweep = checked.create(folder)
-        launchers = (PartBuilder(plan.parts).part("launcher") for plan in checked.plans)
-        return _go(sweep, dict(enumerate(launchers)))
+        return _go(checked.create(folder), launchers)
 
 
 @cuda_forbidden()

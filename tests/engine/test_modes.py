@@ -145,3 +145,44 @@ def test_only_a_frozen_submodule_stays_in_the_eval_mode_that_it_was_built_in(cap
     final = weights(train("model=probe"))
     assert (final["0.num_batches_tracked"], final["1.num_batches_tracked"]) == (0, 20)
     assert "switched to train mode: 1. " in capsys.readouterr().err
+
+
+def test_a_model_that_comes_in_eval_mode_as_a_whole_trains_as_a_whole():
+    add_parts(
+        """
+        @regkit.Model.register
+        def loaded():
+            return nn.Sequential(nn.BatchNorm1d(4, affine=False), nn.Linear(4, 3)).eval()
+        """
+    )
+    assert weights(train("model=loaded"))["0.num_batches_tracked"] == 20
+
+
+@pytest.mark.parametrize("trains", [(), ("centre",)])
+def test_a_tasks_module_that_keeps_a_running_mean(trains, capsys):
+    add_parts(
+        f"""
+        class Centre(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("mean", torch.zeros(3), persistent=False)
+
+            def forward(self, logits):
+                self.mean.lerp_(logits.detach().mean(0), 0.5 if self.training else 0.1)
+                return logits - self.mean
+
+        @regkit.Task.register
+        class Centred:
+            trains = {trains}
+
+            def __init__(self):
+                self.centre = Centre()
+
+            def step(self, model, batch):
+                return nn.functional.cross_entropy(self.centre(model(batch[0])), batch[1])
+        """
+    )
+    assert_same_weights(
+        resume(train("task=centred", STOP)), train("task=centred", "trainer.eval_every=99")
+    )
+    assert ("task.centre reads self.training" in capsys.readouterr().err) != bool(trains)

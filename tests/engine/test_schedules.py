@@ -98,3 +98,11 @@ def test_a_scheduler_that_takes_the_count_gets_it():
 def test_a_rate_that_collapses_early_is_warned_of(scheduler, is_warned, capsys):
     train(f"scheduler={scheduler}", "trainer={steps:60,eval_every:null,checkpoint_every:null}")
     assert capsys.readouterr().err.count("The learning rate has fallen") == is_warned
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_chained_schedulers_multiply(order):
+    members = ",".join(["{_name_:linear-lr,start_factor:0.2,total_iters:4}", "cosine"][::order])
+    run = train(f"scheduler={{_name_:chained-scheduler,schedulers:[{members}]}}", EACH_STEP)
+    factors = [min(1, 0.2 * (n + 1)) * (1 + math.cos(math.pi * n / 20)) / 2 for n in range(20)]
+    assert column(run, "lr") == pytest.approx([0.01 * each for each in factors])

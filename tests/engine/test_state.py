@@ -31,20 +31,31 @@ def assert_resumes(*keys):
         "step.model.body[1].momentum = None",
         "step.model.gain.data.mul_(2)",
         "step.model.shift += 1",
+        "step.model.shared['gain'] = 3",
+        "step.model.config.gain = 3",
+        "step.model.bank.append(3)",
         "step.optimizer.param_groups[0]['weight_decay'] = 0.5",
     ],
 )
 def test_what_a_hook_changes_once_survives_a_resume(change):
     add_parts(
         f"""
+        import argparse, collections
+
         @regkit.Model.register
         class Tunable(TinyNet):
             def __init__(self):
                 super().__init__(norm=True)
                 self.register_buffer("gain", torch.ones(4), persistent=False)
                 self.shift = torch.zeros(4)
+                self.shared = shared = {{"gain": 1}}
+                self.body.register_forward_hook(lambda _, inputs, output: output * shared["gain"])
+                self.config, self.bank = argparse.Namespace(gain=1), collections.deque([1], 1)
+                self.tree = {{}}
+                self.tree["child"] = {{"parent": self.tree}}
 
             def forward(self, rows):
+                rows = rows * self.config.gain * self.bank[0]
                 return super().forward(rows * self.gain + self.shift)
 
         @regkit.Hook.register
@@ -74,14 +85,65 @@ def test_a_flag_of_something_that_was_set_up_is_not_restored():
     assert_resumes("hooks.doubling=true")
 
 
+def test_what_a_forward_pass_carries_from_step_to_step():
+    add_parts(
+        """
+        @regkit.Model.register
+        class Carrying(TinyNet):
+            hidden = torch.zeros(8)
+
+            def forward(self, rows):
+                if not getattr(self, "is_initialised", False):
+                    self.head.bias.data.copy_(rows[0, :3])
+                    self.is_initialised = True
+                hidden = self.body(rows) + self.hidden.detach()
+                self.hidden = hidden.mean(0) if self.training else self.hidden
+                return self.head(hidden)
+        """
+    )
+    assert_resumes("model=carrying")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("step.model.body[2] = nn.ReLU()", "model.body.2 has another class"),
+        ("self.copies = {'first': copy.deepcopy(step.model)}", "copies.first was made during"),
+    ],
+)
+def test_what_a_resume_cannot_bring_back_is_named(change, words, capsys):
+    add_parts(
+        f"""
+        import copy
+
+        @regkit.Hook.register
+        class Once:
+            def before_update(self, step):
+                if step.number == 1:
+                    {change}
+        """
+    )
+    train("hooks.once=true", "trainer.steps=1")
+    assert words in capsys.readouterr().err
+
+
 TEACHER = """
     import copy
+
+    class Wrapper:
+        def __init__(self):
+            self.module = TinyNet().eval().requires_grad_(False)
+            self.parameters = self.module.parameters
+
+        def __call__(self, rows):
+            return self.module(rows)
 
     @regkit.Task.register
     class Teaching:
         def __init__(self, made: str, momentum: float = 0.9):
             self.made, self.momentum = made, momentum
             self.teacher = TinyNet() if made == "built" else None
+            self.teacher = Wrapper() if made == "hidden" else self.teacher
 
         def step(self, model, batch):
             if self.teacher is None:
@@ -96,7 +158,9 @@ TEACHER = """
 """
 
 
-@pytest.mark.parametrize(("made", "momentum"), [("built", 0.9), ("copied", 0.9), ("copied", 1)])
+@pytest.mark.parametrize(
+    ("made", "momentum"), [("built", 0.9), ("hidden", 0.9), ("copied", 0.9), ("copied", 1)]
+)
 def test_a_teacher_survives_a_resume(made, momentum):
     add_parts(TEACHER)
     assert_resumes(f"task={{_name_:teaching,made:{made},momentum:{momentum}}}")
@@ -222,14 +286,14 @@ def test_an_optimizer_keeps_the_types_of_its_state_and_its_attributes():
         """
         @regkit.Optimizer.register
         class Masking(torch.optim.SGD):
-            calls = 0
+            _calls = 0
 
             def step(self):
-                self.calls += 1
+                self._calls += 1
                 for p in self.param_groups[0]["params"]:
                     kept = self.state[p].setdefault("kept", torch.rand_like(p) < 0.5)
                     total = self.state[p].setdefault("total", p.detach().double())
-                    total -= torch.where(kept, p.grad, 0) / self.calls
+                    total -= torch.where(kept, p.grad, 0) / self._calls
                     p.data.copy_(total)
         """
     )
@@ -362,7 +426,7 @@ def test_parameters_that_are_not_trained_are_named(capsys):
         class Forgetful(TinyNet):
             def __init__(self):
                 super().__init__()
-                self.spare = nn.Parameter(torch.zeros(1))
+                self.spare, self.listed = nn.Parameter(torch.zeros(1)), [nn.Linear(1, 1)]
 
         @regkit.Job.register
         def head_only(loop, model, data, task):
@@ -377,6 +441,7 @@ def test_parameters_that_are_not_trained_are_named(capsys):
     said = capsys.readouterr().err
     assert "No optimizer has body.0.weight, body.0.bias, body.1.weight, body.1.bias," in said
     assert "In 20 updates, no gradient has reached spare," in said
+    assert "The model does not register listed.0," in said
 
 
 def test_load_model_leaves_the_callers_object_alone():

@@ -1,12 +1,16 @@
 """Loader workers change nothing, or say why they would."""
 
+import pickle
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from support import add_parts, assert_same_run, column, resume, train
 
 import regkit
+from regkit.engine.data import workers as loader_workers
+from regkit.engine.data.sending import Sender
 
 pytestmark = pytest.mark.usefixtures("project")
 TWO, STOP = "trainer.workers=2", "hooks.fault.at={7:SIGTERM}"
@@ -20,6 +24,8 @@ SHORT = "trainer={steps:12,eval_every:null}", "model.classes=3"
         ("data.inner.offsets[3] += 1", "data.train.inner.offsets"),
         ("data.inner.shifts += 1", "data.train.inner.shifts"),
         ("data.order.reverse()", "data.train.order"),
+        ("type(data).gain = step.number", "data.train.gain"),
+        ("[each.update(gain=step.number) for each in data.records]", "data.train.records.0.gain"),
     ],
 )
 def test_workers_see_what_a_hook_edits(edit, named, capsys):
@@ -29,8 +35,11 @@ def test_workers_see_what_a_hook_edits(edit, named, capsys):
 
         @regkit.Dataset.register
         class Editable(Rows):
+            gain = 1
+
             def __init__(self):
                 super().__init__()
+                type(self).gain, self.records = 1, [{{"gain": 1}} for _ in range(300)]
                 self.noise, self.order = 0.0, list(range(50))
                 self.inner = types.SimpleNamespace(offsets=numpy.zeros(4, "f4"))
                 self.inner.shifts = torch.zeros(4)
@@ -38,6 +47,7 @@ def test_workers_see_what_a_hook_edits(edit, named, capsys):
             def __getitem__(self, index):
                 row, label = super().__getitem__(self.order[index])
                 row = row + torch.tensor(self.inner.offsets) + self.inner.shifts
+                row = row * self.gain * self.records[index]["gain"]
                 return row + self.noise * torch.randn(4), label
 
         @regkit.Hook.register
@@ -282,3 +292,56 @@ def test_an_empty_validation_stream_is_found_before_training():
     with pytest.raises(regkit.UserError, match=r"data\.val has no samples"):
         train("data.val={_name_:stream,size:0}", out="out")
     assert regkit.Run("out").step == 0
+
+
+def test_state_that_no_attribute_shows_is_warned_of(capfd):
+    add_parts(
+        """
+        GENERATOR = random.Random(0)
+
+        @regkit.Dataset.register
+        class Global(Rows):
+            def __getitem__(self, index):
+                return torch.full((4,), GENERATOR.random()), 0
+        """
+    )
+    train(*SHORT, "data.train=global", TWO)
+    assert capfd.readouterr().err.count("gives other samples for the same indices") == 1
+
+
+def test_a_view_travels_without_the_rest_of_its_storage_and_as_it_reads():
+    view, lazy = torch.randn(10**5, 4)[7:12, 1:3], torch.tensor([1 + 2j]).conj()
+    sent, conjugated = pickle.loads(pickle.dumps(Sender().pickled((view, lazy))))
+    assert sent.equal(view) and sent.stride() == view.stride()
+    assert sent.untyped_storage().nbytes() < 100 and conjugated.item() == 1 - 2j
+
+
+def test_a_stream_of_what_cannot_be_pickled():
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Raw(Stream):
+            def __iter__(self):
+                return ((each for each in sample) for sample in super().__iter__())
+
+            def collate(self, samples):
+                return regkit.collate(list(map(tuple, samples)))
+        """
+    )
+    assert_same_run(train(*SHORT, "data.train=raw"), train(*SHORT, "data.train=stream"))
+
+
+def test_workers_that_stay_silent_are_named(monkeypatch, capsys):
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Slow(Rows):
+            def __getitem__(self, index):
+                time.sleep(0.03)
+                return super().__getitem__(index)
+        """
+    )
+    monkeypatch.setattr(loader_workers, "PATIENCE_SECONDS", 0.05)
+    keys = "trainer.steps=2", "model.classes=3"
+    assert_same_run(train(*keys, "data.train=slow", TWO), train(*keys))
+    assert "No batch has come from the loader workers" in capsys.readouterr().err

@@ -21,7 +21,7 @@ def _spool(project):
                 self.queue, self.forgets_ids = queue, forgets_ids
 
             def preview_launch(self, run):
-                if " " in run.dir.name:
+                if " " in run.dir.parent.name + run.dir.name:
                     raise regkit.UserError("The spool takes no spaces.")
                 return f"{self.queue}: {run.config['name']} {run.command[-1]} > {run.output_file}"
 
@@ -50,12 +50,17 @@ def test_a_dry_run_and_a_refusal_create_nothing():
     shown = cli("run", "exp.yaml", *SPOOL, "--out", out, "--dry-run")
     assert shown == f"short: exp {out} > {out}/logs/output.log\n"
     assert "takes no spaces" in cli("run", "exp.yaml", *SPOOL, "--out", "o t", expect=2)
+    assert "takes no spaces" in cli(
+        "sweep", "exp.yaml", *SPOOL, "seed=0,1", "--out", "o t", expect=2
+    )
     assert not (out.exists() or Path("o t").exists() or Path("spool").exists())
 
 
 def test_a_submitted_run_waits_and_then_finishes():
     assert "Submitted: out.spool" in cli("run", "exp.yaml", *SPOOL, "--out", "out")
-    assert regkit.Run("out").status == "queued"
+    assert [(each["status"], each["job"]) for each in regkit.load_runs("out")] == [
+        ("queued", "out.spool")
+    ]
     assert work_off() == [("short", None, 1)]
     assert_same_run("out", train("trainer.steps=4"))
 
@@ -72,3 +77,10 @@ def test_a_sweep_is_one_array_for_each_launcher():
 def test_an_array_without_ids_is_refused():
     settings = *SPOOL, "launcher.forgets_ids=true", "seed=0,1"
     assert "a job id for each of its 2 runs" in cli("sweep", "exp.yaml", *settings, expect=2)
+
+
+def test_a_waiting_run_is_cancelled_at_once_and_not_submitted_again_unawares():
+    cli("run", "exp.yaml", *SPOOL, "--out", "out")
+    assert "was submitted as out.spool" in cli("resume", "out")
+    assert "out is stopped" in cli("cancel", "out", "--timeout", "1")
+    assert Path("out/.cancel").exists()  # for the job to find as it starts

@@ -13,7 +13,7 @@ from support import write
 import regkit
 from regkit.cli.tables import as_csv
 from regkit.launchers.slurm import Slurm
-from regkit.lifecycle.preparing import _PlannedRun
+from regkit.lifecycle.preparing import PlannedRun
 from regkit.runs.creation import default_folder
 from regkit.runs.text import show_path, table
 
@@ -36,9 +36,9 @@ def test_an_sbatch_script_runs_its_folder_and_nothing_else(folder, name, comment
     launcher = Slurm(options={"comment": comment})
     if set(str(folder)) & set("\\\n\r"):
         with pytest.raises(regkit.UserError, match="Choose another --out"):
-            launcher.preview_launch(_PlannedRun(folder, plan))
+            launcher.preview_launch(PlannedRun(folder, plan))
         return
-    script = launcher._script(_PlannedRun(folder / "0", plan), array="0-9")
+    script = launcher._script(PlannedRun(folder / "0", plan), array="0-9")
     assert bash(script, SLURM_ARRAY_TASK_ID="7")[-1] == f"{folder}/7"
     lines = [
         shlex.split(line[8:], comments=True) for line in script.split("\n") if "#SBATCH" in line

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from support import ROOT, add_parts, call, cli, train, write
+from support import ROOT, add_parts, call, cli, mistakes, train, write
 
 import regkit
 from regkit.kinds.contracts import KINDS
@@ -85,6 +85,9 @@ def test_near_misses_on_a_function_and_of_a_single_word():
     assert near_misses(regkit.Job, job) == {"take_steps": "takes_steps"}
     rows = type("Rows", (), {"colate": lambda self, samples: samples, "lenghts": []})
     assert near_misses(regkit.Dataset, rows) == {"colate": "collate", "lenghts": "lengths"}
+    assert near_misses(regkit.Dataset, type("Rows", (), {"collate_fn": 1})) == {
+        "collate_fn": "collate"
+    }
 
 
 def test_ordinary_names_are_no_near_misses():
@@ -101,6 +104,18 @@ def test_ordinary_names_are_no_near_misses():
 
     assert not near_misses(regkit.Dataset, Rows)
     assert not near_misses(regkit.InitScheme, Scheme)
+    assert not near_misses(regkit.Hook, type("Hook", (), {"log_metrics": 1, "state_dicts": 1}))
+
+
+def test_an_inherited_stub_is_no_method(project):
+    add_parts(
+        """
+        @regkit.Task.register
+        class Slip(regkit.Task):
+            def setp(self, model, batch): ...
+        """
+    )
+    assert "it has no method step" in mistakes("task=slip")["task"]
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)

@@ -81,9 +81,9 @@ class Mixture:
                 turns, size if choices is None else max(1, len(choices)), seed + source
             )
             samples[is_extra] = drawn if choices is None else choices[drawn]
-            if among is None and hasattr(type(dataset), "vary_repeats"):
+            if hasattr(type(dataset), "vary_repeats"):
                 passes = passes * (copies + 1) + places // size
-                samples = dataset.vary_repeats(samples, passes, seed + len(self.datasets))
+                samples = dataset.vary_repeats(samples, passes, seed + len(self.datasets), choices)
             result[is_here] = start + samples
         return result
 

@@ -1,11 +1,13 @@
 """Takes samples from a dataset under a seed, and joins them into a micro-batch."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from regkit.debug.hashing import fingerprint
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.timeline import loading_batch
 from regkit.registry.errors import UserError
@@ -62,6 +64,14 @@ def _collate_of(dataset: Any) -> Any:
             )
         return first
     return collate
+
+
+def mark_of(samples: Any) -> str:
+    """A fingerprint for comparing readers. What has none is not compared."""
+    try:
+        return fingerprint(samples)
+    except (TypeError, AttributeError, RuntimeError, pickle.PicklingError):
+        return ""
 
 
 def show_indices(indices: Sequence[int]) -> str:

@@ -76,6 +76,13 @@ class TrainLoader:
             self._was_edited = True
             if self._workers:
                 self._stop_stale_workers(edited[0])
+            elif self._stream and self._stream.initial_state is None and not self._has_warned:
+                self._has_warned = True
+                _log.warning(
+                    f"{edited[0]} has been changed. A resume reads this stream again without that "
+                    "change, and so may lose its place. Have the stream itself read "
+                    "regkit.progress(), or give it state_dict."
+                )
         if self._items is None:
             self._items = self._read_from(step, self._reader)
         loaded = next(self._items)

@@ -22,12 +22,31 @@ class _Pickler(ForkingPickler):
     shares_left = 0
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and (compact := _compact(value)) is not value:
+            return _unchanged, (compact,)
         if type(value) is not torch.UntypedStorage or value.device.type != "cpu":
             return NotImplemented
         if self.shares_left and value.nbytes() >= _LEAST_SHARED_BYTES:
             self.shares_left -= 1
             return NotImplemented
         return _storage_of, (torch.empty(0, dtype=torch.uint8).set_(value).numpy().tobytes(),)
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """torch would send a view's whole storage, and drop a lazy conjugation. The strides stay."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.requires_grad:
+        return tensor
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor.resolve_conj().resolve_neg()
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    if tensor.is_quantized or 2 * span * tensor.itemsize >= tensor.untyped_storage().nbytes():
+        return tensor
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride(), 0)
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
 
 
 def _storage_of(content: bytes) -> Any:

@@ -13,8 +13,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypedDict
 
-from regkit.debug.hashing import fingerprint
-from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded
+from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, mark_of
 from regkit.engine.holdings import has_methods
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
@@ -194,9 +193,9 @@ class StepStream(_Stream):
             samples = self._samples_of(number, position)
             # Before collate, which may change a sample in place.
             if marks and position == self.read_by_me[0]:
-                ends.append(fingerprint(samples[0]))
+                ends.append(mark_of(samples[0]))
             if marks and position == self.read_by_me[-1]:
-                ends.append(fingerprint(samples[-1]))
+                ends.append(mark_of(samples[-1]))
             if position in keep:
                 batches.append(self.fetcher.collate(samples))
         self.next_number, self._mark = number + self.shares, "".join(ends)
@@ -242,7 +241,7 @@ class EvalStream(_Stream):
             with collecting() if each < number else nullcontext():
                 samples = self._take(len(chunk), chunk.start)
             if samples and self.first_sample is None:
-                self.first_sample = fingerprint([samples[0], samples[-1]])
+                self.first_sample = mark_of([samples[0], samples[-1]])
         self.next_number = number + 1
         own, loaded = self.layout.share(number, samples)
         if not own:

@@ -43,6 +43,7 @@ from regkit.runtime.torch_private.dataloader import (
 )
 
 START_SECONDS = 20.0
+PATIENCE_SECONDS = 60.0
 _CHECKED_READS = {8**power for power in range(8)}
 """The reads of a worker in which it looks for state in the dataset."""
 
@@ -182,6 +183,7 @@ def _start_workers(dataset: _RoundRobin, workers: int, pin: bool) -> "WorkerPool
                 collate_fn=_unchanged,
                 worker_init_fn=functools.partial(_init_worker, arrived, os.getpid()),
                 pin_memory=pin,
+                timeout=PATIENCE_SECONDS,
                 generator=torch.Generator(),  # or it would draw from the global one
                 multiprocessing_context=_start_method(),
             )
@@ -236,7 +238,7 @@ class _OnChildExit:
 
 class WorkerPool:
     def __init__(self, loader: Any) -> None:
-        self.is_awaited = False
+        self.is_awaited = self._has_warned = False
         self._has_handler = threading.current_thread() is threading.main_thread()
         self._items: Any = iter(loader)
         self._workers = take_over_workers(self._items)
@@ -255,7 +257,7 @@ class WorkerPool:
             try:
                 self.is_awaited = True
                 if not self.dead_worker_status():
-                    return next(self._items, None)
+                    return self._wait_for_item()
             finally:
                 self.is_awaited = False
         except Exception as error:
@@ -268,6 +270,21 @@ class WorkerPool:
             if not self.dead_worker_status() and "exited unexpectedly" not in str(error):
                 raise
         raise UserError(_explain(self.dead_worker_status() or 0))
+
+    def _wait_for_item(self) -> Any:
+        while True:
+            try:
+                return next(self._items, None)
+            except RuntimeError as error:
+                if "DataLoader timed out" not in str(error) or self.dead_worker_status():
+                    raise
+            if not self._has_warned:
+                self._has_warned = True
+                logging.getLogger(__name__).warning(
+                    f"No batch has come from the loader workers for {PATIENCE_SECONDS:g} s. If the "
+                    "dataset's constructor starts threads or a pool, a worker has none of them: "
+                    "start them at first use, or use trainer.workers=0. A second SIGTERM quits."
+                )
 
     def end(self) -> None:
         if self._has_handler:

@@ -4,7 +4,7 @@ This is all of it for one process. A subclass says how several ranks share the w
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.config.component import Complaint
+from regkit.engine.holdings import named_holdings
 from regkit.engine.means import is_on_host
 from regkit.engine.modes import to_train_mode
 from regkit.engine.settings import RunSettings
@@ -99,8 +100,10 @@ class Strategy:
         module.to(self.settings.device)
         collectives.broadcast_tensors([*module.parameters(), *saved_buffers(module).values()])
 
-    def start(self, optimizers: list[Any], float64_weights: bool) -> None:
-        """Once the job's optimizers are known. `DDP` explains `float64_weights`."""
+    def start(
+        self, optimizers: list[Any], plain: bool = False, float64_weights: bool = False
+    ) -> None:
+        """Once the job's optimizers are known. Only `DDP` heeds the two flags."""
         self.optimizers = optimizers
         self._set_up_optimizers()
         optimized = {id(p): p for p in parameters_of(optimizers)}
@@ -114,6 +117,8 @@ class Strategy:
         if optimizers:
             left_out = [name for name, p in named if p.requires_grad and id(p) not in optimized]
             _warn_of(left_out, "No optimizer has", "Pass them to one, or freeze them.")
+            unlisted = [path for each in self.modules for path in _unregistered(each, optimized)]
+            _warn_of(unlisted, "The model does not register", "Use an nn.ModuleList or ModuleDict.")
 
     def warn_of_unused_parameters(self) -> None:
         names = [name for name, p in self._unused if p.requires_grad and self._updates]
@@ -303,6 +308,19 @@ def _warn_of(names: list[str], cause: str, fix: str) -> None:
     if names and world.current().rank == 0:
         shown = ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
         logging.getLogger(__name__).warning(f"{cause} {shown}, so they are not trained. {fix}")
+
+
+def _unregistered(model: nn.Module, optimized: Container[int]) -> Iterator[str]:
+    """Trainable layers in a plain list or dict, which `parameters()` leaves out."""
+    own, torchs = set(map(id, model.parameters())), vars(nn.Module())
+    for prefix, module in model.named_modules():
+        for name, value in vars(module).items():
+            is_container = type(value) in (list, tuple, dict) and name not in torchs
+            for path, each in named_holdings(f"{prefix}.{name}", value, 0) if is_container else ():
+                found = each.parameters() if isinstance(each, nn.Module) else [each]
+                trainable = [p for p in found if isinstance(p, nn.Parameter) and p.requires_grad]
+                if any(id(p) not in own and id(p) not in optimized for p in trainable):
+                    yield path.lstrip(".")
 
 
 def _group_sizes(optimizers: Sequence[Any]) -> list[int]:

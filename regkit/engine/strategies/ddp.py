@@ -7,7 +7,7 @@ and need to be told about unused parameters.
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +18,7 @@ from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight, parameters_of
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
+from regkit.runtime.torch_private.dataloader import version_of
 
 
 class DDP(Strategy):
@@ -26,15 +27,19 @@ class DDP(Strategy):
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
         self._buckets: dict[tuple[int, ...], GradientBuckets] = {}
-        self._float64_weights = False
+        self._float64_weights = self._overlaps = False
 
-    def start(self, optimizers: list[Any], float64_weights: bool) -> None:
+    def start(
+        self, optimizers: list[Any], plain: bool = False, float64_weights: bool = False
+    ) -> None:
         """With `float64_weights`, CPU ranks divide by the total weight in float64, not float32.
 
         That changes only the last bit. It is how regkit has always rounded a `plain` job with
         torch's optimizers and no hook in the step, and such a run has to resume to the same bits.
         """
-        super().start(optimizers, float64_weights)
+        super().start(optimizers)
+        # Any other job may edit a gradient through `.data` after its bucket has gone.
+        self._overlaps = plain and len(optimizers) == 1
         self._float64_weights = (
             float64_weights
             and self.settings.device.type == "cpu"
@@ -42,8 +47,9 @@ class DDP(Strategy):
         )
 
     def _backward(self, loss: Tensor | None, is_last: bool) -> None:
-        if is_last and self.settings.layout.processes > 1 and len(self.optimizers) == 1:
-            with self._buckets_for(self.optimizers).overlapping():
+        if is_last and self.settings.layout.processes > 1 and self._overlaps:
+            buckets = self._buckets_for(self.optimizers)
+            with buckets.overlapping() if buckets else nullcontext():
                 super()._backward(loss, is_last)
         else:
             super()._backward(loss, is_last)
@@ -57,10 +63,15 @@ class DDP(Strategy):
         return self._unit / max(self._totals.tolist()[1], 1e-20)
 
     def _all_reduce(self, optimizers: Sequence[Any], totals: Tensor) -> Tensor:
-        return self._buckets_for(optimizers).finish(totals)
+        if buckets := self._buckets_for(optimizers):
+            return buckets.finish(totals, self._overlaps)
+        collectives.reduce_tensors([totals])  # every parameter is frozen for now
+        return totals
 
-    def _buckets_for(self, optimizers: Sequence[Any]) -> "GradientBuckets":
+    def _buckets_for(self, optimizers: Sequence[Any]) -> "GradientBuckets | None":
         parameters = [p for p in parameters_of(optimizers) if p.requires_grad]
+        if not parameters:
+            return None
         key = tuple(map(id, parameters))  # it changes when a hook freezes or unfreezes a layer
         if key not in self._buckets:
             self._buckets[key] = GradientBuckets(parameters)
@@ -85,6 +96,8 @@ class GradientBuckets:
         self._sent: list[tuple[Tensor, Any]] = []
         self._missing: list[set[int]] | None = None
         self._is_stale = False
+        self._as_sent: list[tuple[Tensor, Tensor, int]] = []
+        """The sent buckets' parameters, each with its gradient and that one's version."""
         self._handles = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, number))
             for number, bucket in enumerate(self.buckets[:-1])
@@ -119,7 +132,8 @@ class GradientBuckets:
             self._send()
 
     def _send(self) -> None:
-        flat = self._next_bucket()
+        flat, bucket = self._next_bucket(), self.buckets[len(self._sent)]
+        self._as_sent += [(p, p.grad, version_of(p.grad)) for p in bucket if p.grad is not None]
         self._sent.append((flat, distributed.all_reduce(flat, async_op=True)))
 
     def _next_bucket(self, *extra: Tensor) -> Tensor:
@@ -131,15 +145,17 @@ class GradientBuckets:
         return flat.to(torch.promote_types(flat.dtype, torch.float32))
 
     @torch.no_grad()
-    def finish(self, totals: Tensor) -> Tensor:
+    def finish(self, totals: Tensor, may_have_sent: bool) -> Tensor:
         """Leaves the sums in `.grad`. Returns the sum of `totals`, which travel with them."""
+        self._send_all_but_last()
+        self._is_stale |= any(p.grad is not g or version_of(g) != v for p, g, v in self._as_sent)
         # If any rank sent a bucket too early, all ranks have to send theirs again.
-        if self._sent and collectives.all_reduce_max([int(self._is_stale)])[0]:
+        if may_have_sent and self._sent and collectives.all_reduce_max([int(self._is_stale)])[0]:
             for _, work in self._sent:
                 work.wait()
             self._sent = []
-        self._is_stale = False
-        self._send_all_but_last()
+            self._send_all_but_last()
+        self._is_stale, self._as_sent = False, []
         used, flags = [p.grad is not None for p in self._parameters], self._all_used
         if not all(used):
             flags = torch.tensor(used, dtype=torch.float32).to(flags.device, non_blocking=True)

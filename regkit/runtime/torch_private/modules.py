@@ -33,3 +33,10 @@ def wrapping_trunc_normal(wrap: Callable[..., Any]) -> AbstractContextManager[No
     """Inside, `trunc_normal_` under any imported name calls `wrap(original, tensor, ...)`."""
     original = nn.init._no_grad_trunc_normal_
     return patched(nn.init, "_no_grad_trunc_normal_", lambda *a, **k: wrap(original, *a, **k))
+
+
+def count_hooks(module: nn.Module) -> int:
+    """On the module and on its own parameters."""
+    tables = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks]
+    tables += [each._backward_hooks or {} for each in module.parameters(recurse=False)]
+    return sum(map(len, tables))

@@ -12,7 +12,6 @@ from torch import Tensor
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _OPTIMIZER_MODULE: Any = sys.modules["torch.optim.optimizer"]
-_unwrapped = functools.cache(inspect.unwrap)
 
 
 def backward(loss: Tensor) -> None:
@@ -29,7 +28,8 @@ def step(optimizer: Any) -> None:
     """`optimizer.step()`, without torch's wrappers while no hook or profiler needs them."""
     own = vars(optimizer).get("step")  # a scheduler puts a wrapper there, and so may a user
     if (
-        not type(optimizer).__module__.startswith("torch.optim.")
+        (bare := _without_torchs_wrappers(type(optimizer).step)) is None
+        or not type(optimizer).__module__.startswith("torch.optim.")
         or not (own is None or _is_schedulers_wrapper(own))
         or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -43,9 +43,20 @@ def step(optimizer: Any) -> None:
     before = torch.is_grad_enabled()
     torch._C._set_grad_enabled(False)
     try:
-        _unwrapped(type(optimizer).step)(optimizer)
+        bare(optimizer)
     finally:
         torch._C._set_grad_enabled(before)
+
+
+@functools.cache
+def _without_torchs_wrappers(function: Any) -> Any:
+    """None if any layer is not torch's."""
+
+    def is_foreign(each: Any) -> bool:
+        return not getattr(each, "__globals__", {}).get("__name__", "").startswith("torch.")
+
+    bare = inspect.unwrap(function, stop=is_foreign)
+    return None if is_foreign(bare) else bare
 
 
 def _is_schedulers_wrapper(function: Any) -> bool:
