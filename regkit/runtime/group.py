@@ -166,7 +166,9 @@ def for_objects() -> Any:
 
 @functools.cache
 def _side_group(purpose: str, within: Any) -> Any:
-    return distributed.new_group(backend="gloo", timeout=TIMEOUT)
+    is_cpu_only = distributed.get_backend() == "gloo"
+    with _threads_that_never_preempt() if is_cpu_only else nullcontext():
+        return distributed.new_group(backend="gloo", timeout=TIMEOUT)
 
 
 def for_barriers() -> Any:

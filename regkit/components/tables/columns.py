@@ -54,11 +54,14 @@ def _note_gaps(cells: Cells, name: str, known: Collection[str], outcome: str) ->
 
 def _refuse_gap(cells: Cells, name: str, cell: str, is_target: bool, example: str) -> UserError:
     fix = "Mend or delete the row."
-    if not is_target:
+    if cells.table.is_unlabelled:
+        fix = "Mend or delete the row: the model was trained with no `fill` for this column."
+    elif not is_target:
         fix = f"Mend it, or say how to fill it in data.train: fill: {{{name}: {example}}}."
     if cell.casefold() not in cells.missing:
         what = f"'{cell}' is not a number"
-        fix += f" If the column holds categories: categorical: [{name}]."
+        if not cells.table.is_unlabelled:
+            fix += f" If the column holds categories: categorical: [{name}]."
     elif cell:
         what = f"'{cell}' marks a missing value"
         fix += " If it is a real value: missing: []."

@@ -39,6 +39,7 @@ class Table:
     lines: list[int]
     """Where each row starts in the file, as an editor or a spreadsheet counts."""
     unnamed: list[str]
+    is_unlabelled: bool = False
 
     def find(self, name: str) -> str:
         """The column's name as this file spells it."""
@@ -148,7 +149,7 @@ def read_table(
     if last.casefold().rstrip(":") in _TOTALS and not any(last in row for _, row in body[:-1]):
         raise UserError(f"{file}, row {body[-1][0]} is a '{last}' row, not a sample. Delete it.")
 
-    table = Table(file, delimiter, {}, [line for line, _ in body], [])
+    table = Table(file, delimiter, {}, [line for line, _ in body], [], unlabelled)
     columns = itertools.zip_longest(*(cells for _, cells in body), fillvalue="")
     for number, (name, values) in enumerate(zip(header, columns, strict=False), 1):
         if name in table.columns:
