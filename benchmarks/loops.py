@@ -111,7 +111,7 @@ def accelerate(steps: int, tick: Tick) -> None:
         tick()
 
 
-def lightning(steps: int, tick: Tick) -> None:
+def lightning_module(tick: Tick = lambda: None) -> Any:
     import lightning
 
     class Module(lightning.LightningModule):
@@ -128,9 +128,15 @@ def lightning(steps: int, tick: Tick) -> None:
         def configure_optimizers(self) -> Any:
             return optimizer_for(self)
 
+    return Module()
+
+
+def lightning(steps: int, tick: Tick) -> None:
+    import lightning
+
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, **off)
-    trainer.fit(Module(), DataLoader(Pairs(), BATCH, shuffle=True))
+    trainer.fit(lightning_module(tick), DataLoader(Pairs(), BATCH, shuffle=True))
 
 
 def transformers(steps: int, tick: Tick) -> None:

@@ -32,6 +32,16 @@ def small(peers: str) -> None:
         compare("step", 11, contestants, turns=10)
 
 
+def lightning(peers: str) -> None:
+    ours = "job=lightning", f"model={HERE / 'loops.py'}:lightning_module", "task=null"
+    with ExitStack() as stack:
+        contestants = {
+            "Lightning's Trainer": steps_of(stack, sys.executable, 100, "lightning"),
+            "the job lightning": steps_of(stack, sys.executable, 100, WORK, *ours),
+        }
+        compare("step of a LightningModule", 11, contestants, turns=10)
+
+
 def guards(peers: str) -> None:
     with ExitStack() as stack:
         off = steps_of(stack, sys.executable, 100, WORK)

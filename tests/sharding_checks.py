@@ -1,6 +1,8 @@
 """What has to hold under FSDP and under DeepSpeed alike."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 from support import (
@@ -78,3 +80,36 @@ def check_empty_micro_batches(*strategy):
     one, _ = check_against_one_process(*strategy, others=[task])
     assert "not_finite_at_step" not in one.summary
     assert one.summary["train/loss"] != train().summary["train/loss"]
+
+
+def check_accelerates_state(*keys, precision, stage):
+    add_parts(
+        """
+        import logging
+
+        @regkit.Dataset.register
+        def guarded():
+            from accelerate import PartialState
+            with PartialState().main_process_first():
+                return Rows()
+
+        @regkit.Hook.register
+        class Asking:
+            def before_update(self, step):
+                from accelerate import Accelerator, PartialState
+                from accelerate.logging import get_logger
+                from accelerate.state import AcceleratorState
+
+                state, rank = AcceleratorState(), PartialState().process_index
+                ranks = Accelerator().gather(torch.tensor([rank])).tolist()
+                stage = state.deepspeed_plugin and state.deepspeed_plugin.zero_stage
+                seen = [ranks, state.num_processes, str(state.device), state.mixed_precision, stage]
+                get_logger("own").logger.addHandler(logging.FileHandler("said"))
+                get_logger("own").warning(json.dumps(seen))
+        """
+    )
+    own = "data={train:guarded,val:null}", "model=tiny", "task=classification", "init=null"
+    train_by_cli(TWO, *own, "optimizer=sgd", "hooks.asking=true", "trainer.steps=1", *keys)
+    said = Path("said").read_text()
+    assert json.loads(said[said.rindex("[[") :]) == [[0, 1], 2, "cpu", precision, stage]
+    assert said.count("[[") == 1

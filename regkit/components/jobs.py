@@ -1,13 +1,14 @@
 """The built-in jobs. They use only what any job can."""
 
 import functools
+import logging
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 from torch import nn
 
-from regkit import Data, JobStep, Loop, UserError
+from regkit import Data, JobStep, Loop, UserError, dist
 from regkit.runs.folder import RunFolder
 from regkit.runs.weights import checkpoint_of, weights_file
 from regkit.weights.loading import is_superseded
@@ -19,6 +20,12 @@ def train(
     loop: Loop, model: nn.Module, data: Data, task: Any, optimizer: Any, scheduler: Any
 ) -> None:
     """Minimises the task's loss on data.train."""
+
+    if hasattr(model, "training_step") and dist.is_main():
+        logging.getLogger(__name__).warning(
+            "The job 'train' takes its loss from the task, and never calls the model's "
+            "training_step or configure_optimizers. For those, use job=lightning."
+        )
 
     def add_gradients(step: JobStep) -> None:
         for batch in step:

@@ -4,7 +4,7 @@ import copy
 import math
 import sys
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from regkit.engine.data.streams import (
 )
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import held_by, is_metric, modules_held_by
+from regkit.engine.hooks import as_context
 from regkit.engine.means import WeightedMeans, as_output, means_of
 from regkit.engine.modes import forward_side_effects_undone
 from regkit.engine.settings import RunSettings
@@ -69,9 +70,13 @@ class Evaluator:
         metrics: dict[str, float] = {}
         for fetcher in self._fetchers if self.task is not None else ():
             if fetcher.name.partition("/")[0] == split:
-                with prefixed(fetcher.name):
+                with self._around_pass(fetcher.name), prefixed(fetcher.name):
                     metrics |= self._evaluate(fetcher)
         return metrics
+
+    def _around_pass(self, name: str) -> AbstractContextManager[Any]:
+        around = getattr(self.task, "around_pass", None)
+        return as_context(around)(name) if around else nullcontext()
 
     def _reader(
         self, fetcher: Fetcher, together: bool, limit: int | None
@@ -132,7 +137,9 @@ class Evaluator:
         batch = self._strategy.place(loaded.batches[0])
         self._settings.seed_rngs("eval", fetcher.name, *loaded.key)
         with self._strategy.autocast():
-            made = columns.predict(self.task, self._model, batch, loaded.size, targets)
+            made = columns.predict(
+                self.task, self._model, batch, loaded.key[0], loaded.size, targets
+            )
         devices.run_recorded(self._settings.device)
         if not hasattr(fetcher.dataset, "id_columns"):
             return made
@@ -166,16 +173,18 @@ class Evaluator:
                 with (
                     collectives.refused(_UNEVEN) if loaded.key[0] >= even_chunks else nullcontext()
                 ):
-                    output = as_output(self._forward(batch, loaded))
-                weight = loaded.size if output.weight is None else output.weight
-                means.add_output(fetcher.name, output, weight)
+                    result = self._forward(batch, loaded)
+                if result is not None or not hasattr(self.task, "around_pass"):
+                    output = as_output(result)
+                    weight = loaded.size if output.weight is None else output.weight
+                    means.add_output(fetcher.name, output, weight)
                 devices.run_recorded(settings.device)
         # Or the gather would pair with a collective that another rank's task still calls.
         collectives.barrier()
-        own = means.take(), next(iter(first_samples), None)
-        sums, firsts = zip(*collectives.gather(own), strict=True)
+        own = means.take(), next(iter(first_samples), None), bool(first_samples)
+        sums, firsts, have_read = zip(*collectives.gather(own), strict=True)
         check_ranks_agree(fetcher, firsts)
-        if not any(sums):
+        if not any(have_read):
             raise UserError(f"{fetcher.label} gave no samples. Its __iter__ has to start over.")
         metrics = means_of(sums) | means.compute_objects()
         self._objects += [o for o in means.objects.values() if id(o) not in map(id, self._objects)]

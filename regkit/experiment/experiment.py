@@ -29,7 +29,7 @@ from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import updating
 from regkit.runs.forks import fork_of
-from regkit.runtime import collectives, devices, machine, signals, world
+from regkit.runtime import accelerate_state, collectives, devices, machine, signals, world
 from regkit.runtime.seeding import generators_restored
 from regkit.runtime.torch_private.optim import compiled_backward_without_autocast
 from regkit.weights.task_weights import TaskWeights
@@ -76,6 +76,9 @@ class Experiment:
             stack.enter_context(
                 devices.using(device, deterministic=trainer.deterministic, threads=trainer.threads)
             )
+            strategy_type = strategy_class(trainer, device.type)
+            stage = strategy_type.zero_stage(trainer)
+            stack.enter_context(accelerate_state.describing_run(device, trainer.precision, stage))
             if trainer.precision != "fp32":
                 stack.enter_context(compiled_backward_without_autocast())
             if not takes_steps(job):
@@ -97,7 +100,7 @@ class Experiment:
             fetchers = builder.fetchers()
             train = fetchers.pop("train", None)
             loader = _train_loader(settings, builder, train if takes_steps(job) else None)
-            strategy = strategy_class(trainer, device.type)(settings)
+            strategy = strategy_type(settings)
             stack.callback(strategy.close)
             evaluator = Evaluator(settings, strategy, list(fetchers.values()))
             metrics = Metrics(self.run, loggers, is_timed, held)

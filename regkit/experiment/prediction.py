@@ -36,7 +36,7 @@ from regkit.runs.folder import RunFolder
 from regkit.runs.forks import fork_of
 from regkit.runs.text import show_path
 from regkit.runs.weights import checkpoint_of
-from regkit.runtime import active, collectives, devices, signals, world
+from regkit.runtime import accelerate_state, active, collectives, devices, signals, world
 from regkit.runtime.seeding import generators_restored
 from regkit.weights.modules import load_weights
 from regkit.weights.packing import Packed
@@ -93,13 +93,16 @@ class Prediction:
             stack.enter_context(
                 devices.using(device, deterministic=trainer.deterministic, threads=trainer.threads)
             )
+            strategy_type = strategy_class(trainer, device.type)
+            stage = strategy_type.zero_stage(trainer)
+            stack.enter_context(accelerate_state.describing_run(device, trainer.precision, stage))
             with collectives.main_first():
                 fetcher = self._fetcher(dataset)
             size = trainer.eval_batch_size or trainer.batch_size
             layout, seed = BatchLayout(size, size, 1), builder.parts["seed"]
             line = timeline.Timeline()
             settings = RunSettings(self._run, trainer, seed, device, layout, line, time.monotonic())
-            strategy = strategy_class(trainer, device.type)(settings)
+            strategy = strategy_type(settings)
             stack.callback(strategy.close)
             stack.enter_context(timeline.at(self._timeline()))
             model, task = self._restore(strategy, device)

@@ -23,6 +23,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "tokenized-text": "components.hf.text_files:TokenizedText",
         "image-folder": "components.images.folder:ImageFolder",
         "kfold": "components.datasets.kfold:KFold",
+        "lightning-data": "components.lightning.data:lightning_data",
         "mixture": "components.datasets.mixture:Mixture",
         "mnist": "components.datasets.mnist:Mnist",
         "python-docs": "components.datasets.text:PythonDocs",
@@ -112,8 +113,13 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "slurm": "launchers.slurm:Slurm",
         "xla": "launchers.local:Xla",
     },
-    kinds.Job: {"evaluate": "components.jobs:evaluate", "train": "components.jobs:train"},
+    kinds.Job: {
+        "evaluate": "components.jobs:evaluate",
+        "lightning": "components.lightning.job:lightning",
+        "train": "components.jobs:train",
+    },
     kinds.Strategies: {
+        "accelerate": "engine.strategies.accelerate:Accelerate",
         "ddp": "engine.strategies.ddp:DDP",
         "deepspeed": "engine.strategies.deepspeed:DeepSpeed",
         "fsdp": "engine.strategies.fsdp:FSDP",

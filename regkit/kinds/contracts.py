@@ -190,6 +190,10 @@ class Task(Kind, _Stateful):
             """A tensor, or a mapping of columns, with a row for each sample. Arguments named
             `classes` and `target_scales` get data.train's, or None."""
 
+        def around_pass(self, name: str, /) -> Iterator[None]:
+            """A generator with one `yield`, around the pass over a dataset such as `val`. What it
+            logs gets no prefix. With it, `step` may return None in an evaluation."""
+
         trains: Sequence[str]
         """Attributes, each a module or a parameter, that are optimized and checkpointed with the
         model, and left out of its export."""

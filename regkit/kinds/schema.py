@@ -42,6 +42,13 @@ class DeepSpeedConfig(Section):
 
 
 @dataclass
+class AccelerateConfig(Section):
+    comm_hook: Literal["fp16", "bf16"] | None = None
+    bucket_cap_mb: PositiveInt = 25
+    fp8: dict[str, Any] | None = None
+
+
+@dataclass
 class TrainerConfig(Section):
     """The settings of the loop. docs/config.md explains each."""
 
@@ -71,6 +78,7 @@ class TrainerConfig(Section):
     scheduler_interval: Literal["step", "epoch"] = "step"
     keep_every: PositiveInt | Epochs | None = None
     test_on: Literal["final", "best"] = "final"
+    accelerate: AccelerateConfig = field(default_factory=AccelerateConfig)
 
 
 @dataclass

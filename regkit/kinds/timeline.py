@@ -72,6 +72,8 @@ class RunProgress:
     """Of the steps, those that were completed before this one."""
     epoch: int | None
     """The whole epochs that were completed before this step. None for a stream with no length."""
+    ends_epoch: bool = False
+    """This step completes an epoch."""
 
 
 @dataclass(slots=True)
@@ -90,7 +92,8 @@ def progress() -> RunProgress:
     if line is None:
         return RunProgress(1, None, 0.0, 0)
     fraction = (step - 1) / max(1, line.total_steps)
-    return RunProgress(step, line.total_steps, fraction, line.whole_epochs(step - 1))
+    epoch = line.whole_epochs(step - 1)
+    return RunProgress(step, line.total_steps, fraction, epoch, line.whole_epochs(step) != epoch)
 
 
 def loading_batch(number: int) -> None:

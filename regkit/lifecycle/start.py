@@ -15,6 +15,7 @@ from regkit.debug.installing import install_builtins
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
 from regkit.launchers.attempt import Outcome, record_if_quit, run_as_rank
+from regkit.lifecycle.accelerate_settings import with_accelerates_settings
 from regkit.lifecycle.forking import prepare_fork
 from regkit.lifecycle.predicting import prepare_prediction
 from regkit.lifecycle.preparing import Code, Prepared, prepare_resume, prepare_run
@@ -72,11 +73,20 @@ def run(
 
 
 def start(source: Source, overrides: Sequence[str], out: Path | None) -> Outcome:
-    return _launch(functools.partial(prepare_run, source, overrides, out))
+    def prepare(stack: ExitStack) -> Prepared:
+        return prepare_run(source, with_accelerates_settings(source, overrides), out, stack)
+
+    return _launch(prepare)
 
 
 def resume(folder: Path, overrides: Sequence[str], code: Code) -> Outcome:
-    return _launch(functools.partial(prepare_resume, folder, overrides, code))
+    def prepare(stack: ExitStack) -> Prepared:
+        with_accelerates_settings(
+            Run(folder).config_file, overrides
+        )  # only warns: all keys are set
+        return prepare_resume(folder, overrides, code, stack)
+
+    return _launch(prepare)
 
 
 def fork(

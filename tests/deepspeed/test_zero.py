@@ -138,3 +138,7 @@ def test_an_optimizer_with_modes_is_refused():
     assert "Modal.eval() would change" in cli(
         "run", "exp.yaml", DEEPSPEED, "optimizer=modal", expect=2
     )
+
+
+def test_accelerate_reports_the_stage():
+    checks.check_accelerates_state(DEEPSPEED, "trainer.deepspeed.stage=3", precision="no", stage=3)

@@ -222,3 +222,14 @@ def test_webdatasets_unseeded_shuffle_is_refused_where_it_would_lose_samples():
         train(stream, "trainer.workers=2")
     with pytest.raises(regkit.UserError, match="other samples than it did before"):
         resume(train(stream, STOPS))
+
+
+def test_fp8_through_accelerate_and_torchao():
+    keys = "model={_name_:mlp,inputs:4,hidden:[16,16],outputs:3}", "trainer.strategy=accelerate"
+    fp8 = *keys, "trainer.accelerate.fp8={emulate:true}"
+    run, plain = train(*fp8), train(*keys)
+    gap = max((each - weights(plain)[name]).abs().max() for name, each in weights(run).items())
+    assert 1e-4 < gap < 0.2
+    assert_same_run(run, resume(resume(train(*fp8, STOPS))))
+    with pytest.raises(regkit.UserError, match="No layer can run in fp8"):
+        train(*fp8, "model.hidden=[8]")

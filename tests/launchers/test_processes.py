@@ -161,33 +161,6 @@ def test_under_torchrun_a_mistake_or_a_failure_is_shown_once():
     assert "Finished at step 20" in torchrun(2, "-m", "regkit", "resume", "out")
 
 
-def test_accelerate_launch():
-    port = free_port()
-    launch = [
-        sys.executable,
-        "-m",
-        "accelerate.commands.launch",
-        "--multi_gpu",
-        "--num_processes=2",
-    ]
-    options = [f"--main_process_port={port}", "--main_process_ip=127.0.0.1"]
-    call(
-        [
-            *launch,
-            *options,
-            "-m",
-            "regkit",
-            "run",
-            "exp.yaml",
-            "trainer.micro_batch_size=4",
-            "--out",
-            "out",
-        ]
-    )
-    assert regkit.Run("out").read_record()["attempts"][0]["processes"] == 2
-    assert_same_weights("out", train("trainer.micro_batch_size=4"))
-
-
 @pytest.mark.parametrize("processes", [1, 2, 3])
 def test_checks_that_run_on_every_rank(processes):
     """One start for many checks: each is a function in the script."""

@@ -54,6 +54,11 @@ class Strategy:
         """How many shards the parameters, the gradients and the optimizer's state each have."""
         return 1, 1, 1
 
+    @classmethod
+    def zero_stage(cls, trainer: TrainerConfig) -> int | None:
+        """DeepSpeed's, for accelerate to report."""
+        return None
+
     def __init__(self, settings: RunSettings) -> None:
         self.settings, precision = settings, settings.trainer.precision
         self.modules: list[nn.Module] = []

@@ -43,6 +43,10 @@ class DeepSpeed(Sharded):
         stage = _config(trainer, ranks)["zero_optimization"]["stage"]
         return ranks if stage > 2 else 1, ranks if stage > 1 else 1, ranks
 
+    @classmethod
+    def zero_stage(cls, trainer: TrainerConfig) -> int:
+        return int(_config(trainer, 1)["zero_optimization"]["stage"])
+
     def __init__(self, settings: RunSettings) -> None:
         self.config = _config(settings.trainer, world.current().size)
         self.stage = self.config["zero_optimization"]["stage"]

@@ -150,8 +150,10 @@ class FakeEvaluator:
         for name, batch in self._batches.items() if task is not None else ():
             self._findings.begin(f"evaluation on {name}")
             with torch.no_grad(), self._strategy.autocast():
-                output = as_output(task.step(self._model, self._strategy.place(batch)))
-                WeightedMeans().add_output(name, output, 1)  # which refuses what cannot be logged
+                result = task.step(self._model, self._strategy.place(batch))
+                if result is not None or not hasattr(task, "around_pass"):
+                    # This refuses what cannot be logged.
+                    WeightedMeans().add_output(name, as_output(result), 1)
 
 
 class FakeCheckpointer(ExitStack):

@@ -1,0 +1,1 @@
+"""Runs a LightningModule and a LightningDataModule as they are. Nothing here imports Lightning."""

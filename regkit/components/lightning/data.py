@@ -1,0 +1,126 @@
+"""The `lightning-data` dataset."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+from pydantic import NonNegativeInt
+from torch.utils.data import DataLoader, IterableDataset
+
+from regkit import UserError, debug, dist, suggest
+
+
+class _Shared:
+    """The DataModule that one run's splits have in common."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.stages: set[str] = set()
+        self.taken: set[Any] = set()
+
+
+_shared: WeakValueDictionary[Any, _Shared] = WeakValueDictionary()
+
+
+class FromLoader:
+    """A DataLoader's dataset, with its `collate_fn`. `_from_` reads the DataModule's attributes."""
+
+    def __init__(self, loader: Any, shared: _Shared) -> None:
+        self._loader, self._shared, self.dataset = loader, shared, loader.dataset
+        self.collate = loader.collate_fn
+
+    def origin(self) -> tuple[Any, Any]:
+        """The DataModule and the DataLoader."""
+        return self._shared.module, self._loader
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name not in ("dataset", "state_dict", "load_state_dict"):
+            for each in (self._shared.module, self.dataset):
+                with suppress(AttributeError):
+                    return getattr(each, name)
+        raise AttributeError(name)
+
+
+class _Indexed(FromLoader):
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        many = getattr(self.dataset, "__getitems__", None)
+        return many(indices) if many else [self.dataset[index] for index in indices]
+
+
+class _Streamed(FromLoader):
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.dataset
+
+
+class _SizedStream(_Streamed):
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+
+def lightning_data(
+    module: Any,
+    split: Literal["train", "val", "test"],
+    loader: NonNegativeInt | str | None = None,
+    *,
+    run_seed: int = 0,
+) -> FromLoader:
+    """The dataset and `collate_fn` of a LightningDataModule's loader for `split`.
+
+    Equal modules in one config count as one, which is prepared and set up once. `loader` picks by
+    number or name, where the method returns several.
+    """
+    if not hasattr(module, "prepare_data"):
+        raise UserError(f"module is a {type(module).__name__}, not a LightningDataModule.")
+    shared = _shared_for(module, (split, loader), run_seed)
+    if not shared.stages and dist.is_local_main():
+        shared.module.prepare_data()
+    if (stage := "test" if split == "test" else "fit") not in shared.stages:
+        shared.stages.add(stage)
+        shared.module.setup(stage)
+    method = getattr(shared.module, f"{split}_dataloader")
+    if method.__qualname__.startswith("DataHooks."):
+        raise UserError(f"{type(module).__name__} has no {split}_dataloader. Remove data.{split}.")
+    chosen = _chosen(method(), loader, f"{type(module).__name__}.{split}_dataloader")
+    if not isinstance(chosen.dataset, IterableDataset):
+        return _Indexed(chosen, shared)
+    return (_SizedStream if hasattr(chosen.dataset, "__len__") else _Streamed)(chosen, shared)
+
+
+def _shared_for(module: Any, wanted: Any, seed: int) -> _Shared:
+    """The config builds a module for each split. A split that comes again is another run's."""
+    state = {name: value for name, value in vars(module).items() if name != "_hparams_initial"}
+    try:
+        key: Any = type(module), seed, debug.fingerprint(state)
+    except (TypeError, AttributeError) as error:
+        raise UserError(
+            f"{type(module).__name__} holds something that cannot be compared ({error}), so regkit "
+            "cannot tell that the splits share it. Make that in setup, not in the constructor."
+        ) from None
+    same = next((each for each in _shared.values() if each.module is module), _shared.get(key))
+    shared = _shared[key] = same if same and wanted not in same.taken else _Shared(module)
+    shared.taken.add(wanted)
+    return shared
+
+
+def _chosen(loaders: Any, which: int | str | None, method: str) -> Any:
+    if isinstance(loaders, Mapping | list | tuple):
+        named = dict(loaders if isinstance(loaders, Mapping) else enumerate(loaders))
+        if which not in named and (which is not None or len(named) != 1):
+            hint = suggest(str(which), map(str, named))
+            raise UserError(f"{method} returns several loaders. Pick one with `loader`. {hint}")
+        loaders = named.get(which, next(iter(named.values())))
+    if not isinstance(loaders, DataLoader):
+        raise UserError(f"{method} returns a {type(loaders).__name__}, not a DataLoader.")
+    if loaders.batch_sampler is None:
+        raise UserError(
+            f"{method} has batch_size=None, and regkit makes the batches itself. Have the dataset "
+            "give single samples."
+        )
+    return loaders

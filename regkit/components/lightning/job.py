@@ -1,0 +1,278 @@
+"""The job `lightning`, which calls a LightningModule's methods in the order of a Trainer's."""
+
+import inspect
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regkit import Data, JobStep, Loop, Output, UserError, dist, log, progress
+from regkit.components.lightning.data import FromLoader
+from regkit.components.lightning.logs import Logs, size_of
+from regkit.components.lightning.optimization import configured
+from regkit.components.lightning.unheeded import overrides, unheeded_hooks, unheeded_settings
+
+_TRANSFERS = ("on_before_batch_transfer", "on_after_batch_transfer")
+_CALLED = {
+    *(
+        f"on_{stage}{scope}_{when}"
+        for stage in ("train", "validation", "test")
+        for scope in ("", "_epoch", "_batch")
+        for when in ("start", "end")
+    ),
+    *("on_fit_start", "on_fit_end", "on_before_backward", "on_after_backward"),
+    *("state_dict", "load_state_dict", *_TRANSFERS),
+}
+_CALLED_ON_DATA = {
+    "prepare_data",
+    "train_dataloader",
+    "val_dataloader",
+    "test_dataloader",
+    *_TRANSFERS,
+}
+
+
+class Trainer:
+    """What the module has as `self.trainer`."""
+
+    sanity_checking = fast_dev_run = False
+    logger = progress_bar_callback = None
+    loggers = callbacks = ()
+    accumulate_grad_batches = 1
+    """A step is an update, however many micro-batches it has."""
+
+    def __init__(self, model: Any, logs: Logs, loop: Loop, run: Any, data: Data) -> None:
+        self.model = self.lightning_module = model
+        self._logs, self._run, settings = logs, run, run.config["trainer"]
+        self.datamodule = data.train.origin()[0] if isinstance(data.train, FromLoader) else None
+        self.world_size, self.num_nodes = dist.world_size(), dist.node_count()
+        self.global_rank, self.local_rank = dist.rank(), dist.local_rank()
+        self.num_devices, self.is_global_zero = dist.local_world_size(), dist.is_main()
+        self.estimated_stepping_batches = loop.total_steps
+        self.max_steps = -1 if settings["epochs"] else loop.total_steps
+        self.max_epochs = settings["epochs"] and math.ceil(settings["epochs"])
+        self.num_training_batches = math.inf
+        if hasattr(type(data.train), "__len__"):
+            self.num_training_batches = math.ceil(len(data.train) / settings["batch_size"])
+        self.optimizers: list[Any] = []
+        self.global_step = self.current_epoch = 0
+        self.validating = self.testing = self.should_stop = False
+
+    @property
+    def training(self) -> bool:
+        return not (self.validating or self.testing)
+
+    @property
+    def callback_metrics(self) -> dict[str, Any]:
+        return self._logs.latest
+
+    @property
+    def log_dir(self) -> str:
+        return str(self._run.dir)
+
+    default_root_dir = log_dir
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"Under regkit, self.trainer has no '{name}'.")
+
+
+class _Fit:
+    """The training steps, and as a task the evaluation.
+
+    It has slots, because regkit would reset the metrics in a module that a task holds.
+    """
+
+    __slots__ = ("_batches", "_losses", "_marks", "_name", "logs", "model", "schedules", "trainer")
+
+    def __init__(self, model: Any, loop: Loop, run: Any, data: Data) -> None:
+        self.model, self.logs = model, Logs(model)
+        self.trainer = model.trainer = Trainer(model, self.logs, loop, run, data)
+        model.log = self.logs.log
+        before = set(map(id, model.parameters()))
+        model.setup("fit")
+        if not before.issuperset(map(id, model.parameters())):
+            raise UserError(
+                f"{type(model).__name__}.setup adds parameters, which no other process and no "
+                "load_model would have. Make them in __init__; _from_ can give it a dataset's size."
+            )
+        optimizer, self.schedules = configured(model)
+        self.trainer.optimizers = [optimizer]
+        model.optimizers = lambda *_, **__: optimizer
+        schedulers = [config["scheduler"] for config in self.schedules.configs]
+        model.lr_schedulers = lambda: schedulers[0] if len(schedulers) == 1 else schedulers or None
+        self._marks = {"steps": 0, "epoch": -1, "first_step": 1}
+        """The steps that the schedulers know of, and the epoch that has begun, with its start."""
+        self._name, self._batches = "val", 0
+        self._losses: list[tuple[Tensor, int]] = []
+
+    def state(self) -> dict[str, Any]:
+        parts = {"model": self.model, "optimizer": self.trainer.optimizers[0]}
+        return parts | {"schedules": self.schedules, "logs": self.logs, "marks": self._marks}
+
+    def _transferred(self, batch: Any) -> Any:
+        for name in _TRANSFERS:  # a DataModule's has precedence, as in Lightning
+            source = self.trainer.datamodule
+            owner = source if source is not None and overrides(source, name) else self.model
+            batch = getattr(owner, name)(batch, 0)
+        return batch
+
+    def _begin_step(self, number: int) -> None:
+        """The schedulers advance only now, after the last step's evaluation."""
+        marks, epoch = self._marks, progress().epoch or 0
+        self.trainer.global_step = number - 1
+        if marks["steps"] < number - 1:
+            marks["steps"] = number - 1
+            self.schedules.advance("step", number - 1, self.logs.latest)
+        for done in range(max(0, marks["epoch"]), epoch):
+            self.schedules.advance("epoch", done + 1, self.logs.latest)
+        self.trainer.current_epoch = epoch
+        if marks["epoch"] != epoch:
+            marks.update(epoch=epoch, first_step=number)
+            self.model.on_train_epoch_start()
+
+    def train_on(self, step: JobStep) -> None:
+        model, logs = self.model, self.logs
+        self._begin_step(step.number)
+        index = step.number - self._marks["first_step"]
+        done: list[tuple[Any, Any]] = []
+
+        def add_gradients() -> None:
+            done.clear()
+            for batch in step:
+                logs.batch = batch = self._transferred(batch)
+                if model.on_train_batch_start(batch, index) == -1:
+                    raise UserError("regkit cannot end an epoch from on_train_batch_start.")
+                output = model.training_step(*[batch, index][: _arity(model.training_step)])
+                if (loss := _loss_in(output)) is None:  # it asks to leave this batch out
+                    step.backward(Output(torch.zeros((), requires_grad=True), 0))
+                else:
+                    model.on_before_backward(loss)
+                    step.backward(loss)
+                    model.on_after_backward()
+                done.append((output if isinstance(output, Mapping) else {"loss": loss}, batch))
+
+        add_gradients()
+        step.update(self.trainer.optimizers[0], closure=add_gradients)
+        self.trainer.global_step = step.number
+        for output, logs.batch in done:
+            model.on_train_batch_end(output, logs.batch, index)
+        logs.batch = None
+        if progress().ends_epoch:
+            self.end_epoch()
+        if self.trainer.should_stop:
+            step.stop()
+
+    def end_epoch(self) -> None:
+        ended = self.logs.end("train")
+        self.model.on_train_epoch_end()
+        self.logs.reset_metrics(ended)
+
+    def around_pass(self, name: str) -> Iterator[None]:
+        model, logs, trainer = self.model, self.logs, self.trainer
+        stage = "test" if name.startswith("test") else "validation"
+        self._name, self._batches, self._losses, logs.stage = name, 0, [], "eval"
+        trainer.validating, trainer.testing = stage == "validation", stage == "test"
+        trainer.global_step, trainer.current_epoch = progress().step, progress().epoch or 0
+        if stage == "test":
+            model.setup("test")
+        getattr(model, f"on_{stage}_start")()
+        getattr(model, f"on_{stage}_epoch_start")()
+        yield
+        logs.batch = None
+        ended = logs.end("eval")
+        getattr(model, f"on_{stage}_epoch_end")()
+        logs.reset_metrics(ended)
+        getattr(model, f"on_{stage}_end")()
+        self._log_usual_loss(ended)
+        logs.stage, trainer.validating, trainer.testing = "train", False, False
+
+    def _log_usual_loss(self, logged: Mapping[str, Any]) -> None:
+        """`val/loss` is what the best checkpoint and a sweep go by, by default."""
+        pairs = [(float(loss), size) for loss, size in self._losses]
+        pairs = [pair for own in dist.gather(pairs) for pair in own]
+        name = f"{self._name}/loss"
+        losses = [each for each in logged if each.replace("_", "/").split("/")[-1] == "loss"]
+        if name in logged:
+            return
+        if len(losses) == 1:
+            log(name, self.logs.latest[losses[0]])
+        elif pairs:
+            log(name, sum(loss * size for loss, size in pairs) / sum(size for _, size in pairs))
+
+    def step(self, model: Any, batch: Any) -> None:
+        stage = "test" if self.trainer.testing else "validation"
+        index = self._batches * dist.world_size() + dist.rank()
+        self._batches, self.logs.stage = self._batches + 1, "eval"
+        self.logs.batch = batch = self._transferred(batch)
+        getattr(model, f"on_{stage}_batch_start")(batch, index)
+        method = getattr(model, f"{stage}_step")
+        output = method(*[batch, index][: _arity(method)])
+        getattr(model, f"on_{stage}_batch_end")(output, batch, index)
+        if isinstance(loss := _loss_in(output), Tensor) and loss.numel() == 1:
+            self._losses.append((loss.detach(), size_of(batch) or 1))
+
+
+def _arity(method: Any) -> int:
+    """Lightning lets a step leave out `batch_idx`."""
+    code = getattr(inspect.unwrap(method.__func__), "__code__", None)
+    return 1 if code and code.co_argcount == 2 and not code.co_flags & inspect.CO_VARARGS else 2
+
+
+def _loss_in(output: Any) -> Any:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def _check(model: Any, data: Data, trainer: dict[str, Any]) -> list[str]:
+    """Refuses what cannot run, and returns what will not be obeyed."""
+    if not (hasattr(model, "configure_optimizers") and hasattr(model, "log_dict")):
+        raise UserError(
+            f"The job 'lightning' takes a LightningModule, not a {type(model).__name__}."
+        )
+    notes, modules = list(unheeded_hooks(model, _CALLED)), {}
+    for split, method in {
+        "train": "training_step",
+        "val": "validation_step",
+        "test": "test_step",
+    }.items():
+        if (dataset := getattr(data, split)) is None:
+            if split == "val" and overrides(model, method):
+                notes.append(f"{type(model).__name__}.{method} is never called: set data.val.")
+        elif not overrides(model, method):
+            raise UserError(f"There is a data.{split}, and {type(model).__name__} has no {method}.")
+        elif isinstance(dataset, dict):
+            raise UserError(
+                f"data.{split} has several datasets, whose logged names would clash. Give it one."
+            )
+        elif isinstance(dataset, FromLoader):
+            module, loader = dataset.origin()
+            modules[id(module)] = module
+            notes += unheeded_settings(f"data.{split}", loader, trainer)
+    called = _CALLED_ON_DATA | {"predict_dataloader"}
+    return notes + [note for each in modules.values() for note in unheeded_hooks(each, called)]
+
+
+def lightning(loop: Loop, model: Any, data: Data, run: Any) -> None:
+    """Trains a LightningModule with its own steps, hooks, logging and optimizer."""
+    for note in _check(model, data, run.config["trainer"]):
+        if dist.is_main():
+            logging.getLogger(__name__).warning(note)
+    fit = _Fit(model, loop, run, data)
+    # Before the checkpoint is restored, so that what they reset is not lost to a resume.
+    model.on_fit_start()
+    model.on_train_start()
+    for step in loop.steps(fit.state(), task=fit):
+        fit.train_on(step)
+    if loop.total_steps and not progress().ends_epoch:
+        fit.end_epoch()
+    model.on_train_end()
+    model.on_fit_end()
+    model.teardown("fit")
+    if fit.trainer.datamodule is not None:
+        fit.trainer.datamodule.teardown("fit")
+
+
+_SHARDED = "A LightningModule's steps call its layers directly, and so would find only shards."
+vars(lightning).update(refuses_strategies={"fsdp": _SHARDED, "deepspeed": _SHARDED})

@@ -1,0 +1,124 @@
+"""What `self.log` does in a LightningModule under regkit."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regkit import UserError, dist, log
+
+_REDUCTIONS = ("mean", "sum", "max", "min")
+
+
+def size_of(batch: Any) -> int:
+    """As Lightning does, by the first tensor in it."""
+    if isinstance(batch, Tensor):
+        return len(batch) if batch.ndim else 1
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    is_nest = isinstance(batch, Mapping | list | tuple)
+    return next(filter(None, map(size_of, parts)), 0) if is_nest else 0
+
+
+class Logs:
+    """A value for a step goes to `regkit.log`. One for an epoch waits here until that ends."""
+
+    def __init__(self, model: Any) -> None:
+        self._metrics = {n: m for n, m in model.named_modules() if hasattr(m, "metric_state")}
+        self.latest: dict[str, Any] = {}
+        """What Lightning calls `callback_metrics`."""
+        self.stage, self.batch = "train", None
+        """`batch` is None outside a batch."""
+        self._sums: dict[str, dict[str, Any]] = {"train": {}, "eval": {}}
+        """By name: a reduction, its value and its weight; or the path of a metric object."""
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        batch_size: int | None = None,
+        **_: Any,
+    ) -> None:
+        is_metric = hasattr(value, "metric_state")
+        if not (is_metric or isinstance(value, Tensor | numbers.Number)):
+            raise UserError(
+                f"self.log('{name}', ...) takes a number, a tensor or a torchmetrics metric."
+            )
+        if self.batch is None:
+            self._emit(name, value.compute() if is_metric else value)
+            if is_metric:
+                value.reset()
+            return
+        is_training = self.stage == "train"
+        on_step = is_training and on_step is not False
+        on_epoch = bool(on_epoch) or not on_step
+        of_batch = getattr(value, "_forward_cache", None) if is_metric else value
+        if on_step and of_batch is not None:
+            self._emit(f"{name}_step" if on_epoch else name, of_batch)
+        if on_epoch or of_batch is None:
+            name = f"{name}_epoch" if on_step and on_epoch else name
+            self._add(name, value, reduce_fx, batch_size or size_of(self.batch) or 1)
+
+    def _emit(self, name: str, value: Any) -> None:
+        value = torch.as_tensor(value).detach()
+        log(name, value)
+        # Only a whole epoch's or pass's values are equal on all ranks, as a monitor needs.
+        if self.batch is None:
+            self.latest[name] = value.cpu()
+
+    def _add(self, name: str, value: Any, reduce: Any, size: int) -> None:
+        sums = self._sums[self.stage]
+        if hasattr(value, "metric_state"):
+            path = next((n for n, each in self._metrics.items() if each is value), None)
+            if path is None:
+                raise UserError(f"The metric for '{name}' has to be made in the module's __init__.")
+            sums[name] = path
+            return
+        if (how := getattr(reduce, "__name__", reduce)) not in _REDUCTIONS:
+            raise UserError(
+                f"self.log('{name}', ...): reduce_fx is one of {', '.join(_REDUCTIONS)}."
+            )
+        value = torch.as_tensor(value).detach().float().reshape(())
+        own = [how, value * size if how == "mean" else value, size]
+        sums[name] = _merged(sums[name], own) if name in sums else own
+
+    def end(self, stage: str) -> dict[str, Any]:
+        """On all ranks, as an epoch or a pass ends. Logs and returns the values that waited."""
+        merged: dict[str, Any] = {}
+        for sums in dist.gather(self._sums[stage]):
+            for name, each in sums.items():
+                is_new = name not in merged or isinstance(each, str)
+                merged[name] = each if is_new else _merged(merged[name], each)
+        self._sums[stage] = {}
+        for name, each in merged.items():
+            if isinstance(each, str):
+                self._emit(name, self._metrics[each].compute())
+            else:
+                self._emit(name, each[1] / each[2] if each[0] == "mean" else each[1])
+        return merged
+
+    def reset_metrics(self, ended: Mapping[str, Any]) -> None:
+        """After the module's own hook, which may compute them again."""
+        for path in (each for each in ended.values() if isinstance(each, str)):
+            self._metrics[path].reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {path: dict(each.metric_state) for path, each in self._metrics.items()}
+        return {"sums": self._sums["train"], "latest": self.latest, "metrics": states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sums["train"], self.latest = state["sums"], state["latest"]
+        for path in self._metrics.keys() & state["metrics"].keys():
+            for name, value in state["metrics"][path].items():
+                setattr(self._metrics[path], name, value)
+
+
+def _merged(one: list[Any], other: list[Any]) -> list[Any]:
+    join = {"max": torch.maximum, "min": torch.minimum}.get(one[0], torch.add)
+    return [one[0], join(one[1], other[1].to(one[1].device)), one[2] + other[2]]

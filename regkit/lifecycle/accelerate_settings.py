@@ -1,0 +1,114 @@
+"""Turns what `accelerate launch` passes on in the environment into `trainer` keys."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from regkit.config.compose import Source, compose
+from regkit.config.overrides import quoted
+from regkit.config.tree import split_key
+
+_IDLE = ("", "false", "none", "no", "default", "auto", "0")
+_PASSED_OVER = {
+    # Each has no effect on a result, and accelerate sets it even if the file does not.
+    *("FSDP_VERSION", "FSDP_BACKWARD_PREFETCH", "FSDP_STATE_DICT_TYPE", "FSDP_USE_ORIG_PARAMS"),
+    *("FSDP_CPU_RAM_EFFICIENT_LOADING", "FSDP_SYNC_MODULE_STATES", "ACCELERATE_CONFIG_DS_FIELDS"),
+    *("ACCELERATE_DEEPSPEED_ZERO3_INIT", "ACCELERATE_LOG_LEVEL"),
+}
+_log = logging.getLogger(__name__)
+
+
+class _Variables:
+    """Each is taken out as it is understood, so what is left has no counterpart."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.left = {
+            name: value
+            for name, value in environment.items()
+            if name.startswith(("ACCELERATE_", "FSDP_")) and name not in _PASSED_OVER
+            if value.lower() not in _IDLE
+        }
+
+    def take(self, name: str, *among: str) -> str | None:
+        value = self.left.get(name)
+        is_known = value is not None and (not among or value.lower() in among)
+        return self.left.pop(name) if is_known else None
+
+
+def _settings(variables: _Variables) -> Iterator[tuple[str, Any]]:
+    take = variables.take
+    yield "precision", take("ACCELERATE_MIXED_PRECISION", "fp16", "bf16")
+    yield "device", take("ACCELERATE_USE_CPU") and "cpu"
+    backend = take("ACCELERATE_DYNAMO_BACKEND", "inductor", "aot_eager", "eager")
+    yield "compile", backend and backend.lower()
+    limit = take("ACCELERATE_GRADIENT_CLIPPING")
+    yield "clip_grad_norm", limit and (float(limit) or None)
+    take("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")
+    if take("ACCELERATE_USE_FSDP"):
+        yield from _fsdp(variables)
+    if take("ACCELERATE_USE_DEEPSPEED"):
+        yield from _deepspeed(variables)
+
+
+def _fsdp(variables: _Variables) -> Iterator[tuple[str, Any]]:
+    take = variables.take
+    yield "strategy", "fsdp"
+    names = "FSDP_SHARDING_STRATEGY", "FSDP_RESHARD_AFTER_FORWARD"
+    ways = [
+        str(take(name, "true", "full_shard", "hybrid_shard", "1", "4")).lower() for name in names
+    ]
+    yield "fsdp.shard_over", "node" if {"hybrid_shard", "4"} & set(ways) else None
+    policy = take("FSDP_AUTO_WRAP_POLICY", "transformer_based_wrap", "size_based_wrap") or ""
+    classes, size = take("FSDP_TRANSFORMER_CLS_TO_WRAP"), take("FSDP_MIN_NUM_PARAMS")
+    yield "fsdp.wrap", classes and [name.strip() for name in classes.split(",")]
+    yield "fsdp.min_parameters", int(float(size)) if size and "size" in policy.lower() else None
+    yield "fsdp.activation_checkpointing", take("FSDP_ACTIVATION_CHECKPOINTING") and True
+
+
+def _deepspeed(variables: _Variables) -> Iterator[tuple[str, Any]]:
+    take = variables.take
+    stage, file = take("ACCELERATE_DEEPSPEED_ZERO_STAGE"), take("ACCELERATE_DEEPSPEED_CONFIG_FILE")
+    if not (stage or file):  # stage 0 shards nothing, as ddp does
+        return
+    yield "strategy", "deepspeed"
+    yield ("deepspeed.config", file) if file else ("deepspeed.stage", int(stage or 0))
+    for what in () if file else ("optimizer", "param"):
+        device = take(f"ACCELERATE_DEEPSPEED_OFFLOAD_{what.upper()}_DEVICE")
+        yield f"deepspeed.config.zero_optimization.offload_{what}.device", device
+
+
+def with_accelerates_settings(source: Source, overrides: Sequence[str]) -> list[str]:
+    """The overrides, and one for each key that accelerate's config has and the experiment lacks."""
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ:  # which `accelerate launch` always sets
+        return overrides
+    variables, tree, added = _Variables(os.environ), compose(source, overrides), []
+    settings = {key: value for key, value in _settings(variables) if value is not None}
+    strategy = tree.get(("trainer", "strategy")) or settings.get("strategy")
+    for key, value in settings.items():
+        *parents, last = ("trainer", *split_key(key))
+        section = tree.get(tuple(parents))
+        if isinstance(section, dict) and last in section:
+            if section[last] != value and (section[last], value) != (True, "inductor"):
+                _log.warning(
+                    f"trainer.{key} is {json.dumps(section[last])} in the experiment and "
+                    f"{json.dumps(value)} in accelerate's config. The experiment's is used."
+                )
+        elif parents[1:2] in ([], [strategy]):
+            is_text = isinstance(value, str) and not value.isidentifier()
+            text = f"trainer.{key}={value}".replace("'", "")
+            added.append(quoted(f"trainer.{key}={value}") if is_text else text)
+    if added:
+        _log.info(f"From accelerate's config: {' '.join(added)}")
+    if variables.left:
+        shown = ", ".join(f"{name}={value}" for name, value in sorted(variables.left.items()))
+        fix = (
+            " trainer.batch_size is a whole step's, and accumulation follows from micro_batch_size."
+        )
+        _log.warning(
+            f"These of accelerate's settings have no counterpart, and are not used: {shown}."
+            + fix * ("ACCUMULATION" in shown)
+        )
+    return [*overrides, *added]

@@ -1,0 +1,109 @@
+"""Makes accelerate's global state tell the truth inside a run, without importing accelerate.
+
+Left alone, it ignores SLURM, and on the CPU each rank takes itself for the only one.
+"""
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from regkit.runtime import collectives, group, world
+from regkit.runtime.patching import patched
+
+_MODULE = "accelerate.state"
+_TYPES = {"cuda": "MULTI_GPU", "xpu": "MULTI_XPU"}
+_LAUNCHERS = ("ACCELERATE_USE_", "ACCELERATE_DEEPSPEED_", "ACCELERATE_DYNAMO_", "FSDP_")
+"""The settings of `accelerate launch` that have become `trainer` keys."""
+
+
+@contextmanager
+def describing_run(device: torch.device, precision: str, zero_stage: int | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        hidden = {n: os.environ.pop(n) for n in list(os.environ) if n.startswith(_LAUNCHERS)}
+        stack.callback(os.environ.update, hidden)
+        adopt = functools.partial(_adopt, stack, device, precision, zero_stage)
+        if _MODULE in sys.modules:
+            adopt(sys.modules[_MODULE])
+        else:
+            sys.meta_path.insert(0, finder := _AfterImport(adopt))
+            stack.callback(sys.meta_path.remove, finder)
+        yield
+
+
+class _AfterImport:
+    def __init__(self, then: Callable[[Any], None]) -> None:
+        self._then, self._is_looking = then, False
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != _MODULE or self._is_looking:
+            return None
+        with patched(self, "_is_looking", True):
+            spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_adopt(module: Any) -> None:
+            execute(module)
+            self._then(module)
+
+        spec.loader.exec_module = execute_and_adopt
+        return spec
+
+
+def _adopt(
+    stack: ExitStack,
+    device: torch.device,
+    precision: str,
+    zero_stage: int | None,
+    state: Any,
+) -> None:
+    here, partial, whole = world.current(), state.PartialState, state.AcceleratorState
+    had_accelerator = bool(whole._shared_state)
+    # In place, because each instance's __dict__ is the shared one.
+    for shared in (each._shared_state for each in (partial, whole, state.GradientState)):
+        stack.callback(shared.update, dict(shared))
+        stack.callback(shared.clear)
+    whole._shared_state.clear()
+    if here.size > 1:
+        group.join()
+    kind = _TYPES.get(device.type, "MULTI_CPU") if here.size > 1 else "NO"
+    partial._shared_state.update(
+        _cpu=device.type == "cpu",
+        backend={"NO": None, "MULTI_GPU": "nccl", "MULTI_XPU": "xccl"}.get(kind, "gloo"),
+        device=device,
+        debug=False,
+        distributed_type=state.DistributedType(kind),
+        num_processes=here.size,
+        process_index=here.rank,
+        local_process_index=here.local_rank,
+        fork_launched=False,
+    )
+    construct, usual = whole.__init__, precision.replace("fp32", "no")
+
+    def with_runs_settings(
+        self: Any, mixed_precision: Any = None, *rest: Any, **options: Any
+    ) -> None:
+        """Not before it is asked for, so that a job can still make an Accelerator of its own."""
+        if whole._shared_state:
+            construct(self, mixed_precision, *rest, **options)
+            return
+        from accelerate.utils import DeepSpeedPlugin, TorchDynamoPlugin
+
+        options |= {"dynamo_plugin": options.get("dynamo_plugin") or TorchDynamoPlugin()}
+        construct(self, mixed_precision or usual, *rest, **options | {"_from_accelerator": True})
+        if zero_stage:
+            self.deepspeed_plugins = DeepSpeedPlugin(zero_stage=zero_stage, zero3_init_flag=False)
+            self.deepspeed_plugins.set_mixed_precision(usual)
+            self.distributed_type = state.DistributedType.DEEPSPEED
+            partial._shared_state["distributed_type"] = self.distributed_type
+
+    stack.enter_context(patched(whole, "__init__", with_runs_settings))
+    # While datasets are built, the other ranks wait for the main one in regkit's barrier.
+    stack.enter_context(patched(partial, "wait_for_everyone", lambda _: collectives.barrier()))
+    if had_accelerator:  # a plugin has made one as it was imported
+        whole()
