@@ -65,8 +65,10 @@ def taken_out(config: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _is_samples(values: Any, key: Key) -> bool:
-    """A list where a dataset belongs is one."""
-    return len(key) == 2 and bool(values) and not isinstance(values[0], str)
+    """A list where a dataset belongs is one, as is a list of tuples with a tensor in them."""
+    first = values[0] if values else ""
+    has_array = isinstance(first, tuple) and any(hasattr(each, "shape") for each in first)
+    return has_array or (len(key) == 2 and not isinstance(first, str))
 
 
 @contextmanager

@@ -13,11 +13,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from regkit.config import scalars
 from regkit.config.build import Builder
 from regkit.config.component import Component, implements, nested, rules_of
+from regkit.config.live import is_live
 from regkit.config.problems import dotted
 from regkit.config.signatures import declared
 from regkit.config.tree import split_key
@@ -53,8 +54,13 @@ def listed(value: Any) -> list[Any]:
 
 
 class PartBuilder(Builder):
-    def __init__(self, parts: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> None:
-        self.parts = parts
+    def __init__(
+        self,
+        parts: dict[str, Any],
+        recorded: Mapping[str, Any] | None = None,
+        fork: Fork | None = None,
+    ) -> None:
+        self.parts, self._fork = parts, fork
         self.data = Data()
         self.from_data = dict(recorded or {})
         """The plain values that `_from_` has read."""
@@ -80,7 +86,9 @@ class PartBuilder(Builder):
             value = getattr(value, "arguments", value)[name]
         # All datasets start from one seed, so that a random split agrees with its other half.
         which = key[:1] if key[0] == "data" else key
-        seed_all(devices.of_run(), self.parts["seed"], "build", *which)
+        inherited = self._fork.data_seed if self._fork and key[0] == "data" else None
+        seed = self.parts["seed"] if inherited is None else inherited
+        seed_all(devices.of_run(), seed, "build", *which)
         return self.build(value)
 
     def _component(self, component: Component) -> Any:
@@ -120,9 +128,9 @@ class PartBuilder(Builder):
                     "data.train. Give it vocabulary: {_from_: data.train.vocabulary}."
                 )
 
-    def count_steps(self, plan: Plan, fork: Fork | None = None) -> None:
+    def count_steps(self, plan: Plan) -> None:
         """Sets `timeline`, once the data is built."""
-        trainer, length = plan.trainer, length_of(self.data.train)
+        trainer, length, fork = plan.trainer, length_of(self.data.train), self._fork
         if not takes_steps(plan.parts["job"]):
             return
         intervals = ("eval_every", "checkpoint_every", "keep_every")
@@ -262,6 +270,8 @@ class PartBuilder(Builder):
             return functools.partial(_make_scheduler, made, follows_length)
         if component.is_method:
             return _FunctionTask(made)
+        if kind is kinds.Task and self._new_parameters is not None and is_live(component.name):
+            made = copy.deepcopy(made)
         if not component.partial:
             _check_contract(component, made)
         if kind is kinds.Model and not component.partial:
@@ -312,9 +322,19 @@ def _initialised(model: nn.Module, schemes: Any) -> nn.Module:
     return model
 
 
+def refuse_non_dataset(made: Any, label: str) -> None:
+    """These two look like datasets, and would give batches or columns for samples."""
+    if isinstance(made, DataLoader):
+        raise UserError(f"{label} is a DataLoader. regkit makes the batches: give its .dataset.")
+    if hasattr(type(made), "iloc"):
+        raise UserError(f"{label} is a {type(made).__name__}. Give a dataset of its rows.")
+
+
 def _check_contract(component: Component, made: Any) -> None:
     kind, needs = component.kind, None
     methods = rules_of(kind).methods
+    if kind is kinds.Dataset:
+        refuse_non_dataset(made, dotted(component.key))
     if kind is kinds.Model and not isinstance(made, nn.Module):
         needs = "to be an nn.Module"
     elif kind is kinds.Transform and not callable(made):

@@ -83,10 +83,10 @@ class Experiment:
                 stack.enter_context(compiled_backward_without_autocast())
             if not takes_steps(job):
                 stack.enter_context(signals.interrupting())
-            builder = PartBuilder(plan.parts)
+            builder = PartBuilder(plan.parts, fork=fork_of(self.run))
             with collectives.main_first():
                 builder.build_data()
-            builder.count_steps(plan, fork_of(self.run))
+            builder.count_steps(plan)
             stack.enter_context(timeline.at(builder.timeline))
             task = builder.part("task") if "task" in plan.job_asks_for else None
             hooks = {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}

@@ -23,7 +23,7 @@ from regkit.engine.implicit_state import ImplicitState
 from regkit.engine.modes import EvalMode
 from regkit.engine.settings import RunSettings
 from regkit.engine.state import restore_task
-from regkit.experiment.builder import PartBuilder, place_held_modules
+from regkit.experiment.builder import PartBuilder, place_held_modules, refuse_non_dataset
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import strategy_class
@@ -81,7 +81,7 @@ class Prediction:
             for name in at[:-1]:
                 parent = parent.setdefault(str(name), {})
             parent[str(at[-1])] = each.value
-        self._builder = PartBuilder(parts, recorded)
+        self._builder = PartBuilder(parts, recorded, fork_of(run))
         self._trainer: TrainerConfig = Builder().build(parts["trainer"])
 
     def batches(self, dataset: Any = None, is_spmd: bool = False) -> Iterator[Columns]:
@@ -141,7 +141,9 @@ class Prediction:
         with strategy.building(), builder.sharing_no_weights():
             model = builder.model("export" if is_export else "checkpoint")
         strategy.prepare(model)
-        model, task = load_weights(model, self._weights), builder.part("task")
+        model = load_weights(model, self._weights)
+        with builder.sharing_no_weights():
+            task = builder.part("task")
         strategy.prepare(model)  # which is another one, if its adapters have gone
         trained = TaskWeights.of(task)
         place_held_modules({"task": task}, trained, device, announce=False)
@@ -168,6 +170,7 @@ def predict_in_memory(run: RunFolder, weights: Path, dataset: Any) -> dict[str, 
             f"predict takes a dataset, not a {type(dataset).__name__}. For a file: "
             "regkit predict RUN --input PATH --out FILE"
         )
+    refuse_non_dataset(dataset, "The dataset")
     prediction = Prediction(run, weights, with_plugins(run.config_file, usual_overrides(run)), None)
     if not (batches := list(prediction.batches(dataset))):
         raise UserError("The dataset has no samples.")

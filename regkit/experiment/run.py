@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from regkit.registry.errors import UserError
 from regkit.runs.folder import RunFolder
+from regkit.runs.forks import fork_of
 from regkit.runs.weights import reported_weights, weights_file
 
 if TYPE_CHECKING:
@@ -32,7 +33,9 @@ class Run(RunFolder):
             parts, reads = check_model(self.config_file)
             builder = PartBuilder(parts, recorded)
             if reads - recorded.keys():  # such as a tensor, which run.json does not hold
-                builder = PartBuilder(check_experiment(self.config_file).parts, recorded)
+                builder = PartBuilder(
+                    check_experiment(self.config_file).parts, recorded, fork_of(self)
+                )
                 builder.build_data()
             with builder.sharing_no_weights():
                 model = builder.model("export" if file == self.weights_file else "checkpoint")

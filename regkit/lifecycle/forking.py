@@ -22,6 +22,7 @@ from regkit.runs.forks import Fork, fork_of
 from regkit.runs.text import show_path
 from regkit.weights.packing import Packed
 
+_CUTS = ("fold", "folds", "stratify", "split", "split_seed", "val_fraction", "val_size")
 _log = logging.getLogger(__name__)
 
 
@@ -107,6 +108,11 @@ def _create(
     _log.info(_describe(parent, plan, asked, fork))
     if any(change["step"] > step for change in record.get("changes", ())):
         _log.warning("The parent was changed at a later resume, and the fork has it as it is now.")
+    for change in [each for each in asked if each.key[0] == "data" and each.key[-1] in _CUTS][:1]:
+        _log.warning(
+            f"With {change}, the data is cut in another place, so the fork may be validated on "
+            "samples that its parent was trained on. For another fold, start a new run."
+        )
     if "scheduler" not in fork.afresh:
         changes.warn_of_fixed_schedule(plan, record["total_steps"], plan.trainer.steps or 0)
 
@@ -165,13 +171,14 @@ def _plan_start(parent: Run, plan: Plan, asked: list[Difference], step: int, bes
     if {("scheduler",), ("trainer", "scheduler_interval")} & set(keys):
         afresh.add("scheduler")
     if any(map(changes.is_another_experiment, asked)):
-        afresh.add("stop")
+        afresh |= {"stop", "best"}  # or it might report its parent's result as its own
     if best and checkpoints.damage(checkpoints.folder_for(parent.checkpoints_dir, best["step"])):
         afresh.add("best")
     read = (step + earlier.data_offset) * parent.config["trainer"]["batch_size"]
     batches = 0 if "data" in afresh else read // plan.trainer.batch_size
     start = step if "scheduler" in afresh else earlier.schedule_start
-    return Fork(step, batches - step, start, sorted(afresh))
+    seed = parent.config["seed"] if earlier.data_seed is None else earlier.data_seed
+    return Fork(step, batches - step, start, sorted(afresh), seed)
 
 
 def _describe(parent: Run, plan: Plan, asked: list[Difference], fork: Fork) -> str:
@@ -185,7 +192,7 @@ def _describe(parent: Run, plan: Plan, asked: list[Difference], fork: Fork) -> s
             "the schedule, which still counts from where it began",
             "the scheduler, from optimizer.lr and over the steps that are left",
         ),
-        "best": ("the best checkpoint so far", "the best value, as its checkpoint is gone"),
+        "best": ("the best checkpoint so far", "the choice of the best checkpoint"),
     }
     kept = ["the weights, the optimizer's state, and the state of the task and the hooks"]
     kept += [texts[0] for name, texts in either.items() if name not in fork.afresh]

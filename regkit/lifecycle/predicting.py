@@ -37,7 +37,9 @@ from regkit.runs.weights import reported_weights
 from regkit.runtime import world
 
 _CHANGEABLE = ("data", "task", "model", "init", "trainer", "launcher", "seed")
+_A_RUNS_OWN = ("model.safetensors", "metrics.jsonl", "checkpoints", "adapter", "hf", "code")
 _PLACES = ("files", "path", "root", "file", "folder", "source")
+_OWN_DATASET = "In place of --input, name a dataset that reads it: data.test=DATASET."
 _log = logging.getLogger(__name__)
 
 
@@ -55,7 +57,9 @@ def prepare_prediction(
     stack.enter_context(code_from(code))
     tree = _compose(run, overrides)
     key = (
-        _with_input(tree, source, run.read_record()) if source else _held_out(tree, ("test", "val"))
+        _with_input(tree, source, run.read_record().get("targets"))
+        if source
+        else _held_out(tree, ("test", "val"))
     )
     checked = Prediction(run, weights, tree, key).checked | check_keys(tree, [("launcher",)])
     config = run.config | {"data": copy.deepcopy(tree.data["data"])}
@@ -81,7 +85,9 @@ def prepare_prediction(
         )
         forks.copy_notes(run, scratch, for_other_data=True)
         what = show_path(source) if source else dotted(key)
-        _log.info(f"Predicting {what} with {show_path(weights)}")
+        is_raw = isinstance(checkpoint, int) and run.config["hooks"]
+        raw = ": the weights as trained, without any hook's averaging" if is_raw else ""
+        _log.info(f"Predicting {what} with {show_path(weights)}{raw}")
         return Prepared(
             Run(scratch), None if is_here else launcher, uses_stored_code=True, is_scratch=True
         )
@@ -130,41 +136,82 @@ def _takes_path(annotation: Any) -> bool:
     return is_path_type(annotation) or annotation is Location or any(map(_takes_path, members))
 
 
-def _with_input(tree: Tree, source: Path, record: dict[str, Any]) -> Key:
+def _with_input(tree: Tree, source: Path, targets: dict[str, Any] | None) -> Key:
     """Makes data.test a dataset like the run's own, which reads all of `source`."""
     if not source.exists():
         raise UserError(f"There is no {source}.")
     key = _held_out(tree, ("test", "val", "train"))
-    if key[1] == "train" and tree.get((*key, "transform")):
+    if key[1] == "train" and any(at[-1] == "transform" and v for at, v in walk(tree.get(key), key)):
         _log.warning("The run has only data.train, so the input goes through its transforms.")
-    # The first that reads a file, which may be inside a wrapper such as kfold.
-    for at, node in walk(tree.get(key), key):
-        if (
-            not names_component(node)
-            or live.is_live(name := node.get("_name_"))
-            or "transform" in at
-        ):
-            continue
-        arguments = signature_of(find_named(Dataset, name, Path.cwd())[1]).arguments
-        if place := _place(arguments, node):
-            break
-    else:
-        raise UserError(
-            f"--input replaces the path that {dotted(key)} reads, and it has no such argument. "
-            "Annotate one as a Path, or name another dataset with data.test=DATASET."
-        )
-    made, origin = tree.branch(at), Origin("--input", Path.cwd())
-    values: dict[str, Any] = {place: str(source).replace("${", "\\${")}
-    values |= {"unlabelled": True} if "unlabelled" in arguments else {}
-    if "split" in arguments and "all" in typing.get_args(bare(arguments["split"].annotation)):
-        values["split"] = "all"
-    for name, value in record.get("targets", {}).items():
-        if name in arguments and node.get(name) is None:
-            values[name] = saved_form(value, {})
-    for name, value in values.items():
-        made.put((name,), Tree.of(value, origin))
-    tree.put(("data", "test"), made)
+    tree.put(("data", "test"), _reading(tree, key, source, targets))
     return ("data", "test")
+
+
+def _reading(tree: Tree, key: Key, source: Path, targets: dict[str, Any] | None) -> Tree:
+    """The dataset at `key`, with the one file that it reads, however deep inside, replaced."""
+    node, made = tree.get(key), tree.branch(key)
+    factory: Any = None if live.is_live(node["_name_"]) else _constructor(node)
+    arguments = signature_of(factory).arguments if factory else {}
+    if place := _place(arguments, node):
+        values = _input_arguments(tree, key, factory, targets) | {place: str(source)}
+        for name, value in values.items():
+            made.put((name,), Tree.of(saved_form(value, {}), Origin("--input", Path.cwd())))
+        return made
+    inner = [
+        at
+        for name, each in arguments.items()
+        if name != "transform" and _takes_dataset(each.annotation)
+        for at, child in walk(node.get(name), (name,))
+        if names_component(child) and all(isinstance(part, int) for part in at[1:])
+    ]
+    if inner and ("fold" in arguments or hasattr(factory, "vary_repeats")):  # it only picks samples
+        return _reading(tree, (*key, *inner[0]), source, targets)
+    if len(inner) != 1:
+        raise UserError(
+            f"--input replaces the one path that {dotted(key)} reads, and it has "
+            f"{'several' if inner else 'none'}. {_OWN_DATASET}"
+        )
+    made.put(inner[0], _reading(tree, (*key, *inner[0]), source, targets))
+    return made
+
+
+def _constructor(node: dict[str, Any]) -> Any:
+    return find_named(Dataset, node["_name_"], Path.cwd())[1]
+
+
+def _takes_dataset(annotation: Any) -> bool:
+    members = typing.get_args(bare(annotation))
+    return bare(annotation) in (Dataset, Any) or any(map(_takes_dataset, members))
+
+
+def _input_arguments(
+    tree: Tree, key: Key, factory: Any, targets: dict[str, Any] | None
+) -> dict[str, Any]:
+    node, arguments = tree.get(key), signature_of(factory).arguments
+    if hasattr(factory, "fit_to") and "fitted" not in arguments:
+        raise UserError(
+            f"'{node['_name_']}' fits itself to its samples, and the run has not kept that fit, so "
+            f"the model would misread the input. {_OWN_DATASET}"
+        )
+    values: dict[str, Any] = {"unlabelled": True} if "unlabelled" in arguments else {}
+    is_given = "split" in node and tree.origin((*key, "split")).label.startswith("override ")
+    if "split" in arguments and not is_given:
+        if "all" in typing.get_args(bare(arguments["split"].annotation)):
+            values["split"] = "all"
+        elif "unlabelled" in arguments:  # the `datasets` library's, which may end in a slice
+            values["split"] = node.get("split", "train").partition("[")[0]
+        else:
+            raise UserError(
+                f"{dotted(key)}.split may leave out a part of the input. Give the value that reads "
+                f"all of it, as in {dotted(key)}.split=all."
+            )
+    for name in ("classes", "vocabulary"):
+        if name in arguments and node.get(name) is None and node.get("target", True):
+            if targets is None:  # a run from before they were recorded
+                values[name] = {"_from_": f"data.train.{name}"}
+            elif name in targets:
+                values[name] = targets[name]
+    return values
 
 
 def _place(arguments: dict[str, Argument], node: dict[str, Any]) -> str | None:
@@ -176,11 +223,10 @@ def _place(arguments: dict[str, Argument], node: dict[str, Any]) -> str | None:
 def _check_target(out: Path, run: Run, config: dict[str, Any]) -> None:
     if out.suffix.lower() not in SUFFIXES or out.is_dir():
         raise UserError(f"--out is a file that ends in one of {', '.join(SUFFIXES)}.")
-    read = {
-        value for each in (config, run.config) for _, value in walk(each) if isinstance(value, str)
-    }
-    is_own = out in (run.weights_file, run.metrics_file) or out.is_relative_to(run.checkpoints_dir)
-    if is_own or str(out) in read:
+    texts = (v for each in (config, run.config) for _, v in walk(each) if isinstance(v, str))
+    is_read = any(text.endswith(out.name) and Path(text).resolve() == out for text in texts)
+    runs = [folder for folder in out.parents if (folder / "run.json").exists()]
+    if is_read or any(out.relative_to(folder).parts[0] in _A_RUNS_OWN for folder in runs):
         raise UserError(
-            f"{show_path(out)} is the run's own, or data that it reads. Choose another --out."
+            f"{show_path(out)} is a run's own, or data that it reads. Choose another --out."
         )

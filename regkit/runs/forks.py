@@ -25,6 +25,8 @@ class Fork:
     """`Timeline` explains these two."""
     afresh: Sequence[str]
     """What is not restored from that checkpoint: data, position, scheduler, best or stop."""
+    data_seed: int | None = None
+    """The first ancestor's seed, which builds the datasets, so that a random split stays."""
 
 
 def fork_of(run: RunFolder) -> Fork | None:

@@ -156,3 +156,28 @@ def test_refusals(overrides, options, words):
     with pytest.raises(regkit.UserError, match=words):
         fork(train(*KEPT, "trainer.keep_best=null", out="parent"), *overrides, **options)
     assert not list(Path().glob("fork-*"))
+
+
+def test_a_changed_fork_keeps_the_parents_split_and_has_a_best_of_its_own(capsys):
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Drawn(Rows):
+            def __init__(self):
+                super().__init__()
+                self.draw = random.random()
+
+            def __getitem__(self, index):
+                regkit.log("draw", self.draw)
+                return super().__getitem__(index)
+        """
+    )
+    folds = [
+        f"data.{each}={{_name_:kfold,dataset:drawn,split:{each}}}" for each in ("train", "val")
+    ]
+    parent = train(*KEPT, *folds, "trainer.keep_every=10")
+    child = fork(parent, "seed=1", "optimizer.lr=100", step=10)
+    assert child.summary["draw"] == parent.summary["draw"]
+    assert child.read_record()["best"]["step"] > 10
+    fork(parent, "data.train.fold=1", "data.val.fold=1", step=10)
+    assert "samples that its parent was trained on" in capsys.readouterr().err

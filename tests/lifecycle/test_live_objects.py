@@ -75,3 +75,19 @@ def test_what_cannot_be_done_with_them_is_refused(tmp_path):
     with pytest.raises(regkit.ConfigError, match="builds the optimizer itself"):
         regkit.run(config(optimizer=torch.optim.SGD([torch.zeros(1)], 0.1)))
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_prediction_leaves_the_callers_task_alone():
+    class Scaling:
+        trains = ("scale",)
+
+        def __init__(self):
+            self.scale = nn.Parameter(torch.ones(()))
+
+        def step(self, model, batch):
+            return functional.cross_entropy(self.scale * model(batch[0]), batch[1])
+
+    run = regkit.run(config(task=(task := Scaling())), ["trainer.keep_every=1"])
+    trained = task.scale.item()
+    run.predict(PAIRS, 1)
+    assert task.scale.item() == trained != 1

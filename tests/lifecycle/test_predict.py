@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 import tracemalloc
 from pathlib import Path
@@ -13,6 +14,7 @@ from support import add_parts, cli, torchrun, train, write
 import regkit
 from regkit.lifecycle import start
 from regkit.runs import prediction_files
+from regkit.runs.folder import updating
 
 pytestmark = pytest.mark.usefixtures("project")
 SIZES = numpy.linspace(1, 9, 30)
@@ -142,7 +144,8 @@ def test_a_failure_leaves_the_old_file():
         ("out.txt",): "ends in one of",
         ("out.csv", "optimizer.lr=1"): "no part in a prediction",
         ("out.csv", "data.val=null"): "Give --input",
-        ("run/model.safetensors",): "the run's own",
+        ("run/model.safetensors",): "a run's own",
+        ("run/adapter/adapter_model.safetensors",): "a run's own",
     }.items():
         with pytest.raises(regkit.UserError, match=words):
             predict(run, *arguments)
@@ -177,3 +180,57 @@ def test_memory_stays_flat(suffix):
         return most
 
     assert peak(200) < 2 * peak(10)
+
+
+def test_an_input_goes_through_the_runs_wrapper_and_is_read_whole():
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Negated(torch.utils.data.Subset):
+            def __init__(self, dataset: regkit.Dataset):
+                super().__init__(dataset, range(len(dataset)))
+
+            def __getitems__(self, indices):
+                return [(-self.dataset[i][0], 0) for i in indices]
+
+        @regkit.Dataset.register
+        class Own(Rows):
+            def __init__(self, path: str, split: str = "train"):
+                super().__init__(len(numpy.load(path)) // (1 + (split != "every")))
+
+        @regkit.Dataset.register
+        class Fitting(Own):
+            def fit_to(self, indices): ...
+        """
+    )
+    numpy.save("x.npy", rows := numpy.random.default_rng(0).standard_normal((10, 4), "f4"))
+    numpy.save("y.npy", numpy.zeros(10, int))
+    run = train("data.val={_name_:negated,dataset:{_name_:arrays,path:[x.npy,y.npy]}}")
+    run_on = functools.partial(predict, run, "out.npz")
+    expected = dict(numpy.load(run_on()))["probability/0"]
+    numpy.savez("new.npz", x=rows, y=numpy.zeros(10, int))
+    assert (numpy.load(run_on(source="new.npz"))["probability/0"] == expected).all()
+
+    own = "data.val={_name_:own,path:x.npy}"
+    with pytest.raises(regkit.UserError, match="may leave out a part"):
+        run_on(own, source="x.npy")
+    assert len(numpy.load(run_on(own, "data.val.split=every", source="x.npy"))["prediction"]) == 10
+    with pytest.raises(regkit.UserError, match="has not kept that fit"):
+        run_on("data.val={_name_:fitting,path:x.npy}", source="x.npy")
+    with pytest.raises(regkit.UserError, match="data that it reads"):
+        predict(run, "new.npz", "data.val={_name_:own,path:new.npz}")
+    with pytest.raises(regkit.UserError, match=r"give its \.dataset"):
+        run.predict(torch.utils.data.DataLoader(rows))
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_text_is_read_with_the_runs_vocabulary(is_recorded):
+    write("a.txt", "abcd" * 9)
+    keys = "data.train={_name_:text,path:a.txt,context:2}", "data.val=null", "task=causal-lm"
+    model = "model={_name_:'torch.nn:Embedding',num_embeddings:4,embedding_dim:4}"
+    run = train(*keys, model, "trainer.steps=1")
+    if not is_recorded:  # as in the first release
+        with updating(run) as record:
+            del record["targets"]
+    output = numpy.load(predict(run, "out.npz", source=write("new.txt", "dcd")))["output"]
+    assert torch.tensor(output[0]).equal(run.load_model().weight[[3, 2]])
