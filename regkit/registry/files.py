@@ -19,7 +19,14 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from regkit.registry.snapshot import Snapshot, original_of
-from regkit.registry.sources import beside, import_root, importable_at, is_installed, module_in
+from regkit.registry.sources import (
+    beside,
+    import_root,
+    importable_at,
+    in_project,
+    is_installed,
+    module_in,
+)
 
 __path__: list[str] = []
 _ESCAPED = "at_"
@@ -57,6 +64,14 @@ def module_name(path: Path) -> str:
     return ".".join([__name__, _escape(str(root)), *safe])
 
 
+def source_named(name: str) -> Path | None:
+    """The original file or folder of a module that `module_name` named after its folder."""
+    found = importable_at(name) if name.startswith(f"{__name__}.{_ESCAPED}") else None
+    if found and finder.snapshot and found.is_relative_to(finder.snapshot.folder):
+        return finder.snapshot.root / found.relative_to(finder.snapshot.folder)
+    return found
+
+
 class _NeighbourImports(ast.NodeTransformer):
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -65,7 +80,8 @@ class _NeighbourImports(ast.NodeTransformer):
         top, dot, rest = name.partition(".")
         neighbour = beside(self.file, top)
         if neighbour is None:
-            return name
+            further = None if is_installed(top) else in_project(self.file, top)
+            return module_name(further) + dot + rest if further else name
         if not is_installed(top):
             return module_name(neighbour) + dot + rest
         if neighbour not in (self.file, importable_at(top)) and top not in sys.stdlib_module_names:

@@ -14,7 +14,7 @@ from typing import Any
 
 from regkit.registry import table
 from regkit.registry.errors import PluginError, UnknownNameError, UserError, user_traceback
-from regkit.registry.files import finder, module_name
+from regkit.registry.files import finder, module_name, source_named
 from regkit.registry.names import suggest
 from regkit.registry.snapshot import Snapshot
 from regkit.registry.sources import (
@@ -23,6 +23,7 @@ from regkit.registry.sources import (
     importable_at,
     is_installed,
     module_in,
+    project_folders,
     python_files,
     reachable_from,
 )
@@ -45,11 +46,13 @@ def locate(plugin: str, base: Path) -> str:
     """`plugin` in a form that means the same from any working directory."""
     if is_path(plugin):
         return str((base / os.path.expanduser(plugin)).resolve())
+    if source := source_named(plugin):  # a `_target_` that was made from a class's __module__
+        return str(source)
     top, *rest = plugin.split(".")
     if is_installed(top) or (finder.snapshot and top in finder.snapshot.modules):
         return plugin
-    # A module that is not on the import path may still lie beside the config, or here.
-    for folder in [base] if importable_at(top) else [base, Path.cwd()]:
+    # A module that is not on the import path may still lie beside the config, here, or above it.
+    for folder in [base] if importable_at(top) else [base, Path.cwd(), *project_folders(base)]:
         found: Path | None = folder.resolve()
         for part in (top, *rest):
             found = found and module_in(found, part)
@@ -91,6 +94,11 @@ def import_reference(reference: str) -> Any:
             raise UnknownNameError(f"{source} has no '{attribute}'. {hint}")
         value = getattr(value, attribute)
     return value
+
+
+def importable_name(plugin: str) -> str:
+    """The name of its module in this process."""
+    return module_name(_as_launched(plugin)) if is_path(plugin) else plugin
 
 
 def source_of(plugin: str) -> Path | None:

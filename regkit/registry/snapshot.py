@@ -18,12 +18,15 @@ class Snapshot:
     modules: dict[str, str]
     files: dict[str, str]
     """SHA-256 by path below `root`."""
+    roots: tuple[str, ...] = ()
+    """The folders below `root` in which files find modules that are not beside them."""
 
     @classmethod
     def open(cls, folder: Path) -> "Snapshot":
         try:
             record = json.loads((folder / MANIFEST).read_bytes())
-            return cls(folder, Path(record["root"]), record["modules"], record["files"])
+            roots = tuple(record.get("roots", ()))
+            return cls(folder, Path(record["root"]), record["modules"], record["files"], roots)
         except (OSError, ValueError, KeyError) as error:
             raise UserError(f"The run's code in {folder} cannot be read: {error}") from None
 
@@ -35,10 +38,11 @@ class Snapshot:
             file.parent.parent if file.name == "__init__.py" else file.parent
             for file in (*sources.files, *sources.modules.values())
         ]
-        root = Path(os.path.commonpath(parents or [Path("/")]))
+        root = Path(os.path.commonpath([*parents, *sources.roots] or [Path("/")]))
         modules = {name: str(path.relative_to(root)) for name, path in sources.modules.items()}
         files = {str(file.relative_to(root)): digest(file) for file in sorted(sources.files)}
-        return cls(Path(), root, modules, files)
+        roots = tuple(str(each.relative_to(root)) for each in sorted(sources.roots))
+        return cls(Path(), root, modules, files, roots)
 
     @property
     def digests(self) -> dict[Path, str]:
@@ -47,7 +51,8 @@ class Snapshot:
 
     def contents(self) -> dict[str, bytes]:
         """The bytes to store, by path below `folder`."""
-        record = {"root": str(self.root), "modules": self.modules, "files": self.files}
+        record: dict[str, object] = {"root": str(self.root), "modules": self.modules}
+        record |= {"files": self.files} | ({"roots": self.roots} if self.roots else {})
         source = self.root if self.folder == Path() else self.folder
         stored = {name: (source / name).read_bytes() for name in self.files}
         return stored | {MANIFEST: json.dumps(record, indent=2).encode()}

@@ -4,8 +4,10 @@ import ast
 import functools
 import hashlib
 import importlib.util
+import json
 import math
 import os
+import stat
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -17,6 +19,7 @@ from regkit.registry.errors import UserError, limit_from
 MANIFEST = "snapshot.json"
 LIMIT_VARIABLE = "REGKIT_MAX_SNAPSHOT_MIB"
 _NEVER_THE_USERS = {"regkit", "torch", "__main__"}
+_PROJECT_MARKERS = (".git", ".project-root", "pyproject.toml", "setup.py")
 
 
 def digest(file: Path) -> str:
@@ -83,11 +86,39 @@ def beside(file: Path, name: str) -> Path | None:
     return module_in(import_root(file), name) or module_in(file.parent, name)
 
 
+def project_folders(start: Path) -> Iterator[Path]:
+    """`start` and the folders above it, up to the project's root."""
+    for folder in (start, *start.parents):
+        # What lies in these belongs to other projects, or to other users.
+        is_shared = os.path.isdir(folder) and folder.stat().st_mode & stat.S_ISVTX
+        if is_shared or folder in (folder.parent, Path(os.path.realpath(os.path.expanduser("~")))):
+            return
+        yield folder
+        if any(os.path.exists(folder / marker) for marker in _PROJECT_MARKERS):
+            return
+
+
+def in_project(file: Path, name: str) -> Path | None:
+    """What `import name` in `file` means if that is neither installed nor beside it."""
+    on_path, stored = importable_at(name), _stored_in(file)
+    if on_path and (stored is None or on_path.is_relative_to(stored)):
+        return None
+    if stored:
+        # Where the launch found such modules, whatever the working directory is now.
+        roots = [stored / r for r in json.loads((stored / MANIFEST).read_bytes()).get("roots", ())]
+        folders = [*(each for each in file.parents if each in roots), *roots]
+    else:
+        folders = [*project_folders(import_root(file)), Path.cwd()]
+    return next(filter(None, (module_in(folder, name) for folder in folders)), None)
+
+
 @dataclass
 class Sources:
     files: set[Path] = field(default_factory=set)
     modules: dict[str, Path] = field(default_factory=dict)
     """Those of the files and packages that are on the import path, by their plain name."""
+    roots: set[Path] = field(default_factory=set)
+    """The folders in which `in_project` found an import."""
 
 
 def reachable_from(start: Iterable[Path]) -> Sources:
@@ -101,7 +132,7 @@ def reachable_from(start: Iterable[Path]) -> Sources:
         if not waiting:  # all that is known is weighed before any more of it is read
             if size > limit * 2**20:
                 raise _too_large(found.files, size, limit)
-            waiting += _imported_by(unread.pop())
+            waiting += _imported_by(unread.pop(), found.roots)
             continue
         path = waiting.pop()
         if path in seen:
@@ -116,13 +147,14 @@ def reachable_from(start: Iterable[Path]) -> Sources:
         elif path.suffix == ".py":
             found.files.add(path)
             unread.append(path)
-            size += 0 if _is_stored(path) else path.stat().st_size
+            # A run's own copy was admitted at its launch, under whatever limit held then.
+            size += 0 if _stored_in(path) else path.stat().st_size
     return found
 
 
-def _is_stored(file: Path) -> bool:
-    """A run's own copy was admitted at its launch, under whatever limit held then."""
-    return any(each.name == "code" and (each / MANIFEST).is_file() for each in file.parents)
+def _stored_in(file: Path) -> Path | None:
+    """The snapshot that holds it."""
+    return next((p for p in file.parents if p.name == "code" and (p / MANIFEST).is_file()), None)
 
 
 def _too_large(files: set[Path], size: int, limit: int) -> UserError:
@@ -133,14 +165,18 @@ def _too_large(files: set[Path], size: int, limit: int) -> UserError:
     )
 
 
-def _imported_by(file: Path) -> Iterator[Path]:
+def _imported_by(file: Path, roots: set[Path]) -> Iterator[Path]:
     source = file.read_bytes()
     # Parsing a file of generated data would take a hundred times its size in memory.
     for name, level in _imports(source) if b"import" in source else ():
         if level:
             target = module_in(file.parents[min(level, len(file.parents)) - 1], name)
-        else:
-            target = None if is_installed(name) else beside(file, name) or importable_at(name)
+        elif is_installed(name):
+            continue
+        elif (target := beside(file, name)) is None:
+            target = in_project(file, name)
+            roots.update([target.parent] if target else [])
+            target = target or importable_at(name)
         if target is not None:
             yield target
 

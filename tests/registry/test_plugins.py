@@ -2,6 +2,7 @@ import inspect
 import json
 import os
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 from support import call, cli, mistakes, write
 
 import regkit
-from regkit.registry.plugins import import_reference, load_plugin
+from regkit.registry.plugins import code_from, import_reference, load_plugin
+from regkit.registry.snapshot import Snapshot
 
 RECORD = """
     from __future__ import annotations
@@ -164,6 +166,30 @@ def test_a_module_name_beside_the_config_works_from_anywhere():
     run = regkit.run("project/exp.yaml")
     assert run.summary["result"] == 42
     assert (run.dir / "code/mine/values.py").is_file()
+
+
+@pytest.mark.parametrize("plugin", ["project/tools/deep/parts.py", "beside/parts.py"])
+def test_a_plugin_imports_the_projects_package_from_the_stored_code_too(plugin, monkeypatch):
+    write("project/src/values.py", "from src.more import SIX")
+    write("project/src/more.py", "SIX = 6")
+    path = write(plugin, "def job():\n    from src.values import SIX\n    return SIX").resolve()
+    home = Path.cwd()
+    monkeypatch.chdir("project" if plugin.startswith("beside") else ".")
+    run = regkit.run({"job": f"{path}:job"}, out=home / "run")
+    assert run.summary["result"] == 6
+    monkeypatch.chdir(home)
+    shutil.rmtree("project")
+    write("src/values.py", "SIX = 'of another project'")
+    monkeypatch.syspath_prepend(home)
+    with code_from(Snapshot.open(run.code_dir)):
+        assert import_reference(f"{path}:job")() == 6
+
+
+def test_a_plugin_does_not_look_above_its_project():
+    write("outer/lib.py", "")
+    write("outer/project/pyproject.toml", "")
+    with pytest.raises(ImportError, match="No module named 'lib'"):
+        load_plugin(str(write("outer/project/tools/parts.py", "import lib")))
 
 
 def test_entry_points_add_parts_and_a_broken_one_costs_a_warning():
