@@ -2,12 +2,13 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from regkit.config import scalars
 from regkit.config.annotations import is_record, needs_resolving, show_annotation
 from regkit.config.component import Checked, Component, FromData, nested, rules_of
+from regkit.config.containers import marked
 from regkit.config.live import is_live
 from regkit.config.problems import BROKEN, MOST_SHOWN, Key, dotted
 from regkit.config.signatures import REQUIRED, Argument, signature_of
@@ -33,10 +34,14 @@ class Arguments:
         signature = signature_of(component.factory)
         arguments = {n: a for n, a in signature.arguments.items() if n not in rules.supplied}
         first = next(iter(arguments.values()), None)
-        if first and rules.may_take_first and _is_applied_directly(component, first, given):
+        given, plain = dict(given), dict[Any, Any]()
+        if "_args_" in given:
+            plain["_args_"] = self._by_position(component, given.pop("_args_"), given)
+        taken = given | component.arguments
+        if first and rules.may_take_first and _is_applied_directly(component, first, taken):
             component.partial = True
             del arguments[first.name]
-        elif rules.method_arguments and _is_the_method(component, arguments, given):
+        elif rules.method_arguments and _is_the_method(component, arguments, taken):
             component.is_method = True
             arguments = dict(list(arguments.items())[len(rules.method_arguments) :])
         elif first and rules.takes_first:
@@ -44,7 +49,6 @@ class Arguments:
         extras = {name: each for name, each in rules.extras.items() if name not in arguments}
         self._known += [(*key, name) for name in (*arguments, *extras)]
 
-        plain: dict[Any, Any] = {}
         owner = f"'{component.name}'" if component.name else dotted(key) or "The config"
         unknown = []
         for name, raw in given.items():
@@ -66,6 +70,8 @@ class Arguments:
         written: dict[Any, Any] = {}
         for name, argument in arguments.items():
             at = (*key, name)
+            if name in component.by_position:
+                continue
             if name in given or (argument.default is not REQUIRED and name not in rules.offered):
                 if checked := self._argument(argument, given, at):
                     component.arguments[name], written[name] = checked
@@ -79,7 +85,30 @@ class Arguments:
                         at, f"{owner} needs '{name}'{shown}. Add it, or pass {dotted(at)}=..."
                     )
         self._run_own_checks(component)
+        if component.gets_containers:
+            _mark_containers(component, taken.keys(), written)
         return Checked(component, written | plain)
+
+    def _by_position(self, component: Component, values: Any, named: dict[Any, Any]) -> list[Any]:
+        """Checks Hydra's `_args_`, and returns it as it is saved."""
+        signature, key = signature_of(component.factory), (*component.key, "_args_")
+        if refusal := _refuse_positional(component, values, named):
+            if values is not BROKEN:
+                self.tree.report(key, refusal)
+            # So that what it was meant to give is not reported as missing too.
+            count = len(values) if isinstance(values, list) else None
+            names = tuple(name for name in signature.positional[:count] if name not in named)
+            component.by_position = names
+            component.arguments |= dict.fromkeys(names, BROKEN)
+            return []
+        names = component.by_position = signature.positional[: len(values)]
+        expected = [signature.arguments[name].annotation for name in names]
+        expected += [signature.rest] * (len(values) - len(names))
+        checked = [self.value(expected[i], raw, (*key, i)) for i, raw in enumerate(values)]
+        component.arguments |= {name: checked[i].value for i, name in enumerate(names)}
+        if rest := [each.value for each in checked[len(names) :]]:
+            component.arguments["_args_"] = rest
+        return [each.plain for each in checked]
 
     def _argument(self, argument: Argument, given: dict[Any, Any], key: Key) -> Checked | None:
         """None for a default that cannot be written down, which the constructor then applies."""
@@ -113,6 +142,35 @@ class Arguments:
                 check(**values)
             except ValueError as error:
                 self.tree.report(component.key, str(error).strip())
+
+
+def _refuse_positional(component: Component, values: Any, named: dict[Any, Any]) -> str | None:
+    signature, rules = signature_of(component.factory), rules_of(component.kind)
+    if not isinstance(values, list):
+        return f"Expected a list of positional arguments, got {values!r}. Write it as [a, b]."
+    names = signature.positional[: len(values)]
+    if values and (rules.takes_first or set(names) & set(rules.supplied)):
+        return f"regkit passes arguments of its own to '{component.name}'. Give the others by name."
+    if len(values) > len(names) and signature.rest is None:
+        listed = f" ({', '.join(names)})" * bool(names)
+        return f"'{component.name}' takes {len(names)} by position{listed}, and got {len(values)}."
+    if twice := [name for name in names if name in named]:
+        return f"This gives '{twice[0]}' by position, and it is given by name too. Keep one."
+    return None
+
+
+def _mark_containers(component: Component, given: Iterable[Any], written: dict[Any, Any]) -> None:
+    arguments, known = component.arguments, signature_of(component.factory).arguments
+    for name in arguments.keys() & given:
+        if name == "_args_":
+            arguments[name] = list(map(marked, arguments[name]))
+        # An optimizer's lists go into its state, and torch tells them from numbers by their type.
+        elif not (rules_of(component.kind).takes_first and isinstance(arguments[name], list)):
+            arguments[name] = marked(arguments[name])
+    for name in written.keys() - given:
+        # If it were saved, a default would come back as a container, which it is not in Hydra.
+        if type(arguments[name]) in (dict, list) and not needs_resolving(known[name].annotation):
+            del written[name]
 
 
 def _fields_of(value: Any) -> Any:

@@ -7,11 +7,12 @@ from typing import Any
 
 from regkit.config import scalars
 from regkit.config.check import Checker
-from regkit.config.component import Component, FromData, rules_of
+from regkit.config.component import Component, FromData, nested, rules_of
+from regkit.config.containers import AsDictConfig, AsListConfig, as_container
 from regkit.config.problems import Origin, dotted
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree
-from regkit.registry.errors import UserError
+from regkit.registry.errors import UserError, note_plain_dict
 
 
 class Builder:
@@ -31,6 +32,8 @@ class Builder:
             return self._component(value)
         if isinstance(value, FromData):
             return self._from_data(value)
+        if isinstance(value, AsDictConfig | AsListConfig):
+            return as_container(self.build(value.copy()))
         if type(value) in (list, tuple):
             return type(value)(map(self.build, value))
         if type(value) is dict:
@@ -43,10 +46,22 @@ class Builder:
         for name, offer in self.offers(component.kind).items():
             if name in signature and name not in arguments:
                 arguments[name] = offer()
-        leading = [n for n, each in signature.items() if each.positional_only and n in arguments]
-        made = functools.partial(component.factory, *map(arguments.pop, leading), **arguments)
+        leading = [
+            arguments.pop(name)
+            for name, each in signature.items()
+            if (each.positional_only and name in arguments) or name in component.by_position
+        ]
+        leading += arguments.pop("_args_", ())
+        made = functools.partial(component.factory, *leading, **arguments)
         waits = component.partial or component.is_method or rules_of(component.kind).takes_first
-        return self.finish(component, made if waits else made())
+        try:
+            built = made if waits else made()
+        except (AttributeError, ValueError) as error:
+            is_given_dict = any(type(each) is dict for each in nested(component.arguments))
+            if is_given_dict and not component.gets_containers:
+                note_plain_dict(error, dotted(component.key))
+            raise
+        return self.finish(component, built)
 
     def _from_data(self, wanted: FromData) -> Any:
         value = self.read(wanted.source)

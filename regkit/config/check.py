@@ -1,9 +1,12 @@
 """Checks a resolved config against annotations. It imports components, and builds none."""
 
 import collections.abc as abc
+import logging
 import typing
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
+
+from omegaconf import DictConfig, ListConfig
 
 from regkit.config import annotations, live, scalars
 from regkit.config.arguments import Arguments
@@ -16,13 +19,14 @@ from regkit.config.component import (
     nested,
     rules_of,
 )
-from regkit.config.lookup import find_named, find_target
+from regkit.config.lookup import find_named, find_target, hydra_target
 from regkit.config.problems import BROKEN, Key, dotted
 from regkit.config.signatures import signature_of
-from regkit.config.tree import NAME_KEYS, NAMED_MAPPINGS, Tree, names_component
+from regkit.config.tree import NAME_KEYS, NAMED_MAPPINGS, Tree, names_component, walk
 from regkit.registry.errors import UnknownNameError, UserError
 from regkit.registry.mixin import RegistryMixin
 from regkit.registry.names import is_reference, suggest
+from regkit.registry.plugins import is_path
 
 
 class Verbatim(dict[str, Any]):
@@ -33,12 +37,17 @@ class Section:
     """A record of regkit's own keys, which no other class can stand in for."""
 
 
+class _Passing(NamedTuple):
+    """How an argument reaches its constructor: Hydra's `_convert_` and `_recursive_`."""
+
+    as_containers: bool = False
+    is_built: bool = True
+
+
 _FAILED = Checked(BROKEN, None)
 _PLAIN_ONLY = ("name", "seed", "plugins", "trainer", "debug")
-_HYDRAS_OWN = {
-    "_args_": "Give the arguments by name.",
-    "_recursive_": "A nested node is built unless its argument is annotated as a dict.",
-}
+_CONVERSIONS = ("none", "partial", "object", "all")
+_log = logging.getLogger(__name__)
 
 
 def is_broken(value: Any) -> bool:
@@ -55,6 +64,7 @@ class Checker:
         self.references: list[str] = []
         """Each `file.py:Attr` and `package.module:Attr` that was imported."""
         self._arguments = Arguments(tree, self.value)
+        self._passing: dict[Key, _Passing] = {}
 
     def check(self, annotation: Any, key: Key = ()) -> Checked:
         checked = self.value(annotation, self.tree.get(key), key)
@@ -77,6 +87,8 @@ class Checker:
             if len(raw) > 1 or not isinstance(raw["_from_"], str):
                 return self._fail(key, "Write _from_ alone: {_from_: data.train.num_classes}.")
             return Checked(FromData(key, raw["_from_"], annotation), raw)
+        if not self._passing_at(key).is_built and any(names_component(v) for _, v in walk(raw)):
+            return self._unbuilt(raw, key)
         if annotations.is_union(target):
             checked = self._union(typing.get_args(target), raw, key)
         elif target is Any or target is object or isinstance(target, typing.TypeVar):
@@ -100,6 +112,27 @@ class Checker:
         else:
             return self._scalar(annotation, raw, key)
         return self._constrain(annotation, checked, key)
+
+    def _passing_at(self, key: Key) -> _Passing:
+        while self._passing and key and key not in self._passing:
+            key = key[:-1]
+        return self._passing.get(key, _Passing())
+
+    def _unbuilt(self, raw: Any, key: Key) -> Checked:
+        """Under `_recursive_: false`. The constructor may hand a node to Hydra's `instantiate`."""
+        if isinstance(raw, list):
+            return self._sequence(list, raw, key)
+        checked, at = self._mapping(dict, raw, key), (*key, "_target_")
+        if isinstance(target := raw.get("_target_"), str):
+            try:
+                name, _ = find_target(None, target, self.tree.origin(at).folder)
+            except UserError as error:  # no mistake yet, as the constructor may never build it
+                _log.warning(f"{dotted(at)} is passed on as it is written. {error}")
+                return checked
+            self.references.append(name)
+            checked.value["_target_"] = importable = hydra_target(name)
+            checked.plain["_target_"] = name if is_path(name.rpartition(":")[0]) else importable
+        return checked
 
     def _live(self, annotation: Any, name: str, key: Key) -> Checked:
         try:
@@ -135,6 +168,16 @@ class Checker:
         except ValueError as error:
             return self._fail(key, str(error))
         except scalars.ForeignTypeError:
+            wanted = annotations.container(annotation)
+            if isinstance(raw, dict | list) and wanted not in (abc.Callable, type):
+                if self._passing_at(key).as_containers:  # which may stand in for any class
+                    return self._anything(raw, key)
+                if wanted in (DictConfig, ListConfig):
+                    return self._fail(
+                        key,
+                        f"This argument is annotated as a {wanted.__name__}, and would get a plain "
+                        f"{type(raw).__name__}. Add `_convert_: none` to its component.",
+                    )
             if not (isinstance(raw, str) and is_reference(raw)):
                 expected = annotations.show_annotation(annotation)
                 return self._fail(
@@ -211,7 +254,9 @@ class Checker:
         if not isinstance(raw, dict):
             keys = ", ".join(signature_of(record).arguments)
             return self._fail(key, f"Expected a mapping with keys among: {keys}. Got {raw!r}.")
-        return self._arguments.fill(Component(key, None, None, record), raw)
+        component = Component(key, None, None, record)
+        component.gets_containers = self._passing_at(key).as_containers
+        return self._arguments.fill(component, raw)
 
     def _section(self, record: type, raw: Any, key: Key) -> Checked:
         known = signature_of(record).arguments
@@ -257,12 +302,32 @@ class Checker:
             self._fail(at, f"'{name}' is no {what}: it has no method {' or '.join(methods)}.")
         given = {k: v for k, v in raw.items() if k != name_key} if name_key else {}
         component = Component(key, kind, name, factory)
-        given.pop("_convert_", None)  # values are always plain
-        for word in given.keys() & _HYDRAS_OWN.keys():
-            given.pop(word)
-            self._fail((*key, word), f"Hydra's {word} is not supported. {_HYDRAS_OWN[word]}")
+        passing = self._take_passing(component, given, inherits=name_key == "_target_")
         if given.pop("_partial_", False) and not rules_of(kind).takes_first:
             component.partial = True
         _, plain = self._arguments.fill(component, given)
         marks = {"_name_": name} | ({"_partial_": True} if component.partial else {})
+        marks |= {"_convert_": "none"} if passing.as_containers else {}
+        marks |= {} if passing.is_built else {"_recursive_": False}
         return Checked(component, marks | plain)
+
+    def _take_passing(
+        self, component: Component, given: dict[Any, Any], inherits: bool
+    ) -> _Passing:
+        """Takes `_convert_` and `_recursive_` out of `given`, and notes them for its arguments."""
+        key, inherited = component.key, self._passing_at(component.key)
+        convert = given.pop("_convert_", "none" if inherits and inherited.as_containers else "all")
+        if convert is not BROKEN and str(convert).lower() not in _CONVERSIONS:
+            hint = suggest(str(convert), _CONVERSIONS)
+            _log.warning(f"{dotted(key)}._convert_ is {convert!r}, which has no effect. {hint}")
+        recursive = given.pop("_recursive_", True)
+        if not isinstance(recursive, bool) and recursive is not BROKEN:
+            self._fail((*key, "_recursive_"), f"Expected true or false, got {recursive!r}.")
+        component.gets_containers = isinstance(convert, str) and convert.lower() == "none"
+        passing = _Passing(component.gets_containers, recursive is not False)
+        if passing != _Passing() or inherited != _Passing():
+            extras = rules_of(component.kind).extras  # regkit reads these itself
+            for name in {*given, *signature_of(component.factory).arguments}:
+                is_own = name in given and name not in extras
+                self._passing[(*key, name)] = passing if is_own else _Passing()
+        return passing

@@ -27,6 +27,10 @@ class Component:
     partial: bool = False
     is_method: bool = False
     """The factory is no constructor, but the function that does the part's work."""
+    by_position: tuple[str, ...] = ()
+    """The arguments that `_args_` gave. What it gave to `*args` is the argument `_args_`."""
+    gets_containers: bool = False
+    """`_convert_: none`: it gets OmegaConf's containers, and not dicts and lists."""
 
 
 @dataclass

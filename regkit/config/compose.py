@@ -1,13 +1,15 @@
 """Turns an experiment and its overrides into one tree, with interpolations still in it."""
 
 import copy
+import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
@@ -18,24 +20,27 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from regkit.config.groups import COMPONENT_GROUPS, PRIMARY, Groups, as_appended
+from regkit.config.hydra_values import HydraValues
 from regkit.config.interpolation import detached
-from regkit.config.limits import WRITTEN, SizeCounter
+from regkit.config.limits import WRITTEN, SizeCounter, is_saved
 from regkit.config.locations import SHIPPED, find_experiment, group_folders
 from regkit.config.overrides import apply_overrides, key_of, origin_of, parse_overrides
 from regkit.config.problems import ConfigError, Origin, Problem
+from regkit.config.stored_options import watching_store
 from regkit.config.tree import NAMED_MAPPINGS, Tree, names_component, split_key, walk
 from regkit.config.yaml_files import read_yaml
 from regkit.registry.names import suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | DictConfig
 _MOST_INCLUDED = 500
+_T = TypeVar("_T")
 
 
 class _BoundedGroups(Groups):
     """Files that each include the next one twice would keep Hydra busy for ever."""
 
-    def __init__(self, primary: Tree, file: Path | None) -> None:
-        super().__init__(primary, file, group_folders(file))
+    def __init__(self, primary: Tree, file: Path | None, is_draft: bool) -> None:
+        super().__init__(primary, file, group_folders(file), is_draft=is_draft)
         self.counter = SizeCounter(primary.limits, "defaults list")
         self.loads = Counter[str]()
 
@@ -50,7 +55,36 @@ class _BoundedGroups(Groups):
         return loaded
 
 
-def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
+def compose_and_load(
+    source: Source, overrides: Sequence[str], load_plugins: Callable[[Tree], _T]
+) -> tuple[Tree, _T]:
+    """The config names the plugins, and they may store its options. If so, it is composed again."""
+    home = Path.cwd()
+    while True:
+        with chdir(home):  # a plugin may call os.chdir
+            tree, error = _compose_or_draft(source, overrides)
+        with watching_store() as stored:
+            loaded = load_plugins(tree)
+        failures = [each for each in tree.problems if each.key[:1] == ("plugins",)]
+        if stored and not failures:
+            continue
+        if error:
+            raise ConfigError([*failures, *error.problems])
+        return tree, loaded
+
+
+def _compose_or_draft(source: Source, overrides: Sequence[str]) -> tuple[Tree, ConfigError | None]:
+    try:
+        return compose(source, overrides), None
+    except ConfigError as error:
+        if any(each.key == ("defaults",) for each in error.problems):
+            with suppress(ConfigError):
+                return compose(source, overrides, is_draft=True), error
+        raise
+
+
+def compose(source: Source, overrides: Sequence[str] = (), *, is_draft: bool = False) -> Tree:
+    """A draft is for use before the plugins are loaded: it leaves out the options it lacks."""
     file = None if isinstance(source, Mapping) else find_experiment(Path(source))
     primary = read_yaml(file) if file else _from_python(source)
     if not isinstance(primary.data, dict):
@@ -59,7 +93,7 @@ def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
     tree = replace(Tree.of({}, primary.origin(())), limits=primary.limits)
     texts = [overrides] if isinstance(overrides, str) else overrides
     parsed = parse_overrides(texts, tree.problems)
-    groups = _BoundedGroups(primary, file)
+    groups = _BoundedGroups(primary, file, is_draft)
     try:
         remaining = _merge_groups(tree, groups, parsed)
     except ConfigError as error:
@@ -74,12 +108,25 @@ def compose(source: Source, overrides: Sequence[str] = ()) -> Tree:
         raise ConfigError(
             [*tree.problems, Problem(("defaults",), message, groups.origin)]
         ) from None
+    for path in sorted(groups.stored.passed_over):
+        logging.getLogger(__name__).warning(
+            f"{path} is both a registered name and an option that a plugin put into Hydra's "
+            "ConfigStore. The registered part is used. To use the option, store it under another "
+            "name."
+        )
+    tree.hydra = _hydra_values(tree, file, groups.choices)
     tree.data.pop("hydra", None)
     tree.data.setdefault("name", file.stem if file else "experiment")
     _fill_defaults(tree)
     apply_overrides(tree, remaining)
     _fill_defaults(tree)
     return tree
+
+
+def _hydra_values(tree: Tree, file: Path | None, choices: dict[str, Any]) -> HydraValues:
+    job_name = tree.get(("hydra", "job", "name")) or (file.stem if file else "experiment")
+    run_folder = str(file.parent) if file and is_saved(file) else None
+    return HydraValues(os.getcwd(), str(job_name), choices, run_folder)
 
 
 def with_values(tree: Tree, overrides: Sequence[str]) -> Tree:
@@ -116,6 +163,11 @@ def _merge_groups(tree: Tree, groups: Groups, overrides: list[Override]) -> list
         appended = [as_appended(pick) for pick in unused if pick not in values]
         picks = [pick for pick in picks if pick not in unused] + appended
         defaults, _ = groups.defaults_list(picks)
+
+    for override in values:  # a registered name is a choice too, without a defaults list
+        group, name = override.key_or_group.replace(".", "/"), override.value()
+        if group in COMPONENT_GROUPS and isinstance(name, str) and not override.is_delete():
+            groups.choices[group] = name
 
     picked = {pick.key_or_group for pick in picks if pick.is_add()}
     counter = SizeCounter(tree.limits, "defaults list")

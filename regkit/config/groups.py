@@ -27,14 +27,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from regkit.config.locations import yaml_file, yaml_names
 from regkit.config.problems import ConfigError, Origin, Problem
+from regkit.config.stored_options import KIND_OF_GROUP, yields_to_registered
 from regkit.config.tree import Tree
 from regkit.config.yaml_files import read_text, read_yaml
 
 PRIMARY = "experiment_file"
-COMPONENT_GROUPS = frozenset(
-    {"model", "task", "optimizer", "scheduler", "launcher", "job", "init", "profiler"}
-    | {"data/train", "data/val", "data/test", "data/sampler"}
-)
+COMPONENT_GROUPS = frozenset(KIND_OF_GROUP)
 
 
 class _Source(ConfigSource):
@@ -132,6 +130,30 @@ class _RegisteredNames(_Source):
         return Tree.of({"_name_": self._split(config_path)}, self.origin)
 
 
+class _Stored(StructuredConfigSource):
+    """Hydra's ConfigStore."""
+
+    def __init__(self) -> None:
+        super().__init__("schema", "structured://")
+        self.passed_over: set[str] = set()
+
+    def is_config(self, config_path: str) -> bool:
+        if yields_to_registered(config_path):
+            self.passed_over.add(config_path)
+            return False
+        return super().is_config(config_path)
+
+
+class _NotStoredYet(_RegisteredNames):
+    """Stands in for any option that is not found, with an empty one."""
+
+    def is_config(self, config_path: str) -> bool:
+        return True
+
+    def tree(self, config_path: str) -> Tree:
+        return Tree.of({}, self.origin)
+
+
 def _search_path(primary: Tree) -> Iterator[ConfigSource]:
     key = ("hydra", "searchpath")
     paths, origin = primary.get(key) or [], primary.origin(key)
@@ -158,14 +180,20 @@ def _is_hydras_own(default: Any) -> bool:
 
 
 class Groups(ConfigRepository):
-    def __init__(self, primary: Tree, file: Path | None, folders: Sequence[Path]) -> None:
-        self.origin = primary.origin(("defaults",))
+    def __init__(
+        self, primary: Tree, file: Path | None, folders: Sequence[Path], *, is_draft: bool = False
+    ) -> None:
+        self.origin, self.is_draft = primary.origin(("defaults",)), is_draft
+        self.stored = _Stored()
+        self.choices: dict[str, Any] = {}
+        """The option that each group has in the last defaults list."""
         self.sources = [_Primary(primary, file), *(_Folder(str(each)) for each in folders[:-1])]
         self.sources += [
             *_search_path(primary),
             _Folder(str(folders[-1])),
-            StructuredConfigSource("schema", "structured://"),
+            self.stored,
             _RegisteredNames(self.origin),
+            *[_NotStoredYet(self.origin)] * is_draft,
         ]
 
     def load_config(self, config_path: str) -> ConfigResult | None:
@@ -191,11 +219,12 @@ class Groups(ConfigRepository):
         """The configs to merge, and those of `picks` that the defaults list has no entry for."""
         overrides = Overrides(self, picks)
         with _current_hydra_rules():
-            defaults, _ = _create_defaults_list(self, PRIMARY, overrides, False, False)
+            defaults, _ = _create_defaults_list(self, PRIMARY, overrides, False, self.is_draft)
+        self.choices = dict(overrides.known_choices)
         used = {key for key, meta in overrides.override_metadata.items() if meta.used}
         used |= {f"~{key}" for key, deletion in overrides.deletions.items() if deletion.used}
         unused = [p for p in picks if not p.is_add() and p.get_key_element() not in used]
-        if not unused:
+        if not unused and not self.is_draft:
             overrides.ensure_overrides_used()
         return defaults, unused
 

@@ -11,7 +11,9 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 from omegaconf.grammar_visitor import GrammarVisitor
 from omegaconf.resolvers import oc
 
+from regkit.config.hydra_values import OUTPUT_DIR, HydraValues
 from regkit.config.limits import WRITTEN, Limits, SizeCounter
+from regkit.config.moved_keys import point_at_vars
 from regkit.config.problems import BROKEN, MOST_SHOWN, ConfigError, Key, Origin, dotted
 from regkit.config.secrets import is_secret
 from regkit.config.tree import MISSING, Tree, walk
@@ -19,16 +21,18 @@ from regkit.registry.names import near_matches
 
 _MOST_LOOKUPS = 1000
 _LONGEST_CHAIN = 64
+_READ_BEFORE_LAUNCH = ("name", "plugins", "launcher")
+_FOLDER = f"${{hydra:{OUTPUT_DIR}}}"
 
 
-def saved_form(value: Any, secrets: dict[Key, str], key: Key = ()) -> Any:
+def saved_form(value: Any, unresolved: dict[Key, str], key: Key = ()) -> Any:
     """What to write down so that resolving it gives `value` again."""
-    if key in secrets:
-        return secrets[key]
+    if key in unresolved:
+        return unresolved[key]
     if isinstance(value, dict):
-        return {name: saved_form(each, secrets, (*key, name)) for name, each in value.items()}
+        return {name: saved_form(each, unresolved, (*key, name)) for name, each in value.items()}
     if isinstance(value, list):
-        return [saved_form(each, secrets, (*key, i)) for i, each in enumerate(value)]
+        return [saved_form(each, unresolved, (*key, i)) for i, each in enumerate(value)]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
@@ -116,12 +120,33 @@ def _interpolations(tree: Tree, within: Key) -> list[tuple[Key, str]]:
     return [(key, text) for key, text in nodes if isinstance(text, str) and "${" in text]
 
 
+def _inside_folder(value: Any, key: Key, folder: str) -> dict[Key, str]:
+    """The texts that hold the run's folder, written so that they are the same for every run."""
+    # Backslashes in front of an interpolation are doubled, or the last would escape it.
+    place = re.compile(rf"(\\*){re.escape(saved_form(folder, {}))}")
+    return {
+        at: place.sub(lambda found: found[1] * 2 + _FOLDER, saved_form(text, {}))
+        for at, text in walk(value, key)
+        if isinstance(text, str) and folder in text
+    }
+
+
+def _filled_in(text: str, read: dict[str, Any]) -> str:
+    """For a text that is resolved again at each start: these values belong to the launch."""
+    for path, value in read.items():
+        text = text.replace(f"${{hydra:{path}}}", saved_form(str(value), {}))
+    return text
+
+
 class Resolver:
     """Replaces the interpolations in a tree by their values."""
 
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
-        self.secrets: dict[Key, str] = {}
+        self.unresolved: dict[Key, str] = {}
+        """What is saved as an interpolation: secrets, and paths in the run's own folder."""
+        self._hydra = tree.hydra or HydraValues()
+        point_at_vars(tree)
         self._written = tree.branch(())
         self._resolved: set[Key] = set()
         self._config: Any = None
@@ -163,7 +188,7 @@ class Resolver:
         return OmegaConf.create(usable.data)
 
     def _resolve(self, key: Key, text: str) -> None:
-        with _watching_secrets() as secrets:
+        with _watching_secrets() as secrets, self._hydra.resolving() as read:
             try:
                 with _bounded(text, self.tree.origin(key), self.tree.limits):
                     value = _read(self._config, key)
@@ -175,6 +200,15 @@ class Resolver:
                 self._break(key, None if missing else self._explain(text, error))
                 self._store(key, MISSING)
                 return
+        folder = read.pop(OUTPUT_DIR, None)
+        if folder and key[0] in _READ_BEFORE_LAUNCH:
+            self._break(
+                key,
+                f"{key[0]} is read before the run has a folder, so it cannot use {_FOLDER}. "
+                "Write a value that does not depend on it.",
+            )
+            self._store(key, MISSING)
+            return
         self._counter.nodes -= 1  # the value takes the place of its text
         self._counter.characters -= len(text)
         self._counter.add_all(self.tree.origin(key), value, len(key))
@@ -185,9 +219,13 @@ class Resolver:
         for problem in resolved.problems:
             self.tree.report(key, problem.message)
         if secrets:
-            self.secrets[key] = text
+            self.unresolved[key] = _filled_in(text, read)
         elif not resolved.problems:
-            self._store(key, saved_form(resolved.data, {}))
+            inside = _inside_folder(resolved.data, key, folder) if folder else {}
+            if folder and not inside:  # a resolver has made something else of the folder
+                inside = {key: _filled_in(text, read)}
+            self.unresolved |= inside
+            self._store(key, saved_form(resolved.data, inside, key))
 
     def _store(self, key: Key, value: Any) -> None:
         node = self._config

@@ -19,10 +19,13 @@ WRITTEN = Limits()
 _SAVED = Limits(mebibytes=32, levels=96, nodes=400_000)
 
 
+def is_saved(file: Path) -> bool:
+    return file.name == "config.yaml" and (file.parent / "run.json").is_file()
+
+
 def limits_of(file: Path) -> Limits:
     """What regkit saves is larger than what it was given, and has to be read back."""
-    is_saved = file.name == "config.yaml" and (file.parent / "run.json").is_file()
-    return _SAVED if is_saved else WRITTEN
+    return _SAVED if is_saved(file) else WRITTEN
 
 
 class SizeCounter:

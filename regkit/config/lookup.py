@@ -6,7 +6,7 @@ from typing import Any
 from regkit.registry.errors import PluginError, UserError
 from regkit.registry.mixin import RegistryMixin, find_entry
 from regkit.registry.names import is_reference
-from regkit.registry.plugins import import_reference, locate
+from regkit.registry.plugins import import_reference, importable_name, locate
 
 
 def find_named(kind: type[RegistryMixin] | None, name: str, folder: Path) -> tuple[str, Any]:
@@ -27,6 +27,12 @@ def find_named(kind: type[RegistryMixin] | None, name: str, folder: Path) -> tup
         if dot:
             raise UserError(f"{error} For a class by its path: {module}:{attribute}") from None
         raise
+
+
+def hydra_target(name: str) -> str:
+    """A name that `find_target` gave, as a path that Hydra can import in this process."""
+    source, _, attribute = name.rpartition(":")
+    return f"{importable_name(source)}.{attribute}"
 
 
 def find_target(kind: type[RegistryMixin] | None, target: str, folder: Path) -> tuple[str, Any]:

@@ -31,6 +31,10 @@ class Signature:
     arguments: dict[str, Argument]
     others: Any
     """The annotation of `**kwargs`; None if there are none."""
+    positional: tuple[str, ...] = ()
+    """The arguments that can be given by position."""
+    rest: Any = None
+    """The annotation of `*args`; None if there are none."""
 
 
 def signature_of(factory: Callable[..., Any]) -> Signature:
@@ -42,23 +46,26 @@ def _read(factory: Callable[..., Any]) -> Signature:
     try:
         parameters = inspect.signature(factory).parameters
     except (TypeError, ValueError):  # written in C: it can only be asked by calling it
-        return Signature({}, Any)
+        return Signature({}, Any, rest=Any)
     defined_in = _defining_function(factory)
     if isinstance(factory, type) and _takes_nothing(defined_in):
         return Signature({}, None)
     scope = _scope(factory, defined_in)
     fields = dataclasses.fields(factory) if dataclasses.is_dataclass(factory) else ()
     made = {f.name: f.default_factory for f in fields if callable(f.default_factory)}
-    arguments, others = {}, None
+    arguments, others, positional, rest = {}, None, [], None
     for name, parameter in parameters.items():
         annotation = _evaluate(parameter.annotation, scope)
         if parameter.kind is parameter.VAR_KEYWORD:
             others = annotation
-        elif parameter.kind is not parameter.VAR_POSITIONAL:
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            rest = annotation
+        else:
+            positional += [name] * (parameter.kind is not parameter.KEYWORD_ONLY)
             default = made[name]() if name in made else parameter.default
             only = parameter.kind is parameter.POSITIONAL_ONLY
             arguments[name] = Argument(name, annotation, default, only)
-    return Signature(arguments, others)
+    return Signature(arguments, others, tuple(positional), rest)
 
 
 _remembered = functools.lru_cache(maxsize=1024)(_read)

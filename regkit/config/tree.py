@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from regkit.config.hydra_values import HydraValues
 from regkit.config.limits import WRITTEN, Limits, SizeCounter
 from regkit.config.problems import BROKEN, Key, Origin, Problem
 from regkit.registry.names import lookup_key
@@ -43,6 +44,8 @@ class Tree:
     presets: dict[Key, list[str]] = field(default_factory=dict)
     """The YAML options of the groups that an override named."""
     limits: Limits = WRITTEN
+    hydra: HydraValues | None = None
+    """Of a whole experiment."""
 
     @classmethod
     def of(cls, value: Any, origin: Origin) -> "Tree":

@@ -1,12 +1,14 @@
 """Reads YAML as Hydra does, keeping line numbers, and writes it so that it reads back the same."""
 
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from regkit.config.bom import encoding_from_bom
+from regkit.config.hydra_values import HydraValues
 from regkit.config.limits import SizeCounter, limits_of
 from regkit.config.problems import BROKEN, ConfigError, Key, Origin, Problem
 from regkit.config.tree import Tree
@@ -56,13 +58,14 @@ def to_yaml(data: Any) -> str:
 
 def tree_to_yaml(tree: Tree) -> str:
     origins = [[list(key), at.label, str(at.folder)] for key, at in tree.origins.items()]
-    return to_yaml({"config": tree.data, "origins": origins})
+    hydra = asdict(tree.hydra) if tree.hydra else {}
+    return to_yaml({"config": tree.data, "origins": origins, "hydra": hydra})
 
 
 def tree_from_yaml(text: str) -> Tree:
     saved = yaml.load(text, _Loader)
     origins = {tuple(key): Origin(label, Path(folder)) for key, label, folder in saved["origins"]}
-    return Tree(saved["config"], origins)
+    return Tree(saved["config"], origins, hydra=HydraValues(**saved.get("hydra", {})))
 
 
 def _refuse(file: Path, line: int | None, message: str) -> ConfigError:

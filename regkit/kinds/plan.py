@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from regkit.config.build import Builder
 from regkit.config.check import Checker
 from regkit.config.component import Checked, Component, FromData, nested
-from regkit.config.compose import Source, compose
+from regkit.config.compose import Source, compose_and_load
+from regkit.config.foreign_keys import explain_foreign_keys
 from regkit.config.interpolation import Resolver, saved_form
 from regkit.config.problems import BROKEN, ConfigError, Key, Problem, dotted
 from regkit.config.signatures import signature_of
@@ -24,7 +25,7 @@ from regkit.kinds.cross_checks import (
 )
 from regkit.kinds.declarations import near_misses
 from regkit.kinds.rules import JOB_ARGUMENTS
-from regkit.kinds.schema import DebugConfig, ExperimentConfig, TrainerConfig
+from regkit.kinds.schema import DataConfig, DebugConfig, ExperimentConfig, TrainerConfig
 from regkit.registry import plugins
 from regkit.registry.errors import UserError
 from regkit.registry.mixin import find_entry
@@ -32,6 +33,19 @@ from regkit.registry.names import is_reference
 from regkit.registry.snapshot import Snapshot
 from regkit.registry.sources import is_installed, reachable_from
 from regkit.registry.table import Lazy, Site
+
+_SECTIONS: dict[Key, type] = {
+    (): ExperimentConfig,
+    ("trainer",): TrainerConfig,
+    ("data",): DataConfig,
+}
+
+
+class LoadedPlugins(NamedTuple):
+    resolver: Resolver
+    located: list[str]
+    """Where each of the config's plugins is."""
+    all_loaded: bool
 
 
 @dataclass
@@ -110,24 +124,28 @@ def check_experiment(
     source: Source, overrides: Sequence[str] = (), *, processes: int | None = None
 ) -> Plan:
     """`processes` is the number that is already running; without it the launcher says."""
-    return check_tree(compose(source, overrides), processes)
+    return _check(*compose_and_load(source, overrides, load_plugins), processes)
 
 
 def check_tree(tree: Tree, processes: int | None = None) -> Plan:
-    resolver = Resolver(tree)
+    return _check(tree, load_plugins(tree), processes)
+
+
+def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None) -> Plan:
+    resolver, located, all_loaded = loaded
     follows_length = {
         dotted(key): value[2:-1]
         for key, value in walk(tree.get(("scheduler",)), ("scheduler",))
         if value in ("${trainer.steps}", "${trainer.epochs}")
     }
-    # Plugins come first, because one may register a resolver.
-    resolver.resolve(("plugins",))
-    located, all_loaded = load_plugins(tree)
     resolver.resolve()
     checker = Checker(tree, trust_names=not all_loaded)
     checked, plain = checker.check(ExperimentConfig)
     parts = checked.arguments
+    known = {key: signature_of(each).arguments for key, each in _SECTIONS.items()}
+    explained = explain_foreign_keys(tree, known)
     cross_check(parts, tree, processes)
+    tree.problems[:] = [each for each in tree.problems if each.key not in explained]
     raise_problems(tree)
     if device := check_backends(parts, tree):
         parts["trainer"].arguments["device"] = plain["trainer"]["device"] = device
@@ -139,7 +157,7 @@ def check_tree(tree: Tree, processes: int | None = None) -> Plan:
     implied = (_plugin_for(site) for _, site in _own_registrations(parts))
     plain["plugins"] = list(dict.fromkeys([*located, *filter(None, implied)]))
     plain["name"] = str(plain["name"])
-    return Plan(parts, saved_form(plain, resolver.secrets), checker.references, follows_length)
+    return Plan(parts, saved_form(plain, resolver.unresolved), checker.references, follows_length)
 
 
 def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:
@@ -153,7 +171,7 @@ def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:
         )
         resolver.resolve(key)
         value, plain = Checker(tree).check(annotation, key)
-        checked[key] = Checked(value, saved_form(plain, resolver.secrets, key))
+        checked[key] = Checked(value, saved_form(plain, resolver.unresolved, key))
     raise_problems(tree)
     return checked
 
@@ -172,10 +190,7 @@ def load_plugins_of(source: Source) -> None:
 
 
 def with_plugins(source: Source, overrides: Sequence[str] = ()) -> Tree:
-    tree = compose(source, overrides)
-    Resolver(tree).resolve(("plugins",))
-    load_plugins(tree)
-    return tree
+    return compose_and_load(source, overrides, load_plugins)[0]
 
 
 def raise_problems(tree: Tree) -> None:
@@ -188,8 +203,10 @@ def raise_problems(tree: Tree) -> None:
         raise ConfigError(sorted(tree.problems, key=in_reading_order))
 
 
-def load_plugins(tree: Tree) -> tuple[list[str], bool]:
-    """Where each of the config's plugins is, and whether all of them loaded."""
+def load_plugins(tree: Tree) -> LoadedPlugins:
+    """Nothing else is resolved yet, because a plugin may register a resolver."""
+    resolver = Resolver(tree)
+    resolver.resolve(("plugins",))
     plugins.begin_experiment()
     listed = tree.get(("plugins",))
     entries: list[tuple[Key, Any]] = [(("plugins",), listed)]
@@ -205,7 +222,7 @@ def load_plugins(tree: Tree) -> tuple[list[str], bool]:
             except UserError as error:
                 tree.report(key, str(error))
                 all_loaded = False
-    return located, all_loaded
+    return LoadedPlugins(resolver, located, all_loaded)
 
 
 def _own_registrations(parts: dict[str, Any]) -> Iterator[tuple[Component, Site]]:

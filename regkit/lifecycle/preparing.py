@@ -161,7 +161,7 @@ def prepare_run(
     source: Source, overrides: Sequence[str], out: Path | None, stack: ExitStack
 ) -> Prepared:
     if isinstance(source, dict):
-        compose(source, overrides)  # which refuses one that is too large to take a digest of
+        compose(source, overrides, is_draft=True)  # which refuses one too large for a digest
     digest = requeue.command_digest(source, list(overrides), out)
     home, out = Path.cwd(), out and creation.local_path(out)  # before a plugin can call os.chdir
     if earlier := requeue.earlier_run(digest, out):
@@ -245,7 +245,7 @@ def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which
 
 def runs_in_this_process(source: Source, overrides: Sequence[str]) -> bool:
     """False too for a launcher that cannot be built yet."""
-    tree = compose(source, overrides)
+    tree = compose(source, overrides, is_draft=True)  # a plugin may be halfway through its import
     Resolver(tree).resolve(("launcher",))
     known = len(tree.problems)
     annotation = signature_of(ExperimentConfig).arguments["launcher"].annotation

@@ -91,10 +91,24 @@ def _is_machinery(file: str) -> bool:
     return file.startswith("<frozen ") or path.parent.name == "importlib"
 
 
+def note_plain_dict(error: BaseException, key: str | None = None) -> None:
+    """Adds the fix to the failure of code that takes a dict from the config for a `DictConfig`."""
+    read = error.obj if isinstance(error, AttributeError) else None
+    is_its_key = type(read) is dict and getattr(error, "name", None) in read
+    is_refused = isinstance(error, ValueError) and "not an OmegaConf config" in str(error)
+    if (is_its_key or is_refused) and "_convert_" not in str(getattr(error, "__notes__", "")):
+        fix = f"Set {key}._convert_=none" if key else "Add `_convert_: none` to that component"
+        error.add_note(
+            f"A mapping from the config arrives as a plain dict. {fix}, and it arrives as Hydra's "
+            "DictConfig, whose keys are attributes too."
+        )
+
+
 def user_traceback(error: BaseException) -> str:
     """The traceback without regkit's own frames, unless regkit itself is at fault."""
     if from_worker := getattr(error, "worker_traceback", None):
         return str(from_worker)
+    note_plain_dict(error)
     report = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in report.stack if not _is_machinery(frame.filename)]
     while frames and Path(frames[0].filename).name == "contextlib.py":

@@ -5,17 +5,20 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import chdir, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from regkit.config.compose import compose, group_options, with_values
+from regkit.config.compose import compose_and_load, group_options, with_values
 from regkit.config.overrides import parse_override, parse_overrides, quoted
 from regkit.config.problems import ConfigError, Problem
 from regkit.config.tree import Tree
+from regkit.kinds.plan import load_plugins
 from regkit.registry.errors import UserError, limit_from
 
 LIMIT_VARIABLE = "REGKIT_MAX_SWEEP_POINTS"
@@ -45,7 +48,7 @@ class Space:
 
     @classmethod
     def of(cls, experiment: str, overrides: Sequence[str]) -> "Space":
-        space = cls([], [])
+        space, swept = cls([], []), []
         for text in overrides:
             try:
                 override = parse_override(text)
@@ -57,7 +60,12 @@ class Space:
                 _refuse_unclear_commas(override, text)
                 space.fixed.append(text)
             else:
-                space.axes.append(_axis(experiment, override, text))
+                swept.append((override, text))
+        if swept:
+            # For the options that plugins store. The check of the points reports any mistake.
+            with suppress(ConfigError):
+                _compose(experiment, space.fixed)
+        space.axes = [_axis(experiment, override, text) for override, text in swept]
         keys = [text.partition("=")[0].lstrip("+") for text in overrides]
         for axis in space.axes:
             if keys.count(axis.key.lstrip("+")) > 1:
@@ -107,8 +115,16 @@ class Composer:
     def tree(self, point: list[str]) -> Tree:
         named, numbers = self.space.split(point)
         if named not in self.trees:
-            self.trees[named] = compose(self.experiment, [*self.space.fixed, *named])
+            self.trees[named] = _compose(self.experiment, [*self.space.fixed, *named])
         return with_values(self.trees[named], numbers)
+
+
+def _compose(experiment: str, overrides: Sequence[str]) -> Tree:
+    """The plugins are loaded from a copy, so that the tree stays as it was written."""
+    with chdir(Path.cwd()):  # a plugin may call os.chdir
+        return compose_and_load(experiment, overrides, lambda t: load_plugins(with_values(t, ())))[
+            0
+        ]
 
 
 def _refuse_unclear_commas(override: Override, text: str) -> None:

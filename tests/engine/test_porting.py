@@ -158,12 +158,8 @@ def test_lightnings_callbacks_are_named_with_their_equivalent():
     assert "on_train_batch_end. Use around_step" in mistakes("hooks.half=true")["hooks.half"]
 
 
-def test_hydras_own_keys_are_passed_over_or_named():
-    assert check("model._convert_=all") == check()
-    found = mistakes("model._args_=[1]", "model._recursive_=false")
-    assert all(
-        f"{word} is not supported" in found[f"model.{word}"] for word in ("_args_", "_recursive_")
-    )
+def test_hydras_keys_that_ask_for_the_usual_are_passed_over():
+    assert check("model._convert_=all", "model._recursive_=true") == check()
 
 
 def test_collate_is_found_through_torchs_wrappers():
