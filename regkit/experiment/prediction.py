@@ -188,6 +188,8 @@ def predict_to_file(scratch: RunFolder) -> None:
     """One rank's part in `regkit predict`. The scratch run says what is asked for."""
     asked, tree = scratch.read_record()["predicts"], with_plugins(scratch.config_file)
     out, key = Path(asked["out"]), tuple(asked["key"])
+    assert tree.hydra
+    tree.hydra.run_folder = asked["run"]  # a part may read what it wrote there in training
     prediction = Prediction(RunFolder(asked["run"]), Path(asked["weights"]), tree, key)
     is_spmd = tree.get(("launcher", "spmd")) is True
     with signals.interrupting(), closing(prediction.batches(is_spmd=is_spmd)) as batches:  # type: ignore[type-var]
