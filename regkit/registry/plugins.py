@@ -35,6 +35,7 @@ _log = logging.getLogger(__name__)
 _entries_by_plugin: dict[Path, list[Entry]] = {}
 _digest_when_imported: dict[Path, str] = {}
 _files_that_registered: set[str | None] = set()
+_first_failure: dict[tuple[str, frozenset[tuple[Path, str]]], str] = {}
 _earlier: dict[frozenset[tuple[Path, str]], tuple[Snapshot, dict[str, ModuleType]]] = {}
 
 
@@ -134,8 +135,12 @@ def _import(plugin: str) -> ModuleType:
     newest = next(reversed(sys.modules))
     try:
         module = _import_whole(plugin, lambda: importlib.import_module(name), entries)
-    except PluginError:
+    except PluginError as error:
         _forget(_imported_since(newest, sources))
+        # A sweep imports it again, which may fail on what the first import left half done.
+        version = frozenset((file, digest(file)) for file in sources.files)
+        if (first := _first_failure.setdefault((plugin, version), str(error))) != str(error):
+            error.args = (f"{error}\nEarlier in this process, {first}",)
         raise
     for file in _imported_since(newest, sources):
         _digest_when_imported[file] = digest(file)

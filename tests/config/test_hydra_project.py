@@ -13,6 +13,8 @@ from support import FIXTURES, ROOT, assert_same_run, check, cli, mistakes, write
 import regkit
 from regkit.config.yaml_files import tree_from_yaml, tree_to_yaml
 from regkit.kinds.plan import check_tree
+from regkit.registry.errors import UserError
+from regkit.sweeps.creating import CheckedSweep, Settings
 from regkit.sweeps.space import Composer, Space
 
 EXPERIMENT = "app/configs/regkit.yaml"
@@ -109,9 +111,16 @@ def test_a_stored_option_does_not_replace_a_registered_name(caplog):
 
 
 def test_a_plugin_that_fails_is_named_beside_the_option_that_it_would_store():
-    write("app/tools/options.py", "1 / 0")
-    found = mistakes("data@vars.data=wide_points", source=EXPERIMENT)
+    write("broken.py", "1 / 0")
+    found = mistakes(source=write("own.yaml", "{defaults: [db: small], plugins: [broken.py]}"))
     assert "ZeroDivisionError" in found["plugins.0"]
+    assert "db/small" in found["defaults"]
+
+
+def test_a_sweep_shows_why_a_plugin_failed_the_first_time():
+    write("app/tools/options.py", "open('once', 'x').close()\n1 / 0")
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        CheckedSweep(EXPERIMENT, ["seed=1,2"], Settings())
 
 
 @pytest.mark.parametrize(
