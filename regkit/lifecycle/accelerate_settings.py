@@ -84,7 +84,7 @@ def with_accelerates_settings(source: Source, overrides: Sequence[str]) -> list[
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     if "ACCELERATE_MIXED_PRECISION" not in os.environ:  # which `accelerate launch` always sets
         return overrides
-    variables, tree, added = _Variables(os.environ), compose(source, overrides), []
+    variables, tree, added = _Variables(os.environ), compose(source, overrides, is_draft=True), []
     settings = {key: value for key, value in _settings(variables) if value is not None}
     strategy = tree.get(("trainer", "strategy")) or settings.get("strategy")
     for key, value in settings.items():

@@ -153,10 +153,7 @@ def _reading(tree: Tree, key: Key, source: Path, targets: dict[str, Any] | None)
     factory: Any = None if live.is_live(node["_name_"]) else _constructor(node)
     arguments = signature_of(factory).arguments if factory else {}
     if place := _place(arguments, node):
-        values = _input_arguments(tree, key, factory, targets) | {place: str(source)}
-        for name, value in values.items():
-            made.put((name,), Tree.of(saved_form(value, {}), Origin("--input", Path.cwd())))
-        return made
+        return _put(made, _input_arguments(tree, key, factory, targets) | {place: str(source)})
     inner = [
         at
         for name, each in arguments.items()
@@ -171,8 +168,15 @@ def _reading(tree: Tree, key: Key, source: Path, targets: dict[str, Any] | None)
             f"--input replaces the one path that {dotted(key)} reads, and it has "
             f"{'several' if inner else 'none'}. {_OWN_DATASET}"
         )
+    _put(made, _input_arguments(tree, key, factory, {}))
     made.put(inner[0], _reading(tree, (*key, *inner[0]), source, targets))
     return made
+
+
+def _put(node: Tree, values: dict[str, Any]) -> Tree:
+    for name, value in values.items():
+        node.put((name,), Tree.of(saved_form(value, {}), Origin("--input", Path.cwd())))
+    return node
 
 
 def _constructor(node: dict[str, Any]) -> Any:

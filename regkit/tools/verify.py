@@ -146,7 +146,9 @@ def _compare_cadences(runs: "_Runs", often: _Result) -> Finding:
     title = "evaluating every 2 steps against only at the end"
     once = runs.trace("cadence", f"trainer.eval_every={runs.steps + 1}")
     rates = [[step["rates"] for step in each.steps] for each in (often, once)]
-    if rates[0] != rates[1] and not once.failure:
+    if once.failure:  # as when a scheduler needs a metric in each epoch
+        return Finding(title, "skipped", str(once.failure))
+    if rates[0] != rates[1]:
         return Finding(title, "skipped", "the learning rate or the run's length follows a metric")
     return _compare(title, replace(often, rows=[]), replace(once, rows=[]), _CADENCE_HINT)
 

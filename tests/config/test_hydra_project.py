@@ -16,6 +16,7 @@ from regkit.kinds.plan import check_tree
 from regkit.registry.errors import UserError
 from regkit.sweeps.creating import CheckedSweep, Settings
 from regkit.sweeps.space import Composer, Space
+from regkit.tools.verify import verify
 
 EXPERIMENT = "app/configs/regkit.yaml"
 
@@ -49,6 +50,13 @@ def test_it_resumes_on_two_processes_from_the_moved_folder_alone(tmp_path):
     assert Path("moved/val.txt").exists()
 
 
+def test_its_lightning_modules_pass_verify():
+    text = Path(file := "app/configs/lightning.yaml").read_text()
+    assert len(text.splitlines()) <= 20 and text in (ROOT / "docs/migrating.md").read_text()
+    verdicts = [finding.verdict for finding in verify(file, [], 6)]
+    assert verdicts == ["same", "same", "same", "skipped", "same"]  # its scheduler has a monitor
+
+
 def test_sweep_points_have_their_own_folders_and_differ_only_in_what_is_swept():
     command = ["sweep", EXPERIMENT, "data@vars.data=points,wide_points", "--out", "sweep"]
     cli(*command)
@@ -63,8 +71,8 @@ def test_sweep_points_have_their_own_folders_and_differ_only_in_what_is_swept():
 def test_a_search_globs_stored_options_and_keeps_the_values_of_its_launch(tmp_path, monkeypatch):
     seen = "+vars.seen=${hydra:runtime.cwd} ${hydra:runtime.choices.model} ${hydra:job.name}"
     space = Space.of(EXPERIMENT, ["data@vars.data=glob(*)", seen])
-    assert space.axes[0].values == ["points", "wide_points"]
-    template = tree_to_yaml(Composer(EXPERIMENT, space).tree(space.grid()[1]))
+    assert space.axes[0].values == ["module", "points", "wide_points"]
+    template = tree_to_yaml(Composer(EXPERIMENT, space).tree(space.grid()[2]))
     monkeypatch.chdir("app")
     config = check_tree(tree_from_yaml(template)).config
     assert config["vars"]["seen"] == f"{tmp_path} classifier regkit"
