@@ -31,6 +31,7 @@ def check_against_one_process(*strategy, others=()):
     for name in ("train/loss", "train/grad_norm", "val/loss", "lr", "parameters/total"):
         assert two.summary[name] == pytest.approx(one.summary[name], rel=1e-4)
     assert column(two, "val/count") == [5, 5]
+    assert "not trained" not in two.log_file(0).read_text()
     return one, two
 
 
@@ -100,6 +101,7 @@ def check_accelerates_state(*keys, precision, stage):
                 from accelerate.logging import get_logger
                 from accelerate.state import AcceleratorState
 
+                AcceleratorState._reset_state(True)  # as TrainingArguments does
                 state, rank = AcceleratorState(), PartialState().process_index
                 ranks = Accelerator().gather(torch.tensor([rank])).tolist()
                 stage = state.deepspeed_plugin and state.deepspeed_plugin.zero_stage

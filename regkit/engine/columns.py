@@ -15,16 +15,11 @@ Columns = dict[str, Any]
 _WRITE_PREDICT = "Give the task a predict(model, batch) that returns a tensor or a dict of columns."
 
 
-def predict(
-    task: Any, model: Any, batch: Any, number: int, size: int, targets: Mapping[str, Any]
-) -> Columns:
-    """For batch `number`, from 0, which has `size` samples."""
+def predict(task: Any, model: Any, batch: Any, size: int, targets: Mapping[str, Any]) -> Columns:
     if hasattr(task, "predict"):
         asked = signature_of(task.predict).arguments.keys() & {"classes", "target_scales"}
         result = task.predict(model, batch, **{name: targets.get(name) for name in asked})
         columns = _named(result)
-    elif _has_own_predict_step(model):
-        columns = _named(model.predict_step(batch, number))
     else:
         columns = _outputs(model, batch)
     if not columns:
@@ -36,12 +31,6 @@ def _named(result: Any) -> dict[str, Any]:
     if type(result) is tuple and all(isinstance(each, Tensor) and each.ndim for each in result):
         return {f"prediction.{number}": each for number, each in enumerate(result)}
     return dict(result) if isinstance(result, Mapping) else {"prediction": result}
-
-
-def _has_own_predict_step(model: Any) -> bool:
-    """As a LightningModule may. The one that it inherits would take the labels for an input."""
-    method = getattr(type(model), "predict_step", None)
-    return method is not None and not method.__qualname__.startswith("LightningModule.")
 
 
 def _outputs(model: Any, batch: Any) -> dict[str, Any]:

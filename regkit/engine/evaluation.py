@@ -137,9 +137,7 @@ class Evaluator:
         batch = self._strategy.place(loaded.batches[0])
         self._settings.seed_rngs("eval", fetcher.name, *loaded.key)
         with self._strategy.autocast():
-            made = columns.predict(
-                self.task, self._model, batch, loaded.key[0], loaded.size, targets
-            )
+            made = columns.predict(self.task, self._model, batch, loaded.size, targets)
         devices.run_recorded(self._settings.device)
         if not hasattr(fetcher.dataset, "id_columns"):
             return made

@@ -259,7 +259,9 @@ class Loop:
         if best != step.number:
             with self._checkpointer.rewound(best, step.number) as row:
                 progress.tested = {
-                    n: v for n, v in row.items() if n.startswith("val/") and type(v) is float
+                    n: v
+                    for n, v in row.items()
+                    if n.startswith(("val/", "val_")) and type(v) is float
                 }
                 now.step = best
                 with EvalMode(self._strategy.modules, []).entered():

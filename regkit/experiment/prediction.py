@@ -12,8 +12,10 @@ from typing import Any
 import numpy
 import torch
 
+from regkit.config import live
 from regkit.config.build import Builder
 from regkit.config.component import FromData, nested
+from regkit.config.lookup import find_named
 from regkit.config.problems import Key, dotted
 from regkit.config.tree import Tree, split_key
 from regkit.engine.columns import Columns
@@ -26,6 +28,7 @@ from regkit.engine.state import restore_task
 from regkit.experiment.builder import PartBuilder, place_held_modules, refuse_non_dataset
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
+from regkit.kinds.contracts import Job
 from regkit.kinds.cross_checks import strategy_class
 from regkit.kinds.plan import check_keys, with_plugins
 from regkit.kinds.schema import TrainerConfig
@@ -107,6 +110,10 @@ class Prediction:
             stack.enter_context(timeline.at(self._timeline()))
             model, task = self._restore(strategy, device)
             timeline.now.step = self._step()
+            name = self._run.config["job"]["_name_"]
+            job = live.find(name) if live.is_live(name) else find_named(Job, name, self._run.dir)[1]
+            if hasattr(job, "predicts_with"):
+                task = job.predicts_with(model, fetcher.dataset)
             strategy.start([])
             evaluator = Evaluator(settings, strategy, [])
             evaluator.start(model, task)

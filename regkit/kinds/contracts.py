@@ -332,6 +332,8 @@ class Job(Kind):
         """False if it calls `loop.evaluate` in place of `loop.steps`."""
         restores_model: bool
         """It reads no weight before `loop.steps`, so a resume need not load pretrained ones."""
+        predicts_with: Callable[[Any, Any], Any]
+        """Gets the model and the dataset, and returns the task whose `predict` is to be used."""
 
 
 KINDS: tuple[type[Kind], ...] = tuple(Kind.__subclasses__())

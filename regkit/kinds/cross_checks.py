@@ -128,7 +128,7 @@ def _watched_metrics(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
             lower_is_better(metric, mode or "auto")
         except ValueError as error:
             yield ("trainer", "keep_best"), str(error).replace("the mode", "keep_best_mode")
-        if not metric.startswith("val/"):
+        if not metric.startswith(("val/", "val_")):
             yield ("trainer", "keep_best"), f"It takes a validation metric, such as val/{metric}."
     if not (isinstance(parts["job"], Component) and takes_steps(parts["job"]) and data and trainer):
         return

@@ -24,7 +24,7 @@ def lower_is_better(metric: str, mode: Mode) -> bool:
 
 def read_metric(metrics: Mapping[str, Any], name: str, asker: str) -> float | None:
     """None if this row has no values of that kind; an error if it has, and the name is not one."""
-    prefix = name.partition("/")[0] + "/"
+    prefix = "val/" if name.startswith("val_") else name.partition("/")[0] + "/"
     if name == "val/loss" and name not in metrics:  # with several val sets, the first one's
         name = next((n for n in metrics if re.fullmatch("val/.+/loss", n)), name)
     if name in metrics:

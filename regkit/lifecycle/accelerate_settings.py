@@ -4,11 +4,14 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from regkit.config.compose import Source, compose
+from regkit.config.compose import Source, compose, shipped_defaults
 from regkit.config.overrides import quoted
 from regkit.config.tree import split_key
+from regkit.runtime import world
 
 _IDLE = ("", "false", "none", "no", "default", "auto", "0")
 _PASSED_OVER = {
@@ -29,6 +32,7 @@ class _Variables:
             for name, value in environment.items()
             if name.startswith(("ACCELERATE_", "FSDP_")) and name not in _PASSED_OVER
             if value.lower() not in _IDLE
+            or (name, value) == ("FSDP_RESHARD_AFTER_FORWARD", "false")
         }
 
     def take(self, name: str, *among: str) -> str | None:
@@ -74,6 +78,12 @@ def _deepspeed(variables: _Variables) -> Iterator[tuple[str, Any]]:
         return
     yield "strategy", "deepspeed"
     yield ("deepspeed.config", file) if file else ("deepspeed.stage", int(stage or 0))
+    with suppress(OSError, ValueError, AttributeError):  # for the check to report
+        own = json.loads(Path(file).read_bytes()) if file else {}
+        if isinstance(limit := own.get("gradient_clipping"), float | int) and limit:
+            yield "clip_grad_norm", limit
+        for name in ("bf16", "fp16"):
+            yield "precision", name if own.get(name, {}).get("enabled") is True else None
     for what in () if file else ("optimizer", "param"):
         device = take(f"ACCELERATE_DEEPSPEED_OFFLOAD_{what.upper()}_DEVICE")
         yield f"deepspeed.config.zero_optimization.offload_{what}.device", device
@@ -100,6 +110,9 @@ def with_accelerates_settings(source: Source, overrides: Sequence[str]) -> list[
             is_text = isinstance(value, str) and not value.isidentifier()
             text = f"trainer.{key}={value}".replace("'", "")
             added.append(quoted(f"trainer.{key}={value}") if is_text else text)
+    here, launcher = world.current(), tree.get(("launcher",))
+    if here.size > 1 and here.nodes == 1 and launcher == shipped_defaults().get(("launcher",)):
+        added.append(f"launcher.processes={here.size}")  # for a plain resume
     if added:
         _log.info(f"From accelerate's config: {' '.join(added)}")
     if variables.left:

@@ -18,7 +18,13 @@ from regkit.runtime.patching import patched
 
 _MODULE = "accelerate.state"
 _TYPES = {"cuda": "MULTI_GPU", "xpu": "MULTI_XPU"}
-_LAUNCHERS = ("ACCELERATE_USE_", "ACCELERATE_DEEPSPEED_", "ACCELERATE_DYNAMO_", "FSDP_")
+_LAUNCHERS = (
+    "ACCELERATE_USE_",
+    "ACCELERATE_DEEPSPEED_",
+    "ACCELERATE_DYNAMO_",
+    "ACCELERATE_GRADIENT_",
+    "FSDP_",
+)
 """The settings of `accelerate launch` that have become `trainer` keys."""
 
 
@@ -72,17 +78,24 @@ def _adopt(
     if here.size > 1:
         group.join()
     kind = _TYPES.get(device.type, "MULTI_CPU") if here.size > 1 else "NO"
-    partial._shared_state.update(
-        _cpu=device.type == "cpu",
-        backend={"NO": None, "MULTI_GPU": "nccl", "MULTI_XPU": "xccl"}.get(kind, "gloo"),
-        device=device,
-        debug=False,
-        distributed_type=state.DistributedType(kind),
-        num_processes=here.size,
-        process_index=here.rank,
-        local_process_index=here.local_rank,
-        fork_launched=False,
-    )
+    true_state = {
+        "_cpu": device.type == "cpu",
+        "backend": {"NO": None, "MULTI_GPU": "nccl", "MULTI_XPU": "xccl"}.get(kind, "gloo"),
+        "device": device,
+        "debug": False,
+        "distributed_type": state.DistributedType(kind),
+        "num_processes": here.size,
+        "process_index": here.rank,
+        "local_process_index": here.local_rank,
+        "fork_launched": False,
+    }
+    partial._shared_state.update(true_state)
+
+    def with_true_state(self: Any, *_: Any, **__: Any) -> None:
+        """Also after a reset, which transformers' TrainingArguments does."""
+        self.__dict__ = self._shared_state
+        self.__dict__.update(true_state | self.__dict__)
+
     construct, usual = whole.__init__, precision.replace("fp32", "no")
 
     def with_runs_settings(
@@ -102,6 +115,7 @@ def _adopt(
             self.distributed_type = state.DistributedType.DEEPSPEED
             partial._shared_state["distributed_type"] = self.distributed_type
 
+    stack.enter_context(patched(partial, "__init__", with_true_state))
     stack.enter_context(patched(whole, "__init__", with_runs_settings))
     # While datasets are built, the other ranks wait for the main one in regkit's barrier.
     stack.enter_context(patched(partial, "wait_for_everyone", lambda _: collectives.barrier()))

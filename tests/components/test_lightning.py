@@ -21,9 +21,12 @@ from support import (
 
 MODULES = """
     import lightning, torch, torchmetrics
+    from pathlib import Path
     from torch import nn
     from torch.optim import lr_scheduler
     from torch.utils.data import DataLoader, TensorDataset
+
+    EVERY = {"interval": "step", "frequency": 3}
 
     def note(text):
         with open("calls", "a") as file:
@@ -36,9 +39,11 @@ MODULES = """
 
         def prepare_data(self):
             note("prepare")
+            torch.rand(1)
 
         def setup(self, stage):
             note(f"setup {stage}")
+            Path(f"draw-{self.trainer.global_rank}").write_text(str(torch.rand(1)))
             rows = torch.randn(53, 4, generator=torch.Generator().manual_seed(0))
             self.parts = [TensorDataset(x, x[:, :3].argmax(1)) for x in rows.split([32, 21])]
 
@@ -66,6 +71,9 @@ MODULES = """
         def on_train_start(self):
             self.best.reset()
 
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch | {"x": -batch["x"]}
+
         def on_train_epoch_start(self):
             self.gain *= 0.9
 
@@ -87,6 +95,8 @@ MODULES = """
         def on_validation_epoch_end(self):
             self.best.update(self.val_f1.compute())
             self.log("val/best", self.best.compute())
+            self.log("ranks", 1.0, reduce_fx="sum", sync_dist=True)
+            self.trainer.should_stop = self.hparams.form == "bare" and self.current_epoch == 2
 
         def test_step(self, batch, batch_idx):
             self.log("test_top", self.net(batch["x"]).max(), reduce_fx="max")
@@ -103,7 +113,7 @@ MODULES = """
             if self.hparams.form == "step":
                 total = self.trainer.estimated_stepping_batches
                 cycle = {"scheduler": lr_scheduler.OneCycleLR(optimizer, 0.1, total)}
-                return {"optimizer": optimizer, "lr_scheduler": cycle | {"interval": "step"}}
+                return {"optimizer": optimizer, "lr_scheduler": cycle | EVERY}
             plateau = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
             return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val_loss"}
 
@@ -153,22 +163,23 @@ def test_it_matches_lightnings_trainer(form):
     trainer.fit(model, data)
     torch.testing.assert_close(weights(run), dict(model.state_dict()), rtol=0, atol=1e-5)
     theirs = dict(trainer.callback_metrics) | trainer.test(model, data, verbose=False)[0]
-    assert len(theirs) == 6
+    assert len(theirs) == 7
     for name, value in theirs.items():
         assert run.summary[name] == pytest.approx(float(value), abs=1e-5), name
     assert run.summary["val/loss"] == run.summary["val_loss"]
     rows = data.parts[1].tensors[0]
     predicted = run.predict([{"x": row} for row in rows])["prediction"]
-    assert predicted.equal(model.net(rows).argmax(1))
+    assert predicted.equal(model.net(-rows).argmax(1))
 
 
 def test_it_resumes_to_the_same_bits_with_workers_and_on_two_processes():
-    keys = "model={form:plateau,dropout:0.2}", "trainer.micro_batch_size=4"
+    keys = "model={form:plateau,dropout:0.2}", "trainer={micro_batch_size:4,keep_best:val_loss}"
     run, stops = train(*keys), "hooks.fault.at={6:SIGTERM,12:SIGTERM}"
     assert_same_run(run, resume(resume(train(*keys, stops, "trainer.workers=2"))))
     two = train_by_cli(*keys, "launcher.processes=2", "hooks.fault.at={6:SIGTERM}", expect=143)
     cli("resume", two.dir)
     assert_same_weights(run, two, 1e-5)
+    assert two.summary["ranks"] == 2 and Path("draw-0").read_text() == Path("draw-1").read_text()
     for name in ("train_f1", "train_loss", "val/f1", "val_loss"):
         assert column(two, name) == pytest.approx(column(run, name), abs=1e-5)
 

@@ -48,7 +48,8 @@ def test_its_config_fills_what_the_experiment_leaves_unset():
     assert output.count("From accelerate's config: trainer.precision=bf16") == 1
     assert 'trainer.compile is false in the experiment and "eager" in accelerate' in output
     assert "are not used: FSDP_OFFLOAD_PARAMS=true." in output
-    cli("resume", "out", "trainer.steps=5", TWO)
+    cli("resume", "out", "trainer.steps=5")
+    assert regkit.Run("out").read_record()["attempts"][-1]["processes"] == 2
     trainer = regkit.Run("out").config["trainer"]
     assert (trainer["precision"], trainer["strategy"]) == ("bf16", "fsdp")
     assert trainer["fsdp"]["wrap"] == ["Linear", "LayerNorm"]

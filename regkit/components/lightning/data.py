@@ -1,14 +1,18 @@
 """The `lightning-data` dataset."""
 
+import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
+import numpy
+import torch
 from pydantic import NonNegativeInt
 from torch.utils.data import DataLoader, IterableDataset
 
 from regkit import UserError, debug, dist, suggest
+from regkit.components.lightning.trainer import Trainer
 
 
 class _Shared:
@@ -26,9 +30,9 @@ _shared: WeakValueDictionary[Any, _Shared] = WeakValueDictionary()
 class FromLoader:
     """A DataLoader's dataset, with its `collate_fn`. `_from_` reads the DataModule's attributes."""
 
-    def __init__(self, loader: Any, shared: _Shared) -> None:
+    def __init__(self, loader: Any, shared: _Shared, split: str) -> None:
         self._loader, self._shared, self.dataset = loader, shared, loader.dataset
-        self.collate = loader.collate_fn
+        self.collate, self.split = loader.collate_fn, split
 
     def origin(self) -> tuple[Any, Any]:
         """The DataModule and the DataLoader."""
@@ -66,7 +70,7 @@ class _SizedStream(_Streamed):
 
 def lightning_data(
     module: Any,
-    split: Literal["train", "val", "test"],
+    split: Literal["train", "val", "test", "predict"],
     loader: NonNegativeInt | str | None = None,
     *,
     run_seed: int = 0,
@@ -79,9 +83,12 @@ def lightning_data(
     if not hasattr(module, "prepare_data"):
         raise UserError(f"module is a {type(module).__name__}, not a LightningDataModule.")
     shared = _shared_for(module, (split, loader), run_seed)
-    if not shared.stages and dist.is_local_main():
-        shared.module.prepare_data()
-    if (stage := "test" if split == "test" else "fit") not in shared.stages:
+    if not shared.stages:
+        shared.module.trainer = Trainer(shared.module)
+        with _draws_undone():  # or setup would draw otherwise here, and once the data is cached
+            if dist.is_local_main():
+                shared.module.prepare_data()
+    if (stage := "fit" if split in ("train", "val") else split) not in shared.stages:
         shared.stages.add(stage)
         shared.module.setup(stage)
     method = getattr(shared.module, f"{split}_dataloader")
@@ -89,13 +96,28 @@ def lightning_data(
         raise UserError(f"{type(module).__name__} has no {split}_dataloader. Remove data.{split}.")
     chosen = _chosen(method(), loader, f"{type(module).__name__}.{split}_dataloader")
     if not isinstance(chosen.dataset, IterableDataset):
-        return _Indexed(chosen, shared)
-    return (_SizedStream if hasattr(chosen.dataset, "__len__") else _Streamed)(chosen, shared)
+        return _Indexed(chosen, shared, split)
+    return (_SizedStream if hasattr(chosen.dataset, "__len__") else _Streamed)(
+        chosen, shared, split
+    )
+
+
+@contextmanager
+def _draws_undone() -> Iterator[None]:
+    states = random.getstate(), numpy.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        yield
+    random.setstate(states[0])
+    numpy.random.set_state(states[1])
 
 
 def _shared_for(module: Any, wanted: Any, seed: int) -> _Shared:
     """The config builds a module for each split. A split that comes again is another run's."""
-    state = {name: value for name, value in vars(module).items() if name != "_hparams_initial"}
+    state = {
+        name: value
+        for name, value in vars(module).items()
+        if name not in ("_hparams_initial", "trainer")
+    }
     try:
         key: Any = type(module), seed, debug.fingerprint(state)
     except (TypeError, AttributeError) as error:

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,8 +13,10 @@ from regkit import Data, JobStep, Loop, Output, UserError, dist, log, progress
 from regkit.components.lightning.data import FromLoader
 from regkit.components.lightning.logs import Logs, size_of
 from regkit.components.lightning.optimization import configured
+from regkit.components.lightning.trainer import Trainer
 from regkit.components.lightning.unheeded import overrides, unheeded_hooks, unheeded_settings
 
+_USUAL_LOSS = re.compile(r"((val|valid|validation|test)[_/])?loss")
 _TRANSFERS = ("on_before_batch_transfer", "on_after_batch_transfer")
 _CALLED = {
     *(
@@ -35,61 +37,30 @@ _CALLED_ON_DATA = {
 }
 
 
-class Trainer:
-    """What the module has as `self.trainer`."""
-
-    sanity_checking = fast_dev_run = False
-    logger = progress_bar_callback = None
-    loggers = callbacks = ()
-    accumulate_grad_batches = 1
-    """A step is an update, however many micro-batches it has."""
-
-    def __init__(self, model: Any, logs: Logs, loop: Loop, run: Any, data: Data) -> None:
-        self.model = self.lightning_module = model
-        self._logs, self._run, settings = logs, run, run.config["trainer"]
-        self.datamodule = data.train.origin()[0] if isinstance(data.train, FromLoader) else None
-        self.world_size, self.num_nodes = dist.world_size(), dist.node_count()
-        self.global_rank, self.local_rank = dist.rank(), dist.local_rank()
-        self.num_devices, self.is_global_zero = dist.local_world_size(), dist.is_main()
-        self.estimated_stepping_batches = loop.total_steps
-        self.max_steps = -1 if settings["epochs"] else loop.total_steps
-        self.max_epochs = settings["epochs"] and math.ceil(settings["epochs"])
-        self.num_training_batches = math.inf
-        if hasattr(type(data.train), "__len__"):
-            self.num_training_batches = math.ceil(len(data.train) / settings["batch_size"])
-        self.optimizers: list[Any] = []
-        self.global_step = self.current_epoch = 0
-        self.validating = self.testing = self.should_stop = False
-
-    @property
-    def training(self) -> bool:
-        return not (self.validating or self.testing)
-
-    @property
-    def callback_metrics(self) -> dict[str, Any]:
-        return self._logs.latest
-
-    @property
-    def log_dir(self) -> str:
-        return str(self._run.dir)
-
-    default_root_dir = log_dir
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"Under regkit, self.trainer has no '{name}'.")
-
-
 class _Fit:
     """The training steps, and as a task the evaluation.
 
     It has slots, because regkit would reset the metrics in a module that a task holds.
     """
 
-    __slots__ = ("_batches", "_losses", "_marks", "_name", "logs", "model", "schedules", "trainer")
+    __slots__ = (
+        "_batches",
+        "_has_warned",
+        "_losses",
+        "_marks",
+        "_name",
+        "_step",
+        "logs",
+        "model",
+        "schedules",
+        "trainer",
+    )
 
     def __init__(self, model: Any, loop: Loop, run: Any, data: Data) -> None:
         self.model, self.logs = model, Logs(model)
-        self.trainer = model.trainer = Trainer(model, self.logs, loop, run, data)
+        self.trainer = Trainer(_datamodule_of(data.train))
+        self.trainer.begin_fit(run, loop.total_steps, data.train, self.logs)
+        self.trainer.attach(model)
         model.log = self.logs.log
         before = set(map(id, model.parameters()))
         model.setup("fit")
@@ -106,18 +77,13 @@ class _Fit:
         self._marks = {"steps": 0, "epoch": -1, "first_step": 1}
         """The steps that the schedulers know of, and the epoch that has begun, with its start."""
         self._name, self._batches = "val", 0
+        self._step: JobStep | None = None
+        self._has_warned = run.config["trainer"]["keep_best"] != "val/loss"
         self._losses: list[tuple[Tensor, int]] = []
 
     def state(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.trainer.optimizers[0]}
         return parts | {"schedules": self.schedules, "logs": self.logs, "marks": self._marks}
-
-    def _transferred(self, batch: Any) -> Any:
-        for name in _TRANSFERS:  # a DataModule's has precedence, as in Lightning
-            source = self.trainer.datamodule
-            owner = source if source is not None and overrides(source, name) else self.model
-            batch = getattr(owner, name)(batch, 0)
-        return batch
 
     def _begin_step(self, number: int) -> None:
         """The schedulers advance only now, after the last step's evaluation."""
@@ -125,24 +91,26 @@ class _Fit:
         self.trainer.global_step = number - 1
         if marks["steps"] < number - 1:
             marks["steps"] = number - 1
-            self.schedules.advance("step", number - 1, self.logs.latest)
+            self.schedules.advance("step", number - marks["first_step"], self.logs.latest)
         for done in range(max(0, marks["epoch"]), epoch):
             self.schedules.advance("epoch", done + 1, self.logs.latest)
         self.trainer.current_epoch = epoch
         if marks["epoch"] != epoch:
             marks.update(epoch=epoch, first_step=number)
             self.model.on_train_epoch_start()
+            self.logs.settle()
 
     def train_on(self, step: JobStep) -> None:
         model, logs = self.model, self.logs
         self._begin_step(step.number)
+        self._step = step
         index = step.number - self._marks["first_step"]
         done: list[tuple[Any, Any]] = []
 
         def add_gradients() -> None:
             done.clear()
             for batch in step:
-                logs.batch = batch = self._transferred(batch)
+                logs.batch = batch = _transferred(self.trainer, batch)
                 if model.on_train_batch_start(batch, index) == -1:
                     raise UserError("regkit cannot end an epoch from on_train_batch_start.")
                 output = model.training_step(*[batch, index][: _arity(model.training_step)])
@@ -168,6 +136,7 @@ class _Fit:
     def end_epoch(self) -> None:
         ended = self.logs.end("train")
         self.model.on_train_epoch_end()
+        self.logs.settle()
         self.logs.reset_metrics(ended)
 
     def around_pass(self, name: str) -> Iterator[None]:
@@ -186,7 +155,9 @@ class _Fit:
         getattr(model, f"on_{stage}_epoch_end")()
         logs.reset_metrics(ended)
         getattr(model, f"on_{stage}_end")()
-        self._log_usual_loss(ended)
+        self._log_usual_loss(ended | logs.settle())
+        if trainer.should_stop and self._step:
+            self._step.stop()
         logs.stage, trainer.validating, trainer.testing = "train", False, False
 
     def _log_usual_loss(self, logged: Mapping[str, Any]) -> None:
@@ -194,25 +165,64 @@ class _Fit:
         pairs = [(float(loss), size) for loss, size in self._losses]
         pairs = [pair for own in dist.gather(pairs) for pair in own]
         name = f"{self._name}/loss"
-        losses = [each for each in logged if each.replace("_", "/").split("/")[-1] == "loss"]
+        usual = [each for each in logged if _USUAL_LOSS.fullmatch(each)]
         if name in logged:
             return
-        if len(losses) == 1:
-            log(name, self.logs.latest[losses[0]])
+        if usual:
+            log(name, self.logs.latest[usual[0]])
         elif pairs:
             log(name, sum(loss * size for loss, size in pairs) / sum(size for _, size in pairs))
+        elif self._name == "val" and not self._has_warned and dist.is_main():
+            self._has_warned = True
+            logging.getLogger(__name__).warning(
+                "validation_step returns no loss and none is logged as val_loss, so there is no "
+                "val/loss. For a best checkpoint, set trainer.keep_best to a name that is logged."
+            )
 
     def step(self, model: Any, batch: Any) -> None:
         stage = "test" if self.trainer.testing else "validation"
         index = self._batches * dist.world_size() + dist.rank()
         self._batches, self.logs.stage = self._batches + 1, "eval"
-        self.logs.batch = batch = self._transferred(batch)
+        self.logs.batch = batch = _transferred(self.trainer, batch)
         getattr(model, f"on_{stage}_batch_start")(batch, index)
         method = getattr(model, f"{stage}_step")
         output = method(*[batch, index][: _arity(method)])
         getattr(model, f"on_{stage}_batch_end")(output, batch, index)
         if isinstance(loss := _loss_in(output), Tensor) and loss.numel() == 1:
             self._losses.append((loss.detach(), size_of(batch) or 1))
+
+
+class _Predict:
+    def __init__(self, model: Any, dataset: Any) -> None:
+        self._trainer, self._batches = Trainer(module := _datamodule_of(dataset)), 0
+        self._trainer.attach(model)
+        model.setup("predict")
+        has_own = module is not None and overrides(module, "predict_dataloader")
+        if has_own and dataset.split != "predict" and dist.is_main():
+            logging.getLogger(__name__).warning(
+                f"This reads the {dataset.split}_dataloader. For the predict_dataloader, add "
+                f"data.{dataset.split}.split=predict."
+            )
+
+    def predict(self, model: Any, batch: Any) -> Any:
+        index = self._batches * dist.world_size() + dist.rank()
+        batch, self._batches = _transferred(self._trainer, batch), self._batches + 1
+        if overrides(model, "predict_step"):
+            return model.predict_step(*[batch, index][: _arity(model.predict_step)])
+        # The inherited one would take the labels for an input.
+        return model(batch[0] if type(batch) in (tuple, list) else batch)
+
+
+def _datamodule_of(dataset: Any) -> Any:
+    return dataset.origin()[0] if isinstance(dataset, FromLoader) else None
+
+
+def _transferred(trainer: Trainer, batch: Any) -> Any:
+    for name in _TRANSFERS:  # a DataModule's has precedence, as in Lightning
+        source = trainer.datamodule
+        owner = source if source is not None and overrides(source, name) else trainer.model
+        batch = getattr(owner, name)(batch, 0)
+    return batch
 
 
 def _arity(method: Any) -> int:
@@ -225,7 +235,7 @@ def _loss_in(output: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else output
 
 
-def _check(model: Any, data: Data, trainer: dict[str, Any]) -> list[str]:
+def _check(model: Any, data: Data, config: dict[str, Any]) -> list[str]:
     """Refuses what cannot run, and returns what will not be obeyed."""
     if not (hasattr(model, "configure_optimizers") and hasattr(model, "log_dict")):
         raise UserError(
@@ -249,14 +259,23 @@ def _check(model: Any, data: Data, trainer: dict[str, Any]) -> list[str]:
         elif isinstance(dataset, FromLoader):
             module, loader = dataset.origin()
             modules[id(module)] = module
-            notes += unheeded_settings(f"data.{split}", loader, trainer)
+            notes += unheeded_settings(f"data.{split}", loader, config)
+    batch, micro = (config["trainer"][key] for key in ("batch_size", "micro_batch_size"))
+    accumulates = (micro or batch) * dist.world_size() < batch
+    if accumulates and overrides(model, "on_train_batch_end"):
+        notes.append("on_train_batch_end is called for each micro-batch, after their one update.")
+    if (accumulates or dist.world_size() > 1) and overrides(model, "on_after_backward"):
+        notes.append(
+            "on_after_backward sees this rank's gradients so far, not yet the step's mean. "
+            "For that, use a hook's before_update, or trainer.clip_grad_norm."
+        )
     called = _CALLED_ON_DATA | {"predict_dataloader"}
     return notes + [note for each in modules.values() for note in unheeded_hooks(each, called)]
 
 
 def lightning(loop: Loop, model: Any, data: Data, run: Any) -> None:
     """Trains a LightningModule with its own steps, hooks, logging and optimizer."""
-    for note in _check(model, data, run.config["trainer"]):
+    for note in _check(model, data, run.config):
         if dist.is_main():
             logging.getLogger(__name__).warning(note)
     fit = _Fit(model, loop, run, data)
@@ -269,10 +288,13 @@ def lightning(loop: Loop, model: Any, data: Data, run: Any) -> None:
         fit.end_epoch()
     model.on_train_end()
     model.on_fit_end()
+    fit.logs.settle()
     model.teardown("fit")
     if fit.trainer.datamodule is not None:
         fit.trainer.datamodule.teardown("fit")
 
 
 _SHARDED = "A LightningModule's steps call its layers directly, and so would find only shards."
-vars(lightning).update(refuses_strategies={"fsdp": _SHARDED, "deepspeed": _SHARDED})
+vars(lightning).update(
+    refuses_strategies={"fsdp": _SHARDED, "deepspeed": _SHARDED}, predicts_with=_Predict
+)

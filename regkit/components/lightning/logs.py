@@ -30,6 +30,7 @@ class Logs:
         """What Lightning calls `callback_metrics`."""
         self.stage, self.batch = "train", None
         """`batch` is None outside a batch."""
+        self._from_hooks: dict[str, Any] = {}
         self._sums: dict[str, dict[str, Any]] = {"train": {}, "eval": {}}
         """By name: a reduction, its value and its weight; or the path of a metric object."""
 
@@ -51,7 +52,8 @@ class Logs:
                 f"self.log('{name}', ...) takes a number, a tensor or a torchmetrics metric."
             )
         if self.batch is None:
-            self._emit(name, value.compute() if is_metric else value)
+            self.latest[name] = torch.as_tensor(value.compute() if is_metric else value).detach()
+            self._from_hooks[name] = _entry(name, self.latest[name], reduce_fx, 1)
             if is_metric:
                 value.reset()
             return
@@ -61,16 +63,14 @@ class Logs:
         of_batch = getattr(value, "_forward_cache", None) if is_metric else value
         if on_step and of_batch is not None:
             self._emit(f"{name}_step" if on_epoch else name, of_batch)
+            self.latest[name] = torch.as_tensor(of_batch).detach()
         if on_epoch or of_batch is None:
             name = f"{name}_epoch" if on_step and on_epoch else name
             self._add(name, value, reduce_fx, batch_size or size_of(self.batch) or 1)
 
     def _emit(self, name: str, value: Any) -> None:
-        value = torch.as_tensor(value).detach()
-        log(name, value)
-        # Only a whole epoch's or pass's values are equal on all ranks, as a monitor needs.
-        if self.batch is None:
-            self.latest[name] = value.cpu()
+        self.latest[name] = torch.as_tensor(value).detach()
+        log(name, self.latest[name])
 
     def _add(self, name: str, value: Any, reduce: Any, size: int) -> None:
         sums = self._sums[self.stage]
@@ -80,28 +80,33 @@ class Logs:
                 raise UserError(f"The metric for '{name}' has to be made in the module's __init__.")
             sums[name] = path
             return
-        if (how := getattr(reduce, "__name__", reduce)) not in _REDUCTIONS:
-            raise UserError(
-                f"self.log('{name}', ...): reduce_fx is one of {', '.join(_REDUCTIONS)}."
-            )
-        value = torch.as_tensor(value).detach().float().reshape(())
-        own = [how, value * size if how == "mean" else value, size]
+        own = _entry(name, value, reduce, size)
         sums[name] = _merged(sums[name], own) if name in sums else own
 
-    def end(self, stage: str) -> dict[str, Any]:
-        """On all ranks, as an epoch or a pass ends. Logs and returns the values that waited."""
+    def _over_ranks(self, own: dict[str, Any]) -> dict[str, Any]:
         merged: dict[str, Any] = {}
-        for sums in dist.gather(self._sums[stage]):
+        for sums in dist.gather(own):
             for name, each in sums.items():
                 is_new = name not in merged or isinstance(each, str)
                 merged[name] = each if is_new else _merged(merged[name], each)
-        self._sums[stage] = {}
         for name, each in merged.items():
             if isinstance(each, str):
                 self._emit(name, self._metrics[each].compute())
             else:
                 self._emit(name, each[1] / each[2] if each[0] == "mean" else each[1])
         return merged
+
+    def end(self, stage: str) -> dict[str, Any]:
+        """On all ranks, as an epoch or a pass ends. Logs and returns the values that waited."""
+        ended, self._sums[stage] = self._over_ranks(self._sums[stage]), {}
+        for name in (each for each in ended if each.endswith("_epoch")):
+            self.latest[name.removesuffix("_epoch")] = self.latest[name]
+        return ended
+
+    def settle(self) -> dict[str, Any]:
+        """On all ranks, after hooks outside a batch. Only now, as some ranks may log nothing."""
+        settled, self._from_hooks = self._over_ranks(self._from_hooks), {}
+        return settled
 
     def reset_metrics(self, ended: Mapping[str, Any]) -> None:
         """After the module's own hook, which may compute them again."""
@@ -117,6 +122,13 @@ class Logs:
         for path in self._metrics.keys() & state["metrics"].keys():
             for name, value in state["metrics"][path].items():
                 setattr(self._metrics[path], name, value)
+
+
+def _entry(name: str, value: Any, reduce: Any, size: int) -> list[Any]:
+    if (how := getattr(reduce, "__name__", reduce)) not in _REDUCTIONS:
+        raise UserError(f"self.log('{name}', ...): reduce_fx is one of {', '.join(_REDUCTIONS)}.")
+    value = torch.as_tensor(value).detach().float().reshape(())
+    return [how, value * size if how == "mean" else value, size]
 
 
 def _merged(one: list[Any], other: list[Any]) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from regkit import UserError, suggest
+from regkit import UserError, dist, suggest
 
 
 def _listed(value: Any) -> list[Any]:
@@ -49,17 +49,19 @@ class Schedules:
                 raise UserError("ReduceLROnPlateau needs a `monitor` in configure_optimizers.")
 
     def advance(self, interval: str, count: int, latest: Mapping[str, Any]) -> None:
-        """`count` steps or epochs are complete."""
+        """`count` epochs are complete, or so many steps of this epoch."""
         for config in self.configs:
             if config["interval"] != interval or count % config.get("frequency", 1):
                 continue
             name = config["monitor"] if config["reduce_on_plateau"] else None
             if name is None or name in latest:
-                self._model.lr_scheduler_step(config["scheduler"], name and latest[name])
+                # A step's value differs between the ranks, and their rates must not.
+                value = name and dist.broadcast(float(latest[name]))
+                self._model.lr_scheduler_step(config["scheduler"], value)
             elif config.get("strict", True):
                 raise UserError(
-                    f"The scheduler monitors '{name}', which no epoch or evaluation has logged by "
-                    f"now. Log it with on_epoch=True, or set trainer.eval_every=1epoch. "
+                    f"The scheduler monitors '{name}', which has not been logged by now. If it is "
+                    "a validation metric, set trainer.eval_every=1epoch. "
                     f"{suggest(name, latest)}"
                 )
 

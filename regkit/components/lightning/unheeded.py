@@ -38,9 +38,10 @@ def unheeded_hooks(part: Any, called: set[str]) -> Iterator[str]:
             yield f"{type(part).__name__}.{name} is never called.{instead}"
 
 
-def unheeded_settings(key: str, loader: Any, trainer: dict[str, Any]) -> Iterator[str]:
+def unheeded_settings(key: str, loader: Any, config: dict[str, Any]) -> Iterator[str]:
     """Lightning's batch size is one rank's, and regkit's a whole step's."""
-    is_train, sampler = key == "data.train", loader.sampler
+    is_train, sampler, trainer = key == "data.train", loader.sampler, config["trainer"]
+    shuffles = config["data"]["sampler"]["_name_"] == "shuffle"
     if type(loader.batch_sampler) is not BatchSampler:
         sampler = loader.batch_sampler
     elif is_train and loader.batch_size not in (trainer["batch_size"], trainer["micro_batch_size"]):
@@ -55,10 +56,11 @@ def unheeded_settings(key: str, loader: Any, trainer: dict[str, Any]) -> Iterato
     elif not is_usual or getattr(sampler, "replacement", False):
         fix = "data.sampler chooses the samples." if is_train else "Each sample counts once."
         yield f"{key}: the loader's {type(sampler).__name__} is not used. {fix}"
-    elif is_train and type(sampler) is SequentialSampler:
-        yield f"{key}: the loader does not shuffle, and data.sampler, by default, does."
-    if loader.drop_last and not is_train:
-        yield f"{key}: the loader's drop_last is not used. Each sample counts once."
+    elif is_train and shuffles and type(sampler) is SequentialSampler:
+        yield f"{key}: the loader does not shuffle, and data.sampler does."
+    if loader.drop_last:
+        rest = "The next epoch fills up the last step." if is_train else "Each sample counts once."
+        yield f"{key}: the loader's drop_last is not used. {rest}"
     if loader.worker_init_fn:
         yield f"{key}: the loader's worker_init_fn is never called. regkit seeds each batch."
     if is_train and loader.num_workers and not trainer["workers"]:

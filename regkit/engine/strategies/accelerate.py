@@ -1,5 +1,6 @@
 """Reduces gradients with torch's DistributedDataParallel, as an `Accelerator` prepares it."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -52,7 +53,6 @@ class Accelerate(Strategy):
             find_unused_parameters=True,
         )
         self._accelerator = Accelerator(gradient_accumulation_steps=1, kwargs_handlers=[options])
-        self._accelerator.gradient_accumulation_steps = 1  # whatever the environment says
         self._wrapper: Any = None
         self._is_reduced = False
 
@@ -80,7 +80,9 @@ class Accelerate(Strategy):
         groups = [group for each in self.optimizers for group in each.param_groups]
         if not (parameters := list({id(p): p for g in groups for p in g["params"]}.values())):
             return
-        self._wrapper = self._accelerator.prepare(_PassesLoss(parameters))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*broadcast_buffers")  # accelerate always passes it
+            self._wrapper = self._accelerator.prepare(_PassesLoss(parameters))
         if world.current().size > 1 and not isinstance(self._wrapper, DistributedDataParallel):
             raise UserError(
                 f"accelerate has chosen {self._accelerator.distributed_type.value} in place of "

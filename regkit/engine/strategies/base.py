@@ -110,6 +110,7 @@ class Strategy:
     ) -> None:
         """Once the job's optimizers are known. Only `DDP` heeds the two flags."""
         self.optimizers = optimizers
+        given = set(map(id, parameters_of(optimizers)))  # DeepSpeed is about to replace them
         self._set_up_optimizers()
         optimized = {id(p): p for p in parameters_of(optimizers)}
         named = [pair for module in self.modules for pair in module.named_parameters()]
@@ -120,9 +121,9 @@ class Strategy:
         ]
         self._unused = [(name, p) for name, p in named if id(p) in optimized]
         if optimizers:
-            left_out = [name for name, p in named if p.requires_grad and id(p) not in optimized]
+            left_out = [name for name, p in named if p.requires_grad and id(p) not in given]
             _warn_of(left_out, "No optimizer has", "Pass them to one, or freeze them.")
-            unlisted = [path for each in self.modules for path in _unregistered(each, optimized)]
+            unlisted = [path for each in self.modules for path in _unregistered(each, given)]
             _warn_of(unlisted, "The model does not register", "Use an nn.ModuleList or ModuleDict.")
 
     def warn_of_unused_parameters(self) -> None:

@@ -180,7 +180,8 @@ def _config(trainer: TrainerConfig, processes: int) -> dict[str, Any]:
         "gradient_clipping": 0.0,  # regkit clips, after it has weighted the gradients
     }
     for name, value in stated.items():
-        if config.get(name, "auto") != "auto":
+        agreeing = trainer.clip_grad_norm if "clipping" in name else value
+        if config.get(name, "auto") not in ("auto", agreeing):
             key = "clip_grad_norm" if "clipping" in name else "batch_size or micro_batch_size"
             raise UserError(
                 f'DeepSpeed\'s config has {name}. Make it "auto", and set trainer.{key}.'
