@@ -6,7 +6,7 @@ ECOSYSTEM ?= .venv-ecosystem
 FAULTS ?= 200
 SEED ?= 0
 DEVICE ?= cuda
-MANY_PROCESSES := tests/launchers tests/tools/test_verify.py
+MANY_PROCESSES := tests/launchers tests/exact tests/tools/test_verify.py
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -22,7 +22,7 @@ setup: $(VENV)/.dev
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES))
 
-# Crashes, signals, torchrun, elastic agents and `regkit verify`.
+# Crashes, signals, torchrun, elastic agents, `trainer.exact` and `regkit verify`.
 test-processes: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(MANY_PROCESSES)
 

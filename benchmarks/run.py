@@ -14,7 +14,7 @@ import saving
 import steps
 
 ALL = [
-    *(steps.small, steps.lightning, steps.guards, steps.two_processes, steps.gpt),
+    *(steps.small, steps.lightning, steps.guards, steps.two_processes, steps.gpt, steps.exact),
     *(commands.start, commands.looking, commands.sweeps),
     *(saving.checkpoints, saving.resuming, saving.memory, growth.growth),
 ]

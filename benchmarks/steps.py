@@ -1,5 +1,6 @@
 """What a step costs."""
 
+import itertools
 import os
 import socket
 import sys
@@ -66,9 +67,9 @@ def two_processes(peers: str) -> None:
         compare("step on two processes", 11, {"a bare DDP loop": bare, "regkit": ours}, turns=10)
 
 
-def gpt(peers: str) -> None:
+def _shakespeare_char() -> tuple[str, ...]:
     Path("text.txt").write_text("".join(map(chr, range(33, 98))) * 17_000)
-    experiment = (
+    return (
         "shakespeare_char",
         "vars.path=text.txt",
         "~hooks.generate",
@@ -76,6 +77,10 @@ def gpt(peers: str) -> None:
         "trainer.log_every=10",
         "trainer.device=cpu",
     )
+
+
+def gpt(peers: str) -> None:
+    experiment = _shakespeare_char()
     wall_time(
         sys.executable, "-m", "regkit", "run", *experiment, "trainer.steps=0", "--out", "gpt"
     )()
@@ -86,3 +91,23 @@ def gpt(peers: str) -> None:
             "regkit": steps_of(stack, sys.executable, 10, *experiment),
         }
         compare("step of shakespeare_char", 7, contestants, turns=4)
+
+
+def exact(peers: str) -> None:
+    for processes, each in itertools.product((1, 2), (4, 1)):
+        size = 12 // each  # each rank has the batch of the recipe
+        cut = f"trainer.micro_batch_size={size}", f"trainer.batch_size={size * each * processes}"
+        with ExitStack() as stack:
+            contestants = {
+                key: steps_of(
+                    stack,
+                    sys.executable,
+                    10,
+                    *_shakespeare_char(),
+                    *cut,
+                    key,
+                    ranks=_two_ranks() if processes == 2 else [{}],
+                )
+                for key in ("trainer.exact=false", "trainer.exact=true")
+            }
+            compare(f"{processes} x {each} micro-batches of {size}", 7, contestants, turns=2)

@@ -11,4 +11,10 @@ scheduler: {_name_: cosine, warmup_steps: 20}
 hooks:
   weight-norm: true
   nan-guard: true
-trainer: {steps: 400, batch_size: 64, micro_batch_size: 32, log_every: 20, eval_every: 100}
+trainer:
+  steps: 400
+  batch_size: 64
+  micro_batch_size: 16
+  exact: true  # the same bits on 1 to 4 processes: launcher.processes=3
+  log_every: 20
+  eval_every: 100

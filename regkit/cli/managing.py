@@ -102,12 +102,14 @@ def replay(
         from regkit.tools import replay
 
         signals.listener.owns_process = True
-        step, ending = replay.replay(run, step, debug)
+        step, ending, verdict, differs = replay.replay(run, step, debug)
         if ending.exit_status:
             print(f"\n{ending}", file=sys.stderr)
         else:
             print(f"Step {step} ran without a failure.")
-        sys.exit(ending.exit_status)
+        if verdict:
+            print(verdict)
+        sys.exit(ending.exit_status or int(differs))
 
 
 @app.command()

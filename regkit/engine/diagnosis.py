@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def explain(
         return _from_gradients(step, was_watched)
     lines, size = [], layout.micro_batch_size
     for position, finding in sorted(findings.items())[:4]:
-        rank = position // (layout.count // processes)
+        rank = replace(layout, processes=processes).rank_of(position)
         samples = step.indices[position * size : (position + 1) * size]
         chosen = [samples[row] for row in finding.rows] if finding.rows and samples else samples
         shown = show_indices(chosen)

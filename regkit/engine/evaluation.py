@@ -150,16 +150,17 @@ class Evaluator:
 
     @torch.no_grad()
     def _evaluate(self, fetcher: Fetcher) -> dict[str, float]:
-        settings, means, first_samples = self._settings, WeightedMeans(), set()
+        settings, first_samples = self._settings, set()
+        means = WeightedMeans(settings.trainer.exact)
         together = getattr(self.task, "whole_batch", False)
         reader, layout = self._reader(fetcher, together, settings.trainer.eval_samples)
         in_step = self._strategy.forward_is_collective
-        even_chunks = sys.maxsize if in_step else _even_chunks(fetcher, layout)
+        even_chunks = sys.maxsize if in_step or means.is_exact else _even_chunks(fetcher, layout)
         self._reset_objects()
         held = modules_held_by("task", self.task).values()
         items = self._read(reader, layout)
         with closing(items), forward_side_effects_undone([*self._strategy.modules, *held]):
-            for loaded in self._padded(items) if in_step else items:
+            for loaded in self._padded(items) if in_step else self._strategy.eval_batches(items):
                 first_samples.add(loaded.first_sample)
                 check_workers_agree(fetcher, first_samples)
                 heartbeat.count += 1

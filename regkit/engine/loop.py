@@ -136,6 +136,7 @@ class Loop:
         self._requests_after_update = hooks.wrap_step or not plain
         optimizers = [part for part in state.values() if is_optimizer(part)]
         is_unhooked = not (hooks.wrap_step or hooks.see_update or hooks.use_rng)
+        strategy.watch(state | {"task": task})
         strategy.start(optimizers, plain, float64_weights=plain and is_unhooked)
         self._evaluator.start(self._model, task)
 

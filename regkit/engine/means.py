@@ -1,16 +1,21 @@
 """Weighted means over micro-batches and ranks, which touch the device only when read."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from regkit.engine.exact.metric_objects import stop_syncing
 from regkit.kinds.records import Output
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives
+from regkit.runtime import collectives, world
 
-Sums = dict[str, tuple[float, float]]
+Sums = dict[str, tuple[Any, Any]]
+"""A weighted sum and its weight: floats, or under `trainer.exact` fractions."""
+_SHARED = "(shared) "
 _MOST_PENDING = 1024
 
 
@@ -51,7 +56,8 @@ def _floats(values: list[Any]) -> Iterable[float]:
 
 
 class WeightedMeans:
-    def __init__(self) -> None:
+    def __init__(self, is_exact: bool = False) -> None:
+        self.is_exact = is_exact
         self._sums: Sums = {}
         self._names: list[str] = []
         self._pending: list[Any] = []
@@ -63,6 +69,10 @@ class WeightedMeans:
         self._pending += (value, weight)
         if len(self._names) > _MOST_PENDING:
             self.sums()
+
+    def add_shared(self, name: str, value: Any, weight: Any = 1) -> None:
+        """A value from outside the batches, which any number of ranks may each add."""
+        self.add(_SHARED + name if self.is_exact else name, value, weight)
 
     def add_output(self, prefix: str, output: Output, weight: Any) -> None:
         self.add(f"{prefix}/loss", output.loss.detach(), weight)
@@ -86,8 +96,11 @@ class WeightedMeans:
         # One by one, so that the result does not depend on when a checkpoint asked for it.
         numbers = iter(_floats(self._pending))
         for name, value, weight in zip(self._names, numbers, numbers, strict=True):
-            total, count = self._sums.get(name, (0.0, 0.0))
-            self._sums[name] = total + (value * weight if weight else 0), count + weight
+            terms: Any = value * weight if weight else 0.0, weight
+            if self.is_exact:  # a sum of fractions has no rounding, and so no order
+                terms = [Fraction(each) if math.isfinite(each) else each for each in terms]
+            total, count = self._sums.get(name, (0, 0))
+            self._sums[name] = total + terms[0], count + terms[1]
         self._names, self._pending = [], []
         return self._sums
 
@@ -97,6 +110,8 @@ class WeightedMeans:
 
     def compute_objects(self) -> dict[str, float]:
         """Every rank calls this; one that had no samples has no objects."""
+        if self.is_exact:
+            return _agreed(self.objects)
         known = collectives.gather({n: hasattr(each, "sync") for n, each in self.objects.items()})
         values: dict[str, float] = {}
         for name in dict.fromkeys(name for names in known for name in names):
@@ -107,21 +122,68 @@ class WeightedMeans:
             values |= _flattened(name, result)
         return values
 
-    def put(self, sums: Sums) -> None:
-        self._sums = dict(sums)
+    def state_dict(self) -> Sums:
+        return {
+            name: tuple(str(each) if isinstance(each, Fraction) else each for each in pair)
+            for name, pair in self.sums().items()
+        }
+
+    def restore(self, by_rank: Sequence[Sums]) -> None:
+        """On another number of ranks, the main one takes over all."""
+        saved: Any = [
+            {n: tuple(Fraction(x) if isinstance(x, str) else x for x in p) for n, p in sums.items()}
+            for sums in by_rank
+        ]
+        here = world.current()
+        if len(saved) == here.size:
+            self._sums = saved[here.rank]
+        elif here.rank == 0:
+            self._sums = added(saved)
 
 
-def added(per_rank: Iterable[Mapping[str, tuple[float, float]]]) -> Sums:
+def added(per_rank: Sequence[Sums]) -> Sums:
+    """A shared value counts once, unless the ranks disagree on it."""
     totals: Sums = {}
+    once = {key for sums in per_rank for key in sums if key.startswith(_SHARED)}
+    once -= {_SHARED + name for name in disputed(per_rank)}
+    counted: set[str] = set()
     for sums in per_rank:
-        for name, (total, count) in sums.items():
-            before = totals.get(name, (0.0, 0.0))
-            totals[name] = (before[0] + total, before[1] + count)
+        for key, (total, count) in sums.items():
+            if key not in counted:
+                before = totals.get(name := key.removeprefix(_SHARED), (0, 0))
+                totals[name] = (before[0] + total, before[1] + count)
+        counted |= once & sums.keys()
     return totals
 
 
-def means_of(per_rank: Iterable[Sums]) -> dict[str, float]:
-    return {name: total / count for name, (total, count) in added(per_rank).items() if count}
+def disputed(per_rank: Sequence[Sums]) -> list[str]:
+    """The names of the shared values that differ between the ranks that have them."""
+    seen: dict[str, set[str]] = {}
+    for key, pair in (each for sums in per_rank for each in sums.items()):
+        if key.startswith(_SHARED):
+            seen.setdefault(key.removeprefix(_SHARED), set()).add(repr(pair))  # as NaN != NaN
+    return [name for name, values in seen.items() if len(values) > 1]
+
+
+def means_of(per_rank: Sequence[Sums]) -> dict[str, float]:
+    sums = added(per_rank).items()
+    return {name: float(total / count) for name, (total, count) in sums if count}
+
+
+def _agreed(objects: Mapping[str, Any]) -> dict[str, float]:
+    """Under `trainer.exact`, each rank's object has had all updates."""
+    own: dict[str, float] = {}
+    for name, each in objects.items():
+        stop_syncing(each)
+        own |= _flattened(name, each.compute())
+    values: dict[str, float] = {}
+    for name, value in (pair for of_rank in collectives.gather(own) for pair in of_rank.items()):
+        if repr(values.setdefault(name, value)) != repr(value):
+            raise UserError(
+                f"trainer.exact cannot hold: the ranks compute different values for '{name}'. Make "
+                "the object in the task's constructor, and change it only through its update()."
+            )
+    return values
 
 
 def _merged(name: str, per_rank: list[Any]) -> Any:

@@ -15,9 +15,9 @@ from regkit.config.secrets import redact
 from regkit.debug import timing
 from regkit.debug.non_finite import any_not_finite
 from regkit.debug.timing import Tally
-from regkit.engine.means import WeightedMeans, means_of
+from regkit.engine.means import WeightedMeans, disputed, means_of
 from regkit.engine.progress import Progress
-from regkit.kinds.logged import Image, collecting
+from regkit.kinds.logged import Image, OfBatch, collecting
 from regkit.runs.folder import RunFolder, updating
 from regkit.runs.metrics import to_json_values
 from regkit.runtime import collectives, world
@@ -33,19 +33,27 @@ _log = logging.getLogger(__name__)
 
 class Metrics:
     def __init__(
-        self, run: RunFolder, loggers: list[Any], is_timed: bool, held_parameters: int = 0
+        self,
+        run: RunFolder,
+        loggers: list[Any],
+        is_timed: bool,
+        held_parameters: int = 0,
+        is_exact: bool = False,
     ) -> None:
-        self.means, self.is_timed = WeightedMeans(), is_timed
+        self.means, self.is_timed = WeightedMeans(is_exact), is_timed
         self._run, self._loggers, self._held_parameters = run, loggers, held_parameters
         self._logged: list[tuple[str, Any]] = []
         """What `regkit.log` has received, and `_take_logged` has yet to sort."""
-        self._media: dict[str, str | Image] = {}
+        self._media: dict[str, tuple[tuple[float, ...], str | Image]] = {}
+        """Each with its precedence over another rank's."""
+        self._disputed: set[str] = set()
         self._timings: defaultdict[str, Tally] = defaultdict(Tally)
         self._counts: dict[str, int] = {}
         self._weights: list[tuple[str, Tensor]] = []
         self._bad_weights: tuple[str | None, ...] = ()
         """Each rank's first weight that is not finite, as of the latest row."""
         self._is_main = world.current().rank == 0
+        self._precedence: tuple[float, ...] = math.inf, -world.current().rank
         self._recorded_at = time.monotonic()
 
     @contextmanager
@@ -121,14 +129,36 @@ class Metrics:
         own = self.means.take(), self._media, self._first_bad_weight()
         sums, media, self._bad_weights = zip(*collectives.gather(own), strict=True)
         self._media = {}
-        return means_of(sums) | {name: v for each in reversed(media) for name, v in each.items()}
+        ranked = sorted((pair for own in media for pair in own.items()), key=lambda p: p[1][0])
+        values = means_of(sums) | {name: value for name, (_, value) in ranked}
+        if not self.means.is_exact:
+            return values
+        self._warn_of_disputed(disputed(sums))
+        # The order in which names first came up depends on how the batches were dealt.
+        return dict(sorted(values.items(), key=lambda p: (not p[0].endswith("/loss"), p[0])))
+
+    def _warn_of_disputed(self, names: list[str]) -> None:
+        new = {name for name in names if not name.startswith(timing.PREFIX)} - self._disputed
+        self._disputed |= new
+        if new and self._is_main:
+            _log.warning(
+                f"The ranks log different values for {', '.join(sorted(new)[:6])}, so that mean "
+                "depends on the number of processes despite trainer.exact. Log it for each batch."
+            )
 
     def _take_logged(self) -> None:
         for name, value in self._logged:
+            add, precedence = self.means.add_shared, self._precedence
+            if isinstance(value, OfBatch):
+                add, precedence, value = self.means.add, value.order, value.value
             if isinstance(value, str | Image):
-                self._media[name] = redact(value) if isinstance(value, str) else value
+                if precedence >= self._media.get(name, ((),))[0]:
+                    self._media[name] = (
+                        precedence,
+                        redact(value) if isinstance(value, str) else value,
+                    )
             else:
-                self.means.add(name, value)
+                add(name, value)
                 if self.is_timed and name.startswith(timing.PREFIX):
                     self._timings[name.removeprefix(timing.PREFIX)].add(float(value))
         self._logged.clear()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from regkit.debug.hashing import fingerprint
 from regkit.engine import optimizer_restore
 from regkit.engine.holdings import has_methods
-from regkit.engine.means import WeightedMeans, added
+from regkit.engine.means import WeightedMeans
 from regkit.engine.schedulers import is_optimizer, is_scheduler, watches_metric
 from regkit.kinds.timeline import Timeline
 from regkit.registry.errors import UserError
@@ -86,6 +86,7 @@ class TrainState:
         """`optional` are the parts, such as hooks, that a resume may have added."""
         self.model, self.means, self.optional = model, means, optional
         self.is_sharded, self.timeline = is_sharded, timeline
+        self._has_warned = world.current().rank > 0
         named = {**required, **optional}
         first_names = {id(part): name for name, part in reversed(named.items())}
         self.parts = {name: part for name, part in named.items() if first_names[id(part)] == name}
@@ -104,6 +105,12 @@ class TrainState:
     def capture(self) -> dict[str, Packed]:
         """The files of a checkpoint, on the main rank. Every rank has to call this."""
         ranks = self._per_rank_state()
+        if self.means.is_exact and not self._has_warned and (names := _held_per_rank(ranks)):
+            self._has_warned = True
+            _log.warning(
+                f"The ranks hold different state in {names}. Whatever uses that state depends "
+                "on the number of processes, despite trainer.exact."
+            )
         if world.current().rank and not self.is_sharded:
             return {}
         parts = {n: _state_of(n, part) for n, part in self.parts.items() if part is not self.model}
@@ -121,7 +128,7 @@ class TrainState:
     def _per_rank_state(self) -> list[dict[str, Any]]:
         """Each rank's running means, and any state in which it differs from the main rank."""
         if world.current().size == 1:
-            return [{"means": self.means.sums(), "parts": {}}]
+            return [{"means": self.means.state_dict(), "parts": {}}]
         own = {
             name: saved_buffers(part) if isinstance(part, nn.Module) else _state_of(name, part)
             for name, part in self.parts.items()
@@ -130,7 +137,7 @@ class TrainState:
         prints = {name: fingerprint(state) for name, state in own.items()}
         on_main = collectives.broadcast(prints)
         differing = {name: own[name] for name in own if prints[name] != on_main.get(name)}
-        packed = pack({"means": self.means.sums(), "parts": differing}).copied()
+        packed = pack({"means": self.means.state_dict(), "parts": differing}).copied()
         return [each.unpack() for each in collectives.gather(packed)]
 
     def restore(self, folder: Path, afresh: Collection[str] = ()) -> None:
@@ -189,14 +196,16 @@ class TrainState:
 
     def _restore_rank(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         here = world.current()
+        self.means.restore([each["means"] for each in ranks])
         if len(ranks) == here.size:
-            self.means.put(ranks[here.rank]["means"])
             return dict(ranks[here.rank]["parts"])
-        if here.rank == 0:
-            self.means.put(added(each["means"] for each in ranks))
-            if names := sorted({name for each in ranks for name in each["parts"]}):
-                _log.warning(
-                    f"The {len(ranks)} ranks held different state in {', '.join(names)}. "
-                    f"All {here.size} now start from rank 0's."
-                )
+        if here.rank == 0 and (names := _held_per_rank(ranks)):
+            _log.warning(
+                f"The {len(ranks)} ranks held different state in {names}. "
+                f"All {here.size} now start from rank 0's."
+            )
         return {}
+
+
+def _held_per_rank(ranks: list[dict[str, Any]]) -> str:
+    return ", ".join(sorted({name for each in ranks for name in each["parts"]}))

@@ -57,13 +57,14 @@ class JobStep(Step):
         """
         batches, positions = self._load(), self._loader.positions
         self._passes += 1
-        for position, batch in zip(positions, batches, strict=True):
-            self._is_last_micro_batch, self._losses_left = position == positions[-1], 1
-            self._settings.seed_rngs("model", self.number, self._passes, position)
-            if self._probe:
-                self._probe.begin(position, batch)
-            with self._strategy.autocast():
-                yield self._strategy.place(batch)
+        with self._strategy.around_pass():
+            for position, batch in zip(positions, batches, strict=True):
+                self._is_last_micro_batch, self._losses_left = position == positions[-1], 1
+                self._settings.seed_rngs("model", self.number, self._passes, position)
+                if self._probe:
+                    self._probe.begin(position, batch)
+                with self._strategy.around_micro_batch(position):
+                    yield self._strategy.place(batch)
         self._is_last_micro_batch, self._losses_left = False, math.inf
         self._settings.seed_rngs(self.number, "after pass", self._passes)
 
@@ -127,7 +128,7 @@ class JobStep(Step):
             norm = self._strategy.clip(optimizers, limit)
             # Under fp16 an overflow is routine, and its update is skipped.
             weight = norm.isfinite() if self._strategy.scaler else 1
-            self._means.add("train/grad_norm", norm, weight)
+            self._means.add_shared("train/grad_norm", norm, weight)
 
     def _repeat_pass(self, closure: Callable[[], None]) -> None:
         """Run the latest pass over the micro-batches again, with the same random draws."""

@@ -23,7 +23,7 @@ from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.run import Run
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
-from regkit.kinds.cross_checks import strategy_class, takes_steps
+from regkit.kinds.cross_checks import strategy_class, takes_steps, why_inexact
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
@@ -74,7 +74,12 @@ class Experiment:
                 stack.enter_context(timing.turned_on(device, plan.debug.timing_sync))
             stack.enter_context(generators_restored())
             stack.enter_context(
-                devices.using(device, deterministic=trainer.deterministic, threads=trainer.threads)
+                devices.using(
+                    device,
+                    deterministic=trainer.deterministic,
+                    threads=trainer.threads,
+                    exact=trainer.exact,
+                )
             )
             strategy_type = strategy_class(trainer, device.type)
             stage = strategy_type.zero_stage(trainer)
@@ -98,12 +103,17 @@ class Experiment:
 
             settings = self._settings(plan, builder, task)
             fetchers = builder.fetchers()
+            if trainer.exact:
+                _refuse_inexact(
+                    {"the task": task} | {f.label: f.dataset for f in fetchers.values()}
+                )
             train = fetchers.pop("train", None)
             loader = _train_loader(settings, builder, train if takes_steps(job) else None)
             strategy = strategy_type(settings)
             stack.callback(strategy.close)
+            strategy.watch(holders)
             evaluator = Evaluator(settings, strategy, list(fetchers.values()))
-            metrics = Metrics(self.run, loggers, is_timed, held)
+            metrics = Metrics(self.run, loggers, is_timed, held, trainer.exact)
             stateful = builder.stateful()
             checkpointer = Checkpointer(
                 settings, strategy, loader, metrics.means, stateful, holders
@@ -133,7 +143,7 @@ class Experiment:
         layout = BatchLayout(batch, micro or batch, 1)
         if takes_steps(plan.parts["job"]):
             whole_batch = getattr(task, "whole_batch", False)
-            layout = BatchLayout.of(batch, micro, world.current().size, whole_batch)
+            layout = BatchLayout.of(batch, micro, world.current().size, whole_batch, trainer.exact)
         seed, device = plan.parts["seed"], devices.current()
         stamps = collectives.broadcast({} if world.current().rank else inputs.of_validation(plan))
         return RunSettings(self.run, trainer, seed, device, layout, line, self.started, stamps)
@@ -174,6 +184,12 @@ def _train_loader(
     ):
         raise UserError("data.train is a stream, so data.sampler cannot choose from it.")
     return TrainLoader(settings, train, None)
+
+
+def _refuse_inexact(parts: dict[str, Any]) -> None:
+    for name, part in parts.items():
+        if reason := why_inexact(name, lambda flag, part=part: getattr(part, flag, None)):  # type: ignore[misc]
+            raise UserError(reason)
 
 
 def _unwrapped(hook: Any) -> Any:

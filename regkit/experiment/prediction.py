@@ -94,7 +94,12 @@ class Prediction:
         with ExitStack() as stack:
             stack.enter_context(generators_restored())
             stack.enter_context(
-                devices.using(device, deterministic=trainer.deterministic, threads=trainer.threads)
+                devices.using(
+                    device,
+                    deterministic=trainer.deterministic,
+                    threads=trainer.threads,
+                    exact=trainer.exact,
+                )
             )
             strategy_type = strategy_class(trainer, device.type)
             stage = strategy_type.zero_stage(trainer)

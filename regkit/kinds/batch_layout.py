@@ -15,13 +15,20 @@ class BatchLayout:
 
     @classmethod
     def of(
-        cls, batch: int, micro: int | None, processes: int, whole_batch: bool = False
+        cls,
+        batch: int,
+        micro: int | None,
+        processes: int,
+        whole_batch: bool = False,
+        exact: bool = False,
     ) -> "BatchLayout":
         if micro is not None and batch % micro:
             raise UserError(
                 f"batch_size {batch} cannot be cut into micro-batches of {micro}. "
                 f"Sizes that fit: {_divisors(batch)}."
             )
+        if exact:
+            return cls._exact(batch, micro, processes)
         if batch % processes:
             raise UserError(
                 f"batch_size {batch} cannot be dealt evenly to {processes} processes. Make it a "
@@ -42,6 +49,25 @@ class BatchLayout:
             )
         return cls(batch, micro or share, processes)
 
+    @classmethod
+    def _exact(cls, batch: int, micro: int | None, processes: int) -> "BatchLayout":
+        """The micro-batches need not divide evenly among the processes."""
+        if micro is not None and processes <= batch // micro:
+            return cls(batch, micro, processes)
+        if processes > batch:
+            raise UserError(f"batch_size {batch} has no sample for each of {processes} processes.")
+        wanted = processes if micro else min(batch, max(processes, 4))
+        fitting = next(n for n in range(batch // wanted, 0, -1) if batch % n == 0)
+        cause = "trainer.exact needs micro_batch_size, as the micro-batches decide the result."
+        if micro:
+            cause = (
+                f"{processes} processes need a micro-batch each, and a step has {batch // micro}."
+            )
+        raise UserError(
+            f"{cause} With trainer.micro_batch_size={fitting}, it runs on up to "
+            f"{batch // fitting} processes."
+        )
+
     def __str__(self) -> str:
         cut = f"{self.count} micro-batches of {self.micro_batch_size}"
         cut += f" over {self.processes} processes" if self.processes > 1 else ""
@@ -54,8 +80,11 @@ class BatchLayout:
 
     def positions(self, rank: int) -> range:
         """Consecutive, so that gathering the ranks' samples gives the step's own order."""
-        each = self.count // self.processes
-        return range(rank * each, (rank + 1) * each)
+        count, ranks = self.count, self.processes
+        return range(rank * count // ranks, (rank + 1) * count // ranks)
+
+    def rank_of(self, position: int) -> int:
+        return ((position + 1) * self.processes - 1) // self.count
 
 
 def steps_in(epochs: float, length: int, batch_size: int) -> int:

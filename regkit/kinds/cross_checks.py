@@ -1,6 +1,7 @@
 """Checks between the keys of an experiment, which no single signature can make."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from regkit.config.build import Builder
@@ -20,6 +21,12 @@ SPLITS = ("train", "val", "test")
 FROM_TRAINER = ("trainer.steps_per_epoch", "trainer.total_steps")
 _CUT_TOGETHER = (("train", "val"), ("all", "val"), ("train", "all"))
 _PLACES = ("path", "root", "source", "files", "name")
+_INEXACT = {
+    "whole_batch": "takes each rank's whole share at once, whose size follows the processes",
+    "splits_by_rank": "splits itself by rank",
+    "splits_by_worker": "splits itself by worker",
+    "unrepeatable": "does not repeat its samples",
+}
 
 
 def _arguments(part: Any) -> dict[str, Any]:
@@ -34,7 +41,7 @@ def takes_steps(job: Component) -> bool:
 def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> None:
     reported = {problem.key[:length] for problem in tree.problems for length in (1, 2)}
     misspelled = " ".join(problem.message for problem in tree.problems)
-    checks = _requirements, _sources, _watched_metrics, _held_out
+    checks = _requirements, _sources, _watched_metrics, _held_out, _inexact_parts
     for key, message in (complaint for check in checks for complaint in check(parts)):
         if f"Did you mean '{key[-1]}'" not in misspelled or key in reported:
             tree.report(key, message)
@@ -140,6 +147,23 @@ def _watched_metrics(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
             yield part.key, f"'{part.name}' watches {metric}, but there is no data.val."
 
 
+def _inexact_parts(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    is_exact = _arguments(parts["trainer"]).get("exact") is True
+    for part in nested([parts["task"], parts["data"]]) if is_exact else ():
+        if not isinstance(part, Component) or is_broken(part):
+            continue
+        if reason := why_inexact(f"'{part.name}'", functools.partial(declared, part)):
+            yield part.key, reason
+
+
+def why_inexact(name: str, attribute: Callable[[str], Any]) -> str | None:
+    """For a task or a dataset. The check asks its class, and the run what was built."""
+    for flag, cause in _INEXACT.items():
+        if attribute(flag) is True:
+            return f"trainer.exact cannot hold: {name} {cause} ({flag}). Set trainer.exact=false."
+    return None
+
+
 def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> None:
     trainer = _arguments(parts["trainer"])
     sizes = trainer.get("batch_size"), trainer.get("micro_batch_size")
@@ -149,12 +173,13 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
     if isinstance(parts["job"], Component) and takes_steps(parts["job"]):
         counts = [processes] if processes else planned_processes(parts["launcher"])
     whole_batch = declared(parts["task"], "whole_batch") is True
+    is_exact = trainer.get("exact") is True and bool(counts) and not whole_batch
     try:
-        for count in counts or [1]:
-            BatchLayout.of(sizes[0], sizes[1], count, whole_batch and bool(counts))
+        for count in sorted(counts, reverse=is_exact) or [1]:
+            BatchLayout.of(sizes[0], sizes[1], count, whole_batch and bool(counts), is_exact)
     except UserError as error:
         why = f" The launcher may use {', '.join(map(str, counts))} processes." * (len(counts) > 1)
-        key = "batch_size" if sizes[1] is None else "micro_batch_size"
+        key = "micro_batch_size" if sizes[1] else "exact" if is_exact else "batch_size"
         tree.report(("trainer", key), f"{error}{why}")
 
 
@@ -187,6 +212,10 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
     strategy = strategy_class(trainer, device)
     for key, message in strategy.check(trainer, device):
         tree.report(("trainer", *key), message)
+    if trainer.exact and (device in ("xla", "mps") or not _chosen(trainer).when_exact):
+        key = f"device={device}" if device in ("xla", "mps") else f"strategy={trainer.strategy}"
+        fix = "It needs the strategy ddp, on the CPU or a GPU with collectives."
+        tree.report(("trainer", "exact"), f"trainer.exact cannot hold with {key}. {fix}")
     for part in nested(parts):
         if isinstance(part, Component) and (refusal := _refusal(part, trainer, strategy)):
             tree.report(part.key, refusal)
@@ -197,9 +226,15 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
     return implied
 
 
+def _chosen(trainer: TrainerConfig) -> Any:
+    return Strategies.get_value_from_registry(trainer.strategy)
+
+
 def strategy_class(trainer: TrainerConfig, device: str) -> Any:
-    found = Strategies.get_value_from_registry(trainer.strategy)
-    return Strategies.get_value_from_registry(found.on_device.get(device, trainer.strategy))
+    chosen = _chosen(trainer)
+    exact = chosen.when_exact if trainer.exact else None
+    name = chosen.on_device.get(device) or exact or trainer.strategy
+    return Strategies.get_value_from_registry(name)
 
 
 def _refusal(part: Component, trainer: TrainerConfig, strategy: Any) -> str | None:

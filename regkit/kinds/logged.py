@@ -21,6 +21,14 @@ class Image:
     """A NumPy array of uint8: height, width, and 1, 3 or 4 channels."""
 
 
+@dataclass(frozen=True)
+class OfBatch:
+    """Under `trainer.exact`, a value that was logged for one batch, and so on one rank."""
+
+    value: Any
+    order: tuple[int, ...]
+
+
 def log(name: str, value: Any) -> None:
     """Log a scalar, text or an image from any part, on any rank.
 
@@ -104,3 +112,10 @@ def collecting() -> Iterator[list[tuple[str, Any]]]:
         yield _inboxes[-1]
     finally:
         _inboxes.pop()
+
+
+@contextmanager
+def of_batch(*order: int) -> Iterator[None]:
+    with collecting() as own:
+        yield
+    _inboxes[-1] += [(name, OfBatch(value, order)) for name, value in own]

@@ -79,6 +79,11 @@ class TrainerConfig(Section):
     keep_every: PositiveInt | Epochs | None = None
     test_on: Literal["final", "best"] = "final"
     accelerate: AccelerateConfig = field(default_factory=AccelerateConfig)
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        if self.exact:  # or the threads would follow from the cores that each process gets
+            self.deterministic, self.threads = True, self.threads or 1
 
 
 @dataclass

@@ -112,6 +112,15 @@ def _metrics(first: RunFolder, second: RunFolder, tolerance: float) -> Section:
     )
 
 
+def first_unequal(one: Row, other: Row) -> str:
+    """Among the numbers that are results, and that both rows have."""
+    for name, value in one.items():
+        is_result = isinstance(value, float) and name in other and not name.startswith(_NOT_RESULTS)
+        if is_result and not _is_close(value, other[name], 0):
+            return f"{name} at step {one['step']}, {value!r} against {other[name]!r}"
+    return ""
+
+
 def _comparable(first: RunFolder, second: RunFolder) -> tuple[str, list[Path]]:
     runs = first, second
     if all(run.status == "finished" and run.weights_file.is_file() for run in runs):

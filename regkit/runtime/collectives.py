@@ -169,6 +169,15 @@ def gather_tensor(tensor: Tensor) -> Tensor:
     return _GatherRows.apply(carried).to(rows.device)  # type: ignore[no-untyped-call, no-any-return]
 
 
+def all_gather_rows(tensor: Tensor) -> Tensor:
+    """All ranks' tensors of one shape, stacked in rank order, on the tensor's own device."""
+    if not _with_others():
+        return tensor[None]
+    rows = tensor.new_empty(world.current().size, *tensor.shape)
+    distributed.all_gather(list(rows), tensor)
+    return rows
+
+
 def buckets(tensors: Iterable[Tensor], limit: int = BUCKET_BYTES) -> list[list[Tensor]]:
     """Runs of one device and dtype, each sent as one message."""
     done: list[list[Tensor]] = []

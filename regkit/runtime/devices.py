@@ -86,7 +86,9 @@ def current() -> torch.device:
 
 
 @contextmanager
-def using(device: torch.device, *, deterministic: bool, threads: int | None) -> Iterator[None]:
+def using(
+    device: torch.device, *, deterministic: bool, threads: int | None, exact: bool = False
+) -> Iterator[None]:
     """Set torch up for a run, and put its settings back afterwards."""
     with ExitStack() as undo:
         _in_use.append(device)
@@ -96,6 +98,10 @@ def using(device: torch.device, *, deterministic: bool, threads: int | None) -> 
         if threads is not None:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
+        if exact:  # NumPy's threads round differently too
+            import threadpoolctl
+
+            undo.enter_context(threadpoolctl.threadpool_limits(threads, "blas"))
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(

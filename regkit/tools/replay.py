@@ -1,12 +1,13 @@
 """`regkit replay`: repeats a step in one process, in a scratch copy of the run."""
 
+import filecmp
 import functools
 import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from regkit.config.signatures import declared
 from regkit.config.yaml_files import to_yaml
@@ -23,6 +24,7 @@ from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, creation
 from regkit.runs.attempts import Ending
+from regkit.runs.comparison import first_unequal
 from regkit.runs.forks import copy_notes, fork_of
 from regkit.runtime import world
 from regkit.runtime.signals import Stopped
@@ -30,7 +32,15 @@ from regkit.runtime.signals import Stopped
 _log = logging.getLogger(__name__)
 
 
-def replay(folder: Path, step: int | None, debug: bool) -> tuple[int, Ending]:
+class Outcome(NamedTuple):
+    step: int
+    ending: Ending
+    verdict: str = ""
+    """Under `trainer.exact`, how the replay compares with what the run has recorded."""
+    differs: bool = False
+
+
+def replay(folder: Path, step: int | None, debug: bool) -> Outcome:
     if world.current().size > 1:
         raise UserError("A replay is one process. Start it without torchrun or srun.")
     run, code = Run(folder), Snapshot.open(Run(folder).code_dir)
@@ -56,10 +66,43 @@ def replay(folder: Path, step: int | None, debug: bool) -> tuple[int, Ending]:
             _log.warning(
                 "The run was changed at a later resume, and the replay has it as it is now."
             )
-        with _scratch_copy(run, code, _config(plan, ran[-1], step, debug), start) as copy:
+        saves = _records_from(run, step) if plan.trainer.exact else []
+        config = _config(plan, ran[-1], step, saves, debug)
+        with _scratch_copy(run, code, config, start) as copy:
             ending = run_as_rank(copy).ending
-    assert ending
-    return step, ending
+            assert ending
+            compared = _compare(run, copy, start, step) if plan.trainer.exact else ()
+    return Outcome(step, ending, *compared)
+
+
+def _records_from(run: Run, step: int) -> list[int]:
+    """The steps with a checkpoint up to the row whose means include `step`, and that row's."""
+    last = next((row["step"] for row in run.metrics if row["step"] >= step), step)
+    saved = checkpoints.saved_steps(run.checkpoints_dir)
+    return [*(each for each in saved if step <= each < last), last]
+
+
+def _compare(run: Run, copy: Run, start: int, step: int) -> tuple[str, bool]:
+    """The verdict, and whether the replay differs."""
+    recorded, matched = {row["step"]: row for row in run.metrics}, {}
+    for row in (each for each in copy.metrics if each["step"] > start and each["step"] in recorded):
+        # The replay keeps no best checkpoint to test.
+        own = {name: value for name, value in row.items() if not name.startswith("test/")}
+        if difference := first_unequal(own, recorded[row["step"]]):
+            return f"It differs from the run: {difference}.", True
+        matched["metrics"] = row["step"]
+    for saved in (each for each in checkpoints.saved_steps(copy.checkpoints_dir) if each > start):
+        ours, theirs = (checkpoints.folder_for(r.checkpoints_dir, saved) for r in (copy, run))
+        files = ours / checkpoints.WEIGHTS, theirs / checkpoints.WEIGHTS
+        if all(map(Path.exists, files)) and not checkpoints.damage(theirs):
+            if not filecmp.cmp(*files, shallow=False):
+                return f"It differs from the run: the weights after step {saved}.", True
+            matched["weights"] = saved
+    what = " and ".join(f"the {name} of step {number}" for name, number in matched.items())
+    if max(matched.values(), default=0) >= step:
+        return f"It matches the run to the bit, in {what}.", False
+    before = f" Before it, the replay matches to the bit, in {what}." if matched else ""
+    return f"There is no record of step {step} to compare.{before}", False
 
 
 def _checkpoint_before(run: Run, step: int) -> int:
@@ -72,13 +115,16 @@ def _checkpoint_before(run: Run, step: int) -> int:
     return 0
 
 
-def _config(plan: Plan, attempt: dict[str, Any], step: int, debug: bool) -> dict[str, Any]:
+def _config(
+    plan: Plan, attempt: dict[str, Any], step: int, saves: list[int], debug: bool
+) -> dict[str, Any]:
     processes, trainer = attempt["processes"], plan.trainer
     micro: int | None = trainer.micro_batch_size or trainer.batch_size // processes
     if declared(plan.parts["task"], "whole_batch") and processes > 1:
         _log.warning("The task needs its whole batch, so one process makes other random draws.")
         micro, processes = None, 1
     own = {"_name_": f"{__name__}:Replay", "step": step, "processes": processes, "debug": debug}
+    own["saves"] = saves
     quiet: dict[str, Any] = dict.fromkeys(
         ["checkpoint_every", "max_time", "keep_best", "keep_every"]
     )
@@ -87,7 +133,7 @@ def _config(plan: Plan, attempt: dict[str, Any], step: int, debug: bool) -> dict
     return plan.config | {
         "trainer": plan.config["trainer"] | quiet | same,
         "hooks": plan.config["hooks"] | {"(replay)": own},
-        "loggers": {"console": False, "jsonl": False},
+        "loggers": {"console": False, "jsonl": True},
         "profiler": None,
         "debug": plan.config["debug"]
         | {"post_mortem": debug, "timing": False, "timing_sync": False},
@@ -115,19 +161,21 @@ class _NotFiniteError(UserError):
 
 
 class Replay:
-    """The last hook. It watches one step, and ends the run after it."""
+    """The last hook. It watches one step, and ends the run after that and all `saves`."""
 
-    def __init__(self, step: int, processes: int, debug: bool) -> None:
-        self.number, self.processes, self.debug = step, processes, debug
+    def __init__(self, step: int, processes: int, saves: list[int], debug: bool) -> None:
+        self.number, self.processes, self.saves, self.debug = step, processes, saves, debug
 
     def around_run(self, run: Any) -> Iterator[None]:
         with watchdog.watching(run):  # which suspends any time-out, as the probe is slow
             yield
 
     def around_step(self, step: JobStep) -> Iterator[None]:
-        if step.number > self.number:
+        if step.number > max([self.number, *self.saves]):
             raise Stopped(None)
-        if step.number < self.number:
+        if step.number in self.saves:
+            step.save()
+        if step.number != self.number:
             yield
             return
         with step.probed() as probe, ExitStack() as stack:

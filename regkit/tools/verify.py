@@ -22,6 +22,7 @@ from regkit.kinds.plan import check_experiment
 from regkit.kinds.records import Data
 from regkit.launchers import forkserver
 from regkit.registry.errors import UserError
+from regkit.runs.comparison import first_unequal
 from regkit.runs.folder import RunFolder
 from regkit.runtime import collectives, devices, world
 from regkit.weights.packing import Packed
@@ -53,6 +54,9 @@ _CADENCE_HINT = (
 _RANK_HINT = _SAME_BATCHES + (
     "something depends on the rank or on the other micro-batches, or rounding has grown this large."
 )
+_EXACT_HINT = _SAME_BATCHES + (
+    "something depends on the rank, or carries over from one micro-batch to the next."
+)
 
 
 @dataclass
@@ -72,6 +76,7 @@ class _Result:
     """A hash of each tensor."""
     rows: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    is_exact: bool = False
     failure: Exception | None = None
 
 
@@ -125,6 +130,9 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
             yield _compare("0 against 2 workers", unbroken, with_workers, _WORKER_HINT)
         if plan.data["val"] is not None:
             yield _compare_cadences(runs, unbroken)
+        if trainer.exact:
+            yield from _compare_exact(runs, unbroken, trainer.device, stops)
+            return
         title = "1 against 2 processes"
         if whole_batch:
             reason = "with whole_batch, the micro-batch size follows the number of processes"
@@ -134,7 +142,7 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
         # Adam can blow rounding up to a false alarm.
         micro = micro or trainer.batch_size
         pair = [f"trainer.batch_size={2 * micro}", f"trainer.micro_batch_size={micro}"]
-        on_cpu = ["trainer.device=cpu"] if _lacks_second_device(trainer.device) else []
+        on_cpu = _on_cpu_unless_there_are(2, trainer.device)
         is_as_before = 2 * micro == trainer.batch_size and not on_cpu
         one = unbroken if is_as_before else runs.trace("one", *pair, *on_cpu)
         two = runs.trace("two", "launcher.processes=2", *pair, *on_cpu)
@@ -153,8 +161,34 @@ def _compare_cadences(runs: "_Runs", often: _Result) -> Finding:
     return _compare(title, replace(often, rows=[]), replace(once, rows=[]), _CADENCE_HINT)
 
 
-def _lacks_second_device(device: str) -> bool:
-    return device != "xla" and devices.choose(device).type != "cpu" and devices.count(device) < 2
+def _compare_exact(
+    runs: "_Runs", unbroken: _Result, device: str, stops: list[int]
+) -> Iterator[Finding]:
+    """On the experiment's own micro-batches. Three ranks share a power of two unevenly."""
+    count = len(unbroken.steps[0]["batches"])
+    if count == 1:
+        yield Finding("1 against 2 processes", "skipped", "a step has only one micro-batch")
+        return
+    counts = range(2, min(count, 3) + 1)
+    on_cpu = _on_cpu_unless_there_are(counts[-1], device)
+    one = runs.trace("one", *on_cpu) if on_cpu else unbroken
+    what = f", {count} micro-batches a step" + (", on the CPU" if on_cpu else "")
+    for ranks in counts:
+        other = runs.trace(f"on-{ranks}", f"launcher.processes={ranks}", *on_cpu)
+        for warning in (each for each in other.warnings if "trainer.exact" in each):
+            yield Finding(f"the run on {ranks} processes", "warns", warning)
+        yield _compare(f"1 against {ranks} processes{what}", one, other, _EXACT_HINT)
+    turns = [2, 1, counts[-1]][: len(stops)]
+    moved = runs.trace("moved", *on_cpu, stops=stops, resumed_on=turns)
+    title = f"1 against a run that resumes on {', '.join(map(str, turns))} processes"
+    yield _compare(title, one, moved, _EXACT_HINT)
+
+
+def _on_cpu_unless_there_are(count: int, device: str) -> list[str]:
+    is_short = (
+        device != "xla" and devices.choose(device).type != "cpu" and devices.count(device) < count
+    )
+    return ["trainer.device=cpu"] if is_short else []
 
 
 @dataclass
@@ -164,14 +198,18 @@ class _Runs:
     source: forkserver.ForkServer
     steps: int
 
-    def trace(self, name: str, *overrides: str, stops: Sequence[int] = ()) -> _Result:
+    def trace(
+        self, name: str, *overrides: str, stops: Sequence[int] = (), resumed_on: Sequence[int] = ()
+    ) -> _Result:
         """Each stop is a real SIGTERM, and each continuation a new process."""
         file, out, experiment = (self.scratch / f"{name}{end}" for end in (".jsonl", "", ".yaml"))
         hook = {"_name_": f"{__name__}:Trace", "file": str(file), "last": self.steps}
         hooks = {"verify-trace": hook | {"stops": list(stops)}, **self.config["hooks"]}
         experiment.write_text(to_yaml(self.config | {"hooks": hooks}), encoding="utf-8")
         commands = [["run", str(experiment), *overrides, "--out", str(out)]]
-        for number, arguments in enumerate(commands + [["resume", str(out)]] * len(stops)):
+        commands += [["resume", str(out), f"launcher.processes={n}"] for n in resumed_on]
+        commands += [["resume", str(out)]] * (len(stops) - len(resumed_on))
+        for number, arguments in enumerate(commands):
             output = self.scratch / f"{name}-{number}.log"
             status = self.source.start("regkit", arguments, output=output).poll(None)
             if status not in (0, 143):
@@ -186,6 +224,7 @@ class _Runs:
             {name: fingerprint(tensor) for name, tensor in tensors.items()},
             run.metrics,
             list(dict.fromkeys(_WARNING.findall(run.log_file(0).read_text(errors="replace")))),
+            self.config["trainer"]["exact"],
         )
 
 
@@ -212,6 +251,8 @@ def _difference_at_end(first: _Result, second: _Result, tolerance: float | None)
         if first.export.get(name) != second.export.get(name):
             return f"the exported tensor {name}, though the trained weights were equal"
     for one, other in zip(first.rows, second.rows, strict=False):
+        if first.is_exact and (difference := first_unequal(one, other)):
+            return difference
         # Between process counts, what a part logs for itself may well follow the rank.
         names = [
             n for n in one if n.endswith("/loss") or (n.startswith(_MEASURED) and not tolerance)

@@ -184,6 +184,17 @@ def test_it_resumes_to_the_same_bits_with_workers_and_on_two_processes():
         assert column(two, name) == pytest.approx(column(run, name), abs=1e-5)
 
 
+def test_exact_gives_the_same_bits_through_a_resume_on_another_number():
+    keys = "model={form:plateau,dropout:0.2}", "trainer={micro_batch_size:2,exact:true}"
+    three = train_by_cli(*keys, "launcher.processes=3", "hooks.fault.at={6:SIGTERM}", expect=143)
+    cli("resume", three.dir, "launcher.processes=2")
+    one = train(*keys)
+    assert_same_run(one, three)
+    assert "despite trainer.exact" not in three.log_file(0).read_text()
+    usual = train(*keys, "trainer.exact=false")
+    assert one.summary == pytest.approx(usual.summary, abs=1e-5)
+
+
 def test_what_is_not_obeyed_is_named(capsys):
     train("model={_target_:lit.Asking}", "trainer={batch_size:16,epochs:1}")
     said = capsys.readouterr().err

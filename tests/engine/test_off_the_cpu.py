@@ -8,6 +8,7 @@ import torch
 from support import add_parts, cli
 
 ON_META = "trainer.log_every=4", "trainer.eval_every=null", "trainer.checkpoint_every=null"
+EXACT = "task=counted", "trainer.micro_batch_size=2", "trainer.exact=true"
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +44,8 @@ def step_of_first_read(*overrides):
         ["trainer.clip_grad_norm=1", "hooks.ema=true"],
         ["task=counted", "trainer.micro_batch_size=2", "optimizer={_name_:sgd,lr:1,momentum:0.9}"],
         ["task=counted", "trainer.micro_batch_size=2", "launcher.processes=2"],
+        [*EXACT, "model.norm=true", "trainer.clip_grad_norm=1"],
+        [*EXACT, "model.norm=true", "launcher.processes=2"],
     ],
 )
 def test_nothing_is_read_from_the_device_before_a_logged_step(settings):

@@ -11,6 +11,7 @@ import pytest
 from support import (
     ROOT,
     assert_gone,
+    assert_same_run,
     assert_same_weights,
     call,
     cli,
@@ -91,6 +92,17 @@ def test_a_node_joins_and_leaves_without_a_lost_step():
     assert "Restarting" not in host.finish()
     assert attempts_of(regkit.Run("out")) == [(1, "signal"), (2, "signal"), (1, "finished")]
     assert_same_samples_and_weights(regkit.Run("out"))
+
+
+def test_an_exact_run_goes_on_to_the_same_bits_with_the_nodes_that_are_left():
+    exact = "trainer={exact:true,batch_size:10,micro_batch_size:2}", "model.norm=true"
+    nodes = elastic(nodes=2, min_nodes=1, last_call="6s", processes=2)
+    host, guest = start_two(*exact, "hooks.fault={rank:2,at:{10:hang}}", *nodes, "--out", "out")
+    wait_for(Path("out/fault-10").exists)
+    guest.kill()
+    host.finish()
+    assert [each["processes"] for each in regkit.Run("out").read_record()["attempts"]] == [4, 2]
+    assert_same_run(regkit.Run("out"), train(*exact))
 
 
 def test_without_the_endpoint_the_rest_say_so_and_the_same_command_goes_on():

@@ -21,6 +21,8 @@ PHASES = (
     *("save", "pruning", "export", "closing", "at rest"),
 )
 MOST_FAULTS_IN_A_RUN = 8
+# The processes at the start, and `trainer.exact`.
+RUNS = {"on two processes": (2, False), "on a changing number": (1, True), "on one": (1, False)}
 
 
 class Soak:
@@ -30,7 +32,11 @@ class Soak:
 
         self.seed, self.folder, self.disk, self.kinds = seed, folder, disk, [*LIVE, *AT_REST]
         self.landed, self.runs, self.missed, self.refusals = Counter(), Counter(), 0, 0
-        self.surveys = {n: survey(folder, n, random.Random(seed)) for n in (1, 2)}
+        self.surveys = {
+            (n, is_exact): survey(folder, n, is_exact, random.Random(seed))
+            for is_exact in (False, True)
+            for n in (1, 2)
+        }
         self.history = []
 
     def count(self, name):
@@ -44,20 +50,22 @@ class Soak:
         from trial import Trial
 
         number = self.runs.total()
-        rng, processes = random.Random(f"{self.seed} {number}"), 2 - number % 2
-        self.runs[processes] += 1
+        rng, title = random.Random(f"{self.seed} {number}"), list(RUNS)[number % len(RUNS)]
+        self.runs[title] += 1
         self.history = []
-        trial = Trial(self.folder / "run", processes, rng, self.disk, self.history, True)
+        trial = Trial(self.folder / "run", *RUNS[title], rng, self.disk, self.history, True)
         for _ in range(MOST_FAULTS_IN_A_RUN):
             if trial.status == "finished" or not self.wants(total):
                 break
             kind, phase = self._draw(trial, rng)
-            if landed_in := trial.suffer(kind, phase, self.surveys[processes]):
+            survey = self.surveys[min(trial.processes, 2), trial.is_exact]
+            if landed_in := trial.suffer(kind, phase, survey):
                 self.landed[kind, landed_in] += 1
             else:
                 self.missed += 1
+            trial.change_processes()
         trial.finish()
-        trial.compare_with(self.surveys[processes].result)
+        trial.compare_with(self.surveys[RUNS[title]].result)
         self.refusals += trial.refusals
         shutil.rmtree(trial.folder)
 
@@ -87,7 +95,7 @@ class Soak:
         return "\n".join(
             [
                 *lines,
-                f"Runs: {self.runs[1]} on one process, {self.runs[2]} on two.",
+                f"Runs: {', '.join(f'{self.runs[title]} {title}' for title in RUNS)}.",
                 f"Not counted, as they came too late or met nothing: {self.missed}.",
                 f"Refused with no sound checkpoint, until one was restored: {self.refusals}.",
                 f"The full disk was {self.disk.description}.",

@@ -28,11 +28,12 @@ class Survey:
     lines: dict
 
 
-def survey(folder, processes, rng):
-    trial = Trial(folder / f"unbroken-{processes}", processes, rng)
-    trial.settings = [f"launcher.processes={processes}"]
+def survey(folder, processes, is_exact, rng):
+    name = f"{processes}{'-exact' * is_exact}"
+    trial = Trial(folder / f"unbroken-{name}", processes, is_exact, rng)
+    trial.workers = 0
     seconds, result = trial.finish().seconds, trial.result()
-    trial, lines = Trial(folder / f"surveyed-{processes}", processes, rng), {}
+    trial, lines = Trial(folder / f"surveyed-{name}", processes, is_exact, rng), {}
     for limit in ("0s", "null"):  # stopped after a step, so that there is something to restore
         command = Command([*trial.arguments(), f"trainer.max_time={limit}"], counts_lines=True)
         trial.end(command)
@@ -43,17 +44,19 @@ def survey(folder, processes, rng):
 
 
 class Trial:
-    def __init__(self, folder, processes, rng, disk=None, history=None, may_restart=False):
+    def __init__(
+        self, folder, processes, is_exact, rng, disk=None, history=None, may_restart=False
+    ):
         self.folder, self.rng, self.disk = folder, rng, disk
+        self.processes, self.is_exact = processes, is_exact
         self.restarts = int(may_restart and rng.random() < 0.15)
-        self.is_supervised = processes > 1 or self.restarts
-        self.settings = [
-            f"launcher.processes={processes}",
-            f"launcher.max_restarts={self.restarts}",
-            f"trainer.workers={rng.choice([1, 2])}",
-        ]
+        self.workers = rng.choice([1, 2])
         self.history = [] if history is None else history
         self.backups, self.refusals, self.missed = {}, 0, False
+
+    @property
+    def is_supervised(self):
+        return self.processes > 1 or self.restarts
 
     @property
     def run(self):
@@ -75,9 +78,17 @@ class Trial:
         return [s for s in self.saved_steps if checkpoints.folder_for(root, s) not in damaged]
 
     def arguments(self):
+        processes = f"launcher.processes={self.processes}"
         if self.status and self.rng.random() < 0.5:
-            return ["resume", self.folder]
-        return ["run", EXPERIMENT, *self.settings, "--out", self.folder]
+            return ["resume", self.folder, *[processes] * self.is_exact]
+        settings = f"launcher.max_restarts={self.restarts}", f"trainer.workers={self.workers}"
+        exact = f"trainer.exact={self.is_exact}"
+        return ["run", EXPERIMENT, processes, *settings, exact, "--out", self.folder]
+
+    def change_processes(self):
+        """Only `trainer.exact` promises the same result then."""
+        if self.is_exact:
+            self.processes = self.rng.choice([n for n in (1, 2, 3, 4) if n != self.processes])
 
     def can_take(self, kind):
         if kind.endswith("file"):

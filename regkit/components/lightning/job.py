@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -57,7 +58,7 @@ class _Fit:
     )
 
     def __init__(self, model: Any, loop: Loop, run: Any, data: Data) -> None:
-        self.model, self.logs = model, Logs(model)
+        self.model, self.logs = model, Logs(model, run.config["trainer"]["exact"])
         self.trainer = Trainer(_datamodule_of(data.train))
         self.trainer.begin_fit(run, loop.total_steps, data.train, self.logs)
         self.trainer.attach(model)
@@ -109,6 +110,7 @@ class _Fit:
 
         def add_gradients() -> None:
             done.clear()
+            logs.index = 0
             for batch in step:
                 logs.batch = batch = _transferred(self.trainer, batch)
                 if model.on_train_batch_start(batch, index) == -1:
@@ -121,6 +123,7 @@ class _Fit:
                     step.backward(loss)
                     model.on_after_backward()
                 done.append((output if isinstance(output, Mapping) else {"loss": loss}, batch))
+            logs.share()
 
         add_gradients()
         step.update(self.trainer.optimizers[0], closure=add_gradients)
@@ -128,6 +131,7 @@ class _Fit:
         for output, logs.batch in done:
             model.on_train_batch_end(output, logs.batch, index)
         logs.batch = None
+        logs.share()
         if progress().ends_epoch:
             self.end_epoch()
         if self.trainer.should_stop:
@@ -171,7 +175,10 @@ class _Fit:
         if usual:
             log(name, self.logs.latest[usual[0]])
         elif pairs:
-            log(name, sum(loss * size for loss, size in pairs) / sum(size for _, size in pairs))
+            log(
+                name,
+                math.fsum(loss * size for loss, size in pairs) / sum(size for _, size in pairs),
+            )
         elif self._name == "val" and not self._has_warned and dist.is_main():
             self._has_warned = True
             logging.getLogger(__name__).warning(
@@ -182,7 +189,7 @@ class _Fit:
     def step(self, model: Any, batch: Any) -> None:
         stage = "test" if self.trainer.testing else "validation"
         index = self._batches * dist.world_size() + dist.rank()
-        self._batches, self.logs.stage = self._batches + 1, "eval"
+        self._batches, self.logs.stage, self.logs.index = self._batches + 1, "eval", index
         self.logs.batch = batch = _transferred(self.trainer, batch)
         getattr(model, f"on_{stage}_batch_start")(batch, index)
         method = getattr(model, f"{stage}_step")

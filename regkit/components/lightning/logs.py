@@ -1,5 +1,8 @@
 """What `self.log` does in a LightningModule under regkit."""
 
+import copy
+import itertools
+import logging
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 
 from regkit import UserError, dist, log
+from regkit.debug import fingerprint
 
 _REDUCTIONS = ("mean", "sum", "max", "min")
 
@@ -24,7 +28,11 @@ def size_of(batch: Any) -> int:
 class Logs:
     """A value for a step goes to `regkit.log`. One for an epoch waits here until that ends."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, is_exact: bool = False) -> None:
+        self._is_exact, self._has_warned = is_exact, not dist.is_main()
+        self._waiting: list[tuple[int, tuple[Any, ...]]] = []
+        """Under `trainer.exact`, what batches have logged since `share`, with their `index`."""
+        self.index = 0
         self._metrics = {n: m for n, m in model.named_modules() if hasattr(m, "metric_state")}
         self.latest: dict[str, Any] = {}
         """What Lightning calls `callback_metrics`."""
@@ -61,43 +69,71 @@ class Logs:
         on_step = is_training and on_step is not False
         on_epoch = bool(on_epoch) or not on_step
         of_batch = getattr(value, "_forward_cache", None) if is_metric else value
-        if on_step and of_batch is not None:
-            self._emit(f"{name}_step" if on_epoch else name, of_batch)
-            self.latest[name] = torch.as_tensor(of_batch).detach()
+        path = next((n for n, each in self._metrics.items() if each is value), None)
+        if is_metric and path is None and (on_epoch or of_batch is None):
+            raise UserError(f"The metric for '{name}' has to be made in the module's __init__.")
+        of_step = torch.as_tensor(of_batch).detach() if on_step and of_batch is not None else None
+        of_epoch = None
         if on_epoch or of_batch is None:
-            name = f"{name}_epoch" if on_step and on_epoch else name
-            self._add(name, value, reduce_fx, batch_size or size_of(self.batch) or 1)
+            of_epoch = path or _entry(
+                name, value, reduce_fx, batch_size or size_of(self.batch) or 1
+            )
+        logged = name, of_step, of_epoch, on_step and on_epoch
+        if self._is_exact:
+            self._waiting.append((self.index, copy.deepcopy(logged)))
+        else:
+            self._take(*logged)
+
+    def share(self) -> None:
+        """On all ranks. Under `trainer.exact`, each takes all batches' values in their order."""
+        if self._is_exact:
+            by_rank, self._waiting = dist.gather(self._waiting), []
+            for _, logged in sorted(itertools.chain(*by_rank), key=lambda pair: pair[0]):
+                self._take(*logged)
+
+    def _take(self, name: str, of_step: Tensor | None, of_epoch: Any, is_both: bool) -> None:
+        if of_step is not None:
+            self._emit(f"{name}_step" if is_both else name, of_step)
+            self.latest[name] = of_step
+        if of_epoch is not None:
+            sums, name = self._sums[self.stage], f"{name}_epoch" if is_both else name
+            is_new = name not in sums or isinstance(of_epoch, str)
+            sums[name] = of_epoch if is_new else _merged(sums[name], of_epoch)
 
     def _emit(self, name: str, value: Any) -> None:
         self.latest[name] = torch.as_tensor(value).detach()
         log(name, self.latest[name])
 
-    def _add(self, name: str, value: Any, reduce: Any, size: int) -> None:
-        sums = self._sums[self.stage]
-        if hasattr(value, "metric_state"):
-            path = next((n for n, each in self._metrics.items() if each is value), None)
-            if path is None:
-                raise UserError(f"The metric for '{name}' has to be made in the module's __init__.")
-            sums[name] = path
-            return
-        own = _entry(name, value, reduce, size)
-        sums[name] = _merged(sums[name], own) if name in sums else own
-
     def _over_ranks(self, own: dict[str, Any]) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         for sums in dist.gather(own):
             for name, each in sums.items():
-                is_new = name not in merged or isinstance(each, str)
-                merged[name] = each if is_new else _merged(merged[name], each)
+                if name not in merged or isinstance(each, str):
+                    merged[name] = each
+                elif not (self._is_exact and self._agree(name, merged[name], each)):
+                    merged[name] = _merged(merged[name], each)
         for name, each in merged.items():
             if isinstance(each, str):
-                self._emit(name, self._metrics[each].compute())
+                value = self._metrics[each].compute()
+                for other in dist.gather(value) if self._is_exact else ():
+                    self._agree(name, value, other)
+                self._emit(name, value)
             else:
                 self._emit(name, each[1] / each[2] if each[0] == "mean" else each[1])
         return merged
 
+    def _agree(self, name: str, one: Any, other: Any) -> bool:
+        if not (is_same := fingerprint(one) == fingerprint(other)) and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger(__name__).warning(
+                f"The ranks log different values for {name}, so it depends on the number of "
+                "processes despite trainer.exact. Log it, or update its metric, in the step method."
+            )
+        return is_same
+
     def end(self, stage: str) -> dict[str, Any]:
         """On all ranks, as an epoch or a pass ends. Logs and returns the values that waited."""
+        self.share()
         ended, self._sums[stage] = self._over_ranks(self._sums[stage]), {}
         for name in (each for each in ended if each.endswith("_epoch")):
             self.latest[name.removesuffix("_epoch")] = self.latest[name]

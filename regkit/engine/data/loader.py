@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Generator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from regkit.engine.data import streams
@@ -10,7 +11,7 @@ from regkit.engine.data.streams import Position, StepStream, declares
 from regkit.engine.data.watching import Watch
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.settings import RunSettings
-from regkit.kinds.logged import log
+from regkit.kinds.logged import log, of_batch
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
 
@@ -85,9 +86,11 @@ class TrainLoader:
                 )
         if self._items is None:
             self._items = self._read_from(step, self._reader)
-        loaded = next(self._items)
-        for name, value in loaded.logged:
-            log(name, value)
+        is_exact = self._settings.trainer.exact
+        with of_batch(step, 0, self.positions[-1]) if is_exact else nullcontext():
+            loaded = next(self._items)
+            for name, value in loaded.logged:
+                log(name, value)
         if self._stream:
             self._check_stream(self._stream, loaded)
         self._step, self._batches = step, loaded.batches

@@ -4,7 +4,7 @@ This is all of it for one process. A subclass says how several ranks share the w
 """
 
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.config.component import Complaint
+from regkit.engine.data.fetching import Loaded
 from regkit.engine.holdings import named_holdings
 from regkit.engine.means import is_on_host
 from regkit.engine.modes import to_train_mode
@@ -25,7 +26,7 @@ from regkit.weights.modules import saved_buffers
 
 Weight = float | Tensor
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_NO_AUTOCAST = nullcontext()
+_NOTHING = nullcontext()
 _UPDATES_UNTIL_UNUSED = 200
 _HOW_TO_UNFREEZE = (
     "To train a layer only from step N on, leave it trainable at the start, and call "
@@ -43,6 +44,8 @@ class Strategy:
     """A step's passes can be run again, to find where a NaN began."""
     on_device: ClassVar[dict[str, str]] = {}
     """The strategy that replaces this one on a device type."""
+    when_exact: ClassVar[str | None] = None
+    """The strategy that replaces this one under `trainer.exact`. Without one, that is refused."""
 
     @classmethod
     def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
@@ -97,9 +100,14 @@ class Strategy:
         self._place_module(module)
         to_train_mode(module, announce=self.settings.total_steps > 0)
         if backend := self.settings.trainer.compile:
-            # In place, so that the module keeps its names and its methods.
-            module.compile(backend="inductor" if backend is True else backend)
+            self._compile(module, "inductor" if backend is True else backend)
         self.modules.append(module)
+
+    def _compile(self, module: nn.Module, backend: str) -> None:
+        module.compile(backend=backend)  # in place, so that it keeps its names and its methods
+
+    def watch(self, holders: Mapping[str, Any]) -> None:
+        """The task, the hooks and the job's state by name, for the modules that they hold."""
 
     def _place_module(self, module: nn.Module) -> None:
         module.to(self.settings.device)
@@ -158,6 +166,13 @@ class Strategy:
             )
         self.own_losses, self._totals = [], None
 
+    def around_pass(self) -> AbstractContextManager[Any]:
+        """Around one `for batch in step`."""
+        return _NOTHING
+
+    def around_micro_batch(self, position: int) -> AbstractContextManager[Any]:
+        return self.autocast()
+
     def place(self, batch: Any) -> Any:
         if self._device_type == "cpu":
             return batch
@@ -165,7 +180,7 @@ class Strategy:
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         if self._autocast_dtype is None:
-            return _NO_AUTOCAST
+            return _NOTHING
         # Its cache would outlast an update inside a micro-batch, and hold sharded weights whole.
         return torch.autocast(self._device_type, self._autocast_dtype, enabled, cache_enabled=False)
 
@@ -281,6 +296,12 @@ class Strategy:
     def zero_grad(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+    # An evaluation.
+
+    def eval_batches(self, batches: Iterator[Loaded]) -> Iterator[Loaded]:
+        """The evaluator works on each while it is yielded."""
+        return batches
 
     # What hooks read through the step.
 

@@ -23,6 +23,7 @@ from regkit.runtime.torch_private.dataloader import version_of
 
 class DDP(Strategy):
     on_device: ClassVar[dict[str, str]] = {"xla": "regkit.engine.strategies.xla:XLA"}
+    when_exact = "regkit.engine.strategies.exact:Exact"
 
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)

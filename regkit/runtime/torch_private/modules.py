@@ -11,6 +11,13 @@ from regkit.runtime.patching import patched
 
 PARSE_TO = torch._C._nn._parse_to
 """The function that `Module.to` passes its arguments to."""
+BatchNorm = nn.modules.batchnorm._BatchNorm
+"""The base of all of them."""
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In a few kernels on a GPU."""
+    torch._foreach_copy_(targets, sources)
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -71,6 +71,13 @@ def compiled_backward_without_autocast() -> AbstractContextManager[Any]:
     return config.patch(backward_pass_autocast="off")  # type: ignore[no-any-return]
 
 
+def failing_at_recompile_limit() -> AbstractContextManager[Any]:
+    """Or torch.compile goes on uncompiled once it has seen too many shapes."""
+    from torch._dynamo import config
+
+    return config.patch(fail_on_recompile_limit_hit=True)  # type: ignore[no-any-return]
+
+
 def mark_as_stepped(optimizer: Any) -> None:
     """Or a scheduler warns if the first update is skipped."""
     optimizer._opt_called = True

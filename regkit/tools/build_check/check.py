@@ -65,7 +65,9 @@ def _layout(plan: Plan) -> BatchLayout:
     """The fewest processes that the launcher may start need the most memory each."""
     trainer, processes = plan.trainer, min(planned_processes(plan.parts["launcher"]), default=1)
     if takes_steps(plan.parts["job"]):
-        return BatchLayout.of(trainer.batch_size, trainer.micro_batch_size, processes)
+        return BatchLayout.of(
+            trainer.batch_size, trainer.micro_batch_size, processes, exact=trainer.exact
+        )
     micro = trainer.micro_batch_size or trainer.batch_size
     return BatchLayout(trainer.batch_size, micro, processes)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from regkit.engine.exact.tree import most_copies
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.plan import Plan
 from regkit.runtime.callers import Line, package_of, users_line
@@ -56,6 +57,10 @@ class Findings:
             for name, module in root.named_modules(prefix=key)
         }
 
+    @property
+    def gradient_copies(self) -> int:
+        return most_copies(self.layout) if self.plan.trainer.exact else 1
+
     def memory(self) -> dict[str, int | None]:
         """Bytes on each device."""
         ways = self.plan.shard_counts(self.layout.processes)
@@ -65,7 +70,7 @@ class Findings:
         shares = [size and -(-size // way) for size, way in zip(whole, ways, strict=True)]
         return {
             "parameters": (shares[0] or 0) + bytes_of(everything) - bytes_of(trained),
-            "gradients": shares[1],
+            "gradients": shares[1] and shares[1] * self.gradient_copies,
             "optimizer state": shares[2],
             "activations": self.activations,
         }

@@ -97,6 +97,8 @@ def _memory(findings: Findings) -> Iterator[str]:
     rows = []
     for name, size in parts.items():
         split = f"; split {ways[name]} ways" if ways.get(name, 1) > 1 else ""
+        if name == "gradients" and findings.gradient_copies > 1:
+            split = f"; {findings.gradient_copies} copies for trainer.exact"
         rows.append((name, "unknown" if size is None else _size(size), _METHODS[name] + split))
     total = _size(sum(size or 0 for size in parts.values()))
     rows.append(("total", total, "the sum" if None not in parts.values() else "at least"))

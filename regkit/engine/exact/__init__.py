@@ -1,0 +1,1 @@
+"""The parts of `trainer.exact`, under which no result depends on the number of processes."""

@@ -1,0 +1,80 @@
+"""BatchNorm's running statistics, as one process would leave them after a pass.
+
+Every micro-batch starts from the statistics that the pass began with. The update is linear, so what
+each changed can then be applied in the step's order. That needs no hook, and so works compiled too.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regkit.kinds.batch_layout import BatchLayout
+from regkit.runtime import collectives
+from regkit.runtime.torch_private.modules import BatchNorm, copy_each
+
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    return isinstance(module, BatchNorm) and all(
+        getattr(module, name) is not None for name in STATISTICS
+    )
+
+
+class RunningStatistics:
+    """For one pass over the micro-batches."""
+
+    def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
+        self._layers: list[Any] = list(filter(has_running_statistics, modules))
+        self._device = device
+        self._at_start = [each.clone() for each in self._buffers()]
+        self._rows = [self._row(self._at_start)] if self._layers else []
+        """The statistics at the start, and after each of this rank's micro-batches."""
+
+    def _buffers(self) -> list[Tensor]:
+        return [getattr(layer, name).data for name in STATISTICS for layer in self._layers]
+
+    def _row(self, buffers: Sequence[Tensor]) -> Tensor:
+        floats, counts = buffers[: -len(self._layers)], buffers[-len(self._layers) :]
+        parts = torch.cat(list(floats)), torch.stack(list(counts))
+        return torch.cat([each.to(self._device, torch.float64) for each in parts])
+
+    def end_micro_batch(self) -> None:
+        if self._layers:
+            self._rows.append(self._row(buffers := self._buffers()))
+            copy_each(buffers, self._at_start)
+
+    def apply_in_order(self, layout: BatchLayout) -> None:
+        """All ranks call this, and end with the same statistics."""
+        if not self._layers:
+            return
+        shares = [len(layout.positions(rank)) for rank in range(layout.processes)]
+        padding = self._rows[:1] * (1 + max(shares) - len(self._rows))
+        by_rank = collectives.all_gather_rows(torch.stack(self._rows + padding))
+        changes = [rows[1 : 1 + n] - rows[0] for rows, n in zip(by_rank, shares, strict=True)]
+        result, buffers = self._after(by_rank[0, 0], torch.cat(changes)), self._buffers()
+        parts = zip(result.split([each.numel() for each in buffers]), buffers, strict=True)
+        copy_each(buffers, [part.view(buffer.shape) for part, buffer in parts])
+
+    def _after(self, start: Tensor, changes: Tensor) -> Tensor:
+        layers = self._layers
+        sizes = [layer.running_mean.numel() for layer in layers] * 2
+        layer_of = (torch.arange(len(sizes)) % len(layers)).repeat_interleave(torch.tensor(sizes))
+        momentum = torch.tensor(
+            [-1.0 if m.momentum is None else m.momentum for m in layers], dtype=torch.float64
+        )
+        layer_of, momentum = (t.to(self._device, non_blocking=True) for t in (layer_of, momentum))
+        before, counted = start.split([sum(sizes), len(layers)])
+        moves, calls = changes.split([sum(sizes), len(layers)], dim=1)
+        # Integers, as cumsum has no deterministic kernel for floats on a GPU.
+        counts = counted + calls.long().cumsum(0)
+        # Without a momentum, BatchNorm keeps the plain mean over all its calls.
+        is_mean, divisor = momentum < 0, counts.clamp(min=1)
+        gains = torch.where(is_mean, (counted + calls) / divisor, 1)[:, layer_of]
+        decays = torch.where(is_mean, calls / divisor, 1 - (1 - momentum) ** calls)[:, layer_of]
+        offset = torch.zeros_like(before)
+        for move, decay in zip(moves * gains, decays, strict=True):
+            offset += move - decay * offset
+        return torch.cat([before + offset, counts[-1]])

@@ -1,0 +1,66 @@
+"""Refuses a forward pass that changes its model, since each rank would change its own copy."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from regkit.engine.exact.batch_norm import STATISTICS, has_running_statistics
+from regkit.registry.errors import UserError
+from regkit.runtime.torch_private.dataloader import version_of
+from regkit.runtime.torch_private.modules import has_buffers, persistent_buffers
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class WriteGuard:
+    """For one pass. It reads the version counters of the buffers, which needs no device.
+
+    A write through `.data` leaves those as they were. With `by_value`, it therefore also compares
+    checksums, of the parameters too.
+    """
+
+    def __init__(self, modules: Mapping[str, nn.Module], by_value: bool) -> None:
+        self._modules = modules
+        self._buffers = [
+            (path, name, buffer, version_of(buffer))
+            for path, module in modules.items()
+            if has_buffers(module)
+            for name, buffer in module.named_buffers(recurse=False)
+            if not (name in STATISTICS and has_running_statistics(module))
+            if not buffer.is_inference()
+        ]
+        self._checksums: list[tuple[str, str, torch.Size, Tensor]] = []
+        if by_value:
+            tensors = [each[:3] for each in self._buffers]
+            for path, module in modules.items():
+                tensors += [(path, n, p) for n, p in module.named_parameters(recurse=False)]
+            dense = (each for each in tensors if each[2].layout is torch.strided)
+            self._checksums = [(path, n, t.shape, _checksum(t)) for path, n, t in dense]
+
+    def check(self) -> None:
+        for path, name, buffer, version in self._buffers:
+            module = self._modules[path]
+            # One that is not persistent may be a cache, which is replaced as it grows.
+            is_replaced = getattr(module, name) is not buffer
+            if version_of(buffer) != version or (
+                is_replaced and name in dict(persistent_buffers(module))
+            ):
+                raise _refusal(path, name)
+        for path, name, shape, checksum in self._checksums:
+            now = getattr(self._modules[path], name)
+            if getattr(now, "shape", None) == shape and _checksum(now) != checksum:
+                raise _refusal(path, name)
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """The sum of its bits as integers, which wraps around and so has no order."""
+    kind = _INTEGERS.get(tensor.itemsize, torch.int32)
+    return tensor.detach().reshape(-1).contiguous().view(kind).sum(dtype=kind)
+
+
+def _refusal(path: str, name: str) -> UserError:
+    return UserError(
+        f"trainer.exact cannot hold: a micro-batch changes {path}.{name}, and each rank would "
+        "change its own copy. Change it once a step, in a hook, or set trainer.exact=false."
+    )

@@ -1,0 +1,207 @@
+"""What `ddp` becomes under `trainer.exact`: the same bits on any number of processes.
+
+Each micro-batch's gradients are taken out of `.grad` and summed over a fixed tree. That sum is
+all-reduced as a pass ends, so from there on the job sees what one process would have.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from regkit.engine.data.fetching import Loaded
+from regkit.engine.exact import tree
+from regkit.engine.exact.batch_norm import RunningStatistics
+from regkit.engine.exact.metric_objects import MetricObjects
+from regkit.engine.exact.writes import WriteGuard
+from regkit.engine.holdings import is_metric, modules_held_by
+from regkit.engine.schedulers import is_optimizer, is_scheduler
+from regkit.engine.settings import RunSettings
+from regkit.engine.strategies.base import Strategy, Weight, weighted_totals
+from regkit.kinds.logged import of_batch
+from regkit.kinds.records import Output
+from regkit.kinds.timeline import now
+from regkit.registry.errors import UserError
+from regkit.runtime import collectives
+from regkit.runtime.torch_private.optim import failing_at_recompile_limit
+
+_CANNOT = "trainer.exact cannot hold: "
+_LOOP = "`for batch in step`"
+_COLLECTIVE = (
+    f"{_CANNOT}a collective is called inside a batch, so its result would depend on the number of "
+    "processes. Move it to a hook, or set trainer.exact=false."
+)
+_OUTSIDE = (
+    f"{_CANNOT}a backward pass runs outside {_LOOP}, so it belongs to no micro-batch. "
+    "Add its loss to each micro-batch's."
+)
+
+
+class Exact(Strategy):
+    def __init__(self, settings: RunSettings) -> None:
+        super().__init__(settings)
+        self._objects = MetricObjects(settings.seed_rngs)
+        self._holders: dict[str, Any] = {}
+        self._undo = ExitStack()
+        self._totals_key = torch.zeros(2, dtype=torch.float32, device=settings.device)
+        """The loss and the weight travel with the gradients, under this key."""
+        self._pending_totals: tree.Gradients = {}
+        self._pass: tuple[tree.PairwiseSum, RunningStatistics] | None = None
+        self._passes_in_step, self._is_first_pass, self._was_cut_short = 0, True, False
+
+    def _compile(self, module: nn.Module, backend: str) -> None:
+        # Or the kernel for a shape would depend on the shapes that this process has seen before.
+        self._undo.enter_context(failing_at_recompile_limit())
+        module.compile(backend=backend, dynamic=False)
+
+    def watch(self, holders: Mapping[str, Any]) -> None:
+        for name, part in holders.items():
+            if not (part is None or is_optimizer(part) or is_scheduler(part)):
+                self._holders[name] = part
+
+    def start(
+        self, optimizers: list[Any], plain: bool = False, float64_weights: bool = False
+    ) -> None:
+        super().start(optimizers)
+        if self.scaler:  # it starts at its first loss, which a rank may never have
+            self.scaler.scale(self._totals_key)
+        for parameter in () if plain else self._leaves(self._totals_key):
+            hook = parameter.register_post_accumulate_grad_hook(self._refuse_if_outside)
+            self._undo.enter_context(hook)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _submodules(self) -> dict[str, nn.Module]:
+        """By path. A hook may have made a teacher since the last pass."""
+        roots = {
+            n: m
+            for name, part in self._holders.items()
+            for n, m in modules_held_by(name, part).items()
+        }
+        roots = {
+            f"(module {i})": m for i, m in enumerate(self.modules) if m not in roots.values()
+        } | roots
+        seen: set[nn.Module] = set()
+        return {n: m for path, root in roots.items() for n, m in root.named_modules(seen, path)}
+
+    def _find_metric_objects(self) -> None:
+        # A hook's own objects are updated outside the batches, and so have to sync as usual.
+        holders = {n: part for n, part in self._holders.items() if not n.startswith("hooks.")}
+        modules = {n: m for n, m in self._submodules().items() if not n.startswith("hooks.")}
+        self._objects.find(holders, modules)
+
+    def begin_step(self) -> None:
+        super().begin_step()
+        self._passes_in_step = 0
+
+    @contextmanager
+    def around_pass(self) -> Iterator[None]:
+        if self._pass:
+            raise UserError(f"{_CANNOT}one {_LOOP} begins inside another. Write them in turn.")
+        if self._is_first_pass:
+            self._find_metric_objects()
+        modules = {n: each for n, each in self._submodules().items() if not is_metric(each)}
+        for path in (n for n, each in modules.items() if isinstance(each, nn.SyncBatchNorm)):
+            raise UserError(f"{_CANNOT}{path} is a SyncBatchNorm. Use a plain BatchNorm.")
+        # Comparing values waits for a GPU, as a logged step does anyway.
+        by_value = now.step % self.settings.trainer.log_every == 0
+        guard = WriteGuard(
+            modules, by_value or (self._is_first_pass and self._device_type == "cpu")
+        )
+        own, statistics = (
+            tree.PairwiseSum(),
+            RunningStatistics(modules.values(), self.settings.device),
+        )
+        self._pass, self._is_first_pass = (own, statistics), False
+        self._passes_in_step += 1
+        sums, losses_before = self._take_gradients(), len(self._pending_losses)
+        try:
+            yield
+            guard.check()
+            tree.add_into(sums, self._all_reduce_pass(own))
+            statistics.apply_in_order(self.settings.layout)
+        except GeneratorExit:  # harmless if the job only wanted a look at a batch
+            self._was_cut_short |= len(self._pending_losses) > losses_before
+            self._objects.calls.clear()
+            raise
+        finally:
+            self._pass = None
+            for parameter, gradient in sums.items():
+                parameter.grad = gradient
+
+    @contextmanager
+    def around_micro_batch(self, position: int) -> Iterator[None]:
+        assert self._pass
+        (own, statistics), losses_before = self._pass, len(self._pending_losses)
+        try:
+            with self._around_batch(now.step, self._passes_in_step, position), self.autocast():
+                yield
+        finally:
+            statistics.end_micro_batch()
+        leaf = self._take_gradients()
+        if losses := self._pending_losses[losses_before:]:
+            leaf[self._totals_key] = weighted_totals(losses).to(self.settings.device)
+        own.append(position, 1, leaf)
+
+    @contextmanager
+    def _around_batch(self, *order: int) -> Iterator[None]:
+        with of_batch(*order), collectives.refused(_COLLECTIVE), self._objects.recording(*order):
+            yield
+
+    def _take_gradients(self) -> tree.Gradients:
+        taken = {p: p.grad for p in self._parameters if p.grad is not None}
+        if any(gradient.is_sparse for gradient in taken.values()):
+            raise UserError(f"{_CANNOT}a gradient is sparse. Use sparse=False.")
+        self.zero_grad()
+        return taken
+
+    @torch.no_grad()
+    def _all_reduce_pass(self, own: tree.PairwiseSum) -> tree.Gradients:
+        keys = [*self._parameters, self._totals_key]
+        used = {key for each in own.subtrees for key in each.gradients}
+        # On the host, so that no rank waits for its device to learn what the others have used.
+        has_calls, *anywhere = collectives.all_reduce_max(
+            [bool(self._objects.calls), *(key in used for key in keys)]
+        )
+        keys = [key for key, is_used in zip(keys, anywhere, strict=True) if is_used]
+        sums = tree.all_reduce(own, keys, self.settings.layout)
+        if (totals := sums.pop(self._totals_key, None)) is not None:
+            tree.add_into(self._pending_totals, {self._totals_key: totals})
+            self._pending_losses = self._pending_losses or [(totals[0], 0)]  # the others had some
+        if has_calls:
+            self._objects.replay()
+        return sums
+
+    def _refuse_if_outside(self, *_: Any) -> None:
+        if self._pass is None:
+            raise UserError(_OUTSIDE)
+
+    def backward(self, output: Output, weight: Weight, is_last: bool) -> None:
+        self._refuse_if_outside()
+        super().backward(output, weight, is_last)
+
+    def reduce_gradients(self, optimizers: Sequence[Any]) -> None:
+        if self._pass or self._was_cut_short:
+            raise UserError(
+                f"{_CANNOT}step.update() comes before the end of {_LOOP}, so it would take as many "
+                "micro-batches as there are processes. Go through them all, and update after that."
+            )
+        super().reduce_gradients(optimizers)
+
+    def _reduce(self, optimizers: Sequence[Any]) -> Weight:
+        self._totals = self._pending_totals.pop(self._totals_key)
+        return self._unit / self._totals[1].clamp(min=1e-20)
+
+    def eval_batches(self, batches: Iterator[Loaded]) -> Iterator[Loaded]:
+        """With metric objects, the ranks go in rounds, so that the recorded calls stay few."""
+        self._find_metric_objects()
+        for loaded in batches:
+            with self._around_batch(*loaded.key):
+                yield loaded
+            if self._objects:
+                self._objects.replay()
+        while self._objects and self._objects.replay(has_batch=False):
+            pass
