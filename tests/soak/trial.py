@@ -1,6 +1,7 @@
 """One run, from its first command through its faults to the comparison with an unbroken one."""
 
 import re
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,8 @@ def survey(folder, processes, is_exact, rng):
         assert command.status == 0, command.output
         lines |= command.lines
     trial.compare_with(result)
+    for each in folder.glob(f"*-{name}"):  # the disk is small
+        shutil.rmtree(each)
     return Survey(result, seconds, lines)
 
 
