@@ -6,13 +6,13 @@ ECOSYSTEM ?= .venv-ecosystem
 FAULTS ?= 200
 SEED ?= 0
 DEVICE ?= cuda
-MANY_PROCESSES := tests/launchers tests/exact tests/tools/test_verify.py
+MANY_PROCESSES := tests/launchers tests/exact tests/large tests/tools/test_verify.py
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo setup soak test test-processes test-limits test-released test-browser test-slurm test-deepspeed test-ecosystem test-gpu test-xla lint
+.PHONY: bench bench-gpu demo setup soak test test-processes test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -22,7 +22,7 @@ setup: $(VENV)/.dev
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES))
 
-# Crashes, signals, torchrun, elastic agents, `trainer.exact` and `regkit verify`.
+# Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models and `regkit verify`.
 test-processes: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(MANY_PROCESSES)
 
@@ -41,6 +41,10 @@ test-browser: setup
 # Starts and stops a two-node cluster; in a network of its own, where that is allowed.
 test-slurm: setup
 	tests/slurm/isolated $(BIN)/pytest -q -n 2 --dist worksteal tests/slurm
+
+# Two network namespaces, which need root.
+test-hosts: setup
+	$(BIN)/pytest -q -n 2 tests/hosts
 
 test-deepspeed: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/deepspeed

@@ -105,7 +105,7 @@ class Lora:
     options: dict[str, Any] = field(default_factory=dict)
 
     needs_base_weights = True
-    refuses_strategies = ("fsdp", "deepspeed")
+    refuses_strategies = ("deepspeed",)
 
     @staticmethod
     def check_arguments() -> None:

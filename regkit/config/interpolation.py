@@ -11,7 +11,7 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 from omegaconf.grammar_visitor import GrammarVisitor
 from omegaconf.resolvers import oc
 
-from regkit.config.hydra_values import OUTPUT_DIR, HydraValues
+from regkit.config.hydra_values import OUTPUT_DIR, HydraValues, set_resolver
 from regkit.config.limits import WRITTEN, Limits, SizeCounter
 from regkit.config.moved_keys import point_at_vars
 from regkit.config.problems import BROKEN, MOST_SHOWN, ConfigError, Key, Origin, dotted
@@ -45,11 +45,11 @@ def _watching_secrets() -> Iterator[list[str]]:
             read.append(name)
         return oc.env(name, *default)
 
-    OmegaConf.register_new_resolver("oc.env", env, replace=True)
+    set_resolver("oc.env", env)
     try:
         yield read
     finally:
-        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+        set_resolver("oc.env", oc.env)
 
 
 @contextmanager

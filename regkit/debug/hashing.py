@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.weights import sparse
-from regkit.weights.shards import whole
+from regkit.weights.shards import is_dtensor, whole
 
 
 def fingerprint(value: Any) -> str:
@@ -26,12 +26,21 @@ def fingerprint(value: Any) -> str:
     return digest.hexdigest()
 
 
-def _add(digest: Any, value: Any, parents: tuple[int, ...] = ()) -> None:
+def fingerprint_without_shards(value: Any) -> str:
+    """To compare ranks by, since they cannot differ in a tensor that they share."""
+    digest = hashlib.blake2b(digest_size=8)
+    _add(digest, value, with_shards=False)
+    return digest.hexdigest()
+
+
+def _add(digest: Any, value: Any, parents: tuple[int, ...] = (), with_shards: bool = True) -> None:
     def add(part: Any) -> None:
-        _add(digest, part, (*parents, id(value)))
+        _add(digest, part, (*parents, id(value)), with_shards)
 
     if id(value) in parents or isinstance(value, weakref.ref):
         pass  # a link back to its owner, as in a tree or a graph of PyTorch Geometric
+    elif is_dtensor(value) and not with_shards:
+        pass
     elif isinstance(value, type):
         add(value.__qualname__)
     elif isinstance(value, Tensor) and value.is_nested:

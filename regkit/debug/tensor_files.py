@@ -46,4 +46,4 @@ def load_tensors(path: str | os.PathLike[str]) -> dict[Any, Any]:
     if not isinstance(described, dict):
         raise UserError(f"{path} holds a {type(described).__name__}, not a dict of tensors.")
     named = {name: tensor for name, tensor in packed.tensors.items() if not name.startswith("#")}
-    return described | named if packed.outline else packed.tensors
+    return described | named if packed.outline else dict(packed.tensors)

@@ -86,6 +86,8 @@ def explain(seen: list[RankStatus], seconds: float) -> tuple[int, str]:
         )
         if any("engine/evaluation.py" in seen[rank].stack for rank in at_barrier):
             lines[0] += " A task that calls collectives in evaluation needs whole_batch = True."
+    elif len(behind) == len(seen) > 1 and len({each.step for each in seen}) == 1:
+        lines[0] += " No rank is in a collective on the host, so they may be waiting for NCCL."
     elif behind:
         lines[0] += f" rank {culprit} is behind." * (len(seen) > 1)
     else:
@@ -117,12 +119,15 @@ class _WatchdogThread(threading.Thread):
         self._last_read: dict[int, tuple[str, float]] = {}
 
     def run(self) -> None:
-        beats, since = -1, time.monotonic()
+        beats, since, stack = -1, time.monotonic(), ""
         while not self.is_over.wait(0 if beats < 0 else self.interval):
             own, now = RankStatus.of(self.watched, active.heartbeat.step), time.monotonic()
             is_debugging = own.state == "debugger" or self.shared.waiting()
             is_paused = is_debugging or _watching[-1] is not self
-            is_working = self.timeout is None and own.state == "running"
+            # NCCL's calls return at once, so a rank waits for them on some line that needs the GPU.
+            may_wait = active.heartbeat.is_training and own.stack == stack
+            is_working = self.timeout is None and own.state == "running" and not may_wait
+            stack = own.stack
             if beats != active.heartbeat.count or is_paused or is_working:
                 beats, since = active.heartbeat.count, now
             with suppress(OSError, UserError):  # a full disk is for the loop to report
@@ -179,7 +184,7 @@ class _WatchdogThread(threading.Thread):
 
 @contextmanager
 def watching(run: RunFolder, timeout: float | None = None) -> Iterator[None]:
-    """Without a `timeout`, it acts only on ranks that wait for other ranks."""
+    """Without a `timeout`, it acts only on ranks that wait for others, or stay on one line."""
     watch = _WatchdogThread(run, timeout)
 
     def interrupt(*_: object) -> None:

@@ -1,22 +1,22 @@
-"""Restores the newest checkpoint, writes new ones in the background, and prunes them."""
+"""Restores the newest checkpoint, and has new ones written when they are due."""
 
 import functools
 import json
 import logging
 import math
 import shlex
-import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from regkit.debug.timing import timed
+from regkit.engine.checkpoint_writer import PlainWriter, ShardedWriter
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.holdings import has_methods
 from regkit.engine.implicit_state import ImplicitState
@@ -28,15 +28,16 @@ from regkit.engine.state import TrainState
 from regkit.engine.strategies.base import Strategy
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, metrics
-from regkit.runs.durable import sync, writing
-from regkit.runs.folder import RunFolder, updating
+from regkit.runs.durable import writing
+from regkit.runs.folder import SHARDED_FORMAT, RunFolder, updating
 from regkit.runs.forks import fork_of
 from regkit.runtime import collectives, world
 from regkit.weights.export import export
 from regkit.weights.modules import pack_weights
-from regkit.weights.packing import Packed
+from regkit.weights.packing import Packed, read_parts
 from regkit.weights.task_weights import TaskWeights
 
+LEAST_SECONDS_TO_WARN = 5.0
 _log = logging.getLogger(__name__)
 
 
@@ -61,16 +62,16 @@ class Checkpointer:
         self._keep_last, self._stateful = settings.trainer.keep_last, stateful
         self._strategy, self._loader, self._means = strategy, loader, means
         self._is_main = world.current().rank == 0
-        self._writes = self._is_main or strategy.is_sharded
+        self._in_shards = settings.trainer.checkpoint_format == "sharded"
+        self._writes = self._is_main or strategy.is_sharded or self._in_shards
+        self._writer = (ShardedWriter if self._in_shards else PlainWriter)(settings)
         every = settings.trainer.checkpoint_every
         intervals = every, settings.trainer.keep_every
         self._intervals = [each for each in intervals if isinstance(each, int | str)]
         self._every_seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
         self._saved_at = time.monotonic()
         self._state: TrainState | None = None
-        self._error: BaseException | None = None
-        self._thread: threading.Thread | None = None
-        self._buffers: dict[str, dict[str, Tensor]] = {}
+        self._seconds_waited, self._has_warned = 0.0, not self._is_main
 
     def __enter__(self) -> None:
         pass
@@ -81,14 +82,15 @@ class Checkpointer:
 
     @functools.cached_property
     def _newest(self) -> Path | None:
+        """All ranks have to ask for it together."""
         return _newest_sound(self._run)
 
     def restore_loggers(self) -> None:
         """Ahead of the rest, since a tracker needs its run's id as it opens."""
         loggers = {n: part for n, part in self._stateful.items() if n.startswith("loggers.")}
         # Only the main rank has loggers.
-        if loggers and self._newest and not self._afresh(self._newest):
-            saved = Packed.read(self._newest / checkpoints.STATE, lazily=True).unpack()["parts"]
+        if self._newest and loggers and not self._afresh(self._newest):
+            saved = read_parts(self._newest)
             for name in loggers.keys() & saved.keys():
                 loggers[name].load_state_dict(saved[name])
 
@@ -110,8 +112,8 @@ class Checkpointer:
         optional["(implicit)"] = ImplicitState(trained, self._holders)
         line = self._settings.timeline
         self._state = TrainState(model, required, optional, self._means, strategy.is_sharded, line)
-        self.check_can_be_saved()
-        if folder := collectives.broadcast(self._newest if self._is_main else None):
+        self._state.check_can_be_saved()
+        if folder := self._newest:
             afresh = self._afresh(folder)
             self._state.restore(folder, _parts_among(afresh, self._state.parts))
             progress.milestones = () if afresh else progress.milestones
@@ -134,9 +136,12 @@ class Checkpointer:
             raise UserError(f"{first} is gone, and this run was forked there. Fork it again.")
         return {"loggers", *fork.afresh} if checkpoint == first else set()
 
-    def check_can_be_saved(self) -> None:
+    def get_ready(self) -> None:
+        """After a step has made its state, so that a save neither fails nor waits for memory."""
         assert self._state
         self._state.check_can_be_saved()
+        if self._writes and self._settings.trainer.checkpoint_every is not None:
+            self._writer.reserve(self._state.files([], self._in_shards))
 
     def _forget_best_if_stale(self, progress: Progress, job_state: Mapping[str, Any]) -> None:
         """A best value, or a patience, holds only for the validation that it was measured with."""
@@ -167,6 +172,9 @@ class Checkpointer:
     def _rewind_run_folder(self, progress: Progress, checkpoint: Path | None) -> None:
         """Undo what an earlier attempt wrote after the checkpoint, and finish what it left."""
         run = self._run
+        if self._in_shards:
+            with updating(run) as record:
+                record["format"] = SHARDED_FORMAT
         metrics.drop_rows_from(run.metrics_file, progress.step)
         if checkpoint:
             _mend_last_row(run, checkpoint, progress.step)
@@ -188,18 +196,30 @@ class Checkpointer:
     @timed("checkpoint")
     def save(self, progress: Progress, evaluated_weights: Packed | None) -> None:
         assert self._state
-        every = self._settings.trainer.keep_every
+        began, every = time.monotonic(), self._settings.trainer.keep_every
         if every and self._settings.timeline.completes(progress.step, every):
             progress.milestones += (progress.step,)
-        files = self._state.capture()
+        files = self._state.capture(self._in_shards)
         if evaluated_weights:
             files[checkpoints.EVALUATED_WEIGHTS] = evaluated_weights
         if self._writes:
-            self._start_write(replace(progress), files)
+            self._writer.start(replace(progress), files, began)
         self._saved_at = time.monotonic()
+        self._seconds_waited += self._saved_at - began
+        if not progress.is_done(self._settings.total_steps):
+            self._warn_if_costly()
+
+    def _warn_if_costly(self) -> None:
+        share = self._seconds_waited / (self._saved_at - self._settings.started)
+        if self._has_warned or self._seconds_waited < LEAST_SECONDS_TO_WARN or share <= 0.02:
+            return
+        self._has_warned, fix = True, "Raise trainer.checkpoint_every."
+        if self._strategy.writes_shards and not self._in_shards and world.current().size > 1:
+            fix = "With trainer.checkpoint_format=sharded, all ranks write, in the background."
+        _log.warning(f"This run has spent {share:.0%} of its time waiting for checkpoints. {fix}")
 
     def export(self, model: Any, tokenizer: Any) -> None:
-        if self._writes and model is not None:
+        if (self._is_main or self._strategy.is_sharded) and model is not None:
             export(model, self._run, tokenizer)
 
     @contextmanager
@@ -210,15 +230,16 @@ class Checkpointer:
         earlier, latest = (
             checkpoints.folder_for(self._run.checkpoints_dir, n) for n in (step, last)
         )
-        if damage := collectives.broadcast(self._is_main and checkpoints.damage(earlier)):
+        collectives.barrier()  # the main rank has completed the last one
+        if damage := _damage(earlier):
             raise UserError(
                 f"The best checkpoint, {earlier}, is damaged: {damage}. Restore it, or resume with "
                 "trainer.test_on=final."
             )
-        evaluated = earlier / checkpoints.EVALUATED_WEIGHTS
-        weights = evaluated if evaluated.exists() else earlier / checkpoints.WEIGHTS
+        weights = checkpoints.located(earlier, checkpoints.EVALUATED_WEIGHTS)
+        weights = weights if weights.exists() else checkpoints.located(earlier, checkpoints.WEIGHTS)
         yield self._state.restore_for_evaluation(weights)["(progress)"]["row"]
-        self._state.restore_for_evaluation(latest / checkpoints.WEIGHTS)
+        self._state.restore_for_evaluation(checkpoints.located(latest, checkpoints.WEIGHTS))
 
     def finish(self, progress: Progress) -> None:
         """The final evaluation follows the last checkpoint, and may be the best."""
@@ -228,58 +249,10 @@ class Checkpointer:
                 record["best"] = progress.best
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-        error, self._error, self._thread = self._error, None, None
-        if error is not None:
-            raise error
+        self._writer.wait()
 
     def raise_if_failed(self) -> None:
-        if self._error is not None:
-            self.wait()
-
-    def _start_write(self, progress: Progress, files: dict[str, Packed]) -> None:
-        self.wait()
-        folder = checkpoints.folder_for(self._run.checkpoints_dir, progress.step)
-        with ExitStack() as stack:
-            partial = None
-            if any(each.is_sharded for each in files.values()):  # now, as no rank can hold a copy
-                if self._is_main:
-                    partial = stack.enter_context(checkpoints.creating(folder))
-                for name, packed in files.items():
-                    packed.write(partial and partial / name)
-                files = {}
-            if self._is_main:
-                copies = {n: f.copied(self._buffers.setdefault(n, {})) for n, f in files.items()}
-                work = (progress, copies, stack.pop_all(), partial)
-                self._thread = threading.Thread(target=self._write, args=work, daemon=True)
-                self._thread.start()
-
-    def _write(
-        self,
-        progress: Progress,
-        files: dict[str, Packed],
-        creating: ExitStack,
-        partial: Path | None,
-    ) -> None:
-        root, step, best = self._run.checkpoints_dir, progress.step, progress.best
-        try:
-            with creating:
-                if self._run.metrics_file.exists():
-                    with writing(self._run.metrics_file):
-                        sync(self._run.metrics_file)  # a resume from here will not write them again
-                folder = partial or creating.enter_context(
-                    checkpoints.creating(checkpoints.folder_for(root, step))
-                )
-                for name, packed in files.items():
-                    packed.write(folder / name)
-                if last_row := metrics.last_row_before(self._run.metrics_file, step):
-                    (folder / checkpoints.LAST_ROW).write_bytes(last_row)
-            with updating(self._run) as record:
-                record |= {"checkpoint": step, "best": best, "step": max(step, record["step"])}
-            checkpoints.prune(root, self._keep_last, progress.kept_steps())
-        except BaseException as error:
-            self._error = error
+        self._writer.raise_if_failed()
 
 
 def _parts_among(afresh: set[str], parts: Mapping[str, Any]) -> list[str]:
@@ -312,22 +285,30 @@ def _mend_last_row(run: RunFolder, folder: Path, step: int) -> None:
         )
 
 
+def _damage(folder: Path) -> str | None:
+    """Each rank reads its share of the files."""
+    here = world.current()
+    found = collectives.gather(checkpoints.damage(folder, here.rank, here.size))
+    return next(filter(None, found), None)
+
+
 def _newest_sound(run: RunFolder) -> Path | None:
     """None only if the run has never had a checkpoint."""
-    root, damaged = run.checkpoints_dir, {}
-    checkpoints.remove_partial(root)
-    for step in reversed(checkpoints.saved_steps(root)):
+    root, damaged, is_main = run.checkpoints_dir, {}, world.current().rank == 0
+    if is_main:
+        checkpoints.remove_partial(root)
+    for step in reversed(collectives.broadcast(checkpoints.saved_steps(root) if is_main else [])):
         folder = checkpoints.folder_for(root, step)
-        if (damage := checkpoints.damage(folder)) is not None:
+        if (damage := _damage(folder)) is not None:
             damaged[folder] = damage
             continue
-        for each, damage in damaged.items():
+        for each, damage in damaged.items() if is_main else ():
             _log.warning(
                 f"The checkpoint {each.name} is damaged: {damage}. Using {folder.name} instead."
             )
             checkpoints.set_aside(each)
         return folder
-    if damaged or run.read_record().get("checkpoint") is not None:
+    if damaged or (is_main and run.read_record().get("checkpoint") is not None):
         causes = [f"{folder.name}: {damage}" for folder, damage in damaged.items()]
         raise UserError(
             "\n  ".join([f"No checkpoint in {root} is sound:", *(causes or ["all are gone"])])

@@ -25,12 +25,12 @@ from regkit.engine.holdings import (
 )
 from regkit.engine.modes import set_modes
 from regkit.registry.errors import UserError
-from regkit.runtime import world
+from regkit.runtime import collectives, world
 from regkit.runtime.torch_private.modules import count_hooks, persistent_buffers
 from regkit.weights import sparse
 from regkit.weights.modules import saved_buffers
 from regkit.weights.packing import pack
-from regkit.weights.shards import is_sharded
+from regkit.weights.shards import assign, first_dtensor, is_sharded, local
 
 _MODULES_OWN = {*vars(nn.Module()), "_trained_names"}
 _OPTIMIZERS_OWN = {"state", "param_groups", "defaults"}
@@ -47,7 +47,7 @@ def _checksum(tensor: Tensor) -> tuple[Any, ...]:
     if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return (id(tensor),)
     sums = []
-    for part in sparse.parts_of(tensor):
+    for part in sparse.parts_of(local(tensor)):
         dense = (part.cpu() if part.device.type == "xla" else part).resolve_conj().contiguous()
         raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
         words = raw.view(torch.int32) if dense.itemsize >= 4 else raw
@@ -193,12 +193,14 @@ class _Changes:
         self._flags, self._checksums = {}, {}
 
     def _changed_weights(self) -> dict[str, Tensor]:
-        changed = {}
-        for name, tensor in self.weights().items():
-            if name not in self._checksums or self._checksums[name] != _checksum(tensor):
-                changed[name] = tensor.detach()
-                self._checksums.pop(name, None)  # it need not be read again
-        return changed
+        weights, before = self.weights(), self._checksums
+        names = [n for n in weights if n not in before or before[n] != _checksum(weights[n])]
+        if self._saved_elsewhere is not None and first_dtensor([self.root]) is not None:
+            weights = dict([*self.root.named_parameters(), *saved_buffers(self.root).items()])
+            names = sorted(set().union(*collectives.gather(names)))  # of any rank's shard
+        for name in names:
+            before.pop(name, None)  # it need not be read again
+        return {name: weights[name].detach() for name in names}
 
     def _changed_attributes(self, path: str, owner: Any, was_hooked: bool) -> dict[str, Any]:
         before, changed = self._marks.get(path, {}), {}
@@ -247,7 +249,7 @@ class _Changes:
                 raise UserError(
                     f"The checkpoint has a changed {self.label}.{name}, which no longer fits it."
                 )
-            weights[name].copy_(saved)
+            assign(weights[name], saved)
         if flags := state.get("flags"):
             for name, parameter in self.root.named_parameters():
                 parameter.requires_grad_(flags.get(name, parameter.requires_grad))
@@ -290,9 +292,11 @@ class ImplicitState:
         """Weights that the holder's own `state_dict` has are left to that."""
         holder = self._holder_of(path)[0]
         own = pack(holder.state_dict(), path).tensors if has_methods(holder, "state_dict") else {}
-        saved = {each.data_ptr() for each in own.values() if each.is_cpu or each.is_cuda}
+        saved = {t.data_ptr() for t in map(local, own.values()) if t.is_cpu or t.is_cuda}
         tensors = [*module.parameters(), *module.buffers()] if saved else []
-        covered = {id(t) for t in tensors if t.layout is torch.strided and t.data_ptr() in saved}
+        covered = {
+            id(t) for t in tensors if t.layout is torch.strided and local(t).data_ptr() in saved
+        }
         return _Changes(path, module, self._trained_ids | covered)
 
     def _holder_of(self, path: str) -> tuple[Any, str]:

@@ -116,7 +116,7 @@ class Loop:
             if flags.save or is_last or is_interrupted:
                 self._checkpointer.save(progress, best_weights)
             elif step.number <= first + 1:  # some state exists only once a step has made it
-                self._checkpointer.check_can_be_saved()
+                self._checkpointer.get_ready()
             self._checkpointer.raise_if_failed()
             if is_interrupted and not is_last:
                 self._interrupt(flags.signal)

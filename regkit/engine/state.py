@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from regkit.debug.hashing import fingerprint
+from regkit.debug.hashing import fingerprint_without_shards
 from regkit.engine import optimizer_restore
 from regkit.engine.holdings import has_methods
 from regkit.engine.means import WeightedMeans
@@ -18,8 +19,8 @@ from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runtime import collectives, devices, world
 from regkit.weights.modules import load_state, load_weights, pack_weights, saved_buffers
-from regkit.weights.packing import Packed, pack, placed_again
-from regkit.weights.shards import cut_like, is_dtensor
+from regkit.weights.packing import Packed, name_for, pack, placed_again, read_parts
+from regkit.weights.shards import cut_like, first_dtensor, is_dtensor, whole
 
 _log = logging.getLogger(__name__)
 
@@ -102,8 +103,8 @@ class TrainState:
             packed = pack_weights(part) if part is self.model else pack(_state_of(name, part), name)
             packed.check_can_be_written(name)
 
-    def capture(self) -> dict[str, Packed]:
-        """The files of a checkpoint, on the main rank. Every rank has to call this."""
+    def capture(self, in_shards: bool) -> dict[str, Packed]:
+        """The files of a checkpoint, on the ranks that write. Every rank has to call this."""
         ranks = self._per_rank_state()
         if self.means.is_exact and not self._has_warned and (names := _held_per_rank(ranks)):
             self._has_warned = True
@@ -111,8 +112,11 @@ class TrainState:
                 f"The ranks hold different state in {names}. Whatever uses that state depends "
                 "on the number of processes, despite trainer.exact."
             )
-        if world.current().rank and not self.is_sharded:
+        if world.current().rank and not (self.is_sharded or in_shards):
             return {}
+        return self.files(ranks, in_shards)
+
+    def files(self, ranks: list[dict[str, Any]], in_shards: bool) -> dict[str, Packed]:
         parts = {n: _state_of(n, part) for n, part in self.parts.items() if part is not self.model}
         state = {
             "parts": parts,
@@ -120,10 +124,24 @@ class TrainState:
             "ranks": ranks,
             "total_steps": self.timeline.total_steps,
         }
-        files = {checkpoints.STATE: pack(state)}
+        files = {checkpoints.STATE: (packed := pack(state, by_path=in_shards))}
+        packed.replicated = self._replicated(packed) if in_shards else set()
         if self.model is not None:
             files[checkpoints.WEIGHTS] = pack_weights(self.model)
         return files
+
+    def _is_same_on_all_ranks(self, name: str) -> bool:
+        return name in self.as_built or getattr(self.parts[name], "same_on_all_ranks", False)
+
+    def _replicated(self, packed: Packed) -> set[str]:
+        paths = {name: name_for(f"state.parts.{name}.") for name in self.parts}
+        starts = tuple(path for name, path in paths.items() if self._is_same_on_all_ranks(name))
+        return {name for name in packed.tensors if name.startswith(starts)} | {
+            name_for(f"state.parts.{name}.{inner}")
+            for name, part in self.parts.items()
+            if isinstance(part, nn.Module)
+            for inner, _ in part.named_parameters()
+        }
 
     def _per_rank_state(self) -> list[dict[str, Any]]:
         """Each rank's running means, and any state in which it differs from the main rank."""
@@ -132,20 +150,28 @@ class TrainState:
         own = {
             name: saved_buffers(part) if isinstance(part, nn.Module) else _state_of(name, part)
             for name, part in self.parts.items()
-            if name not in self.as_built and not getattr(part, "same_on_all_ranks", False)
+            if not self._is_same_on_all_ranks(name)
         }
-        prints = {name: fingerprint(state) for name, state in own.items()}
-        on_main = collectives.broadcast(prints)
-        differing = {name: own[name] for name in own if prints[name] != on_main.get(name)}
+        prints = {name: fingerprint_without_shards(state) for name, state in own.items()}
+        on_main, *others = collectives.gather(prints)
+        differing = {}
+        for name in (n for n in own if any(e.get(n) != on_main.get(n) for e in others)):
+            packed = pack(own[name])  # its shards need all ranks, whichever of them differ
+            packed.tensors = {n: whole(each) for n, each in packed.tensors.items()}
+            if prints[name] != on_main.get(name):
+                differing[name] = packed.copied().unpack()
         packed = pack({"means": self.means.state_dict(), "parts": differing}).copied()
         return [each.unpack() for each in collectives.gather(packed)]
 
     def restore(self, folder: Path, afresh: Collection[str] = ()) -> None:
         """`afresh` names the parts that stay as they were built."""
-        saved = Packed.read(folder / checkpoints.STATE, lazily=self.is_sharded).unpack()
+        if self.model is not None:  # first, so that its file is unmapped before the rest is read
+            load_weights(self.model, checkpoints.located(folder, checkpoints.WEIGHTS))
+        file = checkpoints.located(folder, checkpoints.STATE)
+        packed = Packed.read(file, self.is_sharded, first_dtensor(self.parts.values()))
+        saved = replace(packed, device=None if self.is_sharded else devices.current()).unpack()
+        del packed
         own = self._restore_rank(saved["ranks"])
-        if self.model is not None:
-            load_weights(self.model, folder / checkpoints.WEIGHTS)
         for name, part in self.parts.items():
             if name in afresh or (name in self.as_built and name in saved["as_built"]):
                 continue
@@ -160,12 +186,12 @@ class TrainState:
                 part.load_state_dict(own[name], strict=False)
         self._restore_optimization(saved, afresh)
 
-    def restore_for_evaluation(self, weights: Path) -> dict[str, Any]:
+    def restore_for_evaluation(self, weights: Path) -> Mapping[str, Any]:
         """The modules and the task alone, from the checkpoint that `weights` is in."""
-        saved = Packed.read(weights.with_name(checkpoints.STATE), lazily=True).unpack()["parts"]
+        saved = read_parts(weights.parent, first_dtensor(self.parts.values()))
         load_weights(self.model, weights)
         restore_task({n: part for n, part in self.parts.items() if part is not self.model}, saved)
-        return dict(saved)
+        return saved
 
     def _restore_optimization(self, saved: dict[str, Any], afresh: Collection[str]) -> None:
         then, now, states = saved["as_built"], self.as_built, saved["parts"]

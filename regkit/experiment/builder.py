@@ -10,7 +10,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.data import DataLoader, Subset
@@ -114,6 +113,10 @@ class PartBuilder(Builder):
         defers = _any_has(parts, "loads_weights") and not _any_has(parts[0], "builds_without_init")
         with init_unless_loaded() if defers else nullcontext(), superseded(is_replaced):
             return _initialised(self.part("model"), self.part("init"))
+
+    def task_has_model(self) -> bool:
+        parts = nested(self.parts["task"])
+        return any(isinstance(part, Component) and part.kind is kinds.Model for part in parts)
 
     def build_data(self) -> None:
         for split in SPLITS:
@@ -367,7 +370,7 @@ def _check_contract(component: Component, made: Any) -> None:
 def place_held_modules(
     holders: dict[str, Any],
     trained: TaskWeights | None,
-    device: torch.device,
+    place: Callable[[str, nn.Module], None],
     announce: bool = True,
 ) -> int:
     """A teacher or a metric that a task or a hook holds is on the device, and never trained.
@@ -378,40 +381,44 @@ def place_held_modules(
         {id(each) for each in (*trained.modules(), *trained.parameters())} if trained else set()
     )
     modes = modes_of([trained] if trained else [])
-    counted: dict[int, nn.Parameter] = {}
     held = {p: m for name, part in holders.items() for p, m in modules_held_by(name, part).items()}
-    for path, module in ((p, m) for p, m in held.items() if id(m) not in exempt):
-        devices.move_module(module, device)
-        own = {id(each): each for each in module.parameters() if id(each) not in exempt}
-        counted |= {} if is_metric(module) else own
-        if own and announce and not is_metric(module) and world.current().rank == 0:
-            count = sum(parameter.numel() for parameter in own.values())
-            was_trainable = any(parameter.requires_grad for parameter in own.values())
-            how = (
-                "name it in the task's `trains`"
-                if path.startswith("task")
-                else "move it into the model"
-            )
-            fix = f" To train them, {how}. If this is meant, freeze it yourself."
-            logging.getLogger(__name__).log(
-                logging.WARNING if was_trainable else logging.INFO,
-                f"{path} has {count:,} parameters, which are not trained." + fix * was_trainable,
-            )
-        if (
-            announce
-            and path.startswith("task.")
-            and not own
-            and any(map(_reads_mode, module.modules()))
-        ):
-            logging.getLogger(__name__).warning(
-                f"{path} reads self.training, and a held module is always in eval mode. To have it "
-                "follow the model's mode, name it in the task's `trains`."
-            )
-        module.eval()
-        for parameter in own.values():
-            parameter.requires_grad_(False)
+    held = {path: module for path, module in held.items() if id(module) not in exempt}
+    sizes: dict[int, int] = {}
+    for path, module in held.items():
+        sizes |= _freeze_held(path, module, exempt, announce)
+    for path, module in held.items():
+        place(path, module)
     set_modes(modes)
-    return sum(parameter.numel() for parameter in counted.values())
+    return sum(sizes.values())
+
+
+def _freeze_held(path: str, module: nn.Module, exempt: set[int], announce: bool) -> dict[int, int]:
+    """Returns the size of each parameter that counts as frozen, by its id."""
+    own = {id(each): each for each in module.parameters() if id(each) not in exempt}
+    sizes = {} if is_metric(module) else {key: each.numel() for key, each in own.items()}
+    if sizes and announce and world.current().rank == 0:
+        was_trainable = any(parameter.requires_grad for parameter in own.values())
+        how = (
+            "name it in the task's `trains`"
+            if path.startswith("task")
+            else "move it into the model"
+        )
+        fix = f" To train them, {how}. If this is meant, freeze it yourself."
+        logging.getLogger(__name__).log(
+            logging.WARNING if was_trainable else logging.INFO,
+            f"{path} has {sum(sizes.values()):,} parameters, which are not trained."
+            + fix * was_trainable,
+        )
+    is_of_task = path.startswith("task.")
+    if announce and is_of_task and not own and any(map(_reads_mode, module.modules())):
+        logging.getLogger(__name__).warning(
+            f"{path} reads self.training, and a held module is always in eval mode. To have it "
+            "follow the model's mode, name it in the task's `trains`."
+        )
+    module.eval()
+    for parameter in own.values():
+        parameter.requires_grad_(False)
+    return sizes
 
 
 def _reads_mode(module: nn.Module) -> bool:

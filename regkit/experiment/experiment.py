@@ -1,8 +1,9 @@
 """The one place where a config becomes a running job."""
 
+import functools
 import logging
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from regkit.config.compose import shipped_defaults
@@ -30,8 +31,11 @@ from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import updating
 from regkit.runs.forks import fork_of
 from regkit.runtime import accelerate_state, collectives, devices, machine, signals, world
+from regkit.runtime.active import heartbeat
+from regkit.runtime.device_choice import choose_together
 from regkit.runtime.seeding import generators_restored
 from regkit.runtime.torch_private.optim import compiled_backward_without_autocast
+from regkit.weights.sharded_init import ShardedInit
 from regkit.weights.task_weights import TaskWeights
 
 _log = logging.getLogger(__name__)
@@ -67,20 +71,13 @@ class Experiment:
         plan = check_experiment(self.run.config_file, processes=here.size)
         trainer, job = plan.trainer, plan.parts["job"]
         is_spmd = plan.parts["launcher"].arguments.get("spmd") is True
-        device = devices.choose(trainer.device, is_spmd)
+        device = choose_together(trainer.device, is_spmd)
         breakpoints.state.keys, is_timed = plan.debug, plan.debug.timing or plan.debug.timing_sync
         with ExitStack() as stack:
             if is_timed:
                 stack.enter_context(timing.turned_on(device, plan.debug.timing_sync))
             stack.enter_context(generators_restored())
-            stack.enter_context(
-                devices.using(
-                    device,
-                    deterministic=trainer.deterministic,
-                    threads=trainer.threads,
-                    exact=trainer.exact,
-                )
-            )
+            stack.enter_context(devices.using(device, trainer))
             strategy_type = strategy_class(trainer, device.type)
             stage = strategy_type.zero_stage(trainer)
             stack.enter_context(accelerate_state.describing_run(device, trainer.precision, stage))
@@ -93,13 +90,16 @@ class Experiment:
                 builder.build_data()
             builder.count_steps(plan)
             stack.enter_context(timeline.at(builder.timeline))
-            task = builder.part("task") if "task" in plan.job_asks_for else None
+            heartbeat.is_training = takes_steps(job)
+            is_spread = strategy_type.shards_held(trainer) and builder.task_has_model()
+            sharded_init = ShardedInit()
+            with sharded_init.building() if is_spread else nullcontext():
+                task = builder.part("task") if "task" in plan.job_asks_for else None
             hooks = {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}
             hooks |= {f"profiler.{n}": p for n, p in enumerate(listed(builder.part("profiler")))}
             loggers = [builder.part("loggers", n) for n in plan.parts["loggers"] if here.rank == 0]
             holders = {"task": task} | {name: _unwrapped(hook) for name, hook in hooks.items()}
             trained = TaskWeights.of(task)
-            held = place_held_modules(holders, trained, device)
 
             settings = self._settings(plan, builder, task)
             fetchers = builder.fetchers()
@@ -111,6 +111,10 @@ class Experiment:
             loader = _train_loader(settings, builder, train if takes_steps(job) else None)
             strategy = strategy_type(settings)
             stack.callback(strategy.close)
+            place = functools.partial(strategy.place_held, built_with=sharded_init)
+            held = place_held_modules(holders, trained, place)
+            if is_spread:
+                sharded_init.restore_rest()
             strategy.watch(holders)
             evaluator = Evaluator(settings, strategy, list(fetchers.values()))
             metrics = Metrics(self.run, loggers, is_timed, held, trainer.exact)
@@ -163,6 +167,7 @@ class Experiment:
             attempt["hardware"] |= machine.describe_device(settings.device)
             attempt["versions"] |= machine.imported_versions()
             attempt["git"] = record["git"]
+        machine.warn_of_too_few_cores(plan.trainer.threads or 1, plan.trainer.workers)
         for difference in machine.differences(earlier, attempt):
             _log.warning(f"{difference}, so the last bits may differ from an unbroken run's.")
         if settings.total_steps:

@@ -13,6 +13,7 @@ from regkit.config.problems import dotted
 from regkit.config.tree import walk
 from regkit.kinds.plan import Plan
 from regkit.registry.errors import UserError
+from regkit.runs import checkpoints
 from regkit.runs.folder import RunFolder
 from regkit.runs.weights import weights_file
 
@@ -58,7 +59,9 @@ def of_weights(plan: Plan) -> dict[str, str]:
 
 def _weight_files(path: Path, checkpoint: Any) -> list[Path]:
     if (path / "run.json").exists():
-        return [weights_file(RunFolder(path), checkpoint)]
+        path = weights_file(RunFolder(path), checkpoint)
+    elif (shards := checkpoints.located(path, checkpoints.WEIGHTS)).is_dir():
+        path = shards
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     return [file for file in files if file.suffix in _WEIGHT_SUFFIXES and file.is_file()]
 

@@ -1,5 +1,6 @@
 """Builds a run's model and task from a checkpoint, and runs them over a dataset."""
 
+import functools
 import itertools
 import logging
 import time
@@ -40,9 +41,13 @@ from regkit.runs.forks import fork_of
 from regkit.runs.text import show_path
 from regkit.runs.weights import checkpoint_of
 from regkit.runtime import accelerate_state, active, collectives, devices, signals, world
+from regkit.runtime.device_choice import choose_together
 from regkit.runtime.seeding import generators_restored
+from regkit.weights.adapters import without_adapters
 from regkit.weights.modules import load_weights
-from regkit.weights.packing import Packed
+from regkit.weights.packing import read_parts
+from regkit.weights.sharded_init import ShardedInit
+from regkit.weights.shards import first_dtensor
 from regkit.weights.task_weights import TaskWeights
 
 KEYS: list[Key] = [("seed",), ("trainer",), ("model",), ("init",), ("task",)]
@@ -90,17 +95,10 @@ class Prediction:
     def batches(self, dataset: Any = None, is_spmd: bool = False) -> Iterator[Columns]:
         """Of the config's dataset, or else of this one."""
         builder, trainer = self._builder, self._trainer
-        device = devices.choose(trainer.device, is_spmd)
+        device = choose_together(trainer.device, is_spmd)
         with ExitStack() as stack:
             stack.enter_context(generators_restored())
-            stack.enter_context(
-                devices.using(
-                    device,
-                    deterministic=trainer.deterministic,
-                    threads=trainer.threads,
-                    exact=trainer.exact,
-                )
-            )
+            stack.enter_context(devices.using(device, trainer))
             strategy_type = strategy_class(trainer, device.type)
             stage = strategy_type.zero_stage(trainer)
             stack.enter_context(accelerate_state.describing_run(device, trainer.precision, stage))
@@ -113,7 +111,7 @@ class Prediction:
             strategy = strategy_type(settings)
             stack.callback(strategy.close)
             stack.enter_context(timeline.at(self._timeline()))
-            model, task = self._restore(strategy, device)
+            model, task = self._restore(strategy)
             timeline.now.step = self._step()
             name = self._run.config["job"]["_name_"]
             job = live.find(name) if live.is_live(name) else find_named(Job, name, self._run.dir)[1]
@@ -148,27 +146,30 @@ class Prediction:
     def _step(self) -> int:
         return int(checkpoint_of(self._run, self._weights).name.rpartition("-")[2])
 
-    def _restore(self, strategy: Any, device: Any) -> tuple[Any, Any]:
+    def _restore(self, strategy: Any) -> tuple[Any, Any]:
         builder, is_export = self._builder, self._weights == self._run.weights_file
         with strategy.building(), builder.sharing_no_weights():
             model = builder.model("export" if is_export else "checkpoint")
+        model = without_adapters(model, merge=False) if is_export else model
         strategy.prepare(model)
         model = load_weights(model, self._weights)
         with builder.sharing_no_weights():
             task = builder.part("task")
         strategy.prepare(model)  # which is another one, if its adapters have gone
         trained = TaskWeights.of(task)
-        place_held_modules({"task": task}, trained, device, announce=False)
+        place = functools.partial(strategy.place_held, built_with=ShardedInit())
+        place_held_modules({"task": task}, trained, place, announce=False)
         parts = {name: part for name, part in builder.stateful().items() if name.startswith("task")}
         if trained:
             strategy.prepare(trained)
             trained.hand_back()
             parts[trained.part_name] = trained
-        state = checkpoint_of(self._run, self._weights) / checkpoints.STATE
+        checkpoint = checkpoint_of(self._run, self._weights)
+        state = checkpoints.located(checkpoint, checkpoints.STATE)
         if state.exists():
             modules = {"model": model} | ({"(module 1)": trained} if trained else {})
             parts["(implicit)"] = ImplicitState(modules, {"task": task})
-            restore_task(parts, Packed.read(state, lazily=True).unpack()["parts"])
+            restore_task(parts, read_parts(checkpoint, first_dtensor([model])))
         elif parts and self._step():
             raise UserError(f"The task has state of its own, which was in {state}. That is gone.")
         return model, task

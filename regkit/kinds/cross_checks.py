@@ -216,6 +216,12 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
         key = f"device={device}" if device in ("xla", "mps") else f"strategy={trainer.strategy}"
         fix = "It needs the strategy ddp, on the CPU or a GPU with collectives."
         tree.report(("trainer", "exact"), f"trainer.exact cannot hold with {key}. {fix}")
+    if trainer.sync_batchnorm and (trainer.exact or device == "xla"):
+        key = "exact" if trainer.exact else "device=xla"
+        tree.report(("trainer", "sync_batchnorm"), f"It does not work with trainer.{key}.")
+    if trainer.checkpoint_format == "sharded" and not strategy.writes_shards:
+        key = "device=xla" if device == "xla" else f"strategy={trainer.strategy}"
+        tree.report(("trainer", "checkpoint_format"), f"With {key}, it has to be plain.")
     for part in nested(parts):
         if isinstance(part, Component) and (refusal := _refusal(part, trainer, strategy)):
             tree.report(part.key, refusal)

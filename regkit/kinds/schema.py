@@ -33,6 +33,11 @@ class FsdpConfig(Section):
     min_parameters: PositiveInt = 1_000_000
     activation_checkpointing: bool = False
     shard_over: Literal["all", "node"] | PositiveInt = "all"
+    param_dtype: Literal["fp32", "bf16"] | None = None
+    reduce_dtype: Literal["fp32", "bf16"] | None = None
+    cpu_offload: bool = False
+    shard_held: bool = True
+    gather_to_generate: bool = True
 
 
 @dataclass
@@ -80,6 +85,10 @@ class TrainerConfig(Section):
     test_on: Literal["final", "best"] = "final"
     accelerate: AccelerateConfig = field(default_factory=AccelerateConfig)
     exact: bool = False
+    checkpoint_format: Literal["plain", "sharded"] = "plain"
+    compile_blocks: bool = False
+    matmul_precision: Literal["highest", "high", "medium"] | None = None
+    sync_batchnorm: bool = False
 
     def __post_init__(self) -> None:
         if self.exact:  # or the threads would follow from the cores that each process gets

@@ -63,15 +63,18 @@ def run_as_rank(run: Run) -> Outcome:
         if here.rank == 0:
             try:
                 stack.enter_context(locks.holding(run.dir / MAIN_RANK_LOCK, patience=5))
-            except locks.LockHeldError:
-                raise UserError(f"{run.dir} is being run by another process.") from None
+            except locks.LockHeldError as error:
+                raise UserError(f"{run.dir} is being run by another process.\n{error}") from None
             SharedFolder(run.dir).clear()
         experiment = Experiment(run)
         try:
+            number = 0
             if here.rank == 0:
-                attempts.begin(run, machine.describe())
+                number = attempts.begin(run, machine.describe())
                 requeue.at_start(run)
+                stack.enter_context(requeue.even_if_killed(run))
             collectives.barrier()
+            attempts.belong_to(run, collectives.broadcast(number))
             with watchdog.watching(run) if here.size > 1 else nullcontext():
                 with _spare_files():
                     ending = _perform(experiment)

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import socket
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -115,7 +116,8 @@ class _EndpointRendezvous(Rendezvous):
         match = _ENDPOINT.fullmatch(settings.endpoint)
         assert match
         host, port = match[1] or match[2], int(match[3])
-        self.size = 0
+        self.size, self._waiting, self._asked_at = 0, 0, 0.0
+        self._question: threading.Thread | None = None
         self.address, self.is_host = host, self._try_to_host(host, port)
         if not self.is_host:
             self.address = self._wait_for_host(host, port)
@@ -177,6 +179,8 @@ class _EndpointRendezvous(Rendezvous):
         own_store = environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
         try:
             with own_store, signals.interrupting():
+                if self._question:
+                    self._question.join()
                 found: RendezvousInfo = self.handler.next_rendezvous()
         except (RendezvousError, DistError) as error:
             cause = f"The node at {self.settings.endpoint} has gone"
@@ -186,19 +190,32 @@ class _EndpointRendezvous(Rendezvous):
         self.size = found.world_size
         return found
 
-    def num_nodes_waiting(self) -> int:
+    def _ask_endpoint(self) -> None:
         with suppress(RendezvousError):  # without the endpoint, the ranks may still finish
-            return int(self.handler.num_nodes_waiting())
-        return 0
+            # This also drops the nodes whose heartbeat has stopped.
+            self._waiting = int(self.handler.num_nodes_waiting())
+
+    def num_nodes_waiting(self) -> int:
+        return self._waiting
 
     def has_lost_a_node(self) -> bool:
-        """A node that loses its power closes no connection, so the ranks would wait for hours."""
-        self.num_nodes_waiting()  # which also drops the nodes whose heartbeat has stopped
-        return count_nodes(self.handler) < self.size
+        """A node that is cut off closes no connection, so the ranks would wait for hours.
+
+        If it is this one, the endpoint stops answering, and the others go on without these ranks.
+        """
+        if not (self._question and self._question.is_alive()):
+            self._waiting, self._asked_at = 0, time.monotonic()
+            self._question = threading.Thread(target=self._ask_endpoint, daemon=True)
+            self._question.start()
+        self._question.join(0.5)
+        silence = time.monotonic() - self._asked_at if self._question.is_alive() else 0
+        is_cut_off = silence > 3 * self.settings.heartbeat.total_seconds()
+        return is_cut_off or count_nodes(self.handler) < self.size
 
     def can_spare_this_node(self) -> bool:
         return not self.is_host and (self.size == 0 or self.size > self.least)
 
     def shutdown(self) -> bool:
-        stop_heartbeats(self.handler)
+        if not (self._question and self._question.is_alive()):  # or it would wait for the link
+            stop_heartbeats(self.handler)
         return True

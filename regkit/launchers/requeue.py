@@ -4,7 +4,10 @@ import hashlib
 import logging
 import os
 import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +15,13 @@ from regkit.registry.errors import UserError
 from regkit.runs import attempts, slurm_jobs
 from regkit.runs.attempts import Ending
 from regkit.runs.folder import RunFolder, updating
-from regkit.runtime import world
+from regkit.runtime import signals, world
+from regkit.runtime.patching import patched
 
 MAX_REQUEUES = 20
 OFF_VARIABLE = "REGKIT_NO_REQUEUE"
 _PAUSES = (1, 3, 9)
+_one_at_a_time, _requeued = threading.Lock(), threading.Event()
 _log = logging.getLogger(__name__)
 
 
@@ -43,32 +48,55 @@ def at_start(run: RunFolder) -> None:
             _log.warning(f"The job may be requeued more than max_requeues times: {error}")
 
 
+@contextmanager
+def even_if_killed(run: RunFolder) -> Iterator[None]:
+    """On the main rank. After the SIGTERM of the time limit, SLURM waits for no save."""
+
+    def requeue_if_ending(first_signal: int) -> None:
+        _try_to_requeue(run, Ending("signal", signal=first_signal), only_if_ending=True)
+
+    _requeued.clear()
+    with patched(signals.listener, "on_sigterm", requeue_if_ending):
+        yield
+
+
 def after(run: RunFolder, ending: Ending) -> None:
     """On the main rank, once the checkpoint is safe."""
+    if job := _try_to_requeue(run, ending):
+        attempts.requeue(run, job)
+
+
+def _try_to_requeue(run: RunFolder, ending: Ending, only_if_ending: bool = False) -> str | None:
+    """Returns the job, if it is requeued."""
     job = world.job_id()
     is_from_slurm = ending.signal in (signal.SIGUSR1, signal.SIGTERM)
     if not job or not is_from_slurm or os.environ.get(OFF_VARIABLE):
-        return
+        return None
     for pause in (*_PAUSES, None):
         try:
-            if _requeue(run, ending, job):
-                attempts.requeue(run, job)
-            return
+            with _one_at_a_time:
+                if _requeued.is_set() or _requeue(run, ending, job, only_if_ending):
+                    _requeued.set()
+            break
         except slurm_jobs.SlurmError as error:
             if pause is None or not error.is_passing:
                 _log.warning(f"The job could not be requeued: {error}")
-                return
+                break
             time.sleep(pause)
+    return job if _requeued.is_set() else None
 
 
-def _requeue(run: RunFolder, ending: Ending, job: str) -> bool:
+def _requeue(run: RunFolder, ending: Ending, job: str, only_if_ending: bool) -> bool:
     facts = slurm_jobs.facts(job)
     if int(facts.get("Restarts", 0)) > _restarts():  # SLURM has done it already
         return True
+    if only_if_ending and facts.get("JobState") == "RUNNING":  # a requeue would cut the save short
+        return False
     if not _should_requeue(run, ending, facts):
         return False
     if _restarts() >= _limit(run):
-        _log.warning(f"Not requeued: that was done {_restarts()} times (max_requeues).")
+        if not only_if_ending:
+            _log.warning(f"Not requeued: that was done {_restarts()} times (max_requeues).")
         return False
     slurm_jobs.call("scontrol", "requeue", job)
     return True

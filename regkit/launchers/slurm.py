@@ -19,6 +19,7 @@ from regkit.registry.errors import UserError
 from regkit.runs import slurm_jobs
 from regkit.runs.creation import file_name
 from regkit.runs.durable import replace_file
+from regkit.runtime.world import WARNING_VARIABLE
 
 Value = str | int | bool | None
 
@@ -93,7 +94,7 @@ _KEY_FOR = {
 _WITHHELD = re.compile(
     # What describes the job, the world or the process that this one is submitted from,
     r"(SLURM|SRUN)_(?!CONF$|CONF_SERVER$|CLUSTERS$|JWT$).*"
-    r"|MASTER_(ADDR|PORT)|REGKIT_(CORES|NO_REQUEUE)|WANDB_SERVICE"
+    r"|MASTER_(ADDR|PORT)|REGKIT_(ATTEMPT|CORES|NO_REQUEUE|WARNING_SECONDS)|WANDB_SERVICE"
     # and defaults of sbatch's that would make it another kind of job.
     r"|SBATCH_(ARRAY_INX|EXPORT|(NO_)?REQUEUE|WAIT)"
 )
@@ -124,9 +125,10 @@ class Slurm:
     """Writes job.sbatch into the run folder and submits it, with one srun task for each rank.
 
     `tasks_per_node` is by default one for each GPU of `gpus_per_node` (4, or `a100:4`) or of
-    `options.gres`. `setup` holds shell lines that run first. `options` holds any other sbatch
-    option, with `true` for a flag and `null` to remove a default. `warning` is how long before the
-    time limit the run saves and is requeued: two minutes, or a quarter of a shorter `time`.
+    `options.gres`, and `cpus_per_task` one for each thread and loader worker. `setup` holds shell
+    lines that run first. `options` holds any other sbatch option, with `true` for a flag and `null`
+    to remove a default. `warning` is how long before the time limit the run saves and is requeued:
+    two minutes, or a quarter of a shorter `time`.
     """
 
     nodes: PositiveInt = 1
@@ -178,7 +180,8 @@ class Slurm:
         if str(own.get("gpus") or 1).rpartition(":")[2] != "1" and not has_tasks:
             raise ValueError(
                 "options.gpus would leave all but one GPU of a node idle. "
-                "Use launcher.gpus_per_node, or add options.ntasks-per-gpu=1."
+                "Use launcher.gpus_per_node, or add options.ntasks-per-gpu=1, which gets "
+                "--gpu-bind=none so that the GPUs see each other."
             )
 
     @staticmethod
@@ -200,12 +203,23 @@ class Slurm:
             warning = min(timedelta(minutes=2), (self.time or timedelta.max) / 4)
         own = {_spelled(option): value for option, value in self.options.items()}
         tasks = self.tasks_per_node or _gpu_count(self.gpus_per_node, own) or 1
+        trainer = run.config["trainer"]
+        threads, workers = trainer.get("threads") or 1, trainer.get("workers") or 0
+        has_cores = {"cpus-per-task", "cpus-per-gpu"} & own.keys() or own.get("exclusive")
+        needed = threads + workers
+        cpus = self.cpus_per_task or (needed if needed > 1 and not has_cores else None)
+        per_gpu = own.get("ntasks-per-gpu")  # with which SLURM 22.05 gives cores to one task only
+        # By default these hide the other GPUs from a task, and NCCL then cannot reach them.
+        is_bound = per_gpu or own.get("gpus-per-task")
         options: dict[str, Value] = {
             "job-name": file_name(run.config["name"]),
             **{option: getattr(self, key) for option, key in _KEY_FOR.items()},
             "ntasks-per-node": self.tasks_per_node
             if {"ntasks", "ntasks-per-gpu"} & own.keys()
             else tasks,
+            "cpus-per-task": None if per_gpu else cpus,
+            "cpus-per-gpu": cpus * int(per_gpu) if per_gpu and cpus else None,
+            "gpu-bind": "none" if is_bound else None,
             "time": duration(self.time) if self.time else None,
             "array": array,
             "signal": f"USR1@{int(warning.total_seconds())}",
@@ -218,10 +232,14 @@ class Slurm:
             lines += ["set -e", """trap 'echo "A set-up line failed: $BASH_COMMAND" >&2' ERR"""]
             lines += [*map(without_secrets, setup), ""]
         srun = "exec srun --export=ALL --kill-on-bad-exit=1"
-        if self.cpus_per_task:
-            lines += ["export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}"]
+        if cpus and "cpus-per-task" not in own:
+            count = cpus if per_gpu else "$SLURM_CPUS_PER_TASK"
+            usual = count if self.cpus_per_task else threads
+            lines += [f"export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{usual}}}"]
             # SLURM 22.05 does not pass it on, and later ones may find two variables at odds.
-            srun += ' --cpus-per-task="$SLURM_CPUS_PER_TASK"'
+            srun += f' --cpus-per-task="{count}"'
+        if "signal" not in own:
+            lines += [f"export {WARNING_VARIABLE}={int(warning.total_seconds())}"]
         command = shlex.join([*run.command[:-1], str(folder)])
         command += "/$SLURM_ARRAY_TASK_ID" if array else ""
         lines += ["export PYTHONUNBUFFERED=1", f"{srun} \\"]

@@ -18,7 +18,7 @@ from torch.distributed.elastic.rendezvous import (
 
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
-from regkit.runs import attempts
+from regkit.runs import attempts, locks
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
 from regkit.runs.folder import updating
@@ -106,13 +106,13 @@ class _Agent(api.SimpleElasticAgent):
         group: Any = worker_group
         if group.group_rank == 0:
             # Here, because every agent has by now read how the last attempt ended.
-            attempts.queue(self.folder)
+            attempt = attempts.queue(self.folder)
             # A new store for each attempt, so that no rank finds a dead one's address.
             self._store_for_ranks = serve_store(self.rendezvous.address)
-            group.store.set(
-                "regkit/store", f"{self.rendezvous.address} {self._store_for_ranks.port}"
-            )
-        address, port = group.store.get("regkit/store").decode().split()
+            place = f"{self.rendezvous.address} {self._store_for_ranks.port}"
+            group.store.set("regkit/store", f"{place} {attempt}")
+        address, port, number = group.store.get("regkit/store").decode().split()
+        attempts.belong_to(self.folder, int(number))
         shared = {
             "MASTER_ADDR": address,
             "MASTER_PORT": port,
@@ -124,6 +124,7 @@ class _Agent(api.SimpleElasticAgent):
             "TORCHELASTIC_RESTART_COUNT": self.failures,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             signals.SUPERVISOR_VARIABLE: 1,
+            locks.ATTEMPT_VARIABLE: number,
         }
         self.ranks = {
             worker.global_rank: self.source.start(

@@ -69,6 +69,7 @@ def _fsdp(variables: _Variables) -> Iterator[tuple[str, Any]]:
     yield "fsdp.wrap", classes and [name.strip() for name in classes.split(",")]
     yield "fsdp.min_parameters", int(float(size)) if size and "size" in policy.lower() else None
     yield "fsdp.activation_checkpointing", take("FSDP_ACTIVATION_CHECKPOINTING") and True
+    yield "fsdp.cpu_offload", take("FSDP_OFFLOAD_PARAMS") and True
 
 
 def _deepspeed(variables: _Variables) -> Iterator[tuple[str, Any]]:

@@ -29,7 +29,10 @@ from regkit.runs.text import show_path
 from regkit.runtime import world
 
 _HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
-_HOW_THE_TRAINER_RUNS = ("workers", "max_time", "checkpoint_every", "keep_last", "keep_every")
+_HOW_THE_TRAINER_RUNS = (
+    *("workers", "max_time"),
+    *("checkpoint_every", "checkpoint_format", "keep_last", "keep_every"),
+)
 _LOCATIONS = {"source", "tokenizer", "files"}
 _log = logging.getLogger(__name__)
 

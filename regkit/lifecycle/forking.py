@@ -20,7 +20,7 @@ from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, creation, forks
 from regkit.runs.forks import Fork, fork_of
 from regkit.runs.text import show_path
-from regkit.weights.packing import Packed
+from regkit.weights.packing import read_parts
 
 _CUTS = ("fold", "folds", "stratify", "split", "split_seed", "val_fraction", "val_size")
 _log = logging.getLogger(__name__)
@@ -86,8 +86,7 @@ def _create(
 ) -> None:
     step, asked = _chosen_step(parent, step), changes.asked_for(parent, plan, overrides)
     _refuse_impossible(parent, plan, asked, step)
-    state = checkpoints.folder_for(parent.checkpoints_dir, step) / checkpoints.STATE
-    best = Packed.read(state, lazily=True).unpack()["parts"]["(progress)"]["best"]
+    best = read_parts(checkpoints.folder_for(parent.checkpoints_dir, step))["(progress)"]["best"]
     fork = _plan_start(parent, plan, asked, step, best)
     if hasattr(launcher, "preview_launch"):
         launcher.preview_launch(PlannedRun(out, plan))  # it may refuse the folder's name
@@ -96,6 +95,7 @@ def _create(
     record = parent.read_record()
     lengths = {} if "scheduler" in fork.afresh else record.get("follows_length", {})
     extra = {
+        "format": record["format"],  # of the checkpoints that it takes over
         "parent": {"run": str(parent.dir), "step": step, "diff": list(map(str, asked))},
         "fork": asdict(fork),
         "step": step,

@@ -107,8 +107,8 @@ def claim(folder: Path, stack: ExitStack) -> None:
         stack.enter_context(locks.holding(folder / LAUNCHER_LOCK))
         with locks.holding(folder / MAIN_RANK_LOCK):
             pass
-    except locks.LockHeldError:
-        raise UserError(f"{folder} is still running. {wait}") from None
+    except locks.LockHeldError as error:
+        raise UserError(f"{folder} is still running. {wait}\n{error}") from None
     is_open = (folder / "run.json").exists() and Run(folder).status in ("queued", "running")
     if is_open and (job := active_job(Run(folder))) and job != world.job_id():
         raise UserError(f"{folder} is still in SLURM's hands, as job {job}. {wait}")

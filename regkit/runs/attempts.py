@@ -1,6 +1,7 @@
 """Each start of a run's processes is an attempt. This records how one begins and ends."""
 
 import signal
+import weakref
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from regkit.config.secrets import redact
 from regkit.runs.folder import RunFolder, now, updating
 
 _STATUS = {"finished": "finished", "signal": "stopped", "max_time": "stopped", "quit": "stopped"}
+_numbers: weakref.WeakKeyDictionary[RunFolder, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,23 @@ def _close_abandoned(record: dict[str, Any]) -> None:
         record["attempts"][-1]["ended"] = {"how": "killed"}
 
 
-def queue(run: RunFolder) -> None:
+def belong_to(run: RunFolder, number: int) -> None:
+    """Through `run`, this process now speaks of that attempt alone, counted from 1.
+
+    A node that was cut off may learn of its end long after the others have begun the next.
+    """
+    _numbers[run] = number
+
+
+def queue(run: RunFolder) -> int:
+    """Returns the number of the attempt that will follow."""
+    _numbers.pop(run, None)
     with updating(run) as record:
         _close_abandoned(record)
         record["status"] = "queued"
         for name in ("submitted", "job", "requeued"):
             record.pop(name, None)
+    return len(record["attempts"]) + 1
 
 
 def requeue(run: RunFolder, job: str) -> None:
@@ -58,24 +71,28 @@ def requeue(run: RunFolder, job: str) -> None:
         record |= {"status": "queued", "job": record.get("job", job), "requeued": True}
 
 
-def begin(run: RunFolder, facts: dict[str, Any]) -> None:
+def begin(run: RunFolder, facts: dict[str, Any]) -> int:
+    """Returns its number."""
     with updating(run) as record:
         _close_abandoned(record)
         record["attempts"].append({"started": now(), **facts, "ended": None})
         record["status"] = "running"
         record.pop("requeued", None)
+    return len(record["attempts"])
 
 
 def end(run: RunFolder, ending: Ending) -> bool:
     """Record the first cause only: what the other ranks see afterwards follows from it."""
+    # A look first, or hundreds of ranks would wait for their turn.
+    own = _own_ending(run, run.read_record())
+    if own and (own.how != "lost" or ending.how == "lost"):
+        return False
     with updating(run) as record:
-        if record.get("requeued") and ending.how in ("killed", "lost", "signal"):
-            return False  # SLURM clearing the way
+        if _is_settled(record, ending) or _is_past(run, record):
+            return False
         if not record["attempts"] or record["status"] == "queued":
             record["attempts"].append({"started": now(), "ended": None})
         attempt = record["attempts"][-1]
-        if attempt["ended"] is not None and attempt["ended"]["how"] != "lost":
-            return False
         known = asdict(ending) | {"message": redact(ending.message) or None, "at": now()}
         attempt["ended"] = {name: value for name, value in known.items() if value is not None}
         record["status"] = ending.status
@@ -86,13 +103,42 @@ def end(run: RunFolder, ending: Ending) -> bool:
     return True
 
 
+def _is_settled(record: dict[str, Any], ending: Ending) -> bool:
+    if record.get("requeued") and ending.how in ("killed", "lost", "signal"):
+        return True  # SLURM clearing the way
+    if not record["attempts"] or record["status"] == "queued":
+        return False
+    ended = record["attempts"][-1]["ended"]
+    return ended is not None and (ended["how"] != "lost" or ending.how == "lost")
+
+
+def _is_past(run: RunFolder, record: dict[str, Any]) -> bool:
+    """Whether the run has moved on from the attempt that this process belongs to."""
+    begun = len(record["attempts"]) + (record["status"] == "queued" and not record.get("requeued"))
+    return bool(_numbers.get(run, begun) < begun)
+
+
+def _ending_of(attempt: dict[str, Any]) -> Ending | None:
+    ended = attempt["ended"]
+    return ended and Ending(**{n: ended[n] for n in Ending.__annotations__ if n in ended})  # type: ignore[no-any-return]
+
+
+def _own_ending(run: RunFolder, record: dict[str, Any]) -> Ending | None:
+    number = _numbers.get(run, 0)
+    return (
+        _ending_of(record["attempts"][number - 1])
+        if 0 < number <= len(record["attempts"])
+        else None
+    )
+
+
 def last_ending(run: RunFolder) -> Ending | None:
     """None while the run waits or runs."""
     record = run.read_record()
+    if _is_past(run, record):
+        return _own_ending(run, record)
     is_waiting = record["status"] == "queued" and not record.get("requeued")
-    if is_waiting or not record["attempts"] or not (ended := record["attempts"][-1]["ended"]):
-        return None
-    return Ending(**{name: ended[name] for name in Ending.__annotations__ if name in ended})
+    return None if is_waiting or not record["attempts"] else _ending_of(record["attempts"][-1])
 
 
 def exit_status(run: RunFolder) -> int:

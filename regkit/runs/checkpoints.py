@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from regkit.registry.errors import UserError
-from regkit.runs.durable import checksum_of, sync, writing
+from regkit.runs.durable import checksum_of, open_hashed, sync, writing
+from regkit.runs.shard_index import INDEX
 
 CHECKSUMS = "checksums.json"
 WEIGHTS = "model.safetensors"
@@ -16,6 +18,7 @@ EVALUATED_WEIGHTS = "evaluated.safetensors"
 STATE = "state.safetensors"
 LAST_ROW = "last-row.jsonl"
 """How metrics.jsonl ended at that moment."""
+_READERS = 8
 
 
 def folder_for(root: Path, step: int) -> Path:
@@ -27,32 +30,59 @@ def saved_steps(root: Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def damage(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything."""
-    name = CHECKSUMS
+def located(folder: Path, name: str) -> Path:
+    """One of a checkpoint's safetensors files or, if it is sharded, the folder in its place."""
+    shards = shards_folder(folder, name)
+    return shards if (shards / INDEX).exists() else folder / name
+
+
+def shards_folder(folder: Path, name: str) -> Path:
+    return (folder / name).with_suffix("")
+
+
+def partial_for(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
+    """What is wrong with a checkpoint, if anything. Several ranks can each check their share."""
     try:
         expected = json.loads((folder / CHECKSUMS).read_bytes())
-        for name in sorted({STATE, *expected}):
-            if checksum_of(folder / name) != expected[name]:
-                return f"{name} does not match its checksum"
     except OSError as error:
-        return f"{name} cannot be read ({error.strerror})"
-    except (ValueError, KeyError, TypeError):
+        return f"{CHECKSUMS} cannot be read ({error.strerror})"
+    except ValueError:
+        expected = None
+    states = STATE, f"{Path(STATE).stem}/{INDEX}"
+    if not isinstance(expected, dict) or not any(name in expected for name in states):
         return f"{CHECKSUMS} is damaged"
-    return None
+
+    def check(name: str) -> str | None:
+        try:
+            is_sound = checksum_of(folder / name) == expected[name]
+        except (OSError, ValueError) as error:
+            return f"{name} cannot be read ({getattr(error, 'strerror', error)})"
+        return None if is_sound else f"{name} does not match its checksum"
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return next(filter(None, pool.map(check, sorted(expected)[rank::ranks])), None)
 
 
 @contextmanager
-def creating(folder: Path) -> Iterator[Path]:
-    """Yields a folder to fill. It takes its name only once it is checksummed and synced."""
-    partial = folder.with_name(f".{folder.name}.partial")
+def creating(folder: Path, checksums: dict[Path, str] | None = None) -> Iterator[Path]:
+    """Yields a folder to fill. It takes its name only once it is checksummed and synced.
+
+    The block may put into `checksums` the files that it has hashed and synced itself.
+    """
+    partial, known = partial_for(folder), {} if checksums is None else checksums
     try:
         with writing(folder):
-            partial.mkdir(parents=True)
+            partial.mkdir(parents=True, exist_ok=True)  # another rank may have come first
             yield partial
-            checksums = {file.name: checksum_of(file) for file in sorted(partial.iterdir())}
-            (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=2))
-            for path in (*partial.iterdir(), partial):
+            others = [path for path in partial.rglob("*") if path not in known]
+            known |= {path: checksum_of(path) for path in others if path.is_file()}
+            by_name = {path.relative_to(partial).as_posix(): known[path] for path in sorted(known)}
+            (partial / CHECKSUMS).write_text(json.dumps(by_name, indent=2))
+            for path in (*others, partial / CHECKSUMS, partial):
                 sync(path)
             partial.rename(folder)
             sync(folder.parent)
@@ -64,14 +94,17 @@ def copy(source: Path, folder: Path) -> None:
     """The copy gets checksums of its own, which have to be the source's."""
     if folder.exists():
         return
-    shutil.rmtree(folder.with_name(f".{folder.name}.partial"), ignore_errors=True)
+    shutil.rmtree(partial_for(folder), ignore_errors=True)
     try:
         expected = json.loads((source / CHECKSUMS).read_bytes())
     except OSError as error:
         raise UserError(f"{source} cannot be read: {error.strerror}.") from None
-    with creating(folder) as partial:
+    checksums: dict[Path, str] = {}
+    with creating(folder, checksums) as partial:
         for name in expected:
-            shutil.copyfile(source / name, partial / name)
+            (partial / name).parent.mkdir(exist_ok=True)
+            with (source / name).open("rb") as old, open_hashed(partial / name, checksums) as new:
+                shutil.copyfileobj(old, new, 2**22)
     if json.loads((folder / CHECKSUMS).read_bytes()) != expected:
         remove(folder)
         raise UserError(f"{source} does not match its checksums.")
@@ -80,7 +113,7 @@ def copy(source: Path, folder: Path) -> None:
 def remove(folder: Path) -> None:
     # Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
     with writing(folder):
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))
+        shutil.rmtree(folder.rename(partial_for(folder)))
 
 
 def prune(root: Path, keep_last: int, kept: Collection[int]) -> None:

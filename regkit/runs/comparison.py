@@ -1,18 +1,19 @@
 """`regkit diff`: what two runs were given, and what came of it."""
 
 import difflib
+import functools
 import json
 import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from regkit.config.differences import differences
 from regkit.registry.errors import UserError
 from regkit.registry.snapshot import Snapshot
-from regkit.runs import checkpoints
+from regkit.runs import checkpoints, shard_index
 from regkit.runs.folder import RunFolder
 
 # These measure the machine, not the experiment.
@@ -127,8 +128,9 @@ def _comparable(first: RunFolder, second: RunFolder) -> tuple[str, list[Path]]:
         return "final", [run.weights_file for run in runs]
     one, other = (checkpoints.saved_steps(run.checkpoints_dir) for run in runs)
     step = max(set(one) & set(other), default=0)
-    files = [checkpoints.folder_for(r.checkpoints_dir, step) / checkpoints.WEIGHTS for r in runs]
-    return f"step {step}", files if all(map(Path.is_file, files)) else []
+    folders = [checkpoints.folder_for(run.checkpoints_dir, step) for run in runs]
+    files = [checkpoints.located(folder, checkpoints.WEIGHTS) for folder in folders]
+    return f"step {step}", files if all(map(Path.exists, files)) else []
 
 
 def _weights(first: RunFolder, second: RunFolder, tolerance: float) -> Section:
@@ -153,22 +155,44 @@ def _weights(first: RunFolder, second: RunFolder, tolerance: float) -> Section:
     )
 
 
-def _open(file: Path) -> dict[str, tuple[str, list[int], Any]]:
-    import numpy
+class _Stored(NamedTuple):
+    dtype: str
+    shape: list[int]
+    spans: list[tuple[Path, int, int]]
+    """Where its bytes are: a file, an offset and a length for each piece."""
 
+    def read(self) -> Any:
+        import numpy
+
+        pieces = (numpy.memmap(file, "u1", "r", at, n) for file, at, n in self.spans if n)
+        if len(self.spans) == 1:
+            return next(pieces, b"")
+        return numpy.frombuffer(b"".join(map(bytes, pieces)), "u1")
+
+
+def _open(path: Path) -> dict[str, _Stored]:
+    if path.is_dir():
+        in_file, found = functools.cache(_open), {}
+        for name, entry in shard_index.read(path)[1].items():
+            if not all(pieces := [in_file(path / file).get(name) for _, file in entry.pieces]):
+                raise UserError(f"{path} cannot be read: a piece of {name} is missing.")
+            spans = [piece.spans[0] for piece in pieces if piece]
+            found[name] = _Stored(cast(_Stored, pieces[0]).dtype, entry.shape, spans)
+        return found
     try:
-        raw = numpy.memmap(file, "u1", "r")
-        end = 8 + struct.unpack("<Q", bytes(raw[:8]))[0]
-        header = json.loads(bytes(raw[8 : min(end, 10**8)]))
+        with path.open("rb") as file:
+            end = 8 + struct.unpack("<Q", file.read(8))[0]
+            header = json.loads(file.read(min(end - 8, 10**8)))
         header.pop("__metadata__", None)
-        if max((each["data_offsets"][1] for each in header.values()), default=0) != len(raw) - end:
+        offsets = {name: each["data_offsets"] for name, each in header.items()}
+        if max((stop for _, stop in offsets.values()), default=0) != path.stat().st_size - end:
             raise ValueError("it is cut short")
         return {
-            n: (t["dtype"], t["shape"], raw[end:][slice(*t["data_offsets"])])
-            for n, t in header.items()
+            name: _Stored(header[name]["dtype"], header[name]["shape"], [(path, end + a, b - a)])
+            for name, (a, b) in offsets.items()
         }
     except (OSError, ValueError, KeyError, struct.error) as error:
-        raise UserError(f"{file} cannot be read: {error}") from None
+        raise UserError(f"{path} cannot be read: {error}") from None
 
 
 def _numbers(raw: Any, dtype: str) -> Any:
@@ -197,7 +221,7 @@ def _largest_gap(one: Any, other: Any, dtype: str) -> float | None:
 def compare_tensors(first: Path, second: Path) -> Iterator[tuple[str, float | None, str]]:
     """Each name, its largest gap (None if it is the same), and that in words.
 
-    The safetensors files are read without torch, a slice at a time.
+    The safetensors files, or folders of shards, are read without torch, a slice at a time.
     """
     one, other = _open(first), _open(second)
     for name in one | other:
@@ -206,5 +230,5 @@ def compare_tensors(first: Path, second: Path) -> Iterator[tuple[str, float | No
         elif one[name][:2] != other[name][:2]:
             yield name, math.inf, " -> ".join(f"{t[0]} {t[1]}" for t in (one[name], other[name]))
         else:
-            gap = _largest_gap(one[name][2], other[name][2], one[name][0])
+            gap = _largest_gap(one[name].read(), other[name].read(), one[name].dtype)
             yield name, gap, f"by up to {gap or 0:.3g}"

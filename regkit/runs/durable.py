@@ -2,11 +2,13 @@
 
 import errno
 import hashlib
+import io
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from regkit.registry.errors import UserError
 
@@ -32,6 +34,25 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+class _HashedFile(io.BufferedWriter):
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self.digest = hashlib.sha256(usedforsecurity=False)
+
+    def write(self, data: Any, /) -> int:
+        self.digest.update(data)
+        return super().write(data)
+
+
+@contextmanager
+def open_hashed(path: Path, checksums: dict[Path, str]) -> Iterator[io.BufferedWriter]:
+    """A new file that is hashed as it is written. Once it is synced, `checksums` has it."""
+    with _HashedFile(path) as file:
+        yield file
+    sync(path)
+    checksums[path] = file.digest.hexdigest()
 
 
 @contextmanager

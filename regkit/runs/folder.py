@@ -13,9 +13,12 @@ from typing import Any
 from regkit.registry.errors import UserError
 from regkit.runs import locks, slurm_jobs
 from regkit.runs.durable import replace_file
+from regkit.runs.exclusive import sole_writer
 from regkit.runs.metrics import from_json_values, read_rows
 
 FORMAT = 1
+SHARDED_FORMAT = 2
+"""Of a run that has, or has had, sharded checkpoints."""
 LAUNCHER_LOCK = ".launcher.lock"
 MAIN_RANK_LOCK = ".main-rank.lock"
 OUTGOING_CODE = ".code.outgoing"
@@ -30,14 +33,19 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
+def _encoded(record: dict[str, Any]) -> bytes:
+    return json.dumps(record, indent=2).encode() + b"\n"
+
+
 def write_record(folder: Path, record: dict[str, Any]) -> None:
-    replace_file(folder / "run.json", json.dumps(record, indent=2).encode() + b"\n")
+    """The first one. Later ones go through `updating`."""
+    replace_file(folder / "run.json", _encoded(record))
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
-        newer = record["format"] > FORMAT
+        newer = record["format"] > SHARDED_FORMAT
     except (FileNotFoundError, NotADirectoryError):
         inside = sorted(path.parent.glob("*/run.json"))
         hint = f" Did you mean {inside[-1].parent}?" if inside else ""
@@ -49,7 +57,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     if newer:
         raise UserError(
             f"{path.parent} has format {record['format']}, and this regkit reads up to format "
-            f"{FORMAT}. Upgrade regkit."
+            f"{SHARDED_FORMAT}. Upgrade regkit."
         )
     return record
 
@@ -166,10 +174,10 @@ class RunFolder:
 @contextmanager
 def updating(run: RunFolder) -> Iterator[dict[str, Any]]:
     """Yields the record to change. Any rank, thread or launcher may do so."""
-    with _record_lock, locks.holding(run.dir / ".record.lock", patience=120):
+    with _record_lock, sole_writer(run.dir / "run.json") as replace:
         record = run.read_record()
         yield record
-        write_record(run.dir, record)
+        replace(_encoded(record))
 
 
 def is_live(run: RunFolder) -> bool | None:

@@ -1,4 +1,4 @@
-"""File locks that end with their process, so that none is ever stale.
+"""File locks that end with their process, unless it is on a crashed node under NFSv3.
 
 These are POSIX record locks, because forked loader workers do not inherit them and because they
 work over NFS. Closing any descriptor of a file drops its lock, hence the table of held ones.
@@ -6,22 +6,58 @@ work over NFS. Closing any descriptor of a file drops its lock, hence the table 
 
 import errno
 import fcntl
+import json
 import logging
 import os
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from regkit.runs.durable import writing
 
+ATTEMPT_VARIABLE = "REGKIT_ATTEMPT"
+"""Set for its ranks by a supervisor, which holds the run's launcher lock."""
 _BUSY = (errno.EACCES, errno.EAGAIN)
 _held: set[Path] = set()
 os.register_at_fork(after_in_child=_held.clear)
 
 
 class LockHeldError(Exception):
-    pass
+    def __init__(self, path: Path) -> None:
+        holder = _holder(path)
+        who = f"process {holder['pid']} on {holder['host']}" if holder else "another process"
+        super().__init__(
+            f"{path} is locked by {who}. If that machine has crashed, delete the file."
+        )
+
+
+def _this_process() -> dict[str, Any]:
+    """`attempts` has, for each authority that restarts this process, its count of the starts."""
+    attempts = {}
+    if job := os.environ.get("SLURM_JOB_ID"):
+        attempts[f"job {job}"] = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+    if number := os.environ.get(ATTEMPT_VARIABLE):
+        attempts["supervisor"] = int(number)
+    return {"pid": os.getpid(), "host": socket.gethostname(), "attempts": attempts}
+
+
+def _holder(path: Path) -> dict[str, Any] | None:
+    if path in _held:  # opening it again would drop the lock
+        return _this_process()
+    with suppress(OSError, ValueError):
+        found = json.loads(path.read_bytes())
+        return found if isinstance(found, dict) and found.keys() >= _this_process().keys() else None
+    return None
+
+
+def _is_of_earlier_attempt(path: Path) -> bool:
+    """A job is started again only once it has left its nodes, or they have stopped answering."""
+    own = _this_process()["attempts"]
+    theirs = holder["attempts"] if own and (holder := _holder(path)) else {}
+    return any(theirs[name] < own[name] for name in own.keys() & theirs.keys())
 
 
 def is_held(path: Path) -> bool | None:
@@ -34,7 +70,8 @@ def is_held(path: Path) -> bool | None:
     except FileNotFoundError:
         return False
     except OSError as error:
-        return True if error.errno in _BUSY and error.filename is None else None
+        is_busy = error.errno in _BUSY and error.filename is None
+        return not _is_of_earlier_attempt(path) if is_busy else None
     return False
 
 
@@ -43,25 +80,36 @@ def holding(path: Path, patience: float = 1.0) -> Iterator[None]:
     if path in _held:
         raise LockHeldError(path)
     deadline = time.monotonic() + patience
-    with writing(path):
-        file = path.open("ab")
+    while not (file := _open_locked(path)):
+        if _is_of_earlier_attempt(path):
+            with writing(path):
+                path.unlink(missing_ok=True)  # the lock stays with the old file
+        elif time.monotonic() > deadline:
+            raise LockHeldError(path)
+        else:
+            time.sleep(0.02)
     with file:
-        while True:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except OSError as error:
-                if error.errno not in _BUSY:
-                    _warn_once(path.parent, error)
-                    break
-                if time.monotonic() > deadline:
-                    raise LockHeldError(path) from None
-                time.sleep(0.02)
         _held.add(path)
         try:
+            with suppress(OSError):  # on a full disk, the lock still works
+                file.truncate(0)
+                file.write(json.dumps(_this_process()).encode())
             yield
         finally:
             _held.discard(path)
+
+
+def _open_locked(path: Path) -> BinaryIO | None:
+    with writing(path):
+        file = path.open("ab", buffering=0)
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in _BUSY:
+            file.close()
+            return None
+        _warn_once(path.parent, error)
+    return file
 
 
 _warned: set[Path] = set()

@@ -1,4 +1,4 @@
-"""Finds the file that holds a run's final, best or earlier weights."""
+"""Finds the file, or the folder of shards, that holds a run's final, best or earlier weights."""
 
 from pathlib import Path
 
@@ -45,6 +45,6 @@ def weights_file(run: RunFolder, checkpoint: str | int) -> Path:
     folder = checkpoints.folder_for(run.checkpoints_dir, step)
     if damage := checkpoints.damage(folder):
         raise UserError(f"{folder} is damaged: {damage}. {choices}")
-    evaluated = folder / checkpoints.EVALUATED_WEIGHTS
+    evaluated = checkpoints.located(folder, checkpoints.EVALUATED_WEIGHTS)
     was_swapped = checkpoint == "best" and evaluated.exists()
-    return evaluated if was_swapped else folder / checkpoints.WEIGHTS
+    return evaluated if was_swapped else checkpoints.located(folder, checkpoints.WEIGHTS)

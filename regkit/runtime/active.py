@@ -14,6 +14,8 @@ class _Heartbeat:
     step: int = 0
     count: int = 0
     """Rises with each step, evaluated batch and collective."""
+    is_training: bool = False
+    """The job takes steps, so the count keeps rising. Another job may be busy for days."""
 
 
 heartbeat = _Heartbeat()
@@ -26,7 +28,7 @@ def folder() -> Path | None:
 @contextmanager
 def within(run_folder: Path) -> Iterator[None]:
     _folders.append(run_folder)
-    heartbeat.step = 0
+    heartbeat.step, heartbeat.is_training = 0, False
     try:
         yield
     finally:

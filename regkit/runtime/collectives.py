@@ -221,6 +221,14 @@ def reduce_tensors(
         _in_buckets(tensors, exchange)
 
 
+def average_over(subgroup: Any, tensors: Sequence[Tensor]) -> None:
+    def exchange(flat: Tensor) -> None:
+        distributed.all_reduce(flat, group=subgroup)
+        flat /= subgroup.size()
+
+    _in_buckets(tensors, exchange)
+
+
 @torch.no_grad()
 def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
     if _with_others():

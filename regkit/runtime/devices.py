@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from regkit.registry.errors import UserError
 from regkit.runtime import world, xla
@@ -61,6 +63,12 @@ def index_among(visible: int, kind: str) -> int:
     is_bound = world.started_by_srun() and "LOCAL_WORLD_SIZE" not in os.environ
     if visible == 1 and is_bound:
         return 0
+    given = int(os.environ.get("SLURM_GPUS_ON_NODE") or visible)
+    if os.environ.get("SLURM_GPU_BIND") == "none" and kind == "cuda" and visible > given:
+        raise UserError(
+            f"This task sees {visible} GPUs, and with --gpu-bind=none SLURM does not say which "
+            f"{given} are the job's. Ask for them with --gpus-per-node (launcher.gpus_per_node)."
+        )
     if here.local_rank >= visible:
         raise UserError(
             f"{here.local_size} processes on this node need a {kind} device each, but it has "
@@ -86,10 +94,9 @@ def current() -> torch.device:
 
 
 @contextmanager
-def using(
-    device: torch.device, *, deterministic: bool, threads: int | None, exact: bool = False
-) -> Iterator[None]:
-    """Set torch up for a run, and put its settings back afterwards."""
+def using(device: torch.device, trainer: Any) -> Iterator[None]:
+    """Set torch up as the config's `trainer` says, and put its settings back afterwards."""
+    threads = trainer.threads
     with ExitStack() as undo:
         _in_use.append(device)
         undo.callback(_in_use.pop)
@@ -98,11 +105,14 @@ def using(
         if threads is not None:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        if exact:  # NumPy's threads round differently too
+        if trainer.matmul_precision:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision(trainer.matmul_precision)
+        if trainer.exact:  # NumPy's threads round differently too
             import threadpoolctl
 
             undo.enter_context(threadpoolctl.threadpool_limits(threads, "blas"))
-        if deterministic:
+        if trainer.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(
                 setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
@@ -131,6 +141,9 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A structure of the same types, with `function` applied to each tensor in it."""
     if isinstance(value, Tensor):
         return function(value)
+    if isinstance(value, PackedSequence):  # its batch sizes have to stay on the CPU
+        data, *orders = map_tensors(function, [value.data, *value[2:]])
+        return type(value)(data, value.batch_sizes, *orders)
     if isinstance(value, list | tuple):
         items = [map_tensors(function, each) for each in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -162,8 +175,27 @@ class _Move:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
 
+class _MoveOnCopyStream(_Move):
+    """The host runs ahead of a GPU, so the next batch arrives while the last one is worked on."""
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu or type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            return super().__call__(tensor)
+        computing, copying = torch.cuda.current_stream(self.device), _copy_stream(self.device)
+        with torch.cuda.stream(copying):
+            moved = super().__call__(tensor)
+        computing.wait_stream(copying)
+        moved.record_stream(computing)  # or the next copy could reuse its memory too early
+        return moved
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
 def place_batch(batch: T, device: torch.device) -> T:
-    moved = to_device(batch, device)
+    moved: T = map_tensors((_MoveOnCopyStream if device.type == "cuda" else _Move)(device), batch)
     return map_tensors(xla.shard_rows, moved) if device.type == "xla" else moved
 
 

@@ -181,6 +181,12 @@ def for_flags() -> Any:
     return _side_group("flags", distributed.group.WORLD)
 
 
+def for_checkpoints() -> Any:
+    """For the thread that writes them, while the loop goes on with the other groups."""
+    join()
+    return _side_group("checkpoints", distributed.group.WORLD)
+
+
 def is_lost_peer(error: BaseException) -> bool:
     """Whether this only says that another rank has gone, whose own error is the one to show."""
     return isinstance(error, RuntimeError) and (

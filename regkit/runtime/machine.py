@@ -1,6 +1,7 @@
 """Describes the hardware and software of an attempt."""
 
 import importlib.metadata
+import logging
 import os
 import platform
 import sys
@@ -23,6 +24,18 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def warn_of_too_few_cores(threads: int, workers: int) -> None:
+    """In a SLURM job, where a task gets one core unless it asks for more."""
+    stated = os.environ.get("SLURM_CPUS_PER_TASK") if world.started_by_srun() else None
+    cores = min(usable_cores(), int(stated)) if stated else usable_cores()
+    if world.job_id() and cores < threads + workers:
+        logging.getLogger(__name__).warning(
+            f"This rank has {cores} of the {threads + workers} cores that its threads and "
+            f"{workers} loader workers need. Ask SLURM for --cpus-per-task={threads + workers} "
+            "(launcher.cpus_per_task), or lower trainer.workers."
+        )
 
 
 def describe() -> dict[str, Any]:

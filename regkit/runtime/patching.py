@@ -28,3 +28,14 @@ def environment(**variables: str) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def variable(name: str, value: str) -> Iterator[None]:
+    """Unlike `environment`, it keeps what the block itself sets."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None) if before is None else os.environ.update({name: before})

@@ -35,6 +35,8 @@ class _Listener:
         """It exits after the run, so a late signal must not cost it its exit status."""
         self.before_quitting: Callable[[], Any] = lambda: None
         """Records the end of a process that a second SIGTERM cuts short."""
+        self.on_sigterm: Callable[[int], Any] = lambda first_signal: None
+        """Runs on a thread at the first one, wherever the main thread is."""
         self.own_sigterms = 0
         """How many it has sent to itself, which are no second request."""
         self.reset()
@@ -128,14 +130,16 @@ os.register_at_fork(after_in_child=_forget_wakeup_fd)
 
 
 def _count_sigterms(reading: int) -> None:
-    first = None
+    first, first_signal = None, 0
     while number := os.read(reading, 1):
+        first_signal = first_signal or (number[0] if number[0] in STOP_SIGNALS else 0)
         if number[0] != signal.SIGTERM:
             continue
         if listener.own_sigterms:
             listener.own_sigterms -= 1
         elif first is None:
             first = time.monotonic()
+            threading.Thread(target=listener.on_sigterm, args=(first_signal,), daemon=True).start()
         elif time.monotonic() - first > _SIGTERM_ECHO_SECONDS:
             in_slurm = "SLURM_JOB_ID" in os.environ
             time.sleep(_SECONDS_IN_SLURM if in_slurm else _SECONDS_AFTER_SECOND_SIGTERM)

@@ -148,6 +148,14 @@ def job_id() -> str | None:
     return f"{array}_{element}" if array and element else os.environ.get("SLURM_JOB_ID")
 
 
+WARNING_VARIABLE = "REGKIT_WARNING_SECONDS"
+
+
+def seconds_of_warning() -> int:
+    """How long before its time limit SLURM signals a job that regkit has submitted, or 0."""
+    return _number(os.environ, WARNING_VARIABLE)
+
+
 def idle_tasks() -> int:
     """In a batch script without srun, how many more tasks the job has paid for."""
     is_batch_shell = "SLURM_PROCID" in os.environ and "SLURM_STEP_ID" not in os.environ

@@ -1,6 +1,5 @@
 """`regkit replay`: repeats a step in one process, in a scratch copy of the run."""
 
-import filecmp
 import functools
 import logging
 import tempfile
@@ -24,7 +23,7 @@ from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, creation
 from regkit.runs.attempts import Ending
-from regkit.runs.comparison import first_unequal
+from regkit.runs.comparison import compare_tensors, first_unequal
 from regkit.runs.forks import copy_notes, fork_of
 from regkit.runtime import world
 from regkit.runtime.signals import Stopped
@@ -93,9 +92,9 @@ def _compare(run: Run, copy: Run, start: int, step: int) -> tuple[str, bool]:
         matched["metrics"] = row["step"]
     for saved in (each for each in checkpoints.saved_steps(copy.checkpoints_dir) if each > start):
         ours, theirs = (checkpoints.folder_for(r.checkpoints_dir, saved) for r in (copy, run))
-        files = ours / checkpoints.WEIGHTS, theirs / checkpoints.WEIGHTS
+        files = [checkpoints.located(each, checkpoints.WEIGHTS) for each in (ours, theirs)]
         if all(map(Path.exists, files)) and not checkpoints.damage(theirs):
-            if not filecmp.cmp(*files, shallow=False):
+            if any(gap is not None for _, gap, _ in compare_tensors(*files)):
                 return f"It differs from the run: the weights after step {saved}.", True
             matched["weights"] = saved
     what = " and ".join(f"the {name} of step {number}" for name, number in matched.items())

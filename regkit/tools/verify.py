@@ -218,7 +218,7 @@ class _Runs:
                 cause = text.partition("\n\n")[2] or text
                 return _Result(failure=error(f"The '{name}' run failed.\n{cause.strip()}"))
         run, lines = RunFolder(out), file.read_text().splitlines() if file.exists() else []
-        tensors = Packed.read(run.weights_file).tensors if run.weights_file.exists() else {}
+        tensors = dict(Packed.read(run.weights_file).tensors) if run.weights_file.exists() else {}
         return _Result(
             list(map(json.loads, lines)),
             {name: fingerprint(tensor) for name, tensor in tensors.items()},

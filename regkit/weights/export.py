@@ -13,13 +13,18 @@ from torch import nn
 from regkit.runs.durable import replacing, sync, writing
 from regkit.runs.folder import RunFolder
 from regkit.runtime import world
-from regkit.weights.adapters import has_adapters, without_adapters
+from regkit.weights.adapters import frozen_of, has_adapters, without_adapters
 from regkit.weights.modules import pack_weights
+from regkit.weights.shards import whole
 
 
 def export(model: nn.Module, run: RunFolder, tokenizer: Any = None) -> None:
     bare = without_adapters(model)
     packed = pack_weights(bare)
+    options: dict[str, Any] = {}
+    if has_adapters(model) and packed.is_sharded:
+        frozen, state = frozen_of(model), model.state_dict().items()
+        options["state_dict"] = {n: whole(each) for n, each in state if n not in frozen}
     if world.current().rank:  # it is sharded
         packed.write(None)
         return
@@ -28,7 +33,7 @@ def export(model: nn.Module, run: RunFolder, tokenizer: Any = None) -> None:
     if has_adapters(model):
         with _replacing_folder(run.dir / "adapter") as folder:
             # "auto" would ask the model hub whether the embeddings have been resized.
-            model.save_pretrained(folder, save_embedding_layers=False)  # type: ignore[operator]
+            model.save_pretrained(folder, save_embedding_layers=False, **options)  # type: ignore[operator]
     transformers = sys.modules.get("transformers.modeling_utils")
     if transformers and isinstance(bare, transformers.PreTrainedModel):
         with _replacing_folder(run.dir / "hf") as folder:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from regkit.kinds.selection import Patterns, listed, matches
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
-from regkit.weights.reading import read_tensors, stream_tensors
+from regkit.weights.reading import read_shapes, stream_tensors
 from regkit.weights.shards import assign, shape_of
 from regkit.weights.sources import find_files
 
@@ -103,11 +103,11 @@ def load_pretrained(
     own = {name.replace("_orig_mod.", ""): t for name, t in state.items() if isinstance(t, Tensor)}
     found: dict[str, tuple[Path, str, list[int]]] = {}
     for file in find_files(where, checkpoint, sha256, revision):
-        for theirs, tensor in read_tensors(file, key).items():
+        for theirs, shape in read_shapes(file, key).items():
             name = _renamed(theirs, strip_prefix, rename or {}, own)
             if name in found:
                 raise UserError(f"{found[name][1]} and {theirs} in {source} would both be {name}.")
-            found[name] = file, theirs, list(tensor.shape)
+            found[name] = file, theirs, shape
     for pattern in (*listed(ignore), *listed(only)):
         if not any(matches(name, pattern) for name in (*found, *own)):
             raise UserError(f"'{pattern}' matches no name. {suggest(pattern, [*own, *found])}")

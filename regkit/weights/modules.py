@@ -34,14 +34,22 @@ def pack_weights(module: nn.Module) -> Packed:
         for name, value in state.items()
         if name not in others
     }
+    packed.replicated = {name for name, each in state.items() if isinstance(each, nn.Parameter)}
     return packed
 
 
 def load_weights(module: nn.Module, file: Path) -> nn.Module:
     """Returns the module that has them: for weights without adapters, the one without adapters."""
-    packed = Packed.read(file, lazily=any(map(shards.is_sharded, module.parameters())))
-    saved = {name: value for name, value in packed.tensors.items() if not name.startswith("#")}
-    saved |= packed.unpack() or {}
+    like = shards.first_dtensor([module])
+    copies, views = (Packed.read(file, views, like) for views in (False, True))
+    # A parameter is copied into. A module may keep anything else just as it gets it.
+    parameters = {_bare(name) for name, _ in module.named_parameters(remove_duplicate=False)}
+    saved = {
+        name: (views if name in parameters else copies).tensors[name]
+        for name in copies.tensors
+        if not name.startswith("#")
+    }
+    saved |= copies.unpack() or {}
     if adapters.FROZEN in saved and adapters.has_adapters(module):
         named = module.named_parameters(remove_duplicate=False)
         base = {name: parameter for name, parameter in named if name not in saved}
@@ -51,6 +59,8 @@ def load_weights(module: nn.Module, file: Path) -> nn.Module:
         saved |= base
     elif adapters.FROZEN in saved:
         raise UserError(f"{file} holds adapters only. Build the model with the same lora.")
+    elif like is not None and adapters.has_adapters(module):
+        raise UserError(f"{file} has no adapters. Under FSDP, build the model without lora for it.")
     else:
         module = adapters.without_adapters(module, merge=False)
     load_state(module, saved, str(file))

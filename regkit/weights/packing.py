@@ -6,11 +6,11 @@ import functools
 import json
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy
 import safetensors
@@ -20,11 +20,16 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor, nn
 
 from regkit.registry.errors import UserError
+from regkit.runs import checkpoints
+from regkit.runs.durable import open_hashed
 from regkit.runtime import devices
 from regkit.weights import classes, shards, sparse
+from regkit.weights.buffers import BufferPool, bytes_of
+from regkit.weights.shard_reading import ShardReader
 
 _OUTLINE = "regkit.outline"
 _PLACED = "_regkit_was_placed"
+_SMALL_BYTES = 2**16
 _MAPPINGS = {each.__name__: each for each in (dict, OrderedDict, Counter)}
 _COLLECTIONS = {each.__name__: each for each in (tuple, set, frozenset)}
 _FACTORIES = {each.__name__: each for each in (int, float, list, dict, set)}
@@ -44,23 +49,32 @@ class Packed:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """These share memory with the state that was packed."""
 
+    replicated: set[str] = field(default_factory=set)
+    """The tensors that are equal on all ranks, so that any rank may write them."""
+    by_path: bool = False
+    """Tensors are named by their place, on which the ranks agree, and not by a count."""
+    device: torch.device | None = None
+    """`unpack` moves a large tensor here at once, if it was packed on a device."""
+
     _classes: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
-    def _tensor(self, tensor: Any) -> str:
-        name = f"#{len(self.tensors)}"
+    def _tensor(self, tensor: Any, path: str) -> str:
+        name = name_for(path) if self.by_path else f"#{len(self.tensors)}"
+        while name in self.tensors:
+            name += "'"
         self.tensors[name] = tensor if shards.is_sharded(tensor) else tensor.detach()
         return name
 
     def describe(self, value: Any, path: str) -> Any:
         """A node's first key says what it is. Any others say more about its type or layout."""
         if isinstance(value, numpy.ndarray | numpy.generic) and not value.dtype.hasobject:
-            return self._describe_array(value)
+            return self._describe_array(value, path)
         if value is None or type(value) in (bool, int, float, str):
             return value
         if shards.is_sharded(value):
-            return {"tensor": self._tensor(value)}
+            return {"tensor": self._tensor(value, path)}
         if isinstance(value, Tensor) and not (value.is_quantized or value.is_nested):
-            return self._describe_tensor(value)
+            return self._describe_tensor(value, path)
         if isinstance(value, dict | list | tuple | set | frozenset | deque):
             node = self._describe_container(value, path)
             if type(value) in _PLAIN or isinstance(value, defaultdict | deque):
@@ -84,23 +98,23 @@ class Packed:
             "dataclasses."
         )
 
-    def _describe_array(self, value: Any) -> Any:
+    def _describe_array(self, value: Any, path: str) -> Any:
         raw = torch.from_numpy(numpy.frombuffer(bytearray(value.tobytes()), numpy.uint8))
         shape = value.shape if isinstance(value, numpy.ndarray) else None
-        node = {"array": [self._tensor(raw), value.dtype.str, shape]}
+        node = {"array": [self._tensor(raw, path), value.dtype.str, shape]}
         if value.dtype.names:
             node["fields"] = self.describe(dtype_to_descr(value.dtype), "")
         return node | ({"fortran": True} if shape and numpy.isfortran(value) else {})
 
-    def _describe_tensor(self, value: Tensor) -> Any:
+    def _describe_tensor(self, value: Tensor, path: str) -> Any:
         node: dict[str, Any]
         if value.layout is not torch.strided:
-            parts = [self._describe_tensor(part) for part in sparse.parts_of(value.detach())]
+            parts = [self._describe_tensor(part, path) for part in sparse.parts_of(value.detach())]
             node = {"sparse": [sparse.form_of(value), parts]}
         elif value.is_complex():
-            node = {"complex": self._tensor(torch.view_as_real(value.resolve_conj()))}
+            node = {"complex": self._tensor(torch.view_as_real(value.resolve_conj()), path)}
         else:
-            node = {"tensor": self._tensor(value)}
+            node = {"tensor": self._tensor(value, path)}
         if value.layout is torch.strided and not value.is_contiguous():
             strides = value.stride()
             node["order"] = sorted(range(value.ndim), key=lambda axis: -strides[axis])
@@ -130,6 +144,11 @@ class Packed:
 
     def unpack(self) -> Any:
         return self._restore(self.outline)
+
+    def unpack_each(self, key: str) -> Mapping[Any, Any]:
+        """`unpack()[key]`, a dict whose values are read only as they are asked for."""
+        nodes = dict(dict(self.outline["dict"])[key]["dict"])
+        return _OnDemand(nodes, lambda name: self._restore(nodes[name]))
 
     def _restore(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -170,6 +189,8 @@ class Packed:
             tensor = torch.view_as_complex(tensor) if tag == "complex" else tensor
         if order := node.get("order"):
             tensor = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+        if self.device and node.get("placed") and tag != "sparse" and tensor.nbytes > _SMALL_BYTES:
+            tensor = tensor.to(self.device)  # so that the host never has them all
         if node.get("parameter"):
             tensor = nn.Parameter(tensor, requires_grad=False)
         if node.get("requires_grad"):
@@ -182,21 +203,15 @@ class Packed:
     def is_sharded(self) -> bool:
         return any(map(shards.is_sharded, self.tensors.values()))
 
-    def copied(self, buffers: dict[str, Tensor] | None = None) -> "Packed":
-        """With tensors of its own on the CPU. Reusing `buffers` is much faster than allocating."""
+    def copied(self, buffers: BufferPool | None = None) -> "Packed":
+        """With tensors of its own on the CPU."""
         if self.is_sharded:  # where they are; what DeepSpeed holds cannot be copied
             kept = {
                 n: t if shards.is_sharded(t) and not shards.is_dtensor(t) else t.detach().clone()
                 for n, t in self.tensors.items()
             }
-            return Packed(self.outline, kept)
-        buffers = {} if buffers is None else buffers
-        for name, tensor in self.tensors.items():
-            old = buffers.get(name)
-            if old is None or old.shape != tensor.shape or old.dtype != tensor.dtype:
-                buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            buffers[name].copy_(tensor)
-        return Packed(self.outline, {name: buffers[name] for name in self.tensors})
+            return Packed(self.outline, kept, self.replicated)
+        return Packed(self.outline, (buffers or BufferPool()).copy(self.tensors), self.replicated)
 
     def check_can_be_written(self, owner: str) -> None:
         for dtype in {shards.dtype_of(tensor) for tensor in self.tensors.values()}:
@@ -208,24 +223,65 @@ class Packed:
                     "state_dict() convert it, or register the buffer with persistent=False."
                 ) from None
 
-    def write(self, path: Path | None) -> None:
+    def write(self, path: Path | None, checksums: dict[Path, str] | None = None) -> None:
         """If it is sharded all ranks call this, and one has a path."""
-        write_gathering(self.tensors, {"format": "pt", _OUTLINE: json.dumps(self.outline)}, path)
+        metadata = {"format": "pt", _OUTLINE: json.dumps(self.outline)}
+        write_gathering(self.tensors, metadata, path, checksums)
 
     @classmethod
-    def read(cls, path: Path, lazily: bool = False) -> "Packed":
+    def read(cls, path: Path, views: bool = False, like: Any = None) -> "Packed":
+        """From a safetensors file or a folder of shards. A tensor is read as it is asked for.
+
+        With `views`, a large one may be a view of its file, which then stays on the disk even if
+        it is deleted. `like` is `ShardReader`'s.
+        """
+        file: Any
         try:
-            with safetensors.safe_open(path, "pt") as file:
+            if path.is_dir():
+                file = ShardReader(path, like)
+                outline, names = file.outline, file.entries
+            else:
+                file = safetensors.safe_open(path, "pt")
                 outline = json.loads((file.metadata() or {}).get(_OUTLINE, "null"))
-                names = file.keys()
-                views = {name: file.get_tensor(name) for name in names}
-            # A view would keep a file that is later deleted on the disk.
-            return cls(
-                outline,
-                {n: t if lazily and t.nbytes > 2**16 else t.clone() for n, t in views.items()},
-            )
+                names = dict.fromkeys(file.keys())
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(f"{path} cannot be read: {error}") from None
+
+        def read(name: str) -> Any:
+            tensor = file.get_tensor(name)
+            is_own = shards.is_dtensor(tensor) or tensor.untyped_storage().resizable()
+            return tensor if is_own or (views and tensor.nbytes > _SMALL_BYTES) else tensor.clone()
+
+        return cls(outline, cast(Any, _OnDemand(names, read)))
+
+
+class _OnDemand(Mapping[Any, Any]):
+    def __init__(self, names: Collection[Any], read: Callable[[Any], Any]) -> None:
+        self._names, self._read = names, read
+
+    def __getitem__(self, name: Any) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: Any) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def read_parts(checkpoint: Path, like: Any = None) -> Mapping[str, Any]:
+    """Each part's state, by its name."""
+    file = checkpoints.located(checkpoint, checkpoints.STATE)
+    return Packed.read(file, views=True, like=like).unpack_each("parts")
+
+
+def name_for(path: str) -> str:
+    return f"#{path.encode('ascii', 'backslashreplace').decode()}"
 
 
 def _was_placed(tensor: Tensor) -> bool:
@@ -244,8 +300,8 @@ def placed_again(state: Any, device: torch.device) -> Any:
     return devices.map_tensors(place, state)
 
 
-def pack(state: Any, name: str = "state") -> Packed:
-    packed = Packed()
+def pack(state: Any, name: str = "state", by_path: bool = False) -> Packed:
+    packed = Packed(by_path=by_path)
     packed.outline = packed.describe(state, name)
     return packed
 
@@ -257,7 +313,10 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def write_gathering(
-    tensors: Mapping[str, Any], metadata: dict[str, str], path: Path | None
+    tensors: Mapping[str, Any],
+    metadata: dict[str, str],
+    path: Path | None,
+    checksums: dict[Path, str] | None = None,
 ) -> None:
     """Writes a safetensors file a tensor at a time, so that sharded state is never whole.
 
@@ -276,11 +335,12 @@ def write_gathering(
         header[name] = {"dtype": dtypes[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") if path else nullcontext() as file:
-        if file:
+    with ExitStack() as stack:
+        if path:
+            opened = path.open("wb") if checksums is None else open_hashed(path, checksums)
+            file = stack.enter_context(opened)
             file.write(struct.pack("<Q", len(text)) + text)
         for name in names:
             tensor = shards.whole(tensors[name])
-            if file:
-                dense = tensor.cpu().contiguous()
-                file.write(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy())
+            if path:
+                file.write(bytes_of(tensor.cpu().contiguous()))

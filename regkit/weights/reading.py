@@ -4,7 +4,7 @@ import pickle
 import pickletools
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
+from regkit.runs import shard_index
+from regkit.weights.shard_reading import ShardReader
 
 _USUAL_NESTS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
 _UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, KeyError)
@@ -95,12 +97,27 @@ def read_tensors(file: Path, key: str | None = None) -> dict[str, Tensor]:
     return {str(name): each for name, each in found.items() if isinstance(each, Tensor)}
 
 
+def read_shapes(file: Path, key: str | None) -> dict[str, list[int]]:
+    if not file.is_dir():
+        return {name: list(tensor.shape) for name, tensor in read_tensors(file, key).items()}
+    if key:
+        raise UserError(f"{file} is a sharded checkpoint, which has no '{key}'. Remove key.")
+    entries = shard_index.read(file)[1]
+    return {name: entry.shape for name, entry in entries.items() if not name.startswith("#")}
+
+
 def stream_tensors(file: Path, key: str | None, names: list[str]) -> Iterator[tuple[str, Tensor]]:
     """The file is mapped anew now and then, or all of it would stay in memory beside the model."""
-    limit, read = max(_LEAST_BYTES, file.stat().st_size // 16), 0
-    tensors = read_tensors(file, key)
+
+    def mapped() -> Callable[[str], Tensor]:
+        if file.is_dir():
+            return ShardReader(file).get_tensor
+        return read_tensors(file, key).__getitem__
+
+    size = sum(each.stat().st_size for each in (file.iterdir() if file.is_dir() else [file]))
+    limit, read, get = max(_LEAST_BYTES, size // 16), 0, mapped()
     for name in names:
         if read > limit:
-            tensors, read = read_tensors(file, key), 0
-        read += tensors[name].nbytes
-        yield name, tensors[name]
+            get, read = mapped(), 0
+        read += (tensor := get(name)).nbytes
+        yield name, tensor

@@ -22,6 +22,7 @@ import torch.distributed as distributed
 from torch import Tensor, UntypedStorage
 
 from regkit.runtime import group, world
+from regkit.runtime.patching import variable
 from regkit.runtime.torch_private import dispatch
 
 SMALLEST_BYTES = 2**18
@@ -75,7 +76,9 @@ class ShardedInit(dispatch.TorchDispatchMode):
         if self.here.size == 1 or sys.platform != "linux":
             yield
             return
-        with self, dispatch.DirectReads(self._before_read):
+        # transformers would load on other threads, whose tensors this mode does not see.
+        in_turn = variable("HF_DEACTIVATE_ASYNC_LOAD", "1")
+        with self, dispatch.DirectReads(self._before_read), in_turn:
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -134,8 +137,9 @@ class ShardedInit(dispatch.TorchDispatchMode):
 
     def restore(self, tensors: Iterable[Tensor]) -> None:
         """After building: make these whole, to shard them for good."""
-        _return_freed_memory()
-        self._gather(_storages(list(tensors)))
+        if self._slices:
+            _return_freed_memory()
+            self._gather(_storages(list(tensors)))
 
     def restore_rest(self) -> None:
         gc.collect()

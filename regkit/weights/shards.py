@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +64,7 @@ def whole(tensor: Any) -> Any:
     if isinstance(tensor, Remote):
         return tensor.fetch()
     if is_dtensor(tensor):
-        return tensor.full_tensor()
+        return tensor.to(tensor.device_mesh.device_type).full_tensor()
     if _has_master_copy(tensor):
         return sys.modules["deepspeed.utils"].safe_get_full_fp32_param(tensor)
     if _is_zero3(tensor):
@@ -73,25 +73,51 @@ def whole(tensor: Any) -> Any:
     return tensor.detach()
 
 
+def first_dtensor(modules: Iterable[Any]) -> Any:
+    """A parameter that shows how FSDP shards in this run, if it does."""
+    parameters = (p for m in modules if isinstance(m, nn.Module) for p in m.parameters())
+    return next(filter(is_dtensor, parameters), None)
+
+
+def is_cut_by_rows(tensor: Any) -> bool:
+    """As FSDP does it: rows over the mesh's last axis, and replicas over any other."""
+    *others, last = tensor.placements
+    return bool(last.is_shard(0)) and all(each.is_replicate() for each in others)
+
+
+def _own_range(length: int, mesh: Any, axis: int) -> range:
+    each = math.ceil(length / mesh.size(axis))
+    start = min(each * mesh.get_local_rank(axis), length)
+    return range(start, min(start + each, length))
+
+
+def own_rows(like: Any, length: int) -> range:
+    """This rank's share of so many rows, on the mesh of a tensor that is cut by rows."""
+    return _own_range(length, like.device_mesh, like.device_mesh.ndim - 1)
+
+
+def from_own_part(part: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
+    """A copy of `part`, as this rank's shard of a tensor that is cut as `like` is."""
+    made: Tensor = sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        part.to(like.device, copy=True, memory_format=torch.contiguous_format),
+        like.device_mesh,
+        like.placements,
+        shape=torch.Size(shape),
+        stride=torch.empty(tuple(shape), device="meta").stride(),
+    )
+    return made.to(like.device)  # which under cpu_offload is not the mesh's
+
+
 def cut_like(tensor: Any, value: Tensor) -> Tensor:
     """`value` as `tensor` is laid out. Only this rank's part of it is read."""
     if not is_dtensor(tensor) or is_dtensor(value):
         return value
-    part, mesh = value, tensor.device_mesh
+    part = value
     for axis, placement in enumerate(tensor.placements):
         if placement.is_shard():
-            length = part.shape[placement.dim]
-            each = math.ceil(length / mesh.size(axis))
-            start = min(each * mesh.get_local_rank(axis), length)
-            part = part.narrow(placement.dim, start, min(each, length - start))
-    made: Tensor = sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        part.to(tensor.device, copy=True),
-        mesh,
-        tensor.placements,
-        shape=tensor.shape,
-        stride=tensor.stride(),
-    )
-    return made
+            own = _own_range(part.shape[placement.dim], tensor.device_mesh, axis)
+            part = part.narrow(placement.dim, own.start, len(own))
+    return from_own_part(part, tensor, tensor.shape)
 
 
 def zero3_part(parameter: Any, value: Tensor) -> Tensor:
@@ -102,8 +128,9 @@ def zero3_part(parameter: Any, value: Tensor) -> Tensor:
 
 @torch.no_grad()
 def assign(tensor: Any, value: Tensor) -> None:
-    """`value` is whole, and the same on all ranks."""
+    """`value` is the same on all ranks, whole or sharded."""
     utils: Any = sys.modules.get("deepspeed.utils")
+    value = whole(value) if is_dtensor(value) and not is_dtensor(tensor) else value
     if _is_zero3(tensor):
         tensor.ds_tensor.copy_(part := zero3_part(tensor, value))
         if tensor.numel():  # a small one is kept whole as well

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from regkit.registry.errors import UserError, require
-from regkit.runs import checkpoints
+from regkit.runs import checkpoints, shard_index
 from regkit.runs.creation import file_name
 from regkit.runs.durable import checksum_of
 from regkit.runs.folder import RunFolder
@@ -32,6 +32,7 @@ def find_files(
     sha256: str | None = None,
     revision: str | None = None,
 ) -> list[Path]:
+    """A sharded checkpoint's folder of weights counts as one file."""
     if "://" in source:
         key = hashlib.sha256(source.encode()).hexdigest()[:16]
         name = file_name(Path(urlsplit(source).path).name[-60:])
@@ -44,6 +45,11 @@ def find_files(
         raise UserError(f"checkpoint={checkpoint} needs a run folder as the source.")
     elif (path / checkpoints.CHECKSUMS).exists() and (damage := checkpoints.damage(path)):
         raise UserError(f"{path} is damaged: {damage}.")
+    for shards in (path, checkpoints.located(path, checkpoints.WEIGHTS)):
+        if (shards / shard_index.INDEX).is_file() and any(shards.glob("shard-*.safetensors")):
+            if sha256:
+                raise UserError(f"sha256 is for one file, and {shards} has several. Remove it.")
+            return [shards]
     file = _in_folder(path) if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"There is no {file} to load weights from.")

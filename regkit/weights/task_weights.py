@@ -9,9 +9,9 @@ from torch import nn
 
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
-from regkit.runs import checkpoints
 from regkit.weights.modules import load_state
-from regkit.weights.packing import Packed
+from regkit.weights.packing import read_parts
+from regkit.weights.shards import first_dtensor
 
 
 def names_trained_by(task: Any) -> tuple[str, ...]:
@@ -67,7 +67,7 @@ class TaskWeights(nn.Module):
             delattr(model, name)
 
     def load(self, checkpoint: Path) -> None:
-        parts = Packed.read(checkpoint / checkpoints.STATE, lazily=True).unpack()["parts"]
+        parts = read_parts(checkpoint, first_dtensor([self]))
         if self.part_name not in parts:
             raise UserError(f"The task trains weights of its own, and {checkpoint} has none.")
         load_state(self, parts[self.part_name], f"The task's part of {checkpoint}")

@@ -5,12 +5,13 @@ import http.server
 import json
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
 import psutil
 import pytest
-from support import add_parts, assert_gone, cli, column, in_terminal, spawn, wait_for, write
+from support import add_parts, assert_gone, call, cli, column, in_terminal, spawn, wait_for, write
 
 import regkit
 
@@ -127,3 +128,20 @@ def test_without_a_login_it_asks_nothing_at_a_terminal():
     shown = in_terminal("run", "exp.yaml", WANDB, "--out", "out").finish()
     assert shown.count("wandb login") == 1
     assert list(Path("out/wandb").glob("offline-*/*.wandb"))
+
+
+def test_offline_attempts_are_synced_into_one_history(server):
+    offline = "loggers.wandb.mode=offline", "hooks.fault.at={8:SIGTERM}"
+    cli("run", "exp.yaml", *offline, "--out", "out", expect=143)
+    cli("resume", "out")
+    assert not server.upserts
+    for attempt in sorted(Path("out/wandb").glob("offline-*")):
+        call([sys.executable, "-m", "wandb", "sync", attempt])
+    parts = [each.get("files", {}).get("wandb-history.jsonl") for each in server.streamed]
+    lines = {  # as the server does, which overwrites from the offset on
+        number: json.loads(line)
+        for part in filter(None, parts)
+        for number, line in enumerate(part["content"], part["offset"])
+    }
+    losses = [lines[number]["train/loss"] for number in sorted(lines)]
+    assert losses == column(regkit.Run("out"), "train/loss")

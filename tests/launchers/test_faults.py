@@ -130,16 +130,16 @@ def test_a_torn_row_from_before_the_checkpoint_is_restored(capsys):
 
 
 def test_a_crash_between_the_last_save_and_its_record_leaves_no_trace(monkeypatch):
-    from regkit.engine import checkpointing
+    from regkit.engine import checkpoint_writer
 
     def crashing(run):
         if 20 in checkpoints.saved_steps(run.checkpoints_dir):
             raise OSError("planned")
         return updating(run)
 
-    updating, unbroken = checkpointing.updating, train()
+    updating, unbroken = checkpoint_writer.updating, train()
     with monkeypatch.context() as patch, pytest.raises(OSError, match="planned"):
-        patch.setattr(checkpointing, "updating", crashing)
+        patch.setattr(checkpoint_writer, "updating", crashing)
         train(out="out")
     run = resume("out")
     assert run.read_record()["checkpoint"] == 20
@@ -150,12 +150,12 @@ def test_a_crash_in_the_export_leaves_no_file_for_good():
     add_parts(
         """
         from regkit.weights import packing
-        def dying(tensors, metadata, path, save=packing.write_gathering):
+        def dying(tensors, metadata, path, *rest, save=packing.write_gathering):
             if "checkpoints" not in str(path) and not Path("died").exists():
                 Path("died").touch()
                 Path(path).touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-            save(tensors, metadata, path)
+            save(tensors, metadata, path, *rest)
         packing.write_gathering = dying
         """
     )

@@ -65,3 +65,16 @@ def test_a_folder_that_slurm_cannot_name_and_a_host_without_slurm(monkeypatch):
 def test_spellings():
     assert slurm.ranges([5, 0, 1, 2, 7, 8]) == "0-2,5,7-8"
     assert slurm.duration(timedelta(seconds=59.5)) == "00:01:00"
+
+
+def test_cores_follow_the_workers_and_gpus_stay_visible_to_each_other():
+    def script(*overrides):
+        return cli("run", "exp.yaml", "launcher=slurm", *overrides, "--dry-run")
+
+    text = script("trainer.workers=3", "launcher.options={gpus:4,ntasks-per-gpu:1}")
+    assert "#SBATCH --cpus-per-gpu=4\n#" in text and "#SBATCH --gpu-bind=none" in text
+    text = script("trainer.workers=3")
+    assert "#SBATCH --cpus-per-task=4\n#" in text and "OMP_NUM_THREADS:-1}" in text
+    for own in ("exclusive:true", "cpus-per-gpu:8", "cpus-per-task:null"):
+        text = script("trainer.workers=3", f"launcher.options={{{own}}}")
+        assert "cpus-per-task" not in text and "gpu-bind" not in text

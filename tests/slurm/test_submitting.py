@@ -271,3 +271,55 @@ def test_the_real_time_limit_sends_the_warning():
     cli("run", "exp.yaml", "launcher=slurm", *endless, "hooks.slow=true", "--out", "out")
     wait_for(lambda: regkit.Run("out").read_record().get("requeued"), 120)
     assert regkit.Run("out").read_record()["attempts"][0]["ended"]["signal"] == 10
+
+
+def test_a_save_that_outlasts_the_time_limit_is_requeued_anyway():
+    add_parts(
+        """
+        from regkit.weights import packing
+
+        def slow(tensors, metadata, path, *rest, save=packing.write_gathering):
+            if not os.environ.get("SLURM_RESTART_COUNT") and "state" in path.name:
+                time.sleep({"00000004": 2, "00000006": 600}.get(str(path.parent)[-16:-8], 0))
+            save(tensors, metadata, path, *rest)
+
+        packing.write_gathering = slow
+        """
+    )
+    limits = "launcher.time=1m", "launcher.warning=3s"
+    cli("run", "exp.yaml", *TWO_NODES, *limits, "hooks.fault.at={6:wait}", "--out", "out")
+    reach("out", 6)
+    call(["scancel", "--signal=USR1", job_of("out")])
+    release("out")
+    call(["scontrol", "update", f"JobId={job_of('out')}", "EndTime=now+1"])
+    wait_for(lambda: facts("out")["JobState"] != "RUNNING", 120)
+    restart_now(job_of("out"), 1, "out")
+    until_over("out")
+    output = cli("logs", "out")
+    assert "Resuming from step 5" in output
+    assert output.count("SLURM warns 3 s before the time limit") == 1
+    assert_same_run("out", train_by_cli("launcher.processes=2"))
+
+
+def test_tasks_get_cores_for_their_workers_and_see_all_of_the_nodes_gpus():
+    add_parts(
+        """
+        @regkit.Job.register
+        def seen():
+            from regkit.runtime.devices import index_among
+            try:
+                index_among(8, "cuda")
+            except regkit.UserError as error:
+                Path("unconfined").write_text(str(error))
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")  # SLURM 22.05 unsets it
+            own = [os.environ["SLURM_CPUS_PER_TASK"], visible, index_among(2, "cuda")]
+            return {"seen": regkit.dist.gather(own)}
+        """
+    )
+    gpus = "launcher.options={gpus:2,ntasks-per-gpu:1}"
+    keys = *QUICK, gpus, "job=seen", "trainer.workers=2"
+    cli("run", "exp.yaml", *keys, "--wait", "--out", "out")
+    assert regkit.Run("out").summary["seen"] == [["3", "0,1", 0], ["3", "0,1", 1]]
+    assert "does not say which 2 are the job's" in Path("unconfined").read_text()
+    refused = cli("run", "exp.yaml", *keys, "trainer.device=auto", "--wait", expect=2)
+    assert "though SLURM has given the job GPUs" in refused

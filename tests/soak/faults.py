@@ -8,11 +8,12 @@ import contextlib
 import functools
 import os
 import signal
+from pathlib import Path
 
 from command import Command
 
 from regkit.runs import checkpoints, locks
-from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK
+from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, updating
 from regkit.runtime.signals import STOP_SIGNALS
 
 
@@ -129,12 +130,12 @@ def two_at_once(trial, command):
 
 def _damage_checkpoint(change, trial):
     folder = checkpoints.folder_for(trial.run.checkpoints_dir, trial.sound_steps[-1])
-    file = trial.rng.choice(sorted(folder.iterdir()))
+    file = trial.rng.choice(sorted(filter(Path.is_file, folder.rglob("*"))))
     trial.backups[file] = folder.stat().st_ino, (content := file.read_bytes())
     file.unlink()
     if change:
         file.write_bytes(change(content, trial.rng.randrange(8 * len(content))))
-    return f"{folder.name}/{file.name}"
+    return f"{folder.name}/{file.relative_to(folder)}"
 
 
 def _flipped(content, bit):
@@ -158,9 +159,10 @@ def stale_lock(trial):
     if not (pid := os.fork()):
         try:
             with contextlib.ExitStack() as stack:
-                for name in (LAUNCHER_LOCK, MAIN_RANK_LOCK, ".record.lock"):
+                for name in (LAUNCHER_LOCK, MAIN_RANK_LOCK):
                     (trial.folder / name).write_text(f"{os.getppid()}\n")
                     stack.enter_context(locks.holding(trial.folder / name))
+                stack.enter_context(updating(trial.run))
                 (trial.folder / ".cancel").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
         finally:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import regkit
-from regkit.engine import checkpointing, evaluation, loop
+from regkit.engine import checkpoint_writer, checkpointing, evaluation, loop
 from regkit.launchers import attempt, supervisor
 from regkit.lifecycle import preparing, start
 from regkit.runs import checkpoints
@@ -112,7 +112,7 @@ class Probe:
         self.mark(checkpointing.Checkpointer, "restore", "restore")
         self.mark(loop.Loop, "_begin_step", "step", then=None)
         self.mark(evaluation.Evaluator, "evaluate", "evaluation")
-        self.mark(checkpointing.Checkpointer, "_write", "save")
+        self.mark(checkpoint_writer.PlainWriter, "_write", "save")
         self.mark(checkpoints, "remove", "pruning")
         self.mark(checkpointing, "export", "export")
         self.mark(loop.Loop, "_test_and_export", None, then="closing")

@@ -37,7 +37,7 @@ class Soak:
             for is_exact in (False, True)
             for n in (1, 2)
         }
-        self.history = []
+        self.history, self.sharded = [], 0
 
     def count(self, name):
         """The faults of a kind, or in a phase."""
@@ -54,6 +54,8 @@ class Soak:
         self.runs[title] += 1
         self.history = []
         trial = Trial(self.folder / "run", *RUNS[title], rng, self.disk, self.history, True)
+        if number % 2 == 0:
+            trial.format, self.sharded = "sharded", self.sharded + 1
         for _ in range(MOST_FAULTS_IN_A_RUN):
             if trial.status == "finished" or not self.wants(total):
                 break
@@ -96,6 +98,7 @@ class Soak:
             [
                 *lines,
                 f"Runs: {', '.join(f'{self.runs[title]} {title}' for title in RUNS)}.",
+                f"Of these, with sharded checkpoints: {self.sharded}.",
                 f"Not counted, as they came too late or met nothing: {self.missed}.",
                 f"Refused with no sound checkpoint, until one was restored: {self.refusals}.",
                 f"The full disk was {self.disk.description}.",

@@ -17,7 +17,7 @@ from regkit.runs.weights import weights_file
 
 EXPERIMENT = Path(__file__).with_name("exp.yaml").resolve()
 STEPS, SAVE_EVERY, EVALUATE_EVERY, KEEP_LAST = 30, 4, 7, 2
-_LOCKS = {".launcher.lock", ".main-rank.lock", ".record.lock"}
+_LOCKS = {".launcher.lock", ".main-rank.lock", ".run.json.updating"}
 
 
 @dataclass
@@ -46,6 +46,16 @@ def survey(folder, processes, is_exact, rng):
     return Survey(result, seconds, lines)
 
 
+def _checkpoint_of(file):
+    return next(each for each in file.parents if each.name.startswith("step-"))
+
+
+def _bytes_by_name(weights):
+    """Without FSDP, each tensor of a sharded checkpoint is whole in one of its files."""
+    files = weights.glob("*.safetensors") if weights.is_dir() else [weights]
+    return {name: each.tobytes() for file in files for name, each in load_file(file).items()}
+
+
 class Trial:
     def __init__(
         self, folder, processes, is_exact, rng, disk=None, history=None, may_restart=False
@@ -53,7 +63,7 @@ class Trial:
         self.folder, self.rng, self.disk = folder, rng, disk
         self.processes, self.is_exact = processes, is_exact
         self.restarts = int(may_restart and rng.random() < 0.15)
-        self.workers = rng.choice([1, 2])
+        self.workers, self.format = rng.choice([1, 2]), "plain"
         self.history = [] if history is None else history
         self.backups, self.refusals, self.missed = {}, 0, False
 
@@ -76,7 +86,7 @@ class Trial:
     @property
     def sound_steps(self):
         """By what was done to them, not by regkit's opinion."""
-        damaged = {file.parent for file in self.backups}
+        damaged = set(map(_checkpoint_of, self.backups))
         root = self.folder / "checkpoints"
         return [s for s in self.saved_steps if checkpoints.folder_for(root, s) not in damaged]
 
@@ -85,8 +95,8 @@ class Trial:
         if self.status and self.rng.random() < 0.5:
             return ["resume", self.folder, *[processes] * self.is_exact]
         settings = f"launcher.max_restarts={self.restarts}", f"trainer.workers={self.workers}"
-        exact = f"trainer.exact={self.is_exact}"
-        return ["run", EXPERIMENT, processes, *settings, exact, "--out", self.folder]
+        settings += f"trainer.exact={self.is_exact}", f"trainer.checkpoint_format={self.format}"
+        return ["run", EXPERIMENT, processes, *settings, "--out", self.folder]
 
     def change_processes(self):
         """Only `trainer.exact` promises the same result then."""
@@ -165,7 +175,8 @@ class Trial:
         assert not left, f"left behind: {left}"
         self.check_output(command)
         for file, (inode, _) in list(self.backups.items()):
-            if not file.parent.exists() or file.parent.stat().st_ino != inode:  # it was set aside
+            folder = _checkpoint_of(file)
+            if not folder.exists() or folder.stat().st_ino != inode:  # it was set aside
                 del self.backups[file]
 
     def check_output(self, command):
@@ -198,8 +209,7 @@ class Trial:
         run, record = self.run, self.run.read_record()
         result = {name: record[name] for name in ("step", "summary", "best", "checkpoint")}
         for which in ("final", "best", STEPS):
-            tensors = load_file(weights_file(run, which))
-            result[f"{which} weights"] = {name: each.tobytes() for name, each in tensors.items()}
+            result[f"{which} weights"] = _bytes_by_name(weights_file(run, which))
         for file in (run.metrics_file, *self.folder.glob("media/*")):
             result[file.name] = file.read_bytes()
         result["files"] = {path.name for path in self.folder.iterdir()} - _LOCKS

@@ -58,7 +58,8 @@ class TensorStats:
                 f"tensor-stats: every is {self.every}. Make it a multiple of trainer.log_every, "
                 f"{trainer['log_every']}."
             )
-        self._needs_eager = bool(trainer["compile"] and self.activations)
+        is_compiled = trainer["compile"] or trainer.get("compile_blocks")
+        self._needs_eager = bool(is_compiled and self.activations)
         if self._needs_eager and self._is_main:
             _log.warning(
                 "tensor-stats runs its steps uncompiled to see the activations, so their rounding "

@@ -124,7 +124,7 @@ class Wandb:
         with patched(sys, "stdin", io.StringIO()):
             self._mirror = self.wandb.init(
                 id=identity,
-                resume="allow" if mode == "online" else None,
+                resume="allow",  # also offline, or syncing an attempt would overwrite the last
                 reinit="create_new",
                 mode=mode,
                 project=self._project or re.sub(r"[/\\#?%:]", "-", record["name"])[:128],

@@ -17,12 +17,14 @@ from regkit.engine.holdings import named_holdings
 from regkit.engine.means import is_on_host
 from regkit.engine.modes import to_train_mode
 from regkit.engine.settings import RunSettings
+from regkit.engine.strategies import layers
 from regkit.kinds.records import Output
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices, world
 from regkit.runtime.torch_private import optim
 from regkit.weights.modules import saved_buffers
+from regkit.weights.sharded_init import ShardedInit
 
 Weight = float | Tensor
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,6 +34,7 @@ _HOW_TO_UNFREEZE = (
     "To train a layer only from step N on, leave it trainable at the start, and call "
     "layer.requires_grad_(step.number >= N) in a hook's around_step."
 )
+_log = logging.getLogger(__name__)
 
 
 class Strategy:
@@ -40,6 +43,8 @@ class Strategy:
     forward_is_collective = False
     """All ranks have to run the same number of forward passes."""
     takes_one_module = False
+    writes_shards = True
+    """It works with `trainer.checkpoint_format: sharded`."""
     can_repeat = True
     """A step's passes can be run again, to find where a NaN began."""
     on_device: ClassVar[dict[str, str]] = {}
@@ -58,12 +63,23 @@ class Strategy:
         return 1, 1, 1
 
     @classmethod
+    def shards_held(cls, trainer: TrainerConfig) -> bool:
+        """Whether `place_held` shards the task's modules, so that no rank need build them whole."""
+        return False
+
+    @classmethod
     def zero_stage(cls, trainer: TrainerConfig) -> int | None:
         """DeepSpeed's, for accelerate to report."""
         return None
 
     def __init__(self, settings: RunSettings) -> None:
         self.settings, precision = settings, settings.trainer.precision
+        self._syncs_statistics = settings.trainer.sync_batchnorm and settings.layout.processes > 1
+        if self._syncs_statistics and settings.device.type == "cpu":
+            raise UserError(
+                "torch's SyncBatchNorm needs GPUs. Set trainer.sync_batchnorm=false, or run on "
+                "one process."
+            )
         self.modules: list[nn.Module] = []
         self.optimizers: list[Any] = []
         self.scaler = torch.amp.GradScaler(settings.device.type) if precision == "fp16" else None
@@ -97,14 +113,30 @@ class Strategy:
                 f"{lazy[0]} is lazy, so each rank and each resume would start it differently. "
                 "Give the layer its size, or call the model once at the end of its constructor."
             )
+        trainer = self.settings.trainer
+        if trainer.sync_batchnorm and self._device_type not in ("cpu", "mps"):
+            layers.synchronize_batch_norm(module)
         self._place_module(module)
         to_train_mode(module, announce=self.settings.total_steps > 0)
-        if backend := self.settings.trainer.compile:
-            self._compile(module, "inductor" if backend is True else backend)
+        backend = trainer.compile if isinstance(trainer.compile, str) else "inductor"
+        blocks = list(layers.repeated_blocks(module)) if trainer.compile_blocks else []
+        for block in blocks:
+            self._compile(block, backend)
+        if not blocks and (trainer.compile or trainer.compile_blocks):
+            if trainer.compile_blocks and not self.modules and world.current().rank == 0:
+                _log.warning("The model has no repeated blocks, so it is compiled as a whole.")
+            self._compile_whole(module, backend)
         self.modules.append(module)
 
-    def _compile(self, module: nn.Module, backend: str) -> None:
+    def _compile(self, module: nn.Module, backend: Any) -> None:
         module.compile(backend=backend)  # in place, so that it keeps its names and its methods
+
+    def _compile_whole(self, module: nn.Module, backend: str) -> None:
+        self._compile(module, backend)
+
+    def place_held(self, path: str, module: nn.Module, built_with: ShardedInit) -> None:
+        """A frozen module that the task or a hook holds."""
+        devices.move_module(module, self.settings.device)
 
     def watch(self, holders: Mapping[str, Any]) -> None:
         """The task, the hooks and the job's state by name, for the modules that they hold."""
@@ -207,7 +239,8 @@ class Strategy:
         if not (is_only and is_known):
             loss = loss * (weight / self._unit)
         loss = self.scaler.scale(loss) if self.scaler else loss
-        return None if is_known and not weight else loss
+        # SyncBatchNorm's backward pass has collectives, in which the other ranks wait.
+        return None if is_known and not weight and not self._syncs_statistics else loss
 
     def _leaves(self, loss: Tensor) -> list[Tensor]:
         """The tensors in which the backward pass accumulates gradients."""
@@ -334,7 +367,7 @@ def parameters_of(optimizers: Sequence[Any]) -> list[Tensor]:
 def _warn_of(names: list[str], cause: str, fix: str) -> None:
     if names and world.current().rank == 0:
         shown = ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
-        logging.getLogger(__name__).warning(f"{cause} {shown}, so they are not trained. {fix}")
+        _log.warning(f"{cause} {shown}, so they are not trained. {fix}")
 
 
 def _unregistered(model: nn.Module, optimized: Container[int]) -> Iterator[str]:

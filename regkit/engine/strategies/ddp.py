@@ -12,13 +12,14 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as distributed
-from torch import Tensor
+from torch import Tensor, nn
 
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight, parameters_of
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 from regkit.runtime.torch_private.dataloader import version_of
+from regkit.runtime.torch_private.distributed import splitting_backend
 
 
 class DDP(Strategy):
@@ -30,6 +31,12 @@ class DDP(Strategy):
         self._buckets: dict[tuple[int, ...], GradientBuckets] = {}
         self._float64_weights = self._overlaps = False
 
+    def _compile_whole(self, module: nn.Module, backend: str) -> None:
+        """As one graph, the backward pass would hand over all gradients only at its end."""
+        is_alone = self.settings.layout.processes == 1
+        split = backend if is_alone else splitting_backend(backend, collectives.BUCKET_BYTES)
+        self._compile(module, split)
+
     def start(
         self, optimizers: list[Any], plain: bool = False, float64_weights: bool = False
     ) -> None:
@@ -40,7 +47,8 @@ class DDP(Strategy):
         """
         super().start(optimizers)
         # Any other job may edit a gradient through `.data` after its bucket has gone.
-        self._overlaps = plain and len(optimizers) == 1
+        # With SyncBatchNorm, ranks could send a bucket on different sides of its collectives.
+        self._overlaps = plain and len(optimizers) == 1 and not self._syncs_statistics
         self._float64_weights = (
             float64_weights
             and self.settings.device.type == "cpu"
@@ -75,7 +83,7 @@ class DDP(Strategy):
             return None
         key = tuple(map(id, parameters))  # it changes when a hook freezes or unfreezes a layer
         if key not in self._buckets:
-            self._buckets[key] = GradientBuckets(parameters)
+            self._buckets[key] = GradientBuckets(parameters, self._parameters)
         return self._buckets[key]
 
     def close(self) -> None:
@@ -86,13 +94,20 @@ class DDP(Strategy):
 class GradientBuckets:
     """All but the last bucket are all-reduced while the backward pass goes on."""
 
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], in_modules: list[Tensor]) -> None:
+        """`parameters` are in the optimizer's order, and `in_modules` in the order of their use."""
+        places = {id(parameter): place for place, parameter in enumerate(parameters)}
         # Gradients arrive roughly in reverse. The last bucket waits for the update.
-        self.buckets = collectives.buckets(reversed(parameters), collectives.BUCKET_BYTES)
+        arriving = [parameter for parameter in reversed(in_modules) if id(parameter) in places]
+        # Within a bucket, the place decides the order of a sum over three ranks or more.
+        self.buckets = [
+            sorted(bucket, key=lambda parameter: -places[id(parameter)])
+            for bucket in collectives.buckets(arriving, collectives.BUCKET_BYTES)
+        ]
         self._parameters = [parameter for bucket in self.buckets for parameter in bucket]
         self._sizes = [[parameter.numel() for parameter in bucket] for bucket in self.buckets]
         self._all_used = torch.ones(
-            len(parameters), dtype=torch.float32, device=self.buckets[-1][0].device
+            len(self._parameters), dtype=torch.float32, device=self.buckets[-1][0].device
         )
         self._sent: list[tuple[Tensor, Any]] = []
         self._missing: list[set[int]] | None = None

@@ -27,7 +27,7 @@ from regkit.weights.modules import saved_buffers
 
 class DeepSpeed(Sharded):
     takes_one_module = True
-    can_repeat = False
+    can_repeat = writes_shards = False
 
     @classmethod
     def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:

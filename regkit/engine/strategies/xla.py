@@ -15,14 +15,16 @@ from regkit.runtime import collectives, xla
 
 
 class XLA(Strategy):
+    writes_shards = False
+
     @classmethod
     def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
         try:
             require("torch_xla", extra="xla", purpose="The device xla")
         except UserError as error:
             yield ("device",), str(error)
-        if trainer.compile:
-            yield ("compile",), "XLA compiles every step by itself. Set this to false."
+        for key in (key for key in ("compile", "compile_blocks") if getattr(trainer, key)):
+            yield (key,), "XLA compiles every step by itself. Set this to false."
         if trainer.precision == "fp16":
             yield ("precision",), "xla takes fp32 or bf16."
 

@@ -1,4 +1,4 @@
-"""Process groups, pickled storages, and torchelastic's rendezvous."""
+"""Process groups, pickled storages, FSDP, DDP's graph splitting, and torchelastic's rendezvous."""
 
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -19,6 +19,23 @@ def abort_process_group() -> None:
 def default_timeout(timeout: timedelta) -> AbstractContextManager[None]:
     """For the groups that are made inside."""
     return patched(distributed_c10d, "default_pg_timeout", timeout)
+
+
+def splitting_backend(name: str, bucket_bytes: int) -> Any:
+    """A backend of torch.compile that cuts the graph at each bucket, as torch does under DDP."""
+    from torch._dynamo import lookup_backend
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    return DDPOptimizer(bucket_bytes, lookup_backend(name), bucket_bytes).compile_fn
+
+
+def settle_fsdp_root(module: Any) -> None:
+    """Otherwise the first module that is called becomes the root, even if it is an inner one."""
+    module._get_fsdp_state()._lazy_init()
+
+
+def is_in_fsdp_forward(module: Any) -> bool:
+    return bool(module._get_fsdp_state()._training_state.name != "IDLE")
 
 
 def count_nodes(rendezvous_handler: Any) -> int:

@@ -21,6 +21,7 @@ from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import planned_processes, takes_steps
 from regkit.kinds.plan import Plan, check_experiment
+from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runtime import devices
 from regkit.runtime.cuda_guard import CudaRefusedError, cuda_forbidden
@@ -55,7 +56,7 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
                 if initialises:
                     raise CudaRefusedError(line)
         device = GPU if plan.trainer.device in ("auto", "cuda") else torch.device("cpu")
-        with standing_in() as stand_in, devices.using(device, deterministic=False, threads=None):
+        with standing_in() as stand_in, devices.using(device, TrainerConfig()):
             _build_and_step(findings, device)
     findings.cuda_uses = list(importing.uses | stand_in.uses)
     return findings
@@ -104,7 +105,8 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
 def _settings(findings: Findings, builder: PartBuilder) -> RunSettings:
     """One process on the CPU, whose step is one micro-batch."""
     plan, size = findings.plan, findings.layout.micro_batch_size
-    trainer = replace(plan.trainer, clip_grad_norm=None, compile=False, max_time=None)
+    trainer = replace(plan.trainer, clip_grad_norm=None, max_time=None)
+    trainer = replace(trainer, compile=False, compile_blocks=False, sync_batchnorm=False)
     run: Any = _NoRun(plan)
     layout, line = BatchLayout(size, size, 1), builder.timeline
     line = replace(line, total_steps=max(1, line.total_steps))

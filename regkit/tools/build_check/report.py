@@ -145,7 +145,7 @@ def _coverage(findings: Findings) -> Iterator[str]:
         unchecked.append("the weights to be loaded: whether they exist, and whether they fit")
     if plan.parts["hooks"] or plan.parts["profiler"]:
         unchecked.append("what hooks and profilers do during a run, and the memory that it takes")
-    if plan.trainer.compile:
+    if plan.trainer.compile or plan.trainer.compile_blocks:
         unchecked.append("compilation: the model ran eagerly")
     if findings.layout.processes > 1:
         unchecked.append("collectives and sharding: one process stood for all")

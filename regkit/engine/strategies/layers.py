@@ -1,0 +1,40 @@
+"""What `trainer.compile_blocks` and `trainer.sync_batchnorm` look for in a model."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from regkit.registry.errors import UserError
+from regkit.runtime.torch_private.modules import BatchNorm
+
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def can_be_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of containers that have layers inside, and a sibling of their class."""
+    counts = Counter(map(type, module.children()))
+    for child in module.children():
+        is_repeated = isinstance(module, CONTAINERS) and counts[type(child)] > 1
+        if is_repeated and can_be_called(child) and next(child.children(), None) is not None:
+            yield child
+        else:
+            yield from repeated_blocks(child)
+
+
+def synchronize_batch_norm(model: nn.Module) -> None:
+    """In place. torch's converter makes new layers, without the old ones' hooks and attributes."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
+            if type(layer).forward is not BatchNorm.forward:
+                raise UserError(
+                    f"trainer.sync_batchnorm would drop the forward method of {name}, a "
+                    f"{type(layer).__name__}. Convert it in an init scheme, with its library's "
+                    "own function."
+                )
+            layer.__class__ = nn.SyncBatchNorm
+            vars(layer)["process_group"] = None
