@@ -16,7 +16,8 @@ import steps
 ALL = [
     *(steps.small, steps.lightning, steps.guards, steps.two_processes, steps.gpt, steps.exact),
     *(commands.start, commands.looking, commands.sweeps),
-    *(saving.checkpoints, saving.resuming, saving.memory, growth.growth),
+    *(saving.checkpoints, saving.sharded_checkpoints, saving.resuming, saving.resume_memory),
+    *(saving.memory, growth.growth),
 ]
 
 if __name__ == "__main__":

@@ -1,19 +1,23 @@
 """What checkpoints, resumes and long runs cost."""
 
+import itertools
 import os
+import shutil
 import statistics
 import time
 from pathlib import Path
 from typing import Any
 
 import psutil
+import sharded_memory
 import torch
 from commands import REGKIT
 from steps import WORK
-from timing import compare, wall_time
+from timing import HERE, compare, wall_time
 from torch import nn
 
 import regkit
+from regkit.runtime.patching import environment
 
 _QUIET = "loggers.console=false"
 
@@ -26,29 +30,70 @@ def checkpoint_wait(device: str) -> None:
     waits, saves = [], []
 
     def job(run: regkit.Run, loop: regkit.Loop) -> None:
-        model, ended = nn.ParameterList(torch.rand(2**22) for _ in range(64)), None
+        model, ended = nn.ParameterList(torch.rand(2**22) for _ in range(64)), 0.0
         for step in loop.steps({"model": model}):
-            if ended:
+            if step.number > 3:
                 waits.append(time.perf_counter() - ended)
                 while run.read_record().get("checkpoint") != step.number - 1:
                     time.sleep(0.05)  # as a real step would let the write end
-                start = time.perf_counter()
-                with open("plain.pt", "wb") as file:
-                    torch.save(model.state_dict(), file)
-                    os.fsync(file.fileno())
-                saves.append(time.perf_counter() - start)
-                os.remove("plain.pt")
+            start = time.perf_counter()
+            with open("plain.pt", "wb") as file:
+                torch.save(model.state_dict(), file)
+                os.fsync(file.fileno())
+            saves.append(time.perf_counter() - start)
+            os.remove("plain.pt")
+            if step.number >= 3:
+                step.save()
             ended = time.perf_counter()
 
     regkit.Job.register_value(job, "saving")
-    trainer = {"steps": 5, "checkpoint_every": 1, "keep_last": 1, "device": device}
+    trainer = {"steps": 8, "keep_last": 1, "device": device}
     regkit.run({"job": "saving", "trainer": trainer}, [_QUIET])
-    save = statistics.median(saves)
+    save = statistics.median(saves[2:])  # the first two share the machine with regkit's set-up
     print(f"1 GiB of state: torch.save and fsync take {save:.2f} s")
     print(
         f"  the loop waits: {waits[0] / save:.3f} at first, then "
         f"{statistics.median(waits[1:]) / save:.3f}"
     )
+
+
+def _deep_run(*overrides: str, out: str = "out") -> dict[str, Any]:
+    Path("deep.yaml").write_text(sharded_memory.CONFIG)
+    plugins = f"plugins=['{sharded_memory.__file__}','{HERE / 'async_saving.py'}']"
+    command = "run", "deep.yaml", plugins, "launcher.processes=2", *overrides, "--out", out
+    wall_time(*REGKIT, *command)()
+    return regkit.Run(out).summary
+
+
+def _peaks() -> list[int]:
+    return [int(file.read_text()) for file in sorted(Path("out").glob("peak-*"))]
+
+
+def sharded_checkpoints(peers: str) -> None:
+    for name in ("sharded", "plain"):
+        keys = "trainer={strategy:fsdp,steps:9,keep_last:1}", f"trainer.checkpoint_format={name}"
+        summary = _deep_run(*keys, "job=async-saving", "hooks.peak=false", out=name)
+        ours, bare = summary["regkit"], summary["async_save"]
+        low, median, high = statistics.quantiles(
+            [one / other for one, other in zip(ours[1:], bare[1:], strict=True)], method="inclusive"
+        )
+        print(f"1.2 GB on two FSDP ranks: async_save waits {statistics.median(bare[1:]):.2f} s")
+        print(
+            f"  {name}: {median:.2f} ({low:.2f} to {high:.2f}); the first {ours[0] / bare[0]:.2f}"
+        )
+        shutil.rmtree(name)
+
+
+def resume_memory(peers: str) -> None:
+    with environment(**sharded_memory.RETURN_FREED):
+        for strategy, name in itertools.product(("ddp", "fsdp"), ("plain", "sharded")):
+            keys = f"trainer={{strategy:{strategy},checkpoint_format:{name},steps:3,keep_last:1}}"
+            _deep_run(keys)
+            first = _peaks()
+            wall_time(*REGKIT, "resume", "out", "trainer.steps=6")()
+            ratios = ", ".join(f"{b / a:.2f}" for a, b in zip(first, _peaks(), strict=True))
+            print(f"{strategy}, {name}: the ranks peak at {first} MB; resumed: {ratios}")
+            shutil.rmtree("out")
 
 
 def _pretend_step(folder: Path, step: int) -> None:

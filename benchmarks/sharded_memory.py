@@ -63,6 +63,7 @@ class Peak:
     def around_run(self, run: regkit.Run) -> Iterator[None]:
         yield
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        (run.dir / f"peak-{regkit.dist.rank()}").write_text(str((peak - self.before) // 10**6))
         regkit.log("peak", max(regkit.dist.gather(peak - self.before)) / 1e6)
 
 
