@@ -120,7 +120,7 @@ def _is_past(run: RunFolder, record: dict[str, Any]) -> bool:
 
 def _ending_of(attempt: dict[str, Any]) -> Ending | None:
     ended = attempt["ended"]
-    return ended and Ending(**{n: ended[n] for n in Ending.__annotations__ if n in ended})  # type: ignore[no-any-return]
+    return ended and Ending(**{n: ended[n] for n in Ending.__annotations__ if n in ended})
 
 
 def _own_ending(run: RunFolder, record: dict[str, Any]) -> Ending | None:

@@ -25,6 +25,7 @@ from regkit.runs.durable import open_hashed
 from regkit.runtime import devices
 from regkit.weights import classes, shards, sparse
 from regkit.weights.buffers import BufferPool, bytes_of
+from regkit.weights.reading import remapping
 from regkit.weights.shard_reading import ShardReader
 
 _OUTLINE = "regkit.outline"
@@ -246,9 +247,12 @@ class Packed:
                 names = dict.fromkeys(file.keys())
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(f"{path} cannot be read: {error}") from None
+        get_tensor = file.get_tensor
+        if views and like is not None and not path.is_dir():  # each rank keeps but a part of it
+            get_tensor = remapping(path, lambda: safetensors.safe_open(path, "pt").get_tensor)
 
         def read(name: str) -> Any:
-            tensor = file.get_tensor(name)
+            tensor = get_tensor(name)
             is_own = shards.is_dtensor(tensor) or tensor.untyped_storage().resizable()
             return tensor if is_own or (views and tensor.nbytes > _SMALL_BYTES) else tensor.clone()
 

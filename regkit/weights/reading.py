@@ -107,17 +107,27 @@ def read_shapes(file: Path, key: str | None) -> dict[str, list[int]]:
 
 
 def stream_tensors(file: Path, key: str | None, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-    """The file is mapped anew now and then, or all of it would stay in memory beside the model."""
-
-    def mapped() -> Callable[[str], Tensor]:
+    def map_file() -> Callable[[str], Tensor]:
         if file.is_dir():
             return ShardReader(file).get_tensor
         return read_tensors(file, key).__getitem__
 
-    size = sum(each.stat().st_size for each in (file.iterdir() if file.is_dir() else [file]))
-    limit, read, get = max(_LEAST_BYTES, size // 16), 0, mapped()
-    for name in names:
+    get = remapping(file, map_file)
+    return ((name, get(name)) for name in names)
+
+
+def remapping(
+    path: Path, map_file: Callable[[], Callable[[str], Tensor]]
+) -> Callable[[str], Tensor]:
+    """Maps the file anew now and then, or one view would keep all that was read in memory."""
+    size = sum(each.stat().st_size for each in (path.iterdir() if path.is_dir() else [path]))
+    limit, read, get = max(_LEAST_BYTES, size // 16), 0, map_file()
+
+    def get_tensor(name: str) -> Tensor:
+        nonlocal get, read
         if read > limit:
-            get, read = mapped(), 0
+            get, read = map_file(), 0
         read += (tensor := get(name)).nbytes
-        yield name, tensor
+        return tensor
+
+    return get_tensor

@@ -15,6 +15,7 @@ from support import ROOT
 from torch import nn
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+from torch.distributed.fsdp import fully_shard
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from regkit.runtime import group
@@ -161,6 +162,30 @@ def test_default_pg_timeout_and_abort_process_group():
         assert made._get_backend(torch.device("cpu")).options._timeout.days == 3
         distributed.abort_process_group()
         assert not torch.distributed.is_initialized()
+
+
+def test_ddp_optimizer_splits_the_graph():
+    graphs = []
+
+    def recording(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(3)))
+    torch.compile(model, backend=distributed.splitting_backend(recording, 256))(torch.ones(8))
+    assert len(graphs) == 3
+
+
+def test_fsdp_lazy_init_and_training_state():
+    with group.process_group():
+        root = nn.Sequential(inner := nn.Linear(2, 2))
+        fully_shard(inner), fully_shard(root)
+        distributed.settle_fsdp_root(root)
+        inner(torch.ones(2))  # unsettled, this would make it a root, which the next call refuses
+        seen = []
+        inner.register_forward_hook(lambda *_: seen.append(distributed.is_in_fsdp_forward(root)))
+        root(torch.ones(2))
+        assert seen == [True] and not distributed.is_in_fsdp_forward(root)
 
 
 def test_rendezvous_state_holder_and_stop_heartbeats():
