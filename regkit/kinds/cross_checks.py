@@ -214,7 +214,7 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
         tree.report(("trainer", *key), message)
     if trainer.exact and (device in ("xla", "mps") or not _chosen(trainer).when_exact):
         key = f"device={device}" if device in ("xla", "mps") else f"strategy={trainer.strategy}"
-        fix = "It needs the strategy ddp, on the CPU or a GPU with collectives."
+        fix = "Set trainer.exact=false, or use the strategy ddp on the CPU or on CUDA."
         tree.report(("trainer", "exact"), f"trainer.exact cannot hold with {key}. {fix}")
     if trainer.sync_batchnorm and (trainer.exact or device == "xla"):
         key = "exact" if trainer.exact else "device=xla"

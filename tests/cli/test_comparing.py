@@ -140,5 +140,5 @@ def test_the_starter_project_runs_sharded(monkeypatch):
     cli("new", "fresh")
     monkeypatch.chdir("fresh")
     one = train("trainer.steps=2")
-    two = train_by_cli("trainer.steps=2", "trainer.strategy=fsdp", "launcher.processes=2")
+    two = train_by_cli("trainer={steps:2,strategy:fsdp,exact:false}", "launcher.processes=2")
     assert two.summary["weight_norm"] == pytest.approx(one.summary["weight_norm"], rel=1e-5)

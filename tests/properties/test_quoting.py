@@ -32,7 +32,7 @@ def bash(script, **variables):
 @for_all(awkward, awkward, awkward, examples=60)
 def test_an_sbatch_script_runs_its_folder_and_nothing_else(folder, name, comment):
     folder, comment = Path("/runs", folder), comment.replace("\n", "").replace("\r", "")
-    plan = SimpleNamespace(config={"name": name})
+    plan = SimpleNamespace(config={"name": name, "trainer": {}})
     launcher = Slurm(options={"comment": comment})
     if set(str(folder)) & set("\\\n\r"):
         with pytest.raises(regkit.UserError, match="Choose another --out"):

@@ -51,8 +51,8 @@ print(run.status, run.config["seed"], len(run.metrics), bool(run.summary), "torc
 def test_what_is_no_run_or_a_newer_one_is_refused():
     with pytest.raises(regkit.UserError, match="not a run folder"):
         regkit.Run(".")
-    Path("run.json").write_text('{"format": 2}')
-    with pytest.raises(regkit.UserError, match="has format 2"):
+    Path("run.json").write_text('{"format": 3}')
+    with pytest.raises(regkit.UserError, match="has format 3"):
         regkit.Run(".")
 
 

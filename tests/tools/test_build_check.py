@@ -142,7 +142,8 @@ def test_the_memory_estimate_is_near_what_a_run_allocates(device):
     """The second step's second micro-batch meets both optimizer state and gradients."""
     add_parts("regkit.Dataset.register_value(lambda: torch.ones(16, 65).long(), 'tokens')")
     gpt = ["model=gpt", "model={vocab_size:64,layers:2}", "task=causal-lm"]
-    sizes = "trainer={steps:2,batch_size:16,micro_batch_size:8}"
+    # A checkpoint's buffer is in host memory, which the estimate leaves out.
+    sizes = "trainer={steps:2,batch_size:16,micro_batch_size:8,checkpoint_every:null}"
     overrides = [*gpt, "data.train=tokens", "~data.val", sizes]
     output = cli("check", "exp.yaml", *overrides, "--build")
     assert output.endswith("# The check passed.\n")
