@@ -125,6 +125,8 @@ class Lora:
         targets = listed(self.targets) or self._usual_targets(model, peft)
         ends = [f".{target}" for target in targets]
         chosen = [module for name, module in modules.items() if f".{name}".endswith(tuple(ends))]
+        if not self.options.get("ensure_weight_tying"):
+            _untie(model, chosen)
         settings = {
             "r": self.rank,
             "lora_alpha": self.alpha,
@@ -155,3 +157,14 @@ class Lora:
             if type(module) is nn.Linear and uses.count(id(module.weight)) == 1
             if not any(f".{each}." in f".{name}." for each in listed(self.train_also))
         ]
+
+
+def _untie(model: nn.Module, targets: list[Any]) -> None:
+    """An adapter changes one use of a tied weight, so merging it has to leave the others alone."""
+    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
+    for layer in targets:
+        if uses.count(id(getattr(layer, "weight", None))) > 1:
+            layer.weight = nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
+            for config in (getattr(each, "config", None) for each in model.modules()):
+                if config is not None and getattr(config, "tie_word_embeddings", False):
+                    config.tie_word_embeddings = False

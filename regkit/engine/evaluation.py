@@ -188,6 +188,8 @@ class Evaluator:
         metrics = means_of(sums) | means.compute_objects()
         self._objects += [o for o in means.objects.values() if id(o) not in map(id, self._objects)]
         self._reset_objects()
+        if means.is_exact:  # the order in which names came up depends on who had which batch
+            return dict(sorted(metrics.items(), key=lambda p: (not p[0].endswith("/loss"), p[0])))
         return metrics
 
     def _forward(self, batch: Any, loaded: Loaded) -> Any:

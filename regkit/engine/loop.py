@@ -161,7 +161,7 @@ class Loop:
         heartbeat.count += 1
         self._strategy.begin_step()
         if self._is_log_due(number):
-            self._metrics.reset_objects()
+            self._metrics.reset_objects(self._strategy.metric_objects)
         self._settings.seed_rngs(number, "start")
         return self._new_step(number)
 

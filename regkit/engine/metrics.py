@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -47,6 +47,7 @@ class Metrics:
         self._media: dict[str, tuple[tuple[float, ...], str | Image]] = {}
         """Each with its precedence over another rank's."""
         self._disputed: set[str] = set()
+        self._objects: dict[int, Any] = {}
         self._timings: defaultdict[str, Tally] = defaultdict(Tally)
         self._counts: dict[str, int] = {}
         self._weights: list[tuple[str, Tensor]] = []
@@ -113,9 +114,11 @@ class Metrics:
                 )
             self.record(progress)
 
-    def reset_objects(self) -> None:
+    def reset_objects(self, of_other_ranks: Iterable[Any]) -> None:
         """No checkpoint holds the metric objects, so in training they cover one logged step."""
-        for each in self.means.objects.values():
+        self._objects |= {id(e): e for e in (*self.means.objects.values(), *of_other_ranks)}
+        self.means.objects.clear()  # so a row has only those that its own step returns
+        for each in self._objects.values():
             each.reset()
 
     def has_media(self) -> bool:

@@ -39,6 +39,7 @@ from regkit.runtime import active, devices, world
 from regkit.runtime.seeding import seed_all
 from regkit.weights.lazy_init import init_unless_loaded
 from regkit.weights.loading import superseded
+from regkit.weights.sharded_init import ShardedInit, built_whole, not_whole
 from regkit.weights.task_weights import TaskWeights, names_trained_by
 
 _STATEFUL_KINDS = (
@@ -90,7 +91,21 @@ class PartBuilder(Builder):
         seed_all(devices.of_run(), seed, "build", *which)
         return self.build(value)
 
+    def task(self, sharded_init: ShardedInit | None) -> Any:
+        """With `sharded_init`, no rank holds a model among its arguments whole."""
+        parts = nested(self.parts["task"])
+        has_model = any(isinstance(each, Component) and each.kind is kinds.Model for each in parts)
+        if not (sharded_init and has_model):
+            return self.part("task")
+        with sharded_init.building(), built_whole():  # its own tensors may differ by rank
+            return self.part("task")
+
     def _component(self, component: Component) -> Any:
+        is_tasks_model = component.kind is kinds.Model and component.key[0] == "task"
+        with not_whole() if is_tasks_model else nullcontext():
+            return self._optional_or_plain(component)
+
+    def _optional_or_plain(self, component: Component) -> Any:
         loads = component.kind is kinds.Model and _any_has(component.extras, "loads_weights")
         if loads and not _any_has(component, "builds_without_init"):
             with init_unless_loaded():
@@ -113,10 +128,6 @@ class PartBuilder(Builder):
         defers = _any_has(parts, "loads_weights") and not _any_has(parts[0], "builds_without_init")
         with init_unless_loaded() if defers else nullcontext(), superseded(is_replaced):
             return _initialised(self.part("model"), self.part("init"))
-
-    def task_has_model(self) -> bool:
-        parts = nested(self.parts["task"])
-        return any(isinstance(part, Component) and part.kind is kinds.Model for part in parts)
 
     def build_data(self) -> None:
         for split in SPLITS:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from regkit.config.compose import shipped_defaults
@@ -91,10 +91,9 @@ class Experiment:
             builder.count_steps(plan)
             stack.enter_context(timeline.at(builder.timeline))
             heartbeat.is_training = takes_steps(job)
-            is_spread = strategy_type.shards_held(trainer) and builder.task_has_model()
-            sharded_init = ShardedInit()
-            with sharded_init.building() if is_spread else nullcontext():
-                task = builder.part("task") if "task" in plan.job_asks_for else None
+            sharded_init, task = ShardedInit(), None
+            if "task" in plan.job_asks_for:
+                task = builder.task(sharded_init if strategy_type.shards_held(trainer) else None)
             hooks = {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}
             hooks |= {f"profiler.{n}": p for n, p in enumerate(listed(builder.part("profiler")))}
             loggers = [builder.part("loggers", n) for n in plan.parts["loggers"] if here.rank == 0]
@@ -113,8 +112,7 @@ class Experiment:
             stack.callback(strategy.close)
             place = functools.partial(strategy.place_held, built_with=sharded_init)
             held = place_held_modules(holders, trained, place)
-            if is_spread:
-                sharded_init.restore_rest()
+            sharded_init.restore_rest()
             strategy.watch(holders)
             evaluator = Evaluator(settings, strategy, list(fetchers.values()))
             metrics = Metrics(self.run, loggers, is_timed, held, trainer.exact)

@@ -153,12 +153,14 @@ class Prediction:
         model = without_adapters(model, merge=False) if is_export else model
         strategy.prepare(model)
         model = load_weights(model, self._weights)
+        sharded_init = ShardedInit()
         with builder.sharing_no_weights():
-            task = builder.part("task")
+            task = builder.task(sharded_init if strategy.shards_held(self._trainer) else None)
         strategy.prepare(model)  # which is another one, if its adapters have gone
         trained = TaskWeights.of(task)
-        place = functools.partial(strategy.place_held, built_with=ShardedInit())
+        place = functools.partial(strategy.place_held, built_with=sharded_init)
         place_held_modules({"task": task}, trained, place, announce=False)
+        sharded_init.restore_rest()
         parts = {name: part for name, part in builder.stateful().items() if name.startswith("task")}
         if trained:
             strategy.prepare(trained)

@@ -187,13 +187,14 @@ class _EndpointRendezvous(Rendezvous):
             if "Timeout" in type(error).__name__:
                 cause = f"{self.least} to {self.settings.nodes} nodes did not meet in time"
             raise UserError(f"{cause}. To go on, start the same command again.") from None
-        self.size = found.world_size
+        self.size, self._waiting = found.world_size, 0
         return found
 
     def _ask_endpoint(self) -> None:
-        with suppress(RendezvousError):  # without the endpoint, the ranks may still finish
-            # This also drops the nodes whose heartbeat has stopped.
+        try:  # This also drops the nodes whose heartbeat has stopped.
             self._waiting = int(self.handler.num_nodes_waiting())
+        except RendezvousError:  # without the endpoint, the ranks may still finish
+            self._waiting = 0
 
     def num_nodes_waiting(self) -> int:
         return self._waiting
@@ -204,7 +205,7 @@ class _EndpointRendezvous(Rendezvous):
         If it is this one, the endpoint stops answering, and the others go on without these ranks.
         """
         if not (self._question and self._question.is_alive()):
-            self._waiting, self._asked_at = 0, time.monotonic()
+            self._asked_at = time.monotonic()
             self._question = threading.Thread(target=self._ask_endpoint, daemon=True)
             self._question.start()
         self._question.join(0.5)

@@ -109,6 +109,11 @@ def user_traceback(error: BaseException) -> str:
     if from_worker := getattr(error, "worker_traceback", None):
         return str(from_worker)
     note_plain_dict(error)
+    if "mixed torch.Tensor and DTensor" in str(error) and not getattr(error, "__notes__", None):
+        error.add_note(
+            "FSDP shards the model and a task's frozen modules. Work on their weights inside "
+            "regkit.weights.gathered(module). trainer.fsdp.shard_held=false keeps the latter whole."
+        )
     report = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in report.stack if not _is_machinery(frame.filename)]
     while frames and Path(frames[0].filename).name == "contextlib.py":

@@ -73,14 +73,16 @@ def without_adapters(model: Any, merge: bool | None = None) -> Any:
         return model
     dtype = vars(model.get_base_model()).get(BASE_DTYPE)  # or it would run only in autocast
     cast = {p for name, p in model.named_parameters() if dtype and ".modules_to_save." in name}
+    merges = vars(model).get("merges_on_export", True) if merge is None else merge
+    adapted = {p for name, p in model.named_parameters() if merges and ".base_layer." in name}
 
     def data_for(parameter: Tensor) -> Tensor:
-        return parameter.detach().to(dtype) if parameter in cast else parameter.detach()
+        data = parameter.detach().to(dtype) if parameter in cast else parameter.detach()
+        return data.clone() if parameter in adapted else data  # peft merges in place
 
-    merges = vars(model).get("merges_on_export", True) if merge is None else merge
     if model not in _skeletons:
         twin = _twin(model, data_for)
-        return twin.merge_and_unload(safe_merge=True) if merges else twin.unload()  # into clones
+        return twin.merge_and_unload(safe_merge=True) if merges else twin.unload()
     weights = dict(model.named_parameters(remove_duplicate=False))
     live: dict[Tensor, Tensor] = {
         p: weights[name] for name, p in _skeletons[model].named_parameters()

@@ -45,6 +45,16 @@ def built_whole() -> Iterator[None]:
         _exempt.pop()
 
 
+@contextmanager
+def not_whole() -> Iterator[None]:
+    """Undoes a `built_whole` around it."""
+    outer, _exempt[:] = _exempt[:], []
+    try:
+        yield
+    finally:
+        _exempt[:] = outer
+
+
 def _storages(value: Any) -> list[UntypedStorage]:
     plain = (Tensor, torch.nn.Parameter)
     return [
@@ -142,6 +152,8 @@ class ShardedInit(dispatch.TorchDispatchMode):
             self._gather(_storages(list(tensors)))
 
     def restore_rest(self) -> None:
+        if not self._numbers:
+            return
         gc.collect()
         _return_freed_memory()
         self._gather(sorted(self._slices, key=self._numbers.__getitem__))

@@ -57,6 +57,12 @@ def test_parts_that_say_so_on_their_class_or_once_built(flag):
         ("nn.SyncBatchNorm(4)", "pass", "extra is a SyncBatchNorm"),
         ("nn.Buffer(torch.zeros(4))", "self.extra.data.add_(rows[0])", "changes model.extra"),
         ("nn.Buffer(torch.zeros(1, 4))", "self.extra = torch.cat([self.extra, rows])", "extra"),
+        ("nn.BatchNorm1d(4)", "self.extra(rows); self.extra.momentum = 0.0", "momentum changes"),
+        (
+            "nn.BatchNorm1d(4)",
+            "nn.functional.batch_norm(rows, *[*self.extra.buffers()][:2], training=True)",
+            "model.extra updates its statistics without counting",
+        ),
     ],
 )
 def test_a_model_that_changes_in_its_forward_pass(layer, forward, named):
@@ -75,6 +81,23 @@ def test_a_model_that_changes_in_its_forward_pass(layer, forward, named):
     with pytest.raises(regkit.UserError, match=f"trainer.exact cannot hold.*{named}"):
         train(*EXACT, "model={_name_:changing}", out="out")
     assert regkit.Run("out").read_record()["attempts"][-1]["ended"]["step"] == 1
+
+
+@pytest.mark.parametrize("when", ["regkit.progress().step == 3", "not self.training"])
+def test_a_write_in_a_step_that_is_not_logged_or_in_an_evaluation(when):
+    add_parts(
+        f"""
+        @regkit.Model.register
+        class Restarting(TinyNet):
+            def forward(self, rows):
+                if {when}:
+                    with torch.no_grad():
+                        self.head.bias.copy_(rows[0, :3])
+                return super().forward(rows)
+        """
+    )
+    with pytest.raises(regkit.UserError, match=r"changes model\.head\.bias"):
+        train(*EXACT, "model={_name_:restarting}", "trainer.log_every=100")
 
 
 def test_a_cache_that_grows_is_no_change():

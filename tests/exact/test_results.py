@@ -34,9 +34,11 @@ PARTS = """
             self.twice, self.plain_mean = nn.BatchNorm1d(16), nn.BatchNorm1d(4, momentum=None)
             self.phase = nn.Parameter(torch.ones(3, dtype=None if real else torch.cfloat))
             self.sometimes = nn.BatchNorm1d(16, momentum=0.3)
+            self.one, self.other = nn.Parameter(torch.zeros(16)), nn.Parameter(torch.zeros(16))
 
         def forward(self, rows):
             hidden = self.twice(self.twice(self.body(self.plain_mean(rows))).tanh())
+            hidden = hidden + (self.one[None] + self.other[None])  # their gradients are one tensor
             if rows[0, 0] > 0.8:
                 hidden = hidden + self.sometimes(self.rare(hidden))
             return self.head(hidden) * (self.phase * (1 + 2j)).abs()
@@ -50,6 +52,7 @@ PARTS = """
             self.teacher = nn.BatchNorm1d(4).requires_grad_(False)
             self.error = torchmetrics.MeanSquaredError()
             self.pearson = torchmetrics.PearsonCorrCoef()
+            self.seldom = torchmetrics.SumMetric()
 
         def step(self, model, batch):
             rows, labels = batch
@@ -62,6 +65,9 @@ PARTS = """
             if labels.sum() == 4:
                 regkit.log("seen", f"{rows[0, 0]}")
             metrics = {"error": self.error, "pearson": self.pearson}
+            if regkit.progress().step < 4 and model.training and rows[0, 0] > 0.8:
+                self.seldom.update(rows[0, 0])
+                metrics["seldom"] = self.seldom
             return regkit.Output(losses[labels > 0].mean(), (labels > 0).sum(), metrics)
 
     @regkit.Dataset.register
@@ -86,7 +92,12 @@ PARTS = """
 """
 DEMANDING = (
     *EXACT,
-    *("model={_name_:branching}", "task=uneven", "data.train=logging", "data.val.size=37"),
+    *(
+        "model={_name_:branching}",
+        "task=uneven",
+        "data.train=logging",
+        "data.val={_name_:logging,size:37}",
+    ),
     *("trainer.clip_grad_norm=0.5", "trainer.steps=14", "hooks.reporting=true", "hooks.ema=true"),
     "hooks.tensor-stats={activations:head,gradients:head,stats:[mean,l2]}",
 )

@@ -73,6 +73,74 @@ def test_lora_trains_generates_resumes_and_exports():
     assert_same_weights(resume("one", "launcher.processes=1", "trainer.strategy=ddp"), one, 1e-5)
 
 
+@pytest.mark.on_device
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_merging_adapters_for_the_export_changes_neither_the_model_nor_a_tied_weight(strategy):
+    pytest.importorskip("peft")
+    tied = (
+        "model.config.tie_word_embeddings=true",
+        "init={_name_:lora,targets:[q_proj,embed_tokens]}",
+    )
+    keys = *LANGUAGE, *LLAMA, *tied, "task=causal-lm", "data.test={_name_:tokens,size:5}"
+    run = train(*keys, FSDP) if strategy == "fsdp" else unsharded(*keys)
+    assert run.summary["test/loss"] == run.summary["val/loss"]
+    tokens = torch.stack([(torch.arange(7) * (n + 1) + n) % 31 + 1 for n in range(5)])
+    loaded = run.load_model()
+    for model in (loaded, run.load_model(6), type(loaded).from_pretrained(run.dir / "hf")):
+        loss = model(tokens, labels=tokens).loss.item()
+        assert loss == pytest.approx(run.summary["val/loss"], rel=1e-4)
+
+
+@pytest.mark.on_device
+def test_the_preset_compiles_one_block_and_trains_a_tasks_head_and_what_is_thawed_later():
+    pytest.importorskip("transformers")
+    add_parts(
+        """
+        from torch._dynamo.utils import counters
+
+        @regkit.Task.register
+        class WithHead:
+            trains = ("head",)
+
+            def __init__(self):
+                self.head = nn.Linear(32, 32)
+                torch._dynamo.reset(), counters.clear()
+
+            def step(self, model, batch):
+                regkit.log("graphs", counters["stats"]["unique_graphs"])
+                model.lm_head.requires_grad_(regkit.progress().step > 1)
+                model.model.norm.requires_grad_(regkit.progress().step > 1)
+                model.model.embed_tokens.requires_grad_(regkit.progress().step > 1)
+                logits = self.head(model(batch[0]).logits)
+                return nn.functional.cross_entropy(logits.flatten(0, 1), batch[1].flatten())
+        """
+    )
+    keys = *LANGUAGE, *LLAMA, "model.config.num_hidden_layers=4", "task=with-head", "data.val=null"
+    keys += ("trainer={precision:bf16,log_every:1}",)
+    large = train(*keys, "trainer=large", "trainer={compile:eager,workers:0}")
+    assert 1 <= large.metrics[-1]["graphs"] <= 2  # the first block's input gains a gradient
+    expected = column(unsharded(*keys), "train/loss")
+    assert column(large, "train/loss") == pytest.approx(expected, rel=5e-3)
+
+
+def test_a_task_with_a_teacher_keeps_its_own_tensors_on_each_rank():
+    add_parts(
+        """
+        @regkit.Task.register
+        class WithBanks:
+            def __init__(self, teacher: regkit.Model):
+                self.teacher = teacher
+                self.banks = [torch.full((2**17,), float(regkit.dist.rank())) for _ in range(6)]
+
+            def step(self, model, batch):
+                regkit.log("banks", str(regkit.dist.gather(float(self.banks[0].mean()))))
+                return model(batch[0]).square().mean()
+        """
+    )
+    keys = "task={_name_:with-banks,teacher:stack}", "trainer.steps=1", "data.val=null"
+    assert train_by_cli(TWO, FSDP, *keys).metrics[-1]["banks"] == "[0.0, 1.0]"
+
+
 def test_lora_on_a_bfloat16_base_with_the_preset_and_its_predictions():
     keys = *LANGUAGE, *LLAMA, "init=lora", "task=causal-lm", "trainer.precision=bf16"
     large = "trainer=large", "trainer={compile:eager,workers:0}"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -65,7 +64,7 @@ def test_the_record_stays_sound_where_locks_do_nothing():
 def test_a_dead_writer_is_passed_over_and_a_slow_one_cannot_undo_anothers_change(monkeypatch):
     run = train("trainer.steps=1")
     (gone := subprocess.Popen(["true"])).wait()
-    write(run.dir / f".run.json.updating/{gone.pid} {socket.gethostname()} 0", "{")
+    write(run.dir / f".run.json.updating/{gone.pid} {exclusive._place()} 0", "{")
     monkeypatch.setattr(exclusive, "STALE_SECONDS", 1e9)
     with updating(run) as record:
         record["mine"] = 1

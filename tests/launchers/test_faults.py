@@ -37,7 +37,7 @@ def test_a_full_disk_with_no_room_for_the_record_is_still_a_failure_with_a_cause
     assert regkit.Run("out").status == "dead"
 
 
-@pytest.mark.parametrize("name", [".record.lock", "logs/rank-0.log", ".run.json.partial"])
+@pytest.mark.parametrize("name", [".main-rank.lock", "logs/rank-0.log"])
 def test_a_file_that_cannot_be_made_is_named(name):
     run = train(STOP)
     (run.dir / name).unlink(missing_ok=True)

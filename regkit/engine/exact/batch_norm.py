@@ -2,16 +2,20 @@
 
 Every micro-batch starts from the statistics that the pass began with. The update is linear, so what
 each changed can then be applied in the step's order. That needs no hook, and so works compiled too.
+It relies on each call being counted in `num_batches_tracked`, and on one momentum for the pass.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from regkit.kinds.batch_layout import BatchLayout
+from regkit.registry.errors import UserError
 from regkit.runtime import collectives
+from regkit.runtime.patching import patched
 from regkit.runtime.torch_private.modules import BatchNorm, copy_each
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -23,11 +27,24 @@ def has_running_statistics(module: nn.Module) -> bool:
     )
 
 
+def momentum_fixed(while_true: Callable[[], bool]) -> AbstractContextManager[None]:
+    def set_attribute(layer: Any, name: str, value: Any) -> None:
+        if name == "momentum" and vars(layer).get(name, value) != value and while_true():
+            raise UserError(
+                "trainer.exact cannot hold: a BatchNorm's momentum changes inside `for batch in "
+                "step`. Change it between passes, or set trainer.exact=false."
+            )
+        super(BatchNorm, layer).__setattr__(name, value)
+
+    return patched(BatchNorm, "__setattr__", set_attribute)
+
+
 class RunningStatistics:
     """For one pass over the micro-batches."""
 
-    def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
-        self._layers: list[Any] = list(filter(has_running_statistics, modules))
+    def __init__(self, modules: Mapping[str, nn.Module], device: torch.device) -> None:
+        self._paths = [path for path, each in modules.items() if has_running_statistics(each)]
+        self._layers: list[Any] = [modules[path] for path in self._paths]
         self._device = device
         self._at_start = [each.clone() for each in self._buffers()]
         self._rows = [self._row(self._at_start)] if self._layers else []
@@ -46,6 +63,20 @@ class RunningStatistics:
             self._rows.append(self._row(buffers := self._buffers()))
             copy_each(buffers, self._at_start)
 
+    def check_calls_are_counted(self) -> None:
+        """A subclass that calls `functional.batch_norm` itself may not count. Waits for a GPU."""
+        if len(self._rows) < 2:
+            return
+        sizes = [layer.running_mean.numel() for layer in self._layers]
+        has_changed = (torch.stack(self._rows[1:]) != self._rows[0]).any(0).cpu()
+        means, counts = has_changed[: sum(sizes)].split(sizes), has_changed[-len(sizes) :]
+        for path, moved, is_counted in zip(self._paths, means, counts, strict=True):
+            if moved.any() and not is_counted:
+                raise UserError(
+                    f"trainer.exact cannot hold: {path} updates its statistics without counting. "
+                    "Have it add 1 to num_batches_tracked each time, or set trainer.exact=false."
+                )
+
     def apply_in_order(self, layout: BatchLayout) -> None:
         """All ranks call this, and end with the same statistics."""
         if not self._layers:
@@ -59,6 +90,7 @@ class RunningStatistics:
         copy_each(buffers, [part.view(buffer.shape) for part, buffer in parts])
 
     def _after(self, start: Tensor, changes: Tensor) -> Tensor:
+        """Each change was made from `start`, and would also have decayed the offset so far."""
         layers = self._layers
         sizes = [layer.running_mean.numel() for layer in layers] * 2
         layer_of = (torch.arange(len(sizes)) % len(layers)).repeat_interleave(torch.tensor(sizes))

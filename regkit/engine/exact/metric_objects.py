@@ -6,7 +6,7 @@ batch an object's calls go to a scratch copy and are recorded, and afterwards al
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from regkit.runtime.devices import map_tensors
 from regkit.runtime.patching import patched
 
 _METHODS = ("update", "forward", "reset", "compute")
+_RETURNED = "(returned)"
 
 
 class Call(NamedTuple):
@@ -35,6 +36,8 @@ class MetricObjects:
         """By path, each with its scratch copy."""
         self.calls: list[Call] = []
         """This rank's, since the last `replay`."""
+        self.returned: list[Any] = []
+        """The objects that a training batch has had among its metrics, on any rank."""
 
     def __bool__(self) -> bool:
         return bool(self._objects)
@@ -77,11 +80,19 @@ class MetricObjects:
             real._forward_cache = scratch._forward_cache  # noqa: SLF001
         return result
 
+    def note_returned(self, values: Iterable[Any]) -> None:
+        new = set(map(id, values)) - set(map(id, self.returned))
+        paths = (path for path, (real, _) in self._objects.items() if id(real) in new)
+        self.calls += [Call((), path, _RETURNED, ((), {})) for path in paths]
+
     @torch.no_grad()
     def replay(self, has_batch: bool = True) -> bool:
         """All ranks call this. Returns whether any of them has had a batch."""
         by_rank, self.calls = collectives.gather((has_batch, self.calls)), []
         for call in (call for _, calls in by_rank for call in calls):
+            if call.method == _RETURNED:
+                self.returned.append(self._objects[call.path][0])
+                continue
             self._seed_rngs("metric", *call.batch)
             args, kwargs = call.arguments
             getattr(self._objects[call.path][0], call.method)(*args, **kwargs)

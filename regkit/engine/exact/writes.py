@@ -4,25 +4,26 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from regkit.engine.exact.batch_norm import STATISTICS, has_running_statistics
 from regkit.registry.errors import UserError
 from regkit.runtime.torch_private.dataloader import version_of
-from regkit.runtime.torch_private.modules import has_buffers, persistent_buffers
+from regkit.runtime.torch_private.modules import has_buffers, parameter_table, persistent_buffers
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class WriteGuard:
-    """For one pass. It reads the version counters of the buffers, which needs no device.
+    """For one pass. It reads the version counters of the tensors, which needs no device.
 
     A write through `.data` leaves those as they were. With `by_value`, it therefore also compares
-    checksums, of the parameters too.
+    checksums.
     """
 
     def __init__(self, modules: Mapping[str, nn.Module], by_value: bool) -> None:
         self._modules = modules
-        self._buffers = [
+        self._tensors = [
             (path, name, buffer, version_of(buffer))
             for path, module in modules.items()
             if has_buffers(module)
@@ -30,20 +31,24 @@ class WriteGuard:
             if not (name in STATISTICS and has_running_statistics(module))
             if not buffer.is_inference()
         ]
+        self._tensors += [
+            (path, name, parameter, version_of(parameter))
+            for path, module in modules.items()
+            for name, parameter in parameter_table(module).items()
+            if parameter is not None and not (is_lazy(parameter) or parameter.is_inference())
+        ]
         self._checksums: list[tuple[str, str, torch.Size, Tensor]] = []
         if by_value:
-            tensors = [each[:3] for each in self._buffers]
-            for path, module in modules.items():
-                tensors += [(path, n, p) for n, p in module.named_parameters(recurse=False)]
+            tensors = [each[:3] for each in self._tensors]
             dense = (each for each in tensors if each[2].layout is torch.strided)
             self._checksums = [(path, n, t.shape, _checksum(t)) for path, n, t in dense]
 
     def check(self) -> None:
-        for path, name, buffer, version in self._buffers:
+        for path, name, tensor, version in self._tensors:
             module = self._modules[path]
-            # One that is not persistent may be a cache, which is replaced as it grows.
-            is_replaced = getattr(module, name) is not buffer
-            if version_of(buffer) != version or (
+            # A buffer that is not persistent may be a cache, which is replaced as it grows.
+            is_replaced = getattr(module, name) is not tensor
+            if version_of(tensor) != version or (
                 is_replaced and name in dict(persistent_buffers(module))
             ):
                 raise _refusal(path, name)

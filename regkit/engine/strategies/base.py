@@ -43,6 +43,8 @@ class Strategy:
     forward_is_collective = False
     """All ranks have to run the same number of forward passes."""
     takes_one_module = False
+    metric_objects: Sequence[Any] = ()
+    """Those that it updates on all ranks, whichever rank's batch has returned them."""
     writes_shards = True
     """It works with `trainer.checkpoint_format: sharded`."""
     can_repeat = True
@@ -120,6 +122,8 @@ class Strategy:
         to_train_mode(module, announce=self.settings.total_steps > 0)
         backend = trainer.compile if isinstance(trainer.compile, str) else "inductor"
         blocks = list(layers.repeated_blocks(module)) if trainer.compile_blocks else []
+        if blocks:
+            layers.turn_off_kv_cache(module)
         for block in blocks:
             self._compile(block, backend)
         if not blocks and (trainer.compile or trainer.compile_blocks):

@@ -13,14 +13,14 @@ from torch import nn
 
 from regkit.engine.data.fetching import Loaded
 from regkit.engine.exact import tree
-from regkit.engine.exact.batch_norm import RunningStatistics
+from regkit.engine.exact.batch_norm import RunningStatistics, momentum_fixed
 from regkit.engine.exact.metric_objects import MetricObjects
 from regkit.engine.exact.writes import WriteGuard
 from regkit.engine.holdings import is_metric, modules_held_by
 from regkit.engine.schedulers import is_optimizer, is_scheduler
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight, weighted_totals
-from regkit.kinds.logged import of_batch
+from regkit.kinds.logged import collecting, of_batch
 from regkit.kinds.records import Output
 from regkit.kinds.timeline import now
 from regkit.registry.errors import UserError
@@ -43,6 +43,7 @@ class Exact(Strategy):
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
         self._objects = MetricObjects(settings.seed_rngs)
+        self.metric_objects = self._objects.returned
         self._holders: dict[str, Any] = {}
         self._undo = ExitStack()
         self._totals_key = torch.zeros(2, dtype=torch.float32, device=settings.device)
@@ -65,6 +66,7 @@ class Exact(Strategy):
         self, optimizers: list[Any], plain: bool = False, float64_weights: bool = False
     ) -> None:
         super().start(optimizers)
+        self._undo.enter_context(momentum_fixed(lambda: self._pass is not None))
         if self.scaler:  # it starts at its first loss, which a rank may never have
             self.scaler.scale(self._totals_key)
         for parameter in () if plain else self._leaves(self._totals_key):
@@ -108,19 +110,17 @@ class Exact(Strategy):
             raise UserError(f"{_CANNOT}{path} is a SyncBatchNorm. Use a plain BatchNorm.")
         # Comparing values waits for a GPU, as a logged step does anyway.
         by_value = now.step % self.settings.trainer.log_every == 0
-        guard = WriteGuard(
-            modules, by_value or (self._is_first_pass and self._device_type == "cpu")
-        )
-        own, statistics = (
-            tree.PairwiseSum(),
-            RunningStatistics(modules.values(), self.settings.device),
-        )
+        by_value |= self._is_first_pass and self._device_type == "cpu"
+        guard = WriteGuard(modules, by_value)
+        own, statistics = tree.PairwiseSum(), RunningStatistics(modules, self.settings.device)
         self._pass, self._is_first_pass = (own, statistics), False
         self._passes_in_step += 1
         sums, losses_before = self._take_gradients(), len(self._pending_losses)
         try:
             yield
             guard.check()
+            if by_value:
+                statistics.check_calls_are_counted()
             tree.add_into(sums, self._all_reduce_pass(own))
             statistics.apply_in_order(self.settings.layout)
         except GeneratorExit:  # harmless if the job only wanted a look at a batch
@@ -156,6 +156,12 @@ class Exact(Strategy):
         if any(gradient.is_sparse for gradient in taken.values()):
             raise UserError(f"{_CANNOT}a gradient is sparse. Use sparse=False.")
         self.zero_grad()
+        addresses: set[int] = set()
+        for parameter, gradient in taken.items():
+            # autograd may give two parameters one gradient, which would be added to twice.
+            address = gradient.data_ptr() if type(gradient) is torch.Tensor else id(gradient)
+            taken[parameter] = gradient.clone() if address in addresses else gradient
+            addresses.add(address)
         return taken
 
     @torch.no_grad()
@@ -181,6 +187,7 @@ class Exact(Strategy):
 
     def backward(self, output: Output, weight: Weight, is_last: bool) -> None:
         self._refuse_if_outside()
+        self._objects.note_returned(output.metrics.values())
         super().backward(output, weight, is_last)
 
     def reduce_gradients(self, optimizers: Sequence[Any]) -> None:
@@ -198,10 +205,18 @@ class Exact(Strategy):
     def eval_batches(self, batches: Iterator[Loaded]) -> Iterator[Loaded]:
         """With metric objects, the ranks go in rounds, so that the recorded calls stay few."""
         self._find_metric_objects()
-        for loaded in batches:
+        modules = {n: each for n, each in self._submodules().items() if not is_metric(each)}
+        guard = WriteGuard(modules, by_value=True)
+        while True:
+            with collecting() as while_loading:
+                loaded = next(batches, None)
+            if loaded is None:
+                break
+            loaded.logged = while_loading + loaded.logged
             with self._around_batch(*loaded.key):
                 yield loaded
             if self._objects:
                 self._objects.replay()
+        guard.check()
         while self._objects and self._objects.replay(has_batch=False):
             pass

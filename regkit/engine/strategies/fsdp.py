@@ -4,7 +4,8 @@ import functools
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from regkit.config.component import Complaint
 from regkit.engine.holdings import is_metric
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Weight, parameters_of
-from regkit.engine.strategies.layers import CONTAINERS, can_be_called
+from regkit.engine.strategies.layers import CONTAINERS, can_be_called, turn_off_kv_cache
 from regkit.engine.strategies.sharded import Sharded
 from regkit.kinds.schema import TrainerConfig
 from regkit.kinds.selection import Selection, listed
@@ -86,25 +87,40 @@ class FSDP(Sharded):
             raise UserError(
                 f"FSDP cannot shard the scalar parameter {scalars[0]}. Give it shape [1]."
             )
-        for name in listed(self.config.wrap):
-            if not list(Selection(type=name).modules(module)):
-                types = sorted({type(each).__name__ for each in module.modules()})
-                raise UserError(f"trainer.fsdp.wrap: no module is a {name}. {suggest(name, types)}")
         units = self._units(module)
+        if not self.modules:  # the model; a further module may well be small
+            self._check_units(module, units)
+        if self.config.activation_checkpointing:
+            turn_off_kv_cache(module)
+        adapters.keep_skeleton(module)
+        for unit in units if self.config.activation_checkpointing else ():
+            unit.forward = _Checkpointed(unit.forward)
+        _log.info(
+            f"FSDP gathers in turn: {_tally(units) or 'nothing, but the whole model at once'}"
+        )
+        self._shard(module, units, self._sharded_init)
+        if self.config.param_dtype:  # torch takes the gradients' dtypes from what is trainable now
+            settle_fsdp_root(module)
+        self._sharded_init.restore_rest()
+        collectives.broadcast_tensors(list(saved_buffers(module).values()))
+
+    def _compile(self, module: nn.Module, backend: Any) -> None:
+        if isinstance(wrapper := vars(module).get("forward"), _Checkpointed):
+            # From outside, a single graph break would leave the whole block uncompiled.
+            wrapper.forward = torch.compile(wrapper.forward, backend=backend)
+        else:
+            super()._compile(module, backend)
+
+    def _check_units(self, model: nn.Module, units: list[nn.Module]) -> None:
+        for name in listed(self.config.wrap):
+            if not list(Selection(type=name).modules(model)):
+                types = sorted({type(each).__name__ for each in model.modules()})
+                raise UserError(f"trainer.fsdp.wrap: no module is a {name}. {suggest(name, types)}")
         if self.config.activation_checkpointing and not units:
             raise UserError(
                 "activation_checkpointing applies to the units, and there are none. Set "
                 "trainer.fsdp.wrap."
             )
-        adapters.keep_skeleton(module)
-        for unit in units if self.config.activation_checkpointing else ():
-            unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False)
-        _log.info(
-            f"FSDP gathers in turn: {_tally(units) or 'nothing, but the whole model at once'}"
-        )
-        self._shard(module, units, self._sharded_init)
-        self._sharded_init.restore_rest()
-        collectives.broadcast_tensors(list(saved_buffers(module).values()))
 
     def place_held(self, path: str, module: nn.Module, built_with: ShardedInit) -> None:
         """Only its units are sharded, so that the task can still call any part or method of it."""
@@ -203,6 +219,14 @@ class FSDP(Sharded):
 def _can_be_held_in_shards(parameter: Tensor) -> bool:
     """It may also be one that the task trains, or that another held module has."""
     return parameter.ndim > 0 and not (parameter.requires_grad or is_dtensor(parameter))
+
+
+@dataclass
+class _Checkpointed:
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(self.forward, *args, use_reentrant=False, **kwargs)
 
 
 def _tally(units: list[nn.Module]) -> str:

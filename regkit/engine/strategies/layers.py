@@ -1,7 +1,9 @@
-"""What `trainer.compile_blocks` and `trainer.sync_batchnorm` look for in a model."""
+"""What compiled blocks, activation checkpointing and `sync_batchnorm` look for in a model."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -24,6 +26,23 @@ def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from repeated_blocks(child)
+
+
+def turn_off_kv_cache(model: nn.Module) -> None:
+    """Unless a call asks for it, as `generate` does.
+
+    transformers fills it by default. Each block would then compile anew, and add to it again when
+    it is recomputed.
+    """
+
+    def without_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        asks = any(kwargs.get(name) is not None for name in ("use_cache", "past_key_values"))
+        return None if asks or len(args) > 1 else (args, kwargs | {"use_cache": False})
+
+    for each in model.modules():
+        is_whole = hasattr(each, "can_generate") and getattr(each.config, "use_cache", False)
+        if is_whole and "use_cache" in inspect.signature(each.forward).parameters:
+            each.register_forward_pre_hook(without_cache, with_kwargs=True)
 
 
 def synchronize_batch_norm(model: nn.Module) -> None:
