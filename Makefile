@@ -12,7 +12,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo setup soak test test-processes test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
+.PHONY: bench bench-gpu demo setup soak test test-processes test-language test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -25,6 +25,10 @@ test: setup
 # Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models and `regkit verify`.
 test-processes: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(MANY_PROCESSES)
+
+# Chat, sequence-to-sequence and text classification, with tokenizers and small models from the hub.
+test-language: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/language
 
 # Input just below each limit, which is slow by its nature.
 test-limits: setup
@@ -83,7 +87,7 @@ $(ECOSYSTEM)/.ready: pyproject.toml tests/ecosystem/requirements.txt
 soak: setup
 	$(BIN)/python tests/soak/run.py --seed $(SEED) --faults $(FAULTS)
 
-bench: setup $(PEERS)/.ready
+bench: setup $(PEERS)/.ready $(ECOSYSTEM)/.ready
 	$(BIN)/python benchmarks/run.py $(PEERS)/bin/python $(ONLY)
 
 # Installs nothing.

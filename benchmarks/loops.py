@@ -174,5 +174,27 @@ def transformers(steps: int, tick: Tick) -> None:
         ).train()
 
 
+def lora_trainer(steps: int, tick: Tick) -> None:
+    """The shipped `lora_finetune`."""
+    import peft
+    from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+    class Ticking(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            tick()
+
+    base = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    targets = ["c_attn", "c_proj", "c_fc"]
+    lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets, fan_in_fan_out=True)
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(50257, (1000, 128))]
+    off = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = TrainingArguments(
+            scratch, max_steps=steps, per_device_train_batch_size=4, learning_rate=1e-3, **off
+        )
+        model = peft.get_peft_model(base, lora)
+        Trainer(model, arguments, train_dataset=rows, callbacks=[Ticking()]).train()
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](int(sys.argv[2]), lambda: None)

@@ -9,12 +9,14 @@ import tempfile
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 import commands
+import data
 import growth
 import saving
 import steps
 
 ALL = [
     *(steps.small, steps.lightning, steps.guards, steps.two_processes, steps.gpt, steps.exact),
+    *(steps.lora, data.table, data.text, data.tokens, data.images),
     *(commands.start, commands.looking, commands.sweeps),
     *(saving.checkpoints, saving.sharded_checkpoints, saving.resuming, saving.resume_memory),
     *(saving.memory, growth.growth),

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pydoc_data.topics
 import socket
 import sys
 from contextlib import ExitStack
@@ -91,6 +92,17 @@ def gpt(peers: str) -> None:
             "regkit": steps_of(stack, sys.executable, 10, *experiment),
         }
         compare("step of shakespeare_char", 7, contestants, turns=4)
+
+
+def lora(peers: str) -> None:
+    Path("text.txt").write_text("".join(pydoc_data.topics.topics.values()))
+    ours = "lora_finetune", "vars.path=text.txt", "~hooks.generate", "data.val=null"
+    with ExitStack() as stack:
+        contestants = {
+            "transformers' Trainer": steps_of(stack, sys.executable, 1, "lora_trainer"),
+            "regkit": steps_of(stack, sys.executable, 1, *ours, "trainer={log_every:1,device:cpu}"),
+        }
+        compare("a LoRA step of distilgpt2", 9, contestants)
 
 
 def exact(peers: str) -> None:

@@ -12,6 +12,8 @@ data:
     val_fraction: 0.2
     decimal: null
     encoding: null
+    delimiter: null
+    header: true
   # The same file, read the same way. What data.train says of the columns arrives through `fitted`.
   val:
     _name_: csv
@@ -21,6 +23,8 @@ data:
     val_fraction: ${data.train.val_fraction}
     decimal: ${data.train.decimal}
     encoding: ${data.train.encoding}
+    delimiter: ${data.train.delimiter}
+    header: ${data.train.header}
     fitted: {_from_: data.train.fitted}
 model:
   _name_: mlp

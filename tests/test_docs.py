@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need a cluster, a device or a large download, so they are checked and not run.
 NEEDS_MORE = re.compile(
     r"launcher=(elastic|xla|slurm(?!.*--dry-run))|device=xla|processes=(8|auto)|--multi_gpu"
-    r"|image_finetune|microsoft/|distilbert/"
+    r"|image_finetune|microsoft/|distilbert/|google-t5/|chat_finetune|run dpo"
 )
 # What a fragment of YAML is a part of, by its first key.
 PLACES = {
@@ -51,8 +51,12 @@ EXAMPLES = [block for page in PAGES for block in blocks(page) if block.language]
 def make_what_it_names(text):
     if ".csv" in text:
         rows = [f"{n / 7:.2f},{n * n % 11},{n + 0.5},{'abc'[n % 3]},{n}" for n in range(60)]
-        for name in ("flowers", "houses", "train", "test"):
+        for name in ("flowers", "houses", "train", "test", "reviews"):
             write(f"{name}.csv", "\n".join(["length,width,price,species,id", *rows]))
+    for name in re.findall(r"(?<=path[=:])\s?(\w+\.jsonl)", text):
+        write(name, "")  # for an example that is only checked
+    if "shards/" in text:
+        write("shards/0.bin", "ab" * 999)
     for number in range(8) if "photos" in text else ():
         split = ["train", "val"][number % 2] if "photos/" in text else ""
         path = Path("photos", split, "ab"[number // 4], f"{number}.png")

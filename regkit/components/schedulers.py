@@ -76,6 +76,34 @@ class Cosine(Linear):
         return (1 + math.cos(math.pi * progress)) / 2
 
 
+class WarmupStableDecay(Constant):
+    """After the warm-up, the full rate until the last `decay_steps`, which lead to `min_lr`.
+
+    `shape` is a straight line, half a cosine, or `sqrt` for 1 - sqrt(progress).
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_steps: NonNegativeInt,
+        decay_steps: NonNegativeInt,
+        warmup_steps: NonNegativeInt = 0,
+        min_lr: NonNegativeFloat = 0.0,
+        shape: Literal["linear", "cosine", "sqrt"] = "linear",
+    ) -> None:
+        self.total_steps, self.decay_steps = total_steps, decay_steps
+        self.min_lr, self.shape = min_lr, shape
+        super().__init__(optimizer, warmup_steps)
+
+    def _after_warmup(self, peak: Any) -> Any:
+        start = max(self.warmup_steps, self.total_steps - self.decay_steps)
+        if self.last_epoch <= start or not self.decay_steps:
+            return peak
+        done = min(1.0, (self.last_epoch - start) / max(1, self.total_steps - start))
+        fallen = {"linear": done, "cosine": (1 - math.cos(math.pi * done)) / 2, "sqrt": done**0.5}
+        return peak - (peak - min(self.min_lr, peak)) * fallen[self.shape]
+
+
 class ReduceOnPlateau(lr_scheduler.ReduceLROnPlateau):
     """torch's ReduceLROnPlateau on `metric`. `patience` and `cooldown` count its values."""
 

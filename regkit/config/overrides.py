@@ -14,6 +14,9 @@ from regkit.config.problems import Key, Origin, Problem, dotted
 from regkit.config.tree import NAMED_MAPPINGS, Tree, names_component, split_key, walk
 from regkit.registry.names import suggest
 
+LENGTHS = ("steps", "epochs", "tokens")
+"""The keys of `trainer` that say how long a run is."""
+
 
 def quoted(text: str) -> str:
     """`key=value` with the value as one literal string in Hydra's grammar."""
@@ -84,10 +87,8 @@ def apply_overrides(tree: Tree, overrides: Sequence[Override]) -> None:
 
 
 def _keep_overridden_length(tree: Tree) -> None:
-    """An override of the epochs replaces a file's steps, and the other way round."""
-    keys = [
-        key for key in (("trainer", "steps"), ("trainer", "epochs")) if tree.get(key) is not None
-    ]
+    """An override of the steps, the epochs or the tokens replaces the one that a file has."""
+    keys = [("trainer", name) for name in LENGTHS if tree.get(("trainer", name)) is not None]
     from_file = [key for key in keys if not tree.origin(key).label.startswith("override ")]
     if len(keys) == 2 and len(from_file) == 1:
         tree.get(("trainer",))[from_file[0][1]] = None

@@ -27,7 +27,7 @@ from regkit.engine.modes import modes_of, set_modes
 from regkit.experiment.optimizers import make_optimizer
 from regkit.experiment.optional_part import made_optional
 from regkit.kinds import contracts as kinds
-from regkit.kinds.batch_layout import steps_in
+from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
 from regkit.kinds.cross_checks import FROM_TRAINER, SPLITS, takes_steps
 from regkit.kinds.plan import Plan
 from regkit.kinds.records import Data
@@ -160,8 +160,18 @@ class PartBuilder(Builder):
         total = trainer.steps or 0
         if trainer.epochs and length:
             total = steps_in(trainer.epochs, length, trainer.batch_size) - offset
+        if trainer.tokens:
+            if (context := self.fixed_context()) is None:
+                raise UserError(NO_CONTEXT)
+            total = steps_for_tokens(trainer.tokens, context, trainer.batch_size) - offset
         interval = trainer.scheduler_interval
         self.timeline = Timeline(total, trainer.batch_size, length, interval, offset, start)
+
+    def fixed_context(self) -> int | None:
+        """The tokens in each sample of data.train."""
+        context = getattr(self.data.train, "context", None)
+        is_fixed = isinstance(context, int) and not getattr(self.data.train, "is_padded", False)
+        return context if is_fixed else None
 
     def job(
         self, plan: Plan, trained: TaskWeights | None, **supplied: Any
@@ -261,6 +271,7 @@ class PartBuilder(Builder):
             "total_steps": lambda: self.timeline.schedule_length,
             "run_seed": lambda: self.parts["seed"],
             "run_precision": lambda: self.parts["trainer"].arguments["precision"],
+            "run_tokenizer": self._tokenizer,
             "tokenizer_size": self._tokenizer_size,
             "trains_adapters": lambda: _any_has(
                 [self.parts["model"], self.parts["init"]], "needs_base_weights"
@@ -270,10 +281,16 @@ class PartBuilder(Builder):
         wanted = () if kind is kinds.Job else (*rules.supplied, *rules.offered)
         return {name: available[name] for name in wanted}
 
+    def _tokenizer(self) -> Any:
+        datasets = [getattr(self.data, split) for split in SPLITS]
+        return next((each.tokenizer for each in datasets if hasattr(each, "tokenizer")), None)
+
     def _tokenizer_size(self) -> int | None:
-        source = "data.train.vocab_size"
-        is_known = source in self.from_data or hasattr(self.data.train, "tokenizer")
-        return self.read(source) if is_known else None
+        source, tokenizer = "data.train.vocab_size", getattr(self.data.train, "tokenizer", None)
+        if source not in self.from_data and not hasattr(self.data.train, "vocab_size"):
+            self.from_data |= {source: size} if (size := _size_of(tokenizer)) else {}
+            return size
+        return self.read(source) if source in self.from_data or tokenizer is not None else None
 
     def finish(self, component: Component, made: Any) -> Any:
         kind, extras = component.kind, self.build(component.extras)
@@ -302,6 +319,15 @@ class PartBuilder(Builder):
 @dataclass
 class _FunctionTask:
     step: Callable[..., Any]
+
+
+def _size_of(tokenizer: Any) -> int | None:
+    """With its added tokens, as transformers, tokenizers, tiktoken and sentencepiece give it."""
+    for name in ("__len__", "get_vocab_size", "n_vocab", "vocab_size"):
+        if hasattr(tokenizer, name) and not isinstance(tokenizer, str):
+            size = getattr(tokenizer, name)
+            return int(size() if callable(size) else size)
+    return None
 
 
 def _any_has(parts: Any, trait: str) -> bool:

@@ -159,6 +159,7 @@ class Experiment:
             record |= {"started_from": started_from} if started_from else {}
             record["total_steps"] = settings.total_steps
             record["epoch_length"] = loader.length
+            record["context"] = builder.fixed_context()
             record["from_data"] = builder.from_data
             record["targets"] = builder.targets()
             *earlier, attempt = record["attempts"]

@@ -130,11 +130,12 @@ class Prediction:
                 setattr(builder.data, str(key[1]), builder.part(*map(str, key)))
         if self._targets is None:  # a run from before these were recorded
             self._targets = builder.targets()
-        if self._key is None:
-            return builder.fetcher("test", dataset)
-        with active.building_dataset():
-            dataset = builder.part(*map(str, self._key))
-        return builder.fetcher("/".join(map(str, self._key[1:])), dataset)
+        if self._key is not None:
+            with active.building_dataset():
+                dataset = builder.part(*map(str, self._key))
+        if builder.data.test is None:
+            builder.data.test = dataset  # for its tokenizer
+        return builder.fetcher("/".join(map(str, (self._key or ("data", "test"))[1:])), dataset)
 
     def _timeline(self) -> timeline.Timeline:
         record, fork = self._run.read_record(), fork_of(self._run)

@@ -6,6 +6,11 @@ from fractions import Fraction
 
 from regkit.registry.errors import UserError
 
+NO_CONTEXT = (
+    "trainer.tokens needs a data.train whose samples all have `context` tokens, such as `tokens` "
+    "or `text`. Give trainer.steps or trainer.epochs instead."
+)
+
 
 @dataclass(frozen=True)
 class BatchLayout:
@@ -90,6 +95,10 @@ class BatchLayout:
 def steps_in(epochs: float, length: int, batch_size: int) -> int:
     """Rounded up, so that no sample is left out."""
     return math.ceil(Fraction(str(epochs)) * length / batch_size)
+
+
+def steps_for_tokens(tokens: int, context: int, batch_size: int) -> int:
+    return -(-tokens // (context * batch_size))
 
 
 def _divisors(number: int) -> str:

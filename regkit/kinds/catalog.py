@@ -16,6 +16,7 @@ _TORCH_SCHEDULERS = (
 _OWN: dict[type[RegistryMixin], dict[str, str]] = {
     kinds.Dataset: {
         "arrays": "components.datasets.arrays:Arrays",
+        "chat": "components.hf.chat:Chat",
         "csv": "components.tables.dataset:Csv",
         "fashion-mnist": "components.datasets.mnist:FashionMnist",
         "completions": "components.hf.text_files:Completions",
@@ -28,6 +29,8 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "mnist": "components.datasets.mnist:Mnist",
         "python-docs": "components.datasets.text:PythonDocs",
         "text": "components.datasets.text:Text",
+        "text-pairs": "components.hf.text_pairs:TextPairs",
+        "tokens": "components.datasets.tokens:Tokens",
     },
     kinds.Sampler: {
         "balanced": "components.samplers:Balanced",
@@ -73,10 +76,11 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "xavier-uniform": "components.init_schemes:XavierUniform",
     },
     kinds.Task: {
-        "causal-lm": "components.tasks:CausalLM",
+        "causal-lm": "components.language_tasks:CausalLM",
         "classification": "components.tasks:Classification",
-        "hf": "components.tasks:OwnLoss",
+        "hf": "components.language_tasks:OwnLoss",
         "regression": "components.tasks:Regression",
+        "seq2seq": "components.language_tasks:Seq2Seq",
     },
     kinds.Optimizer: {"muon": "components.muon:Muon"},
     kinds.Scheduler: {
@@ -85,6 +89,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "cosine": "components.schedulers:Cosine",
         "linear": "components.schedulers:Linear",
         "sequential-lr": "components.schedulers:sequential",
+        "wsd": "components.schedulers:WarmupStableDecay",
     },
     kinds.Hook: {
         "early-stop": "components.hooks.early_stop:EarlyStop",

@@ -115,14 +115,17 @@ class Dataset(Kind, _Stateful):
         lengths: Any
         """Each sample's length, for the sampler `bucketed`."""
         tokenizer: Any
-        """Saved beside an exported transformers model. A model's `tokenizer_size` is then
-        this dataset's `vocab_size`."""
+        """Saved beside an exported transformers model. A task's `run_tokenizer` is this, and a
+        model's `tokenizer_size` is this dataset's `vocab_size`, or else the tokenizer's size."""
         vocab_size: int
         """The hook `generate` draws only tokens below it."""
         vocabulary: Any
         """If it is text, all splits have to have the same."""
         context: int
-        """The most tokens that the hook `generate` passes to a model that has no `context`."""
+        """The tokens in a sample, for `trainer.tokens`. Also the most that the hook `generate`
+        passes to a model that has no `context`."""
+        is_padded: bool
+        """Samples may be shorter than `context`, so `trainer.tokens` cannot count them."""
 
 
 class Sampler(Kind, _Stateful):

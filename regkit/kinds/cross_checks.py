@@ -7,6 +7,7 @@ from typing import Any
 from regkit.config.build import Builder
 from regkit.config.check import is_broken
 from regkit.config.component import Component, FromData, nested
+from regkit.config.overrides import LENGTHS
 from regkit.config.problems import BROKEN, Key, dotted
 from regkit.config.signatures import REQUIRED, declared, signature_of
 from regkit.config.tree import Tree, split_key
@@ -46,10 +47,11 @@ def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> Non
         if f"Did you mean '{key[-1]}'" not in misspelled or key in reported:
             tree.report(key, message)
     trainer = _arguments(parts["trainer"])
-    if trainer.get("steps") is not None and trainer.get("epochs") is not None:
-        last = tree.origin(("trainer", "steps")).label.startswith("override")
-        keep, drop = ("steps", "epochs") if last else ("epochs", "steps")
-        tree.report(("trainer", keep), f"Give steps or epochs, not both. Add trainer.{drop}=null.")
+    if len(given := [name for name in LENGTHS if trainer.get(name) is not None]) > 1:
+        is_first_kept = tree.origin(("trainer", given[0])).label.startswith("override")
+        keep, drop = given[:2] if is_first_kept else (given[1], given[0])
+        message = f"Give {given[0]} or {given[1]}, not both. Add trainer.{drop}=null."
+        tree.report(("trainer", keep), message)
     _check_split(parts, tree, processes)
 
 
@@ -70,10 +72,11 @@ def _requirements(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
     elif "data" in needs and data and all(data[split] is None for split in usable):
         yield ("data", "val"), f"The job '{job.name}' needs a dataset, such as data.val."
     if takes_steps(job) and trainer and trainer["steps"] is None:
-        if trainer["epochs"] is None:
+        unit = next((name for name in LENGTHS if trainer[name] is not None), None)
+        if unit is None:
             yield ("trainer", "steps"), "Say how long to train: trainer.steps or trainer.epochs."
         elif data and data["train"] is None and "data" not in needs:
-            yield ("trainer", "epochs"), "Epochs need data.train. Give trainer.steps instead."
+            yield ("trainer", unit), f"{unit.title()} need data.train. Give trainer.steps instead."
 
 
 def wants_function(job: Component, name: str) -> bool:

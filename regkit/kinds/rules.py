@@ -96,7 +96,9 @@ RULES |= {
         stands_for="torch.nn.modules.module.Module",
     ),
     kinds.InitScheme: Rules(methods=("apply",)),
-    kinds.Task: Rules(methods=("step",), method_arguments=("model", "batch")),
+    kinds.Task: Rules(
+        offered=("run_tokenizer",), methods=("step",), method_arguments=("model", "batch")
+    ),
     kinds.Optimizer: Rules(
         takes_first=True, extras={"groups": list[ParameterGroup]}, check=_check_optimizer
     ),

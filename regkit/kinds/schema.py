@@ -89,6 +89,7 @@ class TrainerConfig(Section):
     compile_blocks: bool = False
     matmul_precision: Literal["highest", "high", "medium"] | None = None
     sync_batchnorm: bool = False
+    tokens: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         if self.exact:  # or the threads would follow from the cores that each process gets

@@ -15,7 +15,7 @@ from regkit.config.problems import Key, dotted
 from regkit.config.secrets import redact
 from regkit.config.tree import split_key, walk
 from regkit.experiment import inputs
-from regkit.kinds.batch_layout import steps_in
+from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
 from regkit.kinds.contracts import Job, Optimizer, Scheduler, Task
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import Plan, check_experiment
@@ -131,10 +131,14 @@ def asked_for(run: RunFolder, plan: Plan, overrides: Sequence[str]) -> list[Diff
 def planned_steps(run: RunFolder, plan: Plan) -> int:
     if not takes_steps(plan.parts["job"]):
         return 0
-    trainer, length = plan.trainer, run.read_record().get("epoch_length")
-    if trainer.epochs and length:
-        offset = fork.data_offset if (fork := fork_of(run)) else 0
-        return steps_in(trainer.epochs, length, trainer.batch_size) - offset
+    trainer, record = plan.trainer, run.read_record()
+    offset = fork.data_offset if (fork := fork_of(run)) else 0
+    if trainer.epochs and record.get("epoch_length"):
+        return steps_in(trainer.epochs, record["epoch_length"], trainer.batch_size) - offset
+    if trainer.tokens and not record.get("context") and record.get("total_steps") is not None:
+        raise UserError(NO_CONTEXT)
+    if trainer.tokens and record.get("context"):
+        return steps_for_tokens(trainer.tokens, record["context"], trainer.batch_size) - offset
     return trainer.steps or 0
 
 

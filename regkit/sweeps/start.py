@@ -165,7 +165,7 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
     keys = {text.partition("=")[0].lstrip("+~") for text in overrides}
     if swept := keys & set(sweep.keys):
         raise UserError(f"{swept.pop()} is swept, so it cannot be set for all points.")
-    extends = bool(keys & {"trainer.steps", "trainer.epochs"})
+    extends = bool(keys & {"trainer.steps", "trainer.epochs", "trainer.tokens"})
     prepared = {}
     with code_from(Snapshot.open(sweep.code_dir)):
         try:

@@ -189,3 +189,12 @@ def test_collate_keeps_the_structure():
     assert [each.tolist() for each in batch["t"]] == [[0, 1], [0.5, 0.5], [[1], [1]]]
     with pytest.raises(regkit.UserError, match=r"\(1,\), \(2,\).*collate"):
         collate([torch.ones(1), torch.ones(2)])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_is_the_same_wherever_its_blocks_end(encoding, monkeypatch):
+    monkeypatch.setattr("regkit.components.datasets.text._BLOCK_BYTES", 3)
+    Path("a.txt").write_bytes(("é\r\n🌧x\r\r\nab" * 4 + "\r").encode(encoding))
+    options = {"path": Path("a.txt"), "context": 2, "val_fraction": 0.3}
+    parts = [regkit.Dataset.load("text", split=split, **options) for split in ("train", "val")]
+    assert "".join(part.decode(part.tokens) for part in parts) == "é\n🌧x\r\nab" * 4 + "\r"

@@ -1,9 +1,15 @@
+import gzip
 import json
+import math
 import random
+import shlex
+import statistics
 from pathlib import Path
 
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 from support import assert_same_run, mistakes, resume, train, write
 
 import regkit
@@ -219,3 +225,95 @@ def test_tabular_classifies_and_regresses():
     assert regkit.run("tabular", [*given, "vars.target=kind"]).summary["val/accuracy"] > 0.9
     regression = ["task=regression", "model.outputs=1", "data.train.scale_target=true"]
     assert regkit.run("tabular", [*given, "vars.target=size", *regression]).summary["val/mae"] < 0.3
+
+
+@pytest.mark.parametrize("form", ["gzip", "parquet"])
+def test_other_forms_of_a_file(form):
+    if form == "gzip":
+        content = gzip.compress(CLEAN.encode("utf-16"))
+    else:
+        columns = {"size": [1.5, -2.25, 1200], "town": ["Köln", "Oslo", "Köln"], "kind": [*"bab"]}
+        parquet.write_table(pyarrow.table(columns | {"list": [[1], [], None]}), "t.parquet")
+        content = Path("t.parquet").read_bytes()
+    table, plain = read(content, features=["size", "town"]), read(CLEAN)
+    assert (table.fitted, table.inputs.tolist()) == (plain.fitted, plain.inputs.tolist())
+    with pytest.raises(UserError, match="is not a whole"):
+        read(content[:-9])
+
+
+def test_a_place_counts_empty_lines_and_line_breaks_in_values():
+    for town, row in (("Köln", 6), ('"Kö\nln"', 7)):
+        content = f"size,town,kind\n\n1,{town},b\n,,\n2,Oslo,a\n?,Oslo,a\n"
+        with pytest.raises(UserError, match=f"row {row}, column 'size'"):
+            read(content)
+
+
+def test_the_scaling_has_the_bits_of_exact_sums():
+    draw = random.Random(0)
+    values = [draw.gauss(0, 10.0 ** draw.randint(-9, 9)) for _ in range(40_000)]
+    (column,) = read("x,kind\n" + "".join(f"{each!r},a\n" for each in values)).fitted["features"]
+    mean = statistics.fmean(values)
+    deviation = math.sqrt(statistics.fmean([(each - mean) * (each - mean) for each in values]))
+    assert (column["offset"], column["scale"]) == (mean, deviation)
+
+
+def test_a_resume_keeps_the_last_bit_of_its_scaling(experiment):
+    run = train()
+    saved = json.loads((note := run.dir / "table-kind.json").read_text())
+    saved["features"][0]["scale"] = math.nextafter(saved["features"][0]["scale"], 0)
+    note.write_text(json.dumps(saved))
+    assert resume(run, "trainer.steps=6").step == 6
+
+
+def test_a_file_without_a_header():
+    content = "b;1,5;7\na;2,5;9\n"
+    with pytest.raises(UserError, match=r"header: false and a target such as 'column 3'"):
+        read(content)
+    by_place = read(content, "column 1", header=False, scale="none")
+    named = read(content, header=["kind", "x", "y"], scale="none")
+    assert by_place.inputs.tolist() == named.inputs.tolist() == [[1.5, 7], [2.5, 9]]
+    new = {"target": "column 1", "header": False, "fitted": by_place.fitted, "unlabelled": True}
+    for row in ("3,5;8", "a;3,5;8"):
+        assert read(row, **new).inputs.tolist() == [[3.5, 8]]
+    with pytest.raises(UserError, match="has 4 columns, and the training file has 3"):
+        read("a;3;8;1", **new)
+
+
+def passengers():
+    rows = [
+        f'{n},"Name, {n}",{20 + n % 7 if n % 5 else ""},{f"PC {n}" if n % 4 == 0 else 900 + 3 * n},'
+        f"0{n % 3},{'ab'[n % 2]}"
+        for n in range(1, 61)
+    ]
+    return "\n".join(["Id,Full name,Age,Ticket,Zip,kind", *rows])
+
+
+def test_all_columns_in_doubt_are_named_with_an_override_that_settles_them(experiment):
+    with pytest.raises(UserError, match="4 columns need a decision") as refusal:
+        read(passengers())
+    (override,) = shlex.split(str(refusal.value).rpartition("settle this: ")[2])
+    assert override == 'data.train={ignore:["Full name",Ticket],categorical:[Zip],fill:median}'
+    run = train(override, "data.val.fitted={_from_:data.train.fitted}")
+    assert "Column 'Id' of t.csv only counts the rows" in run.log_file(0).read_text()
+
+
+def test_fill_leaves_a_column_of_codes_alone_unless_a_run_has_trained_with_it(experiment):
+    options = {"features": ["Ticket"], "fill": "median"}
+    with pytest.raises(UserError, match=r"row 5, column 'Ticket': 'PC 4' is text among numbers"):
+        read(passengers(), **options)
+    keys = "data.train={features:[Ticket],fill:median,numeric:[Ticket]}", "data.val=null"
+    run = train(*keys)
+    run.config_file.write_text(
+        run.config_file.read_text().replace("numeric: [Ticket]", "numeric: []")
+    )
+    assert run.config["data"]["train"]["numeric"] == [] and resume(run, "trainer.steps=6").step == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"), [("csv", {"target": "y"}, "`arrays`"), ("text", {}, "`tokens`")]
+)
+def test_a_file_past_the_memory_is_refused_unread(name, options, words):
+    with open("huge", "wb") as file:
+        file.truncate(10**13)
+    with pytest.raises(UserError, match=f"GB of memory, and .* are free.*{words}"):
+        regkit.Dataset.load(name, path=Path("huge"), **options)

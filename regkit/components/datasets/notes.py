@@ -39,6 +39,15 @@ def first_note(name: str, content: dict[str, Any]) -> Note:
     return Note(content, False)
 
 
+def binding_note(name: str) -> dict[str, Any] | None:
+    """The note of that name, if the run has trained with it."""
+    folder = active.folder()
+    with suppress(OSError, ValueError):  # for `first_note` to report
+        if folder and checkpoints.saved_steps(RunFolder(folder).checkpoints_dir):
+            return dict(json.loads((folder / name).read_bytes()))
+    return None
+
+
 def inherited_note(name: str) -> dict[str, Any] | None:
     """The note of the run that this one predicts with, or was forked from onto other data."""
     folder = active.folder()

@@ -1,7 +1,9 @@
 """Text as windows of characters or bytes, for next-token prediction."""
 
 import codecs
-from collections.abc import Iterable
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,11 +12,17 @@ import torch
 from pydantic import Field, FilePath, PositiveInt
 
 from regkit import UserError
+from regkit.components.datasets.memory import check_fits
 from regkit.components.datasets.rows import Rows
 from regkit.config.bom import encoding_from_bom
 
 Split = Literal["train", "val", "all"]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
+_BLOCK_BYTES = 2**18
+_TOO_LARGE = (
+    "Use a dataset that maps its file: `tokenized-text`, or for bytes `tokens` with dtype: uint8 "
+    "and vocab_size: 256."
+)
 
 
 def _code_points(text: str) -> Any:
@@ -24,42 +32,65 @@ def _code_points(text: str) -> Any:
 class _Windows(Rows):
     def __init__(
         self,
-        content: str | bytes,
+        pieces: Callable[[], Iterable[str] | Iterable[bytes]],
         context: int,
         split: Split,
         val_fraction: float,
         stride: int | None = None,
         vocabulary: str | None = None,
     ) -> None:
+        """`pieces` is read twice, so that only this split's tokens are ever in memory."""
         super().__init__()
         self.context = context
         self.stride = stride or (1 if split == "train" else context)
         self.vocabulary: str | None = None
         self.vocab_size = 256
-        if isinstance(content, str):
-            self.vocabulary = "".join(sorted(set(vocabulary or content)))
+        count, is_seen, is_text = 0, numpy.zeros(sys.maxunicode + 1, bool), False
+        for piece in pieces():
+            count += len(piece)
+            if isinstance(piece, str):
+                is_seen[_code_points(piece)] = is_text = True
+        if is_text:
+            seen = "".join(map(chr, numpy.flatnonzero(is_seen)))
+            self.vocabulary = "".join(sorted(set(vocabulary or seen)))
             self.vocab_size = len(self.vocabulary)
-        tokens = self._tokens(content)
-        cut = int(len(tokens) * (1 - val_fraction))
-        self.tokens = {"train": tokens[:cut], "val": tokens[cut:], "all": tokens}[split]
-        if len(self.tokens) <= context:
+            self._check_known(seen)
+        cut = int(count * (1 - val_fraction))
+        part = {"train": range(cut), "val": range(cut, count), "all": range(count)}[split]
+        if len(part) <= context:
             raise UserError(
-                f"The '{split}' part of the text has {len(self.tokens)} tokens, and a context of "
+                f"The '{split}' part of the text has {len(part)} tokens, and a context of "
                 f"{context} needs {context + 1}. Use more text or a shorter context."
+            )
+        kind = numpy.min_scalar_type(self.vocab_size if is_text else 255)
+        check_fits(len(part) * kind.itemsize, "The text", _TOO_LARGE)
+        self.tokens, start = numpy.empty(len(part), kind), 0
+        for piece in pieces():
+            own = piece[max(0, part.start - start) : max(0, part.stop - start)]
+            place = max(0, start - part.start)
+            self.tokens[place : place + len(own)] = self._tokens(own)
+            start += len(piece)
+        if start != count:
+            raise UserError("The text changed while it was read. Run this again.")
+
+    def _check_known(self, text: str) -> None:
+        if unknown := sorted(set(text) - set(self.vocabulary or "")):
+            raise UserError(
+                f"The vocabulary lacks {', '.join(map(repr, unknown[:10]))}. "
+                "Use only characters of the training text, or unit=byte."
             )
 
     def _tokens(self, content: str | bytes) -> Any:
         if self.vocabulary is None or isinstance(content, bytes):
             return numpy.frombuffer(content.encode() if isinstance(content, str) else content, "u1")
-        if unknown := sorted(set(content) - set(self.vocabulary)):
-            raise UserError(
-                f"The vocabulary lacks {', '.join(map(repr, unknown[:10]))}. "
-                "Use only characters of the training text, or unit=byte."
-            )
-        ids = numpy.searchsorted(_code_points(self.vocabulary), _code_points(content))
-        return ids.astype(numpy.min_scalar_type(self.vocab_size))
+        known = _code_points(self.vocabulary)
+        numbers = numpy.zeros(known[-1] + 1, numpy.min_scalar_type(self.vocab_size))
+        numbers[known] = numpy.arange(len(known))
+        return numbers.take(_code_points(content))
 
     def encode(self, text: str) -> list[int]:
+        if self.vocabulary is not None:
+            self._check_known(text)
         return list(self._tokens(text).tolist())
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -75,18 +106,29 @@ class _Windows(Rows):
         return tuple(torch.from_numpy(w.astype("i8")) for w in (windows[:, :-1], windows[:, 1:]))
 
 
-def _read_text(file: Path, encoding: str) -> str:
-    raw = file.read_bytes()
+def _blocks(file: Path) -> Iterator[bytes]:
+    with file.open("rb") as stream:
+        yield from iter(lambda: stream.read(_BLOCK_BYTES), b"")
+
+
+def _text_in(file: Path, encoding: str) -> Iterator[str]:
     if encoding == "utf-8":
-        encoding = encoding_from_bom(raw) or encoding
-    try:
-        return raw.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"Line {line} of {file} is not {encoding}. Set the dataset's encoding "
-            "(cp1252 for most Windows files), or use unit=byte."
-        ) from None
+        encoding = encoding_from_bom(next(_blocks(file), b"")) or encoding
+    decoder, line, held, has_begun = codecs.getincrementaldecoder(encoding)(), 1, "", False
+    for block in itertools.chain(_blocks(file), [b""]):
+        try:
+            text = held + decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise UserError(
+                f"Line {line} of {file} is not {encoding}. Set the dataset's encoding "
+                "(cp1252 for most Windows files), or use unit=byte."
+            ) from None
+        line += block.count(b"\n")
+        if text and not has_begun:
+            text, has_begun = text.removeprefix("\ufeff"), True
+        held = "\r" if block and text.endswith("\r") else ""  # which the next block may complete
+        yield text.removesuffix(held).replace("\r\n", "\n")
 
 
 class Text(_Windows):
@@ -109,12 +151,15 @@ class Text(_Windows):
         encoding: str = "utf-8",
     ) -> None:
         files = [Path(each) for each in (path if isinstance(path, list) else [path])]
-        content: str | bytes
-        if unit == "byte":
-            content = b"".join(file.read_bytes() for file in files)
-        else:
-            content = "".join(_read_text(file, encoding) for file in files)
-        super().__init__(content, context, split, val_fraction, stride, vocabulary)
+        size = sum(file.stat().st_size for file in files)  # at once; the exact one takes a pass
+        share = {"train": 1 - val_fraction, "val": val_fraction, "all": 1}[split]
+        check_fits(int(size * share), "The text", _TOO_LARGE)
+
+        def pieces() -> Any:
+            for file in files:
+                yield from _blocks(file) if unit == "byte" else _text_in(file, encoding)
+
+        super().__init__(pieces, context, split, val_fraction, stride, vocabulary)
 
     @staticmethod
     def check_arguments(encoding: str) -> None:
@@ -137,4 +182,4 @@ class PythonDocs(_Windows):
             " ".join(each.split()) for text in topics.values() for each in text.split("\n\n")
         )
         prose = [each for each in dict.fromkeys(paragraphs) if each[-1:] in (".", ":")]
-        super().__init__("\n".join(prose), context, split, val_fraction)
+        super().__init__(lambda: ["\n".join(prose)], context, split, val_fraction)

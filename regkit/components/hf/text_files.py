@@ -20,6 +20,7 @@ from regkit.runs.durable import checksum_of
 
 Files = FilePath | Annotated[list[FilePath], Field(min_length=1)]
 Context = Annotated[int, Field(ge=2)]
+TooLong = Literal["refuse", "truncate", "drop"]
 _CHARACTERS_AT_A_TIME = 2**20
 
 
@@ -43,20 +44,38 @@ def _lines(file: Path, encoding: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _records(file: Path, encoding: str, *fields: str) -> Iterator[list[str]]:
+def records(file: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each with its place in the file."""
     for number, line in _lines(file, encoding):
         if line.strip():
+            place = f"Line {number} of {file}"
             try:
                 record = json.loads(line)
             except ValueError as error:
-                raise UserError(
-                    f"Line {number} of {file} is not JSON: {error}. Each line is one object."
-                ) from None
-            for name in fields:
-                if not isinstance(record, dict) or not isinstance(record.get(name), str):
-                    hint = suggest(name, record if isinstance(record, dict) else ())
-                    raise UserError(f"Line {number} of {file} has no text in '{name}'. {hint}")
-            yield [record[name] for name in fields]
+                raise UserError(f"{place} is not JSON: {error}. Each line is one object.") from None
+            yield place, record if isinstance(record, dict) else {}
+
+
+def texts_in(file: Path, encoding: str, *fields: str) -> Iterator[list[str]]:
+    for place, record in records(file, encoding):
+        for name in fields:
+            if not isinstance(record.get(name), str):
+                raise UserError(f"{place} has no text in '{name}'. {suggest(name, record)}")
+        yield [record[name] for name in fields]
+
+
+def short_enough(lengths: Any, context: int, too_long: TooLong, what: str) -> Any:
+    """The numbers of the samples that are kept."""
+    if len(long := numpy.flatnonzero(lengths > context)):
+        found = f"{len(long)} of {len(lengths)} {what}, from number {long[0] + 1} on, have over "
+        found += f"{context} tokens"
+        if too_long == "refuse":
+            raise UserError(
+                f"{found}. Raise context to {lengths.max()}, or set too_long to truncate or drop."
+            )
+        outcome = "dropped" if too_long == "drop" else "cut"
+        logging.getLogger(__name__).info(f"{found}, and are {outcome}.")
+    return numpy.flatnonzero((lengths <= context) | (too_long != "drop"))
 
 
 def in_batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -108,13 +127,14 @@ class TokenizedText(Windows):
         encoding: str = "utf-8",
     ) -> None:
         super().__init__(tokenizer, context)
+        self.is_padded = packing == "pad"
         files = path if isinstance(path, list) else [path]
         is_json = [file.suffix.lower() in (".jsonl", ".ndjson", ".json") for file in files]
 
         def pieces() -> Iterator[Piece]:
             for file, has_records in zip(files, is_json, strict=True):
                 if has_records:
-                    yield from self.pieces_of(text for (text,) in _records(file, encoding, field))
+                    yield from self.pieces_of(text for (text,) in texts_in(file, encoding, field))
                 elif documents == "line":
                     lines = (line.removesuffix("\n") for _, line in _lines(file, encoding))
                     yield from self.pieces_of(filter(str.strip, lines))
@@ -154,7 +174,10 @@ class Completions(Tokenized):
 
     `template` lays out the prompt, as in `"Q: {prompt}\\nA:"`. A pair of more than `context` tokens
     is refused, unless `too_long` says to cut off its end or to drop it. `val` is the last pairs.
+    `unlabelled` files, for predictions, need no completion.
     """
+
+    is_padded = True
 
     def __init__(
         self,
@@ -164,39 +187,32 @@ class Completions(Tokenized):
         prompt: str = "prompt",
         completion: str = "completion",
         template: Annotated[str, Field(pattern=r"\{prompt\}")] = "{prompt}",
-        too_long: Literal["refuse", "truncate", "drop"] = "refuse",
+        too_long: TooLong = "refuse",
         split: Split = "all",
         val_fraction: Fraction = 0.1,
         encoding: str = "utf-8",
+        unlabelled: bool = False,
     ) -> None:
         super().__init__(tokenizer, context)
         files, (before, after) = path if isinstance(path, list) else [path], self.marks
+        fields = [prompt] if unlabelled else [prompt, completion]
 
         def pieces() -> Iterator[Piece]:
-            pairs = (p for file in files for p in _records(file, encoding, prompt, completion))
+            pairs = (pair for file in files for pair in texts_in(file, encoding, *fields))
             for batch in in_batches(pairs, 256):
-                prompts = self.encode_all([template.replace("{prompt}", text) for text, _ in batch])
+                prompts = self.encode_all([template.replace("{prompt}", p[0]) for p in batch])
                 for first, second in zip(
-                    prompts, self.encode_all([text for _, text in batch]), strict=True
+                    prompts, self.encode_all([pair[-1] for pair in batch]), strict=True
                 ):
-                    yield from ((before + first, True), (second + after, True))
+                    yield before + first, True
+                    yield [] if unlabelled else second + after, True
 
         digests = [checksum_of(file) for file in files]
-        self.store = TokenStore(
-            [self.identity(), digests, prompt, completion, template, encoding], pieces
-        )
+        self.store = TokenStore([self.identity(), digests, *fields, template, encoding], pieces)
         bounds = self.store.bounds
         self.pairs = numpy.stack([bounds[:-1:2], bounds[1::2], bounds[2::2]], 1)
-        long = numpy.flatnonzero(self.pairs[:, 2] - self.pairs[:, 0] > context)
-        if len(long):
-            found = f"{len(long)} of {len(self.pairs)} pairs, from number {long[0] + 1}"
-            found += f" on, have over {context} tokens"
-            if too_long == "refuse":
-                raise UserError(f"{found}. Raise context, or set too_long to truncate or drop.")
-            logging.getLogger(__name__).info(
-                f"{found}, and are {'dropped' if too_long == 'drop' else 'cut'}."
-            )
-        self.pairs = numpy.delete(self.pairs, long if too_long == "drop" else long[:0], 0)
+        lengths = self.pairs[:, 2] - self.pairs[:, 0]
+        self.pairs = self.pairs[short_enough(lengths, context, too_long, "pairs")]
         self.pairs = self.pairs[part_of(len(self.pairs), split, val_fraction, "pairs")]
         self.lengths = numpy.minimum(self.pairs[:, 2] - self.pairs[:, 0], context)
 

@@ -53,6 +53,9 @@ class TokenStore:
         self.bounds = numpy.array(raw[-8 * (count + 1) : -8].view("<i8"))
         return bool(self.bounds[-1] == len(self.tokens))
 
+    def document(self, number: int) -> Any:
+        return numpy.array(self.tokens[self.bounds[number] : self.bounds[number + 1]], "i8")
+
     def __getstate__(self) -> dict[str, Any]:
         return {"file": self.file}
 

@@ -13,6 +13,7 @@ from pydantic import PositiveInt
 from regkit import Location, UserError
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import explained
+from regkit.components.hf.packed_rows import collate_packed
 from regkit.components.tasks import IGNORED
 from regkit.registry.errors import require
 
@@ -137,8 +138,10 @@ class Tokenized:
         described = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
         return hashlib.sha256(f"{described}{self.marks}".encode()).hexdigest()
 
-    def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Padded on the right, to the longest. Padding is masked, and is no label."""
+        if any("position_ids" in sample for sample in samples):
+            return collate_packed(samples, self.tokenizer.pad_token_id or 0)
 
         def padded(rows: list[Any], filler: int) -> torch.Tensor:
             tensors = [torch.as_tensor(row, dtype=torch.int64) for row in rows]

@@ -1,106 +1,155 @@
 """Says which cells are missing, and reads numbers with a decimal point or a decimal comma."""
 
 import functools
-import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy
+import pyarrow
+from pyarrow import compute
 
 from regkit import UserError
-from regkit.components.tables.reading import Table
+from regkit.components.tables.table import Table, Texts, bytes_in
 
 _LARGEST = 3.4e38  # float32's
-_PATTERNS = {
-    mark: re.compile(
-        rf"[+-]?(?=[{mark}]?\d)(?:\d*|[1-9]\d{{0,2}}([{group} '\u2019])\d{{3}}(?:\1\d{{3}})*)"
-        rf"(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?",
-        re.ASCII,
-    )
-    for mark, group in (".,", ",.")
-}
+_SEPARATORS = {".": ", '\u2019", ",": ". '\u2019"}
+"""What may stand between the thousands, by decimal mark."""
+
+
+def _pattern(mark: str) -> str:
+    """In what Python's and pyarrow's regular expressions have in common."""
+    grouped = "|".join(rf"[1-9]\d{{0,2}}(?:[{each}]\d{{3}})+" for each in _SEPARATORS[mark])
+    return rf"^[+-]?(?:(?:\d+|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?$"
+
+
+def _fits(texts: Texts, mark: str) -> Any:
+    return compute.match_substring_regex(texts, _pattern(mark))
+
+
+def _parsed(texts: Texts, mark: str) -> Any:
+    """NaN where a cell is no number."""
+    texts = compute.replace_substring(texts, "\u2212", "-")
+    texts = compute.if_else(_fits(texts, mark), texts, None)
+    for each in _SEPARATORS[mark]:
+        texts = compute.replace_substring(texts, each, "")
+    texts = compute.replace_substring(compute.ascii_ltrim(texts, "+"), mark, ".")
+    numbers = numpy.asarray(texts.cast("f8"))
+    return numpy.where(numpy.abs(numbers) < _LARGEST, numbers, numpy.nan)
 
 
 def parse_number(cell: str, mark: str) -> float | None:
-    cell = cell.replace("\u2212", "-")
-    if not (match := _PATTERNS[mark].fullmatch(cell)):
+    if not re.search("[0-9]", cell):  # as most names are, and a call of pyarrow takes a while
         return None
-    number = float((cell.replace(match[1], "") if match[1] else cell).replace(mark, "."))
-    return number if math.fabs(number) < _LARGEST else None
+    (number,) = _parsed(pyarrow.array([cell]), mark).tolist()
+    return None if number != number else number
 
 
-def _plain_numbers(cells: list[str]) -> dict[str, float] | None:
+def _plain_numbers(texts: Texts) -> Any:
     """If all are as a program writes them, their values with a decimal point, ten times sooner."""
-    if not re.fullmatch(r"[0-9.eE+-]+", "".join(cells)):
-        return None
-    try:
-        numbers = dict(zip(cells, map(float, cells), strict=True))
-    except ValueError:
-        return None
-    return numbers if max(map(abs, numbers.values())) < _LARGEST else None
+    with suppress(pyarrow.ArrowInvalid):
+        numbers = numpy.asarray(texts.cast("f8"))
+        if numpy.count_nonzero(numpy.abs(numbers) < _LARGEST) == len(texts) - texts.null_count:
+            return numbers
+    return None
 
 
-def _decimal_mark_counts(cells: Iterable[str]) -> dict[str, int]:
-    """For each decimal mark, the cells that are numbers only with that one."""
-    counts = dict.fromkeys(".,", 0)
-    for cell in cells:
-        if "." in cell or "," in cell:
-            fits = [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(cell)]
-            if len(fits) == 1:
-                counts[fits[0]] += 1
+def _has(texts: Texts, character: str) -> bool:
+    return any((bytes_in(chunk) == ord(character)).any() for chunk in texts.chunks)
+
+
+def _decimal_mark_counts(texts: Texts) -> dict[str, int]:
+    """For each decimal mark, the distinct cells that are numbers only with that one."""
+    point, comma = _fits(texts, "."), _fits(texts, ",")
+    only = {".": compute.and_not(point, comma), ",": compute.and_not(comma, point)}
+    counts = {mark: len(texts.filter(is_so).unique()) for mark, is_so in only.items()}
     return {mark: count for mark, count in counts.items() if count}
 
 
 class Cells:
     def __init__(self, table: Table, decimal: str | None, missing: Iterable[str]) -> None:
-        self.table, self.decimal = table, decimal
+        self.table, self.decimal = table, decimal if table.delimiter else "."
         self.missing = {"", *(each.casefold() for each in missing)}
-        self._numbers: dict[str, dict[str, float]] = {}
-        self._distinct: dict[str, list[str]] = {}
+        self._numbers: dict[str, Any] = {}
+        self.scaled: dict[tuple[str, float, float], Any] = {}
+        """By name, offset and scale: inputs without gaps, which then take half the memory."""
+        self._coded: dict[str, tuple[list[str], Any]] = {}
 
-    def distinct(self, name: str) -> list[str]:
-        """The values that are not missing, in the order of the file."""
-        if name not in self._distinct:
-            values = dict.fromkeys(self.table.columns[name])
-            self._distinct[name] = [cell for cell in values if cell.casefold() not in self.missing]
-        return self._distinct[name]
+    def coded(self, name: str) -> tuple[list[str], Any]:
+        """The distinct cells in the order of the file, and each row's place among them."""
+        if name not in self._coded:
+            distinct = self.table.columns[name].unique()
+            places = compute.index_in(self.table.columns[name], distinct)
+            self._coded[name] = distinct.to_pylist(), numpy.asarray(places)
+        return self._coded[name]
 
-    def numbers(self, name: str) -> dict[str, float]:
-        """The column's cells that are numbers, with their values."""
-        if name not in self._numbers:
-            self._numbers[name] = self._parse(name, self.distinct(name))
-        return self._numbers[name]
+    def distinct(self, name: str, rows: Any = None) -> list[str]:
+        """The values that are not missing, in the order of the file. `rows` is a mask."""
+        texts = self.table.columns[name]
+        found = self.coded(name)[0] if rows is None else texts.filter(rows).unique().to_pylist()
+        return [cell for cell in found if cell.casefold() not in self.missing]
 
-    def _parse(self, name: str, distinct: list[str]) -> dict[str, float]:
-        plain = _plain_numbers(distinct)
-        # No plain number speaks for a decimal comma, so the first that speaks at all decides.
-        is_clear = plain and any(_decimal_mark_counts([cell]) for cell in distinct if "." in cell)
-        mark = self.decimal or ("." if is_clear else self._mark(name, distinct))
-        if plain and mark == ".":
-            return plain
-        parsed = ((cell, parse_number(cell, mark)) for cell in distinct)
-        return {cell: number for cell, number in parsed if number is not None}
+    def among(self, name: str, cells: Iterable[str]) -> Any:
+        """Whether each row holds one of these."""
+        wanted = pyarrow.array(cells, pyarrow.string())
+        return numpy.asarray(compute.is_in(self.table.columns[name], wanted))
+
+    def cell(self, name: str, row: int) -> str:
+        return str(self.table.columns[name][int(row)].as_py())
 
     def first(self, name: str, cell: str) -> str:
-        return self.table.place(self.table.columns[name].index(cell), name)
+        return self.table.place(compute.index(self.table.columns[name], cell).as_py(), name)
+
+    def numbers(self, name: str) -> Any:
+        """Each row's value, or NaN if it is missing or no number."""
+        if name not in self._numbers:
+            self._numbers[name] = self._parse(name)
+        return self._numbers[name]
+
+    def forget(self, name: str) -> None:
+        """Frees what was worked out for a column."""
+        self._numbers.pop(name, None)
+        self._coded.pop(name, None)
+
+    def _parse(self, name: str) -> Any:
+        texts = self.table.columns[name]
+        plain = None if self._may_miss_numbers else _plain_numbers(texts)
+        if plain is None:
+            texts = self._without_missing(texts)
+            plain = _plain_numbers(texts)
+        # No plain number speaks for a decimal comma, so any that speaks at all decides.
+        is_clear = plain is not None and (_decimal_mark_counts(texts[:100]) or not _has(texts, "."))
+        mark = self.decimal or ("." if is_clear else self._mark(name, texts))
+        return plain if plain is not None and mark == "." else _parsed(texts, mark)
 
     @functools.cached_property
-    def _file_mark_counts(self) -> dict[str, int]:
-        return _decimal_mark_counts(
-            {cell for column in self.table.columns.values() for cell in column}
-        )
+    def _may_miss_numbers(self) -> bool:
+        return any(re.search("[0-9]", each) for each in self.missing)
 
-    def _mark(self, name: str, distinct: list[str]) -> str:
-        if counts := _decimal_mark_counts(distinct):
+    def _without_missing(self, texts: Texts) -> Texts:
+        marks = pyarrow.array(self.missing, pyarrow.string())
+        return compute.if_else(compute.is_in(compute.utf8_lower(texts), marks), None, texts)
+
+    @functools.cached_property
+    def _marks_in_file(self) -> set[str]:
+        marked = (t for t in self.table.columns.values() if _has(t, ".") or _has(t, ","))
+        return {mark for texts in marked for mark in _decimal_mark_counts(texts)}
+
+    def _mark(self, name: str, texts: Texts) -> str:
+        if counts := _decimal_mark_counts(texts):
             return max(counts, key=counts.__getitem__)
-        marked = (cell for cell in distinct if "." in cell or "," in cell)
-        doubtful = [cell for cell in marked if parse_number(cell, ".") is not None]
-        if not doubtful:
+        marked = texts.filter(compute.match_substring_regex(texts, "[.,]"))
+        doubtful = marked.filter(~numpy.isnan(_parsed(marked, ".")))
+        if not len(doubtful):
             return "."
-        if len(self._file_mark_counts) == 1:
-            return next(iter(self._file_mark_counts))
-        if self.table.delimiter == "," and not any("," in cell for cell in doubtful):
+        if len(self._marks_in_file) == 1:
+            return next(iter(self._marks_in_file))
+        has_comma = compute.any(compute.match_substring(doubtful, ",")).as_py()
+        if self.table.delimiter == "," and not has_comma:
             return "."
-        readings = " or ".join(f"{parse_number(doubtful[0], mark):g}" for mark in ".,")
+        cell = doubtful[0].as_py()
+        readings = " or ".join(f"{parse_number(cell, mark):g}" for mark in ".,")
         raise UserError(
-            f"{self.first(name, doubtful[0])}: '{doubtful[0]}' may be {readings}. "
-            'Set decimal to "." or ",".'
+            f'{self.first(name, cell)}: \'{cell}\' may be {readings}. Set decimal to "." or ",".'
         )

@@ -1,16 +1,19 @@
 """How each column becomes numbers, in a form that is saved and applied to other files."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy
 
 from regkit import UserError, suggest
+from regkit.components.datasets.memory import check_fits
 from regkit.components.tables.cells import Cells
+from regkit.components.tables.table import in_threads, release_memory
 
 _log = logging.getLogger(__name__)
+_ROWS_AT_A_TIME = 2048
+_TOO_WIDE = "Each category is an input, so ignore the columns that have many."
 
 
 @dataclass
@@ -44,15 +47,17 @@ class Fitted:
     classes: list[str] | None
     missing: list[str]
     """What marks a missing value."""
+    width: int | None = None
+    """The number of columns, if they are known only by their places."""
 
 
-def _note_gaps(cells: Cells, name: str, known: Collection[str], outcome: str) -> None:
-    gaps = [cell for cell in cells.table.columns[name] if cell not in known]
-    if gaps:
-        _log.warning(f"{cells.first(name, gaps[0])}: '{gaps[0]}' {outcome} ({len(gaps)} in all).")
+def _note_gaps(cells: Cells, name: str, gaps: Any, outcome: str) -> None:
+    if gaps.any():
+        place, cell = cells.table.place(gaps.argmax(), name), cells.cell(name, gaps.argmax())
+        _log.warning(f"{place}: '{cell}' {outcome} ({gaps.sum()} in all).")
 
 
-def _refuse_gap(cells: Cells, name: str, cell: str, is_target: bool, example: str) -> UserError:
+def describe_gap(cells: Cells, name: str, cell: str, is_target: bool, example: str) -> str:
     fix = "Mend or delete the row."
     if cells.table.is_unlabelled:
         fix = "Mend or delete the row: the model was trained with no `fill` for this column."
@@ -67,19 +72,20 @@ def _refuse_gap(cells: Cells, name: str, cell: str, is_target: bool, example: st
         fix += " If it is a real value: missing: []."
     else:
         what = "the value is missing"
-    return UserError(f"{cells.first(name, cell)}: {what}. {fix}")
+    return f"{cells.first(name, cell)}: {what}. {fix}"
 
 
 def numbers_of(column: Numeric, cells: Cells, is_target: bool = False) -> Any:
     name = cells.table.find(column.name)
-    known, values = cells.numbers(name), cells.table.columns[name]
-    numbers = numpy.array(list(map(known.get, values)), "f8")  # a gap becomes NaN
+    numbers = cells.numbers(name)
     if (gaps := numpy.isnan(numbers)).any():
         if column.fill is None:
-            raise _refuse_gap(cells, name, values[gaps.argmax()], is_target, "median")
-        _note_gaps(cells, name, known, f"is filled with {column.fill}")
-        numbers[gaps] = column.fill
-    return (numbers - column.offset) / column.scale
+            cell = cells.cell(name, gaps.argmax())
+            raise UserError(describe_gap(cells, name, cell, is_target, "median"))
+        _note_gaps(cells, name, gaps, f"is filled with {column.fill}")
+        numbers = numpy.where(gaps, column.fill, numbers)
+    numbers = numbers - column.offset
+    return numpy.divide(numbers, column.scale, out=numbers)
 
 
 def codes_of(
@@ -87,33 +93,51 @@ def codes_of(
 ) -> Any:
     """Each row's place among the categories; -1 for an unknown one."""
     name = cells.table.find(column.name)
-    values, present = cells.table.columns[name], set(cells.distinct(name))
+    (distinct, places), present = cells.coded(name), set(cells.distinct(name))
     codes = {category: code for code, category in enumerate(column.categories)}
-    for cell in dict.fromkeys(values):
+    for cell in distinct:
         if cell not in present and column.fill is None:
-            raise _refuse_gap(cells, name, cell, is_target, "mode")
+            raise UserError(describe_gap(cells, name, cell, is_target, "mode"))
         if cell in present and cell not in codes and not allow_unknown:
             fix = "" if is_target else " To read it as none of them: unknown: zeros."
             raise UserError(
                 f"{cells.first(name, cell)}: the training file has no '{cell}'. "
                 f"{suggest(cell, column.categories)}{fix}"
             )
-    _note_gaps(cells, name, present, f"is filled with '{column.fill}'")
+    gaps = numpy.array([cell not in present for cell in distinct])[places]
+    _note_gaps(cells, name, gaps, f"is filled with '{column.fill}'")
     if column.fill is not None:
-        codes |= dict.fromkeys(set(values) - present, codes[column.fill])
-    _note_gaps(cells, name, codes, "is an unknown category, and is read as zeros")
-    return numpy.array([codes.get(cell, -1) for cell in values], "i8")
+        codes |= dict.fromkeys(set(distinct) - present, codes[column.fill])
+    found = numpy.array([codes.get(cell, -1) for cell in distinct], "i8")[places]
+    _note_gaps(cells, name, found < 0, "is an unknown category, and is read as zeros")
+    return found
 
 
 def inputs_of(fitted: Fitted, cells: Cells, allow_unknown: bool) -> Any:
-    blocks = []
+    """It empties the table, to make room for the result."""
+    rows, blocks = len(cells.table.lines), []
+    width = sum(len(getattr(column, "categories", "1")) for column in fitted.features)
+    what = f"{cells.table.file}, as {rows:,} rows of {width:,} inputs,"
+    check_fits(5 * rows * (width - len(fitted.features)), what, _TOO_WIDE)
     for column in fitted.features:
         if isinstance(column, Numeric):
-            blocks.append(numbers_of(column, cells)[:, None])
+            scaled = cells.scaled.pop((column.name, column.offset, column.scale), None)
+            scaled = numbers_of(column, cells).astype("f4") if scaled is None else scaled
+            blocks.append(scaled[None])
         else:
             codes = codes_of(column, cells, allow_unknown=allow_unknown)
-            blocks.append(codes[:, None] == numpy.arange(len(column.categories)))
-    return numpy.concatenate(blocks, axis=1, dtype="f4")
+            blocks.append(codes == numpy.arange(len(column.categories))[:, None])
+        cells.forget(cells.table.find(column.name))
+    cells.table.columns.clear()
+    release_memory()
+    inputs = numpy.empty((rows, width), "f4")
+
+    def turn(start: int) -> None:
+        part = slice(start, start + _ROWS_AT_A_TIME)  # which stays within the cache
+        inputs[part] = numpy.concatenate([block[:, part] for block in blocks]).T
+
+    in_threads(turn, range(0, rows, _ROWS_AT_A_TIME))
+    return inputs
 
 
 def targets_of(fitted: Fitted, cells: Cells) -> Any:

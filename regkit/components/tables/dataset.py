@@ -2,7 +2,7 @@
 
 import codecs
 import dataclasses
-import hashlib
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,20 +14,23 @@ import torch
 from pydantic import Field, FilePath, FiniteFloat
 
 from regkit import UserError
+from regkit.components.datasets.memory import check_fits
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
 from regkit.components.tables.cells import Cells
 from regkit.components.tables.columns import Categorical, Fitted, Numeric, inputs_of, targets_of
 from regkit.components.tables.fitting import (
     STATISTICS,
-    Choices,
     agree_with_run,
     fit,
     inherited_fit,
     load_fitted,
 )
-from regkit.components.tables.reading import name_key, read_table
+from regkit.components.tables.guessing import Choices
+from regkit.components.tables.reading import Layout, read_table
+from regkit.components.tables.table import TOO_LARGE, Texts, name_key
 from regkit.components.tasks import IGNORED
+from regkit.runs.durable import checksum_of
 from regkit.runtime import active
 
 _log = logging.getLogger(__name__)
@@ -42,7 +45,7 @@ class _EncodedFile:
     fitted: Fitted
     inputs: Any
     targets: Any
-    ignored: dict[str, Sequence[str]]
+    ignored: dict[str, Texts]
 
 
 _in_use: WeakValueDictionary[tuple[str, str], _EncodedFile] = WeakValueDictionary()
@@ -52,13 +55,14 @@ _encoders: WeakKeyDictionary["Csv", Callable[[Any], _EncodedFile]] = WeakKeyDict
 
 
 class Csv(Rows):
-    """`(inputs, target)` from the rows of a CSV file with a header.
+    """`(inputs, target)` from the rows of a CSV file, which may be gzipped, or a Parquet file.
 
     Numbers are scaled by the training part, and text becomes one-hot inputs or class labels.
     A missing or unreadable value is refused unless `fill` is mean, median, mode or a number, or
     maps columns to those. Another file takes `fitted: {_from_: data.train.fitted}`.
     `_from_` can read num_features, feature_names, num_classes, classes and num_targets.
-    An `unlabelled` file, for predictions, needs no target column.
+    An `unlabelled` file, for predictions, needs no target column. With `header: false` the columns
+    are `column 1`, `column 2` and so on; a list gives them names.
     """
 
     def __init__(
@@ -83,6 +87,7 @@ class Csv(Rows):
         encoding: str | None = None,
         transform: Transforms = None,
         unlabelled: bool = False,
+        header: bool | Names = True,
     ) -> None:
         super().__init__(transform)
         path, targets = Path(path), [target] if isinstance(target, str) else target
@@ -96,8 +101,9 @@ class Csv(Rows):
         if missing is None:
             missing = given.missing if given else _MISSING
         marks = sorted({each.casefold() for each in missing})
-        digest = hashlib.sha256(path.read_bytes()).hexdigest()
-        reading = repr((path, digest, delimiter, encoding, decimal, unknown, marks, unlabelled))
+        layout = Layout(delimiter, encoding, header, unlabelled)
+        check_fits(path.stat().st_size, path, TOO_LARGE)  # before all of it is read for its hash
+        reading = repr((path, checksum_of(path), layout, decimal, unknown, marks))
 
         def encode(rows: Any = None) -> _EncodedFile:
             """Fitted on `rows`; by default, on the split `train`."""
@@ -106,16 +112,17 @@ class Csv(Rows):
             if encoded := _in_use.get((reading, recipe)):
                 return encoded
             known = given.features[0].name if given and unlabelled else targets[0]
-            cells = Cells(
-                read_table(path, known, delimiter, encoding, unlabelled), decimal, missing
-            )
-            size = len(cells.table.lines)
+            table = read_table(path, layout, known, targets, given.width if given else None)
+            cells, size = Cells(table, decimal, missing), len(table.lines)
             if rows is None:
                 rows, _ = _split_rows(path, size, split, val_fraction, split_seed)
-            made = given or fit(cells, choices, rows.tolist())
+            made = given or fit(cells, choices, rows)
+            if header is False and not given:
+                made.width = len(table.columns)
             labels = numpy.full(size, IGNORED) if unlabelled else targets_of(made, cells)
+            ignored = _ignored_columns(made, cells)
             inputs = inputs_of(made, cells, unknown == "zeros")
-            encoded = _EncodedFile(made, inputs, labels, _ignored_columns(made, cells))
+            encoded = _EncodedFile(made, inputs, labels, ignored)
             _in_use[reading, recipe] = _in_use[reading, repr(made)] = encoded
             return encoded
 
@@ -141,14 +148,18 @@ class Csv(Rows):
 
     def _use(self, encoded: _EncodedFile) -> None:
         self._encoded, self._fitted = encoded, encoded.fitted
-        self.inputs, self.labels = encoded.inputs[self._rows], encoded.targets[self._rows]
+        self.labels = encoded.targets[self._rows]
+
+    @property
+    def inputs(self) -> Any:
+        return self._encoded.inputs[self._rows]
 
     def fit_to(self, indices: Sequence[int]) -> None:
         self._use(_encoders[self](self._rows[numpy.asarray(indices)]))
 
     def id_columns(self, indices: Sequence[int]) -> dict[str, list[str]]:
         rows = self._rows[numpy.asarray(indices)]
-        return {name: [cells[row] for row in rows] for name, cells in self._encoded.ignored.items()}
+        return {name: texts.take(rows).to_pylist() for name, texts in self._encoded.ignored.items()}
 
     @property
     def target_scales(self) -> dict[str, list[float]]:
@@ -191,14 +202,16 @@ class Csv(Rows):
         return len(self.labels)
 
     def columns(self, indices: Any) -> tuple[torch.Tensor, ...]:
-        return torch.from_numpy(self.inputs[indices]), torch.from_numpy(self.labels[indices])
+        inputs = self._encoded.inputs[self._rows[indices]]
+        return torch.from_numpy(inputs), torch.from_numpy(self.labels[indices])
 
 
-def _ignored_columns(fitted: Fitted, cells: Cells) -> dict[str, Sequence[str]]:
+def _ignored_columns(fitted: Fitted, cells: Cells) -> dict[str, Texts]:
     used = {name_key(column.name) for column in (*fitted.features, *fitted.targets)}
     return {name: each for name, each in cells.table.columns.items() if name_key(name) not in used}
 
 
+@functools.lru_cache(maxsize=1)
 def _split_rows(path: Path, size: int, split: str, fraction: float, seed: int) -> tuple[Any, Any]:
     """The rows to fit on, and the rows of this split."""
     rows = numpy.arange(size)

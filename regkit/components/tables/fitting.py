@@ -4,77 +4,37 @@ import dataclasses
 import hashlib
 import math
 import re
-import statistics
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy
 from pydantic import TypeAdapter, ValidationError
 
 from regkit import UserError
-from regkit.components.datasets.notes import OWN, first_note, inherited_note
+from regkit.components.datasets.notes import OWN, binding_note, first_note, inherited_note
 from regkit.components.tables.cells import Cells, parse_number
-from regkit.components.tables.columns import Categorical, Column, Fitted, Numeric
-from regkit.components.tables.reading import name_key
+from regkit.components.tables.columns import (
+    Categorical,
+    Column,
+    Fitted,
+    Numeric,
+    describe_gap,
+    numbers_of,
+)
+from regkit.components.tables.guessing import (
+    Choices,
+    Doubt,
+    Fill,
+    is_numeric,
+    refusal,
+    warn_if_it_counts_rows,
+)
+from regkit.components.tables.table import in_threads, name_key
 
-Fill = float | str
 STATISTICS = ("mean", "median", "mode")
 _MOST_NUMBERED_CLASSES = 1000
-_MOST_GUESSED_CATEGORIES = 1000
-_QUANTITY = re.compile(r"(?:[A-Z]{3} )?\W*\d.*")  # $5, 12 kg, 40%, 2024-01-31
-_MARKUP = re.compile(r"\x1b\[[\d;]*m|</?\w+ ?/?>|&#?\w+;|^[*'\"]+|[*'\".,;]+$")
-_CODE = re.compile(r"0\d+")
 _SHARE = "fitted: {_from_: data.train.fitted}"
-
-
-@dataclass
-class Choices:
-    """What the config says about the columns."""
-
-    targets: Sequence[str]
-    features: Sequence[str] | None
-    ignore: Sequence[str]
-    categorical: Sequence[str]
-    numeric: Sequence[str]
-    fill: Fill | Mapping[str, Fill] | None
-    scale: str
-    scale_target: bool
-
-
-def _is_numeric(cells: Cells, name: str, is_target: bool) -> bool:
-    """Refuses where a guess could be wrong."""
-
-    def unsure(cell: str, why: str, other: str = "") -> UserError:
-        ignore = "" if is_target else f" To leave it out: ignore: [{name}]."
-        return UserError(
-            f"{cells.first(name, cell)}: '{cell}' {why}. {other}To read the column as categories, "
-            f"as written: categorical: [{name}].{ignore}"
-        )
-
-    values, distinct, numbers = cells.table.columns[name], cells.distinct(name), cells.numbers(name)
-    as_numbers = f"To read it as numbers: numeric: [{name}]. "
-    if code := next(filter(_CODE.fullmatch, numbers), None):
-        raise unsure(code, "starts with a zero, as a code does", as_numbers)
-    if numbers:
-        if len(numbers) < len(distinct):
-            present = sum(cell.casefold() not in cells.missing for cell in values)
-            if 2 * sum(cell in numbers for cell in values) < present:
-                raise unsure(next(iter(numbers)), "is a number among text", as_numbers)
-        return True
-    if not distinct:
-        raise UserError(f"Column '{name}' of {cells.table.file} has no values: ignore: [{name}].")
-    if 2 * sum(bool(_QUANTITY.fullmatch(cell)) for cell in distinct) > len(distinct):
-        example = next(filter(_QUANTITY.fullmatch, distinct))
-        raise unsure(example, "looks like an amount or a date", "Save it as a plain number. ")
-    if len(distinct) > min(max(20, len(values) // 2), _MOST_GUESSED_CATEGORIES):
-        raise unsure(distinct[0], f"is one of {len(distinct)} different texts, like an id")
-    spellings: dict[str, str] = {}
-    for cell in distinct:
-        if (other := spellings.setdefault(_MARKUP.sub("", cell).casefold() or cell, cell)) != cell:
-            raise unsure(cell, f"is nearly the same as '{other}'", "Spell them alike. ")
-    return False
 
 
 def _in_order(categories: set[str]) -> list[str]:
@@ -84,17 +44,18 @@ def _in_order(categories: set[str]) -> list[str]:
 
 def _nothing_to_learn(cells: Cells, name: str) -> UserError:
     return UserError(
-        f"{cells.table.place(0, name)}: '{cells.table.columns[name][0]}' cannot be read, nor can "
+        f"{cells.table.place(0, name)}: '{cells.cell(name, 0)}' cannot be read, nor can "
         "any training row of this column. Mend the column, or leave it out."
     )
 
 
-def _categorical(cells: Cells, name: str, rows: Sequence[int], fill: Fill | None) -> Categorical:
+def _categorical(cells: Cells, name: str, rows: Any, fill: Fill | None) -> Categorical:
     # From the whole file: a rare category may fall in the validation part alone.
     categories = set(cells.distinct(name))
     if fill in STATISTICS:
-        values = cells.table.columns[name]
-        counts = Counter(values[row] for row in rows if values[row] in categories)
+        distinct, places = cells.coded(name)
+        tally = zip(distinct, numpy.bincount(places[rows], minlength=len(distinct)), strict=True)
+        counts = {cell: count for cell, count in tally if count and cell in categories}
         if not counts:
             raise _nothing_to_learn(cells, name)
         fill = max(sorted(counts), key=counts.__getitem__)
@@ -104,29 +65,46 @@ def _categorical(cells: Cells, name: str, rows: Sequence[int], fill: Fill | None
     return Categorical(name, _in_order(categories | {fill}), fill)
 
 
-def _numeric(
-    cells: Cells, name: str, rows: Sequence[int], fill: Fill | None, scale: str
-) -> Numeric:
-    known, values = cells.numbers(name), cells.table.columns[name]
-    seen = [number for row in rows if (number := known.get(values[row])) is not None]
-    if not seen:
+def _mean(values: Any) -> float:
+    """From the exact sum, as `math.fsum` has it, so that no machine fits another last bit."""
+    parts = []
+    for start in range(0, len(values), 2**14):
+        rest = values[start : start + 2**14]
+        while largest := max(rest.max(), -rest.min()):
+            # Adding this rounds off so many bits that what is left adds up without rounding.
+            large = math.ldexp(1.0, math.frexp(largest)[1] + 15)
+            high = rest + large - large
+            parts.append(high.sum())
+            rest = rest - high
+    return math.fsum(parts) / len(values)
+
+
+def _statistic(name: str, values: Any) -> float:
+    if name == "mode":
+        distinct, counts = numpy.unique(values, return_counts=True)
+        return float(distinct[counts.argmax()])
+    return _mean(values) if name == "mean" else float(numpy.median(values))
+
+
+def _numeric(cells: Cells, name: str, rows: Any, fill: Fill | None, scale: str) -> Numeric:
+    seen = cells.numbers(name)[rows]
+    seen = seen[~gaps] if (gaps := numpy.isnan(seen)).any() else seen
+    if not len(seen):
         raise _nothing_to_learn(cells, name)
-    # Exact sums, so that no machine or library version fits another last bit.
-    mean = statistics.fmean(seen)
     if isinstance(fill, str):
         if fill not in STATISTICS:
             raise UserError(
                 f"Column '{name}' holds numbers, so '{fill}' cannot fill it. "
                 "Give mean, median, mode or a number."
             )
-        fill = mean if fill == "mean" else float(getattr(statistics, fill)(sorted(seen)))
-    low, high = min(seen), max(seen)
+        fill = _statistic(fill, seen)
     if scale == "none":
         return Numeric(name, fill=fill)
+    low, high = float(seen.min()), float(seen.max())
     if scale == "min-max" or low == high:
         return Numeric(name, low, high - low or 1.0, fill)
-    deviation = math.sqrt(statistics.fmean([(each - mean) ** 2 for each in seen]))
-    return Numeric(name, mean, deviation or 1.0, fill)
+    mean = _mean(seen)
+    return Numeric(name, mean, math.sqrt(_mean(numpy.square(seen - mean))) or 1.0, fill)
 
 
 def _feature_names(cells: Cells, choices: Choices, targets: list[str]) -> list[str]:
@@ -137,13 +115,7 @@ def _feature_names(cells: Cells, choices: Choices, targets: list[str]) -> list[s
         if clash := next((name for name in names if name in left_out), None):
             raise UserError(f"'{clash}' is a target or is ignored. Take it out of features.")
         return names
-    names = [name for name in table.columns if name not in left_out]
-    if unnamed := next((name for name in names if name in table.unnamed), None):
-        raise UserError(
-            f"In {table.file}, {unnamed} has values and no header, as a saved index does. "
-            f"Name it, or leave it out: ignore: [{unnamed}]."
-        )
-    if not names:
+    if not (names := [name for name in table.columns if name not in left_out]):
         raise UserError(f"{table.file} has no column left to use as an input.")
     return names
 
@@ -158,14 +130,32 @@ def _classes(cells: Cells, targets: list[Column], is_scaled: bool) -> list[str] 
                 )
             return target.categories
     # Small whole numbers keep their values, so they serve both classification and regression.
-    values = cells.numbers(targets[0].name).values()
-    if len(targets) > 1 or is_scaled or not all(value.is_integer() for value in values):
+    values = cells.numbers(targets[0].name)
+    values = values[~numpy.isnan(values)]
+    if len(targets) > 1 or is_scaled or (values != numpy.floor(values)).any():
         return None
-    is_small = min(values) >= 0 and max(values) < _MOST_NUMBERED_CLASSES
-    return list(map(str, range(int(max(values)) + 1))) if is_small else None
+    is_small = values.min() >= 0 and values.max() < _MOST_NUMBERED_CLASSES
+    return list(map(str, range(int(values.max()) + 1))) if is_small else None
 
 
-def fit(cells: Cells, choices: Choices, rows: Sequence[int]) -> Fitted:
+def _first_gap(cells: Cells, name: str, is_number: bool) -> str | None:
+    if is_number:
+        gaps = numpy.isnan(cells.numbers(name))
+        if gaps.all():
+            raise _nothing_to_learn(cells, name)
+        return cells.cell(name, gaps.argmax()) if gaps.any() else None
+    return next((cell for cell in cells.coded(name)[0] if cell.casefold() in cells.missing), None)
+
+
+def _keep_last_bits(columns: list[Column], learnt: Fitted) -> None:
+    """Version 0.1.0 squared with C's pow, whose last bit can differ from a product's."""
+    for new, old in zip(columns, [*learnt.features, *learnt.targets], strict=False):
+        if isinstance(new, Numeric) and isinstance(old, Numeric):
+            is_same = math.isclose(new.scale, old.scale, rel_tol=1e-15)
+            new.scale = old.scale if is_same else new.scale
+
+
+def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
     """`rows` are the training part."""
     find = cells.table.find
     categorical, numeric = set(map(find, choices.categorical)), set(map(find, choices.numeric))
@@ -180,15 +170,44 @@ def fit(cells: Cells, choices: Choices, rows: Sequence[int]) -> Fitted:
     if filled := [name for name in target_names if name in fills]:
         raise UserError(f"'{filled[0]}' is a target, which is never made up. Take it out of fill.")
 
-    def column(name: str, scale: str) -> Column:
-        if name in numeric or (
-            name not in categorical and _is_numeric(cells, name, name in target_names)
-        ):
-            return _numeric(cells, name, rows, fills.get(name), scale)
-        return _categorical(cells, name, rows, fills.get(name))
+    # A run that has checkpoints goes on with the columns that it has learnt.
+    learnt = binding_note(_note_name(target_names[0]))
 
-    features = [column(name, choices.scale) for name in feature_names]
-    targets = [column(n, "standard" if choices.scale_target else "none") for n in target_names]
+    def decide(name: str) -> Column | list[Doubt]:
+        is_target, fill, doubts = name in target_names, fills.get(name), []
+        if name in cells.table.unnamed and choices.features is None and not is_target:
+            message = (
+                f"In {cells.table.file}, {name} has values and no header, as a saved index does. "
+                f"Name it, or leave it out: ignore: [{name}]."
+            )
+            return [Doubt(message, name, "ignore")]
+        is_number, is_stated = name in numeric, name in numeric or name in categorical
+        try:
+            is_number = is_number if is_stated else is_numeric(cells, name, is_target, not learnt)
+        except Doubt as doubt:
+            doubts.append(doubt)
+        is_kept = not is_target and all(each.choice != "ignore" for each in doubts)
+        if is_kept and fill is None and (gap := _first_gap(cells, name, is_number)) is not None:
+            message = describe_gap(cells, name, gap, False, "median" if is_number else "mode")
+            doubts.append(Doubt(message, name, "fill"))
+        if doubts or not is_number:
+            return doubts or _categorical(cells, name, rows, fill)
+        if is_target:
+            return _numeric(cells, name, rows, None, "standard" if choices.scale_target else "none")
+        if not (is_stated or choices.features):
+            warn_if_it_counts_rows(cells, name)
+        column = _numeric(cells, name, rows, fill, choices.scale)
+        if not numpy.isnan(cells.numbers(name)).any():
+            cells.scaled[name, column.offset, column.scale] = numbers_of(column, cells).astype("f4")
+            cells.forget(name)
+        return column
+
+    decided = in_threads(decide, [*feature_names, *target_names])
+    if doubts := [doubt for each in decided if isinstance(each, list) for doubt in each]:
+        raise refusal(doubts, choices)
+    if learnt:
+        _keep_last_bits(decided, load_fitted(learnt))
+    features, targets = decided[: len(feature_names)], decided[len(feature_names) :]
     classes = _classes(cells, targets, choices.scale_target)
     return Fitted(features, targets, classes, sorted(cells.missing - {""}))
 

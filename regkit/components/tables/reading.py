@@ -1,93 +1,189 @@
-"""Reads a CSV file, however it was saved, into named columns of text."""
+"""Reads a CSV file, however it was saved, or a Parquet file into a `Table`."""
 
 import csv
+import gzip
 import io
 import itertools
 import logging
-import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TextIO
+
+import numpy
+import pyarrow
+import pyarrow.csv
+from pyarrow import compute
 
 from regkit import UserError, suggest
+from regkit.components.datasets.memory import check_fits
+from regkit.components.tables.cells import parse_number
+from regkit.components.tables.table import (
+    TOO_LARGE,
+    Table,
+    Texts,
+    name_key,
+    release_memory,
+    tidied,
+    tidy,
+)
 from regkit.config.bom import encoding_from_bom
 
 _log = logging.getLogger(__name__)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100
 _TOTALS = ("total", "totals", "grand total", "sum")
-# Invisible marks go, and full-width forms become ASCII. NFKC would also make 102 of ten squared.
-_PLAIN = {0xFEFF: None, 0x200B: None} | {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_MEMORY_PER_BYTE = 3
+Row = tuple[int, list[str]]
+"""The line that it starts on, and its cells."""
 
 
-def tidy(cell: str) -> str:
-    if not cell.isascii():
-        cell = unicodedata.normalize("NFC", cell.translate(_PLAIN))
-    return " ".join(cell.split())
+@dataclass(frozen=True)
+class Layout:
+    """How the config says that a file is written."""
+
+    delimiter: str | None
+    encoding: str | None
+    header: bool | Sequence[str]
+    unlabelled: bool
 
 
-def name_key(name: str) -> str:
-    return tidy(name.replace("_", " ")).casefold()
+def read_table(
+    file: Path, layout: Layout, known: str, targets: Sequence[str], width: int | None
+) -> Table:
+    """The header is the row that names `known`. `width` is a training file's without a header."""
+    with file.open("rb") as stream:
+        if stream.read(4) == b"PAR1":
+            return _read_parquet(file, layout)
+    raw = _as_utf8(file, layout.encoding)
+    if layout.header is True:
+        delimiter, start = _find_header(file, raw, layout, known)
+        if title := tidy("".join(itertools.islice(_lines(raw), start - 1))):
+            _log.info(
+                f"{file.name}: the header is row {start}. Passed over above it: {title[:80]!r}"
+            )
+        rows = _rows(file, raw, delimiter, start)
+        header, first = next(rows)[1], next(rows, None)
+        if first is None:
+            raise UserError(f"{file} has a header and no rows.")
+    else:
+        delimiter, first = _find_first_row(file, raw, layout)
+        header = _given_names(file, layout, len(first[1]), targets, width)
+    body = _parse(raw, delimiter, first[0], header) or _parse_leniently(
+        file, _rows(file, raw, delimiter, first[0]), header
+    )
+    del raw
+    release_memory()
+    return _table(Table(file, delimiter, body[0], is_unlabelled=layout.unlabelled), header, body[1])
 
 
-@dataclass
-class Table:
-    file: Path
-    delimiter: str
-    columns: dict[str, Sequence[str]]
-    lines: list[int]
-    """Where each row starts in the file, as an editor or a spreadsheet counts."""
-    unnamed: list[str]
-    is_unlabelled: bool = False
+def _read_parquet(file: Path, layout: Layout) -> Table:
+    from pyarrow import parquet
 
-    def find(self, name: str) -> str:
-        """The column's name as this file spells it."""
-        if name in self.columns:
-            return name
-        found = [each for each in self.columns if name_key(each) == name_key(name)]
-        if len(found) != 1:
-            raise UserError(f"{self.file} has no column '{name}'. {suggest(name, self.columns)}")
-        return found[0]
+    try:
+        facts = parquet.read_metadata(file)
+        check_fits(facts.num_rows * facts.num_columns * 32, file, TOO_LARGE)
+        found = parquet.ParquetFile(file).read()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{file} is not a whole Parquet file: {error}") from None
+    if not found.num_rows:
+        raise UserError(f"{file} has no rows.")
+    table = Table(file, None, numpy.arange(1, found.num_rows + 1), is_unlabelled=layout.unlabelled)
+    for name, values in zip(found.column_names, found.columns, strict=True):
+        try:
+            texts = values.cast(pyarrow.string()).fill_null("")
+        except pyarrow.ArrowException:  # lists or bytes, which can still be ignored
+            texts = pyarrow.chunked_array([list(map(str, values.to_pylist()))])
+        table.add(tidy(name), tidied(texts))
+        table.unnamed += [name] * name.startswith("__index_level_")
+    return table
 
-    def place(self, row: int, name: str) -> str:
-        return f"{self.file}, row {self.lines[row]}, column '{name}'"
+
+def _unpacked(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        if stream.read(2) != b"\x1f\x8b":
+            check_fits(_MEMORY_PER_BYTE * file.stat().st_size, file, TOO_LARGE)
+            return file.read_bytes()
+    blocks: list[bytes] = []
+    try:
+        with gzip.open(file) as unpacking:
+            for block in iter(lambda: unpacking.read(2**24), b""):
+                blocks.append(block)
+                check_fits(
+                    (_MEMORY_PER_BYTE - 1) * sum(map(len, blocks)),
+                    f"The start of {file}",
+                    TOO_LARGE,
+                )
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{file} is not a whole gzip file: {error}") from None
+    return b"".join(blocks)
 
 
-def _decode(file: Path, encoding: str | None) -> str:
-    raw = file.read_bytes()
-    if raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
+def _as_utf8(file: Path, encoding: str | None) -> bytes:
+    raw = _unpacked(file)
+    if raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")) or raw[257:262] == b"ustar":
         raise UserError(f"{file} is a workbook or an archive, not text. Save or unpack it as CSV.")
     encoding = encoding or encoding_from_bom(raw, utf32=True)
     if encoding is None and raw[:200].count(0) > len(raw[:200]) // 10:
         is_little = raw[1:200:2].count(0) > raw[:200:2].count(0)
         encoding = "utf-16-le" if is_little else "utf-16-be"
-    if encoding is None:
-        with suppress(UnicodeDecodeError):
-            return raw.decode()
+    if encoding is None and not _is_utf8(raw):
         _log.warning(f"{file} is not UTF-8, so it is read as Windows-1252. `encoding` changes it.")
         encoding = "cp1252"
     try:
-        return raw.decode(encoding)
+        if encoding and not (encoding == "utf-8" and _is_utf8(raw)):
+            raw = raw.decode(encoding).encode()
     except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = raw[: error.start].decode(str(encoding), "replace").count("\n") + 1
         raise UserError(
             f"Row {line} of {file} is not {encoding}. Set the dataset's encoding, or save the "
             "file as UTF-8."
         ) from None
+    while raw.startswith(b"\xef\xbb\xbf"):
+        raw = raw[3:]
+    raw = raw.rstrip(b"\x1a")  # DOS ends a file with Ctrl-Z
+    if (place := raw.find(0)) >= 0:
+        line = raw.count(b"\n", 0, place) + 1
+        raise UserError(f"{file}, row {line} holds a NUL byte. Remove it, or set the encoding.")
+    return raw
 
 
-def _rows(file: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, each with the line that it starts on."""
-    stream = io.StringIO(text, newline="")
-    reader, line = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=strict), 1
+def _as_one_cell(raw: Any) -> Any:
+    """Without a copy."""
+    bounds = pyarrow.py_buffer(numpy.array([0, len(raw)], "i8"))
+    return pyarrow.Array.from_buffers(
+        pyarrow.large_string(), 1, [None, bounds, pyarrow.py_buffer(raw)]
+    )
+
+
+def _is_utf8(raw: bytes) -> bool:
+    if raw.isascii():
+        return True
+    with suppress(pyarrow.ArrowInvalid):
+        _as_one_cell(raw).validate(full=True)
+        return True
+    return False
+
+
+def _lines(raw: bytes) -> TextIO:
+    return io.TextIOWrapper(io.BytesIO(raw), "utf-8", newline="")
+
+
+def _rows(
+    file: Path, raw: bytes, delimiter: str, start: int = 1, strict: bool = True
+) -> Iterator[Row]:
+    """Those from that line on that are not empty."""
+    lines, line = itertools.islice(_lines(raw), start - 1, None), start
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         for row in reader:
             whole = "".join(row)
             is_tidy = whole.isascii() and whole.isprintable() and " " not in whole
             if any(cells := row if is_tidy else list(map(tidy, row))):
                 yield line, cells
-            line = reader.line_num + 1
+            line = reader.line_num + start
     except csv.Error as error:
         if strict:
             raise UserError(
@@ -96,65 +192,136 @@ def _rows(file: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple
             ) from None
 
 
-def _find_header(
-    file: Path, text: str, delimiters: str, target: str, fewest: int
-) -> tuple[str, int]:
-    """The delimiter and line of the fullest row that names the target. A title may name it too."""
+def _fullest_rows(file: Path, raw: bytes, layout: Layout, within: int) -> list[tuple[str, Row]]:
+    """Of the first rows, cut by each delimiter that it may have."""
     rows = [
-        (sum(map(bool, cells)), line, delimiter, cells)
-        for delimiter in delimiters
-        for line, cells in itertools.islice(_rows(file, text, delimiter, False), _HEADER_WITHIN)
+        (delimiter, row)
+        for delimiter in layout.delimiter or _DELIMITERS
+        for row in itertools.islice(_rows(file, raw, delimiter, strict=False), within)
     ]
     if not rows:
         raise UserError(f"{file} is empty.")
-    rows.sort(key=lambda row: (-row[0], row[1]))
-    for _, line, delimiter, cells in rows:
-        if len(cells) >= fewest and name_key(target) in map(name_key, cells):
-            return delimiter, line
-    if rows[0][0] < fewest:
+    rows.sort(key=lambda each: (-sum(map(bool, each[1][1])), each[1][0]))
+    if not (rows := [e for e in rows if len(e[1][1]) > 1 or layout.unlabelled]):
         raise UserError(f"{file} has only one column. Set delimiter to what separates its values.")
-    hint = suggest(target, filter(None, rows[0][3]))
-    raise UserError(f"{file} has no header row with a column '{target}'. {hint}")
+    return rows
 
 
-def _check_row(file: Path, line: int, cells: list[str], header: list[str], width: int) -> None:
-    if len(cells) < width or any(cells[len(header) :]):
+def _find_header(file: Path, raw: bytes, layout: Layout, known: str) -> tuple[str, int]:
+    """The delimiter and line of the fullest row that names that column. A title may name it too."""
+    rows = _fullest_rows(file, raw, layout, _HEADER_WITHIN)
+    for delimiter, (line, cells) in rows:
+        if name_key(known) in map(name_key, cells):
+            return delimiter, line
+    cells = rows[0][1][1]
+    if any(parse_number(cell, mark) is not None for cell in cells for mark in ".,"):
         raise UserError(
-            f"{file}, row {line} has {len(cells)} values, and the header has {width}. Quote a "
-            "value that holds the delimiter, and delete a row that is not data."
+            f"{file} has no header row with a column '{known}', and its first rows hold numbers. "
+            f"If it has no header, set header: false and a target such as 'column {len(cells)}', "
+            f"or give header its {len(cells)} names."
         )
-    if cells[:width] == header[:width]:
-        raise UserError(f"{file}, row {line} repeats the header. Delete it.")
+    hint = suggest(known, filter(None, cells))
+    raise UserError(f"{file} has no header row with a column '{known}'. {hint}")
 
 
-def read_table(
-    file: Path, target: str, delimiter: str | None, encoding: str | None, unlabelled: bool = False
-) -> Table:
-    """The header is the row that names `target`, which in an unlabelled file is an input."""
-    text = _decode(file, encoding).lstrip("\ufeff").rstrip("\x1a")  # DOS ends a file with Ctrl-Z
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UserError(f"{file}, row {line} holds a NUL byte. Remove it, or set the encoding.")
-    delimiter, start = _find_header(file, text, delimiter or _DELIMITERS, target, 2 - unlabelled)
-    lines = io.StringIO(text, newline="")
-    if title := tidy("".join(itertools.islice(lines, start - 1))):
-        _log.info(f"{file.name}: the header is row {start}. Passed over above it: {title[:80]!r}")
-    (_, header), *body = _rows(file, "\n" * (start - 1) + lines.read(), delimiter, True)
-    if not body:
-        raise UserError(f"{file} has a header and no rows.")
-    width = max(number for number, name in enumerate(header, 1) if name)
-    for line, cells in body:
-        _check_row(file, line, cells, header, width)
-    last = next(filter(None, body[-1][1]))
-    if last.casefold().rstrip(":") in _TOTALS and not any(last in row for _, row in body[:-1]):
-        raise UserError(f"{file}, row {body[-1][0]} is a '{last}' row, not a sample. Delete it.")
+def _find_first_row(file: Path, raw: bytes, layout: Layout) -> tuple[str, Row]:
+    rows = _fullest_rows(file, raw, layout, 1)
+    # Commas between semicolons or tabs are decimal ones.
+    return next((each for each in rows if each[0] in ";\t"), rows[0])
 
-    table = Table(file, delimiter, {}, [line for line, _ in body], [], unlabelled)
-    columns = itertools.zip_longest(*(cells for _, cells in body), fillvalue="")
-    for number, (name, values) in enumerate(zip(header, columns, strict=False), 1):
-        if name in table.columns:
-            raise UserError(f"{file} has two columns named '{name}'. Rename one.")
-        if name or any(values):
-            table.columns[name or f"column {number}"] = values
+
+def _given_names(
+    file: Path, layout: Layout, count: int, targets: Sequence[str], width: int | None
+) -> list[str]:
+    if isinstance(layout.header, bool):
+        names = [f"column {number + 1}" for number in range(width or count)]
+    else:
+        names = list(map(tidy, layout.header))
+    if layout.unlabelled and count < len(names):
+        names = [name for name in names if name_key(name) not in map(name_key, targets)]
+    if count != len(names):
+        whose = "the training file has" if isinstance(layout.header, bool) else "header names"
+        raise UserError(f"{file} has {count} columns, and {whose} {len(names)}.")
+    return names
+
+
+def _parse(
+    raw: bytes, delimiter: str, start: int, header: list[str]
+) -> tuple[Any, list[Texts]] | None:
+    """None unless each line is one row of the header's length, with quotes as in RFC 4180.
+
+    pyarrow says neither where such a row starts, nor that a quote is stray.
+    """
+    skipped = sum(len(line.encode()) for line in itertools.islice(_lines(raw), start - 1))
+    body = memoryview(raw)[skipped:]
+    if not delimiter.isascii() or delimiter == " ":
+        return None
+    if raw.find(b'"', skipped) >= 0:
+        ends = rf"\x{ord(delimiter):02x}\r\n"
+        cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"{ends}]*)'
+        pattern = rf"\A{cell}(?:[{ends}]{cell})*\z"
+        if not compute.match_substring_regex(_as_one_cell(body), pattern)[0].as_py():
+            return None
+    names = list(map(str, range(len(header))))
+    try:
+        found = pyarrow.csv.read_csv(
+            pyarrow.py_buffer(body),
+            pyarrow.csv.ReadOptions(column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(names, pyarrow.string())
+            ),
+        )
+    except pyarrow.ArrowInvalid:
+        return None
+    lines, columns = start + numpy.arange(found.num_rows), list(map(tidied, found.columns))
+    empty = _rows_equal_to([""] * len(columns), columns)
+    if len(empty):
+        is_kept = numpy.isin(lines, lines[empty], invert=True)
+        lines, columns = lines[is_kept], [each.filter(is_kept) for each in columns]
+    return lines, columns
+
+
+def _parse_leniently(file: Path, rows: Iterator[Row], header: list[str]) -> tuple[Any, list[Texts]]:
+    """Python's reader takes ragged ends, quotes after spaces and line breaks in a value."""
+    width, lines, batches = _width(header), [], []
+    while batch := list(itertools.islice(rows, 4096)):
+        for line, cells in batch:
+            if len(cells) < width or any(cells[len(header) :]):
+                raise UserError(
+                    f"{file}, row {line} has {len(cells)} values, and the header has {width}. "
+                    "Quote a value that holds the delimiter, and delete a row that is not data."
+                )
+            cells[len(header) :] = [""] * (len(header) - len(cells))
+            lines.append(line)
+        columns = zip(*(cells for _, cells in batch), strict=True)
+        batches.append([pyarrow.array(each, pyarrow.string()) for each in columns])
+    return numpy.array(lines), list(map(pyarrow.chunked_array, zip(*batches, strict=True)))
+
+
+def _width(header: list[str]) -> int:
+    return max(number for number, name in enumerate(header, 1) if name)
+
+
+def _rows_equal_to(cells: Sequence[str], columns: list[Texts]) -> Any:
+    is_equal = True
+    for cell, texts in zip(cells, columns, strict=False):
+        is_equal = compute.and_(is_equal, compute.equal(texts, cell))
+        if not compute.any(is_equal).as_py():
+            return []
+    return numpy.flatnonzero(is_equal)
+
+
+def _table(table: Table, header: list[str], columns: list[Texts]) -> Table:
+    file, lines = table.file, table.lines
+    for row in _rows_equal_to(header[: _width(header)], columns):
+        raise UserError(f"{file}, row {lines[row]} repeats the header. Delete it.")
+    last = next(filter(None, (texts[-1].as_py() for texts in columns)))
+    is_total = last.casefold().rstrip(":") in _TOTALS
+    if is_total and all(compute.index(texts[:-1], last).as_py() < 0 for texts in columns):
+        raise UserError(f"{file}, row {lines[-1]} is a '{last}' row, not a sample. Delete it.")
+    for number, (name, texts) in enumerate(zip(header, columns, strict=True), 1):
+        if name or compute.any(compute.not_equal(texts, "")).as_py():
+            table.add(name or f"column {number}", texts)
             table.unnamed += [] if name else [f"column {number}"]
     return table

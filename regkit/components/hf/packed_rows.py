@@ -1,0 +1,92 @@
+"""Several documents in one row of a batch, none of which attends to another."""
+
+import bisect
+import inspect
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regkit import UserError
+from regkit.components.tasks import IGNORED, logits_of
+
+_isolating: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def pack(lengths: Sequence[int], context: int) -> list[list[int]]:
+    """Best fit, from the longest on. Each row lists its documents."""
+    rows: list[list[int]] = []
+    rooms: list[int] = []
+    with_room: dict[int, list[list[int]]] = defaultdict(list)
+    for document in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
+        place = bisect.bisect_left(rooms, lengths[document])
+        if place == len(rooms):
+            rows.append([])
+            room, row = context, rows[-1]
+        else:
+            room = rooms[place]
+            row = with_room[room].pop()
+            if not with_room[room]:
+                del rooms[place]
+        row.append(document)
+        if not with_room[left := room - lengths[document]]:
+            bisect.insort(rooms, left)
+        with_room[left].append(row)
+    return rows
+
+
+def collate_packed(samples: Sequence[Mapping[str, Any]], pad_token: int) -> dict[str, Any]:
+    """transformers finds the documents where the positions restart, given no mask and no cache."""
+    size = len(samples), max(len(sample["input_ids"]) for sample in samples)
+    batch = {
+        "input_ids": torch.full(size, pad_token),
+        "labels": torch.full(size, IGNORED),
+        "position_ids": torch.zeros(size, dtype=torch.int64),
+    }
+    for row, sample in enumerate(samples):
+        length = len(sample["input_ids"])
+        # In a mixture, a row may be one plain document.
+        plain = {"labels": sample["input_ids"], "position_ids": range(length)}
+        for name, rows in batch.items():
+            rows[row, :length] = torch.as_tensor((plain | dict(sample))[name])
+        batch["position_ids"][row, length:] = torch.arange(size[1] - length)
+    return batch | {"use_cache": False}
+
+
+def is_packed(batch: Mapping[str, Any]) -> bool:
+    return "position_ids" in batch and "use_cache" in batch and "attention_mask" not in batch
+
+
+def check_isolation(model: nn.Module, batch: Mapping[str, Any]) -> None:
+    """Once for a model: changing one document must not change the next one's logits."""
+    # Fake tensors have no values to compare.
+    if not is_packed(batch) or model in _isolating or type(batch["input_ids"]) is not Tensor:
+        return
+    device, taken = batch["input_ids"].device, inspect.signature(model.forward).parameters
+    positions, results = torch.tensor([[0, 1, 2, 0, 1, 2]], device=device), []
+    if "position_ids" in taken or any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        options = {"use_cache": False} if hasattr(model, "config") else {}
+        for tokens in ([1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]):
+            with (  # with the same dropout, which leaves the step's own draws as they were
+                torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type),
+                torch.compiler.set_stance("force_eager"),
+                torch.no_grad(),
+            ):
+                inputs = torch.tensor([tokens], device=device)
+                outputs = model(inputs, position_ids=positions, **options)
+                results.append(logits_of(outputs)[:, 3:])
+    if not results or _differ(results[0], results[1]):
+        raise UserError(
+            f"{type(model).__name__} lets the documents of a packed row attend to each other. Set "
+            "the dataset's packing=false, and data.sampler=bucketed to save padding."
+        )
+    _isolating.add(model)
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    """By more than rounding, which in a mixture of experts depends on the other tokens."""
+    rounding = 8 * torch.finfo(one.dtype).eps if one.itemsize < 4 else 1e-5
+    return bool((one - other).abs().max() > rounding * one.abs().max())

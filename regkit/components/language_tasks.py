@@ -1,0 +1,264 @@
+"""The tasks for language models and for transformers' own losses."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from regkit import Output, UserError
+from regkit.components.hf.generation import REFERENCES, ExactMatch, Generation, update_with_texts
+from regkit.components.hf.packed_rows import check_isolation
+from regkit.components.tasks import (
+    IGNORED,
+    WithMetricObjects,
+    accuracy_of,
+    as_pair,
+    class_columns,
+    logits_of,
+)
+
+_NEEDS_ENCODER = (
+    "The dataset 'text-pairs' and the task 'seq2seq' need an encoder-decoder, such as T5 with "
+    "model.auto=seq2seq-lm. For a decoder alone, use the dataset 'completions' and task=causal-lm."
+)
+
+
+class CausalLM:
+    """Next-token cross-entropy, as a mean over tokens. A target of -100 is left out.
+
+    A batch is `(tokens, next tokens)`; or tokens alone; or a mapping with `input_ids`, and perhaps
+    `labels`, `attention_mask`, `position_ids` and `token_type_ids`. The last two kinds of batch are
+    shifted here. An `aux_loss` in the model's output, as a mixture of experts has, is added.
+    For samples with a prompt, a prediction is generated text, with the options in `generate`.
+    """
+
+    def __init__(
+        self, generate: dict[str, Any] | None = None, *, run_tokenizer: Any = None
+    ) -> None:
+        self._generation = Generation(generate, run_tokenizer)
+
+    check_arguments = staticmethod(Generation.check_arguments)
+
+    def step(self, model: nn.Module, batch: Any) -> Output:
+        if _setting(model, "is_encoder_decoder"):
+            raise UserError(
+                "causal-lm would show an encoder-decoder its targets. Use task=seq2seq."
+            )
+        unused = 0
+        if isinstance(batch, Tensor):
+            outputs, targets = model(batch[:, :-1]), batch[:, 1:]
+            logits = logits_of(outputs)
+        elif isinstance(batch, Mapping) and "input_ids" in batch:
+            if REFERENCES in batch:
+                raise UserError(_NEEDS_ENCODER)
+            tokens, mask = batch["input_ids"], batch.get("attention_mask")
+            check_isolation(model, batch)
+            outputs = model(tokens, **_further_inputs(model, batch))
+            labels = batch.get("labels", tokens)
+            labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
+            logits, targets, unused = logits_of(outputs), labels[:, 1:], 1
+        else:
+            tokens, targets = as_pair(batch, "causal-lm")
+            logits = logits_of(outputs := model(tokens))
+        count = (targets != IGNORED).sum()
+        total = _summed_loss(logits, targets, unused)
+        loss, auxiliary = total / count.clamp(min=1), getattr(outputs, "aux_loss", None)
+        if not isinstance(auxiliary, Tensor):
+            return Output(loss, count, finite_when_empty=True)
+        stated = (_setting(model, name) for name in ("router_aux_loss_coef", "aux_loss_coef"))
+        share = next((each for each in stated if each is not None), 1)
+        return Output(loss + share * auxiliary, count, {"aux_loss": auxiliary})
+
+    def predict(self, model: nn.Module, batch: Any) -> Any:
+        if not isinstance(batch, Mapping):
+            tokens = batch if isinstance(batch, Tensor) else batch[0]
+            return {"output": logits_of(model(tokens))}
+        if _has_prompts(batch):
+            return self._generation.continue_prompts(model, batch)
+        return {"output": logits_of(model(batch["input_ids"], **_further_inputs(model, batch)))}
+
+
+def _summed_loss(logits: Tensor, targets: Tensor, unused: int) -> Tensor:
+    """The last `unused` positions have no target. Slicing them off would copy all the logits."""
+    if not unused:
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+    padded = functional.pad(targets, (0, unused), value=IGNORED)
+    each = functional.cross_entropy(logits.flatten(0, 1), padded.flatten(), reduction="none")
+    each = each.view(padded.shape)[:, :-unused].reshape(-1, 1)
+    # A plain sum would add in another order than cross_entropy does, and so change the last bit.
+    return functional.nll_loss(-each, targets.flatten().clamp(max=0), reduction="sum")
+
+
+def _has_prompts(batch: Mapping[str, Any]) -> bool:
+    return "labels" in batch and bool((batch["labels"][:, 0] == IGNORED).all())
+
+
+def _setting(model: Any, name: str) -> Any:
+    """Of a transformers model's config."""
+    config = getattr(model, "config", None)
+    return getattr(config, name, getattr(getattr(config, "text_config", None), name, None))
+
+
+def _further_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("attention_mask", "position_ids", "token_type_ids")
+    inputs = {name: batch[name] for name in names if batch.get(name) is not None}
+    # With a cache, transformers lets the documents of a packed row attend to each other.
+    inputs |= {"use_cache": False} if _setting(model, "use_cache") else {}
+    optional = [name for name in inputs if name != "attention_mask"]
+    taken = inspect.signature(model.forward).parameters if optional else {}
+    if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        for name in [name for name in optional if name not in taken]:
+            del inputs[name]
+            if name != "use_cache":
+                _warn_once(f"The batch has {name}, which the model's forward does not take.")
+    return inputs
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
+
+
+def _split_at_prompt(batch: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
+    """A row for a decoder alone holds its answer, which an encoder would then simply read.
+
+    Such a row keeps its prompt as the input, and its labels move to the front. All shapes stay,
+    so nothing is read from the device.
+    """
+    tokens, labels = batch.get("input_ids"), batch["labels"]
+    if tokens is None or tokens.shape != labels.shape:
+        return batch
+    is_ignored, places = labels == IGNORED, torch.arange(labels.shape[1], device=labels.device)
+    has_answer = (is_ignored | (labels == tokens)).all(1, keepdim=True) & ~is_ignored.all(1, True)
+    lengths = is_ignored.cumprod(1).sum(1, keepdim=True) * has_answer
+    moved = functional.pad(labels, (0, len(places)), value=IGNORED).gather(1, places + lengths)
+    is_cut = (lengths > 0) & (places >= lengths)
+    mask = batch.get("attention_mask", torch.ones_like(tokens)).masked_fill(is_cut, 0)
+    tokens = tokens.masked_fill(is_cut, config.pad_token_id or 0)
+    if isinstance(config.eos_token_id, int):  # as its tokenizer ends an input
+        is_end = is_cut & (places == lengths)
+        tokens, mask = tokens.masked_fill(is_end, config.eos_token_id), mask.masked_fill(is_end, 1)
+    return {**batch, "input_ids": tokens, "attention_mask": mask, "labels": moved}
+
+
+def _for_model(model: Any, batch: Any, task: str) -> Mapping[str, Any]:
+    if not isinstance(batch, Mapping) or "labels" not in batch:
+        raise UserError(f"The task '{task}' takes batches that are mappings with 'labels'.")
+    if REFERENCES in batch:
+        if not _setting(model, "is_encoder_decoder"):
+            raise UserError(_NEEDS_ENCODER)
+        return {name: each for name, each in batch.items() if name != REFERENCES}
+    is_text = _setting(model, "is_encoder_decoder") and batch["labels"].ndim == 2
+    return _split_at_prompt(batch, model.config) if is_text else batch
+
+
+def _with_loss(model: Any, batch: Mapping[str, Any]) -> Any:
+    outputs = model(**batch)
+    if getattr(outputs, "loss", None) is None:
+        raise UserError("The model gave no loss. Choose an Auto class that has a head.")
+    return outputs
+
+
+class OwnLoss(WithMetricObjects):
+    """Calls `model(**batch)` and takes its `loss`, as transformers' Trainer does.
+
+    With a label for each token, the loss is weighted by those that count. With a class for each
+    sample, accuracy is logged too. `metrics` maps names to torchmetrics-style objects. In
+    evaluation they get probabilities and labels or, from a regression head, its values and targets.
+    """
+
+    def __init__(self, metrics: dict[str, Any] | None = None, *, run_tokenizer: Any = None) -> None:
+        super().__init__(metrics)
+        self._generation = Generation(None, run_tokenizer)
+
+    def step(self, model: Any, batch: Any) -> Output:
+        batch = _for_model(model, batch, "hf")
+        check_isolation(model, batch)
+        outputs, labels = _with_loss(model, batch), batch["labels"]
+        measures = bool(self.metrics) and not model.training
+        if labels.is_floating_point():
+            objects = self._updated_with_floats(model, outputs.logits, labels) if measures else {}
+            return Output(outputs.loss, None, objects)
+        if labels.ndim == 1:
+            accuracy, number = accuracy_of(outputs.logits, labels)
+            objects = self._updated_with_classes(outputs.logits, labels) if measures else {}
+            return Output(outputs.loss, number, {"accuracy": accuracy} | objects)
+        shift = int(model.can_generate() and not model.config.is_encoder_decoder)
+        targets, objects = labels[:, shift:], {}
+        if measures:
+            logits = outputs.logits[:, : outputs.logits.shape[1] - shift]
+            objects = self._updated_with_classes(logits.flatten(0, 1), targets.flatten())
+        count = (targets != IGNORED).sum()
+        return Output(outputs.loss.masked_fill(count == 0, 0), count, objects)
+
+    def _updated_with_floats(self, model: Any, logits: Tensor, labels: Tensor) -> dict[str, Any]:
+        if _setting(model, "problem_type") == "multi_label_classification":
+            return self._updated(logits.float().sigmoid(), labels.long())
+        return self._updated(logits.float().reshape(labels.shape), labels)
+
+    def predict(self, model: Any, batch: Any, classes: list[Any] | None = None) -> Any:
+        if getattr(model, "can_generate", bool)() and "input_ids" in batch and "labels" in batch:
+            if _setting(model, "is_encoder_decoder"):
+                return self._generation.answer(model, _for_model(model, batch, "hf"))
+            if _has_prompts(batch):
+                return self._generation.continue_prompts(model, batch)
+        logits = model(**{name: each for name, each in batch.items() if name != "labels"}).logits
+        is_choice = logits.ndim == 2 and logits.shape[1] > 1 and classes
+        return class_columns(logits, classes) if is_choice else logits
+
+
+class Seq2Seq(WithMetricObjects):
+    """An encoder-decoder's own loss, as a mean over the targets' tokens.
+
+    With `generate` or `metrics`, an evaluation also generates each sample's text and logs
+    `exact_match`. `generate` holds the options of transformers' `generate`: `{num_beams: 4}`.
+    `metrics` maps names to objects that get those texts and the targets, as torchmetrics' do:
+    `{chrf: {_name_: "torchmetrics.text:CHRFScore"}}`.
+    """
+
+    def __init__(
+        self,
+        generate: dict[str, Any] | None = None,
+        metrics: dict[str, Any] | None = None,
+        *,
+        run_tokenizer: Any = None,
+    ) -> None:
+        generates = generate is not None or bool(metrics)
+        super().__init__({"exact_match": ExactMatch(), **(metrics or {})} if generates else None)
+        self._generation = Generation(generate, run_tokenizer)
+
+    @staticmethod
+    def check_arguments(metrics: dict[str, Any] | None, generate: Any = None) -> None:
+        WithMetricObjects.check_arguments(metrics)
+        Generation.check_arguments(generate)
+
+    @staticmethod
+    def refuses_strategies(generate: Any, metrics: Any) -> dict[str, str]:
+        reason = "Its ranks would generate out of step. Use fsdp, or remove generate and metrics."
+        return {"deepspeed": reason} if generate is not None or metrics else {}
+
+    def step(self, model: Any, batch: Any) -> Output:
+        inputs = self._inputs(model, batch)
+        loss, labels = _with_loss(model, inputs).loss, inputs["labels"]
+        count, objects = (labels != IGNORED).sum(), {}
+        if self.metrics and not model.training:
+            targets = batch.get(REFERENCES) or self._generation.decode(
+                [row[row != IGNORED] for row in labels]
+            )
+            objects = update_with_texts(
+                self.metrics, self._generation.answer(model, inputs), targets
+            )
+        return Output(loss.masked_fill(count == 0, 0), count, objects)
+
+    def predict(self, model: Any, batch: Any) -> list[str]:
+        return self._generation.answer(model, self._inputs(model, batch))
+
+    def _inputs(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        if not _setting(model, "is_encoder_decoder"):
+            raise UserError(_NEEDS_ENCODER)
+        return _for_model(model, batch, "seq2seq")

@@ -1,0 +1,159 @@
+"""Works out whether a column holds numbers or categories, and names all that are in doubt."""
+
+import json
+import logging
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy
+from pyarrow import compute
+
+from regkit import UserError
+from regkit.components.tables.cells import Cells
+from regkit.components.tables.table import name_key
+
+Fill = float | str
+_MOST_GUESSED_CATEGORIES = 1000
+_MOST_SHOWN = 20
+_QUANTITY = re.compile(r"(?:[A-Z]{3} )?\W*\d.*")  # $5, 12 kg, 40%, 2024-01-31
+_MARKUP = re.compile(r"\x1b\[[\d;]*m|</?\w+ ?/?>|&#?\w+;|^[*'\"]+|[*'\".,;]+$")
+_BARE = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_][a-z_0-9]*", re.IGNORECASE | re.ASCII)
+_LETTERED_CODE = re.compile(r"[^\W\d_].*\d.*|[A-Z]")  # PC 17599, V57.1, X
+
+
+@dataclass
+class Choices:
+    """What the config says about the columns."""
+
+    targets: Sequence[str]
+    features: Sequence[str] | None
+    ignore: Sequence[str]
+    categorical: Sequence[str]
+    numeric: Sequence[str]
+    fill: Fill | Mapping[str, Fill] | None
+    scale: str
+    scale_target: bool
+
+
+class Doubt(UserError):
+    """A column that needs a decision, with the likeliest one."""
+
+    def __init__(
+        self, message: str, name: str, choice: Literal["ignore", "categorical", "fill"]
+    ) -> None:
+        super().__init__(message)
+        self.name, self.choice = name, choice
+
+
+def _is_like_id(cells: Cells, name: str) -> bool:
+    most = min(max(20, len(cells.table.lines) // 2), _MOST_GUESSED_CATEGORIES)
+    return len(cells.distinct(name)) > most
+
+
+def _first_code(cells: Cells, name: str) -> str | None:
+    """A number with a leading zero."""
+    numbers = cells.numbers(name)
+    whole = cells.table.columns[name].filter(numbers == numpy.floor(numbers))
+    zeros = whole.filter(compute.starts_with(whole, "0")).unique().to_pylist()
+    return next((cell for cell in zeros if re.fullmatch(r"0\d+", cell)), None)
+
+
+def _real_text(texts: list[str], numbers: Any) -> str | None:
+    """Among numbers: a text that is a value, and no typo, error or word for a gap."""
+    words = [text for text in texts if text[0] != "#" and any(map(str.isalpha, text))]
+    is_varied = len(words) > 2 and bool((numbers == numpy.floor(numbers)).all())
+    return next((word for word in words if is_varied or _LETTERED_CODE.fullmatch(word)), None)
+
+
+def is_numeric(cells: Cells, name: str, is_target: bool, guards_text: bool) -> bool:
+    """Raises a `Doubt` where a guess could be wrong."""
+
+    def unsure(cell: str, why: str, other: str = "", is_useless: bool = False) -> Doubt:
+        ignore = "" if is_target else f" To leave it out: ignore: [{name}]."
+        return Doubt(
+            f"{cells.first(name, cell)}: '{cell}' {why}. {other}To read the column as categories, "
+            f"as written: categorical: [{name}].{ignore}",
+            name,
+            "ignore"
+            if not is_target and (is_useless or _is_like_id(cells, name))
+            else "categorical",
+        )
+
+    numbers = cells.numbers(name)
+    is_number = ~numpy.isnan(numbers)
+    as_numbers = f"To read it as numbers: numeric: [{name}]. "
+    if code := _first_code(cells, name):
+        raise unsure(code, "starts with a zero, as a code does", as_numbers)
+    if is_number.any():
+        texts = [] if is_number.all() else cells.distinct(name, ~is_number)
+        if texts and is_number.sum() < cells.among(name, texts).sum():
+            raise unsure(cells.cell(name, is_number.argmax()), "is a number among text", as_numbers)
+        if (
+            texts
+            and guards_text
+            and not is_target
+            and (text := _real_text(texts, numbers[is_number]))
+        ):
+            why = "is text among numbers, as in a column of codes, so it is not filled"
+            raise unsure(text, why, f"To take such text for a gap: numeric: [{name}]. ")
+        return True
+    if not (distinct := cells.distinct(name)):
+        message = f"Column '{name}' of {cells.table.file} has no values: ignore: [{name}]."
+        raise UserError(message) if is_target else Doubt(message, name, "ignore")
+    if 2 * sum(bool(_QUANTITY.fullmatch(cell)) for cell in distinct) > len(distinct):
+        example = next(filter(_QUANTITY.fullmatch, distinct))
+        why = "looks like an amount or a date"
+        raise unsure(example, why, "Save it as a plain number. ", len(distinct) > 20)
+    if _is_like_id(cells, name):
+        raise unsure(distinct[0], f"is one of {len(distinct)} different texts, like an id")
+    spellings: dict[str, str] = {}
+    for cell in distinct:
+        if (other := spellings.setdefault(_MARKUP.sub("", cell).casefold() or cell, cell)) != cell:
+            raise unsure(cell, f"is nearly the same as '{other}'", "Spell them alike. ")
+    return False
+
+
+def warn_if_it_counts_rows(cells: Cells, name: str) -> None:
+    numbers = cells.numbers(name)
+    if len(numbers) >= 10 and numbers[1] - numbers[0] == 1 and (numpy.diff(numbers) == 1).all():
+        logging.getLogger(__name__).warning(
+            f"Column '{name}' of {cells.table.file.name} only counts the rows, and is an input. To "
+            f"leave it out: ignore: [{name}]. To keep it without this warning: numeric: [{name}]."
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    """In the grammar of overrides."""
+    quoted = (n if _BARE.fullmatch(n) else json.dumps(n, ensure_ascii=False) for n in names)
+    return f"[{','.join(quoted)}]"
+
+
+def refusal(doubts: list[Doubt], choices: Choices) -> UserError:
+    """With an override that makes the likeliest choice for each."""
+    named = {
+        key: [each.name for each in doubts if each.choice == key]
+        for key in ("ignore", "categorical", "fill")
+    }
+    settings = {
+        key: _listed([*getattr(choices, key), *named[key]])
+        for key in ("ignore", "categorical")
+        if named[key]
+    }
+    if choices.features is not None and named["ignore"]:
+        del settings["ignore"]
+        left_out = set(map(name_key, named["ignore"]))
+        settings["features"] = _listed([n for n in choices.features if name_key(n) not in left_out])
+    if named["fill"] and isinstance(choices.fill, Mapping):
+        settings["fill"] = "{" + ",".join(f"{name}:median" for name in named["fill"]) + "}"
+    elif named["fill"]:
+        settings["fill"] = "median"
+    override = "data.train={" + ",".join(f"{key}:{each}" for key, each in settings.items()) + "}"
+    messages = list(map(str, doubts))
+    count = len({each.name for each in doubts})
+    lines = [f"{count} columns need a decision:"] * (count > 1)
+    lines += [f"{'  ' * (count > 1)}{message}" for message in messages[:_MOST_SHOWN]]
+    lines += [f"  and {len(messages) - _MOST_SHOWN} more"] * (len(messages) > _MOST_SHOWN)
+    return UserError("\n".join([*lines, f"One way to settle this: {shlex.quote(override)}"]))
