@@ -11,7 +11,10 @@ data:
     path: ${vars.path}
     tokenizer: ${vars.source}
     context: ${vars.context}
+    field: messages
     template: null
+    options: null
+    train_on: assistant
     too_long: refuse
     split: train
     packing: true
@@ -20,7 +23,10 @@ data:
     path: ${vars.path}
     tokenizer: ${vars.source}
     context: ${vars.context}
+    field: ${data.train.field}
     template: ${data.train.template}
+    options: ${data.train.options}
+    train_on: ${data.train.train_on}
     too_long: ${data.train.too_long}
     split: val
 model: {_name_: hf, source: "${vars.source}", auto: causal-lm}

@@ -30,10 +30,13 @@ class Preferences:
         rows = []
         for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), start=1):
             try:
-                rows += [[json.loads(line)[name] + "" for name in FIELDS]] if line.strip() else []
+                texts = [json.loads(line)[name] for name in FIELDS] if line.strip() else []
             except (ValueError, LookupError, TypeError):
+                texts = [None]
+            if not all(isinstance(text, str) for text in texts):
                 wanted = f"a JSON object with the texts {', '.join(FIELDS)}"
-                raise regkit.UserError(f"Line {number} of {path} is not {wanted}.") from None
+                raise regkit.UserError(f"Line {number} of {path} is not {wanted}.")
+            rows += [texts] if texts else []
         cut = len(rows) - max(1, len(rows) // 10)
         self.rows = {"train": rows[:cut], "val": rows[cut:], "all": rows}[split]
 
@@ -44,10 +47,12 @@ class Preferences:
         """The tokens and labels of the chosen answer, then of the rejected one."""
         prompt, *answers = self.rows[index]
         asked = [{"role": "user", "content": prompt}]
-        start, sides = len(self._tokens(asked, add_generation_prompt=True)), []
+        start, sides = self._tokens(asked, add_generation_prompt=True), []
         for answer in answers:
             tokens = self._tokens([*asked, {"role": "assistant", "content": answer}])
-            sides.append((tokens, tokens.masked_fill(torch.arange(len(tokens)) < start, IGNORED)))
+            # Only what they share, since a generation prompt may go on with a "<think>".
+            shared = (tokens[: len(start)] == start[: len(tokens)]).cumprod(0).sum()
+            sides.append((tokens, tokens.masked_fill(torch.arange(len(tokens)) < shared, IGNORED)))
         return sides
 
     def _tokens(self, messages: list[dict[str, str]], **options: bool) -> Tensor:

@@ -1,6 +1,7 @@
 """Learning-rate schedules. Each advances once a step."""
 
 import itertools
+import logging
 import math
 from typing import Annotated, Any, Literal
 
@@ -93,6 +94,11 @@ class WarmupStableDecay(Constant):
     ) -> None:
         self.total_steps, self.decay_steps = total_steps, decay_steps
         self.min_lr, self.shape = min_lr, shape
+        if 0 < total_steps < warmup_steps + decay_steps:
+            logging.getLogger(__name__).warning(
+                f"wsd's warm-up and decay take {warmup_steps + decay_steps:,} steps of "
+                f"{total_steps:,}, so the decay is shortened."
+            )
         super().__init__(optimizer, warmup_steps)
 
     def _after_warmup(self, peak: Any) -> Any:

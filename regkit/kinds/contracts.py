@@ -115,7 +115,7 @@ class Dataset(Kind, _Stateful):
         lengths: Any
         """Each sample's length, for the sampler `bucketed`."""
         tokenizer: Any
-        """Saved beside an exported transformers model. A task's `run_tokenizer` is this, and a
+        """Saved beside an exported transformers model. A part's `run_tokenizer` is this, and a
         model's `tokenizer_size` is this dataset's `vocab_size`, or else the tokenizer's size."""
         vocab_size: int
         """The hook `generate` draws only tokens below it."""

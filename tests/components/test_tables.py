@@ -2,6 +2,7 @@ import gzip
 import json
 import math
 import random
+import re
 import shlex
 import statistics
 from pathlib import Path
@@ -10,7 +11,7 @@ import pyarrow
 import pytest
 import torch
 from pyarrow import parquet
-from support import assert_same_run, mistakes, resume, train, write
+from support import assert_same_run, cli, mistakes, resume, train, write
 
 import regkit
 from regkit.components.tables.dataset import Csv
@@ -262,7 +263,7 @@ def test_a_resume_keeps_the_last_bit_of_its_scaling(experiment):
     saved = json.loads((note := run.dir / "table-kind.json").read_text())
     saved["features"][0]["scale"] = math.nextafter(saved["features"][0]["scale"], 0)
     note.write_text(json.dumps(saved))
-    assert resume(run, "trainer.steps=6").step == 6
+    assert "Finished at step 6" in cli("resume", run.dir, "trainer.steps=6")
 
 
 def test_a_file_without_a_header():
@@ -277,6 +278,9 @@ def test_a_file_without_a_header():
         assert read(row, **new).inputs.tolist() == [[3.5, 8]]
     with pytest.raises(UserError, match="has 4 columns, and the training file has 3"):
         read("a;3;8;1", **new)
+    for content in ("p,q\n1,a\n2,b\n", "x,kind\nm,a\n"):
+        with pytest.raises(UserError, match="row 1 looks like a header"):
+            read(content, header=["x", "kind"])
 
 
 def passengers():
@@ -295,6 +299,20 @@ def test_all_columns_in_doubt_are_named_with_an_override_that_settles_them(exper
     assert override == 'data.train={ignore:["Full name",Ticket],categorical:[Zip],fill:median}'
     run = train(override, "data.val.fitted={_from_:data.train.fitted}")
     assert "Column 'Id' of t.csv only counts the rows" in run.log_file(0).read_text()
+
+
+@pytest.mark.parametrize("texts", [["5more"], ["3+"], ["XL"], ["more", "more"]])
+def test_codes_among_whole_numbers_are_categories(texts):
+    content = "x,kind\n" + "".join(f"{each},a\n" for each in [2, 3, 4, 2, "unknown", *texts])
+    with pytest.raises(UserError, match=re.escape("'data.train={categorical:[x]}'")):
+        read(content, fill="median")
+
+
+def test_the_override_adds_to_a_mapping_of_fills(experiment):
+    with pytest.raises(UserError) as refusal:
+        read("x,Age (years),kind\n" + "1,,a\n,3,b\n2,4,a\n" * 4, fill={"x": 0})
+    override = shlex.split(str(refusal.value).rpartition("settle this: ")[2])
+    assert train("data.train.fill={x:0}", *override, "data.val=null").status == "finished"
 
 
 def test_fill_leaves_a_column_of_codes_alone_unless_a_run_has_trained_with_it(experiment):

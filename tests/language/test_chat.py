@@ -124,6 +124,20 @@ def test_what_would_be_lost_is_refused_with_its_line(record, words):
         load(said("a", "b"), record)
 
 
+PLAIN = (
+    "{% for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}: {{ m.content }}"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant: <think>{% endif %}"
+)
+
+
+def test_a_template_without_an_end_whose_prompt_opens_a_thought():
+    assert learned(load(said("a", "b", "c", "d"), template=PLAIN)) == [" b<|im_start|>", f" d{END}"]
+    talk = said("In French?", "Oui")
+    talk["messages"].insert(0, {"role": "system", "content": "Answer in French"})
+    with pytest.raises(regkit.UserError, match="does not write the system's turn"):
+        load(talk, template=PLAIN)
+
+
 def test_a_tokenizer_without_a_template_and_a_long_conversation():
     with pytest.raises(regkit.UserError, match="has no chat template"):
         load(said("a", "b"), tokenizer="distilbert/distilgpt2")
@@ -131,6 +145,8 @@ def test_a_tokenizer_without_a_template_and_a_long_conversation():
     with pytest.raises(regkit.UserError, match=r"1 of 2 conversations, from number 2"):
         load(*records, context=50)
     assert len(load(*records, context=50, too_long="drop")) == 1
+    assert len(load(records[0], said("a " * 50, "b"), context=50, too_long="truncate")) == 1
+    assert len(load(said("a " * 50), context=50, unlabelled=True)[0]["input_ids"]) > 50
     assert len(load(*records, context=50, too_long="truncate")[1]["labels"]) == 50
 
 
@@ -183,6 +199,13 @@ def test_the_packed_loss_is_each_conversations_own(experiment, task):
     assert run.summary["test/loss"] == expected and run.summary["val/loss"] == expected
 
 
+def test_the_export_stops_where_a_turn_ends(experiment):
+    other = "data.train={tokenizer:{source:" + SMOL + ",special_tokens:{eos:'<repo_name>'}}}"
+    keys = "model.config.eos_token_id=0", "data={val:null,test:null}", "trainer.precision=bf16"
+    stops = json.loads((train(other, *keys).dir / "hf/generation_config.json").read_text())
+    assert load(said("a", "b")).decode(stops["eos_token_id"]) == f"<|endoftext|><repo_name>{END}"
+
+
 @pytest.mark.parametrize(
     "model",
     [
@@ -194,7 +217,7 @@ def test_the_packed_loss_is_each_conversations_own(experiment, task):
 )
 def test_a_model_that_attends_across_conversations_is_refused(experiment, model):
     with pytest.raises(regkit.UserError, match="attend to each other"):
-        train(f"model={model}")
+        train(f"model={model}", "trainer.precision=bf16")
 
 
 def test_packed_rows_hold_through_a_resume_workers_and_processes(experiment):

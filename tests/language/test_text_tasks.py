@@ -87,11 +87,11 @@ def test_a_cut_side_keeps_its_end_and_mistakes_are_named(translation):
         train("model={_name_:gpt,vocab_size:8}", "task=causal-lm")
 
 
-@pytest.mark.parametrize("task", ["hf", "classification"])
-def test_a_text_classifier_gets_its_f1_from_a_csv(task):
+@pytest.mark.parametrize(("task", "no", "yes"), [("hf", "no", "yes"), ("classification", "0", "1")])
+def test_a_text_classifier_gets_its_f1_from_a_csv(task, no, yes):
     words = ["good", "bad", "fine", "poor", "so so"]
     rows = [
-        (f"a {words[n % 5]} film" + "!" * (n % 3), "yes" if n % 5 in (0, 2) or n == 3 else "no")
+        (f"a {words[n % 5]} film" + "!" * (n % 3), yes if n % 5 in (0, 2) or n == 3 else no)
         for n in range(23)
     ]
     write("t.csv", "\n".join(["text,liked", *map(",".join, rows)]))
@@ -116,13 +116,14 @@ def test_a_text_classifier_gets_its_f1_from_a_csv(task):
         """,
     )
     run = train()
-    cli("predict", run.dir, "--out", "out.jsonl")
+    write("new.csv", "\n".join(["text", *(text for text, _ in rows)]))
+    cli("predict", run.dir, "--input", "new.csv", "--out", "out.jsonl")
     guesses = [
-        json.loads(line)["prediction"] for line in Path("out.jsonl").read_text().splitlines()
+        str(json.loads(line)["prediction"]) for line in Path("out.jsonl").read_text().splitlines()
     ]
     pairs = list(zip(guesses, (label for _, label in rows), strict=True))
     wrong = sum(guess != label for guess, label in pairs)
-    scores = [2 * (n := pairs.count((name, name))) / (2 * n + wrong) for name in ("no", "yes")]
+    scores = [2 * (n := pairs.count((name, name))) / (2 * n + wrong) for name in (no, yes)]
     assert 0.5 < scores[1] < 1
     assert run.summary["val/f1"] == pytest.approx(scores[1])
     assert run.summary["val/macro"] == pytest.approx(sum(scores) / 2)

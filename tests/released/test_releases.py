@@ -145,9 +145,12 @@ def bits(tensor):
 
 
 def assert_same_bits(run, expected):
-    for key in ("status", "step", "summary", "best"):
-        assert record(run)[key] == record(expected)[key], key
-    assert read_lines(run / "metrics.jsonl") == read_lines(expected / "metrics.jsonl")
+    ours, theirs = (record(e) | {"rows": read_lines(e / "metrics.jsonl")} for e in (run, expected))
+    if (expected / "adapter").exists():  # 0.1.0's last evaluation had the adapters twice
+        for each in (ours, theirs):
+            del each["summary"]["val/loss"], each["rows"][-1]["val/loss"], each["best"]
+    for key in ("status", "step", "summary", "best", "rows"):
+        assert ours.get(key) == theirs.get(key), key
 
     last = f"checkpoints/step-{record(expected)['step']:08d}"
     exports = [file.relative_to(expected) for file in expected.glob("*/*.safetensors")]

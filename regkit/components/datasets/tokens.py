@@ -31,7 +31,14 @@ class _Shard(NamedTuple):
 
 @functools.lru_cache(maxsize=128)  # each holds a file descriptor
 def _mapped(shard: _Shard) -> Any:
-    return numpy.memmap(shard.file, shard.dtype, "r", shard.offset, shard.size)
+    tokens = numpy.memmap(shard.file, shard.dtype, "r", shard.offset, shard.size)
+    start = tokens[:4096] if shard.file.suffix.lower() != ".npy" else tokens[:0]
+    if len(start) >= 32 and start[1::2].max() < 4 and start[::2].max() >= 32:
+        raise UserError(
+            f"In {shard.file} every other {start.dtype.name} is about 0, so its tokens seem to be "
+            "wider. Set the dataset's dtype, as to uint32."
+        )
+    return tokens
 
 
 def _files(path: Path | list[Path]) -> list[Path]:
@@ -66,16 +73,6 @@ def _shard(file: Path, dtype: DType | None, header_bytes: int) -> _Shard:
     return _Shard(file, kind.str, header_bytes, size, stat.st_mtime_ns)
 
 
-def _check_width(shard: _Shard) -> None:
-    """Wider numbers would pass for tokens with a zero after each."""
-    start = _mapped(shard)[:4096]
-    if len(start) >= 32 and start[1::2].max() < 4 and start[::2].max() >= 32:
-        raise UserError(
-            f"In {shard.file} every other {start.dtype.name} is about 0, so its tokens seem to be "
-            "wider. Set the dataset's dtype, as to uint32."
-        )
-
-
 class Tokens(Rows):
     """`(tokens, next tokens)` windows of `context`, over flat .bin or .npy files of token numbers.
 
@@ -107,8 +104,7 @@ class Tokens(Rows):
             raise UserError(
                 f"No file of {path} has the {context + 1} tokens that a context of {context} needs."
             )
-        if self._shards[0].file.suffix.lower() != ".npy":
-            _check_width(self._shards[0])
+        _mapped(self._shards[0])  # for its check, before the model is built
         self._starts = numpy.cumsum([0, *((each.size - 1) // context for each in self._shards)])
         count = int(self._starts[-1])
         self._windows = range(count)[part_of(count, split, val_fraction, "windows")]

@@ -18,6 +18,8 @@ from regkit.components.hf.turns import ChatTemplate, TrainOn, messages_in
 from regkit.components.tasks import IGNORED
 from regkit.runs.durable import checksum_of
 
+_log = logging.getLogger(__name__)
+
 
 class Chat(Tokenized):
     """Conversations from .jsonl files with `messages`, and perhaps `tools`, for `causal-lm`.
@@ -78,7 +80,7 @@ class Chat(Tokenized):
                 except (ValueError, TypeError, KeyError, AttributeError) as error:
                     raise UserError(
                         f"{place} does not fit the template ({type(error).__name__}: {error}). "
-                        "A tool and a tool call each need a name, and arguments have to be JSON."
+                        "It needs a prompt. Tools and calls need names, and JSON as arguments."
                     ) from None
 
         recipe = self.tokenizer.chat_template, self.tokenizer.special_tokens_map, options, train_on
@@ -86,9 +88,14 @@ class Chat(Tokenized):
         identity = [self.identity(), digests, recipe, field, encoding, unlabelled]
         self.store = TokenStore(identity, pieces)
         lengths = numpy.diff(self.store.bounds)
-        kept = short_enough(lengths, context, too_long, "conversations")
+        self._longest = int(lengths.max(initial=0)) if unlabelled else context  # no prompt is cut
+        kept = short_enough(lengths, self._longest, too_long, "conversations")
+        cut = kept[lengths[kept] > self._longest]
+        if idle := [n for n in cut if self.store.document(n)[:context].max() < 0]:
+            _log.warning(f"{len(idle)} are cut before any token that is learned, and are dropped.")
+            kept = numpy.setdiff1d(kept, idle)
         kept = kept[part_of(len(kept), split, val_fraction, "conversations")]
-        lengths = numpy.minimum(lengths, context)
+        lengths = numpy.minimum(lengths, self._longest)
         self.is_packed = packing and not unlabelled
         if not self.is_packed or not len(kept):
             self.conversations, self.row_starts = kept, numpy.arange(len(kept) + 1)
@@ -98,7 +105,7 @@ class Chat(Tokenized):
         self.conversations = kept[numpy.concatenate(rows)]
         self.row_starts = numpy.cumsum([0, *map(len, rows)])
         self.lengths = numpy.add.reduceat(lengths[self.conversations], self.row_starts[:-1])
-        logging.getLogger(__name__).info(
+        _log.info(
             f"{len(kept):,} conversations fill {len(rows):,} rows of {context:,} tokens to "
             f"{self.lengths.mean() / context:.0%}."
         )
@@ -109,7 +116,7 @@ class Chat(Tokenized):
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
         numbers = self.conversations[self.row_starts[index] : self.row_starts[index + 1]]
-        documents = [self.store.document(number)[: self.context] for number in numbers]
+        documents = [self.store.document(number)[: self._longest] for number in numbers]
         stored = numpy.concatenate(documents)
         sample = {
             "input_ids": numpy.where(stored < 0, ~stored, stored),

@@ -27,7 +27,7 @@ def hf_dataset(
     files: Location | list[Location] | None = None,
     inputs: str | list[str] | None = None,
     target: str | None = None,
-    classes: list[str] | None = None,
+    classes: list[str | int] | None = None,
     transform: Transforms = None,
     tokenizer: Location | Tokenizer | None = None,
     context: Context = 512,
@@ -100,7 +100,7 @@ def _load(source: str, name: Any, split: str, files: Any, streaming: bool, optio
 class Labels:
     """The target column. Named classes are numbered as in `classes`; numbers keep their values."""
 
-    def __init__(self, rows: Any, column: str, classes: list[str] | None) -> None:
+    def __init__(self, rows: Any, column: str, classes: list[Any] | None) -> None:
         feature = (rows.features or {}).get(column)
         self.column, self.names = column, getattr(feature, "names", None)
         self.classes: list[Any] | None = classes or self.names

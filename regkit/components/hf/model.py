@@ -12,6 +12,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from regkit import Location, UserError, dist, suggest
+from regkit.components.hf.turns import end_of_turn
 from regkit.registry.errors import require
 from regkit.registry.names import lookup_key
 from regkit.weights import LoadReport
@@ -65,6 +66,7 @@ def hf(
     run_precision: str = "fp32",
     tokenizer_size: PositiveInt | None = None,
     trains_adapters: bool = False,
+    run_tokenizer: Any = None,
 ) -> nn.Module:
     """A transformers model. `auto` is `causal-lm`, `image-classification`, `base` or any other.
 
@@ -98,6 +100,8 @@ def hf(
         vars(model)[BASE_DTYPE] = torch.bfloat16
     if tokenizer_size and tokenizer_size > model.get_input_embeddings().weight.shape[0]:
         _grow_embeddings(model, tokenizer_size)
+    if hasattr(run_tokenizer, "chat_template") and can_generate(model):
+        _add_stop_tokens(model.generation_config, run_tokenizer)
     if gradient_checkpointing:
         with explained(source or str(model_type)):
             # The reentrant kind gives no gradients when the embeddings are frozen.
@@ -175,6 +179,15 @@ def can_generate(model: Any) -> bool:
 def set_generation_config(model: Any, settings: dict[str, Any] | None) -> None:
     if settings is not None:
         model.generation_config = type(model.generation_config).from_dict(settings)
+
+
+def _add_stop_tokens(config: Any, tokenizer: Any) -> None:
+    """Those that the data ends its texts and turns with, which the source may not know."""
+    known = config.eos_token_id
+    known = known if isinstance(known, list) else [] if known is None else [known]
+    ends = dict.fromkeys([tokenizer.eos_token_id, end_of_turn(tokenizer)])
+    if new := [each for each in ends if each is not None and each not in known]:
+        config.eos_token_id = [*known, *new]
 
 
 def _grow_embeddings(model: Any, size: int) -> None:

@@ -5,6 +5,7 @@ import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -66,19 +67,22 @@ def check_isolation(model: nn.Module, batch: Mapping[str, Any]) -> None:
     if not is_packed(batch) or model in _isolating or type(batch["input_ids"]) is not Tensor:
         return
     device, taken = batch["input_ids"].device, inspect.signature(model.forward).parameters
-    positions, results = torch.tensor([[0, 1, 2, 0, 1, 2]], device=device), []
+    positions, results = torch.tensor([[*range(8), *range(8)]], device=device), []
     if "position_ids" in taken or any(each.kind is each.VAR_KEYWORD for each in taken.values()):
         options = {"use_cache": False} if hasattr(model, "config") else {}
-        for tokens in ([1, 2, 3, 7, 8, 9], [4, 5, 6, 7, 8, 9]):
+        # A fresh model's leak is so small that half precision may round it away.
+        is_float32 = all(each.dtype is torch.float32 for each in model.parameters())
+        for tokens in ([first] * 8 + [*range(3, 11)] for first in (1, 2)):
             with (  # with the same dropout, which leaves the step's own draws as they were
                 torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type),
                 torch.compiler.set_stance("force_eager"),
+                torch.autocast(device.type, enabled=False) if is_float32 else nullcontext(),
                 torch.no_grad(),
             ):
                 inputs = torch.tensor([tokens], device=device)
                 outputs = model(inputs, position_ids=positions, **options)
-                results.append(logits_of(outputs)[:, 3:])
-    if not results or _differ(results[0], results[1]):
+                results.append(logits_of(outputs)[:, 8:])
+    if not results or _differ(model, results[0], results[1]):
         raise UserError(
             f"{type(model).__name__} lets the documents of a packed row attend to each other. Set "
             "the dataset's packing=false, and data.sampler=bucketed to save padding."
@@ -86,7 +90,8 @@ def check_isolation(model: nn.Module, batch: Mapping[str, Any]) -> None:
     _isolating.add(model)
 
 
-def _differ(one: Tensor, other: Tensor) -> bool:
-    """By more than rounding, which in a mixture of experts depends on the other tokens."""
-    rounding = 8 * torch.finfo(one.dtype).eps if one.itemsize < 4 else 1e-5
-    return bool((one - other).abs().max() > rounding * one.abs().max())
+def _differ(model: nn.Module, one: Tensor, other: Tensor) -> bool:
+    """Only in a mixture of experts does the rounding depend on the other tokens."""
+    has_experts = any("expert" in name for name, _ in model.named_parameters())
+    rounding = 4 * torch.finfo(one.dtype).eps if has_experts else 0
+    return bool((one - other).abs().max() > max(rounding, 1e-5) * one.abs().max())

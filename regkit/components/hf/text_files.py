@@ -212,6 +212,7 @@ class Completions(Tokenized):
         bounds = self.store.bounds
         self.pairs = numpy.stack([bounds[:-1:2], bounds[1::2], bounds[2::2]], 1)
         lengths = self.pairs[:, 2] - self.pairs[:, 0]
+        context = int(lengths.max(initial=0)) if unlabelled else context  # no prompt is cut
         self.pairs = self.pairs[short_enough(lengths, context, too_long, "pairs")]
         self.pairs = self.pairs[part_of(len(self.pairs), split, val_fraction, "pairs")]
         self.lengths = numpy.minimum(self.pairs[:, 2] - self.pairs[:, 0], context)

@@ -170,7 +170,7 @@ def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
     if filled := [name for name in target_names if name in fills]:
         raise UserError(f"'{filled[0]}' is a target, which is never made up. Take it out of fill.")
 
-    # A run that has checkpoints goes on with the columns that it has learnt.
+    # A run with checkpoints goes on as it began, since a resume cannot change its columns.
     learnt = binding_note(_note_name(target_names[0]))
 
     def decide(name: str) -> Column | list[Doubt]:
@@ -183,7 +183,11 @@ def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
             return [Doubt(message, name, "ignore")]
         is_number, is_stated = name in numeric, name in numeric or name in categorical
         try:
-            is_number = is_number if is_stated else is_numeric(cells, name, is_target, not learnt)
+            is_number = (
+                is_number
+                if is_stated
+                else is_numeric(cells, name, is_target, guards_text=not learnt)
+            )
         except Doubt as doubt:
             doubts.append(doubt)
         is_kept = not is_target and all(each.choice != "ignore" for each in doubts)

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy
 from pyarrow import compute
@@ -21,7 +21,9 @@ _MOST_SHOWN = 20
 _QUANTITY = re.compile(r"(?:[A-Z]{3} )?\W*\d.*")  # $5, 12 kg, 40%, 2024-01-31
 _MARKUP = re.compile(r"\x1b\[[\d;]*m|</?\w+ ?/?>|&#?\w+;|^[*'\"]+|[*'\".,;]+$")
 _BARE = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_][a-z_0-9]*", re.IGNORECASE | re.ASCII)
-_LETTERED_CODE = re.compile(r"[^\W\d_].*\d.*|[A-Z]")  # PC 17599, V57.1, X
+_LETTERED_CODE = re.compile(r"[^\W\d_].*\d.*|[A-Z]{1,3}")  # PC 17599, V57.1, XL
+_SUFFIXED = re.compile(r"\d+(?:[A-Za-z]+|\+)")  # 12A, 5more, 3+
+_GAP = re.compile(r"#.*|\W+|n\W?[ad]\W?|none|nil|unk(nown)?|missing|blank|not .*", re.IGNORECASE)
 
 
 @dataclass
@@ -61,11 +63,15 @@ def _first_code(cells: Cells, name: str) -> str | None:
     return next((cell for cell in zeros if re.fullmatch(r"0\d+", cell)), None)
 
 
-def _real_text(texts: list[str], numbers: Any) -> str | None:
+def _real_text(cells: Cells, name: str, texts: list[str]) -> str | None:
     """Among numbers: a text that is a value, and no typo, error or word for a gap."""
-    words = [text for text in texts if text[0] != "#" and any(map(str.isalpha, text))]
-    is_varied = len(words) > 2 and bool((numbers == numpy.floor(numbers)).all())
-    return next((word for word in words if is_varied or _LETTERED_CODE.fullmatch(word)), None)
+    words = [text for text in texts if not _GAP.fullmatch(text)]
+    numbers = cells.numbers(name)
+    if (numbers > numpy.floor(numbers)).any():  # measurements, or codes such as V57.1
+        return next(filter(_LETTERED_CODE.fullmatch, words), None)
+    if len(words) > 2 or cells.among(name, words).sum() > len(words):
+        return words[0]
+    return next((w for w in words if _LETTERED_CODE.fullmatch(w) or _SUFFIXED.fullmatch(w)), None)
 
 
 def is_numeric(cells: Cells, name: str, is_target: bool, guards_text: bool) -> bool:
@@ -91,12 +97,7 @@ def is_numeric(cells: Cells, name: str, is_target: bool, guards_text: bool) -> b
         texts = [] if is_number.all() else cells.distinct(name, ~is_number)
         if texts and is_number.sum() < cells.among(name, texts).sum():
             raise unsure(cells.cell(name, is_number.argmax()), "is a number among text", as_numbers)
-        if (
-            texts
-            and guards_text
-            and not is_target
-            and (text := _real_text(texts, numbers[is_number]))
-        ):
+        if texts and guards_text and not is_target and (text := _real_text(cells, name, texts)):
             why = "is text among numbers, as in a column of codes, so it is not filled"
             raise unsure(text, why, f"To take such text for a gap: numeric: [{name}]. ")
         return True
@@ -147,7 +148,8 @@ def refusal(doubts: list[Doubt], choices: Choices) -> UserError:
         left_out = set(map(name_key, named["ignore"]))
         settings["features"] = _listed([n for n in choices.features if name_key(n) not in left_out])
     if named["fill"] and isinstance(choices.fill, Mapping):
-        settings["fill"] = "{" + ",".join(f"{name}:median" for name in named["fill"]) + "}"
+        keys = (re.sub(r"[][\\(){}:=, ]", r"\\\g<0>", name) for name in named["fill"])
+        settings["fill"] = "{" + ",".join(f"{key}:median" for key in keys) + "}"
     elif named["fill"]:
         settings["fill"] = "median"
     override = "data.train={" + ",".join(f"{key}:{each}" for key, each in settings.items()) + "}"
@@ -156,4 +158,5 @@ def refusal(doubts: list[Doubt], choices: Choices) -> UserError:
     lines = [f"{count} columns need a decision:"] * (count > 1)
     lines += [f"{'  ' * (count > 1)}{message}" for message in messages[:_MOST_SHOWN]]
     lines += [f"  and {len(messages) - _MOST_SHOWN} more"] * (len(messages) > _MOST_SHOWN)
-    return UserError("\n".join([*lines, f"One way to settle this: {shlex.quote(override)}"]))
+    lines += [f"For a table at data.train, one way to settle this: {shlex.quote(override)}"]
+    return UserError("\n".join(lines))

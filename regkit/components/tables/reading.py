@@ -35,6 +35,7 @@ _log = logging.getLogger(__name__)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100
 _TOTALS = ("total", "totals", "grand total", "sum")
+_NO_HEADER = "If it has no header, set header: false."
 _MEMORY_PER_BYTE = 3
 Row = tuple[int, list[str]]
 """The line that it starts on, and its cells."""
@@ -214,20 +215,34 @@ def _find_header(file: Path, raw: bytes, layout: Layout, known: str) -> tuple[st
         if name_key(known) in map(name_key, cells):
             return delimiter, line
     cells = rows[0][1][1]
-    if any(parse_number(cell, mark) is not None for cell in cells for mark in ".,"):
+    if _has_number(cells):
         raise UserError(
             f"{file} has no header row with a column '{known}', and its first rows hold numbers. "
             f"If it has no header, set header: false and a target such as 'column {len(cells)}', "
             f"or give header its {len(cells)} names."
         )
     hint = suggest(known, filter(None, cells))
-    raise UserError(f"{file} has no header row with a column '{known}'. {hint}")
+    raise UserError(f"{file} has no header row with a column '{known}'. {hint} {_NO_HEADER}")
 
 
 def _find_first_row(file: Path, raw: bytes, layout: Layout) -> tuple[str, Row]:
+    def start(delimiter: str) -> list[list[str]]:
+        return [cells for _, cells in itertools.islice(_rows(file, raw, delimiter, 1, False), 20)]
+
     rows = _fullest_rows(file, raw, layout, 1)
+    even = [each for each in rows if len(set(map(len, start(each[0])))) == 1] or rows
     # Commas between semicolons or tabs are decimal ones.
-    return next((each for each in rows if each[0] in ";\t"), rows[0])
+    delimiter, first = next((each for each in even if each[0] in ";\t"), even[0])
+    has_numbers = list(map(_has_number, start(delimiter)))
+    names = () if isinstance(layout.header, bool) else map(name_key, layout.header)
+    is_named = 2 * len(set(map(name_key, first[1])).intersection(names)) > len(first[1])
+    if is_named or (not has_numbers[0] and has_numbers[1:] and all(has_numbers[1:])):
+        raise UserError(f"{file}, row {first[0]} looks like a header. Set header: true.")
+    return delimiter, first
+
+
+def _has_number(cells: list[str]) -> bool:
+    return any(parse_number(cell, mark) is not None for cell in cells for mark in ".,")
 
 
 def _given_names(
