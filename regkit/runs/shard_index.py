@@ -1,6 +1,7 @@
 """The index of a sharded checkpoint's folder: which file holds which rows of each tensor."""
 
 import json
+from operator import index as whole
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +34,9 @@ def read(folder: Path) -> tuple[Any, dict[str, Entry]]:
         index = json.loads((folder / INDEX).read_bytes())
         files = [Path(name).name for name in index["files"]]
         return index["outline"], {
-            name: Entry(shape, was_sharded, [(row, files[number]) for row, number in pieces])
+            name: Entry(
+                [*map(whole, shape)], was_sharded, [(whole(r), files[n]) for r, n in pieces]
+            )
             for name, (shape, was_sharded, pieces) in index["tensors"].items()
         }
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -271,7 +271,7 @@ def test_a_file_without_a_header():
     with pytest.raises(UserError, match=r"header: false and a target such as 'column 3'"):
         read(content)
     by_place = read(content, "column 1", header=False, scale="none")
-    named = read(content, header=["kind", "x", "y"], scale="none")
+    named = read(content.replace("\n", ";\n"), header=["kind", "x", "y"], scale="none")
     assert by_place.inputs.tolist() == named.inputs.tolist() == [[1.5, 7], [2.5, 9]]
     new = {"target": "column 1", "header": False, "fitted": by_place.fitted, "unlabelled": True}
     for row in ("3,5;8", "a;3,5;8"):

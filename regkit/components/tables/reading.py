@@ -238,7 +238,7 @@ def _find_first_row(file: Path, raw: bytes, layout: Layout) -> tuple[str, Row]:
     is_named = 2 * len(set(map(name_key, first[1])).intersection(names)) > len(first[1])
     if is_named or (not has_numbers[0] and has_numbers[1:] and all(has_numbers[1:])):
         raise UserError(f"{file}, row {first[0]} looks like a header. Set header: true.")
-    return delimiter, first
+    return delimiter, (first[0], first[1][: max(map(_width, start(delimiter)))])  # less empty ends
 
 
 def _has_number(cells: list[str]) -> bool:
