@@ -177,7 +177,13 @@ def transformers(steps: int, tick: Tick) -> None:
 def lora_trainer(steps: int, tick: Tick) -> None:
     """The shipped `lora_finetune`."""
     import peft
-    from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+    from transformers import (
+        AutoModelForCausalLM,
+        AutoTokenizer,
+        Trainer,
+        TrainerCallback,
+        TrainingArguments,
+    )
 
     class Ticking(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -186,7 +192,9 @@ def lora_trainer(steps: int, tick: Tick) -> None:
     base = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     targets = ["c_attn", "c_proj", "c_fc"]
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets, fan_in_fan_out=True)
-    rows = [{"input_ids": row, "labels": row} for row in torch.randint(50257, (1000, 128))]
+    with open("text.txt") as file:
+        tokens = AutoTokenizer.from_pretrained(base.name_or_path).encode(file.read(), verbose=False)
+    rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, 128, 128)]
     off = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
     with tempfile.TemporaryDirectory() as scratch:
         arguments = TrainingArguments(
