@@ -6,13 +6,14 @@ ECOSYSTEM ?= .venv-ecosystem
 FAULTS ?= 200
 SEED ?= 0
 DEVICE ?= cuda
-MANY_PROCESSES := tests/launchers tests/exact tests/large tests/tools/test_verify.py
+MANY_PROCESSES := tests/launchers tests/exact tests/large tests/engine/test_fsdp.py tests/tools/test_verify.py
+LIBRARIES := tests/language tests/components/hf tests/components/test_lightning.py tests/config/test_hydra_project.py
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo setup soak test test-processes test-language test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
+.PHONY: bench bench-gpu demo setup soak test test-processes test-libraries test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -20,15 +21,15 @@ demo: $(VENV)/.core
 setup: $(VENV)/.dev
 
 test: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES))
+	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES) $(LIBRARIES))
 
 # Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models and `regkit verify`.
 test-processes: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(MANY_PROCESSES)
 
-# Chat, sequence-to-sequence and text classification, with tokenizers and small models from the hub.
-test-language: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/language
+# transformers, with tokenizers and small models from the hub, and Lightning.
+test-libraries: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal $(LIBRARIES)
 
 # Input just below each limit, which is slow by its nature.
 test-limits: setup

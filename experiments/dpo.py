@@ -47,15 +47,15 @@ class Preferences:
         """The tokens and labels of the chosen answer, then of the rejected one."""
         prompt, *answers = self.rows[index]
         asked = [{"role": "user", "content": prompt}]
-        start, sides = self._tokens(asked, add_generation_prompt=True), []
+        start, sides = self.tokenize(asked, add_generation_prompt=True), []
         for answer in answers:
-            tokens = self._tokens([*asked, {"role": "assistant", "content": answer}])
+            tokens = self.tokenize([*asked, {"role": "assistant", "content": answer}])
             # Only what they share, since a generation prompt may go on with a "<think>".
             shared = (tokens[: len(start)] == start[: len(tokens)]).cumprod(0).sum()
             sides.append((tokens, tokens.masked_fill(torch.arange(len(tokens)) < shared, IGNORED)))
         return sides
 
-    def _tokens(self, messages: list[dict[str, str]], **options: bool) -> Tensor:
+    def tokenize(self, messages: list[dict[str, str]], **options: bool) -> Tensor:
         encoded = self.tokenizer.apply_chat_template(messages, return_dict=True, **options)
         return torch.tensor(encoded["input_ids"])
 

@@ -1,9 +1,10 @@
 """tests/fixtures/public.txt is what has been released. Lines are added to it, and never removed."""
 
 import re
+from pathlib import Path
 
 import pytest
-from support import FIXTURES, ROOT, spawn_script
+from support import FIXTURES, ROOT, add_parts, mistakes, spawn_script, train, write
 
 RELEASED = set((FIXTURES / "public.txt").read_text().splitlines())
 
@@ -32,3 +33,11 @@ def test_the_docs_name_all_of_it(pattern, pages):
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
     before = "--" if "--" in pattern else r"\b"
     assert not sorted(name for name in names if not re.search(rf"{before}{name}\b", code))
+
+
+def test_a_plugin_keeps_a_name_that_a_built_in_part_has_taken_since(project):
+    plain = Path("parts.py").read_text()
+    add_parts("regkit.Dataset.register_value(Rows, 'kfold')")
+    assert train("data.train=kfold").status == "finished"
+    write("other.py", plain)
+    assert "needs 'dataset'" in str(mistakes("plugins=[other.py]", "data.train=kfold"))

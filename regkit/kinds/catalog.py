@@ -1,7 +1,7 @@
 """The built-in parts, by name. Looking one up imports that one."""
 
 from regkit.kinds import contracts as kinds
-from regkit.registry.mixin import RegistryMixin
+from regkit.registry.mixin import RegistryMixin, find_entry
 from regkit.registry.names import display_name
 
 _TORCH_OPTIMIZERS = (
@@ -130,10 +130,22 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "fsdp": "engine.strategies.fsdp:FSDP",
     },
 }
+# Added after the first release, so a user's plugin may have had the name first.
+_GIVE_WAY = (
+    "chat",
+    "kfold",
+    "lightning",
+    "lightning-data",
+    "seq2seq",
+    "text-pairs",
+    "tokens",
+    "wsd",
+)
 
 for _kind, _references in _OWN.items():
     for _name, _reference in _references.items():
         _kind.register_lazy(_name, f"regkit.{_reference}")
+        find_entry(_kind, _name).gives_way = _name in _GIVE_WAY
 for _name in _TORCH_OPTIMIZERS:
     kinds.Optimizer.register_lazy(_name.lower(), f"torch.optim:{_name}")
 kinds.Optimizer.register_lazy("sparse-adam", "torch.optim:SparseAdam")

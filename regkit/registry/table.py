@@ -41,6 +41,8 @@ class Entry:
     site: Site
     override: bool
     loaded_by_regkit: bool = False
+    gives_way: bool = False
+    """Any other registration of its name overrides it."""
     replaced: dict[str, "Entry"] = field(default_factory=dict)
 
     def repeats(self, other: "Entry") -> bool:
@@ -72,7 +74,8 @@ def add(entry: Entry, *, only_over_yielding: bool = False) -> None:
     names = {lookup_key(name): name for name in (entry.name, *entry.aliases)}
     for key, name in names.items():
         old = table.get(key)
-        if old is None or old in _yielding:
+        entry.override |= old is not None and old.gives_way
+        if old is None or old in _yielding or old.gives_way:
             continue
         if only_over_yielding:
             return

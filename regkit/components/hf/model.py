@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from pydantic import PositiveInt
@@ -20,6 +21,8 @@ from regkit.weights.adapters import BASE_DTYPE
 from regkit.weights.loading import is_superseded
 
 _log = logging.getLogger(__name__)
+_stop_tokens: WeakKeyDictionary[nn.Module, list[int]] = WeakKeyDictionary()
+"""What the data ends its texts and turns with, which a model's source may not know."""
 
 
 @contextmanager
@@ -101,7 +104,9 @@ def hf(
     if tokenizer_size and tokenizer_size > model.get_input_embeddings().weight.shape[0]:
         _grow_embeddings(model, tokenizer_size)
     if hasattr(run_tokenizer, "chat_template") and can_generate(model):
-        _add_stop_tokens(model.generation_config, run_tokenizer)
+        ends = dict.fromkeys([run_tokenizer.eos_token_id, end_of_turn(run_tokenizer)])
+        _stop_tokens[model] = [each for each in ends if each is not None]
+        set_generation_config(model, None)
     if gradient_checkpointing:
         with explained(source or str(model_type)):
             # The reentrant kind gives no gradients when the embeddings are frozen.
@@ -179,15 +184,10 @@ def can_generate(model: Any) -> bool:
 def set_generation_config(model: Any, settings: dict[str, Any] | None) -> None:
     if settings is not None:
         model.generation_config = type(model.generation_config).from_dict(settings)
-
-
-def _add_stop_tokens(config: Any, tokenizer: Any) -> None:
-    """Those that the data ends its texts and turns with, which the source may not know."""
-    known = config.eos_token_id
+    known = model.generation_config.eos_token_id
     known = known if isinstance(known, list) else [] if known is None else [known]
-    ends = dict.fromkeys([tokenizer.eos_token_id, end_of_turn(tokenizer)])
-    if new := [each for each in ends if each is not None and each not in known]:
-        config.eos_token_id = [*known, *new]
+    if new := [each for each in _stop_tokens.get(model, ()) if each not in known]:
+        model.generation_config.eos_token_id = [*known, *new]
 
 
 def _grow_embeddings(model: Any, size: int) -> None:

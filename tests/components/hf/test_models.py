@@ -203,7 +203,7 @@ def test_the_generation_config_reaches_the_export_through_a_resume(keys, tiny):
     write("source/generation_config.json", '{"eos_token_id": [7, 9]}')
     for run in (train(*keys), resume(train(*keys, *STOPPED))):
         exported = json.loads((run.dir / "hf/generation_config.json").read_text())
-        assert exported["eos_token_id"] == [7, 9]
+        assert exported["eos_token_id"] == [7, 9, 50256]  # and the tokenizer's own
 
 
 def test_under_the_pretrained_scheme_only_what_is_not_loaded_is_initialised(tiny):
@@ -235,7 +235,7 @@ def test_causal_lm_keeps_the_auxiliary_loss_and_the_positions():
     )
     model, tokens = transformers.MixtralForCausalLM(config).eval(), torch.randint(20, (2, 6))
     batch = {"input_ids": tokens, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]] * 2)}
-    expected = model(**batch, labels=tokens).loss
+    expected = model(**batch, labels=tokens, use_cache=False).loss  # so the documents stay apart
     assert not expected.isclose(model(tokens, labels=tokens).loss)
     torch.testing.assert_close(regkit.Task.load("causal-lm").step(model, batch).loss, expected)
 
@@ -277,5 +277,5 @@ def test_an_encoder_decoder_does_not_see_the_completion():
     output = regkit.Task.load("hf").step(model, batch)
     torch.testing.assert_close(output.loss, model(**theirs).loss)
     assert output.weight == (theirs["labels"] != -100).sum()
-    with pytest.raises(regkit.UserError, match="Use task=hf"):
+    with pytest.raises(regkit.UserError, match="Use task=seq2seq"):
         regkit.Task.load("causal-lm").step(model, batch)
