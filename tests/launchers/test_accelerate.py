@@ -40,15 +40,15 @@ def test_its_config_fills_what_the_experiment_leaves_unset():
           fsdp_transformer_layer_cls_to_wrap: Linear,LayerNorm
           fsdp_reshard_after_forward: true
           fsdp_offload_params: true
+          fsdp_ignored_modules: head
         """,
     )
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file=accelerate.yaml"]
-    launch += ["--gradient_accumulation_steps=2"]
     keys = "trainer.compile=false", "trainer.steps=3"
     output = call([*launch, "-m", "regkit", "run", "exp.yaml", *keys, "--out", "out"])
     assert output.count("From accelerate's config: trainer.precision=bf16") == 1
     assert 'trainer.compile is false in the experiment and "eager" in accelerate' in output
-    assert "are not used: ACCELERATE_GRADIENT_ACCUMULATION_STEPS=2." in output
+    assert "are not used: FSDP_IGNORED_MODULES=head." in output
     cli("resume", "out", "trainer.steps=5")
     assert regkit.Run("out").read_record()["attempts"][-1]["processes"] == 2
     trainer = regkit.Run("out").config["trainer"]

@@ -30,7 +30,8 @@ SETTINGS = "trainer.micro_batch_size=4", "hooks.journal=true"
 
 
 def elastic(**more):
-    quick = {"endpoint": f"'127.0.0.1:{free_port()}'", "processes": 1, "heartbeat": "1s"}
+    # torch renews a heartbeat at every other tick, so one of 1s runs out on a busy machine.
+    quick = {"endpoint": f"'127.0.0.1:{free_port()}'", "processes": 1, "heartbeat": "2s"}
     return ["launcher=elastic", *(f"launcher.{k}={v}" for k, v in (quick | more).items())]
 
 
