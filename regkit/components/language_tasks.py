@@ -1,7 +1,6 @@
 """The tasks for language models and for transformers' own losses."""
 
 import functools
-import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +19,7 @@ from regkit.components.tasks import (
     as_pair,
     class_columns,
     logits_of,
+    taken_by,
 )
 
 _NEEDS_ENCODER = (
@@ -105,18 +105,16 @@ def _setting(model: Any, name: str) -> Any:
 
 
 def _further_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
-    names = ("attention_mask", "position_ids", "token_type_ids")
-    inputs = {name: batch[name] for name in names if batch.get(name) is not None}
+    mask = (
+        {} if batch.get("attention_mask") is None else {"attention_mask": batch["attention_mask"]}
+    )
+    given = {n: batch[n] for n in ("position_ids", "token_type_ids") if batch.get(n) is not None}
     # With a cache, transformers lets the documents of a packed row attend to each other.
-    inputs |= {"use_cache": False} if _setting(model, "use_cache") else {}
-    optional = [name for name in inputs if name != "attention_mask"]
-    taken = inspect.signature(model.forward).parameters if optional else {}
-    if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
-        for name in [name for name in optional if name not in taken]:
-            del inputs[name]
-            if name != "use_cache":
-                _warn_once(f"The batch has {name}, which the model's forward does not take.")
-    return inputs
+    optional = given | ({"use_cache": False} if _setting(model, "use_cache") else {})
+    taken = taken_by(model, optional) if optional else {}
+    for name in (name for name in given if name not in taken):
+        _warn_once(f"The batch has {name}, which the model's forward does not take.")
+    return mask | taken
 
 
 @functools.cache

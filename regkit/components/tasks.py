@@ -32,15 +32,18 @@ def _inputs(batch: Any) -> Any:
     return batch[0] if type(batch) in (tuple, list) and len(batch) <= 2 else batch
 
 
+def taken_by(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that its forward takes by name."""
+    taken = inspect.signature(model.forward).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    return {name: each for name, each in inputs.items() if takes_any or name in taken}
+
+
 def _call_with_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     """By keyword, as transformers' models want it. A forward of one argument gets the mapping."""
     inputs = {name: each for name, each in batch.items() if name not in _LABEL_KEYS}
-    taken = inspect.signature(model.forward).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
-        return model(**inputs)
-    if named := {name: each for name, each in inputs.items() if name in taken}:
-        return model(**named)
-    return model(inputs)
+    named = taken_by(model, inputs)
+    return model(**named) if named else model(inputs)
 
 
 def _logits_for_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:

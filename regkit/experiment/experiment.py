@@ -18,7 +18,8 @@ from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
 from regkit.experiment import inputs
-from regkit.experiment.builder import PartBuilder, listed, place_held_modules
+from regkit.experiment.builder import PartBuilder, listed
+from regkit.experiment.held_modules import place_held_modules
 from regkit.experiment.optional_part import OptionalPart
 from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.run import Run

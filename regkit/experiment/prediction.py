@@ -26,7 +26,8 @@ from regkit.engine.implicit_state import ImplicitState
 from regkit.engine.modes import EvalMode
 from regkit.engine.settings import RunSettings
 from regkit.engine.state import restore_task
-from regkit.experiment.builder import PartBuilder, place_held_modules, refuse_non_dataset
+from regkit.experiment.builder import PartBuilder, refuse_non_dataset
+from regkit.experiment.held_modules import place_held_modules
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.contracts import Job

@@ -1,7 +1,6 @@
 """Several documents in one row of a batch, none of which attends to another."""
 
 import bisect
-import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit import UserError
-from regkit.components.tasks import IGNORED, logits_of
+from regkit.components.tasks import IGNORED, logits_of, taken_by
 
 _isolating: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -66,9 +65,9 @@ def check_isolation(model: nn.Module, batch: Mapping[str, Any]) -> None:
     # Fake tensors have no values to compare.
     if not is_packed(batch) or model in _isolating or type(batch["input_ids"]) is not Tensor:
         return
-    device, taken = batch["input_ids"].device, inspect.signature(model.forward).parameters
+    device = batch["input_ids"].device
     positions, results = torch.tensor([[*range(8), *range(8)]], device=device), []
-    if "position_ids" in taken or any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+    if taken_by(model, {"position_ids": positions}):
         options = {"use_cache": False} if hasattr(model, "config") else {}
         # A fresh model's leak is so small that half precision may round it away.
         is_float32 = all(each.dtype is torch.float32 for each in model.parameters())
