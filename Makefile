@@ -13,7 +13,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo setup soak test test-processes test-libraries test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
+.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -30,6 +30,10 @@ test-processes: setup
 # transformers, with tokenizers and small models from the hub, and Lightning.
 test-libraries: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(LIBRARIES)
+
+# Each pair of 13 features through a resume. SEED=1 crosses them with other older ones.
+test-pairs: setup
+	SEED=$(SEED) $(BIN)/pytest -q -n 2 --dist worksteal tests/pairs
 
 # Input just below each limit, which is slow by its nature.
 test-limits: setup
@@ -83,6 +87,10 @@ $(ECOSYSTEM)/.ready: pyproject.toml tests/ecosystem/requirements.txt
 	else $(PYTHON) -m venv $(ECOSYSTEM) && $(ECOSYSTEM)/bin/pip install --quiet 'torch==2.13.*' torchvision; fi
 	$(ECOSYSTEM)/bin/pip install --quiet --editable . --requirement tests/ecosystem/requirements.txt
 	touch $@
+
+# The reference pages. A test fails while they are out of date.
+docs: setup
+	$(BIN)/python docs/generate.py
 
 # FAULTS=30 SEED=1 for another length or other faults.
 soak: setup

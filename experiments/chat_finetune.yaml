@@ -12,8 +12,8 @@ data:
     tokenizer: ${vars.source}
     context: ${vars.context}
     field: messages
-    template: null
-    options: null
+    chat_template: null
+    template_options: null
     train_on: assistant
     too_long: refuse
     split: train
@@ -24,8 +24,8 @@ data:
     tokenizer: ${vars.source}
     context: ${vars.context}
     field: ${data.train.field}
-    template: ${data.train.template}
-    options: ${data.train.options}
+    chat_template: ${data.train.chat_template}
+    template_options: ${data.train.template_options}
     train_on: ${data.train.train_on}
     too_long: ${data.train.too_long}
     split: val

@@ -19,11 +19,10 @@ from regkit.kinds.declarations import members_of
 from regkit.kinds.schema import ExperimentConfig
 
 MODULES = ("regkit", "regkit.dist", "regkit.debug", "regkit.weights")
-OWN_VARIABLES = {"REGKIT_CORES", "REGKIT_SUPERVISED"}
+OWN_VARIABLES = {"REGKIT_ATTEMPT", "REGKIT_CORES", "REGKIT_SUPERVISED", "REGKIT_WARNING_SECONDS"}
 FOR_REGKIT_ITSELF = {
     "Loop": {"current_step", "record_progress", "run"},
     "JobStep": {"finish", "peek_batches", "probed", "warn_if_skip_was_late"},
-    "Selection": {"is_config_record"},
 }
 DUNDERS = ("__iter__", "__enter__", "__exit__", "__call__")
 MADE_BY_REGKIT = (
@@ -78,6 +77,7 @@ def _class(name, cls):
 
 
 def python():
+    yield from (f"regkit.progress().{f.name}" for f in dataclasses.fields(regkit.progress()))
     for module in map(importlib.import_module, MODULES):
         for short in module.__all__:
             name, value = f"{module.__name__}.{short}", getattr(module, short)

@@ -1,6 +1,6 @@
 """Helpers for steering a job on the test cluster."""
 
-import time
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from support import call, wait_for
@@ -24,12 +24,6 @@ def reach(folder, step):
     wait_for(Path(folder, f"fault-{step}").exists)
 
 
-def release(folder, after=1.5):
-    """Lets a waiting step end, once a signal has had time to arrive."""
-    time.sleep(after)
-    Path(folder, "go").touch()
-
-
 def restart_now(job, restarts, folder):
     def is_pending():
         now = slurm_jobs.facts(job)
@@ -38,7 +32,9 @@ def restart_now(job, restarts, folder):
     wait_for(is_pending, 60)
     assert regkit.Run(folder).status == "queued"
     Path(folder, "go").unlink()
-    time.sleep(2)  # SLURM fails a job that starts in the second in which it was last ended
+    # SLURM fails a job that starts in the second in which it was last ended.
+    requeued = datetime.fromisoformat(slurm_jobs.facts(job)["SubmitTime"])
+    wait_for(lambda: datetime.now() > requeued + timedelta(seconds=3))
     call(["scontrol", "update", f"JobId={job}", "StartTime=now"])
 
 

@@ -176,6 +176,12 @@ def wait_for(condition, seconds=90):
         time.sleep(0.01)
 
 
+def release(folder):
+    """Lets a step that the hook `fault` holds open end, once its rank has got a stop signal."""
+    wait_for(Path(folder, "signalled").exists)
+    Path(folder, "go").touch()
+
+
 def assert_gone(processes):
     def is_gone(process):
         try:

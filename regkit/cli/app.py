@@ -64,7 +64,12 @@ Overrides = Annotated[
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Plugins = Annotated[
     list[str] | None,
-    typer.Option("--plugin", "-p", help="A plugin, or an experiment whose plugins, to load first."),
+    typer.Option(
+        "--plugin",
+        "-p",
+        metavar="FILE",
+        help="A plugin, or an experiment whose plugins, to load first.",
+    ),
 ]
 
 

@@ -99,18 +99,26 @@ def contract(kind_name: str) -> str:
     return "\n\n".join(parts)
 
 
+def arguments_of(kind: type[Kind], factory: Any) -> list[tuple[str, str, str]]:
+    """The name, type and default of each argument that a config can set."""
+    rules, signature = rules_of(kind), signature_of(factory)
+    rows = []
+    for each in list(signature.arguments.values())[rules.takes_first :]:
+        if each.name not in rules.supplied:
+            default = "from the run" if each.name in rules.offered else show_default(each.default)
+            rows.append((each.name, show_annotation(each.annotation), default))
+    if signature.others is not None:
+        rows.append(("(any other)", show_annotation(signature.others), ""))
+    return rows
+
+
 def description(kind_name: str, name: str) -> str:
     kind = _kind(kind_name)
     name, factory = find_named(kind, name, Path.cwd())
-    rules, signature = rules_of(kind), signature_of(factory)
-    rows = []
-    for argument in list(signature.arguments.values())[rules.takes_first :]:
-        if argument.name not in rules.supplied:
-            default = "from the run" if argument.name in rules.offered else _show(argument.default)
-            rows.append((argument.name, show_annotation(argument.annotation), default))
-    rows += [(key, show_annotation(each), "optional") for key, each in rules.extras.items()]
-    if signature.others is not None:
-        rows.append(("(any other)", show_annotation(signature.others), ""))
+    rows = arguments_of(kind, factory)
+    rows += [
+        (key, show_annotation(each), "optional") for key, each in rules_of(kind).extras.items()
+    ]
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 2)]
     table = [
         f"  {a:{widths[0]}}  {default:{widths[1]}}  {annotation}" for a, annotation, default in rows
@@ -120,7 +128,7 @@ def description(kind_name: str, name: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _show(default: Any) -> str:
+def show_default(default: Any) -> str:
     if default is REQUIRED:
         return "required"
     try:

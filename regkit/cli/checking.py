@@ -54,7 +54,7 @@ def check(
 def verify(
     experiment: Experiment,
     overrides: Overrides = None,
-    steps: Annotated[int, typer.Option(min=2, help="How many steps to compare.")] = 6,
+    steps: Annotated[int, typer.Option(min=2, metavar="N", help="How many steps to compare.")] = 6,
 ) -> None:
     """Test that repeats, stops, workers, evaluations and processes change nothing."""
     with reporting(launches=True), _loading_plugins():
@@ -86,8 +86,10 @@ def list_parts(
 
 @app.command("describe")
 def describe_part(
-    kind: Annotated[str, typer.Argument(metavar="KIND")],
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="Such as model.")],
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="A part of that kind, such as gpt.")
+    ] = None,
     plugin: Plugins = None,
 ) -> None:
     """Show a part's arguments and source, or what a kind of part implements."""

@@ -20,7 +20,8 @@ def runs(
         list[Path] | None, typer.Argument(metavar="[DIR]...", help="Where to look. Default: runs.")
     ] = None,
     status: Annotated[
-        list[Status] | None, typer.Option(help="Only these. Can be repeated.")
+        list[Status] | None,
+        typer.Option(metavar="STATUS", help=f"Only these: {', '.join(Status)}. Can be repeated."),
     ] = None,
     where: Annotated[
         list[str] | None,
@@ -91,10 +92,10 @@ def runs(
 
 @app.command()
 def diff(
-    first: Annotated[Path, typer.Argument(metavar="A")],
-    second: Annotated[Path, typer.Argument(metavar="B")],
+    first: Annotated[Path, typer.Argument(metavar="A", help="A run folder.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="Another run folder.")],
     tolerance: Annotated[
-        float, typer.Option(min=0, help="The largest gap that counts as the same.")
+        float, typer.Option(min=0, metavar="GAP", help="The largest gap that counts as the same.")
     ] = 0,
 ) -> None:
     """Compare two runs. Exits 0 if their results are the same, and 1 if not."""

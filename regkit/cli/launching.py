@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 
 @app.command()
-def new(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make it in.")],
+) -> None:
     """Make a small project that runs at once."""
     with reporting():
         from regkit.config.locations import SHIPPED
@@ -74,7 +76,8 @@ MeanOver = Annotated[
     ),
 ]
 Better = Annotated[
-    Mode | None, typer.Option(help="Which is better, if the metric's name does not say.")
+    Mode | None,
+    typer.Option(metavar="min|max", help="Which is better, if the metric's name does not say."),
 ]
 Trials = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Search with Optuna, for this many trials.")

@@ -162,17 +162,31 @@ def _with_loss(model: Any, batch: Mapping[str, Any]) -> Any:
     return outputs
 
 
+def _check_metrics_and_generate(metrics: dict[str, Any] | None, generate: Any = None) -> None:
+    WithMetricObjects.check_arguments(metrics)
+    Generation.check_arguments(generate)
+
+
 class OwnLoss(WithMetricObjects):
     """Calls `model(**batch)` and takes its `loss`, as transformers' Trainer does.
 
     With a label for each token, the loss is weighted by those that count. With a class for each
     sample, accuracy is logged too. `metrics` maps names to torchmetrics-style objects. In
     evaluation they get probabilities and labels or, from a regression head, its values and targets.
+    `generate` holds the options for predictions that are generated text.
     """
 
-    def __init__(self, metrics: dict[str, Any] | None = None, *, run_tokenizer: Any = None) -> None:
+    def __init__(
+        self,
+        metrics: dict[str, Any] | None = None,
+        generate: dict[str, Any] | None = None,
+        *,
+        run_tokenizer: Any = None,
+    ) -> None:
         super().__init__(metrics)
-        self._generation = Generation(None, run_tokenizer)
+        self._generation = Generation(generate, run_tokenizer)
+
+    check_arguments = staticmethod(_check_metrics_and_generate)
 
     def step(self, model: Any, batch: Any) -> Output:
         batch = _for_model(model, batch, "hf")
@@ -230,10 +244,7 @@ class Seq2Seq(WithMetricObjects):
         super().__init__({"exact_match": ExactMatch(), **(metrics or {})} if generates else None)
         self._generation = Generation(generate, run_tokenizer)
 
-    @staticmethod
-    def check_arguments(metrics: dict[str, Any] | None, generate: Any = None) -> None:
-        WithMetricObjects.check_arguments(metrics)
-        Generation.check_arguments(generate)
+    check_arguments = staticmethod(_check_metrics_and_generate)
 
     @staticmethod
     def refuses_strategies(generate: Any, metrics: Any) -> dict[str, str]:

@@ -38,7 +38,7 @@ def container(annotation: Any) -> Any:
 
 def is_record(annotation: Any) -> bool:
     return isinstance(annotation, type) and (
-        dataclasses.is_dataclass(annotation) or getattr(annotation, "is_config_record", False)
+        dataclasses.is_dataclass(annotation) or getattr(annotation, "_is_config_record", False)
     )
 
 

@@ -168,7 +168,7 @@ class PartBuilder(Builder):
     def fixed_context(self) -> int | None:
         """The tokens in each sample of data.train."""
         context = getattr(self.data.train, "context", None)
-        is_fixed = isinstance(context, int) and not getattr(self.data.train, "is_padded", False)
+        is_fixed = isinstance(context, int) and not getattr(self.data.train, "pads_samples", False)
         return context if is_fixed else None
 
     def job(
@@ -271,7 +271,7 @@ class PartBuilder(Builder):
             "run_precision": lambda: self.parts["trainer"].arguments["precision"],
             "run_tokenizer": self._tokenizer,
             "tokenizer_size": self._tokenizer_size,
-            "trains_adapters": lambda: _any_has(
+            "run_trains_adapters": lambda: _any_has(
                 [self.parts["model"], self.parts["init"]], "needs_base_weights"
             ),
         }

@@ -124,7 +124,7 @@ class Dataset(Kind, _Stateful):
         context: int
         """The tokens in a sample, for `trainer.tokens`. Also the most that the hook `generate`
         passes to a model that has no `context`."""
-        is_padded: bool
+        pads_samples: bool
         """Samples may be shorter than `context`, so `trainer.tokens` cannot count them."""
 
 
@@ -321,7 +321,7 @@ class Launcher(Kind):
         submits_to_slurm: bool
         """The job ids are SLURM's, and the job prints to `run.output_file`. regkit then asks SLURM
         for the status, cancels through it, and requeues up to the argument `max_requeues` times."""
-        is_in_process: bool
+        runs_in_process: bool
         """regkit runs the one rank in the calling process, and does not call `launch`."""
         device: str
         """The `trainer.device` that this launcher implies."""

@@ -7,8 +7,9 @@ from typing import Any
 from regkit.config.build import Builder
 from regkit.config.check import is_broken
 from regkit.config.component import Component, FromData, nested
+from regkit.config.locations import SHIPPED
 from regkit.config.overrides import LENGTHS
-from regkit.config.problems import BROKEN, Key, dotted
+from regkit.config.problems import BROKEN, Key, Origin, dotted
 from regkit.config.signatures import REQUIRED, declared, signature_of
 from regkit.config.tree import Tree, split_key
 from regkit.kinds.batch_layout import BatchLayout
@@ -42,7 +43,7 @@ def takes_steps(job: Component) -> bool:
 def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> None:
     reported = {problem.key[:length] for problem in tree.problems for length in (1, 2)}
     misspelled = " ".join(problem.message for problem in tree.problems)
-    checks = _requirements, _sources, _watched_metrics, _held_out, _inexact_parts
+    checks = _requirements, _sources, _watched_metrics, _held_out, _folded_streams, _inexact_parts
     for key, message in (complaint for check in checks for complaint in check(parts)):
         if f"Did you mean '{key[-1]}'" not in misspelled or key in reported:
             tree.report(key, message)
@@ -66,6 +67,9 @@ def _requirements(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
     for name in ("model", "task"):
         if name in needs and parts[name] is None:
             yield (name,), f"The job '{job.name}' needs a {name}. `regkit list {name}` shows them."
+    if "task" not in asks and not is_broken(parts["task"]) and declared(parts["task"], "trains"):
+        unused = f"The job '{job.name}' builds no task, so its `trains` would not be trained."
+        yield ("task",), f"{unused} Move those weights into the model, or use job=train."
     usable = SPLITS[1:] if "loop" in asks and not takes_steps(job) else SPLITS
     if "data" in needs and data and takes_steps(job) and data["train"] is None:
         yield ("data", "train"), f"The job '{job.name}' needs data.train, a dataset."
@@ -128,6 +132,20 @@ def _held_out(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
             if splits == ("train", "val") and train.get(name) != val.get(name):
                 message = f"It is {val.get(name)} here and {train.get(name)} in data.train."
                 yield (*part.key, name), f"{message} Make them equal, or the splits overlap."
+
+
+def _folded_streams(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    """Where a class shows it. `kfold` itself refuses a stream that a function returns."""
+    for part in nested(parts["data"]):
+        inner = _arguments(part).get("dataset")
+        if isinstance(inner, Component) and part.factory.__module__.endswith("datasets.kfold"):
+            bases = {base.__name__ for base in getattr(inner.factory, "__mro__", ())}
+            only_iterates = hasattr(inner.factory, "__iter__") and not hasattr(
+                inner.factory, "__getitem__"
+            )
+            if "IterableDataset" in bases or only_iterates:
+                reason = f"kfold picks samples by index, and '{inner.name}' is a stream."
+                yield inner.key, f"{reason} Give it a dataset with __getitem__ and __len__."
 
 
 def _watched_metrics(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
@@ -193,12 +211,27 @@ def planned_processes(launcher: Any) -> list[int]:
 
 
 def unused_keys(parts: dict[str, Any], tree: Tree) -> list[str]:
-    """The parts that an override changes although the job never builds them."""
+    """The parts that the user has set although the job never builds them.
+
+    A job without steps, such as `evaluate`, is often given a training run's file. There only an
+    override counts.
+    """
     asks = set(signature_of(parts["job"].factory).arguments)
     asks |= {"optimizer"} if "scheduler" in asks else set()
     asks |= {"model"} if "optimizer" in asks else set()
-    overridden = {key[0] for key, at in tree.origins.items() if at.label.startswith("override ")}
-    return [key for key in ("model", "task", "optimizer", "scheduler") if key in overridden - asks]
+    in_files = takes_steps(parts["job"])
+    given = {
+        key[0]
+        for key, at in tree.origins.items()
+        if key and (at.label.startswith("override ") or (in_files and _is_users_file(at)))
+    }
+    names = ("model", "task", "optimizer", "scheduler")
+    return [name for name in names if name in given - asks and parts[name] is not None]
+
+
+def _is_users_file(origin: Origin) -> bool:
+    """The shipped defaults and a run's saved config set every key, used or not."""
+    return origin.folder != SHIPPED / "conf" and not (origin.folder / "run.json").exists()
 
 
 _NOT_ELEMENTWISE = {"Adafactor", "LBFGS", "Muon", "SparseAdam"}

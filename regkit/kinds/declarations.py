@@ -6,6 +6,7 @@ import dis
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,16 +19,21 @@ class Member(NamedTuple):
 
 
 @functools.cache
-def _classes() -> dict[str, ast.ClassDef]:
-    module = ast.parse(inspect.getsource(contracts))
-    return {node.name: node for node in module.body if isinstance(node, ast.ClassDef)}
+def _classes(module: str) -> dict[str, ast.ClassDef]:
+    body = ast.parse(inspect.getsource(sys.modules[module])).body
+    return {node.name: node for node in body if isinstance(node, ast.ClassDef)}
+
+
+def declared_in(cls: type) -> dict[str, Member]:
+    """From the source, since attributes' docstrings and `TYPE_CHECKING` blocks are only there."""
+    return dict(_members_in(_classes(cls.__module__)[cls.__name__].body))
 
 
 def members_of(kind: type) -> dict[str, Member]:
-    """The kind's own first. The source is read, as most of them exist only for type checkers."""
+    """The kind's own first."""
     bases = [base for base in kind.__mro__ if base.__module__ == contracts.__name__]
     bases.sort(key=lambda base: base is contracts.Kind)
-    members = (pair for base in bases for pair in _members_in(_classes()[base.__name__].body))
+    members = (pair for base in bases for pair in declared_in(base).items())
     return {name: member for name, member in members if name != "_registry_entries"}
 
 
@@ -42,7 +48,7 @@ def _members_in(body: list[ast.stmt]) -> Iterator[tuple[str, Member]]:
             static = "@staticmethod " * bool(node.decorator_list)
             yield node.name, Member(static + declaration, ast.get_docstring(node) or "")
         elif isinstance(node, ast.AnnAssign):
-            doc = ast.literal_eval(following.value)  # type: ignore[union-attr]
+            doc = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
             yield ast.unparse(node.target), Member(ast.unparse(node), doc)
 
 

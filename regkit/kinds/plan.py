@@ -152,7 +152,7 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None) -> Plan:
     raise_problems(tree)
     for key in unused_keys(parts, tree):
         logging.getLogger(__name__).warning(
-            f"The job '{parts['job'].name}' does not use {key}, so that override changes nothing."
+            f"The job '{parts['job'].name}' does not use {key}, so setting it changes nothing."
         )
     implied = (_plugin_for(site) for _, site in _own_registrations(parts))
     plain["plugins"] = list(dict.fromkeys([*located, *filter(None, implied)]))

@@ -28,7 +28,7 @@ def _is_a(module: Any, type_name: str) -> bool:
 class Selection:
     """`match` holds glob patterns for names, `type` for module classes. Given both, both apply."""
 
-    is_config_record = True
+    _is_config_record = True
 
     def __init__(self, match: Patterns = None, type: Patterns = None) -> None:
         self.match, self.type = listed(match), listed(type)

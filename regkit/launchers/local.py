@@ -21,7 +21,7 @@ class Local:
         self, processes: PositiveInt | Literal["auto"] = 1, max_restarts: NonNegativeInt = 0
     ) -> None:
         self.processes, self.max_restarts = self.planned_processes(processes), max_restarts
-        self.is_in_process = self.processes == 1 and not max_restarts
+        self.runs_in_process = self.processes == 1 and not max_restarts
 
     @staticmethod
     def planned_processes(processes: int | str) -> int:

@@ -67,7 +67,7 @@ def prepare_prediction(
         Tree(config, {}).get(at[:-1])[at[-1]] = each.plain
     _check_target(out, run, config)
     launcher = PartBuilder({}).build(checked["launcher",].value)
-    is_here = world.current().launched or getattr(launcher, "is_in_process", False)
+    is_here = world.current().launched or getattr(launcher, "runs_in_process", False)
     asked = {"run": run.dir, "weights": weights, "out": out, "source": source or ""}
 
     def prepare() -> Prepared:

@@ -80,7 +80,7 @@ def check_for_launch(
         plan = check_experiment(source, overrides)
         launcher = PartBuilder(plan.parts).part("launcher")
     plan.warn_of_near_misses()
-    if getattr(launcher, "is_in_process", False):
+    if getattr(launcher, "runs_in_process", False):
         if idle := world.idle_tasks():
             _log.warning(f"This is one process in a job of {idle + 1} tasks. Is srun missing?")
         if (copies := world.copies_by_mpirun()) > 1:
@@ -252,4 +252,4 @@ def runs_in_this_process(source: Source, overrides: Sequence[str]) -> bool:
     launcher = Checker(tree).check(annotation, ("launcher",)).value
     if len(tree.problems) > known or not hasattr(launcher, "factory"):
         return False
-    return bool(getattr(PartBuilder({}).build(launcher), "is_in_process", False))
+    return bool(getattr(PartBuilder({}).build(launcher), "runs_in_process", False))

@@ -244,3 +244,25 @@ def test_secrets_reach_the_part_and_never_the_folder(monkeypatch):
     monkeypatch.setenv("HUB_TOKEN", "rotated-value")
     with pytest.raises(OSError, match="t=rotated-value"):
         regkit.run("out/config.yaml")
+
+
+def test_a_part_that_the_job_never_builds_is_named(project, caplog):
+    add_parts(
+        """
+        @regkit.Job.register
+        def own_loss(loop, model, optimizer):
+            for step in loop.steps({"model": model, "optimizer": optimizer}):
+                for rows, _ in step:
+                    step.backward(model(rows).square().mean())
+                step.update(optimizer)
+        """
+    )
+    check("job=evaluate")
+    assert "does not use" not in caplog.text
+    check("job=own-loss")
+    assert re.findall(r"does not use (\w+)", caplog.text) == ["task", "scheduler"]
+    caplog.clear()
+    run = train("job=own-loss", "data.val=null", "trainer.steps=1")
+    caplog.clear()
+    check(source=run.config_file)
+    assert "does not use" not in caplog.text

@@ -5,7 +5,6 @@ import os
 import re
 import stat
 import sys
-import time
 from pathlib import Path
 
 import pexpect
@@ -190,7 +189,6 @@ def test_unattended_it_goes_on_and_does_not_wait_there_again():
 def test_a_stop_signal_ends_the_wait():
     launcher = spawn(*RUN, "hooks.stops=true")
     wait_for(lambda: "regkit attach" in launcher.output)
-    time.sleep(0.1)
     os.kill(launcher.pid, 15)
     assert "the last checkpoint is step 3" in launcher.finish(143)
 

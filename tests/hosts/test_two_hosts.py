@@ -27,10 +27,10 @@ def test_elastic_goes_on_alone_and_takes_the_other_host_back(hosts):
 @regkit.Hook.register
 class Crawling:
     def before_update(self, step):
-        while step.number == 12 and regkit.dist.world_size() == 1:
+        from regkit.runtime.signals import listener
+
+        while step.number == 12 and regkit.dist.world_size() == 1 and not listener.received:
             Path("alone").touch()
-            if regkit.Run("out").read_record()["attempts"][-1].get("regroups"):
-                return time.sleep(0.5)  # for the signal that follows
             time.sleep(0.05)
 """
         )

@@ -45,7 +45,7 @@ def save(records, path="chat.jsonl"):
 
 
 def load(*records, template=None, **options):
-    options |= {"template": write("t.jinja", template)} if template else {}
+    options |= {"chat_template": write("t.jinja", template)} if template else {}
     return regkit.Dataset.load("chat", path=save(records), **{"tokenizer": SMOL} | options)
 
 
@@ -238,6 +238,8 @@ def test_chat_finetune_learns_and_predicts_what_generate_gives():
     asked = [said("What is 7?"), said("Hi", "Hello", "And what is the next number after 41?", "?")]
     few = "task.generate={max_new_tokens:5}", "trainer.eval_batch_size=2"
     cli("predict", run.dir, "--input", save(asked, "new.jsonl"), *few, "--out", "out.jsonl")
+    cli("predict", run.dir, "--input", "new.jsonl", "task=hf", *few, "--out", "by-hf.jsonl")
+    assert Path("by-hf.jsonl").read_text() == Path("out.jsonl").read_text()
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.dir / "hf")
     model = transformers.AutoModelForCausalLM.from_pretrained(run.dir / "hf")
     for record, line in zip(asked, Path("out.jsonl").read_text().splitlines(), strict=True):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import psutil
@@ -12,6 +11,7 @@ from support import (
     assert_gone,
     assert_same_run,
     cli,
+    release,
     resume,
     spawn,
     train,
@@ -90,8 +90,7 @@ def test_any_signal_to_any_process_stops_all_ranks_at_one_step():
         family = psutil.Process(launcher.pid).children(recursive=True)
         for pid in targets(launcher):
             os.kill(pid, number)
-        time.sleep(1)  # for the launcher to pass it on while the step is still open
-        Path("out/go").touch()
+        release("out")
         output = launcher.finish(128 + number)
         Path("out/go").unlink()
         assert (
@@ -121,9 +120,10 @@ def test_a_second_ctrl_c_quits_in_the_middle_of_a_step(processes):
     launcher = spawn("run", "exp.yaml", hang, f"launcher.processes={processes}", "--out", "out")
     wait_for(Path("out/fault-6").exists)
     family = psutil.Process(launcher.pid).children(recursive=True)
-    for _ in range(2):
-        time.sleep(0.3)
-        os.killpg(launcher.pid, signal.SIGINT)
+    os.killpg(launcher.pid, signal.SIGINT)
+    wait_for(lambda: "Press Ctrl-C again" in launcher.output)
+    assert launcher.poll(0.3) is None  # a second one within 0.05 s would count as the same
+    os.killpg(launcher.pid, signal.SIGINT)
     output = launcher.finish(130, seconds=60)
     assert regkit.Run("out").status == "stopped"
     assert output.count("Press Ctrl-C again") == 1

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pexpect
 import pytest
-from slurm_support import reach, release, restart_now, until_over
-from support import ROOT, assert_same_run, call, train, train_by_cli, wait_for, write
+from slurm_support import reach, restart_now, until_over
+from support import ROOT, assert_same_run, call, release, train, train_by_cli, wait_for, write
 
 import regkit
 from regkit.runs import slurm_jobs
@@ -51,7 +51,7 @@ def test_a_heterogeneous_job_is_one_world_and_is_found_in_the_queue():
     job = call(["sbatch", "--parsable", write("job", f"#!/bin/bash\n{parts}\n{command}\n")]).strip()
     reach("out", 6)
     assert slurm_jobs.state(job, Path("out/run.json")) == "RUNNING"
-    release("out", after=0)
+    Path("out/go").touch()
     until_over("out")
     run = regkit.Run("out")
     assert (run.status, run.read_record()["attempts"][0]["processes"]) == ("finished", 2)

@@ -5,13 +5,15 @@ import re
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
-from slurm_support import HELD, QUICK, facts, job_of, reach, release, restart_now, until_over
+from slurm_support import HELD, QUICK, facts, job_of, reach, restart_now, until_over
 from support import (
     add_parts,
     assert_same_run,
     call,
     cli,
+    release,
     spawn,
     train,
     train_by_cli,
@@ -86,7 +88,8 @@ def test_a_cancelled_job_saves_and_stays_cancelled_even_after_the_warning():
     reach("out", 6)
     call(["scancel", "--signal=USR1", job_of("out")])
     call(["scancel", job_of("out")])
-    release("out", after=3)
+    wait_for(lambda: facts("out")["JobState"] != "RUNNING")
+    release("out")
     until_over("out")
     record = regkit.Run("out").read_record()
     assert (record["status"], record["checkpoint"]) == ("stopped", 6)
@@ -244,7 +247,8 @@ def test_a_search_whose_command_was_killed_waits_for_the_trial_that_goes_on():
     search.kill()
     search = spawn("resume", "out")
     wait_for(lambda: "A search of" in search.output)
-    release("out/0", after=3)
+    wait_for(lambda: len(psutil.Process(search.pid).children(recursive=True)) > 1)  # the trial's
+    Path("out/0/go").touch()
     assert re.search(r"(?m)^0 +0\.\d+ +finished +20 ", search.finish())
     assert len(regkit.Run("out/0").read_record()["attempts"]) == 1
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -20,6 +19,7 @@ from support import (
     column,
     in_terminal,
     mistakes,
+    release,
     resume,
     spawn,
     spawn_script,
@@ -127,8 +127,7 @@ def test_launch_spawns_a_child_that_loads_plugins_and_hears_signals():
     assert "multiprocessing.spawn" in " ".join(rank.cmdline())
     assert not any("_XLAC" in each.path for each in parent.memory_maps())
     os.kill(launcher.pid, signal.SIGTERM)
-    time.sleep(1)  # for it to be passed on while the step is open
-    Path("out/go").touch()
+    release("out")
     assert "the last checkpoint is step 6" in launcher.finish(143)
     assert_gone(family)
     cli("resume", "out")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import numpy
 from pydantic import Field, NonNegativeInt
+from torch.utils.data import IterableDataset
 
 from regkit import Dataset, UserError, collate
 from regkit.components.permutation import shuffled
@@ -30,7 +31,8 @@ class KFold:
     ) -> None:
         self.check_arguments(folds, fold)
         self.dataset: Any = dataset
-        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if not is_indexed or isinstance(dataset, IterableDataset):
             raise UserError("kfold picks samples by their index, so it cannot split a stream.")
         if hasattr(dataset, "vary_repeats"):
             raise UserError(

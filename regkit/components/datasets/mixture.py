@@ -40,7 +40,9 @@ class Mixture:
             for dataset, start, end in zip(self.datasets, self.starts, self.ends, strict=True)
         ]
         self.collate = getattr(self.datasets[0], "collate", collate)
-        self.is_padded = any(getattr(dataset, "is_padded", False) for dataset in self.datasets)
+        self.pads_samples = any(
+            getattr(dataset, "pads_samples", False) for dataset in self.datasets
+        )
         if len({getattr(dataset, "vocabulary", None) for dataset in self.datasets}) > 1:
             raise UserError("The mixed texts have different vocabularies. Use unit=byte.")
 

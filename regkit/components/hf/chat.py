@@ -24,14 +24,15 @@ _log = logging.getLogger(__name__)
 class Chat(Tokenized):
     """Conversations from .jsonl files with `messages`, and perhaps `tools`, for `causal-lm`.
 
-    They go through the tokenizer's chat template, or the Jinja file `template`, with `options` as
-    its variables. The loss is on each turn of the `assistant` with its end, on the `last` one, or
-    on `all` tokens. `packing` fills each row with conversations that do not attend to each other.
-    One of more than `context` tokens is refused, unless `too_long` says to cut off its end or to
-    drop it. `val` is the last conversations. `unlabelled` ones are prompts, for predictions.
+    They go through the tokenizer's chat template, or the Jinja file `chat_template`, with
+    `template_options` as its variables. The loss is on each turn of the `assistant` with its end,
+    on the `last` one, or on `all` tokens. `packing` fills each row with conversations that do not
+    attend to each other. One of more than `context` tokens is refused, unless `too_long` says to
+    cut off its end or to drop it. `val` is the last conversations. `unlabelled` ones are prompts,
+    for predictions.
     """
 
-    is_padded = True
+    pads_samples = True
 
     def __init__(
         self,
@@ -41,8 +42,8 @@ class Chat(Tokenized):
         train_on: TrainOn = "assistant",
         packing: bool = False,
         field: str = "messages",
-        template: FilePath | None = None,
-        options: dict[str, Any] | None = None,
+        chat_template: FilePath | None = None,
+        template_options: dict[str, Any] | None = None,
         too_long: TooLong = "refuse",
         split: Split = "all",
         val_fraction: Fraction = 0.1,
@@ -50,17 +51,15 @@ class Chat(Tokenized):
         unlabelled: bool = False,
     ) -> None:
         super().__init__(tokenizer, context)
-        if template:  # on the tokenizer, so that the export has it
-            self.tokenizer.chat_template = template.read_text("utf-8-sig")
+        if chat_template:  # on the tokenizer, so that the export has it
+            self.tokenizer.chat_template = chat_template.read_text("utf-8-sig")
         if not self.tokenizer.chat_template:
             raise UserError(
                 f"The tokenizer {self.tokenizer.name_or_path} has no chat template. Use an "
-                "instruction-tuned model's, or set the dataset's template to a Jinja file."
+                "instruction-tuned model's, or set the dataset's chat_template to a Jinja file."
             )
-        files, chat = (
-            path if isinstance(path, list) else [path],
-            ChatTemplate(self.tokenizer, options or {}),
-        )
+        files = path if isinstance(path, list) else [path]
+        chat = ChatTemplate(self.tokenizer, template_options or {})
 
         def stored(record: dict[str, Any]) -> Any:
             """A token that is not learned has its bits flipped, and so is negative."""
@@ -83,7 +82,8 @@ class Chat(Tokenized):
                         "It needs a prompt. Tools and calls need names, and JSON as arguments."
                     ) from None
 
-        recipe = self.tokenizer.chat_template, self.tokenizer.special_tokens_map, options, train_on
+        special = self.tokenizer.special_tokens_map
+        recipe = self.tokenizer.chat_template, special, template_options, train_on
         digests = [checksum_of(file) for file in files]
         identity = [self.identity(), digests, recipe, field, encoding, unlabelled]
         self.store = TokenStore(identity, pieces)

@@ -167,7 +167,7 @@ class _Shaped:
         self.collate = to_sample.text.collate if to_sample.text else collate
         if to_sample.labels and to_sample.labels.classes:
             self.classes, self.num_classes = to_sample.labels.classes, len(to_sample.labels.classes)
-        self.is_padded = bool(to_sample.target)
+        self.pads_samples = bool(to_sample.target)
         if to_sample.text:
             for name in ("tokenizer", "vocab_size", "context", "encode", "decode"):
                 setattr(self, name, getattr(to_sample.text, name))
@@ -197,7 +197,7 @@ class _Table(_Shaped):
 class _TextTable(Windows):
     def __init__(self, rows: Any, column: str, tokenizer: Any, context: int, packing: Any) -> None:
         super().__init__(tokenizer, context)
-        self.is_padded = packing == "pad"
+        self.pads_samples = packing == "pad"
         texts = (text for batch in rows.iter(256) for text in batch[column] if text)
         self.store = TokenStore(
             [self.identity(), rows._fingerprint, column],  # noqa: SLF001
@@ -210,7 +210,7 @@ class _Stream(_Shaped):
     def __init__(self, rows: Any, to_sample: _RowToSample, packing: str) -> None:
         super().__init__(rows, to_sample)
         self.packing = packing
-        self.is_padded |= packing == "pad"
+        self.pads_samples |= packing == "pad"
         self.waiting: list[int] = []
         """Tokens that have been read, and are in no window yet."""
 

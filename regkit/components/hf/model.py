@@ -68,7 +68,7 @@ def hf(
     *,
     run_precision: str = "fp32",
     tokenizer_size: PositiveInt | None = None,
-    trains_adapters: bool = False,
+    run_trains_adapters: bool = False,
     run_tokenizer: Any = None,
 ) -> nn.Module:
     """A transformers model. `auto` is `causal-lm`, `image-classification`, `base` or any other.
@@ -83,7 +83,7 @@ def hf(
     import transformers
 
     builder, options = getattr(transformers, _auto_class(auto)), dict(options or {})
-    has_bf16_base = dtype is None and run_precision == "bf16" and trains_adapters
+    has_bf16_base = dtype is None and run_precision == "bf16" and run_trains_adapters
     options["dtype"] = getattr(torch, dtype or ("bfloat16" if has_bf16_base else "float32"))
     with explained(source or f"model_type '{model_type}'"):
         settings = _config(source, model_type, config or {}, revision, options)

@@ -127,7 +127,7 @@ class TokenizedText(Windows):
         encoding: str = "utf-8",
     ) -> None:
         super().__init__(tokenizer, context)
-        self.is_padded = packing == "pad"
+        self.pads_samples = packing == "pad"
         files = path if isinstance(path, list) else [path]
         is_json = [file.suffix.lower() in (".jsonl", ".ndjson", ".json") for file in files]
 
@@ -177,7 +177,7 @@ class Completions(Tokenized):
     `unlabelled` files, for predictions, need no completion.
     """
 
-    is_padded = True
+    pads_samples = True
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ class TextPairs(Tokenized):
     pairs. `unlabelled` files, for predictions, need no target.
     """
 
-    is_padded = True
+    pads_samples = True
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from regkit import UserError, suggest
 TrainOn = Literal["assistant", "last", "all"]
 Messages = list[dict[str, Any]]
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_OTHER_TEMPLATE = "Set the dataset's template to one that does."
+_OTHER_TEMPLATE = "Set the dataset's chat_template to one that does."
 
 
 def messages_in(record: dict[str, Any], field: str) -> Messages:

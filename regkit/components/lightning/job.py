@@ -51,6 +51,7 @@ class _Fit:
         "_marks",
         "_name",
         "_step",
+        "_wrapped",
         "logs",
         "model",
         "schedules",
@@ -58,6 +59,7 @@ class _Fit:
     )
 
     def __init__(self, model: Any, loop: Loop, run: Any, data: Data) -> None:
+        self._wrapped, model = model, _module_in(model)
         self.model, self.logs = model, Logs(model, run.config["trainer"]["exact"])
         self.trainer = Trainer(_datamodule_of(data.train))
         self.trainer.begin_fit(run, loop.total_steps, data.train, self.logs)
@@ -83,7 +85,7 @@ class _Fit:
         self._losses: list[tuple[Tensor, int]] = []
 
     def state(self) -> dict[str, Any]:
-        parts = {"model": self.model, "optimizer": self.trainer.optimizers[0]}
+        parts = {"model": self._wrapped, "optimizer": self.trainer.optimizers[0]}
         return parts | {"schedules": self.schedules, "logs": self.logs, "marks": self._marks}
 
     def _begin_step(self, number: int) -> None:
@@ -187,7 +189,7 @@ class _Fit:
             )
 
     def step(self, model: Any, batch: Any) -> None:
-        stage = "test" if self.trainer.testing else "validation"
+        model, stage = _module_in(model), "test" if self.trainer.testing else "validation"
         index = self._batches * dist.world_size() + dist.rank()
         self._batches, self.logs.stage, self.logs.index = self._batches + 1, "eval", index
         self.logs.batch = batch = _transferred(self.trainer, batch)
@@ -202,7 +204,7 @@ class _Fit:
 class _Predict:
     def __init__(self, model: Any, dataset: Any) -> None:
         self._trainer, self._batches = Trainer(module := _datamodule_of(dataset)), 0
-        self._trainer.attach(model)
+        self._trainer.attach(model := _module_in(model))
         model.setup("predict")
         has_own = module is not None and overrides(module, "predict_dataloader")
         if has_own and dataset.split != "predict" and dist.is_main():
@@ -214,10 +216,16 @@ class _Predict:
     def predict(self, model: Any, batch: Any) -> Any:
         index = self._batches * dist.world_size() + dist.rank()
         batch, self._batches = _transferred(self._trainer, batch), self._batches + 1
+        model = _module_in(model)
         if overrides(model, "predict_step"):
             return model.predict_step(*[batch, index][: _arity(model.predict_step)])
         # The inherited one would take the labels for an input.
         return model(batch[0] if type(batch) in (tuple, list) else batch)
+
+
+def _module_in(model: Any) -> Any:
+    """peft puts its adapters into the LightningModule's layers, and a wrapper around it."""
+    return model.get_base_model() if type(model).__module__.startswith("peft.") else model
 
 
 def _datamodule_of(dataset: Any) -> Any:
@@ -282,7 +290,7 @@ def _check(model: Any, data: Data, config: dict[str, Any]) -> list[str]:
 
 def lightning(loop: Loop, model: Any, data: Data, run: Any) -> None:
     """Trains a LightningModule with its own steps, hooks, logging and optimizer."""
-    for note in _check(model, data, run.config):
+    for note in _check(_module_in(model), data, run.config):
         if dist.is_main():
             logging.getLogger(__name__).warning(note)
     fit = _Fit(model, loop, run, data)

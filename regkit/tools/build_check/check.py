@@ -51,7 +51,7 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
         with cuda_forbidden():  # outside the stand-in, so that `processes: auto` counts real GPUs
             launcher = PartBuilder(plan.parts).part("launcher")
             findings = Findings(plan, _layout(plan))
-        if not getattr(launcher, "is_in_process", False):
+        if not getattr(launcher, "runs_in_process", False):
             for line, initialises in importing.uses.items():
                 if initialises:
                     raise CudaRefusedError(line)
