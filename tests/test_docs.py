@@ -14,7 +14,7 @@ from support import ROOT, add_parts, check, cli, spawn_script, torchrun, train, 
 
 import regkit
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # These need a cluster, a device or a large download, so they are checked and not run.
 NEEDS_MORE = re.compile(
     r"launcher=(elastic|xla|slurm(?!.*--dry-run))|device=xla|processes=(8|auto)|--multi_gpu"
@@ -45,7 +45,11 @@ def blocks(page):
         yield Block(page, text.count("\n", 0, found.start()) + 1, found[1], found[2])
 
 
-EXAMPLES = [block for page in PAGES for block in blocks(page) if block.language]
+# test_tutorial.py follows the tutorial, whose examples build on each other.
+ALL = [b for page in PAGES if page.stem != "tutorial" for b in blocks(page) if b.language]
+# torchvision does not import beside pip's CPU build of torch, so tests/ecosystem runs these.
+NEED_TORCHVISION = [block for block in ALL if "torchvision." in block.text]
+EXAMPLES = [block for block in ALL if block not in NEED_TORCHVISION]
 
 
 def make_what_it_names(text):
@@ -64,6 +68,8 @@ def make_what_it_names(text):
         Image.new("RGB", (12, 10), (30 * number, 0, 0)).save(path)
     if "RUN" in text:
         train("trainer.max_time=0.001s", out="RUN")
+    if "regkit runs" in text:
+        train(out="runs/first")
     for name in re.findall(r'(?<=Run\(")out|runs/(?:a|b|base)\b', text):
         train(out=name)
 
@@ -101,10 +107,6 @@ def run_yaml(block):
     fragment, config = yaml.safe_load(block.text), base_config()
     if place := PLACES.get(next(iter(fragment))):
         make_what_it_names(str(place))
-        if "transform" in fragment:  # torchvision does not import beside the CPU build of torch
-            fragment["transform"] = [
-                t for t in fragment["transform"] if "torchvision" not in str(t)
-            ]
         fragment = {"data": {"train": place | fragment}}
     if "image-folder" in str(fragment):
         fragment["model"] = {"_name_": "mlp", "inputs": 3 * 224 * 224, "hidden": [], "outputs": 2}
@@ -122,6 +124,9 @@ def run_python(block):
     elif hook := re.search(r"@regkit.Hook.register\nclass (\w+)", block.text):
         add_parts(block.text)
         assert train(f"hooks.{hook[1]}=true").summary["val/size"] > 0
+    elif task := re.search(r"@regkit.Task.register\nclass (\w+)", block.text):
+        add_parts(block.text)
+        assert train(f"task={task[1]}").summary == pytest.approx(train().summary)
     elif launcher := re.search(r"@regkit.Launcher.register\nclass (\w+)", block.text):
         add_parts(block.text)
         assert train(f"launcher={launcher[1]}").read_record()["attempts"][0]["processes"] == 2
@@ -141,6 +146,10 @@ def run_toml(block):
 
 @pytest.mark.parametrize("block", EXAMPLES, ids=lambda block: f"{block.page.stem}-{block.line}")
 def test_example(block, project):
+    run_example(block)
+
+
+def run_example(block):
     write("parts.py", Path("parts.py").read_text().replace(".body", ".blocks"))
     trainer = {"steps": 6, "batch_size": 48, "eval_every": 3, "log_every": 2}
     write("exp.yaml", yaml.safe_dump(base_config() | {"trainer": trainer}))
@@ -168,4 +177,12 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    link = f"({page.relative_to(ROOT)})"
+    assert page.name == "README.md" or link in (ROOT / "README.md").read_text()
+
+
+def test_the_reference_is_current(tmp_path):
+    spawn_script(ROOT / "docs/generate.py", tmp_path).finish()
+    written = {page.name: page.read_text() for page in tmp_path.glob("*.md")}
+    assert len(written) == 4
+    assert {name: (ROOT / "docs" / name).read_text() for name in written} == written, "make docs"

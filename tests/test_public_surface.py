@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import pytest
 from support import FIXTURES, ROOT, add_parts, mistakes, spawn_script, train, write
 
 RELEASED = set((FIXTURES / "public.txt").read_text().splitlines())
@@ -17,22 +16,15 @@ def test_the_surface_is_the_released_one():
     assert not sorted(today - RELEASED), "Make these private, or add them to public.txt for good."
 
 
-@pytest.mark.parametrize(
-    ("pattern", "pages"),
-    [
-        (r"^regkit[\w.]*\.(?!_)(\w+)", "api.md components.md"),
-        (r"^\$ regkit \w+ --(?!prune)([\w-]+)", "*.md"),
-        (r"^key [\w.]*?(\w+)(?:=|$)", "*.md"),
-    ],
-    ids=["names", "flags", "keys"],
-)
-def test_the_docs_name_all_of_it(pattern, pages):
-    text = "".join(f.read_text() for each in pages.split() for f in (ROOT / "docs").glob(each))
-    names = {found[1] for line in RELEASED if (found := re.match(pattern, line))}
-    assert names
+def test_the_reference_has_every_python_name():
+    """Keys, flags and parts are on the generated pages."""
+    names = {
+        found[1] for line in RELEASED if (found := re.match(r"regkit[\w.]*\.(?!_)(\w+)", line))
+    }
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "contracts.md"))
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
-    before = "--" if "--" in pattern else r"\b"
-    assert not sorted(name for name in names if not re.search(rf"{before}{name}\b", code))
+    assert names
+    assert not sorted(name for name in names if not re.search(rf"\b{name}\b", code))
 
 
 def test_a_plugin_keeps_a_name_that_a_built_in_part_has_taken_since(project):

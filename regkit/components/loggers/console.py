@@ -54,23 +54,26 @@ class Console:
         )
         self.task = self.progress.add_task("", total=self.total, completed=step)
         self._is_closed = threading.Event()
-        self._drawer = threading.Thread(target=self._draw, name="regkit-bar", daemon=True)
+        self._drawer = threading.Thread(target=self._keep_drawing, name="regkit-bar", daemon=True)
+        self._was_free = True
+        self._draw()  # here, or the bar could begin in the middle of a line that is being logged
         self._drawer.start()
 
+    def _keep_drawing(self) -> None:
+        while not self._is_closed.wait(0.25):
+            self._draw()
+
     def _draw(self) -> None:
-        """Four times a second, unless a debugger's prompt is open in any of the run's processes."""
-        live, was_free = self.progress.live, True
-        while True:
-            with suppress(OSError, UserError):
-                is_free = self.shared.may_draw()
-                if is_free and was_free:  # twice, so that it stays away while one steps
-                    live.refresh() if live.is_started else live.start(refresh=True)
-                else:
-                    live.stop()
-                    self.shared.stop_drawing()
-                was_free = is_free
-            if self._is_closed.wait(0.25):
-                return
+        """Unless a debugger's prompt is open in any of the run's processes."""
+        live = self.progress.live
+        with suppress(OSError, UserError):
+            is_free = self.shared.may_draw()
+            if is_free and self._was_free:  # twice, so that it stays away while one steps
+                live.refresh() if live.is_started else live.start(refresh=True)
+            else:
+                live.stop()
+                self.shared.stop_drawing()
+            self._was_free = is_free
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if self.progress:
