@@ -2,11 +2,11 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from regkit.registry.errors import is_library_file
 
@@ -46,6 +46,10 @@ def modules_held_by(path: str, part: Any, depth: int = 1) -> dict[str, nn.Module
         return {path: part}
     held = named_holdings(path, part, depth, leaves=nn.Module)
     return {n: each for n, each in held if isinstance(each, nn.Module)}
+
+
+def parameters_of(optimizers: Sequence[Any]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def has_methods(part: Any, *names: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regkit.engine.holdings import has_methods, is_metric
+from regkit.engine.holdings import has_methods, is_metric, parameters_of
 from regkit.runtime import collectives, world
 from regkit.runtime.torch_private import dispatch
 from regkit.runtime.torch_private.modules import persistent_buffers
@@ -136,8 +136,7 @@ class EvalMode:
         self._modules, self._training_modes = modules, modes_of(modules)
         self._optimizers = list(filter(has_modes, optimizers))
         self.swaps_weights = bool(self._optimizers)
-        optimized = [p for each in self._optimizers for g in each.param_groups for p in g["params"]]
-        self._by_optimizers = _Writes(optimized, self.swaps_weights)
+        self._by_optimizers = _Writes(parameters_of(self._optimizers), self.swaps_weights)
         self._by_modules = _Writes.of_modules(self._training_modes)
 
     @contextmanager

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from regkit.engine.holdings import parameters_of
 from regkit.engine.schedulers import is_scheduler, stepper, watches_metric
 from regkit.weights.shards import is_sharded
 
@@ -58,7 +59,7 @@ def restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: Any
 
 def _undo_casts(optimizer: Any, saved: dict[str, Any]) -> None:
     """torch casts all state to its parameter's dtype: a mask, a count, or a float32 master copy."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = parameters_of([optimizer])
     if not isinstance(optimizer, torch.optim.Optimizer) or any(map(is_sharded, parameters)):
         return
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from regkit.config.component import Complaint
+from regkit.engine.holdings import parameters_of
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight, weighted_totals
 from regkit.kinds.schema import TrainerConfig
@@ -77,8 +78,7 @@ class Accelerate(Strategy):
 
     def _set_up_optimizers(self) -> None:
         super()._set_up_optimizers()
-        groups = [group for each in self.optimizers for group in each.param_groups]
-        if not (parameters := list({id(p): p for g in groups for p in g["params"]}.values())):
+        if not (parameters := list({id(p): p for p in parameters_of(self.optimizers)}.values())):
             return
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*broadcast_buffers")  # accelerate always passes it

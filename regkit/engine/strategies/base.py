@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from regkit.config.component import Complaint
 from regkit.engine.data.fetching import Loaded
-from regkit.engine.holdings import named_holdings
+from regkit.engine.holdings import named_holdings, parameters_of
 from regkit.engine.means import is_on_host
 from regkit.engine.modes import to_train_mode
 from regkit.engine.settings import RunSettings
@@ -362,10 +362,6 @@ class Strategy:
         if self._totals is None and self.own_losses:
             self._totals = weighted_totals(self.own_losses)
         return self._totals
-
-
-def parameters_of(optimizers: Sequence[Any]) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def _warn_of(names: list[str], cause: str, fix: str) -> None:

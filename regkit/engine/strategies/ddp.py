@@ -14,8 +14,9 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
 
+from regkit.engine.holdings import parameters_of
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.base import Strategy, Weight, parameters_of
+from regkit.engine.strategies.base import Strategy, Weight
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 from regkit.runtime.torch_private.dataloader import version_of

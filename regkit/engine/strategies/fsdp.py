@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from regkit.config.component import Complaint
-from regkit.engine.holdings import is_metric
+from regkit.engine.holdings import is_metric, parameters_of
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.base import Weight, parameters_of
+from regkit.engine.strategies.base import Weight
 from regkit.engine.strategies.layers import CONTAINERS, can_be_called, turn_off_kv_cache
 from regkit.engine.strategies.sharded import Sharded
 from regkit.kinds.schema import TrainerConfig

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from regkit.config.component import Complaint
+from regkit.engine.holdings import parameters_of
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.base import Strategy, parameters_of
+from regkit.engine.strategies.base import Strategy
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError, require
 from regkit.runtime import collectives, xla

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from regkit.components.profilers.counting import counting_flops
+from regkit.engine.holdings import parameters_of
 from regkit.engine.means import WeightedMeans, as_output
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.base import Strategy, Weight, parameters_of
+from regkit.engine.strategies.base import Strategy, Weight
 from regkit.kinds.records import Step
 from regkit.registry.errors import UserError
 from regkit.runtime.devices import map_tensors
