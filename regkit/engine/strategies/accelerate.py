@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from regkit.config.component import Complaint
 from regkit.engine.holdings import parameters_of
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.base import Strategy, Weight, weighted_totals
+from regkit.engine.strategies.base import Strategy, Weight
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError, require
-from regkit.runtime import collectives, world
+from regkit.runtime import world
 from regkit.weights.task_weights import TaskWeights
 
 
@@ -103,14 +103,9 @@ class Accelerate(Strategy):
             loss.backward() if self.scaler else self._accelerator.backward(loss)
 
     def _reduce(self, optimizers: Sequence[Any]) -> Weight | None:
-        processes = self.settings.layout.processes
-        if processes > 1 and not self._is_reduced:
+        if self.settings.layout.processes > 1 and not self._is_reduced:
             raise UserError(
                 "DistributedDataParallel reduces in the last micro-batch's backward pass, and the "
                 "job has not ended with that. Use trainer.strategy=ddp."
             )
-        self._totals = weighted_totals(self.own_losses)
-        collectives.reduce_tensors([self._totals])
-        if self._totals.is_cpu and not self._totals[1]:
-            self.zero_grad()  # as under ddp, where no backward pass has run
-        return self._unit * processes / self._totals[1].clamp(min=1e-20)
+        return self._factor_after_averaging()

@@ -287,6 +287,14 @@ class Strategy:
             return self._unit / total.clamp(min=1e-20)
         return self._unit / total if total and total != self._unit else None
 
+    def _factor_after_averaging(self) -> Weight:
+        """`_reduce`, if the backward pass has already averaged the gradients over the ranks."""
+        self._totals = weighted_totals(self.own_losses)
+        collectives.reduce_tensors([self._totals])
+        if self._totals.is_cpu and not self._totals[1]:
+            self.zero_grad()  # as in one process, where no backward pass has run
+        return self._unit * self.settings.layout.processes / self._totals[1].clamp(min=1e-20)
+
     def _all_reduce(self, optimizers: Sequence[Any], totals: Tensor) -> Tensor:
         """Sum the gradients in place, and return the sum of `totals`."""
         raise NotImplementedError

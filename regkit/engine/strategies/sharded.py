@@ -9,7 +9,7 @@ from torch import Tensor
 
 from regkit.config.component import Complaint
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.base import Strategy, Weight, weighted_totals
+from regkit.engine.strategies.base import Strategy, Weight
 from regkit.kinds.schema import TrainerConfig
 from regkit.runtime import collectives, group
 from regkit.weights.sharded_init import ShardedInit
@@ -46,11 +46,7 @@ class Sharded(Strategy):
         return loss * (weight / self._unit)  # even for a weight of 0, as the other ranks wait
 
     def _reduce(self, optimizers: Sequence[Any]) -> Weight | None:
-        self._totals = weighted_totals(self.own_losses)
-        collectives.reduce_tensors([self._totals])
-        if self._totals.is_cpu and not self._totals[1]:
-            self.zero_grad()  # as in one process, where no backward pass has run
-        return self._unit * self.settings.layout.processes / self._totals[1].clamp(min=1e-20)
+        return self._factor_after_averaging()
 
     @torch.no_grad()
     def clip(self, optimizers: Sequence[Any], limit: float) -> Tensor:
