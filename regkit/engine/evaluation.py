@@ -23,7 +23,7 @@ from regkit.engine.data.streams import (
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import held_by, is_metric, modules_held_by
 from regkit.engine.hooks import as_context
-from regkit.engine.means import WeightedMeans, as_output, means_of
+from regkit.engine.means import WeightedMeans, as_output, in_fixed_order, means_of
 from regkit.engine.modes import forward_side_effects_undone
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy
@@ -188,9 +188,7 @@ class Evaluator:
         metrics = means_of(sums) | means.compute_objects()
         self._objects += [o for o in means.objects.values() if id(o) not in map(id, self._objects)]
         self._reset_objects()
-        if means.is_exact:  # the order in which names came up depends on who had which batch
-            return dict(sorted(metrics.items(), key=lambda p: (not p[0].endswith("/loss"), p[0])))
-        return metrics
+        return in_fixed_order(metrics) if means.is_exact else metrics
 
     def _forward(self, batch: Any, loaded: Loaded) -> Any:
         with collectives.alone() if loaded.alone else nullcontext(), self._strategy.autocast():

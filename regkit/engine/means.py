@@ -170,6 +170,11 @@ def means_of(per_rank: Sequence[Sums]) -> dict[str, float]:
     return {name: float(total / count) for name, (total, count) in sums if count}
 
 
+def in_fixed_order(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Losses first. The order in which names came up depends on which rank had which batch."""
+    return dict(sorted(values.items(), key=lambda p: (not p[0].endswith("/loss"), p[0])))
+
+
 def _agreed(objects: Mapping[str, Any]) -> dict[str, float]:
     """Under `trainer.exact`, each rank's object has had all updates."""
     own: dict[str, float] = {}

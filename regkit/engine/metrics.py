@@ -15,11 +15,11 @@ from regkit.config.secrets import redact
 from regkit.debug import timing
 from regkit.debug.non_finite import any_not_finite
 from regkit.debug.timing import Tally
-from regkit.engine.means import WeightedMeans, disputed, means_of
+from regkit.engine.means import WeightedMeans, disputed, in_fixed_order, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, OfBatch, collecting
 from regkit.runs.folder import RunFolder, updating
-from regkit.runs.metrics import to_json_values
+from regkit.runs.metrics import NOT_FINITE_AT, to_json_values
 from regkit.runtime import collectives, world
 from regkit.runtime.logs import FILE_ONLY
 from regkit.runtime.signals import Stopped
@@ -27,7 +27,6 @@ from regkit.weights.shards import local, size_of
 from regkit.weights.task_weights import TaskWeights
 
 _RECORD_EVERY_SECONDS = 5
-_NOT_FINITE = "not_finite_at_step"
 _log = logging.getLogger(__name__)
 
 
@@ -101,12 +100,12 @@ class Metrics:
 
     def check_finite(self, progress: Progress, values: Mapping[str, Any]) -> None:
         """For each row, on all ranks. The first that shows a NaN or an inf goes in the summary."""
-        if _NOT_FINITE in progress.summary:
+        if NOT_FINITE_AT in progress.summary:
             return
         losses = {n: v for n, v in values.items() if n.endswith("/loss") and isinstance(v, float)}
         bad = next((name for name, value in losses.items() if not math.isfinite(value)), None)
         if bad := bad or next(filter(None, self._bad_weights), None):
-            progress.summary[_NOT_FINITE] = progress.step
+            progress.summary[NOT_FINITE_AT] = progress.step
             if self._is_main:
                 _log.warning(
                     f"In the row of step {progress.step}, {bad} is not finite. "
@@ -137,8 +136,7 @@ class Metrics:
         if not self.means.is_exact:
             return values
         self._warn_of_disputed(disputed(sums))
-        # The order in which names first came up depends on how the batches were dealt.
-        return dict(sorted(values.items(), key=lambda p: (not p[0].endswith("/loss"), p[0])))
+        return in_fixed_order(values)
 
     def _warn_of_disputed(self, names: list[str]) -> None:
         new = {name for name in names if not name.startswith(timing.PREFIX)} - self._disputed
@@ -183,7 +181,7 @@ class Metrics:
         self.emit(progress)
         progress.summary |= _summary_from(result)
         self.record(progress)  # for the loggers to read as they close
-        if self._is_main and (step := progress.summary.get(_NOT_FINITE)) is not None:
+        if self._is_main and (step := progress.summary.get(NOT_FINITE_AT)) is not None:
             _log.warning(f"This run had a loss or weights that were not finite at step {step}.")
 
     def show_timings(self) -> None:

@@ -12,7 +12,7 @@ from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file
 
 # JSON has no spelling for these. Python's float() and JavaScript's Number() read the strings.
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+NOT_FINITE_TEXTS = ("NaN", "Infinity", "-Infinity")
 NOT_FINITE_AT = "not_finite_at_step"
 STEP_NUMBERS = (NOT_FINITE_AT, "tested_step")
 """In a summary, but no results."""
@@ -28,7 +28,7 @@ def to_json_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_json_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: float(v) if v in _NOT_FINITE else v for name, v in values.items()}
+    return {name: float(v) if v in NOT_FINITE_TEXTS else v for name, v in values.items()}
 
 
 def format_row(step: int, values: Mapping[str, Any]) -> bytes:
@@ -71,7 +71,7 @@ def _values_of(path: Path, name: str) -> Iterator[float]:
             if quoted in line:
                 with suppress(ValueError, LookupError, TypeError):
                     value = json.loads(line)[name]
-                    if isinstance(value, int | float) or value in _NOT_FINITE:
+                    if isinstance(value, int | float) or value in NOT_FINITE_TEXTS:
                         yield float(value)
 
 

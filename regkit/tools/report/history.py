@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy
 
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+from regkit.runs.metrics import NOT_FINITE_TEXTS
+
 _MOST_OF_A_NAME = 20
 _MOST_CHARACTERS = 20_000
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -44,7 +45,7 @@ class History:
         if not math.isfinite(step):
             raise ValueError(step)
         for name, value in row.items():
-            if isinstance(value, float | int) or value in _NOT_FINITE:
+            if isinstance(value, float | int) or value in NOT_FINITE_TEXTS:
                 steps, values = self.scalars[name]
                 values.append(float(value))
                 steps.append(step)
