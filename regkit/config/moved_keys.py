@@ -23,7 +23,7 @@ def point_at_vars(tree: Tree) -> None:
     for key, text in walk(tree.data) if isinstance(tree.get(("vars",)), dict) else ():
         if isinstance(text, str) and "${" in text:
             origin = tree.origin(key)
-            if _file_of(origin) != own and not origin.label.startswith("override "):
+            if _file_of(origin) != own and not origin.is_override:
                 tree.get(key[:-1])[key[-1]] = _ABSOLUTE.sub(redirected, text)
 
 

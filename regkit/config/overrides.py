@@ -89,7 +89,7 @@ def apply_overrides(tree: Tree, overrides: Sequence[Override]) -> None:
 def _keep_overridden_length(tree: Tree) -> None:
     """An override of the steps, the epochs or the tokens replaces the one that a file has."""
     keys = [("trainer", name) for name in LENGTHS if tree.get(("trainer", name)) is not None]
-    from_file = [key for key in keys if not tree.origin(key).label.startswith("override ")]
+    from_file = [key for key in keys if not tree.origin(key).is_override]
     if len(keys) == 2 and len(from_file) == 1:
         tree.get(("trainer",))[from_file[0][1]] = None
 

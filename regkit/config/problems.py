@@ -42,6 +42,10 @@ class Origin:
     def in_override(cls, text: str) -> "Origin":
         return cls(f"override {text[:200]}{'...' * (len(text) > 200)}", Path.cwd())
 
+    @property
+    def is_override(self) -> bool:
+        return self.label.startswith("override ")
+
 
 @dataclass
 class Problem:

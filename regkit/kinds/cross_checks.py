@@ -223,7 +223,7 @@ def unused_keys(parts: dict[str, Any], tree: Tree) -> list[str]:
     given = {
         key[0]
         for key, at in tree.origins.items()
-        if key and (at.label.startswith("override ") or (in_files and _is_users_file(at)))
+        if key and (at.is_override or (in_files and _is_users_file(at)))
     }
     names = ("model", "task", "optimizer", "scheduler")
     return [name for name in names if name in given - asks and parts[name] is not None]
@@ -263,7 +263,7 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
             tree.report(part.key, refusal)
     for name in set(Strategies.registered_names()) - {trainer.strategy}:
         for key, origin in tree.origins.items():
-            if key[:2] == ("trainer", name) and key[2:] and origin.label.startswith("override "):
+            if key[:2] == ("trainer", name) and key[2:] and origin.is_override:
                 tree.report(key, f"This has no effect without trainer.strategy={name}.")
     return implied
 

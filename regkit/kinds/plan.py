@@ -196,8 +196,9 @@ def with_plugins(source: Source, overrides: Sequence[str] = ()) -> Tree:
 def raise_problems(tree: Tree) -> None:
     def in_reading_order(problem: Problem) -> tuple[bool, str, int]:
         file, _, line = problem.origin.label.rpartition(":")
-        is_override = problem.origin.label.startswith("override ")
-        return (True, "", 0) if is_override else (False, file, int(line) if line.isdecimal() else 0)
+        if problem.origin.is_override:
+            return True, "", 0
+        return False, file, int(line) if line.isdecimal() else 0
 
     if tree.problems:
         raise ConfigError(sorted(tree.problems, key=in_reading_order))

@@ -198,7 +198,7 @@ def _input_arguments(
             f"the model would misread the input. {_OWN_DATASET}"
         )
     values: dict[str, Any] = {"unlabelled": True} if "unlabelled" in arguments else {}
-    is_given = "split" in node and tree.origin((*key, "split")).label.startswith("override ")
+    is_given = "split" in node and tree.origin((*key, "split")).is_override
     if "split" in arguments and not is_given:
         if "all" in typing.get_args(bare(arguments["split"].annotation)):
             values["split"] = "all"
