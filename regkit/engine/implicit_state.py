@@ -129,11 +129,11 @@ class _Changes:
         """With `saved_elsewhere`, it is a held module, whose other tensors count too."""
         self.label, self.root, self._saved_elsewhere = label, root, saved_elsewhere
         self._flags = self._current_flags()
-        self._marks = {
-            path: {name: _mark(value) for name, value in _attributes(owner).items()}
-            for path, owner in self._owners().items()
-        }
         self._built = {path: _attributes(owner) for path, owner in self._owners().items()}
+        self._marks = {
+            path: {name: _mark(value) for name, value in attributes.items()}
+            for path, attributes in self._built.items()
+        }
         self._checksums = {name: _checksum(each) for name, each in self.weights().items()}
         self._structure, self._hook_count = self._current_structure(), self._count_hooks()
         self._has_warned = world.current().rank > 0
