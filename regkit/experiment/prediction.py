@@ -32,7 +32,7 @@ from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.contracts import Job
 from regkit.kinds.cross_checks import strategy_class
-from regkit.kinds.plan import check_keys, with_plugins
+from regkit.kinds.plan import MODEL_KEYS, check_keys, with_plugins
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, prediction_files
@@ -50,8 +50,6 @@ from regkit.weights.packing import read_parts
 from regkit.weights.sharded_init import ShardedInit
 from regkit.weights.shards import first_dtensor
 from regkit.weights.task_weights import TaskWeights
-
-KEYS: list[Key] = [("seed",), ("trainer",), ("model",), ("init",), ("task",)]
 
 
 def usual_overrides(run: RunFolder) -> list[str]:
@@ -72,7 +70,7 @@ class Prediction:
     def __init__(self, run: RunFolder, weights: Path, tree: Tree, key: Key | None) -> None:
         """`key` is the dataset's in `tree`, the run's config with any overrides."""
         self._run, self._weights, self._key, record = run, weights, key, run.read_record()
-        checked = check_keys(tree, [*KEYS, *filter(None, [key])])
+        checked = check_keys(tree, [*MODEL_KEYS, ("task",), *filter(None, [key])])
         recorded, self._targets = record.get("from_data", {}), record.get("targets")
         sources = {
             e.source for c in checked.values() for e in nested(c.value) if isinstance(e, FromData)

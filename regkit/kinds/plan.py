@@ -34,6 +34,7 @@ from regkit.registry.snapshot import Snapshot
 from regkit.registry.sources import is_installed, reachable_from
 from regkit.registry.table import Lazy, Site
 
+MODEL_KEYS = (("seed",), ("trainer",), ("model",), ("init",))
 _SECTIONS: dict[Key, type] = {
     (): ExperimentConfig,
     ("trainer",): TrainerConfig,
@@ -178,10 +179,8 @@ def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:
 
 def check_model(source: Source) -> tuple[dict[str, Any], set[str]]:
     """Only what builds the model, so the data may be gone. Also gives its `_from_` sources."""
-    keys = [("seed",), ("trainer",), ("model",), ("init",)]
-    parts = {
-        str(key[0]): each.value for key, each in check_keys(with_plugins(source), keys).items()
-    }
+    checked = check_keys(with_plugins(source), MODEL_KEYS)
+    parts = {str(key[0]): each.value for key, each in checked.items()}
     return parts, {each.source for each in nested(parts) if isinstance(each, FromData)}
 
 
