@@ -31,9 +31,7 @@ _CALLED = {
 }
 _CALLED_ON_DATA = {
     "prepare_data",
-    "train_dataloader",
-    "val_dataloader",
-    "test_dataloader",
+    *(f"{split}_dataloader" for split in ("train", "val", "test", "predict")),
     *_TRANSFERS,
 }
 
@@ -284,8 +282,7 @@ def _check(model: Any, data: Data, config: dict[str, Any]) -> list[str]:
             "on_after_backward sees this rank's gradients so far, not yet the step's mean. "
             "For that, use a hook's before_update, or trainer.clip_grad_norm."
         )
-    called = _CALLED_ON_DATA | {"predict_dataloader"}
-    return notes + [note for each in modules.values() for note in unheeded_hooks(each, called)]
+    return notes + [n for each in modules.values() for n in unheeded_hooks(each, _CALLED_ON_DATA)]
 
 
 def lightning(loop: Loop, model: Any, data: Data, run: Any) -> None:
