@@ -34,7 +34,11 @@ def _inputs(batch: Any) -> Any:
 
 def taken_by(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Those that its forward takes by name."""
-    taken = inspect.signature(model.forward).parameters
+    try:
+        taken = inspect.signature(model.forward).parameters
+    except ValueError:  # a traced model has its arguments in a schema
+        names = {each.name for each in model.forward.schema.arguments}  # type: ignore[attr-defined]
+        return {name: each for name, each in inputs.items() if name in names}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
     return {name: each for name, each in inputs.items() if takes_any or name in taken}
 
@@ -130,6 +134,7 @@ class WithMetricObjects:
 class Classification(WithMetricObjects):
     """Cross-entropy and accuracy on `(inputs, labels)` batches. A label of -100 is left out.
 
+    The classes are on dimension 1 of the logits, also with a label for each position.
     A batch may also be a mapping with `labels`, whose other entries go to the model by name.
     `metrics` maps names to torchmetrics-style objects, which get probabilities and labels during
     evaluation: `{auroc: {_name_: "torchmetrics:AUROC", task: multiclass, num_classes: 10}}`.
@@ -152,6 +157,12 @@ class Classification(WithMetricObjects):
         soft = labels.is_floating_point()
         if labels.dtype != torch.int64 and not soft:
             labels = labels.long()
+        if logits.ndim > 2 and labels.shape == logits.shape[:-1] != logits[:, 0].shape:
+            raise UserError(
+                f"The logits have the shape {list(logits.shape)} and the labels "
+                f"{list(labels.shape)}. The task 'classification' needs the classes on dimension "
+                "1, so let the model return logits.movedim(-1, 1)."
+            )
         loss = functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
         classes = labels.argmax(1) if soft else labels
         accuracy, count = accuracy_of(logits, classes)

@@ -2,13 +2,14 @@
 
 import logging
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
 from regkit import Location, Selection, UserError, dist
-from regkit.components.datasets.notes import first_note
+from regkit.components.datasets.notes import first_note, other_scalings
 from regkit.components.hf.model import can_generate, generation_config_in, set_generation_config
 from regkit.kinds.selection import Patterns, listed
 from regkit.registry.errors import require
@@ -65,6 +66,11 @@ class Pretrained:
         _log.log(level, f"From {self.source}: {report}")
         if report.show(None) != str(report):
             _log.info(report.show(None), extra=FILE_ONLY)
+        for note in other_scalings(Path(self.source)) if dist.is_main() else ():
+            _log.warning(
+                f"The weights in {self.source} were trained on inputs with another scaling than "
+                f"this table's. To keep that scaling, give data.train fitted: {note}."
+            )
 
 
 @dataclass

@@ -4,7 +4,7 @@ import copy
 import math
 import sys
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +37,19 @@ _UNEVEN = (
     "as the batches do not divide evenly among them. Set whole_batch = True on the task, which "
     "keeps the ranks in step, or call the collective only if model.training."
 )
+
+
+@contextmanager
+def _explaining_no_grad() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "does not require grad" in str(error):
+            error.add_note(
+                "Evaluation and prediction run under torch.no_grad(). If the task needs a gradient "
+                "there, put @torch.enable_grad() on its method."
+            )
+        raise
 
 
 def _even_chunks(fetcher: Fetcher, layout: EvalLayout) -> int:
@@ -136,7 +149,7 @@ class Evaluator:
         heartbeat.count += 1
         batch = self._strategy.place(loaded.batches[0])
         self._settings.seed_rngs("eval", fetcher.name, *loaded.key)
-        with self._strategy.autocast():
+        with self._strategy.autocast(), _explaining_no_grad():
             made = columns.predict(self.task, self._model, batch, loaded.size, targets)
         devices.run_recorded(self._settings.device)
         if not hasattr(fetcher.dataset, "id_columns"):
@@ -191,7 +204,8 @@ class Evaluator:
         return in_fixed_order(metrics) if means.is_exact else metrics
 
     def _forward(self, batch: Any, loaded: Loaded) -> Any:
-        with collectives.alone() if loaded.alone else nullcontext(), self._strategy.autocast():
+        alone = collectives.alone() if loaded.alone else nullcontext()
+        with alone, self._strategy.autocast(), _explaining_no_grad():
             return self.task.step(self._model, batch)
 
     def _padded(self, items: Iterator[Loaded]) -> Iterator[Loaded]:

@@ -23,6 +23,7 @@ from regkit.experiment.held_modules import place_held_modules
 from regkit.experiment.optional_part import OptionalPart
 from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.run import Run
+from regkit.experiment.source_run import follow_source
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import strategy_class, takes_steps, why_inexact
@@ -88,6 +89,8 @@ class Experiment:
                 stack.enter_context(signals.interrupting())
             builder = PartBuilder(plan.parts, fork=fork_of(self.run))
             with collectives.main_first():
+                if here.rank == 0:
+                    follow_source(self.run, plan)
                 builder.build_data()
             builder.count_steps(plan)
             stack.enter_context(timeline.at(builder.timeline))

@@ -49,7 +49,7 @@ def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> Non
             tree.report(key, message)
     trainer = _arguments(parts["trainer"])
     if len(given := [name for name in LENGTHS if trainer.get(name) is not None]) > 1:
-        is_first_kept = tree.origin(("trainer", given[0])).label.startswith("override")
+        is_first_kept = tree.origin(("trainer", given[0])).is_override
         keep, drop = given[:2] if is_first_kept else (given[1], given[0])
         message = f"Give {given[0]} or {given[1]}, not both. Add trainer.{drop}=null."
         tree.report(("trainer", keep), message)

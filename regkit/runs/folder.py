@@ -49,6 +49,8 @@ def read_versioned(path: Path) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError):
         inside = sorted(path.parent.glob("*/run.json"))
         hint = f" Did you mean {inside[-1].parent}?" if inside else ""
+        if inside and (path.parent / "sweep.json").exists():
+            hint = f" It is a sweep, so name one of its points, such as {inside[0].parent}."
         raise UserError(
             f"{path.parent} is not a run folder: it has no {path.name}.{hint}"
         ) from None

@@ -9,7 +9,7 @@ import re
 import numpy
 import pytest
 from report_support import data_of, make_grid, make_run, write_report
-from support import cli
+from support import cli, train
 
 
 def means(*arguments):
@@ -121,3 +121,10 @@ def test_best_ranks_by_the_best_finite_value():
 def test_mistakes_are_refused(arguments, message):
     make_run("runs/a", [{"score": 1.0}])
     assert message in cli("runs", *arguments, expect=2)
+
+
+def test_the_format_of_checkpoints_is_no_setting(project):
+    for seed, kind in enumerate(["plain", "sharded"]):
+        train(f"seed={seed}", f"trainer.checkpoint_format={kind}", out=f"runs/{kind}")
+    (setting,) = json.loads(cli("runs", "--mean-over", "seed", "--json"))
+    assert setting["count"] == 2

@@ -110,3 +110,9 @@ def test_requests():
     assert column(run, "lr") == pytest.approx([0.01 / 3, 0.02 / 3, 0.01])
     one, two, three = (run.load_model(step).head.weight for step in (1, 2, 3))
     assert torch.equal(one, two) and not torch.equal(two, three)
+
+
+def test_ema_does_not_take_the_test_of_the_best_step_for_raw_use(capsys):
+    keys = "data.test=rows", "trainer.test_on=best", "trainer.keep_best_mode=max"
+    assert train("hooks.ema=true", *keys).summary["tested_step"] == 5
+    assert "raw weights" not in capsys.readouterr().err

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy
@@ -51,3 +52,14 @@ def test_nothing_is_fitted_on_the_held_out_fold():
     assert "or the splits overlap" in mistakes(*keys, "data.val.fold=2")["data.val.fold"]
     assert "data.train's too" in mistakes(*keys, "data.val.split=train")["data.val.split"]
     assert "at most 3" in str(mistakes(*keys, "data.train.fold=4"))
+
+
+def test_the_log_names_only_the_fill_that_is_used(project, capsys):
+    write("t.csv", "x,y\n" + "".join(f"{x},{n % 2}\n" for n, x in enumerate([1, 2, "", 9, 30, 70])))
+    table = "{_name_:csv,path:t.csv,target:y,fill:mean}"
+    data = [
+        f"data.{s}={{_name_:kfold,folds:2,split:{s},dataset:{table}}}" for s in ("train", "val")
+    ]
+    run = train(*data, "model={_name_:mlp,inputs:1,outputs:2}", "trainer.steps=1")
+    (column,) = json.loads((run.dir / "table-y.json").read_text())["features"]
+    assert re.findall(r"is filled with (\S+)", capsys.readouterr().err) == [str(column["fill"])]

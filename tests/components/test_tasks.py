@@ -75,3 +75,33 @@ def test_metric_objects_cover_the_whole_evaluation_and_nothing_else(project):
         scores = run.load_model()(inputs).softmax(1)
         expected = torchmetrics.functional.auroc(scores, labels, "multiclass", num_classes=3)
         assert run.summary["val/auroc"] == pytest.approx(float(expected))
+
+
+def test_classification_calls_a_traced_model_by_its_arguments_names():
+    model, rows = nn.Linear(2, 3), torch.randn(4, 2)
+    batch = {"input": rows, "id": torch.arange(4), "labels": torch.tensor([0, 1, 2, 0])}
+    output = regkit.Task.load("classification").step(torch.jit.trace(model, rows), batch)
+    assert output.loss == functional.cross_entropy(model(rows), batch["labels"])
+
+
+def test_classification_says_where_the_classes_go():
+    batch = torch.randn(4, 15, 3), torch.zeros(4, 15).long()
+    with pytest.raises(regkit.UserError, match="classes on dimension 1"):
+        regkit.Task.load("classification").step(nn.Identity(), batch)
+
+
+def test_a_task_that_needs_gradients_in_evaluation_is_told_how(project):
+    add_parts(
+        """
+        @regkit.Task.register
+        def slope(model, batch):
+            rows = batch[0].requires_grad_()
+            (slopes,) = torch.autograd.grad(model(rows).sum(), rows, create_graph=True)
+            return slopes.square().mean()
+
+        regkit.Task.register_value(torch.enable_grad()(slope), "mended")
+        """
+    )
+    with pytest.raises(RuntimeError, match="enable_grad"):
+        train("task=slope")
+    assert train("task=mended").summary["val/loss"] > 0

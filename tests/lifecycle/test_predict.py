@@ -234,3 +234,8 @@ def test_a_text_is_read_with_the_runs_vocabulary(is_recorded):
             del record["targets"]
     output = numpy.load(predict(run, "out.npz", source=write("new.txt", "dcd")))["output"]
     assert torch.tensor(output[0]).equal(run.load_model().weight[[3, 2]])
+
+
+def test_a_sweep_is_told_apart_from_its_points():
+    cli("sweep", "exp.yaml", "seed=0,1", "trainer.steps=1", "--out", "sweep")
+    assert "It is a sweep" in cli("predict", "sweep", "--out", "out.csv", expect=2)

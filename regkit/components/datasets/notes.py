@@ -1,7 +1,9 @@
 """What a dataset learnt from its files, kept in the run folder for others to agree with."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from regkit import UserError, dist
@@ -55,6 +57,17 @@ def inherited_note(name: str) -> dict[str, Any] | None:
         if folder and INHERITED in (saved := json.loads((folder / name).read_bytes())):
             return dict(saved)
     return None
+
+
+def other_scalings(source: Path) -> Iterator[Path]:
+    """The notes of tables in another run's folder whose inputs this run scales in another way."""
+    if (folder := active.folder()) is None:
+        return
+    for file in source.glob("table-*.json"):
+        with suppress(OSError, ValueError, KeyError):  # this run has no such table
+            theirs, ours = (json.loads(f.read_bytes()) for f in (file, folder / file.name))
+            if theirs["features"] != ours["features"]:
+                yield file
 
 
 def agree_on_classes(source: object, classes: list[str]) -> None:

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from regkit import Step, dist
+from regkit import Step, dist, progress
 from regkit.weights.shards import cut_like
 
 
@@ -31,7 +31,7 @@ class EMA:
         self._weights: dict[str, Tensor] = {}
         self._submodules: set[int] = set()
         self._watch: Any = None
-        self._has_warned = False
+        self._has_warned, self._step = False, 0
         self._warn = torch.compiler.disable(self._warn_if_model)
 
     def _attach(self, step: Step) -> None:
@@ -56,7 +56,7 @@ class EMA:
         with torch.no_grad():
             for name, weight in self._weights.items():
                 self.average[name].lerp_(weight.to(self.average[name].dtype), 1 - decay)
-        self._watch_for_raw_use()
+        self._watch_for_raw_use(step)
 
     def around_eval(self, step: Step) -> Iterator[None]:
         if not self._weights:
@@ -68,7 +68,7 @@ class EMA:
             yield
         finally:
             self._set(trained)
-        self._watch_for_raw_use()
+        self._watch_for_raw_use(step)
 
     def around_run(self, run: Any) -> Iterator[None]:
         try:
@@ -76,9 +76,10 @@ class EMA:
         finally:
             self._stop_watching()
 
-    def _watch_for_raw_use(self) -> None:
+    def _watch_for_raw_use(self, step: Step) -> None:
         """Between steps and outside `around_eval`, only another hook or the job calls the model."""
         if not self._has_warned:
+            self._step = step.number
             self._watch = register_module_forward_pre_hook(self._warn)
 
     def _stop_watching(self) -> None:
@@ -87,7 +88,8 @@ class EMA:
             self._watch = None
 
     def _warn_if_model(self, module: nn.Module, arguments: Any) -> None:
-        if id(module) in self._submodules and not self._has_warned:
+        is_rewound = progress().step < self._step  # to test the best checkpoint's average
+        if id(module) in self._submodules and not (self._has_warned or is_rewound):
             self._has_warned = True
             if dist.is_main():
                 logging.getLogger(__name__).warning(

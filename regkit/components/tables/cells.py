@@ -75,6 +75,7 @@ class Cells:
         self.scaled: dict[tuple[str, float, float], Any] = {}
         """By name, offset and scale: inputs without gaps, which then take half the memory."""
         self._coded: dict[str, tuple[list[str], Any]] = {}
+        self.warnings: list[str] = []
 
     def coded(self, name: str) -> tuple[list[str], Any]:
         """The distinct cells in the order of the file, and each row's place among them."""

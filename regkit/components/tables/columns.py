@@ -1,6 +1,5 @@
 """How each column becomes numbers, in a form that is saved and applied to other files."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,7 +10,6 @@ from regkit.components.datasets.memory import check_fits
 from regkit.components.tables.cells import Cells
 from regkit.components.tables.table import in_threads, release_memory
 
-_log = logging.getLogger(__name__)
 _ROWS_AT_A_TIME = 2048
 _TOO_WIDE = "Each category is an input, so ignore the columns that have many."
 
@@ -54,7 +52,7 @@ class Fitted:
 def _note_gaps(cells: Cells, name: str, gaps: Any, outcome: str) -> None:
     if gaps.any():
         place, cell = cells.table.place(gaps.argmax(), name), cells.cell(name, gaps.argmax())
-        _log.warning(f"{place}: '{cell}' {outcome} ({gaps.sum()} in all).")
+        cells.warnings.append(f"{place}: '{cell}' {outcome} ({gaps.sum()} in all).")
 
 
 def describe_gap(cells: Cells, name: str, cell: str, is_target: bool, example: str) -> str:

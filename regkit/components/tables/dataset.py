@@ -46,6 +46,8 @@ class _EncodedFile:
     inputs: Any
     targets: Any
     ignored: dict[str, Texts]
+    warnings: list[str]
+    """Logged once a dataset keeps this fit, since `kfold` replaces the first."""
 
 
 _in_use: WeakValueDictionary[tuple[str, str], _EncodedFile] = WeakValueDictionary()
@@ -95,7 +97,7 @@ class Csv(Rows):
         choices = Choices(
             targets, features, ignore, categorical, numeric, fill, scale, scale_target
         )
-        given = _taken_over(given, choices) if given else inherited_fit(targets[0])
+        given = _taken_over(given, choices, path) if given else inherited_fit(targets[0])
         if unlabelled and not given:
             raise UserError(f"{path} is unlabelled, so it needs fitted: RUN/table-TARGET.json.")
         if missing is None:
@@ -122,11 +124,13 @@ class Csv(Rows):
             labels = numpy.full(size, IGNORED) if unlabelled else targets_of(made, cells)
             ignored = _ignored_columns(made, cells)
             inputs = inputs_of(made, cells, unknown == "zeros")
-            encoded = _EncodedFile(made, inputs, labels, ignored)
+            encoded = _EncodedFile(made, inputs, labels, ignored, cells.warnings)
             _in_use[reading, recipe] = _in_use[reading, repr(made)] = encoded
             return encoded
 
         def agree() -> None:
+            while self._encoded.warnings:
+                _log.warning(self._encoded.warnings.pop(0))
             arrays = self._encoded.inputs, self._encoded.targets
             is_training = split == "train" or not given
             agree_with_run(path, self._fitted, arrays, trains=is_training)
@@ -144,7 +148,8 @@ class Csv(Rows):
         self.num_features, self.num_targets = len(self.feature_names), len(targets)
         self.shape = (self.num_features,)
         if fitted is None and split != "val" and not unlabelled:
-            _log.info(f"{path.name}: {len(self):,} rows. {_described(self._fitted)}")
+            of_all = f" of {len(encoded.targets):,}" * (split != "all")
+            _log.info(f"{path.name}: {len(self):,}{of_all} rows. {_described(self._fitted)}")
 
     def _use(self, encoded: _EncodedFile) -> None:
         self._encoded, self._fitted = encoded, encoded.fitted
@@ -226,14 +231,21 @@ def _split_rows(path: Path, size: int, split: str, fraction: float, seed: int) -
     return training, training if split == "train" else numpy.sort(order[:held_out])
 
 
-def _taken_over(fitted: Fitted, choices: Choices) -> Fitted:
+def _taken_over(fitted: Fitted, choices: Choices, path: Path) -> Fitted:
     names = [column.name for column in fitted.targets]
     if list(map(name_key, names)) != list(map(name_key, choices.targets)):
         raise UserError(f"fitted was made for the target {', '.join(names)}. Use the same target.")
     unset = {"fill": None, "scale": "standard"}
-    for name, value in vars(choices).items():
-        if name != "targets" and (value != unset[name] if name in unset else value):
-            raise UserError(f"With fitted, the training file decides '{name}'. Set it only there.")
+    given = [
+        f"'{name}'"
+        for name, value in vars(choices).items()
+        if name != "targets" and (value != unset[name] if name in unset else value)
+    ]
+    if given:
+        raise UserError(
+            f"With fitted, the training file decides {' and '.join(given)}. "
+            f"Remove that from the dataset of {path.name} that has fitted."
+        )
     return fitted
 
 
