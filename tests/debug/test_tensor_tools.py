@@ -1,3 +1,4 @@
+import mmap
 import sys
 import traceback
 import types
@@ -87,7 +88,9 @@ def test_tensor_bytes_counts_shared_storage_once():
 
 def test_memory_report_sees_what_clear_caches_frees(capsys):
     with debug.memory_report("filling") as growth:
-        cycle = [torch.ones(2**24)]
+        pages = mmap.mmap(-1, 2**26, mmap.MAP_PRIVATE)  # malloc could reuse resident ones
+        cycle = [torch.frombuffer(pages, dtype=torch.uint8).fill_(1)]
+        del pages
         cycle.append(cycle)
     assert growth["host_rss"] > 48 * 2**20
     assert "filling, in MiB" in capsys.readouterr().err

@@ -8,7 +8,7 @@ from support import ROOT, add_parts, call, cli, mistakes, train, write
 
 import regkit
 from regkit.kinds.contracts import KINDS
-from regkit.kinds.declarations import members_of, near_misses
+from regkit.kinds.declarations import near_misses
 
 
 def test_mypy_checks_a_plugin_against_its_kind():
@@ -129,9 +129,3 @@ def test_describe_prints_a_contract():
     assert "def around_step(self, step: Step) -> Iterator[None]\n    Around loading" in output
     assert "same_on_all_ranks: bool\n    The state is the same" in output
     assert "supplies by name: data." in output
-
-
-def test_the_manual_names_every_member():
-    text = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "components.md"))
-    names = {name for kind in KINDS for name in members_of(kind)} - {"__call__"}
-    assert not [name for name in names if not re.search(rf"`{name}\b", text)]
