@@ -51,6 +51,7 @@ def test_it_resumes_on_two_processes_from_the_moved_folder_alone(tmp_path):
 
 
 def test_its_lightning_modules_pass_verify():
+    pytest.importorskip("lightning")
     text = Path(file := "app/configs/lightning.yaml").read_text()
     assert len(text.splitlines()) <= 20 and text in (ROOT / "docs/migrating.md").read_text()
     verdicts = [finding.verdict for finding in verify(file, [], 6)]

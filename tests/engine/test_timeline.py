@@ -129,8 +129,7 @@ def test_the_best_checkpoint_is_tested_and_reported(hooks):
 
 
 def test_a_batch_of_images_is_logged_as_a_grid():
-    from PIL import Image
-
+    pillow = pytest.importorskip("PIL.Image")
     add_parts(
         """
         @regkit.Hook.register
@@ -141,7 +140,7 @@ def test_a_batch_of_images_is_logged_as_a_grid():
         """
     )
     run = train("hooks.pictures=true", "trainer.steps=1")
-    with Image.open(run.dir / run.metrics[0]["grid"]["image"]) as grid:
+    with pillow.open(run.dir / run.metrics[0]["grid"]["image"]) as grid:
         assert grid.size == (20, 5)
         shades = [grid.getpixel((x, y))[0] for y in (0, 3) for x in (0, 7, 14)]
     assert shades == [51, 102, 153, 204, 255, 0]
