@@ -1,5 +1,7 @@
 """Loader workers change nothing, or say why they would."""
 
+import functools
+import multiprocessing
 import pickle
 from collections import Counter
 from pathlib import Path
@@ -345,3 +347,62 @@ def test_workers_that_stay_silent_are_named(monkeypatch, capsys):
     keys = "trainer.steps=2", "model.classes=3"
     assert_same_run(train(*keys, "data.train=slow", TWO), train(*keys))
     assert "No batch has come from the loader workers" in capsys.readouterr().err
+
+
+@pytest.fixture
+def start_method():
+    before = multiprocessing.get_start_method(allow_none=True)
+    yield functools.partial(multiprocessing.set_start_method, force=True)
+    multiprocessing.set_start_method(before, force=True)
+
+
+SCALED = """
+    @regkit.Dataset.register
+    class Scaled(Rows):
+        shared = 1
+
+        def __init__(self, has_lambda: bool = False):
+            super().__init__()
+            type(self).shared, self.own = 1, 1
+            self.function = (lambda row: row) if has_lambda else None
+
+        def __getitem__(self, index):
+            row, label = super().__getitem__(index)
+            return row * self.shared * self.own, label
+
+    @regkit.Hook.register
+    class Rescale:
+        def __init__(self, data, name: str):
+            self.data, self.name = data, name
+
+        def around_step(self, step):
+            data = self.data.train
+            if step.number == 4:
+                setattr(data if self.name == "own" else type(data), self.name, 2)
+            yield
+    """
+
+
+def test_workers_are_forked_after_a_library_has_used_multiprocessing(start_method):
+    start_method(None)
+    multiprocessing.RLock()  # as tqdm does; Python 3.14 then reports forkserver as chosen
+    add_parts(SCALED)
+    keys = *SHORT, "data.train={_name_:scaled,has_lambda:true}", "hooks.rescale.name=shared"
+    assert_same_run(train(*keys), train(*keys, TWO))
+
+
+def test_spawned_workers_see_an_edit_or_refuse_it(start_method):
+    start_method("spawn")
+    add_parts(SCALED)
+    keys, one = (*SHORT, "data.train=scaled"), "trainer.workers=1"
+    edit = "hooks.rescale.name=own"
+    assert_same_run(train(*keys, edit), train(*keys, edit, one))
+    with pytest.raises(regkit.UserError, match=r"data\.train\.shared has been changed on its"):
+        train(*keys, "hooks.rescale.name=shared", one)
+
+
+def test_a_dataset_that_cannot_reach_a_spawned_worker_is_refused(start_method):
+    start_method("spawn")
+    add_parts(SCALED)
+    with pytest.raises(regkit.UserError, match=r"(?s)need data\.train.*pickled.*lambda"):
+        train(*SHORT, "data.train={_name_:scaled,has_lambda:true}", TWO)

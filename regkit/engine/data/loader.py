@@ -9,7 +9,7 @@ from regkit.engine.data import streams
 from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, is_stream, length_of
 from regkit.engine.data.streams import Position, StepStream, declares
 from regkit.engine.data.watching import Watch
-from regkit.engine.data.workers import read_ahead
+from regkit.engine.data.workers import read_ahead, start_method
 from regkit.engine.settings import RunSettings
 from regkit.kinds.logged import log, of_batch
 from regkit.registry.errors import UserError
@@ -115,6 +115,13 @@ class TrainLoader:
             raise UserError(
                 f"{path} has been changed, and the loader workers, which read ahead on copies of "
                 "the stream, would not see that. Use trainer.workers=0."
+            )
+        on_class = [name for each in self._watches for name in each.class_changes()]
+        if on_class and start_method() != "fork":
+            raise UserError(
+                f"{on_class[0]} has been changed on its class, and loader workers that start by "
+                f"{start_method()} import the class anew. Set it on the object, or use "
+                "trainer.workers=0."
             )
         if not self._has_warned:
             self._has_warned = True

@@ -8,7 +8,7 @@ import random
 import threading
 import zlib
 from collections.abc import Callable
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 import numpy
@@ -25,6 +25,8 @@ from regkit.runtime.torch_private.dataloader import version_of
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_CHILDREN, _MOST_BYTES = 256, 2048, 16, 2**18
 _ABSENT = object()
 _NOT_DATA = (logging.Logger, threading.Thread, type, ModuleType, int, float, str)
+_Table = tuple[str, Any, dict[Any, Any]]
+_Probe = tuple[str, Callable[[], Any], Any]
 
 
 def _array_checksum(array: Any, most_bytes: int) -> int:
@@ -87,9 +89,10 @@ class Watch:
     """Remembers an object and what it holds, as of now."""
 
     def __init__(self, label: str, root: Any) -> None:
-        self._tables: list[tuple[str, Any, dict[Any, Any]]] = []
-        self._probes: list[tuple[str, Callable[[], Any], Any]] = []
+        self._tables: list[_Table] = []
+        self._probes: list[_Probe] = []
         self._alive: list[Any] = []  # or a new item of a list might get an old one's id
+        self._class_probes: list[Callable[[], Any]] = []
         objects = _objects_in(label, root)
         arrays = sum(isinstance(each, numpy.ndarray) for _, each in objects)
         for path, each in objects:
@@ -104,7 +107,9 @@ class Watch:
                     self._tables.append((path, vars(type(each)), dict(vars(type(each)))))
                 if type(each).__module__ != "builtins":  # for a generator that its class holds
                     shared = ((n, _probe(v)) for n, v in vars(type(each)).items() if n[:2] != "__")
-                    self._probes += [(f"{path}.{n}", each, each()) for n, each in shared if each]
+                    probes = [(f"{path}.{n}", each, each()) for n, each in shared if each]
+                    self._probes += probes
+                    self._class_probes += [each for _, each, _ in probes]
 
     def refresh(self) -> None:
         """Remembers the same objects anew, which is cheaper than finding them again."""
@@ -113,13 +118,13 @@ class Watch:
 
     def changes(self) -> dict[str, tuple[Any, Any]]:
         """The old and the new value, by path. Both are None for a change in place."""
-        found = {path: (None, None) for path, probe, old in self._probes if probe() != old}
-        for path, table, old in self._tables:
-            if len(table) != len(old) or not all(map(operator.is_, table.values(), old.values())):
-                pairs = {name: (old.get(name, _ABSENT), new) for name, new in table.items()}
-                pairs = {n: pair for n, pair in pairs.items() if not str(n).startswith("__")}
-                found |= {f"{path}.{n}": p for n, p in pairs.items() if not _is_equal(*p)}
-        return found
+        return _changes(self._tables, self._probes)
+
+    def class_changes(self) -> list[str]:
+        """The changes that are to a class, which pickle sends by name alone."""
+        tables = [each for each in self._tables if isinstance(each[1], MappingProxyType)]
+        probes = [each for each in self._probes if each[1] in self._class_probes]
+        return list(_changes(tables, probes))
 
     def edits(self) -> list[str]:
         """The changes that cannot be a cache's: to a public attribute that had a value."""
@@ -130,6 +135,16 @@ class Watch:
             if old is not _ABSENT and (old is not None or new is None)
         ]
         return [path for path in was_set if "._" not in path]
+
+
+def _changes(tables: list[_Table], probes: list[_Probe]) -> dict[str, tuple[Any, Any]]:
+    found = {path: (None, None) for path, probe, old in probes if probe() != old}
+    for path, table, old in tables:
+        if len(table) != len(old) or not all(map(operator.is_, table.values(), old.values())):
+            pairs = {name: (old.get(name, _ABSENT), new) for name, new in table.items()}
+            pairs = {n: pair for n, pair in pairs.items() if not str(n).startswith("__")}
+            found |= {f"{path}.{n}": p for n, p in pairs.items() if not _is_equal(*p)}
+    return found
 
 
 def _is_equal(old: Any, new: Any) -> bool:

@@ -120,7 +120,7 @@ class _RoundRobin(IterableDataset[Any]):
             timer,
         ):
             try:
-                if _start_method() == "fork":
+                if start_method() == "fork":
                     unshare_files(fetcher)
                 yield from self._read(numbers)
             except (Exception, SystemExit) as error:
@@ -173,7 +173,7 @@ def read_ahead(
 def _start_workers(dataset: _RoundRobin, workers: int, pin: bool) -> "WorkerPool":
     """A fork hangs if another thread, such as gloo's, held a lock just then. So it is retried."""
     for _ in range(3):
-        arrived = mmap.mmap(-1, workers) if _start_method() == "fork" else None
+        arrived = mmap.mmap(-1, workers) if start_method() == "fork" else None
         with warnings.catch_warnings(), signals.held_back():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             loader = DataLoader(
@@ -185,9 +185,18 @@ def _start_workers(dataset: _RoundRobin, workers: int, pin: bool) -> "WorkerPool
                 pin_memory=pin,
                 timeout=PATIENCE_SECONDS,
                 generator=torch.Generator(),  # or it would draw from the global one
-                multiprocessing_context=_start_method(),
+                multiprocessing_context=start_method(),
             )
-            pool = WorkerPool(loader)
+            try:
+                pool = WorkerPool(loader)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                if arrived is not None:  # a fork pickles nothing
+                    raise
+                raise UserError(
+                    f"Loader workers that start by {start_method()} need "
+                    f"{dataset.reader.fetcher.label} and its sampler pickled, which failed: "
+                    f"{error}. Make that object at its first use, or use trainer.workers=0."
+                ) from None
         deadline = time.monotonic() + START_SECONDS
         while time.monotonic() < deadline:
             if arrived is None or all(arrived[:]) or pool.dead_worker_status():
@@ -201,14 +210,17 @@ def _start_workers(dataset: _RoundRobin, workers: int, pin: bool) -> "WorkerPool
 def _init_worker(arrived: mmap.mmap | None, rank_pid: int, worker: int) -> None:
     gc.freeze()  # freeing the parent's garbage would call CUDA, which a fork cannot use
     # The rank may be dead by now, and the worker's parent another process.
-    signals.die_with_parent(os.getppid() if _start_method() == "forkserver" else rank_pid)
+    signals.die_with_parent(os.getppid() if start_method() == "forkserver" else rank_pid)
     if arrived is not None:
         arrived[worker] = 1
 
 
-def _start_method() -> str:
+def start_method() -> str:
     chosen = torch.multiprocessing.get_start_method(allow_none=True)
-    return chosen or ("fork" if sys.platform == "linux" else "spawn")
+    # Any use of multiprocessing, such as tqdm's lock, makes Python's default look chosen.
+    if chosen and chosen != torch.multiprocessing.get_all_start_methods()[0]:
+        return chosen
+    return "fork" if sys.platform == "linux" else "spawn"
 
 
 _pools: list["WorkerPool"] = []
