@@ -160,7 +160,8 @@ def test_default_pg_timeout_and_abort_process_group():
         with distributed.default_timeout(timedelta(days=3)):
             made = torch.distributed.new_group([0])
         timeout = made._get_backend(torch.device("cpu")).options._timeout
-        assert round(timeout / timedelta(days=1), 2) == 3  # torch 2.14 leaves a little less
+        # torch 2.14 leaves a few milliseconds less.
+        assert abs(timeout - timedelta(days=3)) < timedelta(seconds=10)
         distributed.abort_process_group()
         assert not torch.distributed.is_initialized()
 

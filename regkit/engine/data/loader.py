@@ -116,10 +116,10 @@ class TrainLoader:
                 f"{path} has been changed, and the loader workers, which read ahead on copies of "
                 "the stream, would not see that. Use trainer.workers=0."
             )
-        on_class = [name for each in self._watches for name in each.class_changes()]
-        if on_class and start_method() != "fork":
+        on_class = (name for each in self._watches for name in each.class_changes())
+        if start_method() != "fork" and (changed := next(on_class, None)):
             raise UserError(
-                f"{on_class[0]} has been changed on its class, and loader workers that start by "
+                f"{changed} has been changed on its class, and loader workers that start by "
                 f"{start_method()} import the class anew. Set it on the object, or use "
                 "trainer.workers=0."
             )
