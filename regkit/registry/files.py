@@ -170,14 +170,16 @@ class Finder:
             if found is not None:
                 file = found / "__init__.py" if found.is_dir() else found
                 if not file.is_file():
-                    return _folder_spec(name, found)
+                    return _folder_spec(name, found, *filter(None, [original_of(found)]))
+                if self.snapshot:
+                    self.snapshot.refuse_if_left_out_and_edited(file)
                 return spec_from_file_location(name, file, loader=_Loader(name, str(file)))
         return PathFinder.find_spec(name, path)
 
 
-def _folder_spec(name: str, folder: Path) -> ModuleSpec:
+def _folder_spec(name: str, *folders: Path) -> ModuleSpec:
     spec = ModuleSpec(name, None, is_package=True)
-    spec.submodule_search_locations = [str(folder)]
+    spec.submodule_search_locations = list(map(str, folders))
     return spec
 
 

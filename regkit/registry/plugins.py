@@ -22,6 +22,7 @@ from regkit.registry.sources import (
     digest,
     importable_at,
     is_installed,
+    loaded_with_plugins,
     module_in,
     project_folders,
     python_files,
@@ -130,6 +131,7 @@ def _import(plugin: str) -> ModuleType:
     _register_again(source, sources)
     name = module_name(source) if is_path(plugin) else plugin
     entries = _entries_by_plugin.setdefault(source, [])
+    loaded_with_plugins.add(source)
     if name in sys.modules:
         return sys.modules[name]
     newest = next(reversed(sys.modules))
@@ -144,6 +146,7 @@ def _import(plugin: str) -> ModuleType:
         raise
     for file in _imported_since(newest, sources):
         _digest_when_imported[file] = digest(file)
+        loaded_with_plugins.add(file)
     return module
 
 
@@ -225,6 +228,7 @@ def _forget(files: set[Path]) -> None:
                 entries.remove(entry)
     for file in files:
         _digest_when_imported.pop(file, None)
+        loaded_with_plugins.discard(file)
 
 
 def _register_again(plugin: Path, sources: Sources) -> None:

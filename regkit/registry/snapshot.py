@@ -2,11 +2,13 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from regkit.registry.errors import UserError
-from regkit.registry.sources import MANIFEST, Sources, digest
+from regkit.registry.sources import MANIFEST, Sources, digest, ignored_and_unused
+
+_CHECK_LENGTH = 4  # hex digits, which are too few to give away a password in the file
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,16 @@ class Snapshot:
     """SHA-256 by path below `root`."""
     roots: tuple[str, ...] = ()
     """The folders below `root` in which files find modules that are not beside them."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The start of the SHA-256 of each git-ignored file that nothing imports, by path."""
 
     @classmethod
     def open(cls, folder: Path) -> "Snapshot":
         try:
             record = json.loads((folder / MANIFEST).read_bytes())
             roots = tuple(record.get("roots", ()))
-            return cls(folder, Path(record["root"]), record["modules"], record["files"], roots)
+            root, left_out = Path(record["root"]), record.get("left_out", {})
+            return cls(folder, root, record["modules"], record["files"], roots, left_out)
         except (OSError, ValueError, KeyError) as error:
             raise UserError(f"The run's code in {folder} cannot be read: {error}") from None
 
@@ -42,17 +47,46 @@ class Snapshot:
         modules = {name: str(path.relative_to(root)) for name, path in sources.modules.items()}
         files = {str(file.relative_to(root)): digest(file) for file in sorted(sources.files)}
         roots = tuple(str(each.relative_to(root)) for each in sorted(sources.roots))
-        return cls(Path(), root, modules, files, roots)
+        unused = sorted(str(file.relative_to(root)) for file in ignored_and_unused(sources))
+        left_out = {name: files.pop(name)[:_CHECK_LENGTH] for name in unused}
+        return cls(Path(), root, modules, files, roots, left_out)
 
     @property
     def digests(self) -> dict[Path, str]:
         """By the original's path."""
         return {self.root / name: value for name, value in self.files.items()}
 
+    def edited_since(self, stored: "Snapshot") -> list[str]:
+        """Return the names of the files that were edited, added or deleted since `stored`.
+
+        A file does not count merely because only one of the two snapshots stores it, as happens
+        with a git-ignored file, or with a library that an earlier release took for the user's.
+        """
+        if self.files == stored.files:
+            return []
+        # The root is further down if a library is no longer stored, and elsewhere after a move.
+        root = stored.root if self.root.is_relative_to(stored.root) else self.root
+        today = {str(file.relative_to(root)): value for file, value in self.digests.items()}
+        known = stored.left_out | stored.files
+        edited = [name for name in today if not today[name].startswith(known.get(name, "new"))]
+        deleted = [name for name in stored.files.keys() - today if not (root / name).exists()]
+        return sorted(edited + deleted)
+
+    def refuse_if_left_out_and_edited(self, file: Path) -> None:
+        """Check an original that the stored code imports by a name that it computes."""
+        name = os.path.relpath(file, self.root)
+        if name in self.left_out and not digest(file).startswith(self.left_out[name]):
+            raise UserError(
+                f"{file} has been edited since the launch. The run has no copy of it, because git "
+                "ignores it and no import statement names it. Restore it, or add such a statement "
+                "and pass --current-code."
+            )
+
     def contents(self) -> dict[str, bytes]:
         """The bytes to store, by path below `folder`."""
         record: dict[str, object] = {"root": str(self.root), "modules": self.modules}
         record |= {"files": self.files} | ({"roots": self.roots} if self.roots else {})
+        record |= {"left_out": self.left_out} if self.left_out else {}
         source = self.root if self.folder == Path() else self.folder
         stored = {name: (source / name).read_bytes() for name in self.files}
         return stored | {MANIFEST: json.dumps(record, indent=2).encode()}
@@ -69,7 +103,8 @@ class Snapshot:
 def original_of(path: Path) -> Path | None:
     """For a file or folder inside a snapshot, what it was copied from, if that still exists."""
     for folder in path.parents:
-        if (folder / MANIFEST).is_file() and (folder.parent / "run.json").is_file():
+        records = (folder.parent / name for name in ("run.json", "sweep.json"))
+        if (folder / MANIFEST).is_file() and any(record.is_file() for record in records):
             original = Snapshot.open(folder).root / path.relative_to(folder)
             return original if original.exists() else None
     return None

@@ -1,6 +1,7 @@
 """Finds the user's own source files: what lies beside a plugin, and what it imports."""
 
 import ast
+import csv
 import functools
 import hashlib
 import importlib.util
@@ -8,9 +9,11 @@ import json
 import math
 import os
 import stat
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +23,9 @@ MANIFEST = "snapshot.json"
 LIMIT_VARIABLE = "REGKIT_MAX_SNAPSHOT_MIB"
 _NEVER_THE_USERS = {"regkit", "torch", "__main__"}
 _PROJECT_MARKERS = (".git", ".project-root", "pyproject.toml", "setup.py")
+
+loaded_with_plugins: set[Path] = set()
+"""The plugins of this process, and the user's files that were imported while they loaded."""
 
 
 def digest(file: Path) -> str:
@@ -78,7 +84,36 @@ def is_installed(name: str) -> bool:
     return location is not None and (
         not {"site-packages", "dist-packages"}.isdisjoint(location.parts)
         or location.is_relative_to(sysconfig.get_path("stdlib"))
+        or _is_in_record(location)
     )
+
+
+def _is_in_record(module: Path) -> bool:
+    """Return whether `pip install --target` has put this file or package into its folder."""
+    folder = module.parent
+    if not os.path.isdir(folder):  # it is in a zip file
+        return False
+    recorded = _recorded_files(folder, folder.stat().st_mtime_ns)
+    if module.name in recorded or f"{module.name}/__init__.py" in recorded:
+        return True
+    # A namespace package may also hold files of the user's.
+    return f"{module.name}/" in recorded and all(
+        str(file.relative_to(folder)) in recorded for file in python_files(module)
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _recorded_files(folder: Path, modified: int) -> frozenset[str]:
+    """Return the files that the folder's distributions list, and their top folders as `name/`.
+
+    `modified` is part of the cache's key, so that a later installation is seen.
+    """
+    files: set[str] = set()
+    for record in folder.glob("*.dist-info/RECORD"):
+        with suppress(OSError, ValueError, csv.Error):
+            lines = record.read_text(encoding="utf-8").splitlines()
+            files.update(row[0] for row in csv.reader(lines) if row)
+    return frozenset(files | {file.partition("/")[0] + "/" for file in files})
 
 
 def beside(file: Path, name: str) -> Path | None:
@@ -119,12 +154,16 @@ class Sources:
     """Those of the files and packages that are on the import path, by their plain name."""
     roots: set[Path] = field(default_factory=set)
     """The folders in which `in_project` found an import."""
+    imports: dict[Path, set[Path]] = field(default_factory=dict)
+    """For each file, the files and package folders that its imports name."""
+    start: list[Path] = field(default_factory=list)
+    """The files and folders from which the others were reached."""
 
 
 def reachable_from(start: Iterable[Path]) -> Sources:
     """The given files and all the user's code that they can import, inside functions too."""
-    found = Sources()
-    waiting = list(start)
+    found = Sources(start=list(start))
+    waiting = found.start[:]
     seen: set[Path] = set()
     unread: list[Path] = []
     size, limit = 0, limit_from(LIMIT_VARIABLE, 256)
@@ -132,7 +171,9 @@ def reachable_from(start: Iterable[Path]) -> Sources:
         if not waiting:  # all that is known is weighed before any more of it is read
             if size > limit * 2**20:
                 raise _too_large(found.files, size, limit)
-            waiting += _imported_by(unread.pop(), found.roots)
+            file = unread.pop()
+            found.imports[file] = set(_imported_by(file, found.roots))
+            waiting += found.imports[file]
             continue
         path = waiting.pop()
         if path in seen:
@@ -152,6 +193,51 @@ def reachable_from(start: Iterable[Path]) -> Sources:
     return found
 
 
+def ignored_and_unused(sources: Sources) -> set[Path]:
+    """Return the files that git ignores and nothing imports. Such a file may hold secrets."""
+    unused = _ignored_by_git(file for file in sources.files if not _stored_in(file))
+    waiting = [*sources.start, *(sources.files - unused), *(unused & loaded_with_plugins)]
+    seen: set[Path] = set()
+    while unused and waiting:
+        if (path := waiting.pop()) not in seen:
+            seen.add(path)
+            unused.discard(path)
+            packages = {folder / "__init__.py" for folder in (path, *path.parents)}
+            waiting += [*sources.imports.get(path, ()), *(packages & unused)]
+    return unused
+
+
+def _ignored_by_git(files: Iterable[Path]) -> set[Path]:
+    """Ask git once for each repository. Without git or a repository, no file is ignored."""
+    by_repository: dict[Path, dict[bytes, Path]] = {}
+    for file in files:
+        real = file.parent.resolve() / file.name  # git refuses a path through a linked folder
+        if repository := next((p for p in real.parents if os.path.exists(p / ".git")), None):
+            by_repository.setdefault(repository, {})[os.fsencode(real)] = file
+    return {
+        asked[name]
+        for repository, asked in by_repository.items()
+        for name in _check_ignore(repository, list(asked))
+        if name in asked
+    }
+
+
+def _check_ignore(repository: Path, paths: list[bytes]) -> list[bytes]:
+    try:
+        answer = subprocess.run(
+            ["git", "check-ignore", "--stdin", "-z"],
+            cwd=repository,
+            env=os.environ | {"LC_ALL": "C"},
+            input=b"\0".join(paths),
+            capture_output=True,
+        )
+    except OSError:
+        return []
+    if answer.returncode not in (0, 1) and b"not a git repository" not in answer.stderr:
+        return paths  # git cannot read it, as when another user owns it, so any may be ignored
+    return answer.stdout.split(b"\0")
+
+
 def _stored_in(file: Path) -> Path | None:
     """The snapshot that holds it."""
     return next((p for p in file.parents if p.name == "code" and (p / MANIFEST).is_file()), None)
@@ -168,7 +254,8 @@ def _too_large(files: set[Path], size: int, limit: int) -> UserError:
 def _imported_by(file: Path, roots: set[Path]) -> Iterator[Path]:
     source = file.read_bytes()
     # Parsing a file of generated data would take a hundred times its size in memory.
-    for name, level in _imports(source) if b"import" in source else ():
+    for dotted_name, level in _imports(source) if b"import" in source else ():
+        name, *submodules = dotted_name.split(".")
         if level:
             target = module_in(file.parents[min(level, len(file.parents)) - 1], name)
         elif is_installed(name):
@@ -177,13 +264,14 @@ def _imported_by(file: Path, roots: set[Path]) -> Iterator[Path]:
             target = in_project(file, name)
             roots.update([target.parent] if target else [])
             target = target or importable_at(name)
-        if target is not None:
+        while target is not None:
             yield target
+            target = module_in(target, submodules.pop(0)) if submodules else None
 
 
 @functools.lru_cache(maxsize=4096)
 def _imports(source: bytes) -> frozenset[tuple[str, int]]:
-    """Each import's first name, and its number of leading dots."""
+    """Return each import's full name, such as `a.b.c` for `from a.b import c`, and its level."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
@@ -191,8 +279,8 @@ def _imports(source: bytes) -> frozenset[tuple[str, int]]:
     found: set[tuple[str, int]] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            found.update((alias.name.partition(".")[0], 0) for alias in node.names)
+            found.update((alias.name, 0) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            names = [node.module] if node.module else [alias.name for alias in node.names]
-            found.update((name.partition(".")[0], node.level) for name in names)
+            prefix = f"{node.module}." if node.module else ""
+            found.update((prefix + alias.name, node.level) for alias in node.names)
     return frozenset(found)
