@@ -61,6 +61,9 @@ Experiment = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, as in Hydra.")
 ]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace a file that this command did not write.")
+]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Plugins = Annotated[
     list[str] | None,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from regkit.cli.app import Overrides, RunPath, app, reporting
+from regkit.cli.app import Force, Overrides, RunPath, app, reporting
 from regkit.cli.launching import Wait, _conclude
 from regkit.registry.errors import UserError
 
@@ -48,6 +48,7 @@ def predict(
         str | None,
         typer.Option(metavar="final|best|STEP", help="The weights. Default: trainer.test_on."),
     ] = None,
+    force: Force = False,
 ) -> None:
     """Write a run's prediction for each sample of a dataset."""
     with reporting(launches=True):
@@ -58,7 +59,7 @@ def predict(
         if checkpoint not in (None, "final", "best") and not str(checkpoint).isdecimal():
             raise UserError(f"--checkpoint is final, best or a step, not '{checkpoint}'.")
         which = int(checkpoint) if checkpoint and checkpoint.isdecimal() else checkpoint
-        outcome = start.predict(run, overrides or (), out, input, which)
+        outcome = start.predict(run, overrides or (), out, input, which, force)
         if outcome.ending is None:
             folder = show_path(outcome.run.dir)
             print(printable(f"Submitted. {out} appears when it is done. The log is in {folder}."))

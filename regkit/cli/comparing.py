@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from regkit.cli.app import app, reporting
+from regkit.cli.app import Force, app, reporting
 from regkit.cli.launching import Better, MeanOver, keys_of
 from regkit.registry.errors import UserError
 
@@ -129,6 +129,7 @@ def report(
         typer.Option(metavar="NAME", help="What ranks the runs, or best:NAME. Default: a sweep's."),
     ] = None,
     mode: Better = None,
+    force: Force = False,
 ) -> None:
     """Write one HTML page that compares runs, and opens with no network."""
     with reporting():
@@ -139,7 +140,7 @@ def report(
 
         local_path(out)
         out = out.expanduser()
-        page.check_target(out)
+        page.check_target(out, force)
         contents = gather(runs, keys_of(mean_over), metric, mode.value if mode else "auto")
         page.write(contents, out)
         of_runs = [f"{run.label}: {text}" for run in contents.runs for text in run.damage]

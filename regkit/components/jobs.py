@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt
 from torch import nn
 
 from regkit import Data, JobStep, Loop, UserError, dist
-from regkit.runs import checkpoints, shard_index
+from regkit.runs import checkpoints, exports, shard_index
 from regkit.runs.folder import RunFolder
 from regkit.runs.weights import checkpoint_of, weights_file
 from regkit.weights.loading import is_superseded
@@ -62,6 +62,7 @@ def evaluate(
 def _find_weights(source: Path, checkpoint: str | int) -> Path:
     if (source / "run.json").exists():
         return weights_file(RunFolder(source), checkpoint)
+    exports.refuse_damaged(source)
     is_weights = source.is_file() or (source / shard_index.INDEX).exists()
     file = source if is_weights else checkpoints.located(source, checkpoints.WEIGHTS)
     if not file.exists():

@@ -92,7 +92,7 @@ class PlainWriter:
         step, seconds = progress.step, time.monotonic() - began
         with updating(self._run) as record:
             record |= {"checkpoint": step, "best": progress.best, "step": max(step, record["step"])}
-        checkpoints.prune(self._run.checkpoints_dir, self._keep_last, progress.kept_steps())
+        self.prune(progress)
         if self._time_limit and seconds > self._time_limit / 2:
             logging.getLogger(__name__).warning(
                 f"A checkpoint takes {seconds:.0f} s, and SLURM warns {self._time_limit} s before "
@@ -100,6 +100,10 @@ class PlainWriter:
                 "launcher.warning."
             )
             self._time_limit = None
+
+    def prune(self, progress: Progress) -> None:
+        kept = (*progress.kept_steps(), *self._run.read_record().get("kept", ()))
+        checkpoints.prune(self._run.checkpoints_dir, self._keep_last, kept)
 
     def _in_background(self, work: Callable[[], Any]) -> None:
         self._thread = threading.Thread(target=self._do, args=(work,), daemon=True)

@@ -59,7 +59,7 @@ class Checkpointer:
         """
         self._holders = holders
         self._settings, self._run = settings, settings.run
-        self._keep_last, self._stateful = settings.trainer.keep_last, stateful
+        self._stateful = stateful
         self._strategy, self._loader, self._means = strategy, loader, means
         self._is_main = world.current().rank == 0
         self._in_shards = settings.trainer.checkpoint_format == "sharded"
@@ -182,7 +182,7 @@ class Checkpointer:
             with updating(run) as record:
                 record |= {"checkpoint": progress.step, "best": progress.best} if checkpoint else {}
                 record["attempts"][-1]["from_step"] = progress.step
-            checkpoints.prune(run.checkpoints_dir, self._keep_last, progress.kept_steps())
+            self._writer.prune(progress)
 
     def is_due(self, step: int) -> bool:
         for interval in self._intervals:
@@ -218,9 +218,9 @@ class Checkpointer:
             fix = "With trainer.checkpoint_format=sharded, all ranks write, in the background."
         _log.warning(f"This run has spent {share:.0%} of its time waiting for checkpoints. {fix}")
 
-    def export(self, model: Any, tokenizer: Any) -> None:
+    def export(self, model: Any, step: int, tokenizer: Any) -> None:
         if (self._is_main or self._strategy.is_sharded) and model is not None:
-            export(model, self._run, tokenizer)
+            export(model, self._run, step, tokenizer)
 
     @contextmanager
     def rewound(self, step: int, last: int) -> Iterator[dict[str, Any]]:

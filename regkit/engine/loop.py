@@ -242,7 +242,7 @@ class Loop:
         tests_best = self._trainer.test_on == "best" and self.total_steps > 0
         with self._evaluating(step) as mode:
             with mode.for_saving():
-                self._checkpointer.export(self._model, self._loader.tokenizer)
+                self._checkpointer.export(self._model, step.number, self._loader.tokenizer)
             values = self._evaluator.evaluate("val") if needs_validation else {}
             is_best = progress.best is None or progress.best["step"] == step.number
             is_best |= needs_validation and progress.may_be_best(values, self._trainer)

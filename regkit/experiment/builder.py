@@ -22,6 +22,7 @@ from regkit.config.signatures import declared
 from regkit.config.tree import split_key
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
 from regkit.engine.holdings import has_methods, held_by
+from regkit.experiment import inputs
 from regkit.experiment.optimizers import make_optimizer
 from regkit.experiment.optional_part import made_optional
 from regkit.kinds import contracts as kinds
@@ -32,8 +33,9 @@ from regkit.kinds.records import Data
 from regkit.kinds.timeline import Timeline
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
+from regkit.runs.folder import RunFolder
 from regkit.runs.forks import Fork
-from regkit.runtime import active, devices
+from regkit.runtime import active, devices, world
 from regkit.runtime.seeding import seed_all
 from regkit.weights.lazy_init import init_unless_loaded
 from regkit.weights.loading import superseded
@@ -118,10 +120,17 @@ class PartBuilder(Builder):
         self._built.append((component, made))
         return made
 
-    def model(self, before: Literal["checkpoint", "export"] | None = None) -> nn.Module:
-        """`before` is what the caller is about to load into it."""
+    def model(
+        self, before: Literal["checkpoint", "export"] | None = None, run: RunFolder | None = None
+    ) -> nn.Module:
+        """`before` is what the caller is about to load into it, from `run`."""
         parts = [self.parts["model"], self.parts["init"]]
-        needs_base = before == "checkpoint" and _any_has(parts, "needs_base_weights")
+        has_adapters = _any_has(parts, "needs_base_weights")
+        needs_base = before == "checkpoint" and has_adapters
+        if run and needs_base:
+            inputs.use_base_as_started(parts, run.read_record().get("started_from", {}))
+        elif run and has_adapters and before is None and world.current().rank == 0:
+            inputs.keep_base_checkpoints(parts)
         is_replaced = before is not None and not needs_base
         defers = _any_has(parts, "loads_weights") and not _any_has(parts[0], "builds_without_init")
         with init_unless_loaded() if defers else nullcontext(), superseded(is_replaced):

@@ -132,7 +132,7 @@ class Experiment:
                 has_checkpoint = saved_steps(self.run.checkpoints_dir)
                 is_restored = has_checkpoint and declared(job, "restores_model")
                 with strategy.building():
-                    model = builder.model("checkpoint" if is_restored else None)
+                    model = builder.model("checkpoint" if is_restored else None, self.run)
                 loop.prepare(model)
             if trained:
                 loop.prepare(trained).hand_back()

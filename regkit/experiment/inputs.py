@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from regkit.config.problems import dotted
 from regkit.config.tree import walk
 from regkit.kinds.plan import Plan
 from regkit.registry.errors import UserError
-from regkit.runs import checkpoints
+from regkit.runs import checkpoints, exports
 from regkit.runs.folder import RunFolder
-from regkit.runs.weights import weights_file
+from regkit.runs.weights import keep, weights_file
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".npz", ".pkl")
 _BLOCK_BYTES, _MOST_BLOCKS = 2**16, 4096
@@ -44,17 +44,73 @@ def _is_path(value: Any) -> bool:
 
 def of_weights(plan: Plan) -> dict[str, str]:
     """By path, for the weights that the model, its init, the task and the job name."""
-    stamps = {}
-    parts = nested([plan.parts[key] for key in ("model", "init", "task", "job")])
-    for part in (each for each in parts if isinstance(each, Component)):
-        # One that is annotated as text is still relative.
-        for path in (
-            each for each in part.arguments.values() if each and isinstance(each, str | Path)
-        ):
-            with suppress(OSError, ValueError, UserError):  # for the part itself to report
-                if files := _weight_files(Path(path), part.arguments.get("checkpoint", "final")):
-                    stamps[str(path)] = _hash(list(map(_stamp_of_file, files)))
-    return stamps
+    named = _named_paths([plan.parts[key] for key in ("model", "init", "task", "job")])
+    stamps = {
+        str(path): _stamp_of_weights(Path(path), _checkpoint(part)) for part, _, path in named
+    }
+    return {path: stamp for path, stamp in stamps.items() if stamp}
+
+
+def _named_paths(parts: list[Any]) -> list[tuple[Component, str, str | Path]]:
+    """Each with its part and argument. One that is annotated as text is still relative."""
+    return [
+        (part, name, value)
+        for part in nested(parts)
+        if isinstance(part, Component)
+        for name, value in part.arguments.items()
+        if value and isinstance(value, str | Path)
+    ]
+
+
+def _checkpoint(part: Component) -> Any:
+    return part.arguments.get("checkpoint", "final")
+
+
+def _stamp_of_weights(path: Path, checkpoint: Any = "final") -> str | None:
+    with suppress(OSError, ValueError, UserError):  # for the part itself to report
+        if files := _weight_files(path, checkpoint):
+            return _hash(list(map(_stamp_of_file, files)))
+    return None
+
+
+def _run_around(path: Path) -> RunFolder | None:
+    """A checkpoint's file is three levels below its run."""
+    folders = (each for each in (path, *path.parents[:3]) if os.path.isfile(each / "run.json"))
+    return next(map(RunFolder, folders), None)
+
+
+def keep_base_checkpoints(parts: list[Any]) -> None:
+    """Have other runs keep the checkpoints that a run of adapters builds on at each start."""
+    for part, _, path in _named_paths(parts):
+        with suppress(OSError, ValueError, UserError):  # it may be another user's run
+            for file in _weight_files(Path(path).resolve(), _checkpoint(part))[:1]:
+                folder = next((f for f in file.parents[:2] if f.name.startswith("step-")), None)
+                base = folder and _run_around(folder)
+                if base and folder and folder.parent == base.checkpoints_dir:
+                    keep(base, int(folder.name.removeprefix("step-")))
+
+
+def use_base_as_started(parts: list[Any], started_from: Mapping[str, str]) -> None:
+    """Point the parts to the weights that they first read, where their run has gone on since."""
+    for part, name, path in _named_paths(parts):
+        stamp = started_from.get(str(path))
+        base = _run_around(Path(path)) if stamp else None
+        if base is None or _stamp_of_weights(Path(path), _checkpoint(part)) == stamp:
+            continue
+        inside = Path(path).resolve().relative_to(base.dir)
+        saved = (checkpoints.EVALUATED_WEIGHTS, checkpoints.WEIGHTS)
+        candidates = (
+            base.weights_file,
+            *(folder / inside for folder in base.dir.glob(f"{exports.EARLIER}/step-*")),
+            *(
+                checkpoints.located(f, n)
+                for f in base.checkpoints_dir.glob("step-*")
+                for n in saved
+            ),
+        )
+        if found := next((each for each in candidates if _stamp_of_weights(each) == stamp), None):
+            part.arguments[name] = type(path)(found)
+            part.arguments |= {"checkpoint": "final"} if "checkpoint" in part.arguments else {}
 
 
 def _weight_files(path: Path, checkpoint: Any) -> list[Path]:

@@ -36,9 +36,9 @@ from regkit.kinds.plan import MODEL_KEYS, check_keys, with_plugins
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, prediction_files
-from regkit.runs.durable import put_in_place, writing
 from regkit.runs.folder import RunFolder
 from regkit.runs.forks import fork_of
+from regkit.runs.own_files import check_output, is_unchanged_output, put_output
 from regkit.runs.text import show_path
 from regkit.runs.weights import checkpoint_of
 from regkit.runtime import accelerate_state, active, collectives, devices, signals, world
@@ -149,7 +149,7 @@ class Prediction:
     def _restore(self, strategy: Any) -> tuple[Any, Any]:
         builder, is_export = self._builder, self._weights == self._run.weights_file
         with strategy.building(), builder.sharing_no_weights():
-            model = builder.model("export" if is_export else "checkpoint")
+            model = builder.model("export" if is_export else "checkpoint", self._run)
         model = without_adapters(model, merge=False) if is_export else model
         strategy.prepare(model)
         model = load_weights(model, self._weights)
@@ -214,6 +214,6 @@ def predict_to_file(scratch: RunFolder) -> None:
             return
         if not (rows := prediction_files.write(batches, scratch.dir / f"rows{out.suffix}", out)):
             raise UserError(f"{asked['source'] or dotted(key)} has no samples.")
-    with writing(out):
-        put_in_place(scratch.dir / f"rows{out.suffix}", out)
+    check_output(out, is_unchanged_output, asked.get("force", False))  # again, after the queue
+    put_output(scratch.dir / f"rows{out.suffix}", out)
     logging.getLogger(__name__).info(f"Wrote {rows:,} rows to {show_path(out)}.")

@@ -38,7 +38,7 @@ class Run(RunFolder):
                 )
                 builder.build_data()
             with builder.sharing_no_weights():
-                model = builder.model("export" if file == self.weights_file else "checkpoint")
+                model = builder.model("export" if file == self.weights_file else "checkpoint", self)
         model = load_weights(model, file)
         return without_adapters(model, merge=True).eval()  # type: ignore[no-any-return]
 

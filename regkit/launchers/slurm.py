@@ -1,5 +1,6 @@
 """The launcher that submits a run to SLURM."""
 
+import hashlib
 import math
 import os
 import re
@@ -18,7 +19,9 @@ from regkit.launchers.requeue import MAX_REQUEUES
 from regkit.registry.errors import UserError
 from regkit.runs import slurm_jobs
 from regkit.runs.creation import file_name
-from regkit.runs.durable import replace_file
+from regkit.runs.durable import checksum_of, replace_file
+from regkit.runs.folder import updating
+from regkit.runs.own_files import free_name
 from regkit.runtime.world import WARNING_VARIABLE
 
 Value = str | int | bool | None
@@ -79,7 +82,7 @@ def without_secrets(shell_line: str) -> str:
     return re.sub(r"\$\{oc\.env:(\w+)\}", r"${\1}", redact(shell_line))
 
 
-SCRIPT = "job.sbatch"
+SCRIPT, _NUMBERED_SCRIPT = "job.sbatch", "job-{number}.sbatch"
 _KEY_FOR = {
     "nodes": "nodes",
     "ntasks-per-node": "tasks_per_node",
@@ -246,7 +249,13 @@ class Slurm:
         return "\n".join([*lines, f"    {command}", ""])
 
     def launch(self, run: Run) -> str:
-        return _submit(self._script(run), run.dir / SCRIPT)
+        script, file = self._script(run), run.dir / SCRIPT
+        with updating(run) as record:
+            written = record.setdefault("scripts", [])
+            written += {hashlib.sha256(os.fsencode(script)).hexdigest()} - set(written)
+        if file.exists() and checksum_of(file) not in written:  # the user's, or edited
+            file = free_name(file, _NUMBERED_SCRIPT)
+        return _submit(script, file)
 
     def launch_array(self, runs: Sequence[Run], at_a_time: int | None) -> list[str]:
         folder = runs[0].dir.parent
@@ -254,7 +263,7 @@ class Slurm:
         array = ranges(int(run.dir.name) for run in runs)
         array += f"%{at_a_time}" if at_a_time else ""
         script = self._script(runs[0], array)
-        file = folder / f"job-{len(list(folder.glob('job-*.sbatch'))) + 1}.sbatch"
+        file = free_name(folder / SCRIPT, _NUMBERED_SCRIPT)
         try:
             number, semicolon, cluster = _submit(script, file).partition(";")
         except slurm_jobs.SlurmError as error:

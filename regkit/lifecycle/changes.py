@@ -21,7 +21,7 @@ from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.registry.errors import UserError
 from regkit.registry.snapshot import Snapshot
-from regkit.runs import attempts, checkpoints, creation
+from regkit.runs import attempts, checkpoints, creation, exports, weights
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder, now, updating
 from regkit.runs.forks import fork_of
@@ -221,12 +221,33 @@ def _value_at(value: Any, key: Key) -> Any:
     return value
 
 
+def is_complete(run: RunFolder) -> bool:
+    """Return whether a run is finished, with no export that another attempt could repair."""
+    if run.status != "finished":
+        return False
+    if not (damage := exports.damage(run)):
+        return True
+    can_rewrite = exports.can_rewrite(run)
+    then = "It is written again." if can_rewrite else "No checkpoint is left to write it from."
+    _log.warning(f"The export of {show_path(run.dir)} is damaged: {damage}. {then}")
+    return not can_rewrite
+
+
+def _keep_result(run: RunFolder) -> None:
+    """Protect what a finished run has reported, before it goes on."""
+    exports.adopt(run)
+    record = run.read_record()
+    weights.keep(run, record["step"], (record.get("best") or record)["step"])
+
+
 def amend(
     run: RunFolder, plan: Plan, overrides: Sequence[str], code: Snapshot | None = None
 ) -> Callable[[], None]:
     """Returns the function that takes it back."""
     changes = list(differences(run.config, plan.config))
     old_config, old_record = run.config_file.read_bytes(), run.read_record()
+    if old_record["status"] == "finished":
+        _keep_result(run)
     if kept := creation.replace_code(run, code) if code else None:
         _log.info(f"Continuing with today's code. The earlier code is kept in {kept.name}/.")
     if changes:

@@ -1,5 +1,6 @@
 """Gets a folder ready for a run that branches from another's checkpoint."""
 
+import functools
 import logging
 import shlex
 from collections.abc import Sequence
@@ -13,7 +14,13 @@ from regkit.experiment.run import Run
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import Plan, snapshot_of
 from regkit.lifecycle import changes
-from regkit.lifecycle.preparing import PlannedRun, Prepared, check_for_launch, claim, on_one_node
+from regkit.lifecycle.preparing import (
+    PlannedRun,
+    Prepared,
+    check_for_launch,
+    create_or_claim,
+    on_one_node,
+)
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
@@ -49,21 +56,19 @@ def prepare_fork(
         raise UserError("That needs code which the run has not stored. Add --current-code.")
 
     def prepare() -> Prepared:
-        is_new = not (out / "run.json").exists()
-        if is_new:
-            _create(parent, plan, launcher, overrides, step, out, stored or code, stack)
-        else:
-            claim(out, stack)
-            _refuse_another_fork(Run(out), parent, step)
-            changes.refuse_another_experiment(Run(out), plan, stored or code)
+        if hasattr(launcher, "preview_launch"):
+            launcher.preview_launch(PlannedRun(out, plan))  # it may refuse the folder's name
+        fill = functools.partial(_create, parent, plan, overrides, step, stored or code)
+        if create_or_claim(out, stack, fill):
+            _announce(Run(out), parent, plan, overrides)
+            return Prepared(Run(out), launcher, uses_stored_code=bool(stored))
         run = Run(out)
-        if run.status == "finished":
+        _refuse_another_fork(run, parent, step)
+        changes.refuse_another_experiment(run, plan, stored or code)
+        if changes.is_complete(run):
             return Prepared(run, is_finished=True)
-        if not run.read_record()["attempts"]:
-            _copy_start(parent, run)
-        prepared = Prepared(run, launcher, uses_stored_code=bool(stored))
-        prepared.undo = prepared.undo if is_new else changes.amend(run, plan, overrides)
-        return prepared
+        undo = changes.amend(run, plan, overrides)
+        return Prepared(run, launcher, uses_stored_code=bool(stored), undo=undo)
 
     return on_one_node(launcher, plan.config["name"], overrides, out, prepare)
 
@@ -77,21 +82,21 @@ def _refuse_another_fork(run: Run, parent: Run, step: int | None) -> None:
 def _create(
     parent: Run,
     plan: Plan,
-    launcher: Any,
     overrides: Sequence[str],
     step: int | None,
-    out: Path,
     code: Snapshot,
-    stack: ExitStack,
+    folder: Path,
 ) -> None:
     step, asked = _chosen_step(parent, step), changes.asked_for(parent, plan, overrides)
     _refuse_impossible(parent, plan, asked, step)
     best = read_parts(checkpoints.folder_for(parent.checkpoints_dir, step))["(progress)"]["best"]
     fork = _plan_start(parent, plan, asked, step, best)
-    if hasattr(launcher, "preview_launch"):
-        launcher.preview_launch(PlannedRun(out, plan))  # it may refuse the folder's name
-    creation.make_room(out)
-    claim(out, stack)
+    best = None if "best" in fork.afresh else best
+    for each in {step, best["step"] if best else step}:
+        source = checkpoints.folder_for(parent.checkpoints_dir, each)
+        checkpoints.copy(source, folder / source.relative_to(parent.dir))
+    forks.copy_metrics(parent, folder, step)
+    forks.copy_notes(parent, folder, for_other_data="data" in fork.afresh)
     record = parent.read_record()
     lengths = {} if "scheduler" in fork.afresh else record.get("follows_length", {})
     extra = {
@@ -100,13 +105,20 @@ def _create(
         "fork": asdict(fork),
         "step": step,
         "checkpoint": step,
-        "best": None if "best" in fork.afresh else best,
+        "best": best,
+        "started_from": record.get("started_from", {}),
         "git": record.get("git") if code.folder == parent.code_dir else creation.git_state(code),
         "follows_length": lengths | plan.follows_length,
     }
-    creation.create(out, plan.config["name"], plan.to_yaml(), code, extra)
+    creation.create(folder, plan.config["name"], plan.to_yaml(), code, extra)
+
+
+def _announce(run: Run, parent: Run, plan: Plan, overrides: Sequence[str]) -> None:
+    fork, record = fork_of(run), parent.read_record()
+    assert fork
+    asked = changes.asked_for(parent, plan, overrides)
     _log.info(_describe(parent, plan, asked, fork))
-    if any(change["step"] > step for change in record.get("changes", ())):
+    if any(change["step"] > fork.step for change in record.get("changes", ())):
         _log.warning("The parent was changed at a later resume, and the fork has it as it is now.")
     for change in [each for each in asked if each.key[0] == "data" and each.key[-1] in _CUTS][:1]:
         _log.warning(
@@ -207,13 +219,3 @@ def _describe(parent: Run, plan: Plan, asked: list[Difference], fork: Fork) -> s
         "\n  ".join([f"{title}:", *map(str, items)]) for title, items in sections.items() if items
     ]
     return "\n".join(lines)
-
-
-def _copy_start(parent: Run, run: Run) -> None:
-    record, fork = run.read_record(), fork_of(run)
-    assert fork
-    for step in {fork.step, (record["best"] or {}).get("step", fork.step)}:
-        source = checkpoints.folder_for(parent.checkpoints_dir, step)
-        checkpoints.copy(source, checkpoints.folder_for(run.checkpoints_dir, step))
-    forks.copy_metrics(parent, run, fork.step)
-    forks.copy_notes(parent, run.dir, for_other_data="data" in fork.afresh)

@@ -31,13 +31,13 @@ from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import creation, forks
 from regkit.runs.durable import writing
+from regkit.runs.own_files import check_output, is_unchanged_output
 from regkit.runs.prediction_files import SUFFIXES
 from regkit.runs.text import show_path
 from regkit.runs.weights import reported_weights
 from regkit.runtime import world
 
 _CHANGEABLE = ("data", "task", "model", "init", "trainer", "launcher", "seed")
-_A_RUNS_OWN = ("model.safetensors", "metrics.jsonl", "checkpoints", "adapter", "hf", "code")
 _PLACES = ("files", "path", "root", "file", "folder", "source")
 _OWN_DATASET = "In place of --input, name a dataset that reads it: data.test=DATASET."
 _log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ def prepare_prediction(
     out: Path,
     source: Path | None,
     checkpoint: Any,
+    force: bool,
     stack: ExitStack,
 ) -> Prepared:
     run, out = Run(folder), creation.local_path(out)
@@ -65,7 +66,7 @@ def prepare_prediction(
     config = run.config | {"data": copy.deepcopy(tree.data["data"])}
     for at, each in checked.items():
         Tree(config, {}).get(at[:-1])[at[-1]] = each.plain
-    _check_target(out, run, config)
+    _check_target(out, run, config, force)
     launcher = PartBuilder({}).build(checked["launcher",].value)
     is_here = world.current().launched or getattr(launcher, "runs_in_process", False)
     asked = {"run": run.dir, "weights": weights, "out": out, "source": source or ""}
@@ -79,7 +80,7 @@ def prepare_prediction(
             claim(scratch, claimed)
             stack.callback(_remove_unless_submitted, scratch)
             stack.enter_context(claimed.pop_all())
-        predicts = {name: str(path) for name, path in asked.items()} | {"key": key}
+        predicts = {name: str(path) for name, path in asked.items()} | {"key": key, "force": force}
         creation.create(
             scratch, config["name"], to_yaml(config), code, {"git": None, "predicts": predicts}
         )
@@ -224,13 +225,10 @@ def _place(arguments: dict[str, Argument], node: dict[str, Any]) -> str | None:
     return next(iter(usual or [n for n in given if _takes_path(arguments[n].annotation)]), None)
 
 
-def _check_target(out: Path, run: Run, config: dict[str, Any]) -> None:
+def _check_target(out: Path, run: Run, config: dict[str, Any], force: bool) -> None:
     if out.suffix.lower() not in SUFFIXES or out.is_dir():
         raise UserError(f"--out is a file that ends in one of {', '.join(SUFFIXES)}.")
     texts = (v for each in (config, run.config) for _, v in walk(each) if isinstance(v, str))
-    is_read = any(text.endswith(out.name) and Path(text).resolve() == out for text in texts)
-    runs = [folder for folder in out.parents if (folder / "run.json").exists()]
-    if is_read or any(out.relative_to(folder).parts[0] in _A_RUNS_OWN for folder in runs):
-        raise UserError(
-            f"{show_path(out)} is a run's own, or data that it reads. Choose another --out."
-        )
+    if any(text.endswith(out.name) and Path(text).resolve() == out for text in texts):
+        raise UserError(f"{show_path(out)} is data that the run reads. Choose another --out.")
+    check_output(out, is_unchanged_output, force)

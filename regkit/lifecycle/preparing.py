@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, chdir, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +32,9 @@ from regkit.runs.folder import (
     MAIN_RANK_LOCK,
     OUTGOING_CODE,
     active_job,
+    read_versioned,
 )
+from regkit.runs.own_files import RUN_NAMES
 from regkit.runs.text import show_path
 from regkit.runtime import cancel, signals, world
 from regkit.runtime.cuda_guard import cuda_forbidden
@@ -121,6 +123,23 @@ def claim(folder: Path, stack: ExitStack) -> None:
     stack.enter_context(cancel.listening_for_cancel(folder))
 
 
+def create_or_claim(
+    folder: Path,
+    stack: ExitStack,
+    fill: Callable[[Path], None],
+    names: Collection[str] = RUN_NAMES,
+    record: str = "run.json",
+) -> bool:
+    """Claim a folder, which `fill` writes first unless it has its record. Return if it is new."""
+    if record == "run.json" and (folder / "sweep.json").exists():
+        raise UserError(f"{folder} holds a sweep. Choose another --out.")
+    stack.enter_context(signals.listening())
+    is_created = creation.create_whole(folder, fill, names, record)
+    claim(folder, stack)
+    # Another command may have claimed it first, and run it.
+    return is_created and not read_versioned(folder / record).get("attempts")
+
+
 def on_one_node(
     launcher: Any,
     name: str,
@@ -182,23 +201,23 @@ def _prepare_folder(
     code = snapshot_of([plan])
     if hasattr(launcher, "preview_launch"):
         launcher.preview_launch(PlannedRun(folder, plan))  # it may refuse the folder's name
-    creation.make_room(folder)
-    claim(folder, stack)
-    if not (folder / "run.json").exists():
+
+    def fill(staging: Path) -> None:
         extra: dict[str, Any] = {
             "git": creation.git_state(code),
             "follows_length": plan.follows_length,
         }
         extra |= {"live": objects} if (objects := live.named_in(plan.config)) else {}
-        creation.create(folder, plan.config["name"], plan.to_yaml(), code, extra)
-        return Prepared(Run(folder), launcher)
+        creation.create(staging, plan.config["name"], plan.to_yaml(), code, extra)
 
+    if create_or_claim(folder, stack, fill):
+        return Prepared(Run(folder), launcher)
     run = Run(folder)
     creation.undo_unfinished_swap(run)
     changes.refuse_another_experiment(run, plan, code)
     changes.refuse_other_weights(run, plan)
     changes.mind_live_objects(run, plan)
-    if run.status == "finished":
+    if changes.is_complete(run):
         return Prepared(run, is_finished=True)
     return Prepared(run, launcher, undo=changes.amend(run, plan, overrides))
 
@@ -236,7 +255,10 @@ def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which
     total = run.read_record().get("total_steps", 0)
     if run.status == "finished" and changes.planned_steps(run, plan) <= total:
         changes.refuse_without_effect(run, plan, asked)
-        return Prepared(run, is_finished=True)
+        if changes.is_complete(run):
+            return Prepared(run, is_finished=True)
+    elif run.status == "finished":
+        _log.info(f"The checkpoint and the export of step {run.step} are kept.")
     changes.warn_of_fixed_schedule(plan, total, changes.planned_steps(run, plan))
     is_new_code = current_code and code.files != Snapshot.open(run.code_dir).files
     undo = changes.amend(run, plan, overrides, code if is_new_code else None)

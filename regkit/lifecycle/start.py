@@ -96,10 +96,15 @@ def fork(
 
 
 def predict(
-    folder: Path, overrides: Sequence[str], out: Path, source: Path | None, checkpoint: Any
+    folder: Path,
+    overrides: Sequence[str],
+    out: Path,
+    source: Path | None,
+    checkpoint: Any,
+    force: bool = False,
 ) -> Outcome:
     return _launch(
-        functools.partial(prepare_prediction, folder, overrides, out, source, checkpoint)
+        functools.partial(prepare_prediction, folder, overrides, out, source, checkpoint, force)
     )
 
 

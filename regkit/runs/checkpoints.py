@@ -5,11 +5,12 @@ import re
 import shutil
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from regkit.registry.errors import UserError
 from regkit.runs.durable import checksum_of, open_hashed, sync, writing
+from regkit.runs.own_files import free_name
 from regkit.runs.shard_index import INDEX
 
 CHECKSUMS = "checksums.json"
@@ -92,9 +93,6 @@ def creating(folder: Path, checksums: dict[Path, str] | None = None) -> Iterator
 
 def copy(source: Path, folder: Path) -> None:
     """The copy gets checksums of its own, which have to be the source's."""
-    if folder.exists():
-        return
-    shutil.rmtree(partial_for(folder), ignore_errors=True)
     try:
         expected = json.loads((source / CHECKSUMS).read_bytes())
     except OSError as error:
@@ -106,7 +104,6 @@ def copy(source: Path, folder: Path) -> None:
             with (source / name).open("rb") as old, open_hashed(partial / name, checksums) as new:
                 shutil.copyfileobj(old, new, 2**22)
     if json.loads((folder / CHECKSUMS).read_bytes()) != expected:
-        remove(folder)
         raise UserError(f"{source} does not match its checksums.")
 
 
@@ -118,17 +115,25 @@ def remove(folder: Path) -> None:
 
 def prune(root: Path, keep_last: int, kept: Collection[int]) -> None:
     for old in saved_steps(root)[:-keep_last]:
-        if old not in kept:
-            remove(folder_for(root, old))
+        if old not in kept and not _has_users_files(folder := folder_for(root, old)):
+            remove(folder)
+
+
+def _has_users_files(folder: Path) -> bool:
+    """Return whether files have been added to it. Hidden ones are a file browser's or NFS's."""
+    with suppress(OSError, ValueError, TypeError):
+        own = {CHECKSUMS, *json.loads((folder / CHECKSUMS).read_bytes())}
+        files = (path for path in folder.rglob("[!.]*") if not path.is_dir())
+        return any(path.relative_to(folder).as_posix() not in own for path in files)
+    return False
 
 
 def set_aside(folder: Path) -> None:
     target = folder.with_name(f"damaged-{folder.name}")
-    shutil.rmtree(target, ignore_errors=True)
     with writing(target):
-        folder.rename(target)
+        folder.rename(free_name(target, "{name}-{number}") if target.exists() else target)
 
 
 def remove_partial(root: Path) -> None:
-    for partial in root.glob(".*.partial"):
+    for partial in root.glob(".step-*.partial"):
         shutil.rmtree(partial)

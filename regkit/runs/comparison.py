@@ -15,6 +15,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, shard_index
 from regkit.runs.folder import RunFolder
+from regkit.runs.weights import weights_file
 
 # These measure the machine, not the experiment.
 _NOT_RESULTS = ("time/", "throughput/", "memory/")
@@ -125,7 +126,7 @@ def first_unequal(one: Row, other: Row) -> str:
 def _comparable(first: RunFolder, second: RunFolder) -> tuple[str, list[Path]]:
     runs = first, second
     if all(run.status == "finished" and run.weights_file.is_file() for run in runs):
-        return "final", [run.weights_file for run in runs]
+        return "final", [weights_file(run, "final") for run in runs]
     one, other = (checkpoints.saved_steps(run.checkpoints_dir) for run in runs)
     step = max(set(one) & set(other), default=0)
     folders = [checkpoints.folder_for(run.checkpoints_dir, step) for run in runs]

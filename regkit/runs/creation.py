@@ -1,17 +1,21 @@
-"""Makes a new run folder."""
+"""Makes a new run folder, which exists whole or not at all."""
 
-import itertools
+import errno
+import os
 import re
 import secrets
 import shutil
 import subprocess
 import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
 from regkit.registry.snapshot import Snapshot
-from regkit.runs.durable import replace_file, sync, writing
+from regkit.runs import locks
+from regkit.runs.durable import StorageError, replace_file, sync, writing
 from regkit.runs.folder import (
     FORMAT,
     LAUNCHER_LOCK,
@@ -21,8 +25,9 @@ from regkit.runs.folder import (
     updating,
     write_record,
 )
+from regkit.runs.own_files import RUN_NAMES, free_name, refuse_taken
 
-_OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "model.safetensors", "code")
+_STAGING = ".regkit-partial"
 
 
 def file_name(text: str) -> str:
@@ -45,23 +50,95 @@ def default_folder(home: Path, name: str, label: str | None = None) -> Path:
     return Path(home, "runs", file_name(name), "-".join(unique)).resolve()
 
 
-def make_room(folder: Path) -> None:
-    """A folder with other files in it will do, as long as none of them would be overwritten."""
-    if (folder / "sweep.json").exists():
-        raise UserError(f"{folder} holds a sweep. Choose another --out.")
-    taken = [name for name in _OWN_NAMES if (folder / name).exists()]
-    begun = (folder / LAUNCHER_LOCK).exists() and set(taken) <= {"config.yaml", "code"}
-    if taken and not begun and not (folder / "run.json").exists():
-        raise UserError(
-            f"{folder} is not a run folder, and a run would overwrite its {taken[0]}. "
-            "Choose another --out."
-        )
+def create_whole(
+    folder: Path,
+    fill: Callable[[Path], None],
+    names: Collection[str] = RUN_NAMES,
+    record: str = "run.json",
+) -> bool:
+    """Have `fill` write a hidden folder, and move that into place. Return whether this did so.
+
+    It does not if `folder` has its `record` already, or another process is at work there.
+    `fill` writes the record last. `names` are refused if the user has them in `folder`.
+    """
+    if (folder / record).exists():
+        return False
+    if folder.exists():
+        with suppress(locks.LockHeldError):
+            return _move_in(folder, fill, names, record)
+        return False
+    prefix = f".{folder.name[:50]}{_STAGING}-"
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / LAUNCHER_LOCK).touch()
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        for lock in folder.parent.glob(f".*{_STAGING}-*/{LAUNCHER_LOCK}"):
+            if lock.parent.name.startswith(prefix) and _is_abandoned(lock):
+                shutil.rmtree(lock.parent, ignore_errors=True)
+    staging = folder.with_name(prefix + secrets.token_hex(4))
+    with _staged(staging, folder), locks.holding(staging / LAUNCHER_LOCK):
+        fill(staging)
+        try:
+            staging.rename(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            return create_whole(folder, fill, names, record)  # it has appeared meanwhile
+        sync(folder.parent)
+    return True
+
+
+def _is_abandoned(lock: Path) -> bool:
+    """Return whether its holder is gone. An empty lock file is about to be taken."""
+    with suppress(OSError):
+        return bool(lock.stat().st_size) and locks.is_held(lock) is False
+    return False
+
+
+def _move_in(
+    folder: Path, fill: Callable[[Path], None], names: Collection[str], record: str
+) -> bool:
+    """Fill a folder that the user has made, with the record as the last entry."""
+    staging = folder / _STAGING
+    if not (staging.exists() or (folder / record).exists()):
+        refuse_taken(folder, names)  # before even a lock file is left there
+    with locks.holding(folder / LAUNCHER_LOCK):
+        if (folder / record).exists():
+            return False
+        # With its record it is whole, and a crash has interrupted the moves below.
+        is_new = not (staging / record).exists()
+        if is_new:
+            shutil.rmtree(staging, ignore_errors=True)
+            refuse_taken(folder, names)
+            with _staged(staging, folder, keep=True):
+                fill(staging)
+        entries = sorted(os.listdir(staging), key=lambda name: name == record)
+        refuse_taken(folder, entries)
+        with writing(folder):
+            for name in entries:
+                (staging / name).rename(folder / name)
+                sync(folder)
+            staging.rmdir()
+    return is_new
+
+
+@contextmanager
+def _staged(staging: Path, folder: Path, keep: bool = False) -> Iterator[None]:
+    """Make `staging`, and remove it afterwards. `keep` leaves it if the block succeeds."""
+    is_done = False
+    try:
+        with writing(folder):
+            staging.mkdir()
+            yield
+        is_done = True
+    except StorageError as error:
+        raise StorageError(str(error).replace(str(staging), str(folder))) from error.__cause__
+    finally:
+        if not (keep and is_done):
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def create(folder: Path, name: str, config: str, code: Snapshot, extra: dict[str, Any]) -> None:
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
     store_code(code, folder / "code")
     replace_file(folder / "config.yaml", config.encode())
     record = {"format": FORMAT, "name": name, "status": "queued", "step": 0, "created": now()}
@@ -80,8 +157,7 @@ def store_code(code: Snapshot, folder: Path) -> None:
 
 def replace_code(run: RunFolder, code: Snapshot) -> Path:
     """Returns the folder in which the earlier code is kept. The last rename makes it count."""
-    names = (run.dir / f"code-{number}" for number in itertools.count(1))
-    kept, git = next(name for name in names if not name.exists()), git_state(code)
+    kept, git = free_name(run.dir / "code", "{name}-{number}"), git_state(code)
     with writing(kept):
         run.code_dir.rename(run.dir / OUTGOING_CODE)
     try:

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from regkit.runs.durable import replace_file, writing
+from regkit.runs.durable import replace_file, sync, writing
 from regkit.runs.folder import RunFolder
 from regkit.runs.metrics import drop_rows_from
+from regkit.runs.own_files import NOTES, is_among
 
 INHERITED = "inherited"
 OWN = "own-"
@@ -36,7 +37,7 @@ def fork_of(run: RunFolder) -> Fork | None:
 
 def copy_notes(run: RunFolder, folder: Path, for_other_data: bool) -> None:
     """What the run's parts have learnt from their files: scaling, classes, a vocabulary."""
-    for file in run.dir.glob("*.json"):
+    for file in (each for each in run.dir.iterdir() if is_among(each.name, NOTES)):
         note = None
         with suppress(OSError, ValueError):  # a file of the user's
             note = json.loads(file.read_bytes())
@@ -46,14 +47,15 @@ def copy_notes(run: RunFolder, folder: Path, for_other_data: bool) -> None:
             replace_file(folder / file.name, json.dumps(note, indent=2).encode())
 
 
-def copy_metrics(parent: RunFolder, run: RunFolder, step: int) -> None:
+def copy_metrics(parent: RunFolder, folder: Path, step: int) -> None:
     """The rows before `step`, with their images. That step's own row is in the checkpoint."""
     if not parent.metrics_file.exists():
         return
-    with writing(run.metrics_file):
-        shutil.copyfile(parent.metrics_file, run.metrics_file)
-        drop_rows_from(run.metrics_file, step)
+    with writing(copy := folder / parent.metrics_file.name):
+        shutil.copyfile(parent.metrics_file, copy)
+        drop_rows_from(copy, step)
+        sync(copy)
         for image in parent.dir.glob("media/*-*.png"):
             if (number := image.stem.rpartition("-")[2]).isdecimal() and int(number) < step:
-                (run.dir / "media").mkdir(exist_ok=True)
-                shutil.copyfile(image, run.dir / "media" / image.name)
+                (folder / "media").mkdir(exist_ok=True)
+                shutil.copyfile(image, folder / "media" / image.name)

@@ -3,14 +3,20 @@
 from pathlib import Path
 
 from regkit.registry.errors import UserError
-from regkit.runs import checkpoints
-from regkit.runs.folder import RunFolder
+from regkit.runs import checkpoints, exports
+from regkit.runs.folder import RunFolder, updating
 
 
 def checkpoint_of(run: RunFolder, weights: Path) -> Path:
     """The checkpoint that has the rest of the state for a result of `weights_file`."""
     is_final = weights == run.weights_file
     return checkpoints.folder_for(run.checkpoints_dir, run.step) if is_final else weights.parent
+
+
+def keep(run: RunFolder, *steps: int) -> None:
+    """Exempt these checkpoints from pruning, for good."""
+    with updating(run) as record:
+        record["kept"] = sorted({*record.get("kept", ()), *steps})
 
 
 def reported_weights(run: RunFolder, checkpoint: str | int | None) -> Path:
@@ -24,6 +30,8 @@ def weights_file(run: RunFolder, checkpoint: str | int) -> Path:
     finished = record["status"] == "finished"
     choices = f"Steps with a checkpoint: {', '.join(map(str, saved)) or 'none'}."
     if checkpoint == "final":
+        if finished:
+            exports.refuse_damaged(run.weights_file)
         if not finished or not run.weights_file.is_file():
             why = "it exported no model" if finished else f"it is {run.status}"
             raise UserError(f"{run.dir} has no final weights: {why}. {choices}")
@@ -37,7 +45,7 @@ def weights_file(run: RunFolder, checkpoint: str | int) -> Path:
             )
         step = record["best"]["step"]
         if finished and step == record["step"]:
-            return run.weights_file
+            return weights_file(run, "final")
     if not isinstance(step, int) or step not in saved:
         raise UserError(
             f"{run.dir} has no checkpoint {step!r}. Ask for 'final' or 'best'. {choices}"

@@ -116,7 +116,7 @@ class CheckedSweep:
             for number, tree in enumerate(self._composer.trees.values())
         )
 
-    def create(self, folder: Path) -> SweepFolder:
+    def create(self, folder: Path) -> None:
         sweep, git = SweepFolder(folder, self.record), creation.git_state(self.code)
         creation.store_code(self.code, sweep.code_dir)
         self.record["git"] = git
@@ -128,9 +128,8 @@ class CheckedSweep:
                 replace_file(file, redact(tree_to_yaml(tree)).encode())
         else:
             for number, plan in enumerate(self.plans):
-                create_point(sweep, number, plan)
+                create_point(sweep, plan, sweep.folder_of(number))
         sweep.save()  # last, because this is what makes it a sweep's folder
-        return sweep
 
 
 def _usual_metric(plan: Plan) -> str:
@@ -145,9 +144,7 @@ def template_file(sweep: SweepFolder, number: int) -> Path:
     return sweep.dir / "templates" / f"{number}.yaml"
 
 
-def create_point(sweep: SweepFolder, number: int, plan: Plan) -> None:
-    folder = sweep.folder_of(number)
-    creation.make_room(folder)
+def create_point(sweep: SweepFolder, plan: Plan, folder: Path) -> None:
     extra = {"git": sweep.record["git"], "in_sweep": True, "follows_length": plan.follows_length}
     creation.create(
         folder, plan.config["name"], plan.to_yaml(), Snapshot.open(sweep.code_dir), extra

@@ -1,5 +1,6 @@
 """The program of one point: `python -m regkit.sweeps.point SWEEP NUMBER`."""
 
+import functools
 import sys
 import time
 from pathlib import Path
@@ -13,7 +14,9 @@ from regkit.lifecycle import start
 from regkit.registry.errors import UserError, describe
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
+from regkit.runs import creation
 from regkit.runs.folder import RunFolder, active_job
+from regkit.runs.own_files import RUN_NAMES
 from regkit.runs.sweeps import SweepFolder
 from regkit.runtime import cancel, signals
 from regkit.sweeps.creating import create_point, template_file
@@ -30,7 +33,9 @@ def main(sweep: SweepFolder, number: int) -> int:
             named, numbers = space.split(sweep.record["points"][number]["overrides"])
             template = template_file(sweep, sweep.record["templates"].index(list(named)))
             tree = tree_from_yaml(template.read_text(encoding="utf-8"))
-            create_point(sweep, number, check_tree(with_values(tree, numbers)))
+            fill = functools.partial(create_point, sweep, check_tree(with_values(tree, numbers)))
+            # The pool has made logs/, for what this process prints.
+            creation.create_whole(folder, fill, [name for name in RUN_NAMES if name != "logs"])
         run, status = RunFolder(folder), 0
         if not (is_trial and active_job(run)):  # which outlives a search that is killed
             status = attempt.report(start.resume(folder, (), "loaded"))

@@ -12,14 +12,15 @@ from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
 from regkit.lifecycle.changes import is_another_experiment, refuse_other_weights
-from regkit.lifecycle.preparing import PlannedRun, claim, prepare_resume
+from regkit.lifecycle.preparing import PlannedRun, claim, create_or_claim, prepare_resume
 from regkit.lifecycle.start import submit_array
 from regkit.registry.errors import UserError, require
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
-from regkit.runs import creation
-from regkit.runs.folder import is_live, updating
-from regkit.runs.sweeps import Point, SweepFolder, is_sweep
+from regkit.runs import creation, exports
+from regkit.runs.folder import RunFolder, is_live, updating
+from regkit.runs.own_files import SWEEP_NAMES, refuse_taken
+from regkit.runs.sweeps import RECORD, Point, SweepFolder, is_sweep
 from regkit.runs.text import show_path
 from regkit.runtime import signals, world
 from regkit.runtime.cuda_guard import cuda_forbidden
@@ -38,21 +39,21 @@ def start(experiment: str, overrides: Sequence[str], out: Path | None, settings:
     checked = CheckedSweep(experiment, overrides, settings)
     name = checked.record["name"]
     folder = out or creation.default_folder(home, name, "sweep")
-    if is_sweep(folder):
-        _refuse_if_another(SweepFolder(folder), checked)
-        return resume(folder, (), settings)
     if (folder / "run.json").exists():
         raise UserError(f"{folder} holds a single run. Choose another --out.")
-    launchers = {
-        n: PartBuilder(plan.parts).part("launcher") for n, plan in enumerate(checked.plans)
-    }
-    for number, launcher in launchers.items():
-        if hasattr(launcher, "preview_launch"):  # it may refuse
-            launcher.preview_launch(PlannedRun(folder / str(number), checked.plans[number]))
-    with ExitStack() as stack:
-        creation.make_room(folder)
-        claim(folder, stack)
-        return _go(checked.create(folder), launchers)
+    if not is_sweep(folder):
+        launchers = {
+            n: PartBuilder(plan.parts).part("launcher") for n, plan in enumerate(checked.plans)
+        }
+        for number, launcher in launchers.items():
+            if hasattr(launcher, "preview_launch"):  # it may refuse
+                launcher.preview_launch(PlannedRun(folder / str(number), checked.plans[number]))
+        names = [*SWEEP_NAMES, *map(str, range(checked.record["trials"] or len(checked.plans)))]
+        with ExitStack() as stack:
+            if create_or_claim(folder, stack, checked.create, names, RECORD):
+                return _go(SweepFolder(folder), launchers)
+    _refuse_if_another(SweepFolder(folder), checked)
+    return resume(folder, (), settings)
 
 
 @cuda_forbidden()
@@ -72,6 +73,7 @@ def resume(folder: Path, overrides: Sequence[str], settings: Settings) -> Ended:
         elif settings.trials:
             raise UserError(f"{folder} is a grid. --trials applies to a search.")
         settings.apply_to(record)
+        refuse_taken(sweep.dir, [*map(str, range(len(record["points"]), record["trials"] or 0))])
         launchers = {} if record["trials"] else reopen(sweep, overrides)
         sweep.save()
         return _go(sweep, launchers)
@@ -176,7 +178,9 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
                             f"It is {point.status}, so it would miss the overrides. "
                             "Wait for it, or cancel it."
                         )
-                elif point.run and (extends or point.status != "finished"):
+                elif point.run and (
+                    extends or point.status != "finished" or _needs_export(point.run)
+                ):
                     with ExitStack() as stack:
                         folder = sweep.folder_of(point.number)
                         prepared[point.number] = prepare_resume(folder, overrides, "loaded", stack)
@@ -192,6 +196,10 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
             "Raise trainer.steps or trainer.epochs too, to go on."
         )
     return {number: each.launcher for number, each in prepared.items() if not each.is_finished}
+
+
+def _needs_export(run: RunFolder) -> bool:
+    return bool(exports.damage(run)) and exports.can_rewrite(run)
 
 
 def _is_under_way(point: Point) -> bool:

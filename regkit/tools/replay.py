@@ -143,6 +143,7 @@ def _config(
 def _scratch_copy(run: Run, code: Snapshot, config: dict[str, Any], start: int) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="regkit-replay-") as scratch:
         record = {"git": None, "fork": run.read_record().get("fork")}
+        record["started_from"] = run.read_record().get("started_from", {})
         creation.create(Path(scratch), config["name"], to_yaml(config), code, record)
         copy = Run(scratch)
         if record["fork"]:

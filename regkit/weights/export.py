@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from regkit.runs.durable import replacing, sync, writing
+from regkit.runs import exports
 from regkit.runs.folder import RunFolder
 from regkit.runtime import world
 from regkit.weights.adapters import frozen_of, has_adapters, without_adapters
@@ -18,7 +18,7 @@ from regkit.weights.modules import pack_weights
 from regkit.weights.shards import whole
 
 
-def export(model: nn.Module, run: RunFolder, tokenizer: Any = None) -> None:
+def export(model: nn.Module, run: RunFolder, step: int, tokenizer: Any = None) -> None:
     bare = without_adapters(model)
     packed = pack_weights(bare)
     options: dict[str, Any] = {}
@@ -28,23 +28,22 @@ def export(model: nn.Module, run: RunFolder, tokenizer: Any = None) -> None:
     if world.current().rank:  # it is sharded
         packed.write(None)
         return
-    with replacing(run.weights_file) as file:
-        (packed if packed.is_sharded else packed.copied()).write(file)
-    if has_adapters(model):
-        with _replacing_folder(run.dir / "adapter") as folder:
+    with exports.creating(run, step) as folder:
+        weights = folder / run.weights_file.name
+        (packed if packed.is_sharded else packed.copied()).write(weights)
+        if has_adapters(model):
             # "auto" would ask the model hub whether the embeddings have been resized.
-            model.save_pretrained(folder, save_embedding_layers=False, **options)  # type: ignore[operator]
-    transformers = sys.modules.get("transformers.modeling_utils")
-    if transformers and isinstance(bare, transformers.PreTrainedModel):
-        with _replacing_folder(run.dir / "hf") as folder:
+            model.save_pretrained(folder / "adapter", save_embedding_layers=False, **options)  # type: ignore[operator]
+        transformers = sys.modules.get("transformers.modeling_utils")
+        if transformers and isinstance(bare, transformers.PreTrainedModel):
             if packed.is_sharded or next(bare.parameters()).device.type == "xla":
-                _save_configs(bare, folder)
-                shutil.copy(run.weights_file, folder)
+                _save_configs(bare, folder / "hf")
+                shutil.copy(weights, folder / "hf")
             else:
                 with _deepspeed_quiet():
-                    bare.save_pretrained(folder)
+                    bare.save_pretrained(folder / "hf")
             if hasattr(tokenizer, "save_pretrained"):
-                tokenizer.save_pretrained(folder)
+                tokenizer.save_pretrained(folder / "hf")
 
 
 @contextmanager
@@ -67,19 +66,3 @@ def _save_configs(model: Any, folder: Path) -> None:
     model.config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
-
-
-@contextmanager
-def _replacing_folder(folder: Path) -> Iterator[Path]:
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        with writing(folder):
-            yield partial
-            for file in filter(Path.is_file, partial.rglob("*")):
-                file.chmod(partial.stat().st_mode & 0o666)  # safetensors makes its files private
-                sync(file)
-            shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from regkit.registry.errors import UserError, require
-from regkit.runs import checkpoints, shard_index
+from regkit.runs import checkpoints, exports, shard_index
 from regkit.runs.creation import file_name
 from regkit.runs.durable import checksum_of
 from regkit.runs.folder import RunFolder
@@ -45,6 +45,7 @@ def find_files(
         raise UserError(f"checkpoint={checkpoint} needs a run folder as the source.")
     elif (path / checkpoints.CHECKSUMS).exists() and (damage := checkpoints.damage(path)):
         raise UserError(f"{path} is damaged: {damage}.")
+    exports.refuse_damaged(path)
     for shards in (path, checkpoints.located(path, checkpoints.WEIGHTS)):
         if (shards / shard_index.INDEX).is_file() and any(shards.glob("shard-*.safetensors")):
             if sha256:

@@ -79,7 +79,7 @@ def test_classes_by_name_with_the_ignored_columns_in_every_format():
     in_json = numpy.array([line["probability/small"] for line in lines], "f4")
     for each in (in_json, arrays["probability/small"], tensors["probability/small"]):
         assert each.tobytes() == written.tobytes()
-    assert not list(Path().glob(".out*"))
+    assert not list(Path().glob(".out*.work"))
 
 
 def test_an_input_without_labels_gets_the_runs_scaling_and_the_files_units():
@@ -91,7 +91,7 @@ def test_an_input_without_labels_gets_the_runs_scaling_and_the_files_units():
     expected = run.load_model()(scaled(run, "price", [7, 2])) * price["scale"] + price["offset"]
     assert [float(row["prediction"]) for row in rows] == pytest.approx(expected.flatten().tolist())
     assert price["scale"] > 100
-    with pytest.raises(regkit.UserError, match="data that it reads"):
+    with pytest.raises(regkit.UserError, match="data that the run reads"):
         predict(run, "new.csv", source="new.csv")
 
 
@@ -137,9 +137,9 @@ def test_without_predict_it_is_the_models_output_at_the_checkpoint():
 
 def test_a_failure_leaves_the_old_file():
     run, old = train(out="run"), write("out.csv", "old")
-    output = cli("predict", "run", "data.val.bad_index=17", "--out", old, expect=1)
+    output = cli("predict", "run", "data.val.bad_index=17", "--out", old, "--force", expect=1)
     assert "while loading sample 17 of data.val" in output and "Cannot write" not in output
-    assert old.read_text() == "old" and not list(Path().glob(".out*"))
+    assert old.read_text() == "old" and not list(Path().glob(".out*.work"))
     for arguments, words in {
         ("out.txt",): "ends in one of",
         ("out.csv", "optimizer.lr=1"): "no part in a prediction",
@@ -217,7 +217,7 @@ def test_an_input_goes_through_the_runs_wrapper_and_is_read_whole():
     assert len(numpy.load(run_on(own, "data.val.split=every", source="x.npy"))["prediction"]) == 10
     with pytest.raises(regkit.UserError, match="has not kept that fit"):
         run_on("data.val={_name_:fitting,path:x.npy}", source="x.npy")
-    with pytest.raises(regkit.UserError, match="data that it reads"):
+    with pytest.raises(regkit.UserError, match="data that the run reads"):
         predict(run, "new.npz", "data.val={_name_:own,path:new.npz}")
     with pytest.raises(regkit.UserError, match=r"give its \.dataset"):
         run.predict(torch.utils.data.DataLoader(rows))

@@ -235,7 +235,7 @@ def test_out_is_safe_to_repeat():
 
 def test_out_overwrites_nothing_that_is_not_a_run():
     write("mine/config.yaml", "precious")
-    with pytest.raises(regkit.UserError, match=r"would overwrite its config\.yaml"):
+    with pytest.raises(regkit.UserError, match=r"holds config\.yaml"):
         train(out="mine")
     assert [path.name for path in Path("mine").iterdir()] == ["config.yaml"]
 

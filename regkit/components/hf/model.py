@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,7 @@ from regkit import Location, UserError, dist, suggest
 from regkit.components.hf.turns import end_of_turn
 from regkit.registry.errors import require
 from regkit.registry.names import lookup_key
+from regkit.runs import exports
 from regkit.weights import LoadReport
 from regkit.weights.adapters import BASE_DTYPE
 from regkit.weights.loading import is_superseded
@@ -91,6 +93,7 @@ def hf(
             settings.id2label = dict(enumerate(map(str, classes)))
             settings.label2id = {name: number for number, name in settings.id2label.items()}
         if source and pretrained and not is_superseded():
+            exports.refuse_damaged(Path(source))
             model = _from_pretrained(builder, source, settings, options | {"revision": revision})
         else:
             for_building = ("dtype", "attn_implementation", "trust_remote_code")

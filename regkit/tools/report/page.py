@@ -10,22 +10,22 @@ from string import Template
 
 from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file, writing
+from regkit.runs.own_files import check_output
 from regkit.tools.report.contents import Contents
 
 _SCRIPTS = ("data", "elements", "plots", "table", "curves", "sweeps", "panels", "start")
 
 
-def check_target(out: Path) -> None:
+def check_target(out: Path, force: bool) -> None:
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file: --out {out / 'report.html'}")
-    with writing(out):
-        if out.exists() and not (out.is_file() and _is_page_or_empty(out)):
-            raise UserError(f"{out} exists and is not an HTML file. Choose another --out.")
+    check_output(out, _is_report, force)
 
 
-def _is_page_or_empty(path: Path) -> bool:
+def _is_report(path: Path) -> bool:
     with path.open("rb") as file:
-        return path.suffix in (".html", ".htm") or file.read(14).lower() in (b"", b"<!doctype html")
+        head = file.read(2**16).partition(b"<style>")[0]
+    return " · regkit</title>".encode() in head and b"script-src 'sha256-" in head
 
 
 def write(contents: Contents, out: Path) -> None:

@@ -1,0 +1,153 @@
+"""Puts a run's export in place, and checks it against the checksums that run.json has of it."""
+
+import functools
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from regkit.registry.errors import UserError
+from regkit.runs import checkpoints
+from regkit.runs.durable import checksum_of, sync, writing
+from regkit.runs.folder import RunFolder, updating
+from regkit.runs.own_files import free_name
+from regkit.runs.text import show_path
+
+EARLIER = "exports"
+"""Holds `step-N`, the export of each step at which the run had finished before."""
+_FOLDERS = ("hf", "adapter")
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def creating(run: RunFolder, step: int) -> Iterator[Path]:
+    """Yield a folder to fill. Its files then take the place of the run's earlier export."""
+    partial = run.dir / ".export.partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with writing(run.weights_file):
+            partial.mkdir()
+            yield partial
+            files = {}
+            for file in sorted(filter(Path.is_file, partial.rglob("*"))):
+                file.chmod(partial.stat().st_mode & 0o666)  # safetensors makes its files private
+                sync(file)
+                files[file.relative_to(partial).as_posix()] = checksum_of(file)
+            edited = _make_room(run, step, files)
+            # Before the files move, so that after a crash each of them is known as the run's.
+            with updating(run) as record:
+                record["export"] = {"step": step, "files": files}
+            for name in files.keys() - edited:
+                _move(partial / name, run.dir / name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _make_room(run: RunFolder, step: int, files: dict[str, str]) -> set[str]:
+    """Clear the new files' places. Return those at which the user's version stays."""
+    earlier = run.read_record().get("export") or {"step": step, "files": {}}
+    own = [name for name, old in earlier["files"].items() if _checksum(run.dir / name) == old]
+    if earlier["step"] == step:
+        for name in set(own) - files.keys():
+            (run.dir / name).unlink()
+    elif own:
+        _archive(run, checkpoints.folder_for(run.dir / EARLIER, earlier["step"]), own)
+    edited = set()
+    for name in files.keys() - own:
+        file = run.dir / name
+        if not os.path.lexists(file) or _checksum(file) == files[name]:
+            continue
+        is_as_before = earlier["files"].get(name) == files[name]
+        if file.name == "README.md" or (is_as_before and not _fault(file, files[name])):
+            edited.add(name)
+        else:
+            aside = file.rename(free_name(file, "{name}.replaced-{number}"))
+            _log.warning(f"{name} was not as the run had written it. It is now {aside.name}.")
+    return edited
+
+
+def _archive(run: RunFolder, archive: Path, own: list[str]) -> None:
+    """Keep an export whole, since another run may have been trained on top of it."""
+    settings = (file for name in _FOLDERS for file in run.dir.glob(f"{name}/*.json"))
+    for file in settings:  # with the user's edits, without which the weights may not load
+        copy = archive / file.relative_to(run.dir)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    for name in own:
+        _move(run.dir / name, archive / name)
+
+
+def _move(file: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.move(file, target)  # hf/ may be a link to another disk
+    sync(target.parent)
+
+
+def adopt(run: RunFolder) -> None:
+    """Record the weights of a finished run that has no checksums of its export."""
+    if "export" not in run.read_record():
+        inside = (file for name in _FOLDERS for file in run.dir.glob(f"{name}/*.safetensors"))
+        found = filter(Path.is_file, (run.weights_file, *inside))
+        files = {file.relative_to(run.dir).as_posix(): _checksum(file) for file in found}
+        with updating(run) as record:
+            record["export"] = {"step": record["step"], "files": files}
+
+
+def damage(run: RunFolder, within: Path | None = None) -> str | None:
+    """Return what is wrong with the export, or with its part at or below `within`."""
+    record = run.read_record()
+    files = record.get("export", {}).get("files")
+    if files is None:  # stored without checksums
+        last = checkpoints.folder_for(run.checkpoints_dir, record["step"])
+        has_model = checkpoints.located(last, checkpoints.WEIGHTS).exists()
+        is_finished = record["status"] == "finished"
+        files = {run.weights_file.name: None} if has_model and is_finished else {}
+    for name, checksum in files.items():
+        file = run.dir / name
+        if file.is_relative_to(within or run.dir) and (fault := _fault(file, checksum)):
+            return f"{name} {fault}"
+    return None
+
+
+def _fault(file: Path, checksum: str | None) -> str | None:
+    """Users may edit the settings beside the weights, so those only have to be readable."""
+    if not file.is_file():
+        return None if file.name == "README.md" else "is missing"
+    if file.suffix == ".safetensors" and checksum not in (None, _checksum(file)):
+        return "does not match its checksum"
+    if file.suffix == ".json":
+        try:
+            json.loads(file.read_bytes())
+        except ValueError:
+            return "is not valid JSON"
+    return None
+
+
+def can_rewrite(run: RunFolder) -> bool:
+    return checkpoints.damage(checkpoints.folder_for(run.checkpoints_dir, run.step)) is None
+
+
+def refuse_damaged(path: Path) -> None:
+    """Refuse a file or folder that is part of a run's export, and no longer as it was written."""
+    folder = next((each for each in path.parents[:2] if (each / "run.json").is_file()), None)
+    if folder and (fault := damage(run := RunFolder(folder), run.dir / path.relative_to(folder))):
+        fix = "Its last checkpoint is gone too, so restore it from a backup."
+        if can_rewrite(run):
+            fix = f"To write it again: regkit resume {show_path(run.dir)}"
+        raise UserError(f"The export of {show_path(run.dir)} is damaged: {fault}. {fix}")
+
+
+def _checksum(file: Path) -> str | None:
+    if not file.is_file():
+        return None
+    stat = file.stat()
+    return _cached_checksum(file, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_checksum(file: Path, version: tuple[int, ...]) -> str:
+    """One command asks for the same weights several times."""
+    return checksum_of(file)
