@@ -72,6 +72,10 @@ class Snapshot:
         deleted = [name for name in stored.files.keys() - today if not (root / name).exists()]
         return sorted(edited + deleted)
 
+    def should_replace(self, stored: "Snapshot") -> bool:
+        """Return whether this has an edit, or a file that `stored` left out but is now used."""
+        return bool(self.edited_since(stored) or self.files.keys() & stored.left_out.keys())
+
     def refuse_if_left_out_and_edited(self, file: Path) -> None:
         """Check an original that the stored code imports by a name that it computes."""
         name = os.path.relpath(file, self.root)

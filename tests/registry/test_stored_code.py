@@ -149,6 +149,7 @@ def test_a_file_that_only_one_snapshot_stores_is_no_edit():
     write(".gitignore", "keys.py")
     without = snapshot()
     assert without.edited_since(whole) == whole.edited_since(without) == []
+    assert whole.should_replace(without) and not without.should_replace(whole)
     write("src/keys.py", "KEY = 'another'")
     assert snapshot().edited_since(whole) == snapshot().edited_since(without) == []
     write("src/jobs.py", JOB * 2)
