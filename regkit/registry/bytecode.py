@@ -20,7 +20,15 @@ _MUTATING_FUNCTIONS = {"shuffle", "heappush", "heappop", "heappushpop", "insort"
 
 def instructions(code: CodeType) -> list[dis.Instruction]:
     """Return the instructions, without those that depend on the layout of the source."""
-    return [each for each in dis.get_instructions(code) if each.opname not in _LAYOUT]
+    steps = []
+    for step in dis.get_instructions(code):
+        if len(joined := re.findall("[A-Z]+_FAST", step.opname)) == 2:
+            # Python 3.13 joins two instructions of one line, and keeps the first one's position.
+            steps.append(step._replace(opname=joined[0], argval=step.argval[0]))
+            steps.append(step._replace(opname=joined[1], argval=step.argval[1], positions=None))
+        elif step.opname not in _LAYOUT:
+            steps.append(step._replace(opname=step.opname.removesuffix("_BORROW")))
+    return steps
 
 
 def name_in(instruction: dis.Instruction) -> str:
@@ -28,8 +36,7 @@ def name_in(instruction: dis.Instruction) -> str:
     if instruction.opname in (*_ATTRIBUTE_LOADS, "STORE_ATTR", "DELETE_ATTR"):
         return f".{instruction.argval}"
     if re.search("_(GLOBAL|NAME|DEREF|FAST)", instruction.opname):
-        names = instruction.argval  # from Python 3.13, one instruction may have two
-        return str(names[-1] if isinstance(names, tuple) else names)
+        return str(instruction.argval)
     return ""
 
 
@@ -64,10 +71,11 @@ def _written(code: CodeType, steps: list[dis.Instruction]) -> Iterator[str]:
     for before, step in pairwise(steps):
         name = name_in(step)
         start = step.positions and (step.positions.lineno, step.positions.col_offset)
+        container = last_loaded.get(start) or last_loaded.get(None, "")
         if step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
-            yield last_loaded.get(start, "") + MUTATED
+            yield container + MUTATED
         elif step.opname in _ATTRIBUTE_LOADS and _MUTATING_METHOD.fullmatch(name):
-            yield (name_in(before) or last_loaded.get(start, "")) + MUTATED
+            yield (name_in(before) or container) + MUTATED
         elif step.opname in ("STORE_ATTR", "DELETE_ATTR"):
             if not (name_in(before) == "self" and code.co_name in ("__init__", "__post_init__")):
                 yield name

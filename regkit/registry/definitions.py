@@ -104,9 +104,10 @@ class _Describer:
     def _class(self, cls: type) -> Iterator[object]:
         self.has_users_code = True
         yield list(map(self.describe, cls.__bases__))
-        methods = [each for each in vars(cls).values() if type(each) is FunctionType]
+        attributes = _own_attributes(cls)
+        methods = [each for each in attributes.values() if type(each) is FunctionType]
         mentioned = {name for method in methods for name in method.__code__.co_names}
-        for name, value in sorted(vars(cls).items()):
+        for name, value in sorted(attributes.items()):
             # Python and libraries add private attributes of their own, some of them much later.
             is_public = not name.startswith("_") or (name in mentioned and not name.endswith("__"))
             is_method = _is_users_function(value) and not name.startswith("__annotate")
@@ -183,6 +184,16 @@ def _is_users(value: FunctionType | type | ModuleType) -> bool:
         module = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
     is_plugin = module.startswith("regkit.registry.files.")
     return module == "__main__" or is_plugin or not is_installed(module.partition(".")[0])
+
+
+def _own_attributes(cls: type) -> dict[str, Any]:
+    """Return the class's attributes, without the wrapper that torch gives an optimizer's `step`."""
+    attributes = dict(vars(cls))
+    if getattr(attributes.get("step"), "hooked", False) is True:
+        step = attributes["step"] = attributes["step"].__wrapped__
+        if any(_own_attributes(base).get("step") is step for base in cls.__mro__[1:]):
+            del attributes["step"]
+    return attributes
 
 
 def _is_users_function(value: Any) -> bool:

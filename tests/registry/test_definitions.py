@@ -163,6 +163,7 @@ def test_using_the_class_does_not():
         ("state = {'a': 0}", "(state\n.update(a=1))"),
         ("state = {'a': 0}", "alias = state; alias['a'] = 1"),
         ("state = [0]\ndef add(to): to.append(1)", "add(state)"),
+        ("state = {}\ndef put(to, value): to[1] = value", "put(state, 1)"),
         ("state = []", "[state][0].append(1)"),
         ("import collections; state = collections.defaultdict(int)", "state['a']"),
         ("import types; state = types.SimpleNamespace(n=0)", "state.n += 1"),
@@ -190,6 +191,22 @@ def test_what_a_hook_changes_is_left_out(state, change):
     names["hook"]()
     assert fingerprint(names["model"], variables) == before[0]
     assert state == "state = []" or fingerprint(names["hook"]) == before[1]
+
+
+@pytest.mark.parametrize("body", ["pass", "def step(self, closure=None): pass"])
+def test_building_an_optimizer_does_not_change_its_class(body):
+    names = run_cell(
+        f"""
+        import torch
+        class Base(torch.optim.Optimizer):
+            {body}
+        class Mine(Base): pass
+        """
+    )
+    before = fingerprint(names["Mine"])
+    for name in ("Mine", "Base"):
+        names[name]([torch.zeros(1)], {})
+        assert fingerprint(names["Mine"]) == before
 
 
 def test_it_follows_the_users_modules_and_no_library(monkeypatch):
