@@ -230,7 +230,7 @@ def _conclude_sweep(sweep: "SweepFolder", signal: int, wait: bool) -> int:
         print(f"To continue: regkit resume {folder}")
     if signal:
         return 128 + signal
-    if not statuses <= {"finished", "pruned", "stopped"}:
+    if not statuses <= {"finished", "pruned", "stopped", "diverged"} or statuses == {"diverged"}:
         return 1
     stopped = [point.run for point in points if point.run and point.status == "stopped"]
     return max(map(exit_status, stopped), default=0)

@@ -1,16 +1,18 @@
 """The training loop. `Loop._run_steps` holds the order of events."""
 
 import math
+import shlex
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch import nn
 
 from regkit.debug.timing import timed
 from regkit.engine.checkpointing import Checkpointer
 from regkit.engine.data.loader import TrainLoader
+from regkit.engine.divergence import DivergedError, WeightWatch
 from regkit.engine.evaluation import Evaluator
 from regkit.engine.flags import ControlFlags, FlagExchange
 from regkit.engine.hooks import Hooks
@@ -24,7 +26,9 @@ from regkit.engine.strategies.base import Strategy
 from regkit.kinds.records import Requests
 from regkit.kinds.timeline import now
 from regkit.registry.errors import UserError
-from regkit.runtime import devices
+from regkit.runs.metrics import NOT_FINITE_AT
+from regkit.runs.text import show_path
+from regkit.runtime import collectives, devices
 from regkit.runtime.active import heartbeat
 from regkit.runtime.signals import Stopped, listener
 from regkit.weights.packing import Packed
@@ -114,6 +118,7 @@ class Loop:
             is_last = progress.is_done(self.total_steps)
             is_interrupted = flags.signal or flags.out_of_time
             if flags.save or is_last or is_interrupted:
+                self._check_finite(step, with_loss=is_last)
                 self._checkpointer.save(progress, best_weights)
             elif step.number <= first + 1:  # some state exists only once a step has made it
                 self._checkpointer.get_ready()
@@ -140,8 +145,9 @@ class Loop:
         strategy.start(optimizers, plain, float64_weights=plain and is_unhooked)
         self._evaluator.start(self._model, task)
 
-        self._metrics.watch_weights(self._model, strategy.modules)
+        self._metrics.count_parameters(self._model, strategy.modules)
         was_resumed = self._checkpointer.restore(progress, self._model, state)
+        self._metrics.weights = WeightWatch(strategy.modules)
         for optimizer in filter(has_modes, optimizers):
             optimizer.train()
         self.current_step = progress.step
@@ -215,6 +221,8 @@ class Loop:
         """Returns the evaluated weights, if they are the best and hooks may have swapped them."""
         progress, is_eval_due, weights = self._progress, self._is_eval_due(step.number), None
         values: dict[str, Any] = {}
+        if is_eval_due:
+            self._check_finite(step, with_loss=False)  # or generating from NaN would hide the cause
         if flags.has_metric_objects and self._is_log_due(step.number):
             values = self._metrics.means.compute_objects()
         if is_eval_due:
@@ -284,17 +292,59 @@ class Loop:
 
     def _add_to_row(self, step: JobStep, measured: dict[str, Any]) -> dict[str, Any]:
         values, line = self._metrics.take_values() | measured, self._settings.timeline
-        self._metrics.check_finite(self._progress, values)
         if values and step.number:
             length = line.epoch_length
             epoch = {"epoch": line.samples(step.number) / length} if length else {}
             values = self._progress.rates | epoch | values
+        self._check_row(step, values)
         if values and self._hooks.read_metrics:
             self._settings.seed_rngs(step.number, "metrics")
             self._hooks.on_metrics(step, values)
             values |= self._metrics.take_values()
         self._progress.row |= values
         return values
+
+    def _check_finite(self, step: JobStep, with_loss: bool) -> None:
+        """Before an evaluation or a save, both of which wait for the device anyway."""
+        if self._trainer.check_finite:
+            is_bad = self._metrics.weights.first_bad() or (with_loss and self._has_bad_loss(step))
+            if any(collectives.gather(is_bad)):
+                self._add_to_row(step, {})  # which fails, and leaves the row that shows it
+
+    def _check_row(self, step: JobStep, values: dict[str, Any]) -> None:
+        losses = {n: v for n, v in values.items() if n.endswith("/loss") and isinstance(v, float)}
+        loss = next((name for name, value in losses.items() if not math.isfinite(value)), None)
+        weight = self._metrics.bad_weight
+        if not (what := loss or weight):
+            return
+        may_fail = self._trainer.check_finite and not self._has_finished
+        # One batch without labels spoils a row's mean and no weight, so this step's loss decides.
+        if may_fail and (weight or any(collectives.gather(self._has_bad_loss(step)))):
+            self._diverge(values, what)
+        self._metrics.warn_of_not_finite(self._progress, what)
+
+    def _has_bad_loss(self, step: JobStep) -> bool:
+        if self._requests.skip or (loss := step.loss) is None or math.isfinite(loss):
+            return False
+        # fp16 skips such an update and halves its scale. Below 1, overflow is not the cause.
+        scaler = self._strategy.scaler
+        return not scaler or scaler.get_scale() < 1
+
+    def _diverge(self, values: dict[str, Any], what: str) -> NoReturn:
+        progress, run = self._progress, self._settings.run
+        progress.row |= values
+        progress.summary.setdefault(NOT_FINITE_AT, progress.step)
+        self._metrics.emit(progress)
+        self._metrics.record(progress)
+        self._checkpointer.wait()
+        # Also a barrier, so that no rank ends before the main one has written all this.
+        saved = collectives.gather(run.read_record().get("checkpoint"))[0]
+        kept = f"The checkpoint of step {saved} is kept" if saved else "There is no checkpoint"
+        raise DivergedError(
+            f"The run has diverged: at step {progress.step}, {what} is not finite. {kept}.\n"
+            "To stop at the step where that begins, and name the cause: "
+            f"regkit resume {shlex.quote(show_path(run.dir))} hooks.nan-guard=true"
+        )
 
     def _interrupt(self, signal: int) -> None:
         self._metrics.emit(self._progress)

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from regkit.config import scalars
 from regkit.config.secrets import redact
 from regkit.debug import timing
-from regkit.debug.non_finite import any_not_finite
 from regkit.debug.timing import Tally
+from regkit.engine.divergence import WeightWatch
 from regkit.engine.means import WeightedMeans, disputed, in_fixed_order, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, OfBatch, collecting
@@ -23,7 +23,7 @@ from regkit.runs.metrics import NOT_FINITE_AT, to_json_values
 from regkit.runtime import collectives, world
 from regkit.runtime.logs import FILE_ONLY
 from regkit.runtime.signals import Stopped
-from regkit.weights.shards import local, size_of
+from regkit.weights.shards import size_of
 from regkit.weights.task_weights import TaskWeights
 
 _RECORD_EVERY_SECONDS = 5
@@ -49,9 +49,9 @@ class Metrics:
         self._objects: dict[int, Any] = {}
         self._timings: defaultdict[str, Tally] = defaultdict(Tally)
         self._counts: dict[str, int] = {}
-        self._weights: list[tuple[str, Tensor]] = []
-        self._bad_weights: tuple[str | None, ...] = ()
-        """Each rank's first weight that is not finite, as of the latest row."""
+        self.weights = WeightWatch()
+        self.bad_weight: str | None = None
+        """The first weight on any rank that is not finite, as of the latest row."""
         self._is_main = world.current().rank == 0
         self._precedence: tuple[float, ...] = math.inf, -world.current().rank
         self._recorded_at = time.monotonic()
@@ -80,38 +80,22 @@ class Metrics:
             self.record(progress)
         progress.summary |= self._counts
 
-    def watch_weights(self, model: nn.Module | None, modules: list[nn.Module]) -> None:
-        """Before a restore. A weight that is built with an inf, as a CRF's may be, is left out."""
+    def count_parameters(self, model: nn.Module | None, modules: list[nn.Module]) -> None:
         if model is not None:
             trained = [model, *(each for each in modules if isinstance(each, TaskWeights))]
             self._counts = _count_parameters(nn.ModuleList(trained), self._held_parameters)
-        named = [pair for each in modules for pair in each.named_parameters()]
-        self._weights = [(name, p) for name, p in named if p.requires_grad and not p.is_meta]
-        if self._first_bad_weight():
-            self._weights = [(n, p) for n, p in self._weights if not local(p).isinf().any()]
 
-    def _first_bad_weight(self) -> str | None:
-        shards = {name: local(getattr(p, "ds_tensor", p)).detach() for name, p in self._weights}
-        if not any_not_finite(list(shards.values())):
-            return None
-        return next(
-            (f"the weight {n}" for n, each in shards.items() if any_not_finite([each])), None
-        )
-
-    def check_finite(self, progress: Progress, values: Mapping[str, Any]) -> None:
-        """For each row, on all ranks. The first that shows a NaN or an inf goes in the summary."""
+    def warn_of_not_finite(self, progress: Progress, what: str) -> None:
+        """Warn at the first such row of a run that goes on, and put its step in the summary."""
         if NOT_FINITE_AT in progress.summary:
             return
-        losses = {n: v for n, v in values.items() if n.endswith("/loss") and isinstance(v, float)}
-        bad = next((name for name, value in losses.items() if not math.isfinite(value)), None)
-        if bad := bad or next(filter(None, self._bad_weights), None):
-            progress.summary[NOT_FINITE_AT] = progress.step
-            if self._is_main:
-                _log.warning(
-                    f"In the row of step {progress.step}, {bad} is not finite. "
-                    "hooks.nan-guard=true stops at the step where that begins, and names the cause."
-                )
-            self.record(progress)
+        progress.summary[NOT_FINITE_AT] = progress.step
+        if self._is_main:
+            _log.warning(
+                f"In the row of step {progress.step}, {what} is not finite. "
+                "hooks.nan-guard=true stops at the step where that begins, and names the cause."
+            )
+        self.record(progress)
 
     def reset_objects(self, of_other_ranks: Iterable[Any]) -> None:
         """No checkpoint holds the metric objects, so in training they cover one logged step."""
@@ -128,9 +112,9 @@ class Metrics:
     def take_values(self) -> dict[str, Any]:
         """All ranks' means since the last row, and their text and images; the lowest rank's win."""
         self._take_logged()
-        own = self.means.take(), self._media, self._first_bad_weight()
-        sums, media, self._bad_weights = zip(*collectives.gather(own), strict=True)
-        self._media = {}
+        own = self.means.take(), self._media, self.weights.first_bad()
+        sums, media, bad_weights = zip(*collectives.gather(own), strict=True)
+        self._media, self.bad_weight = {}, next(filter(None, bad_weights), None)
         ranked = sorted((pair for own in media for pair in own.items()), key=lambda p: p[1][0])
         values = means_of(sums) | {name: value for name, (_, value) in ranked}
         if not self.means.is_exact:

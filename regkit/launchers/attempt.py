@@ -14,6 +14,7 @@ from regkit.config.secrets import redact
 from regkit.debug import breakpoints, watchdog
 from regkit.debug.installing import install_builtins
 from regkit.debug.shared_folder import SharedFolder
+from regkit.engine.divergence import DivergedError
 from regkit.experiment.experiment import Experiment
 from regkit.experiment.run import Run
 from regkit.launchers import requeue
@@ -143,6 +144,8 @@ def _ending_for(experiment: Experiment, error: BaseException) -> Ending:
     if here.size > 1 and group.is_lost_peer(error):
         message = f"rank {here.rank} lost its connection to another rank {place}."
         return Ending("lost", message, rank=here.rank, step=step)
+    if isinstance(error, DivergedError):
+        return Ending("diverged", str(error), step=step)
     if not isinstance(error, UserError):
         message = f"rank {here.rank} failed {place}:\n{user_traceback(error)}"
         message += f"\n{OUT_OF_FILES}" * is_out_of_files(error)

@@ -30,7 +30,7 @@ from regkit.runtime import world
 
 _HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
 _HOW_THE_TRAINER_RUNS = (
-    *("workers", "max_time"),
+    *("workers", "max_time", "check_finite"),
     *("checkpoint_every", "checkpoint_format", "keep_last", "keep_every"),
 )
 _LOCATIONS = {"source", "tokenizer", "files"}

@@ -15,7 +15,7 @@ _numbers: weakref.WeakKeyDictionary[RunFolder, int] = weakref.WeakKeyDictionary(
 @dataclass(frozen=True)
 class Ending:
     how: str
-    """finished, signal, max_time, quit, error, refused, killed, or lost (another rank went)."""
+    """finished, signal, max_time, quit, error, diverged, refused, killed, or lost (a peer went)."""
     message: str = ""
     signal: int | None = None
     rank: int | None = None
@@ -97,10 +97,20 @@ def end(run: RunFolder, ending: Ending) -> bool:
         attempt["ended"] = {name: value for name, value in known.items() if value is not None}
         record["status"] = ending.status
         if ending.how == "refused":  # nothing ran, so the run is what it was
-            earlier = [each["ended"]["how"] for each in record["attempts"]]
-            last = next((how for how in reversed(earlier) if how != "refused"), "refused")
-            record["status"] = Ending(last).status
+            record["status"] = Ending(_last_real_ending(record)).status
     return True
+
+
+def _last_real_ending(record: dict[str, Any]) -> str:
+    earlier = [(each["ended"] or {}).get("how") for each in record["attempts"]]
+    return str(next((how for how in reversed(earlier) if how != "refused"), "refused"))
+
+
+def status_as_point(run: RunFolder) -> str:
+    """Return the run's status, or `diverged`, which in a sweep is a result and no failure."""
+    status = run.status
+    has_diverged = status == "failed" and _last_real_ending(run.read_record()) == "diverged"
+    return "diverged" if has_diverged else status
 
 
 def _is_settled(record: dict[str, Any], ending: Ending) -> bool:

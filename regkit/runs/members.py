@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
+from regkit.runs.attempts import status_as_point
 from regkit.runs.folder import RunFolder
 from regkit.runs.metrics import NOT_FINITE_AT, is_loss, result_of
 from regkit.runs.records import run_folders, settings_of
@@ -62,7 +63,7 @@ def read_members(folders: Iterable[Path]) -> list[Member]:
         member, real = Member(folder), folder.resolve()
         with suppress(*_DAMAGE):
             run = RunFolder(folder)
-            member.status, member.summary = run.status, run.summary
+            member.status, member.summary = status_as_point(run), run.summary
             member.config, record = settings_of(run), run.read_record()
             diffs = (line for each in record.get("changes", []) for line in each.get("diff", []))
             member.changed = [line.partition(": ")[0] for line in diffs]

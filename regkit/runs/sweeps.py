@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
+from regkit.runs.attempts import status_as_point
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder, read_versioned
 from regkit.runs.metrics import result_of
@@ -79,7 +80,7 @@ class SweepFolder:
             point.run = RunFolder(self.folder_of(number))
         except UserError:
             return point
-        point.status = entry.get("verdict") or point.run.status
+        point.status = entry.get("verdict") or status_as_point(point.run)
         return point
 
     def points(self) -> list[Point]:

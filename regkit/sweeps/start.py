@@ -167,7 +167,6 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
     keys = {text.partition("=")[0].lstrip("+~") for text in overrides}
     if swept := keys & set(sweep.keys):
         raise UserError(f"{swept.pop()} is swept, so it cannot be set for all points.")
-    extends = bool(keys & {"trainer.steps", "trainer.epochs", "trainer.tokens"})
     prepared = {}
     with code_from(Snapshot.open(sweep.code_dir)):
         try:
@@ -178,9 +177,7 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
                             f"It is {point.status}, so it would miss the overrides. "
                             "Wait for it, or cancel it."
                         )
-                elif point.run and (
-                    extends or point.status != "finished" or _needs_export(point.run)
-                ):
+                elif point.run and _goes_on(point.status, point.run, keys):
                     with ExitStack() as stack:
                         folder = sweep.folder_of(point.number)
                         prepared[point.number] = prepare_resume(folder, overrides, "loaded", stack)
@@ -192,13 +189,18 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
             ) from None
     if not prepared and any(not key.startswith("launcher") for key in keys):
         raise UserError(
-            "Every point is finished, so the overrides would have no effect. "
+            "Every point is finished or has diverged, so the overrides would have no effect. "
             "Raise trainer.steps or trainer.epochs too, to go on."
         )
     return {number: each.launcher for number, each in prepared.items() if not each.is_finished}
 
 
-def _needs_export(run: RunFolder) -> bool:
+def _goes_on(status: str, run: RunFolder, overridden: set[str]) -> bool:
+    lengths = {"trainer.steps", "trainer.epochs", "trainer.tokens"}
+    if status == "diverged":  # it would again, unless a setting changes
+        return any(not key.startswith("launcher") for key in overridden - lengths)
+    if status != "finished" or overridden & lengths:
+        return True
     return bool(exports.damage(run)) and exports.can_rewrite(run)
 
 

@@ -127,7 +127,7 @@ def _config(
     quiet: dict[str, Any] = dict.fromkeys(
         ["checkpoint_every", "max_time", "keep_best", "keep_every"]
     )
-    quiet |= {"test_on": "final"}
+    quiet |= {"test_on": "final", "check_finite": False}
     same = {"micro_batch_size": micro, "threads": attempt["hardware"]["threads"], "workers": 0}
     return plan.config | {
         "trainer": plan.config["trainer"] | quiet | same,

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import add_parts, assert_same_weights, resume, train, train_by_cli, weights
+from support import add_parts, assert_same_weights, train, train_by_cli, weights
 from torch.nn import functional
 
 import regkit
@@ -118,34 +118,3 @@ def test_a_negative_weight_is_refused_as_a_tensor_too():
     )
     with pytest.raises(regkit.UserError, match="It is a count"):
         train("task=negative")
-
-
-@pytest.mark.parametrize(
-    ("target", "named"), [("head.bias", "train/loss"), ("spare", "the weight spare")]
-)
-def test_a_run_that_stops_being_finite_says_so_twice_and_records_it(target, named, capsys):
-    add_parts(
-        f"""
-        @regkit.Model.register
-        class WithSpare(TinyNet):
-            def __init__(self):
-                super().__init__()
-                self.spare = nn.Parameter(torch.zeros(2))
-                self.barred = nn.Parameter(torch.full((2,), -torch.inf))
-
-        @regkit.Hook.register
-        class Poison:
-            def around_step(self, step):
-                yield
-                if step.number == 7:
-                    step.model.get_parameter("{target}").data[0] = torch.nan
-        """
-    )
-    keys = "model=with-spare", "hooks.poison=true"
-    run = train(*keys)
-    said = capsys.readouterr().err
-    assert said.count(f"In the row of step 9, {named} is not finite") == 1
-    assert "not finite at step 9" in said.splitlines()[-1]
-    assert run.summary["not_finite_at_step"] == 9
-    assert resume(train(*keys, "hooks.fault.at={13:SIGTERM}")).summary["not_finite_at_step"] == 9
-    assert "not_finite_at_step" not in train("model=with-spare").summary

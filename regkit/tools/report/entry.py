@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
-from regkit.runs.attempts import Ending
+from regkit.runs.attempts import Ending, status_as_point
 from regkit.runs.folder import OUTPUT, RunFolder
 from regkit.runs.metrics import BEST, NOT_FINITE_AT, STEP_NUMBERS, is_loss
 from regkit.runs.records import settings_of
@@ -57,7 +57,7 @@ def read(folder: Path, label: str, among: int, metric: str) -> tuple[Entry, Mapp
     scalars: Mapping[str, Series] = {}
     with entry.reading("run.json"):
         run = RunFolder(folder)
-        entry.status, entry.step = run.status, run.step
+        entry.status, entry.step = status_as_point(run), run.step
         summary = run.summary
         entry.summary = {n: as_value(v) for n, v in summary.items() if n not in STEP_NUMBERS}
         entry.not_finite_at, entry.tested_step = (

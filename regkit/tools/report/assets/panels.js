@@ -15,7 +15,7 @@ function buildFailures() {
   for (const run of report.runs) {
     const damage = run.damage.map((text) => ({ title: "damaged", text }));
     for (const { title, text } of [...damage, ...run.failures]) {
-      const matters = title === "damaged" || ["failed", "dead"].includes(run.status);
+      const matters = title === "damaged" || ["failed", "diverged", "dead"].includes(run.status);
       panels.push(panel(nameOf(run), title, text, matters && panels.length < 4));
     }
   }
