@@ -98,6 +98,19 @@ class Dataset(Kind, _Stateful):
         def decode(self, tokens: list[int], /) -> str:
             """Tokens to text, for the hook `generate`."""
 
+        @staticmethod
+        def files_read(*arguments: Any, **by_name: Any) -> Mapping[str, Any]:
+            """Returns the files that it reads, so that a run refuses data that has changed: by
+            argument, a file, a folder, None, or a list of those in reading order. It gets the
+            arguments that it names, with None for one that comes from `_from_`."""
+
+        def hash_values(self) -> str:
+            """Hashes what the constructor has read. Changed files pass if this is as before, as a
+            table does with another delimiter. It counts only in the class with `files_read`."""
+
+        reads_lazily: bool | Callable[..., bool]
+        """It does not read its files whole at the start, so regkit only samples those beyond
+        256 MiB. A static method gets the arguments that it names."""
         draws_nothing: bool
         """Loading draws no random number, so regkit need not seed it."""
         splits_by_rank: bool

@@ -98,6 +98,15 @@ class Arrays(Rows):
             if file.suffix.lower() not in _SUFFIXES:
                 raise ValueError(f"{file.name} is none of {', '.join(_SUFFIXES)}.")
 
+    @staticmethod
+    def files_read(path: Path | list[Path] | None) -> dict[str, Any]:
+        return {"path": path}
+
+    @staticmethod
+    def reads_lazily(path: Path | list[Path] | None) -> bool:
+        files = path if isinstance(path, list) else [path]
+        return any(file and Path(file).suffix.lower() == ".npy" for file in files)
+
     @property
     def labels(self) -> Any:
         return self.arrays[-1] if self.rows is None else self.arrays[-1][self.rows]

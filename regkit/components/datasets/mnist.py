@@ -1,6 +1,7 @@
 """MNIST (LeCun, Cortes and Burges) and Fashion-MNIST (Zalando Research)."""
 
 import gzip
+import hashlib
 import zlib
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -82,6 +83,19 @@ class Mnist(Rows):
             raise ValueError(str(error)) from None
 
     @classmethod
+    def files_read(cls, root: Path | None, split: str) -> dict[str, Any]:
+        names = _file_names(split)
+        return {"root": [cls._find(Path(root), n) if root else cls._cache_file(n) for n in names]}
+
+    def hash_values(self) -> str:
+        """Hash the images and labels, which unpacking the files does not change."""
+        return hashlib.sha256(self.images.tobytes() + self.labels.tobytes()).hexdigest()
+
+    @classmethod
+    def _cache_file(cls, name: str) -> Path:
+        return cache_folder() / cls.NAME / f"{name}.gz"
+
+    @classmethod
     def _find(cls, root: Path, name: str) -> Path:
         for folder in (root, root / cls.NAME / "raw"):  # the second is torchvision's layout
             for file in (folder / name, folder / f"{name}.gz"):
@@ -91,9 +105,8 @@ class Mnist(Rows):
 
     def _fetch(self, url: str | None, name: str) -> Path:
         source = f"{(url or self.URL).rstrip('/')}/{name}.gz"
-        target = cache_folder() / self.NAME / f"{name}.gz"
         try:
-            return download(source, target, self.CHECKSUMS[name], "md5")
+            return download(source, self._cache_file(name), self.CHECKSUMS[name], "md5")
         except UserError as error:
             raise UserError(f"{error} Set root to a folder that has the files.") from None
 

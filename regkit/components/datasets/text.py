@@ -1,6 +1,7 @@
 """Text as windows of characters or bytes, for next-token prediction."""
 
 import codecs
+import hashlib
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -72,6 +73,12 @@ class _Windows(Rows):
             start += len(piece)
         if start != count:
             raise UserError("The text changed while it was read. Run this again.")
+
+    def _hash_tokens(self) -> str:
+        """Hash this split's text, which other line endings do not change."""
+        digest = hashlib.sha256(ascii(self.vocabulary).encode())
+        digest.update(self.tokens.data)
+        return digest.hexdigest()
 
     def _check_known(self, text: str) -> None:
         if unknown := sorted(set(text) - set(self.vocabulary or "")):
@@ -168,6 +175,13 @@ class Text(_Windows):
         except LookupError:
             raise ValueError(f"'{encoding}' is no encoding. Try utf-8 or cp1252.") from None
 
+    @staticmethod
+    def files_read(path: Path | list[Path] | None) -> dict[str, Any]:
+        return {"path": path}
+
+    def hash_values(self) -> str:
+        return self._hash_tokens()
+
 
 class PythonDocs(_Windows):
     """Like `text`, over the English help topics that ship with CPython."""
@@ -183,3 +197,12 @@ class PythonDocs(_Windows):
         )
         prose = [each for each in dict.fromkeys(paragraphs) if each[-1:] in (".", ":")]
         super().__init__(lambda: ["\n".join(prose)], context, split, val_fraction)
+
+    @staticmethod
+    def files_read() -> dict[str, Any]:
+        import pydoc_data.topics
+
+        return {"topics": pydoc_data.topics.__file__}
+
+    def hash_values(self) -> str:
+        return self._hash_tokens()

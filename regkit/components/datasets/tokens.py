@@ -14,7 +14,7 @@ from regkit import Location, UserError
 from regkit.components.datasets.rows import Rows
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.token_store import part_of
-from regkit.components.hf.tokenizer import Tokenized, Tokenizer
+from regkit.components.hf.tokenizer import Tokenized, Tokenizer, tokenizer_files
 
 Patterns = Path | Annotated[list[Path], Field(min_length=1)]
 DType = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
@@ -81,6 +81,8 @@ class Tokens(Rows):
     Give `vocab_size`, or the `tokenizer`. `val` is the last `val_fraction` of the windows.
     """
 
+    reads_lazily = True
+
     def __init__(
         self,
         path: Patterns,
@@ -116,6 +118,10 @@ class Tokens(Rows):
             Tokenized.check_arguments()
         elif not vocab_size:
             raise ValueError("Give vocab_size or tokenizer, so that the tokens can be checked.")
+
+    @staticmethod
+    def files_read(path: Path | list[Path] | None, tokenizer: Any) -> dict[str, Any]:
+        return {"path": path and _files(path), "tokenizer": tokenizer_files(tokenizer)}
 
     def encode(self, text: str) -> list[int]:
         return self._with_text().encode(text)

@@ -2,8 +2,11 @@
 
 import copy
 import functools
+import glob
 import os
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy
@@ -14,7 +17,7 @@ from regkit.components.datasets.notes import agree_on_classes
 from regkit.components.datasets.rows import Transforms
 from regkit.components.hf.text_files import Context, Windows
 from regkit.components.hf.token_store import TokenStore, windows
-from regkit.components.hf.tokenizer import Tokenized, Tokenizer
+from regkit.components.hf.tokenizer import Tokenized, Tokenizer, tokenizer_files
 from regkit.components.tasks import IGNORED
 from regkit.registry.errors import require
 from regkit.runtime.seeding import derive
@@ -76,6 +79,10 @@ def hf_dataset(
     return _ResumableStream(rows, to_sample, packing)
 
 
+def _is_saved_to_disk(source: str) -> bool:
+    return any(os.path.exists(f"{source}/{file}") for file in ("dataset_dict.json", "state.json"))
+
+
 def _load(source: str, name: Any, split: str, files: Any, streaming: bool, options: Any) -> Any:
     import datasets
 
@@ -84,7 +91,7 @@ def _load(source: str, name: Any, split: str, files: Any, streaming: bool, optio
         datasets.disable_progress_bars()
     files = files and {split.partition("[")[0]: files}
     try:
-        if any(os.path.exists(f"{source}/{file}") for file in ("dataset_dict.json", "state.json")):
+        if _is_saved_to_disk(source):
             saved = datasets.load_from_disk(source)
             rows = saved[split] if isinstance(saved, dict) else saved
             return rows.to_iterable_dataset() if streaming else rows
@@ -273,4 +280,41 @@ def _check(
         raise ValueError("With a target, say which columns are the inputs.")
 
 
-vars(hf_dataset).update(check_arguments=_check)
+def _files_read(
+    source: Any, name: str | None, split: Any, files: Any, options: Any, tokenizer: Any
+) -> dict[str, Any]:
+    """List the split's local files. What is on the hub or at a URL is left out."""
+    found: dict[str, Any] = {"source": None, "files": None, "options": None}
+    source, options = source or "", options or {}
+    splits = re.findall(r"(?:^|\+)\s*([\w.]+)", split or "")  # as in train[:10%]+test
+    if files:
+        patterns = filter(os.path.isabs, files if isinstance(files, list) else [files])
+        found["files"] = [file for each in patterns for file in _matching_files(each)]
+    elif _is_saved_to_disk(source):
+        folders = [Path(source), *(Path(source, each) for each in splits)]
+        # Not the cache-*.arrow files, which `map` and `shuffle` write beside these.
+        found["source"] = [file for each in folders for file in sorted(each.glob("data*.arrow"))]
+    elif os.path.isabs(source):
+        found["source"] = _files_of_splits(source, name, splits, options)
+    elif "/" not in source and os.path.isdir(options.get("data_dir") or ""):
+        found["options"] = _files_of_splits(source, name, splits, options)
+    return found | {"tokenizer": tokenizer_files(tokenizer)}
+
+
+def _matching_files(pattern: str) -> list[str]:
+    matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+    return sorted(filter(os.path.isfile, matches))
+
+
+def _files_of_splits(source: str, name: str | None, splits: list[str], options: Any) -> list[str]:
+    """Ask the library, since file names and a README's `configs` decide what a split holds."""
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    chosen = {key: options[key] for key in ("data_dir", "data_files") if key in options}
+    by_split = datasets.load_dataset_builder(source, name, **chosen).config.data_files or {}
+    wanted = by_split if "all" in splits else splits
+    return [file for each in wanted for file in by_split.get(each, ()) if os.path.isabs(file)]
+
+
+vars(hf_dataset).update(check_arguments=_check, files_read=_files_read, reads_lazily=True)

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import hashlib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -18,6 +20,19 @@ from regkit.components.tasks import IGNORED
 from regkit.registry.errors import require
 
 Role = Literal["bos", "eos", "pad", "unk", "sep", "cls", "mask"]
+_FILE_PATTERNS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "tekken.json"),
+    *("tokenizer.model*", "spiece.model", "spm.model", "sentencepiece*.model"),
+    *("*.spm", "*.tiktoken", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+
+
+def tokenizer_files(source: object) -> list[Path]:
+    """List the tokenizer's own files, if `source` is a local folder. It may hold weights too."""
+    if not (isinstance(source, str) and os.path.isabs(source)):
+        return []
+    return [file for pattern in _FILE_PATTERNS for file in sorted(Path(source).glob(pattern))]
 
 
 @dataclass
@@ -43,6 +58,10 @@ class Tokenizer:
     revision: str | None = None
 
     named_by = "source"
+
+    @staticmethod
+    def files_read(source: str | None) -> dict[str, Any]:
+        return {"source": tokenizer_files(source)}
 
     def load(self) -> Any:
         import transformers
@@ -112,6 +131,12 @@ class Tokenized:
     @staticmethod
     def check_arguments() -> None:
         require("transformers", extra="hf", purpose="A tokenizer")
+
+    @staticmethod
+    def files_read(path: Any, tokenizer: Any, chat_template: Path | None) -> dict[str, Any]:
+        """A dataset that has no argument `chat_template` gets None for it."""
+        files = tokenizer_files(tokenizer)
+        return {"path": path, "tokenizer": files, "chat_template": chat_template}
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]

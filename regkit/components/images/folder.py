@@ -108,6 +108,8 @@ class ImageFolder:
     predictions, it takes every image below `root`, in any layout.
     """
 
+    reads_lazily = True
+
     def __init__(
         self,
         root: DirectoryPath,
@@ -165,6 +167,10 @@ class ImageFolder:
                 f"{root} holds {', '.join(names)}, which look like splits, not classes. "
                 "Set root to one of them or, if they are classes, list them under classes."
             )
+
+    @staticmethod
+    def files_read(root: Path | None) -> dict[str, Any]:
+        return {"root": root and list(filter(_is_image, _files(str(root))))}
 
     @property
     def shape(self) -> tuple[int, ...]:

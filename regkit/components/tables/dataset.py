@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import functools
+import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ from regkit.components.tables.fitting import (
     STATISTICS,
     agree_with_run,
     fit,
+    hash_with_fit,
     inherited_fit,
     load_fitted,
 )
@@ -48,6 +50,12 @@ class _EncodedFile:
     ignored: dict[str, Texts]
     warnings: list[str]
     """Logged once a dataset keeps this fit, since `kfold` replaces the first."""
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        digest = hashlib.sha256(self.inputs.data)
+        digest.update(self.targets.data)
+        return digest.hexdigest()
 
 
 _in_use: WeakValueDictionary[tuple[str, str], _EncodedFile] = WeakValueDictionary()
@@ -131,13 +139,13 @@ class Csv(Rows):
         def agree() -> None:
             while self._encoded.warnings:
                 _log.warning(self._encoded.warnings.pop(0))
-            arrays = self._encoded.inputs, self._encoded.targets
             is_training = split == "train" or not given
-            agree_with_run(path, self._fitted, arrays, trains=is_training)
+            agree_with_run(path, self._fitted, self._encoded.sha256, trains=is_training)
 
         encoded = encode()
         _, self._rows = _split_rows(path, len(encoded.targets), split, val_fraction, split_seed)
         self._use(encoded)
+        self._as_read = encoded.fitted, encoded.sha256  # before `fit_to` replaces them
         _encoders[self] = encode
         active.once_built(agree)
         self.feature_names = [
@@ -183,6 +191,13 @@ class Csv(Rows):
             codecs.lookup(encoding or "utf-8")
         except LookupError:
             raise ValueError(f"'{encoding}' is no encoding. Try utf-8 or cp1252.") from None
+
+    @staticmethod
+    def files_read(path: Path | None, fitted: Any) -> dict[str, Any]:
+        return {"path": path, "fitted": fitted if isinstance(fitted, Path) else None}
+
+    def hash_values(self) -> str:
+        return hash_with_fit(*self._as_read)
 
     @property
     def fitted(self) -> dict[str, Any]:

@@ -244,12 +244,15 @@ def inherited_fit(target: str) -> Fitted | None:
     return load_fitted(note) if note else None
 
 
-def agree_with_run(file: Path, fitted: Fitted, arrays: tuple[Any, ...], trains: bool) -> None:
+def hash_with_fit(fitted: Fitted, values_sha256: str) -> str:
+    """Hash a file's scaled values with their scaling, since each can change without the other."""
+    described = ascii([_comparable_fit(dataclasses.asdict(fitted)), fitted.classes, values_sha256])
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
+def agree_with_run(file: Path, fitted: Fitted, values_sha256: str, trains: bool) -> None:
     """`trains`: this is known to be the training file, so its values may not change."""
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(array.data)
-    ours = dataclasses.asdict(fitted) | {"file": str(file), "values_sha256": digest.hexdigest()}
+    ours = dataclasses.asdict(fitted) | {"file": str(file), "values_sha256": values_sha256}
     name = _note_name(fitted.targets[0].name)
     if inherited := inherited_note(name):
         if _comparable_fit(inherited) != _comparable_fit(ours):
