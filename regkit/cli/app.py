@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from regkit.config.secrets import redact
 from regkit.registry.errors import UserError, describe, user_traceback
 
 app = typer.Typer(
@@ -85,8 +86,6 @@ def reporting(*, launches: bool = False) -> Iterator[None]:
             with logs.to_terminal():
                 yield
     except UserError as error:
-        from regkit.config.secrets import redact
-
         if not getattr(error, "was_shown", False):
             print(redact(describe(error)), file=sys.stderr)
         sys.exit(2)
@@ -95,7 +94,7 @@ def reporting(*, launches: bool = False) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except Exception as error:
-        print(user_traceback(error), file=sys.stderr)
+        print(redact(user_traceback(error)), file=sys.stderr)
         sys.exit(1)
 
 

@@ -19,6 +19,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from regkit.config.environment import CHECKS
 from regkit.config.groups import COMPONENT_GROUPS, PRIMARY, Groups, as_appended
 from regkit.config.hydra_values import HydraValues
 from regkit.config.interpolation import detached
@@ -116,6 +117,8 @@ def compose(source: Source, overrides: Sequence[str] = (), *, is_draft: bool = F
         )
     tree.hydra = _hydra_values(tree, file, groups.choices)
     tree.data.pop("hydra", None)
+    if isinstance(tree.data.get(CHECKS), dict):
+        tree.environment = tree.data.pop(CHECKS)
     tree.data.setdefault("name", file.stem if file else "experiment")
     _fill_defaults(tree)
     apply_overrides(tree, remaining)

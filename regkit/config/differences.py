@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from regkit.config.environment import CHECKS, uses, variables_in
 from regkit.config.problems import Key, dotted
+from regkit.config.secrets import filled_in
+from regkit.config.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,24 @@ def _show(value: Any) -> str:
 def differences(old: Any, new: Any, key: Key = ()) -> Iterator[Difference]:
     if type(old) is type(new) is dict and old.get("_name_") == new.get("_name_"):
         for name in old | new:
-            yield from differences(old.get(name), new.get(name), (*key, name))
+            if key or name != CHECKS:
+                yield from differences(old.get(name), new.get(name), (*key, name))
+        yield from () if key else _changed_variables(old, new)
     elif type(old) is type(new) is list and len(old) == len(new):
         for position, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, key=(*key, position))
     elif old != new and repr(old) != repr(new):
-        yield Difference(key, old, new)
+        # A run may have stored a value that is now kept as its interpolation.
+        is_concealed = variables_in(new) and not variables_in(old)
+        if not (is_concealed and filled_in(new) == old):
+            yield Difference(key, old, new)
+
+
+def _changed_variables(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
+    before, after = old.get(CHECKS) or {}, new.get(CHECKS) or {}
+    for name, keys in uses(new).items() if before else ():
+        if before.get(name, after.get(name)) != after.get(name):
+            for key in keys:
+                text = Tree(new, {}).get(key)
+                if Tree(old, {}).get(key) == text:
+                    yield Difference(key, text, f"{text}, with another ${name}")

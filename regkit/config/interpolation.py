@@ -1,8 +1,9 @@
 """Resolves `${...}` with OmegaConf, one value at a time, and keeps secrets out of what is saved."""
 
+import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from hydra.core.utils import setup_globals
@@ -11,18 +12,21 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 from omegaconf.grammar_visitor import GrammarVisitor
 from omegaconf.resolvers import oc
 
+from regkit.config import secrets
+from regkit.config.environment import variables_in
 from regkit.config.hydra_values import OUTPUT_DIR, HydraValues, set_resolver
 from regkit.config.limits import WRITTEN, Limits, SizeCounter
 from regkit.config.moved_keys import point_at_vars
 from regkit.config.problems import BROKEN, MOST_SHOWN, ConfigError, Key, Origin, dotted
-from regkit.config.secrets import is_secret
-from regkit.config.tree import MISSING, Tree, walk
+from regkit.config.tree import MISSING, Tree, names_component, walk
 from regkit.registry.names import near_matches
 
 _MOST_LOOKUPS = 1000
 _LONGEST_CHAIN = 64
 _READ_BEFORE_LAUNCH = ("name", "plugins", "launcher")
 _FOLDER = f"${{hydra:{OUTPUT_DIR}}}"
+_OPENING = "\ue000"
+"""Stands for `${` while a value is resolved, and is in no real text."""
 
 
 def saved_form(value: Any, unresolved: dict[Key, str], key: Key = ()) -> Any:
@@ -37,19 +41,60 @@ def saved_form(value: Any, unresolved: dict[Key, str], key: Key = ()) -> Any:
 
 
 @contextmanager
-def _watching_secrets() -> Iterator[list[str]]:
-    read: list[str] = []
-
-    def env(name: str, *default: Any) -> str | None:
-        if is_secret(name):
-            read.append(name)
-        return oc.env(name, *default)
-
+def _environment(env: Callable[..., str | None]) -> Iterator[None]:
     set_resolver("oc.env", env)
     try:
-        yield read
+        yield
     finally:
         set_resolver("oc.env", oc.env)
+
+
+@contextmanager
+def _noting_variables(may_lack_url: bool = False) -> Iterator[set[str]]:
+    """Yield the variables that are read, and whose values may not be stored."""
+    hidden: set[str] = set()
+
+    def env(name: str, *default: Any) -> str | None:
+        if secrets.is_secret(name) or not secrets.is_plain(os.environ.get(name, "0")):
+            hidden.add(name)
+        if may_lack_url and name.startswith(secrets.URL_VARIABLE):
+            default = (secrets.LOST,)
+        return oc.env(name, *default)
+
+    with _environment(env):
+        yield hidden
+
+
+def _is_storable(value: Any, hidden: set[str], origin: Origin) -> bool:
+    """`/scratch/${oc.env:USER}` is a path too, and `oc.decode` may give a list of numbers."""
+    texts = (each for _, each in walk(value) if isinstance(each, str))
+    is_plain = not hidden or all(secrets.is_plain(text, origin.folder) for text in texts)
+    return is_plain and not any(map(secrets.is_secret, hidden))
+
+
+def _with_variables_left_in(config: Any, key: Key, value: Any, hidden: set[str]) -> Any:
+    """Return the saved form of `value`, with all resolved but the hidden variables.
+
+    It is None where a resolver has made something else of them.
+    """
+
+    def env(name: str, *default: Any) -> str | None:
+        if name not in hidden:
+            return oc.env(name, *default)
+        texts = ("null" if each is None else repr(str(each)) for each in default)
+        return f"{_OPENING}oc.env:{','.join([name, *texts])}}}".replace(
+            repr(_OPENING)[1:-1], _OPENING
+        )
+
+    with suppress(OmegaConfBaseException):
+        with _environment(env):
+            marked = Tree({0: saved_form(_read(config, key), {})}, {})
+        for at, text in walk(marked.data):
+            if isinstance(text, str):
+                marked.get(at[:-1])[at[-1]] = re.sub(rf"(\\*){_OPENING}", r"\1\1${", text)
+        if _read(OmegaConf.create(marked.data), (0,)) == value:
+            return marked.data[0]
+    return None
 
 
 @contextmanager
@@ -101,17 +146,18 @@ def detached(config: Any, origin: Origin) -> Any:
     if config._get_parent() is None:  # noqa: SLF001
         return data
     tree, counter = Tree(data, {}), SizeCounter(WRITTEN, "interpolations")
-    with _watching_secrets() as secrets:
-        for key, text in _interpolations(tree, ()):
-            secrets.clear()
-            try:
-                with _bounded(text, origin, WRITTEN):
-                    value = _read(config, key)
-            except OmegaConfBaseException:
-                continue  # the check reports it
-            counter.add_all(origin, value, len(key))
-            if not secrets:
-                tree.get(key[:-1])[key[-1]] = saved_form(value, {})
+    for key, text in _interpolations(tree, ()):
+        try:
+            with _noting_variables() as hidden, _bounded(text, origin, WRITTEN):
+                value = _read(config, key)
+        except OmegaConfBaseException:
+            continue  # the check reports it
+        counter.add_all(origin, value, len(key))
+        saved = saved_form(value, {})
+        if not _is_storable(value, hidden, origin):
+            with _bounded(text, origin, WRITTEN):
+                saved = _with_variables_left_in(config, key, value, hidden) or text
+        tree.get(key[:-1])[key[-1]] = saved
     return data
 
 
@@ -120,14 +166,14 @@ def _interpolations(tree: Tree, within: Key) -> list[tuple[Key, str]]:
     return [(key, text) for key, text in nodes if isinstance(text, str) and "${" in text]
 
 
-def _inside_folder(value: Any, key: Key, folder: str) -> dict[Key, str]:
+def _inside_folder(saved: Any, key: Key, folder: str) -> dict[Key, str]:
     """The texts that hold the run's folder, written so that they are the same for every run."""
     # Backslashes in front of an interpolation are doubled, or the last would escape it.
     place = re.compile(rf"(\\*){re.escape(saved_form(folder, {}))}")
     return {
-        at: place.sub(lambda found: found[1] * 2 + _FOLDER, saved_form(text, {}))
-        for at, text in walk(value, key)
-        if isinstance(text, str) and folder in text
+        at: place.sub(lambda found: found[1] * 2 + _FOLDER, text)
+        for at, text in walk(saved, key)
+        if isinstance(text, str) and place.search(text)
     }
 
 
@@ -144,7 +190,7 @@ class Resolver:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self.unresolved: dict[Key, str] = {}
-        """What is saved as an interpolation: secrets, and paths in the run's own folder."""
+        """What is saved as an interpolation: variables, and paths in the run's own folder."""
         self._hydra = tree.hydra or HydraValues()
         point_at_vars(tree)
         self._written = tree.branch(())
@@ -188,7 +234,8 @@ class Resolver:
         return OmegaConf.create(usable.data)
 
     def _resolve(self, key: Key, text: str) -> None:
-        with _watching_secrets() as secrets, self._hydra.resolving() as read:
+        # A resume has no use for the source of an init, and a download refuses a lost part.
+        with _noting_variables(key[0] == "init") as hidden, self._hydra.resolving() as read:
             try:
                 with _bounded(text, self.tree.origin(key), self.tree.limits):
                     value = _read(self._config, key)
@@ -218,14 +265,43 @@ class Resolver:
         self.tree.put(key, resolved)
         for problem in resolved.problems:
             self.tree.report(key, problem.message)
-        if secrets:
-            self.unresolved[key] = _filled_in(text, read)
-        elif not resolved.problems:
-            inside = _inside_folder(resolved.data, key, folder) if folder else {}
-            if folder and not inside:  # a resolver has made something else of the folder
-                inside = {key: _filled_in(text, read)}
-            self.unresolved |= inside
+        if resolved.problems:
+            return
+        saved = saved_form(resolved.data, {})
+        if is_storable := _is_storable(resolved.data, hidden, self.tree.origin(key)):
+            hidden.clear()
+        else:
+            with self._hydra.resolving(), _bounded(text, self.tree.origin(key), self.tree.limits):
+                saved = _with_variables_left_in(self._config, key, value, hidden)
+        for name in hidden:
+            secrets.watch(name)
+        inside = _inside_folder(saved, key, folder) if folder else {}
+        if (saved is None and hidden) or (folder and not inside):
+            inside = {key: _filled_in(text, read)}  # a resolver has made something else of it
+        elif hidden:
+            inside = {at: each for at, each in walk(saved, key) if variables_in(each)} | inside
+        self.unresolved |= inside
+        if is_storable:
             self._store(key, saved_form(resolved.data, inside, key))
+
+    def saved(self, plain: Any, key: Key = ()) -> Any:
+        """Return what config.yaml holds for a checked value. Nothing in it may be secret."""
+        if key[:1] == ("plugins",) or key[-1:] == ("_name_",):  # these name code that exists
+            return saved_form(plain, {})
+        raw = self.tree.get(key)
+        if key in self.unresolved and not (isinstance(raw, str) and names_component(plain)):
+            text, is_text = self.unresolved[key], isinstance(raw, str) and isinstance(plain, str)
+            if is_text and os.path.isabs(plain) and not raw.startswith(("/", "~")):
+                text = f"{saved_form(str(self.tree.origin(key).folder), {})}/{text}"
+            return secrets.conceal(text)
+        if isinstance(plain, dict):
+            return {name: self.saved(each, (*key, name)) for name, each in plain.items()}
+        if isinstance(plain, list):
+            return [self.saved(each, (*key, i)) for i, each in enumerate(plain)]
+        text = saved_form(plain, {})
+        if isinstance(plain, str) and key[0] != "trainer" and not secrets.is_plain(plain):
+            return secrets.conceal(text)  # as after `token=$TOKEN`, which the shell has filled in
+        return text
 
     def _store(self, key: Key, value: Any) -> None:
         node = self._config
@@ -246,6 +322,11 @@ class Resolver:
 
     def _explain(self, text: str, error: BaseException) -> str:
         message = f"{text} cannot be resolved: {_first_line(error)}."
+        if f"variable '{secrets.URL_VARIABLE}" in message:
+            return (
+                "A run does not store the credentials or the query of a URL. Give the whole URL "
+                "again as an override of this key, or repeat the command that started the run."
+            )
         absent = re.search(r"Interpolation key '(.+)' not found", message)
         if absent and len(self.tree.problems) < MOST_SHOWN:
             keys = [dotted(key) for key, _ in walk(self._written.data)]

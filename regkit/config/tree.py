@@ -46,6 +46,8 @@ class Tree:
     limits: Limits = WRITTEN
     hydra: HydraValues | None = None
     """Of a whole experiment."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """The check values that a saved config has of its variables."""
 
     @classmethod
     def of(cls, value: Any, origin: Origin) -> "Tree":

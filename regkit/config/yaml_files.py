@@ -59,13 +59,16 @@ def to_yaml(data: Any) -> str:
 def tree_to_yaml(tree: Tree) -> str:
     origins = [[list(key), at.label, str(at.folder)] for key, at in tree.origins.items()]
     hydra = asdict(tree.hydra) if tree.hydra else {}
-    return to_yaml({"config": tree.data, "origins": origins, "hydra": hydra})
+    return to_yaml(
+        {"config": tree.data, "origins": origins, "hydra": hydra, "environment": tree.environment}
+    )
 
 
 def tree_from_yaml(text: str) -> Tree:
     saved = yaml.load(text, _Loader)
     origins = {tuple(key): Origin(label, Path(folder)) for key, label, folder in saved["origins"]}
-    return Tree(saved["config"], origins, hydra=HydraValues(**saved.get("hydra", {})))
+    hydra = HydraValues(**saved.get("hydra", {}))
+    return Tree(saved["config"], origins, hydra=hydra, environment=saved.get("environment", {}))
 
 
 def _refuse(file: Path, line: int | None, message: str) -> ConfigError:

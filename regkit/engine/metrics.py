@@ -12,6 +12,7 @@ from torch import nn
 
 from regkit.config import scalars
 from regkit.config.secrets import redact
+from regkit.config.tree import Tree, walk
 from regkit.debug import timing
 from regkit.debug.timing import Tally
 from regkit.engine.divergence import WeightWatch
@@ -202,6 +203,9 @@ def _summary_from(result: Any) -> dict[str, Any]:
             _log.warning(
                 f"The job's '{name}' is a {type(value).__name__}; the summary leaves it out."
             )
+    for key, text in walk(summary):
+        if isinstance(text, str):
+            Tree(summary, {}).get(key[:-1])[key[-1]] = redact(text)
     return summary
 
 

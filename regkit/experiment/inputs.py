@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from regkit.config import environment
 from regkit.config.component import Component, nested
 from regkit.config.problems import dotted
 from regkit.config.tree import walk
@@ -128,6 +129,10 @@ def of_validation(plan: Plan) -> dict[str, str]:
     values = dict(walk(config["data"]["val"], ("data", "val")))
     values |= {key: value for key, value in walk(config["task"], ("task",)) if not _is_path(value)}
     values["trainer", "eval_samples"] = config["trainer"]["eval_samples"]
+    for name, keys in environment.uses(config).items():
+        values |= {
+            key: (values[key], config[environment.CHECKS][name]) for key in values.keys() & keys
+        }
     return {
         dotted(key): _stamp_of_path(Path(value))
         if _is_path(value)

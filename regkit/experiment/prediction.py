@@ -28,6 +28,7 @@ from regkit.engine.settings import RunSettings
 from regkit.engine.state import restore_task
 from regkit.experiment.builder import PartBuilder, refuse_non_dataset
 from regkit.experiment.held_modules import place_held_modules
+from regkit.experiment.script_parts import refuse_edited_parts
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.contracts import Job
@@ -88,6 +89,7 @@ class Prediction:
             for name in at[:-1]:
                 parent = parent.setdefault(str(name), {})
             parent[str(at[-1])] = each.value
+        refuse_edited_parts(run, parts)
         self._builder = PartBuilder(parts, recorded, fork_of(run))
         self._trainer: TrainerConfig = Builder().build(parts["trainer"])
 

@@ -20,6 +20,7 @@ class Run(RunFolder):
         """The bare module on the CPU, in eval mode. This runs the code that the run has stored."""
         # Not at the top, because looking at a run needs no torch.
         from regkit.experiment.builder import PartBuilder
+        from regkit.experiment.script_parts import refuse_edited_parts
         from regkit.kinds.plan import check_experiment, check_model
         from regkit.runtime.seeding import generators_restored
         from regkit.weights.adapters import without_adapters
@@ -31,6 +32,7 @@ class Run(RunFolder):
         recorded = self.read_record().get("from_data", {})
         with self._own_code(), generators_restored():
             parts, reads = check_model(self.config_file)
+            refuse_edited_parts(self, parts)
             builder = PartBuilder(parts, recorded)
             if reads - recorded.keys():  # such as a tensor, which run.json does not hold
                 builder = PartBuilder(

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
+from regkit.config import environment
 from regkit.config.build import Builder
 from regkit.config.check import Checker
 from regkit.config.component import Checked, Component, FromData, nested
 from regkit.config.compose import Source, compose_and_load
 from regkit.config.foreign_keys import explain_foreign_keys
-from regkit.config.interpolation import Resolver, saved_form
+from regkit.config.interpolation import Resolver
 from regkit.config.problems import BROKEN, ConfigError, Key, Problem, dotted
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree, walk
@@ -158,7 +159,10 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None) -> Plan:
     implied = (_plugin_for(site) for _, site in _own_registrations(parts))
     plain["plugins"] = list(dict.fromkeys([*located, *filter(None, implied)]))
     plain["name"] = str(plain["name"])
-    return Plan(parts, saved_form(plain, resolver.unresolved), checker.references, follows_length)
+    config = resolver.saved(plain)
+    environment.report_changes(tree, config)
+    raise_problems(tree)
+    return Plan(parts, environment.with_checks(config), checker.references, follows_length)
 
 
 def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:
@@ -172,7 +176,8 @@ def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:
         )
         resolver.resolve(key)
         value, plain = Checker(tree).check(annotation, key)
-        checked[key] = Checked(value, saved_form(plain, resolver.unresolved, key))
+        checked[key] = Checked(value, resolver.saved(plain, key))
+        environment.report_changes(tree, checked[key].plain, key)
     raise_problems(tree)
     return checked
 

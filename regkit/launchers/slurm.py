@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from regkit import Run
-from regkit.config.secrets import redact
+from regkit.config.secrets import conceal, filled_in
 from regkit.launchers.requeue import MAX_REQUEUES
 from regkit.registry.errors import UserError
 from regkit.runs import slurm_jobs
@@ -25,6 +25,7 @@ from regkit.runs.own_files import free_name
 from regkit.runtime.world import WARNING_VARIABLE
 
 Value = str | int | bool | None
+_ON_COMMAND_LINE = "# On the command line of sbatch: "
 
 
 def duration(time: timedelta) -> str:
@@ -58,17 +59,19 @@ def file_pattern(folder: Path) -> str:
 def check_value(name: str, value: Value) -> None:
     if re.search(r"[\n\r\0]", str(value)):
         raise ValueError(f"{name} has a line break, which an #SBATCH line cannot hold.")
-    if redact(str(value)) != str(value):
+    if conceal(str(value)) != str(value):
         raise ValueError(f"{name} holds a secret, and the script is kept in the run folder.")
 
 
 def directives(options: Mapping[str, Value]) -> list[str]:
-    """True is a flag; None and False are left out."""
-    return [
-        f"#SBATCH --{name}" + ("" if value is True else f"={_quoted(str(value))}")
-        for name, value in options.items()
-        if value is not None and value is not False
-    ]
+    """True is a flag; None and False are left out. The script holds no value of a variable."""
+    lines = []
+    for name, value in options.items():
+        if (hidden := conceal(str(value), with_watched=True)) != str(value):
+            lines.append(f"{_ON_COMMAND_LINE}--{name}={hidden}")
+        elif value is not None and value is not False:
+            lines.append(f"#SBATCH --{name}" + ("" if value is True else f"={_quoted(str(value))}"))
+    return lines
 
 
 def _quoted(text: str) -> str:
@@ -79,7 +82,15 @@ def _quoted(text: str) -> str:
 
 def without_secrets(shell_line: str) -> str:
     """The job has the environment that it was submitted from, so it can read them itself."""
-    return re.sub(r"\$\{oc\.env:(\w+)\}", r"${\1}", redact(shell_line))
+    line, variable = conceal(shell_line, with_watched=True), re.compile(r"\$\{oc\.env:(\w+)\}")
+    if whole := variable.fullmatch(line):
+        return f'eval "${whole[1]}"'
+
+    def expanded(piece: re.Match[str]) -> str:
+        is_literal = piece[0].startswith("'")
+        return variable.sub("'\"${\\1}\"'" if is_literal else r"${\1}", piece[0])
+
+    return re.sub(rf"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|{variable.pattern}""", expanded, line)
 
 
 SCRIPT, _NUMBERED_SCRIPT = "job.sbatch", "job-{number}.sbatch"
@@ -286,7 +297,8 @@ def _submit(script: str, file: Path) -> str:
     stated |= {other for name, other in _OTHER_VARIABLES.items() if name in stated}
     passed_on = (name for name in os.environ.keys() - stated if not _WITHHELD.fullmatch(name))
     environment = {name: os.environ[name] for name in passed_on}
-    answer = slurm_jobs.call("sbatch", "--parsable", str(file), environment=environment)
+    options = map(filled_in, re.findall(rf"(?m)^{_ON_COMMAND_LINE}(.*)", script))
+    answer = slurm_jobs.call("sbatch", "--parsable", *options, str(file), environment=environment)
     found = re.findall(r"(?m)^\d+(?:;\S+)?$", answer)
     if not found:
         raise slurm_jobs.SlurmError(f"sbatch gave no job id. It said: {answer.strip()}")

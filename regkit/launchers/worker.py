@@ -2,9 +2,11 @@
 
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 from regkit.registry.errors import UserError
 from regkit.runtime import signals, world
+from regkit.runtime.captured_output import redacted
 
 
 def main(folder: str) -> int:
@@ -31,9 +33,11 @@ def main(folder: str) -> int:
 
 
 if __name__ == "__main__":
-    try:
-        with signals.bounded_exit():
-            sys.exit(main(sys.argv[1]))
-    except UserError as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)
+    is_captured = not (signals.is_supervised() or sys.stdout.isatty())
+    with redacted([Path(sys.argv[1], "config.yaml")]) if is_captured else nullcontext():
+        try:
+            with signals.bounded_exit():
+                sys.exit(main(sys.argv[1]))
+        except UserError as error:
+            print(error, file=sys.stderr)
+            sys.exit(2)

@@ -1,7 +1,6 @@
 """Which changes a run that already exists can take, and the refusal of the others."""
 
 import logging
-import os
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,10 +10,11 @@ from typing import Any
 from regkit.config import live
 from regkit.config.component import Component
 from regkit.config.differences import Difference, differences
+from regkit.config.environment import HOW_IT_RUNS, variables_in
 from regkit.config.problems import Key, dotted
 from regkit.config.secrets import redact
 from regkit.config.tree import split_key, walk
-from regkit.experiment import inputs
+from regkit.experiment import inputs, script_parts
 from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
 from regkit.kinds.contracts import Job, Optimizer, Scheduler, Task
 from regkit.kinds.cross_checks import takes_steps
@@ -26,9 +26,8 @@ from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder, now, updating
 from regkit.runs.forks import fork_of
 from regkit.runs.text import show_path
-from regkit.runtime import world
+from regkit.runtime import captured_output, world
 
-_HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
 _HOW_THE_TRAINER_RUNS = (
     *("workers", "max_time", "check_finite"),
     *("checkpoint_every", "checkpoint_format", "keep_last", "keep_every"),
@@ -43,8 +42,7 @@ def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> Non
     resume = f"regkit resume {shlex.quote(folder)}"
     others = list(filter(is_another_experiment, differences(run.config, plan.config)))
     if all(change.old is None for change in others):  # perhaps only defaults that are new
-        stored = Snapshot.open(run.code_dir).files
-        if edited := sorted({name for name, _ in stored.items() ^ code.files.items()}):
+        if edited := code.edited_since(Snapshot.open(run.code_dir)):
             raise UserError(
                 f"The code has been edited since {folder} was launched: {', '.join(edited)}.\n"
                 f"  {resume}                  continues with the code as launched\n"
@@ -60,6 +58,7 @@ def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> Non
             f"{folder} holds a different experiment:{listing}\n"
             f"Choose another --out, or change that run with: {resume} KEY=VALUE"
         )
+    script_parts.refuse_edited_parts(run, plan.parts)
 
 
 def refuse_other_weights(run: RunFolder, plan: Plan) -> None:
@@ -176,15 +175,17 @@ def is_another_experiment(change: Difference) -> bool:
     """A variable counts where it is used."""
     top, *rest = change.key
     harmless = top == "trainer" and rest[0] in _HOW_THE_TRAINER_RUNS
-    return not (harmless or top in _HOW_IT_RUNS or top == "vars")
+    return not (harmless or top in HOW_IT_RUNS or top == "vars")
 
 
 def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
     """None if the change can take effect in the middle of a run."""
     key = change.key
     is_held_out = key[:2] in (("data", "val"), ("data", "test"))
-    if is_held_out or key[0] in (*_HOW_IT_RUNS, "hooks", "plugins"):
+    if is_held_out or key[0] in (*HOW_IT_RUNS, "hooks", "plugins"):
         return None
+    if variables_in(change.old):
+        return None  # the old value is not stored, so only the user can tell what the change means
     if key[0] == "vars":
         return "variables were filled in at launch, so override the keys that use it"
     if key[0] == "trainer":
@@ -254,12 +255,16 @@ def amend(
         _log.info("\n  ".join(["Changes to the config:", *map(str, changes)]))
         with updating(run) as record:
             entry = {"at": now(), "step": record.get("checkpoint") or 0}
-            told = {"overrides": list(map(redact, overrides)), "diff": list(map(str, changes))}
+            told = {
+                "overrides": list(map(redact, overrides)),
+                "diff": [redact(str(change)) for change in changes],
+            }
             record.setdefault("changes", []).append(entry | told)
         replace_file(run.config_file, plan.to_yaml().encode())
     attempts.queue(run)
     with updating(run) as record:
-        record["prints_to_file"] = _prints_to(run.output_file)
+        record["prints_to_file"] = captured_output.prints_to(run.output_file)
+        script_parts.record_fingerprints(record, plan)
 
     def undo() -> None:
         if changes:
@@ -272,7 +277,3 @@ def amend(
             record |= {"changes": old_record.get("changes", []), "git": old_record.get("git")}
 
     return undo
-
-
-def _prints_to(file: Path) -> bool:
-    return file.exists() and os.path.samestat(file.stat(), os.fstat(2))

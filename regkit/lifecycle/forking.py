@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from regkit.config.differences import Difference
+from regkit.config.secrets import redact
+from regkit.experiment import script_parts
 from regkit.experiment.run import Run
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import Plan, snapshot_of
@@ -51,6 +53,8 @@ def prepare_fork(
         stack.enter_context(code_from(stored))
     overrides = changes.with_schedule_stretched(parent, overrides)
     plan, launcher = check_for_launch(parent.config_file, overrides, stack)
+    if not current_code:
+        script_parts.refuse_edited_parts(parent, plan.parts)
     code = snapshot_of([plan])
     if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
         raise UserError("That needs code which the run has not stored. Add --current-code.")
@@ -99,9 +103,10 @@ def _create(
     forks.copy_notes(parent, folder, for_other_data="data" in fork.afresh)
     record = parent.read_record()
     lengths = {} if "scheduler" in fork.afresh else record.get("follows_length", {})
+    diff = [redact(str(change)) for change in asked]
     extra = {
         "format": record["format"],  # of the checkpoints that it takes over
-        "parent": {"run": str(parent.dir), "step": step, "diff": list(map(str, asked))},
+        "parent": {"run": str(parent.dir), "step": step, "diff": diff},
         "fork": asdict(fork),
         "step": step,
         "checkpoint": step,
@@ -110,6 +115,7 @@ def _create(
         "git": record.get("git") if code.folder == parent.code_dir else creation.git_state(code),
         "follows_length": lengths | plan.follows_length,
     }
+    script_parts.record_fingerprints(extra, plan)
     creation.create(folder, plan.config["name"], plan.to_yaml(), code, extra)
 
 

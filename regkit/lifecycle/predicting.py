@@ -11,6 +11,7 @@ from typing import Any
 
 from regkit.config import live
 from regkit.config.annotations import bare, is_path_type
+from regkit.config.environment import with_checks
 from regkit.config.interpolation import saved_form
 from regkit.config.lookup import find_named
 from regkit.config.problems import Key, Origin, dotted
@@ -82,7 +83,11 @@ def prepare_prediction(
             stack.enter_context(claimed.pop_all())
         predicts = {name: str(path) for name, path in asked.items()} | {"key": key, "force": force}
         creation.create(
-            scratch, config["name"], to_yaml(config), code, {"git": None, "predicts": predicts}
+            scratch,
+            config["name"],
+            to_yaml(with_checks(config)),
+            code,
+            {"git": None, "predicts": predicts},
         )
         forks.copy_notes(run, scratch, for_other_data=True)
         what = show_path(source) if source else dotted(key)

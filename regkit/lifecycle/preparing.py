@@ -15,7 +15,9 @@ from regkit.config.check import Checker
 from regkit.config.compose import Source, compose
 from regkit.config.differences import differences
 from regkit.config.interpolation import Resolver
+from regkit.config.secrets import conceal
 from regkit.config.signatures import signature_of
+from regkit.experiment import script_parts
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
@@ -181,7 +183,7 @@ def prepare_run(
 ) -> Prepared:
     if isinstance(source, dict):
         compose(source, overrides, is_draft=True)  # which refuses one too large for a digest
-    digest = requeue.command_digest(source, list(overrides), out)
+    digest = requeue.command_digest(source, list(map(conceal, overrides)), out)
     home, out = Path.cwd(), out and creation.local_path(out)  # before a plugin can call os.chdir
     if earlier := requeue.earlier_run(digest, out):
         prepared = prepare_resume(earlier, (), "stored", stack)
@@ -208,6 +210,7 @@ def _prepare_folder(
             "follows_length": plan.follows_length,
         }
         extra |= {"live": objects} if (objects := live.named_in(plan.config)) else {}
+        script_parts.record_fingerprints(extra, plan)
         creation.create(staging, plan.config["name"], plan.to_yaml(), code, extra)
 
     if create_or_claim(folder, stack, fill):
@@ -249,6 +252,8 @@ def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which
     current_code = which == "current"
     asked = changes.asked_for(run, plan, overrides)
     changes.refuse_impossible(run, plan, asked)
+    if not current_code:
+        script_parts.refuse_edited_parts(run, plan.parts)
     code, stored = snapshot_of([plan]), finder.snapshot
     if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
         raise UserError("That needs code which the run has not stored. Add --current-code.")
@@ -260,7 +265,7 @@ def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which
     elif run.status == "finished":
         _log.info(f"The checkpoint and the export of step {run.step} are kept.")
     changes.warn_of_fixed_schedule(plan, total, changes.planned_steps(run, plan))
-    is_new_code = current_code and code.files != Snapshot.open(run.code_dir).files
+    is_new_code = current_code and code.should_replace(Snapshot.open(run.code_dir))
     undo = changes.amend(run, plan, overrides, code if is_new_code else None)
     return Prepared(run, launcher, uses_stored_code=not current_code, undo=undo)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from regkit.config import live
 from regkit.config.compose import Source
+from regkit.config.secrets import URL_VARIABLE
 from regkit.debug.installing import install_builtins
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
@@ -173,6 +174,7 @@ def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) ->
         if folder is None:
             collectives.barrier()
             raise RefusedOnMainRank("The main rank refused the experiment.")
+        os.environ.update(collectives.broadcast({}))
         run = Run(folder)
         if uses_stored_code:
             stack.enter_context(code_from(Snapshot.open(run.code_dir)))
@@ -195,6 +197,7 @@ def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) ->
     if outlives_ranks:
         group.store().set(key, os.fsencode(prepared.run.dir))
     collectives.broadcast((prepared.run.dir, prepared.is_finished, prepared.uses_stored_code))
+    collectives.broadcast({n: v for n, v in os.environ.items() if n.startswith(URL_VARIABLE)})
     return prepared
 
 

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from regkit.config.secrets import filled_in
 from regkit.registry.errors import UserError
 from regkit.runs import locks, slurm_jobs
 from regkit.runs.durable import replace_file
@@ -180,6 +181,12 @@ def updating(run: RunFolder) -> Iterator[dict[str, Any]]:
         record = run.read_record()
         yield record
         replace(_encoded(record))
+
+
+def trainer_settings(run: RunFolder) -> dict[str, Any]:
+    """Return the config's `trainer`, with the values of any variables that it reads."""
+    settings = run.config["trainer"].items()
+    return {name: filled_in(each) if isinstance(each, str) else each for name, each in settings}
 
 
 def is_live(run: RunFolder) -> bool | None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, exports
-from regkit.runs.folder import RunFolder, updating
+from regkit.runs.folder import RunFolder, trainer_settings, updating
 
 
 def checkpoint_of(run: RunFolder, weights: Path) -> Path:
@@ -21,7 +21,7 @@ def keep(run: RunFolder, *steps: int) -> None:
 
 def reported_weights(run: RunFolder, checkpoint: str | int | None) -> Path:
     """By default, the weights that the run's test metrics are of."""
-    on_best = run.config["trainer"].get("test_on") == "best" and run.read_record().get("best")
+    on_best = trainer_settings(run).get("test_on") == "best" and run.read_record().get("best")
     return weights_file(run, ("best" if on_best else "final") if checkpoint is None else checkpoint)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from regkit.config.secrets import LOST
 from regkit.registry.errors import UserError
 from regkit.runs.durable import checksum_of, replacing
 
@@ -23,6 +24,11 @@ def download(url: str, target: Path, checksum: str | None, algorithm: str = "sha
     with FileLock(f"{target}.lock"):
         if target.is_file() and (not checksum or checksum_of(target, algorithm) == checksum):
             return target
+        if LOST in url:
+            raise UserError(
+                f"{url} is needed again, and a run does not store the credentials or the query of "
+                "a URL. Give the whole URL as an override, or repeat the run's first command."
+            )
         logging.getLogger(__name__).info(f"Downloading {url}")
         with replacing(target) as partial:
             try:

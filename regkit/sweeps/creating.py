@@ -1,13 +1,16 @@
 """Checks every point of a sweep, and makes its folder."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import chdir
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from regkit.config.environment import CHECKS
 from regkit.config.problems import ConfigError
-from regkit.config.secrets import redact
+from regkit.config.secrets import conceal, redact
+from regkit.config.tree import Tree, walk
 from regkit.config.yaml_files import tree_from_yaml, tree_to_yaml
 from regkit.kinds.goal import Mode, lower_is_better
 from regkit.kinds.plan import Plan, check_tree, snapshot_of
@@ -68,14 +71,14 @@ class CheckedSweep:
             "format": FORMAT,
             "name": self.plans[0].config["name"],
             "created": now(),
-            "overrides": list(map(redact, overrides)),
+            "overrides": list(map(conceal, overrides)),
             "axes": [
-                asdict(axis) | {"values": list(map(redact, axis.values))} for axis in space.axes
+                asdict(axis) | {"values": list(map(conceal, axis.values))} for axis in space.axes
             ],
             "metric": _usual_metric(self.plans[0]),
             "points": []
             if settings.trials
-            else [{"overrides": list(map(redact, p))} for p in self.points],
+            else [{"overrides": list(map(conceal, p))} for p in self.points],
             "jobs": None,
             "trials": None,
             "prune": True,
@@ -112,20 +115,30 @@ class CheckedSweep:
         return all(
             (file := template_file(sweep, number)).is_file()
             and tree_from_yaml(file.read_text(encoding="utf-8")).data
-            == tree_from_yaml(redact(tree_to_yaml(tree))).data
+            == tree_from_yaml(self._template(tree)).data
             for number, tree in enumerate(self._composer.trees.values())
         )
+
+    def _template(self, tree: Tree) -> str:
+        origins = {key: replace(at, label=redact(at.label)) for key, at in tree.origins.items()}
+        saved = replace(tree, data=copy.deepcopy(tree.data), origins=origins, environment={})
+        for key, text in walk(saved.data):
+            if isinstance(text, str):
+                saved.get(key[:-1])[key[-1]] = conceal(text)
+        for plan in self.plans:
+            saved.environment |= plan.config.get(CHECKS, {})
+        return tree_to_yaml(saved)
 
     def create(self, folder: Path) -> None:
         sweep, git = SweepFolder(folder, self.record), creation.git_state(self.code)
         creation.store_code(self.code, sweep.code_dir)
         self.record["git"] = git
         if self.record["trials"]:
-            self.record["templates"] = [list(map(redact, named)) for named in self._composer.trees]
+            self.record["templates"] = [list(map(conceal, named)) for named in self._composer.trees]
             for number, tree in enumerate(self._composer.trees.values()):
                 with writing(file := template_file(sweep, number)):
                     file.parent.mkdir(exist_ok=True)
-                replace_file(file, redact(tree_to_yaml(tree)).encode())
+                replace_file(file, self._template(tree).encode())
         else:
             for number, plan in enumerate(self.plans):
                 create_point(sweep, plan, sweep.folder_of(number))

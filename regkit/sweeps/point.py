@@ -17,8 +17,9 @@ from regkit.registry.snapshot import Snapshot
 from regkit.runs import creation
 from regkit.runs.folder import RunFolder, active_job
 from regkit.runs.own_files import RUN_NAMES
-from regkit.runs.sweeps import SweepFolder
+from regkit.runs.sweeps import RECORD, SweepFolder
 from regkit.runtime import cancel, signals
+from regkit.runtime.captured_output import redacted
 from regkit.sweeps.creating import create_point, template_file
 from regkit.sweeps.space import Axis, Space
 
@@ -47,9 +48,11 @@ def main(sweep: SweepFolder, number: int) -> int:
 
 
 if __name__ == "__main__":
-    try:
-        with signals.bounded_exit():
-            sys.exit(main(SweepFolder(Path(sys.argv[1])), int(sys.argv[2])))
-    except UserError as error:
-        print(describe(error), file=sys.stderr)
-        sys.exit(2)
+    root = Path(sys.argv[1])
+    with redacted([root / sys.argv[2] / "config.yaml", root / RECORD, *root.glob("templates/*")]):
+        try:
+            with signals.bounded_exit():
+                sys.exit(main(SweepFolder(root), int(sys.argv[2])))
+        except UserError as error:
+            print(describe(error), file=sys.stderr)
+            sys.exit(2)

@@ -102,7 +102,7 @@ def _refuse_if_another(sweep: SweepFolder, checked: CheckedSweep) -> None:
     is_same = (
         sweep.record["axes"] == checked.record["axes"]
         and bool(sweep.record["trials"]) == is_search
-        and Snapshot.open(sweep.code_dir).files == checked.code.files
+        and not checked.code.edited_since(Snapshot.open(sweep.code_dir))
     )
     if is_same and is_search:
         is_same = checked.has_templates_of(sweep)

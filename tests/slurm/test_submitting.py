@@ -67,8 +67,11 @@ def test_wait_follows_the_log_and_returns_the_status_in_any_folder():
     setup = "launcher.setup=['echo from set-up','test \"${oc.env:MY_TOKEN}\" = hunter2\"\"2']"
     comment = "launcher.options.comment='a \"b\" #c $d'"
     settings = *QUICK, setup, comment, "hooks.fault.at={6:raise}"
+    settings += ("launcher.options.job-name=${oc.env:LABEL}",)
+    add_parts('print("I know", os.environ["MY_TOKEN"])')
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MY_TOKEN", "hunter22")
+        patch.setenv("LABEL", "from-a-variable")
         patch.setenv("SBATCH_TIMELIMIT", "7")
         output = cli("run", "exp.yaml", *settings, "--wait", "--out", folder, expect=1)
         assert "from set-up" in output
@@ -76,10 +79,14 @@ def test_wait_follows_the_log_and_returns_the_status_in_any_folder():
         listing = call(["scontrol", "show", "job", job_of(folder)])
         assert 'Comment=a "b" #c $d' in listing
         assert "TimeLimit=01:00:00" in listing
+        assert "JobName=from-a-variable" in listing
         output = cli("resume", folder, "--wait")
     assert "Finished at step 20" in output
     assert "planned fault" not in output
-    assert "hunter22" not in Path(folder, "job.sbatch").read_text()
+    assert "I know ${oc.env:MY_TOKEN}" in Path(folder, "logs/output.log").read_text()
+    stored = b"".join(file.read_bytes() for file in Path(folder).rglob("*") if file.is_file())
+    assert b"hunter22" not in stored
+    assert b"from-a-variable" not in stored
     assert not Path("owned").exists()
 
 

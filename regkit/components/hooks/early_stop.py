@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from regkit import Step
 from regkit.kinds.goal import Mode, improves, lower_is_better, read_metric
+from regkit.runs.folder import trainer_settings
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class EarlyStop:
         lower_is_better(metric, mode)
 
     def around_run(self, run: Any) -> Iterator[None]:
-        trainer = run.config["trainer"]
+        trainer = trainer_settings(run)
         if self.metric.startswith("val/") and not (trainer["eval_every"] or trainer["epochs"]):
             _log.warning("early-stop has nothing to watch until trainer.eval_every is set.")
         yield

@@ -14,6 +14,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from regkit import Selection, Step, UserError, dist, log, suggest
+from regkit.runs.folder import trainer_settings
 
 _log = logging.getLogger(__name__)
 Statistic = Literal[
@@ -51,7 +52,7 @@ class TensorStats:
         self._is_main = dist.is_main()
 
     def around_run(self, run: Any) -> Iterator[None]:
-        trainer = run.config["trainer"]
+        trainer = trainer_settings(run)
         self.every = self.every or trainer["log_every"]
         if self.every % trainer["log_every"]:
             raise UserError(

@@ -1,0 +1,54 @@
+"""Notices when a variable that a saved config reads again at each start has changed."""
+
+import os
+import shlex
+from typing import Any
+
+from regkit.config.problems import Key, dotted
+from regkit.config.secrets import INTERPOLATION, check_value, is_secret
+from regkit.config.tree import Tree, walk
+
+CHECKS = "_environment_"
+"""The key under which config.yaml has a check value for each such variable."""
+HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
+"""The keys that have no part in a result."""
+
+
+def variables_in(value: Any) -> list[str]:
+    return [found[1] for found in INTERPOLATION.finditer(value)] if isinstance(value, str) else []
+
+
+def uses(config: Any, within: Key = ()) -> dict[str, list[Key]]:
+    """Return the keys that read each variable, other than secrets, on which a result may depend."""
+    found: dict[str, list[Key]] = {}
+    for key, value in walk(config, within):
+        for name in variables_in(value):
+            if not is_secret(name) and key[0] not in HOW_IT_RUNS:
+                found.setdefault(name, []).append(key)
+    # An entry of `vars` counts where it is used, if it is.
+    return {n: [key for key in keys if key[0] != "vars"] or keys for n, keys in found.items()}
+
+
+def _check_of(name: str) -> str:
+    return check_value(name, os.environ[name]) if name in os.environ else "unset"
+
+
+def with_checks(config: dict[str, Any]) -> dict[str, Any]:
+    checks = {name: _check_of(name) for name in uses(config)}
+    rest = {key: value for key, value in config.items() if key != CHECKS}
+    return rest | ({CHECKS: checks} if checks else {})
+
+
+def report_changes(tree: Tree, saved: Any, within: Key = ()) -> None:
+    """Report each key of `saved` whose variable has changed, unless an override has set it."""
+    for name, keys in uses(saved, within).items():
+        if tree.environment.get(name, _check_of(name)) == _check_of(name):
+            continue
+        texts = dict(walk(saved, within))
+        for key in (each for each in keys if not tree.origin(each).is_override):
+            override = shlex.quote(f'{dotted(key)}="{texts[key]}"')
+            tree.report(
+                key,
+                f"${name} has changed since this config was saved. Set it as it was or, to go on "
+                f"with the new value, add the override {override}",
+            )
