@@ -17,7 +17,7 @@ from regkit.config import scalars
 from regkit.config.build import Builder
 from regkit.config.component import Component, implements, nested, rules_of
 from regkit.config.live import is_live
-from regkit.config.problems import dotted
+from regkit.config.problems import Key, dotted
 from regkit.config.signatures import declared
 from regkit.config.tree import split_key
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
@@ -207,6 +207,9 @@ class PartBuilder(Builder):
                 yield from ((f"{split}/{name}", dataset) for name, dataset in built.items())
             elif built is not None:
                 yield split, built
+
+    def built_by_key(self) -> dict[Key, Any]:
+        return {part.key: made for part, made in self._built}
 
     def targets(self) -> dict[str, Any]:
         """What a prediction needs to know of the training data, as plain values."""

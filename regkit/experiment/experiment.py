@@ -17,13 +17,13 @@ from regkit.engine.hooks import Hooks
 from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
-from regkit.experiment import inputs
+from regkit.experiment import data_fingerprints, inputs
 from regkit.experiment.builder import PartBuilder, listed
 from regkit.experiment.held_modules import place_held_modules
 from regkit.experiment.optional_part import OptionalPart
 from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.run import Run
-from regkit.experiment.source_run import follow_source
+from regkit.experiment.source_run import follow_source, source_of
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import strategy_class, takes_steps, why_inexact
@@ -92,6 +92,7 @@ class Experiment:
                 if here.rank == 0:
                     follow_source(self.run, plan)
                 builder.build_data()
+                validation = self._check_data(plan, builder) if here.rank == 0 else {}
             builder.count_steps(plan)
             stack.enter_context(timeline.at(builder.timeline))
             heartbeat.is_training = takes_steps(job)
@@ -104,7 +105,7 @@ class Experiment:
             holders = {"task": task} | {name: _unwrapped(hook) for name, hook in hooks.items()}
             trained = TaskWeights.of(task)
 
-            settings = self._settings(plan, builder, task)
+            settings = self._settings(plan, builder, task, validation)
             fetchers = builder.fetchers()
             if trainer.exact:
                 _refuse_inexact(
@@ -143,7 +144,15 @@ class Experiment:
             self._loop, self._is_job_without_loop_running = loop, "loop" not in plan.job_asks_for
             loop.run(work)
 
-    def _settings(self, plan: Plan, builder: PartBuilder, task: Any) -> RunSettings:
+    def _check_data(self, plan: Plan, builder: PartBuilder) -> dict[str, str]:
+        """Refuse changed data, and return the fingerprints of what decides a validation metric."""
+        built = builder.built_by_key()
+        of_files = data_fingerprints.record(self.run, plan.parts, built, source_of(plan))
+        return inputs.of_validation(plan) | of_files
+
+    def _settings(
+        self, plan: Plan, builder: PartBuilder, task: Any, validation: dict[str, str]
+    ) -> RunSettings:
         trainer, line = plan.trainer, builder.timeline
         batch, micro = trainer.batch_size, trainer.micro_batch_size
         layout = BatchLayout(batch, micro or batch, 1)
@@ -151,7 +160,7 @@ class Experiment:
             whole_batch = getattr(task, "whole_batch", False)
             layout = BatchLayout.of(batch, micro, world.current().size, whole_batch, trainer.exact)
         seed, device = plan.parts["seed"], devices.current()
-        stamps = collectives.broadcast({} if world.current().rank else inputs.of_validation(plan))
+        stamps = collectives.broadcast(validation)
         return RunSettings(self.run, trainer, seed, device, layout, line, self.started, stamps)
 
     def _record_start(

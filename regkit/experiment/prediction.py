@@ -26,6 +26,7 @@ from regkit.engine.implicit_state import ImplicitState
 from regkit.engine.modes import EvalMode
 from regkit.engine.settings import RunSettings
 from regkit.engine.state import restore_task
+from regkit.experiment import data_fingerprints
 from regkit.experiment.builder import PartBuilder, refuse_non_dataset
 from regkit.experiment.held_modules import place_held_modules
 from regkit.experiment.script_parts import refuse_edited_parts
@@ -68,8 +69,14 @@ def usual_overrides(run: RunFolder) -> list[str]:
 class Prediction:
     """Only what it needs is checked and built, so the training data may be gone."""
 
-    def __init__(self, run: RunFolder, weights: Path, tree: Tree, key: Key | None) -> None:
-        """`key` is the dataset's in `tree`, the run's config with any overrides."""
+    def __init__(
+        self, run: RunFolder, weights: Path, tree: Tree, key: Key | None, source: Path | None = None
+    ) -> None:
+        """`key` is the dataset's in `tree`, the run's config with any overrides.
+
+        `source` is what `--input` names, which is new data even if the run has read that path.
+        """
+        self._source = source
         self._run, self._weights, self._key, record = run, weights, key, run.read_record()
         checked = check_keys(tree, [*MODEL_KEYS, ("task",), *filter(None, [key])])
         recorded, self._targets = record.get("from_data", {}), record.get("targets")
@@ -93,6 +100,10 @@ class Prediction:
         self._builder = PartBuilder(parts, recorded, fork_of(run))
         self._trainer: TrainerConfig = Builder().build(parts["trainer"])
 
+    def refuse_changed_data(self) -> None:
+        parts, built = self._builder.parts, self._builder.built_by_key()
+        data_fingerprints.refuse_changed_since(self._run, parts, built, self._source)
+
     def batches(self, dataset: Any = None, is_spmd: bool = False) -> Iterator[Columns]:
         """Of the config's dataset, or else of this one."""
         builder, trainer = self._builder, self._trainer
@@ -105,6 +116,8 @@ class Prediction:
             stack.enter_context(accelerate_state.describing_run(device, trainer.precision, stage))
             with collectives.main_first():
                 fetcher = self._fetcher(dataset)
+                if world.current().rank == 0:
+                    self.refuse_changed_data()
             size = trainer.eval_batch_size or trainer.batch_size
             layout, seed = BatchLayout(size, size, 1), builder.parts["seed"]
             line = timeline.Timeline()
@@ -207,7 +220,8 @@ def predict_to_file(scratch: RunFolder) -> None:
     out, key = Path(asked["out"]), tuple(asked["key"])
     assert tree.hydra
     tree.hydra.run_folder = asked["run"]  # a part may read what it wrote there in training
-    prediction = Prediction(RunFolder(asked["run"]), Path(asked["weights"]), tree, key)
+    source = Path(asked["source"]) if asked["source"] else None
+    prediction = Prediction(RunFolder(asked["run"]), Path(asked["weights"]), tree, key, source)
     is_spmd = tree.get(("launcher", "spmd")) is True
     with signals.interrupting(), closing(prediction.batches(is_spmd=is_spmd)) as batches:  # type: ignore[type-var]
         if world.current().rank:

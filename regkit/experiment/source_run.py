@@ -14,17 +14,22 @@ from regkit.runs.text import show_path
 _log = logging.getLogger(__name__)
 
 
-def follow_source(run: RunFolder, plan: Plan) -> None:
-    """On the main rank, before the data is built, so that it is scaled and numbered as it was."""
+def source_of(plan: Plan) -> RunFolder | None:
+    """Return the run whose weights the job scores, if there is one."""
     job = plan.parts["job"]
     path = job.arguments.get("source")
     if takes_steps(job) or not isinstance(path, Path):
-        return
+        return None
     # A checkpoint's file is three levels below its run.
     folder = next((f for f in (path, *path.parents[:3]) if (f / "run.json").exists()), None)
-    if folder is None:
+    return RunFolder(folder) if folder else None
+
+
+def follow_source(run: RunFolder, plan: Plan) -> None:
+    """On the main rank, before the data is built, so that it is scaled and numbered as it was."""
+    if (source := source_of(plan)) is None:
         return
-    source = RunFolder(folder)
+    job, folder = plan.parts["job"], source.dir
     copy_notes(source, run.dir, for_other_data=True)
     changed = [
         f"\n  {change}"

@@ -11,7 +11,7 @@ from typing import Any
 
 from regkit.config.differences import Difference
 from regkit.config.secrets import redact
-from regkit.experiment import script_parts
+from regkit.experiment import data_fingerprints, script_parts
 from regkit.experiment.run import Run
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import Plan, snapshot_of
@@ -69,6 +69,7 @@ def prepare_fork(
         run = Run(out)
         _refuse_another_fork(run, parent, step)
         changes.refuse_another_experiment(run, plan, stored or code)
+        data_fingerprints.refuse_changed(run, plan.parts)
         if changes.is_complete(run):
             return Prepared(run, is_finished=True)
         undo = changes.amend(run, plan, overrides)
@@ -92,15 +93,17 @@ def _create(
     folder: Path,
 ) -> None:
     step, asked = _chosen_step(parent, step), changes.asked_for(parent, plan, overrides)
-    _refuse_impossible(parent, plan, asked, step)
+    data = data_fingerprints.compare_for_fork(parent, plan.parts, overrides)
+    _refuse_impossible(parent, plan, data.by_content(asked), step)
     best = read_parts(checkpoints.folder_for(parent.checkpoints_dir, step))["(progress)"]["best"]
-    fork = _plan_start(parent, plan, asked, step, best)
+    fork = _plan_start(parent, plan, data.by_content(asked), step, best)
     best = None if "best" in fork.afresh else best
     for each in {step, best["step"] if best else step}:
         source = checkpoints.folder_for(parent.checkpoints_dir, each)
         checkpoints.copy(source, folder / source.relative_to(parent.dir))
     forks.copy_metrics(parent, folder, step)
     forks.copy_notes(parent, folder, for_other_data="data" in fork.afresh)
+    data.copy_fingerprints(parent, folder)
     record = parent.read_record()
     lengths = {} if "scheduler" in fork.afresh else record.get("follows_length", {})
     diff = [redact(str(change)) for change in asked]

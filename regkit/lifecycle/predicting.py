@@ -63,7 +63,9 @@ def prepare_prediction(
         if source
         else _held_out(tree, ("test", "val"))
     )
-    checked = Prediction(run, weights, tree, key).checked | check_keys(tree, [("launcher",)])
+    prediction = Prediction(run, weights, tree, key, source)
+    prediction.refuse_changed_data()
+    checked = prediction.checked | check_keys(tree, [("launcher",)])
     config = run.config | {"data": copy.deepcopy(tree.data["data"])}
     for at, each in checked.items():
         Tree(config, {}).get(at[:-1])[at[-1]] = each.plain

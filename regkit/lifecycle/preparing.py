@@ -17,9 +17,10 @@ from regkit.config.differences import differences
 from regkit.config.interpolation import Resolver
 from regkit.config.secrets import conceal
 from regkit.config.signatures import signature_of
-from regkit.experiment import script_parts
+from regkit.experiment import data_fingerprints, script_parts
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
+from regkit.experiment.source_run import source_of
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.kinds.schema import ExperimentConfig
 from regkit.launchers import requeue
@@ -205,6 +206,7 @@ def _prepare_folder(
         launcher.preview_launch(PlannedRun(folder, plan))  # it may refuse the folder's name
 
     def fill(staging: Path) -> None:
+        data_fingerprints.refuse_changed_since(source_of(plan), plan.parts)
         extra: dict[str, Any] = {
             "git": creation.git_state(code),
             "follows_length": plan.follows_length,
@@ -219,6 +221,7 @@ def _prepare_folder(
     creation.undo_unfinished_swap(run)
     changes.refuse_another_experiment(run, plan, code)
     changes.refuse_other_weights(run, plan)
+    data_fingerprints.refuse_changed(run, plan.parts, source=source_of(plan))
     changes.mind_live_objects(run, plan)
     if changes.is_complete(run):
         return Prepared(run, is_finished=True)
@@ -264,6 +267,7 @@ def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which
             return Prepared(run, is_finished=True)
     elif run.status == "finished":
         _log.info(f"The checkpoint and the export of step {run.step} are kept.")
+    data_fingerprints.refuse_changed(run, plan.parts, overrides, source_of(plan))
     changes.warn_of_fixed_schedule(plan, total, changes.planned_steps(run, plan))
     is_new_code = current_code and code.should_replace(Snapshot.open(run.code_dir))
     undo = changes.amend(run, plan, overrides, code if is_new_code else None)

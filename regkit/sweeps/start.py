@@ -3,13 +3,16 @@
 import logging
 import shlex
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from regkit.config.differences import differences
+from regkit.config.problems import ConfigError
+from regkit.experiment import data_fingerprints
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
+from regkit.kinds.plan import check_experiment
 from regkit.launchers import forkserver
 from regkit.lifecycle.changes import is_another_experiment, refuse_other_weights
 from regkit.lifecycle.preparing import PlannedRun, claim, create_or_claim, prepare_resume
@@ -74,9 +77,22 @@ def resume(folder: Path, overrides: Sequence[str], settings: Settings) -> Ended:
             raise UserError(f"{folder} is a grid. --trials applies to a search.")
         settings.apply_to(record)
         refuse_taken(sweep.dir, [*map(str, range(len(record["points"]), record["trials"] or 0))])
+        _refuse_changed_data(sweep, overrides)
         launchers = {} if record["trials"] else reopen(sweep, overrides)
         sweep.save()
         return _go(sweep, launchers)
+
+
+@each_message_once()
+def _refuse_changed_data(sweep: SweepFolder, overrides: Sequence[str]) -> None:
+    """Check the points that `reopen` leaves out, since the sweep ranks them with the others."""
+    with code_from(Snapshot.open(sweep.code_dir)):
+        for point in sweep.points():
+            is_left_out = point.status == "finished" or sweep.record["trials"]
+            if is_left_out and point.run and (point.run.dir / data_fingerprints.FILE_NAME).exists():
+                with suppress(ConfigError):  # its data may be gone
+                    plan = check_experiment(point.run.config_file, overrides)
+                    data_fingerprints.refuse_changed(point.run, plan.parts, overrides)
 
 
 def _go(sweep: SweepFolder, launchers: dict[int, Any]) -> Ended:

@@ -14,6 +14,7 @@ from regkit.debug import breakpoints, watchdog
 from regkit.debug.installing import install_builtins
 from regkit.engine.data.fetching import show_indices
 from regkit.engine.step import JobStep
+from regkit.experiment import data_fingerprints
 from regkit.experiment.run import Run
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import Plan, check_experiment
@@ -56,6 +57,7 @@ def replay(folder: Path, step: int | None, debug: bool) -> Outcome:
         plan = check_experiment(run.config_file, ["launcher=local"])
         if not takes_steps(plan.parts["job"]) or step > record["total_steps"]:
             raise UserError(f"There is no step {step}: the run has {record['total_steps']}.")
+        data_fingerprints.refuse_changed_since(run, plan.parts)
         start = _checkpoint_before(run, step)
         if (fork := fork_of(run)) and start < fork.step:
             raise UserError(f"This fork has no checkpoint from step {fork.step} to {step - 1}.")
