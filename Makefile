@@ -5,15 +5,16 @@ PEERS ?= .venv-peers
 ECOSYSTEM ?= .venv-ecosystem
 FAULTS ?= 200
 SEED ?= 0
+SEQUENCES ?= 100
 DEVICE ?= cuda
-MANY_PROCESSES := tests/launchers tests/exact tests/large tests/engine/test_fsdp.py tests/tools/test_verify.py
+MANY_PROCESSES := tests/sequences tests/launchers tests/exact tests/large tests/engine/test_fsdp.py tests/tools/test_verify.py
 LIBRARIES := tests/language tests/components/hf tests/components/test_lightning.py tests/config/test_hydra_project.py
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
+.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-sequences test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -23,7 +24,8 @@ setup: $(VENV)/.dev
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES) $(LIBRARIES))
 
-# Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models and `regkit verify`.
+# Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models, `regkit verify` and a
+# few generated sequences.
 test-processes: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(MANY_PROCESSES)
 
@@ -34,6 +36,10 @@ test-libraries: setup
 # Each pair of 13 features through a resume. SEED=1 crosses them with other older ones.
 test-pairs: setup
 	SEED=$(SEED) $(BIN)/pytest -q -n 2 --dist worksteal tests/pairs
+
+# Generated sequences of commands and faults. SEQUENCES=20 SEED=1 for another number or others.
+test-sequences: setup
+	SEED=$(SEED) SEQUENCES=$(SEQUENCES) $(BIN)/pytest -q -s tests/sequences
 
 # Input just below each limit, which is slow by its nature.
 test-limits: setup
