@@ -29,6 +29,8 @@ _URL = re.compile(
 )
 _PUBLIC_QUERY = re.compile(r"(&?\w+=(true|false|\d{1,3}))+|[^=]{1,15}", re.IGNORECASE)
 """Such as `download=true`, or the rest of a glob."""
+_TYPED_VALUE = re.compile(r"(?<=[=:])(?!(true|false|\d{1,3})(&|$))[^=:&${}]+(?=&|$)(?![^{]*\})")
+"""A password or a parameter's value that stands beside an interpolation."""
 _SHORTEST = 6
 """A shorter value would match all over a log."""
 _read_by_config: set[str] = set()
@@ -141,8 +143,8 @@ def _without_private_parts(url: re.Match[str], keeps: bool) -> str:
     scheme, credentials, place, query = url.group("scheme", "credentials", "place", "query")
 
     def hidden(part: str) -> str:
-        if "${" in part:  # its writer has taken care of it
-            return part
+        if "${" in part:
+            return _TYPED_VALUE.sub(lambda value: hidden(value[0]), part)
         return f"${{oc.env:{_variable_for(scheme + place, part)}}}" if keeps else "***"
 
     if credentials and (":" in credentials or "http" in scheme.lower()):

@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from regkit.config.hydra_values import HydraValues
 from regkit.config.limits import WRITTEN, Limits, SizeCounter
 from regkit.config.problems import BROKEN, Key, Origin, Problem
 from regkit.registry.names import lookup_key
+
+if TYPE_CHECKING:  # comparing two runs needs no Hydra
+    from regkit.config.hydra_values import HydraValues
 
 MISSING = "???"
 NAME_KEYS = ("_name_", "_target_")
@@ -44,7 +46,7 @@ class Tree:
     presets: dict[Key, list[str]] = field(default_factory=dict)
     """The YAML options of the groups that an override named."""
     limits: Limits = WRITTEN
-    hydra: HydraValues | None = None
+    hydra: "HydraValues | None" = None
     """Of a whole experiment."""
     environment: dict[str, str] = field(default_factory=dict)
     """The check values that a saved config has of its variables."""

@@ -12,7 +12,7 @@ from torch import nn
 from regkit.debug.timing import timed
 from regkit.engine.checkpointing import Checkpointer
 from regkit.engine.data.loader import TrainLoader
-from regkit.engine.divergence import DivergedError, WeightWatch
+from regkit.engine.divergence import DivergedError
 from regkit.engine.evaluation import Evaluator
 from regkit.engine.flags import ControlFlags, FlagExchange
 from regkit.engine.hooks import Hooks
@@ -147,7 +147,7 @@ class Loop:
 
         self._metrics.count_parameters(self._model, strategy.modules)
         was_resumed = self._checkpointer.restore(progress, self._model, state)
-        self._metrics.weights = WeightWatch(strategy.modules)
+        self._metrics.watch_weights(strategy.modules)
         for optimizer in filter(has_modes, optimizers):
             optimizer.train()
         self.current_step = progress.step

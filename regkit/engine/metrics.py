@@ -86,6 +86,10 @@ class Metrics:
             trained = [model, *(each for each in modules if isinstance(each, TaskWeights))]
             self._counts = _count_parameters(nn.ModuleList(trained), self._held_parameters)
 
+    def watch_weights(self, modules: list[nn.Module]) -> None:
+        """After a restore, since weights that it replaces may hold anything."""
+        self.weights = WeightWatch(modules)
+
     def warn_of_not_finite(self, progress: Progress, what: str) -> None:
         """Warn at the first such row of a run that goes on, and put its step in the summary."""
         if NOT_FINITE_AT in progress.summary:

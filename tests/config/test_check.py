@@ -240,7 +240,7 @@ def test_secrets_reach_the_part_and_never_the_folder(monkeypatch):
         train(out="out")
     stored = b"".join(path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
     assert b"hunter2" not in stored
-    assert b"public-value" in stored
+    assert b"public-value" not in stored
     monkeypatch.setenv("HUB_TOKEN", "rotated-value")
     with pytest.raises(OSError, match="t=rotated-value"):
         regkit.run("out/config.yaml")

@@ -209,6 +209,15 @@ def test_the_private_parts_of_a_url_are_not_stored():
     assert files_with("madeup", "run", "other") == []
 
 
+def test_a_url_may_mix_variables_and_typed_secrets(monkeypatch):
+    monkeypatch.setenv("WHO", "me")
+    url = "pg://${oc.env:WHO}:madeup1@a.invalid/b?u=${oc.env:WHO}&sig=madeup2&ssl=true"
+    saved = check(f"+vars.url='{url}'")["vars"]["url"]
+    assert "madeup" not in saved + secrets.redact(url)
+    assert saved.endswith("&ssl=true")
+    assert secrets.filled_in(saved) == secrets.filled_in(url)
+
+
 @pytest.mark.parametrize(
     "spell", [str, repr, ascii, json.dumps, quote, quote_plus, lambda text: quote(quote(text, ""))]
 )

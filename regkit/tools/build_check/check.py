@@ -145,8 +145,11 @@ class _NoMetrics(Metrics):
     def start(self, *_: Any) -> None:
         """There is no run.json to correct."""
 
-    def watch_weights(self, *_: Any) -> None:
+    def count_parameters(self, *_: Any) -> None:
         """They have no values, and the report counts them."""
+
+    def watch_weights(self, modules: list[nn.Module]) -> None:
+        """Fake weights have no values to look at."""
 
 
 def _build_job(findings: Findings, builder: PartBuilder, loop: Loop, strategy: FakeStrategy) -> Any:

@@ -177,5 +177,5 @@ class FakeCheckpointer(ExitStack):
     def is_due(self, step: int) -> bool:
         return False
 
-    def export(self, model: Any, tokenizer: Any) -> None:
+    def export(self, model: Any, step: int, tokenizer: Any) -> None:
         pass
