@@ -16,12 +16,14 @@ from regkit.runs import checkpoints, locks
 from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, updating
 from regkit.runtime.signals import STOP_SIGNALS
 
+NOISE = "Traceback|Exception ignored|terminate called"
+
 
 def _ranks(trial, command):
     return command.family()[2 if trial.is_supervised else 0]
 
 
-def _strike(rng, processes, number):
+def strike(rng, processes, number):
     with contextlib.suppress(ProcessLookupError):
         if processes:
             os.kill(processes[index := rng.randrange(len(processes))].pid, number)
@@ -51,19 +53,19 @@ def kill_rank(trial, command):
     if not trial.is_supervised:
         yield from kill_launcher(trial, command)
         return
-    yield _strike(trial.rng, _ranks(trial, command), signal.SIGKILL)
+    yield strike(trial.rng, _ranks(trial, command), signal.SIGKILL)
     _expect_a_crash(trial, command, "was killed by SIGKILL")
 
 
 def kill_worker(trial, command):
     workers = command.family()[3 if trial.is_supervised else 1] if command.step else []
-    yield _strike(trial.rng, workers, signal.SIGKILL)
+    yield strike(trial.rng, workers, signal.SIGKILL)
     _expect_a_crash(trial, command, "loader worker was killed by SIGKILL")
 
 
 def kill_forkserver(trial, command):
     """The process between the launcher and its ranks."""
-    yield _strike(trial.rng, command.family()[1][:1], signal.SIGKILL)
+    yield strike(trial.rng, command.family()[1][:1], signal.SIGKILL)
     _expect_a_crash(trial, command, "killed")
 
 
@@ -72,7 +74,7 @@ def stop(number, trial, command):
     whom = trial.rng.choice(["the launcher", "the group", "a rank"][: 3 if ranks else 2])
     if whom != "a rank":
         os.kill(command.pid if whom == "the launcher" else -command.pid, number)
-    elif not _strike(trial.rng, ranks, number):
+    elif not strike(trial.rng, ranks, number):
         yield None
     command.listen()
     phase, had_stepped = command.phase, bool(command.step)
@@ -110,7 +112,8 @@ def full_disk(trial, command):
     assert "Free some space" in command.output
     # With no room for run.json either, it cannot say that it has failed.
     assert trial.status in ("failed", "dead", trial.status_at_start)
-    assert max(trial.saved_steps, default=0) >= trial.start_step, "it cost a checkpoint"
+    saved = max(trial.saved_steps, default=0)
+    assert saved >= trial.start_step or not trial.status, "it cost a checkpoint"
 
 
 def two_at_once(trial, command):

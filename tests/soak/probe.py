@@ -15,8 +15,9 @@ from pathlib import Path
 import regkit
 from regkit.engine import checkpoint_writer, checkpointing, evaluation, loop
 from regkit.launchers import attempt, supervisor
-from regkit.lifecycle import preparing, start
+from regkit.lifecycle import forking, preparing, start
 from regkit.runs import checkpoints
+from regkit.sweeps import start as sweeps
 
 _TRACED = (str(Path(regkit.__file__).parent), "shutil.py", "pathlib.py")
 _VISITS = 3  # of one line that count, or a long loop would draw every fault
@@ -107,6 +108,8 @@ class Probe:
         os.register_at_fork(after_in_child=_forget)
         self.mark(preparing, "_prepare_folder", "folder")
         self.mark(preparing, "_reopen", "folder")
+        self.mark(forking, "create_or_claim", "folder")
+        self.mark(sweeps, "create_or_claim", "folder")
         self.mark(attempt, "run_as_rank", "start-up")
         start.run_as_rank = attempt.run_as_rank
         self.mark(checkpointing.Checkpointer, "restore", "restore")

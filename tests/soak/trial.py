@@ -1,7 +1,8 @@
-"""One run, from its first command through its faults to the comparison with an unbroken one."""
+"""One run or fork, from its first command through its faults to the comparison of its result."""
 
+import os
 import re
-import shutil
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from regkit.runs.weights import weights_file
 
 EXPERIMENT = Path(__file__).with_name("exp.yaml").resolve()
 STEPS, SAVE_EVERY, EVALUATE_EVERY, KEEP_LAST = 30, 4, 7, 2
+FORK_STEP = 12
 _LOCKS = {".launcher.lock", ".main-rank.lock", ".run.json.updating"}
 
 
@@ -27,13 +29,15 @@ class Survey:
     result: dict
     seconds: float
     lines: dict
+    folder: Path
+    """Of the unbroken run, which is the parent of forks."""
 
 
 def survey(folder, processes, is_exact, rng):
     name = f"{processes}{'-exact' * is_exact}"
     trial = Trial(folder / f"unbroken-{name}", processes, is_exact, rng)
-    trial.workers = 0
-    seconds, result = trial.finish().seconds, trial.result()
+    trial.workers, trial.keep_every = 0, FORK_STEP
+    seconds, result, unbroken = trial.finish().seconds, trial.result(), trial.folder
     trial, lines = Trial(folder / f"surveyed-{name}", processes, is_exact, rng), {}
     for limit in ("0s", "null"):  # stopped after a step, so that there is something to restore
         command = Command([*trial.arguments(), f"trainer.max_time={limit}"], counts_lines=True)
@@ -41,9 +45,16 @@ def survey(folder, processes, is_exact, rng):
         assert command.status == 0, command.output
         lines |= command.lines
     trial.compare_with(result)
-    for each in folder.glob(f"*-{name}"):  # the disk is small
-        shutil.rmtree(each)
-    return Survey(result, seconds, lines)
+    return Survey(result, seconds, lines, unbroken)
+
+
+def lines_of_creation(trial):
+    """Count the lines in which a new trial's command creates its folder."""
+    command = Command(trial.arguments(), counts_lines=True)
+    assert command.wait_until(lambda: trial.status and command.lines["folder"]), command.output
+    os.kill(command.pid, signal.SIGKILL)
+    trial.end(command)
+    return command.lines["folder"][0]
 
 
 def _checkpoint_of(file):
@@ -57,13 +68,17 @@ def _bytes_by_name(weights):
 
 
 class Trial:
+    live_faults, first_step = faults.LIVE, 0
+    creation_lines = None
+    """Unless they are those of the surveyed run."""
+
     def __init__(
         self, folder, processes, is_exact, rng, disk=None, history=None, may_restart=False
     ):
         self.folder, self.rng, self.disk = folder, rng, disk
         self.processes, self.is_exact = processes, is_exact
         self.restarts = int(may_restart and rng.random() < 0.15)
-        self.workers, self.format = rng.choice([1, 2]), "plain"
+        self.workers, self.format, self.keep_every = rng.choice([1, 2]), "plain", "null"
         self.history = [] if history is None else history
         self.backups, self.refusals, self.missed = {}, 0, False
 
@@ -80,6 +95,10 @@ class Trial:
         return self.run.status if (self.folder / "run.json").exists() else None
 
     @property
+    def attempts(self):
+        return len(self.run.read_record()["attempts"]) if self.status else 0
+
+    @property
     def saved_steps(self):
         return checkpoints.saved_steps(self.folder / "checkpoints")
 
@@ -94,9 +113,16 @@ class Trial:
         processes = f"launcher.processes={self.processes}"
         if self.status and self.rng.random() < 0.5:
             return ["resume", self.folder, *[processes] * self.is_exact]
-        settings = f"launcher.max_restarts={self.restarts}", f"trainer.workers={self.workers}"
-        settings += f"trainer.exact={self.is_exact}", f"trainer.checkpoint_format={self.format}"
-        return ["run", EXPERIMENT, processes, *settings, "--out", self.folder]
+        return [*self.first_words(), processes, *self.settings(), "--out", self.folder]
+
+    def first_words(self):
+        return ["run", EXPERIMENT, f"trainer.workers={self.workers}"]
+
+    def settings(self):
+        return [
+            *(f"launcher.max_restarts={self.restarts}", f"trainer.exact={self.is_exact}"),
+            *(f"trainer.checkpoint_format={self.format}", f"trainer.keep_every={self.keep_every}"),
+        ]
 
     def change_processes(self):
         """Only `trainer.exact` promises the same result then."""
@@ -115,7 +141,7 @@ class Trial:
 
     def phases_ahead(self, kind):
         """How often each is sure to come in the next attempt."""
-        done = max(self.sound_steps, default=0)
+        done = max(self.sound_steps, default=self.first_step)
         left, saves = STEPS - done, -(-(STEPS - done) // SAVE_EVERY)
         ahead = {"folder": 1, "start-up": 1, "restore": 1, "step": min(left, 12)}
         ahead |= {"evaluation": min(1 + left // EVALUATE_EVERY, 2), "save": min(saves, 3)}
@@ -132,15 +158,17 @@ class Trial:
         if kind in faults.AT_REST:
             self.history.append(f"{kind}: {faults.AT_REST[kind](self)}")
             return "at rest"
-        self._mend_if_hopeless()
+        self.mend_if_hopeless()
         if phase and phase not in self.phases_ahead(kind):  # the mended checkpoint is past it
             return None
-        self.status_at_start, self.start_step = self.status, max(self.sound_steps, default=0)
-        self.attempts_at_start = len(self.run.read_record()["attempts"]) if self.status else 0
+        self.status_at_start, self.attempts_at_start = self.status, self.attempts
+        self.start_step = max(self.sound_steps, default=self.first_step)
         aim, delay = None, self.rng.uniform(0, survey.seconds)
         if phase:
             occurrence = self.rng.randint(1, self.phases_ahead(kind)[phase])
-            aim = Line(phase, occurrence, self.rng.randint(1, self.rng.choice(survey.lines[phase])))
+            lines = phase == "folder" and not self.status and self.creation_lines
+            lines = lines or self.rng.choice(survey.lines[phase])
+            aim = Line(phase, occurrence, self.rng.randint(1, lines))
         command = self._start(aim)
         if aim:
             is_alive = command.wait_until(lambda: command.place)
@@ -150,7 +178,7 @@ class Trial:
         phase, self.missed = phase or command.phase, self.status == "finished"
         if phase == "folder":
             phase = "reopening" if self.status_at_start else "creation"
-        fault = faults.LIVE[kind](self, command)
+        fault = self.live_faults[kind](self, command)
         moment = f"at {command.place}" if aim else f"after {delay:.2f} s"
         self.history.append(f"{kind} in {phase}, {moment}")
         detail = next(fault) if is_alive else None
@@ -174,17 +202,18 @@ class Trial:
         self.history.append(f"{told}[exit status {command.status}, {self.status}]")
         assert not left, f"left behind: {left}"
         self.check_output(command)
+        self.forget_replaced_damage()
+
+    def forget_replaced_damage(self):
         for file, (inode, _) in list(self.backups.items()):
             folder = _checkpoint_of(file)
             if not folder.exists() or folder.stat().st_ino != inode:  # it was set aside
                 del self.backups[file]
 
     def check_output(self, command):
-        assert not re.search("Traceback|Exception ignored|terminate called", command.output), (
-            command.output
-        )
+        assert not re.search(faults.NOISE, command.output), command.output
 
-    def _mend_if_hopeless(self):
+    def mend_if_hopeless(self):
         """With no sound checkpoint the run is refused untouched, until the user restores one."""
         if self.sound_steps or not self.saved_steps:
             return
@@ -199,7 +228,7 @@ class Trial:
 
     def finish(self):
         if self.status != "finished":
-            self._mend_if_hopeless()
+            self.mend_if_hopeless()
             self.end(command := self._start())
             assert (command.status, self.status) == (0, "finished")
             return command
@@ -222,3 +251,12 @@ class Trial:
         assert not list(self.folder.glob("*/.*.partial")), "a partial file was left"
         assert len(self.saved_steps) <= KEEP_LAST + 1, "old checkpoints were left"
         assert all(each["ended"] for each in self.run.read_record()["attempts"])
+
+
+class ForkTrial(Trial):
+    """A fork of the unbroken run that changes nothing, so it has to end as that run did."""
+
+    first_step, parent = FORK_STEP, None
+
+    def first_words(self):
+        return ["fork", self.parent, "--step", FORK_STEP, f"trainer.workers={self.workers}"]
