@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from regkit.config.component import Component, FromData, nested
 from regkit.config.differences import Difference
 from regkit.config.problems import Key, dotted
+from regkit.config.secrets import conceal
 from regkit.config.signatures import signature_of
 from regkit.config.tree import split_key
 from regkit.experiment.builder import PartBuilder
@@ -387,9 +388,10 @@ def _expand(value: Any) -> list[str]:
 
 
 def _hash_location(selection: list[Any]) -> str:
-    """Leave out mappings of options, which may hold a token that changes."""
+    """Leave out mappings of options, which may hold a token, and a URL's private parts."""
     values = nested([each for each in selection if not isinstance(each, dict)])
-    return _hash([str(each) for each in values if isinstance(each, str | Path | int)])
+    texts = (str(each) for each in values if isinstance(each, str | Path | int))
+    return _hash([conceal(text) if "://" in text else text for text in texts])
 
 
 def _hash(value: Any) -> str:
