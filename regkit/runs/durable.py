@@ -12,6 +12,7 @@ from typing import Any
 
 from regkit.registry.errors import UserError
 
+CANNOT_WRITE = "Cannot write "
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -64,7 +65,7 @@ def writing(path: Path) -> Iterator[None]:
         is_in_run = any(os.path.exists(folder / "run.json") for folder in (path, *path.parents))
         then = "resume the run" if is_in_run else "repeat the command"
         fix = f" Free some space, then {then}." if error.errno in _NO_ROOM else ""
-        raise StorageError(f"Cannot write {path}: {error.strerror or error}.{fix}") from error
+        raise StorageError(f"{CANNOT_WRITE}{path}: {error.strerror or error}.{fix}") from error
 
 
 @contextmanager

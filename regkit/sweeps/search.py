@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import optuna
@@ -13,6 +14,7 @@ from regkit.launchers import forkserver
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runs import attempts
+from regkit.runs.durable import CANNOT_WRITE, writing
 from regkit.runs.metrics import BEST
 from regkit.runs.sweeps import Point, SweepFolder
 from regkit.runtime import signals
@@ -23,16 +25,31 @@ STUDY = "study.journal"
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
+class _Journal(JournalFileBackend):
+    """Optuna's journal, which a crash or a full disk may leave with half a line at its end."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        with writing(file), file.open("a+b") as stream:
+            # The sweep's own lock covers it, and this one would outlive a killed process.
+            file.with_name(f"{file.name}.lock").unlink(missing_ok=True)
+            stream.truncate(file.read_bytes().rfind(b"\n") + 1)
+        super().__init__(str(file))
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with writing(self._file):
+            super().append_logs(logs)
+
+
 class Search:
     def __init__(self, sweep: SweepFolder) -> None:
         self.sweep, self.record = sweep, sweep.record
         self.axes = [Axis(**axis) for axis in self.record["axes"]]
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        # The sweep's own lock covers it, and this one would outlive a killed process.
-        (sweep.dir / f"{STUDY}.lock").unlink(missing_ok=True)
+        self._cannot_write = False
         seed = (self.record["seed"] * 100_003 + len(self.record["points"])) % 2**32
         self.study = optuna.create_study(
-            storage=JournalStorage(JournalFileBackend(str(sweep.dir / STUDY))),
+            storage=JournalStorage(_Journal(sweep.dir / STUDY)),
             sampler=optuna.samplers.TPESampler(seed=seed, constant_liar=True),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
             study_name="sweep",
@@ -68,7 +85,7 @@ class Search:
 
     @property
     def _has_budget(self) -> bool:
-        return bool(len(self.record["points"]) < self.record["trials"])
+        return len(self.record["points"]) < self.record["trials"] and not self._cannot_write
 
     def _note(self, trial: optuna.Trial) -> None:
         self.open[trial.number] = trial
@@ -130,6 +147,9 @@ class Search:
             outcome = {"state": TrialState.PRUNED}
         elif signals.listener.received:
             return  # it goes on at the next resume
+        elif ending and CANNOT_WRITE in ending.message:
+            self._cannot_write = True  # no fault of its settings, and the next would fail too
+            return
         else:
             outcome = {"state": TrialState.FAIL}
             entry |= {} if point.run else {"verdict": "failed"}

@@ -262,3 +262,23 @@ def test_a_drawn_point_that_is_refused_says_where_the_cause_is():
     assert "point 0 failed to start" in output
     assert "For the cause: cat out/0/logs/output.log" in output
     assert "micro_batch_size" in Path("out/0/logs/output.log").read_text()
+
+
+def test_a_trial_that_cannot_write_uses_up_none_of_a_searchs_trials():
+    add_parts(
+        """
+        @regkit.Hook.register
+        class FillsTheDisk:
+            def around_run(self, run):
+                if Path("full").exists():
+                    import resource
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+                yield
+        """
+    )
+    full, keys = write("full", ""), ("hooks.fills-the-disk=true", "model.width=512")
+    space = "optimizer.lr=interval(0.01,0.1)", "--trials=2"
+    cli("sweep", "exp.yaml", *keys, *space, "--out", "search", expect=1)
+    full.unlink()
+    cli("resume", "search")
+    assert [each["status"] for each in regkit.load_runs("search")] == ["finished"] * 2

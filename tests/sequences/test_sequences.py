@@ -15,7 +15,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
@@ -291,8 +291,6 @@ class Sequence(RuleBasedStateMachine):
 
     def _train(self, job, arguments, fault):
         """Run a command that trains. Return whether it has run to its end without a fault."""
-        if job.is_search and fault and fault.family == "full disk":
-            fault = replace(fault, kind="kill")  # until test_a_search_outlives_a_full_disk passes
         outcome = self.project.regkit(arguments, fault, job.record)
         self._find_points(job)
         if outcome.fault:
@@ -453,7 +451,6 @@ def test_each_check_notices_its_loss(tmp_path):
         file.write_bytes(content)
 
 
-@pytest.mark.xfail(strict=True, reason="A torn line of study.journal makes every resume fail.")
 def test_a_search_outlives_a_full_disk(tmp_path):
     project = Project(tmp_path / "home" / "project", None, Counter())
     search = ["sweep", "exp.yaml", *SPACES["a search"], "--out", "search"]
