@@ -1,13 +1,14 @@
 """Compares two configs."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from regkit.config.environment import CHECKS, uses, variables_in
+from regkit.config.environment import CHECKS, checked_uses, variables_in
 from regkit.config.problems import Key, dotted
 from regkit.config.secrets import filled_in
-from regkit.config.tree import Tree
+from regkit.config.tree import Tree, walk
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,27 @@ def differences(old: Any, new: Any, key: Key = ()) -> Iterator[Difference]:
     elif type(old) is type(new) is list and len(old) == len(new):
         for position, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, key=(*key, position))
-    elif old != new and repr(old) != repr(new):
-        # A run may have stored a value that is now kept as its interpolation.
-        is_concealed = variables_in(new) and not variables_in(old)
-        if not (is_concealed and filled_in(new) == old):
-            yield Difference(key, old, new)
+    elif old != new and repr(old) != repr(new) and not _only_conceals(old, new):
+        yield Difference(key, old, new)
+
+
+def _only_conceals(old: Any, new: Any) -> bool:
+    """A run may have stored a value that would now be kept as its interpolation."""
+    return bool(variables_in(new)) and not variables_in(old) and filled_in(new) == old
+
+
+def with_stored_values(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Return `new` with such values as they were, so that a run loses nothing that it had."""
+    before, result = Tree(old, {}), Tree(copy.deepcopy(new), {})
+    for key, value in walk(new):
+        if _only_conceals(before.get(key), value):
+            result.get(key[:-1])[key[-1]] = before.get(key)
+    return dict(result.data)
 
 
 def _changed_variables(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
     before, after = old.get(CHECKS) or {}, new.get(CHECKS) or {}
-    for name, keys in uses(new).items() if before else ():
+    for name, keys in checked_uses(new).items() if before else ():
         if before.get(name, after.get(name)) != after.get(name):
             for key in keys:
                 text = Tree(new, {}).get(key)

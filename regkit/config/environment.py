@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Collection
 from typing import Any
 
 from regkit.config.problems import Key, dotted
@@ -18,30 +19,40 @@ def variables_in(value: Any) -> list[str]:
     return [found[1] for found in INTERPOLATION.finditer(value)] if isinstance(value, str) else []
 
 
-def uses(config: Any, within: Key = ()) -> dict[str, list[Key]]:
-    """Return the keys that read each variable, other than secrets, on which a result may depend."""
+def uses(config: Any, within: Key = (), secrets: Collection[str] = ()) -> dict[str, list[Key]]:
+    """Return the keys that read each variable that may not change unnoticed.
+
+    A secret may, unless it is among `secrets`: it stands for text that the user gave as it is.
+    """
     found: dict[str, list[Key]] = {}
     for key, value in walk(config, within):
         for name in variables_in(value):
-            if not is_secret(name) and key[0] not in HOW_IT_RUNS:
+            if name in secrets or not is_secret(name):
                 found.setdefault(name, []).append(key)
     # An entry of `vars` counts where it is used, if it is.
-    return {n: [key for key in keys if key[0] != "vars"] or keys for n, keys in found.items()}
+    found = {n: [key for key in keys if key[0] != "vars"] or keys for n, keys in found.items()}
+    found = {n: [key for key in keys if key[0] not in HOW_IT_RUNS] for n, keys in found.items()}
+    return {name: keys for name, keys in found.items() if keys}
+
+
+def checked_uses(config: dict[str, Any]) -> dict[str, list[Key]]:
+    """Return `uses` for a saved config."""
+    return uses(config, secrets=config.get(CHECKS) or ())
 
 
 def _check_of(name: str) -> str:
     return check_value(name, os.environ[name]) if name in os.environ else "unset"
 
 
-def with_checks(config: dict[str, Any]) -> dict[str, Any]:
-    checks = {name: _check_of(name) for name in uses(config)}
+def with_checks(config: dict[str, Any], secrets: Collection[str]) -> dict[str, Any]:
+    checks = {name: _check_of(name) for name in uses(config, secrets=secrets)}
     rest = {key: value for key, value in config.items() if key != CHECKS}
     return rest | ({CHECKS: checks} if checks else {})
 
 
 def report_changes(tree: Tree, saved: Any, within: Key = ()) -> None:
     """Report each key of `saved` whose variable has changed, unless an override has set it."""
-    for name, keys in uses(saved, within).items():
+    for name, keys in uses(saved, within, tree.environment).items():
         if tree.environment.get(name, _check_of(name)) == _check_of(name):
             continue
         texts = dict(walk(saved, within))

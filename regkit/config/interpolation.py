@@ -58,7 +58,7 @@ def _noting_variables(may_lack_url: bool = False) -> Iterator[set[str]]:
         if secrets.is_secret(name) or not secrets.is_plain(os.environ.get(name, "0")):
             hidden.add(name)
         if may_lack_url and name.startswith(secrets.URL_VARIABLE):
-            default = (secrets.LOST,)
+            default = (f"${{oc.env:{name}}}",)
         return oc.env(name, *default)
 
     with _environment(env):
@@ -191,6 +191,8 @@ class Resolver:
         self.tree = tree
         self.unresolved: dict[Key, str] = {}
         """What is saved as an interpolation: variables, and paths in the run's own folder."""
+        self.concealed: set[str] = set()
+        """The secrets that `saved` has put in the place of text that was given as it is."""
         self._hydra = tree.hydra or HydraValues()
         point_at_vars(tree)
         self._written = tree.branch(())
@@ -234,8 +236,11 @@ class Resolver:
         return OmegaConf.create(usable.data)
 
     def _resolve(self, key: Key, text: str) -> None:
-        # A resume has no use for the source of an init, and a download refuses a lost part.
-        with _noting_variables(key[0] == "init") as hidden, self._hydra.resolving() as read:
+        # A resume may not need an init's source, and a key that uses `vars` is resolved by itself.
+        with (
+            _noting_variables(key[0] in ("init", "vars")) as hidden,
+            self._hydra.resolving() as read,
+        ):
             try:
                 with _bounded(text, self.tree.origin(key), self.tree.limits):
                     value = _read(self._config, key)
@@ -293,15 +298,24 @@ class Resolver:
             text, is_text = self.unresolved[key], isinstance(raw, str) and isinstance(plain, str)
             if is_text and os.path.isabs(plain) and not raw.startswith(("/", "~")):
                 text = f"{saved_form(str(self.tree.origin(key).folder), {})}/{text}"
-            return secrets.conceal(text)
+            return self._conceal(text)
         if isinstance(plain, dict):
+            for name in (each for each in plain if "://" in str(each)):
+                if secrets.conceal(name) != name:
+                    self.tree.report(key, "A key holds a secret, and is saved. Make it a value.")
             return {name: self.saved(each, (*key, name)) for name, each in plain.items()}
         if isinstance(plain, list):
             return [self.saved(each, (*key, i)) for i, each in enumerate(plain)]
         text = saved_form(plain, {})
         if isinstance(plain, str) and key[0] != "trainer" and not secrets.is_plain(plain):
-            return secrets.conceal(text)  # as after `token=$TOKEN`, which the shell has filled in
+            return self._conceal(text)  # as after `token=$TOKEN`, which the shell has filled in
         return text
+
+    def _conceal(self, text: str) -> str:
+        saved = secrets.conceal(text)
+        added = set(variables_in(saved)) - set(variables_in(text))
+        self.concealed |= {name for name in added if not name.startswith(secrets.URL_VARIABLE)}
+        return saved
 
     def _store(self, key: Key, value: Any) -> None:
         node = self._config

@@ -8,38 +8,45 @@ import re
 from collections.abc import Iterator
 from urllib.parse import unquote
 
+from regkit.registry.errors import UserError
+
 URL_VARIABLE = "REGKIT_SECRET_"
 """Begins the name of a variable that carries a URL's credentials or query to the ranks."""
-LOST = "(not stored)"
-"""Stands for such a variable that is no longer set."""
 INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*oc\.env:\s*([^\s,${}]+)\s*(?:,([^{}]*)\}|\})?")
 """Has the variable's name and its default."""
 _SECRET_NAME = re.compile(
-    r"PASSW(OR)?D|PASSPHRASE|SECRET|APIKEY|CREDENTIAL|TOKEN(?![A-Z])"
-    r"|(?<![A-Z])(KEY|PASS|PWD|PW|PAT|AUTH|PIN$)(?![A-Z])"
+    r"PASSW(OR)?D|PASSPHRASE|PASSCODE|SECRET|CREDENTIAL"
+    r"|(TOKEN|PWD|(?<!BY)(?<!COM)PASS|(API|ACCESS|PRIVATE)KEY)(?![A-Z])"  # as the end of a word
+    r"|(?<![A-Z])(KEY|PW|PAT|AUTH|PIN$)(?![A-Z])"
 )
 _BOOLEAN_OR_NUMBER = re.compile(
     r"true|false|yes|no|on|off|[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE
 )
 _URL = re.compile(
-    # A name without a password counts only over HTTP, where it may be a token.
     r"""(?P<scheme>\w{1,20}://)"""
-    r"""(?:(?P<credentials>[^\s/'"]+|[^\s/:'"]*:(?!\d+/)[^\s@'"]{1,200})@)?"""
-    r"""(?P<place>[^\s?#'"<>]*)(?:\?(?P<query>[^\s#'"<>]+))?"""
+    # A password may hold a slash or a quote, unless what follows the colon is a web server's port.
+    r"""(?:(?P<credentials>[^\s/'"]+"""
+    r"""|[^\s/:'"]*:(?!(?:80|443|\d{4,5})[/'"])[^\s@]{1,200})@)?"""
+    r"""(?P<place>[^\s?;#'"<>]*(?:(?: [^\s?;:#'"<>]+){1,5}(?=\?\w+=))?)"""
+    r"""(?:(?P<separator>[?;])(?P<query>[^\s#'"<>]+))?"""
 )
-_PUBLIC_QUERY = re.compile(r"(&?\w+=(true|false|\d{1,3}))+|[^=]{1,15}", re.IGNORECASE)
+_HAS_USER_NAMES = re.compile(r"ssh|ftp|abfs|wasb|sql|postgres", re.IGNORECASE)
+"""Under any other scheme, a name without a password may be a token."""
+_PUBLIC_QUERY = re.compile(
+    r"(&?\w+=(true|false|\d{1,3}))+|\?*([._-][\w.?*-]{1,14})?", re.IGNORECASE
+)
 """Such as `download=true`, or the rest of a glob."""
 _TYPED_VALUE = re.compile(r"(?<=[=:])(?!(true|false|\d{1,3})(&|$))[^=:&${}]+(?=&|$)(?![^{]*\})")
 """A password or a parameter's value that stands beside an interpolation."""
-_SHORTEST = 6
-"""A shorter value would match all over a log."""
+_SHORTEST, _SHORTEST_PASSWORD = 6, 4
+"""A shorter value would match all over a log. The second is for a secret that a config reads."""
 _read_by_config: set[str] = set()
 
 
 @functools.cache
 def is_secret(variable: str) -> bool:
     """Return whether its name marks a variable as secret."""
-    return variable != "PWD" and bool(_SECRET_NAME.search(variable.upper()))
+    return variable not in ("PWD", "OLDPWD") and bool(_SECRET_NAME.search(variable.upper()))
 
 
 def is_plain(text: str, folder: str | os.PathLike[str] = ".") -> bool:
@@ -69,27 +76,48 @@ def filled_in(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Blank secrets, what a config has read from the environment, and private parts of URLs."""
+    """For a log: blank secrets, what a config has read, and the private parts of URLs."""
     pattern, names = _blanking(tuple(_hidden_values(with_watched=True)))
     text = pattern.sub(
         lambda m: f"${{oc.env:{names[m.lastindex - 1]}}}" if m.lastindex else m[0], text
     )
-    return _URL.sub(functools.partial(_without_private_parts, keeps=False), text)
+    return _URL.sub(functools.partial(_without_private_parts, as_variables=False), text)
 
 
 def conceal(text: str, with_watched: bool = False) -> str:
-    """Replace secrets and private parts of URLs by interpolations that give them back.
+    """For a config or a script: replace secrets by interpolations that give them back.
 
-    This sets a variable for each part of a URL, which the processes started from here inherit.
+    That includes the private parts of URLs. Each gets a variable, which the processes started from
+    here inherit. `with_watched` also replaces the other values that a config has read.
     """
-    values = {v: name for name, v in _hidden_values(with_watched) if len(v) >= _SHORTEST}
+    values = {v: name for name, v in _hidden_values(with_watched) if len(v) >= _shortest(name)}
     longest_first = map(re.escape, sorted(values, key=len, reverse=True))
     # Backslashes in front of an interpolation are doubled, or the last would escape it.
     pattern = rf"\$\{{oc\.env:\w+\}}|(\\*)({'|'.join(longest_first) or '(?!)'})"
     text = re.sub(
         pattern, lambda m: f"{m[1] * 2}${{oc.env:{values[m[2]]}}}" if m[2] else m[0], text
     )
-    return _URL.sub(functools.partial(_without_private_parts, keeps=True), text)
+    return _URL.sub(functools.partial(_without_private_parts, as_variables=True), text)
+
+
+def split_at_variables(text: str) -> list[str]:
+    """Split text into literal pieces and, between them, the variables that a config has read."""
+    read = _hidden_values(with_watched=True) if _read_by_config else ()
+    names = {v: name for name, v in read if name in _read_by_config and len(v) >= _SHORTEST}
+    longest_first = map(re.escape, sorted(names, key=len, reverse=True))
+    pieces = re.split(f"({'|'.join(longest_first) or '(?!)'})", text)
+    return [names[each] if position % 2 else each for position, each in enumerate(pieces)]
+
+
+def joined_with_variables(pieces: list[str]) -> str:
+    """Undo `split_at_variables`."""
+    if missing := [name for name in pieces[1::2] if name not in os.environ]:
+        raise UserError(f"The checkpoint leaves out the value of ${missing[0]}. Set that variable.")
+    return "".join(os.environ[each] if place % 2 else each for place, each in enumerate(pieces))
+
+
+def _shortest(variable: str) -> int:
+    return _SHORTEST_PASSWORD if variable in _read_by_config and is_secret(variable) else _SHORTEST
 
 
 def _hidden_values(with_watched: bool) -> Iterator[tuple[str, str]]:
@@ -110,17 +138,26 @@ def _blanking(values: tuple[tuple[str, str], ...]) -> tuple[re.Pattern[str], lis
     """Return a pattern with a group for each text to blank, and the variable of each group."""
     found: dict[str, tuple[str, str]] = {}
     for name, value in values:
-        # A library may show one line of a key, or the password from a connection string.
-        lines = re.findall(r"(?m)^\s*(\S.{15,})$", value)
-        inner = re.findall(r":([^\s:/@]{6,})(?:@|$)|=([^\s&;]{8,})", value)
-        for text in (value.strip(), *lines, *(unquote(one or other) for one, other in inner)):
+        for text in (value.strip(), *_pieces_of(value)):
             if len(text) >= _SHORTEST:
                 found[text] = name, _any_spelling(text)
-            elif text and is_secret(name) and name in _read_by_config:
+            elif len(text) >= _shortest(name):
                 found[text] = name, rf"(?<![\w.]){_any_spelling(text)}(?!\w|\.\d)"
     ranked = [found[text] for text in sorted(found, key=len, reverse=True)]
     groups = (f"({pattern})" for _, pattern in ranked)
     return re.compile("|".join([r"\$\{oc\.env:\w+\}", *groups])), [name for name, _ in ranked]
+
+
+def _pieces_of(value: str) -> Iterator[str]:
+    """Yield what may be shown alone: a key's line, a URL's password, an item of JSON or YAML."""
+    yield from re.findall(r"(?m)^\s*(\S.{15,})$", value)
+    yield from map(unquote, re.findall(r":([^\s:/@]{6,})(?:@|$)", value))
+    yield from map(unquote, re.findall(r"=([^\s&;]{8,})", value))
+    if value.lstrip().startswith(("{", "[")):
+        items = re.findall(r"""(?:"((?:\\.|[^"\\])*)"|'([^']*)'|([^\s,:{}\[\]]+))(\s*:)?""", value)
+        for *spellings, is_key in items:
+            text = max(spellings, key=len)
+            yield from [text] if len(text) >= _SHORTEST and not is_key else ()
 
 
 def _any_spelling(text: str) -> str:
@@ -139,21 +176,20 @@ def _any_spelling(text: str) -> str:
     return "".join(map(spellings, text))
 
 
-def _without_private_parts(url: re.Match[str], keeps: bool) -> str:
+def _without_private_parts(url: re.Match[str], as_variables: bool) -> str:
     scheme, credentials, place, query = url.group("scheme", "credentials", "place", "query")
 
     def hidden(part: str) -> str:
         if "${" in part:
             return _TYPED_VALUE.sub(lambda value: hidden(value[0]), part)
-        return f"${{oc.env:{_variable_for(scheme + place, part)}}}" if keeps else "***"
+        return f"${{oc.env:{_variable_for(scheme + place, part)}}}" if as_variables else "***"
 
-    if credentials and (":" in credentials or "http" in scheme.lower()):
+    if credentials and (":" in credentials or not _HAS_USER_NAMES.search(scheme)):
         credentials = hidden(credentials)
     if query and not _PUBLIC_QUERY.fullmatch(query):
         query = hidden(query)
-    return (
-        f"{scheme}{f'{credentials}@' if credentials else ''}{place}{f'?{query}' if query else ''}"
-    )
+    login = f"{credentials}@" if credentials else ""
+    return f"{scheme}{login}{place}{url['separator'] or ''}{query or ''}"
 
 
 def _variable_for(address: str, part: str) -> str:

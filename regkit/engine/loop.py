@@ -3,7 +3,8 @@
 import math
 import shlex
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, NoReturn, TypeVar
 
@@ -34,6 +35,7 @@ from regkit.runtime.signals import Stopped, listener
 from regkit.weights.packing import Packed
 
 Module = TypeVar("Module", bound=nn.Module)
+_BAD_LOSSES_IN_A_ROW = 8
 
 
 class Loop:
@@ -63,6 +65,8 @@ class Loop:
         self._has_started = self._has_finished = False
         self._flags = FlagExchange(self._own_flags, settings.layout.processes)
         self._requests_after_update = True
+        steps = max(1, min(_BAD_LOSSES_IN_A_ROW, self.total_steps))
+        self._recent_losses: deque[Sequence[tuple[Any, Any]]] = deque(maxlen=steps)
         self.current_step: int | None = None
         """Not public. The step under way, or else the last; None until the state is restored."""
 
@@ -105,6 +109,7 @@ class Loop:
                 if self._hooks.use_rng:
                     self._settings.seed_rngs(step.number, "end")
             progress.step = step.number
+            self._recent_losses.append(() if self._requests.skip else self._strategy.own_losses)
             if self._requests.skip:
                 step.warn_if_skip_was_late()
 
@@ -296,7 +301,7 @@ class Loop:
             length = line.epoch_length
             epoch = {"epoch": line.samples(step.number) / length} if length else {}
             values = self._progress.rates | epoch | values
-        self._check_row(step, values)
+        self._check_row(values)
         if values and self._hooks.read_metrics:
             self._settings.seed_rngs(step.number, "metrics")
             self._hooks.on_metrics(step, values)
@@ -306,29 +311,34 @@ class Loop:
 
     def _check_finite(self, step: JobStep, with_loss: bool) -> None:
         """Before an evaluation or a save, both of which wait for the device anyway."""
-        if self._trainer.check_finite:
-            is_bad = self._metrics.weights.first_bad() or (with_loss and self._has_bad_loss(step))
-            if any(collectives.gather(is_bad)):
-                self._add_to_row(step, {})  # which fails, and leaves the row that shows it
+        if self._trainer.check_finite and (
+            any(collectives.gather(self._metrics.weights.first_bad()))
+            or (with_loss and self._has_lasting_bad_loss())
+        ):
+            self._add_to_row(step, {})  # which fails, and leaves the row that shows it
 
-    def _check_row(self, step: JobStep, values: dict[str, Any]) -> None:
+    def _check_row(self, values: dict[str, Any]) -> None:
         losses = {n: v for n, v in values.items() if n.endswith("/loss") and isinstance(v, float)}
         loss = next((name for name, value in losses.items() if not math.isfinite(value)), None)
         weight = self._metrics.bad_weight
         if not (what := loss or weight):
             return
         may_fail = self._trainer.check_finite and not self._has_finished
-        # One batch without labels spoils a row's mean and no weight, so this step's loss decides.
-        if may_fail and (weight or any(collectives.gather(self._has_bad_loss(step)))):
+        if may_fail and (weight or self._has_lasting_bad_loss()):
             self._diverge(values, what)
         self._metrics.warn_of_not_finite(self._progress, what)
 
-    def _has_bad_loss(self, step: JobStep) -> bool:
-        if self._requests.skip or (loss := step.loss) is None or math.isfinite(loss):
-            return False
-        # fp16 skips such an update and halves its scale. Below 1, overflow is not the cause.
-        scaler = self._strategy.scaler
-        return not scaler or scaler.get_scale() < 1
+    def _has_lasting_bad_loss(self) -> bool:
+        """Return whether each of the latest steps had a loss that is not finite, on some rank.
+
+        A batch without labels has one too, as does an overflow in fp16, and neither does harm.
+        """
+        own = [
+            any(float(weight) and not math.isfinite(loss) for loss, weight in losses)
+            for losses in self._recent_losses
+        ]
+        by_step = zip(*collectives.gather(own), strict=True)
+        return len(own) == self._recent_losses.maxlen and all(map(any, by_step))
 
     def _diverge(self, values: dict[str, Any], what: str) -> NoReturn:
         progress, run = self._progress, self._settings.run

@@ -18,6 +18,7 @@ from regkit.config.build import Builder
 from regkit.config.component import Component, implements, nested, rules_of
 from regkit.config.live import is_live
 from regkit.config.problems import Key, dotted
+from regkit.config.secrets import redact
 from regkit.config.signatures import declared
 from regkit.config.tree import split_key
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
@@ -266,7 +267,8 @@ class PartBuilder(Builder):
             value = value.item()
         with suppress(scalars.NotPlainError):
             plain = scalars.to_plain(value)
-            if json.loads(json.dumps(plain)) == plain:
+            text = json.dumps(plain)
+            if json.loads(text) == plain and redact(text) == text:  # or it is read again
                 # Plain here too, so that load_model passes the same as the run did.
                 value = self.from_data[source] = plain
         return value

@@ -317,7 +317,8 @@ def _how_to_continue(run: RunFolder, changes: Changes) -> str:
         return f"{fix}\nTo train on from its checkpoint with today's data: {command}"
     return (
         f"{fix}\nTo go on with today's held-out data, and choose the best checkpoint afresh, "
-        f"add this to `regkit resume`: {_overrides(changes)}"
+        f"add this to {'an extension' if run.status == 'finished' else '`regkit resume`'}: "
+        f"{_overrides(changes)}"
     )
 
 
@@ -354,7 +355,7 @@ def _files_in(parts: Any, built: Built) -> Iterator[_Files]:
     """Yield what each part declares. Files may be missing until the part is built."""
     for part in (each for each in nested(parts) if isinstance(each, Component)):
         declare = getattr(part.factory, "files_read", None)
-        if not callable(declare) or "self" in signature_of(declare).arguments:
+        if not callable(declare):
             continue
         try:
             listed = _call(declare, part)

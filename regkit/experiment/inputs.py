@@ -15,7 +15,7 @@ from regkit.config.tree import walk
 from regkit.kinds.plan import Plan
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, exports
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, run_around
 from regkit.runs.weights import keep, weights_file
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".npz", ".pkl")
@@ -74,19 +74,13 @@ def _stamp_of_weights(path: Path, checkpoint: Any = "final") -> str | None:
     return None
 
 
-def _run_around(path: Path) -> RunFolder | None:
-    """A checkpoint's file is three levels below its run."""
-    folders = (each for each in (path, *path.parents[:3]) if os.path.isfile(each / "run.json"))
-    return next(map(RunFolder, folders), None)
-
-
 def keep_base_checkpoints(parts: list[Any]) -> None:
     """Have other runs keep the checkpoints that a run of adapters builds on at each start."""
     for part, _, path in _named_paths(parts):
         with suppress(OSError, ValueError, UserError):  # it may be another user's run
             for file in _weight_files(Path(path).resolve(), _checkpoint(part))[:1]:
                 folder = next((f for f in file.parents[:2] if f.name.startswith("step-")), None)
-                base = folder and _run_around(folder)
+                base = folder and run_around(folder)
                 if base and folder and folder.parent == base.checkpoints_dir:
                     keep(base, int(folder.name.removeprefix("step-")))
 
@@ -95,7 +89,7 @@ def use_base_as_started(parts: list[Any], started_from: Mapping[str, str]) -> No
     """Point the parts to the weights that they first read, where their run has gone on since."""
     for part, name, path in _named_paths(parts):
         stamp = started_from.get(str(path))
-        base = _run_around(Path(path)) if stamp else None
+        base = run_around(Path(path)) if stamp else None
         if base is None or _stamp_of_weights(Path(path), _checkpoint(part)) == stamp:
             continue
         inside = Path(path).resolve().relative_to(base.dir)
@@ -129,7 +123,7 @@ def of_validation(plan: Plan) -> dict[str, str]:
     values = dict(walk(config["data"]["val"], ("data", "val")))
     values |= {key: value for key, value in walk(config["task"], ("task",)) if not _is_path(value)}
     values["trainer", "eval_samples"] = config["trainer"]["eval_samples"]
-    for name, keys in environment.uses(config).items():
+    for name, keys in environment.checked_uses(config).items():
         values |= {
             key: (values[key], config[environment.CHECKS][name]) for key in values.keys() & keys
         }

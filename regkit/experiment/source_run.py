@@ -7,7 +7,7 @@ from pathlib import Path
 from regkit.config.differences import differences
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import Plan
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, run_around
 from regkit.runs.forks import copy_notes
 from regkit.runs.text import show_path
 
@@ -20,9 +20,7 @@ def source_of(plan: Plan) -> RunFolder | None:
     path = job.arguments.get("source")
     if takes_steps(job) or not isinstance(path, Path):
         return None
-    # A checkpoint's file is three levels below its run.
-    folder = next((f for f in (path, *path.parents[:3]) if (f / "run.json").exists()), None)
-    return RunFolder(folder) if folder else None
+    return run_around(path)
 
 
 def follow_source(run: RunFolder, plan: Plan) -> None:

@@ -162,7 +162,8 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None) -> Plan:
     config = resolver.saved(plain)
     environment.report_changes(tree, config)
     raise_problems(tree)
-    return Plan(parts, environment.with_checks(config), checker.references, follows_length)
+    config = environment.with_checks(config, {*resolver.concealed, *tree.environment})
+    return Plan(parts, config, checker.references, follows_length)
 
 
 def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:

@@ -82,12 +82,19 @@ def _check_hook(component: Component) -> Iterator[Complaint]:
                     yield (), f"regkit never calls {hook.__name__}.{name}. Did you mean {meant}?"
 
 
+def _check_dataset(component: Component) -> Iterator[Complaint]:
+    declared = getattr(component.factory, "files_read", None)
+    if callable(declared) and "self" in signature_of(declared).arguments:
+        fix = "Make it a @staticmethod that takes the constructor's arguments that it needs."
+        yield (), f"files_read is called before the dataset is built. {fix}"
+
+
 RULES.update(dict.fromkeys(kinds.KINDS, Rules()))
 RULES |= {
     kinds.Sampler: Rules(
         supplied=("dataset",), offered=("size", "seed", "batch_size"), methods=("indices",)
     ),
-    kinds.Dataset: Rules(offered=("run_seed",)),
+    kinds.Dataset: Rules(offered=("run_seed",), check=_check_dataset),
     kinds.Transform: Rules(may_take_first=True),
     kinds.Model: Rules(
         offered=("run_precision", "run_tokenizer", "tokenizer_size", "run_trains_adapters"),

@@ -161,7 +161,7 @@ class TrainerConfig(Section):
     """The length in tokens, rounded up to whole steps. Every sample has to have the dataset's
     `context` tokens."""
     check_finite: bool = True
-    """Fail at the first row or save whose loss or weights are not finite. `false` only warns."""
+    """Fail when the weights stop being finite, or the loss stays so. `false` only warns."""
 
     def __post_init__(self) -> None:
         if self.exact:  # or the threads would follow from the cores that each process gets

@@ -9,11 +9,12 @@ from typing import Any
 
 from regkit.config import live
 from regkit.config.component import Component
-from regkit.config.differences import Difference, differences
+from regkit.config.differences import Difference, differences, with_stored_values
 from regkit.config.environment import HOW_IT_RUNS, variables_in
 from regkit.config.problems import Key, dotted
 from regkit.config.secrets import redact
 from regkit.config.tree import split_key, walk
+from regkit.config.yaml_files import to_yaml
 from regkit.experiment import inputs, script_parts
 from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
 from regkit.kinds.contracts import Job, Optimizer, Scheduler, Task
@@ -260,7 +261,7 @@ def amend(
                 "diff": [redact(str(change)) for change in changes],
             }
             record.setdefault("changes", []).append(entry | told)
-        replace_file(run.config_file, plan.to_yaml().encode())
+        replace_file(run.config_file, to_yaml(with_stored_values(run.config, plan.config)).encode())
     attempts.queue(run)
     with updating(run) as record:
         record["prints_to_file"] = captured_output.prints_to(run.output_file)

@@ -87,7 +87,7 @@ def prepare_prediction(
         creation.create(
             scratch,
             config["name"],
-            to_yaml(with_checks(config)),
+            to_yaml(with_checks(config, tree.environment)),
             code,
             {"git": None, "predicts": predicts},
         )

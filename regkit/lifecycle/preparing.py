@@ -30,6 +30,7 @@ from regkit.registry.files import finder
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import creation, locks
+from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import (
     LAUNCHER_LOCK,
     MAIN_RANK_LOCK,
@@ -263,9 +264,10 @@ def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which
     total = run.read_record().get("total_steps", 0)
     if run.status == "finished" and changes.planned_steps(run, plan) <= total:
         changes.refuse_without_effect(run, plan, asked)
+        data_fingerprints.refuse_changed(run, plan.parts, source=source_of(plan))
         if changes.is_complete(run):
             return Prepared(run, is_finished=True)
-    elif run.status == "finished":
+    elif run.status == "finished" and run.step in saved_steps(run.checkpoints_dir):
         _log.info(f"The checkpoint and the export of step {run.step} are kept.")
     data_fingerprints.refuse_changed(run, plan.parts, overrides, source_of(plan))
     changes.warn_of_fixed_schedule(plan, total, changes.planned_steps(run, plan))

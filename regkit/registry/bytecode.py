@@ -41,7 +41,10 @@ def name_in(instruction: dis.Instruction) -> str:
 
 
 def assigned_in(codes: Iterable[CodeType]) -> set[str]:
-    """Return the globals, nonlocals and `.attributes` that the code assigns or mutates."""
+    """Return the globals, nonlocals and `.attributes` that the code assigns or mutates.
+
+    An attribute of `self` comes with its class, as `Meter.total`.
+    """
     listed = {code: instructions(code) for code in codes}
     written = {code: set(_written(code, steps)) for code, steps in listed.items()}
     direct = set().union(*written.values())
@@ -77,8 +80,11 @@ def _written(code: CodeType, steps: list[dis.Instruction]) -> Iterator[str]:
         elif step.opname in _ATTRIBUTE_LOADS and _MUTATING_METHOD.fullmatch(name):
             yield (name_in(before) or container) + MUTATED
         elif step.opname in ("STORE_ATTR", "DELETE_ATTR"):
-            if not (name_in(before) == "self" and code.co_name in ("__init__", "__post_init__")):
+            owner = code.co_qualname.split(".")[-2:-1]
+            if name_in(before) != "self" or owner in ([], ["<locals>"]):
                 yield name
+            elif code.co_name not in ("__init__", "__post_init__"):
+                yield owner[0] + name  # it changes only that class's instances
         elif step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
             step.opname == "STORE_DEREF" and name in code.co_freevars
         ):

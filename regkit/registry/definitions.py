@@ -10,7 +10,8 @@ import hashlib
 import inspect
 import numbers
 import re
-from collections import OrderedDict
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import timedelta
@@ -77,7 +78,7 @@ class _Describer:
 
     def _parts(self, value: Any) -> Iterator[object]:
         kind = type(value)
-        if kind in (dict, OrderedDict):
+        if issubclass(kind, dict) and not issubclass(kind, defaultdict | Counter):
             yield [(self.describe(key), self.describe(item)) for key, item in value.items()]
         elif kind in (set, frozenset):
             yield sorted(map(self.describe, value))
@@ -93,7 +94,11 @@ class _Describer:
             yield kind.__name__, list(map(self.describe, wrapped))
         elif _is_record(value):
             yield self.describe(kind)
-            yield [(name, self._named(f".{name}", each)) for name, each in vars(value).items()]
+            yield [(name, text) for name in vars(value) if (text := self._member(value, name))]
+        elif _is_layer_without_weights(value):
+            settings = getattr(kind, "__constants__", None) or vars(value).keys() - {"training"}
+            yield self.describe(kind), list(map(self.describe, value.children()))
+            yield [self._member(value, name) for name in sorted(settings) if name[0] != "_"]
         elif inspect.isclass(value) or inspect.isroutine(value):
             # A library may move a name between its private modules.
             package = str(getattr(value, "__module__", "")).partition(".")[0]
@@ -136,9 +141,14 @@ class _Describer:
                     continue
                 yield self._named(name, value, steps[position + 1 : position + 9])
 
+    def _member(self, value: Any, name: str, following: list[dis.Instruction] | None = None) -> str:
+        if any(f"{each.__name__}.{name}" in self._variables for each in type(value).__mro__):
+            return ""
+        return self._named(f".{name}", inspect.getattr_static(value, name, _MISSING), following)
+
     def _named(self, name: str, value: Any, following: list[dis.Instruction] | None = None) -> str:
         """Describe a constant, or only the item of it that the `following` instructions take."""
-        kind = type(value)
+        kind = type(value := _without_omegaconf(value))
         is_rank = name.lower() == "rank" and kind is int and value == 0
         is_empty = kind in (list, set) and not value
         if value is _MISSING or is_rank or is_empty or _OF_THE_MACHINE.fullmatch(name):
@@ -147,9 +157,10 @@ class _Describer:
         if name in self._variables or (is_container and name + MUTATED in self._variables):
             return ""
         match following:
+            case [step, *rest] if issubclass(kind, dict) and _takes_item_as_attribute(step, value):
+                return self._named(name_in(step), value[step.argval], rest)
             case [step, *rest] if _takes_member(step, value):
-                member = inspect.getattr_static(value, step.argval, _MISSING)
-                return self._named(name_in(step), member, rest)
+                return self._member(value, step.argval, rest)
             case [key, step, *rest] if kind is dict and _looks_up_constant(key, step):
                 return self._named("", value.get(key.argval), rest)
         return self.describe(value)
@@ -218,10 +229,36 @@ def _wrapped_by(value: Any) -> list[object]:
     return [wrapped] if type(wrapped) is FunctionType else []
 
 
+def _without_omegaconf(value: Any) -> Any:
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        with suppress(omegaconf.errors.OmegaConfBaseException):
+            return omegaconf.OmegaConf.to_container(value, resolve=True)
+        return omegaconf.OmegaConf.to_container(value)
+    return value
+
+
+def _is_layer(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(value), torch.nn.Module)
+
+
+def _is_layer_without_weights(value: Any) -> bool:
+    """A module with weights may be the model itself, which a run changes in many ways."""
+    return _is_layer(value) and next(value.parameters(), None) is None
+
+
 def _is_record(value: object) -> bool:
+    """Return whether this is an object whose attributes are the user's settings."""
     kind = type(value)
     has_fields = dataclasses.is_dataclass(kind) or kind in (SimpleNamespace, argparse.Namespace)
-    return has_fields and hasattr(value, "__dict__")
+    is_plain = _is_users(kind) and not (_is_layer(value) or issubclass(kind, type | dict))
+    return (has_fields or is_plain) and hasattr(value, "__dict__")
+
+
+def _takes_item_as_attribute(step: dis.Instruction, value: dict[Any, Any]) -> bool:
+    is_attribute = name_in(step).startswith(".") and not hasattr(type(value), step.argval)
+    return is_attribute and step.argval in value
 
 
 def _takes_member(step: dis.Instruction, value: Any) -> bool:
@@ -232,8 +269,9 @@ def _takes_member(step: dis.Instruction, value: Any) -> bool:
         return _is_users(value)
     if not (_is_record(value) or (issubclass(type(value), type) and _is_users(value))):
         return False
-    # A method or a property may use all the other attributes.
-    return not hasattr(type(inspect.getattr_static(value, step.argval, None)), "__get__")
+    # A method, a property or `__getattr__` may use all the other attributes.
+    member = inspect.getattr_static(value, step.argval, getattr(type(value), "__getattr__", None))
+    return not hasattr(type(member), "__get__")
 
 
 def _looks_up_constant(key: dis.Instruction, step: dis.Instruction) -> bool:

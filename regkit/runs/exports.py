@@ -6,19 +6,22 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runs.durable import checksum_of, sync, writing
-from regkit.runs.folder import RunFolder, updating
+from regkit.runs.folder import RunFolder, run_around, updating
 from regkit.runs.own_files import free_name
 from regkit.runs.text import show_path
 
 EARLIER = "exports"
 """Holds `step-N`, the export of each step at which the run had finished before."""
 _FOLDERS = ("hf", "adapter")
+_EDITABLE = (".json", ".jinja", ".md", ".txt", ".py")
+"""Users may edit these files beside the weights, so they only have to be there and readable."""
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +42,8 @@ def creating(run: RunFolder, step: int) -> Iterator[Path]:
             edited = _make_room(run, step, files)
             # Before the files move, so that after a crash each of them is known as the run's.
             with updating(run) as record:
+                if (earlier := record.get("export")) and earlier["step"] != step:
+                    record.setdefault("earlier_exports", []).append(earlier)
                 record["export"] = {"step": step, "files": files}
             for name in files.keys() - edited:
                 _move(partial / name, run.dir / name)
@@ -54,7 +59,7 @@ def _make_room(run: RunFolder, step: int, files: dict[str, str]) -> set[str]:
         for name in set(own) - files.keys():
             (run.dir / name).unlink()
     elif own:
-        _archive(run, checkpoints.folder_for(run.dir / EARLIER, earlier["step"]), own)
+        _archive(run, earlier, own)
     edited = set()
     for name in files.keys() - own:
         file = run.dir / name
@@ -64,20 +69,46 @@ def _make_room(run: RunFolder, step: int, files: dict[str, str]) -> set[str]:
         if file.name == "README.md" or (is_as_before and not _fault(file, files[name])):
             edited.add(name)
         else:
-            aside = file.rename(free_name(file, "{name}.replaced-{number}"))
-            _log.warning(f"{name} was not as the run had written it. It is now {aside.name}.")
+            _set_aside(file)
     return edited
 
 
-def _archive(run: RunFolder, archive: Path, own: list[str]) -> None:
+def _set_aside(file: Path) -> None:
+    aside = file.rename(free_name(file, "{name}.replaced-{number}"))
+    _log.warning(f"{show_path(file)} was not as the run had written it. It is now {aside.name}.")
+
+
+def _archive(run: RunFolder, export: dict[str, Any], own: list[str]) -> None:
     """Keep an export whole, since another run may have been trained on top of it."""
-    settings = (file for name in _FOLDERS for file in run.dir.glob(f"{name}/*.json"))
-    for file in settings:  # with the user's edits, without which the weights may not load
-        copy = archive / file.relative_to(run.dir)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-    for name in own:
-        _move(run.dir / name, archive / name)
+    archive = checkpoints.folder_for(run.dir / EARLIER, export["step"])
+    if (archive / "hf").is_symlink():  # from `lasting_path`
+        (archive / "hf").unlink()
+    # The settings are copied, so that the user's edits stay and are archived too.
+    inside = (file for name in _FOLDERS for file in run.dir.glob(f"{name}/*"))
+    settings = [f.relative_to(run.dir).as_posix() for f in inside if f.suffix in _EDITABLE]
+    for name in dict.fromkeys([*settings, *own]):
+        file, target = run.dir / name, archive / name
+        if os.path.lexists(target) and _checksum(target) != _checksum(file):
+            _set_aside(target)
+        if name in own:
+            _move(file, target)
+        elif file.is_file():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+
+
+def lasting_path(folder: Path) -> Path | None:
+    """If this is a run's hf/, return where an extension will move it. Until then that is a link."""
+    with suppress(OSError, UserError):  # it may be another user's run
+        if folder.name == "hf" and (folder.parent / "run.json").is_file():
+            record = (run := RunFolder(folder.parent)).read_record()
+            step = record.get("export", record)["step"]
+            link = checkpoints.folder_for(run.dir / EARLIER, step) / "hf"
+            if not os.path.lexists(link):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to("../../hf")
+            return link
+    return None
 
 
 def _move(file: Path, target: Path) -> None:
@@ -90,7 +121,8 @@ def adopt(run: RunFolder) -> None:
     """Record the weights of a finished run that has no checksums of its export."""
     if "export" not in run.read_record():
         inside = (file for name in _FOLDERS for file in run.dir.glob(f"{name}/*.safetensors"))
-        found = filter(Path.is_file, (run.weights_file, *inside))
+        config = run.dir / "adapter" / "adapter_config.json"
+        found = filter(Path.is_file, (run.weights_file, config, *inside))
         files = {file.relative_to(run.dir).as_posix(): _checksum(file) for file in found}
         with updating(run) as record:
             record["export"] = {"step": record["step"], "files": files}
@@ -105,6 +137,9 @@ def damage(run: RunFolder, within: Path | None = None) -> str | None:
         has_model = checkpoints.located(last, checkpoints.WEIGHTS).exists()
         is_finished = record["status"] == "finished"
         files = {run.weights_file.name: None} if has_model and is_finished else {}
+    for export in record.get("earlier_exports", ()) if within else ():
+        archive = checkpoints.folder_for(Path(EARLIER), export["step"])
+        files = files | {f"{archive}/{name}": each for name, each in export["files"].items()}
     for name, checksum in files.items():
         file = run.dir / name
         if file.is_relative_to(within or run.dir) and (fault := _fault(file, checksum)):
@@ -113,10 +148,10 @@ def damage(run: RunFolder, within: Path | None = None) -> str | None:
 
 
 def _fault(file: Path, checksum: str | None) -> str | None:
-    """Users may edit the settings beside the weights, so those only have to be readable."""
     if not file.is_file():
         return None if file.name == "README.md" else "is missing"
-    if file.suffix == ".safetensors" and checksum not in (None, _checksum(file)):
+    is_editable = file.suffix in _EDITABLE and file.name not in ("merges.txt", "vocab.txt")
+    if not is_editable and checksum not in (None, _checksum(file)):
         return "does not match its checksum"
     if file.suffix == ".json":
         try:
@@ -132,10 +167,10 @@ def can_rewrite(run: RunFolder) -> bool:
 
 def refuse_damaged(path: Path) -> None:
     """Refuse a file or folder that is part of a run's export, and no longer as it was written."""
-    folder = next((each for each in path.parents[:2] if (each / "run.json").is_file()), None)
-    if folder and (fault := damage(run := RunFolder(folder), run.dir / path.relative_to(folder))):
-        fix = "Its last checkpoint is gone too, so restore it from a backup."
-        if can_rewrite(run):
+    path = path.resolve()
+    if (run := run_around(path)) and run.dir != path and (fault := damage(run, path)):
+        fix = "No checkpoint is left to write it from, so restore it from a backup."
+        if can_rewrite(run) and not fault.startswith(EARLIER):
             fix = f"To write it again: regkit resume {show_path(run.dir)}"
         raise UserError(f"The export of {show_path(run.dir)} is damaged: {fault}. {fix}")
 

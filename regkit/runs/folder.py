@@ -183,6 +183,12 @@ def updating(run: RunFolder) -> Iterator[dict[str, Any]]:
         replace(_encoded(record))
 
 
+def run_around(path: Path) -> RunFolder | None:
+    """Return the run that `path` is or is part of. Its weights are up to four levels down."""
+    folders = (each for each in (path, *path.parents[:4]) if os.path.isfile(each / "run.json"))
+    return next(map(RunFolder, folders), None)
+
+
 def trainer_settings(run: RunFolder) -> dict[str, Any]:
     """Return the config's `trainer`, with the values of any variables that it reads."""
     settings = run.config["trainer"].items()

@@ -56,13 +56,15 @@ def check_output(out: Path, is_earlier_output: Callable[[Path], bool], force: bo
     for folder in real.parents:
         for record, names in (("run.json", RUN_NAMES), ("sweep.json", SWEEP_NAMES)):
             if (folder / record).exists() and is_among(real.relative_to(folder).parts[0], names):
-                raise UserError(f"{show_path(out)} is a run's own. Choose another --out.")
+                raise UserError(
+                    f"{show_path(out)} is one of a run's own files. Choose another --out."
+                )
     with writing(out):
         if real.exists() and not real.is_file():
             raise UserError(f"{show_path(out)} is not a regular file. Choose another --out.")
         if real.exists() and real.stat().st_size and not force and not is_earlier_output(real):
             raise UserError(
-                f"{show_path(out)} exists, and is not as this command wrote it. "
+                f"{show_path(out)} exists, and is not an earlier output of this command. "
                 "Choose another --out, or replace it with --force."
             )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from regkit.config.secrets import LOST
+from regkit.config.secrets import URL_VARIABLE
 from regkit.registry.errors import UserError
 from regkit.runs.durable import checksum_of, replacing
 
@@ -24,7 +24,7 @@ def download(url: str, target: Path, checksum: str | None, algorithm: str = "sha
     with FileLock(f"{target}.lock"):
         if target.is_file() and (not checksum or checksum_of(target, algorithm) == checksum):
             return target
-        if LOST in url:
+        if URL_VARIABLE in url:
             raise UserError(
                 f"{url} is needed again, and a run does not store the credentials or the query of "
                 "a URL. Give the whole URL as an override, or repeat the run's first command."

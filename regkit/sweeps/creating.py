@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from regkit.config.compose import with_values
 from regkit.config.environment import CHECKS
 from regkit.config.problems import ConfigError
 from regkit.config.secrets import conceal, redact
@@ -23,7 +24,7 @@ from regkit.runs.folder import FORMAT, now
 from regkit.runs.metrics import BEST
 from regkit.runs.sweeps import SweepFolder
 from regkit.runtime.logs import each_message_once
-from regkit.sweeps.space import Composer, Space
+from regkit.sweeps.space import Axis, Composer, Space
 
 
 @dataclass
@@ -155,6 +156,16 @@ def _usual_metric(plan: Plan) -> str:
 def template_file(sweep: SweepFolder, number: int) -> Path:
     """A search's config before its numbers are set and its interpolations resolved."""
     return sweep.dir / "templates" / f"{number}.yaml"
+
+
+def space_of(search: SweepFolder) -> Space:
+    return Space([], [Axis(**axis) for axis in search.record["axes"]])
+
+
+def check_trial(search: SweepFolder, overrides: list[str]) -> Plan:
+    named, numbers = space_of(search).split(overrides)
+    template = template_file(search, search.record["templates"].index(list(named)))
+    return check_tree(with_values(tree_from_yaml(template.read_text(encoding="utf-8")), numbers))
 
 
 def create_point(sweep: SweepFolder, plan: Plan, folder: Path) -> None:

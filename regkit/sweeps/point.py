@@ -5,10 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from regkit.config.compose import with_values
-from regkit.config.yaml_files import tree_from_yaml
 from regkit.debug.installing import install_builtins
-from regkit.kinds.plan import check_tree
 from regkit.launchers import attempt, forkserver
 from regkit.lifecycle import start
 from regkit.registry.errors import UserError, describe
@@ -20,8 +17,7 @@ from regkit.runs.own_files import RUN_NAMES
 from regkit.runs.sweeps import RECORD, SweepFolder
 from regkit.runtime import cancel, signals
 from regkit.runtime.captured_output import redacted
-from regkit.sweeps.creating import create_point, template_file
-from regkit.sweeps.space import Axis, Space
+from regkit.sweeps.creating import check_trial, create_point
 
 
 def main(sweep: SweepFolder, number: int) -> int:
@@ -30,11 +26,8 @@ def main(sweep: SweepFolder, number: int) -> int:
     is_trial = bool(sweep.record["trials"])
     with forkserver.forked_early(), signals.listening(), code_from(code), install_builtins():
         if is_trial and not (folder / "run.json").exists():
-            space = Space([], [Axis(**axis) for axis in sweep.record["axes"]])
-            named, numbers = space.split(sweep.record["points"][number]["overrides"])
-            template = template_file(sweep, sweep.record["templates"].index(list(named)))
-            tree = tree_from_yaml(template.read_text(encoding="utf-8"))
-            fill = functools.partial(create_point, sweep, check_tree(with_values(tree, numbers)))
+            plan = check_trial(sweep, sweep.record["points"][number]["overrides"])
+            fill = functools.partial(create_point, sweep, plan)
             # The pool has made logs/, for what this process prints.
             creation.create_whole(folder, fill, [name for name in RUN_NAMES if name != "logs"])
         run, status = RunFolder(folder), 0

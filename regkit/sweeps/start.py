@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from regkit.runs.text import show_path
 from regkit.runtime import signals, world
 from regkit.runtime.cuda_guard import cuda_forbidden
 from regkit.runtime.logs import each_message_once
-from regkit.sweeps.creating import CheckedSweep, Settings
+from regkit.sweeps.creating import CheckedSweep, Settings, check_trial, space_of
 from regkit.sweeps.pool import Pool
 
 Ended = tuple[SweepFolder, int]
@@ -78,6 +78,8 @@ def resume(folder: Path, overrides: Sequence[str], settings: Settings) -> Ended:
         settings.apply_to(record)
         refuse_taken(sweep.dir, [*map(str, range(len(record["points"]), record["trials"] or 0))])
         _refuse_changed_data(sweep, overrides)
+        if record["trials"]:
+            _check_further_trials(sweep)
         launchers = {} if record["trials"] else reopen(sweep, overrides)
         sweep.save()
         return _go(sweep, launchers)
@@ -93,6 +95,18 @@ def _refuse_changed_data(sweep: SweepFolder, overrides: Sequence[str]) -> None:
                 with suppress(ConfigError):  # its data may be gone
                     plan = check_experiment(point.run.config_file, overrides)
                     data_fingerprints.refuse_changed(point.run, plan.parts, overrides)
+
+
+@each_message_once()
+def _check_further_trials(search: SweepFolder) -> None:
+    """A lost variable or file would fail each trial, and use up the budget."""
+    points = search.points()
+    is_open = any(point.status in ("unstarted", "queued", "stopped", "dead") for point in points)
+    if is_open or len(points) < search.record["trials"]:
+        with code_from(Snapshot.open(search.code_dir)):
+            for overrides in space_of(search).extremes():
+                with chdir(Path.cwd()):  # a plugin may call os.chdir
+                    check_trial(search, overrides)
 
 
 def _go(sweep: SweepFolder, launchers: dict[int, Any]) -> Ended:

@@ -19,6 +19,7 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor, nn
 
+from regkit.config import secrets
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runs.durable import open_hashed
@@ -38,6 +39,7 @@ _PLAIN = (*_MAPPINGS.values(), *_COLLECTIONS.values(), list)
 _FROM_TEXT: dict[str, Any] = {
     "bytes": bytes.fromhex,
     "path": Path,
+    "with_variables": secrets.joined_with_variables,
     "dtype_text": lambda text: getattr(torch, text.removeprefix("torch.")),
     "device_text": lambda text: torch.device(text) if text == "cpu" else devices.current(),
     "complex_text": complex,
@@ -70,6 +72,9 @@ class Packed:
         """A node's first key says what it is. Any others say more about its type or layout."""
         if isinstance(value, numpy.ndarray | numpy.generic) and not value.dtype.hasobject:
             return self._describe_array(value, path)
+        if type(value) is str and path and "(progress)" not in path:  # regkit blanks its own
+            pieces = secrets.split_at_variables(value)
+            return {"with_variables": pieces} if pieces[1:] else value
         if value is None or type(value) in (bool, int, float, str):
             return value
         if shards.is_sharded(value):
@@ -129,7 +134,10 @@ class Packed:
     def _describe_container(self, value: Any, path: str) -> Any:
         if isinstance(value, dict):
             describe = self.describe
-            pairs = [[describe(k, path), describe(v, f"{path}.{k}")] for k, v in value.items()]
+            pairs = [
+                [k if type(k) is str else describe(k, path), describe(v, f"{path}.{k}")]
+                for k, v in value.items()
+            ]
             if not isinstance(value, defaultdict) or value.default_factory is None:
                 return {type(value).__name__ if type(value) in _PLAIN else "dict": pairs}
             factory: Any = value.default_factory

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from regkit.config.secrets import conceal
 from regkit.registry.errors import UserError, require
 from regkit.runs import checkpoints, exports, shard_index
 from regkit.runs.creation import file_name
@@ -34,10 +36,7 @@ def find_files(
 ) -> list[Path]:
     """A sharded checkpoint's folder of weights counts as one file."""
     if "://" in source:
-        key = hashlib.sha256(source.encode()).hexdigest()[:16]
-        name = file_name(Path(urlsplit(source).path).name[-60:])
-        target = cache_folder() / "weights" / key / name
-        return [download(source, target, sha256 and sha256.lower())]
+        return [_from_url(source, sha256 and sha256.lower())]
     path = _from_hub(source, revision) if is_hub_id(source) else Path(source)
     if (path / "run.json").exists():
         path = weights_file(RunFolder(path), checkpoint)
@@ -57,6 +56,17 @@ def find_files(
     if sha256 and (found := checksum_of(file)) != sha256.lower():
         raise UserError(f"{file} has the sha256 checksum {found}, not {sha256}.")
     return [file.with_name(name) for name in _shards(file)] if file.suffix == ".json" else [file]
+
+
+def _from_url(url: str, sha256: str | None) -> Path:
+    """The cache also has it under the URL as a run stores it, for a resume that lacks the rest."""
+    name = file_name(Path(urlsplit(url).path).name[-60:])
+    keys = (hashlib.sha256(each.encode()).hexdigest()[:16] for each in (url, conceal(url)))
+    folder, alias = (cache_folder() / "weights" / key for key in keys)
+    file = download(url, folder / name, sha256)
+    with suppress(OSError):  # it is there already, or is the folder itself
+        alias.symlink_to(folder.name)
+    return file
 
 
 def _in_folder(folder: Path) -> Path:

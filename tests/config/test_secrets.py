@@ -76,6 +76,7 @@ def logins():
     [
         ("PGPASSWORD", "123456", "${oc.env:PGPASSWORD}", None),
         ("DB_PASS", ".", "${oc.env:DB_PASS}", None),
+        ("DBPASS", "123456", "${oc.env:DBPASS}", None),
         ("LOGIN", "hunter2", "${oc.env:LOGIN}", None),
         ("LOGIN", "x", "${oc.env:LOGIN,null}", None),
         ("LOGIN", "x", "${oc.env:LOGIN,${seed}}", "${oc.env:LOGIN,'0'}"),
@@ -197,8 +198,10 @@ def test_the_private_parts_of_a_url_are_not_stored():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/base/model.safetensors?token=madeup8"
         run = train(f"init={{_name_:pretrained,source:'{url}'}}", STOP, out="run")
+        lora = train(f"init=[{{_name_:pretrained,source:'{url}'}},lora]", STOP)
         server.shutdown()
     forget_urls()
+    assert resume(lora).status == "finished"  # from the cache
     assert resume(run).status == "finished"  # which has no use for the source
     login = "data.train={_name_:remote,login:'postgres://me:madeup8@db.invalid/x'}"
     other = train(login, STOP, out="other")
@@ -207,6 +210,89 @@ def test_the_private_parts_of_a_url_are_not_stored():
         resume(other)
     assert resume(other, login.replace("madeup8", "madeup9")).status == "finished"
     assert files_with("madeup", "run", "other") == []
+
+
+def test_text_that_equals_a_secret_does_not_follow_it(monkeypatch):
+    monkeypatch.setenv("LABEL_KEY", "labels")
+    run = train("data.train={_name_:remote,login:labels}", STOP, out="run")
+    monkeypatch.setenv("LABEL_KEY", "coarse")
+    with pytest.raises(regkit.UserError, match="LABEL_KEY has changed"):
+        resume(run)
+    with pytest.raises(regkit.UserError, match="different experiment"):
+        train("data.train={_name_:remote,login:coarse}", STOP, out="run")
+
+
+def test_state_and_values_from_the_data_hold_no_secret(monkeypatch):
+    add_parts(
+        """
+        import logging
+
+        @regkit.Dataset.register
+        class WithLogin(Rows):
+            def __init__(self, login: str):
+                super().__init__()
+                self.login = login
+
+        @regkit.Hook.register
+        class Session:
+            def __init__(self, login: str, account: dict):
+                self.login, self.header = login, None
+                logging.getLogger("mine").warning(account)
+
+            def before_update(self, step):
+                self.header = self.header or f"Bearer {self.login} {step.number}"
+                assert self.header == f"Bearer {self.login} 1"
+
+            def state_dict(self):
+                return {"header": self.header}
+
+            def load_state_dict(self, state):
+                self.header = state["header"]
+        """
+    )
+    monkeypatch.setenv("LOGIN", SECRET)
+    monkeypatch.setenv("ACCOUNT", '{"user": "bob", "password": "an0ther-s3cr3t"}')
+    account = "account:'${oc.create:${oc.env:ACCOUNT}}'"
+    hook = f"hooks.session={{login:{{_from_:data.train.login}},{account}}}"
+    run = resume(train(LOGIN.replace("remote", "with-login"), hook, STOP, out="run"))
+    assert run.status == "finished"
+    assert files_with("'password': '${oc.env:ACCOUNT}'", "run") != []
+    assert files_with("s3cr3t", "run") == []
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://a.invalid/my file.csv?sig=madeup",
+        "mysql://bob:it's-madeup@a.invalid/x",
+        "https://a.invalid/x?madeup",
+        "nats://madeup@a.invalid",
+        "s3://AKIA:12/madeup@bucket",
+        "jdbc:sqlserver://a.invalid;password=madeup",
+    ],
+)
+def test_each_form_of_url(url):
+    saved = secrets.conceal(url)
+    assert "madeup" not in saved + secrets.redact(f"cannot open {url} today")
+    assert secrets.filled_in(saved) == url
+
+
+def test_a_stored_url_outlives_a_change_and_an_unused_one_is_not_needed():
+    login = "https://a.invalid/watch?v=abc123"
+    run = train(f"data.train={{_name_:remote,login:'{login}'}}", f"+vars.x='{login}4'", STOP)
+    config = run.config
+    config["data"]["train"]["login"] = login  # as an earlier release has stored it
+    run.config_file.write_text(yaml.safe_dump(config))
+    for steps in (21, 22):
+        forget_urls()
+        assert resume(run, f"trainer.steps={steps}").step == steps
+
+
+def test_a_search_that_lacks_a_url_draws_no_trial():
+    login = "data.train={_name_:remote,login:'pg://me:madeup@a.invalid'}"
+    cli("sweep", "exp.yaml", login, "optimizer.lr=interval(0.01,0.1)", "--trials=1", "--out", "s")
+    assert "does not store" in cli("resume", "s", "--trials=2", expect=2)
+    assert not Path("s/1").exists()
 
 
 def test_a_url_may_mix_variables_and_typed_secrets(monkeypatch):

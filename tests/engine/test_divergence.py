@@ -1,5 +1,7 @@
 """A run that goes NaN fails before it saves, and programs that only look so go on."""
 
+import math
+
 import pytest
 from support import add_parts, cli, resume, train, train_by_cli
 
@@ -55,15 +57,17 @@ def poison(target, **more):
         (poison("spare", at=10, value="inf"), 10, "the weight spare"),  # by an evaluation
         (poison("barred"), 8, "the weight barred"),
         (poison("mean"), 8, "the buffer mean"),
-        (["task={_name_:nan-loss,first:7}"], 9, "train/loss"),
-        (["task={_name_:nan-loss,first:20}"], 20, "train/loss"),
+        (["task={_name_:nan-loss,first:7}"], 15, "train/loss"),
+        (["task={_name_:nan-loss,first:7}", "trainer.precision=fp16"], 15, "train/loss"),
+        (["task={_name_:nan-loss,first:13}", "trainer.eval_every=null"], 20, "train/loss"),
     ],
 )
 def test_it_fails_and_keeps_its_finite_checkpoint(keys, step, named):
     with pytest.raises(regkit.UserError, match=f"diverged: at step {step}, {named} is not finite"):
         train(*keys, "trainer.keep_last=1", "trainer.keep_best=null", out="run")
     run = regkit.Run("run")
-    assert (run.status, run.summary["not_finite_at_step"]) == ("failed", step)
+    first = next((row["step"] for row in run.metrics if math.isnan(row["train/loss"])), step)
+    assert (run.status, run.summary["not_finite_at_step"]) == ("failed", first)
     assert run.metrics[-1]["step"] == step
     assert checkpoints.saved_steps(run.checkpoints_dir) == [(step - 1) // 4 * 4]
     assert not run.weights_file.exists()
@@ -86,9 +90,9 @@ def test_one_ranks_weights_fail_all_ranks_without_a_restart():
     ("keys", "warned_at"),
     [
         (poison("mean", value="inf"), None),
-        (["task={_name_:nan-loss,first:7,last:7}"], 9),
+        (["task={_name_:nan-loss,first:7,last:12}"], 9),
         (["task={_name_:nan-loss,first:8,last:9}", "trainer.precision=fp16"], 9),
-        (["task={_name_:nan-loss,first:8,last:9}", "hooks.nan-guard.action=skip"], 9),
+        (["task={_name_:nan-loss,first:8,last:19}", "hooks.nan-guard.action=skip"], 9),
         ([*poison("spare"), "trainer.check_finite=false"], 9),
     ],
 )

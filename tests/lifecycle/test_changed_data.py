@@ -125,6 +125,10 @@ ARRAYS = "{_name_:arrays,path:d/a.npy}"
         ("{_name_:tokenized-text,path:d/a.txt,tokenizer:{source:d/words}}", "words/tokenizer.json"),
         ("{_name_:hf-dataset,source:d/rows}", "rows/train.jsonl"),
         ("{_name_:hf-dataset,source:json,files:d/rows/train.jsonl}", "rows/train.jsonl"),
+        (
+            "{_name_:hf-dataset,source:json,files:'file://${hydra:runtime.cwd}/d/a.jsonl'}",
+            "a.jsonl",
+        ),
         (f"{{_name_:mixture,datasets:[{{_name_:kfold,split:train,dataset:{ARRAYS}}}]}}", "a.npy"),
     ],
 )
@@ -143,7 +147,14 @@ def test_each_dataset_refuses_a_rewritten_file_and_takes_a_touched_one(dataset, 
     with refused(f"d/{file} does not hold"):
         resume(run, "trainer.steps=2")
     assert (run.status, len(run.read_record()["attempts"])) == ("finished", 1)
-    assert resume(run).status == "finished"  # which reads no data
+    with refused(f"d/{file} does not hold"):
+        resume(run)
+
+
+def test_files_read_as_an_ordinary_method_is_refused():
+    add_parts("Rows.files_read = lambda self: {}")
+    with pytest.raises(regkit.ConfigError, match="@staticmethod"):
+        train("data.train=rows")
 
 
 def test_moved_data_resumes_and_forks_to_the_unbroken_result():

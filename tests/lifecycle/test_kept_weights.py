@@ -56,7 +56,7 @@ def test_a_run_whose_weights_were_all_deleted_stays_finished():
     shutil.rmtree(run.checkpoints_dir)
     run.weights_file.unlink()
     assert resume(run).status == "finished"
-    with pytest.raises(regkit.UserError, match="last checkpoint is gone"):
+    with pytest.raises(regkit.UserError, match="No checkpoint is left"):
         run.load_model()
 
 
@@ -94,6 +94,13 @@ def test_a_lora_run_outlives_an_extension_of_its_base(source, extension):
     assert_same_run(resume(run), twin)
 
 
+def test_an_earlier_export_is_checked_too():
+    run = resume(train(out="run"), "trainer.steps=22")
+    zero_the_end(earlier := run.dir / "exports/step-00000020/model.safetensors")
+    with pytest.raises(regkit.UserError, match=r"step-00000020/model\.safetensors does not match"):
+        train("job=evaluate", f"job.source={earlier}")
+
+
 def test_a_later_export_leaves_what_the_user_has_added_or_edited():
     run = train(out="run")
     files = {"hf/config.json": "1", "hf/generation_config.json": "1", "hf/README.md": "card"}
@@ -101,7 +108,9 @@ def test_a_later_export_leaves_what_the_user_has_added_or_edited():
     mine = {"hf/notes.txt": "mine", "hf/generation_config.json": "2", "hf/README.md": "my card"}
     for name, text in (mine | {"hf/model.safetensors": "mine too"}).items():
         write(run.dir / name, text)
+    in_the_way = write(run.dir / "exports/step-00000030/hf/config.json", "mine")
     export(run, 40, files | {"hf/model.safetensors": "40"})
+    assert Path(f"{in_the_way}.replaced-1").read_text() == "mine"
     found = {f"hf/{file.name}": file.read_text() for file in (run.dir / "hf").iterdir()}
     moved = {"hf/model.safetensors": "40", "hf/model.safetensors.replaced-1": "mine too"}
     assert found == files | mine | moved

@@ -142,6 +142,39 @@ def test_any_other_edit_does_not(old, new):
     assert after(old, new) == fingerprint(run_cell(CELL)["Net"])
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "cfg = Settings(t=VALUE, unread=OTHER)",
+        "cfg = ByAttribute(t=VALUE, unread=OTHER)",
+        "cfg = omegaconf.OmegaConf.create({'t': '${u}', 'u': VALUE, 'unread': OTHER})",
+        "cfg = types.SimpleNamespace(t=VALUE, unread=OTHER)",
+        "cfg = nn.LeakyReLU(VALUE)",
+        "cfg = nn.Sequential([nn.ReLU, nn.Tanh][VALUE]())",
+    ],
+)
+def test_a_setting_in_an_object_counts(setting):
+    cell = f"""
+        import types, omegaconf
+        from torch import nn
+        class Settings:
+            def __init__(self, **values):
+                vars(self).update(values)
+        class ByAttribute(dict):
+            __getattr__ = dict.__getitem__
+        {setting}
+        class Net(nn.Module):
+            def forward(self, x):
+                self.t = {"cfg(x)" if "nn." in setting else "cfg.t"}
+                return x * self.t
+    """
+    first, other_value, other_unread = (
+        fingerprint(run_cell(cell.replace("VALUE", value).replace("OTHER", other))["Net"])
+        for value, other in ("00", "10", "01")
+    )
+    assert first == other_unread != other_value
+
+
 def test_using_the_class_does_not():
     net = run_cell(CELL)["Net"]
     before = fingerprint(net)

@@ -33,7 +33,7 @@ def test_the_command_imports_no_torch_and_nothing_from_the_run():
         (["a", "--mean-over=sead"], "no run has the key 'sead'. Did you mean 'seed'"),
         (["a", "--metric=best:loss"], "no run has 'loss'"),
         (["a", "--out", "a"], "Name a file: --out a/report.html"),
-        (["a", "--out", "a/run.json"], "is a run's own"),
+        (["a", "--out", "a/run.json"], "a run's own"),
         (["a", "--out", "/dev/null/r.html"], "Cannot write /dev/null/r.html"),
     ],
 )

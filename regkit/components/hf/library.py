@@ -288,7 +288,8 @@ def _files_read(
     source, options = source or "", options or {}
     splits = re.findall(r"(?:^|\+)\s*([\w.]+)", split or "")  # as in train[:10%]+test
     if files:
-        patterns = filter(os.path.isabs, files if isinstance(files, list) else [files])
+        named = files if isinstance(files, list) else [files]
+        patterns = filter(os.path.isabs, (each.removeprefix("file://") for each in named))
         found["files"] = [file for each in patterns for file in _matching_files(each)]
     elif _is_saved_to_disk(source):
         folders = [Path(source), *(Path(source, each) for each in splits)]

@@ -65,6 +65,31 @@ def test_lora_finetune_learns_and_its_exports_give_the_same_logits(tiny):
     torch.testing.assert_close(merged, unmerged(**tokens).logits, rtol=1e-4, atol=1e-3)
 
 
+def test_an_adapter_keeps_its_base_when_that_run_is_extended(tiny):
+    import peft
+
+    def logits(run):
+        model = peft.AutoPeftModelForCausalLM.from_pretrained(run.dir / "adapter")
+        return model(torch.tensor([[1, 2, 3]])).logits
+
+    base = train("optimizer.lr=0.1", "scheduler=constant", out="base")
+    notes = write("base/hf/notes.txt", "mine")
+    keys = (
+        "model={_name_:hf,auto:causal-lm,source:./base/hf,model_type:null,config:null}",
+        "init=lora",
+    )
+    run = train(*keys)
+    before = logits(run)
+    resume(base, "trainer.steps=6")
+    assert torch.equal(logits(run), before)
+    merged = resume(run, "trainer.steps=4").load_model()(torch.tensor([[1, 2, 3]])).logits
+    torch.testing.assert_close(logits(run), merged, atol=1e-4, rtol=0)
+    assert notes.read_text() == "mine"
+    Path("base/hf/model.safetensors").write_bytes(b"")
+    with pytest.raises(regkit.UserError, match="damaged: hf/model"):
+        train(*keys)
+
+
 def test_a_hub_id_loads_into_a_module_of_ones_own():
     import transformers
 
