@@ -45,7 +45,7 @@ test-sequences: setup
 test-limits: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/limits/just_below.py
 
-# Runs each release beside today's code, so it needs the git history.
+# Opens and resumes the run folders that each release has stored.
 test-released: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/released
 

@@ -1,10 +1,8 @@
 """A plugin for every release, so it uses only the first release's public API."""
 
-import json
 import os
 import random
 import signal
-from pathlib import Path
 
 import numpy
 import torch
@@ -12,17 +10,8 @@ from torch.nn import functional
 
 import regkit
 
-RANK = regkit.dist.rank()
-
-
-def record_imports():
-    """Appends this process, and where its regkit came from, to $IMPORTS_FILE."""
-    with Path(os.environ["IMPORTS_FILE"]).open("a") as file:
-        file.write(json.dumps({"pid": os.getpid(), "rank": RANK, "file": regkit.__file__}) + "\n")
-
-
-record_imports()
-os.register_at_fork(after_in_child=record_imports)  # loader workers
+# While a release's runs are stored, no process may run today's regkit instead.
+assert regkit.__file__.startswith(os.environ.get("RELEASE_TREE", ""))
 
 
 def draw():
