@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from regkit.config.environment import CHECKS, checked_uses, variables_in
+from regkit.config.environment import CHECKS, checked_uses, still_gives, variables_in, with_checks
 from regkit.config.problems import Key, dotted
 from regkit.config.secrets import filled_in
-from regkit.config.tree import Tree, walk
+from regkit.config.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -27,31 +27,43 @@ def _show(value: Any) -> str:
     return "null" if value is None else repr(value)
 
 
-def differences(old: Any, new: Any, key: Key = ()) -> Iterator[Difference]:
+def differences(old: Any, new: Any) -> Iterator[Difference]:
+    """Yield the keys at which two configs differ, also through a variable that has changed."""
+    checks = old.get(CHECKS) or {}
+    for change in _differences(old, new, ()):
+        if change.key[0] != CHECKS and not _is_same_value(change, checks):
+            yield change
+    yield from _changed_variables(old, new)
+
+
+def _differences(old: Any, new: Any, key: Key) -> Iterator[Difference]:
     if type(old) is type(new) is dict and old.get("_name_") == new.get("_name_"):
         for name in old | new:
-            if key or name != CHECKS:
-                yield from differences(old.get(name), new.get(name), (*key, name))
-        yield from () if key else _changed_variables(old, new)
+            yield from _differences(old.get(name), new.get(name), (*key, name))
     elif type(old) is type(new) is list and len(old) == len(new):
         for position, pair in enumerate(zip(old, new, strict=True)):
-            yield from differences(*pair, key=(*key, position))
-    elif old != new and repr(old) != repr(new) and not _only_conceals(old, new):
+            yield from _differences(*pair, key=(*key, position))
+    elif old != new and repr(old) != repr(new):
         yield Difference(key, old, new)
 
 
-def _only_conceals(old: Any, new: Any) -> bool:
-    """A run may have stored a value that would now be kept as its interpolation."""
-    return bool(variables_in(new)) and not variables_in(old) and filled_in(new) == old
+def _is_same_value(change: Difference, checks: dict[str, str]) -> bool:
+    """Return whether one side is an interpolation that gives the other.
+
+    An earlier release has stored more values, and a path is stored once it exists.
+    """
+    if variables_in(change.old):
+        return still_gives(change.old, change.new, checks)
+    return bool(variables_in(change.new)) and filled_in(change.new) == change.old
 
 
 def with_stored_values(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Return `new` with such values as they were, so that a run loses nothing that it had."""
-    before, result = Tree(old, {}), Tree(copy.deepcopy(new), {})
-    for key, value in walk(new):
-        if _only_conceals(before.get(key), value):
-            result.get(key[:-1])[key[-1]] = before.get(key)
-    return dict(result.data)
+    """Return `new` with such values as `old` has them, so that a run loses nothing that it had."""
+    checks, result = old.get(CHECKS) or {}, Tree(copy.deepcopy(new), {})
+    for change in _differences(old, new, ()):
+        if _is_same_value(change, checks):
+            result.get(change.key[:-1])[change.key[-1]] = change.old
+    return with_checks(result.data, {*checks, *new.get(CHECKS, ())})
 
 
 def _changed_variables(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:

@@ -2,11 +2,11 @@
 
 import os
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from regkit.config.problems import Key, dotted
-from regkit.config.secrets import INTERPOLATION, check_value, is_secret
+from regkit.config.secrets import INTERPOLATION, check_value, filled_in, is_secret
 from regkit.config.tree import Tree, walk
 
 CHECKS = "_environment_"
@@ -38,6 +38,20 @@ def uses(config: Any, within: Key = (), secrets: Collection[str] = ()) -> dict[s
 def checked_uses(config: dict[str, Any]) -> dict[str, list[Key]]:
     """Return `uses` for a saved config."""
     return uses(config, secrets=config.get(CHECKS) or ())
+
+
+def passed_to_parts(config: dict[str, Any]) -> set[str]:
+    """Return the variables whose values a part with state may get."""
+    read = {name for _, value in walk(config) for name in variables_in(value)}
+    return {name for name in read if is_secret(name)} | uses(config).keys()
+
+
+def still_gives(saved: Any, value: Any, checks: Mapping[str, str]) -> bool:
+    """Return whether a saved interpolation has unchanged variables, and resolves to `value`."""
+    names = variables_in(saved)
+    if not names or any(checks.get(name) != _check_of(name) for name in names):
+        return False
+    return value in (filled_in(saved), os.path.realpath(os.path.expanduser(filled_in(saved))))
 
 
 def _check_of(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -50,12 +50,15 @@ def _environment(env: Callable[..., str | None]) -> Iterator[None]:
 
 
 @contextmanager
-def _noting_variables(may_lack_url: bool = False) -> Iterator[set[str]]:
+def _noting_variables(
+    checked: Collection[str] = (), may_lack_url: bool = False
+) -> Iterator[set[str]]:
     """Yield the variables that are read, and whose values may not be stored."""
     hidden: set[str] = set()
 
     def env(name: str, *default: Any) -> str | None:
-        if secrets.is_secret(name) or not secrets.is_plain(os.environ.get(name, "0")):
+        is_plain = secrets.is_plain(os.environ.get(name, "0"))  # an unset one gives its default
+        if secrets.is_secret(name) or name in checked or not is_plain:
             hidden.add(name)
         if may_lack_url and name.startswith(secrets.URL_VARIABLE):
             default = (f"${{oc.env:{name}}}",)
@@ -236,9 +239,10 @@ class Resolver:
         return OmegaConf.create(usable.data)
 
     def _resolve(self, key: Key, text: str) -> None:
+        checked = self.tree.environment.keys()
         # A resume may not need an init's source, and a key that uses `vars` is resolved by itself.
         with (
-            _noting_variables(key[0] in ("init", "vars")) as hidden,
+            _noting_variables(checked, key[0] in ("init", "vars")) as hidden,
             self._hydra.resolving() as read,
         ):
             try:
@@ -273,7 +277,9 @@ class Resolver:
         if resolved.problems:
             return
         saved = saved_form(resolved.data, {})
-        if is_storable := _is_storable(resolved.data, hidden, self.tree.origin(key)):
+        # What a saved config reads at each start stays so, even if it is a path or a default now.
+        is_storable = _is_storable(resolved.data, hidden, self.tree.origin(key))
+        if is_storable := is_storable and checked.isdisjoint(hidden):
             hidden.clear()
         else:
             with self._hydra.resolving(), _bounded(text, self.tree.origin(key), self.tree.limits):

@@ -5,7 +5,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
 from regkit.registry.errors import UserError
@@ -41,6 +42,7 @@ _TYPED_VALUE = re.compile(r"(?<=[=:])(?!(true|false|\d{1,3})(&|$))[^=:&${}]+(?=&
 _SHORTEST, _SHORTEST_PASSWORD = 6, 4
 """A shorter value would match all over a log. The second is for a secret that a config reads."""
 _read_by_config: set[str] = set()
+_in_state: dict[str, str] = {}
 
 
 @functools.cache
@@ -78,10 +80,23 @@ def filled_in(text: str) -> str:
 def redact(text: str) -> str:
     """For a log: blank secrets, what a config has read, and the private parts of URLs."""
     pattern, names = _blanking(tuple(_hidden_values(with_watched=True)))
-    text = pattern.sub(
-        lambda m: f"${{oc.env:{names[m.lastindex - 1]}}}" if m.lastindex else m[0], text
-    )
-    return _URL.sub(functools.partial(_without_private_parts, as_variables=False), text)
+
+    def blanked(found: re.Match[str]) -> str:
+        if not found.lastindex:
+            return found[0]
+        name = names[found.lastindex - 1]
+        is_public = not is_secret(name) and _is_in_existing_path(text, *found.span())
+        return found[0] if is_public else f"${{oc.env:{name}}}"
+
+    blanked_text = pattern.sub(blanked, text)
+    return _URL.sub(functools.partial(_without_private_parts, as_variables=False), blanked_text)
+
+
+def _is_in_existing_path(text: str, start: int, end: int) -> bool:
+    """Return whether the span lies in a path such as runs/NAME, which advice has to spell out."""
+    before = re.split(r"[^\w./~-]", text[max(0, start - 500) : start])[-1]
+    path = before + text[start:end] + re.split(r"[^\w./~-]", text[end : end + 500])[0]
+    return os.path.exists(path.rstrip("."))
 
 
 def conceal(text: str, with_watched: bool = False) -> str:
@@ -100,20 +115,41 @@ def conceal(text: str, with_watched: bool = False) -> str:
     return _URL.sub(functools.partial(_without_private_parts, as_variables=True), text)
 
 
+@contextmanager
+def kept_out_of_state(variables: Iterable[str]) -> Iterator[None]:
+    """Inside, `split_at_variables` finds these variables' values, and the parts of them."""
+    before = dict(_in_state)
+    for name in variables:
+        value = os.environ.get(name, "")
+        for number, text in enumerate([value, *_pieces_of(value)]):
+            if len(text) >= _shortest(name) and (is_secret(name) or not is_plain(text)):
+                _in_state.setdefault(text, f"{name} {number}")
+    try:
+        yield
+    finally:
+        _in_state.clear()
+        _in_state.update(before)
+
+
 def split_at_variables(text: str) -> list[str]:
-    """Split text into literal pieces and, between them, the variables that a config has read."""
-    read = _hidden_values(with_watched=True) if _read_by_config else ()
-    names = {v: name for name, v in read if name in _read_by_config and len(v) >= _SHORTEST}
-    longest_first = map(re.escape, sorted(names, key=len, reverse=True))
-    pieces = re.split(f"({'|'.join(longest_first) or '(?!)'})", text)
-    return [names[each] if position % 2 else each for position, each in enumerate(pieces)]
+    """Split text into literal pieces and, between them, references to the values of variables."""
+    if not any(value in text for value in _in_state):
+        return [text]
+    longest_first = map(re.escape, sorted(_in_state, key=len, reverse=True))
+    pieces = re.split(f"({'|'.join(longest_first)})", text)
+    return [_in_state[each] if position % 2 else each for position, each in enumerate(pieces)]
 
 
 def joined_with_variables(pieces: list[str]) -> str:
     """Undo `split_at_variables`."""
-    if missing := [name for name in pieces[1::2] if name not in os.environ]:
-        raise UserError(f"The checkpoint leaves out the value of ${missing[0]}. Set that variable.")
-    return "".join(os.environ[each] if place % 2 else each for place, each in enumerate(pieces))
+
+    def value_of(reference: str) -> str:
+        name, number = reference.rsplit(" ", 1)
+        with suppress(LookupError):
+            return [os.environ[name], *_pieces_of(os.environ[name])][int(number)]
+        raise UserError(f"The checkpoint leaves out the value of ${name}. Set it as it was.")
+
+    return "".join(value_of(each) if position % 2 else each for position, each in enumerate(pieces))
 
 
 def _shortest(variable: str) -> int:

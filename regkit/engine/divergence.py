@@ -25,12 +25,17 @@ class WeightWatch:
     a CRF's transitions are built with them. A tensor that starts with a NaN is a placeholder.
     """
 
-    def __init__(self, modules: Sequence[nn.Module] = ()) -> None:
-        self._parameters = [
+    def __init__(self, modules: Sequence[nn.Module] = (), optimized: Sequence[Tensor] = ()) -> None:
+        """`optimized` are the optimizers' parameters, which a job may freeze for part of a step."""
+        self._optimized = set(map(id, optimized))
+        self._parameters: list[tuple[_Name, Tensor]] = [
             ((number, f"the weight {name}"), parameter)
             for number, module in enumerate(modules)
             for name, parameter in module.named_parameters()
         ]
+        named = {id(parameter) for _, parameter in self._parameters}
+        others = enumerate(each for each in optimized if id(each) not in named)
+        self._parameters += [((-1, f"the optimizer's tensor {n}"), each) for n, each in others]
         self._buffer_owners = [
             (number, f"{name}." if name else "", owner)
             for number, module in enumerate(modules)
@@ -42,7 +47,7 @@ class WeightWatch:
         self._must_be_finite: set[_Name] = set()
         while name := self._find():
             self._placeholders.add(name)
-        self._must_be_finite = {name for name, p in self._parameters if p.requires_grad}
+        self._must_be_finite = {name for name, _ in self._trained()}
 
     def first_bad(self) -> str | None:
         """Describe the first tensor that has gone bad. If none has, this waits once a dtype."""
@@ -60,8 +65,11 @@ class WeightWatch:
                 self._infinite.add(name)
         return None
 
+    def _trained(self) -> list[tuple[_Name, Tensor]]:
+        return [(n, p) for n, p in self._parameters if p.requires_grad or id(p) in self._optimized]
+
     def _tensors(self) -> dict[_Name, Tensor]:
-        found: list[tuple[_Name, Tensor]] = [(n, p) for n, p in self._parameters if p.requires_grad]
+        found = self._trained()
         found += [
             ((number, f"the buffer {prefix}{name}"), buffer)
             for number, prefix, owner in self._buffer_owners

@@ -16,6 +16,7 @@ from regkit.engine.data.loader import TrainLoader
 from regkit.engine.divergence import DivergedError
 from regkit.engine.evaluation import Evaluator
 from regkit.engine.flags import ControlFlags, FlagExchange
+from regkit.engine.holdings import parameters_of
 from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
 from regkit.engine.modes import EvalMode, has_modes
@@ -152,7 +153,7 @@ class Loop:
 
         self._metrics.count_parameters(self._model, strategy.modules)
         was_resumed = self._checkpointer.restore(progress, self._model, state)
-        self._metrics.watch_weights(strategy.modules)
+        self._metrics.watch_weights(strategy.modules, parameters_of(optimizers))
         for optimizer in filter(has_modes, optimizers):
             optimizer.train()
         self.current_step = progress.step
@@ -310,7 +311,7 @@ class Loop:
         return values
 
     def _check_finite(self, step: JobStep, with_loss: bool) -> None:
-        """Before an evaluation or a save, both of which wait for the device anyway."""
+        """Fail a diverged run before an evaluation or a save, which wait for the device anyway."""
         if self._trainer.check_finite and (
             any(collectives.gather(self._metrics.weights.first_bad()))
             or (with_loss and self._has_lasting_bad_loss())

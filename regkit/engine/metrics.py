@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from regkit.config import scalars
 from regkit.config.secrets import redact
@@ -86,9 +86,9 @@ class Metrics:
             trained = [model, *(each for each in modules if isinstance(each, TaskWeights))]
             self._counts = _count_parameters(nn.ModuleList(trained), self._held_parameters)
 
-    def watch_weights(self, modules: list[nn.Module]) -> None:
+    def watch_weights(self, modules: list[nn.Module], optimized: list[Tensor]) -> None:
         """After a restore, since weights that it replaces may hold anything."""
-        self.weights = WeightWatch(modules)
+        self.weights = WeightWatch(modules, optimized)
 
     def warn_of_not_finite(self, progress: Progress, what: str) -> None:
         """Warn at the first such row of a run that goes on, and put its step in the summary."""

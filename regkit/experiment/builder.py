@@ -18,7 +18,7 @@ from regkit.config.build import Builder
 from regkit.config.component import Component, implements, nested, rules_of
 from regkit.config.live import is_live
 from regkit.config.problems import Key, dotted
-from regkit.config.secrets import redact
+from regkit.config.secrets import split_at_variables
 from regkit.config.signatures import declared
 from regkit.config.tree import split_key
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
@@ -267,8 +267,8 @@ class PartBuilder(Builder):
             value = value.item()
         with suppress(scalars.NotPlainError):
             plain = scalars.to_plain(value)
-            text = json.dumps(plain)
-            if json.loads(text) == plain and redact(text) == text:  # or it is read again
+            has_secret = isinstance(plain, str) and split_at_variables(plain) != [plain]
+            if json.loads(json.dumps(plain)) == plain and not has_secret:  # or it is read again
                 # Plain here too, so that load_model passes the same as the run did.
                 value = self.from_data[source] = plain
         return value

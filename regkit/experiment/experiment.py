@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from regkit.config import environment, secrets
 from regkit.config.compose import shipped_defaults
 from regkit.config.signatures import declared
 from regkit.debug import breakpoints, timing
@@ -17,7 +18,7 @@ from regkit.engine.hooks import Hooks
 from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
-from regkit.experiment import data_fingerprints, inputs
+from regkit.experiment import data_fingerprints, inputs, script_parts
 from regkit.experiment.builder import PartBuilder, listed
 from regkit.experiment.held_modules import place_held_modules
 from regkit.experiment.optional_part import OptionalPart
@@ -37,6 +38,7 @@ from regkit.runtime.active import heartbeat
 from regkit.runtime.device_choice import choose_together
 from regkit.runtime.seeding import generators_restored
 from regkit.runtime.torch_private.optim import compiled_backward_without_autocast
+from regkit.weights.export import pin_base
 from regkit.weights.sharded_init import ShardedInit
 from regkit.weights.task_weights import TaskWeights
 
@@ -76,6 +78,9 @@ class Experiment:
         device = choose_together(trainer.device, is_spmd)
         breakpoints.state.keys, is_timed = plan.debug, plan.debug.timing or plan.debug.timing_sync
         with ExitStack() as stack:
+            stack.enter_context(secrets.kept_out_of_state(environment.passed_to_parts(plan.config)))
+            if here.rank == 0:
+                stack.callback(script_parts.exempt_what_has_changed, self.run, plan)
             if is_timed:
                 stack.enter_context(timing.turned_on(device, plan.debug.timing_sync))
             stack.enter_context(generators_restored())
@@ -134,6 +139,8 @@ class Experiment:
                 is_restored = has_checkpoint and declared(job, "restores_model")
                 with strategy.building():
                     model = builder.model("checkpoint" if is_restored else None, self.run)
+                if here.rank == 0:
+                    pin_base(model)
                 loop.prepare(model)
             if trained:
                 loop.prepare(trained).hand_back()

@@ -25,7 +25,7 @@ from regkit.registry.errors import (
     is_out_of_files,
     user_traceback,
 )
-from regkit.runs import attempts, locks
+from regkit.runs import attempts, exports, locks
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
 from regkit.runs.folder import MAIN_RANK_LOCK
@@ -110,6 +110,8 @@ def _end_together(experiment: Experiment, ending: Ending) -> Outcome:
     collectives.barrier()
     if is_main:
         experiment.record_progress()
+        if ending.how == "finished":
+            exports.accept_own_edits(experiment.run)
         attempts.end(experiment.run, ending)
         SharedFolder(experiment.run.dir).clear()
         requeue.after(experiment.run, ending)

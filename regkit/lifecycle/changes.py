@@ -51,7 +51,7 @@ def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> Non
             )
         if others:
             others = list(
-                filter(is_another_experiment, differences(_with_todays_defaults(run), plan.config))
+                filter(is_another_experiment, differences(with_todays_defaults(run), plan.config))
             )
     if others:
         listing = "".join(f"\n  {change}" for change in others)
@@ -110,7 +110,7 @@ def warn_of_fixed_schedule(plan: Plan, old_total: int, new_total: int) -> None:
             )
 
 
-def _with_todays_defaults(run: RunFolder) -> dict[str, Any]:
+def with_todays_defaults(run: RunFolder) -> dict[str, Any]:
     here = world.current()
     with suppress(UserError):
         processes = here.size if here.launched else None

@@ -114,6 +114,7 @@ def _create(
         "step": step,
         "checkpoint": step,
         "best": best,
+        "script_parts": record.get("script_parts", {}),
         "started_from": record.get("started_from", {}),
         "git": record.get("git") if code.folder == parent.code_dir else creation.git_state(code),
         "follows_length": lengths | plan.follows_length,

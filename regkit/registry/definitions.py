@@ -2,17 +2,16 @@
 
 import argparse
 import bisect
-import builtins
 import dataclasses
 import dis
 import functools
 import hashlib
 import inspect
+import itertools
 import numbers
 import re
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from enum import Enum
@@ -20,95 +19,119 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from regkit.registry.bytecode import MUTATED, assigned_in, instructions, name_in
 from regkit.registry.sources import is_installed
 
-_MISSING = object()
+_MISSING, _WHOLE = object(), object()
+_MOST_NAMED_ITEMS = 64
+_LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN"}
 _SCALARS = (type(None), str, bytes, numbers.Number, range, slice, PurePath, timedelta, re.Pattern)
-_OF_THE_MACHINE = re.compile(r"\.?(device|world_size|local_rank|global_rank)", re.IGNORECASE)
+_OF_THE_MACHINE = re.compile(r"\b(device|world_size|local_rank|global_rank)\W*$", re.IGNORECASE)
 _NOT_BEHAVIOUR = {"__doc__", "__firstlineno__", "__qualname__"}
 
 
-def fingerprint(factory: object, variables: Collection[str] | None = None) -> str | None:
-    """Return a digest of the factory's bytecode, and of the user's code and constants that it uses.
+def fingerprints(factory: object) -> dict[str, str]:
+    """Return a digest of the factory's bytecode, and of each function and value that it uses.
 
-    The digest is the same in every process of one Python version, and ignores comments, docstrings
-    and line numbers. It leaves out the values of `variables`, by default `variables_of([factory])`,
-    and the contents of objects such as tensors. A library's class or function gives None.
+    The keys are names such as `cfg.width`. The digests are the same in every process of one Python
+    version, and ignore comments, docstrings, line numbers and the contents of tensors and arrays.
+    A library's class or function gives none.
     """
-    describer = _Describer(variables_of([factory]) if variables is None else variables)
+    describer = _Describer()
     with suppress(RecursionError):  # it reaches hundreds of nested definitions
-        description = describer.describe(factory)
-        return description[:8] if describer.has_users_code else None
-    return None
+        describer.note(getattr(factory, "__name__", "it"), factory)
+        return describer.found if describer.has_users_code else {}
+    return {}
 
 
-def variables_of(factories: Iterable[object]) -> set[str]:
-    """Return the names whose values may change while these parts run, such as a hook's counter."""
-    describer = _Describer(())
-    for factory in factories:
-        with suppress(RecursionError):
-            describer.describe(factory)
-    return assigned_in(describer.codes) | describer.unset
+def changed_names(before: Mapping[str, str | None], after: Mapping[str, str]) -> list[str]:
+    """Return the names whose digests differ. None exempts a name, and the items of that list."""
+    exempt = tuple(f"{name}[#" for name, digest in before.items() if digest is None)
+    compared = (n for n, digest in before.items() if digest and not n.startswith(exempt))
+    return [name for name in compared if after.get(name) != before[name]]
 
 
 class _Describer:
-    """Turns a value into text that differs if the value's behaviour may differ."""
+    """Turns a value into text that differs if the value's behaviour may differ.
 
-    def __init__(self, variables: Collection[str]) -> None:
-        self.codes: list[CodeType] = []
+    What has a name of its own goes into `found`, and not into the text of what holds it. So a
+    counter that changes does not hide an edit beside it.
+    """
+
+    def __init__(self) -> None:
+        self.found: dict[str, str] = {}
         self.has_users_code = False
-        self.unset: set[str] = set()
-        """The names that will get their value later, or in each process."""
-        self._variables = variables
         # The value is kept with its description, so that no other object gets its id.
         self._described: dict[int, tuple[object, str]] = {}
 
-    def describe(self, value: Any) -> str:
+    def note(self, path: str, value: Any, following: Sequence[dis.Instruction] = ()) -> None:
+        """Record a value, or only the item of it that the `following` instructions take."""
+        kind = type(value := _without_omegaconf(value))
+        is_rank = path.lower().rpartition(".")[2] == "rank" and kind is int and not value
+        if value is _MISSING or is_rank or _OF_THE_MACHINE.search(path):
+            return
+        match following:
+            case [step, *rest] if issubclass(kind, dict) and _takes_item_as_attribute(step, value):
+                self.note(f"{path}[{step.argval!r}]", value[step.argval], rest)
+            case [step, *rest] if (member := _member_taken(step, value)) is not _WHOLE:
+                self.note(f"{path}.{step.argval}", member, rest)
+            case [key, step, *rest] if kind is dict and _looks_up_constant(key, step):
+                self.note(f"{path}[{key.argval!r}]", value.get(key.argval, _MISSING), rest)
+            case _ if description := self._describe(value, path):
+                # A text may be a password, which a longer digest would give away.
+                digest = _digest(description)[: 4 if kind is str else 8]
+                while self.found.setdefault(path, digest) != digest:  # two modules have that name
+                    path += "'"
+
+    def _describe(self, value: Any, path: str) -> str:
         kind = type(value)
         if issubclass(kind, Enum):
-            return f"{value.name} {self.describe(value.value)}"
+            return f"{value.name} {self._describe(value.value, path)}"
         if issubclass(kind, _SCALARS) or kind.__name__ == "dtype":
             return repr(value)
         if id(value) not in self._described:
             self._described[id(value)] = value, "cycle"
-            parts = list(self._parts(value))
+            parts = list(self._parts(value, path))  # none for a tensor or a library's object
             self._described[id(value)] = value, _digest(repr(parts)) if parts else ""
         return self._described[id(value)][1]
 
-    def _parts(self, value: Any) -> Iterator[object]:
+    def _each(self, values: Iterable[object], path: str) -> list[str]:
+        return [self._describe(each, f"{path}[#{number}]") for number, each in enumerate(values)]
+
+    def _parts(self, value: Any, path: str) -> Iterator[object]:
         kind = type(value)
-        if issubclass(kind, dict) and not issubclass(kind, defaultdict | Counter):
-            yield [(self.describe(key), self.describe(item)) for key, item in value.items()]
+        if issubclass(kind, dict):
+            if len(value) <= _MOST_NAMED_ITEMS and all(type(key) is str for key in value):
+                yield list(value)
+                for key, item in value.items():
+                    self.note(f"{path}[{key!r}]", item)
+            else:
+                yield self._each(itertools.chain(*value.items()), path)
         elif kind in (set, frozenset):
-            yield sorted(map(self.describe, value))
+            yield sorted(self._describe(each, path) for each in value)
         elif kind is list or issubclass(kind, tuple):
-            yield kind.__name__, list(map(self.describe, value))
+            yield kind.__name__, self._each(value, path)
         elif kind is CodeType:
-            yield from self._bytecode(value)
+            yield from self._bytecode(value, path)
         elif kind is FunctionType and _is_users(value):
-            yield from self._function(value)
+            yield self._function(value, path)
         elif issubclass(kind, type) and _is_users(value):
             yield from self._class(value)
         elif wrapped := _wrapped_by(value):
-            yield kind.__name__, list(map(self.describe, wrapped))
-        elif _is_record(value):
-            yield self.describe(kind)
-            yield [(name, text) for name in vars(value) if (text := self._member(value, name))]
-        elif _is_layer_without_weights(value):
-            settings = getattr(kind, "__constants__", None) or vars(value).keys() - {"training"}
-            yield self.describe(kind), list(map(self.describe, value.children()))
-            yield [self._member(value, name) for name in sorted(settings) if name[0] != "_"]
+            yield kind.__name__, self._each(wrapped, path)
+        elif (settings := _settings_of(value)) is not None:
+            yield self._describe(kind, path), sorted(settings)
+            for name, setting in settings.items():
+                self.note(f"{path}.{name}", setting)
         elif inspect.isclass(value) or inspect.isroutine(value):
             # A library may move a name between its private modules.
             package = str(getattr(value, "__module__", "")).partition(".")[0]
             yield package, getattr(value, "__name__", "")
         elif callable(value) or _is_users(kind):
-            yield self.describe(kind)
+            yield self._describe(kind, path)
 
     def _class(self, cls: type) -> Iterator[object]:
         self.has_users_code = True
-        yield list(map(self.describe, cls.__bases__))
+        yield self._each(cls.__bases__, cls.__name__)
         attributes = _own_attributes(cls)
         methods = [each for each in attributes.values() if type(each) is FunctionType]
         mentioned = {name for method in methods for name in method.__code__.co_names}
@@ -116,72 +139,67 @@ class _Describer:
             # Python and libraries add private attributes of their own, some of them much later.
             is_public = not name.startswith("_") or (name in mentioned and not name.endswith("__"))
             is_method = _is_users_function(value) and not name.startswith("__annotate")
-            if (is_public or is_method) and (text := self._named(f".{name}", value)):
-                yield name, text
+            if is_public or is_method:
+                self.note(f"{cls.__name__}.{name}", value)
+                yield from [name] * is_method
 
-    def _function(self, function: FunctionType) -> Iterator[object]:
+    def _function(self, function: FunctionType, path: str) -> str:
         self.has_users_code = True
         code = function.__code__
-        yield self.describe(code)
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         for name, value in (defaults | (function.__kwdefaults__ or {})).items():
-            yield name, self._named(name, value)
+            self.note(f"{path}.{name}", value)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for each in _with_nested(code):
-            self.codes.append(each)
-            steps = instructions(each)
+        for steps in map(_instructions, _with_nested(code)):
             for position, step in enumerate(steps):
-                name = name_in(step)
+                name, following = _name_in(step), steps[position + 1 : position + 9]
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                    value = function.__globals__.get(name, vars(builtins).get(name, _MISSING))
+                    self.note(name, function.__globals__.get(name, _MISSING), following)
                 elif step.opname == "LOAD_DEREF" and name in cells:
-                    value = _content_of(cells[name])
-                else:
-                    continue
-                yield self._named(name, value, steps[position + 1 : position + 9])
+                    self.note(f"{path}.{name}", _content_of(cells[name]), following)
+        return self._describe(code, path)
 
-    def _member(self, value: Any, name: str, following: list[dis.Instruction] | None = None) -> str:
-        if any(f"{each.__name__}.{name}" in self._variables for each in type(value).__mro__):
-            return ""
-        return self._named(f".{name}", inspect.getattr_static(value, name, _MISSING), following)
-
-    def _named(self, name: str, value: Any, following: list[dis.Instruction] | None = None) -> str:
-        """Describe a constant, or only the item of it that the `following` instructions take."""
-        kind = type(value := _without_omegaconf(value))
-        is_rank = name.lower() == "rank" and kind is int and value == 0
-        is_empty = kind in (list, set) and not value
-        if value is _MISSING or is_rank or is_empty or _OF_THE_MACHINE.fullmatch(name):
-            self.unset.add(name + MUTATED * is_empty)
-        is_container = issubclass(kind, dict | list | set | tuple)
-        if name in self._variables or (is_container and name + MUTATED in self._variables):
-            return ""
-        match following:
-            case [step, *rest] if issubclass(kind, dict) and _takes_item_as_attribute(step, value):
-                return self._named(name_in(step), value[step.argval], rest)
-            case [step, *rest] if _takes_member(step, value):
-                return self._member(value, step.argval, rest)
-            case [key, step, *rest] if kind is dict and _looks_up_constant(key, step):
-                return self._named("", value.get(key.argval), rest)
-        return self.describe(value)
-
-    def _bytecode(self, code: CodeType) -> Iterator[object]:
+    def _bytecode(self, code: CodeType, path: str) -> Iterator[object]:
         flags = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
         yield code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], flags
-        steps = instructions(code)
+        steps = _instructions(code)
         index_of = functools.partial(bisect.bisect_left, [step.offset for step in steps])
         for step, after in zip(steps, [*steps[1:], steps[-1]], strict=True):
             if after.opname == "STORE_NAME" and after.argval in _NOT_BEHAVIOUR:
                 continue
             if step.opcode in dis.hasconst:
-                yield step.opname, self.describe(code.co_consts[step.arg or 0])
+                yield step.opname, self._describe(code.co_consts[step.arg or 0], path)
             elif step.opcode in dis.hasjrel:
                 yield step.opname, index_of(step.argval)
             elif step.argval not in _NOT_BEHAVIOUR:
                 # Which of the two is used depends on whether the same cell has the import.
-                yield step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), self.describe(step.argval)
+                operation = step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
+                yield operation, self._describe(step.argval, path)
         for handler in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
             yield list(map(index_of, (handler.start, handler.end, handler.target)))
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    """Return the instructions, without those that depend on the layout of the source."""
+    steps = []
+    for step in dis.get_instructions(code):
+        if len(joined := re.findall("[A-Z]+_FAST", step.opname)) == 2:
+            # Python 3.13 joins two instructions of one line.
+            steps.append(step._replace(opname=joined[0], argval=step.argval[0]))
+            steps.append(step._replace(opname=joined[1], argval=step.argval[1]))
+        elif step.opname not in _LAYOUT:
+            steps.append(step._replace(opname=step.opname.removesuffix("_BORROW")))
+    return steps
+
+
+def _name_in(instruction: dis.Instruction) -> str:
+    """Return the variable or the `.attribute` that an instruction loads, if any."""
+    if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return f".{instruction.argval}"
+    if re.search("_(GLOBAL|NAME|DEREF|FAST)", instruction.opname):
+        return str(instruction.argval)
+    return ""
 
 
 def _digest(text: str) -> str:
@@ -238,40 +256,41 @@ def _without_omegaconf(value: Any) -> Any:
     return value
 
 
-def _is_layer(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and issubclass(type(value), torch.nn.Module)
-
-
-def _is_layer_without_weights(value: Any) -> bool:
-    """A module with weights may be the model itself, which a run changes in many ways."""
-    return _is_layer(value) and next(value.parameters(), None) is None
-
-
-def _is_record(value: object) -> bool:
-    """Return whether this is an object whose attributes are the user's settings."""
-    kind = type(value)
-    has_fields = dataclasses.is_dataclass(kind) or kind in (SimpleNamespace, argparse.Namespace)
-    is_plain = _is_users(kind) and not (_is_layer(value) or issubclass(kind, type | dict))
-    return (has_fields or is_plain) and hasattr(value, "__dict__")
+def _settings_of(value: Any) -> dict[str, Any] | None:
+    """Return the attributes of a record, a user's object or a layer without weights."""
+    kind, torch = type(value), sys.modules.get("torch")
+    if torch and issubclass(kind, torch.nn.Module):
+        if next(value.parameters(), None) is not None:  # it may be the model, with wrappers to come
+            return None
+        names = getattr(kind, "__constants__", None) or vars(value).keys() - {"training"}
+        public = {name: getattr(value, name, None) for name in sorted(names) if name[0] != "_"}
+        return public | dict(value.named_children())
+    is_record = dataclasses.is_dataclass(kind) or kind in (SimpleNamespace, argparse.Namespace)
+    if issubclass(kind, type) or not (is_record or _is_users(kind)):
+        return None
+    slots = (n for n, each in vars(kind).items() if inspect.ismemberdescriptor(each))
+    return dict(getattr(value, "__dict__", {})) | {n: getattr(value, n, None) for n in slots}
 
 
 def _takes_item_as_attribute(step: dis.Instruction, value: dict[Any, Any]) -> bool:
-    is_attribute = name_in(step).startswith(".") and not hasattr(type(value), step.argval)
+    is_attribute = _name_in(step).startswith(".") and not hasattr(type(value), step.argval)
     return is_attribute and step.argval in value
 
 
-def _takes_member(step: dis.Instruction, value: Any) -> bool:
-    """Return whether `step` uses one attribute of a record, or of the user's module or class."""
-    if not name_in(step).startswith("."):
-        return False
+def _member_taken(step: dis.Instruction, value: Any) -> object:
+    """Return the one attribute that `step` uses of a record, or of the user's module or class."""
+    if not _name_in(step).startswith("."):
+        return _WHOLE
     if type(value) is ModuleType:
-        return _is_users(value)
-    if not (_is_record(value) or (issubclass(type(value), type) and _is_users(value))):
-        return False
+        return vars(value).get(step.argval, _MISSING) if _is_users(value) else _WHOLE
+    is_users_class = issubclass(type(value), type) and _is_users(value)
+    if (settings := {} if is_users_class else _settings_of(value)) is None:
+        return _WHOLE
+    if step.argval in settings:
+        return settings[step.argval]
     # A method, a property or `__getattr__` may use all the other attributes.
-    member = inspect.getattr_static(value, step.argval, getattr(type(value), "__getattr__", None))
-    return not hasattr(type(member), "__get__")
+    member = inspect.getattr_static(value, step.argval, _WHOLE)
+    return _WHOLE if hasattr(type(member), "__get__") else member
 
 
 def _looks_up_constant(key: dis.Instruction, step: dis.Instruction) -> bool:

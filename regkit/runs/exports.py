@@ -1,6 +1,5 @@
 """Puts a run's export in place, and checks it against the checksums that run.json has of it."""
 
-import functools
 import json
 import logging
 import os
@@ -22,6 +21,8 @@ EARLIER = "exports"
 _FOLDERS = ("hf", "adapter")
 _EDITABLE = (".json", ".jinja", ".md", ".txt", ".py")
 """Users may edit these files beside the weights, so they only have to be there and readable."""
+_WORTH_REMEMBERING = 2**24
+_checksums: dict[tuple[int, ...], str] = {}
 _log = logging.getLogger(__name__)
 
 
@@ -47,6 +48,8 @@ def creating(run: RunFolder, step: int) -> Iterator[Path]:
                 record["export"] = {"step": step, "files": files}
             for name in files.keys() - edited:
                 _move(partial / name, run.dir / name)
+                if (run.dir / name).stat().st_size > _WORTH_REMEMBERING:
+                    _checksums[_version(run.dir / name)] = files[name]
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -81,7 +84,7 @@ def _set_aside(file: Path) -> None:
 def _archive(run: RunFolder, export: dict[str, Any], own: list[str]) -> None:
     """Keep an export whole, since another run may have been trained on top of it."""
     archive = checkpoints.folder_for(run.dir / EARLIER, export["step"])
-    if (archive / "hf").is_symlink():  # from `lasting_path`
+    if (archive / "hf").is_symlink():  # from `link_for_archive`
         (archive / "hf").unlink()
     # The settings are copied, so that the user's edits stay and are archived too.
     inside = (file for name in _FOLDERS for file in run.dir.glob(f"{name}/*"))
@@ -97,8 +100,8 @@ def _archive(run: RunFolder, export: dict[str, Any], own: list[str]) -> None:
             shutil.copyfile(file, target)
 
 
-def lasting_path(folder: Path) -> Path | None:
-    """If this is a run's hf/, return where an extension will move it. Until then that is a link."""
+def link_for_archive(folder: Path) -> Path | None:
+    """If this is a run's hf/, link to it from where an extension will move it, and return that."""
     with suppress(OSError, UserError):  # it may be another user's run
         if folder.name == "hf" and (folder.parent / "run.json").is_file():
             record = (run := RunFolder(folder.parent)).read_record()
@@ -115,6 +118,15 @@ def _move(file: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(file, target)  # hf/ may be a link to another disk
     sync(target.parent)
+
+
+def accept_own_edits(run: RunFolder) -> None:
+    """Record the export as the job or a hook has left it, after converting it, for example."""
+    export = run.read_record().get("export", {"files": {}})
+    now = {name: _checksum(run.dir / name) for name in export["files"]}
+    if now != export["files"]:
+        with updating(run) as record:
+            record["export"]["files"] = {name: each for name, each in now.items() if each}
 
 
 def adopt(run: RunFolder) -> None:
@@ -176,13 +188,16 @@ def refuse_damaged(path: Path) -> None:
 
 
 def _checksum(file: Path) -> str | None:
+    """Hash a file. A large one is cached, as a command asks for its weights several times."""
     if not file.is_file():
         return None
+    if file.stat().st_size <= _WORTH_REMEMBERING:
+        return checksum_of(file)
+    if (version := _version(file)) not in _checksums:
+        _checksums[version] = checksum_of(file)
+    return _checksums[version]
+
+
+def _version(file: Path) -> tuple[int, ...]:
     stat = file.stat()
-    return _cached_checksum(file, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-
-
-@functools.lru_cache(maxsize=256)
-def _cached_checksum(file: Path, version: tuple[int, ...]) -> str:
-    """One command asks for the same weights several times."""
-    return checksum_of(file)
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

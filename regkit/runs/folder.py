@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -185,8 +185,10 @@ def updating(run: RunFolder) -> Iterator[dict[str, Any]]:
 
 def run_around(path: Path) -> RunFolder | None:
     """Return the run that `path` is or is part of. Its weights are up to four levels down."""
-    folders = (each for each in (path, *path.parents[:4]) if os.path.isfile(each / "run.json"))
-    return next(map(RunFolder, folders), None)
+    for folder in (each for each in (path, *path.parents[:4]) if os.path.isfile(each / "run.json")):
+        with suppress(UserError):  # another program has written it
+            return RunFolder(folder)
+    return None
 
 
 def trainer_settings(run: RunFolder) -> dict[str, Any]:

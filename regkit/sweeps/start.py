@@ -7,14 +7,18 @@ from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from typing import Any
 
-from regkit.config.differences import differences
+from regkit.config.differences import Difference, differences
 from regkit.config.problems import ConfigError
 from regkit.experiment import data_fingerprints
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
-from regkit.kinds.plan import check_experiment
+from regkit.kinds.plan import Plan, check_experiment
 from regkit.launchers import forkserver
-from regkit.lifecycle.changes import is_another_experiment, refuse_other_weights
+from regkit.lifecycle.changes import (
+    is_another_experiment,
+    refuse_other_weights,
+    with_todays_defaults,
+)
 from regkit.lifecycle.preparing import PlannedRun, claim, create_or_claim, prepare_resume
 from regkit.lifecycle.start import submit_array
 from regkit.registry.errors import UserError, require
@@ -99,7 +103,7 @@ def _refuse_changed_data(sweep: SweepFolder, overrides: Sequence[str]) -> None:
 
 @each_message_once()
 def _check_further_trials(search: SweepFolder) -> None:
-    """A lost variable or file would fail each trial, and use up the budget."""
+    """Refuse a search whose trials would all fail for a lost variable, and use up its budget."""
     points = search.points()
     is_open = any(point.status in ("unstarted", "queued", "stopped", "dead") for point in points)
     if is_open or len(points) < search.record["trials"]:
@@ -138,7 +142,7 @@ def _refuse_if_another(sweep: SweepFolder, checked: CheckedSweep) -> None:
         is_same = checked.has_templates_of(sweep)
     elif is_same:
         pairs = zip(sweep.points(), checked.plans, strict=True)
-        changes = [c for p, plan in pairs if p.run for c in differences(p.run.config, plan.config)]
+        changes = [c for p, plan in pairs if p.run for c in _differences(p.run, plan)]
         is_same = not changes or (
             not any(map(is_another_experiment, changes))
             and sweep.record["overrides"] == checked.record["overrides"]
@@ -152,6 +156,14 @@ def _refuse_if_another(sweep: SweepFolder, checked: CheckedSweep) -> None:
     for point, plan in () if is_search else zip(sweep.points(), checked.plans, strict=True):
         if point.run:
             refuse_other_weights(point.run, plan)
+
+
+def _differences(run: RunFolder, plan: Plan) -> list[Difference]:
+    """Compare two configs, apart from keys that a later regkit has added with their defaults."""
+    changes = list(differences(run.config, plan.config))
+    if changes and all(change.old is None for change in changes):
+        return list(differences(with_todays_defaults(run), plan.config))
+    return changes
 
 
 def launch(sweep: SweepFolder, launchers: dict[int, Any]) -> None:

@@ -1,6 +1,5 @@
 """Writes a run's final weights, in each form that applies."""
 
-import json
 import logging
 import shutil
 import sys
@@ -19,6 +18,13 @@ from regkit.weights.modules import pack_weights
 from regkit.weights.shards import whole
 
 
+def pin_base(model: Any) -> None:
+    """Have adapter/ name a base in another run by a path that outlives that run's extension."""
+    for config in model.peft_config.values() if has_adapters(model) else ():
+        if link := exports.link_for_archive(Path(config.base_model_name_or_path or "")):
+            config.base_model_name_or_path = str(link)
+
+
 def export(model: nn.Module, run: RunFolder, step: int, tokenizer: Any = None) -> None:
     bare = without_adapters(model)
     packed = pack_weights(bare)
@@ -35,7 +41,6 @@ def export(model: nn.Module, run: RunFolder, step: int, tokenizer: Any = None) -
         if has_adapters(model):
             # "auto" would ask the model hub whether the embeddings have been resized.
             model.save_pretrained(folder / "adapter", save_embedding_layers=False, **options)  # type: ignore[operator]
-            _name_base_for_good(folder / "adapter" / "adapter_config.json")
         transformers = sys.modules.get("transformers.modeling_utils")
         if transformers and isinstance(bare, transformers.PreTrainedModel):
             if packed.is_sharded or next(bare.parameters()).device.type == "xla":
@@ -46,13 +51,6 @@ def export(model: nn.Module, run: RunFolder, step: int, tokenizer: Any = None) -
                     bare.save_pretrained(folder / "hf")
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(folder / "hf")
-
-
-def _name_base_for_good(file: Path) -> None:
-    """peft loads the base from this path, and another run's hf/ changes when it is extended."""
-    config = json.loads(file.read_bytes())
-    if lasting := exports.lasting_path(Path(config.get("base_model_name_or_path") or "")):
-        file.write_text(json.dumps(config | {"base_model_name_or_path": str(lasting)}, indent=2))
 
 
 @contextmanager

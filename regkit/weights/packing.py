@@ -135,7 +135,10 @@ class Packed:
         if isinstance(value, dict):
             describe = self.describe
             pairs = [
-                [k if type(k) is str else describe(k, path), describe(v, f"{path}.{k}")]
+                [
+                    k if type(k) is str and "://" not in k else describe(k, path),
+                    describe(v, f"{path}.{k}"),
+                ]
                 for k, v in value.items()
             ]
             if not isinstance(value, defaultdict) or value.default_factory is None:

@@ -59,7 +59,7 @@ def find_files(
 
 
 def _from_url(url: str, sha256: str | None) -> Path:
-    """The cache also has it under the URL as a run stores it, for a resume that lacks the rest."""
+    """Download a file, and link it under the URL as a run stores it, for a later resume."""
     name = file_name(Path(urlsplit(url).path).name[-60:])
     keys = (hashlib.sha256(each.encode()).hexdigest()[:16] for each in (url, conceal(url)))
     folder, alias = (cache_folder() / "weights" / key for key in keys)

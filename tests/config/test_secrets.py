@@ -212,6 +212,34 @@ def test_the_private_parts_of_a_url_are_not_stored():
     assert files_with("madeup", "run", "other") == []
 
 
+@pytest.mark.parametrize("later", [None, "7"])
+def test_a_variable_that_is_unset_or_a_number_now_has_changed_too(monkeypatch, later):
+    monkeypatch.setenv("LOGIN", "first-login")
+    run = train("data.train={_name_:remote,login:'${oc.env:LOGIN,usual}'}", STOP)
+    monkeypatch.setenv("LOGIN", later) if later else monkeypatch.delenv("LOGIN")
+    with pytest.raises(regkit.UserError, match="LOGIN has changed"):
+        resume(run)
+
+
+def test_a_path_that_the_run_creates_is_no_change(monkeypatch):
+    monkeypatch.setenv("CACHE", str(Path("made-later").resolve()))
+    keys = "data.train={_name_:remote,login:me,cache:'${oc.env:CACHE}'}", STOP
+    run = train(*keys, out="run")
+    os.mkdir("made-later")
+    assert train(*keys, "trainer.workers=1", out="run").status == "finished"
+    assert "CACHE" in run.config["_environment_"]
+    assert resume(run).status == "finished"
+    fork = start.fork(run.dir, ["hooks.fault=false"], 16, Path("fork")).run
+    assert_same_run(fork, run)
+
+
+def test_advice_spells_out_a_folder_that_is_named_as_a_value(monkeypatch):
+    monkeypatch.setenv("ACT", "sigmoid")
+    check("+vars.act=${oc.env:ACT}")
+    os.makedirs("runs/sigmoid")
+    assert secrets.redact("sigmoid: resume runs/sigmoid.") == "${oc.env:ACT}: resume runs/sigmoid."
+
+
 def test_text_that_equals_a_secret_does_not_follow_it(monkeypatch):
     monkeypatch.setenv("LABEL_KEY", "labels")
     run = train("data.train={_name_:remote,login:labels}", STOP, out="run")
@@ -236,7 +264,7 @@ def test_state_and_values_from_the_data_hold_no_secret(monkeypatch):
         @regkit.Hook.register
         class Session:
             def __init__(self, login: str, account: dict):
-                self.login, self.header = login, None
+                self.login, self.header, self.password = login, None, account["password"]
                 logging.getLogger("mine").warning(account)
 
             def before_update(self, step):
@@ -244,10 +272,11 @@ def test_state_and_values_from_the_data_hold_no_secret(monkeypatch):
                 assert self.header == f"Bearer {self.login} 1"
 
             def state_dict(self):
-                return {"header": self.header}
+                return {"header": self.header, "password": self.password}
 
             def load_state_dict(self, state):
                 self.header = state["header"]
+                assert state["password"] == self.password
         """
     )
     monkeypatch.setenv("LOGIN", SECRET)

@@ -80,6 +80,27 @@ def test_a_stop_signal_saves_no_nan_and_a_resume_can_mend_the_run():
     assert (mended.metrics, mended.summary) == (twin.metrics, twin.summary)
 
 
+@pytest.mark.parametrize("probe", ["nn.Linear(1, 1)", "nn.Parameter(torch.ones(1))"])
+def test_weights_that_are_frozen_between_updates_or_in_no_module_are_watched(probe):
+    add_parts(
+        f"""
+        @regkit.Job.register
+        def with_probe(loop):
+            probe = {probe}
+            weight = getattr(probe, "bias", probe)
+            optimizer = torch.optim.SGD([weight], 0.1)
+            for step in loop.steps({{"probe": probe, "optimizer": optimizer}}):
+                probe.requires_grad_(True)
+                for _ in step:
+                    step.backward(weight.sum() * (torch.nan if step.number == 5 else 1))
+                step.update(optimizer)
+                probe.requires_grad_(False)
+        """
+    )
+    with pytest.raises(regkit.UserError, match="diverged: at step 5"):
+        train("job=with-probe")
+
+
 def test_one_ranks_weights_fail_all_ranks_without_a_restart():
     keys = "launcher.processes=2", "launcher.max_restarts=2"
     run = train_by_cli(*poison("spare", rank=1), *keys, expect=1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FIXTURES, assert_same_run, cli, resume, train, weights, write
+from support import FIXTURES, add_parts, assert_same_run, cli, resume, train, weights, write
 
 import regkit
 from regkit.lifecycle import start
@@ -92,6 +92,25 @@ def test_a_lora_run_outlives_an_extension_of_its_base(source, extension):
     resume(base, "trainer.steps=40", *extension)
     torch.testing.assert_close(run.load_model(10).state_dict(), before, rtol=0, atol=0)
     assert_same_run(resume(run), twin)
+
+
+def test_a_hook_may_rewrite_the_export_and_a_foreign_run_json_means_nothing():
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Halves:
+            def around_run(self, run):
+                from safetensors.torch import load_file, save_file
+                yield
+                halved = {name: each / 2 for name, each in load_file(run.weights_file).items()}
+                save_file(halved, run.weights_file)
+        """
+    )
+    run = train("hooks.halves=true")
+    assert run.load_model().head.bias.equal(weights(train())["head.bias"] / 2)
+    write("theirs/run.json", '{"lr": 0.1}')
+    shutil.copy(run.weights_file, "theirs/w.safetensors")
+    assert train("init={_name_:pretrained,source:theirs/w.safetensors}").status == "finished"
 
 
 def test_an_earlier_export_is_checked_too():

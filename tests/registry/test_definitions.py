@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import call, write
 
-from regkit.registry.definitions import fingerprint, variables_of
+from regkit.registry.definitions import changed_names, fingerprints
 
 CELL = """
 import dataclasses, enum, functools, types
@@ -93,7 +93,7 @@ def run_cell(text, file="<cell 1>"):
 
 def after(old, new):
     assert CELL.count(old) == 1
-    return fingerprint(run_cell(CELL.replace(old, new), "<cell 2>")["Net"])
+    return fingerprints(run_cell(CELL.replace(old, new), "<cell 2>")["Net"])
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,8 @@ def after(old, new):
         ("@torch.no_grad()", ""),
     ],
 )
-def test_an_edit_to_what_it_does_changes_the_fingerprint(old, new):
-    assert after(old, new) != fingerprint(run_cell(CELL)["Net"])
+def test_an_edit_to_what_it_does_changes_the_fingerprints(old, new):
+    assert changed_names(fingerprints(run_cell(CELL)["Net"]), after(old, new))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_an_edit_to_what_it_does_changes_the_fingerprint(old, new):
     ],
 )
 def test_any_other_edit_does_not(old, new):
-    assert after(old, new) == fingerprint(run_cell(CELL)["Net"])
+    assert after(old, new) == fingerprints(run_cell(CELL)["Net"])
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_a_setting_in_an_object_counts(setting):
                 return x * self.t
     """
     first, other_value, other_unread = (
-        fingerprint(run_cell(cell.replace("VALUE", value).replace("OTHER", other))["Net"])
+        fingerprints(run_cell(cell.replace("VALUE", value).replace("OTHER", other))["Net"])
         for value, other in ("00", "10", "01")
     )
     assert first == other_unread != other_value
@@ -177,10 +177,10 @@ def test_a_setting_in_an_object_counts(setting):
 
 def test_using_the_class_does_not():
     net = run_cell(CELL)["Net"]
-    before = fingerprint(net)
+    before = fingerprints(net)
     copy.deepcopy(net())(torch.ones(2, 1))
     assert net.__annotations__ == {}  # which Python adds to the class when it is first read
-    assert fingerprint(net) == before
+    assert fingerprints(net) == before
 
 
 @pytest.mark.parametrize(
@@ -215,15 +215,34 @@ def test_using_the_class_does_not():
             "Log(state).add_row()",
         ),
         ("", "global state; state = 1"),
+        ("state = {'a': []}", "[each.append(1) for each in state.values()]"),
+        ("class M: n = 0\nstate = M()", "setattr(state, 'n', state.n + 1)"),
     ],
 )
-def test_what_a_hook_changes_is_left_out(state, change):
-    names = run_cell(f"{state}\ndef model(): return state\ndef hook(): {change}")
-    variables = variables_of([names["model"], names["hook"]])
-    before = fingerprint(names["model"], variables), fingerprint(names["hook"])
+def test_what_a_hook_changes_is_exempt_and_hides_no_edit(state, change):
+    cell = f"{state}\nK = 1\ndef model(): return state, K\ndef hook(): {change}"
+    stored = fingerprints((names := run_cell(cell))["model"])
     names["hook"]()
-    assert fingerprint(names["model"], variables) == before[0]
-    assert state == "state = []" or fingerprint(names["hook"]) == before[1]
+    stored |= dict.fromkeys(changed_names(stored, fingerprints(names["model"])))
+    names["hook"]()
+    for model in (names["model"], run_cell(cell)["model"]):
+        assert changed_names(stored, fingerprints(model)) == []
+    names["K"] = 2
+    assert changed_names(stored, fingerprints(names["model"])) == ["K"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "name"),
+    [
+        ("@dataclass\nclass C: t: int\ncfg = C(VALUE)\ndef model(): return print(cfg)", "cfg.t"),
+        ("@dataclass(slots=True)\nclass C: t: int\ncfg = C(VALUE)\ndef model(): cfg.t", "cfg.t"),
+        ("class K: eps = VALUE\ndef model(config): config.eps = K.eps", "K.eps"),
+        ("DROP = [0] * VALUE\ndef model(): return DROP", "DROP"),
+    ],
+)
+def test_a_change_has_a_name(cell, name):
+    cells = (f"from dataclasses import dataclass\n{cell.replace('VALUE', v)}" for v in "01")
+    assert changed_names(*(fingerprints(run_cell(each)["model"]) for each in cells)) == [name]
 
 
 @pytest.mark.parametrize("body", ["pass", "def step(self, closure=None): pass"])
@@ -236,35 +255,35 @@ def test_building_an_optimizer_does_not_change_its_class(body):
         class Mine(Base): pass
         """
     )
-    before = fingerprint(names["Mine"])
+    before = fingerprints(names["Mine"])
     for name in ("Mine", "Base"):
         names[name]([torch.zeros(1)], {})
-        assert fingerprint(names["Mine"]) == before
+        assert fingerprints(names["Mine"]) == before
 
 
 def test_it_follows_the_users_modules_and_no_library(monkeypatch):
     write("own_helpers.py", "def act(x): return x\ndef unused(): pass")
     monkeypatch.syspath_prepend(".")
     names = run_cell("import own_helpers\ndef model(x): return own_helpers.act(x)")
-    before = fingerprint(names["model"])
+    before = fingerprints(names["model"])
     names["own_helpers"].unused = None
-    assert fingerprint(names["model"]) == before
+    assert fingerprints(names["model"]) == before
     names["own_helpers"].act = lambda x: -x
-    assert fingerprint(names["model"]) != before
-    assert fingerprint(torch.nn.Linear) is fingerprint(torch.relu) is None
+    assert fingerprints(names["model"]) != before
+    assert fingerprints(torch.nn.Linear) == fingerprints(torch.relu) == {}
 
 
 def test_it_is_equal_in_other_processes():
     without_torch = CELL.replace("import torch\nfrom torch import nn\n", "")
     script = write(
         "script.py",
-        "import types\nfrom regkit.registry.definitions import fingerprint\n"
+        "import types\nfrom regkit.registry.definitions import fingerprints\n"
         "torch = types.SimpleNamespace(float32=1, ones=int, clamp=min, relu=abs)\n"
         "torch.no_grad = lambda: lambda function: function\n"
         "nn = types.SimpleNamespace(Module=object, ReLU=object)\n"
-        f"{without_torch}\nprint(fingerprint(Net))",
+        f"{without_torch}\nprint(fingerprints(Net))",
     )
     outputs = {
         call([sys.executable, script], env=os.environ | {"PYTHONHASHSEED": s}) for s in "123"
     }
-    assert len(outputs) == 1 and len(outputs.pop().strip()) == 8
+    assert len(outputs) == 1 and "Net.forward" in outputs.pop()

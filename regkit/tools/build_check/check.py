@@ -148,7 +148,7 @@ class _NoMetrics(Metrics):
     def count_parameters(self, *_: Any) -> None:
         """They have no values, and the report counts them."""
 
-    def watch_weights(self, modules: list[nn.Module]) -> None:
+    def watch_weights(self, *_: Any) -> None:
         """Fake weights have no values to look at."""
 
 
