@@ -1,6 +1,7 @@
 """Notices when a variable that a saved config reads again at each start has changed."""
 
 import os
+import re
 import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -71,7 +72,10 @@ def report_changes(tree: Tree, saved: Any, within: Key = ()) -> None:
             continue
         texts = dict(walk(saved, within))
         for key in (each for each in keys if not tree.origin(each).is_override):
-            override = shlex.quote(f'{dotted(key)}="{texts[key]}"')
+            text = texts[key]
+            if os.environ.get(name, "").startswith(("/", "~")):  # it was relative to a folder
+                text = re.sub(rf"^/[^$]*/(?=\$\{{oc\.env:{re.escape(name)}\b)", "", text)
+            override = shlex.quote(f'{dotted(key)}="{text}"')
             tree.report(
                 key,
                 f"${name} has changed since this config was saved. Set it as it was or, to go on "

@@ -185,10 +185,11 @@ def _blanking(values: tuple[tuple[str, str], ...]) -> tuple[re.Pattern[str], lis
 
 
 def _pieces_of(value: str) -> Iterator[str]:
-    """Yield what may be shown alone: a key's line, a URL's password, an item of JSON or YAML."""
+    """Yield what may be shown alone: a key's line, a URL's password or path, an item of JSON."""
     yield from re.findall(r"(?m)^\s*(\S.{15,})$", value)
     yield from map(unquote, re.findall(r":([^\s:/@]{6,})(?:@|$)", value))
     yield from map(unquote, re.findall(r"=([^\s&;]{8,})", value))
+    yield from re.findall(r"://[^/\s]+(/[^\s?#]{12,})", value)  # as of a webhook
     if value.lstrip().startswith(("{", "[")):
         items = re.findall(r"""(?:"((?:\\.|[^"\\])*)"|'([^']*)'|([^\s,:{}\[\]]+))(\s*:)?""", value)
         for *spellings, is_key in items:

@@ -1,5 +1,6 @@
 """Notices edits to the parts that a script or a notebook defines, whose source is not in code/."""
 
+import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +10,7 @@ from regkit.config import live
 from regkit.config.component import Component, nested
 from regkit.config.problems import dotted
 from regkit.kinds.plan import Plan
-from regkit.registry.definitions import changed_names, fingerprints
+from regkit.registry.definitions import differs, fingerprints
 from regkit.registry.errors import UserError
 from regkit.runs.durable import StorageError
 from regkit.runs.folder import RunFolder, updating
@@ -17,6 +18,8 @@ from regkit.runs.text import show_path
 
 _KEY = "script_parts"
 _DO_NOT_AFFECT_THE_RESULT = ("launcher", "loggers", "profiler")
+_variables: set[str] = set()
+"""What earlier runs of this process have changed. A later run finds their caches filled."""
 
 
 def record_fingerprints(record: dict[str, Any], plan: Plan) -> None:
@@ -25,8 +28,10 @@ def record_fingerprints(record: dict[str, Any], plan: Plan) -> None:
     found: dict[str, dict[str, str | None]] = {}
     for part in _parts_in(plan.parts):
         if part.key in registered or live.is_live(part.name) or "__main__:" in str(part.name):
-            exempt = [name for name, old in earlier.get(_label(part), {}).items() if old is None]
-            found[_label(part)] = fingerprints(_definition_of(part)) | dict.fromkeys(exempt)
+            exempt = {n for n, old in earlier.get(_label(part), {}).items() if old is None}
+            exempt |= _variables
+            now = _fingerprints_of(part)
+            found[_label(part)] = {n: None if n in exempt else d for n, (_, d) in now.items()}
     record.pop(_KEY, None)
     if any(found.values()):
         record[_KEY] = {sys.implementation.cache_tag: found}  # each Python has its own bytecode
@@ -38,9 +43,10 @@ def exempt_what_has_changed(run: RunFolder, plan: Plan) -> None:
         with suppress(StorageError), updating(run) as record:
             for part in _parts_in(plan.parts):
                 if stored := _stored(record).get(_label(part)):
-                    stored |= dict.fromkeys(
-                        changed_names(stored, fingerprints(_definition_of(part)))
-                    )
+                    now = _fingerprints_of(part)
+                    changed = _changed(stored, now)
+                    stored |= dict.fromkeys(changed)
+                    _variables.update(changed, now.keys() - stored.keys())
 
 
 def refuse_edited_parts(run: RunFolder, parts: dict[str, Any]) -> None:
@@ -50,14 +56,25 @@ def refuse_edited_parts(run: RunFolder, parts: dict[str, Any]) -> None:
         return  # it starts over
     for part in _parts_in(parts):
         definition, stored = _definition_of(part), _stored(record).get(_label(part))
-        if stored and (changed := changed_names(stored, fingerprints(definition))):
+        if stored and (changed := _changed(stored, now := _fingerprints_of(part))):
+            names = [now[each][0] for each in changed if each in now] or ["a name is gone"]
             name, folder = getattr(definition, "__name__", part.name), show_path(run.dir)
             raise UserError(
                 f"{dotted(part.key)}: {name}, or a function or constant that it uses, has changed "
-                f"since {folder} was trained: {', '.join(changed[:3])}. It was defined in a script "
+                f"since {folder} was trained: {', '.join(names[:3])}. It was defined in a script "
                 "or a notebook, so the run has no copy of it. Restore that definition, or train "
                 "the new one with another `out`."
             )
+
+
+def _fingerprints_of(part: Component) -> dict[str, tuple[str, str]]:
+    """Return each name and digest by a hash of the name, since a dict's key may be private."""
+    found = fingerprints(_definition_of(part)).items()
+    return {hashlib.sha256(ascii(pair[0]).encode()).hexdigest()[:10]: pair for pair in found}
+
+
+def _changed(stored: dict[str, str | None], now: dict[str, tuple[str, str]]) -> list[str]:
+    return [key for key, old in stored.items() if differs(old, now[key][1] if key in now else None)]
 
 
 def _stored(record: dict[str, Any]) -> dict[str, dict[str, str | None]]:

@@ -114,7 +114,8 @@ def with_todays_defaults(run: RunFolder) -> dict[str, Any]:
     here = world.current()
     with suppress(UserError):
         processes = here.size if here.launched else None
-        return check_experiment(run.config_file, processes=processes).config
+        config = check_experiment(run.config_file, processes=processes).config
+        return with_stored_values(run.config, config)
     return run.config
 
 

@@ -11,7 +11,7 @@ import itertools
 import numbers
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from enum import Enum
@@ -23,6 +23,11 @@ from regkit.registry.sources import is_installed
 
 _MISSING, _WHOLE = object(), object()
 _MOST_NAMED_ITEMS = 64
+_NAMESPACES = (SimpleNamespace, argparse.Namespace)
+_OPAQUE = "opaque"
+_ITEM = "[]"
+"""Ends the path of an item that has no name of its own, as in a list."""
+_READS_ALL_FIELDS = {"vars", "__dict__", "asdict", "astuple", "fields", "getattr"}
 _LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN"}
 _SCALARS = (type(None), str, bytes, numbers.Number, range, slice, PurePath, timedelta, re.Pattern)
 _OF_THE_MACHINE = re.compile(r"\b(device|world_size|local_rank|global_rank)\W*$", re.IGNORECASE)
@@ -39,15 +44,14 @@ def fingerprints(factory: object) -> dict[str, str]:
     describer = _Describer()
     with suppress(RecursionError):  # it reaches hundreds of nested definitions
         describer.note(getattr(factory, "__name__", "it"), factory)
-        return describer.found if describer.has_users_code else {}
+        return describer.in_use() if describer.has_users_code else {}
     return {}
 
 
-def changed_names(before: Mapping[str, str | None], after: Mapping[str, str]) -> list[str]:
-    """Return the names whose digests differ. None exempts a name, and the items of that list."""
-    exempt = tuple(f"{name}[#" for name, digest in before.items() if digest is None)
-    compared = (n for n, digest in before.items() if digest and not n.startswith(exempt))
-    return [name for name in compared if after.get(name) != before[name]]
+def differs(before: str | None, after: str | None) -> bool:
+    """Compare two digests of one name. None before means exempt, and after, no longer there."""
+    is_left_out = before == _OPAQUE and after is None  # such as data that has not been loaded
+    return before not in (None, after) and not is_left_out
 
 
 class _Describer:
@@ -60,8 +64,18 @@ class _Describer:
     def __init__(self) -> None:
         self.found: dict[str, str] = {}
         self.has_users_code = False
+        self._fields: dict[str, str] = {}
+        """By path, the fields of the records that are passed on whole."""
+        self._mentioned: set[str] = set()
         # The value is kept with its description, so that no other object gets its id.
         self._described: dict[int, tuple[object, str]] = {}
+
+    def in_use(self) -> dict[str, str]:
+        """Return what was found, without the fields that no code names, such as `args.resume`."""
+        fields = {} if self._mentioned & _READS_ALL_FIELDS else self._fields
+        unused = {path for path, name in fields.items() if name not in self._mentioned}
+        inside = tuple(path + opening for path in unused for opening in ".[")
+        return {n: d for n, d in self.found.items() if n not in unused and not n.startswith(inside)}
 
     def note(self, path: str, value: Any, following: Sequence[dis.Instruction] = ()) -> None:
         """Record a value, or only the item of it that the `following` instructions take."""
@@ -76,9 +90,10 @@ class _Describer:
                 self.note(f"{path}.{step.argval}", member, rest)
             case [key, step, *rest] if kind is dict and _looks_up_constant(key, step):
                 self.note(f"{path}[{key.argval!r}]", value.get(key.argval, _MISSING), rest)
-            case _ if description := self._describe(value, path):
+            case _:
+                description = self._describe(value, path)
                 # A text may be a password, which a longer digest would give away.
-                digest = _digest(description)[: 4 if kind is str else 8]
+                digest = _digest(description)[: 4 if kind is str else 8] if description else _OPAQUE
                 while self.found.setdefault(path, digest) != digest:  # two modules have that name
                     path += "'"
 
@@ -95,21 +110,26 @@ class _Describer:
         return self._described[id(value)][1]
 
     def _each(self, values: Iterable[object], path: str) -> list[str]:
-        return [self._describe(each, f"{path}[#{number}]") for number, each in enumerate(values)]
+        return [self._describe(each, f"{path}.{number}") for number, each in enumerate(values)]
+
+    def _items(self, values: Iterable[object], path: str) -> list[str]:
+        path = path.removesuffix(_ITEM) + _ITEM
+        return [self._describe(each, path) for each in values]
 
     def _parts(self, value: Any, path: str) -> Iterator[object]:
         kind = type(value)
         if issubclass(kind, dict):
-            if len(value) <= _MOST_NAMED_ITEMS and all(type(key) is str for key in value):
+            is_small = len(value) <= _MOST_NAMED_ITEMS and not path.endswith(_ITEM)
+            if is_small and all(type(key) is str for key in value):
                 yield list(value)
                 for key, item in value.items():
                     self.note(f"{path}[{key!r}]", item)
             else:
-                yield self._each(itertools.chain(*value.items()), path)
+                yield self._items(itertools.chain.from_iterable(value.items()), path)
         elif kind in (set, frozenset):
-            yield sorted(self._describe(each, path) for each in value)
+            yield sorted(self._items(value, path))
         elif kind is list or issubclass(kind, tuple):
-            yield kind.__name__, self._each(value, path)
+            yield kind.__name__, self._items(value, path)
         elif kind is CodeType:
             yield from self._bytecode(value, path)
         elif kind is FunctionType and _is_users(value):
@@ -119,13 +139,19 @@ class _Describer:
         elif wrapped := _wrapped_by(value):
             yield kind.__name__, self._each(wrapped, path)
         elif (settings := _settings_of(value)) is not None:
+            # A library's dataclass, such as a model's config, is read by code that is not followed.
+            is_own_record = kind in _NAMESPACES or (_is_record(kind) and _is_users(kind))
             yield self._describe(kind, path), sorted(settings)
-            for name, setting in settings.items():
+            yield self._items(settings.values(), path) if path.endswith(_ITEM) else ()
+            for name, setting in () if path.endswith(_ITEM) else settings.items():
                 self.note(f"{path}.{name}", setting)
+                self._fields |= {f"{path}.{name}": name} if is_own_record else {}
         elif inspect.isclass(value) or inspect.isroutine(value):
             # A library may move a name between its private modules.
             package = str(getattr(value, "__module__", "")).partition(".")[0]
             yield package, getattr(value, "__name__", "")
+        elif text := _repr_of_value(value):
+            yield text
         elif callable(value) or _is_users(kind):
             yield self._describe(kind, path)
 
@@ -150,6 +176,8 @@ class _Describer:
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         for name, value in (defaults | (function.__kwdefaults__ or {})).items():
             self.note(f"{path}.{name}", value)
+        if code.co_filename != "<string>":  # a dataclass's generated methods name all its fields
+            self._mentioned.update(name for each in _with_nested(code) for name in each.co_names)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for steps in map(_instructions, _with_nested(code)):
             for position, step in enumerate(steps):
@@ -256,6 +284,19 @@ def _without_omegaconf(value: Any) -> Any:
     return value
 
 
+def _is_record(kind: type) -> bool:
+    return dataclasses.is_dataclass(kind) or kind in _NAMESPACES
+
+
+def _repr_of_value(value: Any) -> str | None:
+    """Return a library object's repr if that spells out a value, as a date's or a transform's."""
+    with suppress(Exception):  # it may be half built
+        if not hasattr(type(value), "shape") and not hasattr(value, "named_parameters"):
+            text = repr(value)
+            return None if text.startswith("<") or " at 0x" in text else text
+    return None
+
+
 def _settings_of(value: Any) -> dict[str, Any] | None:
     """Return the attributes of a record, a user's object or a layer without weights."""
     kind, torch = type(value), sys.modules.get("torch")
@@ -265,8 +306,7 @@ def _settings_of(value: Any) -> dict[str, Any] | None:
         names = getattr(kind, "__constants__", None) or vars(value).keys() - {"training"}
         public = {name: getattr(value, name, None) for name in sorted(names) if name[0] != "_"}
         return public | dict(value.named_children())
-    is_record = dataclasses.is_dataclass(kind) or kind in (SimpleNamespace, argparse.Namespace)
-    if issubclass(kind, type) or not (is_record or _is_users(kind)):
+    if issubclass(kind, type) or not (_is_record(kind) or _is_users(kind)):
         return None
     slots = (n for n, each in vars(kind).items() if inspect.ismemberdescriptor(each))
     return dict(getattr(value, "__dict__", {})) | {n: getattr(value, n, None) for n in slots}

@@ -122,11 +122,16 @@ def _move(file: Path, target: Path) -> None:
 
 def accept_own_edits(run: RunFolder) -> None:
     """Record the export as the job or a hook has left it, after converting it, for example."""
-    export = run.read_record().get("export", {"files": {}})
-    now = {name: _checksum(run.dir / name) for name in export["files"]}
-    if now != export["files"]:
+    files = run.read_record().get("export", {}).get("files", {})
+    # An edited setting keeps its old checksum, by which a later export knows to leave it.
+    now = {
+        name: old if _is_editable(run.dir / name) else _checksum(run.dir / name)
+        for name, old in files.items()
+        if (run.dir / name).is_file()
+    }
+    if now != files:
         with updating(run) as record:
-            record["export"]["files"] = {name: each for name, each in now.items() if each}
+            record["export"]["files"] = now
 
 
 def adopt(run: RunFolder) -> None:
@@ -159,11 +164,14 @@ def damage(run: RunFolder, within: Path | None = None) -> str | None:
     return None
 
 
+def _is_editable(file: Path) -> bool:
+    return file.suffix in _EDITABLE and file.name not in ("merges.txt", "vocab.txt")
+
+
 def _fault(file: Path, checksum: str | None) -> str | None:
     if not file.is_file():
         return None if file.name == "README.md" else "is missing"
-    is_editable = file.suffix in _EDITABLE and file.name not in ("merges.txt", "vocab.txt")
-    if not is_editable and checksum not in (None, _checksum(file)):
+    if not _is_editable(file) and checksum not in (None, _checksum(file)):
         return "does not match its checksum"
     if file.suffix == ".json":
         try:

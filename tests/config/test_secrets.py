@@ -233,6 +233,14 @@ def test_a_path_that_the_run_creates_is_no_change(monkeypatch):
     assert_same_run(fork, run)
 
 
+def test_the_advised_override_follows_a_path_that_is_absolute_now(monkeypatch):
+    monkeypatch.setenv("CACHE", "relative")
+    run = train("data.train={_name_:remote,login:me,cache:'${oc.env:CACHE}/x'}", STOP)
+    monkeypatch.setenv("CACHE", "/elsewhere")
+    with pytest.raises(regkit.UserError, match=r'cache="\$\{oc.env:CACHE\}/x"'):
+        resume(run)
+
+
 def test_advice_spells_out_a_folder_that_is_named_as_a_value(monkeypatch):
     monkeypatch.setenv("ACT", "sigmoid")
     check("+vars.act=${oc.env:ACT}")
@@ -347,6 +355,8 @@ def test_pieces_and_urls_are_blanked(monkeypatch):
     monkeypatch.setenv("DATABASE", "postgres://me:p%40ssw0rd@db.invalid/x")
     monkeypatch.setenv("SSH_KEY", "-----BEGIN-----\nAAAAB3NzaC1yc2EAAAADAQAB\n-----END-----")
     monkeypatch.setenv("DB_PIN", "4711")
+    monkeypatch.setenv("HOOK_SECRET", "https://a.invalid/services/T01/madeup")
+    assert secrets.redact("with url: /services/T01/madeup") == "with url: ${oc.env:HOOK_SECRET}"
     check("+vars={a:'${oc.env:DATABASE}',b:'${oc.env:DB_PIN}'}")
     text = "p@ssw0rd AAAAB3NzaC1yc2EAAAADAQAB 4711 0.4711 https://u:a/b@c.invalid/d?e=f#g"
     assert secrets.redact(text) == (

@@ -156,3 +156,23 @@ def test_a_stored_file_that_git_now_ignores_is_no_edit():
     write(".gitignore", "keys.py")
     regkit.run("exp.yaml", out="out")
     cli(*sweep)
+
+
+def test_a_script_of_several_runs_that_share_a_cache_can_be_repeated():
+    script = """
+        import regkit, torch
+        _cache, TEAMS = {}, {"sk-madeup": "a"}
+
+        @regkit.Dataset.register
+        def cached():
+            rows = _cache.setdefault("train", [([1.0, 2.0], 0), ([2.0, 1.0], len(TEAMS))])
+            return [(torch.tensor(row), label) for row, label in rows]
+
+        config = {"data": {"train": "cached"}, "task": "classification", "trainer": {"steps": 1}}
+        config["model"] = {"_name_": "mlp", "inputs": 2, "outputs": 2}
+        for seed in (0, 1):
+            print(regkit.run(config, [f"seed={seed}"], f"run-{seed}").status)
+    """
+    for _ in range(2):
+        assert spawn_script(write("twice.py", script)).finish().count("finished") == 2
+    assert "madeup" not in str(regkit.Run("run-0").read_record())

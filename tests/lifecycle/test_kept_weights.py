@@ -120,6 +120,15 @@ def test_an_earlier_export_is_checked_too():
         train("job=evaluate", f"job.source={earlier}")
 
 
+def test_a_model_card_outlives_any_number_of_exports():
+    run = train("init=lora")
+    card = write(run.dir / "adapter/README.md", "my card")
+    for steps in (21, 22, 22):
+        run.weights_file.unlink()
+        resume(run, f"trainer.steps={steps}")
+        assert card.read_text() == "my card"
+
+
 def test_a_later_export_leaves_what_the_user_has_added_or_edited():
     run = train(out="run")
     files = {"hf/config.json": "1", "hf/generation_config.json": "1", "hf/README.md": "card"}

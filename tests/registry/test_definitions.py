@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import call, write
 
-from regkit.registry.definitions import changed_names, fingerprints
+from regkit.registry.definitions import differs, fingerprints
 
 CELL = """
 import dataclasses, enum, functools, types
@@ -91,6 +91,10 @@ def run_cell(text, file="<cell 1>"):
     return names
 
 
+def changed_names(before, now):
+    return [name for name, digest in before.items() if differs(digest, now.get(name))]
+
+
 def after(old, new):
     assert CELL.count(old) == 1
     return fingerprints(run_cell(CELL.replace(old, new), "<cell 2>")["Net"])
@@ -139,7 +143,7 @@ def test_an_edit_to_what_it_does_changes_the_fingerprints(old, new):
     ],
 )
 def test_any_other_edit_does_not(old, new):
-    assert after(old, new) == fingerprints(run_cell(CELL)["Net"])
+    assert changed_names(fingerprints(run_cell(CELL)["Net"]), after(old, new)) == []
 
 
 @pytest.mark.parametrize(
@@ -234,9 +238,19 @@ def test_what_a_hook_changes_is_exempt_and_hides_no_edit(state, change):
 @pytest.mark.parametrize(
     ("cell", "name"),
     [
-        ("@dataclass\nclass C: t: int\ncfg = C(VALUE)\ndef model(): return print(cfg)", "cfg.t"),
+        ("@dataclass\nclass C: t: int\ncfg = C(VALUE)\ndef model(): (lambda c: c.t)(cfg)", "cfg.t"),
         ("@dataclass(slots=True)\nclass C: t: int\ncfg = C(VALUE)\ndef model(): cfg.t", "cfg.t"),
         ("class K: eps = VALUE\ndef model(config): config.eps = K.eps", "K.eps"),
+        ("import datetime\nEND = datetime.date(2020, 1, 1 + VALUE)\ndef model(): END", "END"),
+        ("import torch\nN = torch.distributions.Normal(VALUE, 1)\ndef model(): N", "N"),
+        ("import torch\nW = [torch.ones(1), None][VALUE]\ndef model(): W", "W"),
+        ("import pstats\np = pstats.StatsProfile(VALUE, {})\ndef model(): print(p)", "p.total_tt"),
+        ("ROWS = [{'x': VALUE}] * 99\ndef model(): ROWS", "ROWS"),
+        (
+            "import argparse\nargs = argparse.Namespace(t=VALUE, resume=VALUE)\n"
+            "def layer(a): a.t\ndef model(): layer(args)",
+            "args.t",
+        ),
         ("DROP = [0] * VALUE\ndef model(): return DROP", "DROP"),
     ],
 )
