@@ -37,18 +37,17 @@ def redacted(configs: Iterable[Path]) -> Iterator[None]:
     streams = [(1, 2)] if os.path.samestat(os.fstat(1), os.fstat(2)) else [(1,), (2,)]
     pipes, (drained, has_drained) = [os.pipe() for _ in streams], os.pipe()
     _flush()
-    if not (child := os.fork()):
+    # The filter keeps all signals blocked, since SLURM sends them to each process of a task.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    if not os.fork():
         try:
             os.setsid()  # out of reach of a kill of the group
-            for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-                signal.signal(number, signal.SIG_IGN)
-            if not os.fork():
-                targets = {pipe[0]: each[0] for pipe, each in zip(pipes, streams, strict=True)}
-                _close_all_but({*targets, *targets.values(), has_drained})
-                _filter(targets, has_drained)
+            targets = {pipe[0]: each[0] for pipe, each in zip(pipes, streams, strict=True)}
+            _close_all_but({*targets, *targets.values(), has_drained})
+            _filter(targets, has_drained)
         finally:
             os._exit(0)
-    os.waitpid(child, 0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     for (reading, writing), descriptors in zip(pipes, streams, strict=True):
         for descriptor in descriptors:
             os.dup2(writing, descriptor)
