@@ -288,12 +288,20 @@ class Resolver:
             secrets.watch(name)
         inside = _inside_folder(saved, key, folder) if folder else {}
         if (saved is None and hidden) or (folder and not inside):
-            inside = {key: _filled_in(text, read)}  # a resolver has made something else of it
+            # A resolver has made something else of it.
+            inside = {key: self._naming_variables(key, _filled_in(text, read))}
         elif hidden:
             inside = {at: each for at, each in walk(saved, key) if variables_in(each)} | inside
         self.unresolved |= inside
         if is_storable:
             self._store(key, saved_form(resolved.data, inside, key))
+
+    def _naming_variables(self, key: Key, text: str) -> str:
+        """Spell out each reference to a key that is one variable, so that this key is checked."""
+        for target in self._written.references_at(key):
+            if secrets.INTERPOLATION.fullmatch(saved := self.unresolved.get(target, "")):
+                text = text.replace(f"${{{dotted(target)}}}", saved)
+        return text
 
     def saved(self, plain: Any, key: Key = ()) -> Any:
         """Return what config.yaml holds for a checked value. Nothing in it may be secret."""

@@ -174,10 +174,11 @@ def _anew(run: RunFolder) -> str:
 
 
 def is_another_experiment(change: Difference) -> bool:
-    """A variable counts where it is used."""
+    """An entry of `vars` counts where it is used, unless other keys may still refer to it."""
     top, *rest = change.key
     harmless = top == "trainer" and rest[0] in _HOW_THE_TRAINER_RUNS
-    return not (harmless or top in HOW_IT_RUNS or top == "vars")
+    is_filled_in = top == "vars" and not (variables_in(change.old) and variables_in(change.new))
+    return not (harmless or top in HOW_IT_RUNS or is_filled_in)
 
 
 def why_not_at_resume(change: Difference, plan: Plan) -> str | None:

@@ -221,6 +221,17 @@ def test_a_variable_that_is_unset_or_a_number_now_has_changed_too(monkeypatch, l
         resume(run)
 
 
+@pytest.mark.parametrize("size", ["${oc.env:SIZE}", "x${oc.env:SIZE}"])
+def test_a_variable_that_selects_from_a_table_is_checked(monkeypatch, size):
+    table = f"+vars={{size:'{size}',logins:{{s:one,l:two,xs:one,xl:two}}}}"
+    keys = table, "data.train={_name_:remote,login:'${vars.logins.${vars.size}}'}"
+    monkeypatch.setenv("SIZE", "s")
+    train(*keys, out="run")
+    monkeypatch.setenv("SIZE", "l")
+    with pytest.raises(regkit.UserError, match="different experiment"):
+        train(*keys, out="run")
+
+
 def test_a_path_that_the_run_creates_is_no_change(monkeypatch):
     monkeypatch.setenv("CACHE", str(Path("made-later").resolve()))
     keys = "data.train={_name_:remote,login:me,cache:'${oc.env:CACHE}'}", STOP
