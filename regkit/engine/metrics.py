@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,6 +24,7 @@ from regkit.runs.folder import RunFolder, updating
 from regkit.runs.metrics import NOT_FINITE_AT, to_json_values
 from regkit.runtime import collectives, world
 from regkit.runtime.logs import FILE_ONLY
+from regkit.runtime.patching import patched
 from regkit.runtime.signals import Stopped
 from regkit.weights.shards import size_of
 from regkit.weights.task_weights import TaskWeights
@@ -64,7 +66,8 @@ class Metrics:
             self._logged = stack.enter_context(collecting())
             for logger in self._loggers:
                 if hasattr(logger, "open"):
-                    logger.open(self._run)
+                    with patched(sys, "argv", list(map(redact, sys.argv))):  # trackers record it
+                        logger.open(self._run)
                 if hasattr(logger, "close"):
                     stack.callback(lambda logger=logger: logger.close(status))  # type: ignore[misc]
             try:

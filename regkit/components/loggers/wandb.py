@@ -19,7 +19,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from regkit import Image
-from regkit.config.secrets import redact
 from regkit.registry.errors import require
 from regkit.runs.folder import updating
 from regkit.runs.sweeps import SweepFolder, is_sweep
@@ -78,10 +77,6 @@ class Wandb:
         require("wandb", "PIL", extra="wandb", purpose="The logger 'wandb'")
 
     def open(self, run: Any) -> None:
-        with patched(sys, "argv", list(map(redact, sys.argv))):  # which wandb records
-            self._open(run)
-
-    def _open(self, run: Any) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # to a host that no config names
         wandb: Any = importlib.import_module("wandb")
         self.run, self.wandb = run, wandb
