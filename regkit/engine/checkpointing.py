@@ -52,12 +52,13 @@ class Checkpointer:
         means: WeightedMeans,
         stateful: Mapping[str, Any],
         holders: Mapping[str, Any],
+        datasets: list[Any],
     ) -> None:
         """`stateful` has the config's parts that have a `state_dict`, by their key and name.
 
         `holders` has the task and the hooks by their key, for the modules that they hold.
         """
-        self._holders = holders
+        self._holders, self._datasets = holders, datasets
         self._settings, self._run = settings, settings.run
         self._stateful = stateful
         self._strategy, self._loader, self._means = strategy, loader, means

@@ -1,17 +1,97 @@
 """Finds what a part holds in its attributes: a teacher, a transform, a metric."""
 
 import functools
+import logging
 import sys
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from regkit.registry.errors import is_library_file
+from regkit.runtime.torch_private.modules import registered_members
 
 LONGEST_CONTAINER = 256  # anything longer is data
+_SCALARS = frozenset({bool, int, float, complex, str, bytes})
+_LEAVES = (Tensor, type, ModuleType, logging.Logger, threading.Thread)
+_FIXED_SLOTS = {CellType: ["cell_contents"], MethodType: ["__self__", "__func__"]}
+_MODULES_OWN = {*vars(nn.Module()), "_trained_names"}
 _is_library_file = functools.cache(is_library_file)
+
+
+def members(owner: Any) -> dict[Any, Any]:
+    """Return a container's items, or an object's attributes, by key, index or name."""
+    if isinstance(owner, dict):
+        return owner
+    if isinstance(owner, list | tuple | deque):
+        return dict(enumerate(owner))
+    if isinstance(owner, FunctionType):
+        cells = owner.__closure__ if is_users_code(owner) else None
+        return dict(zip(owner.__code__.co_freevars, cells or (), strict=False))
+    if isinstance(owner, functools.partial):
+        return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
+    found = {}
+    for name in _slots_of(type(owner)):
+        with suppress(AttributeError, ValueError):  # it is not set
+            found[name] = object.__getattribute__(owner, name)
+    with suppress(AttributeError):
+        found |= object.__getattribute__(owner, "__dict__")
+    if isinstance(owner, nn.Module):
+        found = {name: each for name, each in found.items() if name not in _MODULES_OWN}
+        found |= registered_members(owner)
+    return found
+
+
+@functools.cache
+def _slots_of(kind: type) -> list[str]:
+    if kind in _FIXED_SLOTS:
+        return _FIXED_SLOTS[kind]
+    return [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, each in vars(base).items()
+        if isinstance(each, MemberDescriptorType)
+    ]
+
+
+def walk(
+    roots: Mapping[str, Any],
+    enters: Callable[[Any], bool] = lambda _: True,
+    longest: float = LONGEST_CONTAINER,
+) -> Iterator[tuple[str, Any]]:
+    """Yield each object that the roots hold at any depth, once, with its shortest path.
+
+    Numbers and text are left out. The walk looks inside an object only if `enters` agrees, and
+    never inside a tensor, a class, a logger, a thread or a container of over `longest` items.
+    """
+    seen: dict[int, Any] = {}
+    for root in roots.items():
+        queue = deque([root])
+        while queue:
+            path, each = queue.popleft()
+            if is_scalar(each) or id(each) in seen:
+                continue
+            seen[id(each)] = each
+            yield path, each
+            is_long = isinstance(each, dict | list | tuple | deque) and len(each) > longest
+            if not (is_long or isinstance(each, _LEAVES)) and enters(each):
+                held = list(members(each).items())
+                queue += [(f"{path}.{name}", value) for name, value in held if not is_scalar(value)]
+
+
+def is_scalar(value: Any) -> bool:
+    return value is None or type(value) in _SCALARS
+
+
+def is_users_code(code: type | FunctionType) -> bool:
+    """Return whether a class or a function is the user's own, and not a library's."""
+    file = getattr(sys.modules.get(code.__module__), "__file__", None)
+    return not _is_library_file(file) if file else code.__module__ == "__main__"
 
 
 def held_by(part: Any, *, depth: int = 1) -> Iterator[Any]:
@@ -61,5 +141,4 @@ def is_metric(part: Any) -> bool:
 
 
 def is_users_class(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return not _is_library_file(file) if file else kind.__module__ == "__main__"
+    return is_users_code(kind)

@@ -146,9 +146,8 @@ class Loop:
         self._schedulers = Schedulers(state, self._settings.timeline)
         self._requests_after_update = hooks.wrap_step or not plain
         optimizers = [part for part in state.values() if is_optimizer(part)]
-        is_unhooked = not (hooks.wrap_step or hooks.see_update or hooks.use_rng)
         strategy.watch(state | {"task": task})
-        strategy.start(optimizers, plain, float64_weights=plain and is_unhooked)
+        strategy.start(optimizers, plain)
         self._evaluator.start(self._model, task)
 
         self._metrics.count_parameters(self._model, strategy.modules)

@@ -22,7 +22,7 @@ from regkit.config.secrets import split_at_variables
 from regkit.config.signatures import declared
 from regkit.config.tree import split_key
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
-from regkit.engine.holdings import has_methods, held_by
+from regkit.engine.holdings import has_methods
 from regkit.experiment import inputs
 from regkit.experiment.optimizers import make_optimizer
 from regkit.experiment.optional_part import made_optional
@@ -231,8 +231,7 @@ class PartBuilder(Builder):
     def fetcher(self, name: str, dataset: Any) -> Fetcher:
         key = ("data", *name.split("/", 1))
         within = [made for part, made in self._built if part.key[: len(key)] == key] or [dataset]
-        reseedable = [each for each in held_by(within, depth=4) if has_methods(each, "reseed")]
-        return Fetcher(name, dataset, reseedable, self.parts["seed"])
+        return Fetcher(name, dataset, within, self.parts["seed"])
 
     def stateful(self) -> dict[str, Any]:
         """A stream's state is left to its reader, which may be in another process."""

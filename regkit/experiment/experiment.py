@@ -126,9 +126,9 @@ class Experiment:
             strategy.watch(holders)
             evaluator = Evaluator(settings, strategy, list(fetchers.values()))
             metrics = Metrics(self.run, loggers, is_timed, held, trainer.exact)
-            stateful = builder.stateful()
+            stateful, datasets = builder.stateful(), [each for _, each in builder.datasets()]
             checkpointer = Checkpointer(
-                settings, strategy, loader, metrics.means, stateful, holders
+                settings, strategy, loader, metrics.means, stateful, holders, datasets
             )
             callbacks = Hooks(list(hooks.values()))
             loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, callbacks)

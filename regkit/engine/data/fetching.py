@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from regkit.debug.hashing import fingerprint
+from regkit.engine.holdings import has_methods, held_by
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.timeline import loading_batch
 from regkit.registry.errors import UserError
@@ -79,8 +80,10 @@ def show_indices(indices: Sequence[int]) -> str:
 
 
 class Fetcher:
-    def __init__(self, name: str, dataset: Any, reseedable: list[Any], seed: int) -> None:
-        self.name, self.dataset, self.reseedable, self.base_seed = name, dataset, reseedable, seed
+    def __init__(self, name: str, dataset: Any, parts: list[Any], seed: int) -> None:
+        """`parts` has the dataset and its transforms, as the config built them."""
+        self.name, self.dataset, self.base_seed = name, dataset, seed
+        self.reseedable = [each for each in held_by(parts, depth=4) if has_methods(each, "reseed")]
         self.label = f"data.{name.replace('/', '.')}"
         self.collate = _collate_of(dataset)
         self._may_draw = getattr(dataset, "draws_nothing", False) is not True

@@ -47,3 +47,8 @@ def count_hooks(module: nn.Module) -> int:
     tables = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks]
     tables += [each._backward_hooks or {} for each in module.parameters(recurse=False)]
     return sum(map(len, tables))
+
+
+def registered_members(module: nn.Module) -> dict[str, Any]:
+    """Return its own submodules, parameters and buffers, with those that are None or repeated."""
+    return {**module._modules, **module._parameters, **module._buffers}
