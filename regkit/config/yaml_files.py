@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
-from regkit.config.bom import encoding_from_bom
 from regkit.config.hydra_values import HydraValues
 from regkit.config.limits import SizeCounter, limits_of
 from regkit.config.problems import BROKEN, ConfigError, Key, Origin, Problem
@@ -83,11 +83,10 @@ def read_text(file: Path) -> str:
     except OSError as error:
         raise _refuse(file, None, f"It cannot be read: {error.strerror}.") from None
     counter.add(Origin.in_file(file), 0, len(raw))
-    wide = encoding_from_bom(raw) == "utf-16"
     try:
-        return raw.decode("utf-16" if wide else "utf-8-sig")
+        return str(webencodings.decode(raw, "utf-8", errors="strict")[0])
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise _refuse(file, line, "This line is not UTF-8. Save the file as UTF-8.") from None
 
 

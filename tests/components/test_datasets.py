@@ -193,7 +193,7 @@ def test_collate_keeps_the_structure():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_text_is_the_same_wherever_its_blocks_end(encoding, monkeypatch):
-    monkeypatch.setattr("regkit.components.datasets.text._BLOCK_BYTES", 3)
+    monkeypatch.setattr("regkit.components.datasets.decoding._BLOCK_BYTES", 3)
     Path("a.txt").write_bytes(("é\r\n🌧x\r\r\nab" * 4 + "\r").encode(encoding))
     options = {"path": Path("a.txt"), "context": 2, "val_fraction": 0.3}
     parts = [regkit.Dataset.load("text", split=split, **options) for split in ("train", "val")]

@@ -1,8 +1,6 @@
 """Text as windows of characters or bytes, for next-token prediction."""
 
-import codecs
 import hashlib
-import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -13,13 +11,12 @@ import torch
 from pydantic import Field, FilePath, PositiveInt
 
 from regkit import UserError
+from regkit.components.datasets.decoding import check_encoding, decode, read_blocks
 from regkit.components.datasets.memory import check_fits
 from regkit.components.datasets.rows import Rows
-from regkit.config.bom import encoding_from_bom
 
 Split = Literal["train", "val", "all"]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
-_BLOCK_BYTES = 2**18
 _TOO_LARGE = (
     "Use a dataset that maps its file: `tokenized-text`, or for bytes `tokens` with dtype: uint8 "
     "and vocab_size: 256."
@@ -113,29 +110,14 @@ class _Windows(Rows):
         return tuple(torch.from_numpy(w.astype("i8")) for w in (windows[:, :-1], windows[:, 1:]))
 
 
-def _blocks(file: Path) -> Iterator[bytes]:
-    with file.open("rb") as stream:
-        yield from iter(lambda: stream.read(_BLOCK_BYTES), b"")
-
-
-def _text_in(file: Path, encoding: str) -> Iterator[str]:
-    if encoding == "utf-8":
-        encoding = encoding_from_bom(next(_blocks(file), b"")) or encoding
-    decoder, line, held, has_begun = codecs.getincrementaldecoder(encoding)(), 1, "", False
-    for block in itertools.chain(_blocks(file), [b""]):
-        try:
-            text = held + decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-            raise UserError(
-                f"Line {line} of {file} is not {encoding}. Set the dataset's encoding "
-                "(cp1252 for most Windows files), or use unit=byte."
-            ) from None
-        line += block.count(b"\n")
-        if text and not has_begun:
-            text, has_begun = text.removeprefix("\ufeff"), True
-        held = "\r" if block and text.endswith("\r") else ""  # which the next block may complete
+def _read_text(file: Path, encoding: str) -> Iterator[str]:
+    """Yield the file's text in pieces, with LF for each CRLF."""
+    held = ""
+    for piece in decode(read_blocks(file), file, encoding):
+        text = held + piece
+        held = "\r" if text.endswith("\r") else ""  # the next piece may start with its LF
         yield text.removesuffix(held).replace("\r\n", "\n")
+    yield held
 
 
 class Text(_Windows):
@@ -164,16 +146,13 @@ class Text(_Windows):
 
         def pieces() -> Any:
             for file in files:
-                yield from _blocks(file) if unit == "byte" else _text_in(file, encoding)
+                yield from read_blocks(file) if unit == "byte" else _read_text(file, encoding)
 
         super().__init__(pieces, context, split, val_fraction, stride, vocabulary)
 
     @staticmethod
     def check_arguments(encoding: str) -> None:
-        try:
-            codecs.lookup(encoding)
-        except LookupError:
-            raise ValueError(f"'{encoding}' is no encoding. Try utf-8 or cp1252.") from None
+        check_encoding(encoding)
 
     @staticmethod
     def files_read(path: Path | list[Path] | None) -> dict[str, Any]:

@@ -5,17 +5,17 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, TextIO
+from typing import Annotated, Any, Literal
 
 import numpy
 from pydantic import Field, FilePath
 
 from regkit import Location, UserError, suggest
+from regkit.components.datasets.decoding import read_lines
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.token_store import Piece, TokenStore, part_of, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
 from regkit.components.tasks import IGNORED
-from regkit.config.bom import encoding_from_bom
 from regkit.runs.durable import checksum_of
 
 Files = FilePath | Annotated[list[FilePath], Field(min_length=1)]
@@ -24,29 +24,9 @@ TooLong = Literal["refuse", "truncate", "drop"]
 _CHARACTERS_AT_A_TIME = 2**20
 
 
-def _open(file: Path, encoding: str) -> TextIO:
-    with file.open("rb") as stream:
-        is_wide = encoding_from_bom(stream.read(2)) == "utf-16"
-    usual = "utf-16" if is_wide else "utf-8-sig"
-    return file.open(encoding=usual if encoding == "utf-8" else encoding, errors="surrogateescape")
-
-
-def _lines(file: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    with _open(file, encoding) as stream:
-        for number, line in enumerate(stream, start=1):
-            try:
-                line.encode()
-            except UnicodeEncodeError:
-                raise UserError(
-                    f"Line {number} of {file} is not {encoding}. Set the dataset's encoding "
-                    "(cp1252 for most Windows files)."
-                ) from None
-            yield number, line
-
-
 def records(file: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its place in the file."""
-    for number, line in _lines(file, encoding):
+    """Yield each line's object with its place in the file."""
+    for number, line in enumerate(read_lines(file, encoding), start=1):
         if line.strip():
             place = f"Line {number} of {file}"
             try:
@@ -65,7 +45,7 @@ def texts_in(file: Path, encoding: str, *fields: str) -> Iterator[list[str]]:
 
 
 def short_enough(lengths: Any, context: int, too_long: TooLong, what: str) -> Any:
-    """The numbers of the samples that are kept."""
+    """Return the numbers of the samples that are kept."""
     if len(long := numpy.flatnonzero(lengths > context)):
         found = f"{len(long)} of {len(lengths)} {what}, from number {long[0] + 1} on, have over "
         found += f"{context} tokens"
@@ -136,7 +116,7 @@ class TokenizedText(Windows):
                 if has_records:
                     yield from self.pieces_of(text for (text,) in texts_in(file, encoding, field))
                 elif documents == "line":
-                    lines = (line.removesuffix("\n") for _, line in _lines(file, encoding))
+                    lines = (line.removesuffix("\n") for line in read_lines(file, encoding))
                     yield from self.pieces_of(filter(str.strip, lines))
                 else:
                     yield from self._file_in_pieces(file, encoding)
@@ -156,11 +136,11 @@ class TokenizedText(Windows):
             ]
 
     def _file_in_pieces(self, file: Path, encoding: str) -> Iterator[Piece]:
-        """In parts, cut where a line starts with a word, which no token reaches across."""
+        """Encode the file in parts. Each starts at a line's first word, so no token is cut."""
         yield self.marks[0], False
         waiting: list[str] = []
         size = 0
-        for _, line in _lines(file, encoding):
+        for line in read_lines(file, encoding):
             if size > _CHARACTERS_AT_A_TIME and line[0].isalnum():
                 yield self.encode("".join(waiting)), False
                 waiting, size = [], 0

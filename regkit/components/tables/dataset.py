@@ -1,11 +1,11 @@
 """The `csv` dataset."""
 
-import codecs
 import dataclasses
 import functools
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -15,6 +15,7 @@ import torch
 from pydantic import Field, FilePath, FiniteFloat
 
 from regkit import UserError
+from regkit.components.datasets.decoding import WrongEncoding, check_encoding
 from regkit.components.datasets.memory import check_fits
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
@@ -23,6 +24,7 @@ from regkit.components.tables.columns import Categorical, Fitted, Numeric, input
 from regkit.components.tables.fitting import (
     STATISTICS,
     agree_with_run,
+    began_with_guessed_encodings,
     fit,
     hash_with_fit,
     inherited_fit,
@@ -30,7 +32,7 @@ from regkit.components.tables.fitting import (
 )
 from regkit.components.tables.guessing import Choices
 from regkit.components.tables.reading import Layout, read_table
-from regkit.components.tables.table import TOO_LARGE, Texts, name_key
+from regkit.components.tables.table import TOO_LARGE, Table, Texts, name_key
 from regkit.components.tasks import IGNORED
 from regkit.runs.durable import checksum_of
 from regkit.runtime import active
@@ -122,7 +124,7 @@ class Csv(Rows):
             if encoded := _in_use.get((reading, recipe)):
                 return encoded
             known = given.features[0].name if given and unlabelled else targets[0]
-            table = read_table(path, layout, known, targets, given.width if given else None)
+            table = _read(path, layout, known, targets, given.width if given else None)
             cells, size = Cells(table, decimal, missing), len(table.lines)
             if rows is None:
                 rows, _ = _split_rows(path, size, split, val_fraction, split_seed)
@@ -187,10 +189,7 @@ class Csv(Rows):
             )
         if delimiter in ('"', "\n", "\r"):
             raise ValueError(f"{delimiter!r} cannot be the delimiter. Leave it out to detect it.")
-        try:
-            codecs.lookup(encoding or "utf-8")
-        except LookupError:
-            raise ValueError(f"'{encoding}' is no encoding. Try utf-8 or cp1252.") from None
+        check_encoding(encoding or "utf-8")
 
     @staticmethod
     def files_read(path: Path | None, fitted: Any) -> dict[str, Any]:
@@ -224,6 +223,21 @@ class Csv(Rows):
     def columns(self, indices: Any) -> tuple[torch.Tensor, ...]:
         inputs = self._encoded.inputs[self._rows[indices]]
         return torch.from_numpy(inputs), torch.from_numpy(self.labels[indices])
+
+
+def _read(path: Path, layout: Layout, known: str, targets: list[str], width: int | None) -> Table:
+    """Read the file. A run of an earlier release may still use the encodings that it guessed."""
+    try:
+        return read_table(path, layout, known, targets, width)
+    except WrongEncoding:
+        if layout.encoding is None and began_with_guessed_encodings(targets[0]):
+            for encoding in ("cp1252", "utf-32", "utf-16-le", "utf-16-be"):
+                with suppress(UserError):
+                    guessed = dataclasses.replace(layout, encoding=encoding)
+                    table = read_table(path, guessed, known, targets, width)
+                    _log.warning(f"{path} is not UTF-8. This older run reads it as {encoding}.")
+                    return table
+        raise
 
 
 def _ignored_columns(fitted: Fitted, cells: Cells) -> dict[str, Texts]:

@@ -147,14 +147,6 @@ def _first_gap(cells: Cells, name: str, is_number: bool) -> str | None:
     return next((cell for cell in cells.coded(name)[0] if cell.casefold() in cells.missing), None)
 
 
-def _keep_last_bits(columns: list[Column], learnt: Fitted) -> None:
-    """Version 0.1.0 squared with C's pow, whose last bit can differ from a product's."""
-    for new, old in zip(columns, [*learnt.features, *learnt.targets], strict=False):
-        if isinstance(new, Numeric) and isinstance(old, Numeric):
-            is_same = math.isclose(new.scale, old.scale, rel_tol=1e-15)
-            new.scale = old.scale if is_same else new.scale
-
-
 def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
     """`rows` are the training part."""
     find = cells.table.find
@@ -209,8 +201,6 @@ def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
     decided = in_threads(decide, [*feature_names, *target_names])
     if doubts := [doubt for each in decided if isinstance(each, list) for doubt in each]:
         raise refusal(doubts, choices)
-    if learnt:
-        _keep_last_bits(decided, load_fitted(learnt))
     features, targets = decided[: len(feature_names)], decided[len(feature_names) :]
     classes = _classes(cells, targets, choices.scale_target)
     return Fitted(features, targets, classes, sorted(cells.missing - {""}))
@@ -230,9 +220,21 @@ def load_fitted(source: Path | dict[str, Any]) -> Fitted:
 
 
 def _comparable_fit(content: dict[str, Any]) -> list[Any]:
-    """Without the spelling of the headers, which saving the file again may change."""
+    """List the columns without their headers' spelling, which saving the file again may change."""
     columns = (*content["features"], *content["targets"])
     return [column | {"name": name_key(column["name"])} for column in columns]
+
+
+def _is_same_fit(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Compare two fits, with each scale in the float32 that the model's inputs have."""
+    first, second = (
+        [
+            column | {"scale": numpy.float32(column.get("scale", 1))}
+            for column in _comparable_fit(each)
+        ]
+        for each in (one, other)
+    )
+    return first == second
 
 
 def _note_name(target: str) -> str:
@@ -244,6 +246,12 @@ def inherited_fit(target: str) -> Fitted | None:
     return load_fitted(note) if note else None
 
 
+def began_with_guessed_encodings(target: str) -> bool:
+    """Return whether the run's fit is from a release that guessed a file's encoding."""
+    saved = inherited_note(_note_name(target)) or binding_note(_note_name(target))
+    return bool(saved and saved.get("guesses_encoding", True))
+
+
 def hash_with_fit(fitted: Fitted, values_sha256: str) -> str:
     """Hash a file's scaled values with their scaling, since each can change without the other."""
     described = ascii([_comparable_fit(dataclasses.asdict(fitted)), fitted.classes, values_sha256])
@@ -253,9 +261,10 @@ def hash_with_fit(fitted: Fitted, values_sha256: str) -> str:
 def agree_with_run(file: Path, fitted: Fitted, values_sha256: str, trains: bool) -> None:
     """`trains`: this is known to be the training file, so its values may not change."""
     ours = dataclasses.asdict(fitted) | {"file": str(file), "values_sha256": values_sha256}
+    ours["guesses_encoding"] = False
     name = _note_name(fitted.targets[0].name)
     if inherited := inherited_note(name):
-        if _comparable_fit(inherited) != _comparable_fit(ours):
+        if not _is_same_fit(inherited, ours):
             raise UserError(
                 f"{file} would be scaled and numbered otherwise than the model has learnt. "
                 "Remove its `fitted`."
@@ -264,7 +273,7 @@ def agree_with_run(file: Path, fitted: Fitted, values_sha256: str, trains: bool)
     saved, is_earlier = first_note(name, ours)
     is_same_file = saved["file"] == ours["file"]
     has_same_values = saved["values_sha256"] == ours["values_sha256"]
-    has_same_fit = _comparable_fit(saved) == _comparable_fit(ours)
+    has_same_fit = _is_same_fit(saved, ours)
     if has_same_fit and (has_same_values or not (trains or is_same_file)):
         return
     if is_earlier:

@@ -7,7 +7,6 @@ import itertools
 import logging
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,6 +17,7 @@ import pyarrow.csv
 from pyarrow import compute
 
 from regkit import UserError, suggest
+from regkit.components.datasets.decoding import decode, read_blocks
 from regkit.components.datasets.memory import check_fits
 from regkit.components.tables.cells import parse_number
 from regkit.components.tables.table import (
@@ -29,7 +29,6 @@ from regkit.components.tables.table import (
     tidied,
     tidy,
 )
-from regkit.config.bom import encoding_from_bom
 
 _log = logging.getLogger(__name__)
 _DELIMITERS = ",;\t|"
@@ -58,7 +57,7 @@ def read_table(
     with file.open("rb") as stream:
         if stream.read(4) == b"PAR1":
             return _read_parquet(file, layout)
-    raw = _as_utf8(file, layout.encoding)
+    raw = _as_utf8(file, layout.encoding or "utf-8")
     if layout.header is True:
         delimiter, start = _find_header(file, raw, layout, known)
         if title := tidy("".join(itertools.islice(_lines(raw), start - 1))):
@@ -102,70 +101,41 @@ def _read_parquet(file: Path, layout: Layout) -> Table:
     return table
 
 
-def _unpacked(file: Path) -> bytes:
-    with file.open("rb") as stream:
-        if stream.read(2) != b"\x1f\x8b":
-            check_fits(_MEMORY_PER_BYTE * file.stat().st_size, file, TOO_LARGE)
-            return file.read_bytes()
-    blocks: list[bytes] = []
+def _unpacked_blocks(file: Path) -> Iterator[bytes]:
+    if not next(read_blocks(file), b"").startswith(b"\x1f\x8b"):
+        check_fits(_MEMORY_PER_BYTE * file.stat().st_size, file, TOO_LARGE)
+        yield from read_blocks(file)
+        return
     try:
         with gzip.open(file) as unpacking:
             for block in iter(lambda: unpacking.read(2**24), b""):
-                blocks.append(block)
-                check_fits(
-                    (_MEMORY_PER_BYTE - 1) * sum(map(len, blocks)),
-                    f"The start of {file}",
-                    TOO_LARGE,
-                )
+                needed = (_MEMORY_PER_BYTE - 1) * unpacking.tell()
+                check_fits(needed, f"The start of {file}", TOO_LARGE)
+                yield block
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{file} is not a whole gzip file: {error}") from None
-    return b"".join(blocks)
 
 
-def _as_utf8(file: Path, encoding: str | None) -> bytes:
-    raw = _unpacked(file)
-    if raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")) or raw[257:262] == b"ustar":
+def _as_utf8(file: Path, encoding: str) -> bytes:
+    blocks = _unpacked_blocks(file)
+    first = next(blocks, b"")
+    if first.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")) or first[257:262] == b"ustar":
         raise UserError(f"{file} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    encoding = encoding or encoding_from_bom(raw, utf32=True)
-    if encoding is None and raw[:200].count(0) > len(raw[:200]) // 10:
-        is_little = raw[1:200:2].count(0) > raw[:200:2].count(0)
-        encoding = "utf-16-le" if is_little else "utf-16-be"
-    if encoding is None and not _is_utf8(raw):
-        _log.warning(f"{file} is not UTF-8, so it is read as Windows-1252. `encoding` changes it.")
-        encoding = "cp1252"
-    try:
-        if encoding and not (encoding == "utf-8" and _is_utf8(raw)):
-            raw = raw.decode(encoding).encode()
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(str(encoding), "replace").count("\n") + 1
-        raise UserError(
-            f"Row {line} of {file} is not {encoding}. Set the dataset's encoding, or save the "
-            "file as UTF-8."
-        ) from None
-    while raw.startswith(b"\xef\xbb\xbf"):
-        raw = raw[3:]
-    raw = raw.rstrip(b"\x1a")  # DOS ends a file with Ctrl-Z
+    recoded = io.BytesIO()
+    recoded.writelines(map(str.encode, decode(itertools.chain([first], blocks), file, encoding)))
+    raw = recoded.getvalue().rstrip(b"\x1a")  # DOS ends a file with Ctrl-Z
     if (place := raw.find(0)) >= 0:
         line = raw.count(b"\n", 0, place) + 1
-        raise UserError(f"{file}, row {line} holds a NUL byte. Remove it, or set the encoding.")
+        raise UserError(f"{file}, row {line} holds a NUL byte. Remove it, or set `encoding`.")
     return raw
 
 
 def _as_one_cell(raw: Any) -> Any:
-    """Without a copy."""
+    """View the bytes as an array of one string, without a copy."""
     bounds = pyarrow.py_buffer(numpy.array([0, len(raw)], "i8"))
     return pyarrow.Array.from_buffers(
         pyarrow.large_string(), 1, [None, bounds, pyarrow.py_buffer(raw)]
     )
-
-
-def _is_utf8(raw: bytes) -> bool:
-    if raw.isascii():
-        return True
-    with suppress(pyarrow.ArrowInvalid):
-        _as_one_cell(raw).validate(full=True)
-        return True
-    return False
 
 
 def _lines(raw: bytes) -> TextIO:
@@ -175,7 +145,7 @@ def _lines(raw: bytes) -> TextIO:
 def _rows(
     file: Path, raw: bytes, delimiter: str, start: int = 1, strict: bool = True
 ) -> Iterator[Row]:
-    """Those from that line on that are not empty."""
+    """Yield the rows that are not empty, from line `start` on."""
     lines, line = itertools.islice(_lines(raw), start - 1, None), start
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
@@ -194,7 +164,7 @@ def _rows(
 
 
 def _fullest_rows(file: Path, raw: bytes, layout: Layout, within: int) -> list[tuple[str, Row]]:
-    """Of the first rows, cut by each delimiter that it may have."""
+    """Split the first rows by each possible delimiter, and sort them by their filled cells."""
     rows = [
         (delimiter, row)
         for delimiter in layout.delimiter or _DELIMITERS
@@ -209,7 +179,7 @@ def _fullest_rows(file: Path, raw: bytes, layout: Layout, within: int) -> list[t
 
 
 def _find_header(file: Path, raw: bytes, layout: Layout, known: str) -> tuple[str, int]:
-    """The delimiter and line of the fullest row that names that column. A title may name it too."""
+    """Return the delimiter and line of the fullest row that names `known`, as a title may too."""
     rows = _fullest_rows(file, raw, layout, _HEADER_WITHIN)
     for delimiter, (line, cells) in rows:
         if name_key(known) in map(name_key, cells):
@@ -263,7 +233,7 @@ def _given_names(
 def _parse(
     raw: bytes, delimiter: str, start: int, header: list[str]
 ) -> tuple[Any, list[Texts]] | None:
-    """None unless each line is one row of the header's length, with quotes as in RFC 4180.
+    """Parse with pyarrow, or return None if a row is ragged or not quoted as in RFC 4180.
 
     pyarrow says neither where such a row starts, nor that a quote is stray.
     """
