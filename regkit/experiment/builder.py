@@ -28,7 +28,7 @@ from regkit.experiment.optimizers import make_optimizer
 from regkit.experiment.optional_part import made_optional
 from regkit.kinds import contracts as kinds
 from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
-from regkit.kinds.cross_checks import FROM_TRAINER, SPLITS, takes_steps
+from regkit.kinds.cross_checks import FROM_TRAINER, SPLITS, strategy_class, takes_steps
 from regkit.kinds.plan import Plan
 from regkit.kinds.records import Data
 from regkit.kinds.timeline import Timeline
@@ -39,7 +39,7 @@ from regkit.runs.forks import Fork
 from regkit.runtime import active, devices, world
 from regkit.runtime.seeding import seed_all
 from regkit.weights.lazy_init import init_unless_loaded
-from regkit.weights.loading import superseded
+from regkit.weights.loading import is_superseded, superseded
 from regkit.weights.sharded_init import ShardedInit, built_whole, not_whole
 from regkit.weights.task_weights import TaskWeights, names_trained_by
 
@@ -92,11 +92,11 @@ class PartBuilder(Builder):
         seed_all(devices.of_run(), seed, "build", *which)
         return self.build(value)
 
-    def task(self, sharded_init: ShardedInit | None) -> Any:
-        """With `sharded_init`, no rank holds a model among its arguments whole."""
-        parts = nested(self.parts["task"])
+    def task(self, sharded_init: ShardedInit) -> Any:
+        """Build the task. If the strategy shards it, no rank holds a model of the task's whole."""
+        trainer, parts = Builder().build(self.parts["trainer"]), nested(self.parts["task"])
         has_model = any(isinstance(each, Component) and each.kind is kinds.Model for each in parts)
-        if not (sharded_init and has_model):
+        if not (has_model and strategy_class(trainer, devices.current().type).shards_held(trainer)):
             return self.part("task")
         with sharded_init.building(), built_whole():  # its own tensors may differ by rank
             return self.part("task")
@@ -132,7 +132,7 @@ class PartBuilder(Builder):
             inputs.use_base_as_started(parts, run.read_record().get("started_from", {}))
         elif run and has_adapters and before is None and world.current().rank == 0:
             inputs.keep_base_checkpoints(parts)
-        is_replaced = before is not None and not needs_base
+        is_replaced = is_superseded() or (before is not None and not needs_base)
         defers = _any_has(parts, "loads_weights") and not _any_has(parts[0], "builds_without_init")
         with init_unless_loaded() if defers else nullcontext(), superseded(is_replaced):
             return _initialised(self.part("model"), self.part("init"))

@@ -1,11 +1,11 @@
 """The one place where a config becomes a running job."""
 
-import functools
 import logging
 import time
 from contextlib import ExitStack
 from typing import Any
 
+from regkit.components.hf.model import generation_configs
 from regkit.config import environment, secrets
 from regkit.config.compose import shipped_defaults
 from regkit.config.signatures import declared
@@ -18,10 +18,10 @@ from regkit.engine.hooks import Hooks
 from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
+from regkit.engine.strategies.base import Strategy
 from regkit.experiment import data_fingerprints, inputs, script_parts
-from regkit.experiment.builder import PartBuilder, listed
-from regkit.experiment.held_modules import place_held_modules
-from regkit.experiment.optional_part import OptionalPart
+from regkit.experiment.assembly import Parts, assemble, enter_device
+from regkit.experiment.builder import PartBuilder
 from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.run import Run
 from regkit.experiment.source_run import follow_source, source_of
@@ -29,18 +29,15 @@ from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import strategy_class, takes_steps, why_inexact
 from regkit.kinds.plan import Plan, check_experiment
+from regkit.kinds.rules import saved_for
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import updating
 from regkit.runs.forks import fork_of
-from regkit.runtime import accelerate_state, collectives, devices, machine, signals, world
+from regkit.runtime import collectives, devices, machine, signals, world
 from regkit.runtime.active import heartbeat
-from regkit.runtime.device_choice import choose_together
-from regkit.runtime.seeding import generators_restored
 from regkit.runtime.torch_private.optim import compiled_backward_without_autocast
 from regkit.weights.export import pin_base
-from regkit.weights.sharded_init import ShardedInit
-from regkit.weights.task_weights import TaskWeights
 
 _log = logging.getLogger(__name__)
 
@@ -74,20 +71,15 @@ class Experiment:
         here = world.current()
         plan = check_experiment(self.run.config_file, processes=here.size)
         trainer, job = plan.trainer, plan.parts["job"]
-        is_spmd = plan.parts["launcher"].arguments.get("spmd") is True
-        device = choose_together(trainer.device, is_spmd)
         breakpoints.state.keys, is_timed = plan.debug, plan.debug.timing or plan.debug.timing_sync
         with ExitStack() as stack:
             stack.enter_context(secrets.kept_out_of_state(environment.passed_to_parts(plan.config)))
+            is_spmd = plan.parts["launcher"].arguments.get("spmd") is True
+            device = enter_device(stack, trainer, is_spmd)
             if here.rank == 0:
                 stack.callback(script_parts.exempt_what_has_changed, self.run, plan)
             if is_timed:
                 stack.enter_context(timing.turned_on(device, plan.debug.timing_sync))
-            stack.enter_context(generators_restored())
-            stack.enter_context(devices.using(device, trainer))
-            strategy_type = strategy_class(trainer, device.type)
-            stage = strategy_type.zero_stage(trainer)
-            stack.enter_context(accelerate_state.describing_run(device, trainer.precision, stage))
             if trainer.precision != "fp32":
                 stack.enter_context(compiled_backward_without_autocast())
             if not takes_steps(job):
@@ -101,55 +93,49 @@ class Experiment:
             builder.count_steps(plan)
             stack.enter_context(timeline.at(builder.timeline))
             heartbeat.is_training = takes_steps(job)
-            sharded_init, task = ShardedInit(), None
-            if "task" in plan.job_asks_for:
-                task = builder.task(sharded_init if strategy_type.shards_held(trainer) else None)
-            hooks = {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}
-            hooks |= {f"profiler.{n}": p for n, p in enumerate(listed(builder.part("profiler")))}
-            loggers = [builder.part("loggers", n) for n in plan.parts["loggers"] if here.rank == 0]
-            holders = {"task": task} | {name: _unwrapped(hook) for name, hook in hooks.items()}
-            trained = TaskWeights.of(task)
 
-            settings = self._settings(plan, builder, task, validation)
-            fetchers = builder.fetchers()
-            if trainer.exact:
-                _refuse_inexact(
-                    {"the task": task} | {f.label: f.dataset for f in fetchers.values()}
-                )
-            train = fetchers.pop("train", None)
-            loader = _train_loader(settings, builder, train if takes_steps(job) else None)
-            strategy = strategy_type(settings)
-            stack.callback(strategy.close)
-            place = functools.partial(strategy.place_held, built_with=sharded_init)
-            held = place_held_modules(holders, trained, place)
-            sharded_init.restore_rest()
-            strategy.watch(holders)
-            evaluator = Evaluator(settings, strategy, list(fetchers.values()))
-            metrics = Metrics(self.run, loggers, is_timed, held, trainer.exact)
-            stateful, datasets = builder.stateful(), [each for _, each in builder.datasets()]
-            checkpointer = Checkpointer(
-                settings, strategy, loader, metrics.means, stateful, holders, datasets
+            def strategy_for(task: Any) -> Strategy:
+                if trainer.exact:
+                    datasets = {f"data.{n.replace('/', '.')}": d for n, d in builder.datasets()}
+                    _refuse_inexact({"the task": task} | datasets)
+                settings = self._settings(plan, builder, task, validation)
+                strategy: Strategy = strategy_class(trainer, device.type)(settings)
+                stack.callback(strategy.close)
+                return strategy
+
+            resumes = bool(
+                saved_steps(self.run.checkpoints_dir) and declared(job, "restores_model")
             )
-            callbacks = Hooks(list(hooks.values()))
-            loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, callbacks)
-
-            model = None
-            if plan.needs_model:
-                has_checkpoint = saved_steps(self.run.checkpoints_dir)
-                is_restored = has_checkpoint and declared(job, "restores_model")
-                with strategy.building():
-                    model = builder.model("checkpoint" if is_restored else None, self.run)
-                if here.rank == 0:
-                    pin_base(model)
-                loop.prepare(model)
-            if trained:
-                loop.prepare(trained).hand_back()
-            work = builder.job(plan, trained, run=self.run, loop=loop, task=task, model=model)
+            needs = (*plan.needs, "profiler")
+            parts = assemble(
+                builder, needs, strategy_for, saved=saved_for(job), run=self.run, resumes=resumes
+            )
             if here.rank == 0:
-                self._record_start(plan, builder, settings, loader)
-            checkpointer.restore_loggers()
-            self._loop, self._is_job_without_loop_running = loop, "loop" not in plan.job_asks_for
-            loop.run(work)
+                pin_base(parts.model)
+            self._run_job(plan, builder, parts, is_timed)
+
+    def _run_job(self, plan: Plan, builder: PartBuilder, parts: Parts, is_timed: bool) -> None:
+        strategy, settings = parts.strategy, parts.strategy.settings
+        is_main, fetchers = world.current().rank == 0, builder.fetchers()
+        train = fetchers.pop("train", None)
+        loader = _train_loader(settings, builder, train if takes_steps(plan.parts["job"]) else None)
+        evaluator = Evaluator(settings, strategy, list(fetchers.values()))
+        loggers = [builder.part("loggers", name) for name in plan.parts["loggers"] if is_main]
+        metrics = Metrics(self.run, loggers, is_timed, parts.held_parameters, plan.trainer.exact)
+        stateful, datasets = builder.stateful(), [each for _, each in builder.datasets()]
+        checkpointer = Checkpointer(
+            settings, strategy, loader, metrics.means, stateful, parts.holders, datasets
+        )
+        hooks = Hooks(list(parts.hooks.values()))
+        loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
+        work = builder.job(
+            plan, parts.trained, run=self.run, loop=loop, task=parts.task, model=parts.model
+        )
+        if is_main:
+            self._record_start(plan, builder, parts, loader)
+        checkpointer.restore_loggers()
+        self._loop, self._is_job_without_loop_running = loop, "loop" not in plan.job_asks_for
+        loop.run(work)
 
     def _check_data(self, plan: Plan, builder: PartBuilder) -> dict[str, str]:
         """Refuse changed data, and return the fingerprints of what decides a validation metric."""
@@ -171,9 +157,9 @@ class Experiment:
         return RunSettings(self.run, trainer, seed, device, layout, line, self.started, stamps)
 
     def _record_start(
-        self, plan: Plan, builder: PartBuilder, settings: RunSettings, loader: TrainLoader
+        self, plan: Plan, builder: PartBuilder, parts: Parts, loader: TrainLoader
     ) -> None:
-        is_fresh = not saved_steps(self.run.checkpoints_dir)
+        settings, is_fresh = parts.strategy.settings, not saved_steps(self.run.checkpoints_dir)
         started_from = inputs.of_weights(plan) if is_fresh else None
         with updating(self.run) as record:
             record |= {"started_from": started_from} if started_from else {}
@@ -182,6 +168,8 @@ class Experiment:
             record["context"] = builder.fixed_context()
             record["from_data"] = builder.from_data
             record["targets"] = builder.targets()
+            if parts.model is not None and (generation := generation_configs(parts.model)):
+                record["generation"] = generation
             *earlier, attempt = record["attempts"]
             attempt["hardware"] |= machine.describe_device(settings.device)
             attempt["versions"] |= machine.imported_versions()
@@ -214,7 +202,3 @@ def _refuse_inexact(parts: dict[str, Any]) -> None:
     for name, part in parts.items():
         if reason := why_inexact(name, lambda flag, part=part: getattr(part, flag, None)):  # type: ignore[misc]
             raise UserError(reason)
-
-
-def _unwrapped(hook: Any) -> Any:
-    return hook.part if isinstance(hook, OptionalPart) else hook

@@ -348,6 +348,9 @@ class Job(Kind):
         """False if it calls `loop.evaluate` in place of `loop.steps`."""
         restores_model: bool
         """It reads no weight before `loop.steps`, so a resume need not load pretrained ones."""
+        loads_source: bool
+        """Its arguments `source: Path` and `checkpoint` name weights, as `evaluate`'s do. regkit
+        loads them into the model and the task before it calls the job."""
         predicts_with: Callable[[Any, Any], Any]
         """Gets the model and the dataset, and returns the task whose `predict` is to be used."""
 

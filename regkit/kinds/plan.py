@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from regkit.config import environment
 from regkit.config.build import Builder
 from regkit.config.check import Checker
-from regkit.config.component import Checked, Component, FromData, nested
+from regkit.config.component import Checked, Component, nested
 from regkit.config.compose import Source, compose_and_load
 from regkit.config.foreign_keys import explain_foreign_keys
 from regkit.config.interpolation import Resolver
@@ -35,7 +35,6 @@ from regkit.registry.snapshot import Snapshot
 from regkit.registry.sources import is_installed, reachable_from
 from regkit.registry.table import Lazy, Site
 
-MODEL_KEYS = (("seed",), ("trainer",), ("model",), ("init",))
 _SECTIONS: dict[Key, type] = {
     (): ExperimentConfig,
     ("trainer",): TrainerConfig,
@@ -92,6 +91,11 @@ class Plan:
     def needs_model(self) -> bool:
         is_wanted = "model" in self.job_asks_for or bool(self.built_on_model)
         return is_wanted and self.parts["model"] is not None
+
+    @property
+    def needs(self) -> list[str]:
+        """Return the parts to assemble for the job."""
+        return ["hooks"] + ["task"] * ("task" in self.job_asks_for) + ["model"] * self.needs_model
 
     def components(self) -> Iterator[Component]:
         return (each for each in nested(self.parts) if isinstance(each, Component))
@@ -181,13 +185,6 @@ def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:
         environment.report_changes(tree, checked[key].plain, key)
     raise_problems(tree)
     return checked
-
-
-def check_model(source: Source) -> tuple[dict[str, Any], set[str]]:
-    """Only what builds the model, so the data may be gone. Also gives its `_from_` sources."""
-    checked = check_keys(with_plugins(source), MODEL_KEYS)
-    parts = {str(key[0]): each.value for key, each in checked.items()}
-    return parts, {each.source for each in nested(parts) if isinstance(each, FromData)}
 
 
 def load_plugins_of(source: Source) -> None:

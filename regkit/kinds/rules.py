@@ -4,14 +4,17 @@ import inspect
 import math
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from regkit.config.component import RULES, Complaint, Component, FromData, Rules
 from regkit.config.problems import BROKEN
-from regkit.config.signatures import signature_of
+from regkit.config.signatures import declared, signature_of
 from regkit.kinds import contracts as kinds
 from regkit.kinds.selection import ParameterGroup
+from regkit.registry.errors import UserError
 from regkit.registry.names import near_matches, suggest
+from regkit.runs.weights import Saved, find_saved
 
 AROUND = ("around_run", "around_step", "around_eval")
 HOOK_METHODS = (*AROUND, "before_update", "on_metrics")
@@ -82,9 +85,24 @@ def _check_hook(component: Component) -> Iterator[Complaint]:
                     yield (), f"regkit never calls {hook.__name__}.{name}. Did you mean {meant}?"
 
 
+def _check_job(component: Component) -> Iterator[Complaint]:
+    try:
+        saved_for(component)
+    except UserError as error:
+        yield (), str(error)
+
+
+def saved_for(job: Component) -> Saved | None:
+    """Return the weights that regkit loads for a job such as `evaluate`."""
+    source, checkpoint = job.arguments.get("source"), job.arguments.get("checkpoint", "final")
+    if declared(job, "loads_source") and isinstance(source, Path) and checkpoint is not BROKEN:
+        return find_saved(source, checkpoint)
+    return None
+
+
 def _check_dataset(component: Component) -> Iterator[Complaint]:
-    declared = getattr(component.factory, "files_read", None)
-    if callable(declared) and "self" in signature_of(declared).arguments:
+    files_read = getattr(component.factory, "files_read", None)
+    if callable(files_read) and "self" in signature_of(files_read).arguments:
         fix = "Make it a @staticmethod that takes the constructor's arguments that it needs."
         yield (), f"files_read is called before the dataset is built. {fix}"
 
@@ -116,5 +134,5 @@ RULES |= {
     ),
     kinds.Logger: Rules(extras=_OPTIONAL, methods=("log",)),
     kinds.Launcher: Rules(methods=("launch",)),
-    kinds.Job: Rules(supplied=JOB_ARGUMENTS),
+    kinds.Job: Rules(supplied=JOB_ARGUMENTS, check=_check_job),
 }

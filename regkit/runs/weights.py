@@ -1,16 +1,66 @@
 """Finds the file, or the folder of shards, that holds a run's final, best or earlier weights."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from regkit.registry.errors import UserError
-from regkit.runs import checkpoints, exports
-from regkit.runs.folder import RunFolder, trainer_settings, updating
+from regkit.runs import checkpoints, exports, shard_index
+from regkit.runs.folder import RunFolder, run_around, trainer_settings, updating
+
+_HOLD_WEIGHTS = ("model.safetensors", "hf", "adapter", "checkpoints", exports.EARLIER)
 
 
-def checkpoint_of(run: RunFolder, weights: Path) -> Path:
-    """The checkpoint that has the rest of the state for a result of `weights_file`."""
-    is_final = weights == run.weights_file
-    return checkpoints.folder_for(run.checkpoints_dir, run.step) if is_final else weights.parent
+class Saved(NamedTuple):
+    """Says where a model's weights are, and the rest of what was trained with them."""
+
+    file: Path
+    run: RunFolder | None
+    state: Path | None
+    """The checkpoint of the same step. It may have been deleted since."""
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.file.parent == self.state
+
+    @property
+    def step(self) -> int:
+        """Return the step of weights that are in a run folder."""
+        return int(self.state.name.rpartition("-")[2]) if self.state else 0
+
+
+def run_of_weights(path: Path) -> RunFolder | None:
+    """Return the run that `path` is, or that has written the weights at `path`."""
+    run = run_around(path := path.resolve())
+    is_own = run and (path == run.dir or path.relative_to(run.dir).parts[0] in _HOLD_WEIGHTS)
+    return run if is_own else None
+
+
+def saved_with(file: Path) -> Saved:
+    """Find the run and the checkpoint that belong to a file of weights."""
+    run = run_of_weights(file := file.resolve())
+    if checkpoints.located(file.parent, checkpoints.STATE).exists():
+        return Saved(file, run, file.parent)
+    if run is None:
+        return Saved(file, None, None)
+    names = file.relative_to(run.dir).parts
+    if names[0] in ("checkpoints", exports.EARLIER):
+        return Saved(file, run, run.checkpoints_dir / names[1])
+    step = (run.read_record().get("export") or {}).get("step", run.step)
+    return Saved(file, run, checkpoints.folder_for(run.checkpoints_dir, step) if step else None)
+
+
+def find_saved(source: Path, checkpoint: str | int) -> Saved:
+    """Find the weights in a run folder, a checkpoint's folder or a safetensors file."""
+    if (source / "run.json").exists():
+        return saved_with(weights_file(RunFolder(source), checkpoint))
+    exports.refuse_damaged(source)
+    is_weights = source.is_file() or (source / shard_index.INDEX).exists()
+    file = source if is_weights else checkpoints.located(source, checkpoints.WEIGHTS)
+    if not file.exists():
+        raise UserError(f"{source} is no run folder, checkpoint or safetensors file.")
+    if checkpoint != "final":
+        raise UserError(f"checkpoint={checkpoint} needs a run folder as the source.")
+    return saved_with(file)
 
 
 def keep(run: RunFolder, *steps: int) -> None:

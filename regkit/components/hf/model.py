@@ -18,8 +18,10 @@ from regkit.components.hf.turns import end_of_turn
 from regkit.registry.errors import require
 from regkit.registry.names import lookup_key
 from regkit.runs import exports
+from regkit.runs.folder import RunFolder
+from regkit.runs.weights import run_of_weights
 from regkit.weights import LoadReport
-from regkit.weights.adapters import BASE_DTYPE
+from regkit.weights.adapters import BASE_DTYPE, has_adapters
 from regkit.weights.loading import is_superseded
 
 _log = logging.getLogger(__name__)
@@ -171,7 +173,11 @@ def generation_config_in(source: str, revision: str | None) -> dict[str, Any] | 
     from transformers import GenerationConfig
 
     place = os.path.dirname(source) if os.path.isfile(source) else source
-    place = os.path.join(place, "hf") if os.path.exists(os.path.join(place, "run.json")) else place
+    run = run_of_weights(Path(source)) if os.path.isabs(source) else None
+    if run and os.path.basename(place) != "hf":
+        place = str(run.dir / "hf")
+        if not os.path.isdir(place):  # it has not finished
+            return run.read_record().get("generation", {}).get("")  # type: ignore[no-any-return]
     with suppress(OSError, ValueError):  # it has none
         if os.path.isdir(place) or not (os.path.isabs(place) or "://" in place):
             return GenerationConfig.from_pretrained(
@@ -181,7 +187,8 @@ def generation_config_in(source: str, revision: str | None) -> dict[str, Any] | 
 
 
 def can_generate(model: Any) -> bool:
-    return hasattr(model, "generation_config") and model.can_generate()
+    is_transformers = hasattr(model, "generation_config") and hasattr(model, "can_generate")
+    return is_transformers and model.can_generate()
 
 
 def set_generation_config(model: Any, settings: dict[str, Any] | None) -> None:
@@ -191,6 +198,24 @@ def set_generation_config(model: Any, settings: dict[str, Any] | None) -> None:
     known = known if isinstance(known, list) else [] if known is None else [known]
     if new := [each for each in _stop_tokens.get(model, ()) if each not in known]:
         model.generation_config.eos_token_id = [*known, *new]
+
+
+def _generators(model: Any) -> dict[str, Any]:
+    bare = model.get_base_model() if has_adapters(model) else model
+    return {name: module for name, module in bare.named_modules() if can_generate(module)}
+
+
+def generation_configs(model: nn.Module) -> dict[str, Any]:
+    """Return the settings of each transformers model that generates, by its module's name."""
+    return {n: each.generation_config.to_diff_dict() for n, each in _generators(model).items()}
+
+
+def restore_generation_configs(model: nn.Module, run: RunFolder) -> None:
+    """Give the model the settings in `run`'s hf/ folder, or else those that it has recorded."""
+    recorded = run.read_record().get("generation", {})
+    for name, module in _generators(model).items():
+        exported = None if name else generation_config_in(str(run.dir), None)
+        set_generation_config(module, exported or recorded.get(name))
 
 
 def _grow_embeddings(model: Any, size: int) -> None:

@@ -11,11 +11,11 @@ from torch import nn
 
 from regkit.config.compose import Source
 from regkit.engine.data.fetching import StepReader, is_stream, length_of
-from regkit.engine.holdings import held_by
 from regkit.engine.hooks import Hooks
 from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
+from regkit.experiment.assembly import assemble
 from regkit.experiment.builder import PartBuilder
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
@@ -39,7 +39,6 @@ from regkit.tools.build_check.strategy import (
     StepChecked,
 )
 from regkit.weights.loading import superseded
-from regkit.weights.task_weights import TaskWeights
 
 
 def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
@@ -153,29 +152,16 @@ class _NoMetrics(Metrics):
 
 
 def _build_job(findings: Findings, builder: PartBuilder, loop: Loop, strategy: FakeStrategy) -> Any:
-    plan, model = findings.plan, None
+    plan = findings.plan
     asks, job = plan.job_asks_for, plan.parts["job"]
     findings.begin("building the parts")
-    if plan.needs_model:
-        model = builder.model("export")  # as if its weights were about to be replaced
-        strategy.hold("model", model)
-        loop.prepare(model)
-    holders = {"task": builder.part("task") if "task" in asks else None}
-    holders |= {f"hooks.{name}": builder.part("hooks", name) for name in plan.parts["hooks"]}
-    trained = TaskWeights.of(holders["task"])
-    thawed = [each for each in trained.parameters() if each.requires_grad] if trained else []
-    for key, part in holders.items():
-        for name, value in {"": part, **getattr(part, "__dict__", {})}.items():
-            modules = [each for each in held_by(value, depth=0) if isinstance(each, nn.Module)]
-            for number, module in enumerate(modules):
-                label = f"{key}.{name}".rstrip(".") + f".{number}" * (len(modules) > 1)
-                strategy.hold(label, module.eval().requires_grad_(False))
-    if trained:
-        for parameter in thawed:
-            parameter.requires_grad_(True)
-        loop.prepare(trained.train())
+    parts = assemble(builder, plan.needs, lambda _: strategy)
+    for name, module in parts.trained.named_children() if parts.trained else ():
+        findings.modules[f"task.{name}"] = module
+    if parts.model is not None:  # the report begins with it
+        findings.modules = {"model": parts.model} | findings.modules
     work = builder.job(
-        plan, trained, run=_NoRun(plan), loop=loop, task=holders["task"], model=model
+        plan, parts.trained, run=_NoRun(plan), loop=loop, task=parts.task, model=parts.model
     )
     for name, value in work.keywords.items():
         if isinstance(value, nn.Module) and name not in asks:

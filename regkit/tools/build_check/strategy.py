@@ -19,6 +19,7 @@ from regkit.runtime.devices import map_tensors
 from regkit.tools.build_check.findings import Findings
 from regkit.tools.build_check.memory import Allocations, bytes_of
 from regkit.tools.build_check.real_values import RealValues, tensors_in
+from regkit.weights.sharded_init import ShardedInit
 
 
 class StepChecked(BaseException):
@@ -45,7 +46,11 @@ class FakeStrategy(Strategy):
             self.values.forget(parameter)
 
     def _place_module(self, module: nn.Module) -> None:
-        self.hold(f"(module {len(self.modules)})", module)
+        is_model = self.findings.plan.needs_model and not self.modules
+        self.hold("model" if is_model else f"(module {len(self.modules)})", module)
+
+    def place_held(self, path: str, module: nn.Module, built_with: ShardedInit) -> None:
+        self.hold(path, module)
 
     def _set_up_optimizers(self) -> None:
         pass

@@ -1,0 +1,167 @@
+"""Builds and places a run's parts, and loads what another run has saved into them.
+
+Training, `predict`, `evaluate`, `load_model` and the build check all come through here.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from regkit.components.hf.model import restore_generation_configs
+from regkit.engine.implicit_state import ImplicitState
+from regkit.engine.modes import modes_of, set_modes
+from regkit.engine.state import restore_task
+from regkit.engine.strategies.base import Strategy
+from regkit.experiment.builder import PartBuilder, listed
+from regkit.experiment.held_modules import place_held_modules
+from regkit.experiment.optional_part import OptionalPart
+from regkit.kinds.cross_checks import strategy_class
+from regkit.kinds.schema import TrainerConfig
+from regkit.registry.errors import UserError
+from regkit.runs import checkpoints
+from regkit.runs.folder import RunFolder
+from regkit.runs.weights import Saved
+from regkit.runtime import accelerate_state, devices
+from regkit.runtime.device_choice import choose_together
+from regkit.runtime.seeding import generators_restored
+from regkit.weights.adapters import has_adapters, without_adapters
+from regkit.weights.modules import load_weights
+from regkit.weights.packing import read_parts
+from regkit.weights.sharded_init import ShardedInit
+from regkit.weights.shards import first_dtensor
+from regkit.weights.task_weights import TaskWeights
+
+
+@dataclass
+class Parts:
+    """Holds what `assemble` has built. A part that was not needed is None."""
+
+    model: Any = None
+    task: Any = None
+    trained: TaskWeights | None = None
+    """What the task names in `trains`."""
+    hooks: dict[str, Any] = field(default_factory=dict)
+    """The hooks and profilers, by config key."""
+    task_state: dict[str, Any] = field(default_factory=dict)
+    """The task and its arguments that have a `state_dict`, by their names in a checkpoint."""
+    strategy: Any = None
+    held_parameters: int = 0
+    """The number of frozen parameters that the task and the hooks hold."""
+
+    @property
+    def holders(self) -> dict[str, Any]:
+        """Return the task and the hooks, which may hold modules of their own."""
+        hooks = self.hooks.items()
+        unwrapped = {n: each.part if isinstance(each, OptionalPart) else each for n, each in hooks}
+        return {"task": self.task} | unwrapped
+
+
+def enter_device(stack: ExitStack, trainer: TrainerConfig, is_spmd: bool) -> torch.device:
+    """Choose this rank's device, and set torch up for it until `stack` closes."""
+    device = choose_together(trainer.device, is_spmd)
+    stack.enter_context(generators_restored())
+    stack.enter_context(devices.using(device, trainer))
+    stage = strategy_class(trainer, device.type).zero_stage(trainer)
+    stack.enter_context(accelerate_state.describing_run(device, trainer.precision, stage))
+    return device
+
+
+def assemble(
+    builder: PartBuilder,
+    needs: Collection[str],
+    strategy_for: Callable[[Any], Strategy] | None = None,
+    *,
+    saved: Saved | None = None,
+    run: RunFolder | None = None,
+    resumes: bool = False,
+) -> Parts:
+    """Build the `needs` among model, task, hooks and profiler, once the data is built.
+
+    `strategy_for` gets the task, and returns the strategy that places the parts. Without one, the
+    model stays on the CPU. `saved` is loaded into the parts. Otherwise they are `run`'s own, and
+    with `resumes` the caller is about to load one of its checkpoints.
+    """
+    parts, sharded_init = Parts(), ShardedInit()
+    sharing = builder.sharing_no_weights if saved else nullcontext
+    if "task" in needs:
+        with sharing():
+            parts.task = builder.task(sharded_init)
+        parts.trained = TaskWeights.of(parts.task)
+        parts.task_state = {n: p for n, p in builder.stateful().items() if n.startswith("task")}
+    if "hooks" in needs:
+        parts.hooks |= {f"hooks.{n}": builder.part("hooks", n) for n in builder.parts["hooks"]}
+    if "profiler" in needs:
+        parts.hooks |= {f"profiler.{n}": p for n, p in enumerate(listed(builder.part("profiler")))}
+    strategy = parts.strategy = strategy_for(parts.task) if strategy_for else None
+    if strategy:
+        place = functools.partial(strategy.place_held, built_with=sharded_init)
+        parts.held_parameters = place_held_modules(parts.holders, parts.trained, place, not saved)
+        sharded_init.restore_rest()
+        strategy.watch(parts.holders)
+    if "model" in needs:
+        with strategy.building() if strategy else nullcontext(), sharing():
+            if saved:
+                form: Any = "checkpoint" if saved.is_checkpoint else "export"
+                parts.model = builder.model(form, saved.run)
+            else:
+                parts.model = builder.model("checkpoint" if resumes else None, run)
+    drops_adapters = saved and not saved.is_checkpoint and has_adapters(parts.model)
+    if saved and drops_adapters:
+        # An export has no adapters, but the checkpoint names the attributes as with them.
+        load_saved(Parts(parts.model), saved, weights=False)
+        parts.model = without_adapters(parts.model, merge=False)
+    for module in (parts.model, parts.trained):
+        if strategy and module is not None:
+            strategy.prepare(module)
+    if parts.trained:
+        parts.trained.hand_back()
+    if saved:
+        name = saved.run and (saved.run.config["task"] or {}).get("_name_")
+        is_same_task = parts.task is not None and name in (None, builder.parts["task"].name)
+        attributes = ["model"] * (not drops_adapters) + ["task"] * is_same_task
+        load_saved(parts, saved, attributes=attributes)
+    return parts
+
+
+def load_saved(
+    parts: Parts,
+    saved: Saved,
+    *,
+    weights: bool = True,
+    attributes: Collection[str] = ("model", "task"),
+) -> None:
+    """Load a checkpoint or an export into the model and the task. Every reader of a run calls this.
+
+    `weights` are the model's and those that the task trains. `attributes` says whose other state
+    is restored. Modes and `requires_grad` stay as the reader has built them.
+    """
+    if weights:
+        parts.model = load_weights(parts.model, saved.file)
+    if weights and saved.run:
+        restore_generation_configs(parts.model, saved.run)
+    trained = {parts.trained.part_name: parts.trained} if parts.trained and weights else {}
+    stateful = trained | (parts.task_state if "task" in attributes else {})
+    if not (saved.state and checkpoints.located(saved.state, checkpoints.STATE).exists()):
+        if saved.state and stateful:
+            raise UserError(f"The task's own state was in {saved.state}, which is gone.")
+        if trained and not saved.run:
+            raise UserError(f"The task trains weights of its own, and {saved.file} has none.")
+        return
+    modules: list[nn.Module] = [each for each in (parts.model, parts.trained) if each is not None]
+    state = read_parts(saved.state, first_dtensor(modules))
+    if trained.keys() - state.keys():
+        raise UserError(f"The task trains weights of its own, and {saved.state} has none.")
+    tracked = {"model": parts.model} if "model" in attributes else {}
+    tracked |= {"(module 1)": parts.trained} if parts.trained and "task" in attributes else {}
+    holders = {"task": parts.task} if "task" in attributes and parts.task is not None else {}
+    modes = modes_of(modules)
+    wants_gradients = [(p, p.requires_grad) for module in modules for p in module.parameters()]
+    restore_task(stateful | {"(implicit)": ImplicitState(tracked, holders)}, state)
+    set_modes(modes)
+    for parameter, flag in wants_gradients:
+        parameter.requires_grad_(flag)
