@@ -15,7 +15,7 @@ from typing import Any
 from regkit.config.signatures import declared
 from regkit.config.yaml_files import to_yaml
 from regkit.debug.hashing import fingerprint
-from regkit.engine.data.streams import declares
+from regkit.engine.data.fetching import declares
 from regkit.engine.step import JobStep
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import check_experiment
@@ -33,8 +33,8 @@ _EVAL_BATCHES = 4
 _WARNING = re.compile(r"restart \d+\] WARNING (.*)")
 _MEASURED = ("train/", "val/", "test/")
 _DATA_HINT = (
-    "The dataset, a transform or collate keeps state of its own, such as a random generator. "
-    "Draw from the global generators, or give it reseed(seed)."
+    "The dataset, a transform or collate keeps state of its own, such as a counter, or makes "
+    "an RNG without a seed. Keep an RNG in an attribute, and let a sample depend on its index."
 )
 _SAME_BATCHES = "The batches were equal, so "
 _REPEAT_HINT = _SAME_BATCHES + (

@@ -73,8 +73,6 @@ def test_workers_see_what_a_hook_edits(edit, named, capsys):
     ("made", "used", "named"),
     [
         ("0", "setattr(self, 'own', self.own + 1) or self.own", "data.train.own"),
-        ("random.Random(0)", "self.own.random()", "data.train.own"),
-        ("numpy.random.default_rng(0)", "float(self.own.random())", "data.train.own"),
         ("torch.zeros(50)", "self.own[index].add_(1)", "data.train.own"),
     ],
 )
@@ -296,18 +294,67 @@ def test_an_empty_validation_stream_is_found_before_training():
     assert regkit.Run("out").step == 0
 
 
-def test_state_that_no_attribute_shows_is_warned_of(capfd):
+@pytest.mark.parametrize(
+    ("value", "where"),
+    [
+        ("next(COUNTER)", "data.train"),
+        ("next(COUNTER)", "data.val"),
+        ("float(next(COUNTER) > 24)", "data.train"),
+    ],
+)
+def test_state_that_no_attribute_shows_is_refused(value, where):
     add_parts(
-        """
-        GENERATOR = random.Random(0)
+        f"""
+        import itertools
+        COUNTER = itertools.count()
 
         @regkit.Dataset.register
-        class Global(Rows):
+        class Counting(Rows):
             def __getitem__(self, index):
-                return torch.full((4,), GENERATOR.random()), 0
+                return torch.full((4,), {value} / 9), 0
         """
     )
-    train(*SHORT, "data.train=global", TWO)
+    with pytest.raises(regkit.UserError, match=f"samples of {where} depend on what was loaded"):
+        train(*SHORT, f"{where}=counting", TWO)
+
+
+def test_an_edit_of_one_item_in_a_large_array_is_refused():
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Large(Rows):
+            def __init__(self):
+                super().__init__()
+                self.table = numpy.zeros(10**6)
+
+            def __getitem__(self, index):
+                row, label = super().__getitem__(index)
+                return row + float(self.table[12_347]), label
+
+        @regkit.Hook.register
+        class Edit:
+            def __init__(self, data):
+                self.data = data
+
+            def around_step(self, step):
+                self.data.train.table[12_347] = step.number > 9
+                yield
+        """
+    )
+    with pytest.raises(regkit.UserError, match="an edit that the loader workers have not seen"):
+        train(*SHORT, "data.train=large", "hooks.edit=true", TWO)
+
+
+def test_samples_that_no_seed_decides_are_only_warned_of(capfd):
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Unseeded(Rows):
+            def __getitem__(self, index):
+                return torch.full((4,), random.Random().random()), 0
+        """
+    )
+    assert train(*SHORT, "data.train=unseeded", TWO).status == "finished"
     assert capfd.readouterr().err.count("gives other samples for the same indices") == 1
 
 

@@ -20,22 +20,23 @@ def test_a_sound_experiment_passes_and_leaves_nothing(project):
     assert sorted(path.name for path in project.iterdir()) == ["exp.yaml", "parts.py"]
 
 
-def test_a_hidden_generator_is_found_in_each_comparison():
+def test_a_hidden_counter_is_found_in_each_comparison():
     add_parts(
         """
         @regkit.Dataset.register
         class Hidden(Rows):
-            generator = random.Random(0)
+            count = 0
             def __getitem__(self, index):
                 row, label = super().__getitem__(index)
-                return row + self.generator.random(), label
+                self.count += 1
+                return row + self.count / 50, label
         """
     )
     output = cli("verify", "exp.yaml", "data.train=hidden", expect=1)
     found = re.findall(r"first at step (\d+): the batch at position (\d+) \(samples \d", output)
     assert found == [("2", "0"), ("1", "1")]
-    assert "Loading changes data.train.generator" in output
-    assert "reseed(seed)" in output
+    assert "Loading changes data.train.count" in output
+    assert "keeps state of its own" in output
 
 
 def test_unsaved_state_is_named_by_its_tensor():

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from regkit.debug.hashing import fingerprint
-from regkit.engine.holdings import has_methods, held_by
+from regkit.engine.data.generators import HeldGenerators
 from regkit.kinds.batch_layout import BatchLayout
+from regkit.kinds.logged import collecting, log
 from regkit.kinds.timeline import loading_batch
 from regkit.registry.errors import UserError
 from regkit.runtime.collate import collate
@@ -41,6 +42,10 @@ class Loaded:
     def pin_memory(self) -> "Loaded":
         self.batches = map_tensors(lambda tensor: tensor.pin_memory(), self.batches)
         return self
+
+
+def declares(dataset: Any, name: str) -> bool:
+    return getattr(dataset, name, False) is True
 
 
 def is_stream(dataset: Any) -> bool:
@@ -83,17 +88,46 @@ class Fetcher:
     def __init__(self, name: str, dataset: Any, parts: list[Any], seed: int) -> None:
         """`parts` has the dataset and its transforms, as the config built them."""
         self.name, self.dataset, self.base_seed = name, dataset, seed
-        self.reseedable = [each for each in held_by(parts, depth=4) if has_methods(each, "reseed")]
+        self.generators = HeldGenerators([*parts, dataset], is_stream(dataset))
+        if declares(dataset, "splits_by_rank") or declares(dataset, "splits_by_worker"):
+            self.generators.leave_alone()  # the shares may rely on drawing the same shuffle
+        self.worker_batches = 0
+        """How many batches have come from loader workers."""
+        self.is_repeatable = True
         self.label = f"data.{name.replace('/', '.')}"
         self.collate = _collate_of(dataset)
-        self._may_draw = getattr(dataset, "draws_nothing", False) is not True
+        self._may_draw = not declares(dataset, "draws_nothing")
         self._fetch_many = getattr(dataset, "__getitems__", None)
 
     def seed(self, *key: int) -> None:
+        """Seed everything that loading the micro-batch with this key may draw from."""
+        self.generators.seed(self.base_seed, "held", self.name, *key)
+        self._seed_the_rest(key)
+
+    def _seed_the_rest(self, key: Sequence[int]) -> None:
         if self._may_draw:
             seed_all(None, self.base_seed, "load", self.name, *key)
-        for number, part in enumerate(self.reseedable):
+        for number, part in enumerate(self.generators.reseedable):
             part.reseed(derive(self.base_seed, "reseed", self.name, number, *key))
+
+    def seeded_batch(self, indices: Sequence[int], *key: int) -> Any:
+        """Load a micro-batch, and do so again if that has made a generator or built data."""
+        generators = self.generators
+        generators.find_new()
+        while True:
+            self.seed(*key)
+            with collecting() as logged:
+                batch = self.batch(indices)
+            if generators.undo_lazy_data():
+                self._seed_the_rest(key)
+                with collecting():
+                    self.batch(indices)
+                generators.find_new()
+            elif not generators.find_new():
+                break
+        for name, value in logged:
+            log(name, value)
+        return batch
 
     def batch(self, indices: Sequence[int]) -> Any:
         samples = self._many(indices) if self._fetch_many else self._singly(indices)
@@ -162,8 +196,8 @@ class StepReader:
         indices, size = self.indices(number), self.layout.micro_batch_size
         batches = []
         for position in self.positions:
-            self.fetcher.seed(number, position)
-            batches.append(self.fetcher.batch(indices[position * size : (position + 1) * size]))
+            own = indices[position * size : (position + 1) * size]
+            batches.append(self.fetcher.seeded_batch(own, number, position))
         return Loaded(batches, size)
 
 
@@ -207,6 +241,5 @@ class EvalReader:
         indices, loaded = self.layout.share(number, chunk)
         if not indices:
             return None
-        self.fetcher.seed(*loaded.key)
-        loaded.batches.append(self.fetcher.batch(indices))
+        loaded.batches.append(self.fetcher.seeded_batch(indices, *loaded.key))
         return loaded

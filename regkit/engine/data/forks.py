@@ -3,6 +3,7 @@
 import fcntl
 import gc
 import io
+import itertools
 import os
 import signal
 import socket
@@ -15,17 +16,18 @@ from typing import Any
 import torch
 
 from regkit.engine.data.fetching import Fetcher
-from regkit.engine.holdings import named_holdings
+from regkit.engine.holdings import walk
 from regkit.registry.errors import UserError
 from regkit.runtime import signals
 
 _PEEK_SECONDS = 5.0
 _IS_EMPTY = 3
+_MOST_OBJECTS = 10_000
 
 
 def _held_descriptors(fetcher: Fetcher) -> dict[int, str]:
     found = {}
-    for path, each in named_holdings(fetcher.label, fetcher.dataset, depth=4):
+    for path, each in itertools.islice(walk({fetcher.label: fetcher.dataset}), _MOST_OBJECTS):
         if isinstance(each, io.IOBase | socket.socket):
             with suppress(OSError, ValueError):  # closed, or only in memory
                 if each.fileno() > 2 and (isinstance(each, socket.socket) or each.readable()):

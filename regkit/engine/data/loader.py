@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from typing import Any
 
 from regkit.engine.data import streams
-from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, is_stream, length_of
-from regkit.engine.data.streams import Position, StepStream, declares
+from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, declares, is_stream, length_of
+from regkit.engine.data.streams import Position, StepStream
 from regkit.engine.data.watching import Watch
 from regkit.engine.data.workers import read_ahead, start_method
 from regkit.engine.settings import RunSettings
@@ -62,6 +62,10 @@ class TrainLoader:
                 total_steps=self._settings.total_steps,
             )
         self._stream.saved = dict(self._stream_positions)
+        if not all(each.get("seeds_generators") for each in self._stream.saved.values()):
+            self._stream.seeds_generators = False
+            self._stream.fetcher.generators.leave_alone()
+        self._stream.fetcher.generators.agree_across_ranks()
         if not self._workers:
             self._stream.start(batches_read)  # before a hook may edit what this restores
 
@@ -107,8 +111,8 @@ class TrainLoader:
     def _edited(self) -> list[str]:
         """What this process has changed in the data, of which each worker has an older copy."""
         dataset, *others = self._watches
-        own = dataset.edits() if self._stream else list(dataset.changes())
-        return own + [path for each in others for path in each.edits()]
+        own = dataset.changes(with_caches=not self._stream)
+        return own + [path for each in others for path in each.changes(with_caches=False)]
 
     def _stop_stale_workers(self, path: str) -> None:
         if self._stream:

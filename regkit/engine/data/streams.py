@@ -11,17 +11,17 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
-from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, mark_of
+from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, declares, mark_of
 from regkit.engine.holdings import has_methods
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
-from regkit.kinds.logged import collecting
+from regkit.kinds.logged import collecting, log
 from regkit.registry.errors import UserError
 from regkit.runtime import world
 
-HOW_TO_SEED = "If it shuffles, give it a seed, draw from the global RNGs, or add reseed(seed)."
+HOW_TO_SEED = "If it shuffles, give its RNG a seed, keep it in an attribute, or use a global one."
 
 
 class Position(TypedDict):
@@ -37,10 +37,8 @@ class Position(TypedDict):
     """It decides the seeds, so with another the mark may differ."""
     total_steps: int
     """What `regkit.progress()` said. An extension changes it."""
-
-
-def declares(dataset: Any, name: str) -> bool:
-    return getattr(dataset, name, False) is True
+    seeds_generators: NotRequired[bool]
+    """Whether regkit seeds the stream's own RNG objects. Older runs go on without that."""
 
 
 def state_of(dataset: Any) -> Any:
@@ -68,10 +66,34 @@ class _Stream:
     def __init__(self, fetcher: Fetcher) -> None:
         self.fetcher = fetcher
         self.samples: Iterator[Any] | None = None
-        self.next_number = 0
+        self.next_number = self.passes = 0
+        self._is_new = True
 
     def _start(self) -> Iterator[Any]:
         yield from self.fetcher.dataset
+
+    def _seeded_samples(self, count: int, position: int, *key: int) -> list[Any]:
+        """Take the next samples. Start over if the first ones have made a generator."""
+        fetcher, generators = self.fetcher, self.fetcher.generators
+        may_start_over = self._is_new and not generators.holds_iterator
+        self._is_new = False
+        if may_start_over:
+            generators.find_new()
+            state, passes = state_of(fetcher.dataset), self.passes
+            fetcher.seed(*key)
+            with collecting() as logged:
+                samples = self._take(count, position)
+            counters = generators.replaced_numbers()
+            if not generators.find_new():
+                for name, value in logged:
+                    log(name, value)
+                return samples
+            generators.put_back(counters)
+            self.samples, self.passes = None, passes
+            if state is not None:
+                fetcher.dataset.load_state_dict(state)
+        fetcher.seed(*key)
+        return self._take(count, position)
 
     def _take(self, count: int, position: int) -> list[Any]:
         if self.samples is None:  # not before now, so that it happens in the worker
@@ -97,7 +119,7 @@ class StepStream(_Stream):
         self.shares = max(1, workers) if declares(dataset, "splits_by_worker") else 1
         """How many streams take turns, a step each."""
         self.initial_state = state_of(dataset)
-        self.passes = 0
+        self.seeds_generators = True
         self.saved: dict[int, Position] = {}
         """Each share's position in the checkpoint."""
         self._has_started = self._has_diverged = False
@@ -183,8 +205,8 @@ class StepStream(_Stream):
 
     def _samples_of(self, number: int, position: int) -> list[Any]:
         size = self.layout.micro_batch_size
-        self.fetcher.seed(number, position)
-        return self._take(size, number * self.layout.batch_size + position * size)
+        first = number * self.layout.batch_size + position * size
+        return self._seeded_samples(size, first, number, position)
 
     def _read_step(self, number: int, keep: Sequence[int], marks: bool) -> list[Any]:
         batches, ends = [], []
@@ -221,6 +243,7 @@ class StepStream(_Stream):
             mark=self._mark,
             micro_batch_size=size,
             total_steps=timeline.progress().total_steps or 0,
+            seeds_generators=self.seeds_generators,
         )
         loaded.first_sample, loaded.has_diverged = self._mark, self._has_diverged
         loaded.previous_mark = previous if self.shares == 1 else None
@@ -236,10 +259,9 @@ class EvalStream(_Stream):
     def read(self, number: int) -> Loaded | None:
         samples: list[Any] = []
         for each in range(self.next_number, number + 1):
-            self.fetcher.seed(each)
             chunk = self.layout.chunk(each)
             with collecting() if each < number else nullcontext():
-                samples = self._take(len(chunk), chunk.start)
+                samples = self._seeded_samples(len(chunk), chunk.start, each)
             if samples and self.first_sample is None:
                 self.first_sample = mark_of([samples[0], samples[-1]])
         self.next_number = number + 1

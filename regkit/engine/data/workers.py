@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -23,11 +23,13 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from regkit.debug import breakpoints, timing
+from regkit.debug.hashing import fingerprint
 from regkit.debug.installing import install_builtins
-from regkit.engine.data.fetching import Loaded, Reader, StepReader
+from regkit.engine.data.fetching import Loaded, Reader, is_stream, mark_of
 from regkit.engine.data.forks import unshare_files
 from regkit.engine.data.sending import Sender
-from regkit.engine.data.watching import read_without_state
+from regkit.engine.data.streams import state_of
+from regkit.engine.data.watching import Watch
 from regkit.kinds import timeline
 from regkit.kinds.logged import collecting
 from regkit.registry.errors import OUT_OF_FILES, UserError, is_out_of_files, user_traceback
@@ -44,8 +46,8 @@ from regkit.runtime.torch_private.dataloader import (
 
 START_SECONDS = 20.0
 PATIENCE_SECONDS = 60.0
-_CHECKED_READS = {8**power for power in range(8)}
-"""The reads of a worker in which it looks for state in the dataset."""
+_COMPARED_BATCHES = {8**power for power in range(10)}
+"""Which of a dataset's batches from the workers are compared with the rank's own."""
 
 
 class WorkerError(Exception):
@@ -129,14 +131,9 @@ class _RoundRobin(IterableDataset[Any]):
 
     def _read(self, numbers: range) -> Iterator[Any]:
         reader, sender = self.reader, Sender()
-        for count, number in enumerate(numbers, start=1):
-            loaded: Loaded | None
+        for number in numbers:
             with collecting() as logged:
-                if isinstance(reader, StepReader) and count in _CHECKED_READS:
-                    is_first = number == self.numbers.start and world.current().rank == 0
-                    loaded = read_without_state(reader, number, may_warn=is_first)
-                else:
-                    loaded = reader.read(number)
+                loaded = reader.read(number)
             if loaded is None:
                 return
             loaded.logged = logged
@@ -150,16 +147,98 @@ def _unchanged(item: Any) -> Any:
 def read_ahead(
     reader: Reader, numbers: range, workers: int, device: torch.device, may_split: bool = False
 ) -> Generator[Loaded, None, None]:
-    """With `may_split`, the dataset sees which worker it is in."""
+    """Yield the batches with these numbers. All ranks call it.
+
+    With `may_split`, the dataset sees which worker it is in.
+    """
+    fetcher = reader.fetcher
+    fetcher.generators.agree_across_ranks()
     if not workers:
-        for number in numbers:
-            if (loaded := on_one_thread(reader.read, number)) is None:
-                return
-            yield loaded
+        with fetcher.generators.restored():
+            for number in numbers:
+                if (loaded := on_one_thread(reader.read, number)) is None:
+                    return
+                yield loaded
         return
-    pool = _start_workers(
-        _RoundRobin(reader, numbers, may_split), workers, device.type in ("cuda", "xpu")
+    is_pinned = device.type in ("cuda", "xpu")
+    with closing(
+        _from_workers(_RoundRobin(reader, numbers, may_split), workers, is_pinned)
+    ) as items:
+        for number, item in zip(numbers, items, strict=False):
+            fetcher.worker_batches += 1
+            is_due = fetcher.worker_batches in _COMPARED_BATCHES or number == numbers[-1]
+            if is_due and fetcher.is_repeatable and not is_stream(fetcher.dataset):
+                _compare_with_own(reader, number, item)
+            yield item
+
+
+class _ReadingTwice:
+    """Reads a batch twice, and reports both and what the second read has changed."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.fetcher = reader, reader.fetcher
+
+    def read(self, number: int) -> Loaded:
+        dataset, label = self.fetcher.dataset, self.fetcher.label
+        first = self.reader.read(number)
+        assert first
+        mark, state = mark_of(first.batches), fingerprint(state_of(dataset))
+        watch = Watch(label, dataset)
+        second = self.reader.read(number)
+        assert second
+        if fingerprint(state_of(dataset)) != state:
+            raise UserError(
+                f"Loading changes the state_dict of {label} in a loader worker, where no "
+                "checkpoint sees it. Use trainer.workers=0, or make __getitem__ depend on its "
+                "index alone."
+            )
+        return Loaded([first.batches, mark == mark_of(second.batches), watch.changes()], 0)
+
+
+def _compare_with_own(reader: Reader, number: int, loaded: Loaded) -> None:
+    """Refuse a worker's batch that differs from what the rank's copy of the dataset gives.
+
+    A new worker reads that copy, so that the rank opens no file and starts no thread for it.
+    """
+
+    def read_own() -> tuple[str, bool, list[str]]:
+        once = _RoundRobin(_ReadingTwice(reader), range(number, number + 1), may_split=False)
+        with closing(_from_workers(once, 1, is_pinned=False)) as items:
+            batches, repeats, changed = next(items).batches
+        return mark_of(batches), repeats, changed
+
+    label = reader.fetcher.label
+    own, repeats, changed = read_own()
+    if repeats and own == mark_of(loaded.batches):
+        return
+    if changed and not repeats:
+        names = ", ".join(changed[:3])
+        cause = f"Loading changes {names}, and the same indices then give other samples."
+    elif own == read_own()[0]:
+        cause = (
+            f"The samples of {label} depend on what was loaded before them, or on an edit that "
+            "the loader workers have not seen."
+        )
+    else:
+        reader.fetcher.is_repeatable = False
+        if world.current().rank == 0:
+            logging.getLogger(__name__).warning(
+                f"{label} gives other samples for the same indices and seeds, with or without "
+                "workers, so the run cannot be repeated. If it makes an RNG without a seed for "
+                "each sample, keep that RNG in an attribute."
+            )
+        return
+    raise UserError(
+        f"{cause} Each loader worker has a copy of its own, so the result would depend on "
+        "trainer.workers. Make __getitem__ depend on its index and regkit.progress() alone, or "
+        "use trainer.workers=0."
     )
+
+
+def _from_workers(
+    dataset: _RoundRobin, workers: int, is_pinned: bool
+) -> Generator[Loaded, None, None]:
+    pool = _start_workers(dataset, workers, is_pinned)
     try:
         while (item := pool.next()) is not None:
             if isinstance(item, _Failure):
