@@ -131,7 +131,7 @@ def on_class(generator):
 
 def in_module(generator):
     globals()["MODULES_GENERATOR"] = generator
-    return lambda: globals().get("absent") or draw(MODULES_GENERATOR)  # noqa: F821
+    return lambda: draw(MODULES_GENERATOR)  # noqa: F821
 
 
 @pytest.mark.parametrize(

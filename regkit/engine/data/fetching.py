@@ -44,10 +44,6 @@ class Loaded:
         return self
 
 
-def declares(dataset: Any, name: str) -> bool:
-    return getattr(dataset, name, False) is True
-
-
 def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
@@ -89,14 +85,12 @@ class Fetcher:
         """`parts` has the dataset and its transforms, as the config built them."""
         self.name, self.dataset, self.base_seed = name, dataset, seed
         self.generators = HeldGenerators([*parts, dataset], is_stream(dataset))
-        if declares(dataset, "splits_by_rank") or declares(dataset, "splits_by_worker"):
-            self.generators.leave_alone()  # the shares may rely on drawing the same shuffle
         self.worker_batches = 0
         """How many batches have come from loader workers."""
         self.is_repeatable = True
         self.label = f"data.{name.replace('/', '.')}"
         self.collate = _collate_of(dataset)
-        self._may_draw = not declares(dataset, "draws_nothing")
+        self._may_draw = getattr(dataset, "draws_nothing", False) is not True
         self._fetch_many = getattr(dataset, "__getitems__", None)
 
     def seed(self, *key: int) -> None:

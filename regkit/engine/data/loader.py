@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from typing import Any
 
 from regkit.engine.data import streams
-from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, declares, is_stream, length_of
-from regkit.engine.data.streams import Position, StepStream
+from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, is_stream, length_of
+from regkit.engine.data.streams import Position, StepStream, declares
 from regkit.engine.data.watching import Watch
 from regkit.engine.data.workers import read_ahead, start_method
 from regkit.engine.settings import RunSettings

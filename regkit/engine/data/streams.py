@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NotRequired, TypedDict
 
-from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, declares, mark_of
+from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, mark_of
 from regkit.engine.holdings import has_methods
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
@@ -39,6 +39,10 @@ class Position(TypedDict):
     """What `regkit.progress()` said. An extension changes it."""
     seeds_generators: NotRequired[bool]
     """Whether regkit seeds the stream's own RNG objects. Older runs go on without that."""
+
+
+def declares(dataset: Any, name: str) -> bool:
+    return getattr(dataset, name, False) is True
 
 
 def state_of(dataset: Any) -> Any:
@@ -68,6 +72,8 @@ class _Stream:
         self.samples: Iterator[Any] | None = None
         self.next_number = self.passes = 0
         self._is_new = True
+        if any(declares(fetcher.dataset, name) for name in ("splits_by_rank", "splits_by_worker")):
+            fetcher.generators.leave_alone()  # the shares may rely on drawing the same shuffle
 
     def _start(self) -> Iterator[Any]:
         yield from self.fetcher.dataset
