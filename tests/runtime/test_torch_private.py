@@ -291,7 +291,7 @@ def test_parse_to():
     assert modules.PARSE_TO in seen
 
 
-def test_omp_set_num_threads():
+def test_loading_uses_one_thread_and_restores_the_count():
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
