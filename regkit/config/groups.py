@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import hydra.conf
 from hydra import version
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.core_plugins.importlib_resources_config_source import (
@@ -235,9 +234,6 @@ def as_appended(override: Override) -> Override:
 
 @contextmanager
 def _current_hydra_rules() -> Iterator[None]:
-    if not hydra.__version__.startswith("1.3."):  # later ones have no others
-        yield
-        return
     base = version.VersionBase.instance()
     previous = base.version_base
     version.setbase(None)

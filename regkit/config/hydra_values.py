@@ -3,24 +3,16 @@
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import omegaconf
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 OUTPUT_DIR = "runtime.output_dir"
-
-
-def set_resolver(name: str, resolver: Callable[..., Any]) -> None:
-    """OmegaConf 2.4 renames the method to what in 2.3 is a deprecated one."""
-    is_old = omegaconf.__version__.startswith("2.3.")
-    register: Any = OmegaConf.register_new_resolver if is_old else OmegaConf.register_resolver
-    register(name, resolver, replace=True)
 
 
 @dataclass
@@ -47,11 +39,11 @@ class HydraValues:
             read[path] = self._value(str(path), _root_)
             return read[path]
 
-        set_resolver("hydra", resolve)
+        OmegaConf.register_new_resolver("hydra", resolve, replace=True)
         try:
             yield read
         finally:
-            set_resolver("hydra", _from_app)
+            OmegaConf.register_new_resolver("hydra", _from_app, replace=True)
 
     def _value(self, path: str, root: Any) -> Any:
         if path == OUTPUT_DIR:

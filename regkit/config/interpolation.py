@@ -14,7 +14,7 @@ from omegaconf.resolvers import oc
 
 from regkit.config import secrets
 from regkit.config.environment import variables_in
-from regkit.config.hydra_values import OUTPUT_DIR, HydraValues, set_resolver
+from regkit.config.hydra_values import OUTPUT_DIR, HydraValues
 from regkit.config.limits import WRITTEN, Limits, SizeCounter
 from regkit.config.moved_keys import point_at_vars
 from regkit.config.problems import BROKEN, MOST_SHOWN, ConfigError, Key, Origin, dotted
@@ -42,11 +42,11 @@ def saved_form(value: Any, unresolved: dict[Key, str], key: Key = ()) -> Any:
 
 @contextmanager
 def _environment(env: Callable[..., str | None]) -> Iterator[None]:
-    set_resolver("oc.env", env)
+    OmegaConf.register_new_resolver("oc.env", env, replace=True)
     try:
         yield
     finally:
-        set_resolver("oc.env", oc.env)
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
 
 
 @contextmanager
