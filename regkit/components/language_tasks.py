@@ -49,7 +49,6 @@ class CausalLM:
             raise UserError(
                 "causal-lm would show an encoder-decoder its targets. Use task=seq2seq."
             )
-        unused = 0
         if isinstance(batch, Tensor):
             outputs, targets = model(batch[:, :-1]), batch[:, 1:]
             logits = logits_of(outputs)
@@ -61,12 +60,16 @@ class CausalLM:
             outputs = model(tokens, **_further_inputs(model, batch))
             labels = batch.get("labels", tokens)
             labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
-            logits, targets, unused = logits_of(outputs), labels[:, 1:], 1
+            # The last position has no target. Slicing it off would copy all the logits.
+            logits, targets = (
+                logits_of(outputs),
+                functional.pad(labels[:, 1:], (0, 1), value=IGNORED),
+            )
         else:
             tokens, targets = as_pair(batch, "causal-lm")
             logits = logits_of(outputs := model(tokens))
         count = (targets != IGNORED).sum()
-        total = _summed_loss(logits, targets, unused)
+        total = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
         loss, auxiliary = total / count.clamp(min=1), getattr(outputs, "aux_loss", None)
         if not isinstance(auxiliary, Tensor):
             return Output(loss, count, finite_when_empty=True)
@@ -81,17 +84,6 @@ class CausalLM:
         if _has_prompts(batch):
             return self._generation.continue_prompts(model, batch)
         return {"output": logits_of(model(batch["input_ids"], **_further_inputs(model, batch)))}
-
-
-def _summed_loss(logits: Tensor, targets: Tensor, unused: int) -> Tensor:
-    """The last `unused` positions have no target. Slicing them off would copy all the logits."""
-    if not unused:
-        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
-    padded = functional.pad(targets, (0, unused), value=IGNORED)
-    each = functional.cross_entropy(logits.flatten(0, 1), padded.flatten(), reduction="none")
-    each = each.view(padded.shape)[:, :-unused].reshape(-1, 1)
-    # A plain sum would add in another order than cross_entropy does, and so change the last bit.
-    return functional.nll_loss(-each, targets.flatten().clamp(max=0), reduction="sum")
 
 
 def _has_prompts(batch: Mapping[str, Any]) -> bool:

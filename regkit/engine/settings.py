@@ -37,5 +37,5 @@ class RunSettings:
         return self.timeline.total_steps
 
     def seed_rngs(self, *key: int | str) -> None:
-        """Seed the global RNGs. The keys decide results, so never change one."""
+        """Seed the global RNGs from the run's seed and this key."""
         seed_all(self.device, self.seed, *key)

@@ -63,6 +63,27 @@ def test_four_processes_resume_to_the_same_bits():
     assert_same_run(four, stopped)
 
 
+def test_an_idle_hook_or_a_profiler_leaves_the_weights_of_two_processes_as_they_are():
+    add_parts(
+        """
+        @regkit.Task.register
+        class Uneven:
+            def step(self, model, batch):
+                loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
+                return regkit.Output(loss, weight=batch[0].abs().sum().item())
+
+        @regkit.Hook.register
+        class Idle:
+            def before_update(self, step):
+                pass
+        """
+    )
+    settings = "launcher.processes=2", "task=uneven", "trainer={batch_size:12,micro_batch_size:3}"
+    alone = train_by_cli(*settings)
+    for looker in ("hooks.idle=true", "profiler=throughput"):
+        assert_same_weights(alone, train_by_cli(*settings, looker))
+
+
 def test_ranks_without_hooks_still_agree_on_a_signal_and_on_text():
     add_parts(
         """

@@ -56,12 +56,12 @@ class Strategy:
 
     @classmethod
     def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
-        """The `trainer` keys that this strategy cannot work with, for `regkit check`."""
+        """Yield the `trainer` keys that this strategy cannot work with, for `regkit check`."""
         yield from ()
 
     @classmethod
     def shard_counts(cls, trainer: TrainerConfig, ranks: int, nodes: int) -> tuple[int, int, int]:
-        """How many shards the parameters, the gradients and the optimizer's state each have."""
+        """Count the shards of the parameters, of the gradients and of the optimizer's state."""
         return 1, 1, 1
 
     @classmethod
@@ -71,7 +71,7 @@ class Strategy:
 
     @classmethod
     def zero_stage(cls, trainer: TrainerConfig) -> int | None:
-        """DeepSpeed's, for accelerate to report."""
+        """Return DeepSpeed's ZeRO stage, for accelerate to report."""
         return None
 
     def __init__(self, settings: RunSettings) -> None:
@@ -102,7 +102,7 @@ class Strategy:
     # Before the first step.
 
     def building(self) -> AbstractContextManager[None]:
-        """Around the model's constructor and init schemes."""
+        """Return the context in which the model is constructed and initialised."""
         return nullcontext()
 
     def prepare(self, module: nn.Module) -> None:
@@ -139,20 +139,18 @@ class Strategy:
         self._compile(module, backend)
 
     def place_held(self, path: str, module: nn.Module, built_with: ShardedInit) -> None:
-        """A frozen module that the task or a hook holds."""
+        """Place a frozen module that the task or a hook holds."""
         devices.move_module(module, self.settings.device)
 
     def watch(self, holders: Mapping[str, Any]) -> None:
-        """The task, the hooks and the job's state by name, for the modules that they hold."""
+        """Take the task, the hooks and the job's state by name, to find the modules in them."""
 
     def _place_module(self, module: nn.Module) -> None:
         module.to(self.settings.device)
         collectives.broadcast_tensors([*module.parameters(), *saved_buffers(module).values()])
 
-    def start(
-        self, optimizers: list[Any], plain: bool = False, float64_weights: bool = False
-    ) -> None:
-        """Once the job's optimizers are known. Only `DDP` heeds the two flags."""
+    def start(self, optimizers: list[Any], plain: bool = False) -> None:
+        """Take the job's optimizers, before the first step. `plain` is as in `Loop.steps`."""
         self.optimizers = optimizers
         given = set(map(id, parameters_of(optimizers)))  # DeepSpeed is about to replace them
         self._set_up_optimizers()
@@ -177,7 +175,7 @@ class Strategy:
         self._unused = []
 
     def _set_up_optimizers(self) -> None:
-        """State that an optimizer made before its module was placed is still on the CPU."""
+        """Move the state that an optimizer made on the CPU, before its module was placed."""
         for optimizer in self.optimizers:
             for parameter, state in getattr(optimizer, "state", {}).items():
                 for key, value in state.items() if isinstance(parameter, Tensor) else ():
@@ -186,7 +184,7 @@ class Strategy:
                         state[key] = value.to(parameter.device)
 
     def for_checkpoint(self, part: Any) -> Any:
-        """The object whose `state_dict` stands for this part of the job's state."""
+        """Return the object whose `state_dict` stands for this part of the job's state."""
         return part
 
     def close(self) -> None:
@@ -203,7 +201,7 @@ class Strategy:
         self.own_losses, self._totals = [], None
 
     def around_pass(self) -> AbstractContextManager[Any]:
-        """Around one `for batch in step`."""
+        """Return the context around one `for batch in step`."""
         return _NOTHING
 
     def around_micro_batch(self, position: int) -> AbstractContextManager[Any]:
@@ -221,7 +219,7 @@ class Strategy:
         return torch.autocast(self._device_type, self._autocast_dtype, enabled, cache_enabled=False)
 
     def backward(self, output: Output, weight: Weight, is_last: bool) -> None:
-        """`is_last`: this is the rank's last micro-batch before an update."""
+        """Add a micro-batch's gradients. `is_last` marks the rank's last one before an update."""
         is_known = is_on_host(weight)
         weight = 0 if is_known and not weight else weight
         self._pending_losses.append((output.loss.detach(), weight))
@@ -235,7 +233,7 @@ class Strategy:
                 self._backward(loss, is_last)
 
     def _scale_loss(self, loss: Tensor, weight: Weight) -> Tensor | None:
-        """None for a micro-batch whose weight is known to be 0."""
+        """Scale the loss by its weight, or return None if that is known to be 0."""
         is_known = is_on_host(weight)
         is_only = self.settings.layout.count == 1 and len(self._pending_losses) == 1
         if is_only:  # so that the only loss needs no scaling
@@ -247,7 +245,7 @@ class Strategy:
         return None if is_known and not weight and not self._syncs_statistics else loss
 
     def _leaves(self, loss: Tensor) -> list[Tensor]:
-        """The tensors in which the backward pass accumulates gradients."""
+        """List the tensors in which the backward pass accumulates gradients."""
         return [parameter for parameter in self._parameters if parameter.requires_grad]
 
     def _backward(self, loss: Tensor | None, is_last: bool) -> None:
@@ -288,7 +286,7 @@ class Strategy:
         return self._unit / total if total and total != self._unit else None
 
     def _factor_after_averaging(self) -> Weight:
-        """`_reduce`, if the backward pass has already averaged the gradients over the ranks."""
+        """Return `_reduce`'s factor for gradients that the backward pass has already averaged."""
         self._totals = weighted_totals(self.own_losses)
         collectives.reduce_tensors([self._totals])
         if self._totals.is_cpu and not self._totals[1]:
@@ -319,7 +317,7 @@ class Strategy:
                 )
 
     def clip(self, optimizers: Sequence[Any], limit: float) -> Tensor:
-        """Returns the norm before clipping."""
+        """Clip the gradients, and return their norm before that."""
         return nn.utils.clip_grad_norm_(parameters_of(optimizers), limit)
 
     def step(self, optimizer: Any, *closure: Any) -> None:
@@ -331,7 +329,7 @@ class Strategy:
             optim.step(optimizer)
 
     def skip(self) -> None:
-        """In place of `clip` and `step`."""
+        """Skip the update. This is called in place of `clip` and `step`."""
 
     def end_update(self) -> None:
         if self.scaler:
@@ -345,13 +343,13 @@ class Strategy:
     # An evaluation.
 
     def eval_batches(self, batches: Iterator[Loaded]) -> Iterator[Loaded]:
-        """The evaluator works on each while it is yielded."""
+        """Yield the batches. The evaluator works on each while it is yielded."""
         return batches
 
     # What hooks read through the step.
 
     def gradients(self, optimizers: Sequence[Any]) -> list[Tensor]:
-        """The gradients, or this rank's shards of them."""
+        """List the gradients, or this rank's shards of them."""
         return [p.grad for p in parameters_of(optimizers) if p.grad is not None]
 
     @property
@@ -379,7 +377,7 @@ def _warn_of(names: list[str], cause: str, fix: str) -> None:
 
 
 def _unregistered(model: nn.Module, optimized: Container[int]) -> Iterator[str]:
-    """Trainable layers in a plain list or dict, which `parameters()` leaves out."""
+    """Yield the trainable layers in a plain list or dict, which `parameters()` leaves out."""
     own, torchs = set(map(id, model.parameters())), vars(nn.Module())
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
@@ -396,7 +394,7 @@ def _group_sizes(optimizers: Sequence[Any]) -> list[int]:
 
 
 def weighted_totals(losses: list[tuple[Tensor, Weight]]) -> Tensor:
-    """The sum of loss times weight, and the sum of weights."""
+    """Return the sum of loss times weight, and the sum of weights."""
     values = torch.stack([loss.float() for loss, _ in losses])
     weights = torch.stack(
         [torch.as_tensor(w).to(values, non_blocking=True).reshape(()) for _, w in losses]

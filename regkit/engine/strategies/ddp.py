@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from regkit.engine.holdings import parameters_of
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.base import Strategy, Weight
+from regkit.engine.strategies.base import Strategy
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 from regkit.runtime.torch_private.dataloader import version_of
@@ -30,31 +30,19 @@ class DDP(Strategy):
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
         self._buckets: dict[tuple[int, ...], GradientBuckets] = {}
-        self._float64_weights = self._overlaps = False
+        self._overlaps = False
 
     def _compile_whole(self, module: nn.Module, backend: str) -> None:
-        """As one graph, the backward pass would hand over all gradients only at its end."""
+        """Compile a graph for each bucket, since one graph yields its gradients only at its end."""
         is_alone = self.settings.layout.processes == 1
         split = backend if is_alone else splitting_backend(backend, collectives.BUCKET_BYTES)
         self._compile(module, split)
 
-    def start(
-        self, optimizers: list[Any], plain: bool = False, float64_weights: bool = False
-    ) -> None:
-        """With `float64_weights`, CPU ranks divide by the total weight in float64, not float32.
-
-        That changes only the last bit. It is how regkit has always rounded a `plain` job with
-        torch's optimizers and no hook in the step, and such a run has to resume to the same bits.
-        """
+    def start(self, optimizers: list[Any], plain: bool = False) -> None:
         super().start(optimizers)
         # Any other job may edit a gradient through `.data` after its bucket has gone.
         # With SyncBatchNorm, ranks could send a bucket on different sides of its collectives.
         self._overlaps = plain and len(optimizers) == 1 and not self._syncs_statistics
-        self._float64_weights = (
-            float64_weights
-            and self.settings.device.type == "cpu"
-            and all(type(each).__module__.startswith("torch.optim") for each in optimizers)
-        )
 
     def _backward(self, loss: Tensor | None, is_last: bool) -> None:
         if is_last and self.settings.layout.processes > 1 and self._overlaps:
@@ -64,14 +52,6 @@ class DDP(Strategy):
         else:
             super()._backward(loss, is_last)
 
-    def _reduce(self, optimizers: Sequence[Any]) -> Weight | None:
-        if not self._float64_weights or self.settings.layout.processes == 1:
-            return super()._reduce(optimizers)
-        pairs = [(float(loss), float(weight)) for loss, weight in self.own_losses if weight]
-        own = [sum(loss * weight for loss, weight in pairs), sum(weight for _, weight in pairs)]
-        self._totals = self._all_reduce(optimizers, torch.tensor(own, dtype=torch.float32))
-        return self._unit / max(self._totals.tolist()[1], 1e-20)
-
     def _all_reduce(self, optimizers: Sequence[Any], totals: Tensor) -> Tensor:
         if buckets := self._buckets_for(optimizers):
             return buckets.finish(totals, self._overlaps)
@@ -79,12 +59,13 @@ class DDP(Strategy):
         return totals
 
     def _buckets_for(self, optimizers: Sequence[Any]) -> "GradientBuckets | None":
-        parameters = [p for p in parameters_of(optimizers) if p.requires_grad]
+        trained = {id(p) for p in parameters_of(optimizers) if p.requires_grad}
+        parameters = [p for p in self._parameters if id(p) in trained]
         if not parameters:
             return None
         key = tuple(map(id, parameters))  # it changes when a hook freezes or unfreezes a layer
         if key not in self._buckets:
-            self._buckets[key] = GradientBuckets(parameters, self._parameters)
+            self._buckets[key] = GradientBuckets(parameters)
         return self._buckets[key]
 
     def close(self) -> None:
@@ -95,16 +76,10 @@ class DDP(Strategy):
 class GradientBuckets:
     """All but the last bucket are all-reduced while the backward pass goes on."""
 
-    def __init__(self, parameters: list[Tensor], in_modules: list[Tensor]) -> None:
-        """`parameters` are in the optimizer's order, and `in_modules` in the order of their use."""
-        places = {id(parameter): place for place, parameter in enumerate(parameters)}
+    def __init__(self, parameters: list[Tensor]) -> None:
+        """Cut `parameters`, which are in the order of their use, into buckets."""
         # Gradients arrive roughly in reverse. The last bucket waits for the update.
-        arriving = [parameter for parameter in reversed(in_modules) if id(parameter) in places]
-        # Within a bucket, the place decides the order of a sum over three ranks or more.
-        self.buckets = [
-            sorted(bucket, key=lambda parameter: -places[id(parameter)])
-            for bucket in collectives.buckets(arriving, collectives.BUCKET_BYTES)
-        ]
+        self.buckets = collectives.buckets(reversed(parameters), collectives.BUCKET_BYTES)
         self._parameters = [parameter for bucket in self.buckets for parameter in bucket]
         self._sizes = [[parameter.numel() for parameter in bucket] for bucket in self.buckets]
         self._all_used = torch.ones(
@@ -136,7 +111,7 @@ class GradientBuckets:
 
     @contextmanager
     def overlapping(self) -> Iterator[None]:
-        """Around the last backward pass before an update."""
+        """Send each bucket once it is full, during the last backward pass before an update."""
         self._missing = [set(map(id, bucket)) for bucket in self.buckets[:-1]]
         try:
             yield
@@ -163,7 +138,7 @@ class GradientBuckets:
 
     @torch.no_grad()
     def finish(self, totals: Tensor, may_have_sent: bool) -> Tensor:
-        """Leaves the sums in `.grad`. Returns the sum of `totals`, which travel with them."""
+        """Put the sums in `.grad`, and return the sum of `totals`, which travel with them."""
         self._send_all_but_last()
         self._is_stale |= any(p.grad is not g or version_of(g) != v for p, g, v in self._as_sent)
         # If any rank sent a bucket too early, all ranks have to send theirs again.

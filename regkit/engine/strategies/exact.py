@@ -62,9 +62,7 @@ class Exact(Strategy):
             if not (part is None or is_optimizer(part) or is_scheduler(part)):
                 self._holders[name] = part
 
-    def start(
-        self, optimizers: list[Any], plain: bool = False, float64_weights: bool = False
-    ) -> None:
+    def start(self, optimizers: list[Any], plain: bool = False) -> None:
         super().start(optimizers)
         self._undo.enter_context(momentum_fixed(lambda: self._pass is not None))
         if self.scaler:  # it starts at its first loss, which a rank may never have
