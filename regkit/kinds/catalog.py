@@ -130,22 +130,10 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
         "fsdp": "engine.strategies.fsdp:FSDP",
     },
 }
-# Added after the first release, so a user's plugin may have had the name first.
-_GIVE_WAY = (
-    "chat",
-    "kfold",
-    "lightning",
-    "lightning-data",
-    "seq2seq",
-    "text-pairs",
-    "tokens",
-    "wsd",
-)
 
 for _kind, _references in _OWN.items():
     for _name, _reference in _references.items():
         _kind.register_lazy(_name, f"regkit.{_reference}")
-        find_entry(_kind, _name).gives_way = _name in _GIVE_WAY
 for _name in _TORCH_OPTIMIZERS:
     kinds.Optimizer.register_lazy(_name.lower(), f"torch.optim:{_name}")
 kinds.Optimizer.register_lazy("sparse-adam", "torch.optim:SparseAdam")
@@ -155,3 +143,6 @@ kinds.Scheduler.register_lazy(
     "reduce-on-plateau", "regkit.components.schedulers:ReduceOnPlateau", "reduce-lr-on-plateau"
 )
 kinds.Transform.register_lazy("normalize", "regkit.components.images.values:Normalize", "normalise")
+for _kind in _OWN:
+    for _name in _kind.registered_names():
+        find_entry(_kind, _name).is_built_in = True

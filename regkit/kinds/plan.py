@@ -33,7 +33,9 @@ from regkit.registry.mixin import find_entry
 from regkit.registry.names import is_reference
 from regkit.registry.snapshot import Snapshot
 from regkit.registry.sources import is_installed, reachable_from
-from regkit.registry.table import Lazy, Site
+from regkit.registry.table import Entry, Site
+from regkit.runtime import active
+from regkit.runtime.logs import FILE_ONLY
 
 _SECTIONS: dict[Key, type] = {
     (): ExperimentConfig,
@@ -160,6 +162,12 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None) -> Plan:
         logging.getLogger(__name__).warning(
             f"The job '{parts['job'].name}' does not use {key}, so setting it changes nothing."
         )
+    for part, entry in _registered(parts):
+        if entry.replaces_built_in:
+            logging.getLogger(__name__).info(
+                f"{dotted(part.key)}: '{part.name}' from {entry.site} replaces the built-in part.",
+                extra=FILE_ONLY if active.folder() else None,  # the launch has shown it
+            )
     implied = (_plugin_for(site) for _, site in _own_registrations(parts))
     plain["plugins"] = list(dict.fromkeys([*located, *filter(None, implied)]))
     plain["name"] = str(plain["name"])
@@ -228,14 +236,18 @@ def load_plugins(tree: Tree) -> LoadedPlugins:
     return LoadedPlugins(resolver, located, all_loaded)
 
 
-def _own_registrations(parts: dict[str, Any]) -> Iterator[tuple[Component, Site]]:
-    """The parts that the calling program registered itself, not through `plugins`."""
+def _registered(parts: dict[str, Any]) -> Iterator[tuple[Component, Entry]]:
+    """Yield each part that the config names by a registered name, with its registration."""
     for part in nested(parts):
         if isinstance(part, Component) and part.kind and part.name and not is_reference(part.name):
-            entry = find_entry(part.kind, part.name)
-            built_in = isinstance(entry.value, Lazy) and entry.site.module.startswith("regkit.")
-            if not entry.loaded_by_regkit and not built_in:
-                yield part, entry.site
+            yield part, find_entry(part.kind, part.name)
+
+
+def _own_registrations(parts: dict[str, Any]) -> Iterator[tuple[Component, Site]]:
+    """Yield the parts that the calling program registered itself, not through `plugins`."""
+    for part, entry in _registered(parts):
+        if not entry.loaded_by_regkit and not entry.is_built_in:
+            yield part, entry.site
 
 
 def _plugin_for(site: Site) -> str | None:

@@ -41,8 +41,9 @@ class Entry:
     site: Site
     override: bool
     loaded_by_regkit: bool = False
-    gives_way: bool = False
+    is_built_in: bool = False
     """Any other registration of its name overrides it."""
+    replaces_built_in: bool = False
     replaced: dict[str, "Entry"] = field(default_factory=dict)
 
     def repeats(self, other: "Entry") -> bool:
@@ -74,8 +75,11 @@ def add(entry: Entry, *, only_over_yielding: bool = False) -> None:
     names = {lookup_key(name): name for name in (entry.name, *entry.aliases)}
     for key, name in names.items():
         old = table.get(key)
-        entry.override |= old is not None and old.gives_way
-        if old is None or old in _yielding or old.gives_way:
+        if old is None:
+            continue
+        entry.override |= old.is_built_in
+        entry.replaces_built_in |= old.is_built_in or old.replaces_built_in
+        if old in _yielding or old.is_built_in:
             continue
         if only_over_yielding:
             return

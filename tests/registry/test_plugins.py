@@ -2,12 +2,13 @@ import inspect
 import json
 import os
 import pickle
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from support import call, cli, mistakes, write
+from support import add_parts, assert_same_weights, call, check, cli, mistakes, train, write
 
 import regkit
 from regkit.registry.plugins import code_from, import_reference, load_plugin
@@ -156,6 +157,33 @@ def test_an_override_in_one_experiment_does_not_reach_the_next(project):
     write("other.py", "import regkit\nregkit.Job.register_value(lambda: 1, 'train', override=True)")
     assert regkit.run({"plugins": ["other.py"]}).summary == {"result": 1}
     assert regkit.run("exp.yaml").step == 20
+
+
+@pytest.mark.parametrize(
+    ("key", "kind", "name", "part"),
+    [("model", "Model", "mlp", "TinyNet"), ("optimizer", "Optimizer", "adamw", "torch.optim.SGD")],
+)
+def test_a_plugin_takes_a_built_in_name_for_its_own_experiment(project, key, kind, name, part):
+    registry = getattr(regkit, kind)
+    built_in = registry.get_value_from_registry(name)
+    write("other.py", Path("parts.py").read_text())
+    expected = train("optimizer={_name_:sgd,lr:0.01}" if key == "optimizer" else "seed=0")
+    add_parts(f"regkit.{kind}.register_value({part}, '{name}')")
+    overrides = ["model={_name_:mlp,classes:{_from_:data.train.num_classes}}"] * (key == "model")
+    output = cli("run", "exp.yaml", *overrides, "--out", "own")
+    line = rf"{key}: '{name}' from \S*parts\.py:\d+ replaces the built-in part"
+    assert len(re.findall(line, output)) == 1
+    assert re.search(line, regkit.Run("own").log_file(0).read_text())
+    assert_same_weights(regkit.Run("own"), expected)
+    check(*overrides)
+    check("plugins=[other.py]")
+    assert registry.get_value_from_registry(name) is built_in
+
+
+def test_two_plugins_cannot_share_a_built_in_name():
+    regkit.Model.register_value(max, "mlp")
+    with pytest.raises(KeyError, match="'mlp' is taken"):
+        regkit.Model.register_value(min, "mlp")
 
 
 def test_a_module_name_beside_the_config_works_from_anywhere():
