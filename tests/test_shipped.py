@@ -114,7 +114,7 @@ def test_quickstart_runs_from_an_install(form, tmp_path):
     else:
         call([*pip, "wheel", *offline, source])
         (package,) = Path().glob("*.whl")
-        assets = {str(p.relative_to(ROOT)) for p in ROOT.glob("regkit/report/assets/*.*")}
+        assets = {str(p.relative_to(ROOT)) for p in ROOT.glob("regkit/tools/report/assets/*.*")}
         assert {"regkit/py.typed", *assets} <= set(zipfile.ZipFile(package).namelist())
     call([*pip, "install", *offline, "--target", "site", package])
     shutil.rmtree(source)
