@@ -11,6 +11,7 @@ import typer
 
 from regkit.cli.app import Experiment, Overrides, app, reporting
 from regkit.registry.errors import UserError
+from regkit.runs.folder import record_of
 
 if TYPE_CHECKING:
     from regkit.launchers.attempt import Outcome
@@ -214,7 +215,7 @@ def _conclude_sweep(sweep: "SweepFolder", signal: int, wait: bool) -> int:
     folder = shlex.quote(show_path(sweep.dir))
     runs = [point.run for point in sweep.points() if point.run]
     if active := [run for run in runs if run.status in ("queued", "running")]:
-        jobs = {str(run.read_record().get("job", "")).partition("_")[0] for run in active}
+        jobs = {(record_of(run).job or "").partition("_")[0] for run in active}
         named = f" as job {', '.join(sorted(jobs - {''}))}" if jobs - {""} else ""
         print(f"{len(active)} points are submitted{named}.", flush=True)
         if not wait:

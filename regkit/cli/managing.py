@@ -12,6 +12,7 @@ import typer
 
 from regkit.cli.app import RunPath, app, reporting
 from regkit.registry.errors import UserError
+from regkit.runs.folder import record_of
 
 if TYPE_CHECKING:
     from regkit.runs.folder import RunFolder
@@ -78,7 +79,7 @@ def follow_to_the_end(run: "RunFolder") -> int:
     from regkit.runs import attempts, following
     from regkit.runs.text import printable
 
-    log, start = following.log_of(run, None), run.read_record().get("output_offset", 0)
+    log, start = following.log_of(run, None), record_of(run).output_offset
     for line in following.read(run, log, follow=True, start=start):
         print(printable(line), flush=True)
     if run.status == "dead":

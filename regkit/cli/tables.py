@@ -201,7 +201,7 @@ def points(sweep: SweepFolder, mean_over: list[str] | None = None) -> str:
         lines.append(Means(grouping, metric, sweep.lower_is_better, reverse=False).table())
     elif finished:
         lines.append(f"Best: {cell(show_path(finished[0].dir))}")
-        if mean_over is None and sweep.record.get("mean_over") is None:
+        if mean_over is None and sweep.record["mean_over"] is None:
             lines += groups.fold_hint(sweep.keys, ())
     if failed := [point for point in ranked if point.status in ("failed", "dead")]:
         folder = sweep.folder_of(failed[0].number)

@@ -18,7 +18,8 @@ from regkit.engine.progress import Progress
 from regkit.engine.settings import RunSettings
 from regkit.runs import checkpoints, metrics
 from regkit.runs.durable import sync, writing
-from regkit.runs.folder import updating
+from regkit.runs.folder import record_of
+from regkit.runs.run_json import RunJson
 from regkit.runtime import group, world
 from regkit.weights.buffers import BufferPool
 from regkit.weights.packing import Packed
@@ -90,8 +91,7 @@ class PlainWriter:
         if not self._is_main:
             return
         step, seconds = progress.step, time.monotonic() - began
-        with updating(self._run) as record:
-            record |= {"checkpoint": step, "best": progress.best, "step": max(step, record["step"])}
+        RunJson(self._run.dir).set_checkpoint(step, progress.best)
         self.prune(progress)
         if self._time_limit and seconds > self._time_limit / 2:
             logging.getLogger(__name__).warning(
@@ -102,7 +102,7 @@ class PlainWriter:
             self._time_limit = None
 
     def prune(self, progress: Progress) -> None:
-        kept = (*progress.kept_steps(), *self._run.read_record().get("kept", ()))
+        kept = (*progress.kept_steps(), *record_of(self._run).kept)
         checkpoints.prune(self._run.checkpoints_dir, self._keep_last, kept)
 
     def _in_background(self, work: Callable[[], Any]) -> None:

@@ -20,8 +20,9 @@ from regkit.engine.divergence import WeightWatch
 from regkit.engine.means import WeightedMeans, disputed, in_fixed_order, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, OfBatch, collecting
-from regkit.runs.folder import RunFolder, updating
+from regkit.runs.folder import RunFolder
 from regkit.runs.metrics import NOT_FINITE_AT, to_json_values
+from regkit.runs.run_json import RunJson
 from regkit.runtime import collectives, world
 from regkit.runtime.logs import FILE_ONLY
 from regkit.runtime.patching import patched
@@ -183,16 +184,14 @@ class Metrics:
         rows = timing.summarise(collectives.gather(dict(self._timings)))
         if self._is_main and rows:
             _log.info(timing.show(rows))
-            with updating(self._run) as record:
-                record["timing"] = rows
+            RunJson(self._run.dir).set_timing(rows)
 
     def record(self, progress: Progress) -> None:
         if not self._is_main:
             return
         summary = to_json_values(progress.summary)
         _log.info(f"step {progress.step} {summary}", extra=FILE_ONLY)
-        with updating(self._run) as record:
-            record |= {"step": progress.step, "summary": summary}
+        RunJson(self._run.dir).set_progress(progress.step, summary)
         self._recorded_at = time.monotonic()
 
 

@@ -28,8 +28,9 @@ from regkit.registry.errors import (
 from regkit.runs import attempts, exports, locks
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
-from regkit.runs.folder import MAIN_RANK_LOCK
+from regkit.runs.folder import MAIN_RANK_LOCK, record_of
 from regkit.runs.following import log_of
+from regkit.runs.run_json import RunJson
 from regkit.runs.text import cell, headline, printable, show_path
 from regkit.runtime import active, collectives, group, logs, machine, signals, world
 
@@ -71,7 +72,7 @@ def run_as_rank(run: Run) -> Outcome:
         try:
             number = 0
             if here.rank == 0:
-                number = attempts.begin(run, machine.describe())
+                number = RunJson(run.dir).begin_attempt(machine.describe())
                 requeue.at_start(run)
                 stack.enter_context(requeue.even_if_killed(run))
             collectives.barrier()
@@ -162,21 +163,21 @@ def report(outcome: Outcome) -> int:
     """Say how it ended, on the one process whose turn that is. Returns the exit status."""
     run, ending = outcome.run, outcome.ending
     if outcome.is_mine_to_report:
-        folder, record = printable(show_path(run.dir)), run.read_record()
-        if ending is None and record.get("job"):
-            print(f"Submitted job {record['job']}.\nLog: {printable(show_path(log_of(run, None)))}")
+        folder, record = printable(show_path(run.dir)), record_of(run)
+        if ending is None and record.job:
+            print(f"Submitted job {record.job}.\nLog: {printable(show_path(log_of(run, None)))}")
             print(f"Run folder: {folder}")
         elif ending is None:
             print(f"Submitted: {printable(outcome.job or '').strip()}\nRun folder: {folder}")
         elif ending.status == "failed":
             print(f"Run folder: {folder}\n\n{redact(str(ending))}", file=sys.stderr)
         elif ending.status == "stopped":
-            saved = record.get("checkpoint")
+            saved = record.checkpoint
             kept = f"the last checkpoint is step {saved}" if saved else "there is no checkpoint yet"
             print(f"{ending} at step {run.step}; {kept}.")
-            if record.get("requeued"):
-                print(f"Job {record['job']} is requeued, and will go on from there.")
-            elif record["status"] == "stopped" and not record["attempts"][-1].get("regroups"):
+            if record.requeued:
+                print(f"Job {record.job} is requeued, and will go on from there.")
+            elif record.status == "stopped" and not record.attempts[-1].get("regroups"):
                 print(f"To continue: regkit resume {shlex.quote(folder)}")
             else:
                 print("The other nodes go on.")

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
-from regkit.runs import attempts, slurm_jobs
+from regkit.runs import slurm_jobs
 from regkit.runs.attempts import Ending
-from regkit.runs.folder import RunFolder, updating
+from regkit.runs.folder import RunFolder, record_of
+from regkit.runs.run_json import RunJson
 from regkit.runtime import signals, world
 from regkit.runtime.patching import patched
 
@@ -34,9 +35,9 @@ def _limit(run: RunFolder) -> int:
 
 
 def _is_submitted_by_regkit(run: RunFolder) -> bool:
-    record = run.read_record()
-    job = str(record.get("job", "")).partition(";")[0]
-    return bool(record.get("submitted")) and job == world.job_id()
+    record = record_of(run)
+    job = (record.job or "").partition(";")[0]
+    return bool(record.submitted) and job == world.job_id()
 
 
 def at_start(run: RunFolder) -> None:
@@ -63,7 +64,7 @@ def even_if_killed(run: RunFolder) -> Iterator[None]:
 def after(run: RunFolder, ending: Ending) -> None:
     """On the main rank, once the checkpoint is safe."""
     if job := _try_to_requeue(run, ending):
-        attempts.requeue(run, job)
+        RunJson(run.dir).requeue(job)
 
 
 def _try_to_requeue(run: RunFolder, ending: Ending, only_if_ending: bool = False) -> str | None:
@@ -120,8 +121,7 @@ def command_digest(*command: Any) -> str:
 def remember(run: RunFolder, digest: str) -> None:
     """For a script of the user's own, which a requeue runs again from its first line."""
     if job := world.job_id():
-        with updating(run) as record:
-            record["allocation"] = {"job": job, "command": digest, "restarts": _restarts()}
+        RunJson(run.dir).set_allocation(job, digest, _restarts())
 
 
 def earlier_run(digest: str, out: Path | None) -> Path | None:
@@ -132,7 +132,7 @@ def earlier_run(digest: str, out: Path | None) -> Path | None:
     folders = [out] if out else sorted(Path("runs").glob(f"*/*-job{job}-*"), key=lambda f: f.name)
     for folder in folders:
         try:
-            made = RunFolder(folder).read_record().get("allocation", {})
+            made = RunJson(folder).read().allocation or {}
         except UserError:
             continue
         if (made.get("job"), made.get("command")) == (job, digest) and (

@@ -20,8 +20,8 @@ from regkit.registry.errors import UserError
 from regkit.runs import slurm_jobs
 from regkit.runs.creation import file_name
 from regkit.runs.durable import checksum_of, replace_file
-from regkit.runs.folder import updating
 from regkit.runs.own_files import free_name
+from regkit.runs.run_json import RunJson
 from regkit.runtime.world import WARNING_VARIABLE
 
 Value = str | int | bool | None
@@ -261,9 +261,7 @@ class Slurm:
 
     def launch(self, run: Run) -> str:
         script, file = self._script(run), run.dir / SCRIPT
-        with updating(run) as record:
-            written = record.setdefault("scripts", [])
-            written += {hashlib.sha256(os.fsencode(script)).hexdigest()} - set(written)
+        written = RunJson(run.dir).add_script(hashlib.sha256(os.fsencode(script)).hexdigest())
         if file.exists() and checksum_of(file) not in written:  # the user's, or edited
             file = free_name(file, _NUMBERED_SCRIPT)
         return _submit(script, file)

@@ -21,7 +21,8 @@ from regkit.launchers import forkserver
 from regkit.runs import attempts, locks
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
-from regkit.runs.folder import updating
+from regkit.runs.folder import record_of
+from regkit.runs.run_json import RunJson
 from regkit.runtime import machine, signals
 
 LOOPBACK = "127.0.0.1"
@@ -166,14 +167,11 @@ class _Agent(api.SimpleElasticAgent):
 
     def _has_newcomer(self) -> bool:
         waiting = self.rendezvous.num_nodes_waiting()
-        return bool(waiting) and self.folder.read_record()["status"] == "running"
+        return bool(waiting) and record_of(self.folder).status == "running"
 
     def _ask_to_stop(self, number: int, regroup: bool) -> None:
-        with suppress(StorageError), updating(self.folder) as record:
-            if regroup and record["status"] == "running":
-                record["attempts"][-1].setdefault("regroups", True)
-            elif record["status"] == "running":
-                record["attempts"][-1]["regroups"] = False
+        with suppress(StorageError):
+            RunJson(self.folder.dir).set_regrouping(regroup)
         for rank in self.ranks.values():
             rank.send_signal(number)
 
@@ -200,7 +198,7 @@ class _Agent(api.SimpleElasticAgent):
         limit = self._worker_group.spec.max_restarts
         if signals.listener.received:
             return False
-        if ending.how == "signal" and self.folder.read_record()["attempts"][-1].get("regroups"):
+        if ending.how == "signal" and record_of(self.folder).attempts[-1].get("regroups"):
             _log.info(f"Saved at step {self.folder.step}, to go on with other nodes.")
             return True
         if ending.how not in _WORTH_A_RESTART or self.failures >= limit:

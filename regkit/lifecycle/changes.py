@@ -1,4 +1,7 @@
-"""Which changes a run that already exists can take, and the refusal of the others."""
+"""Decides whether a run that already exists may go on, and applies the changes that it can take.
+
+Every command comes through `reopen_for_repeat` or `reopen_for_resume`.
+"""
 
 import logging
 import shlex
@@ -11,21 +14,25 @@ from regkit.config import live
 from regkit.config.component import Component
 from regkit.config.differences import Difference, differences, with_stored_values
 from regkit.config.environment import HOW_IT_RUNS, variables_in
-from regkit.config.problems import Key, dotted
+from regkit.config.problems import ConfigError, Key, dotted
 from regkit.config.secrets import redact
 from regkit.config.tree import split_key, walk
 from regkit.config.yaml_files import to_yaml
-from regkit.experiment import inputs, script_parts
+from regkit.experiment import data_fingerprints, inputs, script_parts
+from regkit.experiment.source_run import source_of
 from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
 from regkit.kinds.contracts import Job, Optimizer, Scheduler, Task
 from regkit.kinds.cross_checks import takes_steps
-from regkit.kinds.plan import Plan, check_experiment
+from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.registry.errors import UserError
+from regkit.registry.files import finder
 from regkit.registry.snapshot import Snapshot
-from regkit.runs import attempts, checkpoints, creation, exports, weights
+from regkit.runs import attempts, checkpoints, creation, exports
 from regkit.runs.durable import replace_file
-from regkit.runs.folder import RunFolder, now, updating
+from regkit.runs.folder import RunFolder, is_live, record_of
 from regkit.runs.forks import fork_of
+from regkit.runs.run_json import RunJson
+from regkit.runs.sweeps import Point
 from regkit.runs.text import show_path
 from regkit.runtime import captured_output, world
 
@@ -34,26 +41,107 @@ _HOW_THE_TRAINER_RUNS = (
     *("checkpoint_every", "checkpoint_format", "keep_last", "keep_every"),
 )
 _LOCATIONS = {"source", "tokenizer", "files"}
+_LENGTHS = {"trainer.steps", "trainer.epochs", "trainer.tokens"}
+Undo = Callable[[], None]
 _log = logging.getLogger(__name__)
 
 
+def reopen_for_repeat(
+    run: RunFolder, plan: Plan, overrides: Sequence[str], code: Snapshot, is_fork: bool = False
+) -> Undo | None:
+    """Queue the run whose first command was given again, or refuse if it is another experiment.
+
+    Return the function that takes that back, or None if the run has nothing left to do.
+    """
+    creation.undo_unfinished_swap(run)
+    refuse_another_experiment(run, plan, code)
+    if is_fork:  # its weights and its data's fit come from its parent
+        data_fingerprints.refuse_changed(run, plan.parts)
+    else:
+        refuse_other_weights(run, plan)
+        data_fingerprints.refuse_changed(run, plan.parts, source=source_of(plan))
+    mind_live_objects(run, plan)
+    return None if is_complete(run) else amend(run, plan, overrides)
+
+
+def reopen_for_resume(
+    run: RunFolder, plan: Plan, overrides: Sequence[str], current_code: bool
+) -> Undo | None:
+    """Queue a run with these overrides, or refuse them. The result is as for a repeat."""
+    asked = asked_for(run, plan, overrides)
+    refuse_impossible(run, plan, asked)
+    if not current_code:
+        script_parts.refuse_edited_parts(run, plan.parts)
+    code, stored = snapshot_of([plan]), finder.snapshot
+    if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
+        raise UserError("That needs code which the run has not stored. Add --current-code.")
+    old_total, new_total = record_of(run).total_steps or 0, planned_steps(run, plan)
+    if run.status == "finished" and new_total <= old_total:
+        refuse_without_effect(run, plan, asked)
+        data_fingerprints.refuse_changed(run, plan.parts, source=source_of(plan))
+        if is_complete(run):
+            return None
+    elif run.status == "finished" and run.step in checkpoints.saved_steps(run.checkpoints_dir):
+        _log.info(f"The checkpoint and the export of step {run.step} are kept.")
+    data_fingerprints.refuse_changed(run, plan.parts, overrides, source_of(plan))
+    warn_of_fixed_schedule(plan, old_total, new_total)
+    is_new_code = current_code and code.should_replace(Snapshot.open(run.code_dir))
+    return amend(run, plan, overrides, code if is_new_code else None)
+
+
+def should_reopen_point(point: Point, overridden: set[str]) -> bool:
+    """Return whether a sweep's point has work left, once these keys are overridden."""
+    if (run := point.run) is None:
+        return False
+    record = record_of(run)
+    # A point that a killed sweep left waiting looks queued too, now that the sweep has its lock.
+    if point.status in ("queued", "running") and (is_live(run) or record.submitted or record.job):
+        if overridden:
+            raise UserError(
+                f"It is {point.status}, so it would miss the overrides. Wait for it, or cancel it."
+            )
+        return False
+    if point.status == "diverged":  # it would again, unless a setting changes
+        return any(not key.startswith("launcher") for key in overridden - _LENGTHS)
+    if point.status != "finished" or overridden & _LENGTHS:
+        return True
+    return bool(exports.damage(run)) and exports.can_rewrite(run)
+
+
+def refuse_changed_data(run: RunFolder, overrides: Sequence[str]) -> None:
+    """Check a run that is not reopened, but that a sweep ranks with those that are."""
+    if (run.dir / data_fingerprints.FILE_NAME).exists():
+        with suppress(ConfigError):  # its data may be gone
+            plan = check_experiment(run.config_file, overrides)
+            data_fingerprints.refuse_changed(run, plan.parts, overrides)
+
+
+def config_changes(run: RunFolder, plan: Plan) -> list[Difference]:
+    """Compare two configs, apart from keys that a later regkit has added with their defaults."""
+    changes = list(differences(run.config, plan.config))
+    others = list(filter(is_another_experiment, changes))
+    if others and all(change.old is None for change in others):
+        with suppress(UserError):
+            here = world.current()
+            processes = here.size if here.launched else None
+            today = check_experiment(run.config_file, processes=processes)
+            return list(differences(with_stored_values(run.config, today.config), plan.config))
+    return changes
+
+
 def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> None:
-    """For `run --out` into a folder that holds a run."""
+    """Refuse `run --out` into a folder whose run has other code or another config."""
     folder = show_path(run.dir)
     resume = f"regkit resume {shlex.quote(folder)}"
-    others = list(filter(is_another_experiment, differences(run.config, plan.config)))
-    if all(change.old is None for change in others):  # perhaps only defaults that are new
-        if edited := code.edited_since(Snapshot.open(run.code_dir)):
-            raise UserError(
-                f"The code has been edited since {folder} was launched: {', '.join(edited)}.\n"
-                f"  {resume}                  continues with the code as launched\n"
-                f"  {resume} --current-code   continues with today's"
-            )
-        if others:
-            others = list(
-                filter(is_another_experiment, differences(with_todays_defaults(run), plan.config))
-            )
-    if others:
+    changes = filter(is_another_experiment, differences(run.config, plan.config))
+    only_adds_keys = all(change.old is None for change in changes)  # as edited code may
+    if only_adds_keys and (edited := code.edited_since(Snapshot.open(run.code_dir))):
+        raise UserError(
+            f"The code has been edited since {folder} was launched: {', '.join(edited)}.\n"
+            f"  {resume}                  continues with the code as launched\n"
+            f"  {resume} --current-code   continues with today's"
+        )
+    if others := list(filter(is_another_experiment, config_changes(run, plan))):
         listing = "".join(f"\n  {change}" for change in others)
         raise UserError(
             f"{folder} holds a different experiment:{listing}\n"
@@ -63,12 +151,11 @@ def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> Non
 
 
 def refuse_other_weights(run: RunFolder, plan: Plan) -> None:
-    """For `run --out` too: equal paths may now hold other weights."""
-    record = run.read_record()
-    if record["status"] != "finished" and record.get("checkpoint") is None:
-        return  # it starts over, from the weights as they are
-    for path, stamp in inputs.of_weights(plan).items():
-        if record.get("started_from", {}).get(path, stamp) != stamp:
+    """Refuse a repeated command whose paths now hold other weights than the run started from."""
+    if (record := record_of(run)).starts_over:
+        return
+    for path, fingerprint in inputs.of_weights(plan).items():
+        if record.started_from.get(path, fingerprint) != fingerprint:
             folder = show_path(run.dir)
             raise UserError(
                 f"The weights in {show_path(Path(path))} have changed since {folder} started from "
@@ -78,7 +165,7 @@ def refuse_other_weights(run: RunFolder, plan: Plan) -> None:
 
 
 def mind_live_objects(run: RunFolder, plan: Plan) -> None:
-    """For `run --out` too. Nothing shows whether an object is the one of the last time."""
+    """Refuse to report a finished run for in-memory objects, which may have changed since."""
     if objects := live.named_in(plan.config):
         folder = show_path(run.dir)
         if run.status == "finished":
@@ -90,10 +177,10 @@ def mind_live_objects(run: RunFolder, plan: Plan) -> None:
 
 
 def with_schedule_stretched(run: RunFolder, overrides: Sequence[str]) -> list[str]:
-    """config.yaml has a number where the experiment had `T_max: ${trainer.steps}`."""
+    """Add overrides that restore `T_max: ${trainer.steps}`, where config.yaml has a number."""
     overridden = {text.lstrip("+").partition("=")[0] for text in overrides}
     config, stretched = run.config, []
-    for key, length in run.read_record().get("follows_length", {}).items():
+    for key, length in record_of(run).follows_length.items():
         is_untouched = _value_at(config, split_key(key)) == _value_at(config, split_key(length))
         if is_untouched and overridden & {length, "trainer"} and "scheduler" not in overridden:
             stretched.append(f"{key}=${{{length}}}")
@@ -110,17 +197,8 @@ def warn_of_fixed_schedule(plan: Plan, old_total: int, new_total: int) -> None:
             )
 
 
-def with_todays_defaults(run: RunFolder) -> dict[str, Any]:
-    here = world.current()
-    with suppress(UserError):
-        processes = here.size if here.launched else None
-        config = check_experiment(run.config_file, processes=processes).config
-        return with_stored_values(run.config, config)
-    return run.config
-
-
 def asked_for(run: RunFolder, plan: Plan, overrides: Sequence[str]) -> list[Difference]:
-    """Without the new arguments that today's code, or a newer regkit, brings with its defaults."""
+    """Return the changes, without new arguments that today's code brings with their defaults."""
     keys = [split_key(text.lstrip("+~").partition("=")[0]) for text in overrides]
     return [
         c
@@ -132,19 +210,19 @@ def asked_for(run: RunFolder, plan: Plan, overrides: Sequence[str]) -> list[Diff
 def planned_steps(run: RunFolder, plan: Plan) -> int:
     if not takes_steps(plan.parts["job"]):
         return 0
-    trainer, record = plan.trainer, run.read_record()
+    trainer, record = plan.trainer, record_of(run)
     offset = fork.data_offset if (fork := fork_of(run)) else 0
-    if trainer.epochs and record.get("epoch_length"):
-        return steps_in(trainer.epochs, record["epoch_length"], trainer.batch_size) - offset
-    if trainer.tokens and not record.get("context") and record.get("total_steps") is not None:
+    if trainer.epochs and record.epoch_length:
+        return steps_in(trainer.epochs, record.epoch_length, trainer.batch_size) - offset
+    if trainer.tokens and not record.context and record.total_steps is not None:
         raise UserError(NO_CONTEXT)
-    if trainer.tokens and record.get("context"):
-        return steps_for_tokens(trainer.tokens, record["context"], trainer.batch_size) - offset
+    if trainer.tokens and record.context:
+        return steps_for_tokens(trainer.tokens, record.context, trainer.batch_size) - offset
     return trainer.steps or 0
 
 
 def may_change_in_fork(change: Difference) -> bool:
-    """Besides what a resume may change."""
+    """Return whether a fork may make this change, even if a resume may not."""
     return change.key[0] in ("seed", "data", "scheduler", "trainer")
 
 
@@ -160,7 +238,7 @@ def refuse_impossible(run: RunFolder, plan: Plan, changes: list[Difference]) -> 
 
 
 def refuse_without_effect(run: RunFolder, plan: Plan, changes: list[Difference]) -> None:
-    """For a finished run that is not being extended."""
+    """Refuse changes to a finished run that is not being extended."""
     if ignored := list(filter(is_another_experiment, changes)):
         has_steps = takes_steps(plan.parts["job"])
         raise UserError(
@@ -174,7 +252,10 @@ def _anew(run: RunFolder) -> str:
 
 
 def is_another_experiment(change: Difference) -> bool:
-    """An entry of `vars` counts where it is used, unless other keys may still refer to it."""
+    """Return whether a change can alter the result.
+
+    An entry of `vars` counts where it is used, unless other keys may still refer to it.
+    """
     top, *rest = change.key
     harmless = top == "trainer" and rest[0] in _HOW_THE_TRAINER_RUNS
     is_filled_in = top == "vars" and not (variables_in(change.old) and variables_in(change.new))
@@ -182,7 +263,7 @@ def is_another_experiment(change: Difference) -> bool:
 
 
 def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
-    """None if the change can take effect in the middle of a run."""
+    """Return why a change cannot take effect in the middle of a run, or None if it can."""
     key = change.key
     is_held_out = key[:2] in (("data", "val"), ("data", "test"))
     if is_held_out or key[0] in (*HOW_IT_RUNS, "hooks", "plugins"):
@@ -237,46 +318,33 @@ def is_complete(run: RunFolder) -> bool:
     return not can_rewrite
 
 
-def _keep_result(run: RunFolder) -> None:
-    """Protect what a finished run has reported, before it goes on."""
-    exports.adopt(run)
-    record = run.read_record()
-    weights.keep(run, record["step"], (record.get("best") or record)["step"])
-
-
 def amend(
     run: RunFolder, plan: Plan, overrides: Sequence[str], code: Snapshot | None = None
-) -> Callable[[], None]:
-    """Returns the function that takes it back."""
-    changes = list(differences(run.config, plan.config))
-    old_config, old_record = run.config_file.read_bytes(), run.read_record()
-    if old_record["status"] == "finished":
-        _keep_result(run)
+) -> Undo:
+    """Store the new config and code, and queue the run. Return the function that takes it back."""
+    changes, run_json = list(differences(run.config, plan.config)), RunJson(run.dir)
+    if (record := record_of(run)).status == "finished":  # protect what it has reported
+        exports.adopt(run)
+        run_json.keep_checkpoints(record.step, record.best["step"] if record.best else record.step)
+    old_config, old_record = run.config_file.read_bytes(), record_of(run)
     if kept := creation.replace_code(run, code) if code else None:
         _log.info(f"Continuing with today's code. The earlier code is kept in {kept.name}/.")
     if changes:
         _log.info("\n  ".join(["Changes to the config:", *map(str, changes)]))
-        with updating(run) as record:
-            entry = {"at": now(), "step": record.get("checkpoint") or 0}
-            told = {
-                "overrides": list(map(redact, overrides)),
-                "diff": [redact(str(change)) for change in changes],
-            }
-            record.setdefault("changes", []).append(entry | told)
+        diff = [redact(str(change)) for change in changes]
+        run_json.add_config_change(list(map(redact, overrides)), diff)
         replace_file(run.config_file, to_yaml(with_stored_values(run.config, plan.config)).encode())
     attempts.queue(run)
-    with updating(run) as record:
-        record["prints_to_file"] = captured_output.prints_to(run.output_file)
-        script_parts.record_fingerprints(record, plan)
+    run_json.set_prints_to_file(captured_output.prints_to(run.output_file))
+    fingerprints = {"script_parts": old_record.script_parts}
+    script_parts.record_fingerprints(fingerprints, plan)
+    run_json.set_script_parts(fingerprints.get("script_parts", {}))
 
     def undo() -> None:
         if changes:
             replace_file(run.config_file, old_config)
         if kept:
             creation.put_code_back(run, kept)
-        with updating(run) as record:
-            if len(record["attempts"]) == len(old_record["attempts"]):  # nothing was started
-                record |= old_record
-            record |= {"changes": old_record.get("changes", []), "git": old_record.get("git")}
+        run_json.take_back_changes(old_record)
 
     return undo

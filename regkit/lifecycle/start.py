@@ -26,7 +26,8 @@ from regkit.registry.snapshot import Snapshot
 from regkit.runs import attempts, slurm_jobs
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError, writing
-from regkit.runs.folder import RunFolder, updating
+from regkit.runs.folder import RunFolder, record_of
+from regkit.runs.run_json import RunJson
 from regkit.runs.text import show_path
 from regkit.runtime import collectives, group, logs, signals, world
 
@@ -137,14 +138,14 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
 
 def _hand_over(prepared: Prepared) -> Outcome:
     run = prepared.run
-    earlier_attempts = len(run.read_record()["attempts"])
+    earlier_attempts = len(record_of(run).attempts)
     try:
-        get_ready(prepared.launcher, run)
+        _prepare_output(prepared.launcher, run)
         answer = prepared.launcher.launch(run)
         if isinstance(answer, str):
-            record_job(prepared.launcher, run, answer)
+            _record_job(prepared.launcher, run, answer)
     except Exception as error:
-        has_run = len(run.read_record()["attempts"]) > earlier_attempts
+        has_run = len(record_of(run).attempts) > earlier_attempts
         is_refusal = isinstance(error, UserError) and not has_run
         if not prepared.is_prepared_elsewhere:
             how = "refused" if is_refusal else "error"
@@ -157,7 +158,7 @@ def _hand_over(prepared: Prepared) -> Outcome:
         raise
     # On several nodes, a supervisor returns how this node's ranks ended.
     ending = answer if isinstance(answer, Ending) else attempts.last_ending(run)
-    if ending is None and not (isinstance(answer, str) or run.read_record().get("job")):
+    if ending is None and not (isinstance(answer, str) or record_of(run).job):
         ending = Ending("error", _UNEXPLAINED)
         with suppress(StorageError):
             attempts.end(run, ending)
@@ -210,20 +211,17 @@ def _make_log_folder(run: RunFolder) -> None:
         run.output_file.parent.mkdir(exist_ok=True)  # SLURM would fail the job without a word
 
 
-def get_ready(launcher: Any, run: RunFolder) -> None:
+def _prepare_output(launcher: Any, run: RunFolder) -> None:
     _make_log_folder(run)
-    if _is_slurm(launcher):
+    if _is_slurm(launcher):  # for --wait, which shows only this job's part of the log
         log = run.output_file
-        with updating(run) as record:  # where this job's part of the log begins, for --wait
-            record["output_offset"] = log.stat().st_size if log.exists() else 0
+        RunJson(run.dir).set_output_offset(log.stat().st_size if log.exists() else 0)
 
 
-def record_job(launcher: Any, run: RunFolder, job: str) -> None:
-    with updating(run) as record:
-        record["submitted"] = job.strip() or True
-        if _is_slurm(launcher):
-            slurm_jobs.parse_id(job := job.strip())
-            record |= {"job": job, "prints_to_file": True}
+def _record_job(launcher: Any, run: RunFolder, job: str) -> None:
+    if _is_slurm(launcher):
+        slurm_jobs.parse_id(job.strip())
+    RunJson(run.dir).set_submitted(job.strip(), _is_slurm(launcher))
 
 
 def submit_array(launcher: Any, runs: Sequence[RunFolder], at_a_time: int | None) -> None:
@@ -236,4 +234,4 @@ def submit_array(launcher: Any, runs: Sequence[RunFolder], at_a_time: int | None
             f"{len(runs)} runs, and returned {jobs!r}. Cancel any jobs that it has submitted."
         )
     for run, job in zip(runs, jobs, strict=True):
-        record_job(launcher, run, str(job))
+        _record_job(launcher, run, str(job))

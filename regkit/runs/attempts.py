@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from regkit.config.secrets import redact
-from regkit.runs.folder import RunFolder, now, updating
+from regkit.runs.folder import RunFolder, record_of
+from regkit.runs.migrations import RunRecord
+from regkit.runs.run_json import RunJson
 
 _STATUS = {"finished": "finished", "signal": "stopped", "max_time": "stopped", "quit": "stopped"}
 _numbers: weakref.WeakKeyDictionary[RunFolder, int] = weakref.WeakKeyDictionary()
@@ -42,13 +44,8 @@ class Ending:
         return self.message
 
 
-def _close_abandoned(record: dict[str, Any]) -> None:
-    if record["attempts"] and record["attempts"][-1]["ended"] is None:
-        record["attempts"][-1]["ended"] = {"how": "killed"}
-
-
 def belong_to(run: RunFolder, number: int) -> None:
-    """Through `run`, this process now speaks of that attempt alone, counted from 1.
+    """Limit what this process records through `run` to that attempt, counted from 1.
 
     A node that was cut off may learn of its end long after the others have begun the next.
     """
@@ -56,75 +53,56 @@ def belong_to(run: RunFolder, number: int) -> None:
 
 
 def queue(run: RunFolder) -> int:
-    """Returns the number of the attempt that will follow."""
+    """Mark the run as waiting, and return the number of the attempt that will follow."""
     _numbers.pop(run, None)
-    with updating(run) as record:
-        _close_abandoned(record)
-        record["status"] = "queued"
-        for name in ("submitted", "job", "requeued"):
-            record.pop(name, None)
-    return len(record["attempts"]) + 1
-
-
-def requeue(run: RunFolder, job: str) -> None:
-    with updating(run) as record:
-        record |= {"status": "queued", "job": record.get("job", job), "requeued": True}
-
-
-def begin(run: RunFolder, facts: dict[str, Any]) -> int:
-    """Returns its number."""
-    with updating(run) as record:
-        _close_abandoned(record)
-        record["attempts"].append({"started": now(), **facts, "ended": None})
-        record["status"] = "running"
-        record.pop("requeued", None)
-    return len(record["attempts"])
+    return RunJson(run.dir).queue()
 
 
 def end(run: RunFolder, ending: Ending) -> bool:
     """Record the first cause only: what the other ranks see afterwards follows from it."""
     # A look first, or hundreds of ranks would wait for their turn.
-    own = _own_ending(run, run.read_record())
+    own = _own_ending(run, record_of(run))
     if own and (own.how != "lost" or ending.how == "lost"):
         return False
-    with updating(run) as record:
+
+    def status_after(record: RunRecord) -> str | None:
         if _is_settled(record, ending) or _is_past(run, record):
-            return False
-        if not record["attempts"] or record["status"] == "queued":
-            record["attempts"].append({"started": now(), "ended": None})
-        attempt = record["attempts"][-1]
-        known = asdict(ending) | {"message": redact(ending.message) or None, "at": now()}
-        attempt["ended"] = {name: value for name, value in known.items() if value is not None}
-        record["status"] = ending.status
-        if ending.how == "refused":  # nothing ran, so the run is what it was
-            record["status"] = Ending(_last_real_ending(record)).status
-    return True
+            return None
+        if ending.how != "refused":
+            return ending.status
+        # Nothing ran, so the run is what it was.
+        earlier = record.attempts if record.status == "queued" else record.attempts[:-1]
+        return Ending(_last_real_ending(earlier)).status
+
+    known = asdict(ending) | {"message": redact(ending.message) or None}
+    ended = {name: value for name, value in known.items() if value is not None}
+    return RunJson(run.dir).end_attempt(ended, status_after)
 
 
-def _last_real_ending(record: dict[str, Any]) -> str:
-    earlier = [(each["ended"] or {}).get("how") for each in record["attempts"]]
+def _last_real_ending(attempts: list[dict[str, Any]]) -> str:
+    earlier = [(each["ended"] or {}).get("how") for each in attempts]
     return str(next((how for how in reversed(earlier) if how != "refused"), "refused"))
 
 
 def status_as_point(run: RunFolder) -> str:
     """Return the run's status, or `diverged`, which in a sweep is a result and no failure."""
     status = run.status
-    has_diverged = status == "failed" and _last_real_ending(run.read_record()) == "diverged"
+    has_diverged = status == "failed" and _last_real_ending(record_of(run).attempts) == "diverged"
     return "diverged" if has_diverged else status
 
 
-def _is_settled(record: dict[str, Any], ending: Ending) -> bool:
-    if record.get("requeued") and ending.how in ("killed", "lost", "signal"):
+def _is_settled(record: RunRecord, ending: Ending) -> bool:
+    if record.requeued and ending.how in ("killed", "lost", "signal"):
         return True  # SLURM clearing the way
-    if not record["attempts"] or record["status"] == "queued":
+    if not record.attempts or record.status == "queued":
         return False
-    ended = record["attempts"][-1]["ended"]
+    ended = record.attempts[-1]["ended"]
     return ended is not None and (ended["how"] != "lost" or ending.how == "lost")
 
 
-def _is_past(run: RunFolder, record: dict[str, Any]) -> bool:
-    """Whether the run has moved on from the attempt that this process belongs to."""
-    begun = len(record["attempts"]) + (record["status"] == "queued" and not record.get("requeued"))
+def _is_past(run: RunFolder, record: RunRecord) -> bool:
+    """Return whether the run has moved on from the attempt that this process belongs to."""
+    begun = len(record.attempts) + (record.status == "queued" and not record.requeued)
     return bool(_numbers.get(run, begun) < begun)
 
 
@@ -133,26 +111,22 @@ def _ending_of(attempt: dict[str, Any]) -> Ending | None:
     return ended and Ending(**{n: ended[n] for n in Ending.__annotations__ if n in ended})
 
 
-def _own_ending(run: RunFolder, record: dict[str, Any]) -> Ending | None:
+def _own_ending(run: RunFolder, record: RunRecord) -> Ending | None:
     number = _numbers.get(run, 0)
-    return (
-        _ending_of(record["attempts"][number - 1])
-        if 0 < number <= len(record["attempts"])
-        else None
-    )
+    return _ending_of(record.attempts[number - 1]) if 0 < number <= len(record.attempts) else None
 
 
 def last_ending(run: RunFolder) -> Ending | None:
-    """None while the run waits or runs."""
-    record = run.read_record()
+    """Return how the last attempt ended, or None while the run waits or runs."""
+    record = record_of(run)
     if _is_past(run, record):
         return _own_ending(run, record)
-    is_waiting = record["status"] == "queued" and not record.get("requeued")
-    return None if is_waiting or not record["attempts"] else _ending_of(record["attempts"][-1])
+    is_waiting = record.status == "queued" and not record.requeued
+    return None if is_waiting or not record.attempts else _ending_of(record.attempts[-1])
 
 
 def exit_status(run: RunFolder) -> int:
-    """Of a run that is over, for a command that has waited for it."""
+    """Return the exit status for a command that has waited for a run to end."""
     if run.status == "dead":
         return 1
     ending = last_ending(run)

@@ -14,7 +14,7 @@ from regkit.config.differences import differences
 from regkit.registry.errors import UserError
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, shard_index
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.weights import weights_file
 
 # These measure the machine, not the experiment.
@@ -56,7 +56,7 @@ def compare(
 
 
 def _last_attempt(run: RunFolder) -> dict[str, Any]:
-    return next((a for a in reversed(run.read_record()["attempts"]) if "versions" in a), {})
+    return next((a for a in reversed(record_of(run).attempts) if "versions" in a), {})
 
 
 def _code(first: RunFolder, second: RunFolder) -> Iterator[str]:

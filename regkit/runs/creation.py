@@ -16,16 +16,9 @@ from regkit.registry.errors import UserError
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import locks
 from regkit.runs.durable import StorageError, replace_file, sync, writing
-from regkit.runs.folder import (
-    FORMAT,
-    LAUNCHER_LOCK,
-    OUTGOING_CODE,
-    RunFolder,
-    now,
-    updating,
-    write_record,
-)
+from regkit.runs.folder import LAUNCHER_LOCK, OUTGOING_CODE, RunFolder
 from regkit.runs.own_files import RUN_NAMES, free_name, refuse_taken
+from regkit.runs.run_json import RunJson
 
 _STAGING = ".regkit-partial"
 
@@ -141,9 +134,7 @@ def create(folder: Path, name: str, config: str, code: Snapshot, extra: dict[str
         folder.mkdir(exist_ok=True)
     store_code(code, folder / "code")
     replace_file(folder / "config.yaml", config.encode())
-    record = {"format": FORMAT, "name": name, "status": "queued", "step": 0, "created": now()}
-    # Last, because this is what makes it a run folder.
-    write_record(folder, record | {"summary": {}, "attempts": []} | extra)
+    RunJson(folder).create(name, extra)  # last, because this is what makes it a run folder
 
 
 def store_code(code: Snapshot, folder: Path) -> None:
@@ -162,15 +153,12 @@ def replace_code(run: RunFolder, code: Snapshot) -> Path:
         run.code_dir.rename(run.dir / OUTGOING_CODE)
     try:
         store_code(code, run.dir / "code")
-        with updating(run) as record:
-            change = {"at": now(), "step": record.get("checkpoint") or 0, "earlier_code": kept.name}
-            record.setdefault("changes", []).append(change)
+        RunJson(run.dir).add_code_change(kept.name)
         with writing(kept):
             (run.dir / OUTGOING_CODE).rename(kept)
     finally:
         undo_unfinished_swap(run)
-    with updating(run) as record:
-        record["git"] = git
+    RunJson(run.dir).set_git(git)
     return kept
 
 
@@ -183,10 +171,7 @@ def undo_unfinished_swap(run: RunFolder) -> None:
     """For the holder of the launcher's lock."""
     if (outgoing := run.dir / OUTGOING_CODE).exists():
         shutil.rmtree(run.dir / "code", ignore_errors=True)
-        with updating(run) as record:
-            changes = record.get("changes", [])
-            if changes and not (run.dir / changes[-1].get("earlier_code", "")).exists():
-                changes.pop()
+        RunJson(run.dir).drop_unfinished_code_change()
         with writing(outgoing):
             outgoing.rename(run.dir / "code")
 

@@ -12,8 +12,9 @@ from typing import Any
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runs.durable import checksum_of, sync, writing
-from regkit.runs.folder import RunFolder, run_around, updating
+from regkit.runs.folder import RunFolder, record_of, run_around
 from regkit.runs.own_files import free_name
+from regkit.runs.run_json import RunJson
 from regkit.runs.text import show_path
 
 EARLIER = "exports"
@@ -42,10 +43,7 @@ def creating(run: RunFolder, step: int) -> Iterator[Path]:
                 files[file.relative_to(partial).as_posix()] = checksum_of(file)
             edited = _make_room(run, step, files)
             # Before the files move, so that after a crash each of them is known as the run's.
-            with updating(run) as record:
-                if (earlier := record.get("export")) and earlier["step"] != step:
-                    record.setdefault("earlier_exports", []).append(earlier)
-                record["export"] = {"step": step, "files": files}
+            RunJson(run.dir).set_export(step, files)
             for name in files.keys() - edited:
                 _move(partial / name, run.dir / name)
                 if (run.dir / name).stat().st_size > _WORTH_REMEMBERING:
@@ -56,7 +54,7 @@ def creating(run: RunFolder, step: int) -> Iterator[Path]:
 
 def _make_room(run: RunFolder, step: int, files: dict[str, str]) -> set[str]:
     """Clear the new files' places. Return those at which the user's version stays."""
-    earlier = run.read_record().get("export") or {"step": step, "files": {}}
+    earlier = record_of(run).export or {"step": step, "files": {}}
     own = [name for name, old in earlier["files"].items() if _checksum(run.dir / name) == old]
     if earlier["step"] == step:
         for name in set(own) - files.keys():
@@ -104,8 +102,8 @@ def link_for_archive(folder: Path) -> Path | None:
     """If this is a run's hf/, link to it from where an extension will move it, and return that."""
     with suppress(OSError, UserError):  # it may be another user's run
         if folder.name == "hf" and (folder.parent / "run.json").is_file():
-            record = (run := RunFolder(folder.parent)).read_record()
-            step = record.get("export", record)["step"]
+            record = record_of(run := RunFolder(folder.parent))
+            step = record.export["step"] if record.export else record.step
             link = checkpoints.folder_for(run.dir / EARLIER, step) / "hf"
             if not os.path.lexists(link):
                 link.parent.mkdir(parents=True, exist_ok=True)
@@ -122,39 +120,39 @@ def _move(file: Path, target: Path) -> None:
 
 def accept_own_edits(run: RunFolder) -> None:
     """Record the export as the job or a hook has left it, after converting it, for example."""
-    files = run.read_record().get("export", {}).get("files", {})
+    if not (export := record_of(run).export):
+        return
     # An edited setting keeps its old checksum, by which a later export knows to leave it.
     now = {
         name: old if _is_editable(run.dir / name) else _checksum(run.dir / name)
-        for name, old in files.items()
+        for name, old in export["files"].items()
         if (run.dir / name).is_file()
     }
-    if now != files:
-        with updating(run) as record:
-            record["export"]["files"] = now
+    if now != export["files"]:
+        RunJson(run.dir).set_export(export["step"], now)
 
 
 def adopt(run: RunFolder) -> None:
     """Record the weights of a finished run that has no checksums of its export."""
-    if "export" not in run.read_record():
+    if record_of(run).export is None:
         inside = (file for name in _FOLDERS for file in run.dir.glob(f"{name}/*.safetensors"))
         config = run.dir / "adapter" / "adapter_config.json"
         found = filter(Path.is_file, (run.weights_file, config, *inside))
         files = {file.relative_to(run.dir).as_posix(): _checksum(file) for file in found}
-        with updating(run) as record:
-            record["export"] = {"step": record["step"], "files": files}
+        RunJson(run.dir).set_export(run.step, files)
 
 
 def damage(run: RunFolder, within: Path | None = None) -> str | None:
     """Return what is wrong with the export, or with its part at or below `within`."""
-    record = run.read_record()
-    files = record.get("export", {}).get("files")
-    if files is None:  # stored without checksums
-        last = checkpoints.folder_for(run.checkpoints_dir, record["step"])
+    record = record_of(run)
+    if record.export:
+        files = record.export["files"]
+    else:  # stored without checksums
+        last = checkpoints.folder_for(run.checkpoints_dir, record.step)
         has_model = checkpoints.located(last, checkpoints.WEIGHTS).exists()
-        is_finished = record["status"] == "finished"
+        is_finished = record.status == "finished"
         files = {run.weights_file.name: None} if has_model and is_finished else {}
-    for export in record.get("earlier_exports", ()) if within else ():
+    for export in record.earlier_exports if within else ():
         archive = checkpoints.folder_for(Path(EARLIER), export["step"])
         files = files | {f"{archive}/{name}": each for name, each in export["files"].items()}
     for name, checksum in files.items():

@@ -1,25 +1,18 @@
-"""A run folder: where things are, and the record in run.json."""
+"""A run folder: where its files are, and whether a process is working on it."""
 
-import json
 import os
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from regkit.config.secrets import filled_in
 from regkit.registry.errors import UserError
 from regkit.runs import locks, slurm_jobs
-from regkit.runs.durable import replace_file
-from regkit.runs.exclusive import sole_writer
 from regkit.runs.metrics import from_json_values, read_rows
+from regkit.runs.migrations import SHARDED_FORMAT as SHARDED_FORMAT, RunRecord
+from regkit.runs.run_json import RunJson, read_versioned as read_versioned
 
-FORMAT = 1
-SHARDED_FORMAT = 2
-"""Of a run that has, or has had, sharded checkpoints."""
 LAUNCHER_LOCK = ".launcher.lock"
 MAIN_RANK_LOCK = ".main-rank.lock"
 OUTGOING_CODE = ".code.outgoing"
@@ -27,42 +20,6 @@ OUTGOING_CODE = ".code.outgoing"
 OUTPUT = "logs/output.log"
 _UNDER_WAY = ("queued", "running")
 _ON_NODES = ("RUNNING", "COMPLETING", "SUSPENDED")
-_record_lock = threading.Lock()
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def _encoded(record: dict[str, Any]) -> bytes:
-    return json.dumps(record, indent=2).encode() + b"\n"
-
-
-def write_record(folder: Path, record: dict[str, Any]) -> None:
-    """The first one. Later ones go through `updating`."""
-    replace_file(folder / "run.json", _encoded(record))
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        record: dict[str, Any] = json.loads(path.read_bytes())
-        newer = record["format"] > SHARDED_FORMAT
-    except (FileNotFoundError, NotADirectoryError):
-        inside = sorted(path.parent.glob("*/run.json"))
-        hint = f" Did you mean {inside[-1].parent}?" if inside else ""
-        if inside and (path.parent / "sweep.json").exists():
-            hint = f" It is a sweep, so name one of its points, such as {inside[0].parent}."
-        raise UserError(
-            f"{path.parent} is not a run folder: it has no {path.name}.{hint}"
-        ) from None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} cannot be read: {error}") from None
-    if newer:
-        raise UserError(
-            f"{path.parent} has format {record['format']}, and this regkit reads up to format "
-            f"{SHARDED_FORMAT}. Upgrade regkit."
-        )
-    return record
 
 
 def worker_command(folder: Path) -> list[str]:
@@ -90,21 +47,21 @@ class RunFolder:
     @property
     def status(self) -> str:
         """queued, running, finished, stopped, failed; or dead, if its process or job is gone."""
-        record = self.read_record()
+        record = record_of(self)
         status = self._true_status(record)
-        if status == "dead" and (again := self.read_record()) != record:  # it has just moved on
+        if status == "dead" and (again := record_of(self)) != record:  # it has just moved on
             return self._true_status(again)
         return status
 
-    def _true_status(self, record: dict[str, Any]) -> str:
-        status, job = str(record["status"]), record.get("job")
+    def _true_status(self, record: RunRecord) -> str:
+        status, job = str(record.status), record.job
         if status not in _UNDER_WAY or (is_held := is_live(self)):
             return status
         if job and (state := slurm_jobs.state(job, self.dir / "run.json")) != slurm_jobs.UNKNOWN:
             return "dead" if state is None else status if state in _ON_NODES else "queued"
-        if status == "queued" and (job or record.get("submitted")):
+        if status == "queued" and (job or record.submitted):
             return status
-        waits_its_turn = status == "queued" and record.get("in_sweep")
+        waits_its_turn = status == "queued" and record.in_sweep
         if waits_its_turn and locks.is_held(self.dir.parent / LAUNCHER_LOCK) is not False:
             return status
         if is_held is None:
@@ -114,12 +71,12 @@ class RunFolder:
     @property
     def step(self) -> int:
         """The number of completed steps."""
-        return int(self.read_record()["step"])
+        return int(record_of(self).step)
 
     @property
     def summary(self) -> dict[str, Any]:
         """The last value of each metric, and what the job returned."""
-        return from_json_values(self.read_record()["summary"])
+        return from_json_values(record_of(self).summary)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -174,13 +131,14 @@ class RunFolder:
         return self.dir / "logs" / f"rank-{rank}.log"
 
 
-@contextmanager
-def updating(run: RunFolder) -> Iterator[dict[str, Any]]:
-    """Yields the record to change. Any rank, thread or launcher may do so."""
-    with _record_lock, sole_writer(run.dir / "run.json") as replace:
-        record = run.read_record()
-        yield record
-        replace(_encoded(record))
+def record_of(run: RunFolder) -> RunRecord:
+    """Return the run's record in today's shape, whichever release has stored it."""
+    return RunJson(run.dir).read()
+
+
+def updating(run: RunFolder) -> AbstractContextManager[dict[str, Any]]:
+    """Yield run.json as it is stored, to change it. New code calls a method of `RunJson`."""
+    return RunJson(run.dir).editing_as_stored()
 
 
 def run_around(path: Path) -> RunFolder | None:
@@ -205,6 +163,6 @@ def is_live(run: RunFolder) -> bool | None:
 
 def active_job(run: RunFolder) -> str | None:
     """The SLURM job that is to run it, while SLURM still has that."""
-    job = run.read_record().get("job")
+    job = record_of(run).job
     is_known = job and slurm_jobs.state(job, run.dir / "run.json")
     return job if is_known and is_known != slurm_jobs.UNKNOWN else None

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from regkit.registry.errors import UserError
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 
 
 def log_of(run: RunFolder, rank: int | None) -> Path:
     """By default what the processes printed, where that went to a file, or else rank 0's log."""
-    record = run.read_record()
+    record = record_of(run)
     if rank is None:
-        waits_in_sweep = record.get("in_sweep") and not record["attempts"]
-        is_redirected = record.get("prints_to_file") or waits_in_sweep
-        is_there = run.output_file.exists() or record["status"] == "queued"
+        waits_in_sweep = record.in_sweep and not record.attempts
+        is_redirected = record.prints_to_file or waits_in_sweep
+        is_there = run.output_file.exists() or record.status == "queued"
         return run.output_file if is_redirected and is_there else run.log_file(0)
-    ranks = max((attempt.get("processes", 0) for attempt in record["attempts"]), default=0)
+    ranks = max((attempt.get("processes", 0) for attempt in record.attempts), default=0)
     if ranks and rank >= ranks:
         raise UserError(f"There is no rank {rank}: the run's ranks go from 0 to {ranks - 1}.")
     return run.log_file(rank)

@@ -11,7 +11,7 @@ from typing import Any
 
 from regkit.registry.errors import UserError
 from regkit.runs.attempts import status_as_point
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import NOT_FINITE_AT, is_loss, result_of
 from regkit.runs.records import run_folders, settings_of
 from regkit.runs.sweeps import SweepFolder, is_sweep
@@ -64,10 +64,10 @@ def read_members(folders: Iterable[Path]) -> list[Member]:
         with suppress(*_DAMAGE):
             run = RunFolder(folder)
             member.status, member.summary = status_as_point(run), run.summary
-            member.config, record = settings_of(run), run.read_record()
-            diffs = (line for each in record.get("changes", []) for line in each.get("diff", []))
+            member.config, record = settings_of(run), record_of(run)
+            diffs = (line for each in record.changes for line in each.get("diff", []))
             member.changed = [line.partition(": ")[0] for line in diffs]
-            member.forked_at = record["parent"]["step"] if record.get("parent") else None
+            member.forked_at = record.parent["step"] if record.parent else None
         if re.fullmatch("[0-9]+", real.name) and (sweep := sweep_in(real.parent)):
             with suppress(*_DAMAGE):
                 point = sweep.record["points"][int(real.name)]

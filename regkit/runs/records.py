@@ -12,7 +12,7 @@ from regkit.config.limits import SizeCounter, limits_of
 from regkit.config.problems import ConfigError, Key, Origin, dotted
 from regkit.registry.errors import UserError
 from regkit.registry.names import lookup_key, suggest
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import BEST, from_json_values, result_of
 
 Record = dict[str, Any]
@@ -69,28 +69,29 @@ def run_folders(roots: Iterable[Path]) -> Iterator[Path]:
 def read(folder: Path, with_config: bool = True) -> Record:
     try:
         run = RunFolder(folder)
-        stored = run.read_record()
-        submitted = stored["submitted"] if isinstance(stored.get("submitted"), str) else None
+        stored = record_of(run)
+        submitted = stored.submitted if isinstance(stored.submitted, str) else None
         record = {
             "run": str(folder),
-            "name": stored["name"],
-            "status": run.status if stored["status"] in ("queued", "running") else stored["status"],
-            "step": stored["step"],
-            "total_steps": stored.get("total_steps"),
-            "job": stored.get("job") or (stored["attempts"] or [{}])[-1].get("job_id") or submitted,
-            "created": str(stored["created"]),
+            "name": stored.name,
+            "status": run.status if stored.status in ("queued", "running") else stored.status,
+            "step": stored.step,
+            "total_steps": stored.total_steps,
+            "job": stored.job or (stored.attempts or [{}])[-1].get("job_id") or submitted,
+            "created": str(stored.created),
             "changed": (folder / "run.json").stat().st_mtime,
         }
-        record = record | from_json_values(stored["summary"]) | record
+        record = record | from_json_values(stored.summary) | record
         for key, value in settings_of(run).items() if with_config else ():
             if key.endswith(_FROM):
                 key = key.removesuffix(_FROM)
-                value = stored.get("from_data", {}).get(value, {"_from_": value})
+                value = stored.from_data.get(value, {"_from_": value})
             record[CONFIG + key] = value
         return record
     except (UserError, OSError, KeyError, TypeError, AttributeError) as error:
-        fault = f"lacks {error}" if isinstance(error, KeyError) else f"cannot be read: {error}"
-        cause = error if isinstance(error, UserError) else f"{folder}/run.json {fault}."
+        cause = (
+            error if isinstance(error, UserError) else f"{folder}/run.json cannot be read: {error}."
+        )
         return {"run": str(folder), "status": "damaged", "problem": str(cause)}
 
 

@@ -10,8 +10,10 @@ from typing import Any
 from regkit.registry.errors import UserError
 from regkit.runs.attempts import status_as_point
 from regkit.runs.durable import replace_file
-from regkit.runs.folder import RunFolder, read_versioned
+from regkit.runs.folder import RunFolder
 from regkit.runs.metrics import result_of
+from regkit.runs.migrations import sweep_record
+from regkit.runs.run_json import read_versioned
 
 RECORD = "sweep.json"
 
@@ -42,7 +44,7 @@ class SweepFolder:
 
     def __init__(self, dir: Path, record: dict[str, Any] | None = None) -> None:
         self.dir = dir.expanduser().resolve()
-        self.record = record or read_versioned(self.dir / RECORD)
+        self.record = sweep_record(record or read_versioned(self.dir / RECORD))
 
     def save(self) -> None:
         replace_file(self.dir / RECORD, json.dumps(self.record, indent=2).encode() + b"\n")
@@ -62,7 +64,7 @@ class SweepFolder:
     @property
     def mean_over(self) -> list[str]:
         """The keys whose values are repeats of one setting. Unless told, a grid's seeds."""
-        if (chosen := self.record.get("mean_over")) is not None:
+        if (chosen := self.record["mean_over"]) is not None:
             return list(chosen)
         return ["seed"] if "seed" in self.keys and not self.record["trials"] else []
 

@@ -20,8 +20,9 @@ from regkit.registry.names import suggest
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import creation
 from regkit.runs.durable import replace_file, writing
-from regkit.runs.folder import FORMAT, now
 from regkit.runs.metrics import BEST
+from regkit.runs.migrations import FORMAT
+from regkit.runs.run_json import now
 from regkit.runs.sweeps import SweepFolder
 from regkit.runtime.logs import each_message_once
 from regkit.sweeps.space import Axis, Composer, Space

@@ -9,7 +9,7 @@ from regkit.launchers import requeue
 from regkit.launchers.forkserver import Child, ForkServer
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
-from regkit.runs.folder import OUTPUT
+from regkit.runs.folder import OUTPUT, record_of
 from regkit.runs.sweeps import Point, SweepFolder
 from regkit.runs.text import show_number
 from regkit.runtime import cancel, devices, machine, signals
@@ -74,7 +74,7 @@ class Pool:
     def _conclude(self, number: int, status: int) -> Point:
         point = self.sweep.point(number)
         is_unexplained = status and point.status in ("dead", "queued")
-        if point.run and is_unexplained and not point.run.read_record().get("submitted"):
+        if point.run and is_unexplained and not record_of(point.run).submitted:
             cause = Ending("killed", f"It exited with status {status}.", max(0, -status) or None, 0)
             attempts.end(point.run, cause)
             point = self.sweep.point(number)

@@ -3,31 +3,24 @@
 import logging
 import shlex
 from collections.abc import Sequence
-from contextlib import ExitStack, chdir, suppress
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import Any
 
-from regkit.config.differences import Difference, differences
-from regkit.config.problems import ConfigError
-from regkit.experiment import data_fingerprints
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
-from regkit.kinds.plan import Plan, check_experiment
 from regkit.launchers import forkserver
-from regkit.lifecycle.changes import (
-    is_another_experiment,
-    refuse_other_weights,
-    with_todays_defaults,
-)
+from regkit.lifecycle import changes
 from regkit.lifecycle.preparing import PlannedRun, claim, create_or_claim, prepare_resume
 from regkit.lifecycle.start import submit_array
 from regkit.registry.errors import UserError, require
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
-from regkit.runs import creation, exports
-from regkit.runs.folder import RunFolder, is_live, updating
+from regkit.runs import creation
+from regkit.runs.migrations import RunRecord
 from regkit.runs.own_files import SWEEP_NAMES, refuse_taken
-from regkit.runs.sweeps import RECORD, Point, SweepFolder, is_sweep
+from regkit.runs.run_json import RunJson
+from regkit.runs.sweeps import RECORD, SweepFolder, is_sweep
 from regkit.runs.text import show_path
 from regkit.runtime import signals, world
 from regkit.runtime.cuda_guard import cuda_forbidden
@@ -94,11 +87,8 @@ def _refuse_changed_data(sweep: SweepFolder, overrides: Sequence[str]) -> None:
     """Check the points that `reopen` leaves out, since the sweep ranks them with the others."""
     with code_from(Snapshot.open(sweep.code_dir)):
         for point in sweep.points():
-            is_left_out = point.status == "finished" or sweep.record["trials"]
-            if is_left_out and point.run and (point.run.dir / data_fingerprints.FILE_NAME).exists():
-                with suppress(ConfigError):  # its data may be gone
-                    plan = check_experiment(point.run.config_file, overrides)
-                    data_fingerprints.refuse_changed(point.run, plan.parts, overrides)
+            if point.run and (point.status == "finished" or sweep.record["trials"]):
+                changes.refuse_changed_data(point.run, overrides)
 
 
 @each_message_once()
@@ -142,9 +132,9 @@ def _refuse_if_another(sweep: SweepFolder, checked: CheckedSweep) -> None:
         is_same = checked.has_templates_of(sweep)
     elif is_same:
         pairs = zip(sweep.points(), checked.plans, strict=True)
-        changes = [c for p, plan in pairs if p.run for c in _differences(p.run, plan)]
-        is_same = not changes or (
-            not any(map(is_another_experiment, changes))
+        found = [c for p, plan in pairs if p.run for c in changes.config_changes(p.run, plan)]
+        is_same = not found or (
+            not any(map(changes.is_another_experiment, found))
             and sweep.record["overrides"] == checked.record["overrides"]
         )
     if not is_same:
@@ -155,15 +145,7 @@ def _refuse_if_another(sweep: SweepFolder, checked: CheckedSweep) -> None:
         )
     for point, plan in () if is_search else zip(sweep.points(), checked.plans, strict=True):
         if point.run:
-            refuse_other_weights(point.run, plan)
-
-
-def _differences(run: RunFolder, plan: Plan) -> list[Difference]:
-    """Compare two configs, apart from keys that a later regkit has added with their defaults."""
-    changes = list(differences(run.config, plan.config))
-    if changes and all(change.old is None for change in changes):
-        return list(differences(with_todays_defaults(run), plan.config))
-    return changes
+            changes.refuse_other_weights(point.run, plan)
 
 
 def launch(sweep: SweepFolder, launchers: dict[int, Any]) -> None:
@@ -196,16 +178,17 @@ def _run_here(sweep: SweepFolder, waiting: list[int]) -> None:
 
 
 def _mark_unstarted(sweep: SweepFolder, numbers: list[int]) -> None:
-    for run in (Run(sweep.folder_of(number)) for number in numbers):
-        record = run.read_record()
-        if record["status"] == "queued" and not record.get("submitted"):
-            with updating(run) as record:
-                record["status"] = "stopped"
+    def is_unstarted(record: RunRecord) -> bool:
+        return record.status == "queued" and not record.submitted
+
+    for run_json in (RunJson(sweep.folder_of(number)) for number in numbers):
+        if is_unstarted(run_json.read()):  # a look first, since the disk may be full
+            run_json.mark_stopped(only_if=is_unstarted)
 
 
 @each_message_once()
 def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
-    """Applies the overrides to the points that will go on, and returns their launchers."""
+    """Apply the overrides to the points that will go on, and return their launchers."""
     keys = {text.partition("=")[0].lstrip("+~") for text in overrides}
     if swept := keys & set(sweep.keys):
         raise UserError(f"{swept.pop()} is swept, so it cannot be set for all points.")
@@ -213,13 +196,7 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
     with code_from(Snapshot.open(sweep.code_dir)):
         try:
             for point in sweep.points():
-                if _is_under_way(point):
-                    if overrides:
-                        raise UserError(
-                            f"It is {point.status}, so it would miss the overrides. "
-                            "Wait for it, or cancel it."
-                        )
-                elif point.run and _goes_on(point.status, point.run, keys):
+                if changes.should_reopen_point(point, keys):
                     with ExitStack() as stack:
                         folder = sweep.folder_of(point.number)
                         prepared[point.number] = prepare_resume(folder, overrides, "loaded", stack)
@@ -235,20 +212,3 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
             "Raise trainer.steps or trainer.epochs too, to go on."
         )
     return {number: each.launcher for number, each in prepared.items() if not each.is_finished}
-
-
-def _goes_on(status: str, run: RunFolder, overridden: set[str]) -> bool:
-    lengths = {"trainer.steps", "trainer.epochs", "trainer.tokens"}
-    if status == "diverged":  # it would again, unless a setting changes
-        return any(not key.startswith("launcher") for key in overridden - lengths)
-    if status != "finished" or overridden & lengths:
-        return True
-    return bool(exports.damage(run)) and exports.can_rewrite(run)
-
-
-def _is_under_way(point: Point) -> bool:
-    """Not so one that a killed sweep left waiting, which looks queued now that we hold the lock."""
-    if point.run is None or point.status not in ("queued", "running"):
-        return False
-    record = point.run.read_record()
-    return bool(is_live(point.run) or record.get("submitted") or record.get("job"))

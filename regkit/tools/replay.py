@@ -25,6 +25,7 @@ from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, creation
 from regkit.runs.attempts import Ending
 from regkit.runs.comparison import compare_tensors, first_unequal
+from regkit.runs.folder import record_of
 from regkit.runs.forks import copy_notes, fork_of
 from regkit.runtime import world
 from regkit.runtime.signals import Stopped
@@ -44,8 +45,8 @@ def replay(folder: Path, step: int | None, debug: bool) -> Outcome:
     if world.current().size > 1:
         raise UserError("A replay is one process. Start it without torchrun or srun.")
     run, code = Run(folder), Snapshot.open(Run(folder).code_dir)
-    record = run.read_record()
-    ran = [each for each in record["attempts"] if "threads" in each.get("hardware", ())]
+    record = record_of(run)
+    ran = [each for each in record.attempts if "threads" in each.get("hardware", ())]
     if not ran:
         raise UserError(f"{folder} has not begun its job, so there is no step to replay.")
     step = step or (ran[-1]["ended"] or {}).get("step")
@@ -55,15 +56,15 @@ def replay(folder: Path, step: int | None, debug: bool) -> Outcome:
         )
     with code_from(code), install_builtins():
         plan = check_experiment(run.config_file, ["launcher=local"])
-        if not takes_steps(plan.parts["job"]) or step > record["total_steps"]:
-            raise UserError(f"There is no step {step}: the run has {record['total_steps']}.")
+        if not takes_steps(plan.parts["job"]) or step > (record.total_steps or 0):
+            raise UserError(f"There is no step {step}: the run has {record.total_steps}.")
         data_fingerprints.refuse_changed_since(run, plan.parts)
         start = _checkpoint_before(run, step)
         if (fork := fork_of(run)) and start < fork.step:
             raise UserError(f"This fork has no checkpoint from step {fork.step} to {step - 1}.")
         origin = f"the checkpoint of step {start}" if start else "the start"
         _log.info(f"Replaying step {step}, from {origin}")
-        if any(start <= change["step"] and change["step"] for change in record.get("changes", ())):
+        if any(start <= change["step"] and change["step"] for change in record.changes):
             _log.warning(
                 "The run was changed at a later resume, and the replay has it as it is now."
             )
@@ -144,11 +145,11 @@ def _config(
 @contextmanager
 def _scratch_copy(run: Run, code: Snapshot, config: dict[str, Any], start: int) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="regkit-replay-") as scratch:
-        record = {"git": None, "fork": run.read_record().get("fork")}
-        record["started_from"] = run.read_record().get("started_from", {})
-        creation.create(Path(scratch), config["name"], to_yaml(config), code, record)
+        record = record_of(run)
+        extra = {"fork": record.fork, "started_from": record.started_from}
+        creation.create(Path(scratch), config["name"], to_yaml(config), code, extra)
         copy = Run(scratch)
-        if record["fork"]:
+        if record.fork:
             copy_notes(run, copy.dir, for_other_data=False)
         if start:
             link = checkpoints.folder_for(copy.checkpoints_dir, start)

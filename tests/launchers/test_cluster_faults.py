@@ -24,6 +24,7 @@ import regkit
 from regkit.runs import attempts, exclusive
 from regkit.runs.durable import StorageError
 from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, updating
+from regkit.runs.run_json import RunJson
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -37,12 +38,13 @@ def test_the_record_stays_sound_where_locks_do_nothing():
         import fcntl, sys, time
         from regkit.runs import attempts
         from regkit.runs.folder import RunFolder, updating
+        from regkit.runs.run_json import RunJson
 
         fcntl.lockf = lambda *_: None
         run, rank = RunFolder(sys.argv[1]), int(sys.argv[2])
         for turn in range(1, 26):
             if rank == 0:
-                attempts.begin(run, {})
+                RunJson(run.dir).begin_attempt({})
             with updating(run) as record:
                 record["count"] = record.get("count", 0) + 1
             while run.read_record()["count"] < 8 * turn - 4:
@@ -174,9 +176,9 @@ def test_too_few_cores_are_warned_of():
 def test_a_rank_of_an_earlier_attempt_cannot_end_the_next_one():
     folder = train("hooks.fault.at={7:SIGTERM}").dir
     straggler, others = regkit.Run(folder), regkit.Run(folder)
-    attempts.belong_to(straggler, attempts.begin(others, {}))
+    attempts.belong_to(straggler, RunJson(others.dir).begin_attempt({}))
     attempts.end(others, attempts.Ending("lost"))
-    for move_on in (attempts.queue, lambda run: attempts.begin(run, {})):
+    for move_on in (attempts.queue, lambda run: RunJson(run.dir).begin_attempt({})):
         move_on(others)
         before = others.read_record()
         assert not attempts.end(straggler, attempts.Ending("error"))

@@ -13,7 +13,7 @@ from support import add_parts, assert_gone, assert_same_run, cli, resume, train
 import regkit
 from regkit.launchers import forkserver
 from regkit.lifecycle import preparing
-from regkit.runs import checkpoints
+from regkit.runs.run_json import RunJson
 
 pytestmark = pytest.mark.usefixtures("project")
 STOP = "hooks.fault.at={14:SIGTERM}"
@@ -130,16 +130,14 @@ def test_a_torn_row_from_before_the_checkpoint_is_restored(capsys):
 
 
 def test_a_crash_between_the_last_save_and_its_record_leaves_no_trace(monkeypatch):
-    from regkit.engine import checkpoint_writer
-
-    def crashing(run):
-        if 20 in checkpoints.saved_steps(run.checkpoints_dir):
+    def crashing(run_json, step, best):
+        if step == 20:
             raise OSError("planned")
-        return updating(run)
+        set_checkpoint(run_json, step, best)
 
-    updating, unbroken = checkpoint_writer.updating, train()
+    set_checkpoint, unbroken = RunJson.set_checkpoint, train()
     with monkeypatch.context() as patch, pytest.raises(OSError, match="planned"):
-        patch.setattr(checkpoint_writer, "updating", crashing)
+        patch.setattr(RunJson, "set_checkpoint", crashing)
         train(out="out")
     run = resume("out")
     assert run.read_record()["checkpoint"] == 20

@@ -73,7 +73,7 @@ def test_current_code_that_is_refused_is_taken_back():
     add_parts("Rows.__len__ = lambda self: 17")
     with pytest.raises(regkit.UserError, match="17"):
         resume(run, "optimizer.lr=1", current_code=True)
-    assert not run.read_record()["changes"]
+    assert "changes" not in run.read_record()
     assert_same_run(resume(run), unbroken)
 
 

@@ -227,7 +227,7 @@ def test_overrides_that_a_point_would_miss_are_refused_and_change_nothing():
     assert "point 1. It is queued" in cli("resume", "out", "trainer.steps=30", expect=2)
     first = regkit.Run("out/0")
     assert (first.status, first.config["trainer"]["steps"]) == ("finished", 20)
-    assert not first.read_record()["changes"]
+    assert "changes" not in first.read_record()
 
 
 def trials(folder="out"):

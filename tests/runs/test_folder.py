@@ -11,8 +11,8 @@ from regkit.cli.launching import _conclude_sweep
 from regkit.runs import attempts
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import writing
-from regkit.runs.folder import write_record
 from regkit.runs.metrics import drop_rows_from, format_row, read_rows
+from regkit.runs.run_json import RunJson
 from regkit.runs.sweeps import SweepFolder
 
 
@@ -90,8 +90,7 @@ def test_a_full_disk_says_resume_only_where_there_is_a_run():
 )
 def test_a_sweeps_exit_status_tells_of_a_stopped_point(ending, status):
     Path("0").mkdir()
-    record = {"format": 1, "name": "a", "status": "stopped", "step": 0, "summary": {}}
-    write_record(Path("0"), record | {"attempts": []})
+    RunJson(Path("0")).create("a", {"status": "stopped"})
     if ending:
         attempts.end(regkit.Run("0"), ending)
     record = {"trials": None, "metric": "val/loss", "mode": "min", "axes": [{"key": "seed"}]}

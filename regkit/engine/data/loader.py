@@ -13,6 +13,7 @@ from regkit.engine.data.workers import read_ahead, start_method
 from regkit.engine.settings import RunSettings
 from regkit.kinds.logged import log, of_batch
 from regkit.registry.errors import UserError
+from regkit.runs import migrations
 from regkit.runtime import collectives, world
 
 _log = logging.getLogger(__name__)
@@ -58,11 +59,12 @@ class TrainLoader:
                 before=None,
                 after=self._old_stream_state,
                 mark=None,
+                seeds_generators=False,
                 micro_batch_size=0,
                 total_steps=self._settings.total_steps,
             )
         self._stream.saved = dict(self._stream_positions)
-        if not all(each.get("seeds_generators") for each in self._stream.saved.values()):
+        if not all(each["seeds_generators"] for each in self._stream.saved.values()):
             self._stream.seeds_generators = False
             self._stream.fetcher.generators.leave_alone()
         self._stream.fetcher.generators.agree_across_ranks()
@@ -166,7 +168,8 @@ class TrainLoader:
         return state | {"positions": self._stream_positions, "shares": shares}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        ranks, shares = self._settings.layout.processes, state.get("shares", 1)
+        state = migrations.loader_state(state)
+        ranks, shares = self._settings.layout.processes, state["shares"]
         if state["length"] != self.length:
             raise UserError(
                 f"data.train had {state['length']} samples when the checkpoint was written and has "
@@ -183,5 +186,5 @@ class TrainLoader:
                 f"data.train splits itself by worker, so it has to resume with "
                 f"trainer.workers={shares}, not {self._workers}."
             )
-        self._stream_positions = state.get("positions", {})
-        self._old_stream_state = state.get("stream")
+        self._stream_positions = state["positions"]
+        self._old_stream_state = state["stream"]

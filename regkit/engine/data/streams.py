@@ -11,7 +11,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, mark_of
 from regkit.engine.holdings import has_methods
@@ -37,7 +37,7 @@ class Position(TypedDict):
     """It decides the seeds, so with another the mark may differ."""
     total_steps: int
     """What `regkit.progress()` said. An extension changes it."""
-    seeds_generators: NotRequired[bool]
+    seeds_generators: bool
     """Whether regkit seeds the stream's own RNG objects. Older runs go on without that."""
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from regkit.registry.errors import UserError
 from regkit.runs.attempts import Ending, status_as_point
-from regkit.runs.folder import OUTPUT, RunFolder
+from regkit.runs.folder import OUTPUT, RunFolder, record_of
 from regkit.runs.metrics import BEST, NOT_FINITE_AT, STEP_NUMBERS, is_loss
 from regkit.runs.records import settings_of
 from regkit.tools.report.history import History, Series, curve, embed, file_inside, first_not_finite
@@ -66,14 +66,14 @@ def read(folder: Path, label: str, among: int, metric: str) -> tuple[Entry, Mapp
         )
     if run:
         with entry.reading("`parent` in run.json"):
-            if parent := run.read_record().get("parent"):
+            if parent := record_of(run).parent:
                 entry.parent = {"run": str(parent["run"]), "step": int(parent["step"])}
         with entry.reading("config.yaml"):
             entry.config = settings_of(run)
         with entry.reading("`attempts` in run.json"):
-            _add_attempts(entry, run.read_record().get("attempts", []))
+            _add_attempts(entry, record_of(run).attempts)
         with entry.reading("`timing` in run.json"):
-            entry.timing = [_span(row) for row in run.read_record().get("timing", [])]
+            entry.timing = [_span(row) for row in record_of(run).timing]
     with entry.reading("metrics.jsonl"):
         scalars = _add_history(entry, folder, among)
     with entry.reading("The log"):
