@@ -292,6 +292,16 @@ NOISY = """
         def __iter__(self):
             self.generator = self.generator or numpy.random.default_rng(os.getpid())
             return (noisy(*sample, self.generator) for sample in super().__iter__())
+
+    @regkit.Dataset.register
+    class NoisyCollate(NoisyStream):
+        __iter__ = ResumableStream.__iter__
+
+        def collate(self, samples):
+            self.generator = self.generator or numpy.random.default_rng(0)
+            for row, _ in samples:
+                row += self.generator.normal() + random.random()
+            return regkit.collate(samples)
     """
 
 
@@ -301,7 +311,7 @@ def noisy(name, is_lazy):
 
 @pytest.mark.usefixtures("project")
 @pytest.mark.parametrize("is_lazy", [False, True])
-@pytest.mark.parametrize("name", ["noisy", "noisy-stream"])
+@pytest.mark.parametrize("name", ["noisy", "noisy-stream", "noisy-collate"])
 def test_workers_and_a_resume_change_nothing(name, is_lazy, capfd):
     add_parts(NOISY)
     keys = *SHORT, *noisy(name, is_lazy)

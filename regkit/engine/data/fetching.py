@@ -76,6 +76,12 @@ def mark_of(samples: Any) -> str:
         return ""
 
 
+def log_again(logged: list[tuple[str, Any]]) -> None:
+    """Pass on what was collected, once it is clear that the batch will not be loaded again."""
+    for name, value in logged:
+        log(name, value)
+
+
 def show_indices(indices: Sequence[int]) -> str:
     return ", ".join(map(str, indices[:32])) + ", ..." * (len(indices) > 32)
 
@@ -84,12 +90,14 @@ class Fetcher:
     def __init__(self, name: str, dataset: Any, parts: list[Any], seed: int) -> None:
         """`parts` has the dataset and its transforms, as the config built them."""
         self.name, self.dataset, self.base_seed = name, dataset, seed
+        self.collate = _collate_of(dataset)
         self.generators = HeldGenerators([*parts, dataset], is_stream(dataset))
         self.worker_batches = 0
         """How many batches have come from loader workers."""
         self.is_repeatable = True
+        self.seeds_collate: bool | None = False if self.collate is collate else None
+        """Whether a stream's `collate` has made a generator. None before its first call."""
         self.label = f"data.{name.replace('/', '.')}"
-        self.collate = _collate_of(dataset)
         self._may_draw = getattr(dataset, "draws_nothing", False) is not True
         self._fetch_many = getattr(dataset, "__getitems__", None)
 
@@ -119,8 +127,7 @@ class Fetcher:
                 generators.find_new()
             elif not generators.find_new():
                 break
-        for name, value in logged:
-            log(name, value)
+        log_again(logged)
         return batch
 
     def batch(self, indices: Sequence[int]) -> Any:

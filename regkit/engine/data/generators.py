@@ -281,6 +281,12 @@ class HeldGenerators:
             self._add({p: each for p, each in found.items() if id(each) not in known}, is_late=True)
         return len(self._generators) > count
 
+    def ignore_new(self) -> None:
+        """Leave alone the generators that were made since the last call of `find_new`."""
+        before = dict(self._generators)
+        self.find_new()
+        self._generators = before
+
     def undo_lazy_data(self) -> bool:
         """Take back what a read has built at first use, as it may have drawn on a generator.
 

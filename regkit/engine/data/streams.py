@@ -9,15 +9,15 @@ import copy
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypedDict
 
-from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, mark_of
+from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, log_again, mark_of
 from regkit.engine.holdings import has_methods
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
-from regkit.kinds.logged import collecting, log
+from regkit.kinds.logged import collecting
 from regkit.registry.errors import UserError
 from regkit.runtime import world
 
@@ -91,8 +91,7 @@ class _Stream:
                 samples = self._take(count, position)
             counters = generators.replaced_numbers()
             if not generators.find_new():
-                for name, value in logged:
-                    log(name, value)
+                log_again(logged)
                 return samples
             generators.put_back(counters)
             self.samples, self.passes = None, passes
@@ -100,6 +99,24 @@ class _Stream:
                 fetcher.dataset.load_state_dict(state)
         fetcher.seed(*key)
         return self._take(count, position)
+
+    def _collate(self, samples: Sequence[Any], *key: int) -> Any:
+        """Join samples. If the first call makes a generator, every call gets seeds of its own."""
+        fetcher = self.fetcher
+        if fetcher.seeds_collate is None:
+            fetcher.generators.ignore_new()
+            spare = samples
+            with suppress(Exception):
+                spare = copy.deepcopy(samples)  # collate may change them in place
+            with collecting() as logged:
+                batch = fetcher.collate(samples)
+            fetcher.seeds_collate, samples = fetcher.generators.find_new(), spare
+            if not fetcher.seeds_collate:
+                log_again(logged)
+                return batch
+        if fetcher.seeds_collate:
+            fetcher.seed(*key, -1)
+        return fetcher.collate(samples)
 
     def _take(self, count: int, position: int) -> list[Any]:
         if self.samples is None:  # not before now, so that it happens in the worker
@@ -225,7 +242,7 @@ class StepStream(_Stream):
             if marks and position == self.read_by_me[-1]:
                 ends.append(mark_of(samples[-1]))
             if position in keep:
-                batches.append(self.fetcher.collate(samples))
+                batches.append(self._collate(samples, number, position))
         self.next_number, self._mark = number + self.shares, "".join(ends)
         return batches
 
@@ -274,6 +291,6 @@ class EvalStream(_Stream):
         own, loaded = self.layout.share(number, samples)
         if not own:
             return None
-        loaded.batches.append(self.fetcher.collate(own))
+        loaded.batches.append(self._collate(own, number))
         loaded.first_sample = self.first_sample
         return loaded
