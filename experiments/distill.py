@@ -40,7 +40,7 @@ class Distill(regkit.Task):
     """The divergence from the teacher's softened predictions. Any labels are ignored."""
 
     def __init__(self, teacher: nn.Module, temperature: float = 2.0) -> None:
-        self.teacher, self.temperature = teacher, temperature
+        self.teacher, self.temperature = teacher.requires_grad_(False), temperature
 
     def step(self, model: nn.Module, batch: Tensor | tuple[Tensor, ...]) -> regkit.Output:
         inputs = batch if isinstance(batch, Tensor) else batch[0]

@@ -1,6 +1,7 @@
 """Hashes that depend on exact bytes, dtype and shape."""
 
 import dataclasses
+import functools
 import hashlib
 import pickle
 import weakref
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from regkit.weights import sparse
-from regkit.weights.shards import is_dtensor, whole
+from regkit.weights.shards import is_dtensor, local, whole
+
+_CHUNK = 2**20
 
 
 def fingerprint(value: Any) -> str:
@@ -31,6 +34,29 @@ def fingerprint_without_shards(value: Any) -> str:
     digest = hashlib.blake2b(digest_size=8)
     _add(digest, value, with_shards=False)
     return digest.hexdigest()
+
+
+@torch.no_grad()
+def checksums(tensor: Tensor) -> Tensor:
+    """Return a checksum for each chunk of this rank's bytes, without leaving their device.
+
+    Unlike torch's version counter, it notices a write through `.data`.
+    """
+    sums = []
+    for part in sparse.parts_of(local(tensor.detach())):
+        dense = (part.cpu() if part.device.type == "xla" else part).resolve_conj().contiguous()
+        raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+        words = raw.view(torch.int32) if dense.itemsize >= 4 else raw
+        factors = _random_factors(words.device, min(_CHUNK, 1 << len(words).bit_length()))
+        sums += [(chunk * factors[: len(chunk)]).sum() for chunk in words.split(_CHUNK)]
+    return torch.stack(sums)
+
+
+@functools.cache
+def _random_factors(device: torch.device, count: int) -> Tensor:
+    """Return odd 64-bit numbers. With regular ones, a permuted mask could keep its checksum."""
+    drawn = numpy.random.default_rng(0).integers(-(2**63), 2**63, count, dtype=numpy.int64)
+    return torch.from_numpy(drawn | 1).to(device)
 
 
 def _add(digest: Any, value: Any, parents: tuple[int, ...] = (), with_shards: bool = True) -> None:

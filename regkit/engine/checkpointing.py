@@ -13,18 +13,16 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from regkit.debug.timing import timed
+from regkit.engine.attributes.guard import StateGuard
 from regkit.engine.checkpoint_writer import PlainWriter, ShardedWriter
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.holdings import has_methods
-from regkit.engine.implicit_state import ImplicitState
 from regkit.engine.means import WeightedMeans
 from regkit.engine.progress import Progress
-from regkit.engine.schedulers import forget_best, is_optimizer, is_scheduler
+from regkit.engine.schedulers import forget_best, is_scheduler
 from regkit.engine.settings import RunSettings
-from regkit.engine.state import TrainState
+from regkit.engine.state import POSITION, PROGRESS, SCALER, StateTable
 from regkit.engine.strategies.base import Strategy
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, metrics
@@ -35,7 +33,6 @@ from regkit.runtime import collectives, world
 from regkit.weights.export import export
 from regkit.weights.modules import pack_weights
 from regkit.weights.packing import Packed, read_parts
-from regkit.weights.task_weights import TaskWeights
 
 LEAST_SECONDS_TO_WARN = 5.0
 _log = logging.getLogger(__name__)
@@ -71,7 +68,7 @@ class Checkpointer:
         self._intervals = [each for each in intervals if isinstance(each, int | str)]
         self._every_seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
         self._saved_at = time.monotonic()
-        self._state: TrainState | None = None
+        self._state: StateTable | None = None
         self._seconds_waited, self._has_warned = 0.0, not self._is_main
 
     def __enter__(self) -> None:
@@ -84,39 +81,37 @@ class Checkpointer:
     @functools.cached_property
     def _newest(self) -> Path | None:
         """All ranks have to ask for it together."""
-        return _newest_sound(self._run)
+        return _newest_valid_checkpoint(self._run)
 
     def restore_loggers(self) -> None:
         """Ahead of the rest, since a tracker needs its run's id as it opens."""
         loggers = {n: part for n, part in self._stateful.items() if n.startswith("loggers.")}
         # Only the main rank has loggers.
-        if self._newest and loggers and not self._afresh(self._newest):
+        if self._newest and loggers and not self._not_inherited(self._newest):
             saved = read_parts(self._newest)
             for name in loggers.keys() & saved.keys():
                 loggers[name].load_state_dict(saved[name])
 
-    def restore(self, progress: Progress, model: Any, job_state: Mapping[str, Any]) -> bool:
-        """Whether there was a checkpoint. From now on, `save` writes these same parts."""
+    def restore(
+        self, progress: Progress, model: Any, job_state: Mapping[str, Any], task: Any
+    ) -> bool:
+        """Return whether there was a checkpoint. From now on, `save` writes these same parts."""
         strategy, total = self._strategy, self._settings.total_steps
-        # The names in parentheses are checkpoint format.
-        required: dict[str, Any] = {"(progress)": progress}
-        required |= {"(data)": self._loader} if self._loader.has_data else {}
-        required |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
-        required |= {m.part_name: m for m in strategy.modules if isinstance(m, TaskWeights)}
-        required |= {f"(module {i})": module for i, module in enumerate(strategy.modules)}
-        optional = {**({"(scaler)": strategy.scaler} if strategy.scaler else {}), **self._stateful}
-        trained = {
-            n: p for n, p in job_state.items() if isinstance(p, nn.Module) or is_optimizer(p)
-        }
-        unnamed = [m for m in strategy.modules if all(m is not part for part in trained.values())]
-        trained |= {f"(module {strategy.modules.index(module)})": module for module in unnamed}
-        optional["(implicit)"] = ImplicitState(trained, self._holders)
-        line = self._settings.timeline
-        self._state = TrainState(model, required, optional, self._means, strategy.is_sharded, line)
+        engine: dict[str, Any] = {PROGRESS: progress}
+        engine |= {POSITION: self._loader} if self._loader.has_data else {}
+        engine |= {SCALER: strategy.scaler} if strategy.scaler else {}
+        stateful, holders = dict(self._stateful), dict(self._holders)
+        if task is not None and task is not holders.get("task"):  # the job has made its own
+            name = "task" if holders.get("task") is None else "task of the job"
+            holders[name] = task
+            stateful |= {name: task} if has_methods(task, "state_dict", "load_state_dict") else {}
+        self._state = StateTable(
+            model, job_state, engine, stateful, holders, self._datasets, self._means, strategy
+        )
         self._state.check_can_be_saved()
         if folder := self._newest:
-            afresh = self._afresh(folder)
-            self._state.restore(folder, _parts_among(afresh, self._state.parts))
+            afresh = self._not_inherited(folder)
+            self._state.load(folder, _parts_among(afresh, self._state.parts))
             progress.milestones = () if afresh else progress.milestones
             progress.best = None if "best" in afresh else progress.best
             progress.stopped_short_of = None if "stop" in afresh else progress.stopped_short_of
@@ -128,8 +123,8 @@ class Checkpointer:
             self._rewind_run_folder(progress, folder)
         return folder is not None
 
-    def _afresh(self, checkpoint: Path) -> set[str]:
-        """What a fork does not take from its parent's checkpoint. Empty for any other."""
+    def _not_inherited(self, checkpoint: Path) -> set[str]:
+        """Return what a fork does not take from its parent's checkpoint; nothing for others."""
         if (fork := fork_of(self._run)) is None:
             return set()
         first = checkpoints.folder_for(self._run.checkpoints_dir, fork.step)
@@ -137,12 +132,19 @@ class Checkpointer:
             raise UserError(f"{first} is gone, and this run was forked there. Fork it again.")
         return {"loggers", *fork.afresh} if checkpoint == first else set()
 
-    def get_ready(self) -> None:
-        """After a step has made its state, so that a save neither fails nor waits for memory."""
+    @property
+    def guard(self) -> StateGuard:
+        assert self._state
+        return self._state.guard
+
+    def prepare_to_save(self) -> None:
+        """Check the state that a step has made, and reserve the memory for a copy of it."""
         assert self._state
         self._state.check_can_be_saved()
-        if self._writes and self._settings.trainer.checkpoint_every is not None:
-            self._writer.reserve(self._state.files([], self._in_shards))
+        if self._settings.trainer.checkpoint_every is not None:
+            attributes = self._state.attributes.state_dict()
+            if self._writes:
+                self._writer.reserve(self._state.files([], attributes, self._in_shards))
 
     def _forget_best_if_stale(self, progress: Progress, job_state: Mapping[str, Any]) -> None:
         """A best value, or a patience, holds only for the validation that it was measured with."""
@@ -239,8 +241,8 @@ class Checkpointer:
             )
         weights = checkpoints.located(earlier, checkpoints.EVALUATED_WEIGHTS)
         weights = weights if weights.exists() else checkpoints.located(earlier, checkpoints.WEIGHTS)
-        yield self._state.restore_for_evaluation(weights)["(progress)"]["row"]
-        self._state.restore_for_evaluation(checkpoints.located(latest, checkpoints.WEIGHTS))
+        yield self._state.load_for_evaluation(weights)[PROGRESS]["row"]
+        self._state.load_for_evaluation(checkpoints.located(latest, checkpoints.WEIGHTS))
 
     def finish(self, progress: Progress) -> None:
         """The final evaluation follows the last checkpoint, and may be the best."""
@@ -259,7 +261,7 @@ class Checkpointer:
 def _parts_among(afresh: set[str], parts: Mapping[str, Any]) -> list[str]:
     prefixes = {
         "loggers": ("loggers.",),
-        "position": ("(data)",),
+        "position": (POSITION,),
         "data": ("data.train", "data.sampler"),
     }
     starts = tuple(start for what in afresh for start in prefixes.get(what, ()))
@@ -293,7 +295,7 @@ def _damage(folder: Path) -> str | None:
     return next(filter(None, found), None)
 
 
-def _newest_sound(run: RunFolder) -> Path | None:
+def _newest_valid_checkpoint(run: RunFolder) -> Path | None:
     """None only if the run has never had a checkpoint."""
     root, damaged, is_main = run.checkpoints_dir, {}, world.current().rank == 0
     if is_main:

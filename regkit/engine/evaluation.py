@@ -21,10 +21,10 @@ from regkit.engine.data.streams import (
     state_of,
 )
 from regkit.engine.data.workers import read_ahead
-from regkit.engine.holdings import held_by, is_metric, modules_held_by
+from regkit.engine.holdings import holdings_of, is_metric, modules_held_by
 from regkit.engine.hooks import as_context
 from regkit.engine.means import WeightedMeans, as_output, in_fixed_order, means_of
-from regkit.engine.modes import forward_side_effects_undone
+from regkit.engine.modes import forward_side_effects_undone, in_eval_mode
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy
 from regkit.kinds.logged import collecting, log, prefixed
@@ -77,15 +77,23 @@ class Evaluator:
                 self._stream_starts[fetcher.name] = state_of(fetcher.dataset)
                 if self._settings.total_steps and all(collectives.gather(is_empty(fetcher))):
                     raise UserError(f"{fetcher.label} has no samples. Check its files and filters.")
-        self._objects = list(filter(is_metric, held_by(task, depth=3)))
+        self._objects = list(filter(is_metric, holdings_of("task", task).values()))
 
     def evaluate(self, split: str) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for fetcher in self._fetchers if self.task is not None else ():
             if fetcher.name.partition("/")[0] == split:
-                with self._around_pass(fetcher.name), prefixed(fetcher.name):
+                with (
+                    self._task_in_eval_mode(),
+                    self._around_pass(fetcher.name),
+                    prefixed(fetcher.name),
+                ):
                     metrics |= self._evaluate(fetcher)
         return metrics
+
+    def _task_in_eval_mode(self) -> AbstractContextManager[None]:
+        held = holdings_of("task", self.task).values()
+        return in_eval_mode(each for each in held if isinstance(each, torch.nn.Module))
 
     def _around_pass(self, name: str) -> AbstractContextManager[Any]:
         around = getattr(self.task, "around_pass", None)
@@ -127,7 +135,7 @@ class Evaluator:
             )
         reader, layout = self._reader(fetcher, together=False, limit=None)
         in_step, marks = self._strategy.forward_is_collective, set()
-        with closing(self._read(reader, layout)) as items:
+        with closing(self._read(reader, layout)) as items, self._task_in_eval_mode():
             while True:
                 own = loaded = next(items, None)
                 if in_step and any(has_batch := collectives.gather(own is not None)):

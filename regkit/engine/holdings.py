@@ -1,15 +1,19 @@
 """Finds what a part holds in its attributes: a teacher, a transform, a metric."""
 
 import functools
+import io
 import logging
+import socket
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from regkit.registry.errors import is_library_file
@@ -18,8 +22,10 @@ from regkit.runtime.torch_private.modules import registered_members
 LONGEST_CONTAINER = 256  # anything longer is data
 _SCALARS = frozenset({bool, int, float, complex, str, bytes})
 _LEAVES = (Tensor, type, ModuleType, logging.Logger, threading.Thread)
+_LOCKS = type(threading.Lock()), type(threading.RLock())
+_RESOURCES = (io.IOBase, socket.socket, threading.Thread, logging.Logger, *_LOCKS)
 _FIXED_SLOTS = {CellType: ["cell_contents"], MethodType: ["__self__", "__func__"]}
-_MODULES_OWN = {*vars(nn.Module()), "_trained_names"}
+_MODULES_OWN = {*vars(nn.Module()), "_trained_names", "_compiled_call_impl"}
 _is_library_file = functools.cache(is_library_file)
 
 
@@ -29,13 +35,19 @@ def members(owner: Any) -> dict[Any, Any]:
         return owner
     if isinstance(owner, list | tuple | deque):
         return dict(enumerate(owner))
+    return attributes_of(owner)
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """Return an object's own attributes, a module's parts, or the cells of a user's closure."""
     if isinstance(owner, FunctionType):
         cells = owner.__closure__ if is_users_code(owner) else None
         return dict(zip(owner.__code__.co_freevars, cells or (), strict=False))
     if isinstance(owner, functools.partial):
         return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
     found = {}
-    for name in _slots_of(type(owner)):
+    kind: type = type(owner)
+    for name in _slots_of(kind):
         with suppress(AttributeError, ValueError):  # it is not set
             found[name] = object.__getattribute__(owner, name)
     with suppress(AttributeError):
@@ -63,6 +75,7 @@ def walk(
     roots: Mapping[str, Any],
     enters: Callable[[Any], bool] = lambda _: True,
     longest: float = LONGEST_CONTAINER,
+    members_of: Callable[[Any], Mapping[Any, Any]] = members,
 ) -> Iterator[tuple[str, Any]]:
     """Yield each object that the roots hold at any depth, once, with its shortest path.
 
@@ -80,8 +93,11 @@ def walk(
             yield path, each
             is_long = isinstance(each, dict | list | tuple | deque) and len(each) > longest
             if not (is_long or isinstance(each, _LEAVES)) and enters(each):
-                held = list(members(each).items())
-                queue += [(f"{path}.{name}", value) for name, value in held if not is_scalar(value)]
+                queue += [
+                    (f"{path}.{key if is_scalar(key) else position}", value)
+                    for position, (key, value) in enumerate(list(members_of(each).items()))
+                    if not is_scalar(value)
+                ]
 
 
 def is_scalar(value: Any) -> bool:
@@ -92,6 +108,53 @@ def is_users_code(code: type | FunctionType) -> bool:
     """Return whether a class or a function is the user's own, and not a library's."""
     file = getattr(sys.modules.get(code.__module__), "__file__", None)
     return not _is_library_file(file) if file else code.__module__ == "__main__"
+
+
+def is_regkits(value: Any) -> bool:
+    """Return whether it is a built-in part or the engine's, which save their own state."""
+    is_plain = isinstance(value, nn.Module) or is_dataclass(value)
+    return is_from(type(value), "regkit.") and not is_plain
+
+
+def is_from(code: Any, *packages: str) -> bool:
+    """Return whether a class or a function is defined in one of these packages."""
+    # A plugin's module has a name inside regkit.
+    return str(code.__module__).startswith(packages) and not is_users_code(code)
+
+
+def is_service(value: Any, cleared: dict[int, Any]) -> bool:
+    """Return whether it is a file, a lock or a thread, or a library's object that holds one.
+
+    A progress bar or a writer is such an object. `cleared` collects those that are not.
+    """
+    if isinstance(value, _RESOURCES):
+        return True
+    is_plain = isinstance(value, dict | list | tuple | deque | nn.Module | torch.optim.Optimizer)
+    if is_plain or id(value) in cleared or is_users_code(type(value)):
+        return False
+    if type(value).__module__ in ("builtins", "types", "argparse", "functools"):
+        return False
+    held = [each for _, each in walk({"": value}, lambda each: not isinstance(each, nn.Module))]
+    if any(isinstance(each, _RESOURCES) for each in held):
+        return True
+    cleared |= {id(each): each for each in held}
+    return False
+
+
+def holdings_of(
+    path: str, part: Any, closed: Collection[Any] = (), enters_modules: bool = True
+) -> dict[str, Any]:
+    """Return a task or a hook and all that it holds, by path, without looking into `closed`."""
+    closed_ids, cleared = set(map(id, closed)), dict[int, Any]()
+
+    def enters(value: Any) -> bool:
+        if isinstance(value, nn.Module):
+            return enters_modules
+        if value is part:
+            return hasattr(part, "__dict__") or not is_regkits(part)
+        return not (id(value) in closed_ids or is_regkits(value) or is_service(value, cleared))
+
+    return dict(walk({path: part}, enters))
 
 
 def held_by(part: Any, *, depth: int = 1) -> Iterator[Any]:
@@ -120,12 +183,10 @@ def named_holdings(
         yield from named_holdings(f"{path}.{name}", child, depth, leaves, seen)
 
 
-def modules_held_by(path: str, part: Any, depth: int = 1) -> dict[str, nn.Module]:
-    """The outermost ones, by path."""
-    if isinstance(part, nn.Module):
-        return {path: part}
-    held = named_holdings(path, part, depth, leaves=nn.Module)
-    return {n: each for n, each in held if isinstance(each, nn.Module)}
+def modules_held_by(path: str, part: Any) -> dict[str, nn.Module]:
+    """Return the outermost modules, by path."""
+    held = holdings_of(path, part, enters_modules=False)
+    return {name: each for name, each in held.items() if isinstance(each, nn.Module)}
 
 
 def parameters_of(optimizers: Sequence[Any]) -> list[Tensor]:

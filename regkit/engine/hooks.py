@@ -9,16 +9,15 @@ from typing import Any
 
 from regkit.kinds.records import Step
 
+Watch = Callable[[Step], AbstractContextManager[None]]
+
 
 class Hooks:
     def __init__(self, hooks: list[Any]) -> None:
-        def methods(name: str) -> list[Callable[..., Any]]:
-            return [getattr(hook, name) for hook in hooks if hasattr(hook, name)]
-
-        self._around_run = list(map(as_context, methods("around_run")))
-        self._around_step = list(map(as_context, methods("around_step")))
-        self._around_eval = list(map(as_context, methods("around_eval")))
-        self._before_update, self._on_metrics = methods("before_update"), methods("on_metrics")
+        self._hooks = hooks
+        self._watches: dict[int, Watch] = {}
+        self._around_run = [as_context(h.around_run) for h in hooks if hasattr(h, "around_run")]
+        self._collect_methods()
         self.wrap_step, self.see_update = bool(self._around_step), bool(self._before_update)
         self.wrap_eval, self.read_metrics = bool(self._around_eval), bool(self._on_metrics)
         self.use_rng = any(
@@ -26,6 +25,27 @@ class Hooks:
             for hook in hooks
             if any(hasattr(hook, name) for name in ("around_step", "before_update", "on_metrics"))
         )
+
+    def _collect_methods(self) -> None:
+        def methods(name: str) -> list[Callable[..., Any]]:
+            found = []
+            for hook in (hook for hook in self._hooks if hasattr(hook, name)):
+                is_around = name.startswith("around")
+                method = as_context(getattr(hook, name)) if is_around else getattr(hook, name)
+                if watch := self._watches.get(id(hook)):
+                    method = functools.partial(_around if is_around else _call, watch, method)
+                found.append(method)
+            return found
+
+        self._around_step, self._around_eval = methods("around_step"), methods("around_eval")
+        self._before_update, self._on_metrics = methods("before_update"), methods("on_metrics")
+
+    def watch(self, part: Any, watch: Watch) -> None:
+        """From now on, run each piece of this hook's code inside `watch(step)`."""
+        for hook in self._hooks:
+            if hook is part or getattr(hook, "part", None) is part:  # or it is optional
+                self._watches[id(hook)] = watch
+        self._collect_methods()
 
     def around_run(self, run: Any) -> AbstractContextManager[None]:
         return _nested(self._around_run, run)
@@ -47,6 +67,21 @@ class Hooks:
 
 def as_context(method: Callable[..., Any]) -> Callable[..., Any]:
     return contextmanager(method) if inspect.isgeneratorfunction(method) else method
+
+
+def _call(watch: Watch, method: Callable[..., Any], step: Step, *arguments: Any) -> None:
+    with watch(step):
+        method(step, *arguments)
+
+
+@contextmanager
+def _around(watch: Watch, method: Callable[..., Any], step: Step) -> Iterator[None]:
+    with ExitStack() as stack:
+        with watch(step):
+            stack.enter_context(_nested([method], step))
+        yield
+        with watch(step):
+            stack.close()
 
 
 @contextmanager

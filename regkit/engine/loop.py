@@ -99,11 +99,12 @@ class Loop:
         self, state: dict[str, Any], task: Any, plain: bool
     ) -> Generator[JobStep, None, None]:
         self._start(state, task, plain)  # restores the newest checkpoint
-        progress, first = self._progress, self._progress.step + 1
+        progress, first, guard = self._progress, self._progress.step + 1, self._checkpointer.guard
         while not progress.is_done(self.total_steps):
             self._metrics.emit(progress)  # only now, because the last row waits for the test
             step = self._begin_step()
             with self._hooks.around_step(step):
+                guard.before_forward()
                 yield step  # the job: forward, step.backward, step.update
                 step.finish()
                 progress.rates = self._schedulers.step(step.number)
@@ -119,6 +120,7 @@ class Loop:
                 best_weights = self._validate_and_log(step, flags)
                 if self._hooks.read_metrics or self._is_eval_due(step.number):
                     flags = self._flags.agree()  # time has passed, or a hook has made a request
+            guard.after_step(self._hooks)
             if flags.stop:
                 progress.stopped_short_of = self.total_steps
             is_last = progress.is_done(self.total_steps)
@@ -127,7 +129,7 @@ class Loop:
                 self._check_finite(step, with_loss=is_last)
                 self._checkpointer.save(progress, best_weights)
             elif step.number <= first + 1:  # some state exists only once a step has made it
-                self._checkpointer.get_ready()
+                self._checkpointer.prepare_to_save()
             self._checkpointer.raise_if_failed()
             if is_interrupted and not is_last:
                 self._interrupt(flags.signal)
@@ -151,7 +153,7 @@ class Loop:
         self._evaluator.start(self._model, task)
 
         self._metrics.count_parameters(self._model, strategy.modules)
-        was_resumed = self._checkpointer.restore(progress, self._model, state)
+        was_resumed = self._checkpointer.restore(progress, self._model, state, task)
         self._metrics.watch_weights(strategy.modules, parameters_of(optimizers))
         for optimizer in filter(has_modes, optimizers):
             optimizer.train()

@@ -74,6 +74,17 @@ def set_modes(modes: Modes) -> None:
     writes.undo()
 
 
+@contextmanager
+def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """For the modules that a task holds, which follow the model into an evaluation."""
+    modes = modes_of(each for each in modules if not is_metric(each))
+    set_modes([(part, False) for part, _ in modes])
+    try:
+        yield
+    finally:
+        set_modes(modes)
+
+
 class _Writes(dispatch.TorchDispatchMode):
     """Copies a tensor just before it is written, so that what is not written costs nothing."""
 

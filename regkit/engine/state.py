@@ -1,16 +1,19 @@
-"""Everything that a checkpoint holds, gathered from the parts and handed back to them."""
+"""The table of a run's state: all that a checkpoint holds, and the parts that it goes back to."""
 
+import enum
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from regkit.debug.hashing import fingerprint_without_shards
-from regkit.engine import optimizer_restore
+from regkit.engine import migrations, optimizer_restore
+from regkit.engine.attributes.changes import Attributes, is_hook
+from regkit.engine.attributes.contents import is_value
+from regkit.engine.attributes.guard import StateGuard
 from regkit.engine.holdings import has_methods
 from regkit.engine.means import WeightedMeans
 from regkit.engine.schedulers import is_optimizer, is_scheduler, watches_metric
@@ -21,39 +24,51 @@ from regkit.runtime import collectives, devices, world
 from regkit.weights.modules import load_state, load_weights, pack_weights, saved_buffers
 from regkit.weights.packing import Packed, name_for, pack, placed_again, read_parts
 from regkit.weights.shards import cut_like, first_dtensor, is_dtensor, whole
+from regkit.weights.task_weights import TaskWeights
 
+# Names in parentheses are checkpoint format.
+PROGRESS, POSITION, SCALER = "(progress)", "(data)", "(scaler)"
+_ATTRIBUTES, _TORCH_HOOKS = "(attributes)", "(torch hooks)"
 _log = logging.getLogger(__name__)
 
 
-def _state_of(name: str, part: Any) -> Any:
-    if isinstance(part, nn.Module) and type(part).state_dict is nn.Module.state_dict:
-        return part.state_dict(keep_vars=True)  # which shows what DeepSpeed has sharded
-    if has_methods(part, "state_dict", "load_state_dict"):
+class Role(enum.Enum):
+    WEIGHTS = enum.auto()
+    """The job's modules, and what the task trains."""
+    TASK = enum.auto()
+    """The task's own `state_dict`."""
+    TRAINING = enum.auto()
+    """Optimizers, schedulers, the scaler, progress, the position in the data, the job's own."""
+    CONFIGURED = enum.auto()
+    """The `state_dict` of a hook, a logger or a dataset, which a resume may have added."""
+
+
+@dataclass
+class Row:
+    """A part that has a `state_dict`. `Attributes` keeps whatever that leaves out."""
+
+    name: str
+    role: Role
+    part: Any
+
+
+def _has_own(part: Any, method: str) -> bool:
+    return has_methods(part, method) and getattr(type(part), method) != getattr(nn.Module, method)
+
+
+def _state_of(part: Any) -> Any:
+    if _has_own(part, "state_dict"):
         return part.state_dict()
-    if isinstance(part, torch.Generator):
-        return part.get_state()
-    if isinstance(part, dict | list | Tensor):
-        return part
-    raise UserError(
-        f"state['{name}'] is a {type(part).__name__}, which cannot be restored in place. Give it "
-        "state_dict and load_state_dict, or put the value in a dict."
-    )
+    return part.state_dict(keep_vars=True)  # which shows what DeepSpeed has sharded
 
 
 def _load_into(name: str, part: Any, saved: Any) -> None:
-    if isinstance(part, nn.Module) and type(part).load_state_dict is nn.Module.load_state_dict:
+    if isinstance(part, nn.Module) and not _has_own(part, "load_state_dict"):
         load_state(part, saved, f"The checkpoint's {name}")
-        return
-    saved = placed_again(saved, devices.current())
-    if has_methods(part, "load_state_dict"):
-        part.load_state_dict(saved)
-    elif isinstance(part, torch.Generator):
-        part.set_state(saved)
-    elif isinstance(part, Tensor):
-        part.detach().copy_(saved)
+    elif has_methods(part, "load_state_dict"):
+        part.load_state_dict(placed_again(saved, devices.current()))
     else:
-        part.clear()
-        part.update(saved) if isinstance(part, dict) else part.extend(saved)
+        migrations.load_plain_value(part, placed_again(saved, devices.current()))
 
 
 def _sharded_like_parameters(part: Any, saved: Any) -> Any:
@@ -67,30 +82,78 @@ def _sharded_like_parameters(part: Any, saved: Any) -> Any:
 
 
 def restore_task(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    """Of these parts, all that a forward pass may read besides the model's weights."""
     for name, part in parts.items():
-        is_read = isinstance(part, nn.Module) or name.startswith(("task ", "task.", "(implicit)"))
-        if is_read and name in saved:
+        if name in saved and name != migrations.IMPLICIT:
             _load_into(name, part, saved[name])
+    _load_attributes(attributes := parts[migrations.IMPLICIT], saved, attributes.roots)
 
 
-class TrainState:
+def _load_attributes(
+    attributes: Attributes, saved: Mapping[str, Any], roots: Collection[str] | None
+) -> None:
+    if _ATTRIBUTES in saved:
+        attributes.load_state_dict(placed_again(saved[_ATTRIBUTES], devices.current()), roots)
+    elif migrations.IMPLICIT in saved:
+        parts = {n: p for n, p in attributes.roots.items() if roots is None or n in roots}
+        states = placed_again(saved[migrations.IMPLICIT], devices.current())
+        migrations.load_implicit(states, parts | dict(attributes.modules))
+
+
+class StateTable:
+    """Every part whose state a checkpoint holds. All ranks call each method."""
+
     def __init__(
         self,
         model: Any,
-        required: Mapping[str, Any],
-        optional: Mapping[str, Any],
+        job_state: Mapping[str, Any],
+        engine: Mapping[str, Any],
+        stateful: Mapping[str, Any],
+        holders: Mapping[str, Any],
+        datasets: Collection[Any],
         means: WeightedMeans,
-        is_sharded: bool,
-        timeline: Timeline,
+        strategy: Any,
     ) -> None:
-        """`optional` are the parts, such as hooks, that a resume may have added."""
-        self.model, self.means, self.optional = model, means, optional
-        self.is_sharded, self.timeline = is_sharded, timeline
+        """Take stock of the parts as they are before the first step.
+
+        `engine` has regkit's own parts, `stateful` those of the config that have a `state_dict`,
+        and `holders` the task and the hooks.
+        """
+        self.model, self.means = model, means
+        self.is_sharded: bool = strategy.is_sharded
+        self.timeline: Timeline = strategy.settings.timeline
         self._has_warned = world.current().rank > 0
-        named = {**required, **optional}
-        first_names = {id(part): name for name, part in reversed(named.items())}
-        self.parts = {name: part for name, part in named.items() if first_names[id(part)] == name}
+        for name in (name for name, part in job_state.items() if is_value(part)):
+            raise UserError(
+                f"state['{name}'] is a {type(job_state[name]).__name__}, which cannot be restored "
+                "in place. Put the value in a dict."
+            )
+        modules = {n: part for n, part in job_state.items() if isinstance(part, nn.Module)}
+        modules |= {m.part_name: m for m in strategy.modules if isinstance(m, TaskWeights)}
+        modules |= {f"(module {i})": module for i, module in enumerate(strategy.modules)}
+        rows = [Row(name, Role.WEIGHTS, part) for name, part in modules.items()]
+        rows += [Row(n, Role.TRAINING, strategy.for_checkpoint(p)) for n, p in job_state.items()]
+        rows += [Row(name, Role.TRAINING, part) for name, part in engine.items()]
+        for name, part in stateful.items():
+            rows.append(Row(name, Role.TASK if name.startswith("task") else Role.CONFIGURED, part))
+        first_rows = {id(row.part): row for row in reversed(rows)}
+        self._rows = [row for row in rows if first_rows[id(row.part)] is row]
+        # `Attributes` saves the others. Older checkpoints have a part for each.
+        self.parts = {
+            row.name: row.part
+            for row in self._rows
+            if row.role is Role.WEIGHTS or _has_own(row.part, "state_dict")
+        }
+        modules = {row.name: row.part for row in self._rows if row.role is Role.WEIGHTS}
+        roots = {n: m for n, m in modules.items() if not isinstance(m, TaskWeights)}
+        plain = [n for n, p in job_state.items() if not has_methods(p, "state_dict")]
+        self.attributes = Attributes(
+            {**roots, **holders, **job_state},
+            modules,
+            plain,
+            datasets,
+            can_rewind=strategy.settings.trainer.test_on == "best",
+        )
+        self.guard = StateGuard(self.attributes)
         self.as_built = {
             name: optimizer_restore.as_built(part)
             for name, part in self.parts.items()
@@ -100,24 +163,30 @@ class TrainState:
     def check_can_be_saved(self) -> None:
         """State that cannot be saved is better found now than at the first checkpoint."""
         for name, part in self.parts.items():
-            packed = pack_weights(part) if part is self.model else pack(_state_of(name, part), name)
+            packed = pack_weights(part) if part is self.model else pack(_state_of(part), name)
             packed.check_can_be_written(name)
 
     def capture(self, in_shards: bool) -> dict[str, Packed]:
-        """The files of a checkpoint, on the ranks that write. Every rank has to call this."""
-        ranks = self._per_rank_state()
-        if self.means.is_exact and not self._has_warned and (names := _held_per_rank(ranks)):
+        """Return the files of a checkpoint, on the ranks that write."""
+        self.guard.check_structure()
+        attributes = self.attributes.state_dict()
+        ranks = self._per_rank_state(attributes)
+        names = [name for name in _held_per_rank(ranks) if not _is_hooks_attribute(name)]
+        if self.means.is_exact and names and not self._has_warned:
             self._has_warned = True
             _log.warning(
-                f"The ranks hold different state in {names}. Whatever uses that state depends "
-                "on the number of processes, despite trainer.exact."
+                f"The ranks hold different state in {_listed(names)}. Whatever uses that state "
+                "depends on the number of processes, despite trainer.exact."
             )
         if world.current().rank and not (self.is_sharded or in_shards):
             return {}
-        return self.files(ranks, in_shards)
+        return self.files(ranks, attributes, in_shards)
 
-    def files(self, ranks: list[dict[str, Any]], in_shards: bool) -> dict[str, Packed]:
-        parts = {n: _state_of(n, part) for n, part in self.parts.items() if part is not self.model}
+    def files(
+        self, ranks: list[dict[str, Any]], attributes: dict[str, Any], in_shards: bool
+    ) -> dict[str, Packed]:
+        parts = {n: _state_of(part) for n, part in self.parts.items() if part is not self.model}
+        parts |= {_ATTRIBUTES: attributes, _TORCH_HOOKS: self.guard.torch_hooks.state_dict()}
         state = {
             "parts": parts,
             "as_built": self.as_built,
@@ -143,54 +212,72 @@ class TrainState:
             for inner, _ in part.named_parameters()
         }
 
-    def _per_rank_state(self) -> list[dict[str, Any]]:
-        """Each rank's running means, and any state in which it differs from the main rank."""
+    def _per_rank_state(self, attributes: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return each rank's running means, and any state in which it differs from rank 0."""
         if world.current().size == 1:
             return [{"means": self.means.state_dict(), "parts": {}}]
         own = {
-            name: saved_buffers(part) if isinstance(part, nn.Module) else _state_of(name, part)
+            name: saved_buffers(part) if isinstance(part, nn.Module) else _state_of(part)
             for name, part in self.parts.items()
             if not self._is_same_on_all_ranks(name)
         }
-        prints = {name: fingerprint_without_shards(state) for name, state in own.items()}
-        on_main, *others = collectives.gather(prints)
-        differing = {}
+        own |= {f"{_ATTRIBUTES}{path}": entry for path, entry in attributes.items()}
+        fingerprints = {name: fingerprint_without_shards(state) for name, state in own.items()}
+        on_main, *others = collectives.gather(fingerprints)
+        differing: dict[str, Any] = {name: None for name in on_main if name not in own}
         for name in (n for n in own if any(e.get(n) != on_main.get(n) for e in others)):
             packed = pack(own[name])  # its shards need all ranks, whichever of them differ
             packed.tensors = {n: whole(each) for n, each in packed.tensors.items()}
-            if prints[name] != on_main.get(name):
+            if fingerprints[name] != on_main.get(name):
                 differing[name] = packed.copied().unpack()
         packed = pack({"means": self.means.state_dict(), "parts": differing}).copied()
         return [each.unpack() for each in collectives.gather(packed)]
 
-    def restore(self, folder: Path, afresh: Collection[str] = ()) -> None:
-        """`afresh` names the parts that stay as they were built."""
+    def load(self, folder: Path, afresh: Collection[str] = ()) -> None:
+        """Restore every role, for a resume, except for the parts that `afresh` names."""
         if self.model is not None:  # first, so that its file is unmapped before the rest is read
             load_weights(self.model, checkpoints.located(folder, checkpoints.WEIGHTS))
         file = checkpoints.located(folder, checkpoints.STATE)
         packed = Packed.read(file, self.is_sharded, first_dtensor(self.parts.values()))
         saved = replace(packed, device=None if self.is_sharded else devices.current()).unpack()
         del packed
-        own = self._restore_rank(saved["ranks"])
-        for name, part in self.parts.items():
+        parts, own = saved["parts"], self._restore_rank(saved["ranks"])
+        for row in self._rows:
+            name, part = row.name, row.part
             if name in afresh or (name in self.as_built and name in saved["as_built"]):
                 continue
-            if name in saved["parts"]:
+            if name in parts:
                 is_own = name in own and not isinstance(part, nn.Module)
-                _load_into(name, part, own[name] if is_own else saved["parts"][name])
-            elif name not in self.optional and part is not self.model:
-                raise UserError(f"The job's state has '{name}', and the checkpoint does not.")
-            elif name in self.optional and not name.startswith("("):
-                _log.info(f"{name} is not in the checkpoint, so it starts afresh.")
+                _load_into(name, part, own[name] if is_own else parts[name])
+            elif part is not self.model:
+                self._check_may_be_new(row, parts)
             if name in own and isinstance(part, nn.Module):
                 part.load_state_dict(own[name], strict=False)
         self._restore_optimization(saved, afresh)
+        if _ATTRIBUTES in parts:
+            ours = {n.removeprefix(_ATTRIBUTES): e for n, e in own.items() if _is_attribute(n)}
+            entries = (parts[_ATTRIBUTES] | ours).items()
+            parts[_ATTRIBUTES] = {path: entry for path, entry in entries if entry is not None}
+            self.guard.torch_hooks.load_state_dict(parts[_TORCH_HOOKS])
+        _load_attributes(self.attributes, parts, None)
 
-    def restore_for_evaluation(self, weights: Path) -> Mapping[str, Any]:
-        """The modules and the task alone, from the checkpoint that `weights` is in."""
+    def _check_may_be_new(self, row: Row, saved: Mapping[str, Any]) -> None:
+        if row.role in (Role.TASK, Role.CONFIGURED) or row.name == SCALER:
+            if row.name in self.parts and row.name != SCALER:
+                _log.info(f"{row.name} is not in the checkpoint, so it starts afresh.")
+        elif not (_ATTRIBUTES in saved and self.attributes.has(saved[_ATTRIBUTES], row.name)):
+            raise UserError(f"The job's state has '{row.name}', and the checkpoint does not.")
+
+    def load_for_evaluation(self, weights: Path) -> Mapping[str, Any]:
+        """Restore the modules and the task alone, from the checkpoint that `weights` is in."""
         saved = read_parts(weights.parent, first_dtensor(self.parts.values()))
+        roots = [*self.attributes.modules, "task"]
+        self.attributes.reset(roots, saved.get(_ATTRIBUTES, ()))
         load_weights(self.model, weights)
-        restore_task({n: part for n, part in self.parts.items() if part is not self.model}, saved)
+        for row in self._rows:
+            if row.role in (Role.WEIGHTS, Role.TASK) and row.name in saved:
+                _load_into(row.name, row.part, saved[row.name])
+        _load_attributes(self.attributes, saved, roots)
         return saved
 
     def _restore_optimization(self, saved: dict[str, Any], afresh: Collection[str]) -> None:
@@ -211,7 +298,7 @@ class TrainState:
             if getattr(part, "optimizer", part) in changed
             if name in afresh or not watches_metric(part)
         ]
-        steps = self.timeline.schedule_count(states["(progress)"]["step"])
+        steps = self.timeline.schedule_count(states[PROGRESS]["step"])
         with optimizer_restore.replayed(anew, list(optimizers.values()), steps):
             for name, part in optimizers.items():
                 state = _sharded_like_parameters(part, states[name])
@@ -227,11 +314,25 @@ class TrainState:
             return dict(ranks[here.rank]["parts"])
         if here.rank == 0 and (names := _held_per_rank(ranks)):
             _log.warning(
-                f"The {len(ranks)} ranks held different state in {names}. "
+                f"The {len(ranks)} ranks held different state in {_listed(names)}. "
                 f"All {here.size} now start from rank 0's."
             )
         return {}
 
 
-def _held_per_rank(ranks: list[dict[str, Any]]) -> str:
-    return ", ".join(sorted({name for each in ranks for name in each["parts"]}))
+def _held_per_rank(ranks: list[dict[str, Any]]) -> list[str]:
+    return sorted({name for each in ranks for name in each["parts"]})
+
+
+def _is_attribute(name: str) -> bool:
+    return name.startswith(_ATTRIBUTES)
+
+
+def _is_hooks_attribute(name: str) -> bool:
+    """Such as a clock, which differs between the ranks and does no harm."""
+    return _is_attribute(name) and is_hook(name.removeprefix(_ATTRIBUTES).lstrip("+"))
+
+
+def _listed(names: list[str]) -> str:
+    shown = list(dict.fromkeys(name.removeprefix(_ATTRIBUTES).lstrip("+") for name in names))
+    return ", ".join(shown[:6]) + ", ..." * (len(shown) > 6)

@@ -159,6 +159,10 @@ class JobStep(Step):
         self._load()  # even if the job had no use for it, so that the data keeps pace
         self._closure = None
 
+    def requests_that_steer(self) -> tuple[bool, bool]:
+        """Not public. Return whether this rank has asked to stop, and to skip."""
+        return self._requests.stop, self._requests.skip
+
     def warn_if_skip_was_late(self) -> None:
         """Not public. The loop calls it after a step with a request to skip."""
         if self._updates and not self._has_skipped:

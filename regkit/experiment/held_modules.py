@@ -1,15 +1,19 @@
-"""Freezes and places the modules that a task or a hook holds."""
+"""Places the modules and tensors that a task or a hook holds, and refuses untrained weights."""
 
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from regkit.engine.holdings import is_metric, is_users_class, modules_held_by
+from regkit.engine.attributes import contents
+from regkit.engine.holdings import holdings_of, is_metric
 from regkit.engine.modes import modes_of, set_modes
-from regkit.runtime import world
-from regkit.weights.task_weights import TaskWeights
+from regkit.registry.errors import UserError
+from regkit.runtime import devices, world
+from regkit.weights.shards import is_sharded
+from regkit.weights.task_weights import TaskWeights, names_trained_by
 
 
 def place_held_modules(
@@ -17,59 +21,106 @@ def place_held_modules(
     trained: TaskWeights | None,
     place: Callable[[str, nn.Module], None],
     announce: bool = True,
+    datasets: Collection[Any] = (),
+    freezes_all: bool = False,
 ) -> int:
-    """A teacher or a metric that a task or a hook holds is on the device, and never trained.
+    """Put it all on the device, and return the number of parameters that are not trained.
 
-    Returns the number of their parameters.
+    A hook's modules are frozen and in eval mode. With `freezes_all` the task's are too, as the
+    code of a run from version 0.2.0 expects.
     """
-    exempt = (
-        {id(each) for each in (*trained.modules(), *trained.parameters())} if trained else set()
-    )
+    exempt = set(map(id, [*trained.modules(), *trained.parameters()])) if trained else set()
     modes = modes_of([trained] if trained else [])
-    held = {p: m for name, part in holders.items() for p, m in modules_held_by(name, part).items()}
-    held = {path: module for path, module in held.items() if id(module) not in exempt}
+    modules: dict[str, nn.Module] = {}
+    for name, part in holders.items():
+        held = holdings_of(name, part, datasets)
+        own = _outermost_modules(held, exempt | set(map(id, modules.values())))
+        is_strict = name == "task" and not freezes_all
+        if is_strict and announce:
+            _refuse_untrained(part, held, own, exempt)
+        for module in own.values():
+            for each in _frozen_parts(module, exempt, module is part) if is_strict else [module]:
+                each.eval()
+        if name == "task":
+            _place_tensors(held.values())
+        modules |= own
     sizes: dict[int, int] = {}
-    for path, module in held.items():
-        sizes |= _freeze_held(path, module, exempt, announce)
-    for path, module in held.items():
+    for path, module in modules.items():
+        sizes |= _freeze(path, module, exempt, announce)
+    for path, module in modules.items():
         place(path, module)
     set_modes(modes)
     return sum(sizes.values())
 
 
-def _freeze_held(path: str, module: nn.Module, exempt: set[int], announce: bool) -> dict[int, int]:
-    """Returns the size of each parameter that counts as frozen, by its id."""
+def _outermost_modules(held: dict[str, Any], taken: set[int]) -> dict[str, nn.Module]:
+    modules = {path: each for path, each in held.items() if isinstance(each, nn.Module)}
+    inner = {id(child) for each in modules.values() for child in each.children()}
+    return {path: each for path, each in modules.items() if id(each) not in inner | taken}
+
+
+def _frozen_parts(module: nn.Module, exempt: set[int], is_task: bool) -> Iterator[nn.Module]:
+    """Yield the outermost parts that have parameters and train none, such as a teacher."""
+    parameters = set(map(id, module.parameters()))
+    if parameters and not is_task and parameters.isdisjoint(exempt):
+        yield module
+    elif id(module) not in exempt:
+        for child in module.children():
+            yield from _frozen_parts(child, exempt, False)
+
+
+def _refuse_untrained(
+    task: Any, held: dict[str, Any], modules: dict[str, nn.Module], exempt: set[int]
+) -> None:
+    if isinstance(task, nn.Module):
+        modules = {f"task.{name}": each for name, each in task.named_children()} | modules
+    metrics = (each for each in held.values() if is_metric(each))
+    settled = exempt | {id(t) for each in metrics for t in holdings_of("", each).values()}
+    paths = []
+    for path, each in (modules | {p: t for p, t in held.items() if isinstance(t, Tensor)}).items():
+        tensors = [each] if isinstance(each, Tensor) else list(each.parameters())
+        if each is not task and any(t.requires_grad and id(t) not in settled for t in tensors):
+            paths.append(path.removeprefix("task."))
+            settled |= set(map(id, tensors))
+    if paths:
+        names = (*names_trained_by(task), *paths)
+        raise UserError(
+            f"task.{paths[0]} wants gradients, and no optimizer would update it.\n"
+            f"  To train it, set this on the task:  trains = {names}\n"
+            f"  To freeze it, as for a teacher, call .requires_grad_(False) on {paths[0]} in the "
+            "task's constructor."
+        )
+
+
+def _place_tensors(held: Collection[Any]) -> None:
+    """Replace each plain tensor, so that a dataset that shares it keeps its own on the CPU."""
+    device, modules = devices.current(), [each for each in held if isinstance(each, nn.Module)]
+    registered = {id(buffer) for each in modules for buffer in each.buffers(recurse=False)}
+    moved = {
+        id(each): each.to(device)
+        for each in held
+        if isinstance(each, Tensor) and each.is_cpu and id(each) not in registered
+        if device.type != "cpu" and not (isinstance(each, nn.Parameter) or is_sharded(each))
+    }
+    move = functools.partial(devices.map_tensors, lambda tensor: moved.get(id(tensor), tensor))
+    for owner in (each for each in held if moved and not isinstance(each, tuple | Tensor)):
+        items = contents.items_of(owner) or []
+        if any(isinstance(value, Tensor | tuple) for _, value in items):
+            new = [(key, move(v) if isinstance(v, Tensor | tuple) else v) for key, v in items]
+            contents.set_items(owner, new)
+        for name, value in contents.attributes_of(owner).items():
+            if id(value) in moved or type(value) is tuple:
+                contents.set_attribute(owner, name, move(value))
+
+
+def _freeze(path: str, module: nn.Module, exempt: set[int], announce: bool) -> dict[int, int]:
+    """Return the size of each parameter that counts as frozen, by its id."""
     own = {id(each): each for each in module.parameters() if id(each) not in exempt}
     sizes = {} if is_metric(module) else {key: each.numel() for key, each in own.items()}
     if sizes and announce and world.current().rank == 0:
-        was_trainable = any(parameter.requires_grad for parameter in own.values())
-        how = (
-            "name it in the task's `trains`"
-            if path.startswith("task")
-            else "move it into the model"
-        )
-        fix = f" To train them, {how}. If this is meant, freeze it yourself."
-        logging.getLogger(__name__).log(
-            logging.WARNING if was_trainable else logging.INFO,
+        logging.getLogger(__name__).info(
             f"{path} has {sum(sizes.values()):,} parameters, which are not trained."
-            + fix * was_trainable,
         )
-    is_of_task = path.startswith("task.")
-    if announce and is_of_task and not own and any(map(_reads_mode, module.modules())):
-        logging.getLogger(__name__).warning(
-            f"{path} reads self.training, and a held module is always in eval mode. To have it "
-            "follow the model's mode, name it in the task's `trains`."
-        )
-    module.eval()
     for parameter in own.values():
         parameter.requires_grad_(False)
     return sizes
-
-
-def _reads_mode(module: nn.Module) -> bool:
-    code = (
-        getattr(getattr(type(module), "forward", None), "__code__", None)
-        if is_users_class(type(module))
-        else None
-    )
-    return code is not None and "training" in code.co_names

@@ -170,6 +170,9 @@ class Model(Kind):
         A static method gets the arguments that it names."""
         context: int
         """The most tokens that the hook `generate` passes to it."""
+        not_checkpointed: Sequence[str]
+        """Names or patterns of the attributes that a checkpoint leaves out, such as a clock or an
+        open file. Any other that has changed is kept. A helper object can have this too."""
 
 
 class InitScheme(Kind):
@@ -211,8 +214,11 @@ class Task(Kind, _Stateful):
             logs gets no prefix. With it, `step` may return None in an evaluation."""
 
         trains: Sequence[str]
-        """Attributes, each a module or a parameter, that are optimized and checkpointed with the
-        model, and left out of its export."""
+        """Attributes or paths such as `criterion.head`, each a module or a tensor, that are
+        optimized and checkpointed with the model, and left out of its export."""
+        not_checkpointed: Sequence[str]
+        """Names or patterns of the attributes that a checkpoint leaves out, such as a clock or an
+        open file. Any other that has changed is kept. A helper object can have this too."""
 
 
 class Optimizer(Kind):
@@ -271,6 +277,9 @@ class _HookMethods(_Stateful):
         """It draws no random number, which saves some seeding."""
         optional: bool
         """If it raises, it is reported and dropped, and the run goes on."""
+        not_checkpointed: Sequence[str]
+        """Names or patterns of the attributes that a checkpoint leaves out, such as a clock or an
+        open file. Any other that has changed is kept. A helper object can have this too."""
 
 
 class Hook(Kind, _HookMethods):

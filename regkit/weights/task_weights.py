@@ -1,11 +1,12 @@
 """The modules and parameters that a task names in `trains`, as one module."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
@@ -19,14 +20,34 @@ def names_trained_by(task: Any) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
+def _member(owner: Any, name: str) -> Any:
+    if isinstance(owner, list | tuple | Mapping):
+        items = owner.items() if isinstance(owner, Mapping) else enumerate(owner)
+        return {str(key): each for key, each in items}.get(name)
+    return getattr(owner, name, None)
+
+
 def _places(task: Any, seen: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any, str]]:
-    """A label, an owner and an attribute for each; also in a task that this one wraps."""
-    yield from ((name, task, name) for name in names_trained_by(task))
+    """Yield a label, an owner and a name for each; also in a task that this one wraps."""
+    for path in names_trained_by(task):
+        *outer, name = path.split(".")
+        yield path.replace(".", "_"), functools.reduce(_member, outer, task), name
     children = dict(task.named_children()) if isinstance(task, nn.Module) else {}
     for name, inner in (getattr(task, "__dict__", {}) | children).items():
         if hasattr(type(inner), "step") and all(inner is not each for each in (task, *seen)):
             for label, owner, attribute in _places(inner, (task, *seen)):
                 yield f"{name}_{label}", owner, attribute
+
+
+def _replace(owner: Any, name: str, value: Any) -> None:
+    if _member(owner, name) is value:
+        return
+    if isinstance(owner, dict):
+        owner[next(key for key in owner if str(key) == name)] = value
+    elif isinstance(owner, list):
+        owner[int(name)] = value
+    else:
+        setattr(owner, name, value)
 
 
 class TaskWeights(nn.Module):
@@ -37,10 +58,12 @@ class TaskWeights(nn.Module):
         super().__init__()
         self._places = list(_places(task))
         for label, owner, name in self._places:
-            value = getattr(owner, name, None)
+            value = _member(owner, name)
+            if type(value) is Tensor and value.requires_grad and value.is_leaf:
+                value.__class__ = nn.Parameter  # in place, since other attributes may hold it too
             if not isinstance(value, nn.Module | nn.Parameter):
-                found = f"a {type(value).__name__}" if hasattr(owner, name) else "missing"
-                hint = "" if hasattr(owner, name) else suggest(name, vars(owner))
+                found = "missing" if value is None else f"a {type(value).__name__}"
+                hint = suggest(name, getattr(owner, "__dict__", ())) if value is None else ""
                 raise UserError(
                     f"The task trains '{name}', which is {found}. Its constructor has to make "
                     f"that an nn.Module or an nn.Parameter. {hint}"
@@ -54,7 +77,7 @@ class TaskWeights(nn.Module):
     def hand_back(self) -> None:
         """After placement, which on XLA replaces a parameter."""
         for label, owner, name in self._places:
-            setattr(owner, name, getattr(self, label))
+            _replace(owner, name, getattr(self, label))
 
     @contextmanager
     def attached_to(self, model: nn.Module) -> Iterator[None]:

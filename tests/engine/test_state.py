@@ -104,29 +104,6 @@ def test_what_a_forward_pass_carries_from_step_to_step():
     assert_resumes("model=carrying")
 
 
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ("step.model.body[2] = nn.ReLU()", "model.body.2 has another class"),
-        ("self.copies = {'first': copy.deepcopy(step.model)}", "copies.first was made during"),
-    ],
-)
-def test_what_a_resume_cannot_bring_back_is_named(change, words, capsys):
-    add_parts(
-        f"""
-        import copy
-
-        @regkit.Hook.register
-        class Once:
-            def before_update(self, step):
-                if step.number == 1:
-                    {change}
-        """
-    )
-    train("hooks.once=true", "trainer.steps=1")
-    assert words in capsys.readouterr().err
-
-
 TEACHER = """
     import copy
 
@@ -142,7 +119,7 @@ TEACHER = """
     class Teaching:
         def __init__(self, made: str, momentum: float = 0.9):
             self.made, self.momentum = made, momentum
-            self.teacher = TinyNet() if made == "built" else None
+            self.teacher = TinyNet().requires_grad_(False) if made == "built" else None
             self.teacher = Wrapper() if made == "hidden" else self.teacher
 
         def step(self, model, batch):
@@ -159,7 +136,8 @@ TEACHER = """
 
 
 @pytest.mark.parametrize(
-    ("made", "momentum"), [("built", 0.9), ("hidden", 0.9), ("copied", 0.9), ("copied", 1)]
+    ("made", "momentum"),
+    [("built", 0.9), ("hidden", 0.9), ("copied", 0.9), ("copied", 1), ("wrapped", 0.9)],
 )
 def test_a_teacher_survives_a_resume(made, momentum):
     add_parts(TEACHER)
@@ -178,21 +156,12 @@ def test_a_frozen_teacher_is_counted_and_named_and_takes_no_room(capsys):
     add_parts(TEACHER)
     run, plain = train("task={_name_:teaching,made:built,momentum:1}"), train()
     size = plain.summary["parameters/total"]
-    assert (
-        f"task.teacher has {size} parameters, which are not trained. To" in capsys.readouterr().err
-    )
+    assert f"task.teacher has {size} parameters, which are not trained." in capsys.readouterr().err
     assert (run.summary["parameters/total"], run.summary["parameters/frozen"]) == (2 * size, size)
     ours, theirs = (
         load_file(r.checkpoints_dir / "step-00000020/state.safetensors") for r in (run, plain)
     )
     assert len(ours) == len(theirs)
-
-
-def test_a_changing_module_that_cannot_be_made_again_is_named_at_once(capsys):
-    add_parts(TEACHER)
-    with pytest.raises(ZeroDivisionError):  # before the first checkpoint
-        train("task={_name_:teaching,made:wrapped}", "hooks.fault.at={3:raise}")
-    assert "task.teacher was made during the run" in capsys.readouterr().err
 
 
 def test_ema_averages_what_is_thawed_later():

@@ -83,6 +83,72 @@ def test_on_two_processes(keys):
     assert_same_weights(stopped, train(*KEYS, *keys[:1]), 1e-5)
 
 
+HOLDING = """
+    class Criterion:
+        def __init__(self):
+            self.heads = [nn.Linear(3, 3)]
+            self.heads[0].weight.data, self.heads[0].bias.data = torch.eye(3), torch.zeros(3)
+
+    @regkit.Task.register
+    class Holding:
+        def __init__(self, trains: tuple[str, ...] = (), frozen: bool = False):
+            self.trains, self.criterion = trains, Criterion()
+            self.criterion.heads[0].requires_grad_(not frozen)
+            self.scales = {"logits": torch.tensor(2.0, requires_grad=not frozen)}
+
+        def step(self, model, batch):
+            logits = self.scales["logits"] * self.criterion.heads[0](model(batch[0]))
+            return nn.functional.cross_entropy(logits, batch[1])
+"""
+
+
+def test_what_wants_gradients_is_refused_at_any_depth_and_both_fixes_work():
+    add_parts(HOLDING)
+    keys = *KEYS[1:], "optimizer={_name_:sgd,lr:0.1}", "scheduler=constant", "hooks.journal=true"
+    with pytest.raises(regkit.UserError, match="requires_grad_\\(False\\)") as refusal:
+        train(*keys, "task=holding")
+    assert "trains = ('criterion.heads.0', 'scales.logits')" in str(refusal.value)
+    rows = regkit.Dataset.load("rows", augment=False)
+    for fix in ("trains:[criterion.heads.0,scales.logits]", "frozen:true"):
+        run = resume(train(*keys, f"task={{_name_:holding,{fix}}}", "hooks.fault.at={7:SIGTERM}"))
+        model = train(*keys, "trainer.steps=0").load_model()
+        task = regkit.Task.load("holding", frozen=fix == "frozen:true")
+        own = [*task.criterion.heads[0].parameters(), task.scales["logits"]]
+        optimizer = torch.optim.SGD([*model.parameters(), *own], 0.1)
+        for indices in json.loads((run.dir / "samples.json").read_text()):
+            optimizer.zero_grad()
+            task.step(model, regkit.collate([rows[index] for index in indices])).backward()
+            optimizer.step()
+        torch.testing.assert_close(weights(run), dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("base", ["object", "nn.Module"])
+def test_dropout_follows_the_model_and_a_teacher_stays_in_eval_mode(base):
+    add_parts(
+        f"""
+        import types
+
+        @regkit.Task.register
+        class Corrupting({base}):
+            def __init__(self):
+                super().__init__()
+                self.helper = types.SimpleNamespace(drop=nn.Dropout(1.0))
+                self.teacher = TinyNet().requires_grad_(False)
+
+            def step(self, model, batch):
+                modes = {{
+                    "dropped": (self.helper.drop(batch[0]) == 0).float().mean(),
+                    "teacher": float(self.teacher.body.training),
+                    "own": float(getattr(self, "training", model.training)),
+                }}
+                return regkit.Output(model(batch[0]).square().mean(), metrics=modes)
+        """
+    )
+    summary = train("task=corrupting").summary
+    assert [summary[f"train/{name}"] for name in ("dropped", "own", "teacher")] == [1, 1, 0]
+    assert [summary[f"val/{name}"] for name in ("dropped", "own", "teacher")] == [0, 0, 0]
+
+
 def test_mistakes():
     assert "trains only the model" in mistakes(*KEYS, "trainer.strategy=deepspeed")["task"]
     with pytest.raises(regkit.UserError, match="'scale' is in none"):

@@ -129,7 +129,7 @@ def test_a_task_with_a_teacher_keeps_its_own_tensors_on_each_rank():
         @regkit.Task.register
         class WithBanks:
             def __init__(self, teacher: regkit.Model):
-                self.teacher = teacher
+                self.teacher = teacher.requires_grad_(False)
                 self.banks = [torch.full((2**17,), float(regkit.dist.rank())) for _ in range(6)]
 
             def step(self, model, batch):

@@ -44,7 +44,7 @@ def test_unsaved_state_is_named_by_its_tensor():
         """
         @regkit.Hook.register
         class Forgetful:
-            count = 0
+            count, not_checkpointed = 0, ("count",)
             def before_update(self, step):
                 self.count += 1
                 step.model.head.bias.grad += self.count

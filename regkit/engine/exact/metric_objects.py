@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regkit.engine.holdings import has_methods, held_by, is_metric, named_holdings
+from regkit.engine.holdings import has_methods, holdings_of, is_metric
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 from regkit.runtime.devices import map_tensors
@@ -44,7 +44,7 @@ class MetricObjects:
 
     def find(self, holders: Mapping[str, Any], modules: Mapping[str, Any]) -> None:
         """Not inside a batch. `modules` has submodules too, metrics among them."""
-        held = {p: each for n, part in holders.items() for p, each in named_holdings(n, part, 3)}
+        held = {p: each for n, part in holders.items() for p, each in holdings_of(n, part).items()}
         known = {id(each) for each, _ in self._objects.values()}
         for path, each in (held | dict(modules)).items():
             if is_metric(each) and has_methods(each, "update") and id(each) not in known:
@@ -101,7 +101,6 @@ class MetricObjects:
 
 def stop_syncing(metric: Any) -> None:
     """Or torchmetrics would add up the ranks' states, which are all whole."""
-    parts = metric.modules() if isinstance(metric, torch.nn.Module) else held_by(metric)
-    for each in parts:
+    for each in holdings_of("", metric).values():
         if hasattr(each, "distributed_available_fn"):
             each.distributed_available_fn = bool  # returns False, and can be pickled

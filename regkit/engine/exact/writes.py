@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from regkit.debug.hashing import checksums
 from regkit.engine.exact.batch_norm import STATISTICS, has_running_statistics
 from regkit.registry.errors import UserError
 from regkit.runtime.torch_private.dataloader import version_of
 from regkit.runtime.torch_private.modules import has_buffers, parameter_table, persistent_buffers
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class WriteGuard:
@@ -41,7 +40,7 @@ class WriteGuard:
         if by_value:
             tensors = [each[:3] for each in self._tensors]
             dense = (each for each in tensors if each[2].layout is torch.strided)
-            self._checksums = [(path, n, t.shape, _checksum(t)) for path, n, t in dense]
+            self._checksums = [(path, n, t.shape, checksums(t)) for path, n, t in dense]
 
     def check(self) -> None:
         for path, name, tensor, version in self._tensors:
@@ -54,14 +53,8 @@ class WriteGuard:
                 raise _refusal(path, name)
         for path, name, shape, checksum in self._checksums:
             now = getattr(self._modules[path], name)
-            if getattr(now, "shape", None) == shape and _checksum(now) != checksum:
+            if getattr(now, "shape", None) == shape and not checksums(now).equal(checksum):
                 raise _refusal(path, name)
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """The sum of its bits as integers, which wraps around and so has no order."""
-    kind = _INTEGERS.get(tensor.itemsize, torch.int32)
-    return tensor.detach().reshape(-1).contiguous().view(kind).sum(dtype=kind)
 
 
 def _refusal(path: str, name: str) -> UserError:

@@ -42,13 +42,44 @@ def wrapping_trunc_normal(wrap: Callable[..., Any]) -> AbstractContextManager[No
     return patched(nn.init, "_no_grad_trunc_normal_", lambda *a, **k: wrap(original, *a, **k))
 
 
-def count_hooks(module: nn.Module) -> int:
-    """On the module and on its own parameters."""
-    tables = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks]
-    tables += [each._backward_hooks or {} for each in module.parameters(recurse=False)]
-    return sum(map(len, tables))
-
-
 def registered_members(module: nn.Module) -> dict[str, Any]:
     """Return its own submodules, parameters and buffers, with those that are None or repeated."""
     return {**module._modules, **module._parameters, **module._buffers}
+
+
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Return the live tables of its submodules and of its parameters."""
+    return [module._modules, module._parameters]
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def buffer_persistence(module: nn.Module) -> dict[str, bool]:
+    return {name: name not in module._non_persistent_buffers_set for name in module._buffers}
+
+
+def loads_in_its_own_way(module: nn.Module) -> bool:
+    """Return whether it may resize a buffer as it loads it, as a quantization observer does."""
+    own = type(module)._load_from_state_dict
+    return own not in (nn.Module._load_from_state_dict, BatchNorm._load_from_state_dict)
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Return the live tables of the torch hooks on a module and on its own parameters."""
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
+    tables += [module._backward_pre_hooks, module._backward_hooks]
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+    return [table for table in tables if table]
+
+
+def hook_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes in which torch keeps the module's hooks and their options."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict) and value
+    }

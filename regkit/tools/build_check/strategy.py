@@ -167,9 +167,12 @@ class FakeCheckpointer(ExitStack):
 
     def __init__(self, strategy: FakeStrategy) -> None:
         super().__init__()
-        self._strategy = strategy
+        self._strategy, self.guard = strategy, self
 
-    def restore(self, progress: Any, model: Any, job_state: Mapping[str, Any]) -> bool:
+    def before_forward(self) -> None:
+        pass
+
+    def restore(self, progress: Any, model: Any, job_state: Mapping[str, Any], task: Any) -> bool:
         findings = self._strategy.findings
         modules = {name: part for name, part in job_state.items() if isinstance(part, nn.Module)}
         for label, module in list(findings.modules.items()):

@@ -1,0 +1,366 @@
+"""Plain attributes resume without a `state_dict`, or the step that makes them fails."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import add_parts, assert_same_run, cli, column, resume, train, train_by_cli
+
+import regkit
+
+pytestmark = pytest.mark.usefixtures("project")
+STOP = "hooks.fault.at={7:SIGTERM}"
+TWO_STOPS = "hooks.fault.at={7:SIGTERM,11:SIGTERM}"
+IMPORTS = "import collections, copy, functools, itertools, threading, torch.nn.utils.prune"
+
+
+def add_task(built="pass", stepped="pass", scale="1", members=""):
+    add_parts(
+        f"""
+        {IMPORTS}
+
+        @regkit.Task.register
+        class Own:
+            {members}
+
+            def __init__(self):
+                self.calls = 0
+                {built}
+
+            def half(self):
+                return 0.5
+
+            def step(self, model, batch):
+                if model.training:
+                    self.calls += 1
+                    {stepped}
+                return nn.functional.cross_entropy(model(batch[0]) * ({scale}), batch[1])
+        """
+    )
+
+
+def add_hook(before="pass", after="pass", members=""):
+    add_parts(
+        f"""
+        {IMPORTS}
+
+        @regkit.Hook.register
+        class Own:
+            {members}
+
+            def __init__(self):
+                self.calls, self.is_ready, self.file = 0, False, None
+
+            def around_step(self, step):
+                self.calls += 1
+                {before}
+                yield
+                {after}
+        """
+    )
+
+
+def assert_resumes(*keys):
+    unbroken = train(*keys)
+    assert_same_run(unbroken, resume(resume(train(*keys, TWO_STOPS))))
+    return unbroken
+
+
+@pytest.mark.parametrize(
+    ("built", "stepped", "scale"),
+    [
+        pytest.param(
+            "self.a = self.b = None",
+            "self.a = self.b = self.a or [1.0]; self.a[0] *= 0.9",
+            "self.b[0]",
+            id="two names for one list",
+        ),
+        pytest.param(
+            "self.bias = None",
+            "self.bias = model.head.bias.data[1:] if self.bias is None else self.bias",
+            "1 + self.bias[0].item()",
+            id="a view of a weight",
+        ),
+        pytest.param(
+            "self.sums = {}",
+            "p = model.head.bias; self.sums[id(p)] = self.sums.get(id(p), 0) + 0.1",
+            "self.sums[id(model.head.bias)]",
+            id="a dict by id",
+        ),
+        pytest.param(
+            "self.sums = collections.defaultdict(lambda: 1.0)",
+            "self.sums[model.head.bias] *= 0.9",
+            "self.sums[model.head.bias]",
+            id="a dict by parameter",
+        ),
+        pytest.param(
+            "self.factor = lambda: 1",
+            "self.factor = self.half if self.calls == 3 else self.factor",
+            "self.factor()",
+            id="a method",
+        ),
+        pytest.param(
+            "self.squash = torch.tanh",
+            "if self.calls == 3: self.squash = functools.partial(torch.mul, other=3)",
+            "self.squash(torch.ones(()))",
+            id="a function",
+        ),
+        pytest.param(
+            "self.early = 2",
+            "self.calls == 3 and delattr(self, 'early')",
+            "getattr(self, 'early', 1)",
+            id="a deleted attribute",
+        ),
+        pytest.param(
+            "self.mask = torch.tensor([True, False, False, True])",
+            "self.calls == 3 and self.mask.logical_not_()",
+            "1 + self.mask[0]",
+            id="a permuted mask",
+        ),
+        pytest.param(
+            "self.table = [1.0] * 5000",
+            "self.table[1234] *= 0.9",
+            "self.table[1234]",
+            id="one item of many",
+        ),
+        pytest.param(
+            "self.slow = None",
+            "self.slow = self.slow or torch.optim.swa_utils.AveragedModel(model).eval(); "
+            "self.slow.update_parameters(model)",
+            "1 + self.slow(batch[0]).detach().mean()",
+            id="a library's module that a step makes",
+        ),
+    ],
+)
+def test_a_tasks_state_resumes(built, stepped, scale):
+    add_task(built, stepped, scale)
+    assert_resumes("task=own")
+
+
+def test_what_a_state_dict_forgets_is_kept_and_what_it_has_is_kept_once():
+    members = (
+        "state_dict = lambda self: {'queue': self.queue}; "
+        "load_state_dict = lambda self, state: vars(self).update(state)"
+    )
+    scale = "self.queue[0] + 1 / self.calls"
+    add_task("self.queue = torch.ones(250_000)", "self.queue = self.queue * 0.9", scale, members)
+    run = assert_resumes("task=own")
+    assert (run.checkpoints_dir / "step-00000020/state.safetensors").stat().st_size < 1_200_000
+
+
+def test_what_its_class_holds_resumes():
+    stepped = "self.seen.append(1); Own.total += 1"
+    add_task("pass", stepped, "len(self.seen) / 9 + self.total / 9", "seen, total = [], 0")
+    stopped = train_by_cli("task=own", STOP, expect=143)
+    cli("resume", stopped.dir)
+    assert_same_run(stopped, train_by_cli("task=own"))
+
+
+def test_a_closure_resumes():
+    add_parts(
+        """
+        @regkit.Task.register
+        def warming():
+            calls = 0
+
+            class Warming:
+                def __init__(self):
+                    def count():
+                        nonlocal calls
+                        calls += 1
+                        return calls
+
+                    self.count = count
+
+                def step(self, model, batch):
+                    return model(batch[0]).square().mean() * self.count()
+
+            return Warming()
+        """
+    )
+    assert_resumes("task=warming")
+
+
+def test_a_jobs_state_may_hold_plain_objects():
+    add_parts(
+        """
+        class Annealer:
+            def __init__(self):
+                self.value, self.rng = 1.0, random.Random(0)
+
+        @regkit.Job.register
+        def annealed(loop, model, data, task, optimizer):
+            annealer, inner = Annealer(), {"rng": numpy.random.default_rng(0)}
+            state = {"model": model, "optimizer": optimizer, "annealer": annealer, "inner": inner}
+            for step in loop.steps(state, task=task):
+                annealer.value *= 0.8 + 0.1 * annealer.rng.random() + 0.1 * inner["rng"].random()
+                for batch in step:
+                    step.backward(task.step(model, batch).loss * annealer.value)
+                step.update(optimizer)
+        """
+    )
+    assert_resumes("job=annealed")
+
+
+def test_a_hook_keeps_its_hold_on_the_optimizers_group():
+    add_hook(
+        "self.group = getattr(self, 'group', step.optimizer.param_groups[0])",
+        "self.group['weight_decay'] = self.calls / 10",
+    )
+    assert_resumes("hooks.own=true")
+
+
+def test_each_rank_gets_its_own_state_back():
+    add_task("self.seen = []", "self.seen.append(batch[0].mean())", "1 + sum(self.seen)")
+    keys = "task=own", "launcher.processes=2"
+    stopped = train_by_cli(*keys, STOP, expect=143)
+    cli("resume", stopped.dir)
+    assert_same_run(stopped, train_by_cli(*keys))
+
+
+def test_an_override_decides_what_has_not_changed():
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Tally:
+            def __init__(self, factor: int):
+                self.settings = {"factor": factor, "calls": 0}
+
+            def around_step(self, step):
+                self.settings["calls"] += 1
+                regkit.log("tally", self.settings["factor"] * self.settings["calls"])
+                yield
+        """
+    )
+    run = resume(
+        train("hooks.tally.factor=1", "trainer.log_every=1", STOP), "hooks.tally.factor=10"
+    )
+    assert column(run, "tally") == [*range(1, 8), *range(80, 201, 10)]
+
+
+def test_the_best_checkpoint_is_tested_with_the_state_that_it_had():
+    add_task(
+        "self.late, self.later = torch.ones(()), 1",
+        "self.calls > 12 and (self.late.mul_(-2), setattr(self, 'later', 50))",
+        "self.late * self.later",
+    )
+    keys = "data.test={_name_:rows,size:21,augment:false}", "data.val=${data.test}"
+    run = train("task=own", *keys, "trainer.test_on=best", "trainer.micro_batch_size=8")
+    assert run.summary["tested_step"] <= 10
+    assert run.summary["test/loss"] == pytest.approx(min(column(run, "val/loss")))
+
+
+@pytest.mark.parametrize(
+    ("made", "kind"),
+    [("(n for n in range(9))", "generator"), ("[lambda: 1]", "function"), ("open('log', 'w')", "")],
+)
+def test_state_that_cannot_be_kept_fails_the_step_that_makes_it(made, kind):
+    add_task(stepped=f"self.odd = {made} if self.calls >= 9 else None")
+    keys = "task=own", "trainer.micro_batch_size=8", "trainer.checkpoint_every=4"
+    with pytest.raises(regkit.UserError, match=rf"task\.odd holds a {kind}.*not_checkpointed"):
+        train(*keys, out="out")
+    assert regkit.Run("out").step in (8, 9)
+    assert regkit.Run("out").load_model(8)
+    add_parts("Own.not_checkpointed = ('odd',)")
+    assert_same_run(resume("out", current_code=True), train(*keys))
+
+
+def test_an_iterator_is_refused_before_the_first_step():
+    add_task("self.numbers = itertools.count(1)", scale="next(self.numbers)")
+    with pytest.raises(regkit.UserError, match=r"task\.numbers holds a count"):
+        train("task=own", out="out")
+    assert not regkit.Run("out").step
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "step.model.body[2] = nn.ReLU()",
+        "step.model.head = nn.Linear(8, 3)",
+        "del step.model.body[3]",
+        "nn.utils.prune.l1_unstructured(step.model.head, 'weight', 0.5)",
+        "nn.utils.parametrizations.weight_norm(step.model.head)",
+        "step.model.register_buffer('extra', torch.ones(1))",
+        "step.model.head.weight.register_hook(lambda gradient: gradient * 0)",
+        "step.model.head.register_forward_hook(lambda module, inputs, output: output.mul_(2))",
+    ],
+)
+def test_a_model_that_changes_its_structure_fails_in_that_step(change):
+    add_hook(f"if step.number == 6: {change}")
+    with pytest.raises(regkit.UserError, match="resume"):
+        train("hooks.own=true", "trainer.checkpoint_every=5", out="out")
+    assert regkit.Run("out").step == 6
+    assert_same_run(resume("out", "hooks.own=false"), train())
+
+
+def test_a_layer_without_weights_may_be_made_in_each_forward_pass():
+    add_parts(
+        """
+        @regkit.Model.register
+        class Careless(TinyNet):
+            def forward(self, rows):
+                self.squash = nn.Tanh()
+                self.register_buffer("cache", rows.mean(0), persistent=False)
+                return super().forward(self.squash(rows))
+        """
+    )
+    assert_resumes("model=careless")
+
+
+def test_a_removed_torch_hook_stays_removed():
+    add_parts(
+        """
+        @regkit.Model.register
+        class Damped(TinyNet):
+            def __init__(self):
+                super().__init__()
+                self.damper = self.head.register_forward_hook(lambda _, inputs, output: output / 9)
+        """
+    )
+    add_hook("step.number == 4 and step.model.damper.remove()")
+    assert_resumes("model=damped", "hooks.own=true")
+
+
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        "self.file = self.file or open('seen', 'a', buffering=1)",
+        "if not self.is_ready: self.file, self.is_ready = open('seen', 'a', buffering=1), True",
+    ],
+)
+def test_a_hook_that_only_looks_may_hold_anything(set_up):
+    held = "self.step, self.lock, self.began = step, threading.Lock(), time.time()"
+    add_hook(set_up, f"print(self.calls, file=self.file); {held}")
+    assert_same_run(resume(resume(train("hooks.own=true", TWO_STOPS))), train())
+    assert Path("seen").read_text().split() == [str(n) for n in range(1, 21)]
+
+
+def test_a_torch_hook_that_only_looks_is_registered_again():
+    look = "step.model.head.register_forward_hook(lambda *_: regkit.log('seen', 1))"
+    add_hook(f"if not self.is_ready: self.is_ready = bool({look})")
+    run = resume(train("hooks.own=true", "trainer.log_every=1", STOP))
+    assert len(column(run, "seen")) == 20
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "step.model.head.bias.data.add_(next(self.noise))",
+        "step.optimizer.param_groups[0]['weight_decay'] = next(self.noise)",
+        "step.model.body[3].p = next(self.noise) / 100",
+    ],
+)
+def test_a_hook_that_changes_the_training_may_not(change):
+    add_hook("self.noise = getattr(self, 'noise', itertools.count())", change)
+    with pytest.raises(
+        regkit.UserError, match=r"changes the training, and hooks\.own\.noise holds"
+    ):
+        train("hooks.own=true")
+
+
+def test_a_prediction_has_the_tasks_state():
+    add_task(members="predict = lambda self, model, batch: model(batch[0]) * self.calls")
+    run = train("task=own", "trainer.micro_batch_size=8")
+    rows = regkit.Dataset.load("rows", augment=False)
+    expected = run.load_model()(regkit.collate([rows[index] for index in range(50)])[0]) * 20
+    torch.testing.assert_close(run.predict(rows)["prediction"], expected)
