@@ -123,7 +123,18 @@ def run_python(block):
         assert train(f"job={job[1]}").metrics == train().metrics
     elif hook := re.search(r"@regkit.Hook.register\nclass (\w+)", block.text):
         add_parts(block.text)
-        assert train(f"hooks.{hook[1]}=true").summary["val/size"] > 0
+        if "regkit.Goal" in block.text:
+            assert [train(f"hooks.{hook[1]}.target={n}").step for n in (0, 100)] == [6, 3]
+        else:
+            assert train(f"hooks.{hook[1]}=true").summary["val/size"] > 0
+    elif "regkit.files.download" in block.text:
+        add_parts(block.text)
+        file = write("served.csv", "a,b,c,d,label\n" + "1,2,3,4,0\n4,3,2,1,2\n" * 24).resolve()
+        source = f"url:'{file.as_uri()}',sha256:'{regkit.files.checksum_of(file)}'"
+        keys = f"data.train={{_name_:measurements,{source}}}", "model.classes=3", "data.val=null"
+        first = train(*keys)
+        file.unlink()
+        assert train(*keys).metrics == first.metrics != []
     elif task := re.search(r"@regkit.Task.register\nclass (\w+)", block.text):
         add_parts(block.text)
         assert train(f"task={task[1]}").summary == pytest.approx(train().summary)

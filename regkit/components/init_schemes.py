@@ -11,9 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from regkit import InitScheme, Selection, UserError, suggest
-from regkit.registry.names import display_name
-from regkit.runtime.logs import FILE_ONLY
-from regkit.weights.shards import assign, is_sharded, shape_of, whole
+from regkit.weights import assign, is_sharded, shape_of, whole
 
 Nonlinearity = Literal["relu", "leaky_relu", "linear", "tanh", "sigmoid", "selu"]
 
@@ -35,7 +33,7 @@ class Fill:
 
     @torch.no_grad()
     def apply_to(self, parameters: Mapping[str, Tensor]) -> list[str]:
-        """Returns the names of those that it set."""
+        """Fill these parameters, and return the names of those that were set."""
         owners = {name.rpartition(".")[0] for name, p in parameters.items() if len(shape_of(p)) > 1}
         done: dict[int, str] = {}
         for name, parameter in parameters.items():
@@ -234,8 +232,8 @@ class Rules:
                 names = rule.apply(model)
             except UserError as error:
                 raise UserError(f"{label}: {error}") from None
-            done = f"{label}: {display_name(type(rule.scheme).__name__)} set"
+            done = f"{label}: {type(rule.scheme).__name__} set"
             more = f" and {len(names) - 6} more" if len(names) > 6 else ""
             _log.info(f"{done} {', '.join(names[:6])}{more}")
             if more:
-                _log.info(f"{done} {', '.join(names[6:])}", extra=FILE_ONLY)
+                _log.info(f"{done} {', '.join(names[6:])}", extra={"file_only": True})

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from regkit import UserError
 from regkit.components.permutation import Indices, shuffled
-from regkit.runtime.seeding import derive
+from regkit.seeds import derive
 
 
 class _InBlocks:

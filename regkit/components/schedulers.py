@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch.optim import Optimizer, lr_scheduler
 
-from regkit import Scheduler
-from regkit.kinds.goal import Mode, lower_is_better
+from regkit import Goal, Scheduler
+from regkit.components.hooks.early_stop import Mode
 
 
 class Constant(lr_scheduler.LRScheduler):
@@ -127,14 +127,14 @@ class ReduceOnPlateau(lr_scheduler.ReduceLROnPlateau):
         eps: NonNegativeFloat = 1e-8,
     ) -> None:
         self.metric = metric
-        direction: Literal["min", "max"] = "min" if lower_is_better(metric, mode) else "max"
+        direction: Literal["min", "max"] = "min" if Goal(metric, mode).lower else "max"
         super().__init__(
             optimizer, direction, factor, patience, threshold, threshold_mode, cooldown, min_lr, eps
         )
 
     @staticmethod
     def check_arguments(metric: str, mode: Mode) -> None:
-        lower_is_better(metric, mode)
+        Goal(metric, mode)
 
 
 def sequential(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from regkit.kinds.goal import improves, lower_is_better, read_metric
+from regkit.kinds.goal import Goal, read_metric
 from regkit.kinds.logged import Image
 from regkit.kinds.schema import TrainerConfig
 
@@ -56,7 +56,7 @@ class Progress:
 
     def _beats(self, value: float, name: str, trainer: TrainerConfig) -> bool:
         best = self.best["value"] if self.best and self.best["metric"] == name else None
-        return improves(value, best, lower=lower_is_better(name, trainer.keep_best_mode))
+        return Goal(name, trainer.keep_best_mode).improves(value, best)
 
     same_on_all_ranks = True
 

@@ -23,7 +23,7 @@ def lower_is_better(metric: str, mode: Mode) -> bool:
 
 
 def read_metric(metrics: Mapping[str, Any], name: str, asker: str) -> float | None:
-    """None if this row has no values of that kind; an error if it has, and the name is not one."""
+    """Return the value, or None if the row has none of its split. Refuse a misspelled name."""
     prefix = "val/" if name.startswith("val_") else name.partition("/")[0] + "/"
     if name == "val/loss" and name not in metrics:  # with several val sets, the first one's
         name = next((n for n in metrics if re.fullmatch("val/.+/loss", n)), name)
@@ -34,7 +34,19 @@ def read_metric(metrics: Mapping[str, Any], name: str, asker: str) -> float | No
     return None
 
 
-def improves(value: float, best: float | None, *, lower: bool, by: float = 0.0) -> bool:
-    if math.isnan(value):
-        return False
-    return best is None or (value < best - by if lower else value > best + by)
+class Goal:
+    """A metric to improve. Under the mode `auto`, its name says whether lower is better."""
+
+    def __init__(self, metric: str, mode: Mode = "auto") -> None:
+        self.metric = metric
+        self.lower = lower_is_better(metric, mode)
+
+    def read(self, metrics: Mapping[str, Any], watcher: str = "A hook") -> float | None:
+        """Return the metric's value in this row, or None. `watcher` is named in an error."""
+        return read_metric(metrics, self.metric, watcher)
+
+    def improves(self, value: float, best: float | None, by: float = 0.0) -> bool:
+        """Return whether `value` beats `best` by more than `by`. NaN never does."""
+        if math.isnan(value):
+            return False
+        return best is None or (value < best - by if self.lower else value > best + by)

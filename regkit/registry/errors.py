@@ -41,19 +41,25 @@ class PluginError(UserError, ImportError):
     pass
 
 
-def require(*modules: str, extra: str, purpose: str) -> None:
-    """Refuse, without importing anything, if an optional dependency is not installed."""
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        is_checkout = (_PACKAGE.parent / "pyproject.toml").is_file()
-        source = (
-            f"-e {shlex.quote(f'{_PACKAGE.parent}[{extra}]')}"
-            if is_checkout
-            else f"'<the path or git URL of regkit>[{extra}]'"
-        )
+def require(
+    *modules: str, purpose: str, package: str | None = None, extra: str | None = None
+) -> None:
+    """Refuse with the install command, and without importing anything, if a module is missing.
+
+    `package` is what pip installs, if that has another name. `extra` names one of regkit's extras.
+    """
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    if not missing:
+        return
+    needs = f"{purpose} needs {' and '.join(missing)}"
+    if extra is None:
         raise MissingExtraError(
-            f"{purpose} needs {' and '.join(missing)}, from the extra '{extra}': "
-            f"pip install {source}"
+            f"{needs}: pip install {shlex.join([package] if package else missing)}"
         )
+    source = f"'<the path or git URL of regkit>[{extra}]'"
+    if (_PACKAGE.parent / "pyproject.toml").is_file():
+        source = f"-e {shlex.quote(f'{_PACKAGE.parent}[{extra}]')}"
+    raise MissingExtraError(f"{needs}, from the extra '{extra}': pip install {source}")
 
 
 def without_escape_codes(text: str) -> str:

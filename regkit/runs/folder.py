@@ -93,6 +93,10 @@ class RunFolder:
             raise UserError(f"{self.config_file} cannot be read: {cause}") from None
 
     @property
+    def trainer(self) -> dict[str, Any]:
+        return trainer_settings(self)
+
+    @property
     def metrics(self) -> list[dict[str, Any]]:
         return read_rows(self.metrics_file)
 

@@ -25,17 +25,17 @@ class Stacked(Sequence[Any]):
         return len(self.columns[0])
 
     def __getitem__(self, index: Any) -> Any:
-        return self.of([column[index] for column in self.columns])
+        return _fields([column[index] for column in self.columns])
 
-    @staticmethod
-    def of(columns: Sequence[Tensor]) -> Any:
-        return columns[0] if len(columns) == 1 else tuple(columns)
+
+def _fields(values: Sequence[Tensor]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
 
 
 def collate(samples: Sequence[Any]) -> Any:
     """Like torch's `default_collate`, and it keeps tuples, dataclasses, None and other objects."""
     if type(samples) is Stacked:
-        return Stacked.of(samples.columns)
+        return _fields(samples.columns)
     first = samples[0]
     if isinstance(first, Tensor):
         return _stack(samples)

@@ -15,11 +15,15 @@ from regkit.runs.durable import checksum_of, replacing
 
 
 def cache_folder() -> Path:
+    """Return the folder for downloads and for data that can be made again."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regkit")
     return Path(os.environ.get("REGKIT_CACHE") or default).expanduser()
 
 
-def download(url: str, target: Path, checksum: str | None, algorithm: str = "sha256") -> Path:
+def download(
+    url: str, target: Path, checksum: str | None = None, algorithm: str = "sha256"
+) -> Path:
+    """Fetch `url` into `target` unless it is there already, and return `target`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"):
         if target.is_file() and (not checksum or checksum_of(target, algorithm) == checksum):

@@ -49,14 +49,5 @@ def release_cached(device: torch.device) -> None:
         release()
 
 
-def taken_by_others(device: torch.device) -> tuple[int, int] | None:
-    """The device's memory that is neither free nor torch's in this process, and its total."""
-    module = module_of(device)
-    if not hasattr(module, "mem_get_info"):
-        return None
-    free, total = module.mem_get_info(device)
-    return total - free - module.memory_reserved(device), total
-
-
 def has_snapshots(device: torch.device) -> bool:
     return device.type == "cuda"

@@ -2,8 +2,20 @@
 
 from regkit.weights.freezing import freeze
 from regkit.weights.lazy_init import no_init
-from regkit.weights.loading import LoadReport, load_pretrained
+from regkit.weights.loading import LoadReport, is_superseded, load_pretrained
 from regkit.weights.sharded_init import built_whole
-from regkit.weights.shards import gathered
+from regkit.weights.shards import assign, gathered, is_sharded, shape_of, whole
 
-__all__ = ["LoadReport", "built_whole", "freeze", "gathered", "load_pretrained", "no_init"]
+__all__ = [
+    "LoadReport",
+    "assign",
+    "built_whole",
+    "freeze",
+    "gathered",
+    "is_sharded",
+    "is_superseded",
+    "load_pretrained",
+    "no_init",
+    "shape_of",
+    "whole",
+]

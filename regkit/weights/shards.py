@@ -39,11 +39,13 @@ def _has_master_copy(value: Any) -> bool:
 
 
 def is_sharded(value: Any) -> bool:
+    """Return whether this rank holds only a part of the tensor."""
     is_deepspeeds = _is_zero3(value) or _has_master_copy(value)
     return isinstance(value, Remote) or is_dtensor(value) or is_deepspeeds
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
+    """Return the shape of the whole tensor, without gathering it."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
@@ -61,6 +63,7 @@ def local(tensor: Any) -> Tensor:
 
 @torch.no_grad()
 def whole(tensor: Any) -> Any:
+    """Gather a sharded tensor on every rank, or detach any other."""
     if isinstance(tensor, Remote):
         return tensor.fetch()
     if is_dtensor(tensor):
@@ -128,7 +131,7 @@ def zero3_part(parameter: Any, value: Tensor) -> Tensor:
 
 @torch.no_grad()
 def assign(tensor: Any, value: Tensor) -> None:
-    """`value` is the same on all ranks, whole or sharded."""
+    """Copy `value` into a tensor that may be sharded. All ranks pass the same value."""
     utils: Any = sys.modules.get("deepspeed.utils")
     value = whole(value) if is_dtensor(value) and not is_dtensor(tensor) else value
     if _is_zero3(tensor):

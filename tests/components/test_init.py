@@ -68,7 +68,7 @@ def test_rules_apply_in_order_and_are_logged(project):
         "head.weight": [2],
         "head.bias": [3],
     }
-    assert "rule 2 (match=head): constant set head.weight, head.bias" in run.log_file(0).read_text()
+    assert "rule 2 (match=head): Constant set head.weight, head.bias" in run.log_file(0).read_text()
 
 
 def test_a_rule_finds_a_tied_weight_under_either_name():

@@ -12,7 +12,7 @@ from pydantic import DirectoryPath, NonNegativeInt
 
 from regkit import UserError
 from regkit.components.datasets.rows import Rows, Transforms
-from regkit.runtime.download import cache_folder, download
+from regkit.files import cache_folder, download
 
 
 def _file_names(split: str) -> tuple[str, str]:

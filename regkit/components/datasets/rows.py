@@ -6,8 +6,7 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from regkit import Transform
-from regkit.runtime.collate import Stacked
+from regkit import Stacked, Transform
 
 Transforms = Transform | list[Transform] | None
 
@@ -40,5 +39,5 @@ class Rows:
         for value, *others in zip(first, *rest, strict=True):
             for transform in self.transforms:
                 value = transform(value)
-            samples.append(Stacked.of([value, *others]))
+            samples.append((value, *others) if others else value)
         return samples

@@ -16,7 +16,7 @@ from regkit.components.hf.token_store import Piece, TokenStore, part_of
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
 from regkit.components.hf.turns import ChatTemplate, TrainOn, messages_in
 from regkit.components.tasks import IGNORED
-from regkit.runs.durable import checksum_of
+from regkit.files import checksum_of
 
 _log = logging.getLogger(__name__)
 

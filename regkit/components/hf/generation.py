@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from regkit import UserError, suggest
+from regkit import UserError, require, suggest
 from regkit.components.hf.packed_rows import is_packed
 from regkit.components.tasks import IGNORED
-from regkit.registry.errors import require
 
 REFERENCES = "reference_texts"
 """In a batch, the targets as text. They are for metrics, and not for the model."""

@@ -12,15 +12,14 @@ from typing import Any, Literal
 import numpy
 from pydantic import NonNegativeInt
 
-from regkit import Location, UserError, collate, suggest
+from regkit import Location, UserError, collate, require, suggest
 from regkit.components.datasets.notes import agree_on_classes
 from regkit.components.datasets.rows import Transforms
 from regkit.components.hf.text_files import Context, Windows
 from regkit.components.hf.token_store import TokenStore, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer, tokenizer_files
 from regkit.components.tasks import IGNORED
-from regkit.registry.errors import require
-from regkit.runtime.seeding import derive
+from regkit.seeds import derive
 
 
 def hf_dataset(

@@ -13,16 +13,13 @@ import torch
 from pydantic import PositiveInt
 from torch import nn
 
-from regkit import Location, UserError, dist, suggest
+from regkit import Location, UserError, dist, require, suggest
 from regkit.components.hf.turns import end_of_turn
-from regkit.registry.errors import require
-from regkit.registry.names import lookup_key
 from regkit.runs import exports
 from regkit.runs.folder import RunFolder
 from regkit.runs.weights import run_of_weights
-from regkit.weights import LoadReport
+from regkit.weights import LoadReport, is_superseded
 from regkit.weights.adapters import BASE_DTYPE, has_adapters
-from regkit.weights.loading import is_superseded
 
 _log = logging.getLogger(__name__)
 _stop_tokens: WeakKeyDictionary[nn.Module, list[int]] = WeakKeyDictionary()
@@ -48,7 +45,8 @@ def _auto_class(name: str) -> Any:
     import transformers
 
     def short(full: str) -> str:
-        return lookup_key(full).removeprefix("automodel").removeprefix("for") or "base"
+        key = "".join(filter(str.isalnum, full.lower()))
+        return key.removeprefix("automodel").removeprefix("for") or "base"
 
     classes = {short(each): each for each in dir(transformers) if each.startswith("AutoModel")}
     if short(name) not in classes:

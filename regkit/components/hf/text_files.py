@@ -16,7 +16,7 @@ from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.token_store import Piece, TokenStore, part_of, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
 from regkit.components.tasks import IGNORED
-from regkit.runs.durable import checksum_of
+from regkit.files import checksum_of
 
 Files = FilePath | Annotated[list[FilePath], Field(min_length=1)]
 Context = Annotated[int, Field(ge=2)]

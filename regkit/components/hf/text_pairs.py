@@ -19,7 +19,7 @@ from regkit.components.hf.text_files import (
 )
 from regkit.components.hf.token_store import Piece, TokenStore, part_of
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
-from regkit.runs.durable import checksum_of
+from regkit.files import checksum_of
 
 # The store has four documents a pair. The texts are there as bytes, since a tokenizer may lose
 # characters, and metrics have to see the target as it was written.

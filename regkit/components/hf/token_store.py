@@ -10,8 +10,7 @@ import numpy
 from filelock import FileLock
 
 from regkit import UserError
-from regkit.runs.durable import replacing
-from regkit.runtime.download import cache_folder
+from regkit.files import cache_folder, replacing
 
 Piece = tuple[list[int], bool]
 """Tokens, and whether they end a document."""

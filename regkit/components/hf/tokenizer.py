@@ -12,12 +12,11 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from regkit import Location, UserError
+from regkit import Location, UserError, require
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import explained
 from regkit.components.hf.packed_rows import collate_packed
 from regkit.components.tasks import IGNORED
-from regkit.registry.errors import require
 
 Role = Literal["bos", "eos", "pad", "unk", "sep", "cls", "mask"]
 _FILE_PATTERNS = (

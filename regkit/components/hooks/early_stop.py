@@ -2,15 +2,14 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from regkit import Step
-from regkit.kinds.goal import Mode, improves, lower_is_better, read_metric
-from regkit.runs.folder import trainer_settings
+from regkit import Goal, Step
 
 _log = logging.getLogger(__name__)
+Mode = Literal["auto", "min", "max"]
 
 
 class EarlyStop:
@@ -24,16 +23,16 @@ class EarlyStop:
         mode: Mode = "auto",
     ) -> None:
         self.metric, self.patience, self.min_delta = metric, patience, min_delta
-        self.lower = lower_is_better(metric, mode)
+        self.goal = Goal(metric, mode)
         self.best: float | None = None
         self.misses = 0
 
     @staticmethod
     def check_arguments(metric: str, mode: Mode) -> None:
-        lower_is_better(metric, mode)
+        Goal(metric, mode)
 
     def around_run(self, run: Any) -> Iterator[None]:
-        trainer = trainer_settings(run)
+        trainer = run.trainer
         if self.metric.startswith("val/") and not (trainer["eval_every"] or trainer["epochs"]):
             _log.warning("early-stop has nothing to watch until trainer.eval_every is set.")
         yield
@@ -41,10 +40,10 @@ class EarlyStop:
             _log.warning(f"early-stop never saw a value of '{self.metric}'.")
 
     def on_metrics(self, step: Step, metrics: Mapping[str, Any]) -> None:
-        value = read_metric(metrics, self.metric, "early-stop")
+        value = self.goal.read(metrics, "early-stop")
         if value is None:
             return
-        if improves(value, self.best, lower=self.lower, by=self.min_delta):
+        if self.goal.improves(value, self.best, by=self.min_delta):
             self.best, self.misses = value, 0
             return
         self.misses += 1

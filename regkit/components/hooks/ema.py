@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from regkit import Step, dist, progress
-from regkit.weights.shards import cut_like
+from regkit.weights import assign
 
 
 class EMA:
@@ -44,8 +44,10 @@ class EMA:
         for name, weight in self._weights.items():
             # In half precision, a step of 0.001 would round away.
             dtype = torch.promote_types(weight.dtype, torch.float32)
-            start = cut_like(weight, self.average.get(name, weight.detach()))
-            self.average[name] = start.to(weight.device, dtype, copy=True)
+            average = weight.detach().to(dtype, copy=True)
+            if name in self.average:
+                assign(average, self.average[name])
+            self.average[name] = average
 
     def around_step(self, step: Step) -> Iterator[None]:
         self._stop_watching()

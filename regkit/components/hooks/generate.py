@@ -9,7 +9,7 @@ from torch import Tensor
 
 from regkit import Data, Step, UserError, dist, log
 from regkit.components.tasks import logits_of
-from regkit.weights.shards import is_sharded
+from regkit.weights import is_sharded
 
 
 class Generate:

@@ -10,7 +10,6 @@ from pydantic import PositiveFloat
 
 from regkit import UserError, dist
 from regkit.components import nvml
-from regkit.runtime import usage
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ class GpuIdleCheck:
     def __init__(self, max_used_gib: PositiveFloat = 2.0) -> None:
         # Here and not in around_run, which comes after the model has tried to fit on the GPU.
         self.device = dist.device()
-        self.memory = usage.taken_by_others(self.device)
+        self.memory = _taken_by_others(self.device)
         if self.memory and self.memory[0] > max_used_gib * 2**30:
             used, total = (each / 2**30 for each in self.memory)
             raise UserError(
@@ -39,6 +38,15 @@ class GpuIdleCheck:
         elif dist.is_main():
             _log.info(f"gpu-idle-check has nothing to check on {self.device.type}.")
         yield
+
+
+def _taken_by_others(device: torch.device) -> tuple[int, int] | None:
+    """Return the device's memory that is neither free nor this process's, and its total."""
+    module: Any = getattr(torch, device.type, None)
+    if not hasattr(module, "mem_get_info"):
+        return None
+    free, total = module.mem_get_info(device)
+    return total - free - module.memory_reserved(device), total
 
 
 def _users(device: torch.device) -> str:

@@ -9,7 +9,6 @@ import torch
 from pydantic import PositiveInt
 
 from regkit import Step, UserError, dist, log
-from regkit.runs.text import show_path
 from regkit.runtime.torch_private.modules import has_buffers, persistent_buffers
 
 
@@ -63,7 +62,7 @@ class NanGuard:
             why = f"\n{self.max_skips} updates before it were skipped (max_skips)." * (
                 self.action == "skip"
             )
-            command = f"regkit replay {shlex.quote(show_path(self.run.dir))} --debug"
+            command = f"regkit replay {shlex.quote(str(self.run.dir))} --debug"
             raise UserError(f"{report}{why}\nTo look at it: {command}")
         step.skip()
         log("nan-guard/skipped", self.skipped)

@@ -14,7 +14,6 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from regkit import Selection, Step, UserError, dist, log, suggest
-from regkit.runs.folder import trainer_settings
 
 _log = logging.getLogger(__name__)
 Statistic = Literal[
@@ -52,7 +51,7 @@ class TensorStats:
         self._is_main = dist.is_main()
 
     def around_run(self, run: Any) -> Iterator[None]:
-        trainer = trainer_settings(run)
+        trainer = run.trainer
         self.every = self.every or trainer["log_every"]
         if self.every % trainer["log_every"]:
             raise UserError(

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy
 
-from regkit import UserError
+from regkit import UserError, require
 from regkit.components.images.forms import ImageTransform, as_image
 from regkit.components.images.geometry import Probability
-from regkit.registry.errors import require
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -20,7 +20,7 @@ from regkit.components.images.forms import Tiles, as_tensor, is_image, need_pill
 from regkit.components.images.tiling import collate_tiles
 from regkit.components.permutation import shuffled
 from regkit.components.tasks import IGNORED
-from regkit.runtime.seeding import derive, generators_restored
+from regkit.seeds import derive, generators_restored
 
 _log = logging.getLogger(__name__)
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}

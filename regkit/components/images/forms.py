@@ -10,9 +10,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from regkit import UserError
+from regkit import UserError, require
 from regkit.components.images.files import to_rgb
-from regkit.registry.errors import require
 
 if TYPE_CHECKING:
     from PIL.Image import Image

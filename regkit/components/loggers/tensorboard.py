@@ -4,8 +4,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from regkit import Image
-from regkit.registry.errors import require
+from regkit import Image, require
 
 
 class TensorBoard:

@@ -14,15 +14,13 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from regkit import Image
-from regkit.registry.errors import require
+from regkit import Image, require
 from regkit.runs.folder import updating
 from regkit.runs.sweeps import SweepFolder, is_sweep
-from regkit.runtime.patching import patched
 
 _PROBE_SECONDS, _INIT_SECONDS, _FINISH_SECONDS = 5, 30, 120
 # A stopped job has still to be requeued, and SLURM kills it 30 seconds after a SIGTERM.
@@ -121,7 +119,9 @@ class Wandb:
         settings = quiet | {"console": "off", "silent": True}
         settings |= {"init_timeout": _INIT_SECONDS, "finish_timeout": _FINISH_SECONDS}
         # With no terminal, a missing login is an error, and not a prompt that ranks wait on.
-        with patched(sys, "stdin", io.StringIO()):
+        with ExitStack() as stack:
+            stack.callback(setattr, sys, "stdin", sys.stdin)
+            sys.stdin = io.StringIO()
             self._mirror = self.wandb.init(
                 id=identity,
                 resume="allow",  # also offline, or syncing an attempt would overwrite the last

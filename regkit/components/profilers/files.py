@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from regkit import dist
-from regkit.runs.durable import writing
+from regkit.files import writing
 
 
 class ProfileFiles:

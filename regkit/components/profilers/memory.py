@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from pydantic import PositiveInt
 
-from regkit import Step, dist, log
+from regkit import Step, UserError, dist, log
 from regkit.components.profilers.files import ProfileFiles
-from regkit.runs.durable import StorageError, replace_file, writing
+from regkit.files import replacing, writing
 from regkit.runtime import usage
 from regkit.runtime.torch_private.profiling import memory_snapshot, recording_allocations
 
@@ -63,7 +63,7 @@ class Memory:
                 try:
                     self._note("out-of-memory")
                     self._write_snapshot("out-of-memory")
-                except StorageError as error:  # which must not hide why the run failed
+                except UserError as error:  # which must not hide why the run failed
                     _log.warning(str(error))
                 raise
             if self._seen < self.snapshot_after:
@@ -100,5 +100,6 @@ class Memory:
     def _write_snapshot(self, what: str) -> None:
         if self.snapshot:
             for suffix, content in memory_snapshot().items():
-                replace_file(self._files.path(what, suffix), content)
+                with replacing(self._files.path(what, suffix)) as file:
+                    file.write_bytes(content)
             _log.info(f"memory: the CUDA snapshot is in {self._files.path(what, 'html')}")

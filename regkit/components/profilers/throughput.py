@@ -14,7 +14,6 @@ from torch import Tensor
 from regkit import Step, dist, log
 from regkit.components import nvml
 from regkit.components.profilers.counting import counting_flops
-from regkit.runs.folder import trainer_settings
 from regkit.runtime import machine
 
 _log = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ class Throughput:
         self._has_tokens = False
 
     def around_run(self, run: Any) -> Iterator[None]:
-        trainer, device = trainer_settings(run), dist.device()
+        trainer, device = run.trainer, dist.device()
         self._batch_size = trainer["batch_size"]
         self._is_main, self._world_size = dist.is_main(), dist.world_size()
         name = machine.describe_device(device)["device"]

@@ -17,7 +17,7 @@ from torch import profiler
 
 from regkit import Step, UserError, dist
 from regkit.components.profilers.files import ProfileFiles
-from regkit.runs.durable import replace_file, replacing
+from regkit.files import replacing
 from regkit.runtime import xla
 from regkit.runtime.torch_private.profiling import verbose_profiler_config
 
@@ -148,7 +148,8 @@ class Traces:
             with plain.open("rb") as source, gzip.open(file, "wb", compresslevel=4) as target:
                 shutil.copyfileobj(source, target)
         operators = self._files.path(f"operators-{steps}", "txt")
-        replace_file(operators, operator_table(profile, self.top).encode())
+        with replacing(operators) as file:
+            file.write_text(operator_table(profile, self.top), "utf-8")
         _log.info(f"Open {trace} in Perfetto. The top operators are in {operators.name} beside it.")
 
 
