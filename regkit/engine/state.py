@@ -260,6 +260,7 @@ class StateTable:
             parts[_ATTRIBUTES] = {path: entry for path, entry in entries if entry is not None}
             self.guard.torch_hooks.load_state_dict(parts[_TORCH_HOOKS])
         _load_attributes(self.attributes, parts, None)
+        self.attributes.note_flags()
 
     def _check_may_be_new(self, row: Row, saved: Mapping[str, Any]) -> None:
         if row.role in (Role.TASK, Role.CONFIGURED) or row.name == SCALER:

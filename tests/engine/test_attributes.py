@@ -202,6 +202,30 @@ def test_a_jobs_state_may_hold_plain_objects():
     assert_resumes("job=annealed")
 
 
+@pytest.mark.parametrize("held", ["scale", "{'scale': scale}"])
+def test_a_tensor_that_the_job_optimizes_resumes(held):
+    add_parts(
+        f"""
+        @regkit.Job.register
+        def scaled(loop, model, data, task):
+            scale = torch.ones((), requires_grad=True)
+            optimizer = torch.optim.Adam([*model.parameters(), scale], 0.05)
+            for step in loop.steps({{"model": model, "optimizer": optimizer, "scale": {held}}}):
+                for batch in step:
+                    step.backward(task.step(model, batch).loss * scale.square())
+                step.update(optimizer)
+        """
+    )
+    assert_resumes("job=scaled")
+
+
+def test_a_hook_that_opens_a_file_late_keeps_its_earlier_flags():
+    halve = "self.is_ready = step.model.head.weight.data.mul_(0.5) is not None"
+    late = "if step.number == 5: self.file = open('seen', 'w')"
+    add_hook(f"if not self.is_ready: {halve}", late)
+    assert_resumes("hooks.own=true")
+
+
 def test_a_hook_keeps_its_hold_on_the_optimizers_group():
     add_hook(
         "self.group = getattr(self, 'group', step.optimizer.param_groups[0])",
@@ -263,6 +287,23 @@ def test_state_that_cannot_be_kept_fails_the_step_that_makes_it(made, kind):
     assert regkit.Run("out").load_model(8)
     add_parts("Own.not_checkpointed = ('odd',)")
     assert_same_run(resume("out", current_code=True), train(*keys))
+
+
+def test_a_private_iterator_is_refused_in_a_librarys_subclass_too():
+    add_parts(
+        """
+        @regkit.Model.register
+        class Scaled(nn.Linear):
+            def __init__(self, classes: int):
+                super().__init__(4, classes)
+                self._scales = iter(range(1, 999))
+
+            def forward(self, rows):
+                return super().forward(rows) / next(self._scales)
+        """
+    )
+    with pytest.raises(regkit.UserError, match=r"model\._scales holds a range_iterator"):
+        train("model._name_=scaled")
 
 
 def test_an_iterator_is_refused_before_the_first_step():

@@ -6,6 +6,7 @@ still decides the rest.
 
 import copy
 import functools
+import logging
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -28,14 +29,14 @@ from regkit.engine.attributes.encoding import (
     data_entry,
     set_member,
 )
-from regkit.engine.holdings import has_methods, walk
+from regkit.engine.holdings import has_methods, parameters_of, walk
 from regkit.engine.modes import set_modes
 from regkit.engine.schedulers import is_optimizer, is_scheduler
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 from regkit.runtime.torch_private.modules import buffer_persistence
 from regkit.weights.modules import saved_buffers
-from regkit.weights.shards import is_dtensor, is_sharded, local
+from regkit.weights.shards import is_dtensor, is_sharded, local, shape_of
 
 _ABSENT = object()
 _WRAPPERS = (FunctionType, MethodType, CellType, functools.partial)
@@ -46,6 +47,7 @@ _GLOBAL_RNGS = {
     "(python)": random.random.__self__,  # type: ignore[attr-defined]
 }
 _CLASSES, _REQUIRES_GRAD = "(classes)", "(requires_grad)"
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -62,7 +64,7 @@ class Built:
     attributes: dict[str, Any] | None = None
     """None if the walk has not looked inside."""
     fingerprint: Any = None
-    form: str = ""
+    shape: list[int] | None = None
     original: Any = None
     """A copy of its data, for going back to an earlier checkpoint."""
     has_changed: bool = False
@@ -72,7 +74,7 @@ class Built:
 class _Scan:
     encoder: Encoder
     entries: dict[str, Entry] = field(default_factory=dict)
-    lost: list[tuple[Built, str]] = field(default_factory=list)
+    with_lost_cache: list[Built] = field(default_factory=list)
 
 
 class Attributes:
@@ -103,14 +105,20 @@ class Attributes:
         self.lost: dict[str, tuple[str, str]] = {}
         """By path, the root and the type of each attribute that checkpoints leave out."""
         self.flags_left_out: set[tuple[str, str]] = set()
-        self.holders: list[Any] = []
-        """The objects and containers that the latest scan has seen."""
+        self._flags: dict[str, dict[str, Any]] = {}
+        self._sharded: dict[int, set[str]] = {}
         elsewhere = self._saved_elsewhere()
         self.built: dict[str, Built] = {}
         claimed = set(map(id, [*elsewhere.values(), *self.roots.values()]))
         storages = _storages_of(elsewhere.values())
         for root in self.roots:
             self._add_root(root, claimed, storages)
+        self._with_flags = [
+            (name, part)
+            for name, part in self.roots.items()
+            if name not in modules and self.built[name].attributes is not None
+            if hasattr(part, "__dict__") and not is_optimizer(part)
+        ]
         self._requires_grad = self._current_requires_grad(elsewhere)
         self._names = Names({type(each.value) for each in self.built.values()})
         if can_rewind:
@@ -126,8 +134,10 @@ class Attributes:
             found |= {f"{name}.{inner}": each for inner, each in tensors}
         for name, part in self.roots.items():
             if is_optimizer(part):
-                own = {n: getattr(part, n, None) for n in ("param_groups", "state", "defaults")}
-                found |= walk({f"{name}.{n}": each for n, each in own.items()}, longest=numpy.inf)
+                own = {f"{name}.{n}": getattr(part, n, None) for n in ("param_groups", "state")}
+                parameters = set(map(id, parameters_of([part])))  # which it does not save
+                held = walk(own, longest=numpy.inf)
+                found |= {path: each for path, each in held if id(each) not in parameters}
             elif self._has_state_dict(name) and not holdings.is_regkits(part):
                 with suppress(Exception):  # the table calls it too, and reports that
                     held = walk({f"{name}.state_dict()": part.state_dict()}, longest=numpy.inf)
@@ -157,9 +167,10 @@ class Attributes:
         skipped = {name.rpartition("_")[0] for name in parameters if name.endswith(("_g", "_orig"))}
         if id(owner) in self._in_modules:
             skipped |= {n for n, is_saved in buffer_persistence(owner).items() if is_saved}
-        skipped |= {
-            n for n, p in parameters.items() if id(owner) in self._in_modules or is_sharded(p)
-        }
+            skipped |= parameters.keys()
+        # FSDP puts other parameters in their place while it has gathered them.
+        sharded = {name for name, each in parameters.items() if is_sharded(each)}
+        skipped |= self._sharded.setdefault(id(owner), sharded)
         return {name: value for name, value in found.items() if name not in skipped}
 
     def _members(self, owner: Any) -> dict[Any, Any]:
@@ -195,10 +206,8 @@ class Attributes:
                     else:
                         places.setdefault(id(member), (node.holder, node.attribute))
             elif self._can_be_compared(node) and not _storages_of([value]) & storages:
-                node.fingerprint, node.form = (
-                    contents.fingerprint_of(value),
-                    contents.form_of(value),
-                )
+                node.fingerprint = contents.fingerprint_of(value)
+                node.shape = _shape_of(value)
         claimed |= {id(node.value) for node in self.built.values()}
 
     def _can_be_compared(self, node: Built) -> bool:
@@ -216,13 +225,10 @@ class Attributes:
         room = _BYTES_FOR_REWINDING
         for node in self.built.values():
             size = getattr(node.value, "nbytes", 0)
-            if node.fingerprint and contents.has_data(node.value) and not is_sharded(node.value):
-                data = contents.data_of(node.value)
-                if size <= room:
-                    room -= size
-                    is_tensor = isinstance(data, Tensor)
-                    node.original = data.detach().to("cpu", copy=True) if is_tensor else None
-                    node.original = node.original if is_tensor else copy.deepcopy(data)
+            is_plain = contents.has_data(node.value) and not is_sharded(node.value)
+            if node.fingerprint and is_plain and size <= room:
+                room -= size
+                node.original = _copy_on_host(contents.data_of(node.value))
 
     # Saving.
 
@@ -264,23 +270,20 @@ class Attributes:
             if node.attributes is not None:
                 self._scan_members(scan, node)
             elif isinstance(node.value, Iterator) and self._can_be_compared(node):
-                self._leave_out(
-                    scan, node.holder or node, node.attribute, type(node.value).__name__
-                )
+                self._leave_out_whole(scan, node, type(node.value).__name__)
         for node in map(self.built.__getitem__, with_new_data):
             if contents.has_data(node.value):
-                scan.entries[node.path] = data_entry(node.value) | {"was": node.form}
+                scan.entries[node.path] = data_entry(node.value) | {"built_shape": node.shape}
             else:
-                self._leave_out(
-                    scan, node.holder or node, node.attribute, type(node.value).__name__
-                )
-        for holder, name in scan.lost:
-            self._leave_out_companions(scan.entries.get(holder.path, {}), holder, name)
+                self._leave_out_whole(scan, node, type(node.value).__name__)
+        for holder in scan.with_lost_cache:
+            # A cache must not come back with its length and without its content.
+            attributes = scan.entries.get(holder.path, {}).get("attributes", {})
+            for name in [n for n in attributes if contents.is_private_to_library(holder.value, n)]:
+                del attributes[name]
         for path, name in self.flags_left_out:
             scan.entries.get(path, {}).get("attributes", {}).pop(name, None)
         scan.encoder.share_storages()
-        self.holders = [node.value for node in self.built.values() if node.attributes is not None]
-        self.holders += [v for v in scan.encoder.made.values() if not contents.has_data(v)]
         return scan.entries | scan.encoder.entries
 
     def _known(self, elsewhere: Mapping[str, Any]) -> dict[str, Any]:
@@ -306,7 +309,7 @@ class Attributes:
             try:
                 entry |= self._changed_items(scan.encoder, node, is_whole)
             except CannotKeepError as error:
-                self._leave_out(scan, node.holder or node, node.attribute, error.kind)
+                self._leave_out_whole(scan, node, error.kind)
         if entry:
             scan.entries[node.path] = entry
 
@@ -322,37 +325,39 @@ class Attributes:
         encoded = encoder.encode_or_nothing((keys, values), node.path)
         return {"items" if is_whole else "some_items": encoded}
 
+    def _leave_out_whole(self, scan: _Scan, node: Built, kind: str) -> None:
+        self._leave_out(scan, node.holder or node, node.attribute, kind)
+
     def _leave_out(self, scan: _Scan, holder: Built, name: str, kind: str) -> None:
         """Refuse an attribute that cannot be kept, unless something else answers for it."""
         path = f"{holder.path}.{name}".removesuffix(".")
-        is_libraries = name.startswith("_") and contents.has_library_base(holder.value)
+        is_libraries = contents.is_private_to_library(holder.value, name)
         has_extra_state = isinstance(holder.value, nn.Module) and (
             type(holder.value).get_extra_state is not nn.Module.get_extra_state
         )
         is_declared = has_extra_state or self._has_state_dict(holder.root)
         if not (is_libraries or is_declared or is_hook(holder.root)):
             raise UserError(cannot_keep(path, kind))
-        scan.lost.append((holder, name))
-        if path not in self.lost and not is_libraries:
+        if is_libraries:
+            scan.with_lost_cache.append(holder)
+        elif path not in self.lost:
             self.lost[path] = ("" if is_declared else holder.root), kind
             self.leave_out_flags([holder, self.built[holder.root]])
 
+    def note_flags(self) -> None:
+        """Note the flags of the task and the hooks, as they are between two steps."""
+        for name, part in self._with_flags:
+            self._flags[name] = {n: v for n, v in vars(part).items() if type(v) is bool}
+
     def leave_out_flags(self, nodes: list[Built], only_new: bool = False) -> None:
-        """Leave out the flags that have changed by now, as they may say that a set-up is done."""
+        """Leave out the flags that this step has set, as they may say that a set-up is done."""
         for node in nodes:
-            before = node.attributes or {}
+            before = self._flags.get(node.path, node.attributes or {})
             for name, value in self._attributes(node.value).items():
                 is_new = name not in before and not hasattr(type(node.value), name)
-                is_flag = type(value) is bool and name != "training"
+                is_flag = type(value) is bool and name != "training" and "." not in name
                 if is_flag and before.get(name) is not value and (is_new or not only_new):
                     self.flags_left_out.add((node.path, name))
-
-    @staticmethod
-    def _leave_out_companions(entry: Entry, holder: Built, name: str) -> None:
-        """A library's cache must not come back with its length and without its content."""
-        if name.startswith("_") and contents.has_library_base(holder.value):
-            kept = entry.get("attributes", {}).items()
-            entry["attributes"] = {n: value for n, value in kept if not n.startswith("_")}
 
     # Loading.
 
@@ -368,12 +373,15 @@ class Attributes:
         decoder, classes = Decoder(known, self._names, entries), self._classes()
         writes: dict[str, list[Callable[[], None]]] = {}
         left_alone = {n for n, kind in classes.items() if entries[_CLASSES].get(n) != kind}
+        for name in left_alone & entries[_CLASSES].keys() if roots is None else ():
+            _log.info(f"{name} was a {entries[_CLASSES][name]}, so its attributes start afresh.")
         for path in (path for path in entries if path in self.built):
             node = self.built[path]
             if node.root in left_alone or (roots is not None and node.root not in roots):
                 continue
             try:
-                writes.setdefault(node.root, []).append(_write(decoder, node, entries[path]))
+                entry = entries[path] if roots is None else _decodable(decoder, entries[path])
+                writes.setdefault(node.root, []).append(_write(decoder, node, entry))
             except LookupError as missing:
                 if self._has_state_dict(node.root):
                     left_alone.add(node.root)
@@ -416,14 +424,21 @@ class Attributes:
                     )
 
 
+def _decodable(decoder: Decoder, entry: Entry) -> Entry:
+    """Drop the attributes that hold a hook's or an optimizer's objects, which a reader lacks."""
+    attributes = {}
+    for name, value in entry.get("attributes", {}).items():
+        with suppress(LookupError):
+            decoder.decode(value)
+            attributes[name] = value
+    return entry | {"attributes": attributes}
+
+
 def _write(decoder: Decoder, node: Built, entry: Entry) -> Callable[[], None]:
     """Decode an entry, and return a function that changes the object to match it."""
     owner = node.value
     if "data" in entry:
-        if (
-            not contents.has_data(owner)
-            or entry["was"].split(" of ")[0] != node.form.split(" of ")[0]
-        ):
+        if not contents.has_data(owner) or entry["built_shape"] != node.shape:
             raise UserError(f"The checkpoint has a changed {node.path}, which no longer fits it.")
         return functools.partial(contents.set_data, owner, entry["data"])
     attributes = {n: decoder.decode(value) for n, value in entry.get("attributes", {}).items()}
@@ -453,6 +468,16 @@ def _switch_through_methods(modules: list[nn.Module], before: list[bool]) -> Non
         set_modes(modes)
 
 
+def _copy_on_host(data: Any) -> Any:
+    return data.detach().to("cpu", copy=True) if isinstance(data, Tensor) else copy.deepcopy(data)
+
+
+def _shape_of(value: Any) -> list[int] | None:
+    if isinstance(value, Tensor):
+        return list(shape_of(value))
+    return list(value.shape) if isinstance(value, numpy.ndarray) else None
+
+
 def _storages_of(values: Any) -> set[int]:
     tensors = (local(each) for each in values if isinstance(each, Tensor))
     dense = (t for t in tensors if t.layout is torch.strided and (t.is_cpu or t.is_cuda))
@@ -463,7 +488,7 @@ def _is_users(node: Built) -> bool:
     """Return whether the user's own code holds it, and not a library's."""
     if node.holder is None or isinstance(node.holder.value, _WRAPPERS):
         return True
-    is_private = node.attribute.startswith("_") and contents.has_library_base(node.holder.value)
+    is_private = contents.is_private_to_library(node.holder.value, node.attribute)
     kind = type(node.holder.value)
     return not is_private and (holdings.is_users_code(kind) or kind in (dict, list))
 

@@ -1,6 +1,7 @@
 """Reads and writes what one object holds: its items, its attributes or its data."""
 
 import enum
+import inspect
 import pickle
 import random
 from collections import OrderedDict, deque
@@ -42,9 +43,15 @@ def is_same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and holdings.is_scalar(one) and repr(one) == repr(other)
 
 
-def has_library_base(value: Any) -> bool:
-    bases = set(type(value).__mro__) - {object, nn.Module}
-    return any(not (holdings.is_users_code(b) or b.__module__.startswith("regkit.")) for b in bases)
+def is_private_to_library(owner: Any, name: str) -> bool:
+    """Return whether it is a private attribute that a library's class manages, such as a cache."""
+    if not name.startswith("_"):
+        return False
+    users = [kind for kind in type(owner).__mro__ if holdings.is_users_code(kind)]
+    methods = (each for kind in users for each in vars(kind).values())
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in methods if callable(each))
+    others = set(type(owner).__mro__) - {*users, object, nn.Module}
+    return bool(others) and not any(name in code.co_names for code in codes if code)
 
 
 def items_of(owner: Any) -> list[tuple[Any, Any]] | None:

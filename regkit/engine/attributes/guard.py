@@ -49,8 +49,13 @@ class StateGuard:
         self._member_ids = list(map(id, _chain(self._members)))
         self.torch_hooks = TorchHooks(attributes, self._modules)
         self._checked_types: set[int] = set()
-        self._attribute_values: list[Any] = []
-        self._containers: list[Any] = []
+        holders = [node.value for node in attributes.built.values() if node.attributes is not None]
+        modules = [each for each in holders if isinstance(each, nn.Module)]
+        objects = modules + [e for e in holders if not isinstance(e, nn.Module)][:_MOST_HOLDERS]
+        self._attribute_values = [vars(o).values() for o in objects if hasattr(o, "__dict__")]
+        self._attribute_values += [buffer_table(each).values() for each in modules]
+        self._containers: list[Any] = [each.values() for each in objects if type(each) is dict]
+        self._containers += [each for each in objects if type(each) in (list, deque)]
         self._watched_hooks: set[str] = set()
         self._scan()
 
@@ -64,6 +69,7 @@ class StateGuard:
         if self._hash_of_types() not in self._checked_types:
             self._scan()
         self.torch_hooks.after_step()
+        self._attributes.note_flags()
         # A hook that only looks may hold what cannot be kept. The watch fails one that does more.
         for path, (root, kind) in self._attributes.lost.items():
             if is_hook(root) and root not in self._watched_hooks and kind != "RemovableHandle":
@@ -78,13 +84,6 @@ class StateGuard:
     def _scan(self) -> None:
         self.check_structure()
         self._attributes.scan()
-        modules = [each for each in self._attributes.holders if isinstance(each, nn.Module)]
-        others = [each for each in self._attributes.holders if not isinstance(each, nn.Module)]
-        objects = [*modules, *others[:_MOST_HOLDERS]]
-        self._attribute_values = [vars(o).values() for o in objects if hasattr(o, "__dict__")]
-        self._attribute_values += [buffer_table(each).values() for each in modules]
-        self._containers = [each.values() for each in objects if type(each) is dict]
-        self._containers += [each for each in objects if type(each) in (list, deque)]
         self._checked_types.add(self._hash_of_types())
 
     def check_structure(self) -> None:
