@@ -15,7 +15,7 @@ SECTIONS = dict(re.findall(r"^## `(.+)`\n((?s:.*?))(?=^## )", PAGE, re.MULTILINE
 MODULES = [name for name in SECTIONS if name.startswith("regkit")]
 FOR_REGKIT_ITSELF = {
     "Loop": {"current_step", "record_progress", "run"},
-    "JobStep": {"finish", "peek_batches", "probed", "warn_if_skip_was_late"},
+    "JobStep": {"finish", "peek_batches", "probed", "requests_that_steer", "warn_if_skip_was_late"},
 }
 SETS_FOR_ITS_OWN_PROCESSES = {"ATTEMPT", "CORES", "SUPERVISED", "WARNING_SECONDS"}
 
