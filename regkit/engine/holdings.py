@@ -157,32 +157,6 @@ def holdings_of(
     return dict(walk({path: part}, enters))
 
 
-def held_by(part: Any, *, depth: int = 1) -> Iterator[Any]:
-    """`part` and what it holds, through containers and `depth` levels of attributes."""
-    return (each for _, each in named_holdings("", part, depth))
-
-
-def named_holdings(
-    path: str, part: Any, depth: int, leaves: Any = (), _seen: set[int] | None = None
-) -> Iterator[tuple[str, Any]]:
-    seen = set() if _seen is None else _seen
-    if id(part) in seen or isinstance(part, type | ModuleType):
-        return
-    seen.add(id(part))
-    yield path, part
-    children: Any
-    if isinstance(part, dict | list | tuple):
-        children = part.items() if isinstance(part, dict) else enumerate(part)
-        children = children if len(part) <= LONGEST_CONTAINER else ()
-    else:
-        children = (
-            getattr(part, "__dict__", {}).items() if depth and not isinstance(part, leaves) else ()
-        )
-        depth -= 1
-    for name, child in list(children):
-        yield from named_holdings(f"{path}.{name}", child, depth, leaves, seen)
-
-
 def modules_held_by(path: str, part: Any) -> dict[str, nn.Module]:
     """Return the outermost modules, by path."""
     held = holdings_of(path, part, enters_modules=False)
@@ -199,7 +173,3 @@ def has_methods(part: Any, *names: str) -> bool:
 
 def is_metric(part: Any) -> bool:
     return has_methods(part, "compute", "reset")
-
-
-def is_users_class(kind: type) -> bool:
-    return is_users_code(kind)

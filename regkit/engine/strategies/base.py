@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from regkit.config.component import Complaint
 from regkit.engine.data.fetching import Loaded
-from regkit.engine.holdings import named_holdings, parameters_of
+from regkit.engine.holdings import parameters_of, walk
 from regkit.engine.means import is_on_host
 from regkit.engine.modes import to_train_mode
 from regkit.engine.settings import RunSettings
@@ -382,7 +382,8 @@ def _unregistered(model: nn.Module, optimized: Container[int]) -> Iterator[str]:
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
             is_container = type(value) in (list, tuple, dict) and name not in torchs
-            for path, each in named_holdings(f"{prefix}.{name}", value, 0) if is_container else ():
+            root = {f"{prefix}.{name}": value} if is_container else {}
+            for path, each in walk(root, lambda each: isinstance(each, list | tuple | dict)):
                 found = each.parameters() if isinstance(each, nn.Module) else [each]
                 trainable = [p for p in found if isinstance(p, nn.Parameter) and p.requires_grad]
                 if any(id(p) not in own and id(p) not in optimized for p in trainable):
