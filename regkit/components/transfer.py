@@ -3,23 +3,41 @@
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
 from regkit import Location, Selection, UserError, dist
-from regkit.components.datasets.notes import first_note, other_scalings
+from regkit.components.datasets.encoding import (
+    Encoding,
+    classes_of,
+    misread_inputs,
+    misread_targets,
+    tokens_of,
+)
+from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import can_generate, generation_config_in, set_generation_config
 from regkit.kinds.selection import Patterns, listed
 from regkit.registry.errors import require
+from regkit.runs.forks import encoding_of
+from regkit.runs.weights import Saved, saved_with
 from regkit.runtime.logs import FILE_ONLY
-from regkit.weights import freeze, load_pretrained
+from regkit.weights import LoadReport, freeze
 from regkit.weights.adapters import BASE_DTYPE
-from regkit.weights.loading import is_superseded
-from regkit.weights.sources import is_hub_id
+from regkit.weights.loading import Choice, Tokens, is_superseded, load_files
+from regkit.weights.shards import shape_of
+from regkit.weights.sources import find_files, is_hub_id
 
 _log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    """Says what `pretrained` has loaded from a run, so that the rest of that run can follow."""
+
+    saved: Saved
+    is_whole: bool
+    has_same_targets: bool
 
 
 @dataclass
@@ -27,9 +45,10 @@ class Pretrained:
     """Loads weights from a run, a checkpoint, a safetensors or .pt file, a hub id or a URL.
 
     Names lose `module.`, `_orig_mod.` and `strip_prefix`. Then `rename` replaces whole parts of
-    them, and `ignore` and `only` choose among them by glob. What is missing or has another shape
-    keeps its usual init and is reported; with `strict` it is an error. `key` says where in a .pt
-    file the state dict is, if not at the top or under a usual name.
+    them, and `ignore` and `only` choose among them by glob. A weight that is missing or has another
+    shape is refused unless it is a new head's; with `strict`, any mismatch is. `key` says where in
+    a .pt file the state dict is, if not at the top or under a usual name. A run also passes on its
+    task's trained parts and its data's seed, scaling and vocabulary, unless `weights_only` is set.
     """
 
     source: Location
@@ -42,8 +61,16 @@ class Pretrained:
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
     revision: str | None = None
     strict: bool = False
+    weights_only: bool = False
 
     loads_weights = True
+
+    def __post_init__(self) -> None:
+        self.choice = Choice(self.ignore, self.only, self.strip_prefix, self.rename, self.key)
+        self.loaded: Loaded | None = None
+        # The builder sets these two.
+        self.encoding: Encoding | None = None
+        self.is_repeated = False
 
     @staticmethod
     def check_arguments(source: str) -> None:
@@ -54,23 +81,71 @@ class Pretrained:
         if can_generate(model):
             # The run keeps it, because a resume does not need the source.
             found = {"settings": generation_config_in(self.source, self.revision)}
-            saved, is_earlier = first_note("generation.json", found)
-            set_generation_config(model, (saved if is_earlier else found)["settings"])
+            kept, is_earlier = first_note("generation.json", found)
+            set_generation_config(model, (kept if is_earlier else found)["settings"])
         if is_superseded():
             return
-        options = {name: value for name, value in vars(self).items() if name != "strict"}
-        report = load_pretrained(model, **options)
+        where = str(Path(self.source).resolve()) if Path(self.source).exists() else self.source
+        files = find_files(where, self.checkpoint, self.sha256, self.revision)
+        saved = saved_with(files[0])
+        run = None if self.weights_only else saved.run
+        ours, theirs = (
+            self.encoding or {},
+            encoding_of(run) if run and self.encoding is not None else {},
+        )
+        tokens = _grown_vocabulary(ours, theirs)
+        report = load_files(model, files, self.source, self.choice, tokens, not self.is_repeated)
         if self.strict and not report.is_complete:
             raise UserError(f"{self.source} does not fit the model: {report}")
-        level = logging.INFO if report.is_complete or dist.rank() else logging.WARNING
+        if not self.is_repeated:
+            self._refuse_misreading(model, report, ours, theirs, tokens)
+        level = logging.WARNING if report.unexpected and dist.is_main() else logging.INFO
         _log.log(level, f"From {self.source}: {report}")
         if report.show(None) != str(report):
             _log.info(report.show(None), extra=FILE_ONLY)
-        for note in other_scalings(Path(self.source)) if dist.is_main() else ():
-            _log.warning(
-                f"The weights in {self.source} were trained on inputs with another scaling than "
-                f"this table's. To keep that scaling, give data.train fitted: {note}."
+        if run:
+            is_whole = report.is_complete and not report.ignored
+            self.loaded = Loaded(saved, is_whole, not misread_targets(ours, theirs))
+
+    def _refuse_misreading(
+        self,
+        model: nn.Module,
+        report: LoadReport,
+        ours: Encoding,
+        theirs: Encoding,
+        tokens: Tokens | None,
+    ) -> None:
+        """Refuse a first or last layer that has learnt another scaling or numbering of the data."""
+        matrices = {n: p for n, p in model.named_parameters(remove_duplicate=False) if p.ndim > 1}
+        if not matrices:
+            return
+        embeddings = (
+            f"{n}.weight" for n, m in model.named_modules() if isinstance(m, nn.Embedding)
+        )
+        first, *_, last = next(embeddings, next(iter(matrices))).lstrip("."), *matrices
+        rows = shape_of(matrices[last])[0]
+        has_moved_rows = tokens and tokens.size and shape_of(matrices[first])[0] == tokens.size
+        reasons = {first: None if has_moved_rows else misread_inputs(ours, theirs)}
+        if rows in (1, len(classes_of(theirs) or theirs.get("target_scales") or ())):
+            reasons[last] = reasons.get(last) or misread_targets(ours, theirs)
+        elif rows == shape_of(matrices[first])[0] and not theirs.get("fitted"):
+            reasons[last] = reasons[first]  # a language model's head
+        misread = {n: reason for n, reason in reasons.items() if reason and n in report.loaded}
+        if misread:
+            layers = ", ".join(name.rpartition(".")[0] or name for name in misread)
+            raise UserError(
+                f"The weights in {self.source} would misread data.train: "
+                f"{next(iter(misread.values()))}. Give the dataset that run's own, or train these "
+                f"layers from scratch: add them to `pretrained`'s ignore: [{layers}]"
             )
+
+
+def _grown_vocabulary(ours: Encoding, theirs: Encoding) -> Tokens | None:
+    """Return where the source's tokens are now, if all are kept and others have been added."""
+    old, numbers = tokens_of(theirs), {token: n for n, token in enumerate(tokens_of(ours))}
+    if old and set(old) < numbers.keys():
+        return Tokens([numbers[token] for token in old], len(numbers))
+    return Tokens(range(theirs["tokenizer"]["size"])) if "tokenizer" in theirs else None
 
 
 @dataclass

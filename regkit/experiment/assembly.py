@@ -4,13 +4,13 @@ Training, `predict`, `evaluate`, `load_model` and the build check all come throu
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from regkit.components.hf.model import restore_generation_configs
 from regkit.engine.implicit_state import ImplicitState
@@ -30,10 +30,10 @@ from regkit.runtime import accelerate_state, devices
 from regkit.runtime.device_choice import choose_together
 from regkit.runtime.seeding import generators_restored
 from regkit.weights.adapters import has_adapters, without_adapters
-from regkit.weights.modules import load_weights
+from regkit.weights.modules import load_state, load_weights
 from regkit.weights.packing import read_parts
 from regkit.weights.sharded_init import ShardedInit
-from regkit.weights.shards import first_dtensor
+from regkit.weights.shards import assign, first_dtensor, shape_of
 from regkit.weights.task_weights import TaskWeights
 
 
@@ -134,28 +134,37 @@ def load_saved(
     *,
     weights: bool = True,
     attributes: Collection[str] = ("model", "task"),
+    trained: Callable[[str], bool] | None = None,
 ) -> None:
     """Load a checkpoint or an export into the model and the task. Every reader of a run calls this.
 
-    `weights` are the model's and those that the task trains. `attributes` says whose other state
-    is restored. Modes and `requires_grad` stay as the reader has built them.
+    `weights` are all of the model's and of those that the task trains. Without them, `trained` may
+    choose among the task's by name, and gets those that fit. `attributes` says whose other state is
+    restored. Modes and `requires_grad` stay as the reader has built them.
     """
     if weights:
         parts.model = load_weights(parts.model, saved.file)
     if weights and saved.run:
         restore_generation_configs(parts.model, saved.run)
-    trained = {parts.trained.part_name: parts.trained} if parts.trained and weights else {}
-    stateful = trained | (parts.task_state if "task" in attributes else {})
+    own = parts.trained.state_dict(keep_vars=True) if parts.trained else {}
+    chosen = [name for name in own if weights or (trained and trained(f"task.{name}"))]
+    stateful = dict(parts.task_state) if "task" in attributes else {}
     if not (saved.state and checkpoints.located(saved.state, checkpoints.STATE).exists()):
-        if saved.state and stateful:
-            raise UserError(f"The task's own state was in {saved.state}, which is gone.")
-        if trained and not saved.run:
+        if saved.state and (chosen or stateful):
+            raise UserError(
+                f"The task's own state was in {saved.state}, which is gone. Restore it."
+            )
+        if chosen and not saved.run:
             raise UserError(f"The task trains weights of its own, and {saved.file} has none.")
         return
     modules: list[nn.Module] = [each for each in (parts.model, parts.trained) if each is not None]
     state = read_parts(saved.state, first_dtensor(modules))
-    if trained.keys() - state.keys():
-        raise UserError(f"The task trains weights of its own, and {saved.state} has none.")
+    if parts.trained and weights:
+        if TaskWeights.part_name not in state:
+            raise UserError(f"The task trains weights of its own, and {saved.state} has none.")
+        load_state(parts.trained, state[TaskWeights.part_name], f"The task's part of {saved.state}")
+    elif chosen:
+        _load_fitting({name: own[name] for name in chosen}, state.get(TaskWeights.part_name, {}))
     tracked = {"model": parts.model} if "model" in attributes else {}
     tracked |= {"(module 1)": parts.trained} if parts.trained and "task" in attributes else {}
     holders = {"task": parts.task} if "task" in attributes and parts.task is not None else {}
@@ -165,3 +174,11 @@ def load_saved(
     set_modes(modes)
     for parameter, flag in wants_gradients:
         parameter.requires_grad_(flag)
+
+
+@torch.no_grad()
+def _load_fitting(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """Copy the tensors that have the same name and shape. Any other is a new head's."""
+    for name, tensor in own.items():
+        if isinstance(saved.get(name), Tensor) and saved[name].shape == shape_of(tensor):
+            assign(tensor, saved[name])

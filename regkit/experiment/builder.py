@@ -11,15 +11,17 @@ from typing import Any, Literal
 
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
+from regkit.components.datasets.encoding import adopt, describe
+from regkit.components.transfer import Pretrained
 from regkit.config import scalars
 from regkit.config.build import Builder
 from regkit.config.component import Component, implements, nested, rules_of
 from regkit.config.live import is_live
 from regkit.config.problems import Key, dotted
 from regkit.config.secrets import split_at_variables
-from regkit.config.signatures import declared
+from regkit.config.signatures import declared, signature_of
 from regkit.config.tree import split_key
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
 from regkit.engine.holdings import has_methods
@@ -34,8 +36,9 @@ from regkit.kinds.records import Data
 from regkit.kinds.timeline import Timeline
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
+from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import RunFolder
-from regkit.runs.forks import Fork
+from regkit.runs.forks import Inherited, fork_of, inherited_by
 from regkit.runtime import active, devices, world
 from regkit.runtime.seeding import seed_all
 from regkit.weights.lazy_init import init_unless_loaded
@@ -47,7 +50,6 @@ _STATEFUL_KINDS = (
     *(kinds.Dataset, kinds.Sampler, kinds.Transform, kinds.Task),
     *(kinds.Hook, kinds.Profiler, kinds.Logger),
 )
-TARGET_FACTS = ("classes", "target_scales", "vocabulary")
 
 
 def listed(value: Any) -> list[Any]:
@@ -59,11 +61,14 @@ class PartBuilder(Builder):
         self,
         parts: dict[str, Any],
         recorded: Mapping[str, Any] | None = None,
-        fork: Fork | None = None,
+        run: RunFolder | None = None,
     ) -> None:
-        self.parts, self._fork = parts, fork
+        """`run` is the folder that these parts are built for, or were trained in."""
+        self.parts, self._run = parts, run
+        self._fork = fork_of(run) if run else None
+        self.inherited = inherited_by(run) if run else Inherited()
         self.data = Data()
-        self.from_data = dict(recorded or {})
+        self.from_data = self.inherited.from_data | dict(recorded or {})
         """The plain values that `_from_` has read."""
         self.timeline = Timeline()
         self._built: list[tuple[Component, Any]] = []
@@ -87,10 +92,14 @@ class PartBuilder(Builder):
             value = getattr(value, "arguments", value)[name]
         # All datasets start from one seed, so that a random split agrees with its other half.
         which = key[:1] if key[0] == "data" else key
-        inherited = self._fork.data_seed if self._fork and key[0] == "data" else None
-        seed = self.parts["seed"] if inherited is None else inherited
+        seed = self._data_seed() if key[0] == "data" else self.parts["seed"]
         seed_all(devices.of_run(), seed, "build", *which)
         return self.build(value)
+
+    def _data_seed(self) -> int:
+        of_fork = self._fork.data_seed if self._fork else None
+        seeds = self.inherited.data_seed, of_fork, self.parts["seed"]
+        return int(next(each for each in seeds if each is not None))
 
     def task(self, sharded_init: ShardedInit) -> Any:
         """Build the task. If the strategy shards it, no rank holds a model of the task's whole."""
@@ -102,9 +111,31 @@ class PartBuilder(Builder):
             return self.part("task")
 
     def _component(self, component: Component) -> Any:
+        inherits = self.inherited != Inherited() and not component.partial
+        if inherits and component.kind is kinds.Dataset:
+            return self._inheriting_dataset(component)
         is_tasks_model = component.kind is kinds.Model and component.key[0] == "task"
         with not_whole() if is_tasks_model else nullcontext():
             return self._optional_or_plain(component)
+
+    def _inheriting_dataset(self, component: Component) -> Any:
+        """Build a dataset, and again with the inherited classes or vocabulary if its own differ."""
+        accepted = signature_of(component.factory).arguments
+        unset = {name for name in accepted if component.arguments.get(name) is None}
+        given: dict[str, Any] = {}
+        may_split = "run_seed" in unset and component.name != "hf-dataset"  # which only shuffles
+        if may_split and self.inherited.data_seed is not None:
+            given["run_seed"] = self.inherited.data_seed
+        count = len(self._built)
+        made = super()._component(replace(component, arguments=component.arguments | given))
+        own = describe(made) if unset & {"classes", "vocabulary"} else {}
+        adopted = {name: own.get(name) for name in unset & {"classes", "vocabulary"}}
+        adopted = {name: adopt(name, value, self.inherited) for name, value in adopted.items()}
+        if adopted := {name: value for name, value in adopted.items() if value}:
+            del made, self._built[count:]
+            arguments = component.arguments | given | adopted
+            return super()._component(replace(component, arguments=arguments))
+        return made
 
     def _optional_or_plain(self, component: Component) -> Any:
         loads = component.kind is kinds.Model and _any_has(component.extras, "loads_weights")
@@ -204,7 +235,7 @@ class PartBuilder(Builder):
         """Each with the prefix of its metrics: train, val, val/<name>."""
         for split in SPLITS:
             built = getattr(self.data, split)
-            if isinstance(self.parts["data"].arguments[split], dict):
+            if type(built) is dict:
                 yield from ((f"{split}/{name}", dataset) for name, dataset in built.items())
             elif built is not None:
                 yield split, built
@@ -212,18 +243,19 @@ class PartBuilder(Builder):
     def built_by_key(self) -> dict[Key, Any]:
         return {part.key: made for part, made in self._built}
 
+    def encoding(self) -> dict[str, Any]:
+        """Return how the training data is scaled and numbered, or was if it is not built."""
+        if self.data.train is None and self._run and self._run.read_record().get("targets"):
+            return dict(self._run.read_record()["targets"])
+        return describe(next((dataset for _, dataset in self.datasets()), None))
+
     def targets(self) -> dict[str, Any]:
-        """What a prediction needs to know of the training data, as plain values."""
-        splits = (getattr(self.data, split) for split in SPLITS)
-        dataset = next((each for each in splits if each is not None), None)
-        while isinstance(dataset, Subset):
-            dataset = dataset.dataset
-        found = {}
-        for name in TARGET_FACTS:
-            with suppress(AttributeError, UserError, scalars.NotPlainError):
-                value = getattr(dataset, name)
-                found[name] = scalars.to_plain(getattr(value, "tolist", lambda v=value: v)())
-        return {name: value for name, value in found.items() if value}
+        """Return what a prediction needs to know of the training data, as plain values."""
+        encoding, found = self.encoding(), {}
+        for name in encoding.keys() & {"classes", "target_scales", "vocabulary"}:
+            with suppress(scalars.NotPlainError):
+                found[name] = scalars.to_plain(encoding[name])
+        return {name: found[name] for name in sorted(found) if found[name]}
 
     def fetchers(self) -> dict[str, Fetcher]:
         return {name: self.fetcher(name, dataset) for name, dataset in self.datasets()}
@@ -310,6 +342,10 @@ class PartBuilder(Builder):
         if kind is kinds.Scheduler:
             follows_length = "total_steps" in made.keywords.keys() - component.arguments.keys()
             return functools.partial(_make_scheduler, made, follows_length)
+        if isinstance(made, Pretrained) and self._run:
+            # A run that has started without these checks has to be built as it was.
+            made.is_repeated = bool(saved_steps(self._run.checkpoints_dir) or self._run.step)
+            made.encoding = self.encoding() if inherited_by(self._run).runs else None
         if component.is_method:
             return _FunctionTask(made)
         if kind is kinds.Task and self._new_parameters is not None and is_live(component.name):
@@ -330,6 +366,10 @@ class PartBuilder(Builder):
 @dataclass
 class _FunctionTask:
     step: Callable[..., Any]
+
+
+def is_built_in(part: Component) -> bool:
+    return str(getattr(part.factory, "__module__", "")).startswith("regkit.components.")
 
 
 def _size_of(tokenizer: Any) -> int | None:

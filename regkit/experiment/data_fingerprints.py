@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from regkit.config.component import Component, FromData, nested
 from regkit.config.differences import Difference
@@ -175,6 +175,21 @@ def refuse_changed_since(
         _compare_by_path([run], current, built or {})
 
 
+def compare_files(
+    run: RunFolder, key: Key, part: Component, built: Built
+) -> Literal["same", "changed", "other"] | None:
+    """Compare the files of `part` with those of `run`'s dataset at `key`, if both are known."""
+    stored = _load(run).by_key.items()
+    olds = [old for at, old in stored if at.startswith(f"{dotted(key)}.") and ".fitted" not in at]
+    current = [each for each in _files_in(part, built) if each.argument != "fitted"]
+    for each in current:
+        if any(old.contents() == each.fingerprint.contents() for old in olds):
+            return "same"
+        if at_same_path := [old for old in olds if old.location == each.location]:
+            return "changed" if _find_change(run, at_same_path, each, built) else "same"
+    return "other" if olds and current else None
+
+
 class ForkedData(NamedTuple):
     """How a fork's data relates to its parent's."""
 
@@ -271,7 +286,7 @@ def _find_change(run: RunFolder, olds: list[_Fingerprint], now: _Files, built: B
         dataset = built.get(now.dataset.key)
         if dataset is None:
             with suppress(UserError), generators_restored():  # unreadable data has changed too
-                builder = PartBuilder({"seed": 0}, run.read_record().get("from_data"))
+                builder = PartBuilder({"seed": 0}, run.read_record().get("from_data"), run)
                 dataset = builder.build(now.dataset)
         if _values_of(dataset) in values:
             return None

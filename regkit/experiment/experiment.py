@@ -1,7 +1,9 @@
 """The one place where a config becomes a running job."""
 
+import functools
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,7 +26,12 @@ from regkit.experiment.assembly import Parts, assemble, enter_device
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.run import Run
-from regkit.experiment.source_run import follow_source, source_of
+from regkit.experiment.source_run import (
+    check_built_data,
+    follow_source,
+    load_rest_of_source,
+    source_of,
+)
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import strategy_class, takes_steps, why_inexact
@@ -33,13 +40,23 @@ from regkit.kinds.rules import saved_for
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import updating
-from regkit.runs.forks import fork_of
 from regkit.runtime import collectives, devices, machine, signals, world
 from regkit.runtime.active import heartbeat
 from regkit.runtime.torch_private.optim import compiled_backward_without_autocast
 from regkit.weights.export import pin_base
 
 _log = logging.getLogger(__name__)
+
+
+class _StartingCheckpointer(Checkpointer):
+    """Calls `start_anew` if there is no checkpoint, so that what it sets counts as changed."""
+
+    start_anew: Callable[[], None]
+
+    def restore(self, *arguments: Any, **options: Any) -> bool:
+        if not (was_resumed := super().restore(*arguments, **options)):
+            self.start_anew()
+        return was_resumed
 
 
 class Experiment:
@@ -84,10 +101,10 @@ class Experiment:
                 stack.enter_context(compiled_backward_without_autocast())
             if not takes_steps(job):
                 stack.enter_context(signals.interrupting())
-            builder = PartBuilder(plan.parts, fork=fork_of(self.run))
             with collectives.main_first():
                 if here.rank == 0:
                     follow_source(self.run, plan)
+                builder = PartBuilder(plan.parts, run=self.run)
                 builder.build_data()
                 validation = self._check_data(plan, builder) if here.rank == 0 else {}
             builder.count_steps(plan)
@@ -123,9 +140,10 @@ class Experiment:
         loggers = [builder.part("loggers", name) for name in plan.parts["loggers"] if is_main]
         metrics = Metrics(self.run, loggers, is_timed, parts.held_parameters, plan.trainer.exact)
         stateful, datasets = builder.stateful(), [each for _, each in builder.datasets()]
-        checkpointer = Checkpointer(
+        checkpointer = _StartingCheckpointer(
             settings, strategy, loader, metrics.means, stateful, parts.holders, datasets
         )
+        checkpointer.start_anew = functools.partial(load_rest_of_source, plan, builder, parts)
         hooks = Hooks(list(parts.hooks.values()))
         loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
         work = builder.job(
@@ -141,6 +159,7 @@ class Experiment:
         """Refuse changed data, and return the fingerprints of what decides a validation metric."""
         built = builder.built_by_key()
         of_files = data_fingerprints.record(self.run, plan.parts, built, source_of(plan))
+        check_built_data(self.run, plan, builder)
         return inputs.of_validation(plan) | of_files
 
     def _settings(

@@ -27,7 +27,9 @@ from regkit.engine.settings import RunSettings
 from regkit.experiment import data_fingerprints
 from regkit.experiment.assembly import assemble, enter_device
 from regkit.experiment.builder import PartBuilder, refuse_non_dataset
+from regkit.experiment.new_input import check_input
 from regkit.experiment.script_parts import refuse_edited_parts
+from regkit.experiment.source_run import refuse_misread
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.contracts import Job
@@ -37,7 +39,7 @@ from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runs import prediction_files
 from regkit.runs.folder import RunFolder
-from regkit.runs.forks import fork_of
+from regkit.runs.forks import fork_of, inherit_all
 from regkit.runs.own_files import check_output, is_unchanged_output, put_output
 from regkit.runs.text import show_path
 from regkit.runs.weights import saved_with, weights_file
@@ -85,7 +87,7 @@ class StoredRun:
                 parent = parent.setdefault(str(name), {})
             parent[str(at[-1])] = each.value
         refuse_edited_parts(run, parts)
-        self.builder = PartBuilder(parts, recorded, fork_of(run))
+        self.builder = PartBuilder(parts, recorded, run)
 
     def build_data(self) -> None:
         """Build the datasets that `_from_` has to read again."""
@@ -132,6 +134,7 @@ class Prediction(StoredRun):
                 fetcher = self._fetcher(dataset)
                 if world.current().rank == 0:
                     self.refuse_changed_data()
+                    self._refuse_misread(fetcher)
             size = trainer.eval_batch_size or trainer.batch_size
             layout, seed = BatchLayout(size, size, 1), builder.parts["seed"]
             line = timeline.Timeline()
@@ -153,12 +156,20 @@ class Prediction(StoredRun):
 
     def _fetcher(self, dataset: Any) -> Fetcher:
         builder = self.builder
+        # For a dataset that the run has not seen. The builder has the run's seed already.
+        builder.inherited = replace(inherit_all(self._run), data_seed=builder.inherited.data_seed)
         if self._key is not None:
             with active.building_dataset():
                 dataset = builder.part(*map(str, self._key))
         if builder.data.test is None:
             builder.data.test = dataset  # for its tokenizer
         return builder.fetcher("/".join(map(str, (self._key or ("data", "test"))[1:])), dataset)
+
+    def _refuse_misread(self, fetcher: Fetcher) -> None:
+        builder = self.builder
+        refuse_misread({fetcher.name: fetcher.dataset}, builder.inherited, targets=False)
+        if self._source:
+            check_input(builder, fetcher, self._source, self._run)
 
     def _timeline(self) -> timeline.Timeline:
         record, fork = self._run.read_record(), fork_of(self._run)

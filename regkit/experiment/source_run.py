@@ -1,45 +1,143 @@
-"""What a job that scores another run's weights, as `evaluate` does, takes from that run."""
+"""Decides what a run takes from the run whose weights it scores or starts from."""
 
-import logging
-import shlex
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
+from regkit.components.datasets.encoding import describe, misread_inputs, misread_targets
+from regkit.components.transfer import Pretrained
+from regkit.config.component import FromData, nested
 from regkit.config.differences import differences
-from regkit.kinds.cross_checks import takes_steps
+from regkit.experiment import overlap
+from regkit.experiment.assembly import Parts, load_saved
+from regkit.experiment.builder import PartBuilder
+from regkit.kinds.contracts import Model
 from regkit.kinds.plan import Plan
-from regkit.runs.folder import RunFolder, run_around
-from regkit.runs.forks import copy_notes
+from regkit.kinds.rules import saved_for
+from regkit.kinds.sources import Source, sources_of
+from regkit.registry.errors import UserError
+from regkit.runs.checkpoints import saved_steps
+from regkit.runs.folder import RunFolder, updating
+from regkit.runs.forks import Inherited, copy_notes, fork_of, inherit_all, known_values
 from regkit.runs.text import show_path
+from regkit.weights.adapters import has_adapters
 
-_log = logging.getLogger(__name__)
+_USE_ITS_OWN = "Give the dataset that run's `vocabulary`, `tokenizer`, `classes` or `fitted`."
 
 
 def source_of(plan: Plan) -> RunFolder | None:
     """Return the run whose weights the job scores, if there is one."""
-    job = plan.parts["job"]
-    path = job.arguments.get("source")
-    if takes_steps(job) or not isinstance(path, Path):
-        return None
-    return run_around(path)
+    return next((each.run for each in sources_of(plan.parts) if each.is_scored), None)
+
+
+def _starts_anew(run: RunFolder) -> bool:
+    return not (saved_steps(run.checkpoints_dir) or "replays" in run.read_record())
 
 
 def follow_source(run: RunFolder, plan: Plan) -> None:
-    """On the main rank, before the data is built, so that it is scaled and numbered as it was."""
-    if (source := source_of(plan)) is None:
+    """Record what `run` inherits. The main rank calls this before the data is built."""
+    if not _starts_anew(run) or not (sources := sources_of(plan.parts)):
         return
-    job, folder = plan.parts["job"], source.dir
-    copy_notes(source, run.dir, for_other_data=True)
-    changed = [
-        f"\n  {change}"
-        for change in differences(source.config, plan.config)
-        if change.key[0] == "model" or change.key[:2] == ("data", "train")
-        if None not in (change.old, change.new)
-    ]
-    if changed:
-        shown = shlex.quote(show_path(folder))
-        _log.warning(
-            f"{shown} was trained with other settings, so these scores may come from another "
-            f"model, or from samples that it was trained on:{''.join(changed)}\n"
-            "For its own settings: "
-            f"regkit run {shown}/config.yaml job={job.name} job.source={shown}"
-        )
+    source = sources[0]
+    inherited = replace(inherit_all(source.run), runs=[str(each.run.dir) for each in sources])
+    if source.is_scored:
+        copy_notes(source.run, run.dir, for_other_data=True)
+        values = known_values(source.run).items()
+        of_model = values_read_by_model(plan)
+        is_fitted = ("data.train", "trainer.")
+        kept = {name: v for name, v in values if name.startswith(is_fitted) or name in of_model}
+        saved = saved_for(source.part)
+        state = str(saved.state) if saved and saved.state else None
+        inherited = replace(inherited, from_data=kept, state=state)
+    else:
+        inherited = replace(inherited, adopts=_adopted_for_tuning(source, plan))
+    with updating(run) as record:
+        record["inherited"] = asdict(inherited)
+
+
+def values_read_by_model(plan: Plan) -> set[str]:
+    """Return the `_from_` sources of the model and its init schemes."""
+    parts = nested([plan.parts["model"], plan.parts["init"]])
+    return {each.source for each in parts if isinstance(each, FromData)}
+
+
+def _adopted_for_tuning(source: Source, plan: Plan) -> list[str]:
+    """Name the parts of the source's encoding that are sure to fit the new model."""
+    chooses = any(source.part.arguments.get(name) for name in ("ignore", "only"))
+    theirs, ours = ({"model": each["model"]} for each in (source.run.config, plan.config))
+    is_same_model = not any(differences(theirs, ours))
+    adopted = ["scaling"]
+    if is_same_model and not chooses:
+        adopted += ["targets", "vocabulary"]
+    if "data.train.vocab_size" in values_read_by_model(plan):
+        adopted += ["vocabulary", "new tokens"]
+    return adopted
+
+
+def check_built_data(run: RunFolder, plan: Plan, builder: PartBuilder) -> None:
+    """Refuse data that the inherited weights were trained on, or would misread."""
+    datasets, fork = dict(builder.datasets()), fork_of(run)
+    if fork and "data" in fork.afresh and saved_steps(run.checkpoints_dir)[-1:] == [fork.step]:
+        parent = Path(run.read_record()["parent"]["run"])
+        fix = f"To start from its weights alone, use init={{_name_:pretrained,source:{parent}}}."
+        refuse_misread({"train": datasets.get("train")}, builder.inherited, fix)
+    if not _starts_anew(run) or not (sources := sources_of(plan.parts)):
+        return
+    overlap.refuse_trained_on([each.run for each in sources], plan, builder.built_by_key())
+    if sources[0].is_scored:
+        theirs, ours = sources[0].run.config["data"], plan.config["data"]
+        new = [split for split in ("val", "test") if theirs[split] != ours[split]]
+        scored = {name: each for name, each in datasets.items() if name.split("/")[0] in new}
+        refuse_misread(scored, builder.inherited)
+    elif sources[0].part.kind is Model:  # it loads its own weights; `pretrained` checks for itself
+        refuse_misread({"train": builder.data.train}, builder.inherited, targets=False)
+
+
+def refuse_misread(
+    datasets: dict[str, Any], inherited: Inherited, fix: str = _USE_ITS_OWN, targets: bool = True
+) -> None:
+    """Refuse datasets that are scaled or numbered otherwise than the weights expect."""
+    for name, dataset in datasets.items():
+        ours, theirs = describe(dataset), inherited.encoding
+        if reason := misread_inputs(ours, theirs) or (targets and misread_targets(ours, theirs)):
+            raise UserError(
+                f"The weights of {show_path(Path(inherited.runs[0]))} would misread "
+                f"data.{name.replace('/', '.')}: {reason}. {fix}"
+            )
+
+
+def load_rest_of_source(plan: Plan, builder: PartBuilder, parts: Parts) -> None:
+    """Load what `pretrained` cannot reach from the model: the task, and changed attributes."""
+    built = builder.built_by_key()
+    for source in sources_of(plan.parts):
+        scheme = built.get(source.part.key)
+        is_on_whole_model = source.part.key[0] == "init" or source.part.key[1:2] == ("_init_",)
+        if not (isinstance(scheme, Pretrained) and scheme.loaded and is_on_whole_model):
+            continue
+        theirs, ours, loaded = source.run.config, plan.config, scheme.loaded
+        is_same_model = _name(theirs["model"]) == _name(ours["model"])
+        # Other settings or other data may give a queue or a memory bank another size.
+        is_same_task = theirs["task"] == ours["task"] and scheme.choice.wants("task")
+        values = known_values(source.run)
+        read = (each.source for each in nested(plan.parts["task"]) if isinstance(each, FromData))
+        is_same_task &= all(values.get(each) == builder.from_data.get(each) for each in read)
+        attributes = ["model"] * is_same_model + ["task"] * is_same_task
+        model = parts.model.get_base_model() if has_adapters(parts.model) else parts.model
+        has_state = loaded.saved.state and loaded.saved.state.exists()
+        may_train = has_state or _name(theirs["task"]) == _name(ours["task"])
+        try:
+            load_saved(
+                replace(parts, model=model),
+                loaded.saved,
+                weights=False,
+                attributes=attributes if loaded.is_whole and loaded.has_same_targets else (),
+                trained=scheme.choice.wants if may_train and loaded.has_same_targets else None,
+            )
+        except UserError as error:
+            raise UserError(
+                f"{error}\nTo start the task afresh, give `pretrained` ignore: task."
+            ) from None
+
+
+def _name(config: dict[str, Any] | None) -> str | None:
+    return config["_name_"] if config else None

@@ -115,7 +115,7 @@ def _held_out(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
     """Two splits of one source that disagree on where it is cut would share samples."""
     data = _arguments(parts["data"])
     train = _arguments(data.get("train"))
-    for part in nested(data.get("val")):
+    for part in () if data.get("may_overlap") else nested(data.get("val")):
         val = _arguments(part)
         splits = train.get("split"), val.get("split")
         if "fold" in train.keys() & val.keys() and splits[0] == splits[1] is not BROKEN:

@@ -27,6 +27,7 @@ from regkit.kinds.cross_checks import (
 from regkit.kinds.declarations import near_misses
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DataConfig, DebugConfig, ExperimentConfig, TrainerConfig
+from regkit.kinds.sources import inherit_settings
 from regkit.registry import plugins
 from regkit.registry.errors import UserError
 from regkit.registry.mixin import find_entry
@@ -149,6 +150,9 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None) -> Plan:
     resolver.resolve()
     checker = Checker(tree, trust_names=not all_loaded)
     checked, plain = checker.check(ExperimentConfig)
+    if not tree.problems and inherit_settings(checked.arguments, plain, resolver):
+        checker = Checker(tree)
+        checked, plain = checker.check(ExperimentConfig)
     parts = checked.arguments
     known = {key: signature_of(each).arguments for key, each in _SECTIONS.items()}
     explained = explain_foreign_keys(tree, known)

@@ -180,6 +180,8 @@ class DataConfig(Section):
     """The test data, which is evaluated once, at the end."""
     sampler: kinds.Sampler | None = None
     """Chooses the samples of each step."""
+    may_overlap: bool = False
+    """Accept validation or test data that is split so that it may hold training samples."""
 
 
 @dataclass

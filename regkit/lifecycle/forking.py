@@ -1,18 +1,19 @@
-"""Gets a folder ready for a run that branches from another's checkpoint."""
+"""Prepares a folder for a run that branches from another's checkpoint."""
 
 import functools
 import logging
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from regkit.config.differences import Difference
 from regkit.config.secrets import redact
-from regkit.experiment import data_fingerprints, script_parts
+from regkit.experiment import data_fingerprints, overlap, script_parts
 from regkit.experiment.run import Run
+from regkit.experiment.source_run import values_read_by_model
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import Plan, snapshot_of
 from regkit.lifecycle import changes
@@ -27,11 +28,10 @@ from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, creation, forks
-from regkit.runs.forks import Fork, fork_of
+from regkit.runs.forks import Fork, Inherited, fork_of
 from regkit.runs.text import show_path
 from regkit.weights.packing import read_parts
 
-_CUTS = ("fold", "folds", "stratify", "split", "split_seed", "val_fraction", "val_size")
 _log = logging.getLogger(__name__)
 
 
@@ -95,6 +95,7 @@ def _create(
     step, asked = _chosen_step(parent, step), changes.asked_for(parent, plan, overrides)
     data = data_fingerprints.compare_for_fork(parent, plan.parts, overrides)
     _refuse_impossible(parent, plan, data.by_content(asked), step)
+    overlap.refuse_trained_on([parent], plan, {})
     best = read_parts(checkpoints.folder_for(parent.checkpoints_dir, step))["(progress)"]["best"]
     fork = _plan_start(parent, plan, data.by_content(asked), step, best)
     best = None if "best" in fork.afresh else best
@@ -111,6 +112,7 @@ def _create(
         "format": record["format"],  # of the checkpoints that it takes over
         "parent": {"run": str(parent.dir), "step": step, "diff": diff},
         "fork": asdict(fork),
+        "inherited": asdict(_inherit(parent, plan, fork)),
         "step": step,
         "checkpoint": step,
         "best": best,
@@ -130,11 +132,6 @@ def _announce(run: Run, parent: Run, plan: Plan, overrides: Sequence[str]) -> No
     _log.info(_describe(parent, plan, asked, fork))
     if any(change["step"] > fork.step for change in record.get("changes", ())):
         _log.warning("The parent was changed at a later resume, and the fork has it as it is now.")
-    for change in [each for each in asked if each.key[0] == "data" and each.key[-1] in _CUTS][:1]:
-        _log.warning(
-            f"With {change}, the data is cut in another place, so the fork may be validated on "
-            "samples that its parent was trained on. For another fold, start a new run."
-        )
     if "scheduler" not in fork.afresh:
         changes.warn_of_fixed_schedule(plan, record["total_steps"], plan.trainer.steps or 0)
 
@@ -199,8 +196,19 @@ def _plan_start(parent: Run, plan: Plan, asked: list[Difference], step: int, bes
     read = (step + earlier.data_offset) * parent.config["trainer"]["batch_size"]
     batches = 0 if "data" in afresh else read // plan.trainer.batch_size
     start = step if "scheduler" in afresh else earlier.schedule_start
-    seed = parent.config["seed"] if earlier.data_seed is None else earlier.data_seed
+    seed = forks.inherit_all(parent).data_seed
     return Fork(step, batches - step, start, sorted(afresh), seed)
+
+
+def _inherit(parent: Run, plan: Plan, fork: Fork) -> Inherited:
+    """Keep the parent's way of building its data, or give other data the parent's encoding."""
+    if "data" not in fork.afresh:
+        is_own_seed = fork.data_seed == parent.config["seed"]
+        earlier = forks.inherited_by(parent)
+        return replace(earlier, data_seed=fork.data_seed) if is_own_seed else earlier
+    values = forks.known_values(parent).items()
+    of_model = {name: value for name, value in values if name in values_read_by_model(plan)}
+    return replace(forks.inherit_all(parent), from_data=of_model)
 
 
 def _describe(parent: Run, plan: Plan, asked: list[Difference], fork: Fork) -> str:

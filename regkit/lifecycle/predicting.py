@@ -1,4 +1,4 @@
-"""Gets a scratch run ready that carries `regkit predict` to the ranks of any launcher."""
+"""Prepares a scratch run that carries `regkit predict` to the ranks of any launcher."""
 
 import copy
 import logging
@@ -6,6 +6,7 @@ import shutil
 import typing
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,7 @@ def prepare_prediction(
             config["name"],
             to_yaml(with_checks(config, tree.environment)),
             code,
-            {"git": None, "predicts": predicts},
+            {"git": None, "predicts": predicts, "inherited": asdict(forks.inherit_all(run))},
         )
         forks.copy_notes(run, scratch, for_other_data=True)
         what = show_path(source) if source else dotted(key)
@@ -118,7 +119,7 @@ def _compose(run: Run, overrides: Sequence[str]) -> Tree:
     here = ["launcher={_name_:local}"] * ("launcher" not in keys)
     tree = with_plugins(run.config_file, [*here, *usual_overrides(run), *overrides])
     if isinstance(data := tree.get(("data",)), dict):
-        for name in data.keys() - {*SPLITS, "sampler"}:
+        for name in data.keys() - {*SPLITS, "sampler", "may_overlap"}:
             tree.report(("data", name), f"There is no such split. {suggest(name, SPLITS)}")
     raise_problems(tree)
     return tree
@@ -149,8 +150,6 @@ def _with_input(tree: Tree, source: Path, targets: dict[str, Any] | None) -> Key
     if not source.exists():
         raise UserError(f"There is no {source}.")
     key = _held_out(tree, ("test", "val", "train"))
-    if key[1] == "train" and any(at[-1] == "transform" and v for at, v in walk(tree.get(key), key)):
-        _log.warning("The run has only data.train, so the input goes through its transforms.")
     tree.put(("data", "test"), _reading(tree, key, source, targets))
     return ("data", "test")
 

@@ -17,12 +17,13 @@ from regkit.config.differences import differences
 from regkit.config.interpolation import Resolver
 from regkit.config.secrets import conceal
 from regkit.config.signatures import signature_of
-from regkit.experiment import data_fingerprints, script_parts
+from regkit.experiment import data_fingerprints, overlap, script_parts
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
 from regkit.experiment.source_run import source_of
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.kinds.schema import ExperimentConfig
+from regkit.kinds.sources import sources_of
 from regkit.launchers import requeue
 from regkit.lifecycle import changes
 from regkit.registry.errors import UserError
@@ -208,6 +209,7 @@ def _prepare_folder(
 
     def fill(staging: Path) -> None:
         data_fingerprints.refuse_changed_since(source_of(plan), plan.parts)
+        overlap.refuse_trained_on([each.run for each in sources_of(plan.parts)], plan, {})
         extra: dict[str, Any] = {
             "git": creation.git_state(code),
             "follows_length": plan.follows_length,

@@ -1,12 +1,14 @@
-"""What a forked run takes from its parent's folder. These names are run.json's format."""
+"""Copies what a run takes from its parent or its source. These names are run.json's format."""
 
 import json
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from regkit.config.secrets import filled_in
 from regkit.runs.durable import replace_file, sync, writing
 from regkit.runs.folder import RunFolder
 from regkit.runs.metrics import drop_rows_from
@@ -35,20 +37,81 @@ def fork_of(run: RunFolder) -> Fork | None:
     return Fork(**saved) if saved else None
 
 
-def copy_notes(run: RunFolder, folder: Path, for_other_data: bool) -> None:
-    """What the run's parts have learnt from their files: scaling, classes, a vocabulary."""
-    for file in (each for each in run.dir.iterdir() if is_among(each.name, NOTES)):
-        note = None
+@dataclass(frozen=True)
+class Inherited:
+    """Says how a run builds its data, so that another run's weights can read it."""
+
+    runs: Sequence[str] = ()
+    """The folders that the weights are from. The rest is from the first."""
+    data_seed: int | None = None
+    """Builds the datasets, so that a random split stays."""
+    from_data: dict[str, Any] = field(default_factory=dict)
+    """The values that `_from_` gives without reading the data."""
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """The result of `encoding_of`."""
+    adopts: Sequence[str] = ()
+    """What the datasets take from `encoding`: scaling, targets, vocabulary. With `new tokens`,
+    they add their own to that vocabulary."""
+    state: str | None = None
+    """For a run that only scores weights, and so has no checkpoint: the one that they are from."""
+
+
+def inherited_by(run: RunFolder) -> Inherited:
+    return Inherited(**run.read_record().get("inherited", {}))
+
+
+def inherit_all(run: RunFolder) -> Inherited:
+    """Return what a reader needs in order to build its data as `run` has."""
+    fork, inherited = fork_of(run), inherited_by(run)
+    seeds = inherited.data_seed, fork.data_seed if fork else None, run.config["seed"]
+    seed = next(each for each in seeds if each is not None)
+    adopts = ("scaling", "targets", "vocabulary")
+    return Inherited(
+        [str(run.dir)],
+        int(filled_in(seed) if isinstance(seed, str) else seed),
+        {},
+        encoding_of(run),
+        adopts,
+    )
+
+
+def encoding_of(run: RunFolder) -> dict[str, Any]:
+    """Return how a run has scaled and numbered its data, as far as it has recorded that."""
+    notes, encoding = _notes_of(run), dict(run.read_record().get("targets") or {})
+    if table := next((note for name, note in notes.items() if name.startswith("table-")), None):
+        encoding["fitted"] = {n: table[n] for n in ("features", "targets", "classes", "missing")}
+    if tokenizer := notes.get("vocabulary.json"):
+        encoding["tokenizer"] = tokenizer
+    return encoding
+
+
+def known_values(run: RunFolder) -> dict[str, Any]:
+    """Return the values of `_from_` that a run has recorded."""
+    record = run.read_record()
+    targets = record.get("targets") or {} if run.config["data"]["train"] else {}
+    values = {f"data.train.{name}": value for name, value in targets.items()}
+    return values | dict(record.get("from_data", {}))
+
+
+def _notes_of(run: RunFolder) -> dict[str, dict[str, Any]]:
+    notes = {}
+    for file in sorted(each for each in run.dir.iterdir() if is_among(each.name, NOTES)):
         with suppress(OSError, ValueError):  # a file of the user's
-            note = json.loads(file.read_bytes())
-        is_dropped = for_other_data and file.name.startswith(OWN)
-        if isinstance(note, dict) and "attempt" in note and not is_dropped:
+            if isinstance(note := json.loads(file.read_bytes()), dict) and "attempt" in note:
+                notes[file.name] = note
+    return notes
+
+
+def copy_notes(run: RunFolder, folder: Path, for_other_data: bool) -> None:
+    """Copy what the run's parts have learnt from their files: scaling, classes, a vocabulary."""
+    for name, note in _notes_of(run).items():
+        if not (for_other_data and name.startswith(OWN)):
             note |= {"attempt": 0} | ({INHERITED: True} if for_other_data else {})
-            replace_file(folder / file.name, json.dumps(note, indent=2).encode())
+            replace_file(folder / name, json.dumps(note, indent=2).encode())
 
 
 def copy_metrics(parent: RunFolder, folder: Path, step: int) -> None:
-    """The rows before `step`, with their images. That step's own row is in the checkpoint."""
+    """Copy the rows before `step`, with their images. That step's own row is in the checkpoint."""
     if not parent.metrics_file.exists():
         return
     with writing(copy := folder / parent.metrics_file.name):

@@ -25,7 +25,8 @@ class Saved(NamedTuple):
     @property
     def step(self) -> int:
         """Return the step of weights that are in a run folder."""
-        return int(self.state.name.rpartition("-")[2]) if self.state else 0
+        digits = self.state.name.rpartition("-")[2] if self.state else ""
+        return int(digits) if digits.isdecimal() else 0
 
 
 def run_of_weights(path: Path) -> RunFolder | None:
@@ -45,8 +46,11 @@ def saved_with(file: Path) -> Saved:
     names = file.relative_to(run.dir).parts
     if names[0] in ("checkpoints", exports.EARLIER):
         return Saved(file, run, run.checkpoints_dir / names[1])
-    step = (run.read_record().get("export") or {}).get("step", run.step)
-    return Saved(file, run, checkpoints.folder_for(run.checkpoints_dir, step) if step else None)
+    record = run.read_record()
+    if step := (record.get("export") or record)["step"]:
+        return Saved(file, run, checkpoints.folder_for(run.checkpoints_dir, step))
+    scored = record.get("inherited", {}).get("state")
+    return Saved(file, run, Path(scored) if scored else None)
 
 
 def find_saved(source: Path, checkpoint: str | int) -> Saved:

@@ -1,11 +1,14 @@
 """Loads other people's weights into a model, and says what fitted."""
 
+import math
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +26,7 @@ _superseded: list[bool] = []
 
 @contextmanager
 def superseded(is_so: bool = True) -> Iterator[None]:
-    """Inside, a model is built whose weights will all be replaced, so none need be fetched."""
+    """Mark a model that is built inside as about to be overwritten, so no weights are fetched."""
     _superseded.append(is_so)
     try:
         yield
@@ -58,6 +61,40 @@ class LoadReport:
         return "\n  ".join(lines)
 
     __str__ = show
+
+
+class Choice(NamedTuple):
+    """Says which of a source's tensors are loaded, and under which names."""
+
+    ignore: Patterns
+    only: Patterns
+    strip_prefix: str | None
+    rename: Mapping[str, str]
+    key: str | None
+
+    def wants(self, name: str) -> bool:
+        is_kept = not self.only or any(matches(name, pattern) for pattern in listed(self.only))
+        return is_kept and not any(matches(name, pattern) for pattern in listed(self.ignore))
+
+
+class Tokens(NamedTuple):
+    """Maps the rows of embeddings and heads to a vocabulary that has grown."""
+
+    numbers: Sequence[int]
+    """The new number of each of the source's tokens."""
+    size: int | None = None
+    """Of the new vocabulary, if that is known."""
+
+    def has_grown(self, old: list[int], new: list[int]) -> bool:
+        if old[:1] != [len(self.numbers)] or old[1:] != new[1:] or not new:
+            return False
+        return new[0] > old[0] and self.size in (None, new[0])
+
+    def grown(self, tensor: Tensor, size: int) -> Tensor:
+        """Start a new token as the mean of the old, which hardly changes the predictions."""
+        rows = tensor.float().mean(0).to(tensor.dtype).expand(size, *tensor.shape[1:]).clone()
+        rows[list(self.numbers)] = tensor
+        return rows
 
 
 def _without_wrappers(name: str, own: Mapping[str, Tensor]) -> str:
@@ -99,49 +136,111 @@ def load_pretrained(
 ) -> LoadReport:
     """Copy in what fits, a tensor at a time. The arguments are those of the `pretrained` scheme."""
     where = str(Path(source).resolve()) if Path(source).exists() else os.fspath(source)
+    files = find_files(where, checkpoint, sha256, revision)
+    return load_files(
+        model, files, str(source), Choice(ignore, only, strip_prefix, rename or {}, key)
+    )
+
+
+def load_files(
+    model: nn.Module,
+    files: list[Path],
+    source: str,
+    choice: Choice,
+    tokens: Tokens | None = None,
+    refuses_gaps: bool = False,
+) -> LoadReport:
+    """Load the chosen tensors. With `tokens`, those of a vocabulary that has grown fit too."""
     state = model.state_dict(keep_vars=True)
     own = {name.replace("_orig_mod.", ""): t for name, t in state.items() if isinstance(t, Tensor)}
     found: dict[str, tuple[Path, str, list[int]]] = {}
-    for file in find_files(where, checkpoint, sha256, revision):
-        for theirs, shape in read_shapes(file, key).items():
-            name = _renamed(theirs, strip_prefix, rename or {}, own)
+    for file in files:
+        for theirs, shape in read_shapes(file, choice.key).items():
+            name = _renamed(theirs, choice.strip_prefix, choice.rename, own)
             if name in found:
                 raise UserError(f"{found[name][1]} and {theirs} in {source} would both be {name}.")
             found[name] = file, theirs, shape
-    for pattern in (*listed(ignore), *listed(only)):
-        if not any(matches(name, pattern) for name in (*found, *own)):
+    for pattern in (*listed(choice.ignore), *listed(choice.only)):
+        is_of_task = pattern.partition(".")[0] == "task"
+        if not is_of_task and not any(matches(name, pattern) for name in (*found, *own)):
             raise UserError(f"'{pattern}' matches no name. {suggest(pattern, [*own, *found])}")
-
-    def is_wanted(name: str) -> bool:
-        is_kept = not only or any(matches(name, pattern) for pattern in listed(only))
-        return is_kept and not any(matches(name, pattern) for pattern in listed(ignore))
-
     report = LoadReport()
     for name, (_, _, shape) in found.items():
-        if not is_wanted(name):
+        here = list(shape_of(own[name])) if name in own else None
+        if not choice.wants(name):
             report.ignored.append(name)
-        elif name not in own:
+        elif here is None:
             report.unexpected.append(name)
-        elif list(shape_of(own[name])) != shape:
-            report.mis_shaped.append(f"{name} ({shape} there, {list(shape_of(own[name]))} here)")
-        else:
+        elif here == shape or (tokens and tokens.has_grown(shape, here)):
             report.loaded.append(name)
+        else:
+            report.mis_shaped.append(f"{name} ({shape} there, {here} here)")
     tied = {id(own[name]) for name in report.loaded}  # a tied weight is there under one name
-    report.missing = [n for n in own if n not in found and is_wanted(n) and id(own[n]) not in tied]
+    absent = [name for name in own if name not in found and id(own[name]) not in tied]
+    report.missing = list(filter(choice.wants, absent))
     if not report.loaded:
         raise UserError(f"Nothing in {source} fits the model: {report}{_prefix_hint(report)}")
-    _copy_in({name: found[name][:2] for name in report.loaded}, own, key)
+    for file in files:
+        names = {found[name][1]: name for name in report.loaded if found[name][0] == file}
+        for theirs, tensor in stream_tensors(file, choice.key, list(names)) if names else ():
+            target = own[names[theirs]]
+            has_grown = tokens and tensor.shape != shape_of(target)
+            with torch.no_grad():
+                assign(
+                    target,
+                    tokens.grown(tensor, shape_of(target)[0]) if tokens and has_grown else tensor,
+                )
+    if refuses_gaps:
+        _refuse_gaps(report, own, {name: found[name][2] for name in report.unexpected}, source)
     return report
 
 
-@torch.no_grad()
-def _copy_in(
-    wanted: dict[str, tuple[Path, str]], own: Mapping[str, Tensor], key: str | None
+def _refuse_gaps(
+    report: LoadReport, own: Mapping[str, Tensor], unused: Mapping[str, list[int]], source: str
 ) -> None:
-    for file in dict.fromkeys(file for file, _ in wanted.values()):
-        names = {theirs: name for name, (at, theirs) in wanted.items() if at == file}
-        for theirs, tensor in stream_tensors(file, key, list(names)):
-            assign(own[names[theirs]], tensor)
+    """Refuse weights that are neither loaded nor ignored, unless they are a new head's."""
+    gaps = [*report.missing, *(each.rpartition(" ([")[0] for each in report.mis_shaped)]
+    gaps = [name for name in gaps if not name.endswith("num_batches_tracked")]
+    loaded = {each for name in report.loaded for each in _prefixes(name)}
+    modules = {n: next(each for each in _prefixes(n) if each not in loaded) for n in gaps}
+    refused = [
+        modules[name]
+        for name in gaps
+        if not _is_head(modules[name], own)
+        or (name in report.missing and _looks_renamed(modules[name], own, unused))
+    ]
+    if refused:
+        ignore = ", ".join(dict.fromkeys(refused))
+        raise UserError(
+            f"{source} has no weights for a part of the model: {report}{_prefix_hint(report)}\n"
+            "If they have other names there, give `pretrained` a `rename`. To train them from "
+            f"scratch, add them to its ignore: [{ignore}]"
+        )
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+
+
+def _is_head(module: str, own: Mapping[str, Tensor]) -> bool:
+    """Return whether a module that got no weights is named as a head, or is a small last one."""
+    if re.fullmatch(r"([^\d.]+\.)*[^.]*(head|classifier|pooler)[^.]*(\.\d+)*", module):
+        return True
+    sizes = {name: math.prod(shape_of(each)) for name, each in own.items()}
+    inside = [name for name in own if module in _prefixes(name)]
+    matrices = [name for name, each in own.items() if len(shape_of(each)) > 1]
+    if not matrices or matrices[-1] not in inside:
+        return False
+    is_one_layer = not set(inside).intersection(matrices[:-1])
+    is_small = "." not in module and 2 * sum(map(sizes.__getitem__, inside)) < sum(sizes.values())
+    return is_one_layer or is_small
+
+
+def _looks_renamed(module: str, own: Mapping[str, Tensor], unused: Mapping[str, list[int]]) -> bool:
+    """Return whether the source has unused tensors of just the module's shapes."""
+    shapes = (list(shape_of(each)) for name, each in own.items() if module in _prefixes(name))
+    return all(shape in unused.values() for shape in shapes)
 
 
 def _prefix_hint(report: LoadReport) -> str:

@@ -158,7 +158,7 @@ def test_refusals(overrides, options, words):
     assert not list(Path().glob("fork-*"))
 
 
-def test_a_changed_fork_keeps_the_parents_split_and_has_a_best_of_its_own(capsys):
+def test_a_changed_fork_keeps_the_parents_split_and_has_a_best_of_its_own():
     add_parts(
         """
         @regkit.Dataset.register
@@ -179,5 +179,5 @@ def test_a_changed_fork_keeps_the_parents_split_and_has_a_best_of_its_own(capsys
     child = fork(parent, "seed=1", "optimizer.lr=100", step=10)
     assert child.summary["draw"] == parent.summary["draw"]
     assert child.read_record()["best"]["step"] > 10
-    fork(parent, "data.train.fold=1", "data.val.fold=1", step=10)
-    assert "samples that its parent was trained on" in capsys.readouterr().err
+    with pytest.raises(regkit.UserError, match="split the data in another place"):
+        fork(parent, "data.train.fold=1", "data.val.fold=1", step=10)

@@ -1,6 +1,8 @@
 import csv
 import functools
 import json
+import pickle
+import shlex
 import tracemalloc
 from pathlib import Path
 
@@ -196,7 +198,7 @@ def test_an_input_goes_through_the_runs_wrapper_and_is_read_whole():
         @regkit.Dataset.register
         class Own(Rows):
             def __init__(self, path: str, split: str = "train"):
-                super().__init__(len(numpy.load(path)) // (1 + (split != "every")))
+                super().__init__(len(numpy.load(path)) // (1 + (split != "every")), False)
 
         @regkit.Dataset.register
         class Fitting(Own):
@@ -239,3 +241,142 @@ def test_a_text_is_read_with_the_runs_vocabulary(is_recorded):
 def test_a_sweep_is_told_apart_from_its_points():
     cli("sweep", "exp.yaml", "seed=0,1", "trainer.steps=1", "--out", "sweep")
     assert "It is a sweep" in cli("predict", "sweep", "--out", "out.csv", expect=2)
+
+
+def on_arrays(dataset):
+    """Train on data.train alone, and return the run and 40 new rows, which new.npy holds."""
+    rows = numpy.random.default_rng(0).standard_normal((100, 4), "f4")
+    numpy.save("x.npy", rows[:60])
+    numpy.save("y.npy", numpy.arange(60) % 3)
+    numpy.save("new.npy", rows[60:])
+    run = train(f"data={{train:{dataset},val:null}}", "model.classes=3", "trainer.steps=2")
+    return run, torch.tensor(rows[60:])
+
+
+def assert_predicts(file, run, inputs):
+    expected = run.load_model()(inputs).softmax(1)[:, 0].detach()
+    numpy.testing.assert_allclose(numpy.load(file)["probability/0"], expected, atol=1e-6)
+
+
+TRANSFORMS = """
+    def noise(row):
+        return row + torch.randn_like(row)
+
+    def rare(row):
+        return -row if random.random() < 0.01 else row
+
+    class OwnNoise:
+        def __init__(self):
+            self.rng = numpy.random.default_rng()
+
+        def __call__(self, row):
+            return row + self.rng.random()
+
+    def double(row):
+        return -row if random.random() < 0 else 2 * row
+"""
+
+
+@pytest.mark.parametrize("transform", ["noise", "rare", "OwnNoise"])
+def test_an_input_is_not_augmented(transform):
+    add_parts(TRANSFORMS)
+    run, rows = on_arrays(f"{{_name_:arrays,path:[x.npy,y.npy],transform:'parts.py:{transform}'}}")
+    with pytest.raises(regkit.UserError, match=r"as with data\.train\.transform=null"):
+        predict(run, "out.npz", source="new.npy")
+    assert_predicts(
+        predict(run, "out.npz", "data.train.transform=null", source="new.npy"), run, rows
+    )
+
+
+def test_an_input_goes_through_transforms_that_are_not_random():
+    add_parts(TRANSFORMS)
+    run, rows = on_arrays("{_name_:arrays,path:[x.npy,y.npy],transform:'parts.py:double'}")
+    assert_predicts(predict(run, "out.npz", source="new.npy"), run, 2 * rows)
+
+
+READERS = """
+    import pickle
+
+    def read(path):
+        if path.is_dir():
+            return numpy.stack([numpy.load(file) for file in sorted(path.iterdir())])
+        return {
+            ".npy": numpy.load,
+            ".npz": lambda file: numpy.load(file)["x"],
+            ".csv": lambda file: numpy.loadtxt(file, delimiter=",", skiprows=1, ndmin=2),
+            ".json": lambda file: json.loads(file.read_text()),
+            ".pt": lambda file: torch.load(file)["x"],
+            ".pkl": lambda file: pickle.loads(file.read_bytes()),
+        }[path.suffix](path)
+
+    def own(path: Path, scale: str = "fixed"):
+        x = torch.tensor(numpy.asarray(read(path), "f4"))
+        x = {"fixed": x / 2, "centred": x - x.mean(0), "largest": x / x.abs().max()}[scale]
+        return torch.utils.data.TensorDataset(x, (x[:, 0] > x[:, 0].median()).long())
+"""
+
+
+def save_as(suffix, rows):
+    path = Path(f"input{suffix}")
+    if not suffix:
+        path.mkdir()
+    {
+        "": lambda: [numpy.save(path / f"{n:02}.npy", row) for n, row in enumerate(rows)],
+        ".npy": lambda: numpy.save(path, rows),
+        ".npz": lambda: numpy.savez(path, x=rows, names=numpy.arange(4)),
+        ".csv": lambda: numpy.savetxt(path, rows, delimiter=",", header="a,b,c,d"),
+        ".json": lambda: path.write_text(json.dumps(rows.tolist())),
+        ".pt": lambda: torch.save({"x": rows}, path),
+        ".pkl": lambda: path.write_bytes(pickle.dumps(rows.numpy())),
+    }[suffix]()
+    return path
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".csv", ".json", ".pt", ""])
+def test_a_dataset_may_read_an_input_unless_it_fits_itself_to_it(suffix):
+    add_parts(READERS)
+    run, rows = on_arrays("{_name_:'parts.py:own',path:x.npy}")
+    source = save_as(suffix, rows)
+    assert_predicts(predict(run, "out.npz", source=source), run, rows / 2)
+    for scale in ("centred", "largest"):
+        with pytest.raises(regkit.UserError, match="depends on the other rows"):
+            predict(run, "out.npz", f"data.train.scale={scale}", source=source)
+
+
+@pytest.mark.parametrize("form", [(".npy", 1), (".pkl", 40)])
+def test_the_runs_own_file_decides_for_an_input_that_has_no_excerpts(form):
+    add_parts(READERS)
+    run, rows = on_arrays("{_name_:'parts.py:own',path:x.npy}")
+    source = save_as(form[0], rows := rows[: form[1]])
+    assert_predicts(predict(run, "out.npz", source=source), run, rows / 2)
+    with pytest.raises(regkit.UserError, match="depends on the other rows"):
+        predict(run, "out.npz", "data.train.scale=centred", source=source)
+    Path("x.npy").unlink()
+    with pytest.raises(regkit.UserError, match="cannot test") as caught:
+        predict(run, "out.npz", source=source)
+    fix = shlex.split(str(caught.value).rpartition(" by: ")[2])
+    assert_predicts(predict(run, "out.npz", *fix), run, rows / 2)
+
+
+@pytest.mark.parametrize("order", ["fixed", "sorted", "first"])
+def test_a_vocabulary_that_is_made_from_the_input_is_refused(order):
+    add_parts(
+        """
+        def words(path: Path, order: str):
+            lines = [line.split() for line in path.read_text().splitlines()]
+            seen = list(dict.fromkeys(word for line in lines for word in line))
+            known = {"fixed": list(map(str, range(99))), "sorted": sorted(seen), "first": seen}
+            rows = [torch.tensor([1 + known[order].index(word) for word in line]) for line in lines]
+            return [(row, 0) for row in nn.utils.rnn.pad_sequence(rows, batch_first=True)]
+        """
+    )
+    lines = [" ".join(str((n * 37 + k) % 99) for k in range(1 + n // 4)) for n in range(40)]
+    write("a.txt", "\n".join(lines))
+    data = f"data={{train:{{_name_:'parts.py:words',path:a.txt,order:{order}}},val:null}}"
+    model = "model={_name_:'torch.nn:EmbeddingBag',num_embeddings:100,embedding_dim:3}"
+    run, source = train(data, model, "trainer.steps=1"), write("b.txt", "\n".join(lines[1:]))
+    if order == "fixed":
+        assert len(numpy.load(predict(run, "out.npz", source=source))["prediction"]) == 39
+    else:
+        with pytest.raises(regkit.UserError, match="depends on the other rows"):
+            predict(run, "out.npz", source=source)

@@ -1,13 +1,29 @@
-"""A run that takes its weights from another reads the data as that one did, or says so."""
+"""Whatever reads a run gets all of it, or is refused with the line that settles it."""
 
 import json
+import re
+import shlex
+import shutil
+from pathlib import Path
 
+import numpy
 import pytest
 import torch
-from support import train, write
+from PIL import Image
+from support import add_parts, assert_same_run, cli, resume, train, train_by_cli, weights, write
 
-pytestmark = pytest.mark.usefixtures("project")
+import regkit
+from regkit.lifecycle import start
+
 LINEAR = "model={_name_:mlp,inputs:1,hidden:[4],outputs:1}", "task=regression"
+
+
+@pytest.fixture(autouse=True)
+def _data_without_arguments(project):
+    """So that `data={...}` can name other datasets."""
+    config = Path("exp.yaml").read_text().replace("{_from_: data.train.num_classes}", "3")
+    write("exp.yaml", re.sub(r"val: \{_name_: rows.*", "val: held-out", config))
+    add_parts("@regkit.Dataset.register\ndef held_out():\n    return Rows(21, augment=False)")
 
 
 def table(name, sizes):
@@ -27,27 +43,439 @@ def test_evaluate_scales_a_table_as_the_source_did(inside):
     assert scored.summary["val/mae"] == pytest.approx(errors.abs().mean().item())
 
 
-def test_evaluate_names_settings_that_differ_from_the_sources(capsys):
-    data = table("a.csv", [1.5, 7, 2, 4])
-    source = train(*LINEAR, *data, "model.activation=tanh")
-    job = "job=evaluate", f"job.source={source.dir}"
-    train(*LINEAR, *data, *job, "model.activation=tanh")
-    assert "other settings" not in capsys.readouterr().err
-    train(*LINEAR, *data, *job)
-    assert "model.activation: 'tanh' -> 'relu'" in capsys.readouterr().err
+def scoring(run):
+    return "job=evaluate", f"job.source={getattr(run, 'dir', run)}"
 
 
-def test_pretrained_says_when_a_table_is_scaled_anew(capsys):
-    source = train(*LINEAR, *table("a.csv", [1.5, 7, 2, 4]))
-    other = (
-        *LINEAR,
-        *table("b.csv", [40.5, 90, 60]),
-        f"init={{_name_:pretrained,source:{source.dir}}}",
+def starting_from(run, options=""):
+    """Return the overrides of a run that keeps the weights that it loads."""
+    source = getattr(run, "dir", run)
+    return (
+        f"init={{_name_:pretrained,source:{source}{options}}}",
+        "optimizer.lr=0",
+        "trainer.steps=1",
     )
-    train(*other)
-    assert "another scaling" in capsys.readouterr().err
-    train(
-        *other,
-        *(f"data.{split}.fitted={source.dir}/table-price.json" for split in ("train", "val")),
+
+
+def fork(run, *overrides):
+    outcome = start.fork(run.dir, overrides, None, Path(f"fork-{len(list(Path().iterdir()))}"))
+    if outcome.error or outcome.ending.exit_status:
+        raise outcome.error or regkit.UserError(str(outcome.ending))
+    return outcome.run
+
+
+def loss(run):
+    return pytest.approx(run.summary["val/loss"], rel=1e-5)
+
+
+def refusal(words, call, *arguments):
+    with pytest.raises(regkit.UserError, match=words) as caught:
+        call(*arguments)
+    return str(caught.value)
+
+
+# The model's config.
+
+MLP = "model={_name_:mlp,inputs:4,hidden:[8],outputs:3}"
+
+
+@pytest.mark.parametrize("other", [[MLP, "model.activation=tanh"], ["model.norm=true"]])
+def test_evaluate_builds_the_sources_model(other):
+    source = train(*other)
+    scored = train(*scoring(source))
+    assert scored.summary["val/loss"] == loss(source)
+    assert scored.config["model"] == source.config["model"]
+
+
+def test_evaluate_refuses_an_override_of_the_model_and_its_fix_works():
+    source = train(MLP, "model.activation=tanh")
+    message = refusal("'tanh' -> 'gelu'", train, MLP, "model.activation=gelu", *scoring(source))
+    fix = shlex.split(message.rpartition("on purpose: ")[2])
+    scored = train(MLP, "model.activation=gelu", *scoring(source), *fix)
+    assert scored.summary["val/loss"] != loss(source)
+
+
+def test_each_point_of_a_sweep_scores_its_own_sources_model():
+    runs = [train(MLP, f"model.activation={name}", out=name) for name in ("tanh", "gelu")]
+    cli("sweep", "exp.yaml", "job=evaluate", "job.source=tanh,gelu", "--out", "sweep")
+    assert [regkit.Run(f"sweep/{n}").summary["val/loss"] for n in (0, 1)] == list(map(loss, runs))
+
+
+def test_evaluate_takes_adapters_and_the_tasks_arguments():
+    base = train(out="base")
+    source = train(
+        f"init=[{{_name_:pretrained,source:{base.dir}}},{{_name_:lora,rank:2,alpha:64}}]",
+        "task.label_smoothing=0.3",
     )
-    assert "another scaling" not in capsys.readouterr().err
+    for which in ("final", 20):
+        assert train(*scoring(source), f"job.checkpoint={which}").summary["val/loss"] == loss(
+            source
+        )
+
+
+def test_evaluate_finds_the_model_in_a_project_that_has_moved():
+    Path("old").mkdir()
+    Path("old/net.py").write_text(re.sub(r"@regkit.*", "", Path("parts.py").read_text()))
+    source = train("model={_name_:'old/net.py:TinyNet',width:5}")
+    Path("old").rename("new")
+    scored = train("model={_name_:'new/net.py:TinyNet'}", *scoring(source))
+    assert scored.summary["val/loss"] == loss(source)
+
+
+def test_pretrained_fills_in_what_the_config_leaves_out_of_the_model():
+    source = train(MLP, "model.activation=tanh")
+    assert train(MLP, *starting_from(source)).summary["val/loss"] == loss(source)
+    for other in (["model.activation=relu"], ["init.weights_only=true"]):
+        assert train(MLP, *starting_from(source), *other).config["model"]["activation"] == "relu"
+
+
+# The task's trained parts, and changed attributes.
+
+ANNEALED = """
+    @regkit.Model.register
+    class Annealed(TinyNet):
+        temperature = 1.0
+
+        def forward(self, rows):
+            if self.training and torch.is_grad_enabled() and self.head.weight.requires_grad:
+                self.temperature *= 0.9
+            return super().forward(rows) / self.temperature
+
+    @regkit.Task.register
+    class Headed:
+        trains = ("head",)
+
+        def __init__(self, outputs: int = 3):
+            self.head, self.seen = nn.Linear(3, outputs), 0
+
+        def step(self, model, batch):
+            self.seen += model.training
+            return nn.functional.cross_entropy(self.head(model(batch[0])), batch[1])
+
+        def state_dict(self):
+            return {"seen": self.seen}
+
+        def load_state_dict(self, state):
+            self.seen = state["seen"]
+
+        def around_pass(self, name):
+            yield
+            regkit.log("seen", self.seen)
+"""
+HEADED = "model=annealed", "task=headed"
+
+
+def test_every_reader_gets_the_tasks_parts_and_changed_attributes():
+    add_parts(ANNEALED)
+    source = train(*HEADED)
+    assert source.load_model().temperature == pytest.approx(0.9**20)
+    assert source.load_model(16).temperature == pytest.approx(0.9**16)
+    tuned = train(*HEADED, "seed=1", *starting_from(source), "trainer.steps=0")
+    scored = train(*HEADED, "seed=1", *scoring(source.weights_file))
+    for reader in (scored, train(*HEADED, *scoring(scored)), tuned):
+        assert (reader.summary["val/loss"], reader.summary["seen"]) == (loss(source), 20)
+
+
+def test_what_pretrained_has_set_outlives_the_source():
+    add_parts(ANNEALED)
+    source = train(*HEADED, out="source")
+    frozen = "init=[{_name_:pretrained,source:source},{_name_:freeze,match:head}]"
+    unbroken, stopped = train(*HEADED, frozen), train(*HEADED, frozen, "hooks.fault.at={9:SIGTERM}")
+    assert weights(unbroken)["head.bias"].equal(weights(source)["head.bias"])
+    shutil.rmtree("source")
+    assert_same_run(resume(stopped), unbroken)
+    assert unbroken.load_model().temperature == pytest.approx(0.9**20)
+
+
+def test_a_task_may_start_afresh_or_with_a_new_head():
+    add_parts(ANNEALED)
+    source = train(*HEADED)
+    for other in (["init.ignore=task"], ["init.weights_only=true"], ["task.outputs=5"]):
+        tuned = train(*HEADED, *starting_from(source), *other)
+        assert tuned.summary["seen"] == 1
+        assert tuned.summary["val/loss"] != loss(source)
+    shutil.rmtree(source.checkpoints_dir)
+    refusal("is gone(?s:.*)ignore: task", train, *HEADED, *starting_from(source))
+    refusal("is gone", train, *HEADED, *scoring(source))
+
+
+def test_the_test_of_the_best_checkpoint_has_its_task_and_attributes():
+    add_parts(ANNEALED)
+    best = "trainer.test_on=best", "trainer.keep_best_mode=min", "data.test=${data.val}"
+    run = train(*HEADED, *best, "optimizer.lr=0.3")
+    assert run.summary["tested_step"] < 20
+    assert run.summary["test/loss"] == loss(run)
+
+
+# Scaling, classes and vocabulary.
+
+
+@pytest.mark.parametrize("inside", ["", "model.safetensors", "checkpoints/step-00000012"])
+def test_pretrained_scales_a_table_as_the_source_did(inside):
+    source = train(*LINEAR, *table("a.csv", [1.5, 7, 2, 4]), "trainer.steps=12")
+    other = *LINEAR, *table("b.csv", [40.5, 90, 60])
+    tuned = train(*other, *starting_from(source.dir / inside))
+    inputs = (torch.tensor([[40.5], [90], [60]]) - 3.625) / numpy.std([1.5, 7, 2, 4])
+    errors = source.load_model()(inputs.float())[:, 0] - torch.tensor([122, 270.5, 180.5])
+    assert tuned.summary["val/mae"] == pytest.approx(errors.abs().mean().item())
+    assert fork(tuned, "trainer.steps=2").summary["val/mae"] == tuned.summary["val/mae"]
+
+
+def labelled(name, header, rows, outputs="{_from_:data.train.num_classes}"):
+    write(name, "\n".join([header, *rows]))
+    dataset = f"{{_name_:csv,path:{name},target:{header.rpartition(',')[2]}}}"
+    model = f"model={{_name_:mlp,inputs:{{_from_:data.train.num_features}},outputs:{outputs}}}"
+    return f"data={{train:{dataset},val:{dataset}}}", model
+
+
+ANIMALS = ["1.5,red,ant", "7,blue,bee", "4,green,cat", "9,red,cat"]
+
+
+def test_pretrained_keeps_columns_categories_and_classes_of_which_a_table_has_some():
+    source = train(*labelled("a.csv", "size,colour,kind", ANIMALS))
+    fewer = labelled("b.csv", "colour,size,kind", ["red,9,cat", "blue,7,bee"])
+    tuned = train(*fewer, *starting_from(source))
+    size = (torch.tensor([[9.0], [7]]) - 5.375) / numpy.std([1.5, 7, 4, 9])
+    scores = source.load_model()(torch.cat([size, torch.eye(3)[[2, 0]]], 1).float())
+    expected = torch.nn.functional.cross_entropy(scores, torch.tensor([2, 1]))
+    assert tuned.summary["val/loss"] == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_other_classes_need_no_option_unless_a_loaded_head_would_mix_them_up():
+    source = train(*labelled("a.csv", "size,colour,kind", ANIMALS))
+    for names in ("x y z z", "x y y y", "ant bee cat dog", "bee cat dog eel"):
+        rows = [f"{row[:-3]}{name}" for row, name in zip(ANIMALS, names.split(), strict=True)]
+        tuned = train(*labelled("b.csv", "size,colour,kind", rows), *starting_from(source))
+        assert tuned.read_record()["targets"]["classes"] == sorted(set(names.split()))
+    shifted = labelled("b.csv", "size,colour,kind", ["1,red,bee", "2,blue,cat", "3,green,dog"])
+    message = refusal("'bee' has the label 0 here and 1", train, *shifted, *starting_from(source))
+    tuned = train(*shifted, *starting_from(source), f"init.ignore={message.rpartition(': ')[2]}")
+    assert tuned.status == "finished"
+    recoloured = [row.replace("blue", "white") for row in ANIMALS]
+    other = labelled("c.csv", "size,colour,kind", recoloured)
+    refusal("column 'colour'", train, *other, *starting_from(source))
+
+
+def test_images_of_some_classes_keep_the_sources_labels():
+    for name, shade in {"all/a": 0, "all/b": 128, "all/c": 255, "some/c": 255}.items():
+        Path(name).mkdir(parents=True)
+        Image.new("L", (2, 2), shade).save(f"{name}/1.png")
+    model = "model={_name_:mlp,inputs:12,outputs:{_from_:data.train.num_classes}}"
+    source = train("data={train:{_name_:image-folder,root:all},val:null}", model)
+    expected = -source.load_model()(torch.ones(1, 12)).log_softmax(1)[0, 2].item()
+    some = "data={train:{_name_:image-folder,root:some},val:{_name_:image-folder,root:some}}"
+    for reader in (scoring(source), starting_from(source)):
+        assert train(some, model, *reader).summary["val/loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def text(name, content, size="{_from_:data.train.vocab_size}"):
+    dataset = f"{{_name_:text,path:{write(name, content)},context:4}}"
+    model = f"model={{_name_:gpt,vocab_size:{size},context:4,layers:1,width:8,heads:1}}"
+    return f"data={{train:{dataset},val:{dataset}}}", model, "task=causal-lm"
+
+
+def text_loss(model, vocabulary, content):
+    tokens = torch.tensor([vocabulary.index(each) for each in content])
+    expected = torch.nn.functional.cross_entropy(model(tokens[None, :-1])[0], tokens[1:])
+    return pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_every_reader_numbers_a_text_as_the_source_did():
+    source = train(*text("old.txt", "bdcez" * 9))
+    expected, fewer = text_loss(source.load_model(), "bcdez", "dcezd"), text("new.txt", "dcezd")
+    paths = "data.train.path=new.txt", "data.val.path=new.txt"
+    assert train(*fewer, *scoring(source)).summary["val/loss"] == expected
+    assert train(*fewer, *starting_from(source)).summary["val/loss"] == expected
+    assert (
+        fork(source, *paths, "optimizer.lr=0", "trainer.steps=21").summary["val/loss"] == expected
+    )
+    dataset = regkit.Dataset.load("text", path=Path("new.txt"), context=4)
+    refusal("token 0 of the vocabulary is 'c' here", source.predict, dataset)
+
+    others = text("new.txt", "abdce" * 9)
+    refusal("'a' here and 'b' there", train, *others, *scoring(source))
+    refusal("'a' here and 'b' there", fork, source, *paths, "trainer.steps=21")
+    fixed = text("new.txt", "abdce" * 9, size=5)
+    message = refusal("'a' here and 'b' there", train, *fixed, *starting_from(source))
+    ignore = f"init.ignore={message.rpartition(': ')[2]}"
+    assert train(*fixed, *starting_from(source), ignore).status == "finished"
+
+
+@pytest.mark.parametrize("lora", ["", ",{_name_:lora,rank:2}"])
+def test_a_text_with_new_characters_keeps_what_was_learnt_of_the_old(lora):
+    source = train(*text("old.txt", "bdcez" * 9))
+    init = f"init=[{{_name_:pretrained,source:{source.dir}}}{lora}]"
+    tuned = train(*text("new.txt", "abdce" * 9), init, "optimizer.lr=0", "trainer.steps=1")
+    assert tuned.read_record()["targets"]["vocabulary"] == "abcdez"
+    tokens = torch.tensor([[0, 2, 1, 3]])
+    for model in (tuned.load_model(), tuned.load_model(1)):
+        torch.testing.assert_close(model(tokens + 1)[..., 1:], source.load_model()(tokens))
+
+
+SHIFTED = """
+    @regkit.Dataset.register
+    class Shifted(Rows):
+        def __init__(self, by: float = 0.0, mean=None):
+            super().__init__(augment=False)
+            self.number, self.tensor = by, torch.tensor([by, by])
+            self.mean = by if mean is None else mean
+
+        def __getitem__(self, index):
+            row, label = super().__getitem__(index)
+            return row - torch.as_tensor(self.mean).mean(), label
+"""
+
+
+@pytest.mark.parametrize("form", ["number", "tensor"])
+def test_evaluate_does_not_fit_a_dataset_of_the_users_again(form):
+    add_parts(SHIFTED)
+    data = f"data={{train:shifted,val:{{_name_:shifted,mean:{{_from_:data.train.{form}}}}}}}"
+    source = train(data, "data.train.by=2")
+    assert train(data, *scoring(source)).summary["val/loss"] == loss(source)
+
+
+# Weights that are missing.
+
+
+def test_missing_weights_are_refused_unless_they_are_ignored_or_a_new_head():
+    state = weights(train())
+    keys = "init={_name_:pretrained,source:w.pt}", "trainer.steps=0"
+    for kept in ("body", "head", "body.0 head"):
+        torch.save({n: t for n, t in state.items() if n.startswith(tuple(kept.split()))}, "w.pt")
+        fix = []
+        if kept != "body":
+            fix = [f"init.ignore={refusal('has no weights', train, *keys).rpartition(': ')[2]}"]
+        name = "body.0.bias" if "body" in kept else "head.bias"
+        assert weights(train(*keys, *fix))[name].equal(state[name])
+    torch.save({name.replace("head", "fc"): tensor for name, tensor in state.items()}, "w.pt")
+    refusal("rename", train, *keys)
+    assert train(*keys, "model.classes=5").status == "finished"
+    torch.save(state, "w.pt")
+    refusal("mis-shaped: body", train, *keys, "model.width=9")
+
+
+def test_a_run_that_began_with_missing_weights_goes_on():
+    torch.save({n: t for n, t in weights(train()).items() if "body.1" not in n}, "w.pt")
+    run = train("init=[{_name_:pretrained,source:w.pt,ignore:body.1},lora]", "trainer.steps=4")
+    # Earlier releases needed no `ignore`.
+    run.config_file.write_text(
+        run.config_file.read_text().replace("ignore: body.1", "ignore: null")
+    )
+    assert resume(run, "trainer.steps=5").step == 5
+
+
+# Seeds and splits.
+
+HALVES = """
+    def halves(split: str, by: str = "global", seed: int = 0, run_seed: int = 0):
+        seeds = {"argument": seed, "run": run_seed}
+        generator = torch.Generator().manual_seed(seeds[by]) if by in seeds else None
+        parts = torch.utils.data.random_split(Rows(augment=False), [30, 20], generator)
+        return parts[split == "val"]
+"""
+
+
+def halves(options):
+    sides = (
+        f"{each}:{{_name_:'parts.py:halves',split:{each},{options}}}" for each in ("train", "val")
+    )
+    return f"data={{{','.join(sides)}}}"
+
+
+@pytest.mark.parametrize("by", ["global", "run"])
+def test_a_random_split_stays_for_every_reader(by):
+    add_parts(HALVES)
+    data = halves(f"by:{by}")
+    source = train(data, "seed=1")
+    tuned = train(data, "seed=2", *starting_from(source))
+    readers = [
+        tuned,
+        train(data, *scoring(source)),
+        train(data, "seed=3", *starting_from(tuned)),
+        fork(source, "seed=4", "optimizer.lr=0", "trainer.steps=21"),
+        resume(train(data, "seed=2", *starting_from(source)), "trainer.steps=2"),
+    ]
+    assert [each.summary["val/loss"] for each in readers] == [loss(source)] * len(readers)
+
+
+def test_on_two_processes_and_in_a_replay():
+    add_parts(HALVES + ANNEALED)
+    keys = halves("by:global"), "task=headed"
+    source = train(*keys, "seed=1")
+    tuned = train_by_cli(*keys, *starting_from(source), "launcher.processes=2")
+    assert tuned.summary["val/loss"] == loss(source)
+    exact = "trainer.exact=true", "trainer.micro_batch_size=8", "trainer.log_every=1"
+    run = train(*keys, starting_from(source)[0], *exact, "trainer.steps=6")
+    for step in (1, 6):
+        cli("replay", run.dir, "--step", step)
+
+
+def split_table(path="t.csv", rows=range(40), wrapper=False):
+    write(path, "\n".join(["size,price", *(f"{n * 7 % 41 + 0.5},{n % 5 + 0.5}" for n in rows)]))
+    dataset = f"_name_:csv,path:{path},target:price"
+    dataset = f"_name_:kfold,dataset:{{{dataset}}}" if wrapper else dataset
+    return f"data={{train:{{{dataset},split:train}},val:{{{dataset},split:val}}}}", *LINEAR
+
+
+def both(setting):
+    return f"data.train.{setting}", f"data.val.{setting}"
+
+
+@pytest.mark.parametrize("setting", ["split_seed=1", "val_fraction=0.5", "fold=1", "seed=1"])
+def test_another_split_of_the_same_data_is_refused_with_the_overrides_that_undo_it(setting):
+    add_parts(HALVES)
+    is_users = setting == "seed=1"
+    data = [halves("by:argument")] if is_users else split_table(wrapper="fold" in setting)
+    source = train(*data)
+    refusal("in another place", fork, source, *both(setting), "trainer.steps=21")
+    for reader in (scoring(source), starting_from(source)):
+        message = refusal("in another place", train, *data, *reader, *both(setting))
+        fix = shlex.split(re.search("For its split: (.*)", message)[1])
+        assert train(*data, *reader, *both(setting), *fix).summary["val/loss"] == loss(source)
+    meant = fork(source, *both(setting), "trainer.steps=21", "data.may_overlap=true")
+    assert meant.status == "finished"
+
+
+def test_a_split_that_the_config_leaves_out_comes_from_the_source():
+    data = split_table(wrapper=True)
+    source = train(*data, *both("fold=3"))
+    for reader in (scoring(source), starting_from(source)):
+        assert train(*data, *reader).summary["val/loss"] == loss(source)
+
+
+def test_overlap_is_found_through_copies_edits_wrappers_and_ancestors():
+    source = train(*split_table(), out="source")
+    init = starting_from(source)
+    refusal("in another place", train, *split_table("copy.csv"), *both("split_seed=1"), *init)
+    refusal("in another way", train, *split_table(wrapper=True), *init)
+    between = train(*LINEAR, *table("other.csv", [1.5, 7, 2]), *init)
+    moved = *split_table(), *both("split_seed=1")
+    refusal("samples that source was", train, *moved, *starting_from(between))
+    whole = train(*split_table(), "data.train.split=all", "data.val=null")
+    refusal("has not held these samples out", train, *split_table(), *starting_from(whole))
+    refusal("has changed since", train, *split_table(rows=range(1, 40)), *init)
+
+
+def test_held_out_data_that_the_source_has_not_seen_is_accepted():
+    add_parts("def drawn(split: str, seed: int):\n    return Rows(10 + seed)")
+    source = train(*split_table(), *both("val_fraction=0.3"))
+    other = *split_table("other.csv", range(50, 80)), *both("split_seed=1")
+    for keys in (other, (*split_table(), *both("val_fraction=0.2"))):
+        for reader in (scoring(source), starting_from(source)):
+            assert train(*keys, *reader).status == "finished"
+    table_part = "_name_:csv,path:t.csv,target:price,split:"
+    folds = (
+        f"data.train={{_name_:kfold,split:train,dataset:{{{table_part}train}}}}",
+        "data.val=null",
+    )
+    folded = train(*LINEAR, *folds)
+    assert train(*LINEAR, *folds, f"data.test={{{table_part}val}}", *scoring(folded)).summary[
+        "test/loss"
+    ]
+    on_training_data = train(*split_table(), *scoring(source), "data.val.split=train")
+    assert on_training_data.summary["val/loss"] != loss(source)
+
+    drawn = "{_name_:'parts.py:drawn',split:"
+    data = f"data={{train:{drawn}train,seed:0}},val:{drawn}val,seed:1}}}}", "model.classes=3"
+    scored = train(*data, "data.val.seed=2", *scoring(train(*data)))
+    assert scored.config["data"]["val"]["seed"] == 2

@@ -1,16 +1,15 @@
-"""What a dataset learnt from its files, kept in the run folder for others to agree with."""
+"""Keeps what a dataset has learnt from its files in the run folder, for others to agree with."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from regkit import UserError, dist
+from regkit.components.datasets.encoding import adopt
 from regkit.runs import checkpoints
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder
-from regkit.runs.forks import INHERITED, OWN as OWN
+from regkit.runs.forks import INHERITED, OWN as OWN, Inherited, inherited_by
 from regkit.runtime import active
 
 
@@ -20,7 +19,7 @@ class Note(NamedTuple):
 
 
 def first_note(name: str, content: dict[str, Any]) -> Note:
-    """The run's note of that name. The first dataset to offer one, data.train, writes it."""
+    """Return the run's note of that name. The first dataset to offer one, data.train, writes it."""
     folder = active.folder()
     if folder is None:
         return Note(content, False)
@@ -32,7 +31,7 @@ def first_note(name: str, content: dict[str, Any]) -> Note:
             is_earlier = saved.pop("attempt") != attempt
         except (ValueError, KeyError):
             raise UserError(f"{file} is damaged. Delete it to trust the data as it is.") from None
-        # An attempt that left no checkpoint binds nobody: its data may have been mended since.
+        # Ignore a note from an attempt without a checkpoint, since the data may have been fixed.
         if not is_earlier or INHERITED in saved or checkpoints.saved_steps(run.checkpoints_dir):
             return Note(saved, is_earlier)
     if dist.is_main():
@@ -42,7 +41,7 @@ def first_note(name: str, content: dict[str, Any]) -> Note:
 
 
 def binding_note(name: str) -> dict[str, Any] | None:
-    """The note of that name, if the run has trained with it."""
+    """Return the note of that name, if the run has trained with it."""
     folder = active.folder()
     with suppress(OSError, ValueError):  # for `first_note` to report
         if folder and checkpoints.saved_steps(RunFolder(folder).checkpoints_dir):
@@ -51,7 +50,7 @@ def binding_note(name: str) -> dict[str, Any] | None:
 
 
 def inherited_note(name: str) -> dict[str, Any] | None:
-    """The note of the run that this one predicts with, or was forked from onto other data."""
+    """Return the note of the run that this one scores, or was forked from onto other data."""
     folder = active.folder()
     with suppress(OSError, ValueError):  # for `first_note` to report
         if folder and INHERITED in (saved := json.loads((folder / name).read_bytes())):
@@ -59,19 +58,16 @@ def inherited_note(name: str) -> dict[str, Any] | None:
     return None
 
 
-def other_scalings(source: Path) -> Iterator[Path]:
-    """The notes of tables in another run's folder whose inputs this run scales in another way."""
-    if (folder := active.folder()) is None:
-        return
-    for file in source.glob("table-*.json"):
-        with suppress(OSError, ValueError, KeyError):  # this run has no such table
-            theirs, ours = (json.loads(f.read_bytes()) for f in (file, folder / file.name))
-            if theirs["features"] != ours["features"]:
-                yield file
+def inherited() -> Inherited:
+    """Return what the active run takes from the run that its weights are from."""
+    folder = active.folder()
+    return inherited_by(RunFolder(folder)) if folder else Inherited()
 
 
 def agree_on_classes(source: object, classes: list[str]) -> None:
-    """Refuses a dataset whose labels would mean something else than the run's."""
+    """Refuse a dataset whose labels would mean something else than the run's."""
+    if adopt("classes", classes, inherited()):
+        return  # it is built again with those, or is refused for its own
     saved, is_earlier = first_note("classes.json", {"classes": classes})
     if saved["classes"] != classes:
         whose = "this run so far" if is_earlier else "data.train"

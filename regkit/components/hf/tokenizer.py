@@ -13,6 +13,7 @@ import torch
 from pydantic import PositiveInt
 
 from regkit import Location, UserError, require
+from regkit.components.datasets.encoding import hash_tokens
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import explained
 from regkit.components.hf.packed_rows import collate_packed
@@ -106,7 +107,7 @@ def _check_stays_whole(tokenizer: Any, token: Any) -> None:
 
 
 def _agree_with_run(source: str, tokenizer: Any) -> None:
-    digest = hashlib.sha256(repr(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+    digest = hash_tokens(tokenizer)
     own = {"source": source, "size": len(tokenizer), "sha256": digest}
     saved, is_earlier = first_note("vocabulary.json", own)
     if saved["sha256"] != digest:

@@ -17,10 +17,18 @@ from pydantic import Field, FilePath, FiniteFloat
 from regkit import UserError
 from regkit.components.datasets.decoding import WrongEncoding, check_encoding
 from regkit.components.datasets.memory import check_fits
+from regkit.components.datasets.notes import inherited
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
 from regkit.components.tables.cells import Cells
-from regkit.components.tables.columns import Categorical, Fitted, Numeric, inputs_of, targets_of
+from regkit.components.tables.columns import (
+    Categorical,
+    Column,
+    Fitted,
+    Numeric,
+    inputs_of,
+    targets_of,
+)
 from regkit.components.tables.fitting import (
     STATISTICS,
     agree_with_run,
@@ -35,6 +43,7 @@ from regkit.components.tables.reading import Layout, read_table
 from regkit.components.tables.table import TOO_LARGE, Table, Texts, name_key
 from regkit.components.tasks import IGNORED
 from regkit.runs.durable import checksum_of
+from regkit.runs.forks import Inherited
 from regkit.runtime import active
 
 _log = logging.getLogger(__name__)
@@ -117,10 +126,12 @@ class Csv(Rows):
         check_fits(path.stat().st_size, path, TOO_LARGE)  # before all of it is read for its hash
         reading = repr((path, checksum_of(path), layout, decimal, unknown, marks))
 
+        source = inherited()
+
         def encode(rows: Any = None) -> _EncodedFile:
             """Fitted on `rows`; by default, on the split `train`."""
             cut = split != "all" and (val_fraction, split_seed)
-            recipe = repr(given or (choices, cut if rows is None else hash(rows.tobytes())))
+            recipe = repr(given or (choices, source, cut if rows is None else hash(rows.tobytes())))
             if encoded := _in_use.get((reading, recipe)):
                 return encoded
             known = given.features[0].name if given and unlabelled else targets[0]
@@ -128,7 +139,7 @@ class Csv(Rows):
             cells, size = Cells(table, decimal, missing), len(table.lines)
             if rows is None:
                 rows, _ = _split_rows(path, size, split, val_fraction, split_seed)
-            made = given or fit(cells, choices, rows)
+            made = given or _as_inherited(fit(cells, choices, rows), source)
             if header is False and not given:
                 made.width = len(table.columns)
             labels = numpy.full(size, IGNORED) if unlabelled else targets_of(made, cells)
@@ -238,6 +249,36 @@ def _read(path: Path, layout: Layout, known: str, targets: list[str], width: int
                     _log.warning(f"{path} is not UTF-8. This older run reads it as {encoding}.")
                     return table
         raise
+
+
+def _as_inherited(own: Fitted, source: Inherited) -> Fitted:
+    """Scale and number the columns as the run that the weights are from, where it has them all."""
+    if "scaling" not in source.adopts or "fitted" not in source.encoding:
+        return own
+    theirs = load_fitted(source.encoding["fitted"])
+    features = _same_columns(own.features, theirs.features) or own.features
+    is_scaled = [[getattr(c, "scale", 1) != 1 for c in each.targets] for each in (own, theirs)]
+    has_their_head = "targets" in source.adopts and is_scaled[0] == is_scaled[1]
+    has_their_head &= set(own.classes or ()) <= set(theirs.classes or ())
+    if has_their_head and (targets := _same_columns(own.targets, theirs.targets)):
+        classes = own.classes and theirs.classes
+        own = dataclasses.replace(own, targets=targets, classes=classes)
+    return dataclasses.replace(own, features=features)
+
+
+def _same_columns(own: list[Column], theirs: list[Column]) -> list[Column]:
+    """Return `theirs` with our fills, or nothing if the names differ. New categories stay ours."""
+    by_name = {name_key(column.name): column for column in own}
+    if by_name.keys() != {name_key(column.name) for column in theirs}:
+        return []
+    columns: list[Column] = []
+    for old in theirs:
+        new = by_name[name_key(old.name)]
+        is_known = set(getattr(new, "categories", ())) <= set(getattr(old, "categories", ()))
+        fill: Any = old.fill if new.fill is None else new.fill
+        is_adopted = is_known and type(new) is type(old)
+        columns.append(dataclasses.replace(old, name=new.name, fill=fill) if is_adopted else new)
+    return columns
 
 
 def _ignored_columns(fitted: Fitted, cells: Cells) -> dict[str, Texts]:

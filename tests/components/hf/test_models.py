@@ -229,6 +229,28 @@ def test_the_generation_config_reaches_the_export_through_a_resume(keys, tiny):
     for run in (train(*keys), resume(train(*keys, *STOPPED))):
         exported = json.loads((run.dir / "hf/generation_config.json").read_text())
         assert exported["eos_token_id"] == [7, 9, 50256]  # and the tokenizer's own
+    stopped = train(*keys, *STOPPED)
+    for model in (run.load_model(), stopped.load_model(stopped.step)):
+        assert model.generation_config.eos_token_id == [7, 9, 50256]
+    checkpoint = f"init={{_name_:pretrained,source:{stopped.dir},checkpoint:{stopped.step}}}"
+    assert train(checkpoint).load_model().generation_config.eos_token_id == [7, 9, 50256]
+
+
+def test_a_runs_embeddings_need_its_tokenizer_and_may_grow(tiny):
+    def added(*tokens):
+        return (
+            f"data.train.tokenizer={{source:{GPT2},added_tokens:{list(tokens)}}}",
+            "data.val=null",
+        )
+
+    source = train(*added("<a>"), out="source")
+    init = "init={_name_:pretrained,source:source}", "trainer.steps=0"
+    old, new = (weights(e)["lm_head.weight"] for e in (source, train(*added("<a>", "<b>"), *init)))
+    torch.testing.assert_close(new, torch.cat([old, old.mean(0, keepdim=True)]))
+    by_model = "model={_name_:hf,auto:causal-lm,source:./source/hf,model_type:null,config:null}"
+    for reader in (init, [by_model]):
+        with pytest.raises(regkit.UserError, match="numbers its tokens differently"):
+            train(*added("<b>"), *reader)
 
 
 def test_under_the_pretrained_scheme_only_what_is_not_loaded_is_initialised(tiny):

@@ -1,0 +1,162 @@
+"""Refuses held-out data that an earlier run has trained the same weights on.
+
+This compares configs and file fingerprints, so it finds the same data split in another place.
+"""
+
+import itertools
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from regkit.config.component import Component
+from regkit.config.problems import Key, dotted
+from regkit.config.tree import names_component, walk
+from regkit.experiment.builder import is_built_in
+from regkit.experiment.data_fingerprints import Built, compare_files
+from regkit.kinds.plan import Plan
+from regkit.kinds.sources import SELECTORS, split_arguments
+from regkit.registry.errors import UserError
+from regkit.runs.folder import RunFolder
+from regkit.runs.forks import inherited_by
+from regkit.runs.text import show_path
+
+_PLACES = ("path", "root", "files", "file", "folder", "source", "name")
+_HELD_OUT_SIZES = ("val_fraction", "val_size")
+
+
+class _Dataset(NamedTuple):
+    """A dataset's config, with any datasets that it wraps."""
+
+    key: Key
+    node: dict[str, Any]
+
+    def nodes(self) -> Iterator[tuple[Key, dict[str, Any]]]:
+        found = walk(self.node)
+        return ((k, node) for k, node in found if names_component(node) and "transform" not in k)
+
+    @property
+    def side(self) -> Any:
+        return next((self.node[name] for name in SELECTORS if name in self.node), None)
+
+    @property
+    def is_split(self) -> bool:
+        return self.side != "all" and (self.side is not None or bool(split_arguments(self.node)))
+
+    @property
+    def splitting(self) -> dict[Key, Any]:
+        """Return the arguments that decide where the data is split, by their keys in `node`."""
+        splits = ((key, node) for key, node in self.nodes() if _Dataset(key, node).is_split)
+        return {(*key, name): node[name] for key, node in splits for name in split_arguments(node)}
+
+    @property
+    def origin(self) -> set[str]:
+        """Return the names and paths that tell which data this is, if it has no fingerprints."""
+        names = {str(node["_name_"]).rpartition(":")[2] for _, node in self.nodes()} - {"kfold"}
+        values = (pair for _, node in self.nodes() for pair in node.items())
+        places = (v for n, v in values if v and (n in _PLACES or str(v).startswith("/")))
+        return names | set(map(str, places))
+
+
+def _datasets(node: Any, key: Key) -> Iterator[_Dataset]:
+    """Yield the outermost datasets that split their data, and the innermost of the others."""
+    if names_component(node):
+        dataset = _Dataset(key, node)
+        if dataset.is_split or len(list(dataset.nodes())) == 1:
+            yield dataset
+            return
+    if isinstance(node, dict | list):
+        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+            if name != "transform":
+                yield from _datasets(child, (*key, name))
+
+
+def _datasets_in(config: dict[str, Any], *splits: str) -> list[_Dataset]:
+    return [each for name in splits for each in _datasets(config["data"][name], ("data", name))]
+
+
+def _lineage(runs: Sequence[RunFolder]) -> list[RunFolder]:
+    """Return the runs and all that they were forked or fine-tuned from, as far as those exist."""
+    found = list(runs)
+    for run in found:
+        parent = run.read_record().get("parent", {}).get("run")
+        for folder in filter(None, [parent, *inherited_by(run).runs]):
+            if all(each.dir != Path(folder) for each in found):
+                with suppress(UserError):
+                    found.append(RunFolder(folder))
+    return found
+
+
+def refuse_trained_on(runs: Sequence[RunFolder], plan: Plan, built: Built) -> None:
+    """Refuse a held-out split of data that `runs` or their ancestors have split otherwise."""
+    if plan.data["may_overlap"]:
+        return
+    components = {each.key: each for each in plan.components()}
+    for held_out in _datasets_in(plan.config, "val", "test"):
+        part = components.get(held_out.key)
+        if part is None or not held_out.is_split or held_out.side in ("train", True):
+            continue
+        if is_built_in(part) and held_out.side != "val":
+            continue  # a published test set
+        for run in (each for each in _lineage(runs) if each.step):
+            for trained in _datasets_in(run.config, "train"):
+                if reason := _why_overlapping(run, trained, held_out, part, built, plan):
+                    raise UserError(
+                        f"{dotted(held_out.key)} may hold samples that {show_path(run.dir)} was "
+                        f"trained on: {reason}\nIf the overlap is meant: data.may_overlap=true"
+                    )
+
+
+def _are_opposite(one: _Dataset, other: _Dataset) -> bool:
+    """Return whether the two are, or wrap, different sides of the same split."""
+    inner = ([_Dataset(*pair) for pair in each.nodes()] for each in (one, other))
+    return any(
+        a.node["_name_"] == b.node["_name_"] and a.splitting == b.splitting and a.side != b.side
+        for a, b in itertools.product(*inner)
+        if a.is_split and b.is_split
+    )
+
+
+def _why_overlapping(
+    run: RunFolder, trained: _Dataset, ours: _Dataset, part: Component, built: Built, plan: Plan
+) -> str | None:
+    files = compare_files(run, trained.key, part, built)
+    if files == "other" or (files is None and trained.origin != ours.origin):
+        return None
+    if files == "changed":
+        return (
+            "the data has changed since, which moves the split. Put the old data back, or hold "
+            "out a file of new samples."
+        )
+    old, new = trained.splitting, ours.splitting
+    theirs = [
+        each for each in _datasets_in(run.config, "val", "test") if each.origin == trained.origin
+    ]
+    if any((each.side, each.splitting) == (ours.side, new) for each in theirs):
+        return None
+    if _are_opposite(trained, ours):
+        return None
+    if not trained.is_split or ("split" in ours.node and (trained.side, old) == (ours.side, new)):
+        return "it has not held these samples out. Hold out other data."
+    if old.keys() != new.keys():
+        return "it has split the same data in another way. Split it as that run's config.yaml does."
+
+    def moves_split(key: Key) -> bool:
+        if is_built_in(part) and key[-1] in _HELD_OUT_SIZES:
+            return bool(new[key] > old[key])  # a smaller one is a part of the larger
+        # A value that the run's own splits did not share, as a generator's seed, splits nothing.
+        return new[key] != old[key] and all(e.splitting.get(key) == old[key] for e in theirs)
+
+    if not (moved := list(filter(moves_split, new))):
+        return None
+    alike = [
+        e for e in _datasets_in(plan.config, "train", "val", "test") if e.origin == ours.origin
+    ]
+    overrides = [
+        f"{dotted((*each.key, *key))}={'null' if old[key] is None else old[key]}"
+        for key in moved
+        for each in alike
+        if key in each.splitting
+    ]
+    return f"it has split the data in another place. For its split: {shlex.join(overrides)}"
