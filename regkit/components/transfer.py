@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
-from regkit import Location, Selection, UserError, dist
+from regkit import Location, Selection, UserError, dist, require
 from regkit.components.datasets.encoding import (
     Encoding,
     classes_of,
@@ -19,14 +19,12 @@ from regkit.components.datasets.encoding import (
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import can_generate, generation_config_in, set_generation_config
 from regkit.kinds.selection import Patterns, listed
-from regkit.registry.errors import require
 from regkit.runs.forks import encoding_of
 from regkit.runs.weights import Saved, saved_with
 from regkit.runtime.logs import FILE_ONLY
-from regkit.weights import LoadReport, freeze
+from regkit.weights import LoadReport, freeze, is_superseded, shape_of
 from regkit.weights.adapters import BASE_DTYPE
-from regkit.weights.loading import Choice, Tokens, is_superseded, load_files
-from regkit.weights.shards import shape_of
+from regkit.weights.loading import Choice, Tokens, load_files
 from regkit.weights.sources import find_files, is_hub_id
 
 _log = logging.getLogger(__name__)

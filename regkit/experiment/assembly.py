@@ -100,7 +100,10 @@ def assemble(
     strategy = parts.strategy = strategy_for(parts.task) if strategy_for else None
     if strategy:
         place = functools.partial(strategy.place_held, built_with=sharded_init)
-        parts.held_parameters = place_held_modules(parts.holders, parts.trained, place, not saved)
+        datasets = [dataset for _, dataset in builder.datasets()]
+        parts.held_parameters = place_held_modules(
+            parts.holders, parts.trained, place, not saved, datasets
+        )
         sharded_init.restore_rest()
         strategy.watch(parts.holders)
     if "model" in needs:

@@ -37,14 +37,14 @@ from regkit.kinds.timeline import Timeline
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runs.checkpoints import saved_steps
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import Inherited, fork_of, inherited_by
 from regkit.runtime import active, devices, world
 from regkit.runtime.seeding import seed_all
 from regkit.weights.lazy_init import init_unless_loaded
 from regkit.weights.loading import is_superseded, superseded
 from regkit.weights.sharded_init import ShardedInit, built_whole, not_whole
-from regkit.weights.task_weights import TaskWeights, names_trained_by
+from regkit.weights.task_weights import TaskWeights
 
 _STATEFUL_KINDS = (
     *(kinds.Dataset, kinds.Sampler, kinds.Transform, kinds.Task),
@@ -160,7 +160,7 @@ class PartBuilder(Builder):
         has_adapters = _any_has(parts, "needs_base_weights")
         needs_base = before == "checkpoint" and has_adapters
         if run and needs_base:
-            inputs.use_base_as_started(parts, run.read_record().get("started_from", {}))
+            inputs.use_base_as_started(parts, record_of(run).started_from)
         elif run and has_adapters and before is None and world.current().rank == 0:
             inputs.keep_base_checkpoints(parts)
         is_replaced = is_superseded() or (before is not None and not needs_base)
@@ -245,8 +245,8 @@ class PartBuilder(Builder):
 
     def encoding(self) -> dict[str, Any]:
         """Return how the training data is scaled and numbered, or was if it is not built."""
-        if self.data.train is None and self._run and self._run.read_record().get("targets"):
-            return dict(self._run.read_record()["targets"])
+        if self.data.train is None and self._run and (recorded := record_of(self._run).targets):
+            return recorded
         return describe(next((dataset for _, dataset in self.datasets()), None))
 
     def targets(self) -> dict[str, Any]:
@@ -441,15 +441,5 @@ def _check_contract(component: Component, made: Any) -> None:
             f"{dotted(component.key)}: '{component.name}' made a {type(made).__name__}, "
             f"which needs {needs}."
         )
-    attributes = getattr(made, "__dict__", {}) if kind is kinds.Task else {}
-    if kind is kinds.Task and isinstance(made, nn.Module):
-        attributes = attributes | dict(made.named_parameters(recurse=False))
-    for name, value in attributes.items():
-        is_trainable = isinstance(value, nn.Parameter) and value.requires_grad
-        if is_trainable and name not in names_trained_by(made):
-            raise UserError(
-                f"The task's parameter '{name}' would never be trained. Set trains = ('{name}',) "
-                "on the task, or make it a buffer."
-            )
     if kind is kinds.Dataset and not is_stream(made) and len(made) == 0:
         raise UserError(f"{dotted(component.key)}: '{component.name}' has no samples.")

@@ -27,7 +27,7 @@ from regkit.experiment.builder import PartBuilder
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
 from regkit.runs.durable import checksum_of, replace_file
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.sweeps import SweepFolder, is_sweep
 from regkit.runs.text import show_path
 from regkit.runtime.seeding import generators_restored
@@ -248,11 +248,11 @@ def _check(
 
 
 def _has_results(run: RunFolder) -> bool:
-    return run.read_record()["status"] == "finished" or bool(saved_steps(run.checkpoints_dir))
+    return record_of(run).status == "finished" or bool(saved_steps(run.checkpoints_dir))
 
 
 def _is_point(run: RunFolder) -> bool:
-    return bool(run.read_record().get("in_sweep")) and is_sweep(run.dir.parent)
+    return record_of(run).in_sweep and is_sweep(run.dir.parent)
 
 
 def _siblings(run: RunFolder) -> Iterator[RunFolder]:
@@ -286,7 +286,7 @@ def _find_change(run: RunFolder, olds: list[_Fingerprint], now: _Files, built: B
         dataset = built.get(now.dataset.key)
         if dataset is None:
             with suppress(UserError), generators_restored():  # unreadable data has changed too
-                builder = PartBuilder({"seed": 0}, run.read_record().get("from_data"), run)
+                builder = PartBuilder({"seed": 0}, record_of(run).from_data, run)
                 dataset = builder.build(now.dataset)
         if _values_of(dataset) in values:
             return None

@@ -39,7 +39,8 @@ from regkit.kinds.plan import Plan, check_experiment
 from regkit.kinds.rules import saved_for
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
-from regkit.runs.folder import updating
+from regkit.runs.folder import record_of
+from regkit.runs.run_json import RunJson
 from regkit.runtime import collectives, devices, machine, signals, world
 from regkit.runtime.active import heartbeat
 from regkit.runtime.torch_private.optim import compiled_backward_without_autocast
@@ -82,7 +83,7 @@ class Experiment:
             self._loop.record_progress()
 
     def perform(self) -> None:
-        if "predicts" in self.run.read_record():
+        if record_of(self.run).predicts:
             predict_to_file(self.run)
             return
         here = world.current()
@@ -179,20 +180,17 @@ class Experiment:
         self, plan: Plan, builder: PartBuilder, parts: Parts, loader: TrainLoader
     ) -> None:
         settings, is_fresh = parts.strategy.settings, not saved_steps(self.run.checkpoints_dir)
-        started_from = inputs.of_weights(plan) if is_fresh else None
-        with updating(self.run) as record:
-            record |= {"started_from": started_from} if started_from else {}
-            record["total_steps"] = settings.total_steps
-            record["epoch_length"] = loader.length
-            record["context"] = builder.fixed_context()
-            record["from_data"] = builder.from_data
-            record["targets"] = builder.targets()
-            if parts.model is not None and (generation := generation_configs(parts.model)):
-                record["generation"] = generation
-            *earlier, attempt = record["attempts"]
-            attempt["hardware"] |= machine.describe_device(settings.device)
-            attempt["versions"] |= machine.imported_versions()
-            attempt["git"] = record["git"]
+        *earlier, attempt = RunJson(self.run.dir).set_plan(
+            total_steps=settings.total_steps,
+            epoch_length=loader.length,
+            context=builder.fixed_context(),
+            from_data=builder.from_data,
+            targets=builder.targets(),
+            started_from=inputs.of_weights(plan) if is_fresh else None,
+            generation=None if parts.model is None else generation_configs(parts.model),
+            hardware=machine.describe_device(settings.device),
+            versions=machine.imported_versions(),
+        )
         machine.warn_of_too_few_cores(plan.trainer.threads or 1, plan.trainer.workers)
         for difference in machine.differences(earlier, attempt):
             _log.warning(f"{difference}, so the last bits may differ from an unbroken run's.")

@@ -16,7 +16,8 @@ from regkit.kinds.plan import Plan
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, exports
 from regkit.runs.folder import RunFolder, run_around
-from regkit.runs.weights import keep, weights_file
+from regkit.runs.run_json import RunJson
+from regkit.runs.weights import weights_file
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".npz", ".pkl")
 _BLOCK_BYTES, _MOST_BLOCKS = 2**16, 4096
@@ -82,7 +83,7 @@ def keep_base_checkpoints(parts: list[Any]) -> None:
                 folder = next((f for f in file.parents[:2] if f.name.startswith("step-")), None)
                 base = folder and run_around(folder)
                 if base and folder and folder.parent == base.checkpoints_dir:
-                    keep(base, int(folder.name.removeprefix("step-")))
+                    RunJson(base.dir).keep_checkpoints(int(folder.name.removeprefix("step-")))
 
 
 def use_base_as_started(parts: list[Any], started_from: Mapping[str, str]) -> None:

@@ -18,7 +18,7 @@ from regkit.experiment.data_fingerprints import Built, compare_files
 from regkit.kinds.plan import Plan
 from regkit.kinds.sources import SELECTORS, split_arguments
 from regkit.registry.errors import UserError
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import inherited_by
 from regkit.runs.text import show_path
 
@@ -80,7 +80,7 @@ def _lineage(runs: Sequence[RunFolder]) -> list[RunFolder]:
     """Return the runs and all that they were forked or fine-tuned from, as far as those exist."""
     found = list(runs)
     for run in found:
-        parent = run.read_record().get("parent", {}).get("run")
+        parent = (record_of(run).parent or {}).get("run")
         for folder in filter(None, [parent, *inherited_by(run).runs]):
             if all(each.dir != Path(folder) for each in found):
                 with suppress(UserError):

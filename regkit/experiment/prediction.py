@@ -38,7 +38,7 @@ from regkit.kinds.plan import check_keys, with_plugins
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runs import prediction_files
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import fork_of, inherit_all
 from regkit.runs.own_files import check_output, is_unchanged_output, put_output
 from regkit.runs.text import show_path
@@ -52,7 +52,7 @@ def usual_overrides(run: RunFolder) -> list[str]:
     """The run's own threads and batches, so that the number of processes changes no bit."""
     if run.config["model"] is None:
         raise UserError(f"{run.dir} has no `model` in its config to predict with.")
-    trainer, attempts = run.config["trainer"], run.read_record()["attempts"]
+    trainer, attempts = run.config["trainer"], record_of(run).attempts
     last = next((each for each in reversed(attempts) if "threads" in each["hardware"]), None)
     threads, processes = (last["hardware"]["threads"], last["processes"]) if last else (1, 1)
     share = trainer["micro_batch_size"] or max(1, trainer["batch_size"] // processes)
@@ -65,10 +65,10 @@ class StoredRun:
 
     def __init__(self, run: RunFolder, tree: Tree, keys: Sequence[Key]) -> None:
         """`tree` is the run's config with any overrides. `keys` are needed besides the model."""
-        record = run.read_record()
+        record = record_of(run)
         self.checked = check_keys(tree, [("seed",), ("trainer",), ("model",), ("init",), *keys])
-        recorded = record.get("from_data", {})
-        lacks_targets = bool(keys and "targets" not in record and tree.get(("data", "train")))
+        recorded = record.from_data
+        lacks_targets = bool(keys and record.targets is None and tree.get(("data", "train")))
         self._splits: list[str] = []
         for split in reversed(SPLITS):  # each may read from those before it
             values = nested([each.value for each in self.checked.values()])
@@ -130,7 +130,7 @@ class Prediction(StoredRun):
             device = enter_device(stack, trainer, is_spmd)
             with collectives.main_first():
                 self.build_data()
-                targets = run.read_record().get("targets") or builder.targets()
+                targets = record_of(run).targets or builder.targets()
                 fetcher = self._fetcher(dataset)
                 if world.current().rank == 0:
                     self.refuse_changed_data()
@@ -172,9 +172,9 @@ class Prediction(StoredRun):
             check_input(builder, fetcher, self._source, self._run)
 
     def _timeline(self) -> timeline.Timeline:
-        record, fork = self._run.read_record(), fork_of(self._run)
+        record, fork = record_of(self._run), fork_of(self._run)
         line = timeline.Timeline(
-            record["total_steps"], self._run.config["trainer"]["batch_size"], record["epoch_length"]
+            record.total_steps or 0, self._run.config["trainer"]["batch_size"], record.epoch_length
         )
         return replace(line, data_offset=fork.data_offset) if fork else line
 
@@ -203,7 +203,7 @@ def _joined(pieces: list[Any]) -> Any:
 
 def predict_to_file(scratch: RunFolder) -> None:
     """One rank's part in `regkit predict`. The scratch run says what is asked for."""
-    asked, tree = scratch.read_record()["predicts"], with_plugins(scratch.config_file)
+    asked, tree = record_of(scratch).predicts or {}, with_plugins(scratch.config_file)
     out, key = Path(asked["out"]), tuple(asked["key"])
     assert tree.hydra
     tree.hydra.run_folder = asked["run"]  # a part may read what it wrote there in training

@@ -13,7 +13,8 @@ from regkit.kinds.plan import Plan
 from regkit.registry.definitions import differs, fingerprints
 from regkit.registry.errors import UserError
 from regkit.runs.durable import StorageError
-from regkit.runs.folder import RunFolder, updating
+from regkit.runs.folder import RunFolder, record_of
+from regkit.runs.run_json import RunJson
 from regkit.runs.text import show_path
 
 _KEY = "script_parts"
@@ -24,7 +25,8 @@ _variables: set[str] = set()
 
 def record_fingerprints(record: dict[str, Any], plan: Plan) -> None:
     """Put the fingerprints of the plan's script parts into the contents of a run.json."""
-    earlier, registered = _stored(record), {part.key for part in plan.defined_in_script()}
+    earlier = record.get(_KEY, {}).get(sys.implementation.cache_tag, {})
+    registered = {part.key for part in plan.defined_in_script()}
     found: dict[str, dict[str, str | None]] = {}
     for part in _parts_in(plan.parts):
         if part.key in registered or live.is_live(part.name) or "__main__:" in str(part.name):
@@ -39,23 +41,26 @@ def record_fingerprints(record: dict[str, Any], plan: Plan) -> None:
 
 def exempt_what_has_changed(run: RunFolder, plan: Plan) -> None:
     """At the end of an attempt: stop comparing the values that it has changed, as a counter."""
-    if _stored(run.read_record()):
-        with suppress(StorageError), updating(run) as record:
-            for part in _parts_in(plan.parts):
-                if stored := _stored(record).get(_label(part)):
-                    now = _fingerprints_of(part)
-                    changed = _changed(stored, now)
-                    stored |= dict.fromkeys(changed)
-                    _variables.update(changed, now.keys() - stored.keys())
+    by_python = record_of(run).script_parts
+    if not (by_label := by_python.get(sys.implementation.cache_tag)):
+        return
+    for part in _parts_in(plan.parts):
+        if stored := by_label.get(_label(part)):
+            now = _fingerprints_of(part)
+            changed = _changed(stored, now)
+            stored |= dict.fromkeys(changed)
+            _variables.update(changed, now.keys() - stored.keys())
+    with suppress(StorageError):
+        RunJson(run.dir).set_script_parts(by_python)
 
 
 def refuse_edited_parts(run: RunFolder, parts: dict[str, Any]) -> None:
     """Refuse if one of `parts` is not defined as it was when the run was trained."""
-    record = run.read_record()
-    if record["status"] != "finished" and record.get("checkpoint") is None:
-        return  # it starts over
+    if (record := record_of(run)).starts_over:
+        return
+    by_label = record.script_parts.get(sys.implementation.cache_tag, {})
     for part in _parts_in(parts):
-        definition, stored = _definition_of(part), _stored(record).get(_label(part))
+        definition, stored = _definition_of(part), by_label.get(_label(part))
         if stored and (changed := _changed(stored, now := _fingerprints_of(part))):
             names = [now[each][0] for each in changed if each in now] or ["a name is gone"]
             name, folder = getattr(definition, "__name__", part.name), show_path(run.dir)
@@ -75,10 +80,6 @@ def _fingerprints_of(part: Component) -> dict[str, tuple[str, str]]:
 
 def _changed(stored: dict[str, str | None], now: dict[str, tuple[str, str]]) -> list[str]:
     return [key for key, old in stored.items() if differs(old, now[key][1] if key in now else None)]
-
-
-def _stored(record: dict[str, Any]) -> dict[str, dict[str, str | None]]:
-    return record.get(_KEY, {}).get(sys.implementation.cache_tag, {})  # type: ignore[no-any-return]
 
 
 def _parts_in(parts: dict[str, Any]) -> Iterator[Component]:

@@ -17,8 +17,9 @@ from regkit.kinds.rules import saved_for
 from regkit.kinds.sources import Source, sources_of
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
-from regkit.runs.folder import RunFolder, updating
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import Inherited, copy_notes, fork_of, inherit_all, known_values
+from regkit.runs.run_json import RunJson
 from regkit.runs.text import show_path
 from regkit.weights.adapters import has_adapters
 
@@ -31,7 +32,7 @@ def source_of(plan: Plan) -> RunFolder | None:
 
 
 def _starts_anew(run: RunFolder) -> bool:
-    return not (saved_steps(run.checkpoints_dir) or "replays" in run.read_record())
+    return not (saved_steps(run.checkpoints_dir) or record_of(run).is_replay)
 
 
 def follow_source(run: RunFolder, plan: Plan) -> None:
@@ -51,8 +52,7 @@ def follow_source(run: RunFolder, plan: Plan) -> None:
         inherited = replace(inherited, from_data=kept, state=state)
     else:
         inherited = replace(inherited, adopts=_adopted_for_tuning(source, plan))
-    with updating(run) as record:
-        record["inherited"] = asdict(inherited)
+    RunJson(run.dir).set_inherited(asdict(inherited))
 
 
 def values_read_by_model(plan: Plan) -> set[str]:
@@ -77,8 +77,9 @@ def _adopted_for_tuning(source: Source, plan: Plan) -> list[str]:
 def check_built_data(run: RunFolder, plan: Plan, builder: PartBuilder) -> None:
     """Refuse data that the inherited weights were trained on, or would misread."""
     datasets, fork = dict(builder.datasets()), fork_of(run)
-    if fork and "data" in fork.afresh and saved_steps(run.checkpoints_dir)[-1:] == [fork.step]:
-        parent = Path(run.read_record()["parent"]["run"])
+    is_new_fork = fork and saved_steps(run.checkpoints_dir)[-1:] == [fork.step]
+    if fork and is_new_fork and "data" in fork.afresh and builder.inherited.runs:
+        parent = show_path(Path(builder.inherited.runs[0]))
         fix = f"To start from its weights alone, use init={{_name_:pretrained,source:{parent}}}."
         refuse_misread({"train": datasets.get("train")}, builder.inherited, fix)
     if not _starts_anew(run) or not (sources := sources_of(plan.parts)):

@@ -28,6 +28,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, creation, forks
+from regkit.runs.folder import record_of
 from regkit.runs.forks import Fork, Inherited, fork_of
 from regkit.runs.text import show_path
 from regkit.weights.packing import read_parts
@@ -79,7 +80,7 @@ def prepare_fork(
 
 
 def _refuse_another_fork(run: Run, parent: Run, step: int | None) -> None:
-    origin = run.read_record().get("parent", {})
+    origin = record_of(run).parent or {}
     if origin.get("run") != str(parent.dir) or step not in (None, origin["step"]):
         raise UserError(f"{show_path(run.dir)} holds another run. Choose another --out.")
 
@@ -105,20 +106,20 @@ def _create(
     forks.copy_metrics(parent, folder, step)
     forks.copy_notes(parent, folder, for_other_data="data" in fork.afresh)
     data.copy_fingerprints(parent, folder)
-    record = parent.read_record()
-    lengths = {} if "scheduler" in fork.afresh else record.get("follows_length", {})
+    record = record_of(parent)
+    lengths = {} if "scheduler" in fork.afresh else record.follows_length
     diff = [redact(str(change)) for change in asked]
     extra = {
-        "format": record["format"],  # of the checkpoints that it takes over
+        "format": record.format,  # of the checkpoints that it takes over
         "parent": {"run": str(parent.dir), "step": step, "diff": diff},
         "fork": asdict(fork),
         "inherited": asdict(_inherit(parent, plan, fork)),
         "step": step,
         "checkpoint": step,
         "best": best,
-        "script_parts": record.get("script_parts", {}),
-        "started_from": record.get("started_from", {}),
-        "git": record.get("git") if code.folder == parent.code_dir else creation.git_state(code),
+        "script_parts": record.script_parts,
+        "started_from": record.started_from,
+        "git": record.git if code.folder == parent.code_dir else creation.git_state(code),
         "follows_length": lengths | plan.follows_length,
     }
     script_parts.record_fingerprints(extra, plan)
@@ -126,14 +127,14 @@ def _create(
 
 
 def _announce(run: Run, parent: Run, plan: Plan, overrides: Sequence[str]) -> None:
-    fork, record = fork_of(run), parent.read_record()
+    fork, record = fork_of(run), record_of(parent)
     assert fork
     asked = changes.asked_for(parent, plan, overrides)
     _log.info(_describe(parent, plan, asked, fork))
-    if any(change["step"] > fork.step for change in record.get("changes", ())):
+    if any(change["step"] > fork.step for change in record.changes):
         _log.warning("The parent was changed at a later resume, and the fork has it as it is now.")
     if "scheduler" not in fork.afresh:
-        changes.warn_of_fixed_schedule(plan, record["total_steps"], plan.trainer.steps or 0)
+        changes.warn_of_fixed_schedule(plan, record.total_steps or 0, plan.trainer.steps or 0)
 
 
 def _chosen_step(parent: Run, step: int | None) -> int:

@@ -33,6 +33,7 @@ from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import creation, forks
 from regkit.runs.durable import writing
+from regkit.runs.folder import record_of
 from regkit.runs.own_files import check_output, is_unchanged_output
 from regkit.runs.prediction_files import SUFFIXES
 from regkit.runs.text import show_path
@@ -60,7 +61,7 @@ def prepare_prediction(
     stack.enter_context(code_from(code))
     tree = _compose(run, overrides)
     key = (
-        _with_input(tree, source, run.read_record().get("targets"))
+        _with_input(tree, source, record_of(run).targets)
         if source
         else _held_out(tree, ("test", "val"))
     )
@@ -105,7 +106,7 @@ def prepare_prediction(
 
 
 def _remove_unless_submitted(scratch: Path) -> None:
-    if not ((scratch / "run.json").exists() and Run(scratch).read_record().get("submitted")):
+    if not ((scratch / "run.json").exists() and record_of(Run(scratch)).submitted):
         shutil.rmtree(scratch, ignore_errors=True)
 
 

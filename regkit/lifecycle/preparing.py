@@ -38,6 +38,7 @@ from regkit.runs.folder import (
     OUTGOING_CODE,
     active_job,
     read_versioned,
+    record_of,
 )
 from regkit.runs.own_files import RUN_NAMES
 from regkit.runs.text import show_path
@@ -263,7 +264,7 @@ def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which
     code, stored = snapshot_of([plan]), finder.snapshot
     if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
         raise UserError("That needs code which the run has not stored. Add --current-code.")
-    total = run.read_record().get("total_steps", 0)
+    total = record_of(run).total_steps or 0
     if run.status == "finished" and changes.planned_steps(run, plan) <= total:
         changes.refuse_without_effect(run, plan, asked)
         data_fingerprints.refuse_changed(run, plan.parts, source=source_of(plan))

@@ -10,7 +10,7 @@ from typing import Any
 
 from regkit.config.secrets import filled_in
 from regkit.runs.durable import replace_file, sync, writing
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import drop_rows_from
 from regkit.runs.own_files import NOTES, is_among
 
@@ -33,7 +33,7 @@ class Fork:
 
 
 def fork_of(run: RunFolder) -> Fork | None:
-    saved = run.read_record().get("fork")
+    saved = record_of(run).fork
     return Fork(**saved) if saved else None
 
 
@@ -57,7 +57,7 @@ class Inherited:
 
 
 def inherited_by(run: RunFolder) -> Inherited:
-    return Inherited(**run.read_record().get("inherited", {}))
+    return Inherited(**record_of(run).inherited)
 
 
 def inherit_all(run: RunFolder) -> Inherited:
@@ -77,7 +77,7 @@ def inherit_all(run: RunFolder) -> Inherited:
 
 def encoding_of(run: RunFolder) -> dict[str, Any]:
     """Return how a run has scaled and numbered its data, as far as it has recorded that."""
-    notes, encoding = _notes_of(run), dict(run.read_record().get("targets") or {})
+    notes, encoding = _notes_of(run), dict(record_of(run).targets or {})
     if table := next((note for name, note in notes.items() if name.startswith("table-")), None):
         encoding["fitted"] = {n: table[n] for n in ("features", "targets", "classes", "missing")}
     if tokenizer := notes.get("vocabulary.json"):
@@ -87,10 +87,10 @@ def encoding_of(run: RunFolder) -> dict[str, Any]:
 
 def known_values(run: RunFolder) -> dict[str, Any]:
     """Return the values of `_from_` that a run has recorded."""
-    record = run.read_record()
-    targets = record.get("targets") or {} if run.config["data"]["train"] else {}
+    record = record_of(run)
+    targets = (record.targets or {}) if run.config["data"]["train"] else {}
     values = {f"data.train.{name}": value for name, value in targets.items()}
-    return values | dict(record.get("from_data", {}))
+    return values | record.from_data
 
 
 def _notes_of(run: RunFolder) -> dict[str, dict[str, Any]]:

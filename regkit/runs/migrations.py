@@ -34,6 +34,9 @@ class RunRecord:
     live: list[str] = field(default_factory=list)
     parent: Json | None = None
     fork: Json | None = None
+    inherited: Json = field(default_factory=dict)
+    """What the run takes from the one that its weights are from, as a `forks.Inherited`."""
+    is_replay: bool = False
     in_sweep: bool = False
     predicts: Json | None = None
     """The request, in the scratch folder of a prediction."""

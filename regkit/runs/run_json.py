@@ -172,6 +172,10 @@ class RunJson:
             record.wandb_id = record.wandb_id or unless_set
         return record.wandb_id
 
+    def set_inherited(self, inherited: Json) -> None:
+        with self._editing() as record:
+            record.inherited = inherited
+
     def set_plan(
         self,
         *,

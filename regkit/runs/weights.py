@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, exports, shard_index
-from regkit.runs.folder import RunFolder, run_around, trainer_settings, updating
+from regkit.runs.folder import RunFolder, record_of, run_around, trainer_settings
 
 _HOLD_WEIGHTS = ("model.safetensors", "hf", "adapter", "checkpoints", exports.EARLIER)
 
@@ -46,10 +46,10 @@ def saved_with(file: Path) -> Saved:
     names = file.relative_to(run.dir).parts
     if names[0] in ("checkpoints", exports.EARLIER):
         return Saved(file, run, run.checkpoints_dir / names[1])
-    record = run.read_record()
-    if step := (record.get("export") or record)["step"]:
+    record = record_of(run)
+    if step := record.export["step"] if record.export else record.step:
         return Saved(file, run, checkpoints.folder_for(run.checkpoints_dir, step))
-    scored = record.get("inherited", {}).get("state")
+    scored = record.inherited.get("state")
     return Saved(file, run, Path(scored) if scored else None)
 
 
@@ -67,21 +67,15 @@ def find_saved(source: Path, checkpoint: str | int) -> Saved:
     return saved_with(file)
 
 
-def keep(run: RunFolder, *steps: int) -> None:
-    """Exempt these checkpoints from pruning, for good."""
-    with updating(run) as record:
-        record["kept"] = sorted({*record.get("kept", ()), *steps})
-
-
 def reported_weights(run: RunFolder, checkpoint: str | int | None) -> Path:
     """By default, the weights that the run's test metrics are of."""
-    on_best = trainer_settings(run).get("test_on") == "best" and run.read_record().get("best")
+    on_best = trainer_settings(run).get("test_on") == "best" and record_of(run).best
     return weights_file(run, ("best" if on_best else "final") if checkpoint is None else checkpoint)
 
 
 def weights_file(run: RunFolder, checkpoint: str | int) -> Path:
-    record, saved = run.read_record(), checkpoints.saved_steps(run.checkpoints_dir)
-    finished = record["status"] == "finished"
+    record, saved = record_of(run), checkpoints.saved_steps(run.checkpoints_dir)
+    finished = record.status == "finished"
     choices = f"Steps with a checkpoint: {', '.join(map(str, saved)) or 'none'}."
     if checkpoint == "final":
         if finished:
@@ -92,13 +86,13 @@ def weights_file(run: RunFolder, checkpoint: str | int) -> Path:
         return run.weights_file
     step = checkpoint
     if checkpoint == "best":
-        if not record.get("best"):
+        if not record.best:
             raise UserError(
                 f"{run.dir} has no best checkpoint: that needs trainer.keep_best, and an "
                 f"evaluation on data.val. {choices}"
             )
-        step = record["best"]["step"]
-        if finished and step == record["step"]:
+        step = record.best["step"]
+        if finished and step == record.step:
             return weights_file(run, "final")
     if not isinstance(step, int) or step not in saved:
         raise UserError(

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Subset
 
 from regkit import UserError
-from regkit.runs.forks import Inherited
+
+if TYPE_CHECKING:
+    from regkit.runs.forks import Inherited
 
 Encoding = Mapping[str, Any]
 """Has any of `classes`, `target_scales`, `vocabulary`, a table's `fitted` and a `tokenizer`."""
@@ -26,7 +28,7 @@ def describe(dataset: Any) -> dict[str, Any]:
     return found
 
 
-def adopt(name: str, own: Any, inherited: Inherited) -> Any:
+def adopt(name: str, own: Any, inherited: "Inherited") -> Any:
     """Return the `classes` or `vocabulary` that a dataset should take in place of `own`, if any."""
     theirs = inherited.encoding.get(name)
     is_wanted = ("targets" if name == "classes" else name) in inherited.adopts

@@ -9,7 +9,7 @@ from regkit.components.datasets.encoding import adopt
 from regkit.runs import checkpoints
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder
-from regkit.runs.forks import INHERITED, OWN as OWN, Inherited, inherited_by
+from regkit.runs.forks import INHERITED, OWN as OWN, Inherited as Inherited, inherited_by
 from regkit.runtime import active
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from regkit import Location, UserError, dist, require, suggest
 from regkit.components.hf.turns import end_of_turn
 from regkit.runs import exports
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.weights import run_of_weights
 from regkit.weights import LoadReport, is_superseded
 from regkit.weights.adapters import BASE_DTYPE, has_adapters
@@ -175,7 +175,7 @@ def generation_config_in(source: str, revision: str | None) -> dict[str, Any] | 
     if run and os.path.basename(place) != "hf":
         place = str(run.dir / "hf")
         if not os.path.isdir(place):  # it has not finished
-            return run.read_record().get("generation", {}).get("")  # type: ignore[no-any-return]
+            return record_of(run).generation.get("")
     with suppress(OSError, ValueError):  # it has none
         if os.path.isdir(place) or not (os.path.isabs(place) or "://" in place):
             return GenerationConfig.from_pretrained(
@@ -210,7 +210,7 @@ def generation_configs(model: nn.Module) -> dict[str, Any]:
 
 def restore_generation_configs(model: nn.Module, run: RunFolder) -> None:
     """Give the model the settings in `run`'s hf/ folder, or else those that it has recorded."""
-    recorded = run.read_record().get("generation", {})
+    recorded = record_of(run).generation
     for name, module in _generators(model).items():
         exported = None if name else generation_config_in(str(run.dir), None)
         set_generation_config(module, exported or recorded.get(name))

@@ -17,7 +17,7 @@ from pydantic import Field, FilePath, FiniteFloat
 from regkit import UserError
 from regkit.components.datasets.decoding import WrongEncoding, check_encoding
 from regkit.components.datasets.memory import check_fits
-from regkit.components.datasets.notes import inherited
+from regkit.components.datasets.notes import Inherited, inherited
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
 from regkit.components.tables.cells import Cells
@@ -43,7 +43,6 @@ from regkit.components.tables.reading import Layout, read_table
 from regkit.components.tables.table import TOO_LARGE, Table, Texts, name_key
 from regkit.components.tasks import IGNORED
 from regkit.runs.durable import checksum_of
-from regkit.runs.forks import Inherited
 from regkit.runtime import active
 
 _log = logging.getLogger(__name__)
