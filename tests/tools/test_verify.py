@@ -58,7 +58,7 @@ def test_unsaved_state_is_named_by_its_tensor():
 SCALING = """
     @regkit.Hook.register
     class Odd:
-        scale = {start}
+        scale, not_checkpointed = {start}, ("scale",)
 
         def before_update(self, step):
             step.model.head.bias.grad *= self.scale
@@ -90,7 +90,7 @@ def test_the_export_is_compared():
         """
         @regkit.Hook.register
         class Averaging:
-            total = 0
+            total, not_checkpointed = 0, ("total",)
 
             def around_step(self, step):
                 yield
