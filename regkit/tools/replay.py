@@ -146,7 +146,7 @@ def _config(
 def _scratch_copy(run: Run, code: Snapshot, config: dict[str, Any], start: int) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="regkit-replay-") as scratch:
         record = record_of(run)
-        extra = {"fork": record.fork, "started_from": record.started_from}
+        extra: dict[str, Any] = {"fork": record.fork, "started_from": record.started_from}
         extra |= {"inherited": record.inherited, "is_replay": True}
         creation.create(Path(scratch), config["name"], to_yaml(config), code, extra)
         copy = Run(scratch)
