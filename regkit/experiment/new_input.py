@@ -65,7 +65,7 @@ def check_input(builder: PartBuilder, fetcher: Fetcher, source: Path, run: RunFo
         verdicts = (_refits(builder, part, source, file) for file in (source, *earlier))
         refits = next((each for each in verdicts if each is not None), None)
     if refits or (refits is None and "unlabelled" not in signature_of(reader.factory).arguments):
-        name = next(each.name for each in datasets if not is_built_in(each))
+        name = next(str(each.name) for each in datasets if not is_built_in(each)).rpartition("/")[2]
         at = (*reader.key[2:], place)
         overrides = [f"data.test=${{{dotted(key)}}}"] * (split != "test")
         overrides.append(f"data.test.{dotted(at)}={show_path(source)}")

@@ -51,7 +51,8 @@ def follow_source(run: RunFolder, plan: Plan) -> None:
         state = str(saved.state) if saved and saved.state else None
         inherited = replace(inherited, from_data=kept, state=state)
     else:
-        inherited = replace(inherited, adopts=_adopted_for_tuning(source, plan))
+        adopts, statistics = _adopted_for_tuning(source, plan), _statistics_of_model(source, plan)
+        inherited = replace(inherited, adopts=adopts, from_data=statistics)
     RunJson(run.dir).set_inherited(asdict(inherited))
 
 
@@ -59,6 +60,16 @@ def values_read_by_model(plan: Plan) -> set[str]:
     """Return the `_from_` sources of the model and its init schemes."""
     parts = nested([plan.parts["model"], plan.parts["init"]])
     return {each.source for each in parts if isinstance(each, FromData)}
+
+
+def _statistics_of_model(source: Source, plan: Plan) -> dict[str, Any]:
+    """Return the floats that only the model has read from the source's data. Sizes may change."""
+    if _name(source.run.config["model"]) != _name(plan.config["model"]):
+        return {}
+    of_data = {each.source for each in nested(plan.parts["data"]) if isinstance(each, FromData)}
+    values = known_values(source.run)
+    names = sorted((values_read_by_model(plan) - of_data) & values.keys())
+    return {name: values[name] for name in names if float in map(type, nested(values[name]))}
 
 
 def _adopted_for_tuning(source: Source, plan: Plan) -> list[str]:

@@ -10,7 +10,17 @@ import numpy
 import pytest
 import torch
 from PIL import Image
-from support import add_parts, assert_same_run, cli, resume, train, train_by_cli, weights, write
+from support import (
+    add_parts,
+    assert_same_run,
+    cli,
+    column,
+    resume,
+    train,
+    train_by_cli,
+    weights,
+    write,
+)
 
 import regkit
 from regkit.lifecycle import start
@@ -207,6 +217,31 @@ def test_the_test_of_the_best_checkpoint_has_its_task_and_attributes():
     assert run.summary["test/loss"] == loss(run)
 
 
+LATE = """
+    @regkit.Task.register
+    class Late:
+        steps, shift = 0, 0.0
+
+        def step(self, model, batch):
+            self.steps += model.training
+            if self.steps > 17:
+                self.shift = 10.0
+            return nn.functional.cross_entropy(model(batch[0]), batch[1]) + self.shift
+"""
+
+
+def test_a_tasks_plain_attributes_are_those_of_the_step_that_is_read():
+    add_parts(LATE)
+    run = train("task=late", "trainer.test_on=best", "data.test=${data.val}")
+    assert run.summary["test/loss"] == loss(run)
+    assert run.summary["val/loss"] < 10
+    assert train("task=late", *scoring(run), "job.checkpoint=best").summary["val/loss"] == loss(run)
+    final = pytest.approx(column(run, "val/loss")[-1])
+    assert train("task=late", *scoring(run)).summary["val/loss"] == final
+    assert train("task=late", *starting_from(run), "trainer.steps=0").summary["val/loss"] == final
+    assert train(*scoring(run)).summary["val/loss"] < 10  # another task has none of them
+
+
 # Scaling, classes and vocabulary.
 
 
@@ -332,6 +367,30 @@ def test_evaluate_does_not_fit_a_dataset_of_the_users_again(form):
     data = f"data={{train:shifted,val:{{_name_:shifted,mean:{{_from_:data.train.{form}}}}}}}"
     source = train(data, "data.train.by=2")
     assert train(data, *scoring(source)).summary["val/loss"] == loss(source)
+
+
+def test_a_model_keeps_the_statistics_that_it_has_read_from_the_sources_data():
+    add_parts(
+        SHIFTED
+        + """
+    @regkit.Model.register
+    class Centring(TinyNet):
+        def __init__(self, mean: float):
+            super().__init__()
+            self.mean = mean
+
+        def forward(self, rows):
+            return super().forward(rows - self.mean)
+    """
+    )
+    keys = "model={_name_:centring,mean:{_from_:data.train.number}}", "data.train=shifted"
+    source, other = train(*keys, "data.train.by=2"), "data.train.by=0.5"
+    for reader in (
+        train(*keys, other, *scoring(source)),
+        train(*keys, other, *starting_from(source)),
+        fork(source, other, "optimizer.lr=0", "trainer.steps=21"),
+    ):
+        assert reader.summary["val/loss"] == loss(source)
 
 
 # Weights that are missing.
