@@ -153,10 +153,8 @@ def test_it_matches_lightnings_trainer(form):
     keys = f"model.form={form}", "data.sampler=in-order"
     run = train(*keys)
     assert Path("calls").read_text().splitlines() == ["prepare", "setup fit", "setup test"]
-    model = run.load_model().train()
-    model.load_state_dict(
-        weights(train(*keys, "trainer.epochs=null", "trainer.steps=0", "model.form=bare"))
-    )
+    model = train(*keys, "trainer.epochs=null", "trainer.steps=0", "model.form=bare").load_model()
+    model.train().hparams.form = form
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     trainer = lightning.Trainer(max_epochs=5, accelerator="cpu", num_sanity_val_steps=0, **quiet)
     data = runpy.run_path("lit.py")["Data"]()

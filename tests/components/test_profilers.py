@@ -65,6 +65,8 @@ def test_all_at_once_on_two_ranks():
     add_parts("""
         @regkit.Hook.register
         class Hoard:
+            not_checkpointed = ("kept",)
+
             def before_update(self, step):
                 if regkit.dist.rank() == 1 and step.number == 10:
                     self.kept = torch.ones(2**25)

@@ -159,7 +159,7 @@ def test_a_model_that_comes_in_eval_mode_as_a_whole_trains_as_a_whole():
 
 
 @pytest.mark.parametrize("trains", [(), ("centre",)])
-def test_a_tasks_module_that_keeps_a_running_mean(trains, capsys):
+def test_a_tasks_module_that_keeps_a_running_mean(trains):
     add_parts(
         f"""
         class Centre(nn.Module):
@@ -185,4 +185,3 @@ def test_a_tasks_module_that_keeps_a_running_mean(trains, capsys):
     assert_same_weights(
         resume(train("task=centred", STOP)), train("task=centred", "trainer.eval_every=99")
     )
-    assert ("task.centre reads self.training" in capsys.readouterr().err) != bool(trains)

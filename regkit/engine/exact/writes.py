@@ -53,7 +53,7 @@ class WriteGuard:
                 raise _refusal(path, name)
         for path, name, shape, checksum in self._checksums:
             now = getattr(self._modules[path], name)
-            if getattr(now, "shape", None) == shape and not checksums(now).equal(checksum):
+            if getattr(now, "shape", None) == shape and (checksums(now) != checksum).any():
                 raise _refusal(path, name)
 
 
