@@ -21,7 +21,6 @@ from regkit.components.hf.model import can_generate, generation_config_in, set_g
 from regkit.kinds.selection import Patterns, listed
 from regkit.runs.forks import encoding_of
 from regkit.runs.weights import Saved, saved_with
-from regkit.runtime.logs import FILE_ONLY
 from regkit.weights import LoadReport, freeze, is_superseded, shape_of
 from regkit.weights.adapters import BASE_DTYPE
 from regkit.weights.loading import Choice, Tokens, load_files
@@ -100,7 +99,7 @@ class Pretrained:
         level = logging.WARNING if report.unexpected and dist.is_main() else logging.INFO
         _log.log(level, f"From {self.source}: {report}")
         if report.show(None) != str(report):
-            _log.info(report.show(None), extra=FILE_ONLY)
+            _log.info(report.show(None), extra={"file_only": True})
         if run:
             is_whole = report.is_complete and not report.ignored
             self.loaded = Loaded(saved, is_whole, not misread_targets(ours, theirs))

@@ -6,7 +6,7 @@ import logging
 import math
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -24,11 +24,13 @@ from regkit.engine.schedulers import forget_best, is_scheduler
 from regkit.engine.settings import RunSettings
 from regkit.engine.state import POSITION, PROGRESS, SCALER, StateTable
 from regkit.engine.strategies.base import Strategy
+from regkit.engine.training_state import TrainingState
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, metrics
 from regkit.runs.durable import writing
-from regkit.runs.folder import SHARDED_FORMAT, RunFolder, updating
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import fork_of
+from regkit.runs.run_json import RunJson
 from regkit.runtime import collectives, world
 from regkit.weights.export import export
 from regkit.weights.modules import pack_weights
@@ -50,12 +52,14 @@ class Checkpointer:
         stateful: Mapping[str, Any],
         holders: Mapping[str, Any],
         datasets: list[Any],
+        start_anew: Callable[[], None],
     ) -> None:
         """`stateful` has the config's parts that have a `state_dict`, by their key and name.
 
-        `holders` has the task and the hooks by their key, for the modules that they hold.
+        `holders` has the task and the hooks by their key. `start_anew` is called if there is no
+        checkpoint, and what it sets counts as changed.
         """
-        self._holders, self._datasets = holders, datasets
+        self._holders, self._datasets, self._start_anew = holders, datasets, start_anew
         self._settings, self._run = settings, settings.run
         self._stateful = stateful
         self._strategy, self._loader, self._means = strategy, loader, means
@@ -68,7 +72,7 @@ class Checkpointer:
         self._intervals = [each for each in intervals if isinstance(each, int | str)]
         self._every_seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
         self._saved_at = time.monotonic()
-        self._state: StateTable | None = None
+        self._state: TrainingState | None = None
         self._seconds_waited, self._has_warned = 0.0, not self._is_main
 
     def __enter__(self) -> None:
@@ -105,19 +109,25 @@ class Checkpointer:
             name = "task" if holders.get("task") is None else "task of the job"
             holders[name] = task
             stateful |= {name: task} if has_methods(task, "state_dict", "load_state_dict") else {}
-        self._state = StateTable(
-            model, job_state, engine, stateful, holders, self._datasets, self._means, strategy
+        engine |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
+        can_rewind = self._settings.trainer.test_on == "best"
+        table = StateTable(
+            job_state, strategy.modules, holders, stateful, engine, self._datasets, can_rewind
         )
+        line = self._settings.timeline
+        self._state = TrainingState(table, model, self._means, strategy.is_sharded, line)
         self._state.check_can_be_saved()
         if folder := self._newest:
             afresh = self._not_inherited(folder)
-            self._state.load(folder, _parts_among(afresh, self._state.parts))
+            self._state.resume(folder, _parts_among(afresh, self._state.parts))
             progress.milestones = () if afresh else progress.milestones
             progress.best = None if "best" in afresh else progress.best
             progress.stopped_short_of = None if "stop" in afresh else progress.stopped_short_of
             if progress.step > total:
                 raise UserError(f"The run is at step {progress.step}, past {total}.")
             _log.info(f"Resuming from step {progress.step}")
+        else:
+            self._start_anew()
         self._forget_best_if_stale(progress, job_state)
         if self._is_main:
             self._rewind_run_folder(progress, folder)
@@ -153,7 +163,7 @@ class Checkpointer:
         # A key that is new has a default, or belongs to a further dataset.
         changed = [key for key, stamp in before.items() if now.get(key) != stamp]
         if not before:  # a checkpoint without stamps
-            amendments = self._run.read_record().get("changes", [])
+            amendments = record_of(self._run).changes
             lines = [line for a in amendments if a["step"] >= progress.step for line in a["diff"]]
             keys = [line.partition(":")[0] for line in lines]
             changed = [key for key in keys if key.startswith(("data.val", "trainer.eval_samples"))]
@@ -176,15 +186,12 @@ class Checkpointer:
         """Undo what an earlier attempt wrote after the checkpoint, and finish what it left."""
         run = self._run
         if self._in_shards:
-            with updating(run) as record:
-                record["format"] = SHARDED_FORMAT
+            RunJson(run.dir).use_sharded_format()
         metrics.drop_rows_from(run.metrics_file, progress.step)
         if checkpoint:
             _mend_last_row(run, checkpoint, progress.step)
-        if checkpoint or len(run.read_record()["attempts"]) > 1:
-            with updating(run) as record:
-                record |= {"checkpoint": progress.step, "best": progress.best} if checkpoint else {}
-                record["attempts"][-1]["from_step"] = progress.step
+        if checkpoint or len(record_of(run).attempts) > 1:
+            RunJson(run.dir).set_restored(progress.step, progress.best, bool(checkpoint))
             self._writer.prune(progress)
 
     def is_due(self, step: int) -> bool:
@@ -248,8 +255,7 @@ class Checkpointer:
         """The final evaluation follows the last checkpoint, and may be the best."""
         self.wait()
         if self._is_main:
-            with updating(self._run) as record:
-                record["best"] = progress.best
+            RunJson(self._run.dir).set_best(progress.best)
 
     def wait(self) -> None:
         self._writer.wait()
@@ -311,7 +317,7 @@ def _newest_valid_checkpoint(run: RunFolder) -> Path | None:
             )
             checkpoints.set_aside(each)
         return folder
-    if damaged or (is_main and run.read_record().get("checkpoint") is not None):
+    if damaged or (is_main and record_of(run).checkpoint is not None):
         causes = [f"{folder.name}: {damage}" for folder, damage in damaged.items()]
         raise UserError(
             "\n  ".join([f"No checkpoint in {root} is sound:", *(causes or ["all are gone"])])

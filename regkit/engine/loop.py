@@ -28,6 +28,7 @@ from regkit.engine.strategies.base import Strategy
 from regkit.kinds.records import Requests
 from regkit.kinds.timeline import now
 from regkit.registry.errors import UserError
+from regkit.runs.folder import record_of
 from regkit.runs.metrics import NOT_FINITE_AT
 from regkit.runs.text import show_path
 from regkit.runtime import collectives, devices
@@ -350,7 +351,7 @@ class Loop:
         self._metrics.record(progress)
         self._checkpointer.wait()
         # Also a barrier, so that no rank ends before the main one has written all this.
-        saved = collectives.gather(run.read_record().get("checkpoint"))[0]
+        saved = collectives.gather(record_of(run).checkpoint)[0]
         kept = f"The checkpoint of step {saved} is kept" if saved else "There is no checkpoint"
         raise DivergedError(
             f"The run has diverged: at step {progress.step}, {what} is not finite. {kept}.\n"

@@ -1,35 +1,25 @@
-"""The table of a run's state: all that a checkpoint holds, and the parts that it goes back to."""
+"""The table of a run's state: each part that a checkpoint holds, and how it goes back there."""
 
 import enum
-import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from regkit.debug.hashing import fingerprint_without_shards
-from regkit.engine import migrations, optimizer_restore
-from regkit.engine.attributes.changes import Attributes, is_hook
+from regkit.engine import migrations
+from regkit.engine.attributes.changes import Attributes
 from regkit.engine.attributes.contents import is_value
-from regkit.engine.attributes.guard import StateGuard
 from regkit.engine.holdings import has_methods
-from regkit.engine.means import WeightedMeans
-from regkit.engine.schedulers import is_optimizer, is_scheduler, watches_metric
-from regkit.kinds.timeline import Timeline
 from regkit.registry.errors import UserError
-from regkit.runs import checkpoints
-from regkit.runtime import collectives, devices, world
-from regkit.weights.modules import load_state, load_weights, pack_weights, saved_buffers
-from regkit.weights.packing import Packed, name_for, pack, placed_again, read_parts
-from regkit.weights.shards import cut_like, first_dtensor, is_dtensor, whole
+from regkit.runtime import devices
+from regkit.weights.modules import load_state
+from regkit.weights.packing import placed_again
 from regkit.weights.task_weights import TaskWeights
 
 # Names in parentheses are checkpoint format.
 PROGRESS, POSITION, SCALER = "(progress)", "(data)", "(scaler)"
-_ATTRIBUTES, _TORCH_HOOKS = "(attributes)", "(torch hooks)"
-_log = logging.getLogger(__name__)
+ATTRIBUTES = "(attributes)"
 
 
 class Role(enum.Enum):
@@ -45,295 +35,93 @@ class Role(enum.Enum):
 
 @dataclass
 class Row:
-    """A part that has a `state_dict`. `Attributes` keeps whatever that leaves out."""
-
     name: str
     role: Role
     part: Any
 
+    def _has_own(self, method: str) -> bool:
+        own = getattr(type(self.part), method, None)
+        return callable(own) and own is not getattr(nn.Module, method)
 
-def _has_own(part: Any, method: str) -> bool:
-    return has_methods(part, method) and getattr(type(part), method) != getattr(nn.Module, method)
+    @property
+    def is_saved(self) -> bool:
+        """Return whether it has a `state_dict` to save. `Attributes` keeps all of any other."""
+        return self.role is Role.WEIGHTS or self._has_own("state_dict")
 
+    def state(self) -> Any:
+        if self._has_own("state_dict"):
+            return self.part.state_dict()
+        return self.part.state_dict(keep_vars=True)  # which shows what DeepSpeed has sharded
 
-def _state_of(part: Any) -> Any:
-    if _has_own(part, "state_dict"):
-        return part.state_dict()
-    return part.state_dict(keep_vars=True)  # which shows what DeepSpeed has sharded
-
-
-def _load_into(name: str, part: Any, saved: Any) -> None:
-    if isinstance(part, nn.Module) and not _has_own(part, "load_state_dict"):
-        load_state(part, saved, f"The checkpoint's {name}")
-    elif has_methods(part, "load_state_dict"):
-        part.load_state_dict(placed_again(saved, devices.current()))
-    else:
-        migrations.load_plain_value(part, placed_again(saved, devices.current()))
-
-
-def _sharded_like_parameters(part: Any, saved: Any) -> Any:
-    """Under FSDP, an optimizer's state is cut as its parameters are."""
-    parameters = [p for group in getattr(part, "param_groups", ()) for p in group["params"]]
-    for index, state in saved["state"].items() if any(map(is_dtensor, parameters)) else ():
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                state[key] = cut_like(parameters[index], value) if value.ndim else value.clone()
-    return saved
-
-
-def restore_task(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    for name, part in parts.items():
-        if name in saved and name != migrations.IMPLICIT:
-            _load_into(name, part, saved[name])
-    _load_attributes(attributes := parts[migrations.IMPLICIT], saved, attributes.roots)
-
-
-def _load_attributes(
-    attributes: Attributes, saved: Mapping[str, Any], roots: Collection[str] | None
-) -> None:
-    if _ATTRIBUTES in saved:
-        attributes.load_state_dict(placed_again(saved[_ATTRIBUTES], devices.current()), roots)
-    elif migrations.IMPLICIT in saved:
-        parts = {n: p for n, p in attributes.roots.items() if roots is None or n in roots}
-        states = placed_again(saved[migrations.IMPLICIT], devices.current())
-        migrations.load_implicit(states, parts | dict(attributes.modules))
+    def load(self, saved: Any) -> None:
+        if isinstance(self.part, nn.Module) and not self._has_own("load_state_dict"):
+            load_state(self.part, saved, f"The checkpoint's {self.name}")
+        elif has_methods(self.part, "load_state_dict"):
+            self.part.load_state_dict(placed_again(saved, devices.current()))
+        else:
+            migrations.load_plain_value(self.part, placed_again(saved, devices.current()))
 
 
 class StateTable:
-    """Every part whose state a checkpoint holds. All ranks call each method."""
+    """Has a row for each part, and the attributes that change on any of them."""
 
     def __init__(
         self,
-        model: Any,
         job_state: Mapping[str, Any],
-        engine: Mapping[str, Any],
-        stateful: Mapping[str, Any],
+        modules: list[nn.Module],
         holders: Mapping[str, Any],
-        datasets: Collection[Any],
-        means: WeightedMeans,
-        strategy: Any,
+        stateful: Mapping[str, Any],
+        engine: Mapping[str, Any] | None = None,
+        datasets: Collection[Any] = (),
+        can_rewind: bool = False,
     ) -> None:
-        """Take stock of the parts as they are before the first step.
+        """Take stock of the parts as they have been built.
 
-        `engine` has regkit's own parts, `stateful` those of the config that have a `state_dict`,
-        and `holders` the task and the hooks.
+        `modules` are the trained ones, `holders` the task and the hooks, and `stateful` the
+        config's parts that have a `state_dict`. `engine` has regkit's own parts, and what a
+        strategy saves in place of a part of `job_state`.
         """
-        self.model, self.means = model, means
-        self.is_sharded: bool = strategy.is_sharded
-        self.timeline: Timeline = strategy.settings.timeline
-        self._has_warned = world.current().rank > 0
         for name in (name for name, part in job_state.items() if is_value(part)):
             raise UserError(
                 f"state['{name}'] is a {type(job_state[name]).__name__}, which cannot be restored "
                 "in place. Put the value in a dict."
             )
-        modules = {n: part for n, part in job_state.items() if isinstance(part, nn.Module)}
-        modules |= {m.part_name: m for m in strategy.modules if isinstance(m, TaskWeights)}
-        modules |= {f"(module {i})": module for i, module in enumerate(strategy.modules)}
-        rows = [Row(name, Role.WEIGHTS, part) for name, part in modules.items()]
-        rows += [Row(n, Role.TRAINING, strategy.for_checkpoint(p)) for n, p in job_state.items()]
-        rows += [Row(name, Role.TRAINING, part) for name, part in engine.items()]
+        weights = {name: part for name, part in job_state.items() if isinstance(part, nn.Module)}
+        weights |= {each.part_name: each for each in modules if isinstance(each, TaskWeights)}
+        weights |= {f"(module {number})": each for number, each in enumerate(modules)}
+        rows = [Row(name, Role.WEIGHTS, part) for name, part in weights.items()]
+        rows += [Row(n, Role.TRAINING, part) for n, part in {**job_state, **(engine or {})}.items()]
         for name, part in stateful.items():
             rows.append(Row(name, Role.TASK if name.startswith("task") else Role.CONFIGURED, part))
         first_rows = {id(row.part): row for row in reversed(rows)}
-        self._rows = [row for row in rows if first_rows[id(row.part)] is row]
-        # `Attributes` saves the others. Older checkpoints have a part for each.
-        self.parts = {
-            row.name: row.part
-            for row in self._rows
-            if row.role is Role.WEIGHTS or _has_own(row.part, "state_dict")
-        }
-        modules = {row.name: row.part for row in self._rows if row.role is Role.WEIGHTS}
-        roots = {n: m for n, m in modules.items() if not isinstance(m, TaskWeights)}
-        plain = [n for n, p in job_state.items() if not has_methods(p, "state_dict")]
+        self.rows = [row for row in rows if first_rows[id(row.part)] is row]
+        weights = {row.name: row.part for row in self.rows if row.role is Role.WEIGHTS}
+        roots = {name: each for name, each in weights.items() if not isinstance(each, TaskWeights)}
         self.attributes = Attributes(
             {**roots, **holders, **job_state},
-            modules,
-            plain,
+            weights,
+            [row.part for row in self.rows if row.is_saved and row.role is not Role.WEIGHTS],
+            [name for name, part in job_state.items() if not has_methods(part, "state_dict")],
             datasets,
-            can_rewind=strategy.settings.trainer.test_on == "best",
+            can_rewind,
         )
-        self.guard = StateGuard(self.attributes)
-        self.as_built = {
-            name: optimizer_restore.as_built(part)
-            for name, part in self.parts.items()
-            if is_optimizer(part) or is_scheduler(part)
-        }
 
-    def check_can_be_saved(self) -> None:
-        """State that cannot be saved is better found now than at the first checkpoint."""
-        for name, part in self.parts.items():
-            packed = pack_weights(part) if part is self.model else pack(_state_of(part), name)
-            packed.check_can_be_written(name)
+    def load(self, saved: Mapping[str, Any], roles: Collection[Role]) -> None:
+        """Restore the rows of these roles, and the attributes of the modules and the task.
 
-    def capture(self, in_shards: bool) -> dict[str, Packed]:
-        """Return the files of a checkpoint, on the ranks that write."""
-        self.guard.check_structure()
-        attributes = self.attributes.state_dict()
-        ranks = self._per_rank_state(attributes)
-        names = [name for name in _held_per_rank(ranks) if not _is_hooks_attribute(name)]
-        if self.means.is_exact and names and not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                f"The ranks hold different state in {_listed(names)}. Whatever uses that state "
-                "depends on the number of processes, despite trainer.exact."
-            )
-        if world.current().rank and not (self.is_sharded or in_shards):
-            return {}
-        return self.files(ranks, attributes, in_shards)
+        A model whose weights are in a file of their own has to be loaded first.
+        """
+        for row in self.rows:
+            if row.role in roles and row.name in saved:
+                row.load(saved[row.name])
+        self.load_attributes(saved, [*self.attributes.modules, "task"])
 
-    def files(
-        self, ranks: list[dict[str, Any]], attributes: dict[str, Any], in_shards: bool
-    ) -> dict[str, Packed]:
-        parts = {n: _state_of(part) for n, part in self.parts.items() if part is not self.model}
-        parts |= {_ATTRIBUTES: attributes, _TORCH_HOOKS: self.guard.torch_hooks.state_dict()}
-        state = {
-            "parts": parts,
-            "as_built": self.as_built,
-            "ranks": ranks,
-            "total_steps": self.timeline.total_steps,
-        }
-        files = {checkpoints.STATE: (packed := pack(state, by_path=in_shards))}
-        packed.replicated = self._replicated(packed) if in_shards else set()
-        if self.model is not None:
-            files[checkpoints.WEIGHTS] = pack_weights(self.model)
-        return files
-
-    def _is_same_on_all_ranks(self, name: str) -> bool:
-        return name in self.as_built or getattr(self.parts[name], "same_on_all_ranks", False)
-
-    def _replicated(self, packed: Packed) -> set[str]:
-        paths = {name: name_for(f"state.parts.{name}.") for name in self.parts}
-        starts = tuple(path for name, path in paths.items() if self._is_same_on_all_ranks(name))
-        return {name for name in packed.tensors if name.startswith(starts)} | {
-            name_for(f"state.parts.{name}.{inner}")
-            for name, part in self.parts.items()
-            if isinstance(part, nn.Module)
-            for inner, _ in part.named_parameters()
-        }
-
-    def _per_rank_state(self, attributes: dict[str, Any]) -> list[dict[str, Any]]:
-        """Return each rank's running means, and any state in which it differs from rank 0."""
-        if world.current().size == 1:
-            return [{"means": self.means.state_dict(), "parts": {}}]
-        own = {
-            name: saved_buffers(part) if isinstance(part, nn.Module) else _state_of(part)
-            for name, part in self.parts.items()
-            if not self._is_same_on_all_ranks(name)
-        }
-        own |= {f"{_ATTRIBUTES}{path}": entry for path, entry in attributes.items()}
-        fingerprints = {name: fingerprint_without_shards(state) for name, state in own.items()}
-        on_main, *others = collectives.gather(fingerprints)
-        differing: dict[str, Any] = {name: None for name in on_main if name not in own}
-        for name in (n for n in own if any(e.get(n) != on_main.get(n) for e in others)):
-            packed = pack(own[name])  # its shards need all ranks, whichever of them differ
-            packed.tensors = {n: whole(each) for n, each in packed.tensors.items()}
-            if fingerprints[name] != on_main.get(name):
-                differing[name] = packed.copied().unpack()
-        packed = pack({"means": self.means.state_dict(), "parts": differing}).copied()
-        return [each.unpack() for each in collectives.gather(packed)]
-
-    def load(self, folder: Path, afresh: Collection[str] = ()) -> None:
-        """Restore every role, for a resume, except for the parts that `afresh` names."""
-        if self.model is not None:  # first, so that its file is unmapped before the rest is read
-            load_weights(self.model, checkpoints.located(folder, checkpoints.WEIGHTS))
-        file = checkpoints.located(folder, checkpoints.STATE)
-        packed = Packed.read(file, self.is_sharded, first_dtensor(self.parts.values()))
-        saved = replace(packed, device=None if self.is_sharded else devices.current()).unpack()
-        del packed
-        parts, own = saved["parts"], self._restore_rank(saved["ranks"])
-        for row in self._rows:
-            name, part = row.name, row.part
-            if name in afresh or (name in self.as_built and name in saved["as_built"]):
-                continue
-            if name in parts:
-                is_own = name in own and not isinstance(part, nn.Module)
-                _load_into(name, part, own[name] if is_own else parts[name])
-            elif part is not self.model:
-                self._check_may_be_new(row, parts)
-            if name in own and isinstance(part, nn.Module):
-                part.load_state_dict(own[name], strict=False)
-        self._restore_optimization(saved, afresh)
-        if _ATTRIBUTES in parts:
-            ours = {n.removeprefix(_ATTRIBUTES): e for n, e in own.items() if _is_attribute(n)}
-            entries = (parts[_ATTRIBUTES] | ours).items()
-            parts[_ATTRIBUTES] = {path: entry for path, entry in entries if entry is not None}
-            self.guard.torch_hooks.load_state_dict(parts[_TORCH_HOOKS])
-        _load_attributes(self.attributes, parts, None)
-        self.attributes.note_flags()
-
-    def _check_may_be_new(self, row: Row, saved: Mapping[str, Any]) -> None:
-        if row.role in (Role.TASK, Role.CONFIGURED) or row.name == SCALER:
-            if row.name in self.parts and row.name != SCALER:
-                _log.info(f"{row.name} is not in the checkpoint, so it starts afresh.")
-        elif not (_ATTRIBUTES in saved and self.attributes.has(saved[_ATTRIBUTES], row.name)):
-            raise UserError(f"The job's state has '{row.name}', and the checkpoint does not.")
-
-    def load_for_evaluation(self, weights: Path) -> Mapping[str, Any]:
-        """Restore the modules and the task alone, from the checkpoint that `weights` is in."""
-        saved = read_parts(weights.parent, first_dtensor(self.parts.values()))
-        roots = [*self.attributes.modules, "task"]
-        self.attributes.reset(roots, saved.get(_ATTRIBUTES, ()))
-        load_weights(self.model, weights)
-        for row in self._rows:
-            if row.role in (Role.WEIGHTS, Role.TASK) and row.name in saved:
-                _load_into(row.name, row.part, saved[row.name])
-        _load_attributes(self.attributes, saved, roots)
-        return saved
-
-    def _restore_optimization(self, saved: dict[str, Any], afresh: Collection[str]) -> None:
-        then, now, states = saved["as_built"], self.as_built, saved["parts"]
-        parts = {name: self.parts[name] for name in now if name in then}
-        schedulers = {name: part for name, part in parts.items() if is_scheduler(part)}
-        optimizers = {name: part for name, part in parts.items() if name not in schedulers}
-        has_new_length = saved.get("total_steps") not in (None, self.timeline.total_steps)
-        changed = [
-            getattr(part, "optimizer", part)
-            for name, part in schedulers.items()
-            if name in afresh
-            or optimizer_restore.is_rescheduled(part, then[name], now[name], has_new_length)
-        ]
-        anew = [
-            part
-            for name, part in schedulers.items()
-            if getattr(part, "optimizer", part) in changed
-            if name in afresh or not watches_metric(part)
-        ]
-        steps = self.timeline.schedule_count(states[PROGRESS]["step"])
-        with optimizer_restore.replayed(anew, list(optimizers.values()), steps):
-            for name, part in optimizers.items():
-                state = _sharded_like_parameters(part, states[name])
-                optimizer_restore.restore_optimizer(part, state, then[name], now[name])
-        for name, part in schedulers.items():
-            if part not in anew:
-                optimizer_restore.restore_scheduler(part, states[name], then[name], now[name])
-
-    def _restore_rank(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
-        here = world.current()
-        self.means.restore([each["means"] for each in ranks])
-        if len(ranks) == here.size:
-            return dict(ranks[here.rank]["parts"])
-        if here.rank == 0 and (names := _held_per_rank(ranks)):
-            _log.warning(
-                f"The {len(ranks)} ranks held different state in {_listed(names)}. "
-                f"All {here.size} now start from rank 0's."
-            )
-        return {}
-
-
-def _held_per_rank(ranks: list[dict[str, Any]]) -> list[str]:
-    return sorted({name for each in ranks for name in each["parts"]})
-
-
-def _is_attribute(name: str) -> bool:
-    return name.startswith(_ATTRIBUTES)
-
-
-def _is_hooks_attribute(name: str) -> bool:
-    """Such as a clock, which differs between the ranks and does no harm."""
-    return _is_attribute(name) and is_hook(name.removeprefix(_ATTRIBUTES).lstrip("+"))
-
-
-def _listed(names: list[str]) -> str:
-    shown = list(dict.fromkeys(name.removeprefix(_ATTRIBUTES).lstrip("+") for name in names))
-    return ", ".join(shown[:6]) + ", ..." * (len(shown) > 6)
+    def load_attributes(self, saved: Mapping[str, Any], roots: Collection[str] | None) -> None:
+        """Restore these roots, or all of them for a resume."""
+        attributes, device = self.attributes, devices.current()
+        if ATTRIBUTES in saved:
+            attributes.load_state_dict(placed_again(saved[ATTRIBUTES], device), roots)
+        elif migrations.IMPLICIT in saved:
+            parts = {n: p for n, p in attributes.roots.items() if roots is None or n in roots}
+            states = placed_again(saved[migrations.IMPLICIT], device)
+            migrations.load_implicit(states, parts | dict(attributes.modules))

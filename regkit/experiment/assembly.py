@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from regkit.components.hf.model import restore_generation_configs
-from regkit.engine.implicit_state import ImplicitState
 from regkit.engine.modes import modes_of, set_modes
-from regkit.engine.state import restore_task
+from regkit.engine.state import Role, StateTable
 from regkit.engine.strategies.base import Strategy
 from regkit.experiment.builder import PartBuilder, listed
 from regkit.experiment.held_modules import place_held_modules
@@ -24,7 +23,7 @@ from regkit.kinds.cross_checks import strategy_class
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.weights import Saved
 from regkit.runtime import accelerate_state, devices
 from regkit.runtime.device_choice import choose_together
@@ -101,8 +100,11 @@ def assemble(
     if strategy:
         place = functools.partial(strategy.place_held, built_with=sharded_init)
         datasets = [dataset for _, dataset in builder.datasets()]
+        # Whoever reads a run takes its task as that run had it.
+        origin = saved.run if saved else run
+        freezes_all = origin is not None and record_of(origin).freezes_task
         parts.held_parameters = place_held_modules(
-            parts.holders, parts.trained, place, not saved, datasets
+            parts.holders, parts.trained, place, not saved, datasets, freezes_all
         )
         sharded_init.restore_rest()
         strategy.watch(parts.holders)
@@ -168,12 +170,15 @@ def load_saved(
         load_state(parts.trained, state[TaskWeights.part_name], f"The task's part of {saved.state}")
     elif chosen:
         _load_fitting({name: own[name] for name in chosen}, state.get(TaskWeights.part_name, {}))
-    tracked = {"model": parts.model} if "model" in attributes else {}
-    tracked |= {"(module 1)": parts.trained} if parts.trained and "task" in attributes else {}
-    holders = {"task": parts.task} if "task" in attributes and parts.task is not None else {}
+    table = StateTable(
+        {"model": parts.model} if "model" in attributes else {},
+        [parts.trained] if parts.trained and "task" in attributes else [],
+        {"task": parts.task} if "task" in attributes else {},
+        stateful,
+    )
     modes = modes_of(modules)
     wants_gradients = [(p, p.requires_grad) for module in modules for p in module.parameters()]
-    restore_task(stateful | {"(implicit)": ImplicitState(tracked, holders)}, state)
+    table.load(state, [Role.TASK])
     set_modes(modes)
     for parameter, flag in wants_gradients:
         parameter.requires_grad_(flag)

@@ -3,7 +3,6 @@
 import functools
 import logging
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -47,17 +46,6 @@ from regkit.runtime.torch_private.optim import compiled_backward_without_autocas
 from regkit.weights.export import pin_base
 
 _log = logging.getLogger(__name__)
-
-
-class _StartingCheckpointer(Checkpointer):
-    """Calls `start_anew` if there is no checkpoint, so that what it sets counts as changed."""
-
-    start_anew: Callable[[], None]
-
-    def restore(self, *arguments: Any, **options: Any) -> bool:
-        if not (was_resumed := super().restore(*arguments, **options)):
-            self.start_anew()
-        return was_resumed
 
 
 class Experiment:
@@ -141,10 +129,10 @@ class Experiment:
         loggers = [builder.part("loggers", name) for name in plan.parts["loggers"] if is_main]
         metrics = Metrics(self.run, loggers, is_timed, parts.held_parameters, plan.trainer.exact)
         stateful, datasets = builder.stateful(), [each for _, each in builder.datasets()]
-        checkpointer = _StartingCheckpointer(
-            settings, strategy, loader, metrics.means, stateful, parts.holders, datasets
+        start_anew = functools.partial(load_rest_of_source, plan, builder, parts)
+        checkpointer = Checkpointer(
+            settings, strategy, loader, metrics.means, stateful, parts.holders, datasets, start_anew
         )
-        checkpointer.start_anew = functools.partial(load_rest_of_source, plan, builder, parts)
         hooks = Hooks(list(parts.hooks.values()))
         loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
         work = builder.job(

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from regkit.engine.attributes import contents
-from regkit.engine.holdings import holdings_of, is_metric
+from regkit.engine.holdings import holdings_of, is_metric, walk
 from regkit.engine.modes import modes_of, set_modes
 from regkit.registry.errors import UserError
 from regkit.runtime import devices, world
@@ -26,31 +26,42 @@ def place_held_modules(
 ) -> int:
     """Put it all on the device, and return the number of parameters that are not trained.
 
-    A hook's modules are frozen and in eval mode. With `freezes_all` the task's are too, as the
-    code of a run from version 0.2.0 expects.
+    The modules in a hook's own attributes are frozen and in eval mode. With `freezes_all` the
+    task's are too, as the code of a run from version 0.2.0 expects.
     """
     exempt = set(map(id, [*trained.modules(), *trained.parameters()])) if trained else set()
     modes = modes_of([trained] if trained else [])
     modules: dict[str, nn.Module] = {}
+    frozen: dict[str, nn.Module] = {}
     for name, part in holders.items():
         held = holdings_of(name, part, datasets)
         own = _outermost_modules(held, exempt | set(map(id, modules.values())))
-        is_strict = name == "task" and not freezes_all
-        if is_strict and announce:
-            _refuse_untrained(part, held, own, exempt)
-        for module in own.values():
-            for each in _frozen_parts(module, exempt, module is part) if is_strict else [module]:
-                each.eval()
-        if name == "task":
-            _place_tensors(held.values())
         modules |= own
+        if name == "task" and not freezes_all:
+            if announce:
+                _refuse_untrained(part, held, own, exempt)
+            _place_tensors(held.values())
+            frozen |= own
+            in_eval = [p for m in own.values() for p in _frozen_parts(m, exempt, m is part)]
+        else:
+            direct = _directly_held(name, part)
+            frozen |= {path: each for path, each in own.items() if path in direct}
+            in_eval = [each for path, each in own.items() if path in direct]
+        for module in in_eval:
+            module.eval()
     sizes: dict[int, int] = {}
-    for path, module in modules.items():
+    for path, module in frozen.items():
         sizes |= _freeze(path, module, exempt, announce)
     for path, module in modules.items():
         place(path, module)
     set_modes(modes)
     return sum(sizes.values())
+
+
+def _directly_held(name: str, part: Any) -> set[str]:
+    """Return the paths that lead through no helper object."""
+    held = walk({name: part}, lambda each: each is part or isinstance(each, dict | list | tuple))
+    return {path for path, _ in held}
 
 
 def _outermost_modules(held: dict[str, Any], taken: set[int]) -> dict[str, nn.Module]:

@@ -60,7 +60,7 @@ def reopen_for_repeat(
     else:
         refuse_other_weights(run, plan)
         data_fingerprints.refuse_changed(run, plan.parts, source=source_of(plan))
-    mind_live_objects(run, plan)
+    _check_in_memory_objects(run, plan)
     return None if is_complete(run) else amend(run, plan, overrides)
 
 
@@ -164,7 +164,7 @@ def refuse_other_weights(run: RunFolder, plan: Plan) -> None:
             )
 
 
-def mind_live_objects(run: RunFolder, plan: Plan) -> None:
+def _check_in_memory_objects(run: RunFolder, plan: Plan) -> None:
     """Refuse to report a finished run for in-memory objects, which may have changed since."""
     if objects := live.named_in(plan.config):
         folder = show_path(run.dir)

@@ -69,12 +69,9 @@ def prepare_fork(
             return Prepared(Run(out), launcher, uses_stored_code=bool(stored))
         run = Run(out)
         _refuse_another_fork(run, parent, step)
-        changes.refuse_another_experiment(run, plan, stored or code)
-        data_fingerprints.refuse_changed(run, plan.parts)
-        if changes.is_complete(run):
-            return Prepared(run, is_finished=True)
-        undo = changes.amend(run, plan, overrides)
-        return Prepared(run, launcher, uses_stored_code=bool(stored), undo=undo)
+        if undo := changes.reopen_for_repeat(run, plan, overrides, stored or code, is_fork=True):
+            return Prepared(run, launcher, uses_stored_code=bool(stored), undo=undo)
+        return Prepared(run, is_finished=True)
 
     return on_one_node(launcher, plan.config["name"], overrides, out, prepare)
 
@@ -110,6 +107,7 @@ def _create(
     lengths = {} if "scheduler" in fork.afresh else record.follows_length
     diff = [redact(str(change)) for change in asked]
     extra = {
+        "freezes_task": record_of(parent).freezes_task,
         "format": record.format,  # of the checkpoints that it takes over
         "parent": {"run": str(parent.dir), "step": step, "diff": diff},
         "fork": asdict(fork),

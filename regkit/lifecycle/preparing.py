@@ -27,20 +27,17 @@ from regkit.kinds.sources import sources_of
 from regkit.launchers import requeue
 from regkit.lifecycle import changes
 from regkit.registry.errors import UserError
-from regkit.registry.files import finder
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import creation, locks
-from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import (
     LAUNCHER_LOCK,
     MAIN_RANK_LOCK,
     OUTGOING_CODE,
     active_job,
-    read_versioned,
-    record_of,
 )
 from regkit.runs.own_files import RUN_NAMES
+from regkit.runs.run_json import read_versioned
 from regkit.runs.text import show_path
 from regkit.runtime import cancel, signals, world
 from regkit.runtime.cuda_guard import cuda_forbidden
@@ -222,14 +219,9 @@ def _prepare_folder(
     if create_or_claim(folder, stack, fill):
         return Prepared(Run(folder), launcher)
     run = Run(folder)
-    creation.undo_unfinished_swap(run)
-    changes.refuse_another_experiment(run, plan, code)
-    changes.refuse_other_weights(run, plan)
-    data_fingerprints.refuse_changed(run, plan.parts, source=source_of(plan))
-    changes.mind_live_objects(run, plan)
-    if changes.is_complete(run):
-        return Prepared(run, is_finished=True)
-    return Prepared(run, launcher, undo=changes.amend(run, plan, overrides))
+    if undo := changes.reopen_for_repeat(run, plan, overrides, code):
+        return Prepared(run, launcher, undo=undo)
+    return Prepared(run, is_finished=True)
 
 
 def prepare_resume(
@@ -250,33 +242,11 @@ def prepare_resume(
             raise UserError(
                 f"Another command has just changed {show_path(run.config_file)}. Repeat this one."
             )
-        return _reopen(run, plan, launcher, overrides, which)
+        if undo := changes.reopen_for_resume(run, plan, overrides, which == "current"):
+            return Prepared(run, launcher, uses_stored_code=which != "current", undo=undo)
+        return Prepared(run, is_finished=True)
 
     return on_one_node(launcher, plan.config["name"], overrides, run.dir, prepare)
-
-
-def _reopen(run: Run, plan: Plan, launcher: Any, overrides: Sequence[str], which: Code) -> Prepared:
-    current_code = which == "current"
-    asked = changes.asked_for(run, plan, overrides)
-    changes.refuse_impossible(run, plan, asked)
-    if not current_code:
-        script_parts.refuse_edited_parts(run, plan.parts)
-    code, stored = snapshot_of([plan]), finder.snapshot
-    if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
-        raise UserError("That needs code which the run has not stored. Add --current-code.")
-    total = record_of(run).total_steps or 0
-    if run.status == "finished" and changes.planned_steps(run, plan) <= total:
-        changes.refuse_without_effect(run, plan, asked)
-        data_fingerprints.refuse_changed(run, plan.parts, source=source_of(plan))
-        if changes.is_complete(run):
-            return Prepared(run, is_finished=True)
-    elif run.status == "finished" and run.step in saved_steps(run.checkpoints_dir):
-        _log.info(f"The checkpoint and the export of step {run.step} are kept.")
-    data_fingerprints.refuse_changed(run, plan.parts, overrides, source_of(plan))
-    changes.warn_of_fixed_schedule(plan, total, changes.planned_steps(run, plan))
-    is_new_code = current_code and code.should_replace(Snapshot.open(run.code_dir))
-    undo = changes.amend(run, plan, overrides, code if is_new_code else None)
-    return Prepared(run, launcher, uses_stored_code=not current_code, undo=undo)
 
 
 def runs_in_this_process(source: Source, overrides: Sequence[str]) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from regkit.config.secrets import filled_in
 from regkit.registry.errors import UserError
 from regkit.runs import locks, slurm_jobs
 from regkit.runs.metrics import from_json_values, read_rows
-from regkit.runs.migrations import SHARDED_FORMAT as SHARDED_FORMAT, RunRecord
-from regkit.runs.run_json import RunJson, read_versioned as read_versioned
+from regkit.runs.migrations import RunRecord
+from regkit.runs.run_json import RunJson, read_versioned
 
 LAUNCHER_LOCK = ".launcher.lock"
 MAIN_RANK_LOCK = ".main-rank.lock"
@@ -138,11 +138,6 @@ class RunFolder:
 def record_of(run: RunFolder) -> RunRecord:
     """Return the run's record in today's shape, whichever release has stored it."""
     return RunJson(run.dir).read()
-
-
-def updating(run: RunFolder) -> AbstractContextManager[dict[str, Any]]:
-    """Yield run.json as it is stored, to change it. New code calls a method of `RunJson`."""
-    return RunJson(run.dir).editing_as_stored()
 
 
 def run_around(path: Path) -> RunFolder | None:

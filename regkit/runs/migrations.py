@@ -38,6 +38,8 @@ class RunRecord:
     """What the run takes from the one that its weights are from, as a `forks.Inherited`."""
     is_replay: bool = False
     in_sweep: bool = False
+    freezes_task: bool = True
+    """Up to version 0.2, a task's modules were frozen and in eval mode without a word from it."""
     predicts: Json | None = None
     """The request, in the scratch folder of a prediction."""
 

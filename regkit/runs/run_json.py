@@ -92,7 +92,9 @@ class RunJson:
 
     def create(self, name: str, extra: Json) -> None:
         """Write the first record. `extra` has the keys that a fork or a sweep's point adds."""
-        first = RunRecord(FORMAT, name, "queued", 0, now(), summary={}, attempts=[])
+        first = RunRecord(
+            FORMAT, name, "queued", 0, now(), summary={}, attempts=[], freezes_task=False
+        )
         replace_file(self.file, _encoded(_as_stored(first) | extra))
 
     def queue(self) -> int:

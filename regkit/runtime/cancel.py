@@ -10,7 +10,9 @@ from pathlib import Path
 
 from regkit.runs import locks, slurm_jobs
 from regkit.runs.durable import writing
-from regkit.runs.folder import LAUNCHER_LOCK, RunFolder, active_job, is_live, updating
+from regkit.runs.folder import LAUNCHER_LOCK, RunFolder, active_job, is_live, record_of
+from regkit.runs.migrations import RunRecord
+from regkit.runs.run_json import RunJson
 from regkit.runs.sweeps import SweepFolder, is_sweep
 from regkit.runtime import signals
 
@@ -40,9 +42,9 @@ def listening_for_cancel(folder: Path) -> Iterator[None]:
 
 def waiting_job(run: RunFolder) -> str | None:
     """What a launcher has submitted to a scheduler that regkit cannot ask, if it has not begun."""
-    record = run.read_record()
-    is_waiting = record["status"] == "queued" and record.get("submitted") and not record.get("job")
-    return str(record["submitted"]) if is_waiting else None
+    record = record_of(run)
+    is_waiting = record.status == "queued" and record.submitted and not record.job
+    return str(record.submitted) if is_waiting else None
 
 
 def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
@@ -52,12 +54,13 @@ def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
     runs = [run for run in runs if run.is_active()]
     # Their requests stay, so that they stop as they start.
     in_a_queue = {run.dir for run in runs if waiting_job(run)}
-    for run in runs:
-        with updating(run) as record:
-            is_unstarted = record["status"] == "queued" and not is_live(run)
-            is_waiting = record.get("in_sweep") or record.get("submitted")
-            if is_unstarted and is_waiting and not record.get("job"):
-                record["status"] = "stopped"
+
+    def is_waiting(record: RunRecord) -> bool:
+        is_queued = record.status == "queued" and not record.job
+        return is_queued and bool(record.in_sweep or record.submitted)
+
+    for run in (each for each in runs if not is_live(each)):
+        RunJson(run.dir).mark_stopped(only_if=is_waiting)
     jobs = {run.dir: job for run in runs if (job := active_job(run))}
     # The sweep first, so that it does not take a point's end for a failure. A job gets its signal
     # from scancel, unless SLURM cannot be reached from here.
@@ -75,7 +78,5 @@ def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
     for request in (each for each in requests if each.parent not in in_a_queue):
         request.unlink(missing_ok=True)
     for run in runs:
-        with updating(run) as record:
-            if record["status"] in ("queued", "running"):
-                record["status"] = "stopped"
+        RunJson(run.dir).mark_stopped(only_if=lambda now: now.status in ("queued", "running"))
     return runs, True

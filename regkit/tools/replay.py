@@ -148,6 +148,7 @@ def _scratch_copy(run: Run, code: Snapshot, config: dict[str, Any], start: int) 
         record = record_of(run)
         extra: dict[str, Any] = {"fork": record.fork, "started_from": record.started_from}
         extra |= {"inherited": record.inherited, "is_replay": True}
+        extra |= {"freezes_task": record.freezes_task}
         creation.create(Path(scratch), config["name"], to_yaml(config), code, extra)
         copy = Run(scratch)
         if record.fork:

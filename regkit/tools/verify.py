@@ -42,7 +42,8 @@ _REPEAT_HINT = _SAME_BATCHES + (
     "deterministic (trainer.deterministic=true)."
 )
 _STATE_HINT = _SAME_BATCHES + (
-    "the model, the task or a hook keeps state or a generator of its own. Give it state_dict."
+    "state is kept where a checkpoint does not look: in a global, a local variable or an "
+    "attribute that not_checkpointed names. Keep it in an attribute, or in the job's state."
 )
 _WORKER_HINT = (
     _SAME_BATCHES + "the validation data, or what the dataset logs, depends on the workers."

@@ -3,16 +3,12 @@
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
-from regkit.weights.modules import load_state
-from regkit.weights.packing import read_parts
-from regkit.weights.shards import first_dtensor
 
 
 def names_trained_by(task: Any) -> tuple[str, ...]:
@@ -88,9 +84,3 @@ class TaskWeights(nn.Module):
             yield
         finally:
             delattr(model, name)
-
-    def load(self, checkpoint: Path) -> None:
-        parts = read_parts(checkpoint, first_dtensor([self]))
-        if self.part_name not in parts:
-            raise UserError(f"The task trains weights of its own, and {checkpoint} has none.")
-        load_state(self, parts[self.part_name], f"The task's part of {checkpoint}")

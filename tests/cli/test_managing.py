@@ -6,7 +6,7 @@ import pytest
 from support import REGKIT, call, cli, spawn, train, wait_for, write
 
 import regkit
-from regkit.runs.folder import updating
+from regkit.runs.run_json import RunJson
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -40,7 +40,7 @@ def test_logs_follow_until_a_cancel(processes):
 
 
 def test_runs_shows_losses_that_a_job_has_named():
-    with updating(train(out="runs/a")) as record:
+    with RunJson(train(out="runs/a").dir).editing_as_stored() as record:
         record["summary"] = {"train/critic/loss": 1.5} | {f"val/{n}": n for n in range(5)}
     header, row = (line.split()[4:-1] for line in cli("runs").splitlines())
     assert header == ["val/0", "val/1", "val/2", "train/critic/loss"]

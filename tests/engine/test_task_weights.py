@@ -1,6 +1,7 @@
 """A task's `trains`."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support import (
 )
 
 import regkit
+from regkit.runs.run_json import RunJson
 
 pytestmark = pytest.mark.usefixtures("project")
 KEYS = "task=headed", "model.dropout=0", "data.train.augment=false", "trainer.micro_batch_size=4"
@@ -120,6 +122,29 @@ def test_what_wants_gradients_is_refused_at_any_depth_and_both_fixes_work():
             task.step(model, regkit.collate([rows[index] for index in indices])).backward()
             optimizer.step()
         torch.testing.assert_close(weights(run), dict(model.state_dict()))
+
+
+def test_a_run_from_before_that_rule_goes_on_with_its_teacher_frozen():
+    add_parts(
+        """
+        @regkit.Task.register
+        class Taught:
+            def __init__(self):
+                self.teacher = TinyNet().requires_grad_(Path("unfrozen").exists())
+
+            def step(self, model, batch):
+                return (model(batch[0]) - self.teacher(batch[0])).square().mean()
+        """
+    )
+    unbroken, stopped = train("task=taught"), train("task=taught", "hooks.fault.at={7:SIGTERM}")
+    Path("unfrozen").touch()
+    with pytest.raises(regkit.UserError, match="wants gradients"):
+        resume(stopped)
+    with RunJson(stopped.dir).editing_as_stored() as record:
+        del record["freezes_task"]
+    cli("fork", stopped.dir, "--out", "fork")
+    assert_same_weights("fork", unbroken)
+    assert_same_run(resume(stopped), unbroken)
 
 
 @pytest.mark.parametrize("base", ["object", "nn.Module"])

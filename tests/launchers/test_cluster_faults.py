@@ -23,7 +23,7 @@ from support import (
 import regkit
 from regkit.runs import attempts, exclusive
 from regkit.runs.durable import StorageError
-from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, updating
+from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK
 from regkit.runs.run_json import RunJson
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -37,7 +37,8 @@ def test_the_record_stays_sound_where_locks_do_nothing():
         """
         import fcntl, sys, time
         from regkit.runs import attempts
-        from regkit.runs.folder import RunFolder, updating
+        from regkit.runs.folder import RunFolder
+        from regkit.runs.run_json import RunJson
         from regkit.runs.run_json import RunJson
 
         fcntl.lockf = lambda *_: None
@@ -45,12 +46,12 @@ def test_the_record_stays_sound_where_locks_do_nothing():
         for turn in range(1, 26):
             if rank == 0:
                 RunJson(run.dir).begin_attempt({})
-            with updating(run) as record:
+            with RunJson(run.dir).editing_as_stored() as record:
                 record["count"] = record.get("count", 0) + 1
             while run.read_record()["count"] < 8 * turn - 4:
                 time.sleep(0.001)
             attempts.end(run, attempts.Ending("error" if rank == turn % 4 else "lost"))
-            with updating(run) as record:
+            with RunJson(run.dir).editing_as_stored() as record:
                 record["count"] += 1
             while run.read_record()["count"] < 8 * turn:
                 time.sleep(0.001)
@@ -68,12 +69,12 @@ def test_a_dead_writer_is_passed_over_and_a_slow_one_cannot_undo_anothers_change
     (gone := subprocess.Popen(["true"])).wait()
     write(run.dir / f".run.json.updating/{gone.pid} {exclusive._place()} 0", "{")
     monkeypatch.setattr(exclusive, "STALE_SECONDS", 1e9)
-    with updating(run) as record:
+    with RunJson(run.dir).editing_as_stored() as record:
         record["mine"] = 1
     monkeypatch.setattr(exclusive, "STALE_SECONDS", 0.1)
     file = run.dir / "run.json"
     with exclusive.sole_writer(file) as slow:
-        with updating(run) as record:
+        with RunJson(run.dir).editing_as_stored() as record:
             record["mine"] += 1
         with pytest.raises(StorageError, match="another process has changed it"):
             slow(b"{}")

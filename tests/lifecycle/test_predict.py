@@ -16,7 +16,7 @@ from support import add_parts, cli, torchrun, train, write
 import regkit
 from regkit.lifecycle import start
 from regkit.runs import prediction_files
-from regkit.runs.folder import updating
+from regkit.runs.run_json import RunJson
 
 pytestmark = pytest.mark.usefixtures("project")
 SIZES = numpy.linspace(1, 9, 30)
@@ -232,7 +232,7 @@ def test_a_text_is_read_with_the_runs_vocabulary(is_recorded):
     model = "model={_name_:'torch.nn:Embedding',num_embeddings:4,embedding_dim:4}"
     run = train(*keys, model, "trainer.steps=1")
     if not is_recorded:  # as in the first release
-        with updating(run) as record:
+        with RunJson(run.dir).editing_as_stored() as record:
             del record["targets"]
     output = numpy.load(predict(run, "out.npz", source=write("new.txt", "dcd")))["output"]
     assert torch.tensor(output[0]).equal(run.load_model().weight[[3, 2]])

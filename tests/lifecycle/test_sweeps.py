@@ -11,7 +11,7 @@ import pytest
 from support import add_parts, assert_same_run, cli, spawn, train, wait_for, write
 
 import regkit
-from regkit.runs.folder import updating
+from regkit.runs.run_json import RunJson
 from regkit.runs.sweeps import SweepFolder
 from regkit.sweeps.creating import CheckedSweep, Settings
 
@@ -222,7 +222,7 @@ def test_resume_starts_the_points_that_a_killed_sweep_left_waiting():
 def test_overrides_that_a_point_would_miss_are_refused_and_change_nothing():
     cli("sweep", "exp.yaml", "seed=0,1", "--out", "out")
     assert "no effect" in cli("resume", "out", "optimizer.lr=1", expect=2)
-    with updating(regkit.Run("out/1")) as record:
+    with RunJson(regkit.Run("out/1").dir).editing_as_stored() as record:
         record |= {"status": "queued", "submitted": True}
     assert "point 1. It is queued" in cli("resume", "out", "trainer.steps=30", expect=2)
     first = regkit.Run("out/0")

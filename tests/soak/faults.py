@@ -13,7 +13,8 @@ from pathlib import Path
 from command import Command
 
 from regkit.runs import checkpoints, locks
-from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK, updating
+from regkit.runs.folder import LAUNCHER_LOCK, MAIN_RANK_LOCK
+from regkit.runs.run_json import RunJson
 from regkit.runtime.signals import STOP_SIGNALS
 
 NOISE = "Traceback|Exception ignored|terminate called"
@@ -165,7 +166,7 @@ def stale_lock(trial):
                 for name in (LAUNCHER_LOCK, MAIN_RANK_LOCK):
                     (trial.folder / name).write_text(f"{os.getppid()}\n")
                     stack.enter_context(locks.holding(trial.folder / name))
-                stack.enter_context(updating(trial.run))
+                stack.enter_context(RunJson(trial.run.dir).editing_as_stored())
                 (trial.folder / ".cancel").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
         finally:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from regkit import dist, progress
-from regkit.runs.folder import trainer_settings
 
 
 class Trainer:
@@ -32,7 +31,7 @@ class Trainer:
             self.datamodule.trainer = self
 
     def begin_fit(self, run: Any, total_steps: int, train: Any, logs: Any) -> None:
-        self._run, self._logs, settings = run, logs, trainer_settings(run)
+        self._run, self._logs, settings = run, logs, run.trainer
         self.estimated_stepping_batches = total_steps
         self.max_steps = -1 if settings["epochs"] else total_steps
         self.max_epochs = settings["epochs"] and math.ceil(settings["epochs"])

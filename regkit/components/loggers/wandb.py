@@ -19,7 +19,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from regkit import Image, require
-from regkit.runs.folder import updating
+from regkit.runs.folder import record_of
+from regkit.runs.run_json import RunJson
 from regkit.runs.sweeps import SweepFolder, is_sweep
 
 _PROBE_SECONDS, _INIT_SECONDS, _FINISH_SECONDS = 5, 30, 120
@@ -106,10 +107,9 @@ class Wandb:
 
     def _start(self, mode: str) -> None:
         run, group = self.run, self.group
-        with updating(run) as record:
-            identity = record.setdefault("wandb_id", secrets.token_hex(6))
-        name = f"{record['name']}/{run.dir.name}"
-        if record.get("in_sweep") and is_sweep(run.dir.parent):
+        identity, record = RunJson(run.dir).set_wandb_id(secrets.token_hex(6)), record_of(run)
+        name = f"{record.name}/{run.dir.name}"
+        if record.in_sweep and is_sweep(run.dir.parent):
             group = group or f"{SweepFolder(run.dir.parent).record['name']}/{run.dir.parent.name}"
             name = f"{run.dir.parent.name}/{run.dir.name}"
         quiet = dict.fromkeys(
@@ -127,7 +127,7 @@ class Wandb:
                 resume="allow",  # also offline, or syncing an attempt would overwrite the last
                 reinit="create_new",
                 mode=mode,
-                project=self._project or re.sub(r"[/\\#?%:]", "-", record["name"])[:128],
+                project=self._project or re.sub(r"[/\\#?%:]", "-", record.name)[:128],
                 entity=self.entity,
                 group=group,
                 name=name,

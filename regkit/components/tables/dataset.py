@@ -42,7 +42,7 @@ from regkit.components.tables.guessing import Choices
 from regkit.components.tables.reading import Layout, read_table
 from regkit.components.tables.table import TOO_LARGE, Table, Texts, name_key
 from regkit.components.tasks import IGNORED
-from regkit.runs.durable import checksum_of
+from regkit.files import checksum_of
 from regkit.runtime import active
 
 _log = logging.getLogger(__name__)

@@ -29,7 +29,7 @@ from regkit.engine.attributes.encoding import (
     data_entry,
     set_member,
 )
-from regkit.engine.holdings import has_methods, parameters_of, walk
+from regkit.engine.holdings import parameters_of, walk
 from regkit.engine.modes import set_modes
 from regkit.engine.schedulers import is_optimizer, is_scheduler
 from regkit.registry.errors import UserError
@@ -82,13 +82,15 @@ class Attributes:
         self,
         roots: Mapping[str, Any],
         modules: Mapping[str, nn.Module],
+        with_state_dict: Collection[Any] = (),
         saved_whole: Collection[str] = (),
         datasets: Collection[Any] = (),
         can_rewind: bool = False,
     ) -> None:
         """`roots` has the parts, the model first, and `modules` those whose weights are saved.
 
-        The roots in `saved_whole` count as changed from the start.
+        `with_state_dict` are the parts whose own `state_dict` is saved too. The roots in
+        `saved_whole` count as changed from the start.
         """
         first_names = {id(part): name for name, part in reversed(list(roots.items()))}
         self.roots = {
@@ -97,6 +99,8 @@ class Attributes:
             if first_names[id(part)] == name and part is not None and not is_scheduler(part)
         }
         self.modules, self._saved_whole = modules, saved_whole
+        # An optional hook is saved through a wrapper, which has it as `part`.
+        self._declared = {id(e) for p in with_state_dict for e in (p, getattr(p, "part", p))}
         self._in_modules = {id(part) for each in modules.values() for part in each.modules()}
         self._closed = {
             id(each): each for each in (*datasets, *filter(is_scheduler, roots.values()))
@@ -138,17 +142,17 @@ class Attributes:
                 parameters = set(map(id, parameters_of([part])))  # which it does not save
                 held = walk(own, longest=numpy.inf)
                 found |= {path: each for path, each in held if id(each) not in parameters}
-            elif self._has_state_dict(name) and not holdings.is_regkits(part):
+            elif id(part) in self._declared and not holdings.is_regkits(part):
                 with suppress(Exception):  # the table calls it too, and reports that
                     held = walk({f"{name}.state_dict()": part.state_dict()}, longest=numpy.inf)
                     found |= {path: each for path, each in held if isinstance(each, Tensor)}
         return found
 
-    def _has_state_dict(self, root: str) -> bool:
-        part = self.roots[root]
-        if isinstance(part, nn.Module):
-            return type(part).state_dict is not nn.Module.state_dict and root not in self.modules
-        return has_methods(part, "state_dict") and not is_optimizer(part)
+    def _has_state_dict(self, node: Built | None) -> bool:
+        """Return whether it is in a part whose author has said what its state is."""
+        while node and id(node.value) not in self._declared:
+            node = node.holder
+        return bool(node) and not is_optimizer(node and node.value)
 
     def _enters(self, value: Any) -> bool:
         if id(value) in self._closed or contents.is_value(value) or contents.has_data(value):
@@ -335,7 +339,7 @@ class Attributes:
         has_extra_state = isinstance(holder.value, nn.Module) and (
             type(holder.value).get_extra_state is not nn.Module.get_extra_state
         )
-        is_declared = has_extra_state or self._has_state_dict(holder.root)
+        is_declared = has_extra_state or self._has_state_dict(holder)
         if not (is_libraries or is_declared or is_hook(holder.root)):
             raise UserError(cannot_keep(path, kind))
         if is_libraries:
@@ -383,7 +387,7 @@ class Attributes:
                 entry = entries[path] if roots is None else _decodable(decoder, entries[path])
                 writes.setdefault(node.root, []).append(_write(decoder, node, entry))
             except LookupError as missing:
-                if self._has_state_dict(node.root):
+                if self._has_state_dict(node):
                     left_alone.add(node.root)
                 elif roots is None:
                     raise UserError(

@@ -134,7 +134,7 @@ def _first_batches(findings: Findings, builder: PartBuilder) -> dict[str, Any]:
 
 class _NoRun:
     def __init__(self, plan: Plan) -> None:
-        self.config = plan.config
+        self.config, self.trainer = plan.config, plan.config["trainer"]
 
     def __getattr__(self, name: str) -> Any:
         raise CannotFollow(f"it uses run.{name}, and a check has no run folder")
