@@ -320,7 +320,7 @@ def _newest_valid_checkpoint(run: RunFolder) -> Path | None:
     if damaged or (is_main and record_of(run).checkpoint is not None):
         causes = [f"{folder.name}: {damage}" for folder, damage in damaged.items()]
         raise UserError(
-            "\n  ".join([f"No checkpoint in {root} is sound:", *(causes or ["all are gone"])])
+            "\n  ".join([f"No valid checkpoint in {root}:", *(causes or ["all are gone"])])
             + "\nRestore one from a backup, or start a new run: "
             + shlex.join(["regkit", "run", str(run.config_file)])
         )

@@ -185,8 +185,9 @@ def _agreed(objects: Mapping[str, Any]) -> dict[str, float]:
     for name, value in (pair for of_rank in collectives.gather(own) for pair in of_rank.items()):
         if repr(values.setdefault(name, value)) != repr(value):
             raise UserError(
-                f"trainer.exact cannot hold: the ranks compute different values for '{name}'. Make "
-                "the object in the task's constructor, and change it only through its update()."
+                "trainer.exact is not supported when the ranks compute different values for "
+                f"'{name}'. Make the object in the task's constructor, and change it only through "
+                "its update()."
             )
     return values
 

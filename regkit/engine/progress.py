@@ -41,7 +41,7 @@ class Progress:
         self.summary |= {n: v for n, v in values.items() if not isinstance(v, str | Image)}
 
     def may_be_best(self, so_far: dict[str, float], trainer: TrainerConfig) -> bool:
-        """Of a row that hooks have yet to add to."""
+        """Return whether this row could still be the best after hooks add their metrics."""
         name = trainer.keep_best
         return name is not None and (name not in so_far or self._beats(so_far[name], name, trainer))
 

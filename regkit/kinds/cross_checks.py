@@ -181,7 +181,8 @@ def why_inexact(name: str, attribute: Callable[[str], Any]) -> str | None:
     """For a task or a dataset. The check asks its class, and the run what was built."""
     for flag, cause in _INEXACT.items():
         if attribute(flag) is True:
-            return f"trainer.exact cannot hold: {name} {cause} ({flag}). Set trainer.exact=false."
+            fix = "Set trainer.exact=false."
+            return f"trainer.exact is not supported when {name} {cause} ({flag}). {fix}"
     return None
 
 
@@ -251,7 +252,7 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
     if trainer.exact and (device in ("xla", "mps") or not _chosen(trainer).when_exact):
         key = f"device={device}" if device in ("xla", "mps") else f"strategy={trainer.strategy}"
         fix = "Set trainer.exact=false, or use the strategy ddp on the CPU or on CUDA."
-        tree.report(("trainer", "exact"), f"trainer.exact cannot hold with {key}. {fix}")
+        tree.report(("trainer", "exact"), f"trainer.exact is not supported with {key}. {fix}")
     if trainer.sync_batchnorm and (trainer.exact or device == "xla"):
         key = "exact" if trainer.exact else "device=xla"
         tree.report(("trainer", "sync_batchnorm"), f"It does not work with trainer.{key}.")

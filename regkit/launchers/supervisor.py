@@ -155,15 +155,15 @@ class _Agent(api.SimpleElasticAgent):
             if time.monotonic() > next_look:
                 next_look = time.monotonic() + 1
                 if self.rendezvous.has_lost_a_node():
-                    return self._wind_up(Ending("killed", "A node has stopped answering."))
+                    return self._stop_ranks(Ending("killed", "A node has stopped answering."))
                 ending = attempts.last_ending(self.folder)
                 if ending and ending.status == "failed":  # on another node
-                    return self._wind_up(None)
+                    return self._stop_ranks(None)
                 if not (has_asked or ending) and self._has_newcomer():
                     has_asked = True
                     self._ask_to_stop(signal.SIGUSR2, regroup=True)
             time.sleep(0.02)
-        return self._wind_up(None)
+        return self._stop_ranks(None)
 
     def _has_newcomer(self) -> bool:
         waiting = self.rendezvous.num_nodes_waiting()
@@ -175,7 +175,7 @@ class _Agent(api.SimpleElasticAgent):
         for rank in self.ranks.values():
             rank.send_signal(number)
 
-    def _wind_up(self, cause: Ending | None) -> Ending:
+    def _stop_ranks(self, cause: Ending | None) -> Ending:
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline and any(r.poll() is None for r in self.ranks.values()):
             time.sleep(0.02)

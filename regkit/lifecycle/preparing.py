@@ -116,7 +116,7 @@ def claim(folder: Path, stack: ExitStack) -> None:
         raise UserError(f"{folder} is still running. {wait}\n{error}") from None
     is_open = (folder / "run.json").exists() and Run(folder).status in ("queued", "running")
     if is_open and (job := active_job(Run(folder))) and job != world.job_id():
-        raise UserError(f"{folder} is still in SLURM's hands, as job {job}. {wait}")
+        raise UserError(f"SLURM job {job} is still active for {folder}. {wait}")
     if is_open and not job and (queued := cancel.waiting_job(Run(folder))):
         _log.warning(
             f"{show_path(folder)} was submitted as {queued}, which may still start. Whichever "

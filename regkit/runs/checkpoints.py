@@ -1,4 +1,4 @@
-"""Checkpoint folders: which exist, whether one is sound, and how one comes to exist."""
+"""Checkpoint folders: which exist, whether one is valid, and how one comes to exist."""
 
 import json
 import re

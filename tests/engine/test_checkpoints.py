@@ -85,7 +85,7 @@ def test_with_no_sound_checkpoint_it_never_starts_over():
     for folder in run.checkpoints_dir.iterdir():
         DAMAGE["flipped"](folder)
     for _ in range(2):
-        with pytest.raises(regkit.UserError, match=r"No checkpoint .* is sound"):
+        with pytest.raises(regkit.UserError, match=r"No valid checkpoint"):
             resume(run)
     shutil.rmtree(run.checkpoints_dir)
     with pytest.raises(regkit.UserError, match="all are gone"):

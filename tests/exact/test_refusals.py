@@ -1,4 +1,4 @@
-"""What `trainer.exact` cannot hold is named."""
+"""What `trainer.exact` does not support is named."""
 
 import pytest
 from support import add_parts, check, cli, mistakes, train, train_by_cli
@@ -20,7 +20,7 @@ def test_the_check_gives_a_micro_batch_size_that_fits():
     "key", ["strategy=fsdp", "strategy=deepspeed", "strategy=accelerate", "device=xla"]
 )
 def test_other_strategies(key):
-    assert f"cannot hold with {key}" in mistakes(*EXACT, f"trainer.{key}")["trainer.exact"]
+    assert f"not supported with {key}" in mistakes(*EXACT, f"trainer.{key}")["trainer.exact"]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_model_that_changes_in_its_forward_pass(layer, forward, named):
                 return super().forward(rows)
         """
     )
-    with pytest.raises(regkit.UserError, match=f"trainer.exact cannot hold.*{named}"):
+    with pytest.raises(regkit.UserError, match=f"trainer.exact is not supported.*{named}"):
         train(*EXACT, "model={_name_:changing}", out="out")
     assert regkit.Run("out").read_record()["attempts"][-1]["ended"]["step"] == 1
 

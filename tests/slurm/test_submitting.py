@@ -41,7 +41,7 @@ def test_requeued_twice_across_two_nodes_on_the_code_as_submitted():
     job = job_of("out")
     assert f"Submitted job {job}.\nLog: out/logs/output.log" in output
     assert re.search(rf"out +queued +0 +{job}", cli("runs", "."))
-    assert "still in SLURM's hands" in cli("resume", "out", expect=2)
+    assert "is still active" in cli("resume", "out", expect=2)
     for file in ("lab/__init__.py", "parts.py", "exp.yaml"):
         write(file, "broken {")
     call(["scontrol", "release", job])

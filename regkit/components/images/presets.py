@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from regkit.components.images import geometry
 from regkit.components.images.files import to_rgb
 from regkit.components.images.forms import ImageTransform, Interpolation
-from regkit.components.images.values import Deviations, Normalize, WeightedMeans
+from regkit.components.images.values import ChannelMeans, Deviations, Normalize
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -22,14 +22,14 @@ class _Preset(ImageTransform):
     train: bool = False
     scale: tuple[geometry.Share, geometry.Share] = (0.9, 1.0)
     interpolation: Interpolation = "bicubic"
-    mean: WeightedMeans = (0.48145466, 0.4578275, 0.40821073)
+    mean: ChannelMeans = (0.48145466, 0.4578275, 0.40821073)
     std: Deviations = (0.26862954, 0.26130258, 0.27577711)
 
     CROPPED_TO: ClassVar[float | None] = None
     """The share of the shorter side that evaluation keeps. None squeezes all into a square."""
 
     @staticmethod
-    def check_arguments(scale: tuple[float, float], mean: WeightedMeans, std: Deviations) -> None:
+    def check_arguments(scale: tuple[float, float], mean: ChannelMeans, std: Deviations) -> None:
         Normalize.check_arguments(mean, std)
         geometry.check_ranges(scale=scale)
 
@@ -63,7 +63,7 @@ class Siglip(_Preset):
     """SigLIP's preprocessing: the whole picture as a square or, with `train`, a random crop."""
 
     interpolation: Interpolation = "bilinear"
-    mean: WeightedMeans = 0.5
+    mean: ChannelMeans = 0.5
     std: Deviations = 0.5
 
 
@@ -71,7 +71,7 @@ class Siglip(_Preset):
 class Imagenet(_Preset):
     """ResNet's preprocessing: 7/8 of the middle square or, with `train`, a random crop."""
 
-    mean: WeightedMeans = (0.485, 0.456, 0.406)
+    mean: ChannelMeans = (0.485, 0.456, 0.406)
     std: Deviations = (0.229, 0.224, 0.225)
 
     CROPPED_TO = 0.875

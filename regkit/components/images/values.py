@@ -16,7 +16,7 @@ from regkit.components.images.forms import ImageTransform, as_tensor, need_pillo
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-WeightedMeans = float | tuple[float, ...]
+ChannelMeans = float | tuple[float, ...]
 Deviations = PositiveFloat | tuple[PositiveFloat, ...]
 
 
@@ -40,11 +40,11 @@ class ToTensor(ImageTransform):
 class Normalize(ImageTransform):
     """(value - mean) / std as a tensor, for values in 0..1. Give one number, or one a channel."""
 
-    mean: WeightedMeans
+    mean: ChannelMeans
     std: Deviations
 
     @staticmethod
-    def check_arguments(mean: WeightedMeans, std: Deviations) -> None:
+    def check_arguments(mean: ChannelMeans, std: Deviations) -> None:
         need_pillow()
         if len({len(each) for each in (mean, std) if isinstance(each, tuple)} - {1}) > 1:
             raise ValueError("mean and std differ in length. Give one number, or one a channel.")

@@ -15,7 +15,11 @@ from regkit.components.lightning.data import FromLoader
 from regkit.components.lightning.logs import Logs, size_of
 from regkit.components.lightning.optimization import configured
 from regkit.components.lightning.trainer import Trainer
-from regkit.components.lightning.unheeded import overrides, unheeded_hooks, unheeded_settings
+from regkit.components.lightning.unsupported_hooks import (
+    overrides,
+    unsupported_hooks,
+    unsupported_settings,
+)
 
 _USUAL_LOSS = re.compile(r"((val|valid|validation|test)[_/])?loss")
 _TRANSFERS = ("on_before_batch_transfer", "on_after_batch_transfer")
@@ -254,7 +258,7 @@ def _check(model: Any, data: Data, config: dict[str, Any]) -> list[str]:
         raise UserError(
             f"The job 'lightning' takes a LightningModule, not a {type(model).__name__}."
         )
-    notes, modules = list(unheeded_hooks(model, _CALLED)), {}
+    notes, modules = list(unsupported_hooks(model, _CALLED)), {}
     for split, method in {
         "train": "training_step",
         "val": "validation_step",
@@ -272,7 +276,7 @@ def _check(model: Any, data: Data, config: dict[str, Any]) -> list[str]:
         elif isinstance(dataset, FromLoader):
             module, loader = dataset.origin()
             modules[id(module)] = module
-            notes += unheeded_settings(f"data.{split}", loader, config)
+            notes += unsupported_settings(f"data.{split}", loader, config)
     batch, micro = (config["trainer"][key] for key in ("batch_size", "micro_batch_size"))
     accumulates = (micro or batch) * dist.world_size() < batch
     if accumulates and overrides(model, "on_train_batch_end"):
@@ -282,7 +286,9 @@ def _check(model: Any, data: Data, config: dict[str, Any]) -> list[str]:
             "on_after_backward sees this rank's gradients so far, not yet the step's mean. "
             "For that, use a hook's before_update, or trainer.clip_grad_norm."
         )
-    return notes + [n for each in modules.values() for n in unheeded_hooks(each, _CALLED_ON_DATA)]
+    return notes + [
+        n for each in modules.values() for n in unsupported_hooks(each, _CALLED_ON_DATA)
+    ]
 
 
 def lightning(loop: Loop, model: Any, data: Data, run: Any) -> None:

@@ -23,8 +23,8 @@ from regkit.components.tables.columns import (
     numbers_of,
 )
 from regkit.components.tables.guessing import (
+    AmbiguousColumn,
     Choices,
-    Doubt,
     Fill,
     is_numeric,
     refusal,
@@ -165,14 +165,14 @@ def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
     # A run with checkpoints goes on as it began, since a resume cannot change its columns.
     learnt = binding_note(_note_name(target_names[0]))
 
-    def decide(name: str) -> Column | list[Doubt]:
-        is_target, fill, doubts = name in target_names, fills.get(name), []
+    def decide(name: str) -> Column | list[AmbiguousColumn]:
+        is_target, fill, ambiguous = name in target_names, fills.get(name), []
         if name in cells.table.unnamed and choices.features is None and not is_target:
             message = (
                 f"In {cells.table.file}, {name} has values and no header, as a saved index does. "
                 f"Name it, or leave it out: ignore: [{name}]."
             )
-            return [Doubt(message, name, "ignore")]
+            return [AmbiguousColumn(message, name, "ignore")]
         is_number, is_stated = name in numeric, name in numeric or name in categorical
         try:
             is_number = (
@@ -180,14 +180,14 @@ def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
                 if is_stated
                 else is_numeric(cells, name, is_target, guards_text=not learnt)
             )
-        except Doubt as doubt:
-            doubts.append(doubt)
-        is_kept = not is_target and all(each.choice != "ignore" for each in doubts)
+        except AmbiguousColumn as problem:
+            ambiguous.append(problem)
+        is_kept = not is_target and all(each.choice != "ignore" for each in ambiguous)
         if is_kept and fill is None and (gap := _first_gap(cells, name, is_number)) is not None:
             message = describe_gap(cells, name, gap, False, "median" if is_number else "mode")
-            doubts.append(Doubt(message, name, "fill"))
-        if doubts or not is_number:
-            return doubts or _categorical(cells, name, rows, fill)
+            ambiguous.append(AmbiguousColumn(message, name, "fill"))
+        if ambiguous or not is_number:
+            return ambiguous or _categorical(cells, name, rows, fill)
         if is_target:
             return _numeric(cells, name, rows, None, "standard" if choices.scale_target else "none")
         if not (is_stated or choices.features):
@@ -199,8 +199,8 @@ def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
         return column
 
     decided = in_threads(decide, [*feature_names, *target_names])
-    if doubts := [doubt for each in decided if isinstance(each, list) for doubt in each]:
-        raise refusal(doubts, choices)
+    if ambiguous := [problem for each in decided if isinstance(each, list) for problem in each]:
+        raise refusal(ambiguous, choices)
     features, targets = decided[: len(feature_names)], decided[len(feature_names) :]
     classes = _classes(cells, targets, choices.scale_target)
     return Fitted(features, targets, classes, sorted(cells.missing - {""}))

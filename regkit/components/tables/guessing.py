@@ -1,4 +1,4 @@
-"""Works out whether a column holds numbers or categories, and names all that are in doubt."""
+"""Works out whether a column holds numbers or categories, and names all that are ambiguous."""
 
 import json
 import logging
@@ -40,7 +40,7 @@ class Choices:
     scale_target: bool
 
 
-class Doubt(UserError):
+class AmbiguousColumn(UserError):
     """A column that needs a decision, with the likeliest one."""
 
     def __init__(
@@ -75,11 +75,11 @@ def _real_text(cells: Cells, name: str, texts: list[str]) -> str | None:
 
 
 def is_numeric(cells: Cells, name: str, is_target: bool, guards_text: bool) -> bool:
-    """Raises a `Doubt` where a guess could be wrong."""
+    """Raises `AmbiguousColumn` where a guess could be wrong."""
 
-    def unsure(cell: str, why: str, other: str = "", is_useless: bool = False) -> Doubt:
+    def unsure(cell: str, why: str, other: str = "", is_useless: bool = False) -> AmbiguousColumn:
         ignore = "" if is_target else f" To leave it out: ignore: [{name}]."
-        return Doubt(
+        return AmbiguousColumn(
             f"{cells.first(name, cell)}: '{cell}' {why}. {other}To read the column as categories, "
             f"as written: categorical: [{name}].{ignore}",
             name,
@@ -103,7 +103,7 @@ def is_numeric(cells: Cells, name: str, is_target: bool, guards_text: bool) -> b
         return True
     if not (distinct := cells.distinct(name)):
         message = f"Column '{name}' of {cells.table.file} has no values: ignore: [{name}]."
-        raise UserError(message) if is_target else Doubt(message, name, "ignore")
+        raise UserError(message) if is_target else AmbiguousColumn(message, name, "ignore")
     if 2 * sum(bool(_QUANTITY.fullmatch(cell)) for cell in distinct) > len(distinct):
         example = next(filter(_QUANTITY.fullmatch, distinct))
         why = "looks like an amount or a date"
@@ -132,10 +132,10 @@ def _listed(names: Sequence[str]) -> str:
     return f"[{','.join(quoted)}]"
 
 
-def refusal(doubts: list[Doubt], choices: Choices) -> UserError:
+def refusal(ambiguous: list[AmbiguousColumn], choices: Choices) -> UserError:
     """With an override that makes the likeliest choice for each."""
     named = {
-        key: [each.name for each in doubts if each.choice == key]
+        key: [each.name for each in ambiguous if each.choice == key]
         for key in ("ignore", "categorical", "fill")
     }
     settings = {
@@ -153,8 +153,8 @@ def refusal(doubts: list[Doubt], choices: Choices) -> UserError:
     elif named["fill"]:
         settings["fill"] = "median"
     override = "data.train={" + ",".join(f"{key}:{each}" for key, each in settings.items()) + "}"
-    messages = list(map(str, doubts))
-    count = len({each.name for each in doubts})
+    messages = list(map(str, ambiguous))
+    count = len({each.name for each in ambiguous})
     lines = [f"{count} columns need a decision:"] * (count > 1)
     lines += [f"{'  ' * (count > 1)}{message}" for message in messages[:_MOST_SHOWN]]
     lines += [f"  and {len(messages) - _MOST_SHOWN} more"] * (len(messages) > _MOST_SHOWN)

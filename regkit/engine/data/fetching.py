@@ -68,7 +68,7 @@ def _collate_of(dataset: Any) -> Any:
     return collate
 
 
-def mark_of(samples: Any) -> str:
+def fingerprint_of(samples: Any) -> str:
     """A fingerprint for comparing readers. What has none is not compared."""
     try:
         return fingerprint(samples)

@@ -13,7 +13,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypedDict
 
-from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, log_again, mark_of
+from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, fingerprint_of, log_again
 from regkit.engine.holdings import has_methods
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
@@ -238,9 +238,9 @@ class StepStream(_Stream):
             samples = self._samples_of(number, position)
             # Before collate, which may change a sample in place.
             if marks and position == self.read_by_me[0]:
-                ends.append(mark_of(samples[0]))
+                ends.append(fingerprint_of(samples[0]))
             if marks and position == self.read_by_me[-1]:
-                ends.append(mark_of(samples[-1]))
+                ends.append(fingerprint_of(samples[-1]))
             if position in keep:
                 batches.append(self._collate(samples, number, position))
         self.next_number, self._mark = number + self.shares, "".join(ends)
@@ -286,7 +286,7 @@ class EvalStream(_Stream):
             with collecting() if each < number else nullcontext():
                 samples = self._seeded_samples(len(chunk), chunk.start, each)
             if samples and self.first_sample is None:
-                self.first_sample = mark_of([samples[0], samples[-1]])
+                self.first_sample = fingerprint_of([samples[0], samples[-1]])
         self.next_number = number + 1
         own, loaded = self.layout.share(number, samples)
         if not own:

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from regkit.debug import breakpoints, timing
 from regkit.debug.hashing import fingerprint
 from regkit.debug.installing import install_builtins
-from regkit.engine.data.fetching import Loaded, Reader, is_stream, mark_of
+from regkit.engine.data.fetching import Loaded, Reader, fingerprint_of, is_stream
 from regkit.engine.data.forks import unshare_files
 from regkit.engine.data.sending import Sender
 from regkit.engine.data.streams import state_of
@@ -182,7 +182,7 @@ class _ReadingTwice:
         dataset, label = self.fetcher.dataset, self.fetcher.label
         first = self.reader.read(number)
         assert first
-        mark, state = mark_of(first.batches), fingerprint(state_of(dataset))
+        mark, state = fingerprint_of(first.batches), fingerprint(state_of(dataset))
         watch = Watch(label, dataset)
         second = self.reader.read(number)
         assert second
@@ -192,7 +192,7 @@ class _ReadingTwice:
                 "checkpoint sees it. Use trainer.workers=0, or make __getitem__ depend on its "
                 "index alone."
             )
-        return Loaded([first.batches, mark == mark_of(second.batches), watch.changes()], 0)
+        return Loaded([first.batches, mark == fingerprint_of(second.batches), watch.changes()], 0)
 
 
 def _compare_with_own(reader: Reader, number: int, loaded: Loaded) -> None:
@@ -205,11 +205,11 @@ def _compare_with_own(reader: Reader, number: int, loaded: Loaded) -> None:
         once = _RoundRobin(_ReadingTwice(reader), range(number, number + 1), may_split=False)
         with closing(_from_workers(once, 1, is_pinned=False)) as items:
             batches, repeats, changed = next(items).batches
-        return mark_of(batches), repeats, changed
+        return fingerprint_of(batches), repeats, changed
 
     label = reader.fetcher.label
     own, repeats, changed = read_own()
-    if repeats and own == mark_of(loaded.batches):
+    if repeats and own == fingerprint_of(loaded.batches):
         return
     if changed and not repeats:
         names = ", ".join(changed[:3])

@@ -31,8 +31,8 @@ def momentum_fixed(while_true: Callable[[], bool]) -> AbstractContextManager[Non
     def set_attribute(layer: Any, name: str, value: Any) -> None:
         if name == "momentum" and vars(layer).get(name, value) != value and while_true():
             raise UserError(
-                "trainer.exact cannot hold: a BatchNorm's momentum changes inside `for batch in "
-                "step`. Change it between passes, or set trainer.exact=false."
+                "trainer.exact is not supported when a BatchNorm's momentum changes inside `for "
+                "batch in step`. Change it between passes, or set trainer.exact=false."
             )
         super(BatchNorm, layer).__setattr__(name, value)
 
@@ -73,8 +73,9 @@ class RunningStatistics:
         for path, moved, is_counted in zip(self._paths, means, counts, strict=True):
             if moved.any() and not is_counted:
                 raise UserError(
-                    f"trainer.exact cannot hold: {path} updates its statistics without counting. "
-                    "Have it add 1 to num_batches_tracked each time, or set trainer.exact=false."
+                    f"trainer.exact is not supported when {path} updates its statistics without "
+                    "counting. Have it add 1 to num_batches_tracked each time, or set "
+                    "trainer.exact=false."
                 )
 
     def apply_in_order(self, layout: BatchLayout) -> None:

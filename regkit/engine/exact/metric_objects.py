@@ -71,9 +71,9 @@ class MetricObjects:
             self.calls.append(Call(batch, path, method, arguments))
         elif not any(call[:3] == (batch, path, "reset") for call in self.calls):
             raise UserError(
-                f"trainer.exact cannot hold: {path}.compute() is called inside a batch, where it "
-                "would depend on the batches that this rank has seen. Return the object in "
-                "Output.metrics, or reset() it at the start of the batch."
+                f"trainer.exact is not supported when {path}.compute() is called inside a batch, "
+                "where it would depend on the batches that this rank has seen. Return the object "
+                "in Output.metrics, or reset() it at the start of the batch."
             )
         result = getattr(scratch, method)(*args, **kwargs)
         if hasattr(scratch, "_forward_cache"):  # where a LightningModule's log finds the value

@@ -59,6 +59,6 @@ class WriteGuard:
 
 def _refusal(path: str, name: str) -> UserError:
     return UserError(
-        f"trainer.exact cannot hold: a micro-batch changes {path}.{name}, and each rank would "
-        "change its own copy. Change it once a step, in a hook, or set trainer.exact=false."
+        f"trainer.exact is not supported when a micro-batch changes {path}.{name}, and each rank "
+        "would change its own copy. Change it once a step, in a hook, or set trainer.exact=false."
     )

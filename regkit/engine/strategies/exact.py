@@ -27,7 +27,7 @@ from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 from regkit.runtime.torch_private.optim import failing_at_recompile_limit
 
-_CANNOT = "trainer.exact cannot hold: "
+_CANNOT = "trainer.exact is not supported when "
 _LOOP = "`for batch in step`"
 _COLLECTIVE = (
     f"{_CANNOT}a collective is called inside a batch, so its result would depend on the number of "

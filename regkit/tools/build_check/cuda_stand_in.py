@@ -93,13 +93,21 @@ ANSWERS: dict[str, Callable[..., Any]] = {
 
 GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
 # Told of a GPU, these would go on to call the driver.
-_TOLD_THE_TRUTH = ("torch", "regkit", "transformers", "peft", "accelerate", "deepspeed", "triton")
+_UNPATCHED_PACKAGES = (
+    "torch",
+    "regkit",
+    "transformers",
+    "peft",
+    "accelerate",
+    "deepspeed",
+    "triton",
+)
 _TAKE_A_DEVICE = (Tensor.to, PARSE_TO)
 _TYPED = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
-def believes_in_gpu(frame: FrameType) -> bool:
-    return package_of(frame) not in _TOLD_THE_TRUTH
+def sees_fake_gpu(frame: FrameType) -> bool:
+    return package_of(frame) not in _UNPATCHED_PACKAGES
 
 
 def _is_cuda(device: Any) -> bool:
@@ -144,7 +152,7 @@ class StandIn(TorchFunctionMode):
         def answered(*args: Any, **kwargs: Any) -> Any:
             if not self.is_on:  # kept by a module that was imported meanwhile
                 return original(*args, **kwargs)
-            if believes_in_gpu(caller()):
+            if sees_fake_gpu(caller()):
                 self.note(name not in (*WITHOUT_A_GPU, "empty_cache"))
             elif name in WITHOUT_A_GPU:
                 return WITHOUT_A_GPU[name]
@@ -152,7 +160,7 @@ class StandIn(TorchFunctionMode):
 
         class Answering(type):
             def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-                if stand_in.is_on and believes_in_gpu(caller()) and answer is ANSWERS.get(name):
+                if stand_in.is_on and sees_fake_gpu(caller()) and answer is ANSWERS.get(name):
                     stand_in.note(name != "Event")
                 return (answer if stand_in.is_on else original)(*args, **kwargs)
 

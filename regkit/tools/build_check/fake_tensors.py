@@ -14,7 +14,7 @@ from regkit.runtime.cuda_guard import CudaRefusedError
 from regkit.runtime.patching import patched
 from regkit.runtime.torch_private.dispatch import fake_tensor
 from regkit.runtime.torch_private.modules import wrapping_trunc_normal
-from regkit.tools.build_check.cuda_stand_in import GPU, believes_in_gpu
+from regkit.tools.build_check.cuda_stand_in import GPU, sees_fake_gpu
 from regkit.tools.build_check.real_values import NEEDS_VALUES, CannotFollow, RealValues, for_real
 
 _READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
@@ -81,7 +81,7 @@ def _convert_in_place(parameter: Tensor, converted: Tensor) -> None:
 def _seeming_on_gpu(name: str, answer: Any) -> property:
     true = getattr(fake_tensor.FakeTensor, name)
     return property(
-        lambda tensor: answer if believes_in_gpu(caller()) else true.__get__(tensor),
+        lambda tensor: answer if sees_fake_gpu(caller()) else true.__get__(tensor),
         getattr(true, "fset", None),
     )
 

@@ -30,7 +30,7 @@ def overrides(part: Any, name: str) -> bool:
     return any(name in vars(kind) and not is_lightnings(kind) for kind in type(part).__mro__)
 
 
-def unheeded_hooks(part: Any, called: set[str]) -> Iterator[str]:
+def unsupported_hooks(part: Any, called: set[str]) -> Iterator[str]:
     known = {name for kind in type(part).__mro__ if is_lightnings(kind) for name in vars(kind)}
     for name in sorted(known - called):
         if (name.startswith("on_") or name in _OWN_HOOKS) and overrides(part, name):
@@ -38,7 +38,7 @@ def unheeded_hooks(part: Any, called: set[str]) -> Iterator[str]:
             yield f"{type(part).__name__}.{name} is never called.{instead}"
 
 
-def unheeded_settings(key: str, loader: Any, config: dict[str, Any]) -> Iterator[str]:
+def unsupported_settings(key: str, loader: Any, config: dict[str, Any]) -> Iterator[str]:
     """Lightning's batch size is one rank's, and regkit's a whole step's."""
     is_train, sampler, trainer = key == "data.train", loader.sampler, config["trainer"]
     shuffles = config["data"]["sampler"]["_name_"] == "shuffle"
