@@ -198,7 +198,8 @@ class Resolver:
         """The secrets that `saved` has put in the place of text that was given as it is."""
         self._hydra = tree.hydra or HydraValues()
         point_at_vars(tree)
-        self._written = tree.branch(())
+        self.written = tree.branch(())
+        """The tree as it was before anything was resolved."""
         self._resolved: set[Key] = set()
         self._config: Any = None
         self._counter = SizeCounter(tree.limits, "interpolations")
@@ -207,7 +208,7 @@ class Resolver:
         for key, value in walk(self.tree.get(within), within):
             if value == MISSING:
                 self._break(key, f"This needs a value. Give one, such as {dotted(key)}=...")
-        waiting = _interpolations(self._written, within)
+        waiting = _interpolations(self.written, within)
         if waiting and self._config is None:
             self._config = self._create()
         self._resolve_all(waiting)
@@ -217,13 +218,13 @@ class Resolver:
             if key not in self._resolved:
                 self._resolved.add(key)
                 # What it refers to comes first, so that a random resolver is asked once.
-                for target in self._written.references_at(key) if depth < _LONGEST_CHAIN else ():
-                    self._resolve_all(_interpolations(self._written, target), depth + 1)
+                for target in self.written.references_at(key) if depth < _LONGEST_CHAIN else ():
+                    self._resolve_all(_interpolations(self.written, target), depth + 1)
                 self._resolve(key, text)
 
     def _create(self) -> Any:
         setup_globals()  # ${now:...} and Hydra's other resolvers
-        usable = self._written.branch(())
+        usable = self.written.branch(())
         self._counter.add_all(usable.origin(()), usable.data)
         for key, value in walk(usable.data):
             if isinstance(value, str) and "${" in value:
@@ -298,7 +299,7 @@ class Resolver:
 
     def _naming_variables(self, key: Key, text: str) -> str:
         """Spell out each reference to a key that is one variable, so that this key is checked."""
-        for target in self._written.references_at(key):
+        for target in self.written.references_at(key):
             if secrets.INTERPOLATION.fullmatch(saved := self.unresolved.get(target, "")):
                 text = text.replace(f"${{{dotted(target)}}}", saved)
         return text
@@ -341,12 +342,12 @@ class Resolver:
         """`root: ${vars.root}` is relative to where `vars.root` was given."""
         for _ in range(_LONGEST_CHAIN):
             for length in range(1, len(key) + 1):
-                if (target := self._written.reference_at(key[:length])) is not None:
+                if (target := self.written.reference_at(key[:length])) is not None:
                     key = (*target, *key[length:])
                     break
             else:
                 break
-        return self._written.origin(key)
+        return self.written.origin(key)
 
     def _explain(self, text: str, error: BaseException) -> str:
         message = f"{text} cannot be resolved: {_first_line(error)}."
@@ -357,7 +358,7 @@ class Resolver:
             )
         absent = re.search(r"Interpolation key '(.+)' not found", message)
         if absent and len(self.tree.problems) < MOST_SHOWN:
-            keys = [dotted(key) for key, _ in walk(self._written.data)]
+            keys = [dotted(key) for key, _ in walk(self.written.data)]
             if matches := near_matches(absent[1], keys):
                 message += f" Did you mean ${{{matches[0]}}}?"
         return message

@@ -27,7 +27,7 @@ from regkit.kinds.cross_checks import (
 from regkit.kinds.declarations import near_misses
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DataConfig, DebugConfig, ExperimentConfig, TrainerConfig
-from regkit.kinds.sources import inherit_settings
+from regkit.kinds.sources import report_replaced_model, with_source_settings
 from regkit.registry import plugins
 from regkit.registry.errors import UserError
 from regkit.registry.mixin import find_entry
@@ -140,7 +140,7 @@ def check_tree(tree: Tree, processes: int | None = None) -> Plan:
     return _check(tree, load_plugins(tree), processes)
 
 
-def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None) -> Plan:
+def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None, inherits: bool = True) -> Plan:
     resolver, located, all_loaded = loaded
     follows_length = {
         dotted(key): value[2:-1]
@@ -150,10 +150,9 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None) -> Plan:
     resolver.resolve()
     checker = Checker(tree, trust_names=not all_loaded)
     checked, plain = checker.check(ExperimentConfig)
-    if not tree.problems and inherit_settings(checked.arguments, plain, resolver):
-        checker = Checker(tree)
-        checked, plain = checker.check(ExperimentConfig)
     parts = checked.arguments
+    if inherits and not tree.problems and (whole := with_source_settings(parts, plain, resolver)):
+        return _check(whole, load_plugins(whole), processes, inherits=False)
     known = {key: signature_of(each).arguments for key, each in _SECTIONS.items()}
     explained = explain_foreign_keys(tree, known)
     cross_check(parts, tree, processes)
@@ -168,6 +167,8 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None) -> Plan:
         )
     for part, entry in _registered(parts):
         if entry.replaces_built_in:
+            if part.key[0] == "model" and entry.loaded_by_regkit and located:
+                report_replaced_model(parts, part, tree)
             logging.getLogger(__name__).info(
                 f"{dotted(part.key)}: '{part.name}' from {entry.site} replaces the built-in part.",
                 extra=FILE_ONLY if active.folder() else None,  # the launch has shown it

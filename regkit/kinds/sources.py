@@ -1,18 +1,21 @@
 """Finds the runs that an experiment takes weights from, and fills its config in from theirs."""
 
+import json
 import logging
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from regkit.config.component import Component, FromData, nested
 from regkit.config.differences import Difference, differences
+from regkit.config.environment import CHECKS
 from regkit.config.interpolation import Resolver
 from regkit.config.live import is_live
-from regkit.config.problems import Key, Origin
+from regkit.config.problems import Key, Origin, dotted
 from regkit.config.signatures import declared
 from regkit.config.tree import Tree, names_component, walk
 from regkit.kinds.contracts import Job
@@ -24,6 +27,8 @@ from regkit.runs.weights import run_of_weights
 
 SELECTORS = ("split", "subset", "part", "phase", "mode", "train", "is_train")
 """The arguments by which a dataset may choose one side of a split."""
+PLACES = ("path", "root", "files", "file", "folder", "source", "name")
+"""The arguments by which a dataset may say which data it reads."""
 _ALWAYS_SPLITS = re.compile(r"folds?|stratify|split_\w+|(val|valid|validation|test)_(size|frac\w*)")
 _MAY_SPLIT = re.compile(r"(\w+_)?(seed|random_state|folds?|frac|fraction|ratio|val|holdout)(_\w+)?")
 _NAME_FIRST_WEIGHTS = ("source", "model_type", "revision", "pretrained")
@@ -44,16 +49,17 @@ class Source(NamedTuple):
 
 
 def sources_of(parts: dict[str, Any]) -> list[Source]:
-    """Return the run that the job scores, or else the runs that the model starts from."""
+    """Return the run that the job scores, or else those that the model and a teacher start from."""
     job = parts["job"]
     if not takes_steps(job) and isinstance(job.arguments.get("source"), Path):
         readers = [job]
     else:
         readers = [
             part
-            for part in nested([parts["init"], parts["model"]])
+            for part in nested([parts["init"], parts["model"], parts["task"]])
             if isinstance(part, Component) and not part.arguments.get("weights_only")
-            if declared(part, "loads_weights") or declared(part, "builds_without_init")
+            if declared(part, "loads_weights")
+            or (declared(part, "builds_without_init") and part.key[0] != "task")
         ]
     return [
         Source(run, part)
@@ -74,33 +80,232 @@ def split_arguments(dataset: dict[str, Any]) -> list[str]:
     ]
 
 
-def inherit_settings(parts: dict[str, Any], plain: dict[str, Any], resolver: Resolver) -> bool:
-    """Put the source run's settings into the resolver's tree. Return whether that changed it."""
-    if not (sources := sources_of(parts)):
-        return False
-    source, tree = sources[0], resolver.tree
-    config = resolver.saved(plain)
-    theirs = _with_local_paths(source.run.config, config)
-    changes = list(differences(theirs, config))
-    if declared(source.part, "loads_source"):
-        taken = list(_for_scoring(source, parts, changes, tree))
-        may_edit = not any(
-            key[:1] == ("vars",) and at.is_override for key, at in tree.origins.items()
+def with_source_settings(
+    parts: dict[str, Any], plain: dict[str, Any], resolver: Resolver
+) -> Tree | None:
+    """Return the config as it was written, with the source run's settings in it, if it lacks any.
+
+    The result has to be resolved again, so that interpolations follow those settings.
+    """
+    sources = sources_of(parts)
+    if not sources or _is_stored(resolver.written, sources[0]):
+        return None
+    source, comparison = sources[0], _Comparison(sources[0], plain, resolver)
+    scores = declared(source.part, "loads_source")
+    keys = dict.fromkeys(comparison.for_scoring(parts) if scores else comparison.for_tuning())
+    if not keys or resolver.tree.problems:
+        return None
+    written, theirs = resolver.written.branch(()), comparison.theirs
+    tree = replace(resolver.tree, data=written.data, origins=written.origins, problems=[])
+    for key in keys:
+        origin = tree.origin(key) if key[0] == "vars" else Origin.in_file(source.run.config_file)
+        tree.make_parents(key, origin)
+        tree.put(key, Tree.of(theirs.get(key), origin))
+        if key[1:] and not _is_written(theirs, key):
+            del tree.get(key[:-1])[key[-1]]
+    tree.environment = (theirs.get((CHECKS,)) or {}) | tree.environment
+    taken = (each for each in comparison.changes if _is_under(each.key, keys))
+    shown = "".join(f"\n  {Difference(each.key, each.new, each.old)}" for each in taken)
+    _log.info(f"Taken from {show_path(source.run.dir)}:{shown}")
+    return tree
+
+
+def report_replaced_model(parts: dict[str, Any], part: Component, tree: Tree) -> None:
+    """Refuse to score a run that had no plugins with a plugin's model of a built-in name."""
+    for source in sources_of(parts):
+        if source.is_scored and not source.run.config["plugins"]:
+            run = show_path(source.run.dir)
+            tree.report(
+                part.key,
+                f"{run} had the built-in '{part.name}', which a plugin replaces here. Give "
+                f"{run}/config.yaml as the experiment.",
+            )
+
+
+def _is_stored(tree: Tree, source: Source) -> bool:
+    """Return whether this is a run's config.yaml, which has taken the source's settings before."""
+    origin = tree.origin(("job", "source") if source.is_scored else ("model",))
+    return not origin.is_override and (origin.folder / "run.json").exists()
+
+
+class _Comparison:
+    """Compares a config with its source run's, and chooses the keys to take from that."""
+
+    def __init__(self, source: Source, plain: dict[str, Any], resolver: Resolver) -> None:
+        self.source, self.written, self.resolved = source, resolver.written, resolver.tree
+        self.ours = Tree(resolver.saved(plain), {})
+        self.theirs = Tree(_with_local_paths(source.run.config, self.ours.data), {})
+        self.changes = list(differences(self.theirs.data, self.ours.data))
+        self.other_data = [each.key for each in self.changes if _names_other_data(each)]
+
+    def for_tuning(self) -> Iterator[Key]:
+        """Yield the arguments of the model and of a split that the config leaves out."""
+        for key in map(self._argument, self.changes):
+            parent, old = self.ours.get(key[:-1]), self.theirs.get(key)
+            if _is_written(self.resolved, key) or not (
+                names_component(parent) and key[-1] in parent
+            ):
+                continue
+            if key[0] == "model" and self.source.part.key[0] == "init":
+                is_from_data = any(at[-1:] == ("_from_",) for at, _ in walk(old))
+                yield from [key] * (not is_from_data and key[-1] not in _NAME_FIRST_WEIGHTS)
+            elif key[0] == "data" and key[-1] in split_arguments(parent) and not self.other_data:
+                yield from [key] * _training_has(self.theirs, key)
+
+    def for_scoring(self, parts: dict[str, Any]) -> Iterator[Key]:
+        """Yield all that the source was trained with, apart from what this command asks for."""
+        fixed = list(self._fixed(parts))
+        keys = [key for key in fixed if any(_is_under(e.key, [key]) for e in self.changes)]
+        for change in self.changes:
+            key = self._argument(change)
+            if _is_under(key, fixed):
+                self._refuse_override(change)
+            elif key[0] == "task":
+                keys += [key] * self._takes_task(key)
+            elif key[0] == "data" and key[1] in SPLITS:
+                keys += [key] * self._takes_data(key)
+        yield from keys
+        # Other keys may use the same variables. Those that name held-out data stay.
+        used = {at for key in keys for at in _reached(self.written, key)}
+        used -= {at for k in self.other_data if k not in keys for at in _reached(self.written, k)}
+        variables = (each.key for each in self.changes if each.key[0] == "vars")
+        yield from (
+            key
+            for key in variables
+            if key in used and _is_written(self.theirs, key) and not self._is_overridden(key)
         )
-    elif (tree.origin(("model",)).folder / "run.json").exists():
-        return False  # a stored config, which is complete
-    else:
-        taken, may_edit = list(_for_tuning(source, changes, config, tree)), False
-    taken += [
-        change
-        for change in _moved_splits(changes, theirs)
-        if not _is_written(tree, change.key) or (may_edit and not _is_override(tree, change.key))
-    ]
-    for change in taken:
-        _take(change, theirs, Origin.in_file(source.run.config_file), resolver)
-    if shown := [f"\n  {Difference(each.key, each.new, each.old)}" for each in taken]:
-        _log.info(f"Taken from {show_path(source.run.dir)}:{''.join(shown)}")
-    return bool(taken) and not tree.problems
+        ours = self.ours.get(("plugins",))
+        names = {os.path.basename(each) for each in ours}
+        if lacking := [p for p in self.theirs.data["plugins"] if _is_lacking(p, names)]:
+            self.theirs.data["plugins"] = [*lacking, *ours]
+            yield ("plugins",)
+
+    def _fixed(self, parts: dict[str, Any]) -> Iterator[Key]:
+        """Yield the keys that shape the model, which may not differ from the source's."""
+        theirs, init = self.theirs.data, self.resolved.get(("init",))
+        yield from [("model",)] * (theirs["model"] is not None)  # or its job has made its own
+        schemes = walk([theirs["init"], self.ours.get(("init",))])
+        names = {node.get("_name_") for _, node in schemes if names_component(node)}
+        if names - _KEEP_THE_STRUCTURE and not (init is None and self._is_overridden(("init",))):
+            yield ("init",)
+        read = {each.source for each in nested(parts) if isinstance(each, FromData)}
+        unknown = read - known_values(self.source.run).keys() - {"data.train.fitted"}
+        if theirs["data"]["train"] and any(each.startswith("data.train") for each in unknown):
+            yield ("data", "train")  # to give the same values again
+
+    def _refuse_override(self, change: Difference) -> None:
+        is_part = names_component(change.new)
+        if self._is_overridden((*change.key, "_name_") if is_part else change.key):
+            shown = show_path(self.source.run.dir)
+            init = shlex.quote(f"init={{_name_:pretrained,source:{shown}}}")
+            self.resolved.report(
+                change.key,
+                f"{shown} was trained with another value ({change}), so the scores would not be "
+                "its own. Remove this override, or put the weights into this model on purpose: "
+                f"job.source=null {init}",
+            )
+
+    @property
+    def _is_for_training(self) -> bool:
+        """Return whether the file describes a training, and only the command asks for scores."""
+        return self._is_overridden(("job", "_name_"))
+
+    def _takes_task(self, key: Key) -> bool:
+        if self.theirs.get(("task",)) is None or self._is_overridden(key):
+            return False
+        return self._is_for_training or not _is_written(self.resolved, key)
+
+    def _takes_data(self, key: Key) -> bool:
+        """Return whether the source has set this argument otherwise, and the file does not mean it.
+
+        Refuse held-out data of which that cannot be told.
+        """
+        old, new = self.theirs.get(key), self.ours.get(key)
+        if self._is_overridden(key) or (key in self.other_data and None in (old, new)):
+            return False
+        dataset = key[:2] if names_component(self.ours.get(key[:2])) else key[:3]
+        is_own = self._is_for_training and self.ours.get(("name",)) == self.theirs.get(("name",))
+        is_own = is_own and not self._is_overridden((*dataset, "_name_"))
+        moved = [each for each in self.other_data if _is_under(each, [dataset])]
+        if key[1] == "train":
+            return (is_own or not moved) and not self._is_in_file("train")
+        if any(_is_under(each, [key]) for each in moved):
+            is_unclear = is_own and self._is_in_file("train")
+        elif self._is_shared_with_training(key):
+            return is_own or not moved
+        else:
+            is_unclear = is_own and not self._is_in_file(str(key[1]))
+        if is_unclear:
+            run = show_path(self.source.run.dir)
+            value = json.dumps(new, ensure_ascii=False, separators=(",", ":"))
+            flow = re.sub(r'"(\w+)":', r"\1:", value)
+            self.resolved.report(
+                key,
+                f"{run} had another value ({Difference(key, old, new)}). To score the run's own "
+                f"data, give {run}/config.yaml as the experiment. To score this file's, add: "
+                f"{shlex.quote(f'{dotted(key)}={flow}')}",
+            )
+        return False
+
+    def _is_in_file(self, split: str) -> bool:
+        """Return whether the file, and no override, names other data than the source's."""
+        keys = (key for key in self.other_data if key[1] == split)
+        both = (key for key in keys if None not in (self.ours.get(key), self.theirs.get(key)))
+        return not all(map(self._is_overridden, both))
+
+    def _is_shared_with_training(self, key: Key) -> bool:
+        roots = [("model",), ("task",), ("data", "train")]
+        of_training = {at for root in roots for at in _reached(self.written, root)}
+        if not of_training.isdisjoint(_reached(self.written, key)):
+            return True
+        is_ours = not _is_written(self.resolved, key) or _training_has(self.ours, key)
+        return is_ours and _training_has(self.theirs, key)
+
+    def _argument(self, change: Difference) -> Key:
+        """Return the key of the whole argument that a change lies in."""
+        key = change.key
+        depths = range(len(key) - 1, 0, -1)
+        for depth in (n for n in depths if names_component(self.ours.get(key[:n]))):
+            if self.resolved.get(key[:depth]) is not None or depth == 1:
+                return key[: depth + 1]
+        return key
+
+    def _is_overridden(self, key: Key) -> bool:
+        return any(self.written.origin(at).is_override for at in _reached(self.written, key))
+
+
+def _reached(tree: Tree, key: Key) -> Iterator[Key]:
+    """Yield the written keys that decide a value: its own, and those that it interpolates."""
+    depth = next(n for n in range(len(key), -1, -1) if n == 0 or _is_written(tree, key[:n]))
+    at, rest = key[:depth], key[depth:]
+    node = tree.get(at)
+    if rest and isinstance(node, str) and (target := tree.reference_at(at)):
+        yield from _reached(tree, (*target, *rest))
+    elif not rest or (rest == ("_name_",) and isinstance(node, str)):
+        for inner, value in walk(node, at):
+            yield inner
+            for target in tree.references_at(inner) if isinstance(value, str) else ():
+                yield from _reached(tree, target)
+
+
+def _names_other_data(change: Difference) -> bool:
+    key = change.key
+    if key[0] != "data" or key[1] not in SPLITS or "transform" in key:
+        return False
+    values = [each for _, each in walk([change.old, change.new])]
+    has_path = any(isinstance(each, str) and os.path.isabs(each) for each in values)
+    return has_path or any(map(names_component, values)) or not set(PLACES).isdisjoint(key[2:])
+
+
+def _training_has(config: Tree, key: Key) -> bool:
+    """Return whether a part of data.train has the argument at `key` too, with the same value."""
+    parts = (node for _, node in walk(config.get(("data", "train"))) if names_component(node))
+    return any(key[-1] in each and each[key[-1]] == config.get(key) for each in parts)
+
+
+def _is_lacking(plugin: str, names: set[str]) -> bool:
+    is_gone = os.path.isabs(plugin) and not os.path.exists(plugin)
+    return not is_gone and os.path.basename(plugin) not in names
 
 
 def _with_local_paths(theirs: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
@@ -120,88 +325,10 @@ def _has_live_name(value: Any) -> bool:
     return is_live(value.get("_name_") if isinstance(value, dict) else value)
 
 
-def _for_scoring(
-    source: Source, parts: dict[str, Any], changes: list[Difference], tree: Tree
-) -> Iterator[Difference]:
-    """Yield all that shapes the model, and the task's arguments that the config leaves out."""
-    theirs, fixed = source.run.config, [("model",)]
-    schemes = walk([theirs["init"], tree.get(("init",))])
-    names = {node.get("_name_") for _, node in schemes if names_component(node)}
-    is_dropped = tree.get(("init",)) is None and _is_override(tree, ("init",))
-    if (names - _KEEP_THE_STRUCTURE or isinstance(tree.get(("init",)), str)) and not is_dropped:
-        fixed.append(("init",))
-    read = {each.source for each in nested(parts) if isinstance(each, FromData)}
-    unknown = read - known_values(source.run).keys() - {"data.train.fitted"}
-    if theirs["data"]["train"] and any(each.startswith("data.train") for each in unknown):
-        fixed.append(("data", "train"))  # type: ignore[arg-type]  # to give the same values again
-    for change in changes:
-        if not any(change.key[: len(key)] == key for key in fixed):
-            if change.key[0] == "task" and change.key[1:] and not _is_written(tree, change.key):
-                yield change
-        elif change.key == ("model",) and change.old is None:
-            continue  # the source's job has made its own model
-        elif _is_override(tree, change.key):
-            shown = show_path(source.run.dir)
-            init = shlex.quote(f"init={{_name_:pretrained,source:{shown}}}")
-            tree.report(
-                change.key,
-                f"{shown} was trained with another value ({change}), so the scores would not be "
-                "its own. Remove this override, or put the weights into this model on purpose: "
-                f"job.source=null {init}",
-            )
-        else:
-            yield change
-
-
-def _for_tuning(
-    source: Source, changes: list[Difference], config: dict[str, Any], tree: Tree
-) -> Iterator[Difference]:
-    """Yield the model's arguments that the config leaves out, unless data decides them."""
-    for change in changes if source.part.key[0] == "init" else ():
-        key, parent = change.key, Tree(config, {}).get(change.key[:-1])
-        if key[0] != "model" or not key[1:] or key[-1] in _NAME_FIRST_WEIGHTS:
-            continue
-        is_accepted = not names_component(parent) or key[-1] in parent
-        is_from_data = any(at[-1:] == ("_from_",) for at, _ in walk(change.old))
-        if is_accepted and not (is_from_data or _is_written(tree, key)):
-            yield change
-
-
-def _moved_splits(changes: list[Difference], theirs: dict[str, Any]) -> Iterator[Difference]:
-    """Yield the changes to datasets that differ only in where the source has split its data."""
-    old = Tree(theirs, {})
-
-    def moves_split(change: Difference) -> bool:
-        dataset = old.get(change.key[:-1])
-        if not (names_component(dataset) and change.key[-1] in split_arguments(dataset)):
-            return False
-        training = (node for _, node in walk(theirs["data"]["train"]) if names_component(node))
-        return any(each.get(change.key[-1]) == change.old for each in training)
-
-    in_data = [each for each in changes if each.key[0] == "data" and each.key[2:]]
-    of_splits = [each for each in in_data if each.key[1] in SPLITS and "transform" not in each.key]
-    if all(map(moves_split, of_splits)):
-        yield from of_splits
-
-
 def _is_written(tree: Tree, key: Key) -> bool:
     parent = tree.get(key[:-1])
     return isinstance(parent, list) or (isinstance(parent, dict) and key[-1] in parent)
 
 
-def _is_override(tree: Tree, key: Key) -> bool:
-    return _is_written(tree, key) and tree.origin(key).is_override
-
-
-def _take(change: Difference, theirs: dict[str, Any], origin: Origin, resolver: Resolver) -> None:
-    tree, key = resolver.tree, change.key
-    tree.make_parents(key, origin)
-    tree.put(key, Tree.of(change.old, origin))
-    if key[1:] and not _is_written(Tree(theirs, {}), key):
-        del tree.get(key[:-1])[key[-1]]
-    # An interpolation in a saved config is left for the ranks to resolve.
-    kept = {at: text for at, text in resolver.unresolved.items() if at[: len(key)] != key}
-    left = {
-        at: text for at, text in walk(change.old, key) if isinstance(text, str) and "${" in text
-    }
-    resolver.unresolved = kept | left
+def _is_under(key: Key, roots: Iterable[Key]) -> bool:
+    return any(key[: len(root)] == root for root in roots)

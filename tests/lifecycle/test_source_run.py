@@ -139,6 +139,105 @@ def test_pretrained_fills_in_what_the_config_leaves_out_of_the_model():
         assert train(MLP, *starting_from(source), *other).config["model"]["activation"] == "relu"
 
 
+@pytest.mark.parametrize("options", ["hidden=[64]", "options={gain:3.0,shift:1.0}"])
+def test_an_argument_that_the_config_leaves_out_is_taken_whole(options):
+    add_parts("""
+    @regkit.Model.register
+    class Gained(nn.Linear):
+        def __init__(self, hidden: list[int] = [8], options: dict = {"gain": 2.0, "shift": 1.0}):
+            super().__init__(4, 3)
+            self.gain, self.shift = options["gain"] / hidden[0], options.get("shift", 0)
+
+        def forward(self, rows):
+            return super().forward(rows + self.shift) * self.gain
+    """)
+    source = train("model=gained", f"model.{options}")
+    for reader in (scoring(source), starting_from(source)):
+        assert train("model=gained", *reader).summary["val/loss"] == loss(source)
+
+
+# An experiment file that is not quite what the source ran.
+
+TEXT = """
+    vars: {path: a.txt, unit: char}
+    data:
+      train: {_name_: text, path: "${vars.path}", split: train, context: "${model.context}"}
+      val: {_name_: text, path: "${vars.path}", split: val, context: "${model.context}"}
+    model: {_name_: gpt, vocab_size: 256, context: 4, layers: 1, heads: 1, width: 8}
+    task: causal-lm
+    trainer: {steps: 3, batch_size: 4}
+"""
+
+
+@pytest.fixture
+def texts():
+    write("exp.yaml", TEXT)
+    write("a.txt", "the cat sat on a mat " * 40)
+    write("b.txt", "a hat on the most cats " * 40)
+
+
+@pytest.mark.parametrize("how", ["vars", "model", "arguments", "task"])
+def test_evaluate_with_the_experiment_file_follows_the_sources_overrides(texts, how):
+    if how == "vars":
+        write("exp.yaml", TEXT.replace("split:", 'unit: "${vars.unit}", split:'))
+    write(
+        "more.py", LATE.replace("@regkit", "import regkit\n    from torch import nn\n    @regkit")
+    )
+    Path("more.py").write_text(Path("more.py").read_text().replace("(batch[0]),", "(batch[0]).mT,"))
+    overrides = {
+        "vars": ["vars.unit=byte"],
+        "model": ["model.context=8"],
+        "arguments": both("unit=byte"),
+        "task": ["plugins=[more.py]", "task=late", "trainer.steps=18"],
+    }[how]
+    source = train(*overrides)
+    assert train(*scoring(source)).summary["val/loss"] == loss(source)
+    expected = regkit.run(source.config_file, [*scoring(source), "data.val.path=b.txt"], "other")
+    assert train(*scoring(source), "data.val.path=b.txt").summary["val/loss"] == loss(expected)
+
+
+def test_a_dataset_that_the_command_adds_interpolates_the_sources_settings(texts):
+    test = "data.test={_name_:text,path:b.txt,context:'${model.context}'}"
+    scored = train(*scoring(train("model.context=8")), test)
+    assert scored.config["data"]["test"]["context"] == 8
+
+
+def test_a_file_that_names_other_held_out_data_is_scored_on_it(texts):
+    source = train("model.context=8")
+    expected = regkit.run(source.config_file, [*scoring(source), "data.val.path=b.txt"], "other")
+    write("exp.yaml", TEXT.replace('"${vars.path}", split: val', "b.txt, split: val"))
+    write("domain.yaml", TEXT.replace("a.txt", "b.txt"))
+    for file in ("exp", "domain"):
+        scored = regkit.run(f"{file}.yaml", scoring(source), f"by-{file}")
+        assert scored.summary["val/loss"] == loss(expected)
+
+
+@pytest.mark.parametrize("override", ["vars.path=b.txt", "data.val.context=2"])
+def test_held_out_data_that_may_be_either_is_refused_and_both_fixes_work(texts, override):
+    source = train(override)
+    write("exp.yaml", TEXT.replace('val, context: "${model.context}"', "val, context: 4"))
+    message = refusal("config.yaml as the experiment", train, *scoring(source))
+    fix = shlex.split(re.search("add: (.*)", message)[1])
+    assert train(*scoring(source), *fix).summary["val/loss"] != loss(source)
+    own = regkit.run(source.config_file, scoring(source), "own")
+    assert own.summary["val/loss"] == loss(source)
+
+
+def test_a_plugins_model_of_a_built_in_name_is_the_sources_or_is_refused(texts):
+    plugin = """
+        import regkit
+        from torch import nn
+
+        @regkit.Model.register
+        def gpt(vocab_size: int, **others):
+            return nn.Embedding(vocab_size, vocab_size)
+    """
+    plugins = f"plugins=[{write('own.py', plugin)}]"
+    own, built_in = train(plugins), train()
+    assert train(*scoring(own)).summary["val/loss"] == loss(own)
+    refusal("had the built-in 'gpt'", train, plugins, *scoring(built_in))
+
+
 # The task's trained parts, and changed attributes.
 
 ANNEALED = """
@@ -239,7 +338,8 @@ def test_a_tasks_plain_attributes_are_those_of_the_step_that_is_read():
     final = pytest.approx(column(run, "val/loss")[-1])
     assert train("task=late", *scoring(run)).summary["val/loss"] == final
     assert train("task=late", *starting_from(run), "trainer.steps=0").summary["val/loss"] == final
-    assert train(*scoring(run)).summary["val/loss"] < 10  # another task has none of them
+    assert train(*scoring(run)).summary["val/loss"] == final
+    assert train(*scoring(run), "task=classification").summary["val/loss"] < 10  # another task
 
 
 # Scaling, classes and vocabulary.
