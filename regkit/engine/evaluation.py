@@ -67,7 +67,6 @@ class Evaluator:
         self.task: Any = None
         self._model: Any = None
         self._stream_starts: dict[str, Any] = {}
-        self._objects: list[Any] = []
 
     def start(self, model: Any, task: Any) -> None:
         """Once the job has said what to evaluate. Without a task, nothing is."""
@@ -77,7 +76,6 @@ class Evaluator:
                 self._stream_starts[fetcher.name] = state_of(fetcher.dataset)
                 if self._settings.total_steps and all(collectives.gather(is_empty(fetcher))):
                     raise UserError(f"{fetcher.label} has no samples. Check its files and filters.")
-        self._objects = list(filter(is_metric, holdings_of("task", task).values()))
 
     def evaluate(self, split: str) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -242,5 +240,5 @@ class Evaluator:
             vars(each).update(state)
 
     def _reset_objects(self) -> None:
-        for each in self._objects:
+        for each in filter(is_metric, holdings_of("task", self.task).values()):
             each.reset()

@@ -80,7 +80,7 @@ def walk(
     """Yield each object that the roots hold at any depth, once, with its shortest path.
 
     Numbers and text are left out. The walk looks inside an object only if `enters` agrees, and
-    never inside a tensor, a class, a logger, a thread or a container of over `longest` items.
+    never inside a tensor, a class, a logger, a thread or over `longest` items of data.
     """
     seen: dict[int, Any] = {}
     for root in roots.items():
@@ -92,6 +92,7 @@ def walk(
             seen[id(each)] = each
             yield path, each
             is_long = isinstance(each, dict | list | tuple | deque) and len(each) > longest
+            is_long = is_long and not (isinstance(each, list) and isinstance(each[0], nn.Module))
             if not (is_long or isinstance(each, _LEAVES)) and enters(each):
                 queue += [
                     (f"{path}.{key if is_scalar(key) else position}", value)
@@ -104,7 +105,7 @@ def is_scalar(value: Any) -> bool:
     return value is None or type(value) in _SCALARS
 
 
-def is_users_code(code: type | FunctionType) -> bool:
+def is_users_code(code: Any) -> bool:
     """Return whether a class or a function is the user's own, and not a library's."""
     file = getattr(sys.modules.get(code.__module__), "__file__", None)
     return not _is_library_file(file) if file else code.__module__ == "__main__"

@@ -5,11 +5,18 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol
 
 from regkit.kinds.records import Step
 
-Watch = Callable[[Step], AbstractContextManager[None]]
+# What a hook raises when it finds None in place of its file.
+_MISSING = (AttributeError, KeyError, TypeError, ValueError)
+
+
+class Watch(Protocol):
+    def only_looking(self, step: Step) -> AbstractContextManager[None]: ...
+
+    def start_afresh(self) -> bool: ...
 
 
 class Hooks:
@@ -41,7 +48,7 @@ class Hooks:
         self._before_update, self._on_metrics = methods("before_update"), methods("on_metrics")
 
     def watch(self, part: Any, watch: Watch) -> None:
-        """From now on, run each piece of this hook's code inside `watch(step)`."""
+        """From now on, run each piece of this hook's code inside `watch.only_looking`."""
         for hook in self._hooks:
             if hook is part or getattr(hook, "part", None) is part:  # or it is optional
                 self._watches[id(hook)] = watch
@@ -69,19 +76,35 @@ def as_context(method: Callable[..., Any]) -> Callable[..., Any]:
     return contextmanager(method) if inspect.isgeneratorfunction(method) else method
 
 
+def _watched(watch: Watch, step: Step, call: Callable[[], Any], again: Callable[[], Any]) -> None:
+    with watch.only_looking(step):
+        try:
+            call()
+        except _MISSING:
+            if not watch.start_afresh():
+                raise
+            again()
+
+
 def _call(watch: Watch, method: Callable[..., Any], step: Step, *arguments: Any) -> None:
-    with watch(step):
-        method(step, *arguments)
+    call = functools.partial(method, step, *arguments)
+    _watched(watch, step, call, call)
 
 
 @contextmanager
 def _around(watch: Watch, method: Callable[..., Any], step: Step) -> Iterator[None]:
     with ExitStack() as stack:
-        with watch(step):
+
+        def enter() -> None:
             stack.enter_context(_nested([method], step))
-        yield
-        with watch(step):
+
+        def enter_and_leave() -> None:
+            enter()
             stack.close()
+
+        _watched(watch, step, enter, enter)
+        yield
+        _watched(watch, step, stack.close, enter_and_leave)
 
 
 @contextmanager

@@ -101,6 +101,7 @@ class Loop:
     ) -> Generator[JobStep, None, None]:
         self._start(state, task, plain)  # restores the newest checkpoint
         progress, first, guard = self._progress, self._progress.step + 1, self._checkpointer.guard
+        guard.start(self._hooks)
         while not progress.is_done(self.total_steps):
             self._metrics.emit(progress)  # only now, because the last row waits for the test
             step = self._begin_step()
@@ -121,7 +122,7 @@ class Loop:
                 best_weights = self._validate_and_log(step, flags)
                 if self._hooks.read_metrics or self._is_eval_due(step.number):
                     flags = self._flags.agree()  # time has passed, or a hook has made a request
-            guard.after_step(self._hooks)
+            guard.after_step()
             if flags.stop:
                 progress.stopped_short_of = self.total_steps
             is_last = progress.is_done(self.total_steps)
@@ -155,6 +156,7 @@ class Loop:
 
         self._metrics.count_parameters(self._model, strategy.modules)
         was_resumed = self._checkpointer.restore(progress, self._model, state, task)
+        self._metrics.find_logged_objects([task, *state.values()] if was_resumed else [])
         self._metrics.watch_weights(strategy.modules, parameters_of(optimizers))
         for optimizer in filter(has_modes, optimizers):
             optimizer.train()

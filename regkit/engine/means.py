@@ -18,6 +18,9 @@ Sums = dict[str, tuple[Any, Any]]
 _SHARED = "(shared) "
 _MOST_PENDING = 1024
 
+IS_LOGGED = "_is_logged_in_training"
+"""Marks a metric object, so that a resume knows to reset it before a logged step."""
+
 
 def as_output(result: Any) -> Output:
     output = result if isinstance(result, Output) else Output(result)
@@ -84,6 +87,8 @@ class WeightedMeans:
                 self.add(f"{prefix}/{name}", value.detach(), weight)
             elif hasattr(value, "compute"):
                 self.objects[f"{prefix}/{name}"] = value
+                if prefix.startswith("train"):
+                    getattr(value, "__dict__", {})[IS_LOGGED] = True
             elif hasattr(value, "__float__"):
                 self.add(f"{prefix}/{name}", float(value), weight)
             else:

@@ -17,7 +17,8 @@ from regkit.config.tree import Tree, walk
 from regkit.debug import timing
 from regkit.debug.timing import Tally
 from regkit.engine.divergence import WeightWatch
-from regkit.engine.means import WeightedMeans, disputed, in_fixed_order, means_of
+from regkit.engine.holdings import holdings_of, is_metric
+from regkit.engine.means import IS_LOGGED, WeightedMeans, disputed, in_fixed_order, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, OfBatch, collecting
 from regkit.runs.folder import RunFolder
@@ -106,8 +107,14 @@ class Metrics:
             )
         self.record(progress)
 
+    def find_logged_objects(self, parts: Iterable[Any]) -> None:
+        """Find the restored metric objects that an earlier attempt has logged."""
+        held = (each for part in parts for each in holdings_of("", part).values())
+        logged = (e for e in held if is_metric(e) and IS_LOGGED in getattr(e, "__dict__", ()))
+        self._objects |= {id(each): each for each in logged}
+
     def reset_objects(self, of_other_ranks: Iterable[Any]) -> None:
-        """No checkpoint holds the metric objects, so in training they cover one logged step."""
+        """Reset the metric objects of training, so that they cover one logged step."""
         self._objects |= {id(e): e for e in (*self.means.objects.values(), *of_other_ranks)}
         self.means.objects.clear()  # so a row has only those that its own step returns
         for each in self._objects.values():

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from regkit.engine.holdings import parameters_of
-from regkit.engine.schedulers import is_scheduler, stepper, watches_metric
+from regkit.engine.holdings import attributes_of, parameters_of
+from regkit.engine.schedulers import is_optimizer, is_scheduler, stepper, watches_metric
 from regkit.weights.shards import is_sharded
 
 
@@ -53,7 +53,14 @@ def restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: Any
             moved = before[base] != after[base]
             ratio = old["lr"] / before[base] if before[base] else 1.0
             group["lr"] = after[base] * ratio if moved else old["lr"]
+    wrapped = filter(is_optimizer, attributes_of(optimizer).values())
+    built = [(each, list(each.param_groups)) for each in (*wrapped, optimizer)]
     optimizer.load_state_dict(saved | {"param_groups": groups})
+    # torch has made new groups, and a wrapper or the job may still hold the old ones.
+    for each, old_groups in built:
+        for index, (kept, loaded) in enumerate(zip(old_groups, each.param_groups, strict=False)):
+            kept.update(loaded)
+            each.param_groups[index] = kept
     _undo_casts(optimizer, saved)
 
 

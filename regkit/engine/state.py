@@ -106,21 +106,26 @@ class StateTable:
             can_rewind,
         )
 
-    def load(self, saved: Mapping[str, Any], roles: Collection[Role]) -> None:
+    def load(
+        self, saved: Mapping[str, Any], roles: Collection[Role], is_trusted: bool = True
+    ) -> None:
         """Restore the rows of these roles, and the attributes of the modules and the task.
 
-        A model whose weights are in a file of their own has to be loaded first.
+        A model whose weights are in a file of their own has to be loaded first. A checkpoint that
+        is not trusted can name no function, so loading it runs no code of its choice.
         """
         for row in self.rows:
             if row.role in roles and row.name in saved:
                 row.load(saved[row.name])
-        self.load_attributes(saved, [*self.attributes.modules, "task"])
+        self.load_attributes(saved, [*self.attributes.modules, "task"], is_trusted)
 
-    def load_attributes(self, saved: Mapping[str, Any], roots: Collection[str] | None) -> None:
+    def load_attributes(
+        self, saved: Mapping[str, Any], roots: Collection[str] | None, is_trusted: bool = True
+    ) -> None:
         """Restore these roots, or all of them for a resume."""
         attributes, device = self.attributes, devices.current()
         if ATTRIBUTES in saved:
-            attributes.load_state_dict(placed_again(saved[ATTRIBUTES], device), roots)
+            attributes.load_state_dict(placed_again(saved[ATTRIBUTES], device), roots, is_trusted)
         elif migrations.IMPLICIT in saved:
             parts = {n: p for n, p in attributes.roots.items() if roots is None or n in roots}
             states = placed_again(saved[migrations.IMPLICIT], device)

@@ -23,7 +23,6 @@ from regkit.weights.modules import load_weights, pack_weights, saved_buffers
 from regkit.weights.packing import Packed, name_for, pack, read_parts
 from regkit.weights.shards import cut_like, first_dtensor, is_dtensor, whole
 
-_TORCH_HOOKS = "(torch hooks)"
 _log = logging.getLogger(__name__)
 
 
@@ -87,7 +86,7 @@ class TrainingState:
         self, ranks: list[dict[str, Any]], attributes: dict[str, Any], in_shards: bool
     ) -> dict[str, Packed]:
         parts = {row.name: row.state() for row in self._rows if row.part is not self.model}
-        parts |= {ATTRIBUTES: attributes, _TORCH_HOOKS: self.guard.torch_hooks.state_dict()}
+        parts[ATTRIBUTES] = attributes
         state = {
             "parts": parts,
             "as_built": self.as_built,
@@ -159,9 +158,7 @@ class TrainingState:
             ours = {n.removeprefix(ATTRIBUTES): e for n, e in own.items() if _is_attribute(n)}
             entries = (parts[ATTRIBUTES] | ours).items()
             parts[ATTRIBUTES] = {path: entry for path, entry in entries if entry is not None}
-            self.guard.torch_hooks.load_state_dict(parts[_TORCH_HOOKS])
         self.table.load_attributes(parts, None)
-        self.attributes.note_flags()
 
     def _check_may_be_new(self, row: Row, saved: Mapping[str, Any]) -> None:
         if row.role in (Role.TASK, Role.CONFIGURED) or row.name == SCALER:
@@ -173,7 +170,7 @@ class TrainingState:
     def load_for_evaluation(self, weights: Path) -> Mapping[str, Any]:
         """Restore the modules and the task alone, from the checkpoint that `weights` is in."""
         saved = read_parts(weights.parent, first_dtensor(self.parts.values()))
-        self.attributes.reset([*self.attributes.modules, "task"], saved.get(ATTRIBUTES, ()))
+        self.attributes.rewind([*self.attributes.modules, "task"], saved.get(ATTRIBUTES, ()))
         load_weights(self.model, weights)
         self.table.load(saved, (Role.WEIGHTS, Role.TASK))
         return saved
@@ -228,7 +225,8 @@ def _is_attribute(name: str) -> bool:
 
 def _is_hooks_attribute(name: str) -> bool:
     """Such as a clock, which differs between the ranks and does no harm."""
-    return _is_attribute(name) and is_hook(name.removeprefix(ATTRIBUTES).lstrip("+"))
+    path = name.removeprefix(ATTRIBUTES).lstrip("+")
+    return _is_attribute(name) and (is_hook(path) or path.startswith("("))
 
 
 def _listed(names: list[str]) -> str:

@@ -140,6 +140,7 @@ def load_saved(
     weights: bool = True,
     attributes: Collection[str] = ("model", "task"),
     trained: Callable[[str], bool] | None = None,
+    is_trusted: bool = True,
 ) -> None:
     """Load a checkpoint or an export into the model and the task. Every reader of a run calls this.
 
@@ -178,7 +179,7 @@ def load_saved(
     )
     modes = modes_of(modules)
     wants_gradients = [(p, p.requires_grad) for module in modules for p in module.parameters()]
-    table.load(state, [Role.TASK])
+    table.load(state, [Role.TASK], is_trusted)
     set_modes(modes)
     for parameter, flag in wants_gradients:
         parameter.requires_grad_(flag)

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from regkit.engine.attributes import contents
-from regkit.engine.holdings import holdings_of, is_metric, walk
+from regkit.engine.holdings import holdings_of, is_metric, parameters_of, walk
 from regkit.engine.modes import modes_of, set_modes
+from regkit.engine.schedulers import is_optimizer
 from regkit.registry.errors import UserError
 from regkit.runtime import devices, world
 from regkit.weights.shards import is_sharded
@@ -26,8 +27,8 @@ def place_held_modules(
 ) -> int:
     """Put it all on the device, and return the number of parameters that are not trained.
 
-    The modules in a hook's own attributes are frozen and in eval mode. With `freezes_all` the
-    task's are too, as the code of a run from version 0.2.0 expects.
+    The modules in a hook's own attributes are frozen and in eval mode, unless it has an optimizer
+    for them. With `freezes_all` the task's are too, as the code of a run from 0.2.0 expects.
     """
     exempt = set(map(id, [*trained.modules(), *trained.parameters()])) if trained else set()
     modes = modes_of([trained] if trained else [])
@@ -44,6 +45,9 @@ def place_held_modules(
             frozen |= own
             in_eval = [p for m in own.values() for p in _frozen_parts(m, exempt, m is part)]
         else:
+            optimized = set(map(id, parameters_of(list(filter(is_optimizer, held.values())))))
+            optimized = set() if name == "task" else optimized
+            own = {p: m for p, m in own.items() if optimized.isdisjoint(map(id, m.parameters()))}
             direct = _directly_held(name, part)
             frozen |= {path: each for path, each in own.items() if path in direct}
             in_eval = [each for path, each in own.items() if path in direct]
@@ -96,7 +100,7 @@ def _refuse_untrained(
     if paths:
         names = (*names_trained_by(task), *paths)
         raise UserError(
-            f"task.{paths[0]} wants gradients, and no optimizer would update it.\n"
+            f"task.{paths[0]} wants gradients, and the task's `trains` does not name it.\n"
             f"  To train it, set this on the task:  trains = {names}\n"
             f"  To freeze it, as for a teacher, call .requires_grad_(False) on {paths[0]} in the "
             "task's constructor."

@@ -142,6 +142,7 @@ def load_rest_of_source(plan: Plan, builder: PartBuilder, parts: Parts) -> None:
                 replace(parts, model=model),
                 loaded.saved,
                 weights=False,
+                is_trusted=False,  # unlike the other readers, this runs none of the source's code
                 attributes=attributes if loaded.is_whole and loaded.has_same_targets else (),
                 trained=scheme.choice.wants if may_train and loaded.has_same_targets else None,
             )

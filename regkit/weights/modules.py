@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from regkit.registry.errors import UserError
+from regkit.runtime.torch_private.modules import loads_in_its_own_way
 from regkit.weights import adapters, shards
 from regkit.weights.packing import Packed, pack
 
@@ -72,12 +73,18 @@ def load_state(module: nn.Module, saved: dict[str, Any], source: str) -> None:
     sharded = {name: value for name, value in state.items() if shards.is_sharded(value)}
     names = {_bare(name): name for name in state}
     saved = {_bare(name): value for name, value in saved.items()}
+    resizable = {
+        _bare(f"{path}.{name}").lstrip(".")
+        for path, part in module.named_modules()
+        if loads_in_its_own_way(part)
+        for name, _ in part.named_buffers(recurse=False)
+    }
     problems = [f"{name} is missing from it" for name in names if name not in saved]
     problems += [f"{name} is not in the model" for name in saved if name not in names]
     for name in filter(saved.__contains__, names):
         own, theirs = state[names[name]], saved[name]
         has_shape = isinstance(own, Tensor) and not nn.parameter.is_lazy(own)
-        if has_shape and shards.shape_of(own) != theirs.shape:
+        if has_shape and shards.shape_of(own) != theirs.shape and name not in resizable:
             problems.append(
                 f"{name} is {list(theirs.shape)} there and {list(shards.shape_of(own))} here"
             )

@@ -11,7 +11,7 @@ import regkit
 pytestmark = pytest.mark.usefixtures("project")
 STOP = "hooks.fault.at={7:SIGTERM}"
 TWO_STOPS = "hooks.fault.at={7:SIGTERM,11:SIGTERM}"
-IMPORTS = "import collections, copy, functools, itertools, threading, torch.nn.utils.prune"
+IMPORTS = "import collections, functools, itertools, queue, threading, torch.nn.utils.prune"
 
 
 def add_task(built="pass", stepped="pass", scale="1", members=""):
@@ -124,6 +124,45 @@ def assert_resumes(*keys):
             id="one item of many",
         ),
         pytest.param(
+            "self.squash = torch.tanh",
+            "if self.calls == 3: k = torch.rand(()); self.squash = lambda x, n=2: k.mul_(0.9) * n",
+            "1 + self.squash(torch.ones(()))",
+            id="a closure",
+        ),
+        pytest.param(
+            "self.replay = collections.deque(maxlen=400)",
+            "self.replay.extend((torch.rand(2), numpy.random.rand(2), n) for n in range(150))",
+            "self.replay[0][0][0] + self.replay[9][1][1] + self.replay[0][2] / 99",
+            id="a long replay buffer",
+        ),
+        pytest.param(
+            "self.table = {n: [n] for n in range(5000)}",
+            "self.table[7].append(1)",
+            "len(self.table[7]) / 9",
+            id="a long table",
+        ),
+        pytest.param(
+            "self.tree = numpy.zeros(3, object); self.queue = queue.Queue()",
+            "self.tree[self.calls % 3] = [self.calls]; self.queue.put(1)",
+            "(self.queue.qsize() + sum(map(bool, self.tree))) / 9",
+            id="an array of objects and a queue",
+        ),
+        pytest.param(
+            "self.mean = None; global torchmetrics; import torchmetrics",
+            "self.mean = torchmetrics.MeanMetric() if self.calls == 1 else self.mean; "
+            "self.mean.update(batch[0].abs())",
+            "self.mean.compute() if model.training else 1",
+            id="a metric that a step makes",
+        ),
+        pytest.param(
+            "self.slow = None",
+            "swa = torch.optim.swa_utils; average = swa.get_ema_multi_avg_fn(0.9); "
+            "self.slow = self.slow or swa.AveragedModel(model, multi_avg_fn=average); "
+            "self.slow.eval().update_parameters(model)",
+            "1 + self.slow(batch[0]).detach().mean()",
+            id="torch's moving average",
+        ),
+        pytest.param(
             "self.slow = None",
             "self.slow = self.slow or torch.optim.swa_utils.AveragedModel(model).eval(); "
             "self.slow.update_parameters(model)",
@@ -140,12 +179,33 @@ def test_a_tasks_state_resumes(built, stepped, scale):
 def test_what_a_state_dict_forgets_is_kept_and_what_it_has_is_kept_once():
     members = (
         "state_dict = lambda self: {'queue': self.queue}; "
-        "load_state_dict = lambda self, state: vars(self).update(state)"
+        "load_state_dict = lambda self, state: self.queue.copy_(state['queue'])"
     )
     scale = "self.queue[0] + 1 / self.calls"
     add_task("self.queue = torch.ones(250_000)", "self.queue = self.queue * 0.9", scale, members)
     run = assert_resumes("task=own")
     assert (run.checkpoints_dir / "step-00000020/state.safetensors").stat().st_size < 1_200_000
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_logged_metric_object_covers_the_same_steps_after_a_resume(is_lazy):
+    add_parts(
+        f"""
+        import torchmetrics
+
+        @regkit.Task.register
+        class Counting:
+            def __init__(self):
+                self.rows = None if {is_lazy} else torchmetrics.SumMetric()
+
+            def step(self, model, batch):
+                self.rows = torchmetrics.SumMetric() if self.rows is None else self.rows
+                self.rows.update(len(batch[0]))
+                return regkit.Output(model(batch[0]).square().mean(), metrics={{"rows": self.rows}})
+        """
+    )
+    run = resume(train("task=counting", "hooks.fault.at={8:SIGTERM}"))
+    assert (set(column(run, "train/rows")), set(column(run, "val/rows"))) == ({8}, {21})
 
 
 def test_what_its_class_holds_resumes():
@@ -252,6 +312,7 @@ def test_an_override_decides_what_has_not_changed():
 
             def around_step(self, step):
                 self.settings["calls"] += 1
+                self.settings["latest"] = step.number
                 regkit.log("tally", self.settings["factor"] * self.settings["calls"])
                 yield
         """
@@ -276,12 +337,18 @@ def test_the_best_checkpoint_is_tested_with_the_state_that_it_had():
 
 @pytest.mark.parametrize(
     ("made", "kind"),
-    [("(n for n in range(9))", "generator"), ("[lambda: 1]", "function"), ("open('log', 'w')", "")],
+    [
+        ("(n for n in range(9))", "generator"),
+        ("[threading.Lock()]", "lock"),
+        ("open('log', 'w')", ""),
+    ],
 )
 def test_state_that_cannot_be_kept_fails_the_step_that_makes_it(made, kind):
     add_task(stepped=f"self.odd = {made} if self.calls >= 9 else None")
     keys = "task=own", "trainer.micro_batch_size=8", "trainer.checkpoint_every=4"
-    with pytest.raises(regkit.UserError, match=rf"task\.odd holds a {kind}.*not_checkpointed"):
+    with pytest.raises(
+        regkit.UserError, match=rf"task\.odd\S* is of type {kind}.*not_checkpointed"
+    ):
         train(*keys, out="out")
     assert regkit.Run("out").step in (8, 9)
     assert regkit.Run("out").load_model(8)
@@ -302,13 +369,13 @@ def test_a_private_iterator_is_refused_in_a_librarys_subclass_too():
                 return super().forward(rows) / next(self._scales)
         """
     )
-    with pytest.raises(regkit.UserError, match=r"model\._scales holds a range_iterator"):
+    with pytest.raises(regkit.UserError, match=r"model\._scales is of type range_iterator"):
         train("model._name_=scaled")
 
 
 def test_an_iterator_is_refused_before_the_first_step():
     add_task("self.numbers = itertools.count(1)", scale="next(self.numbers)")
-    with pytest.raises(regkit.UserError, match=r"task\.numbers holds a count"):
+    with pytest.raises(regkit.UserError, match=r"task\.numbers is of type count"):
         train("task=own", out="out")
     assert not regkit.Run("out").step
 
@@ -322,8 +389,6 @@ def test_an_iterator_is_refused_before_the_first_step():
         "nn.utils.prune.l1_unstructured(step.model.head, 'weight', 0.5)",
         "nn.utils.parametrizations.weight_norm(step.model.head)",
         "step.model.register_buffer('extra', torch.ones(1))",
-        "step.model.head.weight.register_hook(lambda gradient: gradient * 0)",
-        "step.model.head.register_forward_hook(lambda module, inputs, output: output.mul_(2))",
     ],
 )
 def test_a_model_that_changes_its_structure_fails_in_that_step(change):
@@ -348,6 +413,113 @@ def test_a_layer_without_weights_may_be_made_in_each_forward_pass():
     assert_resumes("model=careless")
 
 
+@pytest.mark.parametrize(
+    "register",
+    [
+        "weight.register_hook(lambda gradient: gradient * mask)",
+        "weight.register_post_accumulate_grad_hook(lambda p: (p.grad.mul_(mask), None)[1])",
+        "register_forward_hook(lambda module, inputs, output: output * self.calls)",
+        "register_forward_pre_hook(lambda m, a, k: ((a[0] * mask[0],), k), with_kwargs=True)",
+        "register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * mask[0],))",
+    ],
+)
+def test_a_torch_hook_lasts_until_its_handle_removes_it(register):
+    add_hook(
+        f"if step.number == 4: mask = torch.rand(3, 8); self.handle = step.model.head.{register}",
+        "if step.number == 15: self.handle.remove()",
+    )
+    hooked = assert_resumes("hooks.own=true")
+    assert column(hooked, "val/loss") != column(train(), "val/loss")
+
+
+def test_a_torch_hook_behind_a_global_flag_is_there_once():
+    add_parts("IS_HOOKED = []")
+    doubling = "step.model.register_forward_hook(lambda module, inputs, output: 2 * output)"
+    add_hook(f"IS_HOOKED or IS_HOOKED.append({doubling})")
+    stopped = train_by_cli("hooks.own=true", STOP, expect=143)
+    cli("resume", stopped.dir)
+    assert_same_run(stopped, train_by_cli("hooks.own=true"))
+
+
+def test_a_torch_hook_that_cannot_be_kept_may_only_look():
+    register = "step.model.register_forward_hook(lambda m, i, output: output * next(scales))"
+    add_hook(f"if step.number == 2: scales = itertools.count(); {register}")
+    with pytest.raises(regkit.UserError, match="A torch hook changes a value"):
+        train("hooks.own=true")
+
+
+def test_a_wrapped_optimizer_keeps_its_groups_and_its_own_state():
+    add_parts(
+        """
+        @regkit.Optimizer.register
+        class Averaging(torch.optim.Optimizer):
+            def __init__(self, params, lr: float):
+                super().__init__(params, {"lr": lr})
+                self.inner = torch.optim.Adam(self.param_groups)
+                self.param_groups = self.inner.param_groups
+
+            def step(self):
+                self.inner.step()
+                for p in self.param_groups[0]["params"]:
+                    slow = self.state[p].setdefault("slow", p.detach().clone())
+                    p.data.copy_(slow.lerp_(p.data, 0.5))
+        """
+    )
+    assert_resumes("optimizer={_name_:averaging,lr:0.1}")
+    add_parts(
+        """
+        Averaging.state_dict = lambda self: self.inner.state_dict()
+        Averaging.load_state_dict = lambda self, state: self.inner.load_state_dict(state)
+        """
+    )
+    assert_resumes("optimizer={_name_:averaging,lr:0.1}")
+
+
+def test_a_quantization_observer_resumes():
+    add_parts(
+        """
+        @regkit.Model.register
+        class Quantized(TinyNet):
+            def __init__(self):
+                super().__init__()
+                self.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+                torch.ao.quantization.prepare_qat(self, inplace=True)
+        """
+    )
+    assert_resumes("model=quantized")
+
+
+def test_a_hook_trains_the_probe_that_it_has_an_optimizer_for():
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Probing:
+            def __init__(self):
+                self.probe = nn.Linear(1, 1)
+                self.optimizer = torch.optim.Adam(self.probe.parameters(), 0.1)
+
+            def around_step(self, step):
+                yield
+                self.optimizer.zero_grad()
+                (loss := (self.probe(torch.ones(1)) - 5).square().sum()).backward()
+                self.optimizer.step()
+                regkit.log("probe", loss)
+        """
+    )
+    losses = column(assert_resumes("hooks.probing=true"), "probe")
+    assert losses[-1] < losses[0] / 2
+
+
+def test_a_run_to_fine_tune_from_names_no_function_in_the_new_model():
+    add_parts("TinyNet.forward = lambda self, rows: self.head(self.squash(self.body(rows)))")
+    add_parts("TinyNet.squash = staticmethod(torch.tanh)")
+    add_hook("step.model.squash = torch.sin")
+    source = train("hooks.own=true")
+    assert source.load_model().squash is torch.sin
+    tuned = train(f"init={{_name_:pretrained,source:{source.dir}}}", "trainer.steps=1")
+    assert tuned.load_model().squash is torch.tanh
+
+
 def test_a_removed_torch_hook_stays_removed():
     add_parts(
         """
@@ -363,17 +535,20 @@ def test_a_removed_torch_hook_stays_removed():
 
 
 @pytest.mark.parametrize(
-    "set_up",
+    ("guard", "counts"),
     [
-        "self.file = self.file or open('seen', 'a', buffering=1)",
-        "if not self.is_ready: self.file, self.is_ready = open('seen', 'a', buffering=1), True",
+        ("self.file is None", range(1, 21)),
+        # Its other attributes say that the file is open, so it starts anew.
+        ("not self.is_ready", [*range(1, 8), *range(1, 5), *range(1, 10)]),
+        ("self.calls == 1", [*range(1, 8), *range(1, 5), *range(1, 10)]),
     ],
 )
-def test_a_hook_that_only_looks_may_hold_anything(set_up):
+def test_a_hook_that_only_looks_may_hold_anything(guard, counts):
+    set_up = f"if {guard}: self.file, self.is_ready = open('seen', 'a', buffering=1), True"
     held = "self.step, self.lock, self.began = step, threading.Lock(), time.time()"
-    add_hook(set_up, f"print(self.calls, file=self.file); {held}")
+    add_hook(set_up, f"self.file.write(str(self.calls) + ' '); self.file.flush(); {held}")
     assert_same_run(resume(resume(train("hooks.own=true", TWO_STOPS))), train())
-    assert Path("seen").read_text().split() == [str(n) for n in range(1, 21)]
+    assert Path("seen").read_text().split() == list(map(str, counts))
 
 
 def test_a_torch_hook_that_only_looks_is_registered_again():
@@ -393,9 +568,7 @@ def test_a_torch_hook_that_only_looks_is_registered_again():
 )
 def test_a_hook_that_changes_the_training_may_not(change):
     add_hook("self.noise = getattr(self, 'noise', itertools.count())", change)
-    with pytest.raises(
-        regkit.UserError, match=r"changes the training, and hooks\.own\.noise holds"
-    ):
+    with pytest.raises(regkit.UserError, match=r"changes the training, and hooks\.own\.noise is"):
         train("hooks.own=true")
 
 

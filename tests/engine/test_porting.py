@@ -142,7 +142,7 @@ def test_a_tasks_own_parameter_is_refused():
             def step(self, model, batch): ...
         """
     )
-    with pytest.raises(regkit.UserError, match=r"'temperature'.*Set trains"):
+    with pytest.raises(regkit.UserError, match=r"trains = \('temperature',\)"):
         train("task=tempered")
 
 

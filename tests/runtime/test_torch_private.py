@@ -265,7 +265,10 @@ def test_module_parameters_and_buffers():
     norm.register_buffer("cache", torch.ones(1), persistent=False)
     assert modules.parameter_table(norm)["bias"] is norm.bias
     norm.register_forward_hook(print), norm.bias.register_hook(print)
-    assert modules.count_hooks(norm) == 2
+    other = nn.BatchNorm1d(2)
+    for hook in modules.registered_hooks(norm):
+        modules.register_like(other, hook.function, hook.options)
+    assert [*other._forward_hooks.values(), *other.bias._backward_hooks.values()] == [print, print]
     assert modules.has_buffers(norm) and not modules.has_buffers(nn.Linear(1, 1))
     assert dict(modules.persistent_buffers(norm)).keys() == {*norm.state_dict()} - {
         "weight",

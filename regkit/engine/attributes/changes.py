@@ -7,7 +7,9 @@ still decides the rest.
 import copy
 import functools
 import logging
+import queue
 import random
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,18 +27,20 @@ from regkit.engine.attributes.encoding import (
     Decoder,
     Encoder,
     Entry,
-    Names,
     data_entry,
+    load_data,
     set_member,
 )
+from regkit.engine.attributes.names import Names
+from regkit.engine.attributes.torch_hooks import TorchHooks
 from regkit.engine.holdings import parameters_of, walk
 from regkit.engine.modes import set_modes
 from regkit.engine.schedulers import is_optimizer, is_scheduler
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives
+from regkit.runtime import collectives, world
 from regkit.runtime.torch_private.modules import buffer_persistence
 from regkit.weights.modules import saved_buffers
-from regkit.weights.shards import is_dtensor, is_sharded, local, shape_of
+from regkit.weights.shards import is_dtensor, is_sharded, shape_of
 
 _ABSENT = object()
 _WRAPPERS = (FunctionType, MethodType, CellType, functools.partial)
@@ -47,6 +51,9 @@ _GLOBAL_RNGS = {
     "(python)": random.random.__self__,  # type: ignore[attr-defined]
 }
 _CLASSES, _REQUIRES_GRAD = "(classes)", "(requires_grad)"
+_TORCH_HOOKS, _INCOMPLETE = "(torch hooks)", "(incomplete)"
+# trainer.exact sets the first on a metric, and the others are torch's on an optimizer.
+_BOOKKEEPING = ("distributed_available_fn", "_optimizer_", "_opt_called", "_zero_grad", "_warned")
 _log = logging.getLogger(__name__)
 
 
@@ -65,6 +72,7 @@ class Built:
     """None if the walk has not looked inside."""
     fingerprint: Any = None
     shape: list[int] | None = None
+    address: int | None = None
     original: Any = None
     """A copy of its data, for going back to an earlier checkpoint."""
     has_changed: bool = False
@@ -75,6 +83,7 @@ class _Scan:
     encoder: Encoder
     entries: dict[str, Entry] = field(default_factory=dict)
     with_lost_cache: list[Built] = field(default_factory=list)
+    left_to_state_dict: list[Built] = field(default_factory=list)
 
 
 class Attributes:
@@ -106,25 +115,21 @@ class Attributes:
             id(each): each for each in (*datasets, *filter(is_scheduler, roots.values()))
         }
         self._cleared: dict[int, Any] = {}
-        self.lost: dict[str, tuple[str, str]] = {}
-        """By path, the root and the type of each attribute that checkpoints leave out."""
-        self.flags_left_out: set[tuple[str, str]] = set()
-        self._flags: dict[str, dict[str, Any]] = {}
+        self.lost: dict[str, str] = {}
+        """By hook, what it holds that checkpoints leave out."""
+        self.resumed_incomplete: set[str] = set()
+        """The hooks that have been restored without such an attribute."""
         self._sharded: dict[int, set[str]] = {}
-        elsewhere = self._saved_elsewhere()
         self.built: dict[str, Built] = {}
+        elsewhere = self._saved_elsewhere()
         claimed = set(map(id, [*elsewhere.values(), *self.roots.values()]))
-        storages = _storages_of(elsewhere.values())
         for root in self.roots:
-            self._add_root(root, claimed, storages)
-        self._with_flags = [
-            (name, part)
-            for name, part in self.roots.items()
-            if name not in modules and self.built[name].attributes is not None
-            if hasattr(part, "__dict__") and not is_optimizer(part)
-        ]
+            self._add_root(root, claimed)
+        built = {path: node.value for path, node in self.built.items()}
+        self._all_modules = {p: each for p, each in built.items() if isinstance(each, nn.Module)}
+        self.torch_hooks = TorchHooks(self._all_modules)
         self._requires_grad = self._current_requires_grad(elsewhere)
-        self._names = Names({type(each.value) for each in self.built.values()})
+        self._names = Names(set(map(type, built.values())))
         if can_rewind:
             self._copy_originals()
 
@@ -136,39 +141,56 @@ class Attributes:
         for name, module in self.modules.items():
             tensors = (*module.named_parameters(), *saved_buffers(module).items())
             found |= {f"{name}.{inner}": each for inner, each in tensors}
-        for name, part in self.roots.items():
-            if is_optimizer(part):
-                own = {f"{name}.{n}": getattr(part, n, None) for n in ("param_groups", "state")}
-                parameters = set(map(id, parameters_of([part])))  # which it does not save
-                held = walk(own, longest=numpy.inf)
-                found |= {path: each for path, each in held if id(each) not in parameters}
-            elif id(part) in self._declared and not holdings.is_regkits(part):
-                with suppress(Exception):  # the table calls it too, and reports that
-                    held = walk({f"{name}.state_dict()": part.state_dict()}, longest=numpy.inf)
-                    found |= {path: each for path, each in held if isinstance(each, Tensor)}
+        for name, part in ((n, part) for n, part in self.roots.items() if is_optimizer(part)):
+            is_torchs = getattr(type(part), "state_dict", None) is torch.optim.Optimizer.state_dict
+            own = {f"{name}.param_groups": part.param_groups}
+            if is_torchs:
+                own[f"{name}.state"] = part.state
+            elif id(part) in self._declared:
+                own[f"{name}.state_dict()"] = part.state_dict()
+            parameters = set(map(id, parameters_of([part])))  # which it does not save
+            held = walk(own, longest=numpy.inf)
+            found |= {path: each for path, each in held if id(each) not in parameters}
         return found
 
-    def _has_state_dict(self, node: Built | None) -> bool:
-        """Return whether it is in a part whose author has said what its state is."""
-        while node and id(node.value) not in self._declared:
-            node = node.holder
-        return bool(node) and not is_optimizer(node and node.value)
+    def _left_to_state_dict(self, owner: Any, found: Mapping[str, Any]) -> set[str]:
+        """Return the attributes that a part's `state_dict` or `load_state_dict` names."""
+        if id(owner) not in self._declared or is_optimizer(owner):
+            return set()
+        saves, loads = (
+            contents.names_in(type(owner), n) for n in ("state_dict", "load_state_dict")
+        )
+        if saves & loads & found.keys():
+            return saves | loads
+        # It loads in some indirect way, which restoring its other attributes might upset.
+        return saves | {name for name, each in found.items() if not isinstance(each, nn.Module)}
 
-    def _enters(self, value: Any) -> bool:
+    def _enters(self, value: Any, root: str) -> bool:
         if id(value) in self._closed or contents.is_value(value) or contents.has_data(value):
             return False
+        if isinstance(value, queue.Queue):  # a hook's most likely feeds a thread
+            return not is_hook(root)
         if holdings.is_regkits(value) or holdings.is_service(value, self._cleared):
+            return False
+        if contents.is_plain_table(value):
             return False
         is_container = contents.items_of(value) is not None
         return is_container or isinstance(value, _WRAPPERS) or contents.is_made_of_attributes(value)
 
     def _attributes(self, owner: Any) -> dict[str, Any]:
+        if type(owner) in (list, tuple, dict, set, deque):
+            return {}
         found = contents.attributes_of(owner) | contents.class_attributes_of(owner)
+        skipped = self._left_to_state_dict(owner, found)
+        skipped |= {name for name in found if name.startswith(_BOOKKEEPING)}
+        skipped |= {f"__class__.{name}" for name in skipped}
         if not isinstance(owner, nn.Module):
-            return found
+            return {name: value for name, value in found.items() if name not in skipped}
         parameters = dict(owner.named_parameters(recurse=False, remove_duplicate=False))
         # weight_norm and its kind work out `weight` anew in each forward pass.
-        skipped = {name.rpartition("_")[0] for name in parameters if name.endswith(("_g", "_orig"))}
+        skipped |= {
+            name.rpartition("_")[0] for name in parameters if name.endswith(("_g", "_orig"))
+        }
         if id(owner) in self._in_modules:
             skipped |= {n for n, is_saved in buffer_persistence(owner).items() if is_saved}
             skipped |= parameters.keys()
@@ -184,39 +206,39 @@ class Attributes:
             if id(owner) not in self._in_modules:
                 found |= {n: p for n, p in owner.named_parameters(recurse=False) if is_sharded(p)}
             hooks = enumerate(contents.torch_hooks_of(owner))
-            found |= {f"(hook {number})": table[key] for number, (table, key) in hooks}
+            found |= {f"(hook {number})": hook.function for number, hook in hooks}
         return found
 
-    def _add_root(self, root: str, claimed: set[int], storages: set[int]) -> None:
-        """Record what this root holds, apart from the objects and the memory of others."""
+    def _add_root(self, root: str, claimed: set[int]) -> None:
+        """Record what this root holds, apart from the objects that others have claimed."""
 
-        def enters(value: Any) -> bool:
-            is_own = id(value) not in claimed or value is self.roots[root]
-            return is_own and not isinstance(value, Tensor | type) and self._enters(value)
-
+        entered: set[int] = set()
         places: dict[int, tuple[Built, str]] = {}
-        for path, value in walk({root: self.roots[root]}, enters, numpy.inf, self._members):
+        for path, value in walk(
+            {root: self.roots[root]}, lambda each: id(each) in entered, numpy.inf, self._members
+        ):
             if id(value) in claimed and path != root:
                 continue
             while path in self.built:  # a key has a dot in it
                 path += "'"
             node = self.built[path] = Built(path, value, root, *places.get(id(value), (None, "")))
             node.has_changed = root in self._saved_whole
-            if enters(value):
+            if not isinstance(value, Tensor | type) and self._enters(value, root):
+                entered.add(id(value))
                 node.items, node.attributes = contents.items_of(value), self._attributes(value)
                 for name, member in self._members(value).items():
                     if name in node.attributes or node.holder is None:
                         places.setdefault(id(member), (node, str(name)))
                     else:
                         places.setdefault(id(member), (node.holder, node.attribute))
-            elif self._can_be_compared(node) and not _storages_of([value]) & storages:
+            elif self._can_be_compared(node):
                 node.fingerprint = contents.fingerprint_of(value)
-                node.shape = _shape_of(value)
+                node.shape, node.address = _shape_of(value), _address_of(value)
         claimed |= {id(node.value) for node in self.built.values()}
 
     def _can_be_compared(self, node: Built) -> bool:
         value = node.value
-        if contents.has_data(value):
+        if contents.has_data(value) or contents.is_plain_table(value):
             return True
         is_closed = id(value) in self._closed or holdings.is_regkits(value) or callable(value)
         return _is_users(node) and not (is_closed or holdings.is_service(value, self._cleared))
@@ -229,10 +251,15 @@ class Attributes:
         room = _BYTES_FOR_REWINDING
         for node in self.built.values():
             size = getattr(node.value, "nbytes", 0)
-            is_plain = contents.has_data(node.value) and not is_sharded(node.value)
-            if node.fingerprint and is_plain and size <= room:
+            if (
+                node.fingerprint
+                and _can_be_kept(node)
+                and not is_sharded(node.value)
+                and size <= room
+            ):
                 room -= size
-                node.original = _copy_on_host(contents.data_of(node.value))
+                data = contents.items_of(node.value) or contents.data_of(node.value)
+                node.original = _copy_on_host(data)
 
     # Saving.
 
@@ -244,6 +271,7 @@ class Attributes:
             anywhere = set().union(*collectives.gather(changed))  # in any rank's shard
             changed = [p for p, n in self.built.items() if p in anywhere and n.fingerprint]
         entries = self.scan(changed, elsewhere)
+        entries[_INCOMPLETE] = dict.fromkeys(sorted({*self.lost, *self.resumed_incomplete}), True)
         now = self._current_requires_grad(elsewhere)
         entries[_REQUIRES_GRAD] = {p: f for p, f in now.items() if self._requires_grad.get(p) != f}
         entries[_CLASSES] = self._classes()
@@ -257,7 +285,7 @@ class Attributes:
         if node.fingerprint is None:
             return False
         # Once it has changed, it need not be read again.
-        is_kept = node.has_changed and contents.has_data(node.value)
+        is_kept = node.has_changed and _can_be_kept(node)
         has_changed = is_kept or contents.fingerprint_of(node.value) != node.fingerprint
         node.has_changed |= has_changed
         return has_changed
@@ -267,26 +295,28 @@ class Attributes:
     ) -> dict[str, Entry]:
         """Return the changes to items and attributes, and refuse those that cannot be kept.
 
-        It reads no tensor, so it does not wait for the device.
+        Without arguments it reads no tensor, so it does not wait for the device.
         """
-        scan = _Scan(Encoder(self._known(elsewhere or self._saved_elsewhere()), self._names))
+        known = self._known(elsewhere or self._saved_elsewhere())
+        scan = _Scan(Encoder(known, self._names, with_data=elsewhere is not None))
         for node in self.built.values():
             if node.attributes is not None:
                 self._scan_members(scan, node)
             elif isinstance(node.value, Iterator) and self._can_be_compared(node):
-                self._leave_out_whole(scan, node, type(node.value).__name__)
+                self._leave_out_whole(scan, node, CannotKeepError(node.value, node.path))
         for node in map(self.built.__getitem__, with_new_data):
-            if contents.has_data(node.value):
-                scan.entries[node.path] = data_entry(node.value) | {"built_shape": node.shape}
-            else:
-                self._leave_out_whole(scan, node, type(node.value).__name__)
+            try:
+                scan.entries[node.path] = _entry_for_data(scan.encoder, node)
+            except CannotKeepError as error:
+                self._leave_out_whole(scan, node, error)
+        scan.entries[_TORCH_HOOKS] = self.torch_hooks.entry(scan.encoder, self._leave_out_hook)
         for holder in scan.with_lost_cache:
             # A cache must not come back with its length and without its content.
             attributes = scan.entries.get(holder.path, {}).get("attributes", {})
             for name in [n for n in attributes if contents.is_private_to_library(holder.value, n)]:
                 del attributes[name]
-        for path, name in self.flags_left_out:
-            scan.entries.get(path, {}).get("attributes", {}).pop(name, None)
+        for holder in scan.left_to_state_dict:
+            scan.entries.pop(holder.path, None)
         scan.encoder.share_storages()
         return scan.entries | scan.encoder.entries
 
@@ -301,10 +331,10 @@ class Attributes:
         for name, value in now.items():
             if is_whole or not contents.is_same(before.get(name, _ABSENT), value):
                 try:
-                    encoded = scan.encoder.encode_or_nothing(value, f"{node.path}.{name}")
+                    encoded = scan.encoder.encode(value, f"{node.path}.{name}")
                     entry.setdefault("attributes", {})[name] = encoded
                 except CannotKeepError as error:
-                    self._leave_out(scan, node, name, error.kind)
+                    self._leave_out(scan, node, name, error)
         if deleted := [name for name in before if name not in now]:
             entry["deleted"] = deleted
         if entry and isinstance(node.value, nn.Module):
@@ -313,55 +343,60 @@ class Attributes:
             try:
                 entry |= self._changed_items(scan.encoder, node, is_whole)
             except CannotKeepError as error:
-                self._leave_out_whole(scan, node, error.kind)
+                self._leave_out_whole(scan, node, error)
         if entry:
             scan.entries[node.path] = entry
 
     def _changed_items(self, encoder: Encoder, node: Built, is_whole: bool) -> Entry:
+        """Return all items or, where the built ones are still in place, those that differ."""
         before, now = node.items or [], contents.items_of(node.value) or []
         pairs = list(zip(before, now, strict=False))
-        is_whole |= len(before) != len(now)
+        may_grow = isinstance(node.value, dict) and len(now) > len(before) > 0
+        is_whole |= len(before) != len(now) and not may_grow
         is_whole = is_whole or not all(contents.is_same(old[0], new[0]) for old, new in pairs)
-        changed = now if is_whole else [n for o, n in pairs if not contents.is_same(o[1], n[1])]
-        if not (is_whole or changed):
-            return {}
-        keys, values = zip(*changed, strict=True) if changed else ((), ())
-        encoded = encoder.encode_or_nothing((keys, values), node.path)
-        return {"items" if is_whole else "some_items": encoded}
+        if is_whole:
+            return {"items": encoder.encode_items(now, node.path)}
+        changed = [new for old, new in pairs if not contents.is_same(old[1], new[1])]
+        changed += now[len(before) :]
+        return {"some_items": encoder.encode_items(changed, node.path)} if changed else {}
 
-    def _leave_out_whole(self, scan: _Scan, node: Built, kind: str) -> None:
-        self._leave_out(scan, node.holder or node, node.attribute, kind)
+    def _leave_out_whole(self, scan: _Scan, node: Built, error: CannotKeepError) -> None:
+        self._leave_out(scan, node.holder or node, node.attribute, error)
 
-    def _leave_out(self, scan: _Scan, holder: Built, name: str, kind: str) -> None:
+    def _leave_out(self, scan: _Scan, holder: Built, name: str, error: CannotKeepError) -> None:
         """Refuse an attribute that cannot be kept, unless something else answers for it."""
-        path = f"{holder.path}.{name}".removesuffix(".")
-        is_libraries = contents.is_private_to_library(holder.value, name)
-        has_extra_state = isinstance(holder.value, nn.Module) and (
-            type(holder.value).get_extra_state is not nn.Module.get_extra_state
-        )
-        is_declared = has_extra_state or self._has_state_dict(holder)
-        if not (is_libraries or is_declared or is_hook(holder.root)):
-            raise UserError(cannot_keep(path, kind))
-        if is_libraries:
+        declaring: Built | None = holder
+        while declaring and not self._declares_state(declaring.value):
+            declaring = declaring.holder
+        why = _cannot_keep(holder.path, name, error.what)
+        if contents.is_private_to_library(holder.value, name):
             scan.with_lost_cache.append(holder)
-        elif path not in self.lost:
-            self.lost[path] = ("" if is_declared else holder.root), kind
-            self.leave_out_flags([holder, self.built[holder.root]])
+        elif declaring:
+            scan.left_to_state_dict.append(declaring)
+        elif is_hook(holder.root):
+            self._note_lost(holder.root, why, error.what)
+        else:
+            raise UserError(why)
 
-    def note_flags(self) -> None:
-        """Note the flags of the task and the hooks, as they are between two steps."""
-        for name, part in self._with_flags:
-            self._flags[name] = {n: v for n, v in vars(part).items() if type(v) is bool}
+    def _declares_state(self, part: Any) -> bool:
+        default = nn.Module.get_extra_state
+        has_extra_state = getattr(type(part), "get_extra_state", default) is not default
+        return has_extra_state or (id(part) in self._declared and not is_optimizer(part))
 
-    def leave_out_flags(self, nodes: list[Built], only_new: bool = False) -> None:
-        """Leave out the flags that this step has set, as they may say that a set-up is done."""
-        for node in nodes:
-            before = self._flags.get(node.path, node.attributes or {})
-            for name, value in self._attributes(node.value).items():
-                is_new = name not in before and not hasattr(type(node.value), name)
-                is_flag = type(value) is bool and name != "training" and "." not in name
-                if is_flag and before.get(name) is not value and (is_new or not only_new):
-                    self.flags_left_out.add((node.path, name))
+    def _leave_out_hook(self, function: Any, what: str) -> None:
+        """Refuse a torch hook that cannot be kept, unless it is a hook's or a library's."""
+        why = f"{what}, which a checkpoint cannot keep. Register that hook anew in each step."
+        owner = function.__qualname__.partition(".")[0]
+        for root, part in self.roots.items():
+            if any(kind.__name__ == owner for kind in type(part).__mro__):
+                if not is_hook(root):
+                    raise UserError(why)
+                self._note_lost(root, why, what)
+
+    def _note_lost(self, hook: str, why: str, what: str) -> None:
+        if hook not in self.lost and world.current().rank == 0:
+            _log.info(f"{what}, so checkpoints leave that out.")
+        self.lost.setdefault(hook, why)
 
     # Loading.
 
@@ -369,63 +404,95 @@ class Attributes:
         return root in entries[_CLASSES]
 
     def load_state_dict(
-        self, entries: Mapping[str, Entry], roots: Collection[str] | None = None
+        self,
+        entries: Mapping[str, Entry],
+        roots: Collection[str] | None = None,
+        is_trusted: bool = True,
     ) -> None:
-        """Restore all roots for a resume, or else these. The other state has to be loaded."""
-        elsewhere = self._saved_elsewhere()
-        known = self._known(elsewhere)
-        decoder, classes = Decoder(known, self._names, entries), self._classes()
-        writes: dict[str, list[Callable[[], None]]] = {}
+        """Restore all roots for a resume, or else these. The other state has to be loaded.
+
+        A checkpoint that is not trusted restores only the roots that hold nothing but data.
+        """
+        if not is_trusted and entries[_TORCH_HOOKS]["added"]:
+            return
+        known, classes = self._known(self._saved_elsewhere()), self._classes()
+        names = self._names if is_trusted else Names(self._names.known, is_trusted=False)
+        decoder = Decoder(known, names, entries)
         left_alone = {n for n, kind in classes.items() if entries[_CLASSES].get(n) != kind}
         for name in left_alone & entries[_CLASSES].keys() if roots is None else ():
             _log.info(f"{name} was a {entries[_CLASSES][name]}, so its attributes start afresh.")
-        for path in (path for path in entries if path in self.built):
-            node = self.built[path]
-            if node.root in left_alone or (roots is not None and node.root not in roots):
-                continue
+        left_alone |= set() if roots is None else self.roots.keys() - roots
+        writes: list[tuple[str, Callable[[], None]]] = []
+        for node in (self.built[path] for path in entries if path in self.built):
+            entry = entries[node.path]
             try:
-                entry = entries[path] if roots is None else _decodable(decoder, entries[path])
-                writes.setdefault(node.root, []).append(_write(decoder, node, entry))
+                if node.root not in left_alone:
+                    entry = _decodable(decoder, entry) if is_trusted and roots else entry
+                    writes.append((node.root, _write(decoder, node, entry)))
             except LookupError as missing:
-                if self._has_state_dict(node):
-                    left_alone.add(node.root)
-                elif roots is None:
+                if roots is None:
                     raise UserError(
-                        f"In the checkpoint, {path} holds {missing.args[0]}, which this run does "
-                        "not have before its first step. Put back the code or the part that "
+                        f"In the checkpoint, {node.path} holds {missing.args[0]}, which this run "
+                        "does not have before its first step. Put back the code or the part that "
                         "had it, or import it at the top of the file."
                     ) from None
-        modules = [n.value for n in self.built.values() if isinstance(n.value, nn.Module)]
+                left_alone |= set() if is_trusted else {node.root}
+        modules = list(self._all_modules.values())
         before = [module.training for module in modules]
-        for write in (w for root, each in writes.items() if root not in left_alone for w in each):
+        for write in (write for root, write in writes if root not in left_alone):
             write()
         _switch_through_methods(modules, before)
+        self.torch_hooks.load(entries[_TORCH_HOOKS], decoder)
         for path, flag in entries[_REQUIRES_GRAD].items():
             if path in known:
                 known[path].requires_grad_(flag)
+        if roots is None:
+            self.resumed_incomplete = (entries[_INCOMPLETE].keys() & self.roots.keys()) - left_alone
 
-    def reset(self, roots: Collection[str], to_be_loaded: Collection[str]) -> None:
+    def reset_members(self, roots: Collection[str]) -> None:
+        """Put the items and attributes of these roots back as they were built."""
+        for node in self.built.values():
+            if node.root not in roots or node.attributes is None:
+                continue
+            now = self._attributes(node.value)
+            for name in holdings.attributes_of(node.value).keys() & now.keys():
+                if name not in node.attributes:
+                    delattr(node.value, name)
+            for name, value in node.attributes.items():
+                if name != "training" and now.get(name, _ABSENT) is not value:
+                    contents.set_attribute(node.value, name, value)
+            if node.items is not None and not isinstance(node.value, tuple):
+                contents.set_items(node.value, node.items)
+
+    def rewind(self, roots: Collection[str], to_be_loaded: Collection[str]) -> None:
         """Put these roots back as they were built, before an earlier checkpoint is loaded."""
-        for node in (node for node in self.built.values() if node.root in roots):
-            if node.attributes is not None:
-                now = self._attributes(node.value)
-                for name in holdings.attributes_of(node.value).keys() & now.keys():
-                    if name not in node.attributes:
-                        delattr(node.value, name)
-                for name, value in node.attributes.items():
-                    if name != "training" and now.get(name, _ABSENT) is not value:
-                        contents.set_attribute(node.value, name, value)
-                if node.items is not None and not isinstance(node.value, tuple):
-                    contents.set_items(node.value, node.items)
-            elif node.path not in to_be_loaded and self._has_new_data(node):
-                if node.original is not None:
-                    contents.set_data(node.value, node.original)
-                elif contents.has_data(node.value):
-                    raise UserError(
-                        f"{node.path} has changed only since the best checkpoint, and is too "
-                        "large to have been copied. Resume with trainer.test_on=final, and score "
-                        "the best checkpoint with job=evaluate job.checkpoint=best."
-                    )
+        self.reset_members(roots)
+        self.torch_hooks.remove_added()
+        for node in self.built.values():
+            if node.root not in roots or node.path in to_be_loaded or not self._has_new_data(node):
+                continue
+            if node.original is not None:
+                is_table = contents.items_of(node.value) is not None
+                (contents.set_items if is_table else contents.set_data)(node.value, node.original)
+            elif contents.has_data(node.value):
+                raise UserError(
+                    f"{node.path} has changed only since the best checkpoint, and is too large to "
+                    "have been copied. Resume with trainer.test_on=final, and score the best "
+                    "checkpoint with job=evaluate job.checkpoint=best."
+                )
+
+
+def _can_be_kept(node: Built) -> bool:
+    return contents.has_data(node.value) or isinstance(node.value, list | dict | set | deque)
+
+
+def _entry_for_data(encoder: Encoder, node: Built) -> Entry:
+    if not _can_be_kept(node):
+        raise CannotKeepError(node.value, node.path)
+    if (items := contents.items_of(node.value)) is not None:
+        return {"items": encoder.encode_items(items, node.path)}
+    has_moved = _address_of(node.value) != node.address
+    return data_entry(node.value) | {"built_shape": node.shape, "has_moved": has_moved}
 
 
 def _decodable(decoder: Decoder, entry: Entry) -> Entry:
@@ -444,11 +511,11 @@ def _write(decoder: Decoder, node: Built, entry: Entry) -> Callable[[], None]:
     if "data" in entry:
         if not contents.has_data(owner) or entry["built_shape"] != node.shape:
             raise UserError(f"The checkpoint has a changed {node.path}, which no longer fits it.")
-        return functools.partial(contents.set_data, owner, entry["data"])
+        return functools.partial(load_data, owner, entry)
     attributes = {n: decoder.decode(value) for n, value in entry.get("attributes", {}).items()}
     items = None
     if encoded := entry.get("items", entry.get("some_items")):
-        items = list(zip(*decoder.decode(encoded), strict=True))
+        items = decoder.decode_items(encoded)
 
     def write() -> None:
         for name in entry.get("deleted", ()):
@@ -482,10 +549,10 @@ def _shape_of(value: Any) -> list[int] | None:
     return list(value.shape) if isinstance(value, numpy.ndarray) else None
 
 
-def _storages_of(values: Any) -> set[int]:
-    tensors = (local(each) for each in values if isinstance(each, Tensor))
-    dense = (t for t in tensors if t.layout is torch.strided and (t.is_cpu or t.is_cuda))
-    return {each.data_ptr() for each in dense if contents.has_data(each)} - {0}
+def _address_of(value: Any) -> int | None:
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+    is_plain = is_dense and (value.is_cpu or value.is_cuda) and not is_sharded(value)
+    return value.data_ptr() if is_plain and contents.has_data(value) else None
 
 
 def _is_users(node: Built) -> bool:
@@ -501,10 +568,9 @@ def is_hook(root: str) -> bool:
     return root.startswith(("hooks.", "profiler."))
 
 
-def cannot_keep(path: str, kind: str) -> str:
-    holder, _, name = path.replace(".__class__", "").rpartition(".")
+def _cannot_keep(holder: str, name: str, what: str) -> str:
     return (
-        f"{path} holds a {kind}, which a checkpoint cannot keep, so a resume would lose it. Keep "
-        "its state in numbers, tensors, containers or plain objects. If it does not affect the "
-        f'result, leave it out: set not_checkpointed = ("{name}",) on {holder or path}.'
+        f"{what}, which a checkpoint cannot keep, so a resume would lose it. Keep its state in "
+        "numbers, tensors, containers or plain objects. If it does not affect the result, leave it "
+        f'out: set not_checkpointed = ("{name.removeprefix("__class__.")}",) on {holder}.'
     )

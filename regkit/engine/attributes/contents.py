@@ -2,15 +2,15 @@
 
 import enum
 import inspect
+import marshal
 import pickle
 import random
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import date, datetime, timedelta
-from decimal import Decimal
 from fnmatch import fnmatchcase
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -19,15 +19,13 @@ from torch import Tensor, nn
 
 from regkit.debug.hashing import checksums, fingerprint
 from regkit.engine import holdings
-from regkit.engine.schedulers import is_optimizer
-from regkit.runtime.torch_private.modules import hook_tables
+from regkit.runtime.torch_private.modules import RegisteredHook, registered_hooks
 from regkit.weights.shards import assign, dtype_of, is_sharded, shape_of
 
-REBUILT_FROM_ARGUMENTS = (date, datetime, timedelta, Decimal, range, slice)
 _OF_CLASS = "__class__."
 _VALUES = (enum.Enum, PurePath, torch.dtype, torch.device, numpy.generic)
 _NUMPY_RNGS = (numpy.random.Generator, numpy.random.RandomState, numpy.random.BitGenerator)
-_OPTIMIZERS_OWN = ("_optimizer_", "_opt_called", "_zero_grad", "_warned", "_step_")
+RNGS = (random.Random, torch.Generator, *_NUMPY_RNGS)
 _STRATEGIES_OWN = ("__composable", "ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
 _DISTRIBUTING = ("torch.distributed.", "torch_xla.", "deepspeed.", "accelerate.")
 
@@ -60,11 +58,17 @@ def items_of(owner: Any) -> list[tuple[Any, Any]] | None:
         return list((OrderedDict if isinstance(owner, OrderedDict) else dict).items(owner))
     if isinstance(owner, set):
         return [(each, None) for each in owner]
+    if type(owner) is numpy.ndarray and owner.dtype == object:
+        return list(enumerate(owner.flat))
     return list(enumerate(owner)) if isinstance(owner, list | tuple | deque) else None
 
 
 def set_items(owner: Any, items: list[tuple[Any, Any]]) -> None:
     """Replace a container's content through its base class, since a subclass may forbid that."""
+    if isinstance(owner, numpy.ndarray):
+        for index, value in items:
+            owner[numpy.unravel_index(index, owner.shape)] = value
+        return
     base: Any = next(b for b in (OrderedDict, dict, set, list, deque) if isinstance(owner, b))
     base.clear(owner)
     for key, value in items:
@@ -79,35 +83,57 @@ def set_items(owner: Any, items: list[tuple[Any, Any]]) -> None:
 def attributes_of(owner: Any) -> dict[str, Any]:
     """Return the attributes that may be state, without those of torch and of the strategies."""
     found = holdings.attributes_of(owner)
-    if not found and not isinstance(owner, nn.Module):
-        return found
-    skipped = {name for name in found if _is_left_out(owner, name)}
-    skipped.add("distributed_available_fn")  # trainer.exact sets it on a metric
-    skipped |= {name for name, value in found.items() if _is_strategys(value)}
     if isinstance(owner, nn.Module):
+        found = {name: each for name, each in found.items() if not name.startswith(_STRATEGIES_OWN)}
         found["training"] = owner.training
-        skipped |= {name for name in found if name.startswith(_STRATEGIES_OWN)}
-    elif is_optimizer(owner):
-        skipped |= {name for name in found if name.startswith(_OPTIMIZERS_OWN)}
-    return {name: value for name, value in found.items() if name not in skipped}
+    return _without_left_out(owner, {n: v for n, v in found.items() if not _is_strategys(v)})
 
 
 def class_attributes_of(owner: Any) -> dict[str, Any]:
     """Return the data on the user's classes of this object, which `self.seen.append` changes."""
-    return {
-        f"{_OF_CLASS}{name}": value
+    found = {
+        name: value
         for kind in filter(holdings.is_users_code, reversed(type(owner).__mro__))
         for name, value in vars(kind).items()
         if not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__"))
-        if not _is_left_out(owner, name)
+    }
+    return {_OF_CLASS + name: value for name, value in _without_left_out(owner, found).items()}
+
+
+def _without_left_out(owner: Any, found: dict[str, Any]) -> dict[str, Any]:
+    own = getattr(owner, "__dict__", {}) if found else {}
+    patterns = own.get("not_checkpointed", getattr(type(owner), "not_checkpointed", ()))
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = {name: value for name, value in found.items() if not fnmatchcase(name, pattern)}
+    return found
+
+
+def names_in(kind: type, method: str) -> set[str]:
+    """Return the attributes and globals that a method names, in any class that defines it."""
+    methods = (inspect.unwrap(vars(base)[method]) for base in kind.__mro__ if method in vars(base))
+    return {
+        name for each in methods if hasattr(each, "__code__") for name in each.__code__.co_names
     }
 
 
-def _is_left_out(owner: Any, name: str) -> bool:
-    own = getattr(owner, "__dict__", {})
-    patterns = own.get("not_checkpointed", getattr(type(owner), "not_checkpointed", ()))
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    return any(fnmatchcase(name, each) for each in patterns)
+def plain_bytes(container: Any) -> bytes | None:
+    """Return a container as bytes, quickly, if it has only numbers, text, arrays and containers."""
+    try:
+        is_plain = type(container) in (list, dict, set)
+        return marshal.dumps(container if is_plain else items_of(container), 2)
+    except ValueError:
+        return None
+
+
+def is_plain_table(value: Any) -> bool:
+    """Return whether it is a long container of plain data, which is compared as a whole."""
+    is_container = type(value) in (list, dict, set, deque, OrderedDict, Counter, defaultdict)
+    return is_container and len(value) > holdings.LONGEST_CONTAINER and bool(plain_bytes(value))
+
+
+def gradient_of(value: Any) -> Tensor | None:
+    is_leaf = isinstance(value, Tensor) and value.is_leaf and not is_sharded(value)
+    return value.grad if is_leaf else None
 
 
 def _is_strategys(value: Any) -> bool:
@@ -124,6 +150,8 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         setattr(next(kinds, type(owner)), name, value)
     elif isinstance(owner, nn.Module):
         nn.Module.__setattr__(owner, name, value)
+    elif isinstance(owner, FunctionType):
+        setattr(owner, name, value)
     elif name in getattr(owner, "__dict__", ()):
         vars(owner)[name] = value
     else:
@@ -137,17 +165,15 @@ def function_of(hook: Any) -> Any:
     return hook if hasattr(hook, "__qualname__") else type(hook)
 
 
-def torch_hooks_of(module: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
-    """Yield the table and the key of each torch hook that no strategy has put on the module."""
-    for table in hook_tables(module):
-        for key, hook in table.items():
-            if not holdings.is_from(function_of(hook), "regkit.", *_DISTRIBUTING):
-                yield table, key
+def torch_hooks_of(module: nn.Module) -> Iterator[RegisteredHook]:
+    """Yield each torch hook that no strategy and no built-in part has put on the module."""
+    for hook in registered_hooks(module):
+        if not holdings.is_from(function_of(hook.function), "regkit.", *_DISTRIBUTING):
+            yield hook
 
 
 def is_rng(value: Any) -> bool:
-    is_pythons = isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
-    return is_pythons or isinstance(value, (torch.Generator, *_NUMPY_RNGS))
+    return isinstance(value, RNGS) and not isinstance(value, random.SystemRandom)
 
 
 def has_data(value: Any) -> bool:
@@ -208,7 +234,10 @@ def set_data(owner: Any, data: Any) -> None:
 def fingerprint_of(owner: Any) -> Any:
     """Return what changes with the object's data, or None if that cannot be seen."""
     if isinstance(owner, Tensor):
-        return (form_of(owner), checksums(owner).tolist()) if has_data(owner) else None
+        tensors: list[Any] = [each for each in (owner, gradient_of(owner)) if has_data(each)]
+        return [(form_of(each), checksums(each).tolist()) for each in tensors] or None
+    if items_of(owner) is not None:
+        return hash(plain_bytes(owner))
     if isinstance(owner, numpy.memmap):  # its file keeps it
         return None
     if has_data(owner) or hasattr(type(owner), "iloc"):

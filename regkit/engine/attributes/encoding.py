@@ -2,77 +2,81 @@
 
 A number, a text or a tuple stands in place. Any other new object gets an entry of its own, so that
 two attributes that share it still do after a resume. An object that existed at the start is only
-named, by its path. Classes and functions are named too, so no code is stored.
+named, by its path.
 """
 
-import copy
 import functools
-import importlib
-import random
-import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+import inspect
+import re
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from regkit.engine import holdings
 from regkit.engine.attributes import contents
+from regkit.engine.attributes.names import Names
+from regkit.kinds.records import Requests, Step
 from regkit.runtime.torch_private.modules import buffer_persistence, hook_attributes
 from regkit.weights.shards import cut_like, is_dtensor, is_sharded
 
 Entry = dict[str, Any]
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
+_COMPILERS = ("torch._dynamo", "torch._inductor", "torch.fx", "torch.jit")
+_LARGEST_STACKED = 2**18
+_MAKERS: dict[str, Callable[..., Any]] = {
+    **{each.__name__: each for each in (date, datetime, timedelta, Decimal, range, slice)},
+    "bound": MethodType,
+    "partial": lambda function, *rest: functools.partial(function, *rest[0], **dict(rest[1])),
+    "pattern": re.compile,
+    "proxy": lambda items: MappingProxyType(dict(items)),
+    "step": lambda *arguments: Step(*arguments, Requests()),  # type: ignore[call-arg]
+    "signature": lambda *pairs: inspect.Signature([inspect.Parameter(*pair) for pair in pairs]),
+    "weakref": weakref.ref,
+    "array": lambda tensor: tensor.numpy(),
+}
 
 
 class CannotKeepError(Exception):
-    def __init__(self, value: Any) -> None:
-        self.kind = type(value).__qualname__
+    def __init__(self, value: Any, path: str) -> None:
+        self.what = f"{path} is of type {type(value).__qualname__}"
 
 
-class Names:
-    """Names classes, functions and Python modules, and finds them again."""
-
-    def __init__(self, known: set[type]) -> None:
-        """`known` are the classes of the built objects, which may be local ones."""
-        self._found: dict[str, Any] = {self._name(each): each for each in known}
-        self._modules = [sys.modules.get(each.__module__) for each in known]
-
-    @staticmethod
-    def _name(code: Any) -> str:
-        if isinstance(code, ModuleType):
-            return f"{code.__name__}:"
-        module, name = str(code.__module__), code.__qualname__
-        if holdings.is_users_code(code):  # a plugin's module name spells out its folder
-            module = "." + module.rpartition(".")[2]
-        return f"{module}:{code.__name__ if isinstance(code, BuiltinFunctionType) else name}"
-
-    def of(self, code: Any) -> str | None:
-        with suppress(LookupError):
-            return name if self.find(name := self._name(code)) is code else None
-        return None
-
-    def find(self, name: str) -> Any:
-        if name not in self._found:
-            self._found[name] = self._search(*name.split(":"))
-        return self._found[name]
-
-    def _search(self, module: str, name: str) -> Any:
-        candidates: list[Any] = []
-        if module.startswith("."):
-            modules = filter(None, [*self._modules, *reversed(list(sys.modules.values()))])
-            candidates = [m for m in modules if f".{getattr(m, '__name__', '')}".endswith(module)]
-        else:
-            with suppress(ImportError):
-                candidates = [importlib.import_module(module)]
-        for each in candidates:
-            with suppress(AttributeError):
-                return functools.reduce(getattr, name.split(".") if name else [], each)
-        raise LookupError(f"{module.lstrip('.')}.{name}")
+def _how_to_make(value: Any) -> tuple[Any, ...] | None:
+    """Return a key of `_MAKERS` and its arguments, for an object that never changes."""
+    if _MAKERS.get(type(value).__name__) is type(value):
+        return type(value).__name__, *value.__reduce__()[1]
+    if isinstance(value, MethodType):
+        return "bound", value.__func__, value.__self__
+    if type(value) is functools.partial:
+        return "partial", value.func, value.args, tuple(value.keywords.items())
+    if isinstance(value, re.Pattern):
+        return "pattern", value.pattern, value.flags
+    if isinstance(value, MappingProxyType):
+        return "proxy", tuple(value.items())
+    if isinstance(value, inspect.Signature):  # as torchmetrics keeps, for the arguments' names
+        return "signature", *((each.name, int(each.kind)) for each in value.parameters.values())
+    if isinstance(value, Step):
+        return "step", value.number, value.model, value.optimizer
+    if type(value) is weakref.ref and value() is not None:
+        return "weakref", value()
+    base = value.base if isinstance(value, numpy.ndarray) else None
+    return ("array", base) if isinstance(base, Tensor) and base.shape == value.shape else None
 
 
 def _storage_of(value: Any) -> int | None:
@@ -87,27 +91,37 @@ def _fills_storage(tensor: Tensor) -> bool:
 
 
 class Encoder:
-    def __init__(self, known: Mapping[str, Any], names: Names) -> None:
-        """`known` has the objects that a resume will have too, by path."""
-        self._known, self._names = known, names
+    def __init__(self, known: Mapping[str, Any], names: Names, with_data: bool) -> None:
+        """`known` has the objects that a resume will have too, by path.
+
+        Without `with_data`, the result only shows that all can be kept.
+        """
+        self._known, self._names, self._with_data = known, names, with_data
         self._paths = {id(each): path for path, each in reversed(list(known.items()))}
         self._cleared: dict[int, Any] = {}
+        self._made: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
-        self.made: dict[str, Any] = {}
-        """The objects that `entries` describe."""
-
-    def encode_or_nothing(self, value: Any, path: str) -> Any:
-        """Like `encode`, but a failure leaves no entry behind."""
-        count = len(self.made)
-        try:
-            return self.encode(value, path)
-        except (CannotKeepError, RecursionError) as error:
-            while len(self.made) > count:
-                key, made = self.made.popitem()
-                del self._paths[id(made)], self.entries[key]
-            raise error if isinstance(error, CannotKeepError) else CannotKeepError(value) from None
 
     def encode(self, value: Any, path: str) -> Any:
+        """Raise CannotKeepError, and leave no entry behind, if any part cannot be kept."""
+        return self._all_or_nothing(self._encode, value, path)
+
+    def encode_items(self, items: Sequence[tuple[Any, Any]], path: str) -> Any:
+        return self._all_or_nothing(self._items, items, path)
+
+    def _all_or_nothing(self, encode: Callable[[Any, str], Any], value: Any, path: str) -> Any:
+        count = len(self._made)
+        try:
+            return encode(value, path)
+        except (CannotKeepError, RecursionError) as error:
+            while len(self._made) > count:
+                key, made = self._made.popitem()
+                del self._paths[id(made)], self.entries[key]
+            if isinstance(error, RecursionError):
+                raise CannotKeepError(value, f"{path}, which is nested too deeply,") from None
+            raise
+
+    def _encode(self, value: Any, path: str) -> Any:
         if type(value) is int and value in self._paths:  # as in a dict by id(parameter)
             return {"id": self._paths[value]}
         if contents.is_value(value):
@@ -115,103 +129,161 @@ class Encoder:
         if isinstance(value, _CODE) and (name := self._names.of(value)):
             return {"name": name}
         if isinstance(value, tuple | frozenset):
-            items = [self.encode(each, f"{path}.{i}") for i, each in enumerate(value)]
+            items = [self._encode(each, f"{path}.{i}") for i, each in enumerate(value)]
             if type(value) is tuple:
                 return tuple(items)
-            return {"sequence": self.encode(type(value), path), "items": items}
-        if call := self._call_that_makes(value):
-            return {"call": self.encode(call, path)}
+            return {"sequence": self._encode(type(value), path), "items": items}
         if id(value) not in self._paths:
+            if isinstance(value, RemovableHandle):
+                return {"handle": value.id}
+            if recipe := _how_to_make(value):
+                return {"make": self._encode(recipe, path)}
             key = f"+{path}"
             while key in self.entries:
                 key += "'"
-            self._paths[id(value)], self.made[key], self.entries[key] = key, value, {}
+            self._paths[id(value)], self._made[key], self.entries[key] = key, value, {}
             self.entries[key] = self._describe(value, path)
-        return {"ref": self._paths[id(value)]} | self._sharding(value)
+        return {"ref": self._paths[id(value)]} | self._sharding(value, path)
 
-    def _call_that_makes(self, value: Any) -> tuple[Any, ...] | None:
-        if type(value) in contents.REBUILT_FROM_ARGUMENTS:
-            return type(value), value.__reduce__()[1], ()
-        if id(value) in self._paths:
-            return None
-        if isinstance(value, MethodType):
-            return getattr, (value.__self__, value.__name__), ()
-        if type(value) is functools.partial:
-            return functools.partial, (value.func, *value.args), tuple(value.keywords.items())
-        return None
+    def _items(self, items: Sequence[tuple[Any, Any]], path: str) -> list[Any]:
+        keys, values = [key for key, _ in items], [value for _, value in items]
+        is_counted = all(type(key) is int and key == number for number, key in enumerate(keys))
+        return [None if is_counted else self._many(keys, f"{path}.key"), self._many(values, path)]
 
-    def _sharding(self, value: Any) -> Entry:
+    def _many(self, values: Sequence[Any], path: str) -> Any:
+        """Encode a list. A long one, such as a replay buffer, takes no entry for each item."""
+        if len(values) <= holdings.LONGEST_CONTAINER or any(map(self._is_known, values)):
+            return [self._encode(each, f"{path}.{i}") for i, each in enumerate(values)]
+        first = values[0]
+        if all(type(each) is type(first) for each in values):
+            if isinstance(first, tuple) and first and {*map(len, values)} == {len(first)}:
+                columns = enumerate(zip(*values, strict=True))
+                encoded = [self._many(column, f"{path}.{i}") for i, column in columns]
+                return {"rows": self._encode(type(first), path), "columns": encoded}
+            if _can_be_stacked(values):
+                stack = torch.stack if isinstance(first, Tensor) else numpy.stack
+                return {"stacked": stack(list(values)) if self._with_data else None}
+        if contents.plain_bytes(list(values)):
+            return {"plain": list(values)}
+        return [self._encode(each, f"{path}.{i}") for i, each in enumerate(values)]
+
+    def _is_known(self, value: Any) -> bool:
+        if type(value) is int:
+            return value in self._paths
+        return not (type(value) is tuple or holdings.is_scalar(value)) and id(value) in self._paths
+
+    def _sharding(self, value: Any, path: str) -> Entry:
         """Name a parameter that is cut as this tensor is, since a checkpoint may hold it whole."""
         if not is_dtensor(value) or isinstance(value, nn.Parameter):
             return {}
-        for path, each in self._known.items():
-            if is_dtensor(each) and (each.shape, each.placements) == (
-                value.shape,
-                value.placements,
-            ):
-                return {"cut_like": path}
-        raise CannotKeepError(value)
+        cut = value.shape, value.placements
+        for name, each in self._known.items():
+            if is_dtensor(each) and (each.shape, each.placements) == cut:
+                return {"cut_like": name}
+        raise CannotKeepError(value, path)
 
     def _describe(self, value: Any, path: str) -> Entry:
         if contents.is_rng(value):
-            return {"rng": self.encode(_call_that_makes_rng(value), path)} | data_entry(value)
+            return {"rng": self._encode(_how_to_make_rng(value), path)} | data_entry(value)
         if contents.has_data(value):
             is_plain = type(value) in (Tensor, nn.Parameter, numpy.ndarray, bytearray)
             if not (is_plain or is_sharded(value)):
-                raise CannotKeepError(value)
+                raise CannotKeepError(value, path)
             return data_entry(value)
+        if isinstance(value, FunctionType):
+            return self._describe_function(value, path)
         items = contents.items_of(value)
+        is_open = isinstance(value, CellType) or contents.is_made_of_attributes(value)
         is_closed = holdings.is_regkits(value) or holdings.is_service(value, self._cleared)
-        if is_closed or (items is None and not contents.is_made_of_attributes(value)):
-            raise CannotKeepError(value)
-        if self._names.of(type(value)) is None:
-            raise CannotKeepError(value)
-        entry: Entry = {"class": self.encode(type(value), path)}
-        attributes = contents.attributes_of(value)
+        is_closed |= holdings.is_from(type(value), *_COMPILERS)
+        kind = "" if isinstance(value, CellType) else self._names.of(type(value))
+        if is_closed or kind is None or (items is None and not is_open):
+            raise CannotKeepError(value, path)
+        entry: Entry = {"class": kind, "attributes": self._attributes(value, path)}
         if isinstance(value, nn.Module):
-            attributes |= hook_attributes(value)
             entry["buffers"] = buffer_persistence(value)
-        if isinstance(value, deque):
-            entry["maxlen"] = value.maxlen
-        if isinstance(value, defaultdict):
-            attributes["default_factory"] = self._keepable_factory(value.default_factory)
-        entry["attributes"] = {n: self.encode(v, f"{path}.{n}") for n, v in attributes.items()}
-        return entry | ({} if items is None else {"items": self.encode_items(items, path)})
+        if isinstance(value, deque | numpy.ndarray):
+            entry["size"] = value.maxlen if isinstance(value, deque) else value.shape
+        return entry | ({} if items is None else {"items": self._items(items, path)})
 
-    def _keepable_factory(self, factory: Any) -> Any:
-        """Replace a lambda, which cannot be kept, by what it makes."""
-        is_lambda = isinstance(factory, FunctionType) and not self._names.of(factory)
-        return functools.partial(copy.deepcopy, factory()) if is_lambda else factory
+    def _attributes(self, owner: Any, path: str) -> Entry:
+        attributes, encoded = contents.attributes_of(owner), {}
+        if isinstance(owner, nn.Module):
+            attributes |= hook_attributes(owner)
+        if isinstance(owner, defaultdict):
+            attributes["default_factory"] = owner.default_factory
+        for name, value in attributes.items():
+            try:
+                encoded[name] = self.encode(value, f"{path}.{name}")
+            except CannotKeepError:
+                if name != "_encodings":  # the offsets behind a batch of transformers' tokens
+                    raise
+                encoded[name] = None
+        return encoded
 
-    def encode_items(self, items: list[tuple[Any, Any]], path: str) -> list[list[Any]]:
-        keys = [self.encode(key, f"{path}.key") for key, _ in items]
-        return [keys, [self.encode(each, f"{path}.{i}") for i, (_, each) in enumerate(items)]]
+    def _describe_function(self, function: FunctionType, path: str) -> Entry:
+        is_compiled = str(function.__globals__.get("__name__")).startswith(_COMPILERS)
+        if is_compiled or not (place := self._names.of_inner(function)):
+            raise CannotKeepError(function, path)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        attributes = vars(function) | {
+            "__defaults__": function.__defaults__,
+            "__kwdefaults__": function.__kwdefaults__,
+        }
+        return {
+            "function": place,
+            "cells": {name: self._encode(cell, f"{path}.{name}") for name, cell in cells},
+            "attributes": {n: self._encode(v, f"{path}.{n}") for n, v in attributes.items()},
+        }
 
     def share_storages(self) -> None:
         """Turn a new tensor into a view if another has its memory, as `weight.data` does."""
         bases: dict[int | None, tuple[str, Tensor]] = {}
-        for path, each in (*self._known.items(), *self.made.items()):
+        for path, each in (*self._known.items(), *self._made.items()):
             if (storage := _storage_of(each)) and _fills_storage(each):
                 bases.setdefault(storage, (path, each))
-        for key, view in self.made.items():
+        for key, view in self._made.items():
             path, base = bases.get(_storage_of(view), (key, view))
-            if base is not view and base.dtype == view.dtype and type(view) is Tensor:
+            is_alias = base is not view and type(view) is Tensor and base.dtype == view.dtype
+            if is_alias and not (view.is_leaf and view.requires_grad):
                 layout = [list(view.shape), list(view.stride()), view.storage_offset()]
                 self.entries[key] = {"view": path, "layout": layout}
 
 
+def _can_be_stacked(values: Sequence[Any]) -> bool:
+    first = values[0]
+    if type(first) is Tensor and first.layout is torch.strided and contents.has_data(first):
+        forms = {(t.shape, t.dtype, t.device, t.requires_grad or t.is_sparse) for t in values}
+        return forms == {(first.shape, first.dtype, first.device, False)} and _is_small(first)
+    is_array = type(first) is numpy.ndarray and first.ndim > 0 and contents.has_data(first)
+    return is_array and len({(a.shape, a.dtype) for a in values}) == 1 and _is_small(first)
+
+
+def _is_small(data: Any) -> bool:
+    return bool(data.nbytes <= _LARGEST_STACKED)
+
+
 def data_entry(owner: Any) -> Entry:
-    return {"data": contents.data_of(owner)}
+    gradient = contents.gradient_of(owner)
+    return {"data": contents.data_of(owner)} | ({} if gradient is None else {"grad": gradient})
 
 
-def _call_that_makes_rng(rng: Any) -> tuple[Any, ...]:
+def load_data(owner: Any, entry: Entry) -> None:
+    if entry.get("has_moved"):  # so it may share memory now that it did not share then
+        owner.data = entry["data"].detach().to(owner.device, copy=True)
+    elif owner is not entry["data"]:
+        contents.set_data(owner, entry["data"])
+    if "grad" in entry:
+        owner.grad = entry["grad"]
+
+
+def _how_to_make_rng(rng: Any) -> tuple[Any, ...]:
     """Return its class, and the device or the class of bit generator that it is made with."""
     if isinstance(rng, torch.Generator):
         return torch.Generator, rng.device
     if isinstance(rng, numpy.random.Generator | numpy.random.RandomState):
-        name = contents.data_of(rng)["bit_generator"]
-        return type(rng), getattr(numpy.random, name)
-    return (random.Random if isinstance(rng, random.Random) else type(rng)), None
+        return type(rng), getattr(numpy.random, contents.data_of(rng)["bit_generator"])
+    return type(rng), None
 
 
 class Decoder:
@@ -219,6 +291,13 @@ class Decoder:
 
     def __init__(self, known: Mapping[str, Any], names: Names, entries: Mapping[str, Any]) -> None:
         self._objects, self._names, self._entries = dict(known), names, entries
+        self._handles: dict[int, RemovableHandle] = {}
+
+    def handle(self, number: int) -> RemovableHandle:
+        """Return the stand-in for a torch hook's handle, which removes nothing as yet."""
+        if number not in self._handles:
+            self._handles[number] = RemovableHandle(OrderedDict())
+        return self._handles[number]
 
     def decode(self, value: Any) -> Any:
         if type(value) is tuple:
@@ -229,19 +308,32 @@ class Decoder:
             return self._names.find(value["name"])
         if "id" in value:
             return id(self._object(value["id"]))
-        if "call" in value:
-            function, arguments, keywords = self.decode(value["call"])
-            return function(*arguments, **dict(keywords))
+        if "handle" in value:
+            return self.handle(value["handle"])
+        if "make" in value:
+            maker, *arguments = self.decode(value["make"])
+            return _MAKERS[maker](*arguments)
         if "sequence" in value:
-            kind, items = self.decode(value["sequence"]), list(map(self.decode, value["items"]))
-            return kind(*items) if hasattr(kind, "_fields") else kind(items)
+            return _sequence(self.decode(value["sequence"]), list(map(self.decode, value["items"])))
         found = self._object(value["ref"])
         if "cut_like" in value and not is_dtensor(found):
             found = self._objects[value["ref"]] = cut_like(self._object(value["cut_like"]), found)
         return found
 
-    def decode_items(self, items: list[list[Any]]) -> list[tuple[Any, Any]]:
-        return list(zip(*(map(self.decode, each) for each in items), strict=True))
+    def decode_items(self, items: list[Any]) -> list[tuple[Any, Any]]:
+        values = self._many(items[1])
+        keys = range(len(values)) if items[0] is None else self._many(items[0])
+        return list(zip(keys, values, strict=True))
+
+    def _many(self, values: Any) -> list[Any]:
+        if isinstance(values, list):
+            return list(map(self.decode, values))
+        if "rows" in values:
+            kind, columns = self.decode(values["rows"]), map(self._many, values["columns"])
+            return [_sequence(kind, row) for row in zip(*columns, strict=True)]
+        if isinstance(stacked := values.get("stacked"), Tensor):
+            return [each.clone() for each in stacked]
+        return values["plain"] if stacked is None else [each.copy() for each in stacked]
 
     def _object(self, path: str) -> Any:
         if path not in self._objects and path.startswith("+"):
@@ -254,30 +346,65 @@ class Decoder:
 
     def _make(self, entry: Entry, register: Callable[[Any], None]) -> None:
         """Register the object before it is filled, since it may hold itself."""
+        made: Any
         if "view" in entry:
-            register(self._object(entry["view"]).detach().as_strided(*entry["layout"]))
+            made = self._object(entry["view"]).detach().as_strided(*entry["layout"])
         elif "rng" in entry:
             kind, argument = self.decode(entry["rng"])
-            register(rng := kind(argument() if isinstance(argument, type) else argument))
-            contents.set_data(rng, entry["data"])
+            if not issubclass(kind, contents.RNGS):
+                raise LookupError(kind)
+            made = kind(argument() if isinstance(argument, type) else argument)
         elif "data" in entry:
-            data = entry["data"]
-            register(bytearray(data) if isinstance(data, bytes) else data)
+            made = bytearray(entry["data"]) if isinstance(entry["data"], bytes) else entry["data"]
+        elif "function" in entry:
+            made = self._function(entry)
         else:
-            register(made := _empty(self.decode(entry["class"]), entry))
-            for name, value in entry["attributes"].items():
-                set_member(made, name, self.decode(value), entry)
-            if "items" in entry:
-                contents.set_items(made, self.decode_items(entry["items"]))
+            made = _empty(self._names.find(entry["class"]), entry) if entry["class"] else CellType()
+        register(made)
+        if "data" in entry:
+            load_data(made, entry)
+        for cell in entry.get("cells", {}).values():
+            self._fill_cell(cell["ref"])
+        for name, value in entry.get("attributes", {}).items():
+            set_member(made, name, self.decode(value), entry)
+        if "items" in entry:
+            contents.set_items(made, self.decode_items(entry["items"]))
+
+    def _function(self, entry: Entry) -> FunctionType:
+        """Make it with cells that are still empty, since they may hold the function itself."""
+        code, namespace = self._names.find_inner(*entry["function"])
+        paths = [entry["cells"][name]["ref"] for name in code.co_freevars]
+        for path in (path for path in paths if path.startswith("+")):
+            self._objects.setdefault(path, CellType())
+        return FunctionType(code, namespace, closure=tuple(map(self._objects.__getitem__, paths)))
+
+    def _fill_cell(self, path: str) -> None:
+        cell, entry = self._objects[path], self._entries.get(path, {})
+        is_new = path.startswith("+") and not holdings.attributes_of(cell)
+        for value in entry["attributes"].values() if is_new else ():
+            cell.cell_contents = None  # so that a function inside does not fill it again
+            try:
+                cell.cell_contents = self.decode(value)
+            except LookupError:
+                del cell.cell_contents
+                raise
+
+
+def _sequence(kind: Any, items: Sequence[Any]) -> Any:
+    if not issubclass(kind, tuple | frozenset):
+        raise LookupError(kind)
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
 def _empty(kind: Any, entry: Entry) -> Any:
+    if kind is numpy.ndarray:
+        return numpy.empty(entry["size"], object)
     base = next(each for each in kind.__mro__ if not isinstance(each.__new__, FunctionType))
     made = base.__new__(kind)
     if isinstance(made, nn.Module):
         nn.Module.__init__(made)
     if isinstance(made, deque):
-        deque.__init__(made, (), entry["maxlen"])
+        deque.__init__(made, (), entry["size"])
     return made
 
 

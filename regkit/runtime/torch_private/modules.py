@@ -1,7 +1,8 @@
 """`nn.Module`'s tables, and what its methods and `nn.init` call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from regkit.runtime.patching import patched
 
+_ACCUMULATED = "register_post_accumulate_grad_hook"
 PARSE_TO = torch._C._nn._parse_to
 """The function that `Module.to` passes its arguments to."""
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -66,14 +68,51 @@ def loads_in_its_own_way(module: nn.Module) -> bool:
     return own not in (nn.Module._load_from_state_dict, BatchNorm._load_from_state_dict)
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """Return the live tables of the torch hooks on a module and on its own parameters."""
-    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
-    tables += [module._backward_pre_hooks, module._backward_hooks]
-    for parameter in module._parameters.values():
-        if parameter is not None:
-            tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
-    return [table for table in tables if table]
+@dataclass
+class RegisteredHook:
+    table: dict[int, Any]
+    key: int
+    options: dict[str, Any]
+    """What `register_like` needs to put it in the same place."""
+
+    @property
+    def function(self) -> Any:
+        return self.table.get(self.key)
+
+
+def registered_hooks(module: nn.Module) -> Iterator[RegisteredHook]:
+    """Yield the torch hooks on a module and on its own parameters."""
+    backward = "full_backward" if module._is_full_backward_hook else "backward"
+    tables: list[tuple[str | None, str, Any]] = [
+        (None, "register_forward_pre_hook", module._forward_pre_hooks),
+        (None, "register_forward_hook", module._forward_hooks),
+        (None, "register_full_backward_pre_hook", module._backward_pre_hooks),
+        (None, f"register_{backward}_hook", module._backward_hooks),
+    ]
+    for name, each in module._parameters.items():
+        if each is not None and (each._backward_hooks or each._post_accumulate_grad_hooks):
+            tables.append((name, "register_hook", each._backward_hooks))
+            tables.append((name, _ACCUMULATED, each._post_accumulate_grad_hooks))
+    for parameter, method, table in tables:
+        for key in list(table or ()):
+            keywords = {
+                "with_kwargs": key in module._forward_pre_hooks_with_kwargs
+                or key in module._forward_hooks_with_kwargs,
+                "always_call": key in module._forward_hooks_always_called,
+                "prepend": parameter is None and key > min(table) and key == next(iter(table)),
+            }
+            options = {name: True for name, is_set in keywords.items() if is_set}
+            yield RegisteredHook(table, key, {"on": parameter, "method": method, "with": options})
+
+
+def register_like(module: nn.Module, function: Any, options: dict[str, Any]) -> Any:
+    owner: Any = module if options["on"] is None else getattr(module, options["on"])
+    if options["on"] is None:
+        return getattr(owner, options["method"])(function, **options["with"])
+    was_trained = owner.requires_grad  # a frozen parameter keeps its hooks, and takes no new one
+    handle = getattr(owner.requires_grad_(), options["method"])(function)
+    owner.requires_grad_(was_trained)
+    return handle
 
 
 def hook_attributes(module: nn.Module) -> dict[str, Any]:

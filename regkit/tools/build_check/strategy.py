@@ -169,6 +169,9 @@ class FakeCheckpointer(ExitStack):
         super().__init__()
         self._strategy, self.guard = strategy, self
 
+    def start(self, hooks: Any) -> None:
+        pass
+
     def before_forward(self) -> None:
         pass
 
