@@ -67,6 +67,7 @@ class Evaluator:
         self.task: Any = None
         self._model: Any = None
         self._stream_starts: dict[str, Any] = {}
+        self._objects: list[Any] = []
 
     def start(self, model: Any, task: Any) -> None:
         """Once the job has said what to evaluate. Without a task, nothing is."""
@@ -175,6 +176,8 @@ class Evaluator:
         reader, layout = self._reader(fetcher, together, settings.trainer.eval_samples)
         in_step = self._strategy.forward_is_collective
         even_chunks = sys.maxsize if in_step or means.is_exact else _even_chunks(fetcher, layout)
+        metrics = filter(is_metric, holdings_of("task", self.task).values())
+        self._objects += [each for each in metrics if id(each) not in map(id, self._objects)]
         self._reset_objects()
         held = modules_held_by("task", self.task).values()
         items = self._read(reader, layout)
@@ -240,5 +243,5 @@ class Evaluator:
             vars(each).update(state)
 
     def _reset_objects(self) -> None:
-        for each in filter(is_metric, holdings_of("task", self.task).values()):
+        for each in self._objects:
             each.reset()
