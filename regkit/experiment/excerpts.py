@@ -1,86 +1,175 @@
-"""Copies some rows of a data file or folder, in its own format."""
+"""Copies some rows of a data file or folder, in its own format, into a temporary folder.
+
+A dataset may write beside its file, so the folder holds only copies, and never a link.
+"""
 
 import itertools
 import json
-from collections import Counter
+import os
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 import safetensors.torch
 import torch
 
-_BYTES_IN_A_ROW = 64
-_MOST_BESIDE = 1000
-_OF_ROWS = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".parquet")
+T = TypeVar("T")
+_MOST_NEIGHBOURS, _MOST_BYTES, _MOST_SUBFOLDERS = 1000, 2**26, 16
 _OF_TEXT = (".json", ".jsonl", ".csv", ".tsv", ".txt")
+_DATA = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".parquet", *_OF_TEXT)
 
 
-def write_excerpt(source: Path, folder: Path, rows: range, by_files: bool) -> Path:
-    """Write it into `folder`, with links to what is beside it. A folder's rows may be its files."""
-    for other in itertools.islice(source.parent.iterdir(), _MOST_BESIDE):
-        if other != source:
-            (folder / other.name).symlink_to(other)
-    if source.is_dir():
-        _write_folder(source, folder / source.name, rows, by_files)
-    else:
-        _write_file(source, folder / source.name, rows)
-    return folder / source.name
+class Rows(NamedTuple):
+    size: int
+    write: Callable[[Path, Sequence[int]], object]
+    """Writes the rows with these indices to a path."""
+    files: frozenset[Path] = frozenset()
+    """The files that are a folder's rows."""
 
 
-def _write_folder(source: Path, target: Path, rows: range, by_files: bool) -> None:
-    target.mkdir()
-    entries = sorted(source.iterdir())
-    counts, seen = Counter(each.suffix for each in entries), Counter[str]()
-    for entry in entries:
-        is_one_of_many = counts[entry.suffix] > 2
-        if entry.is_dir() and by_files:
-            _write_folder(entry, target / entry.name, rows, by_files)
-        elif entry.suffix in (*_OF_ROWS, *_OF_TEXT) and not (by_files or is_one_of_many):
-            _write_file(entry, target / entry.name, rows)
-        elif not (by_files and is_one_of_many) or seen[entry.suffix] in rows:
-            (target / entry.name).symlink_to(entry)
-        seen[entry.suffix] += 1
+class Excerpt:
+    """Mirrors the user's paths below `root`, with only the rows `indices` in `source`."""
+
+    def __init__(self, root: Path, source: Path, rows: Rows, indices: Sequence[int]) -> None:
+        self._root, self._source, self._rows, self._indices = root, source, rows, indices
+        rows.write(target := self.path(source), indices)
+        # A newer file would make the dataset rewrite a cache that it keeps somewhere else.
+        os.utime(target, ns=(source.stat().st_atime_ns, source.stat().st_mtime_ns))
+
+    def path(self, original: Path) -> Path:
+        mirrored = self._root.joinpath(*Path(os.path.abspath(original)).parts[1:])
+        mirrored.parent.mkdir(parents=True, exist_ok=True)
+        return mirrored
+
+    def copy_small_files(self, place: Path) -> None:
+        """Copy the nearest files in `place`, except any that may be the source's cache."""
+        left = _MOST_BYTES
+        for file in itertools.islice(_nearest_first(place), _MOST_NEIGHBOURS):
+            is_left_out = file.name.startswith(f"{self._source.stem}.") or file in self._rows.files
+            with suppress(OSError):
+                if file.is_file() and not is_left_out and (size := file.stat().st_size) <= left:
+                    left -= size
+                    self._copy(file)
+
+    def supplying(self, read: Callable[[], T]) -> T:
+        """Call `read`, and again after copying each file that its error names as missing."""
+        while True:
+            try:
+                return read()
+            except Exception as error:
+                named = re.findall(re.escape(str(self._root)) + "(/[^'\"\n]*)", str(error))
+                # A message may go on after the path, as NumPy's "PATH not found." does.
+                paths = [Path(each) for text in named for each in (text, text.split()[0])]
+                missing = [p for p in paths if p.exists() and not self.path(p).exists()]
+                if not missing:
+                    raise
+                if missing[0].is_dir():
+                    self.path(missing[0]).mkdir()
+                    self.copy_small_files(missing[0])
+                else:
+                    self._copy(missing[0])
+
+    def _copy(self, file: Path) -> None:
+        """Cut a file that has as many rows as the source, such as its labels. Copy any other."""
+        if not (target := self.path(file)).exists():
+            with suppress(Exception):  # not a file of rows
+                if file.suffix in _DATA and (rows := _file_rows(file)).size == self._rows.size:
+                    rows.write(target, self._indices)
+            if not target.exists():
+                shutil.copyfile(file, target)
+            os.utime(target, ns=(file.stat().st_atime_ns, file.stat().st_mtime_ns))
 
 
-def _write_file(source: Path, target: Path, rows: range) -> None:
-    suffix, part = source.suffix.lower(), slice(rows.start, rows.stop)
+def _nearest_first(place: Path) -> Iterator[Path]:
+    queue = [place]
+    for each in queue:
+        yield each
+        with suppress(OSError):  # not a folder
+            entries = itertools.islice(each.iterdir(), _MOST_NEIGHBOURS)
+            queue += sorted(entry for entry in entries if not entry.name.startswith("."))
+
+
+def ways_to_cut(source: Path) -> list[Rows]:
+    """Return the source's rows. A folder's are its many files, or the rows of its few files."""
+    if not source.is_dir():
+        return [_file_rows(source)]
+    groups: dict[tuple[str, str], list[Path]] = defaultdict(list)
+    for folder, subfolders, names in os.walk(source, followlinks=True):
+        subfolders[:] = sorted(subfolders)[:_MOST_SUBFOLDERS]
+        for name in sorted(names):
+            groups[folder, Path(name).suffix].append(Path(folder, name))
+    many = [files for files in groups.values() if len(files) > 2]
+    tables: dict[Path, Rows] = {}
+    for file in itertools.chain(*(files for files in groups.values() if len(files) <= 2)):
+        with suppress(Exception):  # not a file of rows
+            tables |= {file: _file_rows(file)} if file.suffix in _DATA else {}
+    longest = max((rows.size for rows in tables.values()), default=0)
+
+    def inside(target: Path, file: Path) -> Path:
+        (path := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def write_files(target: Path, indices: Sequence[int]) -> None:
+        for file in (files[index] for files in many for index in indices if index < len(files)):
+            shutil.copyfile(file, inside(target, file))
+
+    def write_tables(target: Path, indices: Sequence[int]) -> None:
+        for file in (file for file, rows in tables.items() if rows.size >= longest - 1):
+            tables[file].write(inside(target, file), [i for i in indices if i < tables[file].size])
+
+    by_files = Rows(max(map(len, many), default=0), write_files, frozenset(itertools.chain(*many)))
+    return [rows for rows in (by_files, Rows(longest, write_tables)) if rows.size]
+
+
+def _file_rows(source: Path) -> Rows:
+    suffix = source.suffix.lower()
     if suffix == ".npy":
-        numpy.save(target, numpy.load(source, mmap_mode="r")[part])
-    elif suffix == ".npz":
-        numpy.savez(target, **_rows_of(dict(numpy.load(source)), part))
-    elif suffix == ".safetensors":
-        safetensors.torch.save_file(_rows_of(safetensors.torch.load_file(source), part), target)
-    elif suffix in (".pt", ".pth"):
-        torch.save(_rows_of(torch.load(source, "cpu", weights_only=True), part), target)
-    elif suffix == ".json":
-        target.write_text(json.dumps(_rows_of(json.loads(source.read_bytes()), part)))
-    elif suffix == ".parquet":
+        return _content_rows(
+            numpy.load(source, mmap_mode="r"), lambda rows, to: numpy.save(to, rows)
+        )
+    if suffix == ".npz":
+        return _content_rows(dict(numpy.load(source)), lambda rows, to: numpy.savez(to, **rows))
+    if suffix == ".safetensors":
+        return _content_rows(safetensors.torch.load_file(source), safetensors.torch.save_file)
+    if suffix in (".pt", ".pth"):
+        return _content_rows(torch.load(source, "cpu", weights_only=True), torch.save)
+    if suffix == ".json":
+        content = json.loads(source.read_bytes())
+        return _content_rows(content, lambda rows, to: to.write_text(json.dumps(rows)))
+    if suffix == ".parquet":
         from pyarrow import parquet
 
-        parquet.write_table(parquet.read_table(source)[part], target)
-    else:
-        with source.open("rb") as stream:
-            start = stream.read(2**24)
-        header, *lines = start.splitlines(keepends=True)
-        if b"\0" in start or not lines:
-            target.write_bytes(start[_BYTES_IN_A_ROW * rows.start : _BYTES_IN_A_ROW * rows.stop])
-        else:
-            target.write_bytes(b"".join([header, *lines[part]]))
+        table = parquet.read_table(source)
+        return Rows(len(table), lambda to, at: parquet.write_table(table.take(list(at)), to))
+    with source.open("rb") as stream:
+        start = stream.read(2**24)
+    header, *rows = re.findall(rb"[^\r\n]*[\r\n]+|[^\r\n]+", start) or [b""]
+    if b"\0" in start:
+        header, rows = b"", re.findall(rb"(?s).{1,64}", start)
+    elif not rows:  # one long line, which is cut between words
+        header, rows = b"", re.findall(rb"(?s).{1,64}\S{0,64}\s*", start)
+    return Rows(len(rows), lambda to, at: to.write_bytes(header + b"".join(rows[i] for i in at)))
 
 
-def _rows_of(content: Any, part: slice) -> Any:
-    """Cut an array or a list of rows, or the longest columns of a mapping or a tuple."""
-    is_columns = isinstance(content, dict | tuple)
-    if not (is_columns or (isinstance(content, list) and len(content) <= 3)):
-        return content[part].clone() if isinstance(content, torch.Tensor) else content[part]
+def _content_rows(content: Any, save: Callable[[Any, Path], object]) -> Rows:
+    """Return the rows of an array or a list, or of the longest columns of a mapping or a tuple."""
+
+    def take(column: Any, indices: Sequence[int]) -> Any:
+        return [column[i] for i in indices] if isinstance(column, list) else column[list(indices)]
+
+    if not (isinstance(content, dict | tuple) or (isinstance(content, list) and len(content) <= 3)):
+        return Rows(len(content), lambda to, at: save(take(content, at), to))
     columns = content if isinstance(content, dict) else dict(enumerate(content))
-    lengths = {
-        name: len(each)
-        for name, each in columns.items()
-        if isinstance(each, list) or getattr(each, "ndim", 0) > 0
-    }
-    longest = [name for name, length in lengths.items() if length == max(lengths.values())]
-    cut = {name: each[part] if name in longest else each for name, each in columns.items()}
-    cut = {name: e.clone() if isinstance(e, torch.Tensor) else e for name, e in cut.items()}
-    return cut if isinstance(content, dict) else type(content)(cut.values())
+    sizes = {n: len(c) for n, c in columns.items() if isinstance(c, list) or getattr(c, "ndim", 0)}
+    size = max(sizes.values(), default=0)
+
+    def write(target: Path, indices: Sequence[int]) -> None:
+        cut = {n: take(c, indices) if sizes.get(n) == size else c for n, c in columns.items()}
+        save(cut if isinstance(content, dict) else type(content)(cut.values()), target)
+
+    return Rows(size, write)

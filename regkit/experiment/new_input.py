@@ -5,12 +5,13 @@ rows its file has.
 """
 
 import copy
+import functools
 import itertools
 import os
 import random
 import shlex
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +28,7 @@ from regkit.config.tree import Tree, walk
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.fetching import Fetcher, is_stream
 from regkit.experiment.builder import PartBuilder, is_built_in
-from regkit.experiment.excerpts import write_excerpt
+from regkit.experiment.excerpts import Excerpt, ways_to_cut
 from regkit.kinds.contracts import Dataset
 from regkit.registry.errors import UserError
 from regkit.runs.folder import RunFolder
@@ -143,10 +144,18 @@ def _is_random(fetcher: Fetcher) -> bool:
 def _refits(builder: PartBuilder, part: Component, source: Path, file: Path) -> bool | None:
     """Read excerpts of `file` in place of `source`, and compare. None means that none would do."""
 
-    def read(rows: range, by_files: bool) -> list[Sample]:
+    def read(indices: range, way: int) -> list[Sample]:
         with tempfile.TemporaryDirectory() as folder, suppress(Exception):  # it needs all its rows
-            excerpt = write_excerpt(file, Path(folder), rows, by_files)
-            return _samples(_built(builder, _with_path(part, source, excerpt)), _MOST_SAMPLES)
+            rows = ways_to_cut(file)[way]
+            excerpt = Excerpt(Path(folder), file, rows, [i for i in indices if i < rows.size])
+            excerpt.copy_small_files(file.parent)
+
+            def moved(path: Path) -> Path:
+                excerpt.copy_small_files(path := file if path == source else path)
+                return excerpt.path(path)
+
+            build = functools.partial(_built, builder, _with_paths(part, moved))
+            return excerpt.supplying(lambda: _samples(build(), _MOST_SAMPLES))
         return []
 
     verdict = None
@@ -169,15 +178,18 @@ def _refits(builder: PartBuilder, part: Component, source: Path, file: Path) -> 
     return verdict
 
 
-def _with_path(value: Any, source: Path, excerpt: Path) -> Any:
-    if isinstance(value, Component):
-        return replace(value, arguments=_with_path(value.arguments, source, excerpt))
+def _with_paths(value: Any, moved: Callable[[Path], Path], name: str = "") -> Any:
+    """Replace every path in a dataset's arguments, since any of them may be written to."""
+    if isinstance(value, Component) and value.kind is Dataset:
+        return replace(value, arguments=_with_paths(value.arguments, moved))
     if type(value) is dict:
-        return {name: _with_path(each, source, excerpt) for name, each in value.items()}
+        return {name: _with_paths(each, moved, str(name)) for name, each in value.items()}
     if type(value) is list:
-        return [_with_path(each, source, excerpt) for each in value]
-    is_source = isinstance(value, str | Path) and Path(value) == source
-    return type(value)(excerpt) if is_source else value
+        return [_with_paths(each, moved, name) for each in value]
+    # A bare word, such as the split "train", may be a folder's name by chance.
+    is_path = isinstance(value, str) and os.path.exists(value) and value.strip("./") != ""
+    is_path = is_path and ("cache" in name or not value.isidentifier())
+    return type(value)(moved(Path(value))) if is_path or isinstance(value, Path) else value
 
 
 def _are_among(few: list[Sample], many: list[Sample], share: float = 0.5) -> bool:

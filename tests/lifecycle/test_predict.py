@@ -380,3 +380,36 @@ def test_a_vocabulary_that_is_made_from_the_input_is_refused(order):
     else:
         with pytest.raises(regkit.UserError, match="depends on the other rows"):
             predict(run, "out.npz", source=source)
+
+
+CACHED = """
+    def cached(path: Path, when: str, cache_dir: Path | None = None, centred: bool = False):
+        file = path / "rows.npy" if path.is_dir() else path
+        cache = (cache_dir or file.parent) / f"{file.stem}.cache"
+        is_old = not cache.exists() or cache.stat().st_mtime < file.stat().st_mtime
+        if {"missing": not cache.exists(), "old": is_old, "always": True}[when]:
+            cache.parent.mkdir(exist_ok=True)
+            x = torch.tensor(numpy.load(file))
+            torch.save(x - centred * x.mean(0), cache)
+        return [(row, 0) for row in torch.load(cache)]
+"""
+
+
+@pytest.mark.parametrize("when", ["missing", "old", "always"])
+@pytest.mark.parametrize("place", ["beside", "inside", "argument"])
+def test_a_datasets_cache_is_left_whole_and_hides_no_fit(when, place):
+    add_parts(CACHED)
+    more = ",cache_dir:kept" * (place == "argument")
+    run, rows = on_arrays(f"{{_name_:'parts.py:cached',path:x.npy,when:{when}{more}}}")
+    (trained_on,) = Path().rglob("*.cache")
+    written_at = trained_on.stat().st_mtime_ns
+    Path("folder").mkdir()
+    numpy.save("folder/rows.npy", rows)
+    numpy.save("one.npy", rows[:1])
+    source = "folder" if place == "inside" else "new.npy"
+    assert_predicts(predict(run, "out.npz", source=source), run, rows)
+    assert_predicts(predict(run, "out.npz", source="one.npy"), run, rows[:1])
+    assert trained_on.stat().st_mtime_ns == written_at
+    assert sorted(len(torch.load(each)) for each in Path().rglob("*.cache")) == [1, 40, 60]
+    with pytest.raises(regkit.UserError, match="depends on the other rows"):
+        predict(run, "out.npz", "data.train.centred=true", source=source)
