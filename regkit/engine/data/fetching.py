@@ -1,7 +1,10 @@
 """Takes samples from a dataset under a seed, and joins them into a micro-batch."""
 
+import copy
+import logging
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,13 +12,20 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.generators import HeldGenerators
+from regkit.engine.data.watching import Watch
+from regkit.engine.holdings import has_methods, is_users_code
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.logged import collecting, log
-from regkit.kinds.timeline import loading_batch
+from regkit.kinds.timeline import loading_batch, progress
 from regkit.registry.errors import UserError
 from regkit.runtime.collate import collate
 from regkit.runtime.devices import map_tensors
 from regkit.runtime.seeding import derive, seed_all
+
+_HOW_TO_KEEP_DRAWS = (
+    "Draw what has to last in the constructor, and shuffle a copy. To keep an RNG's own draws, "
+    "give its owner a reseed(seed) that does nothing, and save it in state_dict."
+)
 
 
 @dataclass(slots=True)
@@ -68,6 +78,10 @@ def _collate_of(dataset: Any) -> Any:
     return collate
 
 
+def state_of(dataset: Any) -> Any:
+    return copy.deepcopy(dataset.state_dict()) if has_methods(dataset, "state_dict") else None
+
+
 def fingerprint_of(samples: Any) -> str:
     """A fingerprint for comparing readers. What has none is not compared."""
     try:
@@ -86,49 +100,143 @@ def show_indices(indices: Sequence[int]) -> str:
     return ", ".join(map(str, indices[:32])) + ", ..." * (len(indices) > 32)
 
 
+@dataclass(slots=True)
+class _Read:
+    """The outcome of loading a micro-batch once."""
+
+    batch: Any
+    logged: list[tuple[str, Any]]
+    is_first_use: bool
+    """Whether it has drawn from a generator that was not seeded."""
+    generator_states: list[Any]
+
+
 class Fetcher:
     def __init__(self, name: str, dataset: Any, parts: list[Any], seed: int) -> None:
         """`parts` has the dataset and its transforms, as the config built them."""
         self.name, self.dataset, self.base_seed = name, dataset, seed
         self.collate = _collate_of(dataset)
-        self.generators = HeldGenerators([*parts, dataset], is_stream(dataset))
+        self.generators = HeldGenerators([*parts, dataset])
         self.worker_batches = 0
         """How many batches have come from loader workers."""
         self.is_repeatable = True
-        self.seeds_collate: bool | None = False if self.collate is collate else None
-        """Whether a stream's `collate` has made a generator. None before its first call."""
         self.label = f"data.{name.replace('/', '.')}"
         self._may_draw = getattr(dataset, "draws_nothing", False) is not True
         self._fetch_many = getattr(dataset, "__getitems__", None)
+        self._reads = 0
+        self._has_changing_state = self._has_collated = False
 
     def seed(self, *key: int) -> None:
-        """Seed everything that loading the micro-batch with this key may draw from."""
-        self.generators.seed(self.base_seed, "held", self.name, *key)
-        self._seed_the_rest(key)
-
-    def _seed_the_rest(self, key: Sequence[int]) -> None:
+        """Seed the global RNGs, and call `reseed`, for the micro-batch with this key."""
         if self._may_draw:
             seed_all(None, self.base_seed, "load", self.name, *key)
         for number, part in enumerate(self.generators.reseedable):
             part.reseed(derive(self.base_seed, "reseed", self.name, number, *key))
 
     def seeded_batch(self, indices: Sequence[int], *key: int) -> Any:
-        """Load a micro-batch, and do so again if that has made a generator or built data."""
-        generators = self.generators
+        """Load a micro-batch whose draws follow from the key alone."""
+        generators, load = self.generators, lambda: self.batch(indices)
         generators.find_new()
-        while True:
+        self._reads += 1
+        is_due = self._reads == 1 or (bool(generators) and self._reads.bit_count() == 1)
+        state = state_of(self.dataset) if is_due or self._has_changing_state else None
+        if self._reads == 1 and generators:
+            # Every process builds its data from the same sample, wherever it starts.
+            self._read_until_seeded(self._load_first_sample, (-1,), state)
+            self._rewind(state)
+        changes = len(generators.changed), len(generators)
+        read = self._read_until_seeded(load, key, state)
+        if generators and (is_due or changes != (len(generators.changed), len(generators))):
+            self._check_repeats(read, load, key, state)
+        log_again(read.logged)
+        return read.batch
+
+    def _load_first_sample(self) -> None:
+        with suppress(Exception):  # it is reported once a batch needs that sample
+            self.batch([0])
+
+    def _read_until_seeded(self, load: Callable[[], Any], key: Sequence[int], state: Any) -> _Read:
+        """Discard each read that is a generator's first use, and keep the data that it built."""
+        read = self._read(load, key)
+        while read.is_first_use:
+            unseeded = self._rewind(state)
+            read = self._read(load, key)
+            if unseeded and unseeded != fingerprint_of(self.dataset.state_dict()):
+                raise self._keeps_draws()
+        return read
+
+    def seeded_collate(self, samples: Sequence[Any], *key: int) -> Any:
+        """Join a stream's samples. Only one reader does, so the stream's draws must not move."""
+        if self.collate is collate:
+            return collate(samples)
+        self.generators.find_new()
+        if not self._has_collated:
+            self._has_collated, spare = True, samples
+            with suppress(Exception):
+                spare = copy.deepcopy(samples)  # collate may change them in place
+            with self.generators.seeded(), collecting() as logged:
+                batch = self.collate(samples)
+            if not self.generators:
+                log_again(logged)
+                return batch
+            samples = spare
+        if not self.generators:
+            return self.collate(samples)
+        with self.generators.seeded(self.base_seed, "held", self.name, *key, with_unused=True):
+            self.seed(*key, -1)
+            return self.collate(samples)
+
+    def _read(self, load: Callable[[], Any], key: Sequence[int]) -> _Read:
+        generators = self.generators
+        if not generators:  # the usual case, which has to be cheap
             self.seed(*key)
             with collecting() as logged:
-                batch = self.batch(indices)
-            if generators.undo_lazy_data():
-                self._seed_the_rest(key)
-                with collecting():
-                    self.batch(indices)
-                generators.find_new()
-            elif not generators.find_new():
-                break
-        log_again(logged)
-        return batch
+                batch = load()
+            return _Read(batch, logged, generators.find_new(is_used=True), [])
+        used = generators.count_used()
+        with generators.seeded(self.base_seed, "held", self.name, *key), collecting() as logged:
+            self.seed(*key)
+            batch, states = load(), generators.states()
+        return _Read(batch, logged, generators.count_used() > used, states)
+
+    def _rewind(self, state: Any) -> str | None:
+        """Load this `state_dict` if a read has changed it, and return the changed one's hash."""
+        if state is None:
+            return None
+        if (changed := fingerprint_of(self.dataset.state_dict())) == fingerprint_of(state):
+            return None
+        self._has_changing_state = True
+        self.dataset.load_state_dict(copy.deepcopy(state))
+        return changed
+
+    def _check_repeats(
+        self, first: _Read, load: Callable[[], Any], key: Sequence[int], state: Any
+    ) -> None:
+        """Refuse a dataset that keeps seeded draws, which a second read shows."""
+        mark = fingerprint_of(first.batch)
+        self._rewind(state)
+        watch = Watch(self.label, self.dataset)
+        second = self._read(load, key)
+        repeats = mark == fingerprint_of(second.batch)
+        if not repeats and (changed := watch.changes()):
+            raise UserError(
+                f"Loading changes {', '.join(changed[:3])}, and the same indices then give other "
+                f"samples, so a resume would change the result. {_HOW_TO_KEEP_DRAWS}"
+            )
+        if first.generator_states != second.generator_states:
+            raise self._keeps_draws()
+        if not repeats and self.is_repeatable:
+            self.is_repeatable = False
+            logging.getLogger(__name__).warning(
+                f"{self.label} gives other samples for the same indices and seeds, so the run "
+                "cannot be repeated."
+            )
+
+    def _keeps_draws(self) -> UserError:
+        return UserError(
+            f"{self.label} keeps what it draws from its RNG while loading, so its data would "
+            f"depend on the order of loading and change at a resume. {_HOW_TO_KEEP_DRAWS}"
+        )
 
     def batch(self, indices: Sequence[int]) -> Any:
         samples = self._many(indices) if self._fetch_many else self._singly(indices)
@@ -181,6 +289,31 @@ class StepReader:
     def __init__(self, fetcher: Fetcher, sampler: Any, layout: BatchLayout, rank: int) -> None:
         self.fetcher, self.sampler, self.layout = fetcher, sampler, layout
         self.positions = layout.positions(rank)
+        self._is_checked = not is_users_code(type(sampler))
+
+    def _check_sampler(self) -> None:
+        """Refuse a sampler that gives a step other indices after a resume, by trying copies."""
+        last = max(1, progress().total_steps or 0) - 1
+        dataset = self.fetcher.dataset
+
+        def indices_after(*earlier: int) -> list[int]:
+            sampler = self.sampler
+            with suppress(Exception):
+                sampler = copy.deepcopy(sampler, {id(dataset): dataset})
+            for number in earlier:
+                sampler.indices(number)
+            return list(map(int, sampler.indices(last)))
+
+        try:
+            repeats = indices_after() == indices_after(0, last // 2, last)
+        except Exception:  # the step that it fails in reports that
+            return
+        if not repeats:
+            raise UserError(
+                "data.sampler gives other indices for a step, depending on what it was asked "
+                "before, so a resume or loader workers would change the result. Make its RNG "
+                "inside indices(step), as in numpy.random.default_rng([seed, step])."
+            )
 
     def indices(self, number: int) -> Sequence[int]:
         indices = self.sampler.indices(number)
@@ -194,6 +327,9 @@ class StepReader:
 
     def read(self, number: int) -> Loaded:
         loading_batch(number)
+        if not self._is_checked:
+            self._is_checked = True
+            self._check_sampler()
         indices, size = self.indices(number), self.layout.micro_batch_size
         batches = []
         for position in self.positions:

@@ -1,11 +1,11 @@
 """Finds the RNG objects that a dataset and its transforms hold, and seeds them from a key."""
 
-import dataclasses
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from types import BuiltinMethodType, CellType, CodeType, FunctionType
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import BuiltinMethodType, CodeType, FunctionType
 from typing import Any
 
 import numpy
@@ -14,7 +14,7 @@ from numpy.random import BitGenerator, Generator, RandomState
 from torch.utils.data import Dataset
 
 from regkit.debug.hashing import fingerprint
-from regkit.engine.data.watching import ABSENT, Attributes
+from regkit.engine.data.watching import Attributes
 from regkit.engine.holdings import (
     LONGEST_CONTAINER,
     has_methods,
@@ -29,7 +29,6 @@ from regkit.runtime.seeding import derive
 _TYPES = (torch.Generator, Generator, RandomState, BitGenerator, random.Random)
 _GLOBAL = (torch.default_generator, numpy.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 _CONTAINERS = (dict, list, tuple)
-_SETS_STATE = {"seed", "manual_seed", "setstate", "set_state", "bit_generator", "copy", "deepcopy"}
 _MOST_PARTS = 10_000
 """The longest container of datasets, transforms or generators that is searched."""
 _MOST_OBJECTS, _MOST_ITEMS, _FEW_ITEMS, _MOST_WATCHED = 20_000, 8192, 8, 32
@@ -58,18 +57,26 @@ def _bits_of(generator: Any) -> Any:
     return getattr(generator, "_bit_generator", generator)
 
 
-def _restorer(generator: Any) -> Callable[[], Any]:
-    """Return a function that puts a generator back into its present state."""
+def _get_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
-        state = generator.getstate()
-        return lambda: generator.setstate(state)
-    if isinstance(generator, torch.Generator | RandomState):
-        is_torch = isinstance(generator, torch.Generator)
-        saved: Any = generator.get_state() if is_torch else generator.get_state(legacy=False)  # type: ignore[call-arg]
-        return lambda: generator.set_state(saved)
-    bits = _bits_of(generator)
-    saved = bits.state
-    return lambda: setattr(bits, "state", saved)
+        return generator.getstate()
+    if isinstance(generator, RandomState):
+        return generator.get_state(legacy=False)
+    is_torch = isinstance(generator, torch.Generator)
+    return generator.get_state() if is_torch else _bits_of(generator).state
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, torch.Generator | RandomState):
+        generator.set_state(state)
+    else:
+        _bits_of(generator).state = state
+
+
+def _comparable(state: Any) -> Any:
+    return state if isinstance(state, tuple) else fingerprint(state)
 
 
 def _given_seed(generator: Any) -> str:
@@ -171,177 +178,159 @@ def _search(roots: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _manages_itself(owner: Any, name: str, is_in_stream: bool, is_late: bool) -> bool:
-    """Return whether the owner of the generator `name` decides its state.
-
-    Two streams may shuffle alike and keep different samples. Other seeds would move that split.
-    """
-    if has_methods(owner, "reseed"):
-        return True
-    if not is_in_stream or owner is None or isinstance(owner, (*_CONTAINERS, CellType)):
-        return False
-    if not is_users_code(type(owner)):
-        return has_methods(owner, "__iter__") or dataclasses.is_dataclass(owner)
-
-    def names_in(method: str) -> list[str]:
-        code = getattr(getattr(type(owner), method, None), "__code__", None)
-        return _names_in(code) if code else []
-
-    sets_state = not (is_late or _SETS_STATE.isdisjoint(names_in("__iter__")))
-    return sets_state or name in names_in("state_dict")
+@dataclass
+class _Held:
+    generator: Any
+    first_state: Any
+    """Its state when it was found."""
+    is_used: bool
+    """Whether a read has made it or drawn from it."""
+    is_in_position: bool
+    """Whether a stream has to bring it to the same state after a resume."""
+    is_late: bool
+    """Whether it was made after the dataset was built."""
 
 
 class HeldGenerators:
     """The RNG objects of one dataset, and its parts that have `reseed`.
 
-    A generator's seeds follow from its path and from the seed that it was built with.
+    A generator's seeds follow from its path and from the seed that it was built with. Generators
+    in an equal state share the first one's seeds, so that they stay in step.
     """
 
-    def __init__(self, parts: list[Any], is_stream: bool) -> None:
-        self._is_stream = is_stream
+    def __init__(self, parts: list[Any]) -> None:
         self._roots = {str(number): part for number, part in enumerate(parts)}
-        self._given_seeds: dict[str, str] = {}
-        self._is_agreed = self._is_left_alone = False
+        self._keys: dict[str, tuple[str, str]] = {}
+        self._is_agreed = False
         self._find()
-        self._given_seeds = {path: _given_seed(each) for path, each in self._generators.items()}
+
+    def __len__(self) -> int:
+        return len(self._held)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what was found, since a spawned worker imports classes and modules anew."""
-        kept = "_roots", "_is_stream", "_given_seeds", "_is_agreed", "_is_left_alone"
-        return {name: vars(self)[name] for name in kept}
+        return {name: vars(self)[name] for name in ("_roots", "_keys", "_is_agreed")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._find()
 
     def _find(self) -> None:
-        self._generators: dict[str, Any] = {}
-        self._as_built: dict[str, Callable[[], Any]] = {}
-        self._known: set[str] = set()
-        self._filled: set[tuple[str, Any]] = set()
+        self._held: dict[str, _Held] = {}
         self._attributes = Attributes({})
+        self.changed: set[str] = set()
+        """The attributes and items that `find_new` has seen change."""
         found = _search(self._roots)
-        self.holds_iterator = any(isinstance(each, Iterator) for each in found.values())
         ranks = {path: rank for rank, path in enumerate(found)}
 
         def depth_first(path: str) -> list[int]:
-            prefixes = itertools.accumulate(path.split("."), "{}.{}".format)
-            return [ranks.get(prefix, 0) for prefix in prefixes]
+            return [ranks.get(prefix, 0) for prefix in _prefixes(path)]
 
         # Stored runs have numbered them in this order.
         paths = sorted((p for p in found if has_methods(found[p], "reseed")), key=depth_first)
         self.reseedable = [found[path] for path in paths]
-        if not self._is_left_alone:
-            self._add(found, is_late=False)
+        self._add(found, is_late=False, is_used=False)
 
-    def _add(self, found: dict[str, Any], is_late: bool) -> None:
-        watched, others = {}, len(self._attributes.owners)
+    def _add(self, found: dict[str, Any], is_late: bool, is_used: bool) -> None:
+        owners, watched = self._attributes.owners | found, {}
+        others = len(self._attributes.owners)
+        keys: dict[Any, tuple[str, str]] = {}
         for path, each in found.items():
             if _is_generator(each):
-                owner_path, _, name = path.rpartition(".")
-                owner = found.get(owner_path, self._attributes.owners.get(owner_path))
-                # A stream that makes a generator for each pass chooses that pass's draws.
-                is_remade = self._is_stream and path in self._known
-                self._known.add(path)
-                if not is_remade and not _manages_itself(owner, name, self._is_stream, is_late):
-                    self._generators[path] = each
-                    self._as_built.setdefault(path, _restorer(each))
-                    # The seed of a late one may come from the process that makes it.
-                    self._given_seeds.setdefault(path, _seed_attributes(owner))
+                if has_methods(owner := owners.get(path.rpartition(".")[0]), "reseed"):
+                    continue
+                state, seed = _get_state(each), _given_seed(each)
+                self._held[path] = _Held(each, state, is_used, bool(seed) and not is_used, is_late)
+                # A late one's seed may come from its process, and the batch decides which
+                # datasets make theirs at the same time.
+                datasets = [p for p in _prefixes(path) if is_late and _is_dataset(owners.get(p))]
+                key = path, _seed_attributes(owner) if is_late else seed
+                self._keys.setdefault(path, keys.setdefault((_comparable(state), *datasets), key))
             elif _may_gain_generator(each) and (_is_part(each) or others < _MOST_WATCHED):
                 watched[path] = each
                 others += not _is_part(each)
         self._attributes.remember(watched)
 
-    def leave_alone(self) -> None:
-        """Seed no generator from now on. Parts that have `reseed` still get their call."""
-        self._is_left_alone, self._generators, self._attributes = True, {}, Attributes({})
-
     def agree_across_ranks(self) -> None:
         """Take the main rank's seeds, so that `seed + rank` does not make the ranks matter."""
         if not self._is_agreed:
             self._is_agreed = True
-            self._given_seeds |= collectives.broadcast(self._given_seeds)
+            self._keys |= collectives.broadcast(self._keys)
 
-    def seed(self, *key: int | str) -> None:
-        for path, generator in self._generators.items():
-            _seed(generator, derive(*key, path, self._given_seeds[path]))
-
-    def find_new(self) -> bool:
+    def find_new(self, is_used: bool = False) -> bool:
         """Take in the generators that were made since the last call. Return if a path is new."""
         if not (changes := self._attributes.changes()):
             return False
-        count, owners = len(self._generators), {p: self._attributes.owners[p] for p in changes}
+        count, owners = len(self), {path: self._attributes.owners[path] for path in changes}
         small = {path: each if _may_gain_generator(each) else None for path, each in owners.items()}
         self._attributes.remember(small)
         held = {f"{p}.{n}": members(owners[p]).get(n) for p in changes for n in changes[p]}
+        self.changed.update(held)
         if held := {path: each for path, each in held.items() if not is_scalar(each)}:
-            known = {id(each) for each in (*self._generators.values(), *owners.values())}
+            known = {id(each.generator) for each in self._held.values()}
+            known.update(map(id, owners.values()))
             found = _search({path: each for path, each in held.items() if id(each) not in known})
-            self._add({p: each for p, each in found.items() if id(each) not in known}, is_late=True)
-        return len(self._generators) > count
-
-    def ignore_new(self) -> None:
-        """Leave alone the generators that were made since the last call of `find_new`."""
-        before = dict(self._generators)
-        self.find_new()
-        self._generators = before
-
-    def undo_lazy_data(self) -> bool:
-        """Take back what a read has built at first use, as it may have drawn on a generator.
-
-        The generators return to their first state, from which the next read builds the data
-        as a hand-written loop would. Return whether there was any.
-        """
-        changes = self._attributes.changes() if self._generators else {}
-        filled = {
-            (path, name)
-            for path, replaced in changes.items()
-            for name, old in replaced.items()
-            if (old is None or old is ABSENT) and self._is_data(path, name)
-        } - self._filled
-        if not filled:
-            return False
-        self._filled |= filled
-        self.put_back({path: changes[path] for path, _ in filled})
-        for restore in self._as_built.values():
-            restore()
-        return True
-
-    def _is_data(self, path: str, name: Any) -> bool:
-        owner = self._attributes.owners[path]
-        value = None if isinstance(owner, _CONTAINERS) else members(owner).get(name)
-        return not (value is None or _is_generator(value) or _is_part(value))
-
-    def replaced_numbers(self) -> dict[str, dict[Any, Any]]:
-        """Return the old values of the counters and positions that a read has changed."""
-        return {
-            path: {name: old for name, old in replaced.items() if self._is_count(path, name)}
-            for path, replaced in self._attributes.changes().items()
-        }
-
-    def _is_count(self, path: str, name: Any) -> bool:
-        owner = self._attributes.owners[path]
-        return not isinstance(owner, _CONTAINERS) and type(members(owner).get(name)) is int
-
-    def put_back(self, changes: Mapping[str, Mapping[Any, Any]]) -> None:
-        for path, replaced in changes.items():
-            for name, old in replaced.items():
-                if old is ABSENT:
-                    with suppress(AttributeError):
-                        delattr(self._attributes.owners[path], name)
-                else:
-                    setattr(self._attributes.owners[path], name, old)
+            self._add(
+                {p: each for p, each in found.items() if id(each) not in known}, True, is_used
+            )
+        return len(self) > count
 
     @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Leave the generators as they were, since a later run may get the same objects."""
-        restorers = list(map(_restorer, self._generators.values()))
-        try:
+    def seeded(self, *key: int | str, with_unused: bool = False) -> Iterator[None]:
+        """Seed the generators for one read, and then put them back as they were.
+
+        One that no read has drawn from is not seeded, since its first draws may build data.
+        """
+        with self.restored() as states:
+            for path, held in self._held.items():
+                if held.is_used or with_unused:
+                    _seed(held.generator, derive(*key, *self._keys[path]))
             yield
+            for path, held in self._held.items():
+                held.is_used = held.is_used or not _is_in(held.generator, states[path])
+        self.find_new(is_used=True)
+
+    def count_used(self) -> int:
+        return sum(held.is_used for held in self._held.values())
+
+    @contextmanager
+    def restored(self) -> Iterator[dict[str, Any]]:
+        """Leave the generators as they were, and yield their states."""
+        generators = {path: held.generator for path, held in self._held.items()}
+        states = {path: _get_state(each) for path, each in generators.items()}
+        try:
+            yield states
         finally:
-            for restore in restorers:
-                restore()
+            for path, each in generators.items():
+                _set_state(each, states[path])
+
+    def states(self) -> list[Any]:
+        return [_comparable(_get_state(held.generator)) for held in self._held.values()]
+
+    def rewind(self) -> None:
+        """Put the generators that the constructors made back into their first state."""
+        for held in self._held.values():
+            if not held.is_late:
+                _set_state(held.generator, held.first_state)
+
+    def position(self) -> str:
+        """Return a fingerprint of how far a stream has drawn from its generators."""
+        self.find_new()
+        states = {
+            repr(_comparable(_get_state(held.generator)))
+            for held in self._held.values()
+            if held.is_in_position
+            and (held.is_late or not _is_in(held.generator, held.first_state))
+        }
+        return fingerprint(states) if states else ""
+
+
+def _is_in(generator: Any, state: Any) -> bool:
+    return bool(_comparable(_get_state(generator)) == _comparable(state))
+
+
+def _prefixes(path: str) -> Iterator[str]:
+    return itertools.accumulate(path.split("."), "{}.{}".format)
 
 
 def _may_gain_generator(each: Any) -> bool:

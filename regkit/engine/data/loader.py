@@ -59,15 +59,10 @@ class TrainLoader:
                 before=None,
                 after=self._old_stream_state,
                 mark=None,
-                seeds_generators=False,
                 micro_batch_size=0,
                 total_steps=self._settings.total_steps,
             )
         self._stream.saved = dict(self._stream_positions)
-        if not all(each["seeds_generators"] for each in self._stream.saved.values()):
-            self._stream.seeds_generators = False
-            self._stream.fetcher.generators.leave_alone()
-        self._stream.fetcher.generators.agree_across_ranks()
         if not self._workers:
             self._stream.start(batches_read)  # before a hook may edit what this restores
 

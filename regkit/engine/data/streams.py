@@ -3,17 +3,19 @@
 Every rank and worker reads the whole stream and keeps its own share. That is what makes a step's
 samples the same for any number of either, and leaves no uneven ends. A dataset that sets
 `splits_by_rank` or `splits_by_worker` gives each of those a stream of its own instead.
+
+A stream may split by its own RNG objects at any time, so they are not seeded while it is iterated.
 """
 
 import copy
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
-from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, fingerprint_of, log_again
+from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, fingerprint_of, state_of
 from regkit.engine.holdings import has_methods
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
@@ -21,7 +23,7 @@ from regkit.kinds.logged import collecting
 from regkit.registry.errors import UserError
 from regkit.runtime import world
 
-HOW_TO_SEED = "If it shuffles, give its RNG a seed, keep it in an attribute, or use a global one."
+HOW_TO_SEED = "If it draws, make its RNG in the constructor with a fixed seed, or use a global one."
 
 
 class Position(TypedDict):
@@ -37,16 +39,12 @@ class Position(TypedDict):
     """It decides the seeds, so with another the mark may differ."""
     total_steps: int
     """What `regkit.progress()` said. An extension changes it."""
-    seeds_generators: bool
-    """Whether regkit seeds the stream's own RNG objects. Older runs go on without that."""
+    draws: NotRequired[str]
+    """A fingerprint of the stream's own RNG objects after the step."""
 
 
 def declares(dataset: Any, name: str) -> bool:
     return getattr(dataset, name, False) is True
-
-
-def state_of(dataset: Any) -> Any:
-    return copy.deepcopy(dataset.state_dict()) if has_methods(dataset, "state_dict") else None
 
 
 def check_ranks_agree(fetcher: Fetcher, first_samples: Iterable[str | None]) -> None:
@@ -71,54 +69,12 @@ class _Stream:
         self.fetcher = fetcher
         self.samples: Iterator[Any] | None = None
         self.next_number = self.passes = 0
-        self._is_new = True
-        if any(declares(fetcher.dataset, name) for name in ("splits_by_rank", "splits_by_worker")):
-            fetcher.generators.leave_alone()  # the shares may rely on drawing the same shuffle
 
     def _start(self) -> Iterator[Any]:
         yield from self.fetcher.dataset
 
-    def _seeded_samples(self, count: int, position: int, *key: int) -> list[Any]:
-        """Take the next samples. Start over if the first ones have made a generator."""
-        fetcher, generators = self.fetcher, self.fetcher.generators
-        may_start_over = self._is_new and not generators.holds_iterator
-        self._is_new = False
-        if may_start_over:
-            generators.find_new()
-            state, passes = state_of(fetcher.dataset), self.passes
-            fetcher.seed(*key)
-            with collecting() as logged:
-                samples = self._take(count, position)
-            counters = generators.replaced_numbers()
-            if not generators.find_new():
-                log_again(logged)
-                return samples
-            generators.put_back(counters)
-            self.samples, self.passes = None, passes
-            if state is not None:
-                fetcher.dataset.load_state_dict(state)
-        fetcher.seed(*key)
-        return self._take(count, position)
-
-    def _collate(self, samples: Sequence[Any], *key: int) -> Any:
-        """Join samples. If the first call makes a generator, every call gets seeds of its own."""
-        fetcher = self.fetcher
-        if fetcher.seeds_collate is None:
-            fetcher.generators.ignore_new()
-            spare = samples
-            with suppress(Exception):
-                spare = copy.deepcopy(samples)  # collate may change them in place
-            with collecting() as logged:
-                batch = fetcher.collate(samples)
-            fetcher.seeds_collate, samples = fetcher.generators.find_new(), spare
-            if not fetcher.seeds_collate:
-                log_again(logged)
-                return batch
-        if fetcher.seeds_collate:
-            fetcher.seed(*key, -1)
-        return fetcher.collate(samples)
-
-    def _take(self, count: int, position: int) -> list[Any]:
+    def _take(self, count: int, position: int, *key: int) -> list[Any]:
+        self.fetcher.seed(*key)
         if self.samples is None:  # not before now, so that it happens in the worker
             self.samples = self._start()
         samples: list[Any] = []
@@ -142,7 +98,6 @@ class StepStream(_Stream):
         self.shares = max(1, workers) if declares(dataset, "splits_by_worker") else 1
         """How many streams take turns, a step each."""
         self.initial_state = state_of(dataset)
-        self.seeds_generators = True
         self.saved: dict[int, Position] = {}
         """Each share's position in the checkpoint."""
         self._has_started = self._has_diverged = False
@@ -173,10 +128,12 @@ class StepStream(_Stream):
         if saved["after"] is not None:
             # From one step earlier, which shows whether that state leads to the same samples.
             self._seek(last, saved["before"])
-            if self._skip_to(last + self.shares) == mark:
+            if self._repeats(saved):
                 return
+            self.fetcher.generators.rewind()
             self._seek(first, {"dataset": self.initial_state, "passes": 0})
             level, why = logging.WARNING, "loses samples through its load_state_dict"
+            why += " (or the state of an RNG)" * bool(saved.get("draws"))
         elif is_unrepeatable:
             self.next_number = last + self.shares
             if say:
@@ -190,7 +147,13 @@ class StepStream(_Stream):
                 level,
                 f"data.train {why}, so it is fast-forwarded by reading {count:,} samples again.",
             )
-        self._has_diverged = mark not in (self._skip_to(last + self.shares), None)
+        self._has_diverged = not self._repeats(saved) and mark is not None
+
+    def _repeats(self, saved: Position) -> bool:
+        """Read on through the saved step, and return whether that ends as it did before."""
+        mark = self._skip_to(saved["number"] + self.shares)
+        draws = self.fetcher.generators.position()
+        return mark == saved["mark"] and draws == saved.get("draws", draws)
 
     def _seek(self, number: int, state: dict[str, Any]) -> None:
         self.next_number, self.passes, self.samples = number, state["passes"], None
@@ -229,7 +192,7 @@ class StepStream(_Stream):
     def _samples_of(self, number: int, position: int) -> list[Any]:
         size = self.layout.micro_batch_size
         first = number * self.layout.batch_size + position * size
-        return self._seeded_samples(size, first, number, position)
+        return self._take(size, first, number, position)
 
     def _read_step(self, number: int, keep: Sequence[int], marks: bool) -> list[Any]:
         batches, ends = [], []
@@ -242,7 +205,7 @@ class StepStream(_Stream):
             if marks and position == self.read_by_me[-1]:
                 ends.append(fingerprint_of(samples[-1]))
             if position in keep:
-                batches.append(self._collate(samples, number, position))
+                batches.append(self.fetcher.seeded_collate(samples, number, position))
         self.next_number, self._mark = number + self.shares, "".join(ends)
         return batches
 
@@ -266,7 +229,7 @@ class StepStream(_Stream):
             mark=self._mark,
             micro_batch_size=size,
             total_steps=timeline.progress().total_steps or 0,
-            seeds_generators=self.seeds_generators,
+            draws=self.fetcher.generators.position(),
         )
         loaded.first_sample, loaded.has_diverged = self._mark, self._has_diverged
         loaded.previous_mark = previous if self.shares == 1 else None
@@ -284,13 +247,13 @@ class EvalStream(_Stream):
         for each in range(self.next_number, number + 1):
             chunk = self.layout.chunk(each)
             with collecting() if each < number else nullcontext():
-                samples = self._seeded_samples(len(chunk), chunk.start, each)
+                samples = self._take(len(chunk), chunk.start, each)
             if samples and self.first_sample is None:
                 self.first_sample = fingerprint_of([samples[0], samples[-1]])
         self.next_number = number + 1
         own, loaded = self.layout.share(number, samples)
         if not own:
             return None
-        loaded.batches.append(self._collate(own, number))
+        loaded.batches.append(self.fetcher.seeded_collate(own, number))
         loaded.first_sample = self.first_sample
         return loaded

@@ -99,7 +99,9 @@ def _probe(value: Any, most_bytes: int) -> Callable[[], Any] | None:
         return value.getstate
     if isinstance(value, numpy.random.Generator):
         return lambda: fingerprint(value.bit_generator.state)
-    if isinstance(value, numpy.random.RandomState | torch.Generator):
+    if isinstance(value, numpy.random.RandomState):
+        return lambda: fingerprint(value.get_state(legacy=False))
+    if isinstance(value, torch.Generator):
         return lambda: fingerprint(value.get_state())
     if type(value).__module__ == "multiprocessing.sharedctypes" and hasattr(value, "value"):
         return lambda: value.value

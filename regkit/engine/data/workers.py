@@ -25,10 +25,9 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from regkit.debug import breakpoints, timing
 from regkit.debug.hashing import fingerprint
 from regkit.debug.installing import install_builtins
-from regkit.engine.data.fetching import Loaded, Reader, fingerprint_of, is_stream
+from regkit.engine.data.fetching import Loaded, Reader, fingerprint_of, is_stream, state_of
 from regkit.engine.data.forks import unshare_files
 from regkit.engine.data.sending import Sender
-from regkit.engine.data.streams import state_of
 from regkit.engine.data.watching import Watch
 from regkit.kinds import timeline
 from regkit.kinds.logged import collecting
