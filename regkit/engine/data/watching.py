@@ -168,7 +168,8 @@ class Watch:
                     for name, old in replaced.items()
                     if with_caches or not (old is None or old is ABSENT)
                 ]
-        return [p for p in found if ".__" not in p and (with_caches or "._" not in p)]
+        paths = dict.fromkeys(found)
+        return [p for p in paths if ".__" not in p and (with_caches or "._" not in p)]
 
     def class_changes(self) -> list[str]:
         """Return the changes to a class, which pickle sends by its name alone."""
