@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regkit.engine.exact.metric_objects import stop_syncing
+from regkit.engine.exact.metric_objects import mark_as_logged, stop_syncing
 from regkit.kinds.records import Output
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
@@ -17,9 +17,6 @@ Sums = dict[str, tuple[Any, Any]]
 """A weighted sum and its weight: floats, or under `trainer.exact` fractions."""
 _SHARED = "(shared) "
 _MOST_PENDING = 1024
-
-IS_LOGGED = "_is_logged_in_training"
-"""Marks a metric object, so that a resume knows to reset it before a logged step."""
 
 
 def as_output(result: Any) -> Output:
@@ -88,7 +85,7 @@ class WeightedMeans:
             elif hasattr(value, "compute"):
                 self.objects[f"{prefix}/{name}"] = value
                 if prefix.startswith("train"):
-                    getattr(value, "__dict__", {})[IS_LOGGED] = True
+                    mark_as_logged(value)
             elif hasattr(value, "__float__"):
                 self.add(f"{prefix}/{name}", float(value), weight)
             else:

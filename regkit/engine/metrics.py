@@ -17,8 +17,9 @@ from regkit.config.tree import Tree, walk
 from regkit.debug import timing
 from regkit.debug.timing import Tally
 from regkit.engine.divergence import WeightWatch
-from regkit.engine.holdings import holdings_of, is_metric
-from regkit.engine.means import IS_LOGGED, WeightedMeans, disputed, in_fixed_order, means_of
+from regkit.engine.exact.metric_objects import is_logged
+from regkit.engine.holdings import holdings_of
+from regkit.engine.means import WeightedMeans, disputed, in_fixed_order, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, OfBatch, collecting
 from regkit.runs.folder import RunFolder
@@ -110,8 +111,7 @@ class Metrics:
     def find_logged_objects(self, parts: Iterable[Any]) -> None:
         """Find the restored metric objects that an earlier attempt has logged."""
         held = (each for part in parts for each in holdings_of("", part).values())
-        logged = (e for e in held if is_metric(e) and IS_LOGGED in getattr(e, "__dict__", ()))
-        self._objects |= {id(each): each for each in logged}
+        self._objects |= {id(each): each for each in held if is_logged(each)}
 
     def reset_objects(self, of_other_ranks: Iterable[Any]) -> None:
         """Reset the metric objects of training, so that they cover one logged step."""

@@ -42,17 +42,14 @@ def place_held_modules(
             if announce:
                 _refuse_untrained(part, held, own, exempt)
             _place_tensors(held.values())
-            frozen |= own
             in_eval = [p for m in own.values() for p in _frozen_parts(m, exempt, m is part)]
         else:
-            optimized = set(map(id, parameters_of(list(filter(is_optimizer, held.values())))))
-            optimized = set() if name == "task" else optimized
-            own = {p: m for p, m in own.items() if optimized.isdisjoint(map(id, m.parameters()))}
-            direct = _directly_held(name, part)
-            frozen |= {path: each for path, each in own.items() if path in direct}
-            in_eval = [each for path, each in own.items() if path in direct]
+            own = _frozen_for_holder(name, part, held, own)
+            in_eval = list(own.values())
+        frozen |= own
         for module in in_eval:
             module.eval()
+        del held  # or it would keep the whole parameters that sharding replaces
     sizes: dict[int, int] = {}
     for path, module in frozen.items():
         sizes |= _freeze(path, module, exempt, announce)
@@ -62,10 +59,18 @@ def place_held_modules(
     return sum(sizes.values())
 
 
-def _directly_held(name: str, part: Any) -> set[str]:
-    """Return the paths that lead through no helper object."""
-    held = walk({name: part}, lambda each: each is part or isinstance(each, dict | list | tuple))
-    return {path for path, _ in held}
+def _frozen_for_holder(
+    name: str, part: Any, held: dict[str, Any], modules: dict[str, nn.Module]
+) -> dict[str, nn.Module]:
+    """Return the modules in the part's own attributes, except those that a hook optimizes."""
+    direct = walk({name: part}, lambda each: each is part or isinstance(each, dict | list | tuple))
+    optimizers = [each for each in held.values() if name != "task" and is_optimizer(each)]
+    optimized = set(map(id, parameters_of(optimizers)))
+    return {
+        path: each
+        for path, each in direct
+        if path in modules and optimized.isdisjoint(map(id, each.parameters()))
+    }
 
 
 def _outermost_modules(held: dict[str, Any], taken: set[int]) -> dict[str, nn.Module]:

@@ -52,8 +52,10 @@ _GLOBAL_RNGS = {
 }
 _CLASSES, _REQUIRES_GRAD = "(classes)", "(requires_grad)"
 _TORCH_HOOKS, _INCOMPLETE = "(torch hooks)", "(incomplete)"
-# trainer.exact sets the first on a metric, and the others are torch's on an optimizer.
-_BOOKKEEPING = ("distributed_available_fn", "_optimizer_", "_opt_called", "_zero_grad", "_warned")
+_BOOKKEEPING = (
+    *("distributed_available_fn", "_forward_cache"),  # trainer.exact sets these on a metric
+    *("_optimizer_", "_opt_called", "_zero_grad", "_warned"),  # and torch these on an optimizer
+)
 _log = logging.getLogger(__name__)
 
 

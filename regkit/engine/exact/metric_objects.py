@@ -20,6 +20,7 @@ from regkit.runtime.patching import patched
 
 _METHODS = ("update", "forward", "reset", "compute")
 _RETURNED = "(returned)"
+_IS_LOGGED = "_is_logged_in_training"
 
 
 class Call(NamedTuple):
@@ -92,11 +93,21 @@ class MetricObjects:
         for call in (call for _, calls in by_rank for call in calls):
             if call.method == _RETURNED:
                 self.returned.append(self._objects[call.path][0])
+                mark_as_logged(self.returned[-1])
                 continue
             self._seed_rngs("metric", *call.batch)
             args, kwargs = call.arguments
             getattr(self._objects[call.path][0], call.method)(*args, **kwargs)
         return any(had for had, _ in by_rank)
+
+
+def mark_as_logged(metric: Any) -> None:
+    """Mark a metric object of training, so that a resume knows to reset it before a logged step."""
+    getattr(metric, "__dict__", {})[_IS_LOGGED] = True
+
+
+def is_logged(value: Any) -> bool:
+    return is_metric(value) and _IS_LOGGED in getattr(value, "__dict__", ())
 
 
 def stop_syncing(metric: Any) -> None:
