@@ -98,8 +98,6 @@ def sweep_record(stored: Json) -> Json:
 def loader_state(stored: Json) -> Json:
     """Return a checkpoint's position in the data with the keys that later releases have added.
 
-    Version 0.1 kept only a stream's state, under `stream`. Up to 0.2, no stream's RNG was seeded.
+    Version 0.1 kept only a stream's state, under `stream`.
     """
-    old_positions = stored.get("positions", {}).items()
-    positions = {share: {"seeds_generators": False} | each for share, each in old_positions}
-    return {"shares": 1, "stream": None} | stored | {"positions": positions}
+    return {"shares": 1, "stream": None, "positions": {}} | stored

@@ -52,10 +52,8 @@ _GLOBAL_RNGS = {
 }
 _CLASSES, _REQUIRES_GRAD = "(classes)", "(requires_grad)"
 _TORCH_HOOKS, _INCOMPLETE = "(torch hooks)", "(incomplete)"
-_BOOKKEEPING = (
-    *("distributed_available_fn", "_forward_cache"),  # trainer.exact sets these on a metric
-    *("_optimizer_", "_opt_called", "_zero_grad", "_warned"),  # and torch these on an optimizer
-)
+_METRICS_OWN = {"distributed_available_fn", "_forward_cache", "_computed"}
+_OPTIMIZERS_OWN = ("_optimizer_", "_opt_called", "_zero_grad", "_warned")
 _log = logging.getLogger(__name__)
 
 
@@ -184,7 +182,10 @@ class Attributes:
             return {}
         found = contents.attributes_of(owner) | contents.class_attributes_of(owner)
         skipped = self._left_to_state_dict(owner, found)
-        skipped |= {name for name in found if name.startswith(_BOOKKEEPING)}
+        if holdings.is_metric(owner):
+            skipped |= _METRICS_OWN
+        elif is_optimizer(owner):
+            skipped |= {name for name in found if name.startswith(_OPTIMIZERS_OWN)}
         skipped |= {f"__class__.{name}" for name in skipped}
         if not isinstance(owner, nn.Module):
             return {name: value for name, value in found.items() if name not in skipped}
