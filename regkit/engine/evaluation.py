@@ -11,14 +11,21 @@ from typing import Any
 import torch
 
 from regkit.engine import columns
-from regkit.engine.data.fetching import EvalLayout, EvalReader, Fetcher, Loaded, Reader, is_stream
+from regkit.engine.data.fetching import (
+    EvalLayout,
+    EvalReader,
+    Fetcher,
+    Loaded,
+    Reader,
+    is_stream,
+    state_of,
+)
 from regkit.engine.data.forks import is_empty
 from regkit.engine.data.streams import (
     EvalStream,
     check_ranks_agree,
     check_workers_agree,
     declares,
-    state_of,
 )
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import holdings_of, is_metric, modules_held_by
@@ -176,8 +183,8 @@ class Evaluator:
         reader, layout = self._reader(fetcher, together, settings.trainer.eval_samples)
         in_step = self._strategy.forward_is_collective
         even_chunks = sys.maxsize if in_step or means.is_exact else _even_chunks(fetcher, layout)
-        metrics = filter(is_metric, holdings_of("task", self.task).values())
-        self._objects += [each for each in metrics if id(each) not in map(id, self._objects)]
+        objects = filter(is_metric, holdings_of("task", self.task).values())
+        self._objects += [each for each in objects if id(each) not in map(id, self._objects)]
         self._reset_objects()
         held = modules_held_by("task", self.task).values()
         items = self._read(reader, layout)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from regkit.debug.hashing import fingerprint_without_shards
 from regkit.engine import optimizer_restore
-from regkit.engine.attributes.changes import is_hook
+from regkit.engine.attributes.built import is_hook
 from regkit.engine.attributes.guard import StateGuard
 from regkit.engine.means import WeightedMeans
 from regkit.engine.schedulers import is_optimizer, is_scheduler, watches_metric
