@@ -1,14 +1,18 @@
 """The init schemes of fine-tuning: load, freeze, wrap."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal, NamedTuple
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
-from regkit import Location, Selection, UserError, dist, require
+from regkit import Location, Run, Selection, UserError, dist, require
 from regkit.components.datasets.encoding import (
     Encoding,
     classes_of,
@@ -19,11 +23,14 @@ from regkit.components.datasets.encoding import (
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import can_generate, generation_config_in, set_generation_config
 from regkit.kinds.selection import Patterns, listed
+from regkit.runs import checkpoints
 from regkit.runs.forks import encoding_of
 from regkit.runs.weights import Saved, saved_with
 from regkit.weights import LoadReport, freeze, is_superseded, shape_of
-from regkit.weights.adapters import BASE_DTYPE
+from regkit.weights.adapters import BASE_DTYPE, FROZEN
 from regkit.weights.loading import Choice, Tokens, load_files
+from regkit.weights.reading import read_shapes
+from regkit.weights.sharded_init import built_whole
 from regkit.weights.sources import find_files, is_hub_id
 
 _log = logging.getLogger(__name__)
@@ -91,7 +98,12 @@ class Pretrained:
             encoding_of(run) if run and self.encoding is not None else {},
         )
         tokens = _grown_vocabulary(ours, theirs)
-        report = load_files(model, files, self.source, self.choice, tokens, not self.is_repeated)
+        is_unloaded = run and self.encoding is not None and Path(where) == run.dir
+        is_unloaded = is_unloaded and saved.left_out_adapters
+        is_adapters = saved.run and saved.is_checkpoint and FROZEN in read_shapes(files[0], None)
+        with _merged(saved) if is_unloaded or is_adapters else nullcontext(files) as files:
+            refuses_gaps = not self.is_repeated
+            report = load_files(model, files, self.source, self.choice, tokens, refuses_gaps)
         if self.strict and not report.is_complete:
             raise UserError(f"{self.source} does not fit the model: {report}")
         if not self.is_repeated:
@@ -135,6 +147,20 @@ class Pretrained:
                 f"{next(iter(misread.values()))}. Give the dataset that run's own, or train these "
                 f"layers from scratch: add them to `pretrained`'s ignore: [{layers}]"
             )
+
+
+@contextmanager
+def _merged(saved: Saved) -> Iterator[list[Path]]:
+    """Yield a temporary file of a run's weights with its adapters merged in."""
+    assert saved.run
+    is_best = saved.file.name.startswith(Path(checkpoints.EVALUATED_WEIGHTS).stem)
+    which: Any = "final" if not saved.is_checkpoint else "best" if is_best else saved.step
+    with TemporaryDirectory() as folder:
+        with built_whole(), torch.device("cpu"):
+            state = Run(saved.run.dir).load_model(which).state_dict()
+        torch.save(state, file := Path(folder, "merged.pt"))
+        del state
+        yield [file]
 
 
 def _grown_vocabulary(ours: Encoding, theirs: Encoding) -> Tokens | None:

@@ -122,7 +122,9 @@ class Checkpointer:
             self._state.resume(folder, _parts_among(afresh, self._state.parts))
             progress.milestones = () if afresh else progress.milestones
             progress.best = None if "best" in afresh else progress.best
-            progress.stopped_short_of = None if "stop" in afresh else progress.stopped_short_of
+            if "stop" in afresh:
+                progress.stopped_short_of = None
+                progress.start_summary()
             if progress.step > total:
                 raise UserError(f"The run is at step {progress.step}, past {total}.")
             _log.info(f"Resuming from step {progress.step}")

@@ -25,6 +25,12 @@ class Progress:
     """Checkpoints that stay: `keep_every`'s, and those that were best until validation changed."""
     tested: dict[str, Any] = field(default_factory=dict)
     """Under `test_on: best`, the values that the summary has in place of the last row's."""
+    forked_at: int | None = None
+    """The step up to which the metrics are those of another experiment, the parent's."""
+
+    def start_summary(self) -> None:
+        """Keep the parent's metrics out of the summary of a fork that is another experiment."""
+        self.summary, self.tested, self.forked_at = {}, {}, self.step
 
     def forget_best(self) -> None:
         self.milestones, self.best, self.evaluated_at = self.kept_steps(), None, None
@@ -37,7 +43,7 @@ class Progress:
 
     def summarise(self) -> None:
         """Copy the numbers of the pending row into the summary."""
-        values = self.row | self.tested
+        values = {} if self.step == self.forked_at else self.row | self.tested
         self.summary |= {n: v for n, v in values.items() if not isinstance(v, str | Image)}
 
     def may_be_best(self, so_far: dict[str, float], trainer: TrainerConfig) -> bool:

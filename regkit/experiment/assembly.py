@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from regkit.components.hf.model import restore_generation_configs
 from regkit.engine.modes import modes_of, set_modes
-from regkit.engine.state import Role, StateTable
+from regkit.engine.state import ATTRIBUTES, Role, StateTable
 from regkit.engine.strategies.base import Strategy
 from regkit.experiment.builder import PartBuilder, listed
 from regkit.experiment.held_modules import place_held_modules
@@ -28,12 +28,14 @@ from regkit.runs.weights import Saved
 from regkit.runtime import accelerate_state, devices
 from regkit.runtime.device_choice import choose_together
 from regkit.runtime.seeding import generators_restored
-from regkit.weights.adapters import has_adapters, without_adapters
+from regkit.weights.adapters import has_adapters, load_adapters, without_adapters
 from regkit.weights.modules import load_state, load_weights
 from regkit.weights.packing import read_parts
 from regkit.weights.sharded_init import ShardedInit
 from regkit.weights.shards import assign, first_dtensor, shape_of
 from regkit.weights.task_weights import TaskWeights
+
+_IN_PEFT = "model.base_model.model"
 
 
 @dataclass
@@ -115,11 +117,15 @@ def assemble(
                 parts.model = builder.model(form, saved.run)
             else:
                 parts.model = builder.model("checkpoint" if resumes else None, run)
+    adapters = None
     drops_adapters = saved and not saved.is_checkpoint and has_adapters(parts.model)
     if saved and drops_adapters:
         # An export has no adapters, but the checkpoint names the attributes as with them.
         load_saved(Parts(parts.model), saved, weights=False)
-        parts.model = without_adapters(parts.model, merge=False)
+        if adapters := saved.left_out_adapters:
+            load_weights(parts.model, saved.file)  # into the base, which the wrapper shares
+            load_adapters(parts.model, adapters)
+        parts.model = without_adapters(parts.model, merge=bool(adapters))
     for module in (parts.model, parts.trained):
         if strategy and module is not None:
             strategy.prepare(module)
@@ -129,7 +135,7 @@ def assemble(
         name = saved.run and (saved.run.config["task"] or {}).get("_name_")
         is_same_task = parts.task is not None and name in (None, builder.parts["task"].name)
         attributes = ["model"] * (not drops_adapters) + ["task"] * is_same_task
-        load_saved(parts, saved, attributes=attributes)
+        load_saved(parts, saved, attributes=attributes, is_model_loaded=bool(adapters))
     return parts
 
 
@@ -141,14 +147,16 @@ def load_saved(
     attributes: Collection[str] = ("model", "task"),
     trained: Callable[[str], bool] | None = None,
     is_trusted: bool = True,
+    is_model_loaded: bool = False,
+    kept: Collection[str] = (),
 ) -> None:
     """Load a checkpoint or an export into the model and the task. Every reader of a run calls this.
 
     `weights` are all of the model's and of those that the task trains. Without them, `trained` may
     choose among the task's by name, and gets those that fit. `attributes` says whose other state is
-    restored. Modes and `requires_grad` stay as the reader has built them.
+    restored. Modes, `requires_grad` and the model's attributes in `kept` stay as they were built.
     """
-    if weights:
+    if weights and not is_model_loaded:
         parts.model = load_weights(parts.model, saved.file)
     if weights and saved.run:
         restore_generation_configs(parts.model, saved.run)
@@ -171,8 +179,14 @@ def load_saved(
         load_state(parts.trained, state[TaskWeights.part_name], f"The task's part of {saved.state}")
     elif chosen:
         _load_fitting({name: own[name] for name in chosen}, state.get(TaskWeights.part_name, {}))
+    # A run with adapters has saved the attributes under the wrapper's names.
+    entries = state.get(ATTRIBUTES, {})
+    is_wrapped = not has_adapters(parts.model) and any(p.startswith(_IN_PEFT) for p in entries)
+    root = _IN_PEFT if is_wrapped else "model"
+    for name in kept:
+        entries.get(root, {}).get("attributes", {}).pop(name, None)
     table = StateTable(
-        {"model": parts.model} if "model" in attributes else {},
+        {root: parts.model} if "model" in attributes else {},
         [parts.trained] if parts.trained and "task" in attributes else [],
         {"task": parts.task} if "task" in attributes else {},
         stateful,

@@ -176,9 +176,12 @@ def refuse_changed_since(
 
 
 def compare_files(
-    run: RunFolder, key: Key, part: Component, built: Built
-) -> Literal["same", "changed", "other"] | None:
-    """Compare the files of `part` with those of `run`'s dataset at `key`, if both are known."""
+    run: RunFolder, key: Key, part: Component, built: Built, tail: float = 1.0
+) -> Literal["same", "changed", "partly", "other"] | None:
+    """Compare the files of `part` with those of `run`'s dataset at `key`, if both are known.
+
+    `tail` is the share of their bytes, at the end, that `part` takes its samples from.
+    """
     stored = _load(run).by_key.items()
     olds = [old for at, old in stored if at.startswith(f"{dotted(key)}.") and ".fitted" not in at]
     current = [each for each in _files_in(part, built) if each.argument != "fitted"]
@@ -187,6 +190,11 @@ def compare_files(
             return "same"
         if at_same_path := [old for old in olds if old.location == each.location]:
             return "changed" if _find_change(run, at_same_path, each, built) else "same"
+    known = {row[1:] for old in olds for row in old.rows if row.size and row.hash}
+    rows = [row for each in current for row in each.fingerprint.rows]
+    ends = list(itertools.accumulate(row.size for row in rows))
+    if any(r[1:] in known and e > ends[-1] * (1 - tail) for r, e in zip(rows, ends, strict=True)):
+        return "partly"
     return "other" if olds and current else None
 
 

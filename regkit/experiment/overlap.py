@@ -16,13 +16,12 @@ from regkit.config.tree import names_component, walk
 from regkit.experiment.builder import is_built_in
 from regkit.experiment.data_fingerprints import Built, compare_files
 from regkit.kinds.plan import Plan
-from regkit.kinds.sources import SELECTORS, split_arguments
+from regkit.kinds.sources import PLACES, SELECTORS, split_arguments
 from regkit.registry.errors import UserError
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import inherited_by
 from regkit.runs.text import show_path
 
-_PLACES = ("path", "root", "files", "file", "folder", "source", "name")
 _HELD_OUT_SIZES = ("val_fraction", "val_size")
 
 
@@ -48,15 +47,21 @@ class _Dataset(NamedTuple):
     def splitting(self) -> dict[Key, Any]:
         """Return the arguments that decide where the data is split, by their keys in `node`."""
         splits = ((key, node) for key, node in self.nodes() if _Dataset(key, node).is_split)
-        return {(*key, name): node[name] for key, node in splits for name in split_arguments(node)}
+        found = {(*at, name): node[name] for at, node in splits for name in split_arguments(node)}
+        if any(key[-1] == "stratify" and value for key, value in found.items()):
+            found |= {(*at, "target"): e["target"] for at, e in self.nodes() if "target" in e}
+        return found
+
+    @property
+    def places(self) -> set[str]:
+        values = (pair for _, node in self.nodes() for pair in node.items())
+        return {str(v) for n, v in values if v and (n in PLACES or str(v).startswith("/"))}
 
     @property
     def origin(self) -> set[str]:
         """Return the names and paths that tell which data this is, if it has no fingerprints."""
         names = {str(node["_name_"]).rpartition(":")[2] for _, node in self.nodes()} - {"kfold"}
-        values = (pair for _, node in self.nodes() for pair in node.items())
-        places = (v for n, v in values if v and (n in _PLACES or str(v).startswith("/")))
-        return names | set(map(str, places))
+        return names | self.places
 
 
 def _datasets(node: Any, key: Key) -> Iterator[_Dataset]:
@@ -84,8 +89,24 @@ def _lineage(runs: Sequence[RunFolder]) -> list[RunFolder]:
         for folder in filter(None, [parent, *inherited_by(run).runs]):
             if all(each.dir != Path(folder) for each in found):
                 with suppress(UserError):
-                    found.append(RunFolder(folder))
+                    earlier = RunFolder(folder)
+                    # A later run may have taken a deleted one's path.
+                    found += [earlier] * (record_of(earlier).created <= record_of(run).created)
     return found
+
+
+def first_with_same_data(runs: Sequence[RunFolder], plan: Plan) -> RunFolder | None:
+    """Return the nearest of `runs` and their ancestors that may have trained on `plan`'s data."""
+    components = {each.key: each for each in plan.components()}
+    ours = _datasets_in(plan.config, "train", "val", "test")
+    for run in _lineage(runs):
+        for trained, dataset in itertools.product(_datasets_in(run.config, "train"), ours):
+            part = components.get(dataset.key)
+            files = compare_files(run, trained.key, part, {}) if part else None
+            is_unnamed = not (trained.places or dataset.places) and dataset.key[1] != "train"
+            if files != "other" and (files or trained.origin & dataset.origin or is_unnamed):
+                return run
+    return None
 
 
 def refuse_trained_on(runs: Sequence[RunFolder], plan: Plan, built: Built) -> None:
@@ -121,13 +142,20 @@ def _are_opposite(one: _Dataset, other: _Dataset) -> bool:
 def _why_overlapping(
     run: RunFolder, trained: _Dataset, ours: _Dataset, part: Component, built: Built, plan: Plan
 ) -> str | None:
-    files = compare_files(run, trained.key, part, built)
+    # `text` holds out the end of its files. The factor allows for characters of several bytes.
+    share = part.arguments.get("val_fraction") if is_built_in(part) and part.name == "text" else 1
+    files = compare_files(run, trained.key, part, built, min(1, 2 * (share or 1)))
     if files == "other" or (files is None and trained.origin != ours.origin):
         return None
     if files == "changed":
         return (
             "the data has changed since, which moves the split. Put the old data back, or hold "
             "out a file of new samples."
+        )
+    if files == "partly" and not any(node["_name_"] == "arrays" for _, node in ours.nodes()):
+        return (  # The files of `arrays` are columns, so its split stays where it is.
+            "it has read some of these files among others, and so has split them in another "
+            "place. Hold out files of new samples."
         )
     old, new = trained.splitting, ours.splitting
     theirs = [

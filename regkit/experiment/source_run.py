@@ -1,5 +1,8 @@
 """Decides what a run takes from the run whose weights it scores or starts from."""
 
+import inspect
+import json
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +26,10 @@ from regkit.runs.run_json import RunJson
 from regkit.runs.text import show_path
 from regkit.weights.adapters import has_adapters
 
-_USE_ITS_OWN = "Give the dataset that run's `vocabulary`, `tokenizer`, `classes` or `fitted`."
+_BESIDE_ARCHITECTURE = re.compile(
+    r"^_|drop|label|dtype|version|token_id|cache|architectures|problem_type|initializer|vocab_size"
+)
+"""Finds the keys of a transformers config that may differ for the same weights."""
 
 
 def source_of(plan: Plan) -> RunFolder | None:
@@ -52,7 +58,9 @@ def follow_source(run: RunFolder, plan: Plan) -> None:
         inherited = replace(inherited, from_data=kept, state=state)
     else:
         adopts, statistics = _adopted_for_tuning(source, plan), _statistics_of_model(source, plan)
-        inherited = replace(inherited, adopts=adopts, from_data=statistics)
+        alike = overlap.first_with_same_data([each.run for each in sources], plan)
+        seed = inherit_all(alike).data_seed if alike else None
+        inherited = replace(inherited, adopts=adopts, from_data=statistics, data_seed=seed)
     RunJson(run.dir).set_inherited(asdict(inherited))
 
 
@@ -76,7 +84,9 @@ def _adopted_for_tuning(source: Source, plan: Plan) -> list[str]:
     """Name the parts of the source's encoding that are sure to fit the new model."""
     chooses = any(source.part.arguments.get(name) for name in ("ignore", "only"))
     theirs, ours = ({"model": each["model"]} for each in (source.run.config, plan.config))
-    is_same_model = not any(differences(theirs, ours))
+    # A rate or an activation leaves the head as it is. A size may not.
+    changed = nested([[each.old, each.new] for each in differences(theirs, ours)])
+    is_same_model = _name(theirs["model"]) == _name(ours["model"]) and int not in map(type, changed)
     adopted = ["scaling"]
     if is_same_model and not chooses:
         adopted += ["targets", "vocabulary"]
@@ -106,7 +116,7 @@ def check_built_data(run: RunFolder, plan: Plan, builder: PartBuilder) -> None:
 
 
 def refuse_misread(
-    datasets: dict[str, Any], inherited: Inherited, fix: str = _USE_ITS_OWN, targets: bool = True
+    datasets: dict[str, Any], inherited: Inherited, fix: str | None = None, targets: bool = True
 ) -> None:
     """Refuse datasets that are scaled or numbered otherwise than the weights expect."""
     for name, dataset in datasets.items():
@@ -114,8 +124,18 @@ def refuse_misread(
         if reason := misread_inputs(ours, theirs) or (targets and misread_targets(ours, theirs)):
             raise UserError(
                 f"The weights of {show_path(Path(inherited.runs[0]))} would misread "
-                f"data.{name.replace('/', '.')}: {reason}. {fix}"
+                f"data.{name.replace('/', '.')}: {reason}. {fix or _how_to_encode(dataset, theirs)}"
             )
+
+
+def _how_to_encode(dataset: Any, theirs: dict[str, Any]) -> str:
+    """Name the arguments by which this dataset could take the run's encoding."""
+    accepted = inspect.signature(type(dataset).__init__).parameters
+    stated = [n for n in ("vocabulary", "tokenizer", "fitted", "classes") if theirs.get(n)]
+    stated = stated or ["fitted"]
+    if names := [f"`{name}`" for name in stated if name in accepted]:
+        return f"Give the dataset that run's {' and '.join(names)}."
+    return f"Give the dataset an argument `{stated[0]}`, and pass that run's."
 
 
 def load_rest_of_source(plan: Plan, builder: PartBuilder, parts: Parts) -> None:
@@ -133,6 +153,8 @@ def load_rest_of_source(plan: Plan, builder: PartBuilder, parts: Parts) -> None:
         values = known_values(source.run)
         read = (each.source for each in nested(plan.parts["task"]) if isinstance(each, FromData))
         is_same_task &= all(values.get(each) == builder.from_data.get(each) for each in read)
+        if is_same_model and loaded.is_whole:
+            _refuse_other_architecture(source.run, plan, parts.model)
         attributes = ["model"] * is_same_model + ["task"] * is_same_task
         model = parts.model.get_base_model() if has_adapters(parts.model) else parts.model
         has_state = loaded.saved.state and loaded.saved.state.exists()
@@ -145,11 +167,41 @@ def load_rest_of_source(plan: Plan, builder: PartBuilder, parts: Parts) -> None:
                 is_trusted=False,  # unlike the other readers, this runs none of the source's code
                 attributes=attributes if loaded.is_whole and loaded.has_same_targets else (),
                 trained=scheme.choice.wants if may_train and loaded.has_same_targets else None,
+                kept=_set_by_config(theirs, ours, model),
             )
         except UserError as error:
             raise UserError(
                 f"{error}\nTo start the task afresh, give `pretrained` ignore: task."
             ) from None
+
+
+def _set_by_config(theirs: dict[str, Any], ours: dict[str, Any], model: Any) -> list[str]:
+    """Return the model's attributes that hold an argument which differs from the source's."""
+    changes = differences({"model": theirs["model"]}, {"model": ours["model"]})
+    given = {each.key[1]: ours["model"].get(each.key[1]) for each in changes if each.key[1:]}
+    floats = [each for each in given.values() if isinstance(each, float)]
+    return [
+        name
+        for name, value in vars(model).items()
+        if name.lstrip("_") in given or (isinstance(value, float) and value in floats)
+    ]
+
+
+def _refuse_other_architecture(run: RunFolder, plan: Plan, model: Any) -> None:
+    """Refuse a transformers model whose own source has another config than `run`'s weights."""
+    theirs, ours, file = run.config["model"], plan.config["model"], run.dir / "hf" / "config.json"
+    is_same_source = all(theirs.get(name) == ours.get(name) for name in ("source", "model_type"))
+    if is_same_source or ours["_name_"] != "hf" or not file.exists():
+        return
+    built = json.loads(model.config.to_json_string(use_diff=False))
+    for name, value in json.loads(file.read_bytes()).items():
+        is_free = name in (ours["config"] or {}) or _BESIDE_ARCHITECTURE.search(name)
+        if not is_free and not isinstance(value, dict) and built.get(name, value) != value:
+            raise UserError(
+                f"The weights of {show_path(run.dir)} were trained with {name}: {value}, and this "
+                f"model has {built[name]}. Build that run's: model.model_type=null "
+                f"model.source={show_path(file.parent)}\nOr name {name} in model.config."
+            )
 
 
 def _name(config: dict[str, Any] | None) -> str | None:

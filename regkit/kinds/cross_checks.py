@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from regkit.config.build import Builder
@@ -18,6 +19,8 @@ from regkit.kinds.goal import lower_is_better
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
+from regkit.runs.forks import known_values
+from regkit.runs.weights import run_of_weights
 
 SPLITS = ("train", "val", "test")
 FROM_TRAINER = ("trainer.steps_per_epoch", "trainer.total_steps")
@@ -92,8 +95,9 @@ def wants_function(job: Component, name: str) -> bool:
 def _sources(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
     data = _arguments(parts["data"])
     present = [split for split in SPLITS if data.get(split) is not None]
+    recorded = () if "train" in present else _recorded_by_source(parts["job"])
     for wanted in nested(parts):
-        if not isinstance(wanted, FromData) or not data:
+        if not isinstance(wanted, FromData) or not data or wanted.source in recorded:
             continue
         source = split_key(wanted.source)
         if wanted.key[0] in ("trainer", "launcher", "seed", "name", "plugins", "debug"):
@@ -109,6 +113,13 @@ def _sources(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
             yield wanted.key, f"_from_ reads from a dataset, and {wanted.source} is in none. {hint}"
         elif wanted.key[0] == "data" and wanted.key[1] in SPLITS[: SPLITS.index(source[1]) + 1]:
             yield wanted.key, f"{wanted.source} is not built yet. The order is train, val, test."
+
+
+def _recorded_by_source(job: Any) -> list[str]:
+    """Return what `_from_` can read of data.train from the run that the job scores."""
+    source = _arguments(job).get("source")
+    run = isinstance(source, Path) and not takes_steps(job) and run_of_weights(source)
+    return [name for name in known_values(run) if name.startswith("data.train")] if run else []
 
 
 def _held_out(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:

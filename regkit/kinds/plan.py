@@ -27,7 +27,11 @@ from regkit.kinds.cross_checks import (
 from regkit.kinds.declarations import near_misses
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DataConfig, DebugConfig, ExperimentConfig, TrainerConfig
-from regkit.kinds.sources import report_replaced_model, with_source_settings
+from regkit.kinds.sources import (
+    report_replaced_model,
+    with_source_settings,
+    without_missing_training_data,
+)
 from regkit.registry import plugins
 from regkit.registry.errors import UserError
 from regkit.registry.mixin import find_entry
@@ -151,6 +155,8 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None, inherits: b
     checker = Checker(tree, trust_names=not all_loaded)
     checked, plain = checker.check(ExperimentConfig)
     parts = checked.arguments
+    if inherits and (rest := without_missing_training_data(parts, resolver)):
+        return _check(rest, load_plugins(rest), processes)
     if inherits and not tree.problems and (whole := with_source_settings(parts, plain, resolver)):
         return _check(whole, load_plugins(whole), processes, inherits=False)
     known = {key: signature_of(each).arguments for key, each in _SECTIONS.items()}

@@ -87,16 +87,17 @@ def with_source_settings(
 
     The result has to be resolved again, so that interpolations follow those settings.
     """
-    sources = sources_of(parts)
-    if not sources or _is_stored(resolver.written, sources[0]):
+    if not (sources := sources_of(parts)):
         return None
-    source, comparison = sources[0], _Comparison(sources[0], plain, resolver)
+    source = sources[0]
+    if _is_in_run(resolver.tree.origin(("job", "source") if source.is_scored else ("model",))):
+        return None  # a stored config, which has taken them before
+    comparison = _Comparison(source, plain, resolver)
     scores = declared(source.part, "loads_source")
     keys = dict.fromkeys(comparison.for_scoring(parts) if scores else comparison.for_tuning())
     if not keys or resolver.tree.problems:
         return None
-    written, theirs = resolver.written.branch(()), comparison.theirs
-    tree = replace(resolver.tree, data=written.data, origins=written.origins, problems=[])
+    tree, theirs = _as_written(resolver), comparison.theirs
     for key in keys:
         origin = tree.origin(key) if key[0] == "vars" else Origin.in_file(source.run.config_file)
         tree.make_parents(key, origin)
@@ -108,6 +109,26 @@ def with_source_settings(
     shown = "".join(f"\n  {Difference(each.key, each.new, each.old)}" for each in taken)
     _log.info(f"Taken from {show_path(source.run.dir)}:{shown}")
     return tree
+
+
+def without_missing_training_data(parts: dict[str, Any], resolver: Resolver) -> Tree | None:
+    """Return a run's config.yaml without a data.train that is gone, if the job only scores."""
+    train, problems, job = ("data", "train"), resolver.tree.problems, parts["job"]
+    is_gone = bool(problems) and all(
+        _is_under(each.key, [train]) and _is_gone(resolver.tree.get(each.key)) for each in problems
+    )
+    if not (is_gone and declared(job, "loads_source") and job.arguments.get("source")):
+        return None
+    tree = _as_written(resolver)
+    if not _is_in_run(tree.origin(train)):
+        return None  # other keys may interpolate it
+    tree.put(train, Tree.of(None, tree.origin(train)))
+    return tree
+
+
+def _as_written(resolver: Resolver) -> Tree:
+    written = resolver.written.branch(())
+    return replace(resolver.tree, data=written.data, origins=written.origins, problems=[])
 
 
 def report_replaced_model(parts: dict[str, Any], part: Component, tree: Tree) -> None:
@@ -122,9 +143,7 @@ def report_replaced_model(parts: dict[str, Any], part: Component, tree: Tree) ->
             )
 
 
-def _is_stored(tree: Tree, source: Source) -> bool:
-    """Return whether this is a run's config.yaml, which has taken the source's settings before."""
-    origin = tree.origin(("job", "source") if source.is_scored else ("model",))
+def _is_in_run(origin: Origin) -> bool:
     return not origin.is_override and (origin.folder / "run.json").exists()
 
 
@@ -176,7 +195,8 @@ class _Comparison:
         )
         ours = self.ours.get(("plugins",))
         names = {os.path.basename(each) for each in ours}
-        if lacking := [p for p in self.theirs.data["plugins"] if _is_lacking(p, names)]:
+        present = (each for each in self.theirs.data["plugins"] if not _is_gone(each))
+        if lacking := [each for each in present if os.path.basename(each) not in names]:
             self.theirs.data["plugins"] = [*lacking, *ours]
             yield ("plugins",)
 
@@ -303,18 +323,16 @@ def _training_has(config: Tree, key: Key) -> bool:
     return any(key[-1] in each and each[key[-1]] == config.get(key) for each in parts)
 
 
-def _is_lacking(plugin: str, names: set[str]) -> bool:
-    is_gone = os.path.isabs(plugin) and not os.path.exists(plugin)
-    return not is_gone and os.path.basename(plugin) not in names
+def _is_gone(value: Any) -> bool:
+    is_path = isinstance(value, str) and os.path.isabs(value)
+    return is_path and not os.path.exists(value.partition(":")[0])
 
 
 def _with_local_paths(theirs: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
     """Replace what cannot be had here, a path that is gone or a live object, by our value."""
     old, new = Tree(theirs, {}), Tree(ours, {})
     for key, value in walk(theirs):
-        is_gone = isinstance(value, str) and os.path.isabs(value)
-        is_gone = is_gone and not os.path.exists(value.partition(":")[0])
-        if is_gone and isinstance(new.get(key), str):
+        if _is_gone(value) and isinstance(new.get(key), str) and key[0] != "plugins":
             old.get(key[:-1])[key[-1]] = new.get(key)
         elif key and (_has_live_name(value) or _has_live_name(new.get(key))):
             old.get(key[:-1])[key[-1]] = new.get(key) if key[1:] else ours.get(str(key[0]))

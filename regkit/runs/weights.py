@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from regkit.config.tree import names_component, walk
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, exports, shard_index
 from regkit.runs.folder import RunFolder, record_of, run_around, trainer_settings
@@ -21,6 +22,15 @@ class Saved(NamedTuple):
     @property
     def is_checkpoint(self) -> bool:
         return self.file.parent == self.state
+
+    @property
+    def left_out_adapters(self) -> Path | None:
+        """Return the folder of the adapters that `export: unload` has kept out of this file."""
+        if self.run is None or self.file != self.run.weights_file:
+            return None
+        parts = walk([self.run.config["model"], self.run.config["init"]])
+        unloads = any(names_component(p) and p.get("export") == "unload" for _, p in parts)
+        return folder if unloads and (folder := self.run.dir / "adapter").is_dir() else None
 
     @property
     def step(self) -> int:

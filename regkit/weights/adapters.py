@@ -6,6 +6,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ _skeletons: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDic
 
 def has_adapters(model: Any) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def load_adapters(model: nn.Module, folder: Path) -> None:
+    """Load a folder in peft's format into a model that has the same adapters."""
+    peft = sys.modules["peft"]
+    peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), device="cpu"))
 
 
 def frozen_of(model: nn.Module) -> dict[str, Tensor]:

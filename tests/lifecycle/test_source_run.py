@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import numpy
@@ -316,6 +317,70 @@ def test_the_test_of_the_best_checkpoint_has_its_task_and_attributes():
     assert run.summary["test/loss"] == loss(run)
 
 
+def test_an_argument_that_differs_from_the_sources_outweighs_its_changed_attribute():
+    add_parts(
+        ANNEALED
+        + """
+    @regkit.Model.register
+    class Heated(Annealed):
+        def __init__(self, start: float = 1.0):
+            super().__init__()
+            self.temperature = start
+    """
+    )
+    keys = "model=heated", *starting_from(train("model=heated"))
+    assert train(*keys).load_model().temperature == pytest.approx(0.9**21)
+    assert train(*keys, "model.start=0.5").load_model().temperature == pytest.approx(0.45)
+
+
+def adapted(base, options=""):
+    lora = f"{{_name_:lora,rank:2,targets:[body.0],train_also:head{options}}}"
+    return f"init=[{{_name_:pretrained,source:{base.dir}}},{lora}]"
+
+
+@pytest.mark.parametrize("ema", ["false", "true"])
+def test_every_reader_gets_the_adapters_that_an_export_leaves_out(ema):
+    pytest.importorskip("peft")
+    base = train("trainer.steps=2")
+    merged, source = (train(adapted(base, e), f"hooks.ema={ema}") for e in ("", ",export:unload"))
+    for reader in (scoring(source), (*starting_from(source), "trainer.steps=0")):
+        assert train(*reader).summary["val/loss"] == loss(source)
+    torch.testing.assert_close(source.load_model().state_dict(), merged.load_model().state_dict())
+
+
+def test_pretrained_takes_a_checkpoint_of_adapters_and_its_attributes():
+    pytest.importorskip("peft")
+    add_parts(ANNEALED.replace(" and self.head.weight.requires_grad", ""))
+    source = train("model=annealed", adapted(train("model=annealed", "trainer.steps=2")))
+    for which in ("final", "best", 16):
+        init = starting_from(source, f",checkpoint:{which}")
+        tuned, expected = (
+            train("model=annealed", *init),
+            source.load_model(which),
+        )
+        torch.testing.assert_close(tuned.load_model().state_dict(), expected.state_dict())
+        assert tuned.load_model().temperature == pytest.approx(0.9 * expected.temperature)
+
+
+def test_pretrained_refuses_a_transformers_model_of_another_architecture(texts):
+    pytest.importorskip("transformers")
+    config = "vocab_size:256,n_positions:8,n_embd:8,n_layer:1,n_head:1"
+    data = *both("context=4"), *both("unit=byte")
+    plain, relu = (
+        train(*data, f"model={{_name_:hf,auto:causal-lm,model_type:gpt2,config:{{{config}{e}}}}}")
+        for e in ("", ",activation_function:relu")
+    )
+
+    def built_on(run):
+        return *data, f"model={{_name_:hf,auto:causal-lm,source:{run.dir}/hf}}"
+
+    source = train(*built_on(relu))
+    keys = *built_on(plain), *starting_from(source)
+    fix = re.search("that run's: (.*)", refusal("activation_function: relu", train, *keys))[1]
+    assert train(*keys, *fix.split()).summary["val/loss"] == loss(source)
+    assert train(*built_on(plain), *starting_from(plain)).summary["val/loss"] == loss(plain)
+
+
 LATE = """
     @regkit.Task.register
     class Late:
@@ -354,6 +419,22 @@ def test_pretrained_scales_a_table_as_the_source_did(inside):
     errors = source.load_model()(inputs.float())[:, 0] - torch.tensor([122, 270.5, 180.5])
     assert tuned.summary["val/mae"] == pytest.approx(errors.abs().mean().item())
     assert fork(tuned, "trainer.steps=2").summary["val/mae"] == tuned.summary["val/mae"]
+
+
+def test_another_dropout_keeps_the_scaling_of_the_targets():
+    keys = *LINEAR, *both("scale_target=true")
+    source = train(*table("a.csv", [1.5, 7, 2, 4]), *keys)
+    other = *table("b.csv", [40.5, 90, 60]), *keys, *starting_from(source)
+    assert train(*other, "model.dropout=0.1").summary["val/loss"] == loss(train(*other))
+
+
+def test_evaluate_needs_no_training_data():
+    fitted = "data.val.fitted={_from_:data.train.fitted}"
+    source = train(*labelled("a.csv", "size,colour,kind", ANIMALS), fitted)
+    Path("a.csv").rename("b.csv")
+    for number, more in enumerate(([], ["data.train=null"])):
+        keys = [*scoring(source), "data.val.path=b.csv", *more]
+        assert regkit.run(source.config_file, keys, f"{number}").summary["val/loss"] == loss(source)
 
 
 def labelled(name, header, rows, outputs="{_from_:data.train.num_classes}"):
@@ -445,6 +526,36 @@ def test_a_text_with_new_characters_keeps_what_was_learnt_of_the_old(lora):
     tokens = torch.tensor([[0, 2, 1, 3]])
     for model in (tuned.load_model(), tuned.load_model(1)):
         torch.testing.assert_close(model(tokens + 1)[..., 1:], source.load_model()(tokens))
+
+
+def test_words_that_the_source_lacks_become_its_unknown_token():
+    add_parts("""
+    @regkit.Dataset.register
+    class Words:
+        def __init__(self, text: str, vocabulary: list[str] | None = None):
+            self.vocabulary = vocabulary or ["<unk>", *sorted(set(text))]
+            self.tokens = torch.tensor([max(0, "".join(e[0] for e in self.vocabulary).find(x))
+                                        for x in text])
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return self.tokens[:-1], self.tokens[1:]
+
+    @regkit.Dataset.register
+    class OwnWords(Words):
+        def __init__(self, text: str):
+            super().__init__(text)
+    """)
+    keys = *text("unused.txt", "a", size=5)[1:], "data={train:{_name_:words,text:bcdeb},val:null}"
+    source = train(*keys)
+    expected = text_loss(source.load_model(), "<bcde", "<cde<")
+    other = *keys, *scoring(source), "data.val={_name_:words,text:acdea}"
+    assert train(*other).summary["val/loss"] == expected
+    forked = fork(source, other[-1], "data.train.text=acdea", "optimizer.lr=0", "trainer.steps=21")
+    assert forked.summary["val/loss"] == expected
+    refusal("an argument `vocabulary`", train, *other, "data.val._name_=own-words")
 
 
 SHIFTED = """
@@ -557,6 +668,20 @@ def test_a_random_split_stays_for_every_reader(by):
     assert [each.summary["val/loss"] for each in readers] == [loss(source)] * len(readers)
 
 
+def test_the_data_seed_is_that_of_the_nearest_run_with_the_same_data():
+    add_parts(HALVES)
+    table_keys = *split_table(), "model.hidden=[4,4]"
+    first = train(*table_keys, "seed=7")
+    few = halves("by:run"), "model={_name_:mlp,inputs:4,hidden:[4,4],outputs:3}", "trainer.steps=0"
+    init = starting_from(first, ",ignore:layers.0")[0]
+    tuned = [train(*few, init, f"seed={seed}") for seed in (1, 2)]
+    for seed, run in enumerate(tuned, start=1):
+        alone = train(*few, f"seed={seed}", *starting_from(run, ",weights_only:true"))
+        assert alone.summary["val/loss"] == loss(run)
+    back = train(*table_keys, *starting_from(tuned[0], ",ignore:layers.0"))
+    assert back.read_record()["inherited"]["data_seed"] == 7
+
+
 def test_on_two_processes_and_in_a_replay():
     add_parts(HALVES + ANNEALED)
     keys = halves("by:global"), "task=headed"
@@ -613,6 +738,79 @@ def test_overlap_is_found_through_copies_edits_wrappers_and_ancestors():
     whole = train(*split_table(), "data.train.split=all", "data.val=null")
     refusal("has not held these samples out", train, *split_table(), *starting_from(whole))
     refusal("has changed since", train, *split_table(rows=range(1, 40)), *init)
+
+
+def test_overlap_is_found_file_by_file(texts):
+    joined, single = train("vars.path=[a.txt,b.txt]"), train()
+    refusal("some of these files", train, *starting_from(joined))
+    refusal("some of these files", train, "vars.path=[b.txt,a.txt]", *starting_from(single))
+    for paths in ("b.txt", "[a.txt,b.txt]"):
+        assert train(f"vars.path={paths}", *starting_from(single)).status == "finished"
+
+
+def test_arrays_with_other_labels_keep_their_split():
+    rows = numpy.random.default_rng(0).normal(size=(40, 4))
+    for name, array in {"x": rows, "y": rows[:, 0] > 0, "z": rows[:, 1] > 0}.items():
+        numpy.save(name, array if name == "x" else array.astype(int))
+
+    def arrays(labels):
+        dataset = f"_name_:arrays,path:[x.npy,{labels}.npy]"
+        return f"data={{train:{{{dataset},split:train}},val:{{{dataset},split:val}}}}"
+
+    other = arrays("z"), *starting_from(train(arrays("y")))
+    refusal("in another place", train, *other, *both("split_seed=1"))
+    assert train(*other).status == "finished"
+
+
+def test_folds_that_are_stratified_by_another_target_overlap():
+    write("t.csv", "\n".join(["x,a,b", *(f"{n}.5,k{n % 2},k{n % 3}" for n in range(40))]))
+
+    def folds(target):
+        inner = f"{{_name_:csv,path:t.csv,features:[x],target:{target}}}"
+        dataset = f"_name_:kfold,stratify:true,dataset:{inner}"
+        model = "model={_name_:mlp,inputs:1,outputs:3}"
+        return f"data={{train:{{{dataset},split:train}},val:{{{dataset},split:val}}}}", model
+
+    init = starting_from(train(*folds("a")))
+    refusal("in another place", train, *folds("b"), *init)
+    assert train(*folds("a"), *init).status == "finished"
+
+
+def test_a_teacher_gets_its_scaling_and_its_split():
+    add_parts("""
+    @regkit.Task.register
+    class Taught:
+        def __init__(self, teacher: regkit.Model):
+            self.teacher = teacher.requires_grad_(False).eval()
+
+        def step(self, model, batch):
+            errors = self.teacher(batch[0]).flatten() - batch[1].flatten()
+            regkit.log("teacher", errors.abs().mean())
+            return (model(batch[0]) - self.teacher(batch[0])).square().mean()
+    """)
+    source = train(*split_table())
+    teacher = f"_name_:mlp,inputs:1,hidden:[4],outputs:1,_init_:{starting_from(source)[0][5:]}"
+    task = f"task={{_name_:taught,teacher:{{{teacher}}}}}"
+    refusal("in another place", train, *split_table(), task, *both("split_seed=1"))
+    other = *LINEAR, *table("b.csv", [40.5, 90, 60])
+    expected = train(*other, *scoring(source)).summary["val/mae"]
+    assert train(*other, task).summary["val/teacher"] == pytest.approx(expected)
+
+
+def test_a_run_that_has_taken_an_ancestors_path_is_no_ancestor():
+    tuned = train(*split_table(), *starting_from(train(*split_table(), out="base")))
+    shutil.rmtree("base")
+    time.sleep(1)  # run.json has whole seconds
+    train(*split_table(), *both("split_seed=1"), out="base")
+    assert train(*split_table(), *scoring(tuned)).summary["val/loss"] == loss(tuned)
+
+
+def test_a_fork_reports_none_of_its_parents_metrics_as_its_own():
+    source = train(*split_table(), "data.test=${data.val}")
+    keys = "data.train.split=all", "data.val=null", "data.test=null", "trainer.steps=22"
+    for run in (forked := fork(source, *keys), resume(forked, "trainer.steps=23")):
+        assert "train/loss" in run.summary
+        assert not [name for name in run.summary if name.startswith(("val/", "test/"))]
 
 
 def test_held_out_data_that_the_source_has_not_seen_is_accepted():

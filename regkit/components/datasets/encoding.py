@@ -1,6 +1,7 @@
 """Compares how a dataset scales and numbers its samples with how a run's training data did."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,9 @@ from regkit import UserError
 
 if TYPE_CHECKING:
     from regkit.runs.forks import Inherited
+
+_UNKNOWN = re.compile(r"[<\[_]+(unk|unknown|oov)[>\]_]+|(?-i:UNK)", re.IGNORECASE)
+"""Matches the token that stands for all that a vocabulary lacks."""
 
 Encoding = Mapping[str, Any]
 """Has any of `classes`, `target_scales`, `vocabulary`, a table's `fitted` and a `tokenizer`."""
@@ -37,7 +41,8 @@ def adopt(name: str, own: Any, inherited: "Inherited") -> Any:
     known = set(map(repr, theirs))
     new = [each for each in own if repr(each) not in known]
     if new and (name == "classes" or "new tokens" not in inherited.adopts):
-        return None
+        has_unknown = name == "vocabulary" and any(_UNKNOWN.fullmatch(str(e)) for e in theirs)
+        return theirs if has_unknown else None
     adopted = theirs + "".join(new) if isinstance(theirs, str) else theirs + new
     return None if adopted == own else adopted
 
