@@ -12,7 +12,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
-from regkit import Location, Run, Selection, UserError, dist, require
+from regkit import Location, Selection, UserError, dist, require
 from regkit.components.datasets.encoding import (
     Encoding,
     classes_of,
@@ -23,13 +23,12 @@ from regkit.components.datasets.encoding import (
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import can_generate, generation_config_in, set_generation_config
 from regkit.kinds.selection import Patterns, listed
-from regkit.runs import checkpoints
 from regkit.runs.forks import encoding_of
 from regkit.runs.weights import Saved, saved_with
 from regkit.weights import LoadReport, freeze, is_superseded, shape_of
-from regkit.weights.adapters import BASE_DTYPE, FROZEN
+from regkit.weights.adapters import BASE_DTYPE, has_adapters
 from regkit.weights.loading import Choice, Tokens, load_files
-from regkit.weights.reading import read_shapes
+from regkit.weights.merging import holds_adapters, merged_weights
 from regkit.weights.sharded_init import built_whole
 from regkit.weights.sources import find_files, is_hub_id
 
@@ -98,10 +97,10 @@ class Pretrained:
             encoding_of(run) if run and self.encoding is not None else {},
         )
         tokens = _grown_vocabulary(ours, theirs)
-        is_unloaded = run and self.encoding is not None and Path(where) == run.dir
-        is_unloaded = is_unloaded and saved.left_out_adapters
-        is_adapters = saved.run and saved.is_checkpoint and FROZEN in read_shapes(files[0], None)
-        with _merged(saved) if is_unloaded or is_adapters else nullcontext(files) as files:
+        is_whole_run = run is not None and self.encoding is not None and Path(where) == run.dir
+        is_apart = holds_adapters(saved) or (is_whole_run and saved.left_out_adapters)
+        merges = is_apart and not has_adapters(model)
+        with _merged(saved, model) if merges else nullcontext(files) as files:
             refuses_gaps = not self.is_repeated
             report = load_files(model, files, self.source, self.choice, tokens, refuses_gaps)
         if self.strict and not report.is_complete:
@@ -150,16 +149,12 @@ class Pretrained:
 
 
 @contextmanager
-def _merged(saved: Saved) -> Iterator[list[Path]]:
+def _merged(saved: Saved, model: nn.Module) -> Iterator[list[Path]]:
     """Yield a temporary file of a run's weights with its adapters merged in."""
     assert saved.run
-    is_best = saved.file.name.startswith(Path(checkpoints.EVALUATED_WEIGHTS).stem)
-    which: Any = "final" if not saved.is_checkpoint else "best" if is_best else saved.step
     with TemporaryDirectory() as folder:
-        with built_whole(), torch.device("cpu"):
-            state = Run(saved.run.dir).load_model(which).state_dict()
-        torch.save(state, file := Path(folder, "merged.pt"))
-        del state
+        with built_whole():
+            torch.save(merged_weights(saved.run, saved, model), file := Path(folder, "merged.pt"))
         yield [file]
 
 

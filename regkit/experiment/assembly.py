@@ -4,6 +4,7 @@ Training, `predict`, `evaluate`, `load_model` and the build check all come throu
 """
 
 import functools
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -193,7 +194,7 @@ def load_saved(
     )
     modes = modes_of(modules)
     wants_gradients = [(p, p.requires_grad) for module in modules for p in module.parameters()]
-    table.load(state, [Role.TASK], is_trusted)
+    table.load(ChainMap({ATTRIBUTES: entries} if entries else {}, state), [Role.TASK], is_trusted)
     set_modes(modes)
     for parameter, flag in wants_gradients:
         parameter.requires_grad_(flag)

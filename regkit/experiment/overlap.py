@@ -142,9 +142,10 @@ def _are_opposite(one: _Dataset, other: _Dataset) -> bool:
 def _why_overlapping(
     run: RunFolder, trained: _Dataset, ours: _Dataset, part: Component, built: Built, plan: Plan
 ) -> str | None:
-    # `text` holds out the end of its files. The factor allows for characters of several bytes.
-    share = part.arguments.get("val_fraction") if is_built_in(part) and part.name == "text" else 1
-    files = compare_files(run, trained.key, part, built, min(1, 2 * (share or 1)))
+    # Texts hold out the end of their files. The factor allows for tokens of unequal bytes.
+    takes_end = is_built_in(part) and "split_seed" not in ours.node
+    share = ours.node.get("val_fraction", 1) if takes_end else 1
+    files = compare_files(run, trained.key, part, built, min(1, 2 * share))
     if files == "other" or (files is None and trained.origin != ours.origin):
         return None
     if files == "changed":

@@ -362,6 +362,32 @@ def test_pretrained_takes_a_checkpoint_of_adapters_and_its_attributes():
         assert tuned.load_model().temperature == pytest.approx(0.9 * expected.temperature)
 
 
+@pytest.mark.parametrize("options", ["{}", "{use_rslora:true,bias:all}", "{use_dora:true}"])
+def test_pretrained_merges_as_peft_does_or_refuses(options):
+    pytest.importorskip("transformers")
+    add_parts("""
+    @regkit.Model.register
+    class Mixed(nn.Module):
+        def __init__(self):
+            from transformers.pytorch_utils import Conv1D
+
+            super().__init__()
+            self.table, self.conv = nn.Embedding(4, 4), nn.Conv2d(1, 4, 2)
+            self.square, self.head = Conv1D(4, 4), nn.Linear(4, 3)
+
+        def forward(self, rows):
+            hidden = self.conv(rows.view(-1, 1, 2, 2)).flatten(1) + self.table(rows.argmax(1))
+            return self.head(self.square(hidden))
+    """)
+    lora = f"init={{_name_:lora,rank:2,targets:[table,conv,square,head],options:{options}}}"
+    source = train("model=mixed", lora)
+    keys = "model=mixed", *starting_from(source, ",checkpoint:16")
+    if "dora" in options:
+        exec(re.search("the source: (.*)", refusal("own model", train, *keys))[1])
+        keys = "model=mixed", *starting_from("merged.pt")
+    torch.testing.assert_close(weights(train(*keys)), dict(source.load_model(16).state_dict()))
+
+
 def test_pretrained_refuses_a_transformers_model_of_another_architecture(texts):
     pytest.importorskip("transformers")
     config = "vocab_size:256,n_positions:8,n_embd:8,n_layer:1,n_head:1"
