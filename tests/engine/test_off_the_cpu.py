@@ -56,3 +56,26 @@ def test_nothing_is_read_from_the_device_before_a_logged_step(settings):
 
 def test_but_nan_guard_reads_in_every_step():
     assert step_of_first_read("hooks.nan-guard=true") == 1
+
+
+def test_a_tasks_tensors_and_modules_are_placed_at_any_depth():
+    add_parts(
+        """
+        import types
+
+        @regkit.Task.register
+        class Holding:
+            def __init__(self):
+                self.gain = torch.ones(3)
+                layer = nn.Linear(3, 3).requires_grad_(False)
+                layer.shift = torch.ones(3)
+                self.inner = types.SimpleNamespace(table={"pair": (1, self.gain)}, layers=[layer])
+
+            def step(self, model, batch):
+                layer, gain = self.inner.layers[0], self.inner.table["pair"][1]
+                assert gain is self.gain
+                assert {each.device.type for each in (gain, layer.weight, layer.shift)} == {"meta"}
+                return layer(model(batch[0]) * gain + layer.shift).mean()
+        """
+    )
+    assert step_of_first_read("task=holding") == 4

@@ -92,6 +92,27 @@ def test_resume_with_dropout_is_bit_identical(how):
     assert_same_run(stopped, train_by_cli(*settings))
 
 
+def test_a_tasks_tensors_are_placed_and_resume():
+    add_parts(
+        """
+        @regkit.Task.register
+        class Centring:
+            def __init__(self):
+                self.centre, self.queue = torch.zeros(3), [torch.zeros(3)]
+
+            def step(self, model, batch):
+                logits = model(batch[0])
+                if model.training:
+                    self.centre.lerp_(logits.detach().mean(0), 0.5)
+                    self.queue = [self.queue[-1], logits.detach()[0]]
+                return nn.functional.cross_entropy(logits - self.centre - self.queue[0], batch[1])
+        """
+    )
+    stopped = train_by_cli(XLA, "task=centring", "hooks.fault.at={7:SIGTERM}", expect=143)
+    cli("resume", stopped.dir)
+    assert_same_run(stopped, train_by_cli(XLA, "task=centring"))
+
+
 def test_the_compile_count_stops_growing(how):
     usual = "trainer={steps:60,log_every:10,eval_every:null,checkpoint_every:null}"
     counts = column(train_by_cli(*how, usual, "hooks.facts=true", "task=sharding"), "compiles")
