@@ -19,25 +19,27 @@ import safetensors.torch
 import torch
 
 T = TypeVar("T")
-_MOST_NEIGHBOURS, _MOST_BYTES, _MOST_SUBFOLDERS = 1000, 2**26, 16
+_MOST_NEIGHBOURS, _MOST_BYTES, _MOST_SUBFOLDERS = 256, 2**24, 16
 _OF_TEXT = (".json", ".jsonl", ".csv", ".tsv", ".txt")
 _DATA = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".parquet", *_OF_TEXT)
+Writer = Callable[[Path, Sequence[int]], object]
+"""Writes the rows with these indices to a path."""
 
 
 class Rows(NamedTuple):
+    source: Path
     size: int
-    write: Callable[[Path, Sequence[int]], object]
-    """Writes the rows with these indices to a path."""
+    write: Writer
     files: frozenset[Path] = frozenset()
     """The files that are a folder's rows."""
 
 
 class Excerpt:
-    """Mirrors the user's paths below `root`, with only the rows `indices` in `source`."""
+    """Mirrors the user's paths below `root`, with only the rows `indices` of the source."""
 
-    def __init__(self, root: Path, source: Path, rows: Rows, indices: Sequence[int]) -> None:
-        self._root, self._source, self._rows, self._indices = root, source, rows, indices
-        rows.write(target := self.path(source), indices)
+    def __init__(self, root: Path, rows: Rows, indices: Sequence[int]) -> None:
+        self._root, self._rows, self._indices = root, rows, indices
+        rows.write(target := self.path(source := rows.source), indices)
         # A newer file would make the dataset rewrite a cache that it keeps somewhere else.
         os.utime(target, ns=(source.stat().st_atime_ns, source.stat().st_mtime_ns))
 
@@ -50,7 +52,9 @@ class Excerpt:
         """Copy the nearest files in `place`, except any that may be the source's cache."""
         left = _MOST_BYTES
         for file in itertools.islice(_nearest_first(place), _MOST_NEIGHBOURS):
-            is_left_out = file.name.startswith(f"{self._source.stem}.") or file in self._rows.files
+            is_left_out = (
+                file.name.startswith(f"{self._rows.source.stem}.") or file in self._rows.files
+            )
             with suppress(OSError):
                 if file.is_file() and not is_left_out and (size := file.stat().st_size) <= left:
                     left -= size
@@ -78,11 +82,20 @@ class Excerpt:
         """Cut a file that has as many rows as the source, such as its labels. Copy any other."""
         if not (target := self.path(file)).exists():
             with suppress(Exception):  # not a file of rows
-                if file.suffix in _DATA and (rows := _file_rows(file)).size == self._rows.size:
-                    rows.write(target, self._indices)
+                if file.suffix in _DATA:
+                    _write_alongside(_file_rows(file), target, self._indices, self._rows.size)
             if not target.exists():
                 shutil.copyfile(file, target)
             os.utime(target, ns=(file.stat().st_atime_ns, file.stat().st_mtime_ns))
+
+
+def _write_alongside(rows: Rows, target: Path, indices: Sequence[int], size: int) -> None:
+    """Write the rows that go with `indices` of `size` others, if there are as many.
+
+    A text's first line counts as a header, so a text without one has a row less.
+    """
+    if abs(shift := rows.size - size) <= 1:
+        rows.write(target, [0] * (shift > 0) + [index + shift for index in indices[shift < 0 :]])
 
 
 def _nearest_first(place: Path) -> Iterator[Path]:
@@ -119,14 +132,20 @@ def ways_to_cut(source: Path) -> list[Rows]:
             shutil.copyfile(file, inside(target, file))
 
     def write_tables(target: Path, indices: Sequence[int]) -> None:
-        for file in (file for file, rows in tables.items() if rows.size >= longest - 1):
-            tables[file].write(inside(target, file), [i for i in indices if i < tables[file].size])
+        for file, rows in tables.items():
+            _write_alongside(rows, inside(target, file), indices, longest)
 
-    by_files = Rows(max(map(len, many), default=0), write_files, frozenset(itertools.chain(*many)))
-    return [rows for rows in (by_files, Rows(longest, write_tables)) if rows.size]
+    by_files = Rows(
+        source, max(map(len, many), default=0), write_files, frozenset(itertools.chain(*many))
+    )
+    return [rows for rows in (by_files, Rows(source, longest, write_tables)) if rows.size]
 
 
 def _file_rows(source: Path) -> Rows:
+    return Rows(source, *_size_and_writer(source))
+
+
+def _size_and_writer(source: Path) -> tuple[int, Writer]:
     suffix = source.suffix.lower()
     if suffix == ".npy":
         return _content_rows(
@@ -145,7 +164,7 @@ def _file_rows(source: Path) -> Rows:
         from pyarrow import parquet
 
         table = parquet.read_table(source)
-        return Rows(len(table), lambda to, at: parquet.write_table(table.take(list(at)), to))
+        return len(table), lambda to, at: parquet.write_table(table.take(list(at)), to)
     with source.open("rb") as stream:
         start = stream.read(2**24)
     header, *rows = re.findall(rb"[^\r\n]*[\r\n]+|[^\r\n]+", start) or [b""]
@@ -153,17 +172,17 @@ def _file_rows(source: Path) -> Rows:
         header, rows = b"", re.findall(rb"(?s).{1,64}", start)
     elif not rows:  # one long line, which is cut between words
         header, rows = b"", re.findall(rb"(?s).{1,64}\S{0,64}\s*", start)
-    return Rows(len(rows), lambda to, at: to.write_bytes(header + b"".join(rows[i] for i in at)))
+    return len(rows), lambda to, at: to.write_bytes(header + b"".join(rows[i] for i in at))
 
 
-def _content_rows(content: Any, save: Callable[[Any, Path], object]) -> Rows:
+def _content_rows(content: Any, save: Callable[[Any, Path], object]) -> tuple[int, Writer]:
     """Return the rows of an array or a list, or of the longest columns of a mapping or a tuple."""
 
     def take(column: Any, indices: Sequence[int]) -> Any:
         return [column[i] for i in indices] if isinstance(column, list) else column[list(indices)]
 
     if not (isinstance(content, dict | tuple) or (isinstance(content, list) and len(content) <= 3)):
-        return Rows(len(content), lambda to, at: save(take(content, at), to))
+        return len(content), lambda to, at: save(take(content, at), to)
     columns = content if isinstance(content, dict) else dict(enumerate(content))
     sizes = {n: len(c) for n, c in columns.items() if isinstance(c, list) or getattr(c, "ndim", 0)}
     size = max(sizes.values(), default=0)
@@ -172,4 +191,4 @@ def _content_rows(content: Any, save: Callable[[Any, Path], object]) -> Rows:
         cut = {n: take(c, indices) if sizes.get(n) == size else c for n, c in columns.items()}
         save(cut if isinstance(content, dict) else type(content)(cut.values()), target)
 
-    return Rows(size, write)
+    return size, write

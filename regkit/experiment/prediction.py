@@ -1,5 +1,6 @@
 """Builds a stored run's model, for `load_model` or to predict on a dataset."""
 
+import copy
 import itertools
 import logging
 import time
@@ -19,15 +20,17 @@ from regkit.config.component import FromData, nested
 from regkit.config.lookup import find_named
 from regkit.config.problems import Key, dotted
 from regkit.config.tree import Tree, split_key
+from regkit.engine import columns
 from regkit.engine.columns import Columns
 from regkit.engine.data.fetching import Fetcher, is_stream
 from regkit.engine.evaluation import Evaluator
-from regkit.engine.modes import EvalMode
+from regkit.engine.holdings import holdings_of
+from regkit.engine.modes import EvalMode, in_eval_mode
 from regkit.engine.settings import RunSettings
 from regkit.experiment import data_fingerprints
 from regkit.experiment.assembly import assemble, enter_device
 from regkit.experiment.builder import PartBuilder, refuse_non_dataset
-from regkit.experiment.new_input import check_input
+from regkit.experiment.new_input import check_input, model_inputs
 from regkit.experiment.script_parts import refuse_edited_parts
 from regkit.experiment.source_run import refuse_misread
 from regkit.kinds import timeline
@@ -134,7 +137,9 @@ class Prediction(StoredRun):
                 fetcher = self._fetcher(dataset)
                 if world.current().rank == 0:
                     self.refuse_changed_data()
-                    self._refuse_misread(fetcher)
+                    refuse_misread(
+                        {fetcher.name: fetcher.dataset}, builder.inherited, targets=False
+                    )
             size = trainer.eval_batch_size or trainer.batch_size
             layout, seed = BatchLayout(size, size, 1), builder.parts["seed"]
             line = timeline.Timeline()
@@ -152,6 +157,8 @@ class Prediction(StoredRun):
             evaluator = Evaluator(settings, strategy, [])
             evaluator.start(parts.model, parts.task)
             with EvalMode(strategy.modules, []).entered():
+                if self._source:
+                    self._check_input(fetcher, strategy, parts, targets)
                 yield from evaluator.predict(fetcher, targets)
 
     def _fetcher(self, dataset: Any) -> Fetcher:
@@ -165,11 +172,18 @@ class Prediction(StoredRun):
             builder.data.test = dataset  # for its tokenizer
         return builder.fetcher("/".join(map(str, (self._key or ("data", "test"))[1:])), dataset)
 
-    def _refuse_misread(self, fetcher: Fetcher) -> None:
-        builder = self.builder
-        refuse_misread({fetcher.name: fetcher.dataset}, builder.inherited, targets=False)
-        if self._source:
-            check_input(builder, fetcher, self._source, self._run)
+    def _check_input(self, fetcher: Fetcher, strategy: Any, parts: Any, targets: Any) -> None:
+        def predict(model: Any, batch: Any) -> None:
+            if not strategy.forward_is_collective:  # or a module of the task may await other ranks
+                columns.predict(copy.copy(parts.task), model, batch, 1, targets)
+
+        def inputs(batch: Any) -> list[torch.Tensor]:
+            return model_inputs(predict, parts.model, strategy.place(batch))
+
+        held = [e for e in holdings_of("task", parts.task).values() if isinstance(e, nn.Module)]
+        with in_eval_mode(held), torch.no_grad(), collectives.main_first():
+            if self._source and world.current().rank == 0:
+                check_input(self.builder, fetcher, inputs, self._source, self._run)
 
     def _timeline(self) -> timeline.Timeline:
         record, fork = record_of(self._run), fork_of(self._run)

@@ -3,6 +3,7 @@ import functools
 import json
 import pickle
 import shlex
+import textwrap
 import tracemalloc
 from pathlib import Path
 
@@ -243,13 +244,14 @@ def test_a_sweep_is_told_apart_from_its_points():
     assert "It is a sweep" in cli("predict", "sweep", "--out", "out.csv", expect=2)
 
 
-def on_arrays(dataset):
+def on_arrays(dataset, *overrides):
     """Train on data.train alone, and return the run and 40 new rows, which new.npy holds."""
     rows = numpy.random.default_rng(0).standard_normal((100, 4), "f4")
     numpy.save("x.npy", rows[:60])
     numpy.save("y.npy", numpy.arange(60) % 3)
     numpy.save("new.npy", rows[60:])
-    run = train(f"data={{train:{dataset},val:null}}", "model.classes=3", "trainer.steps=2")
+    data = f"data={{train:{dataset},val:null}}"
+    run = train(data, "model.classes=3", "trainer.steps=2", *overrides)
     return run, torch.tensor(rows[60:])
 
 
@@ -352,7 +354,7 @@ def test_the_runs_own_file_decides_for_an_input_that_has_no_excerpts(form):
     with pytest.raises(regkit.UserError, match="depends on the other rows"):
         predict(run, "out.npz", "data.train.scale=centred", source=source)
     Path("x.npy").unlink()
-    with pytest.raises(regkit.UserError, match="cannot test") as caught:
+    with pytest.raises(regkit.UserError, match=r"cannot test.*(Error|fewer rows)") as caught:
         predict(run, "out.npz", source=source)
     fix = shlex.split(str(caught.value).rpartition(" by: ")[2])
     assert_predicts(predict(run, "out.npz", *fix), run, rows / 2)
@@ -413,3 +415,148 @@ def test_a_datasets_cache_is_left_whole_and_hides_no_fit(when, place):
     assert sorted(len(torch.load(each)) for each in Path().rglob("*.cache")) == [1, 40, 60]
     with pytest.raises(regkit.UserError, match="depends on the other rows"):
         predict(run, "out.npz", "data.train.centred=true", source=source)
+
+
+TABLES = """
+    def table(path: Path, how: str):
+        x = torch.tensor(numpy.load(path))
+        y = torch.zeros(len(x), dtype=torch.long)
+        codes = {}
+        if how == "fillna":
+            x = torch.where(x.isnan(), x.nanmean(0), x)
+        elif how == "factorize":
+            x[:, 3] = torch.tensor([codes.setdefault(v > 0, len(codes)) for v in x[:, 3].tolist()])
+        elif how == "shuffled":
+            x = x[torch.randperm(len(x))]
+        elif how == "filtered":
+            x = x[x[:, 0] > 0]
+        elif how in ("differences", "oldest_first"):
+            x = x.flip(0) if how == "oldest_first" else x
+            x = x.diff(dim=0, prepend=x[:1])
+        elif how == "windows":
+            x = x[:, 0].unfold(0, 4, 1)
+        elif how == "labels_beside":
+            y = torch.tensor(numpy.loadtxt(path.with_suffix(".labels.txt"), int, ndmin=1))
+            assert len(y) == len(x)
+        elif how == "saved_mean":
+            if not (saved := path.with_name("mean.pt")).exists():
+                torch.save(x.mean(0), saved)
+            x = x - torch.load(saved)
+        return list(zip(x.nan_to_num(), y))
+"""
+
+
+@pytest.mark.parametrize("gap", [0, 21, 37])
+def test_one_gap_that_is_filled_from_the_input_is_refused(gap):
+    add_parts(TABLES)
+    run, rows = on_arrays("{_name_:'parts.py:table',path:x.npy,how:fillna}")
+    assert_predicts(predict(run, "out.npz", source="new.npy"), run, rows)
+    rows[gap, 1] = torch.nan
+    with pytest.raises(regkit.UserError, match="depends on the other rows"):
+        predict(run, "out.npz", source=save_as(".npy", rows))
+
+
+@pytest.mark.parametrize("categories", [[0, 1] * 20, [0] * 20 + [1] * 20, [0, 1, 1]])
+def test_categories_that_are_numbered_as_they_appear_are_refused(categories):
+    add_parts(TABLES)
+    run, rows = on_arrays("{_name_:'parts.py:table',path:x.npy,how:factorize}")
+    rows = rows[: len(categories)]
+    rows[:, 3] = torch.tensor(categories)
+    with pytest.raises(regkit.UserError, match="depends on the other rows"):
+        predict(run, "out.npz", source=save_as(".npy", rows))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "shuffled",
+        "filtered",
+        "differences",
+        "oldest_first",
+        "windows",
+        "labels_beside",
+        "saved_mean",
+    ],
+)
+def test_a_dataset_that_fits_nothing_to_the_input_runs(how):
+    add_parts(TABLES)
+    write("x.labels.txt", "1\n" * 60)
+    write("new.labels.txt", "1\n" * 40)
+    run, _ = on_arrays(f"{{_name_:'parts.py:table',path:x.npy,how:{how}}}")
+    expected = predict(run, "as-is.npz", "data.test=${data.train}", "data.test.path=new.npy")
+    assert predict(run, "out.npz", source="new.npy").read_bytes() == expected.read_bytes()
+
+
+@pytest.mark.parametrize("stride", [1, 64])
+def test_windows_of_a_text_run_whatever_the_length_of_its_lines(stride):
+    add_parts(
+        """
+        def windows(path: Path, stride: int):
+            return [(row, 0) for row in torch.tensor(list(path.read_bytes())).unfold(0, 64, stride)]
+        """
+    )
+    words = " ".join(str(n**3) for n in range(350 if stride > 1 else 50))
+    write("a.txt", words)
+    data = f"data={{train:{{_name_:'parts.py:windows',path:a.txt,stride:{stride}}},val:null}}"
+    model = "model={_name_:'torch.nn:EmbeddingBag',num_embeddings:256,embedding_dim:3}"
+    run = train(data, model, "trainer.steps=1")
+    for width in (40, 60, 72, 10_000):
+        source = write("b.txt", textwrap.fill(words, width))
+        rows = numpy.load(predict(run, "out.npz", source=source))["prediction"]
+        assert len(rows) == (len(words) - 64) // stride + 1
+
+
+def test_only_what_the_model_receives_is_compared():
+    add_parts(
+        """
+        def triples(path: Path):
+            x = torch.tensor(numpy.load(path))
+            return list(zip(x, x[:, 0].argsort().argsort() % 3, x - x.mean(0)))
+
+        @regkit.Task.register
+        class Picking:
+            def __init__(self, part: int = 0):
+                self.part = part
+
+            def step(self, model, batch):
+                return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+            def predict(self, model, batch):
+                return {"probability/0": model(batch[self.part]).softmax(1)[:, 0], "y": batch[1]}
+        """
+    )
+    run, rows = on_arrays("{_name_:'parts.py:triples',path:x.npy}", "task=picking")
+    assert_predicts(predict(run, "out.npz", source="new.npy"), run, rows)
+    with pytest.raises(regkit.UserError, match="depends on the other rows"):
+        predict(run, "out.npz", "task.part=2", source="new.npy")
+
+
+def test_the_refusal_shows_why_an_excerpt_cannot_be_read():
+    add_parts(
+        """
+        def strict(path: Path):
+            if len(x := torch.tensor(numpy.load(path))) not in (40, 60):
+                raise ValueError("a row is missing")
+            return [(row, 0) for row in x]
+        """
+    )
+    run, _ = on_arrays("{_name_:'parts.py:strict',path:x.npy}")
+    with pytest.raises(regkit.UserError, match=r"(?s)cannot test.*a row is missing"):
+        predict(run, "out.npz", source="new.npy")
+
+
+def test_an_input_that_lists_hidden_files_is_tested_on_several_processes():
+    add_parts(
+        """
+        def listing(path: Path):
+            files = [path.parent / ".rows" / name for name in path.read_text().split()]
+            return [(torch.tensor(numpy.load(file)), 0) for file in files]
+        """
+    )
+    Path(".rows").mkdir()
+    for number, row in enumerate(rows := torch.randn(20, 4)):
+        numpy.save(f".rows/{number}.npy", row)
+    write("a.txt", "\n".join(f"{number}.npy" for number in range(20)))
+    run, _ = on_arrays("{_name_:'parts.py:listing',path:a.txt}")
+    cli("predict", run.dir, "launcher.processes=2", "--input", "a.txt", "--out", "out.npz")
+    assert_predicts("out.npz", run, rows)
