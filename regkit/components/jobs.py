@@ -48,5 +48,5 @@ def evaluate(
     loop.evaluate(model, task)
 
 
-vars(train).update(restores_model=True)
+vars(train).update(restores_model=True, draws_nothing=True)
 vars(evaluate).update(takes_steps=False, loads_source=True)

@@ -66,7 +66,7 @@ class Loop:
         self._requests = Requests()
         self._has_started = self._has_finished = False
         self._flags = FlagExchange(self._own_flags, settings.layout.processes)
-        self._requests_after_update = True
+        self._requests_after_update = self._job_may_draw = True
         steps = max(1, min(_BAD_LOSSES_IN_A_ROW, self.total_steps))
         self._recent_losses: deque[Sequence[tuple[Any, Any]]] = deque(maxlen=steps)
         self.current_step: int | None = None
@@ -178,7 +178,8 @@ class Loop:
         self._strategy.begin_step()
         if self._is_log_due(number):
             self._metrics.reset_objects(self._strategy.metric_objects)
-        self._settings.seed_rngs(number, "start")
+        if self._job_may_draw or self._hooks.use_rng:
+            self._settings.seed_rngs(number, "start")
         return self._new_step(number)
 
     def _new_step(self, number: int) -> JobStep:
@@ -193,6 +194,7 @@ class Loop:
             self._metrics.means,
             self._hooks,
             self._flags,
+            self._job_may_draw,
         )
 
     def _is_eval_due(self, number: int) -> bool:
@@ -369,6 +371,7 @@ class Loop:
     def run(self, job: Callable[[], Any]) -> None:
         """Not public. Calls the job, with the loggers open and inside the hooks' `around_run`."""
         stopped = None
+        self._job_may_draw = not getattr(getattr(job, "func", job), "draws_nothing", False)
         with self._metrics.opened():
             with self._hooks.around_run(self._settings.run):
                 self._settings.seed_rngs("job")

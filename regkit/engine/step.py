@@ -38,10 +38,12 @@ class JobStep(Step):
         means: WeightedMeans,
         hooks: Hooks,
         flags: FlagExchange,
+        job_may_draw: bool,
     ) -> None:
         super().__init__(number, model, next(iter(strategy.optimizers), None), requests)
         self._settings, self._strategy, self._loader = settings, strategy, loader
         self._means, self._hooks, self._flags = means, hooks, flags
+        self._job_may_draw = job_may_draw
         self._passes = self._updates = 0
         self._is_last_micro_batch = self._has_skipped = False
         self._losses_left = math.inf
@@ -66,7 +68,8 @@ class JobStep(Step):
                 with self._strategy.around_micro_batch(position):
                     yield self._strategy.place(batch)
         self._is_last_micro_batch, self._losses_left = False, math.inf
-        self._settings.seed_rngs(self.number, "after pass", self._passes)
+        if self._job_may_draw:
+            self._settings.seed_rngs(self.number, "after pass", self._passes)
 
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
         """Add a micro-batch's loss to the next update, and log it as `train/<name>/loss`."""

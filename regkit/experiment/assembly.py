@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -194,7 +194,8 @@ def load_saved(
     )
     modes = modes_of(modules)
     wants_gradients = [(p, p.requires_grad) for module in modules for p in module.parameters()]
-    table.load(ChainMap({ATTRIBUTES: entries} if entries else {}, state), [Role.TASK], is_trusted)
+    renamed: Any = {ATTRIBUTES: entries} if entries else {}
+    table.load(ChainMap(renamed, cast(Any, state)), [Role.TASK], is_trusted)
     set_modes(modes)
     for parameter, flag in wants_gradients:
         parameter.requires_grad_(flag)

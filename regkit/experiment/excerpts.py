@@ -184,7 +184,8 @@ def _content_rows(content: Any, save: Callable[[Any, Path], object]) -> tuple[in
     if not (isinstance(content, dict | tuple) or (isinstance(content, list) and len(content) <= 3)):
         return len(content), lambda to, at: save(take(content, at), to)
     columns = content if isinstance(content, dict) else dict(enumerate(content))
-    sizes = {n: len(c) for n, c in columns.items() if isinstance(c, list) or getattr(c, "ndim", 0)}
+    has_rows = (n for n, c in columns.items() if isinstance(c, list) or getattr(c, "shape", None))
+    sizes = {name: len(columns[name]) for name in has_rows}
     size = max(sizes.values(), default=0)
 
     def write(target: Path, indices: Sequence[int]) -> None:

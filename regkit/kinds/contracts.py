@@ -357,6 +357,8 @@ class Job(Kind):
         """False if it calls `loop.evaluate` in place of `loop.steps`."""
         restores_model: bool
         """It reads no weight before `loop.steps`, so a resume need not load pretrained ones."""
+        draws_nothing: bool
+        """It draws no random number outside `for batch in step`, which saves some seeding."""
         loads_source: bool
         """Its arguments `source: Path` and `checkpoint` name weights, as `evaluate`'s do. regkit
         loads them into the model and the task before it calls the job."""
