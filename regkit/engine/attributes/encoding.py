@@ -32,12 +32,11 @@ from regkit.engine import holdings
 from regkit.engine.attributes import contents
 from regkit.engine.attributes.names import Names
 from regkit.kinds.records import Requests, Step
-from regkit.runtime.torch_private.modules import buffer_persistence, hook_attributes
+from regkit.runtime.torch_private.modules import COMPILERS, buffer_persistence, hook_attributes
 from regkit.weights.shards import cut_like, is_dtensor, is_sharded
 
 Entry = dict[str, Any]
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
-_COMPILERS = ("torch._dynamo", "torch._inductor", "torch.fx", "torch.jit")
 _LARGEST_STACKED = 2**18
 _MAKERS: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (date, datetime, timedelta, Decimal, range, slice)},
@@ -195,7 +194,7 @@ class Encoder:
         items = contents.items_of(value)
         is_open = isinstance(value, CellType) or contents.is_made_of_attributes(value)
         is_closed = holdings.is_regkits(value) or holdings.is_service(value, self._cleared)
-        is_closed |= holdings.is_from(type(value), *_COMPILERS)
+        is_closed |= holdings.is_from(type(value), *COMPILERS)
         kind = "" if isinstance(value, CellType) else self._names.of(type(value))
         if is_closed or kind is None or (items is None and not is_open):
             raise CannotKeepError(value, path)
@@ -222,7 +221,7 @@ class Encoder:
         return encoded
 
     def _describe_function(self, function: FunctionType, path: str) -> Entry:
-        is_compiled = str(function.__globals__.get("__name__")).startswith(_COMPILERS)
+        is_compiled = str(function.__globals__.get("__name__")).startswith(COMPILERS)
         if is_compiled or not (place := self._names.of_inner(function)):
             raise CannotKeepError(function, path)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)

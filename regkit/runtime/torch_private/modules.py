@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from regkit.runtime.patching import patched
 
 _ACCUMULATED = "register_post_accumulate_grad_hook"
+COMPILERS = ("torch._dynamo", "torch._inductor", "torch.fx", "torch.jit")
+"""The packages whose wrappers and modules hold generated code."""
 PARSE_TO = torch._C._nn._parse_to
 """The function that `Module.to` passes its arguments to."""
 BatchNorm = nn.modules.batchnorm._BatchNorm
