@@ -8,6 +8,7 @@ SEED ?= 0
 SEQUENCES ?= 100
 DEVICE ?= cuda
 MANY_PROCESSES := tests/sequences tests/launchers tests/exact tests/large tests/engine/test_fsdp.py tests/tools/test_verify.py
+MANY_PROCESSES += tests/engine/test_attributes.py tests/engine/test_held_generators.py tests/lifecycle/test_source_run.py
 LIBRARIES := tests/language tests/components/hf tests/components/test_lightning.py tests/config/test_hydra_project.py
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
@@ -24,8 +25,8 @@ setup: $(VENV)/.dev
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES) $(LIBRARIES))
 
-# Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models, `regkit verify` and a
-# few generated sequences.
+# Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models, `regkit verify`, a few
+# generated sequences, and the state that resumes and readers of a run get.
 test-processes: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(MANY_PROCESSES)
 
