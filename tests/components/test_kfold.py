@@ -49,6 +49,7 @@ def test_nothing_is_fitted_on_the_held_out_fold():
     assert_same_run(run, resume(train(*keys, "trainer.workers=2", "hooks.fault.at={7:SIGTERM}")))
     assert train_by_cli(*keys, "launcher.processes=2").summary == pytest.approx(run.summary)
 
+    keys += ["data.may_overlap=false"]
     assert "or the splits overlap" in mistakes(*keys, "data.val.fold=2")["data.val.fold"]
     assert "data.train's too" in mistakes(*keys, "data.val.split=train")["data.val.split"]
     assert "at most 3" in str(mistakes(*keys, "data.train.fold=4"))

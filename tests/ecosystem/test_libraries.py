@@ -35,7 +35,7 @@ STOPS = "hooks.fault.at={3:SIGTERM,8:SIGTERM}"
 CONFIG = f"""
     plugins: [parts.py, jobs.py]
     model: net
-    data: {{train: table, val: table}}
+    data: {{train: table, val: table, may_overlap: true}}
     task: classification
     optimizer: {{_name_: "torch.optim:AdamW", lr: 0.01}}
     scheduler: constant

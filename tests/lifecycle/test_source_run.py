@@ -33,8 +33,12 @@ LINEAR = "model={_name_:mlp,inputs:1,hidden:[4],outputs:1}", "task=regression"
 def _data_without_arguments(project):
     """So that `data={...}` can name other datasets."""
     config = Path("exp.yaml").read_text().replace("{_from_: data.train.num_classes}", "3")
-    write("exp.yaml", re.sub(r"val: \{_name_: rows.*", "val: held-out", config))
-    add_parts("@regkit.Dataset.register\ndef held_out():\n    return Rows(21, augment=False)")
+    write("exp.yaml", re.sub(r"val: \{_name_: rows.*\n.*", "val: held-out", config))
+    add_parts("""
+    @regkit.Dataset.register
+    def held_out():
+        return torch.utils.data.Subset(Rows(521, augment=False), range(500, 521))
+    """)
 
 
 def table(name, sizes):

@@ -93,7 +93,7 @@ def test_the_first_command_continues_it(release, name):
 @stored("plain", "table")
 def test_a_stored_config_repeats_its_run(release, name):
     expected = regkit.Run(f"{name}/unbroken")
-    run = regkit.run(expected.config_file)
+    run = regkit.run(expected.config_file, [f"data.may_overlap={name == 'plain'}"])
     assert run.summary == pytest.approx(expected.summary, abs=2e-4)
 
 
