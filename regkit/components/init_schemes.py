@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -11,15 +12,39 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from regkit import InitScheme, Selection, UserError, suggest
-from regkit.weights import assign, is_sharded, shape_of, whole
+from regkit.weights import assign, is_sharded, is_superseded, shape_of, whole
 
 Nonlinearity = Literal["relu", "leaky_relu", "linear", "tanh", "sigmoid", "selu"]
+_NORM = re.compile(r".*Norm(ali[sz]ation)?(\d[dD])?")
+_TORCH_LAYERS = {f"torch.nn.modules.{name}" for name in ("linear", "conv", "sparse", "rnn")}
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """Tell a norm layer by its class's name or, whatever its class, by a gain of ones."""
+    classes = type(module).__mro__
+    if any(each.__module__ in _TORCH_LAYERS for each in classes):
+        return False
+    if any(_NORM.fullmatch(each.__name__) for each in classes):
+        return True
+    own = list(module.parameters(recurse=False))
+    is_elementwise = len(set(map(shape_of, own))) == 1 and len(shape_of(own[0])) > 1
+    return is_elementwise and any(map(_is_all_ones, own))
+
+
+def _is_all_ones(parameter: Tensor) -> bool:
+    has_values = not (is_superseded() or parameter.is_meta)
+    return has_values and bool(whole(parameter).eq(1).all())
+
+
+def _has_matrix(parameters: Mapping[str, Tensor]) -> bool:
+    return any(len(shape_of(each)) > 1 for each in parameters.values())
 
 
 @dataclass(kw_only=True)
 class Fill:
-    """Fills the matrices and sets their biases to `bias`; norms keep their ones and zeros.
+    """Fills the matrices and sets their biases to `bias`.
 
+    Norm layers and frozen parameters stay as they are, and an embedding's padding row is zero.
     Where a rule selects no matrix, it fills what was selected.
     """
 
@@ -29,11 +54,45 @@ class Fill:
         raise NotImplementedError
 
     def apply(self, model: nn.Module) -> None:
-        self.apply_to(dict(model.named_parameters(remove_duplicate=False)))
+        self.apply_within(model)
+
+    def apply_to(self, parameters: Mapping[str, Tensor]) -> list[str]:
+        """Fill these parameters, whichever layers they belong to."""
+        return self._fill_all(parameters, not _has_matrix(parameters), {})
+
+    def apply_within(
+        self,
+        model: nn.Module,
+        selected: Mapping[str, Tensor] | None = None,
+        named: Collection[str] = (),
+    ) -> list[str]:
+        """Fill the model or a selection. `named` has the names to fill even if they are frozen."""
+        modules = dict(model.named_modules(remove_duplicate=False))
+        norms = {name for name, module in modules.items() if _is_norm(module)}
+        parameters = dict(selected or model.named_parameters(remove_duplicate=False))
+        is_partly_trained = any(each.requires_grad for each in parameters.values())
+        others = {n: p for n, p in parameters.items() if n.rpartition(".")[0] not in norms}
+        has_matrix = _has_matrix(others)
+        if has_matrix or not selected:
+            parameters = others
+        if is_partly_trained:
+            parameters = {
+                name: each
+                for name, each in parameters.items()
+                if each.requires_grad or name in named or name.rpartition(".")[0] in named
+            }
+        padding = {
+            id(module.weight): module.padding_idx
+            for module in modules.values()
+            if isinstance(getattr(module, "padding_idx", None), int) and hasattr(module, "weight")
+        }
+        return self._fill_all(parameters, not has_matrix, padding)
 
     @torch.no_grad()
-    def apply_to(self, parameters: Mapping[str, Tensor]) -> list[str]:
-        """Fill these parameters, and return the names of those that were set."""
+    def _fill_all(
+        self, parameters: Mapping[str, Tensor], fills_vectors: bool, padding: Mapping[int, Any]
+    ) -> list[str]:
+        """Return the names of the parameters that were set."""
         owners = {name.rpartition(".")[0] for name, p in parameters.items() if len(shape_of(p)) > 1}
         done: dict[int, str] = {}
         for name, parameter in parameters.items():
@@ -41,7 +100,7 @@ class Fill:
             if id(parameter) in done:
                 continue
             values = whole(parameter) if is_sharded(parameter) else parameter
-            if values.ndim > 1 or not owners:
+            if values.ndim > 1 or fills_vectors:
                 try:
                     self.fill(values)
                 except ValueError as error:
@@ -49,6 +108,8 @@ class Fill:
                     raise UserError(
                         f"{self} cannot fill {name}, of shape {shape}: {error}"
                     ) from None
+                if id(parameter) in padding:  # it gets no gradient, so it would stay random
+                    values[padding[id(parameter)]] = 0
             elif "bias" in leaf and owner in owners and self.bias is not None:
                 values.fill_(self.bias)
             else:
@@ -181,7 +242,10 @@ class GPT2:
                 f"The init scheme 'gpt2' finds no layer named {', '.join(usual)}. "
                 "Set residual to patterns for the layers that write into the residual stream."
             )
-        Normal(std=self.std / math.sqrt(len(projections))).apply_to(projections)
+        scaled = Normal(std=self.std / math.sqrt(len(projections)))
+        is_trained = any(each.requires_grad for each in projections.values())
+        if is_trained or not any(each.requires_grad for each in model.parameters()):
+            scaled.apply_within(model, projections)
 
 
 _log = logging.getLogger(__name__)
@@ -199,6 +263,8 @@ class Rule(Selection):
 
     def apply(self, model: nn.Module) -> list[str]:
         """Returns the names of what it set."""
+        if isinstance(self.scheme, Fill):
+            return self.scheme.apply_within(model, self.parameters(model), self.match)
         if hasattr(self.scheme, "apply_to"):
             return list(self.scheme.apply_to(self.parameters(model)))
         modules = dict(self.modules(model))

@@ -34,7 +34,8 @@ def log(name: str, value: Any) -> None:
 
     Scalars are averaged over the calls since the last logged step. While data.val is evaluated, the
     name gets `val/` in front, and likewise for the other datasets. An image is a tensor, an
-    array or a PIL image; floats run from 0 to 1. A batch of images becomes a grid.
+    array or a PIL image. A batch of images becomes a grid. Black to white is 0 to 1 for floats and
+    0 to 255 for integers, and the range is widened to any values beyond that.
     """
     if not isinstance(name, str) or name in ("", "step"):
         raise ValueError(f"{name!r} cannot be the name of a logged value.")
@@ -62,7 +63,7 @@ def _as_image(name: str, value: Any) -> Image:
     import numpy
 
     is_tensor = hasattr(value, "is_floating_point")
-    if hasattr(value, "getbands"):
+    if hasattr(value, "getbands") and value.mode[0] not in "IF":  # which Pillow would clip
         value = value.convert("RGBA" if "A" in value.getbands() else "RGB")
     elif is_tensor:
         value = (value.float() if value.is_floating_point() else value).cpu().numpy()
@@ -77,10 +78,20 @@ def _as_image(name: str, value: Any) -> Image:
             f"regkit.log('{name}', ...) got shape {tuple(value.shape)}. An image is HxW, "
             "or has 1, 3 or 4 channels first or last. A batch has one more dimension in front."
         )
-    pixels = _grid(pixels) if pixels.ndim == 4 else pixels
-    if pixels.dtype.kind in "fb":
-        pixels = numpy.nan_to_num(pixels * 255.0).round()
-    return Image(pixels.clip(0, 255).astype(numpy.uint8))
+    pixels = _as_bytes(pixels)
+    return Image(_grid(pixels) if pixels.ndim == 4 else pixels)
+
+
+def _as_bytes(pixels: Any) -> Any:
+    """Scale to 0..255 without clipping, so that the output of a tanh keeps its negative half."""
+    import numpy
+
+    white = 1 if pixels.dtype.kind in "fb" else 255
+    pixels = pixels.astype(numpy.float64)
+    finite = pixels[numpy.isfinite(pixels)]
+    low, high = finite.min(initial=0), finite.max(initial=white)
+    scaled = numpy.nan_to_num((pixels - low) * (255 / (high - low)), posinf=255, neginf=0)
+    return scaled.round().astype(numpy.uint8)
 
 
 def _grid(images: Any) -> Any:

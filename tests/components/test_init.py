@@ -109,3 +109,70 @@ def test_schemes_may_replace_and_freeze(project):
     counts = [run.summary[f"parameters/{name}"] for name in ("total", "trainable", "frozen")]
     assert counts == [95, 12, 83]
     assert "head.1.weight" in weights(train(*rules("{match:head,scheme:wrap}")))
+
+
+class ChannelGain(nn.Module):
+    """A norm layer that its name does not give away."""
+
+    def __init__(self):
+        super().__init__()
+        self.g, self.b = nn.Parameter(torch.ones(1, 4, 1, 1)), nn.Parameter(torch.zeros(1, 4, 1, 1))
+
+
+class PreNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out_proj = nn.Linear(4, 1)
+
+
+def bag():
+    parts = {
+        "embed": nn.Embedding(10, 4, padding_idx=-1),
+        "bags": nn.EmbeddingBag(10, 4, padding_idx=2),
+        "head": nn.Linear(4, 10),
+        "wrapped": PreNorm(),
+        "fixed": nn.Embedding.from_pretrained(torch.rand(3, 4)),
+        "layer": nn.LayerNorm([2, 2]),
+        "rms": nn.RMSNorm([2, 2]),
+        "gain": ChannelGain(),
+    }
+    parts["head"].weight = parts["embed"].weight
+    return nn.ModuleDict(parts)
+
+
+def changed_by(scheme):
+    model = bag()
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    scheme.apply(model)
+    assert not model.embed.weight[9].any() and not model.bags.weight[2].any()
+    after = model.state_dict()
+    return {name.split(".")[0] for name in before if not before[name].equal(after[name])}
+
+
+@pytest.mark.parametrize("name", ["xavier-uniform", "orthogonal", "normal", "gpt2"])
+def test_a_fill_keeps_padding_rows_frozen_vectors_and_norms(name):
+    assert changed_by(load(name)) == {"embed", "bags", "head", "wrapped"}
+
+
+@pytest.mark.parametrize(
+    ("selection", "changed"),
+    [
+        ({"match": "*"}, {"embed", "bags", "head", "wrapped"}),
+        ({"type": "Embedding"}, {"embed", "head"}),
+        ({"match": ["fixed", "bags"]}, {"fixed", "bags"}),
+        ({"match": "fix*"}, {"fixed"}),
+        ({"type": "LayerNorm"}, {"layer"}),
+        ({"match": "head.weight"}, {"embed", "head"}),
+    ],
+)
+def test_a_rule_fills_frozen_vectors_and_norms_only_if_it_names_them(selection, changed):
+    from regkit.components.init_schemes import Rule
+
+    assert changed_by(Rule(load("normal"), **selection)) == changed
+
+
+def test_a_norm_stays_where_the_only_matrix_is_frozen():
+    model = nn.Sequential(nn.Embedding.from_pretrained(torch.rand(3, 4)), nn.LayerNorm(4))
+    before = model[0].weight.clone()
+    load("normal").apply(model)
+    assert model[0].weight.equal(before) and model[1].weight.eq(1).all()

@@ -17,6 +17,7 @@ from support import (
 from torch.nn import functional
 
 import regkit
+from regkit.kinds.logged import collecting
 from regkit.runs.checkpoints import saved_steps
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -144,3 +145,31 @@ def test_a_batch_of_images_is_logged_as_a_grid():
         assert grid.size == (20, 5)
         shades = [grid.getpixel((x, y))[0] for y in (0, 3) for x in (0, 7, 14)]
     assert shades == [51, 102, 153, 204, 255, 0]
+
+
+RAMP = torch.tensor([[0.0, 0.25, 0.75, 1.0]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("image", "shades"),
+    [
+        (RAMP / 5, [0, 13, 38, 51]),
+        ((RAMP * 200).byte(), [0, 50, 150, 200]),
+        (RAMP * 2 - 1, [0, 64, 191, 255]),
+        ((RAMP * 2 - 1).half().expand(4, 3, 2, 4), [0, 64, 191, 255]),
+        (RAMP * 255, [0, 64, 191, 255]),
+        ((RAMP * 60_000).numpy().astype("u2"), [0, 64, 191, 255]),
+        (torch.tensor([[-1, torch.nan, torch.inf, 1]] * 2), [0, 0, 255, 255]),
+    ],
+)
+def test_a_logged_image_loses_none_of_its_range(image, shades):
+    with collecting() as logged:
+        regkit.log("image", image)
+    assert logged[0][1].pixels[0, :4, 0].tolist() == shades
+
+
+def test_a_picture_of_16_bits_is_not_clipped():
+    pillow = pytest.importorskip("PIL.Image")
+    with collecting() as logged:
+        regkit.log("image", pillow.fromarray((RAMP * 60_000).numpy().astype("u2")))
+    assert logged[0][1].pixels[0, :, 0].tolist() == [0, 64, 191, 255]
