@@ -35,7 +35,8 @@ def small(peers: str) -> None:
 
 
 def lightning(peers: str) -> None:
-    ours = "job=lightning", f"model={HERE / 'loops.py'}:lightning_module", "task=null"
+    model = f"model={HERE / 'loops.py'}:lightning_module"
+    ours = "job=lightning", model, "~task", "~optimizer", "~scheduler"
     with ExitStack() as stack:
         contestants = {
             "Lightning's Trainer": steps_of(stack, sys.executable, 100, "lightning"),

@@ -39,7 +39,7 @@ def check(
 
         if not build:
             plan = check_experiment(experiment, overrides or ())
-            plan.warn_of_near_misses()
+            plan.refuse_ignored()
             print(plan.to_yaml(), end="")
             return
         from regkit.config.secrets import redact

@@ -15,7 +15,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runs import groups
 from regkit.runs.folder import OUTPUT
-from regkit.runs.members import read_members
+from regkit.runs.members import CODE, read_members
 from regkit.runs.metrics import BEST, NOT_FINITE_AT, STEP_NUMBERS, to_json_values
 from regkit.runs.records import CONFIG, FACTS, Record
 from regkit.runs.sweeps import SweepFolder
@@ -125,7 +125,12 @@ class Means:
                 for name in self.metrics
                 for part, value in zip(("mean", "std", "count"), group.mean(name), strict=True)
             }
-            return facts | means | {CONFIG + key: value for key, value in group.settings.items()}
+            settings = {
+                CONFIG + key: value
+                for key, value in group.settings.items()
+                if key != CODE or key in self.grouping.keys
+            }
+            return facts | means | settings
 
         return list(map(record, self.groups))
 
@@ -142,7 +147,7 @@ class Means:
 
         rows = list(map(row, self.groups))
         header = [*self.grouping.keys, "n", *self.shown, "notes" * any(row[-1] for row in rows)]
-        ending = groups.fold_hint(self.grouping.keys, self.grouping.over)
+        ending = groups.hints(self.grouping.keys, self.grouping.over)
         if self.ranks_by and self.lower is not None:
             ending = [*groups.verdict(self.groups, self.ranks_by, self.lower), *ending]
         lines = [cell(f"{self.grouping.caption}:"), table(header, rows)]
@@ -202,7 +207,7 @@ def points(sweep: SweepFolder, mean_over: list[str] | None = None) -> str:
     elif finished:
         lines.append(f"Best: {cell(show_path(finished[0].dir))}")
         if mean_over is None and sweep.record["mean_over"] is None:
-            lines += groups.fold_hint(sweep.keys, ())
+            lines += groups.hints(sweep.keys, ())
     if failed := [point for point in ranked if point.status in ("failed", "dead")]:
         folder = sweep.folder_of(failed[0].number)
         command, path = ("regkit logs", folder) if failed[0].run else ("cat", folder / OUTPUT)

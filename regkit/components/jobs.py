@@ -9,6 +9,7 @@ from pydantic import NonNegativeInt
 from torch import nn
 
 from regkit import Data, JobStep, Loop, dist
+from regkit.components.hf.packed_rows import checked_step
 
 
 def train(
@@ -24,7 +25,8 @@ def train(
 
     def add_gradients(step: JobStep) -> None:
         for batch in step:
-            step.backward(task.step(model, batch))
+            is_first = step.number == 1
+            step.backward(checked_step(task, model, batch) if is_first else task.step(model, batch))
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     for step in loop.steps(state, task=task, plain=True):

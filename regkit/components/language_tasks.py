@@ -1,7 +1,5 @@
 """The tasks for language models and for transformers' own losses."""
 
-import functools
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +19,7 @@ from regkit.components.tasks import (
     logits_of,
     taken_by,
 )
+from regkit.runtime import active
 
 _NEEDS_ENCODER = (
     "The dataset 'text-pairs' and the task 'seq2seq' need an encoder-decoder, such as T5 with "
@@ -41,6 +40,7 @@ class CausalLM:
         self, generate: dict[str, Any] | None = None, *, run_tokenizer: Any = None
     ) -> None:
         self._generation = Generation(generate, run_tokenizer)
+        self._may_drop_inputs = active.is_rebuilding()
 
     check_arguments = staticmethod(Generation.check_arguments)
 
@@ -57,7 +57,7 @@ class CausalLM:
                 raise UserError(_NEEDS_ENCODER)
             tokens, mask = batch["input_ids"], batch.get("attention_mask")
             check_isolation(model, batch)
-            outputs = model(tokens, **_further_inputs(model, batch))
+            outputs = model(tokens, **self._further_inputs(model, batch))
             labels = batch.get("labels", tokens)
             labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
             # The last position has no target. Slicing it off would copy all the logits.
@@ -83,7 +83,25 @@ class CausalLM:
             return {"output": logits_of(model(tokens))}
         if _has_prompts(batch):
             return self._generation.continue_prompts(model, batch)
-        return {"output": logits_of(model(batch["input_ids"], **_further_inputs(model, batch)))}
+        return {
+            "output": logits_of(model(batch["input_ids"], **self._further_inputs(model, batch)))
+        }
+
+    def _further_inputs(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+        mask = batch.get("attention_mask")
+        given = {
+            n: batch[n] for n in ("position_ids", "token_type_ids") if batch.get(n) is not None
+        }
+        # With a cache, transformers lets the documents of a packed row attend to each other.
+        optional = given | ({"use_cache": False} if _setting(model, "use_cache") else {})
+        taken = taken_by(model, optional) if optional else {}
+        for name in () if self._may_drop_inputs else given.keys() - taken:
+            if not _says_nothing(name, given[name], mask):
+                raise UserError(
+                    f"The batch has {name}, which {type(model).__name__}.forward does not take. "
+                    f"Give it an argument `{name}`, or leave them out of the samples."
+                )
+        return taken if mask is None else {"attention_mask": mask} | taken
 
 
 def _has_prompts(batch: Mapping[str, Any]) -> bool:
@@ -96,22 +114,10 @@ def _setting(model: Any, name: str) -> Any:
     return getattr(config, name, getattr(getattr(config, "text_config", None), name, None))
 
 
-def _further_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
-    mask = (
-        {} if batch.get("attention_mask") is None else {"attention_mask": batch["attention_mask"]}
-    )
-    given = {n: batch[n] for n in ("position_ids", "token_type_ids") if batch.get(n) is not None}
-    # With a cache, transformers lets the documents of a packed row attend to each other.
-    optional = given | ({"use_cache": False} if _setting(model, "use_cache") else {})
-    taken = taken_by(model, optional) if optional else {}
-    for name in (name for name in given if name not in taken):
-        _warn_once(f"The batch has {name}, which the model's forward does not take.")
-    return mask | taken
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
+def _says_nothing(name: str, values: Tensor, mask: Tensor | None) -> bool:
+    """Return whether a model that does not take this input assumes the same values."""
+    usual = torch.arange(values.shape[-1], device=values.device) if name == "position_ids" else 0
+    return bool(((values == usual) | (False if mask is None else mask == 0)).all())
 
 
 def _split_at_prompt(batch: Mapping[str, Any], config: Any) -> Mapping[str, Any]:

@@ -319,7 +319,7 @@ class Checker:
         convert = given.pop("_convert_", "none" if inherits and inherited.as_containers else "all")
         if convert is not BROKEN and str(convert).lower() not in _CONVERSIONS:
             hint = suggest(str(convert), _CONVERSIONS)
-            _log.warning(f"{dotted(key)}._convert_ is {convert!r}, which has no effect. {hint}")
+            self._fail((*key, "_convert_"), f"Hydra has no conversion {convert!r}. {hint}")
         recursive = given.pop("_recursive_", True)
         if not isinstance(recursive, bool) and recursive is not BROKEN:
             self._fail((*key, "_recursive_"), f"Expected true or false, got {recursive!r}.")

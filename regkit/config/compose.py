@@ -1,7 +1,6 @@
 """Turns an experiment and its overrides into one tree, with interpolations still in it."""
 
 import copy
-import logging
 import os
 import re
 from collections import Counter
@@ -110,11 +109,13 @@ def compose(source: Source, overrides: Sequence[str] = (), *, is_draft: bool = F
             [*tree.problems, Problem(("defaults",), message, groups.origin)]
         ) from None
     for path in sorted(groups.stored.passed_over):
-        logging.getLogger(__name__).warning(
+        group, _, name = path.replace("/", ".").rpartition(".")
+        message = (
             f"{path} is both a registered name and an option that a plugin put into Hydra's "
-            "ConfigStore. The registered part is used. To use the option, store it under another "
-            "name."
+            f"ConfigStore. For the registered part, write '{group}={{_name_:{name}}}'. For the "
+            "option, store it under another name."
         )
+        tree.problems.append(Problem(tuple(group.split(".")), message, groups.origin))
     tree.hydra = _hydra_values(tree, file, groups.choices)
     tree.data.pop("hydra", None)
     if isinstance(tree.data.get(CHECKS), dict):

@@ -31,6 +31,7 @@ from regkit.experiment.optional_part import made_optional
 from regkit.kinds import contracts as kinds
 from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
 from regkit.kinds.cross_checks import FROM_TRAINER, SPLITS, strategy_class, takes_steps
+from regkit.kinds.ignored import refuse_misspelled_result
 from regkit.kinds.plan import Plan
 from regkit.kinds.records import Data
 from regkit.kinds.timeline import Timeline
@@ -94,7 +95,11 @@ class PartBuilder(Builder):
         which = key[:1] if key[0] == "data" else key
         seed = self._data_seed() if key[0] == "data" else self.parts["seed"]
         seed_all(devices.of_run(), seed, "build", *which)
-        return self.build(value)
+        with active.rebuilding(self._has_trained()):
+            return self.build(value)
+
+    def _has_trained(self) -> bool:
+        return bool(self._run and (saved_steps(self._run.checkpoints_dir) or self._run.step))
 
     def _data_seed(self) -> int:
         of_fork = self._fork.data_seed if self._fork else None
@@ -165,7 +170,11 @@ class PartBuilder(Builder):
             inputs.keep_base_checkpoints(parts)
         is_replaced = is_superseded() or (before is not None and not needs_base)
         defers = _any_has(parts, "loads_weights") and not _any_has(parts[0], "builds_without_init")
-        with init_unless_loaded() if defers else nullcontext(), superseded(is_replaced):
+        with (
+            init_unless_loaded() if defers else nullcontext(),
+            superseded(is_replaced),
+            active.rebuilding(before is not None),
+        ):
             return _initialised(self.part("model"), self.part("init"))
 
     def build_data(self) -> None:
@@ -337,6 +346,8 @@ class PartBuilder(Builder):
 
     def finish(self, component: Component, made: Any) -> Any:
         kind, extras = component.kind, self.build(component.extras)
+        if not active.is_rebuilding():
+            refuse_misspelled_result(component, made, self.parts)
         if kind is kinds.Optimizer:
             return functools.partial(make_optimizer, made, extras.get("groups", ()))
         if kind is kinds.Scheduler:
@@ -344,7 +355,7 @@ class PartBuilder(Builder):
             return functools.partial(_make_scheduler, made, follows_length)
         if isinstance(made, Pretrained) and self._run:
             # A run that has started without these checks has to be built as it was.
-            made.is_repeated = bool(saved_steps(self._run.checkpoints_dir) or self._run.step)
+            made.is_repeated = self._has_trained()
             made.encoding = self.encoding() if inherited_by(self._run).runs else None
         if component.is_method:
             return _FunctionTask(made)

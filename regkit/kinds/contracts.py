@@ -3,7 +3,7 @@
 Inheriting from a kind is optional. It lets an editor complete the members and mypy check them.
 The optional members stand under `if TYPE_CHECKING`, so that a part inherits no default that would
 hide another base class's, and regkit sees only what the part itself has.
-`declarations.py` reads this file for `regkit describe KIND` and for the warning of a near miss.
+`declarations.py` reads this file for `regkit describe KIND` and to refuse a misspelled member.
 """
 
 from __future__ import annotations

@@ -8,9 +8,8 @@ from typing import Any
 from regkit.config.build import Builder
 from regkit.config.check import is_broken
 from regkit.config.component import Component, FromData, nested
-from regkit.config.locations import SHIPPED
 from regkit.config.overrides import LENGTHS
-from regkit.config.problems import BROKEN, Key, Origin, dotted
+from regkit.config.problems import BROKEN, Key, dotted
 from regkit.config.signatures import REQUIRED, declared, signature_of
 from regkit.config.tree import Tree, split_key
 from regkit.kinds.batch_layout import BatchLayout
@@ -220,30 +219,6 @@ def planned_processes(launcher: Any) -> list[int]:
     """What a launcher's `planned_processes(...)` makes of its arguments, if it has one."""
     planned = None if is_broken(launcher) else declared(launcher, "planned_processes")
     return [planned] if isinstance(planned, int) else list(planned or ())
-
-
-def unused_keys(parts: dict[str, Any], tree: Tree) -> list[str]:
-    """The parts that the user has set although the job never builds them.
-
-    A job without steps, such as `evaluate`, is often given a training run's file. There only an
-    override counts.
-    """
-    asks = set(signature_of(parts["job"].factory).arguments)
-    asks |= {"optimizer"} if "scheduler" in asks else set()
-    asks |= {"model"} if "optimizer" in asks else set()
-    in_files = takes_steps(parts["job"])
-    given = {
-        key[0]
-        for key, at in tree.origins.items()
-        if key and (at.is_override or (in_files and _is_users_file(at)))
-    }
-    names = ("model", "task", "optimizer", "scheduler")
-    return [name for name in names if name in given - asks and parts[name] is not None]
-
-
-def _is_users_file(origin: Origin) -> bool:
-    """The shipped defaults and a run's saved config set every key, used or not."""
-    return origin.folder != SHIPPED / "conf" and not (origin.folder / "run.json").exists()
 
 
 _NOT_ELEMENTWISE = {"Adafactor", "LBFGS", "Muon", "SparseAdam"}

@@ -7,10 +7,14 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from types import CodeType
 from typing import Any, NamedTuple
 
 from regkit.kinds import contracts
+from regkit.kinds.rules import HOOK_METHODS
+from regkit.registry import files
+from regkit.registry.sources import is_installed
 
 
 class Member(NamedTuple):
@@ -52,33 +56,105 @@ def _members_in(body: list[ast.stmt]) -> Iterator[tuple[str, Member]]:
             yield ast.unparse(node.target), Member(ast.unparse(node), doc)
 
 
+def misspellings(kind: type, factory: Any, read: Collection[str] = ()) -> Iterator[str]:
+    """Yield a refusal for each near miss. `read` has names that the other parts' code uses."""
+    for name, meant in near_misses(kind, factory).items():
+        # What the code reads is its own, unless it can hardly be anything but a declaration.
+        if name in read and meant != "whole_batch" and name != "collate_fn":
+            continue
+        fix = f"Did you mean '{meant}'?" if meant else f"It calls {', '.join(HOOK_METHODS)}."
+        yield (
+            f"regkit ignores '{name}' on {factory.__name__}. {fix} "
+            f"If it is not for regkit, name it '_{name}'."
+        )
+
+
 def near_misses(kind: type, factory: Any) -> dict[str, str]:
-    """Each name on a part that regkit ignores, with the member that it probably meant."""
+    """Return each name on a part that regkit ignores, with the member that it probably meant."""
     is_stable = inspect.isclass(factory) or inspect.isfunction(factory)
     return dict(_remembered(kind, factory)) if is_stable else {}
 
 
 def _near_misses(kind: type, factory: Any) -> dict[str, str]:
     declared, found = members_of(kind), {}
-    bases = [base for base in getattr(factory, "__mro__", [factory]) if base is not kind]
-    on_class = {name for base in bases for name in vars(base)}
-    on_instance = {name for base in bases for name in _set_in_constructor(base)}
-    missing = declared.keys() - on_class - on_instance
-    for name in sorted((on_class | on_instance) - declared.keys()):
-        is_method = inspect.isroutine(getattr(factory, name, None))
-        for meant in () if name[0] == "_" else difflib.get_close_matches(name, missing, 1, 0.84):
-            signature = declared[meant].declaration
-            # A single word is close to many that are meant as they are: encoder, label, length.
-            overlaps = name in meant or meant in name
-            is_other_word = "_" not in meant and (name in on_instance or overlaps)
-            is_other_word |= _differ_as_words(name, meant)
-            if not is_other_word and (
-                not is_method or "def " in signature or "Callable" in signature
-            ):
-                found[name] = meant
-    if "collate_fn" in on_class | on_instance and "collate" in missing:
+    defined: set[str] = set()
+    for base in _bases(factory):
+        on_instance = set(_set_in_constructor(base))
+        own = vars(base).keys() | on_instance
+        defined |= own if base is not kind else set()
+        if _is_library(base):
+            continue
+        for name in sorted(name for name in own - declared.keys() if name[0] != "_"):
+            is_method = inspect.isroutine(getattr(factory, name, None))
+            missing = declared.keys() - defined
+            for meant in difflib.get_close_matches(name.lower(), missing, 1, 0.84):
+                signature = declared[meant].declaration
+                # A single word is close to many that are meant as they are: encoder, label, length.
+                overlaps = name.lower() in meant or meant in name.lower()
+                is_other_word = "_" not in meant and (name in on_instance or overlaps)
+                is_other_word |= _differ_as_words(name.lower(), meant)
+                if not is_other_word and (
+                    not is_method or "def " in signature or "Callable" in signature
+                ):
+                    found[name] = meant
+            if is_method and "around_step" in declared and _is_uncalled_callback(name, factory):
+                found.setdefault(name, "")
+    if "collate_fn" in defined and "collate" in declared.keys() - defined:
         found["collate_fn"] = "collate"
     return found
+
+
+def _bases(factory: Any) -> tuple[Any, ...]:
+    return getattr(factory, "__mro__", (factory,))
+
+
+def _is_library(definition: Any) -> bool:
+    module = str(definition.__module__)
+    is_users = module == "__main__" or module.startswith(f"{files.__name__}.")
+    return not is_users and is_installed(module.partition(".")[0])
+
+
+def _is_uncalled_callback(name: str, hook: Any) -> bool:
+    """Return whether a hook's method is named like a callback, such as `after_step`."""
+    prefix = name.partition("_")[0] + "_"
+    # The prefix alone is in the code of a hook that calls `getattr(self, f"on_{event}")`.
+    is_called = not {name, prefix}.isdisjoint(names_read_by(hook))
+    return prefix in ("around_", "before_", "after_", "on_") and not is_called
+
+
+def names_read_by(factory: Any) -> frozenset[str]:
+    """Return the attributes that the user's class or function reads, and its texts."""
+    is_stable = inspect.isclass(factory) or inspect.isfunction(factory)
+    return _names_read_by(factory) if is_stable else frozenset()
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_read_by(factory: Any) -> frozenset[str]:
+    names: set[str] = set()
+    waiting, seen = [factory], set()
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, property | staticmethod | classmethod):
+            waiting.append(each.fget if isinstance(each, property) else each.__func__)
+        elif inspect.isclass(each) and not _is_library(each):
+            waiting += [*each.__bases__, *vars(each).values()]
+        elif inspect.isfunction(each) and (each is factory or not _is_library(each)):
+            function = inspect.unwrap(each)
+            for step in _instructions(getattr(function, "__code__", each.__code__)):
+                if step.opname == "LOAD_GLOBAL":
+                    waiting.append(getattr(function, "__globals__", {}).get(step.argval))
+                elif step.opname.startswith("LOAD_") and "FAST" not in step.opname:
+                    values = step.argval if isinstance(step.argval, tuple) else [step.argval]
+                    names.update(value for value in values if isinstance(value, str))
+    return frozenset(names)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        yield from _instructions(inner) if isinstance(inner, CodeType) else ()
 
 
 def _differ_as_words(name: str, meant: str) -> bool:

@@ -16,15 +16,14 @@ from regkit.config.problems import BROKEN, ConfigError, Key, Problem, dotted
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree, walk
 from regkit.config.yaml_files import to_yaml
-from regkit.kinds.contracts import KINDS, Dataset
+from regkit.kinds.contracts import Dataset
 from regkit.kinds.cross_checks import (
     check_backends,
     cross_check,
     strategy_class,
-    unused_keys,
     wants_function,
 )
-from regkit.kinds.declarations import near_misses
+from regkit.kinds.ignored import interpolated_keys, misspelled_members, unread_keys
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DataConfig, DebugConfig, ExperimentConfig, TrainerConfig
 from regkit.kinds.sources import (
@@ -63,6 +62,9 @@ class Plan:
     config: dict[str, Any]
     """What config.yaml holds."""
     references: list[str]
+    tree: Tree
+    interpolated: set[str]
+    """The keys that another section reads through `${...}`."""
     follows_length: dict[str, str] = field(default_factory=dict)
     """The scheduler's keys that were written as `${trainer.steps}` or `${trainer.epochs}`."""
 
@@ -107,14 +109,14 @@ class Plan:
     def components(self) -> Iterator[Component]:
         return (each for each in nested(self.parts) if isinstance(each, Component))
 
-    def warn_of_near_misses(self) -> None:
-        for part in self.components():
-            if part.kind in KINDS:
-                for name, meant in near_misses(part.kind, part.factory).items():
-                    logging.getLogger(__name__).warning(
-                        f"{dotted(part.key)}: regkit ignores '{name}' on '{part.name}'. "
-                        f"Did you mean '{meant}'?"
-                    )
+    def refuse_ignored(self, is_new: bool = True) -> None:
+        """Refuse what would have no effect. In a run that exists, only what an override adds."""
+        found = [
+            *unread_keys(self.parts, self.tree, self.interpolated),
+            *misspelled_members(self.parts, self.tree),
+        ]
+        if problems := [each for each in found if is_new or each.origin.is_override]:
+            raise ConfigError(problems)
 
     def to_yaml(self) -> str:
         return to_yaml(self.config)
@@ -151,6 +153,7 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None, inherits: b
         for key, value in walk(tree.get(("scheduler",)), ("scheduler",))
         if value in ("${trainer.steps}", "${trainer.epochs}")
     }
+    interpolated = interpolated_keys(tree)
     resolver.resolve()
     checker = Checker(tree, trust_names=not all_loaded)
     checked, plain = checker.check(ExperimentConfig)
@@ -167,10 +170,6 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None, inherits: b
     if device := check_backends(parts, tree):
         parts["trainer"].arguments["device"] = plain["trainer"]["device"] = device
     raise_problems(tree)
-    for key in unused_keys(parts, tree):
-        logging.getLogger(__name__).warning(
-            f"The job '{parts['job'].name}' does not use {key}, so setting it changes nothing."
-        )
     for part, entry in _registered(parts):
         if entry.replaces_built_in:
             if part.key[0] == "model" and entry.loaded_by_regkit and located:
@@ -186,7 +185,7 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None, inherits: b
     environment.report_changes(tree, config)
     raise_problems(tree)
     config = environment.with_checks(config, {*resolver.concealed, *tree.environment})
-    return Plan(parts, config, checker.references, follows_length)
+    return Plan(parts, config, checker.references, tree, interpolated, follows_length)
 
 
 def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:

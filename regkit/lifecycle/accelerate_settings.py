@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from regkit.config.compose import Source, compose, shipped_defaults
+from regkit.config.interpolation import Resolver
 from regkit.config.overrides import quoted
-from regkit.config.tree import split_key
+from regkit.config.tree import Tree, split_key
+from regkit.kinds.schema import TrainerConfig
+from regkit.registry.errors import UserError
 from regkit.runtime import world
 
 _IDLE = ("", "false", "none", "no", "default", "auto", "0")
@@ -90,7 +93,37 @@ def _deepspeed(variables: _Variables) -> Iterator[tuple[str, Any]]:
         yield f"deepspeed.config.zero_optimization.offload_{what}.device", device
 
 
-def with_accelerates_settings(source: Source, overrides: Sequence[str]) -> list[str]:
+def _refuse_unapplied(variables: _Variables, tree: Tree) -> None:
+    """Refuse a setting that would change the result, unless the experiment says the same."""
+    Resolver(tree).resolve(("trainer",))
+    trainer = given if isinstance(given := tree.get(("trainer",)), dict) else {}
+    precision = variables.left.get("ACCELERATE_MIXED_PRECISION")
+    if precision and "precision" not in trainer:
+        raise UserError(
+            f"accelerate's mixed_precision is {precision}, which regkit does not apply. Set "
+            "trainer.precision=bf16, and for fp8 also trainer.strategy=accelerate and "
+            "'trainer.accelerate.fp8={}'."
+        )
+    steps = variables.take("ACCELERATE_GRADIENT_ACCUMULATION_STEPS") or ""
+    batch, micro = (
+        trainer.get("batch_size", TrainerConfig.batch_size),
+        trainer.get("micro_batch_size"),
+    )
+    if not steps.isdecimal() or not isinstance(micro or batch, int):
+        return
+    passes = int(steps) * world.current().size
+    if not micro or batch != micro * passes:
+        micro = micro or batch
+        raise UserError(
+            f"accelerate's gradient_accumulation_steps is {steps}, but trainer.batch_size is a "
+            f"whole update's, over all processes. For {steps} passes of {micro} samples on each "
+            f"process, set: trainer.micro_batch_size={micro} trainer.batch_size={micro * passes}"
+        )
+
+
+def with_accelerates_settings(
+    source: Source, overrides: Sequence[str], is_new: bool = True
+) -> list[str]:
     """The overrides, and one for each key that accelerate's config has and the experiment lacks."""
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     if "ACCELERATE_MIXED_PRECISION" not in os.environ:  # which `accelerate launch` always sets
@@ -114,15 +147,13 @@ def with_accelerates_settings(source: Source, overrides: Sequence[str]) -> list[
     here, launcher = world.current(), tree.get(("launcher",))
     if here.size > 1 and here.nodes == 1 and launcher == shipped_defaults().get(("launcher",)):
         added.append(f"launcher.processes={here.size}")  # for a plain resume
+    if is_new:
+        _refuse_unapplied(variables, tree)
     if added:
         _log.info(f"From accelerate's config: {' '.join(added)}")
     if variables.left:
         shown = ", ".join(f"{name}={value}" for name, value in sorted(variables.left.items()))
-        fix = (
-            " trainer.batch_size is a whole step's, and accumulation follows from micro_batch_size."
-        )
         _log.warning(
             f"These of accelerate's settings have no counterpart, and are not used: {shown}."
-            + fix * ("ACCUMULATION" in shown)
         )
     return [*overrides, *added]

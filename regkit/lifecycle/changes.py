@@ -41,7 +41,7 @@ _HOW_THE_TRAINER_RUNS = (
     *("checkpoint_every", "checkpoint_format", "keep_last", "keep_every"),
 )
 _LOCATIONS = {"source", "tokenizer", "files"}
-_LENGTHS = {"trainer.steps", "trainer.epochs", "trainer.tokens"}
+LENGTHS = {"trainer.steps", "trainer.epochs", "trainer.tokens"}
 Undo = Callable[[], None]
 _log = logging.getLogger(__name__)
 
@@ -102,8 +102,8 @@ def should_reopen_point(point: Point, overridden: set[str]) -> bool:
             )
         return False
     if point.status == "diverged":  # it would again, unless a setting changes
-        return any(not key.startswith("launcher") for key in overridden - _LENGTHS)
-    if point.status != "finished" or overridden & _LENGTHS:
+        return any(not key.startswith("launcher") for key in overridden - LENGTHS)
+    if point.status != "finished" or overridden & LENGTHS:
         return True
     return bool(exports.damage(run)) and exports.can_rewrite(run)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from regkit.config.differences import Difference
 from regkit.config.secrets import redact
+from regkit.config.tree import split_key
 from regkit.experiment import data_fingerprints, overlap, script_parts
 from regkit.experiment.run import Run
 from regkit.experiment.source_run import values_read_by_model
@@ -53,7 +54,7 @@ def prepare_fork(
     if stored:
         stack.enter_context(code_from(stored))
     overrides = changes.with_schedule_stretched(parent, overrides)
-    plan, launcher = check_for_launch(parent.config_file, overrides, stack)
+    plan, launcher = check_for_launch(parent.config_file, overrides, stack, current_code)
     if not current_code:
         script_parts.refuse_edited_parts(parent, plan.parts)
     code = snapshot_of([plan])
@@ -93,6 +94,7 @@ def _create(
     step, asked = _chosen_step(parent, step), changes.asked_for(parent, plan, overrides)
     data = data_fingerprints.compare_for_fork(parent, plan.parts, overrides)
     _refuse_impossible(parent, plan, data.by_content(asked), step)
+    _refuse_later_changes(parent, overrides, step)
     overlap.refuse_trained_on([parent], plan, {})
     best = read_parts(checkpoints.folder_for(parent.checkpoints_dir, step))["(progress)"]["best"]
     fork = _plan_start(parent, plan, data.by_content(asked), step, best)
@@ -129,8 +131,6 @@ def _announce(run: Run, parent: Run, plan: Plan, overrides: Sequence[str]) -> No
     assert fork
     asked = changes.asked_for(parent, plan, overrides)
     _log.info(_describe(parent, plan, asked, fork))
-    if any(change["step"] > fork.step for change in record.changes):
-        _log.warning("The parent was changed at a later resume, and the fork has it as it is now.")
     if "scheduler" not in fork.afresh:
         changes.warn_of_fixed_schedule(plan, record.total_steps or 0, plan.trainer.steps or 0)
 
@@ -149,6 +149,24 @@ def _chosen_step(parent: Run, step: int | None) -> int:
             f"The checkpoint of step {step} is damaged: {damage}. Choose another --step."
         )
     return step
+
+
+def _refuse_later_changes(parent: Run, overrides: Sequence[str], step: int) -> None:
+    """Refuse a setting that the parent got only after `step`, unless the command gives it."""
+    given = [split_key(text.lstrip("+~").partition("=")[0]) for text in overrides]
+    later = (each for each in record_of(parent).changes if each["step"] > step)
+    lines = []
+    for line in (line for change in later for line in change.get("diff", ())):
+        name = line.partition(": ")[0]
+        key = split_key(name)
+        is_length = name in changes.LENGTHS or name in record_of(parent).follows_length
+        if changes.is_another_experiment(Difference(key, None, None)) and not is_length:
+            lines += [] if any(key[: len(each)] == each for each in given) else [f"\n  {line}"]
+    if lines:
+        raise UserError(
+            f"{show_path(parent.dir)} was changed after step {step}:{''.join(lines)}\n"
+            "Say which value the fork takes, with KEY=VALUE."
+        )
 
 
 def _refuse_impossible(parent: Run, plan: Plan, asked: list[Difference], step: int) -> None:

@@ -74,22 +74,22 @@ class PlannedRun(Run):
 
 
 def check_for_launch(
-    source: Source, overrides: Sequence[str], stack: ExitStack
+    source: Source, overrides: Sequence[str], stack: ExitStack, is_new: bool = False
 ) -> tuple[Plan, Any]:
     here = world.current()
     if here.launched:
         plan = check_experiment(source, overrides, processes=here.size)
-        plan.warn_of_near_misses()
+        plan.refuse_ignored(is_new)
         return plan, None
     with cuda_forbidden(unless=functools.partial(runs_in_this_process, source, overrides)):
         plan = check_experiment(source, overrides)
         launcher = PartBuilder(plan.parts).part("launcher")
-    plan.warn_of_near_misses()
+    plan.refuse_ignored(is_new)
+    if not hasattr(launcher, "prepare_once"):  # which expects the command on every node
+        world.refuse_copies_by_mpirun()
     if getattr(launcher, "runs_in_process", False):
         if idle := world.idle_tasks():
             _log.warning(f"This is one process in a job of {idle + 1} tasks. Is srun missing?")
-        if (copies := world.copies_by_mpirun()) > 1:
-            _log.warning(f"Each of mpirun's {copies} copies trains alone. Use torchrun or srun.")
         return plan, None
     if objects := live.named_in(plan.config):
         raise UserError(
@@ -171,7 +171,7 @@ def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
     """What a run would do. Nothing is created."""
     home, out = Path.cwd(), out and creation.local_path(out)
     with chdir(home), ExitStack() as stack:
-        plan, launcher = check_for_launch(source, overrides, stack)
+        plan, launcher = check_for_launch(source, overrides, stack, is_new=True)
     snapshot_of([plan])
     folder = out or _default_folder(plan, home)
     if hasattr(launcher, "preview_launch"):
@@ -189,7 +189,8 @@ def prepare_run(
     if earlier := requeue.earlier_run(digest, out):
         prepared = prepare_resume(earlier, (), "stored", stack)
     else:
-        plan, launcher = check_for_launch(source, overrides, stack)
+        is_new = not (out and (out / "run.json").exists())
+        plan, launcher = check_for_launch(source, overrides, stack, is_new)
         name = Path(source).stem if isinstance(source, str | os.PathLike) else "a config"
         folder = out or _default_folder(plan, home)
         prepare = functools.partial(_prepare_folder, plan, launcher, overrides, folder, stack)
@@ -234,7 +235,7 @@ def prepare_resume(
     if which == "stored":
         stack.enter_context(code_from(Snapshot.open(run.code_dir)))
     as_read, overrides = run.config, changes.with_schedule_stretched(run, overrides)
-    plan, launcher = check_for_launch(run.config_file, overrides, stack)
+    plan, launcher = check_for_launch(run.config_file, overrides, stack, which == "current")
 
     def prepare() -> Prepared:
         claim(run.dir, stack)

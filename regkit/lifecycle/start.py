@@ -76,16 +76,15 @@ def run(
 
 def start(source: Source, overrides: Sequence[str], out: Path | None) -> Outcome:
     def prepare(stack: ExitStack) -> Prepared:
-        return prepare_run(source, with_accelerates_settings(source, overrides), out, stack)
+        is_new = not (out and (out / "run.json").exists())
+        return prepare_run(source, with_accelerates_settings(source, overrides, is_new), out, stack)
 
     return _launch(prepare)
 
 
 def resume(folder: Path, overrides: Sequence[str], code: Code) -> Outcome:
     def prepare(stack: ExitStack) -> Prepared:
-        with_accelerates_settings(
-            Run(folder).config_file, overrides
-        )  # only warns: all keys are set
+        with_accelerates_settings(Run(folder).config_file, overrides, is_new=False)  # only warns
         return prepare_resume(folder, overrides, code, stack)
 
     return _launch(prepare)

@@ -7,17 +7,18 @@ share one by accident.
 """
 
 import ast
-import logging
 import os
 import re
+import symtable
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import spec_from_file_location
+from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from regkit.registry.errors import UserError
 from regkit.registry.snapshot import Snapshot, original_of
 from regkit.registry.sources import (
     beside,
@@ -26,11 +27,11 @@ from regkit.registry.sources import (
     in_project,
     is_installed,
     module_in,
+    stored_in,
 )
 
 __path__: list[str] = []
 _ESCAPED = "at_"
-_log = logging.getLogger(__name__)
 
 
 def _escape(text: str) -> str:
@@ -72,9 +73,51 @@ def source_named(name: str) -> Path | None:
     return found
 
 
+def _taken_from(module: str, tree: ast.AST) -> Iterator[str]:
+    """Yield the names that a file imports from a module, or reads on it."""
+    nodes = list(ast.walk(tree))
+    aliases = {module} | {n.asname for n in nodes if isinstance(n, ast.alias) and n.name == module}
+    for node in nodes:
+        imported = []
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in aliases:
+            yield node.attr
+        elif isinstance(node, ast.Import):
+            imported = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            imported = [f"{node.module}.{alias.name}" for alias in node.names]
+        yield from (name.split(".")[1] for name in imported if name.startswith(f"{module}."))
+
+
 class _NeighbourImports(ast.NodeTransformer):
-    def __init__(self, file: Path) -> None:
-        self.file = file
+    def __init__(self, file: Path, tree: ast.AST) -> None:
+        self.file, self.tree = file, tree
+
+    def _hides(self, top: str, neighbour: Path) -> bool:
+        """Return whether a script would get `neighbour`, which has a name that this file uses."""
+        source = neighbour / "__init__.py" if neighbour.is_dir() else neighbour
+        if (
+            neighbour.parent != import_root(self.file)
+            or not source.is_file()  # Python prefers an installed package to a plain folder
+            or self.file.is_relative_to(neighbour)
+            or neighbour == importable_at(top)
+            or top in sys.builtin_module_names
+            or stored_in(self.file)  # a run goes on as it began
+        ):
+            return False
+        try:
+            symbols = symtable.symtable(decode_source(source.read_bytes()), top, "exec")
+        except (SyntaxError, ValueError):
+            return False
+        is_package = neighbour.is_dir()
+        defined = {
+            each.get_name()
+            for each in symbols.get_symbols()
+            if each.is_assigned() or (is_package and each.is_imported())
+        }
+        return any(
+            name in defined or name == "*" or (is_package and module_in(neighbour, name))
+            for name in _taken_from(top, self.tree)
+        )
 
     def _qualify(self, name: str) -> str:
         top, dot, rest = name.partition(".")
@@ -84,10 +127,10 @@ class _NeighbourImports(ast.NodeTransformer):
             return module_name(further) + dot + rest if further else name
         if not is_installed(top):
             return module_name(neighbour) + dot + rest
-        if neighbour not in (self.file, importable_at(top)) and top not in sys.stdlib_module_names:
-            _log.warning(
-                f"In {self.file}, '{top}' is the installed module, not {neighbour}. "
-                f"Write 'from . import {top}' for that one."
+        if self._hides(top, neighbour):
+            raise UserError(
+                f"In {self.file}, '{top}' would be the installed module, and not {neighbour}. "
+                f"Rename that file, or import it as '.{top}'."
             )
         return name
 
@@ -121,7 +164,7 @@ class _Loader(SourceFileLoader):
         shown = str(original if original and original.read_bytes() == source else file)
         tree = ast.parse(source, shown)
         if fullname.startswith(f"{__name__}."):
-            tree = _NeighbourImports(file).visit(tree)
+            tree = _NeighbourImports(file, tree).visit(tree)
         code: CodeType = compile(tree, shown, "exec", dont_inherit=True)
         return code
 

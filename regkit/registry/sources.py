@@ -135,7 +135,7 @@ def project_folders(start: Path) -> Iterator[Path]:
 
 def in_project(file: Path, name: str) -> Path | None:
     """What `import name` in `file` means if that is neither installed nor beside it."""
-    on_path, stored = importable_at(name), _stored_in(file)
+    on_path, stored = importable_at(name), stored_in(file)
     if on_path and (stored is None or on_path.is_relative_to(stored)):
         return None
     if stored:
@@ -189,13 +189,13 @@ def reachable_from(start: Iterable[Path]) -> Sources:
             found.files.add(path)
             unread.append(path)
             # A run's own copy was admitted at its launch, under whatever limit held then.
-            size += 0 if _stored_in(path) else path.stat().st_size
+            size += 0 if stored_in(path) else path.stat().st_size
     return found
 
 
 def ignored_and_unused(sources: Sources) -> set[Path]:
     """Return the files that git ignores and nothing imports. Such a file may hold secrets."""
-    unused = _ignored_by_git(file for file in sources.files if not _stored_in(file))
+    unused = _ignored_by_git(file for file in sources.files if not stored_in(file))
     waiting = [*sources.start, *(sources.files - unused), *(unused & loaded_with_plugins)]
     seen: set[Path] = set()
     while unused and waiting:
@@ -238,7 +238,7 @@ def _check_ignore(repository: Path, paths: list[bytes]) -> list[bytes]:
     return answer.stdout.split(b"\0")
 
 
-def _stored_in(file: Path) -> Path | None:
+def stored_in(file: Path) -> Path | None:
     """The snapshot that holds it."""
     return next((p for p in file.parents if p.name == "code" and (p / MANIFEST).is_file()), None)
 

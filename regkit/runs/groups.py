@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
-from regkit.runs.members import Member
+from regkit.runs.members import CODE, Member
 from regkit.runs.records import differing
 from regkit.runs.text import show_number
 
@@ -127,8 +127,8 @@ class Grouping:
             return len({tuple(_shown(group, key) for key in keys) for group in self.groups})
 
         others = [k for k in differing([g.settings for g in self.groups]) if k not in keys]
-        for key in sorted(others, key=lambda key: key.count(".")):
-            is_implied = is_one_sweep or _in(key, keys)
+        for key in sorted(others, key=lambda key: (key == CODE, key.count("."))):
+            is_implied = is_one_sweep or _in(key, keys) or key == CODE
             if not is_implied or names([*keys, key]) > names(keys):
                 keys.append(key)
         return keys
@@ -142,7 +142,7 @@ class Grouping:
 def check_keys(over: Iterable[str], members: Sequence[Member]) -> None:
     known = dict.fromkeys(key for each in members for key in (*each.swept, *each.config))
     for key in over if known else ():
-        if not any(_in(each, [key]) for each in known):
+        if key != CODE and not any(_in(each, [key]) for each in known):
             raise UserError(f"--mean-over: no run has the key '{key}'. {suggest(key, known)}")
 
 
@@ -189,12 +189,17 @@ def verdict(groups: Sequence[Group], metric: str, lower: bool) -> list[str]:
     return lines
 
 
-def fold_hint(keys: Iterable[str], over: Sequence[str]) -> list[str]:
-    """Left as a setting, the easiest fold would be named as the best."""
-    if not (folds := [key for key in keys if re.search(r"(^|[._])fold$", key)]):
-        return []
-    flag = f"--mean-over {','.join([*over, folds[0]])}"
-    return [f"Each {folds[0]} counts as a setting here. To average over the folds: {flag}"]
+def hints(keys: Sequence[str], over: Sequence[str]) -> list[str]:
+    """Point out the keys that tell settings apart, and that the user may mean to average over."""
+    flag, lines = f"--mean-over {','.join([*over, ''])}", []
+    # Left as a setting, the easiest fold would be named as the best.
+    if fold := next((key for key in keys if re.search(r"(^|[._])fold$", key)), None):
+        lines.append(
+            f"Each {fold} counts as a setting here. To average over the folds: {flag}{fold}"
+        )
+    if CODE in keys:
+        lines.append(f"Runs whose code differs are not averaged. If it does the same: {flag}{CODE}")
+    return lines
 
 
 def _in(key: str, outer: Iterable[str]) -> bool:
@@ -208,6 +213,7 @@ def _settings(member: Member, over: Sequence[str], swept: set[str]) -> Settings:
         for key, value in member.config.items()
         if not _in(key, over) and (not _in(key, _NO_SETTING) or _in(key, swept))
     }
+    settings |= {} if CODE in over else {CODE: member.code}
     return settings if member.forked_at is None else settings | {FORKED_AT: member.forked_at}
 
 

@@ -1,6 +1,8 @@
 """Reads what `--mean-over` needs to know of a run: its config, its results and its sweep."""
 
 import functools
+import hashlib
+import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -10,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from regkit.registry.errors import UserError
+from regkit.registry.snapshot import Snapshot
 from regkit.runs.attempts import status_as_point
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import NOT_FINITE_AT, is_loss, result_of
 from regkit.runs.records import run_folders, settings_of
 from regkit.runs.sweeps import SweepFolder, is_sweep
 
+CODE = "code"
 _DAMAGE = (UserError, OSError, LookupError, TypeError, AttributeError, ValueError, RecursionError)
 
 
@@ -29,6 +33,8 @@ class Member:
     changed: list[str] = field(default_factory=list)
     """The keys that a resume has set."""
     forked_at: int | None = None
+    code: str | None = None
+    """A digest of the user's code that has trained it."""
     sweep: Path | None = None
     swept: dict[str, str] = field(default_factory=dict)
     """The values that its sweep gave it, as they were typed."""
@@ -58,7 +64,7 @@ class Member:
 def read_members(folders: Iterable[Path]) -> list[Member]:
     """A damaged run is a member too, with what could be read of it."""
     sweep_in = functools.cache(_sweep_in)
-    members = []
+    members, code = [], {}
     for folder in folders:
         member, real = Member(folder), folder.resolve()
         with suppress(*_DAMAGE):
@@ -67,7 +73,10 @@ def read_members(folders: Iterable[Path]) -> list[Member]:
             member.config, record = settings_of(run), record_of(run)
             diffs = (line for each in record.changes for line in each.get("diff", []))
             member.changed = [line.partition(": ")[0] for line in diffs]
+            member.changed += [CODE] * any("earlier_code" in each for each in record.changes)
             member.forked_at = record.parent["step"] if record.parent else None
+            with suppress(UserError):
+                code[member] = _code_of(run)
         if re.fullmatch("[0-9]+", real.name) and (sweep := sweep_in(real.parent)):
             with suppress(*_DAMAGE):
                 point = sweep.record["points"][int(real.name)]
@@ -75,7 +84,24 @@ def read_members(folders: Iterable[Path]) -> list[Member]:
                 member.swept = {key.lstrip("+"): value for key, _, value in pairs}
                 member.sweep, member.status = sweep.dir, point.get("verdict") or member.status
         members.append(member)
+    variables = {name for each in code.values() for name, value in each.items() if value is None}
+    for member, each in code.items():
+        fixed = json.dumps({name: each[name] for name in sorted(each.keys() - variables)})
+        member.code = hashlib.sha256(fixed.encode()).hexdigest()[:7]
     return members
+
+
+def _code_of(run: RunFolder) -> dict[str, Any]:
+    """Return digests of the stored files, and of the parts that a script or notebook defines."""
+    record = record_of(run)
+    earlier = (each.get("earlier_code") for each in record.changes if each["step"])
+    folders = [*(run.dir / name for name in earlier if name), run.code_dir]
+    # The files' names are left out, as they depend on where the project was.
+    found: dict[str, Any] = {"": [sorted(Snapshot.open(each).files.values()) for each in folders]}
+    for by_label in record.script_parts.values():
+        for digests in by_label.values():
+            found |= digests
+    return found
 
 
 def _sweep_in(folder: Path) -> SweepFolder | None:

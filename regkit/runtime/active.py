@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _folders: list[Path] = []
+_rebuilding: list[bool] = []
 _waiting: list[list[Callable[[], None]]] = []
 
 
@@ -49,3 +50,18 @@ def building_dataset() -> Iterator[None]:
         checks = _waiting.pop()
     for check in checks:
         check()
+
+
+@contextmanager
+def rebuilding(is_so: bool) -> Iterator[None]:
+    """Mark the parts that are built inside as those of a run that has trained already."""
+    _rebuilding.append(is_so)
+    try:
+        yield
+    finally:
+        _rebuilding.pop()
+
+
+def is_rebuilding() -> bool:
+    """Return whether a part has to be accepted as it is, because a stored run depends on it."""
+    return any(_rebuilding)

@@ -162,9 +162,17 @@ def idle_tasks() -> int:
     return _number(os.environ, "SLURM_NTASKS", 1) - 1 if is_batch_shell else 0
 
 
-def copies_by_mpirun() -> int:
-    """Of a process that is no rank. mpirun gives no address to meet at."""
-    return max(_number(os.environ, name, 1) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
+def refuse_copies_by_mpirun() -> None:
+    """Refuse a process that is no rank, but one of mpirun's, which gives no address to meet at."""
+    # srun sets PMI_SIZE for an interactive shell too.
+    is_shell = "SLURM_PTY_PORT" in os.environ and "MPI_LOCALNRANKS" not in os.environ
+    for name in ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE"):
+        if (copies := _number(os.environ, name, 1)) > 1 and not (is_shell and name == "PMI_SIZE"):
+            raise UserError(
+                f"Each of mpirun's {copies} copies would train alone, on the same samples. Leave "
+                f"out mpirun and add launcher.processes={copies}, or use torchrun or srun. If each "
+                f"copy is meant to be a run of its own, start it with: env -u {name}"
+            )
 
 
 def restart_count() -> int:

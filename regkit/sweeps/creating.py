@@ -97,7 +97,7 @@ class CheckedSweep:
             try:
                 with chdir(Path.cwd()):  # a plugin may call os.chdir
                     plans.append(check_tree(self._composer.tree(point)))
-                plans[-1].warn_of_near_misses()
+                plans[-1].refuse_ignored()
             except ConfigError as error:
                 bad.append((f"point {number} ({' '.join(point)})", error))
         if bad:

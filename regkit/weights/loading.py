@@ -201,8 +201,7 @@ def _refuse_gaps(
     """Refuse weights that are neither loaded nor ignored, unless they are a new head's."""
     gaps = [*report.missing, *(each.rpartition(" ([")[0] for each in report.mis_shaped)]
     gaps = [name for name in gaps if not name.endswith("num_batches_tracked")]
-    loaded = {each for name in report.loaded for each in _prefixes(name)}
-    modules = {n: next(each for each in _prefixes(n) if each not in loaded) for n in gaps}
+    modules = unloaded_modules(gaps, report.loaded)
     refused = [
         modules[name]
         for name in gaps
@@ -216,6 +215,12 @@ def _refuse_gaps(
             "If they have other names there, give `pretrained` a `rename`. To train them from "
             f"scratch, add them to its ignore: [{ignore}]"
         )
+
+
+def unloaded_modules(gaps: Sequence[str], loaded: Sequence[str]) -> dict[str, str]:
+    """Return for each weight in `gaps` the outermost module around it that got no weights."""
+    filled = {each for name in loaded for each in _prefixes(name)}
+    return {name: next(each for each in _prefixes(name) if each not in filled) for name in gaps}
 
 
 def _prefixes(name: str) -> list[str]:

@@ -9,7 +9,7 @@ import re
 import numpy
 import pytest
 from report_support import data_of, make_grid, make_run, write_report
-from support import cli, train
+from support import add_parts, cli, train
 
 
 def means(*arguments):
@@ -39,6 +39,16 @@ def test_folds_and_seeds_of_separate_runs_are_one_setting():
     assert f"Best: {['model==mlp', 'model=cnn'][scores.mean((1, 2)).argmax()]}, with" in output
     rows = csv.DictReader(io.StringIO(cli("runs", *flags, "--csv")))
     assert {row["config.model"] for row in rows} == {"'=mlp", "cnn"}
+
+
+def test_runs_whose_code_differs_are_not_averaged(project):
+    for seed in range(3):
+        if seed == 2:
+            add_parts("EDITED = True")
+        train(f"seed={seed}", "trainer.steps=1")
+    assert sorted(each["count"] for each in means("--mean-over=seed").values()) == [1, 2]
+    assert "--mean-over seed,code" in cli("runs", "--mean-over=seed")
+    assert [each["count"] for each in means("--mean-over=seed,code").values()] == [3]
 
 
 def test_runs_that_differ_in_more_stay_apart():

@@ -19,6 +19,8 @@ from support import (
     write,
 )
 
+import regkit
+
 MODULES = """
     import lightning, torch, torchmetrics
     from pathlib import Path
@@ -194,11 +196,13 @@ def test_exact_gives_the_same_bits_through_a_resume_on_another_number():
 
 
 def test_what_is_not_obeyed_is_named(capsys):
-    train("model={_target_:lit.Asking}", "trainer={batch_size:16,epochs:1}")
+    with pytest.raises(regkit.UserError, match=r"Asking\.on_before_optimizer_step is never called"):
+        train("model={_target_:lit.Asking}")
+    capsys.readouterr()
+    train("trainer={batch_size:16,epochs:1}")
     said = capsys.readouterr().err
-    assert "Asking.on_before_optimizer_step is never called" in said
     assert "batch_size of 8 is not used" in said and "the loader does not shuffle" in said
-    assert said.count("Warning") == 3
+    assert said.count("Warning") == 2
     add_parts("regkit.Task.register_value(lambda model, batch: model.net(batch['x']).sum(), 'sum')")
     train("job=train", "task=sum", "trainer.epochs=1")
     assert "use job=lightning" in capsys.readouterr().err

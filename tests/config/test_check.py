@@ -8,9 +8,10 @@ from typing import Literal
 import pytest
 import torch
 import yaml
-from support import add_parts, check, mistakes, train, write
+from support import add_parts, check, mistakes, resume, train, write
 
 import regkit
+from regkit.kinds.plan import check_experiment
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -257,12 +258,24 @@ def test_a_part_that_the_job_never_builds_is_named(project, caplog):
                 step.update(optimizer)
         """
     )
-    check("job=evaluate")
-    assert "does not use" not in caplog.text
-    check("job=own-loss")
-    assert re.findall(r"does not use (\w+)", caplog.text) == ["task", "scheduler"]
-    caplog.clear()
-    run = train("job=own-loss", "data.val=null", "trainer.steps=1")
-    caplog.clear()
-    check(source=run.config_file)
-    assert "does not use" not in caplog.text
+    check_experiment("exp.yaml", ["job=evaluate", "optimizer.lr=1"]).refuse_ignored()
+    with pytest.raises(regkit.ConfigError, match="leave this out: '~task'") as caught:
+        train("job=own-loss")
+    assert [each.key for each in caught.value.problems] == [("task",), ("scheduler",)]
+    run = train("job=own-loss", "~task", "~scheduler", "data.val=null", "trainer.steps=1")
+    assert regkit.run(run.config).status == "finished"  # which has every default
+    with pytest.raises(regkit.ConfigError, match="no argument `scheduler`"):
+        resume(run, "trainer.steps=2", "scheduler.warmup_steps=1")
+
+
+def test_a_key_that_reaches_the_job_in_another_way_is_let_through():
+    write("jobs.py", "def given(lr): ...\ndef reads(run): return run.config['optimizer']['lr']")
+    given = '{job: {_name_: "jobs.py:given", lr: "${optimizer.lr}"}, optimizer: {lr: 0.5}}'
+    assert regkit.run(write("given.yaml", given)).status == "finished"
+    for overrides in (["optimizer.eps=0.1"], ["init=freeze"]):
+        with pytest.raises(regkit.ConfigError, match="would have no effect"):
+            regkit.run("given.yaml", overrides)
+    reads = write("reads.yaml", '{job: "jobs.py:reads", optimizer: {lr: 0.5}}')
+    assert regkit.run(reads).summary["result"] == 0.5
+    with pytest.raises(regkit.ConfigError, match="no argument `optimizer`"):
+        regkit.run(write("fixed.yaml", given.replace("${optimizer.lr}", "1")))

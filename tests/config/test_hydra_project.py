@@ -112,11 +112,11 @@ def test_stored_options_and_hydras_values_agree_with_hydra(overrides, monkeypatc
     assert ours == OmegaConf.to_container(theirs.vars, resolve=True)
 
 
-def test_a_stored_option_does_not_replace_a_registered_name(caplog):
+def test_a_stored_option_with_a_registered_name_is_refused():
     with open("app/tools/options.py", "a") as file:
         file.write("ConfigStore.instance().store('sgd', {'_name_': 'adam'}, 'optimizer')")
-    assert check("optimizer=sgd", source=EXPERIMENT)["optimizer"]["_name_"] == "sgd"
-    assert "store it under another name" in caplog.text
+    assert "'optimizer={_name_:sgd}'" in mistakes("optimizer=sgd", source=EXPERIMENT)["optimizer"]
+    assert check("optimizer={_name_:sgd}", source=EXPERIMENT)["optimizer"]["_name_"] == "sgd"
 
 
 def test_a_plugin_that_fails_is_named_beside_the_option_that_it_would_store():

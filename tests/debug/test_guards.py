@@ -104,7 +104,7 @@ def test_a_job_of_ones_own_gets_the_module_from_the_replay():
         """
     )
     with pytest.raises(regkit.UserError, match=r"rank 0, samples .*17.* replay names the module"):
-        train(*POISONED, "job=own", "trainer.micro_batch_size=2", out="out")
+        train(*POISONED, "job=own", "~scheduler", "trainer.micro_batch_size=2", out="out")
     assert "samples 17: first in the output of 1 (Square)" in cli("replay", "out", expect=1)
     terminal = in_terminal("replay", "out", "--debug")
     terminal.expect(r"calls the model.*forward.*\(Pdb rank 0\) ")

@@ -259,7 +259,7 @@ def test_a_jobs_state_may_hold_plain_objects():
                 step.update(optimizer)
         """
     )
-    assert_resumes("job=annealed")
+    assert_resumes("job=annealed", "~scheduler")
 
 
 @pytest.mark.parametrize("held", ["scale", "{'scale': scale}"])
@@ -276,7 +276,7 @@ def test_a_tensor_that_the_job_optimizes_resumes(held):
                 step.update(optimizer)
         """
     )
-    assert_resumes("job=scaled")
+    assert_resumes("job=scaled", "~optimizer", "~scheduler")
 
 
 def test_a_hook_that_opens_a_file_late_keeps_its_earlier_flags():

@@ -98,7 +98,7 @@ def test_weights_that_are_frozen_between_updates_or_in_no_module_are_watched(pro
         """
     )
     with pytest.raises(regkit.UserError, match="diverged: at step 5"):
-        train("job=with-probe")
+        train("job=with-probe", "~model", "~task", "~optimizer", "~scheduler")
 
 
 def test_one_ranks_weights_fail_all_ranks_without_a_restart():

@@ -115,9 +115,14 @@ def test_a_plain_jobs_late_request_is_refused_and_its_break_is_honoured():
                     step.stop()
         """
     )
-    assert train_by_cli("launcher.processes=2", "job={_name_:late,breaks:true}").step == 2
+    assert (
+        train_by_cli(
+            "launcher.processes=2", "job={_name_:late,breaks:true}", "~task", "~scheduler"
+        ).step
+        == 2
+    )
     with pytest.raises(regkit.RunError, match="Remove plain=True"):
-        train("launcher.processes=2", "job={_name_:late,breaks:false}")
+        train("launcher.processes=2", "job={_name_:late,breaks:false}", "~task", "~scheduler")
 
 
 @pytest.fixture
@@ -151,12 +156,20 @@ def _watching(project):
 @pytest.mark.parametrize("error", [KeyError, StopIteration])
 def test_a_hook_sees_the_jobs_own_exception(error):
     with pytest.raises(error):
-        train(f"job={{_name_:leave,how:{error.__name__}}}", "hooks.watching=true")
+        train(
+            f"job={{_name_:leave,how:{error.__name__}}}",
+            "~task",
+            "~optimizer",
+            "~scheduler",
+            "hooks.watching=true",
+        )
     assert Path("seen").read_text() == error.__name__
 
 
 @pytest.mark.usefixtures("_watching")
 def test_a_break_through_a_generator_of_the_jobs_completes_the_step():
-    run = train("job={_name_:leave,how:break}", "hooks.watching=true")
+    run = train(
+        "job={_name_:leave,how:break}", "~task", "~optimizer", "~scheduler", "hooks.watching=true"
+    )
     assert (run.status, run.step, run.read_record()["checkpoint"]) == ("finished", 3, 3)
     assert not Path("seen").exists()

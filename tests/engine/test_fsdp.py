@@ -57,7 +57,7 @@ def test_an_optimizer_over_replaced_parameters_is_refused():
         """
     )
     with pytest.raises(regkit.UserError, match=r"call loop\.prepare on it before"):
-        train(FSDP, "job=early", "trainer.fsdp.wrap=null")
+        train(FSDP, "job=early", "~task", "~scheduler", "trainer.fsdp.wrap=null")
 
 
 def test_the_groups_that_torch_makes_outlast_a_breakpoint():
@@ -69,7 +69,12 @@ def test_the_groups_that_torch_makes_outlast_a_breakpoint():
             return backend.options._timeout.days
         """
     )
-    assert train(FSDP, "job=timeout").summary["result"] >= 1
+    assert (
+        train(FSDP, "job=timeout", "~init", "~model", "~task", "~optimizer", "~scheduler").summary[
+            "result"
+        ]
+        >= 1
+    )
 
 
 def test_the_weights_api():
@@ -109,6 +114,9 @@ def large():
         FSDP,
         "launcher.processes=4",
         "job=idle",
+        "~task",
+        "~optimizer",
+        "~scheduler",
         "model=large",
         "init=normal",
         "trainer={steps:1,fsdp:{wrap:Linear}}",

@@ -238,7 +238,7 @@ def test_a_job_may_break_out_keep_counters_and_need_no_data():
             return seen
         """
     )
-    settings = "job=wander", "data={train:null,val:null}", "model.classes=2"
+    settings = "job=wander", "~task", "~scheduler", "data={train:null,val:null}", "model.classes=2"
     run = train(*settings)
     assert (run.status, run.step) == ("finished", 9)
     assert_same_run(run, resume(train(*settings, "hooks.fault.at={5:SIGTERM}")))

@@ -31,7 +31,7 @@ def add_job(before_update="pass", after_update="pass"):
 @pytest.mark.parametrize(("gradient", "plain"), [("grad", True), ("grad.data", False)])
 def test_a_gradient_that_the_job_edits_counts_as_edited(gradient, plain):
     add_job(f"model.head.weight.{gradient}.zero_()")
-    keys = "job=own", f"job.plain={plain}", "optimizer=sgd"
+    keys = "job=own", "~scheduler", f"job.plain={plain}", "optimizer=sgd"
     run, start = train_by_cli(*keys, TWO), train(*keys, "trainer.steps=0")
     assert weights(run)["head.weight"].equal(weights(start)["head.weight"])
     assert not weights(run)["head.bias"].equal(weights(start)["head.bias"])
@@ -40,13 +40,13 @@ def test_a_gradient_that_the_job_edits_counts_as_edited(gradient, plain):
 def test_a_break_on_one_rank_is_named():
     add_job(after_update="if regkit.dist.rank() and step.number == 2: break")
     assert "at different places" in cli(
-        "run", "exp.yaml", "job=own", "job.plain=true", TWO, expect=1
+        "run", "exp.yaml", "job=own", "~scheduler", "job.plain=true", TWO, expect=1
     )
 
 
 def test_an_optimizer_whose_parameters_are_all_frozen_for_now():
     add_job("model.requires_grad_(step.number != 2)", "model.requires_grad_(True)")
-    keys = "job=own", "trainer.micro_batch_size=4", "optimizer=sgd", "trainer.steps=2"
+    keys = "job=own", "~scheduler", "trainer.micro_batch_size=4", "optimizer=sgd", "trainer.steps=2"
     assert train_by_cli(*keys, TWO).status == "finished"
 
 
@@ -62,7 +62,7 @@ def test_an_optimizer_whose_parameters_are_all_frozen_for_now():
 )
 def test_what_has_another_effect_than_it_seems_is_warned_of(changes, words, capsys):
     add_job(**changes)
-    train("job=own")
+    train("job=own", "~scheduler")
     assert capsys.readouterr().err.count(words) == 1
 
 

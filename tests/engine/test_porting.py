@@ -160,6 +160,7 @@ def test_lightnings_callbacks_are_named_with_their_equivalent():
 
 def test_hydras_keys_that_ask_for_the_usual_are_passed_over():
     assert check("model._convert_=all", "model._recursive_=true") == check()
+    assert "Did you mean 'none'" in mistakes("model._convert_=nome")["model._convert_"]
 
 
 def test_collate_is_found_through_torchs_wrappers():
@@ -204,7 +205,11 @@ def test_a_job_may_only_evaluate():
     assert run.summary["val/loss"] > 0
 
 
-def test_a_copy_under_mpirun_says_that_it_is_alone(monkeypatch, capsys):
-    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
-    train("trainer.steps=1")
-    assert "mpirun's 4 copies trains alone" in capsys.readouterr().err
+@pytest.mark.parametrize("name", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_a_copy_under_mpirun_is_refused(monkeypatch, name):
+    monkeypatch.setenv(name, "4")
+    for processes in (1, 2):
+        with pytest.raises(regkit.UserError, match=f"mpirun's 4 copies .* env -u {name}"):
+            train(f"launcher.processes={processes}")
+    monkeypatch.setenv(name, "1")
+    assert train("trainer.steps=1").status == "finished"

@@ -24,7 +24,9 @@ def test_a_forward_pass_sees_an_update_from_within_its_micro_batch():
         """
     )
     settings = "optimizer={_name_:sgd,lr:1}", "scheduler=constant", "model.dropout=0"
-    run = train("job=twice", "trainer.precision=bf16", "trainer.steps=1", *settings)
+    run = train(
+        "job=twice", "~task", "~scheduler", "trainer.precision=bf16", "trainer.steps=1", *settings
+    )
     assert run.summary["moved"] > 0.3
 
 
@@ -49,7 +51,7 @@ def test_an_overflow_in_one_optimizer_leaves_out_the_whole_update(name):
         """
     )
     settings = f"optimizer={name}", "trainer.clip_grad_norm=1", "trainer.steps=3"
-    run = train("job=two", "trainer.precision=fp16", *settings)
+    run = train("job=two", "~task", "~scheduler", "trainer.precision=fp16", *settings)
     assert run.summary["moves"] == [0, 0, len(list(run.load_model().parameters()))]
     assert 0 < run.summary["train/grad_norm"] < 1
 

@@ -406,7 +406,7 @@ def test_parameters_that_are_not_trained_are_named(capsys):
                 step.update(optimizer)
         """
     )
-    train("model=forgetful", "job=head-only")
+    train("model=forgetful", "job=head-only", "~optimizer", "~scheduler")
     said = capsys.readouterr().err
     assert "No optimizer has body.0.weight, body.0.bias, body.1.weight, body.1.bias," in said
     assert "In 20 updates, no gradient has reached spare," in said

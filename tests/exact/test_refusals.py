@@ -138,7 +138,7 @@ def test_a_job_whose_result_would_follow_the_processes(body, named):
         """
     )
     with pytest.raises(regkit.UserError, match=named):
-        train(*EXACT, "job=own")
+        train(*EXACT, "job=own", "~scheduler")
 
 
 TASK = """

@@ -194,7 +194,7 @@ def test_a_job_with_two_passes_for_one_update_and_its_own_clipping():
                 step.update(optimizer)
         """
     )
-    settings = *EXACT[1:], "job=own", "trainer.steps=6", "optimizer={_name_:sgd,lr:1}"
+    settings = *EXACT[1:], "job=own", "~scheduler", "trainer.steps=6", "optimizer={_name_:sgd,lr:1}"
     one, usual = train(EXACT[0], *settings), train(*settings)
     assert_same_files(one, train_by_cli(EXACT[0], *settings, "launcher.processes=5"))
     torch.testing.assert_close(weights(one), weights(usual))

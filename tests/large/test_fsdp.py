@@ -326,7 +326,14 @@ def test_no_host_holds_a_whole_pretrained_model_or_teacher():
         """
     )
     hf = "{_name_:hf,auto:causal-lm,source:source}"
-    parts = f"model={hf}", f"task={{_name_:holding,teacher:{hf}}}", "init=null", "job=idle"
+    parts = (
+        f"model={hf}",
+        f"task={{_name_:holding,teacher:{hf}}}",
+        "init=null",
+        "job=idle",
+        "~optimizer",
+        "~scheduler",
+    )
     keys = "trainer={steps:0,fsdp:{wrap:GPT2Block}}", "launcher.processes=4"
     run = train_by_cli(FSDP, *parts, *keys)
     assert run.summary["peak"] < 0.9 * run.weights_file.stat().st_size

@@ -9,6 +9,7 @@ from support import (
     call,
     cli,
     free_port,
+    resume,
     spawn_script,
     train,
     train_by_cli,
@@ -74,6 +75,21 @@ def test_its_deepspeed_settings(monkeypatch):
         "trainer.deepspeed.config.zero_optimization.offload_optimizer.device=cpu",
     ]
     assert train("trainer.strategy=ddp").config["trainer"]["clip_grad_norm"] == 0.5
+
+
+def test_settings_that_would_change_the_result_are_refused(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")
+    earlier = train("trainer.steps=1", "trainer.micro_batch_size=4")
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
+    fix = "trainer.micro_batch_size=8 trainer.batch_size=32"
+    with pytest.raises(regkit.UserError, match=fix):
+        train()
+    assert train(*fix.split(), "trainer.steps=1").status == "finished"
+    assert resume(earlier, "trainer.steps=2").step == 2
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp8")
+    with pytest.raises(regkit.UserError, match="mixed_precision is fp8"):
+        train(*fix.split())
 
 
 def test_its_state_is_the_runs():

@@ -181,3 +181,12 @@ def test_a_changed_fork_keeps_the_parents_split_and_has_a_best_of_its_own():
     assert child.read_record()["best"]["step"] > 10
     with pytest.raises(regkit.UserError, match="split the data in another place"):
         fork(parent, "data.train.fold=1", "data.val.fold=1", step=10)
+
+
+def test_a_setting_that_the_parent_got_later_has_to_be_given():
+    parent = train("trainer.steps=4", "trainer.keep_every=2")
+    resume(parent, "trainer.steps=6", "trainer.workers=0", "optimizer.lr=0.5")
+    with pytest.raises(regkit.UserError, match=r"after step 2:\n  optimizer.lr: 0.01 -> 0.5\nSay"):
+        fork(parent, step=2)
+    assert fork(parent, "optimizer.lr=0.01", step=2).status == "finished"
+    assert_same_weights(fork(parent, step=4), parent)

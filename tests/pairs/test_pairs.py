@@ -36,7 +36,7 @@ FEATURES = {
     "trains": ["task=headed"],
     "sharded": ["trainer.checkpoint_format=sharded", TWO],
     "fsdp": ["trainer.strategy=fsdp", "trainer.fsdp.wrap=Linear", TWO],
-    "lightning": ["job=lightning", "model=lit-net"],
+    "lightning": ["job=lightning", "model=lit-net", "~task", "~optimizer", "~scheduler"],
     "accelerate": ["trainer.strategy=accelerate", TWO],
     "lora": ["init={_name_:lora,rank:2,dropout:0.1}"],
     "ema": ["hooks.ema.decay=0.8"],
@@ -74,7 +74,8 @@ def overrides_of(pair, draws):
     if "kfold" in pair:
         data = [FOLD.format(split, rows) for split in ("train", "val")]
     chosen = [FEATURES[name] for name in pair] + draws.sample(OLDER, 2)
-    return list(dict.fromkeys([*SHORT, *data, *itertools.chain(*chosen)]))
+    keys = dict.fromkeys([*SHORT, *data, *itertools.chain(*chosen)])
+    return [key for key in keys if not (key == "~task" and "trains" in pair)]
 
 
 def predictions(run):

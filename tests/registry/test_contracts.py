@@ -4,9 +4,10 @@ import re
 import sys
 
 import pytest
-from support import ROOT, add_parts, call, cli, mistakes, train, write
+from support import ROOT, add_parts, call, cli, mistakes, resume, train, write
 
 import regkit
+from regkit.kinds import declarations
 from regkit.kinds.contracts import KINDS
 from regkit.kinds.declarations import near_misses
 
@@ -52,7 +53,7 @@ def test_a_kind_hides_no_member_of_another_base(project):
     assert train("hooks.both=true", "trainer.steps=1").summary["seen"] == 1
 
 
-def test_check_and_run_warn_of_near_misses(project):
+def test_check_and_run_refuse_near_misses(project):
     add_parts(
         """
         @regkit.Task.register
@@ -69,13 +70,85 @@ def test_check_and_run_warn_of_near_misses(project):
             def state_dcit(self): ...
         """
     )
-    for command in ("check", "run"):
-        output = cli(command, "exp.yaml", "task=pairs", "hooks.tally=true", "trainer.steps=1")
-        assert re.findall(r"Warning: (.*)", output) == [
-            "task: regkit ignores 'whole_bach' on 'pairs'. Did you mean 'whole_batch'?",
-            "hooks.tally: regkit ignores 'draw_nothing' on 'tally'. Did you mean 'draws_nothing'?",
-            "hooks.tally: regkit ignores 'state_dcit' on 'tally'. Did you mean 'state_dict'?",
+    for command in ("check", "run", "sweep"):
+        seeds = "seed=1,2" if command == "sweep" else "seed=1"
+        output = cli(command, "exp.yaml", "task=pairs", "hooks.tally=true", seeds, expect=2)
+        assert re.findall(r"regkit ignores (.*?[?]) If", output) == [
+            "'whole_bach' on Pairs. Did you mean 'whole_batch'?",
+            "'draw_nothing' on Tally. Did you mean 'draws_nothing'?",
+            "'state_dcit' on Tally. Did you mean 'state_dict'?",
         ]
+
+
+@pytest.mark.parametrize(
+    ("member", "key"),
+    [
+        ("WHOLE_BATCH = True", "task=built"),
+        ("wholeBatch = True", "task=slip"),
+        ("def arond_step(self, step): yield", "hooks.slip=true"),
+        ("def on_epoch_end(self, step): ...", "hooks.slip=true"),
+        ("def before_updat(self, step): ...", "hooks.slip=true"),
+    ],
+)
+def test_a_slip_is_refused_in_a_subclass_and_in_what_a_function_returns(project, member, key):
+    add_parts(
+        f"""
+        class Base:
+            whole_batch = False
+            def step(self, model, batch): return model(batch[0]).mean()
+            def before_update(self, step): ...
+
+        @regkit.Task.register
+        @regkit.Hook.register
+        class Slip(Base):
+            {member}
+
+        regkit.Task.register(name="built")(lambda: Slip())
+        """
+    )
+    with pytest.raises(regkit.UserError, match=r"regkit ignores '\w+' on Slip"):
+        train(key)
+
+
+def test_names_that_the_code_itself_uses_are_let_through(project):
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Padded(Rows):
+            def __init__(self):
+                super().__init__()
+                self.pad_samples, self.target_scale, self.vocab_sz = 2, 3.0, 3
+            def __len__(self): return super().__len__() + 0 * self.pad_samples
+
+        @regkit.Hook.register
+        class Scaled:
+            def __init__(self, data): self.state_dir = data.train.target_scale
+            def before_update(self, step): self.on_update(self.state_dir)
+            def on_update(self, scale): regkit.log("scale", scale)
+        """
+    )
+    keys = "data.train=padded", "model.classes={_from_:data.train.vocab_sz}", "hooks.scaled=true"
+    assert train(*keys, "trainer.steps=1").summary["scale"] == 3
+
+
+def test_a_stored_run_with_a_slip_goes_on(project, monkeypatch):
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Slip:
+            draw_nothing = True
+            def before_update(self, step): ...
+
+        regkit.Hook.register(name="built")(lambda: Slip())
+        """
+    )
+    keys = "hooks.slip=true", "hooks.built=true", "trainer.steps=1"
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(declarations, "near_misses", lambda kind, factory: {})
+        run = train(*keys)
+    assert resume(run, "trainer.steps=2").step == 2
+    with pytest.raises(regkit.ConfigError, match=r"hooks\.other"):
+        resume(run, "trainer.steps=3", "hooks.other={_name_:slip}")
 
 
 def test_near_misses_on_a_function_and_of_a_single_word():

@@ -82,13 +82,38 @@ def test_plugins_with_the_same_names_keep_their_own_helpers():
         load_plugin("c/parts.py")
 
 
-def test_a_plugin_never_shadows_an_installed_module(caplog):
+def test_a_plugin_never_shadows_an_installed_module():
     write("json.py", "import json, numpy\nBOTH = json, numpy")
     write("numpy.py", "raise SystemExit")
     both = import_reference("json.py:BOTH")
     assert both == (json, sys.modules["numpy"])
     assert sys.modules["json"] is json
-    assert "from . import numpy" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "from numpy import mean",
+        "import numpy as np\ndef f(): return np.mean",
+        "from statistics import *",
+        "import torch.nn",
+    ],
+)
+def test_an_installed_module_that_hides_the_file_beside_a_plugin_is_refused(use):
+    for name in ("numpy.py", "statistics.py", "torch/__init__.py", "torch/nn.py"):
+        write(f"own/{name}", "def mean(): ...")
+    with pytest.raises(regkit.UserError, match="would be the installed module"):
+        load_plugin(str(write("own/parts.py", use)))
+
+
+def test_an_import_that_can_mean_only_one_module_is_let_through():
+    for name in ("numpy.py", "json/dumps.py", "package/__init__.py", "package/statistics.py"):
+        write(name, "def mean(): ...")
+    write("parts.py", "from .numpy import mean\nfrom numpy import zeros\nfrom json import dumps")
+    assert import_reference("parts.py:zeros") is sys.modules["numpy"].zeros
+    assert import_reference("parts.py:mean")() is None
+    write("package/parts.py", "from statistics import mean")
+    assert import_reference("package/parts.py:mean")([1, 3]) == 2
 
 
 @pytest.mark.parametrize("first", ["python", "regkit"])

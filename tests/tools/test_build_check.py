@@ -305,7 +305,9 @@ def test_jobs_that_cannot_be_held_to_one_step_are_not_run():
             (run.dir / "ran").touch()
     """)
     assert "takes no `loop`" in report(check_build("exp.yaml", ["job=loopless"]))
-    assert "it uses run.dir" in report(check_build("exp.yaml", ["job=writing"]))
+    assert "it uses run.dir" in report(
+        check_build("exp.yaml", ["job=writing", "~model", "~task", "~optimizer", "~scheduler"])
+    )
     assert not Path("ran").exists()
 
 

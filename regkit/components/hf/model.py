@@ -3,6 +3,7 @@
 import difflib
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,11 +16,14 @@ from torch import nn
 
 from regkit import Location, UserError, dist, require, suggest
 from regkit.components.hf.turns import end_of_turn
+from regkit.kinds.selection import Patterns, listed, matches
 from regkit.runs import exports
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.weights import run_of_weights
+from regkit.runtime import active
 from regkit.weights import LoadReport, is_superseded
 from regkit.weights.adapters import BASE_DTYPE, has_adapters
+from regkit.weights.loading import unloaded_modules
 
 _log = logging.getLogger(__name__)
 _stop_tokens: WeakKeyDictionary[nn.Module, list[int]] = WeakKeyDictionary()
@@ -67,6 +71,7 @@ def hf(
     gradient_checkpointing: bool = False,
     revision: str | None = None,
     options: dict[str, Any] | None = None,
+    from_scratch: Patterns = None,
     *,
     run_precision: str = "fp32",
     tokenizer_size: PositiveInt | None = None,
@@ -80,7 +85,8 @@ def hf(
     go to `from_pretrained`. Unless `dtype` says otherwise, the weights are float32, as small
     updates round away in bfloat16; only the frozen base under `lora` is bfloat16 in a bf16 run.
     The embeddings grow to fit data.train's tokenizer. `classes` sizes a classifier's head, and
-    names its labels in the export.
+    names its labels in the export. A weight that the source lacks, or has in another shape, is
+    refused unless it is a new head's or `from_scratch` names it.
     """
     import transformers
 
@@ -94,7 +100,9 @@ def hf(
             settings.label2id = {name: number for number, name in settings.id2label.items()}
         if source and pretrained and not is_superseded():
             exports.refuse_damaged(Path(source))
-            model = _from_pretrained(builder, source, settings, options | {"revision": revision})
+            model = _from_pretrained(
+                builder, source, settings, options | {"revision": revision}, from_scratch
+            )
         else:
             for_building = ("dtype", "attn_implementation", "trust_remote_code")
             model = builder.from_config(
@@ -142,7 +150,9 @@ def _config(
     return made
 
 
-def _from_pretrained(builder: Any, source: str, config: Any, options: dict[str, Any]) -> Any:
+def _from_pretrained(
+    builder: Any, source: str, config: Any, options: dict[str, Any], from_scratch: Patterns
+) -> Any:
     import transformers
 
     verbosity = transformers.logging.get_verbosity()
@@ -161,9 +171,32 @@ def _from_pretrained(builder: Any, source: str, config: Any, options: dict[str, 
     report.loaded = [name for name in model.state_dict() if name not in {*report.missing, *changed}]
     if not report.loaded:
         raise UserError(f"Nothing in {source} fits {type(model).__name__}: {report}")
-    level = logging.INFO if report.is_complete or dist.rank() else logging.WARNING
+    gaps = [
+        name
+        for name in (*missing, *changed)
+        if not _is_new_head(model, name) and not any(matches(name, p) for p in listed(from_scratch))
+    ]
+    if gaps and not active.is_rebuilding():
+        modules = ", ".join(dict.fromkeys(unloaded_modules(gaps, report.loaded).values()))
+        raise UserError(
+            f"{source} has no weights that fit a part of {type(model).__name__}: {report}\n"
+            "Check the model's `config` and `auto`. To train those from random values, give it "
+            f"from_scratch: [{modules}]"
+        )
+    level = logging.WARNING if (gaps or unexpected) and dist.is_main() else logging.INFO
     _log.log(level, f"From {source}: {report}")
     return model
+
+
+def _is_new_head(model: Any, name: str) -> bool:
+    """Return whether a weight is a pooler's or outside the base model, and predicts no tokens."""
+    tokens = getattr(model.get_output_embeddings(), "weight", None)
+    if tokens is not None and tokens is model.state_dict(keep_vars=True).get(name):
+        return False
+    is_outside = model.base_model is not model and not name.startswith(
+        f"{model.base_model_prefix}."
+    )
+    return is_outside or bool(re.search(r"(^|\.)(pooler|classifier)\.|num_batches_tracked$", name))
 
 
 def generation_config_in(source: str, revision: str | None) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import bisect
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -87,6 +87,34 @@ def check_isolation(model: nn.Module, batch: Mapping[str, Any]) -> None:
             "the dataset's packing=false, and data.sampler=bucketed to save padding."
         )
     _isolating.add(model)
+
+
+def checked_step(task: Any, model: nn.Module, batch: Any) -> Any:
+    """Run `task.step`, and refuse if it passes packed rows to transformers as whole documents."""
+    is_built_in = type(task).__module__.startswith("regkit.components.")  # they test the model
+    if is_built_in or not (isinstance(batch, Mapping) and is_packed(batch)):
+        return task.step(model, batch)
+    is_apart: set[bool] = set()
+
+    def watch(module: Any, arguments: Any, given: dict[str, Any]) -> None:
+        mask, caches = given.get("attention_mask"), given.get("use_cache")
+        caches = getattr(module.config, "use_cache", False) if caches is None else caches
+        has_own_mask = mask is not None and getattr(mask, "ndim", 4) == 4
+        has_positions = mask is None and given.get("position_ids") is not None and not caches
+        is_apart.add(has_own_mask or has_positions)
+
+    models: list[Any] = [m for m in model.modules() if hasattr(type(m), "main_input_name")]
+    with ExitStack() as hooks:
+        for base in {each.base_model for each in models}:
+            hooks.enter_context(base.register_forward_pre_hook(watch, with_kwargs=True))
+        output = task.step(model, batch)
+    if is_apart == {False}:
+        raise UserError(
+            "The documents of a packed row attend to each other, unless the model gets the batch's "
+            "position_ids and use_cache, and no attention_mask. Have the task pass them on, as "
+            "model(**batch) does, or set the dataset's packing=false."
+        )
+    return output
 
 
 def _differ(model: nn.Module, one: Tensor, other: Tensor) -> bool:

@@ -16,6 +16,7 @@ from regkit.components.lightning.logs import Logs, size_of
 from regkit.components.lightning.optimization import configured
 from regkit.components.lightning.trainer import Trainer
 from regkit.components.lightning.unsupported_hooks import (
+    CHANGES_THE_RESULT,
     overrides,
     unsupported_hooks,
     unsupported_settings,
@@ -294,6 +295,8 @@ def _check(model: Any, data: Data, config: dict[str, Any]) -> list[str]:
 def lightning(loop: Loop, model: Any, data: Data, run: Any) -> None:
     """Trains a LightningModule with its own steps, hooks, logging and optimizer."""
     for note in _check(_module_in(model), data, run.config):
+        if CHANGES_THE_RESULT.search(note) and not run.step:  # a stored run goes on as it began
+            raise UserError(f"{note} The result would differ from Lightning's, so take that out.")
         if dist.is_main():
             logging.getLogger(__name__).warning(note)
     fit = _Fit(model, loop, run, data)

@@ -1,5 +1,6 @@
 """Finds what a LightningModule, a DataModule or a DataLoader asks for, and does not get."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,11 @@ _OWN_HOOKS = {
     *(f"{split}_dataloader" for split in ("train", "val", "test", "predict")),
     *("state_dict", "load_state_dict"),
 }
+CHANGES_THE_RESULT = re.compile(
+    r"(\.backward|optimizer_step|optimizer_zero_grad|gradient_clipping|configure_model) is never"
+    r"|the loader's (?!Distributed)\w*Sampler is not used"
+)
+"""Matches the notes below that say so."""
 _INSTEAD = {
     "configure_callbacks": "hooks",
     "configure_gradient_clipping": "trainer.clip_grad_norm",

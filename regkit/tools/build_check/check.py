@@ -46,7 +46,7 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
     with generators_restored():
         with standing_in() as importing:
             plan = check_experiment(source, overrides)
-        plan.warn_of_near_misses()
+        plan.refuse_ignored()
         with cuda_forbidden():  # outside the stand-in, so that `processes: auto` counts real GPUs
             launcher = PartBuilder(plan.parts).part("launcher")
             findings = Findings(plan, _layout(plan))

@@ -201,7 +201,7 @@ class _Reader:
             "over": grouping.over,
             "caption": grouping.caption,
             "metric": goal.metric if goal else None,
-            "verdict": [*verdict, *groups.fold_hint(grouping.keys, grouping.over)],
+            "verdict": [*verdict, *groups.hints(grouping.keys, grouping.over)],
             "settings": [settings[group] for group in ranked],
         }
 

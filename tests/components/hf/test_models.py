@@ -4,6 +4,8 @@ import json
 import pydoc_data.topics
 import shutil
 import sys
+from collections import UserList
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,7 @@ from support import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import regkit
+from regkit.components.hf.packed_rows import collate_packed
 
 GPT2 = "distilbert/distilgpt2"
 TEXT = "".join(pydoc_data.topics.topics.values())[:20_000]
@@ -285,6 +288,67 @@ def test_causal_lm_keeps_the_auxiliary_loss_and_the_positions():
     expected = model(**batch, labels=tokens, use_cache=False).loss  # so the documents stay apart
     assert not expected.isclose(model(tokens, labels=tokens).loss)
     torch.testing.assert_close(regkit.Task.load("causal-lm").step(model, batch).loss, expected)
+
+
+def test_weights_that_do_not_fit_are_refused_unless_they_are_a_new_heads(tiny):
+    source = train("trainer.steps=1").dir / "hf"
+
+    def load(auto="causal-lm", **arguments):
+        return regkit.Model.load("hf", source=str(source), auto=auto, **arguments)
+
+    for config, module in (
+        ({"n_positions": 20}, "transformer.wpe"),
+        ({"n_layer": 2}, "transformer.h.1"),
+    ):
+        with pytest.raises(regkit.UserError, match=rf"from_scratch: \[{module}\]"):
+            load(config=config)
+        load(config=config, from_scratch=[module])
+    with pytest.raises(regkit.UserError, match=r"from_scratch: \[lm_head\]"):
+        load(config={"tie_word_embeddings": False})
+    load("sequence-classification", classes=["a", "b", "c"]).save_pretrained(
+        source := Path("three")
+    )
+    load("sequence-classification", classes=["a", "b"])
+
+
+def test_a_stored_lora_run_on_weights_that_do_not_fit_goes_on(tiny):
+    source = train("trainer.steps=1").dir / "hf"
+    model = f"model={{_name_:hf,auto:causal-lm,source:{source},config:{{n_positions:20}}}}"
+    run = train(model, "init={_name_:lora,targets:c_attn}", "model.from_scratch=transformer.wpe")
+    text = run.config_file.read_text()
+    run.config_file.write_text(text.replace("from_scratch: transformer.wpe", "from_scratch: null"))
+    assert resume(run, "trainer.steps=4").load_model(4)
+
+
+def test_causal_lm_refuses_inputs_that_the_model_would_not_see():
+    task, model = regkit.Task.load("causal-lm"), torch.nn.Embedding(9, 9)
+    batch = {"input_ids": torch.tensor([[1, 2, 3, 4]])}
+    usual = {"position_ids": torch.arange(4)[None], "token_type_ids": torch.zeros(1, 4)}
+    assert task.step(model, batch | usual).loss == task.step(model, batch).loss
+    for name in usual:
+        with pytest.raises(regkit.UserError, match=f"has {name}, which Embedding.forward does not"):
+            task.step(model, batch | {name: torch.tensor([[0, 1, 0, 1]])})
+
+
+@pytest.mark.parametrize(
+    "names", ["input_ids", "input_ids position_ids", "input_ids position_ids use_cache"]
+)
+def test_a_task_of_ones_own_has_to_keep_packed_documents_apart(tiny, names):
+    def task(model, batch):
+        return model(**{name: batch[name] for name in [*names.split(), "labels"]}).loss
+
+    class Packed(UserList):
+        def collate(self, samples):
+            return collate_packed(samples, 0)
+
+    rows = Packed([{"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1]}] * 2)
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 9}
+    model = {"_name_": "hf", "auto": "causal-lm", "model_type": "gpt2", "config": sizes}
+    config = {"model": model, "task": task, "data": {"train": rows}}
+    config["trainer"] = {"steps": 1, "batch_size": 2}
+    is_whole = "use_cache" in names
+    with nullcontext() if is_whole else pytest.raises(regkit.UserError, match="attend to each"):
+        regkit.run(config)
 
 
 def test_sentence_pairs_keep_their_token_types():
