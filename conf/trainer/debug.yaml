@@ -8,3 +8,4 @@ log_every: 1
 eval_every: 5
 eval_samples: 64
 checkpoint_every: 5
+check_schedule: false

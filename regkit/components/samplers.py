@@ -22,12 +22,17 @@ class _InBlocks:
         self._block: tuple[int, list[list[int]]] = (-1, [])
 
     def indices(self, step: int) -> list[int]:
-        number, offset = divmod(step, self.steps_per_block)
+        number, steps = self._block_of(step)
         if self._block[0] != number:
-            size = self.steps_per_block * self.batch_size
-            samples = self._samples(numpy.arange(number * size, (number + 1) * size), number)
+            positions = numpy.arange(steps.start * self.batch_size, steps.stop * self.batch_size)
+            samples = self._samples(positions, number)
             self._block = (number, samples.reshape(-1, self.batch_size).tolist())
-        return self._block[1][offset]
+        return self._block[1][step - steps.start]
+
+    def _block_of(self, step: int) -> tuple[int, range]:
+        """Return the number of the block that has this step, and the block's steps."""
+        number = step // self.steps_per_block
+        return number, range(number * self.steps_per_block, (number + 1) * self.steps_per_block)
 
     def _samples(self, positions: Indices, block: int) -> Indices:
         raise NotImplementedError
@@ -101,6 +106,14 @@ class Bucketed(_InBlocks):
     ) -> None:
         super().__init__(dataset, batch_size, seed, max(1, min(pool, len(dataset) // batch_size)))
         self.lengths = _per_sample(dataset, attribute, "bucketed")
+
+    def _block_of(self, step: int) -> tuple[int, range]:
+        """A pool ends with its epoch, or a run of whole epochs would miss some of its samples."""
+        size, pool = len(self.lengths), self.steps_per_block
+        epoch = step * self.batch_size // size
+        first, end = (-(-each * size // self.batch_size) for each in (epoch, epoch + 1))
+        start = step - (step - first) % pool
+        return start // pool + epoch, range(start, min(start + pool, end))
 
     def _samples(self, positions: Indices, block: int) -> Indices:
         pool = self._draw(positions, len(self.lengths), self.seed)

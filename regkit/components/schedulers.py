@@ -1,14 +1,13 @@
-"""Learning-rate schedules. Each advances once a step."""
+"""Learning-rate schedules."""
 
 import itertools
-import logging
 import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch.optim import Optimizer, lr_scheduler
 
-from regkit import Goal, Scheduler
+from regkit import Goal, Scheduler, UserError
 from regkit.components.hooks.early_stop import Mode
 
 
@@ -94,12 +93,14 @@ class WarmupStableDecay(Constant):
     ) -> None:
         self.total_steps, self.decay_steps = total_steps, decay_steps
         self.min_lr, self.shape = min_lr, shape
-        if 0 < total_steps < warmup_steps + decay_steps:
-            logging.getLogger(__name__).warning(
-                f"wsd's warm-up and decay take {warmup_steps + decay_steps:,} steps of "
-                f"{total_steps:,}, so the decay is shortened."
-            )
         super().__init__(optimizer, warmup_steps)
+
+    def check_length(self) -> None:
+        if 0 < (left := self.total_steps - self.warmup_steps) < self.decay_steps:
+            raise UserError(
+                f"wsd has {left:,} steps left after its warm-up, and a decay of "
+                f"{self.decay_steps:,}. Set its decay_steps to {left} or less, or train for longer."
+            )
 
     def _after_warmup(self, peak: Any) -> Any:
         start = max(self.warmup_steps, self.total_steps - self.decay_steps)

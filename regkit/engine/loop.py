@@ -156,6 +156,8 @@ class Loop:
 
         self._metrics.count_parameters(self._model, strategy.modules)
         was_resumed = self._checkpointer.restore(progress, self._model, state, task)
+        if not was_resumed:
+            self._schedulers.check_before_first_step(self._trainer)
         self._metrics.find_logged_objects([task, *state.values()] if was_resumed else [])
         self._metrics.watch_weights(strategy.modules, parameters_of(optimizers))
         for optimizer in filter(has_modes, optimizers):

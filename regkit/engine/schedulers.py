@@ -2,18 +2,22 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from regkit.kinds.goal import read_metric
+from regkit.kinds.intervals import ASK_FOR_INTERVAL
+from regkit.kinds.schema import TrainerConfig
 from regkit.kinds.timeline import Timeline
+from regkit.registry.errors import UserError
 from regkit.runtime import world
 from regkit.runtime.torch_private.optim import mark_as_stepped
 
 _COLLAPSED = 1e-4
 """A rate below this share of its peak trains nothing."""
+_LENGTHS = ("T_max", "total_steps", "total_iters", "t_initial")
 _IN_STEPS = "If the scheduler's lengths count epochs, set trainer.scheduler_interval=epoch."
 
 
@@ -54,17 +58,47 @@ def stepper(scheduler: Any) -> Callable[[int], None]:
     return step_with_count
 
 
+def members_of(scheduler: Any) -> Iterator[Any]:
+    """Yield a scheduler, or the stages and factors that it consists of."""
+    inner = getattr(scheduler, "__dict__", {}).get("_schedulers")
+    yield from (each for one in inner for each in members_of(one)) if inner else [scheduler]
+
+
+def check_lengths(scheduler: Any) -> None:
+    for each in members_of(scheduler):
+        if hasattr(each, "check_length"):
+            each.check_length()
+
+
+def lengths_of(scheduler: Any) -> dict[str, Any]:
+    return {name: getattr(scheduler, name) for name in _LENGTHS if hasattr(scheduler, name)}
+
+
 class Schedulers:
     def __init__(self, state: Mapping[str, Any], timeline: Timeline) -> None:
         self._optimizers = {name: part for name, part in state.items() if is_optimizer(part)}
         schedulers = [part for part in state.values() if is_scheduler(part)]
         self._on_metrics = list(filter(watches_metric, schedulers))
-        self._steppers = [stepper(each) for each in schedulers if each not in self._on_metrics]
+        self._on_counts = [each for each in schedulers if each not in self._on_metrics]
+        self._steppers = list(map(stepper, self._on_counts))
         for optimizer in self._optimizers.values():
             mark_as_stepped(optimizer)
         self._timeline, self._total_steps, self._steps_collapsed = timeline, timeline.total_steps, 0
         self._peak = max(self._rates().values(), default=0.0)
         self._may_warn = bool(self._steppers) and world.current().rank == 0
+
+    def check_before_first_step(self, trainer: TrainerConfig) -> None:
+        for scheduler in self._on_counts:
+            # The check of the config has seen those that it names.
+            is_jobs_own = not hasattr(scheduler, "follows_length")
+            counts_steps = self._total_steps in lengths_of(scheduler).values()
+            if is_jobs_own and trainer.epochs and not (trainer.scheduler_interval or counts_steps):
+                raise UserError(
+                    f"The run's length is in epochs, and the job's {type(scheduler).__name__} may "
+                    f"count epochs or steps. {ASK_FOR_INTERVAL}"
+                )
+            if trainer.check_schedule:
+                check_lengths(scheduler)
 
     def step(self, number: int) -> dict[str, float]:
         """Returns the rates of the step that has just ended."""

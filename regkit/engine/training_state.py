@@ -12,6 +12,7 @@ from regkit.debug.hashing import fingerprint_without_shards
 from regkit.engine import optimizer_restore
 from regkit.engine.attributes.built import is_hook
 from regkit.engine.attributes.guard import StateGuard
+from regkit.engine.extension import check_extension
 from regkit.engine.means import WeightedMeans
 from regkit.engine.schedulers import is_optimizer, is_scheduler, watches_metric
 from regkit.engine.state import ATTRIBUTES, PROGRESS, SCALER, Role, Row, StateTable
@@ -181,6 +182,10 @@ class TrainingState:
         schedulers = {name: part for name, part in parts.items() if is_scheduler(part)}
         optimizers = {name: part for name, part in parts.items() if name not in schedulers}
         has_new_length = saved.get("total_steps") not in (None, self.timeline.total_steps)
+        lengths = saved.get("total_steps", 0), states[PROGRESS]["step"]
+        for name, part in schedulers.items():
+            if has_new_length and name not in afresh:
+                check_extension(part, list(optimizers.values()), self.timeline, *lengths)
         changed = [
             getattr(part, "optimizer", part)
             for name, part in schedulers.items()

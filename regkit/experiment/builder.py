@@ -34,6 +34,7 @@ from regkit.kinds.cross_checks import FROM_TRAINER, SPLITS, strategy_class, take
 from regkit.kinds.ignored import refuse_misspelled_result
 from regkit.kinds.plan import Plan
 from regkit.kinds.records import Data
+from regkit.kinds.schema import TrainerConfig
 from regkit.kinds.timeline import Timeline
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
@@ -212,8 +213,14 @@ class PartBuilder(Builder):
             if (context := self.fixed_context()) is None:
                 raise UserError(NO_CONTEXT)
             total = steps_for_tokens(trainer.tokens, context, trainer.batch_size) - offset
-        interval = trainer.scheduler_interval
-        self.timeline = Timeline(total, trainer.batch_size, length, interval, offset, start)
+        self.timeline = timeline_of(trainer, total, length, offset, start)
+        has_begun = self._run and record_of(self._run).total_steps and self._run.step
+        if self.timeline.counts_epochs and length and length < trainer.batch_size and not has_begun:
+            raise UserError(
+                f"data.train has {length} samples and trainer.batch_size is {trainer.batch_size}, "
+                f"so a step would take more than an epoch. For one update per epoch, set "
+                f"trainer.batch_size={length}."
+            )
 
     def fixed_context(self) -> int | None:
         """The tokens in each sample of data.train."""
@@ -377,6 +384,22 @@ class PartBuilder(Builder):
 @dataclass
 class _FunctionTask:
     step: Callable[..., Any]
+
+
+def timeline_of(
+    trainer: TrainerConfig, total_steps: int, length: int | None, offset: int, start: int
+) -> Timeline:
+    interval = trainer.scheduler_interval or "step"
+    return Timeline(
+        total_steps,
+        trainer.batch_size,
+        length,
+        interval,
+        offset,
+        start,
+        counts_epochs=bool(trainer.epochs) or interval == "epoch",
+        checks_schedule=trainer.check_schedule,
+    )
 
 
 def is_built_in(part: Component) -> bool:

@@ -15,6 +15,7 @@ from regkit.config.tree import Tree, split_key
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.contracts import KINDS, Strategies
 from regkit.kinds.goal import lower_is_better
+from regkit.kinds.intervals import check_intervals
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
@@ -56,6 +57,10 @@ def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> Non
         message = f"Give {given[0]} or {given[1]}, not both. Add trainer.{drop}=null."
         tree.report(("trainer", keep), message)
     _check_split(parts, tree, processes)
+    if isinstance(parts["job"], Component) and takes_steps(parts["job"]):
+        for key, message in check_intervals(parts, tree):
+            if all(problem.key != key for problem in tree.problems):
+                tree.report(key, message)
 
 
 def _requirements(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:

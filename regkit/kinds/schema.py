@@ -137,8 +137,10 @@ class TrainerConfig(Section):
     """Whether lower or higher is better. `auto` decides by the metric's name."""
     max_time: timedelta | None = None
     """Save and stop after this long. Each start or resume gets the full time."""
-    scheduler_interval: Literal["step", "epoch"] = "step"
-    """With `epoch`, the scheduler advances as each epoch ends, and its lengths count epochs."""
+    scheduler_interval: Literal["step", "epoch"] | None = None
+    """With `epoch`, the scheduler advances as each epoch ends, and its lengths count epochs. By
+    default it advances after each step. With `epochs`, it has to be given for a scheduler that may
+    count either, such as `step-lr`."""
     keep_every: PositiveInt | Epochs | None = None
     """Also save at each multiple of this interval, and never delete those checkpoints."""
     test_on: Literal["final", "best"] = "final"
@@ -162,6 +164,9 @@ class TrainerConfig(Section):
     `context` tokens."""
     check_finite: bool = True
     """Fail when the weights stop being finite, or the loss stays so. `false` only warns."""
+    check_schedule: bool = True
+    """Refuse an extension in which the learning rate would climb again or stay at 0, and a `wsd`
+    whose decay does not fit the run."""
 
     def __post_init__(self) -> None:
         if self.exact:  # or the threads would follow from the cores that each process gets

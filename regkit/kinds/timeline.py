@@ -29,6 +29,9 @@ class Timeline:
     """Added to a step, it gives the batches read so far. A fork may have changed their size."""
     schedule_start: int = 0
     """The steps before the scheduler's first, in a fork that has a new one."""
+    counts_epochs: bool = False
+    """The run's length or its schedule is in epochs, so `epoch_length` decides the result."""
+    checks_schedule: bool = True
 
     def samples(self, steps_done: int) -> int:
         return max(0, steps_done + self.data_offset) * self.batch_size

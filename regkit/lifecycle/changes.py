@@ -14,15 +14,17 @@ from regkit.config import live
 from regkit.config.component import Component
 from regkit.config.differences import Difference, differences, with_stored_values
 from regkit.config.environment import HOW_IT_RUNS, variables_in
-from regkit.config.problems import ConfigError, Key, dotted
+from regkit.config.problems import ConfigError, Key
 from regkit.config.secrets import redact
-from regkit.config.tree import split_key, walk
+from regkit.config.tree import split_key
 from regkit.config.yaml_files import to_yaml
+from regkit.engine.extension import check_extension, stand_in_optimizer
 from regkit.experiment import data_fingerprints, inputs, script_parts
+from regkit.experiment.builder import PartBuilder, timeline_of
 from regkit.experiment.source_run import source_of
 from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
 from regkit.kinds.contracts import Job, Optimizer, Scheduler, Task
-from regkit.kinds.cross_checks import takes_steps
+from regkit.kinds.cross_checks import FROM_TRAINER, takes_steps
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.registry.errors import UserError
 from regkit.registry.files import finder
@@ -30,14 +32,15 @@ from regkit.registry.snapshot import Snapshot
 from regkit.runs import attempts, checkpoints, creation, exports
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder, is_live, record_of
-from regkit.runs.forks import fork_of
+from regkit.runs.forks import Fork, fork_of
 from regkit.runs.run_json import RunJson
 from regkit.runs.sweeps import Point
 from regkit.runs.text import show_path
 from regkit.runtime import captured_output, world
+from regkit.runtime.seeding import generators_restored
 
 _HOW_THE_TRAINER_RUNS = (
-    *("workers", "max_time", "check_finite"),
+    *("workers", "max_time", "check_finite", "check_schedule"),
     *("checkpoint_every", "checkpoint_format", "keep_last", "keep_every"),
 )
 _LOCATIONS = {"source", "tokenizer", "files"}
@@ -84,7 +87,7 @@ def reopen_for_resume(
     elif run.status == "finished" and run.step in checkpoints.saved_steps(run.checkpoints_dir):
         _log.info(f"The checkpoint and the export of step {run.step} are kept.")
     data_fingerprints.refuse_changed(run, plan.parts, overrides, source_of(plan))
-    warn_of_fixed_schedule(plan, old_total, new_total)
+    refuse_outgrown_schedule(run, plan, new_total)
     is_new_code = current_code and code.should_replace(Snapshot.open(run.code_dir))
     return amend(run, plan, overrides, code if is_new_code else None)
 
@@ -187,14 +190,23 @@ def with_schedule_stretched(run: RunFolder, overrides: Sequence[str]) -> list[st
     return [*stretched, *overrides]
 
 
-def warn_of_fixed_schedule(plan: Plan, old_total: int, new_total: int) -> None:
-    for key, value in walk(plan.config["scheduler"], ("scheduler",)):
-        is_length = key[-1] in ("T_max", "total_steps", "total_iters", "t_initial")
-        if is_length and value == old_total < new_total:
-            _log.warning(
-                f"{dotted(key)} stays at {value}, while the run now takes {new_total} steps. "
-                f"To stretch the schedule, pass {dotted(key)}={new_total} too."
-            )
+def refuse_outgrown_schedule(run: RunFolder, plan: Plan, total_steps: int) -> None:
+    """Try the scheduler before the queue. The ranks check again, with the real optimizer."""
+    record, fork = record_of(run), fork_of(run) or Fork(0, 0, 0, ())
+    if "scheduler" not in plan.job_asks_for or not 0 < (record.total_steps or 0) < total_steps:
+        return
+    known = {name: value for name, value in record.from_data.items() if name not in FROM_TRAINER}
+    builder = PartBuilder(plan.parts, known)
+    builder.timeline = timeline_of(
+        plan.trainer, total_steps, record.epoch_length, fork.data_offset, fork.schedule_start
+    )
+    try:
+        with generators_restored():
+            optimizer = stand_in_optimizer([{"lr": float(plan.config["optimizer"]["lr"])}])
+            scheduler = builder.part("scheduler")(optimizer)
+    except Exception:  # it needs more of the optimizer, or the data
+        return
+    check_extension(scheduler, [optimizer], builder.timeline, record.total_steps or 0, record.step)
 
 
 def asked_for(run: RunFolder, plan: Plan, overrides: Sequence[str]) -> list[Difference]:
@@ -258,6 +270,8 @@ def is_another_experiment(change: Difference) -> bool:
     """
     top, *rest = change.key
     harmless = top == "trainer" and rest[0] in _HOW_THE_TRAINER_RUNS
+    if change.key == ("trainer", "scheduler_interval"):
+        harmless = "epoch" not in (change.old, change.new)  # null is step too
     is_filled_in = top == "vars" and not (variables_in(change.old) and variables_in(change.new))
     return not (harmless or top in HOW_IT_RUNS or is_filled_in)
 
@@ -272,6 +286,8 @@ def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
         return None  # the old value is not stored, so only the user can tell what the change means
     if key[0] == "vars":
         return "variables were filled in at launch, so override the keys that use it"
+    if key[0] == "trainer" and not is_another_experiment(change):
+        return None
     if key[0] == "trainer":
         return {
             "batch_size": "the data position is counted in batches",

@@ -99,6 +99,8 @@ def _create(
     best = read_parts(checkpoints.folder_for(parent.checkpoints_dir, step))["(progress)"]["best"]
     fork = _plan_start(parent, plan, data.by_content(asked), step, best)
     best = None if "best" in fork.afresh else best
+    if not {"scheduler", "data", "position"} & set(fork.afresh):
+        changes.refuse_outgrown_schedule(parent, plan, changes.planned_steps(parent, plan))
     for each in {step, best["step"] if best else step}:
         source = checkpoints.folder_for(parent.checkpoints_dir, each)
         checkpoints.copy(source, folder / source.relative_to(parent.dir))
@@ -127,12 +129,10 @@ def _create(
 
 
 def _announce(run: Run, parent: Run, plan: Plan, overrides: Sequence[str]) -> None:
-    fork, record = fork_of(run), record_of(parent)
+    fork = fork_of(run)
     assert fork
     asked = changes.asked_for(parent, plan, overrides)
     _log.info(_describe(parent, plan, asked, fork))
-    if "scheduler" not in fork.afresh:
-        changes.warn_of_fixed_schedule(plan, record.total_steps or 0, plan.trainer.steps or 0)
 
 
 def _chosen_step(parent: Run, step: int | None) -> int:
@@ -197,7 +197,8 @@ def _refuse_impossible(parent: Run, plan: Plan, asked: list[Difference], step: i
 
 
 def _plan_start(parent: Run, plan: Plan, asked: list[Difference], step: int, best: Any) -> Fork:
-    earlier, keys = fork_of(parent) or Fork(-1, 0, 0, ()), [change.key for change in asked]
+    earlier = fork_of(parent) or Fork(-1, 0, 0, ())
+    keys = [change.key for change in asked if changes.is_another_experiment(change)]
     afresh = set(earlier.afresh if earlier.step == step else ())
     in_train = [key for key in keys if key[:2] == ("data", "train")]
     if any("transform" not in key for key in in_train):

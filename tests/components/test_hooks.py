@@ -18,6 +18,14 @@ def test_early_stop_names_a_metric_that_does_not_exist():
         train("hooks.early-stop.metric=val/acc")
 
 
+@pytest.mark.parametrize(
+    ("metric", "words"), [("accuracy", "Did you mean '.+/accuracy'"), ("bleu", "never logged")]
+)
+def test_early_stop_refuses_a_metric_that_never_comes(metric, words):
+    with pytest.raises(regkit.UserError, match=words):
+        train(f"hooks.early-stop.metric={metric}")
+
+
 def test_ema_evaluates_and_exports_the_average_and_trains_the_weights():
     every_step = "trainer={steps:3,checkpoint_every:1,keep_last:9}"
     plain, run = train(every_step), train(every_step, "hooks.ema={decay:0.5,warmup:false}")

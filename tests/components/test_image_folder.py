@@ -88,13 +88,23 @@ def test_a_photo_is_turned_upright(suffix):
     assert pixels[:15].min() > 240 > 15 > pixels[17:].max()
 
 
-def test_stray_files_are_passed_over(pets, caplog):
-    for name in (".DS_Store", "cat/Thumbs.db", "cat/._0.png", "__MACOSX/cat/0.png", "dog/x.heic"):
+def test_stray_files_are_passed_over(pets):
+    for name in (".DS_Store", "cat/Thumbs.db", "cat/._0.png", "__MACOSX/cat/0.png", "dog/LICENSE"):
         write(pets / name, "junk")
     save(Image.new("L", (2, 2)), pets / "dog/more/1.JPG")
     folder = ImageFolder(pets)
     assert (folder.classes, folder.labels.tolist()) == (["cat", "dog"], [0] * 10 + [1] * 6)
-    assert "x.heic (1 in all)" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["1.HEIC", "1.jpg_large", "photo", "1.svg"])
+@pytest.mark.parametrize("unlabelled", [False, True])
+def test_an_image_of_another_kind_is_refused_unless_it_is_ignored(pets, name, unlabelled):
+    picture = (pets / "dog/0.png").read_bytes()
+    (pets / "dog" / name).write_bytes(b"<svg/>" if name == "1.svg" else picture)
+    (pets / "dog/0.txt").write_text("a dog", "utf-16")
+    with pytest.raises(regkit.UserError, match=f"{name} may be an image"):
+        ImageFolder(pets, unlabelled=unlabelled)
+    assert len(ImageFolder(pets, unlabelled=unlabelled, ignore=[name])) == 15
 
 
 def test_each_class_is_split(pets):

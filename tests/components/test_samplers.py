@@ -63,3 +63,12 @@ def test_bucketed_groups_lengths_and_drops_nothing():
 def test_a_missing_attribute_is_named():
     with pytest.raises(regkit.UserError, match="`lengths`, with one value for each of its 2"):
         Bucketed([1, 2], 1, 0)
+
+
+@pytest.mark.parametrize(("size", "pool"), [(480, 50), (403, 50), (101, 3), (5, 50)])
+def test_whole_epochs_of_bucketed_have_the_samples_that_shuffle_has(size, pool):
+    dataset = Labelled(numpy.random.default_rng(0).integers(1, 200, size).tolist())
+    for epochs in (1, 2, 3):
+        steps = -(-epochs * size // 8)
+        bucketed = drawn(Bucketed(dataset, 8, 0, pool), steps)
+        assert sorted(bucketed) == sorted(drawn(Shuffle(size, 8, 0), steps))

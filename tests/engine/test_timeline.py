@@ -173,3 +173,56 @@ def test_a_picture_of_16_bits_is_not_clipped():
     with collecting() as logged:
         regkit.log("image", pillow.fromarray((RAMP * 60_000).numpy().astype("u2")))
     assert logged[0][1].pixels[0, :, 0].tolist() == [0, 64, 191, 255]
+
+
+def test_a_batch_larger_than_an_epoch_is_refused():
+    with pytest.raises(regkit.UserError, match=r"set trainer\.batch_size=50"):
+        train("trainer={epochs:3,batch_size:64}")
+    assert train("trainer={epochs:3,batch_size:50}").step == 3
+    assert train("trainer={steps:2,batch_size:64}").step == 2
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_has_to_be_as_long_as_it_says(workers):
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Sized:
+            def __init__(self, says: int):
+                self.says = says
+            def __len__(self):
+                return self.says
+            def __iter__(self):
+                return ((torch.full((4,), n / 20), n % 3) for n in range(20))
+        """
+    )
+    keys = "model.classes=3", f"trainer={{epochs:2,workers:{workers}}}"
+    for says in (16, 30):
+        with pytest.raises(regkit.UserError, match=f"__len__ of {says} and yields 20 samples"):
+            train(*keys, f"data.train={{_name_:sized,says:{says}}}")
+    keys += ("data.train={_name_:sized,says:20}",)
+    assert resume(train(*keys, "hooks.fault.at={2:SIGTERM}")).step == 5
+    assert train(*keys, "data.train.says=30", "trainer={steps:5,epochs:null}").step == 5
+
+
+def test_a_sampler_of_another_length_does_not_count_epochs():
+    add_parts(
+        """
+        @regkit.Sampler.register
+        class FirstHalf:
+            def __len__(self):
+                return 24
+            def indices(self, step):
+                return range(step % 3 * 8, step % 3 * 8 + 8)
+        """
+    )
+    with pytest.raises(regkit.UserError, match="a length of 24, and an epoch is the 50"):
+        train("data.sampler=first-half", "trainer.epochs=1")
+    assert train("data.sampler=first-half", "trainer.steps=1").step == 1
+
+
+def test_an_epoch_of_overlapping_windows_is_refused():
+    keys = f"data.train={{_name_:text,path:{__file__},split:train}}", "trainer.epochs=1"
+    assert "an epoch is 64 passes" in mistakes(*keys)["data.train"]
+    check(*keys, "data.train.stride=64")
+    check(keys[0])

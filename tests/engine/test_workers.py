@@ -273,6 +273,31 @@ def test_an_edited_stream_is_refused_with_workers_and_resumes_without():
     assert_same_run(train(*keys), resume(train(*keys, STOP)))
 
 
+def test_a_stream_that_an_edit_has_moved_is_not_resumed_elsewhere():
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Filtered(Stream):
+            every = 1
+
+            def __iter__(self):
+                return (s for n, s in enumerate(super().__iter__()) if n % self.every == 0)
+
+        @regkit.Hook.register
+        class Thin:
+            def __init__(self, data):
+                self.data = data
+
+            def around_step(self, step):
+                self.data.train.every = 1 if step.number < 2 else 3
+                yield
+        """
+    )
+    run = train(*SHORT, "data.train=filtered", "hooks.thin=true", STOP)
+    with pytest.raises(regkit.UserError, match=r"had changed data\.train\.every"):
+        resume(run)
+
+
 def test_what_a_stream_logs_does_not_depend_on_workers():
     add_parts(
         """

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from regkit import Goal, Step
+from regkit import Goal, Step, UserError, progress
 
 _log = logging.getLogger(__name__)
 Mode = Literal["auto", "min", "max"]
@@ -25,23 +25,29 @@ class EarlyStop:
         self.metric, self.patience, self.min_delta = metric, patience, min_delta
         self.goal = Goal(metric, mode)
         self.best: float | None = None
-        self.misses = 0
+        self.misses = self.rows = 0
 
     @staticmethod
     def check_arguments(metric: str, mode: Mode) -> None:
         Goal(metric, mode)
 
     def around_run(self, run: Any) -> Iterator[None]:
-        trainer = run.trainer
-        if self.metric.startswith("val/") and not (trainer["eval_every"] or trainer["epochs"]):
-            _log.warning("early-stop has nothing to watch until trainer.eval_every is set.")
         yield
-        if self.best is None:
-            _log.warning(f"early-stop never saw a value of '{self.metric}'.")
+        now = progress()
+        if self._was_never_seen() and self.rows > self.patience and now.step == now.total_steps:
+            raise UserError(f"early-stop watches '{self.metric}', which was never logged.")
+
+    def _was_never_seen(self) -> bool:
+        is_checked_by_goal = self.metric.startswith(("val/", "train/"))
+        return self.best is None and not (self.misses or is_checked_by_goal)
 
     def on_metrics(self, step: Step, metrics: Mapping[str, Any]) -> None:
         value = self.goal.read(metrics, "early-stop")
         if value is None:
+            self.rows += 1
+            for name in (f"val/{self.metric}", f"train/{self.metric}"):
+                if name in metrics and self._was_never_seen():
+                    raise UserError(f"early-stop watches '{self.metric}'. Did you mean '{name}'?")
             return
         if self.goal.improves(value, self.best, by=self.min_delta):
             self.best, self.misses = value, 0

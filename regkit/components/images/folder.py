@@ -1,9 +1,11 @@
 """The `image-folder` dataset."""
 
+import codecs
 import logging
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,7 +14,7 @@ from pydantic import DirectoryPath, Field, PositiveFloat
 from torch import Tensor
 
 from regkit import UserError, collate, suggest
-from regkit.components.datasets.notes import agree_on_classes
+from regkit.components.datasets.notes import agree_on_classes, binding_note
 from regkit.components.datasets.rows import Transforms
 from regkit.components.images.compose import Compose
 from regkit.components.images.files import SUFFIXES, opened, to_rgb
@@ -25,6 +27,8 @@ from regkit.seeds import derive, generators_restored
 _log = logging.getLogger(__name__)
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _LITTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
+_NOTES = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xlsx", ".ini", ".db", ".cache")
+_OTHER_IMAGES = (".heic", ".heif", ".svg", ".eps", ".ps", ".pdf", ".xbm", ".xpm")
 
 
 def _normalized_name(name: str) -> str:
@@ -62,26 +66,35 @@ def class_folders(root: Path) -> dict[str, str]:
     return folders
 
 
-def _images_in(folder: str, others: list[str]) -> list[str]:
-    """Any other file is added to `others`."""
+def _may_be_image(file: str) -> bool:
+    """Return whether a file without an image's suffix is neither text nor a known kind of note."""
+    suffix = os.path.splitext(file)[1].lower()
+    if suffix in _NOTES:
+        return False
+    try:
+        with open(file, "rb") as stream:
+            start = codecs.getincrementaldecoder("utf-8")().decode(stream.read(4096))
+    except (OSError, UnicodeError):
+        return True
+    return "\0" in start or suffix in _OTHER_IMAGES
+
+
+def _images_in(folder: str, ignore: Sequence[str]) -> list[str]:
     files = list(_files(folder))
-    others += [file for file in files if not _is_image(file)]
+    others = [file for file in files if not _is_image(file)]
+    others = [f for f in others if not any(fnmatch(os.path.basename(f), p) for p in ignore)]
+    # A run that has trained without them goes on so.
+    if (unread := list(filter(_may_be_image, others))) and not binding_note("classes.json"):
+        stem, suffix = os.path.splitext(os.path.basename(unread[0]))
+        raise UserError(
+            f"{unread[0]} may be an image, and image-folder does not read files of that name "
+            f"({len(unread)} in {folder}). Convert such files to JPEG or PNG, or leave them out "
+            f"with the dataset's ignore: ['{'*' + suffix if suffix else stem}']."
+        )
     if not (images := list(filter(_is_image, files))):
         raise UserError(
             f"{folder} has no images ({', '.join(sorted(SUFFIXES))}). Add some, or remove it."
         )
-    return images
-
-
-def _warn_of(others: list[str]) -> None:
-    if others:
-        _log.warning(f"Passed over, as no known kind of image: {others[0]} ({len(others)} in all).")
-
-
-def images_by_class(root: Path) -> dict[str, list[str]]:
-    others: list[str] = []
-    images = {name: _images_in(folder, others) for name, folder in class_folders(root).items()}
-    _warn_of(others)
     return images
 
 
@@ -105,7 +118,8 @@ class ImageFolder:
     Transforms get an upright RGB picture, and what is still a picture after them becomes a tensor
     from 0 to 1. `val` is `val_fraction` of each class. `scan` reads every file's header at the
     start. `_from_` can read num_classes, classes, shape and num_features. With `unlabelled`, for
-    predictions, it takes every image below `root`, in any layout.
+    predictions, it takes every image below `root`, in any layout. A file that may be an image of
+    another kind is refused, unless its name matches a glob in `ignore`.
     """
 
     reads_lazily = True
@@ -121,8 +135,10 @@ class ImageFolder:
         max_megapixels: PositiveFloat = 200,
         scan: bool = True,
         unlabelled: bool = False,
+        ignore: list[str] | None = None,
     ) -> None:
-        self.root, found = root, {} if unlabelled else images_by_class(Path(root))
+        self.root, folders = root, {} if unlabelled else class_folders(Path(root))
+        found = {name: _images_in(folder, ignore or ()) for name, folder in folders.items()}
         self.classes = classes or list(found)
         self.num_classes, self.max_megapixels = len(self.classes), max_megapixels
         self.files: list[str] = []
@@ -135,10 +151,8 @@ class ImageFolder:
             self.files += own
             labels += [self.classes.index(name)] * len(own)
         if unlabelled:
-            others: list[str] = []
-            self.files = _images_in(str(root), others)
+            self.files = _images_in(str(root), ignore or ())
             labels = [IGNORED] * len(self.files)
-            _warn_of(others)
         else:
             agree_on_classes(root, self.classes)
         self.labels = numpy.array(labels, "i8")

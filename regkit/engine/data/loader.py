@@ -17,6 +17,7 @@ from regkit.runs import migrations
 from regkit.runtime import collectives, world
 
 _log = logging.getLogger(__name__)
+_HOW_TO_EDIT = "Have the stream itself read regkit.progress(), or give it state_dict."
 
 
 class TrainLoader:
@@ -42,7 +43,18 @@ class TrainLoader:
         self._stream_positions: dict[int, Position] = {}
         self._old_stream_state: Any = None
         self._watches: list[Watch] = []
-        self._has_warned, self._was_edited = rank > 0, False
+        self._has_warned, self._edit = rank > 0, ""
+        self._check_sampler_length()
+
+    def _check_sampler_length(self) -> None:
+        line, length = self._settings.timeline, length_of(self._sampler)
+        if line.counts_epochs and length is not None and self.length:
+            whole_steps = self.length // line.batch_size
+            if length not in (self.length, line.steps_per_epoch, whole_steps):
+                raise UserError(
+                    f"data.sampler has a length of {length:,}, and an epoch is the {self.length:,} "
+                    "samples of data.train. Give the length of the run in trainer.steps."
+                )
 
     @property
     def tokenizer(self) -> Any:
@@ -75,15 +87,14 @@ class TrainLoader:
         if self._reader is None or step == self._step:
             return self._batches
         if self._watches and (edited := self._edited()):
-            self._was_edited = True
+            self._edit = edited[0]
             if self._workers:
                 self._stop_stale_workers(edited[0])
             elif self._stream and self._stream.initial_state is None and not self._has_warned:
                 self._has_warned = True
                 _log.warning(
                     f"{edited[0]} has been changed. A resume reads this stream again without that "
-                    "change, and so may lose its place. Have the stream itself read "
-                    "regkit.progress(), or give it state_dict."
+                    f"change, and is refused if it then gets other samples. {_HOW_TO_EDIT}"
                 )
         if self._items is None:
             self._items = self._read_from(step, self._reader)
@@ -140,16 +151,20 @@ class TrainLoader:
             marks = [loaded.previous_mark, self._stream_positions.get(share, {}).get("mark")]  # type: ignore[call-overload]
             streams.check_workers_agree(stream.fetcher, marks)
         if loaded.has_diverged:
+            fix = f"{streams.HOW_TO_SEED} If its files have changed, restore them."
+            if edit := self._stream_positions[share].get("edit"):
+                fix = f"The run had changed {edit}. {_HOW_TO_EDIT}"
             raise UserError(
                 "data.train yields other samples than it did before the checkpoint, so going on "
-                f"would lose some and repeat others. {streams.HOW_TO_SEED} If its files have "
-                "changed, restore them. To go on regardless, set unrepeatable = True on it, and "
-                "resume with --current-code."
+                f"would lose some and repeat others. {fix} To go on regardless, set "
+                "unrepeatable = True on it, and resume with --current-code."
             )
         self._stream_positions[share] = loaded.position
         if not self._workers:
             self._watches[0].refresh()  # what the stream itself has changed is no edit
-            if self._was_edited:
+            if self._edit and stream.initial_state is None:
+                loaded.position["edit"] = self._edit
+            elif self._edit:
                 loaded.position["mark"] = None  # a resume cannot read this step as it was
 
     def close(self) -> None:

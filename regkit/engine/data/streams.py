@@ -41,6 +41,8 @@ class Position(TypedDict):
     """What `regkit.progress()` said. An extension changes it."""
     draws: NotRequired[str]
     """A fingerprint of the stream's own RNG objects after the step."""
+    edit: NotRequired[str]
+    """The path of an attribute that was changed from outside the stream, up to this step."""
 
 
 def declares(dataset: Any, name: str) -> bool:
@@ -170,7 +172,8 @@ class StepStream(_Stream):
 
     def _start(self) -> Iterator[Any]:
         dataset = self.fetcher.dataset
-        yield from dataset
+        is_from_start = self.next_number < self.shares
+        yield from self._counted(dataset) if is_from_start else dataset
         while True:
             self.passes += 1
             self._tell_epoch()
@@ -187,7 +190,27 @@ class StepStream(_Stream):
                     "data.train has no more samples, and gives none when iterated again. "
                     f"Have __iter__ start over, or train for fewer steps.{fix * (self.shares > 1)}"
                 )
-            yield from itertools.chain(first, samples)
+            yield from self._counted(itertools.chain(first, samples))
+
+    def _counted(self, samples: Iterable[Any]) -> Iterator[Any]:
+        """Yield one whole pass, and refuse a `__len__` that would make epochs of another size."""
+        count, line = 0, timeline.now.timeline
+        for sample in samples:
+            count += 1
+            yield sample
+        if not (count and line and line.counts_epochs and line.epoch_length):
+            return
+        is_by_rank = declares(self.fetcher.dataset, "splits_by_rank")
+        readers = self.shares * (self.layout.processes if is_by_rank else 1)
+        ratio = count * readers / line.epoch_length
+        # A reader sees only its own shards, and those may be uneven.
+        if not (0.99 <= ratio <= 1.01 if readers == 1 else 0.5 < ratio < 1.9):
+            each = f" to each of {readers} readers" * (readers > 1)
+            raise UserError(
+                f"data.train has a __len__ of {line.epoch_length:,} and yields {count:,} samples"
+                f"{each}, so an epoch would not be one pass over it. Have __len__ return the "
+                "samples in the whole stream, or count in trainer.steps."
+            )
 
     def _samples_of(self, number: int, position: int) -> list[Any]:
         size = self.layout.micro_batch_size
