@@ -35,9 +35,10 @@ def check_extension(
     members = list(members_of(scheduler))
     is_single, follows_length = members == [scheduler], getattr(scheduler, "follows_length", None)
     is_cyclic = any(isinstance(each, CyclicLR | CosineAnnealingWarmRestarts) for each in members)
-    # With other batches or data, the earlier total is no longer a number of these steps.
-    planned = replace(timeline, total_steps=steps_done if timeline.data_offset else old_total)
     length, unit = timeline.schedule_length, timeline.scheduler_interval
+    # With other batches or data, the earlier total no longer says how many epochs were planned.
+    is_rebatched = unit == "epoch" and timeline.data_offset
+    planned = replace(timeline, total_steps=steps_done if is_rebatched else old_total)
     if (is_single and follows_length) or is_cyclic or planned.schedule_length >= length:
         return
     rates: list[list[float]] = []

@@ -99,7 +99,8 @@ def _create(
     best = read_parts(checkpoints.folder_for(parent.checkpoints_dir, step))["(progress)"]["best"]
     fork = _plan_start(parent, plan, data.by_content(asked), step, best)
     best = None if "best" in fork.afresh else best
-    if not {"scheduler", "data", "position"} & set(fork.afresh):
+    counts_steps = plan.trainer.steps and plan.trainer.scheduler_interval != "epoch"
+    if "scheduler" not in fork.afresh and (counts_steps or "position" not in fork.afresh):
         changes.refuse_outgrown_schedule(parent, plan, changes.planned_steps(parent, plan))
     for each in {step, best["step"] if best else step}:
         source = checkpoints.folder_for(parent.checkpoints_dir, each)

@@ -6,6 +6,7 @@ from support import add_parts, train, weights
 from torch import nn
 
 import regkit
+from regkit.tools.build_check.check import check_build
 
 load = regkit.InitScheme.load
 
@@ -169,6 +170,24 @@ def test_a_rule_fills_frozen_vectors_and_norms_only_if_it_names_them(selection, 
     from regkit.components.init_schemes import Rule
 
     assert changed_by(Rule(load("normal"), **selection)) == changed
+
+
+def test_check_build_reads_no_values_to_find_norms(project):
+    add_parts(
+        """
+        @regkit.Model.register
+        class Gained(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gain, self.head = nn.Parameter(torch.ones(1, 4)), nn.Linear(4, 3)
+            def forward(self, x):
+                return self.head(x * self.gain)
+        """
+    )
+    keys = "model=gained", "init=normal"
+    findings = check_build("exp.yaml", keys)
+    assert findings.is_whole and not findings.guesses
+    assert weights(train(*keys, "trainer.steps=0"))["gain"].eq(1).all()
 
 
 def test_a_norm_stays_where_the_only_matrix_is_frozen():

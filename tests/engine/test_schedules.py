@@ -106,7 +106,7 @@ def staged(milestone, *stages):
         ("scheduler={_name_:cosine-annealing-lr,T_max:6}", "climb again from step 9"),
         ("scheduler=wave", "climb again from step 10"),
         (staged(2, "linear", "{_name_:cosine-annealing-lr,T_max:6}"), "Raise its"),
-        ("job=own-schedule", "climb again from step 10"),
+        ("job=own-schedule ~scheduler", "climb again from step 10"),
         ("scheduler=line", "below 0"),
         ("scheduler={_name_:cosine,total_steps:8}", "be 0 after step 8"),
         ("scheduler={_name_:one-cycle-lr,max_lr:0.1,total_steps:8}", "ends after step 9"),
@@ -114,7 +114,7 @@ def staged(milestone, *stages):
 )
 def test_an_extension_that_outgrows_the_schedule_is_refused(key, words):
     add_parts(OWN)
-    run = train(EIGHT, key)
+    run = train(EIGHT, *key.split())
     before = run.config, run.metrics, run.status
     with pytest.raises(regkit.UserError, match=words):
         resume(run, "trainer.steps=16")
@@ -142,7 +142,7 @@ def test_an_extension_that_fits_the_schedule_equals_the_longer_run(key):
 def test_each_fix_for_an_outgrown_schedule_works():
     run = train(EIGHT, f"scheduler={FIXED}")
     with pytest.raises(regkit.UserError, match="climb again"):
-        start.fork(run.dir, ["trainer.steps=16"], None, Path("fork"))
+        start.fork(run.dir, ["trainer={steps:16,batch_size:4}"], None, Path("fork"))
     assert not Path("fork").exists()
     fork = start.fork(run.dir, ["trainer={steps:16,check_schedule:false}"], None, Path("fork"))
     assert column(fork.run, "lr")[-1] > 0.009
@@ -204,7 +204,7 @@ def test_a_length_in_steps_is_refused_for_a_scheduler_that_counts_epochs():
 
 def test_a_jobs_own_scheduler_needs_the_interval_too():
     add_parts(OWN)
-    keys = "job=own-schedule", "trainer.epochs=1"
+    keys = "job=own-schedule", "~scheduler", "trainer.epochs=1"
     with pytest.raises(regkit.UserError, match="the job's CosineAnnealingLR may count epochs"):
         train(*keys, out="out")
     assert train(*keys, "trainer.scheduler_interval=step", out="out").status == "finished"
