@@ -5,7 +5,7 @@ import functools
 import json
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -143,10 +143,14 @@ class PartBuilder(Builder):
             return super()._component(replace(component, arguments=arguments))
         return made
 
+    def _postponing_init(self) -> AbstractContextManager[None]:
+        # A run of 0.2.0 or earlier has trained with the draws in another order.
+        return init_unless_loaded(not (self._run and record_of(self._run).freezes_task))
+
     def _optional_or_plain(self, component: Component) -> Any:
         loads = component.kind is kinds.Model and _any_has(component.extras, "loads_weights")
         if loads and not _any_has(component, "builds_without_init"):
-            with init_unless_loaded():
+            with self._postponing_init():
                 return super()._component(component)
         by_default = getattr(component.factory, "optional", False)
         is_optional = component.extras.get("optional", by_default)
@@ -172,7 +176,7 @@ class PartBuilder(Builder):
         is_replaced = is_superseded() or (before is not None and not needs_base)
         defers = _any_has(parts, "loads_weights") and not _any_has(parts[0], "builds_without_init")
         with (
-            init_unless_loaded() if defers else nullcontext(),
+            self._postponing_init() if defers else nullcontext(),
             superseded(is_replaced),
             active.rebuilding(before is not None),
         ):

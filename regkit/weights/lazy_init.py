@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regkit.runtime.patching import patched
 from regkit.runtime.torch_private import dispatch
 from regkit.runtime.torch_private.modules import wrapping_trunc_normal
 
@@ -43,6 +44,11 @@ class _LazyInit(dispatch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.pending: Any = weakref.WeakKeyDictionary()
         self._is_filling = False
+
+    def stop_postponing(self) -> None:
+        for storage in list(self.pending):
+            self.materialize(storage)
+        self._is_filling = True
 
     def postpone(self, tensor: Tensor, fill: Fill, overwrites: bool) -> bool:
         if self._is_filling or (storage := _storage(tensor)) is None:
@@ -114,9 +120,20 @@ def no_init() -> Iterator[None]:
 
 
 @contextmanager
-def init_unless_loaded() -> Iterator[None]:
+def init_unless_loaded(follows_seeds: bool = True) -> Iterator[None]:
     """Whatever is not overwritten inside gets its usual initial values at the end."""
-    with _lazily() as lazy_init:
+    manual_seed = torch.manual_seed
+
+    def seeding(seed: int) -> Any:
+        """A constructor that seeds expects its draws in order, as for a fixed projection."""
+        if follows_seeds:
+            lazy_init.stop_postponing()
+        return manual_seed(seed)
+
+    with (
+        _lazily() as lazy_init,
+        patched(torch, "manual_seed", seeding),
+        patched(torch.random, "manual_seed", seeding),
+    ):
         yield
-    for storage in list(lazy_init.pending):
-        lazy_init.materialize(storage)
+    lazy_init.stop_postponing()

@@ -50,6 +50,17 @@ def test_no_init_draws_nothing_and_restores_torch_after_an_error():
     assert nn.Linear(64, 64).weight.std().item() == pytest.approx(0.072, abs=0.01)
 
 
+def test_a_constructor_that_seeds_gets_the_draws_that_it_expects():
+    def build():
+        torch.manual_seed(0)
+        return nn.Linear(64, 64).weight, torch.randn(4)
+
+    with init_unless_loaded():
+        nn.Linear(64, 64)
+        postponed = build()
+    torch.testing.assert_close(postponed, build(), rtol=0, atol=0)
+
+
 def test_what_is_read_or_not_loaded_gets_its_usual_init():
     torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
     try:
