@@ -5,7 +5,12 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import (
+    CosineAnnealingWarmRestarts,
+    LRScheduler,
+    ReduceLROnPlateau,
+    SequentialLR,
+)
 
 from regkit.kinds.goal import read_metric
 from regkit.kinds.intervals import ASK_FOR_INTERVAL
@@ -18,6 +23,8 @@ from regkit.runtime.torch_private.optim import mark_as_stepped
 _COLLAPSED = 1e-4
 """A rate below this share of its peak trains nothing."""
 _LENGTHS = ("T_max", "total_steps", "total_iters", "t_initial")
+_ADD_ONE = (LRScheduler.step, SequentialLR.step, CosineAnnealingWarmRestarts.step)
+"""The methods that are known to add 1 to `last_epoch`."""
 _IN_STEPS = "If the scheduler's lengths count epochs, set trainer.scheduler_interval=epoch."
 
 
@@ -81,6 +88,8 @@ class Schedulers:
         self._on_metrics = list(filter(watches_metric, schedulers))
         self._on_counts = [each for each in schedulers if each not in self._on_metrics]
         self._steppers = list(map(stepper, self._on_counts))
+        self._counted: list[tuple[Any, int]] = []
+        """Each scheduler that must not be advanced by others, with its count before step 1."""
         for optimizer in self._optimizers.values():
             mark_as_stepped(optimizer)
         self._timeline, self._total_steps, self._steps_collapsed = timeline, timeline.total_steps, 0
@@ -99,11 +108,23 @@ class Schedulers:
                 )
             if trainer.check_schedule:
                 check_lengths(scheduler)
+            if getattr(type(scheduler), "step", None) in _ADD_ONE and hasattr(
+                scheduler, "last_epoch"
+            ):
+                self._counted.append((scheduler, scheduler.last_epoch))
 
     def step(self, number: int) -> dict[str, float]:
         """Returns the rates of the step that has just ended."""
         rates, count = self._rates(), self._timeline.schedule_count
-        for done in range(count(number - 1), count(number)):
+        so_far = count(number - 1)
+        for scheduler, first in self._counted:
+            if scheduler.last_epoch > first + so_far:
+                raise UserError(
+                    f"The job calls step() on its {type(scheduler).__name__}, which the loop "
+                    "advances too. Remove that call. For one advance per epoch, set "
+                    "trainer.scheduler_interval=epoch."
+                )
+        for done in range(so_far, count(number)):
             for advance in self._steppers:
                 advance(done + 1)
         if self._may_warn and rates and 2 * (number - self._steps_collapsed) <= self._total_steps:

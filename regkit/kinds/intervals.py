@@ -7,7 +7,7 @@ from typing import Any
 from regkit.config.check import is_broken
 from regkit.config.component import Component, FromData, nested
 from regkit.config.problems import Key
-from regkit.config.signatures import signature_of
+from regkit.config.signatures import REQUIRED, signature_of
 from regkit.config.tree import Tree
 from regkit.kinds.contracts import Scheduler
 
@@ -42,7 +42,10 @@ def _is_stored(part: Component, tree: Tree) -> bool:
 
 def _is_plateau(factory: Any) -> bool:
     names = (each.__name__ for each in getattr(factory, "__mro__", ()))
-    return any("Plateau" in name for name in names)
+    step = getattr(factory, "step", None)
+    arguments = signature_of(step).arguments.values() if callable(step) else ()
+    required = " ".join(each.name for each in arguments if each.default is REQUIRED)
+    return any("Plateau" in name for name in names) or "metric" in required or "loss" in required
 
 
 def _check_unit(part: Component, trainer: dict[str, Any]) -> Iterator[tuple[Key, str]]:

@@ -82,6 +82,11 @@ OWN = """
     def half_told(optimizer, total_steps: int, warmup_epochs: float = 0.5):
         return told(optimizer, total_steps)
 
+    @regkit.Scheduler.register
+    class Watcher:
+        def __init__(self, optimizer, factor: float = 0.5): ...
+        def step(self, loss): ...
+
     @regkit.Job.register
     def own_schedule(loop, model, data, task, optimizer, length: int = 8):
         scheduler = lr_scheduler.CosineAnnealingLR(optimizer, length or loop.total_steps)
@@ -190,6 +195,7 @@ def test_a_run_in_epochs_has_to_say_what_its_scheduler_counts(key):
         "{_name_:cosine-annealing-lr,T_max:{_from_:trainer.total_steps}}",
         "{_name_:chained-scheduler,schedulers:[cosine,{_name_:constant,warmup_steps:5}]}",
         "told",
+        "watcher",
     ],
 )
 def test_a_scheduler_that_plainly_counts_steps_needs_no_interval(scheduler):
@@ -209,6 +215,24 @@ def test_a_jobs_own_scheduler_needs_the_interval_too():
         train(*keys, out="out")
     assert train(*keys, "trainer.scheduler_interval=step", out="out").status == "finished"
     assert train(*keys, "job.length=0").status == "finished"
+
+
+@pytest.mark.parametrize("key", ["scheduler=constant", f"scheduler={{{STAGES}}}"])
+def test_a_job_that_also_advances_the_scheduler_is_refused(key):
+    add_parts(
+        """
+        @regkit.Job.register
+        def twice(loop, model, data, task, optimizer, scheduler):
+            for step in loop.steps({"model": model, "optimizer": optimizer, "rates": scheduler}):
+                for batch in step:
+                    step.backward(task.step(model, batch))
+                step.update(optimizer)
+                if regkit.progress().ends_epoch:
+                    scheduler.step()
+        """
+    )
+    with pytest.raises(regkit.UserError, match="which the loop advances too"):
+        train("job=twice", key)
 
 
 def test_a_stored_run_without_an_interval_goes_on_and_a_forks_new_scheduler_needs_one():
