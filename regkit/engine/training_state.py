@@ -140,7 +140,9 @@ class TrainingState:
             load_weights(self.model, checkpoints.located(folder, checkpoints.WEIGHTS))
         file = checkpoints.located(folder, checkpoints.STATE)
         packed = Packed.read(file, self.is_sharded, first_dtensor(self.parts.values()))
-        saved = replace(packed, device=None if self.is_sharded else devices.current()).unpack()
+        packed = replace(packed, device=None if self.is_sharded else devices.current())
+        saved = packed.unpack()
+        packed.refuse_undefined_enums()
         del packed
         parts, own = saved["parts"], self._restore_rank(saved["ranks"])
         for row in self.table.rows:

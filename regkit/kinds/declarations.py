@@ -93,6 +93,7 @@ def _near_misses(kind: type, factory: Any) -> dict[str, str]:
                 overlaps = name.lower() in meant or meant in name.lower()
                 is_other_word = "_" not in meant and (name in on_instance or overlaps)
                 is_other_word |= _differ_as_words(name.lower(), meant)
+                is_other_word |= name in on_instance and "def " in signature  # as in id_column
                 if not is_other_word and (
                     not is_method or "def " in signature or "Callable" in signature
                 ):

@@ -193,6 +193,16 @@ class Packed:
             return classes.instance(self._classes[reference], self._restore(content[1]))
         return _FROM_TEXT[tag](content)
 
+    def refuse_undefined_enums(self) -> None:
+        """Call this after `unpack`. A member's plain value would silently equal no member."""
+        for (base, module, name), found in self._classes.items():
+            if base == "Enum" and found is None:
+                raise UserError(
+                    f"The checkpoint holds a member of the enum {name}, which {module} does not "
+                    "define now. Define it there, at the top level of a file that is imported "
+                    "before the first step, and resume with --current-code."
+                )
+
     def _restore_tensor(self, tag: str, content: Any, node: dict[str, Any]) -> Tensor:
         if tag == "sparse":
             tensor = sparse.from_parts(content[0], self._restore(content[1]))

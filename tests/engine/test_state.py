@@ -422,3 +422,24 @@ def test_load_model_leaves_the_callers_object_alone():
     assert loaded[0] is not held
     assert not held.weight.any()
     assert loaded[0].weight.equal(weights(run)["0.weight"])
+
+
+def test_a_resume_refuses_the_member_of_an_enum_that_is_gone():
+    add_parts(
+        """
+        import enum
+
+        Stage = enum.Enum("Stage", "WARM MAIN")
+
+        @regkit.Hook.register
+        class Staged:
+            def before_update(self, step): ...
+            def state_dict(self): return {"stage": Stage.MAIN}
+            def load_state_dict(self, state): assert state["stage"] is Stage.MAIN
+        """
+    )
+    run = train("hooks.staged=true", "trainer.steps=1")
+    assert resume(run, "trainer.steps=2").step == 2
+    Path("parts.py").write_text(Path("parts.py").read_text().replace('Enum("Stage"', 'Enum("Era"'))
+    output = cli("resume", run.dir, "trainer.steps=3", "--current-code", expect=2)
+    assert "a member of the enum Stage" in output

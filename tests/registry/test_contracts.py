@@ -169,6 +169,7 @@ def test_ordinary_names_are_no_near_misses():
 
         def __init__(self):
             self.encoder = self.decoder = self.seed = self.tokenize = self.contexts = None
+            self.id_column = "id"
 
         def __setitem__(self, index, value): ...
 
