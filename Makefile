@@ -6,8 +6,10 @@ ECOSYSTEM ?= .venv-ecosystem
 FAULTS ?= 200
 SEED ?= 0
 SEQUENCES ?= 100
+PROGRAMS ?= 1000
 DEVICE ?= cuda
 MANY_PROCESSES := tests/sequences tests/launchers tests/exact tests/large tests/engine/test_fsdp.py tests/tools/test_verify.py
+MANY_PROCESSES += tests/programs tests/engine/test_cut_batches.py
 MANY_PROCESSES += tests/engine/test_attributes.py tests/engine/test_held_generators.py tests/lifecycle/test_source_run.py
 LIBRARIES := tests/language tests/components/hf tests/components/test_lightning.py tests/config/test_hydra_project.py
 BIN := $(VENV)/bin
@@ -15,7 +17,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-sequences test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
+.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-sequences test-programs test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -26,7 +28,7 @@ test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES) $(LIBRARIES))
 
 # Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models, `regkit verify`, a few
-# generated sequences, and the state that resumes and readers of a run get.
+# generated sequences and programs, and the state that resumes and readers of a run get.
 test-processes: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(MANY_PROCESSES)
 
@@ -41,6 +43,10 @@ test-pairs: setup
 # Generated sequences of commands and faults. SEQUENCES=20 SEED=1 for another number or others.
 test-sequences: setup
 	SEED=$(SEED) SEQUENCES=$(SEQUENCES) $(BIN)/pytest -q -s tests/sequences
+
+# Generated programs, each held to a hand-written loop. PROGRAMS=100 SEED=1 for fewer or others.
+test-programs: setup
+	SEED=$(SEED) PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 --dist worksteal tests/programs
 
 # Input just below each limit, which is slow by its nature.
 test-limits: setup

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -138,15 +138,18 @@ class Classification(WithMetricObjects):
     A batch may also be a mapping with `labels`, whose other entries go to the model by name.
     `metrics` maps names to torchmetrics-style objects, which get probabilities and labels during
     evaluation: `{auroc: {_name_: "torchmetrics:AUROC", task: multiclass, num_classes: 10}}`.
+    `class_weights` has each class's weight in the loss, in the order of their labels.
     """
 
     def __init__(
         self,
         label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0,
         metrics: dict[str, Any] | None = None,
+        class_weights: list[NonNegativeFloat] | None = None,
     ) -> None:
         super().__init__(metrics)
         self.label_smoothing = label_smoothing
+        self.class_weights = None if class_weights is None else torch.tensor(class_weights).float()
 
     def step(self, model: nn.Module, batch: Any) -> Output:
         if type(batch) is not list and isinstance(batch, Mapping):
@@ -163,12 +166,23 @@ class Classification(WithMetricObjects):
                 f"{list(labels.shape)}. The task 'classification' needs the classes on dimension "
                 "1, so let the model return logits.movedim(-1, 1)."
             )
-        loss = functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        if (weights := self.class_weights) is not None and len(weights) != logits.shape[1]:
+            raise UserError(
+                f"task.class_weights has {len(weights)} weights, and the model scores "
+                f"{logits.shape[1]} classes. Give one for each."
+            )
+        scores = logits if weights is None else logits.to(weights.dtype)
+        loss = functional.cross_entropy(
+            scores, labels, weights, label_smoothing=self.label_smoothing
+        )
         classes = labels.argmax(1) if soft else labels
         accuracy, count = accuracy_of(logits, classes)
         metrics: dict[str, Any] = {"accuracy": accuracy}
         if self.metrics and not model.training:
             metrics |= self._updated_with_classes(logits, classes)
+        if weights is not None and not soft:  # torch has divided by the labels' total weight
+            metrics["accuracy"] = accuracy, count
+            count = (weights[labels.clamp(min=0)] * (labels != IGNORED)).sum()
         # torch's cross-entropy gives an ignored label a gradient of 0, even if all are ignored.
         return Output(loss, count, metrics, finite_when_empty=True)
 

@@ -1,9 +1,11 @@
 """Runs a task over the validation or test data, or to predict, counting each sample once."""
 
 import copy
+import functools
+import logging
 import math
 import sys
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 
 from regkit.engine import columns
+from regkit.engine.carried_state import carries_state
 from regkit.engine.data.fetching import (
     EvalLayout,
     EvalReader,
@@ -30,7 +33,7 @@ from regkit.engine.data.streams import (
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import holdings_of, is_metric, modules_held_by
 from regkit.engine.hooks import as_context
-from regkit.engine.means import WeightedMeans, as_output, in_fixed_order, means_of
+from regkit.engine.means import WeightedMeans, in_fixed_order, means_of, weighed
 from regkit.engine.modes import forward_side_effects_undone, in_eval_mode
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy
@@ -38,6 +41,7 @@ from regkit.kinds.logged import collecting, log, prefixed
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import heartbeat
+from regkit.runtime.torch_private.losses import noting_targets
 
 _UNEVEN = (
     "The task calls a collective in an evaluation batch that the other ranks have no partner for, "
@@ -75,6 +79,8 @@ class Evaluator:
         self._model: Any = None
         self._stream_starts: dict[str, Any] = {}
         self._objects: list[Any] = []
+        self._is_in_order: dict[str, bool] = {}
+        """By dataset, whether the task needs its batches in order, and so on one rank."""
 
     def start(self, model: Any, task: Any) -> None:
         """Once the job has said what to evaluate. Without a task, nothing is."""
@@ -105,6 +111,29 @@ class Evaluator:
         around = getattr(self.task, "around_pass", None)
         return as_context(around)(name) if around else nullcontext()
 
+    def _test_order(self, fetcher: Fetcher, forward: Callable[[Any, int], Any]) -> None:
+        """Find out once whether the ranks may take turns at this dataset's batches."""
+        settings, is_shared = self._settings, not declares(fetcher.dataset, "splits_by_rank")
+        if world.current().size == 1 or fetcher.name in self._is_in_order or not is_shared:
+            return
+
+        def trial(batch: Any, size: int, number: int) -> Any:
+            settings.seed_rngs("eval", fetcher.name, number)
+            with self._strategy.autocast():
+                return forward(self._strategy.place(batch), size)
+
+        holders = {"model": self._model, "task": self.task}
+        self._is_in_order[fetcher.name] = carries_state(holders, fetcher, self._batch_size, trial)
+        if self._is_in_order[fetcher.name] and world.current().rank == 0:
+            logging.getLogger(__name__).warning(
+                f"Each batch of {fetcher.label} depends on the one before, so one process goes "
+                "through them all, which takes longer."
+            )
+
+    @property
+    def _batch_size(self) -> int:
+        return self._settings.trainer.eval_batch_size or self._settings.layout.micro_batch_size
+
     def _reader(
         self, fetcher: Fetcher, together: bool, limit: int | None
     ) -> tuple[Reader, EvalLayout]:
@@ -112,6 +141,9 @@ class Evaluator:
         usual = trainer.batch_size if together else self._settings.layout.micro_batch_size
         chunk_size = trainer.eval_batch_size or usual
         layout = EvalLayout(chunk_size, limit, here.rank, here.size, together)
+        if self._is_in_order.get(fetcher.name):  # in the batches that one process would have
+            size = trainer.eval_batch_size or trainer.micro_batch_size or trainer.batch_size
+            layout = replace(layout, chunk_size=size, rank=0, ranks=1)
         if not is_stream(fetcher.dataset):
             return EvalReader(fetcher, layout), layout
         if self._stream_starts.get(fetcher.name) is not None:
@@ -129,7 +161,9 @@ class Evaluator:
         (first, stride), workers = layout.first_and_stride, self._settings.trainer.workers
         if any(declares(reader.fetcher.dataset, n) for n in ("splits_by_worker", "unrepeatable")):
             workers = min(workers, 1)  # so that each sample counts once, in one order
-        return read_ahead(reader, range(first, sys.maxsize, stride), workers, self._settings.device)
+        is_idle = self._is_in_order.get(reader.fetcher.name) and world.current().rank > 0
+        numbers = range(first, 0 if is_idle else sys.maxsize, stride)
+        return read_ahead(reader, numbers, 0 if is_idle else workers, self._settings.device)
 
     @torch.no_grad()
     def predict(self, fetcher: Fetcher, targets: Mapping[str, Any]) -> Iterator[columns.Columns]:
@@ -139,6 +173,9 @@ class Evaluator:
                 f"{fetcher.label} splits itself by rank, so its order depends on the number of "
                 "processes. Predict on one."
             )
+        predict = functools.partial(columns.predict, self.task, self._model, targets=targets)
+        with self._task_in_eval_mode():
+            self._test_order(fetcher, predict)
         reader, layout = self._reader(fetcher, together=False, limit=None)
         in_step, marks = self._strategy.forward_is_collective, set()
         with closing(self._read(reader, layout)) as items, self._task_in_eval_mode():
@@ -179,10 +216,12 @@ class Evaluator:
     def _evaluate(self, fetcher: Fetcher) -> dict[str, float]:
         settings, first_samples = self._settings, set()
         means = WeightedMeans(settings.trainer.exact)
-        together = getattr(self.task, "whole_batch", False)
+        if not (together := getattr(self.task, "whole_batch", False)):
+            self._test_order(fetcher, lambda batch, _: self.task.step(self._model, batch))
         reader, layout = self._reader(fetcher, together, settings.trainer.eval_samples)
         in_step = self._strategy.forward_is_collective
         even_chunks = sys.maxsize if in_step or means.is_exact else _even_chunks(fetcher, layout)
+        even_chunks *= not self._is_in_order.get(fetcher.name)
         objects = filter(is_metric, holdings_of("task", self.task).values())
         self._objects += [each for each in objects if id(each) not in map(id, self._objects)]
         self._reset_objects()
@@ -203,9 +242,8 @@ class Evaluator:
                 ):
                     result = self._forward(batch, loaded)
                 if result is not None or not hasattr(self.task, "around_pass"):
-                    output = as_output(result)
-                    weight = loaded.size if output.weight is None else output.weight
-                    means.add_output(fetcher.name, output, weight)
+                    output, weight = weighed(result, loaded.size, settings.trainer.batch_size)
+                    means.add_output(fetcher.name, output, weight, loaded.size)
                 devices.run_recorded(settings.device)
         # Or the gather would pair with a collective that another rank's task still calls.
         collectives.barrier()
@@ -221,7 +259,9 @@ class Evaluator:
 
     def _forward(self, batch: Any, loaded: Loaded) -> Any:
         alone = collectives.alone() if loaded.alone else nullcontext()
-        with alone, self._strategy.autocast(), _explaining_no_grad():
+        # The ranks may each have the mean over all their samples, which counts only once.
+        noting = nullcontext() if getattr(self.task, "whole_batch", False) else noting_targets()
+        with alone, noting, self._strategy.autocast(), _explaining_no_grad():
             return self.task.step(self._model, batch)
 
     def _padded(self, items: Iterator[Loaded]) -> Iterator[Loaded]:

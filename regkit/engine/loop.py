@@ -69,6 +69,8 @@ class Loop:
         self._requests_after_update = self._job_may_draw = True
         steps = max(1, min(_BAD_LOSSES_IN_A_ROW, self.total_steps))
         self._recent_losses: deque[Sequence[tuple[Any, Any]]] = deque(maxlen=steps)
+        self.before_training: Callable[[], None] | None = None
+        """Not public. It is called with the state restored, if steps are left."""
         self.current_step: int | None = None
         """Not public. The step under way, or else the last; None until the state is restored."""
 
@@ -162,6 +164,9 @@ class Loop:
         self._metrics.watch_weights(strategy.modules, parameters_of(optimizers))
         for optimizer in filter(has_modes, optimizers):
             optimizer.train()
+        if self.before_training and not progress.is_done(self.total_steps):
+            self.current_step = progress.step if was_resumed else None  # its folder has changed
+            self.before_training()
         self.current_step = progress.step
         self._metrics.start(progress, was_resumed)
         self._loader.start(progress.step)

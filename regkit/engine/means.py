@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -12,6 +13,7 @@ from regkit.engine.exact.metric_objects import mark_as_logged, stop_syncing
 from regkit.kinds.records import Output
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
+from regkit.runtime.torch_private.losses import denominator_of
 
 Sums = dict[str, tuple[Any, Any]]
 """A weighted sum and its weight: floats, or under `trainer.exact` fractions."""
@@ -33,6 +35,22 @@ def as_output(result: Any) -> Output:
     if output.weight is not None and is_on_host(output.weight) and not output.weight >= 0:
         raise UserError(f"Output.weight is {output.weight}. It is a count, so 0 or more.")
     return output
+
+
+def weighed(result: Any, samples: int, batch_size: int) -> tuple[Output, float | Tensor]:
+    """Return the output for so many samples with its loss as a mean, and that mean's weight."""
+    output = as_output(result)
+    if output.reduction == "sum":
+        return replace(output, loss=output.loss * (batch_size / samples)), samples
+    if output.reduction != "mean":
+        raise UserError(f"Output.reduction is {output.reduction!r}. Choices: mean, sum.")
+    if output.weight is not None:
+        return output, output.weight
+    if (count := denominator_of(output.loss)) is None:
+        return output, samples
+    weight = count.item() if isinstance(count, Tensor) and is_on_host(count) else count
+    # torch gives an ignored label a gradient of 0, even if all are ignored.
+    return replace(output, finite_when_empty=True), weight
 
 
 def is_on_host(value: float | Tensor) -> bool:
@@ -74,9 +92,11 @@ class WeightedMeans:
         """A value from outside the batches, which any number of ranks may each add."""
         self.add(_SHARED + name if self.is_exact else name, value, weight)
 
-    def add_output(self, prefix: str, output: Output, weight: Any) -> None:
-        self.add(f"{prefix}/loss", output.loss.detach(), weight)
-        for name, value in output.metrics.items():
+    def add_output(self, prefix: str, output: Output, loss_weight: Any, samples: int) -> None:
+        self.add(f"{prefix}/loss", output.loss.detach(), loss_weight)
+        usual = samples if output.weight is None else output.weight
+        for name, each in output.metrics.items():
+            value, weight = each if type(each) is tuple and len(each) == 2 else (each, usual)
             if type(value) is float:
                 self.add(f"{prefix}/{name}", value, weight)
             elif isinstance(value, Tensor):

@@ -121,12 +121,7 @@ class _Writes(dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.inplace_view not in func.tags:
-            for position, argument in enumerate(dispatch.schema_of(func).arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    value = args[position] if position < len(args) else kwargs.get(argument.name)
-                    tensors = [t for t in dispatch.tree_leaves(value) if isinstance(t, Tensor)]
-                    self._written += [(tensor, tensor.clone()) for tensor in tensors]
+        self._written += [(each, each.clone()) for each in dispatch.written_by(func, args, kwargs)]
         return func(*args, **kwargs)
 
     @torch.no_grad()

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,13 +15,30 @@ from regkit.engine import diagnosis
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.flags import FlagExchange
 from regkit.engine.hooks import Hooks
-from regkit.engine.means import WeightedMeans, as_output
+from regkit.engine.means import WeightedMeans, is_on_host, weighed
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies.base import Strategy
+from regkit.engine.strategies.base import Strategy, Weight
 from regkit.kinds.logged import log
 from regkit.kinds.records import Output, Requests, Step
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
+from regkit.runtime.seeding import global_states
+from regkit.runtime.torch_private.losses import noting_targets
+
+_UNCUT = nullcontext()
+_CUT_SHORT = (
+    "step.update() comes before the last of this process's {} micro-batches, so the update would "
+    "depend on how the batch is cut. Move it below `for batch in step`, and let that loop finish."
+)
+_OUTSIDE = (
+    "step.backward is called more than once after `for batch in step`, so regkit cannot tell which "
+    "micro-batch each loss is from. Call it inside that loop, or once with the step's whole loss."
+)
+_SAME_DRAWS = (
+    "All processes have drawn the same random numbers and computed the same loss, so all but one "
+    "are wasted. Draw, and call step.backward, inside `for _ in step:`, which gives each "
+    "micro-batch its own numbers."
+)
 
 
 class JobStep(Step):
@@ -46,7 +63,12 @@ class JobStep(Step):
         self._job_may_draw = job_may_draw
         self._passes = self._updates = 0
         self._is_last_micro_batch = self._has_skipped = False
-        self._losses_left = math.inf
+        self._position: int | None = None
+        """The micro-batch that the job is working on."""
+        self._weights: dict[int | None, Weight] = {}
+        """By micro-batch, the weight of its first loss in this update. None is all of them."""
+        self._logged: dict[tuple[str, int | None], Weight] = {}
+        self._is_cut_short = False
         self._updating: Sequence[Any] = strategy.optimizers
         self._closure: Callable[[], None] | None = None
         self._probe: Probe | None = None
@@ -59,36 +81,59 @@ class JobStep(Step):
         """
         batches, positions = self._load(), self._loader.positions
         self._passes += 1
-        with self._strategy.around_pass():
-            for position, batch in zip(positions, batches, strict=True):
-                self._is_last_micro_batch, self._losses_left = position == positions[-1], 1
-                self._settings.seed_rngs("model", self.number, self._passes, position)
-                if self._probe:
-                    self._probe.begin(position, batch)
-                with self._strategy.around_micro_batch(position):
-                    yield self._strategy.place(batch)
-        self._is_last_micro_batch, self._losses_left = False, math.inf
+        is_cut = self._settings.layout.count > 1
+        try:
+            with self._strategy.around_pass(), noting_targets() if is_cut else _UNCUT:
+                for position, batch in zip(positions, batches, strict=True):
+                    self._position, self._is_last_micro_batch = position, position == positions[-1]
+                    self._is_cut_short &= not self._is_last_micro_batch
+                    self._settings.seed_rngs("model", self.number, self._passes, position)
+                    if self._probe:
+                        self._probe.begin(position, batch)
+                    with self._strategy.around_micro_batch(position):
+                        yield self._strategy.place(batch)
+        finally:
+            self._position, self._is_last_micro_batch = None, False
         if self._job_may_draw:
             self._settings.seed_rngs(self.number, "after pass", self._passes)
 
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
-        """Add a micro-batch's loss to the next update, and log it as `train/<name>/loss`."""
-        output = as_output(result)
+        """Add a micro-batch's loss to the next update, and log it as `train/<name>/loss`.
+
+        Several losses of one micro-batch add up. A loss outside `for batch in step` counts once.
+        """
+        layout, position = self._settings.layout, self._position
+        samples = layout.micro_batch_size * (len(self._loader.positions) if position is None else 1)
+        output, weight = weighed(result, samples, layout.batch_size)
         if self._probe:
             self._probe.see_loss(output.loss)
         if self._is_diagnosing:  # the probe only watches, so nothing is reduced or logged
             with self._strategy.autocast(False):
                 output.loss.backward()
             return
-        if (left := self._losses_left - 1) < 0:
-            self._settings.warn_once(
-                "step.backward is called twice for one micro-batch, so the update follows the mean "
-                "of the two losses. For their sum, add them and call it once."
-            )
-        self._losses_left = left
-        weight = self._settings.layout.micro_batch_size if output.weight is None else output.weight
-        self._means.add_output(f"train/{name}" if name else "train", output, weight)
-        self._strategy.backward(output, weight, self._is_last_micro_batch)
+        prefix = f"train/{name}" if name else "train"
+        if (prefix, position) in self._logged:  # the logged loss adds up too
+            self._means.add(f"{prefix}/loss", 0.0, -(weight := self._logged[prefix, position]))
+        self._logged[prefix, position] = weight
+        self._means.add_output(prefix, output, weight, samples)
+        counted = self._counted_weight() if self._weights else None
+        if counted is None or (is_on_host(counted) and not counted):
+            counted, self._weights[position] = None, weight
+        self._is_cut_short |= position is not None and not self._is_last_micro_batch
+        self._strategy.backward(
+            output, weight if counted is None else counted, self._is_last_micro_batch
+        )
+        if counted is not None:
+            self._strategy.discount(counted)
+
+    def _counted_weight(self) -> Weight | None:
+        """Return the weight with which this loss's samples already count in the update."""
+        weights, count = self._weights, len(self._loader.positions)
+        if self._position is not None:
+            return weights[None] / count if None in weights else weights.get(self._position)
+        if None in weights and self._passes and count > 1 and self._loader.has_data:
+            raise UserError(_OUTSIDE)
+        return sum(weights.values())
 
     def update(self, *optimizers: Any, closure: Callable[[], None] | None = None) -> None:
         """Average the gradients, run `before_update`, clip, step, and drop all gradients.
@@ -98,13 +143,17 @@ class JobStep(Step):
         strategy, requests = self._strategy, self._requests
         if not optimizers or any(each not in strategy.optimizers for each in optimizers):
             raise UserError("update() takes optimizers that are in loop.steps(state={...}).")
+        if self._is_cut_short:
+            raise UserError(_CUT_SHORT.format(len(self._loader.positions)))
         has_peers = self._settings.layout.processes > 1
+        if has_peers and self.number == 1 and not (self._loader.has_data or self._updates):
+            self._refuse_same_draws()
         if has_peers and not self._hooks.see_update:
             self._flags.send(in_update=True)  # nothing can ask to skip from here on
-        strategy.reduce_gradients(optimizers)
+        self._reduce(optimizers)
 
         self.optimizer, self._updating, self._closure = optimizers[0], optimizers, closure
-        self._updates, self._losses_left = self._updates + 1, self._losses_left + 1
+        self._updates += 1
         self._settings.seed_rngs(self.number, "update", self._updates)
         self._hooks.before_update(self)
         strategy.check_param_groups()
@@ -122,6 +171,20 @@ class JobStep(Step):
                 else:
                     strategy.step(optimizer)
         strategy.end_update()
+
+    def _reduce(self, optimizers: Sequence[Any]) -> None:
+        self._strategy.reduce_gradients(optimizers)
+        self._weights, self._logged = {}, {}
+
+    def _refuse_same_draws(self) -> None:
+        """Outside a micro-batch, all ranks have the same seeds."""
+        states = global_states(self._settings.device)
+        losses = [float(loss) for loss, _ in self._strategy.pending_losses]
+        self._settings.seed_rngs(self.number, "start")
+        has_drawn = not self._passes and states != global_states(self._settings.device)
+        own = has_drawn, states, losses
+        if all(each == own for each in collectives.gather(own)) and has_drawn:
+            raise UserError(_SAME_DRAWS)
 
     def _load(self) -> list[Any]:
         return self._loader.micro_batches(self.number)
@@ -148,7 +211,7 @@ class JobStep(Step):
             if calls:  # the first time, the gradients are already there
                 strategy.zero_grad()
                 self._repeat_pass(closure)
-                strategy.reduce_gradients([optimizer])
+                self._reduce([optimizer])
                 self._clip([optimizer])
             calls += 1
             return strategy.loss

@@ -280,6 +280,11 @@ class PartBuilder(Builder):
     def fetchers(self) -> dict[str, Fetcher]:
         return {name: self.fetcher(name, dataset) for name, dataset in self.datasets()}
 
+    def training_data(self) -> tuple[Fetcher, Any]:
+        """Return a fetcher of data.train, and a sampler unless that is a stream."""
+        sampler = None if is_stream(self.data.train) else self.part("data", "sampler")
+        return self.fetcher("train", self.data.train), sampler
+
     def fetcher(self, name: str, dataset: Any) -> Fetcher:
         key = ("data", *name.split("/", 1))
         within = [made for part, made in self._built if part.key[: len(key)] == key] or [dataset]

@@ -6,6 +6,8 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from regkit.components.hf.model import generation_configs
 from regkit.config import environment, secrets
 from regkit.config.compose import shipped_defaults
@@ -19,11 +21,13 @@ from regkit.engine.hooks import Hooks
 from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
+from regkit.engine.split_check import SplitCheck
 from regkit.engine.strategies.base import Strategy
 from regkit.experiment import data_fingerprints, inputs, script_parts
 from regkit.experiment.assembly import Parts, assemble, enter_device
-from regkit.experiment.builder import PartBuilder
+from regkit.experiment.builder import PartBuilder, is_built_in
 from regkit.experiment.prediction import predict_to_file
+from regkit.experiment.rehearsal import rehearse
 from regkit.experiment.run import Run
 from regkit.experiment.source_run import (
     check_built_data,
@@ -100,6 +104,8 @@ class Experiment:
             stack.enter_context(timeline.at(builder.timeline))
             heartbeat.is_training = takes_steps(job)
 
+            test_task = self._test_split(plan, builder, device)
+
             def strategy_for(task: Any) -> Strategy:
                 if trainer.exact:
                     datasets = {f"data.{n.replace('/', '.')}": d for n, d in builder.datasets()}
@@ -118,9 +124,29 @@ class Experiment:
             )
             if here.rank == 0:
                 pin_base(parts.model)
-            self._run_job(plan, builder, parts, is_timed)
+            self._run_job(plan, builder, parts, is_timed, test_task)
 
-    def _run_job(self, plan: Plan, builder: PartBuilder, parts: Parts, is_timed: bool) -> None:
+    def _test_split(self, plan: Plan, builder: PartBuilder, device: torch.device) -> bool:
+        """Test the loss of a job of the user's. Return whether the task's is still to be tested."""
+        job, trainer = plan.parts["job"], plan.trainer
+        if not takes_steps(job) or builder.data.train is None or trainer.loss_per_micro_batch:
+            return False
+        settings = self._settings(plan, builder, None, {})
+        has_passed = record_of(self.run).splits_into == settings.layout.micro_batch_size
+        if settings.layout.count == 1 or device.type == "xla" or collectives.broadcast(has_passed):
+            return False
+        if is_built_in(job) or strategy_class(trainer, device.type).is_sharded:
+            return "task" in plan.job_asks_for
+        self._record_split(rehearse(plan, settings), settings)
+        return False
+
+    def _record_split(self, has_passed: bool, settings: RunSettings) -> None:
+        if has_passed and world.current().rank == 0:
+            RunJson(self.run.dir).set_splits_into(settings.layout.micro_batch_size)
+
+    def _run_job(
+        self, plan: Plan, builder: PartBuilder, parts: Parts, is_timed: bool, test_task: bool
+    ) -> None:
         strategy, settings = parts.strategy, parts.strategy.settings
         is_main, fetchers = world.current().rank == 0, builder.fetchers()
         train = fetchers.pop("train", None)
@@ -135,6 +161,11 @@ class Experiment:
         )
         hooks = Hooks(list(parts.hooks.values()))
         loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
+        if test_task and train:
+            holders, check = parts.holders | {"model": parts.model}, SplitCheck(strategy)
+            loop.before_training = lambda: self._record_split(
+                check.run_task(holders, train, loader.sampler), settings
+            )
         work = builder.job(
             plan, parts.trained, run=self.run, loop=loop, task=parts.task, model=parts.model
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,12 +17,16 @@ class Output:
     loss: Tensor
     """A mean over this micro-batch."""
     weight: float | Tensor | None = None
-    """How many things it is a mean over, such as tokens. By default, the samples."""
+    """How many things it is a mean over, such as tokens. By default, the samples; for the result
+    of torch's `cross_entropy` or `nll_loss`, what that has divided by."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    """Means with the same weight, or objects with `compute()` and `reset()`."""
+    """Means over `weight` or else over the samples, pairs of a mean and its own weight, or objects
+    with `compute()` and `reset()`."""
     finite_when_empty: bool = False
     """Even at a weight of 0 the gradients are finite, as for a sum over a clamped count. On an
     accelerator, that saves masking them for a weight that is a tensor."""
+    reduction: Literal["mean", "sum"] = "mean"
+    """With `sum`, the loss is a sum over the samples, and micro-batches and ranks add up."""
 
 
 @dataclass

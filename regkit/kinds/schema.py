@@ -167,6 +167,9 @@ class TrainerConfig(Section):
     check_schedule: bool = True
     """Refuse an extension in which the learning rate would climb again or stay at 0, and a `wsd`
     whose decay does not fit the run."""
+    loss_per_micro_batch: bool = False
+    """Accept a loss that gives another update when the batch is cut, such as one with negatives
+    from each micro-batch alone."""
 
     def __post_init__(self) -> None:
         if self.exact:  # or the threads would follow from the cores that each process gets

@@ -40,7 +40,7 @@ from regkit.runtime import captured_output, world
 from regkit.runtime.seeding import generators_restored
 
 _HOW_THE_TRAINER_RUNS = (
-    *("workers", "max_time", "check_finite", "check_schedule"),
+    *("workers", "max_time", "check_finite", "check_schedule", "loss_per_micro_batch"),
     *("checkpoint_every", "checkpoint_format", "keep_last", "keep_every"),
 )
 _LOCATIONS = {"source", "tokenizer", "files"}

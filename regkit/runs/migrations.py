@@ -62,6 +62,8 @@ class RunRecord:
     """None if it is unknown, since version 0.1 did not record it."""
     started_from: Json = field(default_factory=dict)
     generation: Json = field(default_factory=dict)
+    splits_into: int | None = None
+    """The micro-batch size for which the loss has passed the test that it splits."""
 
     checkpoint: int | None = None
     best: Json | None = None

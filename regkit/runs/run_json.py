@@ -203,6 +203,10 @@ class RunJson:
             attempt["git"] = record.git
         return record.attempts
 
+    def set_splits_into(self, micro_batch_size: int) -> None:
+        with self._editing() as record:
+            record.splits_into = micro_batch_size
+
     def use_sharded_format(self) -> None:
         with self._editing() as record:
             record.format = SHARDED_FORMAT
@@ -269,6 +273,7 @@ class RunJson:
             if len(record.attempts) == len(before.attempts):
                 vars(record).update(vars(before))
             record.changes, record.git = before.changes, before.git
+            record.total_steps = before.total_steps
 
 
 def _close_abandoned_attempt(record: RunRecord) -> None:

@@ -1,6 +1,7 @@
 """Seeds the global generators from a key, so that no draw depends on what ran before it."""
 
 import hashlib
+import pickle
 import random
 import struct
 from collections.abc import Iterator
@@ -32,6 +33,15 @@ def seed_all(device: torch.device | None, *key: int | str) -> None:
     torch.default_generator.manual_seed(for_torch)
     if device is not None and device.type != "cpu":
         module_of(device).manual_seed(for_torch)
+
+
+def global_states(device: torch.device) -> bytes:
+    """Return a hash of the global generators, which changes with any draw."""
+    tensors = [torch.get_rng_state()]
+    if device.type in ("cuda", "mps"):
+        tensors.append(module_of(device).get_rng_state())
+    states = random.getstate(), numpy.random.get_state(), [each.tolist() for each in tensors]
+    return hashlib.blake2b(pickle.dumps(states)).digest()
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from regkit.engine.step import JobStep
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import check_experiment
 from regkit.kinds.records import Data
+from regkit.kinds.schema import TrainerConfig
 from regkit.launchers import forkserver
 from regkit.registry.errors import UserError
 from regkit.runs.comparison import first_unequal
@@ -55,6 +56,11 @@ _CADENCE_HINT = (
 _RANK_HINT = _SAME_BATCHES + (
     "something depends on the rank or on the other micro-batches, or rounding has grown this large."
 )
+_CUT_HINT = (
+    "The loss is no mean over samples, or it needs samples from the other ranks. Give its Output a "
+    'weight or reduction="sum", or gather with regkit.dist.gather_tensor under whole_batch.'
+)
+_GRADIENTS = "regkit.tools.gradient_trace:GradientTrace"
 _EXACT_HINT = _SAME_BATCHES + (
     "something depends on the rank, or carries over from one micro-batch to the next."
 )
@@ -97,6 +103,7 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
     config["trainer"] |= {"micro_batch_size": None if whole_batch else micro, "workers": 0}
     # One thread each, because two processes would otherwise have fewer than one.
     config["trainer"] |= {"threads": 1, "max_time": None, "checkpoint_every": None}
+    config["trainer"]["loss_per_micro_batch"] = True  # which has a comparison of its own
     samples = _EVAL_BATCHES * (trainer.eval_batch_size or trainer.batch_size)
     config["trainer"] |= {
         "eval_every": 2,
@@ -131,6 +138,12 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
             yield _compare("0 against 2 workers", unbroken, with_workers, _WORKER_HINT)
         if plan.data["val"] is not None:
             yield _compare_cadences(runs, unbroken)
+        # Two micro-batches per step, because a + b equals b + a exactly. With more,
+        # Adam can blow rounding up to a false alarm.
+        micro = micro or trainer.batch_size
+        pair = [f"trainer.batch_size={2 * micro}", f"trainer.micro_batch_size={micro}"]
+        if plan.data["train"] is not None:
+            yield _compare_with_uncut(runs, trainer, pair)
         if trainer.exact:
             yield from _compare_exact(runs, unbroken, trainer.device, stops)
             return
@@ -139,10 +152,6 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
             reason = "with whole_batch, the micro-batch size follows the number of processes"
             yield Finding(title, "skipped", reason)
             return
-        # Two micro-batches per step, because a + b equals b + a exactly. With more,
-        # Adam can blow rounding up to a false alarm.
-        micro = micro or trainer.batch_size
-        pair = [f"trainer.batch_size={2 * micro}", f"trainer.micro_batch_size={micro}"]
         on_cpu = _on_cpu_unless_there_are(2, trainer.device)
         is_as_before = 2 * micro == trainer.batch_size and not on_cpu
         one = unbroken if is_as_before else runs.trace("one", *pair, *on_cpu)
@@ -160,6 +169,34 @@ def _compare_cadences(runs: "_Runs", often: _Result) -> Finding:
     if rates[0] != rates[1]:
         return Finding(title, "skipped", "the learning rate or the run's length follows a metric")
     return _compare(title, replace(often, rows=[]), replace(once, rows=[]), _CADENCE_HINT)
+
+
+def _compare_with_uncut(runs: "_Runs", trainer: TrainerConfig, pair: list[str]) -> Finding:
+    title = "the uncut batch against its halves on 2 processes"
+    if trainer.loss_per_micro_batch:
+        return Finding(title, "skipped", "trainer.loss_per_micro_batch is set")
+    if trainer.device == "xla" or trainer.strategy == "deepspeed":
+        return Finding(title, "skipped", "it is not supported on XLA or under DeepSpeed")
+    both = [*pair, *_on_cpu_unless_there_are(2, trainer.device), "trainer.exact=false"]
+    both += ["trainer.compile=false", "trainer.compile_blocks=false"]
+    both += ["trainer.loss_per_micro_batch=false", f"trainer.eval_every={runs.steps + 1}"]
+    uncut = runs.trace("uncut", *both, "trainer.micro_batch_size=null", hook=_GRADIENTS)
+    if uncut.failure:  # as when it does not fit
+        return Finding(title, "skipped", str(uncut.failure))
+    cut = runs.trace("cut", *both, "launcher.processes=2", hook=_GRADIENTS)
+    if cut.failure:
+        return Finding(title, "differs", str(cut.failure))
+    tolerance = 10 * _TOLERANCE[trainer.precision] if trainer.precision != "fp32" else 2e-3
+    for one, other in zip(uncut.steps, cut.steps, strict=False):
+        if one["has_drawn"] or not math.isclose(one["inputs"], other["inputs"], rel_tol=1e-9):
+            reason = "its draws from NumPy, Python or a dataset's RNG follow the micro-batches"
+            return Finding(title, "skipped", f"{reason}. A trial of the loss found no fault")
+        a, b = one["gradient"], other["gradient"]
+        gap = math.dist(a, b) / (math.hypot(*a) or 1) if len(a) == len(b) else 1
+        if gap > tolerance:
+            detail = f"first at step {one['step']}: the gradient, by {100 * gap:.2g}%.\n{_CUT_HINT}"
+            return Finding(title, "differs", detail)
+    return Finding(title, "same", f"gradients within {tolerance:g}, without dropout and BatchNorm")
 
 
 def _compare_exact(
@@ -200,12 +237,18 @@ class _Runs:
     steps: int
 
     def trace(
-        self, name: str, *overrides: str, stops: Sequence[int] = (), resumed_on: Sequence[int] = ()
+        self,
+        name: str,
+        *overrides: str,
+        stops: Sequence[int] = (),
+        resumed_on: Sequence[int] = (),
+        hook: str = f"{__name__}:Trace",
     ) -> _Result:
         """Each stop is a real SIGTERM, and each continuation a new process."""
         file, out, experiment = (self.scratch / f"{name}{end}" for end in (".jsonl", "", ".yaml"))
-        hook = {"_name_": f"{__name__}:Trace", "file": str(file), "last": self.steps}
-        hooks = {"verify-trace": hook | {"stops": list(stops)}, **self.config["hooks"]}
+        trace = {"_name_": hook, "file": str(file), "last": self.steps}
+        trace |= {"stops": list(stops)} if stops else {}
+        hooks = {"verify-trace": trace, **self.config["hooks"]}
         experiment.write_text(to_yaml(self.config | {"hooks": hooks}), encoding="utf-8")
         commands = [["run", str(experiment), *overrides, "--out", str(out)]]
         commands += [["resume", str(out), f"launcher.processes={n}"] for n in resumed_on]
@@ -300,7 +343,7 @@ _VALUES_PER_TENSOR = 256
 class Trace:
     """Appends each step's samples, batches, rates and weights to `file`."""
 
-    def __init__(self, file: Path, last: int, stops: list[int], data: Data) -> None:
+    def __init__(self, file: Path, last: int, data: Data, stops: Sequence[int] = ()) -> None:
         self.file, self.last, self.stops = file, last, stops
         self.splits_by_worker = declares(data.train, "splits_by_worker")
 

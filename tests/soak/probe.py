@@ -15,7 +15,7 @@ from pathlib import Path
 import regkit
 from regkit.engine import checkpoint_writer, checkpointing, evaluation, loop
 from regkit.launchers import attempt, supervisor
-from regkit.lifecycle import forking, preparing, start
+from regkit.lifecycle import changes, forking, preparing, start
 from regkit.runs import checkpoints
 from regkit.sweeps import start as sweeps
 
@@ -107,7 +107,7 @@ class Probe:
         """Ranks are forked from this process, so they have it too."""
         os.register_at_fork(after_in_child=_forget)
         self.mark(preparing, "_prepare_folder", "folder")
-        self.mark(preparing, "_reopen", "folder")
+        self.mark(changes, "amend", "folder")
         self.mark(forking, "create_or_claim", "folder")
         self.mark(sweeps, "create_or_claim", "folder")
         self.mark(attempt, "run_as_rank", "start-up")

@@ -239,12 +239,15 @@ class Fetcher:
         )
 
     def batch(self, indices: Sequence[int]) -> Any:
-        samples = self._many(indices) if self._fetch_many else self._singly(indices)
+        samples = self.samples(indices)
         try:
             return self.collate(samples)
         except Exception as error:
             error.add_note(f"while collating {self._some(indices)}")
             raise
+
+    def samples(self, indices: Sequence[int]) -> Any:
+        return self._many(indices) if self._fetch_many else self._singly(indices)
 
     def _singly(self, indices: Sequence[int]) -> list[Any]:
         dataset, samples = self.dataset, []

@@ -4,14 +4,16 @@ import fcntl
 import gc
 import io
 import itertools
+import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import stat
 import sys
-import time
 from contextlib import suppress
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
 import torch
 
@@ -21,7 +23,6 @@ from regkit.registry.errors import UserError
 from regkit.runtime import signals
 
 _PEEK_SECONDS = 5.0
-_IS_EMPTY = 3
 _MOST_OBJECTS = 10_000
 
 
@@ -57,32 +58,35 @@ def unshare_files(fetcher: Fetcher) -> None:
 
 
 def is_empty(fetcher: Fetcher) -> bool:
-    """Whether a stream ends before its first sample. A fork looks, so nothing here is used up."""
+    """Return whether a stream is known to end before its first sample."""
+    return peek(fetcher, 1, _PEEK_SECONDS) == []
+
+
+def peek(fetcher: Fetcher, count: int, seconds: float) -> list[Any] | None:
+    """Return a stream's first samples, or None. A fork reads them, so nothing here is used up."""
     if sys.platform != "linux":
-        return False
-    parent = os.getpid()
-    with signals.held_back():
-        if not (pid := os.fork()):
-            _exit_with_answer(fetcher, parent)
-    deadline = time.monotonic() + _PEEK_SECONDS
-    while time.monotonic() < deadline:
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        if ended:
-            return os.waitstatus_to_exitcode(status) == _IS_EMPTY
-        time.sleep(0.002)
-    os.kill(pid, signal.SIGKILL)
-    os.waitpid(pid, 0)
-    return False
+        return None
+    parent, (ours, theirs) = os.getpid(), multiprocessing.Pipe(duplex=False)
+    with ours:
+        with theirs, signals.held_back():
+            if not (pid := os.fork()):
+                _send_samples(fetcher, count, theirs, parent)
+        try:
+            return pickle.loads(ours.recv_bytes()) if ours.poll(seconds) else None
+        except EOFError:
+            return None
+        finally:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
-def _exit_with_answer(fetcher: Fetcher, parent: int) -> Any:
-    status = 0
+def _send_samples(fetcher: Fetcher, count: int, pipe: Connection, parent: int) -> NoReturn:
     try:
         gc.freeze()
         signals.die_with_parent(parent)
         torch.set_num_threads(1)
         unshare_files(fetcher)
         fetcher.seed(0)
-        status = _IS_EMPTY if next(iter(fetcher.dataset), fetcher) is fetcher else 0
-    finally:  # any failure is for the evaluation itself to report
-        os._exit(status)
+        pipe.send_bytes(pickle.dumps(list(itertools.islice(fetcher.dataset, count))))
+    finally:  # any failure is for the real reader to report
+        os._exit(0)

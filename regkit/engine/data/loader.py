@@ -25,7 +25,7 @@ class TrainLoader:
 
     def __init__(self, settings: RunSettings, fetcher: Fetcher | None, sampler: Any) -> None:
         layout, rank = settings.layout, world.current().rank
-        self._settings, self._sampler = settings, sampler
+        self._settings, self.sampler = settings, sampler
         self._dataset = fetcher and fetcher.dataset
         self._workers, self._offset = settings.trainer.workers, settings.timeline.data_offset
         self.has_data, self.length = fetcher is not None, length_of(self._dataset)
@@ -109,7 +109,7 @@ class TrainLoader:
         return self._batches
 
     def _read_from(self, step: int, reader: Any) -> Generator[Loaded, None, None]:
-        parts = {"data.train": self._dataset, "data.sampler": self._sampler}
+        parts = {"data.train": self._dataset, "data.sampler": self.sampler}
         if self._workers or self._stream:
             self._watches = [Watch(name, part) for name, part in parts.items()]
         steps = range(step - 1 + self._offset, self._settings.total_steps + self._offset)

@@ -87,7 +87,7 @@ class Strategy:
         self.scaler = torch.amp.GradScaler(settings.device.type) if precision == "fp16" else None
         self.own_losses: list[tuple[Tensor, Weight]] = []
         """This rank's losses and weights in the latest update."""
-        self._pending_losses: list[tuple[Tensor, Weight]] = []
+        self.pending_losses: list[tuple[Tensor, Weight]] = []
         self._totals: Tensor | None = None
         # A loss is scaled by weight / unit until the total weight is known.
         self._unit: Weight = settings.layout.batch_size
@@ -193,7 +193,7 @@ class Strategy:
     # A step, in the order of the calls.
 
     def begin_step(self) -> None:
-        if self._pending_losses:
+        if self.pending_losses:
             raise UserError(
                 "A step called backward() and no update(). Gradients cannot be carried into the "
                 "next step, as no checkpoint holds them: set trainer.micro_batch_size instead."
@@ -222,7 +222,7 @@ class Strategy:
         """Add a micro-batch's gradients. `is_last` marks the rank's last one before an update."""
         is_known = is_on_host(weight)
         weight = 0 if is_known and not weight else weight
-        self._pending_losses.append((output.loss.detach(), weight))
+        self.pending_losses.append((output.loss.detach(), weight))
         loss = self._scale_loss(output.loss, weight)
         with self.autocast(False):
             if loss is None or output.finite_when_empty or (is_known and weight):
@@ -232,10 +232,14 @@ class Strategy:
             with _gradients_zeroed_if(torch.as_tensor(weight == 0), self._leaves(loss)):
                 self._backward(loss, is_last)
 
+    def discount(self, weight: Weight) -> None:
+        """Take the latest loss's weight out of the total, since its samples have been counted."""
+        self.pending_losses.append((torch.zeros_like(self.pending_losses[-1][0]), -weight))
+
     def _scale_loss(self, loss: Tensor, weight: Weight) -> Tensor | None:
         """Scale the loss by its weight, or return None if that is known to be 0."""
         is_known = is_on_host(weight)
-        is_only = self.settings.layout.count == 1 and len(self._pending_losses) == 1
+        is_only = self.settings.layout.count == 1 and len(self.pending_losses) == 1
         if is_only:  # so that the only loss needs no scaling
             self._unit = (weight or 1) if is_known else weight + (weight == 0)
         if not (is_only and is_known):
@@ -254,12 +258,12 @@ class Strategy:
 
     def reduce_gradients(self, optimizers: Sequence[Any]) -> None:
         """Make `.grad` the gradient of the weighted mean loss over all micro-batches and ranks."""
-        if not self._pending_losses:
+        if not self.pending_losses:
             raise UserError(
                 "step.update() found no gradients. Call step.backward(loss) for each micro-batch "
                 "first. For two optimizers on one loss, write step.update(first, second)."
             )
-        self.own_losses, self._pending_losses, self._totals = self._pending_losses, [], None
+        self.own_losses, self.pending_losses, self._totals = self.pending_losses, [], None
         factor = self._reduce(optimizers)
         if self._unused:
             self._unused = [pair for pair in self._unused if pair[1].grad is None]

@@ -113,7 +113,7 @@ class Exact(Strategy):
         own, statistics = tree.PairwiseSum(), RunningStatistics(modules, self.settings.device)
         self._pass, self._is_first_pass = (own, statistics), False
         self._passes_in_step += 1
-        sums, losses_before = self._take_gradients(), len(self._pending_losses)
+        sums, losses_before = self._take_gradients(), len(self.pending_losses)
         try:
             yield
             guard.check()
@@ -122,7 +122,7 @@ class Exact(Strategy):
             tree.add_into(sums, self._all_reduce_pass(own))
             statistics.apply_in_order(self.settings.layout)
         except GeneratorExit:  # harmless if the job only wanted a look at a batch
-            self._was_cut_short |= len(self._pending_losses) > losses_before
+            self._was_cut_short |= len(self.pending_losses) > losses_before
             self._objects.calls.clear()
             raise
         finally:
@@ -133,14 +133,14 @@ class Exact(Strategy):
     @contextmanager
     def around_micro_batch(self, position: int) -> Iterator[None]:
         assert self._pass
-        (own, statistics), losses_before = self._pass, len(self._pending_losses)
+        (own, statistics), losses_before = self._pass, len(self.pending_losses)
         try:
             with self._around_batch(now.step, self._passes_in_step, position), self.autocast():
                 yield
         finally:
             statistics.end_micro_batch()
         leaf = self._take_gradients()
-        if losses := self._pending_losses[losses_before:]:
+        if losses := self.pending_losses[losses_before:]:
             leaf[self._totals_key] = weighted_totals(losses).to(self.settings.device)
         own.append(position, 1, leaf)
 
@@ -174,7 +174,7 @@ class Exact(Strategy):
         sums = tree.all_reduce(own, keys, self.settings.layout)
         if (totals := sums.pop(self._totals_key, None)) is not None:
             tree.add_into(self._pending_totals, {self._totals_key: totals})
-            self._pending_losses = self._pending_losses or [(totals[0], 0)]  # the others had some
+            self.pending_losses = self.pending_losses or [(totals[0], 0)]  # the others had some
         if has_calls:
             self._objects.replay()
         return sums

@@ -45,6 +45,15 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+def written_by(operator: Any, args: Any, kwargs: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors whose values a call of this operator changes."""
+    if operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags:
+        for position, argument in enumerate(operator._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                value = args[position] if position < len(args) else kwargs.get(argument.name)
+                yield from (each for each in tree_leaves(value) if isinstance(each, torch.Tensor))
+
+
 def storage_id(storage: Any) -> int:
     """A fake storage has no address to tell it by."""
     return int(storage._cdata)

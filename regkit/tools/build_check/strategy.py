@@ -159,7 +159,7 @@ class FakeEvaluator:
                 result = task.step(self._model, self._strategy.place(batch))
                 if result is not None or not hasattr(task, "around_pass"):
                     # This refuses what cannot be logged.
-                    WeightedMeans().add_output(name, as_output(result), 1)
+                    WeightedMeans().add_output(name, as_output(result), 1, 1)
 
 
 class FakeCheckpointer(ExitStack):

@@ -1,0 +1,70 @@
+"""Takes a few samples for a trial, and leaves the data as it was."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy
+import torch
+
+from regkit.engine.data.fetching import Fetcher, is_stream
+from regkit.engine.data.forks import peek
+from regkit.engine.snapshot import Snapshot, UntestableError
+from regkit.runtime import collectives, world
+from regkit.runtime.torch_private.dispatch import tree_leaves
+
+_STEPS, _SAMPLES = 8, 32
+_SECONDS = 60.0
+
+
+def first_samples(fetcher: Fetcher, count: int) -> list[Any]:
+    """Return the same samples on all ranks, which all call this."""
+    if not is_stream(fetcher.dataset):
+        return _unnoticed(fetcher, None, lambda: range(min(count, len(fetcher.dataset))))
+    samples = peek(fetcher, count, _SECONDS) if world.current().rank == 0 else None
+    if not (samples := collectives.broadcast(samples)):
+        raise UntestableError(f"a fork of this process could not read {fetcher.label}")
+    return samples
+
+
+def varied_samples(fetcher: Fetcher, sampler: Any, total_steps: int) -> list[Any]:
+    """Return training samples that begin with one of each kind, the rarest first."""
+
+    def from_several_steps() -> list[int]:  # a sampler may fill each with samples that are alike
+        steps = [list(sampler.indices(number)) for number in range(min(_STEPS, total_steps))]
+        in_turn = (int(index) for column in zip(*steps, strict=False) for index in column)
+        return list(dict.fromkeys(in_turn))[:_SAMPLES]
+
+    if is_stream(fetcher.dataset):
+        return _rarest_first(first_samples(fetcher, _SAMPLES))
+    return _rarest_first(_unnoticed(fetcher, sampler, from_several_steps))
+
+
+def _unnoticed(fetcher: Fetcher, sampler: Any, indices: Callable[[], Sequence[int]]) -> list[Any]:
+    snapshot = Snapshot({fetcher.label: fetcher.dataset, "data.sampler": sampler}, longest=100_000)
+    snapshot.require_no_iterators()
+    try:
+        fetcher.seed(0)
+        with snapshot:
+            return copy.deepcopy(list(fetcher.samples(indices())))
+    finally:
+        snapshot.restore()
+
+
+def _rarest_first(samples: list[Any]) -> list[Any]:
+    kinds = [tuple(map(_kind_of, tree_leaves(sample))) for sample in samples]
+    counts = Counter(kinds)
+    keys = [(kinds[:number].count(kind), counts[kind]) for number, kind in enumerate(kinds)]
+    return [samples[number] for number in sorted(range(len(samples)), key=keys.__getitem__)]
+
+
+def _kind_of(value: Any) -> Hashable:
+    """Return what may decide a sample's weight in a mean: its label, its length, its padding."""
+    if isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
+        if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+            return None
+        if value.reshape(-1).shape[0] == 1:
+            return value.item()
+        return tuple(value.shape), int((value == 0).sum()), int((value == -100).sum())
+    return value if isinstance(value, int | float) else None

@@ -1,0 +1,106 @@
+"""Makes a sample's result independent of its batch, as far as randomness and BatchNorm go.
+
+Those two follow the batch in any loop. What still differs between two cuts is due to the loss.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from regkit.runtime.patching import patched
+from regkit.runtime.torch_private import dispatch
+
+_MOST_DRAWS = 100_000
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "mkldnn_rnn_layer"}
+
+
+class ConstantDraws(dispatch.TorchDispatchMode):
+    """Turns dropout off, and has each other random operator give one value everywhere."""
+
+    def __init__(self, value: float = 0.37, adds_rounding: bool = False) -> None:
+        """`adds_rounding` perturbs each matrix product as another kernel's rounding might."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._value, self._adds_rounding, self._draws = value, adds_rounding, 0
+        self.has_communicated = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        self.has_communicated |= "c10d" in func.namespace
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if is_random or "attention" in name or "rnn" in name:  # with their backward passes
+            names = [each.name for each in dispatch.schema_of(func).arguments]
+            rates = {"dropout", "dropout_p", *(["p"] if "dropout" in name else [])}
+            if rates.intersection(names):
+                args = [0.0 if n in rates else a for n, a in zip(names, args, strict=False)]
+                kwargs, is_random = {n: 0.0 if n in rates else a for n, a in kwargs.items()}, False
+        result = func(*args, **kwargs)
+        first = result[0] if isinstance(result, tuple) and result else result
+        if is_random and isinstance(result, Tensor):
+            self._fill(result, name, args)
+        elif self._adds_rounding and name in _PRODUCTS and first.is_floating_point():
+            # On a GPU, fp32 may well be TF32.
+            least = 1e-6 if first.is_cpu else 5e-4
+            size = max(least, torch.finfo(first.dtype).eps / 2)
+            first.addcmul_(first, torch.randn_like(first), value=size)
+        return result
+
+    def _fill(self, drawn: Tensor, name: str, args: Any) -> None:
+        self._draws += 1
+        if self._draws > _MOST_DRAWS:
+            raise RuntimeError("a loop draws until it gets another number")
+        if name == "randperm":
+            drawn.copy_(torch.arange(len(drawn)))
+        elif name.startswith(("randint", "random")):
+            low, high = [0, 2, *(each for each in args if type(each) is int)][-2:]
+            low = low if sum(type(each) is int for each in args) > 1 else 0
+            drawn.fill_(low + int(self._value * (high - low)))
+        elif name.startswith("bernoulli"):
+            drawn.fill_(1)
+        elif name.startswith("normal") and isinstance(args[0], Tensor) and name != "normal_":
+            drawn.copy_(args[0] + self._value * (args[1] if len(args) > 1 else 1))
+        else:
+            drawn.fill_(self._value if drawn.is_floating_point() else 0)
+
+
+@contextmanager
+def without_batch_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Have BatchNorm, and any layer like it, use its running statistics."""
+    batch_norm = functional.batch_norm
+
+    def on_fixed_statistics(
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if running_mean is None:
+            running_mean = torch.zeros(input.shape[1], device=input.device)
+            running_mean = running_mean.to(input.dtype if weight is None else weight.dtype)
+            running_var = running_mean + 1
+        return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+
+    parts = itertools.chain.from_iterable(module.modules() for module in modules)
+    layers = [each for each in parts if each.training and _keeps_statistics(each)]
+    for layer in layers:
+        layer.training = False
+    try:
+        with patched(functional, "batch_norm", on_fixed_statistics):
+            yield
+    finally:
+        for layer in layers:
+            layer.training = True
+
+
+def _keeps_statistics(layer: nn.Module) -> bool:
+    names = (name for name, _ in layer.named_buffers(recurse=False))
+    has_statistics = any(name.startswith(("running_", "moving_")) for name in names)
+    return has_statistics or "BatchNorm" in type(layer).__name__

@@ -1,0 +1,193 @@
+"""Undoes what a trial pass changes in the model, the task, the data and their globals."""
+
+import builtins
+import inspect
+import io
+import logging
+import math
+import sys
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from regkit.engine import holdings
+from regkit.engine.attributes import contents
+from regkit.engine.attributes.built import ABSENT, WRAPPERS
+from regkit.engine.attributes.torch_hooks import TorchHooks
+from regkit.kinds.logged import collecting
+from regkit.runtime.patching import patched, variable
+from regkit.runtime.torch_private import DYNAMO, dispatch
+from regkit.weights.shards import is_dtensor, is_sharded, local
+
+_LARGEST_ARRAY = 2**26  # bytes; anything larger is taken for data
+
+
+class UntestableError(Exception):
+    """A trial cannot be made. The text completes "since ..."."""
+
+
+class Snapshot(dispatch.TorchDispatchMode):
+    """Records all that the roots hold. While entered, it copies a tensor before its first write."""
+
+    def __init__(self, roots: Mapping[str, Any], longest: float = math.inf) -> None:
+        """A container with more than `longest` items is taken for data, which a pass only reads."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._longest = longest
+        self._iterators: list[str] = []
+        self._cleared: dict[int, Any] = {}
+        self._attributes: list[tuple[Any, dict[str, Any]]] = []
+        self._items: list[tuple[Any, list[tuple[Any, Any]]]] = []
+        self._globals: list[tuple[dict[str, Any], str, Any]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._rngs: list[tuple[Any, Any]] = []
+        self._tensors: list[tuple[Tensor, Tensor | None, Tensor | None, bool]] = []
+        self._by_storage: dict[int | None, list[Tensor]] = {}
+        self._written: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
+        self.modules: dict[str, nn.Module] = {}
+        for path, each in holdings.walk(roots, self._enters, members_of=self._members):
+            self._record(path, each)
+        self._torch_hooks = TorchHooks(self.modules)
+
+    def _enters(self, value: Any) -> bool:
+        if contents.is_value(value) or contents.has_data(value):
+            return False
+        if holdings.is_service(value, self._cleared):
+            return False
+        if isinstance(value, (list, tuple, dict, deque, *WRAPPERS)):
+            return True
+        is_engines = holdings.is_regkits(value) and not _is_component(value)
+        return not is_engines and contents.is_made_of_attributes(value)
+
+    def _members(self, owner: Any) -> dict[Any, Any]:
+        attributes = _attributes_of(owner)
+        self._attributes.append((owner, attributes))
+        found = dict(contents.items_of(owner) or ()) | attributes
+        if isinstance(owner, nn.Module):
+            hooks = enumerate(contents.torch_hooks_of(owner))
+            found |= {f"(hook {number})": hook.function for number, hook in hooks}
+        if isinstance(owner, FunctionType) and holdings.is_users_code(owner):
+            used = {n: owner.__globals__.get(n, ABSENT) for n in _names_in(owner.__code__)}
+            self._globals += [(owner.__globals__, name, value) for name, value in used.items()]
+            found |= used
+        for kind in filter(holdings.is_users_code, type(owner).__mro__):  # for their globals
+            methods = inspect.getmembers_static(kind, inspect.isfunction)
+            found |= {f"{name}()": method for name, method in methods}
+        return found
+
+    def _record(self, path: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            data = None if is_sharded(value) else value.data
+            self._tensors.append((value, data, contents.gradient_of(value), value.requires_grad))
+            if (storage := _storage_of(value)) is not None:
+                self._by_storage.setdefault(storage, []).append(local(value.data))
+        elif contents.is_rng(value):
+            self._rngs.append((value, contents.data_of(value)))
+        elif type(value) is numpy.ndarray:
+            if value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
+                self._arrays.append((value, value.copy()))
+        elif isinstance(value, nn.Module):
+            self.modules[path] = value
+        elif isinstance(value, list | dict | set | deque):
+            if len(value) <= self._longest:
+                self._items.append((value, contents.items_of(value) or []))
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self._iterators += [] if contents.is_made_of_attributes(value) else [path]
+
+    def require_no_iterators(self) -> None:
+        if self._iterators:
+            raise UntestableError(f"a trial would use up {self._iterators[0]}")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for storage in map(_storage_of, dispatch.written_by(func, args, kwargs)):
+            if storage in self._by_storage and storage not in self._written:
+                views = self._by_storage[storage]
+                self._written[storage] = [(each, each.to("cpu", copy=True)) for each in views]
+        return func(*args, **kwargs)
+
+    def has_changes(self) -> bool:
+        """Return whether `restore` has anything to do, apart from RNG objects and gradients."""
+        return (
+            bool(self._written)
+            or any(not _is_same(_attributes_of(o).items(), a.items()) for o, a in self._attributes)
+            or any(not _is_same(contents.items_of(o), items) for o, items in self._items)
+            or any(names.get(name, ABSENT) is not value for names, name, value in self._globals)
+            or any(now.tobytes() != before.tobytes() for now, before in self._arrays)
+            or any(d is not None and _storage_of(t) != _storage_of(d) for t, d, *_ in self._tensors)
+        )
+
+    def restore(self, with_rngs: bool = True) -> None:
+        """Put everything back. Call this outside the `with` block."""
+        for owner, before in self._attributes:
+            now = _attributes_of(owner)
+            for name in holdings.attributes_of(owner).keys() & (now.keys() - before.keys()):
+                delattr(owner, name)
+            for name, value in before.items():
+                if now.get(name, ABSENT) is not value:
+                    contents.set_attribute(owner, name, value)
+        for owner, items in self._items:
+            if not _is_same(contents.items_of(owner), items):
+                contents.set_items(owner, items)
+        for names, name, value in self._globals:
+            names.pop(name, None) if value is ABSENT else names.update({name: value})
+        for owner, data in self._arrays + (self._rngs if with_rngs else []):
+            contents.set_data(owner, data)
+        while self._written:
+            for view, values in self._written.popitem()[1]:
+                if 0 not in view.stride():
+                    view.copy_(values)
+        for tensor, data, gradient, requires_grad in self._tensors:
+            if data is not None and _storage_of(tensor) != _storage_of(data):
+                tensor.data = data
+            if tensor.is_leaf and (requires_grad or tensor.requires_grad):
+                tensor.requires_grad_(requires_grad).grad = gradient
+        self._torch_hooks.remove_added()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Run a trial uncompiled, and without its prints, logs, warnings and breakpoints."""
+    with ExitStack() as stack:
+        if DYNAMO in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(patched(builtins, "print", lambda *_, **__: None))
+        stack.enter_context(variable("PYTHONBREAKPOINT", "0"))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(collecting())
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        yield
+
+
+def _attributes_of(owner: Any) -> dict[str, Any]:
+    return contents.attributes_of(owner) | contents.class_attributes_of(owner)
+
+
+def _is_component(value: Any) -> bool:
+    return holdings.is_from(type(value), "regkit.components.")
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    pairs = zip(now, before, strict=True)
+    return len(now) == len(before) and all(a[0] == b[0] and a[1] is b[1] for a, b in pairs)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names_in(inner) if isinstance(inner, CodeType) else ()
+
+
+def _storage_of(tensor: Tensor) -> int | None:
+    if is_dtensor(tensor):
+        tensor = local(tensor)
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    is_plain = is_dense and contents.has_data(tensor) and not is_sharded(tensor)
+    return dispatch.storage_id(tensor.untyped_storage()) if is_plain else None

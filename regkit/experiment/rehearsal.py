@@ -1,0 +1,92 @@
+"""Tests the loss of a job of the user's, by running the job on parts that are thrown away.
+
+A job keeps state in its variables, which nothing can put back. It already has to bear being killed
+in its first step and called again, and that is all that happens to it here.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from regkit.config import live
+from regkit.config.problems import dotted
+from regkit.engine.schedulers import is_optimizer
+from regkit.engine.settings import RunSettings
+from regkit.engine.snapshot import Snapshot
+from regkit.engine.split_check import SplitCheck, TrialStep
+from regkit.engine.strategies.base import Strategy
+from regkit.experiment.assembly import assemble
+from regkit.experiment.builder import PartBuilder
+from regkit.kinds.plan import Plan
+from regkit.runtime import collectives, devices
+
+
+class _RehearsedError(BaseException):
+    """Leaves the job, since what follows its steps would work on trained weights."""
+
+
+class _TrialLoop:
+    """Stands in for `Loop`, and yields the trial steps."""
+
+    def __init__(
+        self, strategy: Strategy, trials: Callable[[Any], Generator[TrialStep, None, None]]
+    ) -> None:
+        self.device, self.total_steps = devices.current(), strategy.settings.total_steps
+        self._strategy, self._trials = strategy, trials
+        self._steps: Generator[TrialStep, None, None] | None = None
+
+    def prepare(self, module: nn.Module) -> nn.Module:
+        self._strategy.prepare(module)
+        return module
+
+    def steps(self, state: Mapping[str, Any] | None = None, **_: Any) -> Iterator[TrialStep]:
+        state = dict(state or {})
+        for part in state.values():
+            if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
+                self.prepare(part)
+        self._strategy.optimizers = list(filter(is_optimizer, state.values()))
+        self._steps = self._trials(state)
+        yield from self._steps
+        raise _RehearsedError
+
+    def close(self) -> None:
+        if self._steps:
+            self._steps.close()
+
+
+def rehearse(plan: Plan, settings: RunSettings) -> bool:
+    """Refuse a loss that does not split, or return whether it has passed. All ranks call this."""
+    trainer = replace(settings.trainer, compile=False, compile_blocks=False, sync_batchnorm=False)
+    strategy = Strategy(replace(settings, trainer=trainer))
+    check = SplitCheck(strategy)
+
+    def take_steps() -> None:
+        # What the real parts will share with these: globals, and objects given to `regkit.run`.
+        roots = {dotted(part.key): part.factory for part in plan.components()}
+        shared = Snapshot(roots | {name: live.find(name) for name in live.named_in(plan.config)})
+        shared.require_no_iterators()
+        try:
+            with shared:
+                build_and_call()
+        finally:
+            shared.restore()
+
+    def build_and_call() -> None:
+        builder = PartBuilder(plan.parts, run=settings.run)
+        with collectives.main_first():
+            builder.build_data()
+        builder.count_steps(plan)
+        needs = [each for each in plan.needs if each != "hooks"]
+        made = assemble(builder, needs, lambda _: strategy, run=settings.run)
+        holders, data = {"model": made.model, "task": made.task}, builder.training_data()
+        loop = _TrialLoop(strategy, lambda state: check.steps(holders | state, *data))
+        job = builder.job(
+            plan, made.trained, run=settings.run, loop=loop, task=made.task, model=made.model
+        )
+        with closing(loop), suppress(_RehearsedError):
+            job()
+
+    return check.run(take_steps)

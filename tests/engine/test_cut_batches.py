@@ -1,0 +1,355 @@
+"""A batch that is cut gives the update of a hand-written loop over all of it, or is refused."""
+
+import importlib.util
+import shutil
+
+import pytest
+import torch
+from support import (
+    FIXTURES,
+    add_parts,
+    assert_same_run,
+    cli,
+    resume,
+    train,
+    train_by_cli,
+    weights,
+    write,
+)
+
+import regkit
+
+SPEC = importlib.util.spec_from_file_location("reference_losses", FIXTURES / "losses.py")
+losses = importlib.util.module_from_spec(SPEC)
+SPEC.loader.exec_module(losses)
+CUT = "trainer.micro_batch_size=4"
+
+
+@pytest.fixture(autouse=True)
+def _experiment():
+    shutil.copy(FIXTURES / "losses.py", "parts.py")
+    write(
+        "exp.yaml",
+        """
+        data:
+          train: parts.py:sequences
+          val: {_name_: parts.py:sequences, seed: 1}
+        model: {_name_: parts.py:net}
+        optimizer: {_name_: sgd, lr: 0.1}
+        trainer: {steps: 3, batch_size: 32, device: cpu, threads: 1}
+        """,
+    )
+
+
+def task(name):
+    return f"task=parts.py:{name}"
+
+
+def assert_as_by_hand(run, loss):
+    model = losses.net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss(model, losses.sequences().tensors).backward()
+        optimizer.step()
+    torch.testing.assert_close(weights(run), model.state_dict(), rtol=1e-4, atol=1e-5)
+    if "val/loss" in run.summary:
+        expected = loss(model, losses.sequences(seed=1).tensors).item()
+        assert run.summary["val/loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("micro", [1, 4, 32])
+@pytest.mark.parametrize(
+    "name", ["plain", "tokens", "class_weights", "with_l2", "summed_fixed", "masked_fixed"]
+)
+def test_a_loss_that_splits_equals_the_whole_batchs(name, micro):
+    run = train(task(name), f"trainer.micro_batch_size={micro}")
+    assert_as_by_hand(run, getattr(losses, name.removesuffix("_fixed")))
+    assert "could not be tested" not in run.log_file(0).read_text()
+
+
+@pytest.mark.parametrize("micro", [1, 4])
+@pytest.mark.parametrize(
+    "name, fix",
+    [
+        ("summed", 'reduction="sum"'),
+        ("masked", "weight=N"),
+        ("tokens_and_l2", "weight=N"),
+        ("contrastive", "whole_batch = True"),
+        ("root", "whole_batch = True"),
+    ],
+)
+def test_a_loss_that_does_not_split_is_refused_with_its_fix(name, fix, micro):
+    with pytest.raises(regkit.UserError, match="depend on how the batch is cut") as caught:
+        train(task(name), f"trainer.micro_batch_size={micro}", out="run")
+    fixes = {'reduction="sum"', "weight=N", "whole_batch = True"}
+    assert {each for each in fixes if each in str(caught.value)} == {fix}
+    assert regkit.Run("run").step == 0
+    assert resume("run", "trainer.loss_per_micro_batch=true").status == "finished"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["model.zero_head=true", CUT],
+        ["model.zero_head=true", "trainer.micro_batch_size=1"],
+        ["trainer.precision=bf16", CUT],
+        ["trainer.precision=fp16", CUT],
+        ["model.norm=true", "model.dropout=0.5", CUT],
+    ],
+)
+def test_a_missing_weight_is_found_behind_equal_losses_rounding_and_dropout(options):
+    with pytest.raises(regkit.UserError, match="weight=N"):
+        train(task("masked"), *options)
+
+
+def test_a_rare_class_is_among_the_trial_samples():
+    add_parts("""
+        def rare():
+            inputs = sequences().tensors[0]
+            return torch.utils.data.TensorDataset(inputs, (torch.arange(32) == 17).long())
+
+        def halved(model, batch):
+            return class_weights(model, batch) / 2
+    """)
+    with pytest.raises(regkit.UserError, match="weight=N"):
+        train(task("halved"), "data.train=parts.py:rare", "trainer.micro_batch_size=2")
+
+
+def test_a_term_that_begins_late_is_tested():
+    add_parts("""
+        def ramped(model, batch):
+            return plain(model, batch) + regkit.progress().fraction * contrastive(model, batch)
+    """)
+    with pytest.raises(regkit.UserError, match="whole_batch"):
+        train(task("ramped"), CUT)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "name", ["plain", "diffusion", "mixup", "numpy_noise", "SelfDistillation", "Stateful"]
+)
+def test_correct_losses_pass_and_the_trial_leaves_no_trace(name, precision):
+    noisy = [] if name == "SelfDistillation" else ["model.norm=true", "model.dropout=0.3"]
+    options = [task(name), CUT, f"trainer.precision={precision}", *noisy]
+    runs = []
+    for more in ([], ["trainer.loss_per_micro_batch=true"]):
+        add_parts("# another version, so that its globals start anew")
+        runs.append(train(*options, *more))
+    assert runs[0].read_record()["splits_into"] == 4
+    assert_same_run(*runs)
+
+
+def test_a_loop_of_draws_does_not_hang_the_trial(monkeypatch):
+    monkeypatch.setattr("regkit.engine.independence._MOST_DRAWS", 100)
+    run = train(task("rejection"), CUT)
+    assert "The loss could not be tested" in run.log_file(0).read_text()
+
+
+def test_a_trial_holds_no_more_samples_than_a_micro_batch():
+    add_parts("""
+        def small(model, batch):
+            with open("sizes", "a") as file:
+                file.write(f"{len(batch[0])} ")
+            return plain(model, batch)
+    """)
+    train(task("small"), CUT)
+    with open("sizes") as file:
+        assert set(file.read().split()) == {"1", "2", "3", "4"}
+
+
+def test_a_streams_loss_is_tested_without_using_it_up():
+    add_parts("""
+        class Once(torch.utils.data.IterableDataset):
+            def __init__(self):
+                self.position = 0
+
+            def __iter__(self):
+                while True:
+                    self.position += 1
+                    yield sequences()[self.position % 32]
+    """)
+    with pytest.raises(regkit.UserError, match='reduction="sum"'):
+        train(task("summed"), CUT, "data.train=parts.py:Once")
+    options = task("plain"), "data.train=parts.py:Once", "trainer.batch_size=8", CUT
+    assert_same_run(train(*options), train(*options, "trainer.loss_per_micro_batch=true"))
+
+
+def test_a_run_that_resumes_on_more_processes_is_tested_then():
+    run = train(task("summed"))
+    output = cli("resume", run.dir, "trainer.steps=4", "launcher.processes=2", expect=1)
+    assert 'reduction="sum"' in output
+    assert resume(run, "trainer.steps=4", "launcher.processes=1").step == 4
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_with_a_task_that_gathers_equal_one_process(strategy):
+    options = "launcher.processes=2", f"trainer.strategy={strategy}"
+    output = cli("run", "exp.yaml", task("ContrastiveAlone"), *options, expect=2)
+    assert "gather_tensor" in output
+    assert_as_by_hand(train_by_cli(task("ContrastiveFixed"), *options), losses.contrastive)
+    assert_as_by_hand(train_by_cli(task("tokens"), CUT, *options), losses.tokens)
+
+
+def test_classification_weighs_the_classes_in_the_loss_alone():
+    add_parts("""
+        def pairs(seed: int = 0):
+            inputs, classes, _ = sequences(seed=seed).tensors
+            return torch.utils.data.TensorDataset(inputs[:, 0], classes)
+    """)
+    data = "data.train=parts.py:pairs", "data.val={_name_:parts.py:pairs,seed:1}"
+    run = train("task=classification", "task.class_weights=[1,7,0.5]", CUT, *data)
+    criterion = torch.nn.CrossEntropyLoss(losses.CLASS_WEIGHTS)
+    assert_as_by_hand(run, lambda model, batch: criterion(model(batch[0][:, 0]), batch[1]))
+    (model := losses.net()).load_state_dict(weights(run))
+    inputs, classes, _ = losses.sequences(seed=1).tensors
+    hits = model(inputs[:, 0]).argmax(1) == classes
+    assert run.summary["val/accuracy"] == pytest.approx(hits.float().mean().item())
+    with pytest.raises(regkit.UserError, match="has 2 weights, and the model scores 3"):
+        train("task=classification", "task.class_weights=[1,7]", *data)
+
+
+def job(body):
+    lines = "".join(f"\n                {line}" for line in body.splitlines())
+    add_parts(f"""
+        def job(loop, model, optimizer, data):
+            def l2():
+                return 0.1 * sum(p.square().sum() for p in model.parameters())
+            steps = 0
+            for step in loop.steps({{"model": model, "optimizer": optimizer}}):
+                steps += 1{lines}
+                step.update(optimizer)
+            return {{"steps": steps}}
+    """)
+    return "job=parts.py:job"
+
+
+ADDING_UP = {
+    "twice": "for b in step:\n    step.backward(plain(model, b))\n    step.backward(l2())",
+    "passes": "for b in step: step.backward(plain(model, b))\nfor b in step: step.backward(l2())",
+    "after": "for b in step: step.backward(plain(model, b))\nstep.backward(l2())",
+    "before": "step.backward(l2())\nfor b in step: step.backward(plain(model, b))",
+}
+
+
+@pytest.mark.parametrize("micro", [4, 32])
+@pytest.mark.parametrize("way", ADDING_UP)
+def test_a_jobs_backward_passes_add_up(way, micro):
+    run = train(job(ADDING_UP[way]), f"trainer.micro_batch_size={micro}")
+    assert_as_by_hand(run, losses.with_l2)
+    assert run.summary["steps"] == 3
+
+
+@pytest.mark.parametrize(
+    "option", ["trainer.exact=true", "trainer.strategy=fsdp", "trainer.strategy=accelerate"]
+)
+def test_two_losses_add_up_on_two_ranks_and_in_the_log(option):
+    body = "for b in step:\n    step.backward(plain(model, b))\n    step.backward(plain(model, b))"
+    run = train_by_cli(job(body), CUT, "launcher.processes=2", "trainer.log_every=1", option)
+    assert_as_by_hand(run, lambda model, batch: 2 * losses.plain(model, batch))
+    first = 2 * losses.plain(losses.net(), losses.sequences().tensors).item()
+    assert run.metrics[0]["train/loss"] == pytest.approx(first)
+
+
+@pytest.mark.parametrize(
+    "body, cause",
+    [
+        ("for b in step: step.backward(summed(model, b))", 'reduction="sum"'),
+        ("for i, b in enumerate(step): step.backward(contrastive(model, b))", "whole_batch"),
+        (
+            "for b in step:\n    step.backward(plain(model, b))\n    step.update(optimizer)",
+            "Move it below",
+        ),
+        ("for b in step:\n    step.backward(plain(model, b))\n    break", "let that loop finish"),
+        ("for b in list(step): step.backward(plain(model, b))", "Call it inside that loop"),
+    ],
+)
+def test_a_job_whose_update_would_follow_the_cut_is_refused(body, cause):
+    with pytest.raises(regkit.UserError, match=cause):
+        train(job(body), CUT)
+
+
+def test_the_rehearsal_of_a_job_leaves_no_trace(capsys):
+    add_parts("""
+        RNG, SHARED = numpy.random.default_rng(0), net()
+
+        def drawn():
+            return sequences(seed=int(RNG.integers(100)))
+
+        def shared():
+            return SHARED
+
+        def job(loop, model, optimizer, data):
+            print("the job begins")
+            data.train.tensors[0].numpy()[:] *= 2
+            model[0].weight.data *= 2
+            for step in loop.steps({"model": model, "optimizer": optimizer}):
+                for batch in step:
+                    CALLS.append(1)
+                    step.backward(plain(model, batch) * len(CALLS) ** 0.01)
+                step.update(optimizer)
+    """)
+    options = "job=parts.py:job", "data.train=parts.py:drawn", "model=parts.py:shared", CUT
+    run = train(*options)
+    assert capsys.readouterr().out.count("the job begins") == 1
+    add_parts("# another version, so that its globals start anew")
+    assert run.read_record()["splits_into"] == 4
+    assert_same_run(run, train(*options, "trainer.loss_per_micro_batch=true"))
+
+
+def test_ranks_without_data_have_to_draw_their_own_numbers():
+    add_parts("""
+        def rollouts(loop, model, optimizer, draws: str):
+            for step in loop.steps({"model": model, "optimizer": optimizer}):
+                for _ in step if draws == "inside" else [None]:
+                    inputs = torch.ones(2, 4) if draws == "never" else torch.randn(2, 4)
+                    step.backward(model(inputs).square().mean())
+                step.update(optimizer)
+    """)
+    options = "job=parts.py:rollouts", "data.train=null", "data.val=null", "launcher.processes=2"
+    output = cli("run", "exp.yaml", *options, "job.draws=outside", expect=1)
+    assert "inside `for _ in step:`" in output
+    for draws in ("inside", "never"):
+        assert train_by_cli(*options, f"job.draws={draws}").status == "finished"
+
+
+@pytest.mark.parametrize("option", ["trainer.strategy=ddp", "trainer.strategy=fsdp"])
+def test_state_carried_through_an_evaluation_sees_the_batches_in_order(option):
+    add_parts("""
+        class Carry:
+            hidden = 0
+
+            def around_pass(self, name):
+                self.hidden = 0
+                yield
+
+            def step(self, model, batch):
+                loss = plain(model, batch)
+                if not model.training:
+                    loss = self.hidden = loss + self.hidden / 2
+                return loss
+
+            def predict(self, model, batch):
+                self.hidden = model(batch[0]).mean((1, 2)) + self.hidden / 2
+                return self.hidden
+    """)
+    options = task("Carry"), "trainer.batch_size=8", "trainer.eval_every=2"
+    one, two = train(*options), train_by_cli(*options, "launcher.processes=2", option)
+    assert two.summary["val/loss"] == pytest.approx(one.summary["val/loss"], rel=1e-5)
+    for processes in (1, 2):
+        cli("predict", two.dir, f"launcher.processes={processes}", "--out", f"{processes}.csv")
+    with open("1.csv") as one, open("2.csv") as two:
+        assert one.read() == two.read()
+
+
+def test_verify_compares_with_the_uncut_batch():
+    add_parts("""
+        class Detached(ContrastiveFixed):
+            def step(self, model, batch):
+                first, second = model(batch[0][:, :3]).mean(1), model(batch[0][:, 3:]).mean(1)
+                total = first.detach().sum(0)
+                regkit.dist.reduce_tensors([total])
+                return (first * second * total).sum()
+    """)
+    output = cli("verify", "exp.yaml", task("Detached"), "--steps", "2", expect=1)
+    assert "first at step 1: the gradient, by 50%" in " ".join(output.split())
