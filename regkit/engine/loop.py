@@ -117,7 +117,7 @@ class Loop:
             progress.step = step.number
             self._recent_losses.append(() if self._requests.skip else self._strategy.own_losses)
             if self._requests.skip:
-                step.warn_if_skip_was_late()
+                step.refuse_late_skip()
 
             flags, best_weights = self._agree_on_flags(), None
             if self._is_log_due(step.number) or flags.has_media:

@@ -40,6 +40,8 @@ _CAUSES = {
     'regkit.Output(loss, reduction="sum").',
     "weight": "It is a mean over something other than samples, such as tokens or class weights. "
     "Return regkit.Output(loss, weight=N), where N is what it divides by, such as mask.sum().",
+    "joined": "The job makes it of several micro-batches. Call step.backward for each of them, "
+    "inside `for batch in step`.",
     "together": "Its samples affect one another, as in a contrastive, Dice or root loss, or its "
     "terms are means over different things. Set whole_batch = True on the task, and remove "
     "trainer.micro_batch_size. On several processes, also gather what the loss compares, with "
@@ -66,25 +68,30 @@ class _Update:
 
 
 class TrialStep(Step):
-    """A step with one micro-batch, whose updates are recorded and not applied."""
+    """A step whose updates are recorded and not applied. Its micro-batches are all the same."""
 
     def __init__(
-        self, strategy: Strategy, parameters: list[Tensor], batch: Any, samples: int
+        self, strategy: Strategy, parameters: list[Tensor], batches: list[Any], samples: int
     ) -> None:
         model, optimizer = (next(iter(e), None) for e in (strategy.modules, strategy.optimizers))
         super().__init__(1, model, optimizer, Requests())
         self._strategy, self._parameters = strategy, parameters
-        self._batch, self._samples = batch, samples
+        self._batches, self._samples = batches, samples
+        self._is_in_pass = self.has_loss_in_pass = False
         self._losses: list[tuple[Tensor, float]] = []
         self._loss: Tensor | None = None
         self.updates: list[_Update] = []
 
     def __iter__(self) -> Iterator[Any]:
-        with self._strategy.autocast():
-            yield self._strategy.place(copy.deepcopy(self._batch))
+        self._is_in_pass = True
+        for batch in self._batches:
+            with self._strategy.autocast():
+                yield self._strategy.place(copy.deepcopy(batch))
+        self._is_in_pass = False
 
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
         output, weight = weighed(result, self._samples, self._strategy.settings.layout.batch_size)
+        self.has_loss_in_pass |= self._is_in_pass
         self._losses.append((output.loss.detach(), float(weight)))
         if output.loss.requires_grad and self._strategy.can_repeat:
             with self._strategy.autocast(False):
@@ -135,6 +142,8 @@ class SplitCheck:
         # Two samples are more than a micro-batch of one, so then few activations are kept.
         self._size = max(2, min(_MOST_SAMPLES, self._settings.layout.micro_batch_size))
         self._has_communicated = False
+        self._joins_micro_batches = False
+        """The job makes one loss of several micro-batches, so its trials get each batch twice."""
         self.refusal: str | None = None
         self.untested: str | None = "the job takes no step"
 
@@ -164,8 +173,9 @@ class SplitCheck:
         if self._has_communicated and self._settings.layout.count == world.current().size:
             self.untested = None  # the job puts the ranks' samples together by itself
             return
-        firsts = yield from self._step(samples[:cut])
-        seconds = yield from self._step(samples[cut:])
+        copies = 2 if self._joins_micro_batches else 1
+        firsts = yield from self._step(samples[:cut], copies=copies)
+        seconds = yield from self._step(samples[cut:], copies=copies)
         for number, (whole, *parts) in enumerate(zip(wholes, firsts, seconds, strict=False)):
             parts = [each for each in parts if each.weight]
             total = sum(each.weight for each in parts)
@@ -190,14 +200,16 @@ class SplitCheck:
                 allowed = max(allowed, tolerance + _NOISE_MARGIN * noise)
             if gap > allowed:
                 cause = _cause(target, vectors, min(allowed, gap / 2) * scale)
-                self.refusal = self._message(gap, len(samples), cause)
+                self.refusal = self._message(gap, len(samples), "joined" if copies > 1 else cause)
                 return
 
     def _largest(self, gap: float) -> float:
         gap = math.inf if math.isnan(gap) else gap
         return max(collectives.gather(gap)) if self._strategy.is_sharded else gap
 
-    def _step(self, samples: list[Any], seed: int = 0) -> Generator[TrialStep, None, list[_Update]]:
+    def _step(
+        self, samples: list[Any], seed: int = 0, copies: int = 1
+    ) -> Generator[TrialStep, None, list[_Update]]:
         """With a `seed`, the trial shows how much the result varies for other reasons."""
         heartbeat.count += 1
         self._settings.seed_rngs("split check", seed)
@@ -208,12 +220,16 @@ class SplitCheck:
                 stack.enter_context(without_batch_statistics(self._snapshot.modules.values()))
                 for context in (noting_targets(), self._snapshot, draws):
                     stack.enter_context(context)
-                batch = self._collate(copy.deepcopy(samples))
-                yield (step := TrialStep(self._strategy, parameters, batch, len(samples)))
+                batches = [self._collate(copy.deepcopy(samples))] * copies
+                yield (
+                    step := TrialStep(self._strategy, parameters, batches, copies * len(samples))
+                )
         finally:
             self._snapshot.restore(with_rngs=False)
         self._has_communicated |= heartbeat.count > messages
         self._has_communicated |= draws.has_communicated and not self._strategy.is_sharded
+        layout = self._settings.layout
+        self._joins_micro_batches = not step.has_loss_in_pass and layout.count > layout.processes
         return step.updates
 
     @contextmanager

@@ -67,7 +67,8 @@ class JobStep(Step):
         """The micro-batch that the job is working on."""
         self._weights: dict[int | None, Weight] = {}
         """By micro-batch, the weight of its first loss in this update. None is all of them."""
-        self._logged: dict[tuple[str, int | None], Weight] = {}
+        self._logged: dict[str, dict[int | None, Weight]] = {}
+        """The same for each name of a loss."""
         self._is_cut_short = False
         self._updating: Sequence[Any] = strategy.optimizers
         self._closure: Callable[[], None] | None = None
@@ -111,29 +112,33 @@ class JobStep(Step):
             with self._strategy.autocast(False):
                 output.loss.backward()
             return
-        prefix = f"train/{name}" if name else "train"
-        if (prefix, position) in self._logged:  # the logged loss adds up too
-            self._means.add(f"{prefix}/loss", 0.0, -(weight := self._logged[prefix, position]))
-        self._logged[prefix, position] = weight
-        self._means.add_output(prefix, output, weight, samples)
-        counted = self._counted_weight() if self._weights else None
-        if counted is None or (is_on_host(counted) and not counted):
-            counted, self._weights[position] = None, weight
-        self._is_cut_short |= position is not None and not self._is_last_micro_batch
-        self._strategy.backward(
-            output, weight if counted is None else counted, self._is_last_micro_batch
-        )
+        prefix, is_last = f"train/{name}" if name else "train", self._is_last_micro_batch
+        if position is not None:
+            self._is_cut_short |= not is_last
+        elif None in self._weights and self._passes and len(self._loader.positions) > 1:
+            raise UserError(_OUTSIDE)
+        logged = self._count(self._logged.setdefault(prefix, {}), weight)
+        self._means.add_output(prefix, output, weight if logged is None else logged, samples)
+        if logged is not None:  # the logged losses add up too
+            self._means.add(f"{prefix}/loss", 0.0, -logged)
+        counted, is_last = self._count(self._weights, weight), is_last or position is None
+        self._strategy.backward(output, weight if counted is None else counted, is_last)
         if counted is not None:
             self._strategy.discount(counted)
 
-    def _counted_weight(self) -> Weight | None:
-        """Return the weight with which this loss's samples already count in the update."""
-        weights, count = self._weights, len(self._loader.positions)
-        if self._position is not None:
-            return weights[None] / count if None in weights else weights.get(self._position)
-        if None in weights and self._passes and count > 1 and self._loader.has_data:
-            raise UserError(_OUTSIDE)
-        return sum(weights.values())
+    def _count(self, weights: dict[int | None, Weight], weight: Weight) -> Weight | None:
+        """Return the weight that this loss's samples have already, or else record this one."""
+        counted: Weight | None = None
+        if weights and self._position is None:
+            counted = sum(weights.values())
+        elif None in weights:
+            counted = weights[None] / len(self._loader.positions)
+        elif weights:
+            counted = weights.get(self._position)
+        if counted is not None and (not is_on_host(counted) or counted):
+            return counted
+        weights[self._position] = weight
+        return None
 
     def update(self, *optimizers: Any, closure: Callable[[], None] | None = None) -> None:
         """Average the gradients, run `before_update`, clip, step, and drop all gradients.
@@ -229,10 +234,10 @@ class JobStep(Step):
         """Not public. Return whether this rank has asked to stop, and to skip."""
         return self._requests.stop, self._requests.skip
 
-    def warn_if_skip_was_late(self) -> None:
+    def refuse_late_skip(self) -> None:
         """Not public. The loop calls it after a step with a request to skip."""
         if self._updates and not self._has_skipped:
-            self._settings.warn_once(
+            raise UserError(
                 "step.skip() was called after the update, and has no effect there. Call it in "
                 "before_update, or before the yield of around_step."
             )

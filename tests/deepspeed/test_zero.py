@@ -142,3 +142,16 @@ def test_an_optimizer_with_modes_is_refused():
 
 def test_accelerate_reports_the_stage():
     checks.check_accelerates_state(DEEPSPEED, "trainer.deepspeed.stage=3", precision="no", stage=3)
+
+
+def test_a_second_backward_pass_is_refused():
+    add_parts("""
+        def penalised(loop, model, task, optimizer):
+            for step in loop.steps({"model": model, "optimizer": optimizer}):
+                for batch in step:
+                    step.backward(task.step(model, batch))
+                step.backward(next(model.parameters()).sum())
+                step.update(optimizer)
+    """)
+    output = cli("run", "exp.yaml", DEEPSPEED, "job=parts.py:penalised", "~scheduler", expect=1)
+    assert "Add the losses" in output

@@ -227,6 +227,7 @@ def job(body):
 ADDING_UP = {
     "twice": "for b in step:\n    step.backward(plain(model, b))\n    step.backward(l2())",
     "passes": "for b in step: step.backward(plain(model, b))\nfor b in step: step.backward(l2())",
+    "once": "step.backward(torch.stack([with_l2(model, b) for b in step]).mean())",
     "after": "for b in step: step.backward(plain(model, b))\nstep.backward(l2())",
     "before": "step.backward(l2())\nfor b in step: step.backward(plain(model, b))",
 }
@@ -235,8 +236,10 @@ ADDING_UP = {
 @pytest.mark.parametrize("micro", [4, 32])
 @pytest.mark.parametrize("way", ADDING_UP)
 def test_a_jobs_backward_passes_add_up(way, micro):
-    run = train(job(ADDING_UP[way]), f"trainer.micro_batch_size={micro}")
+    run = train(job(ADDING_UP[way]), f"trainer.micro_batch_size={micro}", "trainer.log_every=1")
     assert_as_by_hand(run, losses.with_l2)
+    first = losses.with_l2(losses.net(), losses.sequences().tensors).item()
+    assert run.metrics[0]["train/loss"] == pytest.approx(first)
     assert run.summary["steps"] == 3
 
 
@@ -261,7 +264,8 @@ def test_two_losses_add_up_on_two_ranks_and_in_the_log(option):
             "Move it below",
         ),
         ("for b in step:\n    step.backward(plain(model, b))\n    break", "let that loop finish"),
-        ("for b in list(step): step.backward(plain(model, b))", "Call it inside that loop"),
+        ("step.backward(sum(plain(model, b) for b in step))", "for each of them"),
+        ("for b in list(step): step.backward(plain(model, b))", "inside"),
     ],
 )
 def test_a_job_whose_update_would_follow_the_cut_is_refused(body, cause):

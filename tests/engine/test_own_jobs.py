@@ -6,6 +6,8 @@ import pytest
 import torch
 from support import add_parts, cli, train, train_by_cli, weights
 
+import regkit
+
 pytestmark = pytest.mark.usefixtures("project")
 TWO = "launcher.processes=2"
 
@@ -50,20 +52,10 @@ def test_an_optimizer_whose_parameters_are_all_frozen_for_now():
     assert train_by_cli(*keys, TWO).status == "finished"
 
 
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"after_update": "step.skip()"}, "step.skip() was called after the update"),
-        (
-            {"before_update": "[step.backward(task.step(model, b)) for b in step for _ in 'ab']"},
-            "twice for one micro-batch",
-        ),
-    ],
-)
-def test_what_has_another_effect_than_it_seems_is_warned_of(changes, words, capsys):
-    add_job(**changes)
-    train("job=own", "~scheduler")
-    assert capsys.readouterr().err.count(words) == 1
+def test_a_skip_after_the_update_is_refused():
+    add_job(after_update="step.skip()")
+    with pytest.raises(regkit.UserError, match="was called after the update"):
+        train("job=own", "~scheduler")
 
 
 def test_a_wrapper_around_an_optimizers_class_is_called(monkeypatch):

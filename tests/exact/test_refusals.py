@@ -109,7 +109,7 @@ def test_a_cache_that_grows_is_no_change():
                 super().__init__()
                 self.cache = nn.Buffer(torch.zeros(0), persistent=False)
             def forward(self, rows):
-                self.cache = torch.arange(float(len(rows)))
+                self.cache = torch.ones(len(rows))
                 return super().forward(rows + self.cache[:, None])
         """
     )
@@ -119,10 +119,13 @@ def test_a_cache_that_grows_is_no_change():
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ("step.backward(sum([loss(batch) for batch in step]))", "outside `for batch in step`"),
+        (
+            "step.backward(torch.stack([loss(b) for b in step]).mean())",
+            "outside `for batch in step`",
+        ),
         ("[step.backward(loss(b)) for b in step]; model.head.bias.sum().backward()", "outside"),
-        ("[(step.backward(loss(b)), step.update(optimizer)) for b in step]", "before the end"),
-        ("any(step.backward(loss(b)) is None for b in step)", "before the end"),
+        ("[(step.backward(loss(b)), step.update(optimizer)) for b in step]", "before the last"),
+        ("any(step.backward(loss(b)) is None for b in step)", "before the last"),
         ("[b for a in step for b in step]", "begins inside another"),
     ],
 )

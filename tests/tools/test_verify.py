@@ -15,7 +15,8 @@ def differences(*overrides):
 
 def test_a_sound_experiment_passes_and_leaves_nothing(project):
     output = cli("verify", "exp.yaml", "trainer.micro_batch_size=2", "model.norm=true")
-    assert re.findall(r"(?m)^\w+", output) == ["same"] * 5
+    assert re.findall(r"(?m)^\w+", output) == ["same"] * 4 + ["skipped", "same"]
+    assert "draws from NumPy" in " ".join(output.split())
     assert "bit-identical for 6 steps" in output
     assert sorted(path.name for path in project.iterdir()) == ["exp.yaml", "parts.py"]
 

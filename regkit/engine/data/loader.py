@@ -47,7 +47,7 @@ class TrainLoader:
         self._check_sampler_length()
 
     def _check_sampler_length(self) -> None:
-        line, length = self._settings.timeline, length_of(self._sampler)
+        line, length = self._settings.timeline, length_of(self.sampler)
         if line.counts_epochs and length is not None and self.length:
             whole_steps = self.length // line.batch_size
             if length not in (self.length, line.steps_per_epoch, whole_steps):

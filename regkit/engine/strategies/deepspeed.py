@@ -75,6 +75,7 @@ class DeepSpeed(Sharded):
         self._undo.callback(setattr, self.deepspeed.utils.groups, "_WORLD_GROUP", None)
         self._undo.callback(setattr, nn.functional, "linear", nn.functional.linear)
         self._engine: Any = None
+        self._has_reduced = False
         self._trained: list[Any] = []
         self._optimizer: PortableOptimizer | None = None
 
@@ -125,7 +126,12 @@ class DeepSpeed(Sharded):
         return self._optimizer if self._optimizer and part is self._optimizer.inner else part
 
     def _backward(self, loss: Any, is_last: bool) -> None:
-        engine = self._engine
+        if self._has_reduced:
+            raise UserError(
+                "DeepSpeed takes one step.backward for each micro-batch. Add the losses and call "
+                "it once, inside `for batch in step`."
+            )
+        engine, self._has_reduced = self._engine, is_last
         engine.set_gradient_accumulation_boundary(is_last)
         # What engine.forward would have arranged, had the task called that and not the model.
         engine.optimizer.clear_backward_seen_flag()
@@ -149,6 +155,7 @@ class DeepSpeed(Sharded):
 
     def step(self, optimizer: Any, *closure: Any) -> None:
         self._engine.step()
+        self._has_reduced = False
 
     def skip(self) -> None:
         raise UserError("DeepSpeed cannot skip an update. Use nan-guard's action: stop, or fsdp.")
