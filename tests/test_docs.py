@@ -54,9 +54,11 @@ EXAMPLES = [block for block in ALL if block not in NEED_TORCHVISION]
 
 def make_what_it_names(text):
     if ".csv" in text:
-        rows = [f"{n / 7:.2f},{n * n % 11},{n + 0.5},{'abc'[n % 3]},{n}" for n in range(60)]
+        rows = [f"{n / 7:.2f},{n * n % 11},{n + 0.5},{'abc'[n % 3]},{n}" for n in range(120)]
         for name in ("flowers", "houses", "train", "test", "reviews"):
-            write(f"{name}.csv", "\n".join(["length,width,price,species,id", *rows]))
+            lines = ["length,width,price,species,id", *(rows[60:] if name == "test" else rows[:60])]
+            has_ids = name not in ("flowers", "houses")
+            write(f"{name}.csv", "\n".join(e if has_ids else e.rpartition(",")[0] for e in lines))
     for name in re.findall(r"(?<=path[=:])\s?(\w+\.jsonl)", text):
         write(name, "")  # for an example that is only checked
     if "shards/" in text:

@@ -169,6 +169,7 @@ class Checkpointer:
             lines = [line for a in amendments if a["step"] >= progress.step for line in a["diff"]]
             keys = [line.partition(":")[0] for line in lines]
             changed = [key for key in keys if key.startswith(("data.val", "trainer.eval_samples"))]
+            changed += ["trainer.eval_samples"] * bool(self._settings.trainer.eval_samples)
         if not changed or progress.evaluated_at is None:
             return
         kept = f" The checkpoint of step {progress.best['step']} is kept." if progress.best else ""

@@ -117,6 +117,9 @@ class PartBuilder(Builder):
             return self.part("task")
 
     def _component(self, component: Component) -> Any:
+        if component.kind is kinds.Dataset and component.extras.get("_seed_") is not None:
+            own = self.build(component.extras["_seed_"])
+            seed_all(devices.of_run(), self._data_seed(), "build", "data", own)
         inherits = self.inherited != Inherited() and not component.partial
         if inherits and component.kind is kinds.Dataset:
             return self._inheriting_dataset(component)
@@ -409,10 +412,6 @@ def timeline_of(
         counts_epochs=bool(trainer.epochs) or interval == "epoch",
         checks_schedule=trainer.check_schedule,
     )
-
-
-def is_built_in(part: Component) -> bool:
-    return str(getattr(part.factory, "__module__", "")).startswith("regkit.components.")
 
 
 def _size_of(tokenizer: Any) -> int | None:

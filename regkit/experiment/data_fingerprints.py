@@ -176,24 +176,19 @@ def refuse_changed_since(
 
 
 def compare_files(
-    run: RunFolder, key: Key, part: Component, built: Built, tail: float = 1.0
+    run: RunFolder, key: Key, part: Component
 ) -> Literal["same", "changed", "partly", "other"] | None:
-    """Compare the files of `part` with those of `run`'s dataset at `key`, if both are known.
-
-    `tail` is the share of their bytes, at the end, that `part` takes its samples from.
-    """
+    """Compare the files of `part` with those of `run`'s dataset at `key`, if both are known."""
     stored = _load(run).by_key.items()
     olds = [old for at, old in stored if at.startswith(f"{dotted(key)}.") and ".fitted" not in at]
-    current = [each for each in _files_in(part, built) if each.argument != "fitted"]
+    current = [each for each in _files_in(part, {}) if each.argument not in ("fitted", "tokenizer")]
     for each in current:
         if any(old.contents() == each.fingerprint.contents() for old in olds):
             return "same"
         if at_same_path := [old for old in olds if old.location == each.location]:
-            return "changed" if _find_change(run, at_same_path, each, built) else "same"
+            return "changed" if _find_change(run, at_same_path, each, {}) else "same"
     known = {row[1:] for old in olds for row in old.rows if row.size and row.hash}
-    rows = [row for each in current for row in each.fingerprint.rows]
-    ends = list(itertools.accumulate(row.size for row in rows))
-    if any(r[1:] in known and e > ends[-1] * (1 - tail) for r, e in zip(rows, ends, strict=True)):
+    if any(row[1:] in known for each in current for row in each.fingerprint.rows):
         return "partly"
     return "other" if olds and current else None
 

@@ -23,7 +23,7 @@ from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
 from regkit.engine.split_check import SplitCheck
 from regkit.engine.strategies.base import Strategy
-from regkit.experiment import data_fingerprints, inputs, script_parts
+from regkit.experiment import data_fingerprints, inputs, overlap, script_parts
 from regkit.experiment.assembly import Parts, assemble, enter_device
 from regkit.experiment.builder import PartBuilder, is_built_in
 from regkit.experiment.prediction import predict_to_file
@@ -180,6 +180,7 @@ class Experiment:
         built = builder.built_by_key()
         of_files = data_fingerprints.record(self.run, plan.parts, built, source_of(plan))
         check_built_data(self.run, plan, builder)
+        overlap.refuse_overlap(self.run, plan, builder)
         return inputs.of_validation(plan) | of_files
 
     def _settings(

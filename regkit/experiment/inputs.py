@@ -24,14 +24,14 @@ _BLOCK_BYTES, _MOST_BLOCKS = 2**16, 4096
 _MOST_LISTED, _MOST_OPENED = 10_000, 64
 
 
-def _stamp_of_file(file: Path, blocks: int = _MOST_BLOCKS) -> str:
+def stamp_of_file(file: Path, blocks: int = _MOST_BLOCKS, block_bytes: int = _BLOCK_BYTES) -> str:
     """Of all of it up to so many blocks, and beyond that of as many, evenly spread."""
     size = file.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with file.open("rb") as stream:
-        for start in range(0, size, max(_BLOCK_BYTES, size // blocks)):
+        for start in range(0, size, max(block_bytes, size // blocks)):
             stream.seek(start)
-            digest.update(stream.read(_BLOCK_BYTES))
+            digest.update(stream.read(block_bytes))
     return digest.hexdigest()[:16]
 
 
@@ -71,7 +71,7 @@ def _checkpoint(part: Component) -> Any:
 def _stamp_of_weights(path: Path, checkpoint: Any = "final") -> str | None:
     with suppress(OSError, ValueError, UserError):  # for the part itself to report
         if files := _weight_files(path, checkpoint):
-            return _hash(list(map(_stamp_of_file, files)))
+            return _hash(list(map(stamp_of_file, files)))
     return None
 
 
@@ -123,7 +123,9 @@ def of_validation(plan: Plan) -> dict[str, str]:
     config = plan.config
     values = dict(walk(config["data"]["val"], ("data", "val")))
     values |= {key: value for key, value in walk(config["task"], ("task",)) if not _is_path(value)}
-    values["trainer", "eval_samples"] = config["trainer"]["eval_samples"]
+    # Not the bare number, which in a stored run stands for the first samples.
+    count = config["trainer"]["eval_samples"]
+    values["trainer", "eval_samples"] = count and f"a spread of {count}"
     for name, keys in environment.checked_uses(config).items():
         values |= {
             key: (values[key], config[environment.CHECKS][name]) for key in values.keys() & keys
@@ -140,10 +142,10 @@ def of_validation(plan: Plan) -> dict[str, str]:
 def _stamp_of_path(path: Path) -> str:
     try:
         if path.is_file():
-            return _stamp_of_file(path)
+            return stamp_of_file(path)
         listing = list(itertools.islice(_listing(path), _MOST_LISTED))
         some = listing[:: len(listing) // _MOST_OPENED + 1]
-        return _hash([listing, [_stamp_of_file(path / name, blocks=4) for name, _ in some]])
+        return _hash([listing, [stamp_of_file(path / name, blocks=4) for name, _ in some]])
     except OSError:
         return ""
 

@@ -28,9 +28,10 @@ from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree, walk
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.fetching import Fetcher, is_stream
-from regkit.experiment.builder import PartBuilder, is_built_in
+from regkit.experiment.builder import PartBuilder
 from regkit.experiment.excerpts import Excerpt, Rows, ways_to_cut
 from regkit.kinds.contracts import Dataset
+from regkit.kinds.cross_checks import is_built_in
 from regkit.registry.errors import UserError
 from regkit.runs.folder import RunFolder
 from regkit.runs.text import show_path

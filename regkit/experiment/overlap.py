@@ -1,191 +1,211 @@
-"""Refuses held-out data that an earlier run has trained the same weights on.
+"""Refuses held-out data that the weights are trained on, by this run or by an earlier one."""
 
-This compares configs and file fingerprints, so it finds the same data split in another place.
-"""
-
-import itertools
-import shlex
+import logging
+import math
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from regkit.config.component import Component
-from regkit.config.problems import Key, dotted
-from regkit.config.tree import names_component, walk
-from regkit.experiment.builder import is_built_in
-from regkit.experiment.data_fingerprints import Built, compare_files
+import numpy
+
+from regkit.experiment import sample_sets
+from regkit.experiment.builder import PartBuilder
+from regkit.experiment.moved_splits import lineage
+from regkit.experiment.sample_sets import SampleSet, Stretches
+from regkit.kinds.cross_checks import IF_OVERLAP_IS_MEANT
 from regkit.kinds.plan import Plan
-from regkit.kinds.sources import PLACES, SELECTORS, split_arguments
+from regkit.kinds.sources import sources_of
 from regkit.registry.errors import UserError
+from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import RunFolder, record_of
-from regkit.runs.forks import inherited_by
+from regkit.runs.forks import fork_of
 from regkit.runs.text import show_path
 
-_HELD_OUT_SIZES = ("val_fraction", "val_size")
+_LEAST_SHARE = 0.01
+"""Published datasets have a few duplicates across their splits, which do not change a score."""
+_BY_CHANCE, _BY_CHANCE_IF_ALL, _SUSPICIOUS = 1e-5, 1e-2, 0.3
+_SHARE_OF_RUN = 0.005
+_AMENDMENT = re.compile(r"data\.(val|test)(: |\S*=|\S*: (?!null))|data\.may_overlap: True")
+"""Matches a change of held-out data at a resume, but not a default that an older config lacked."""
 
 
-class _Dataset(NamedTuple):
-    """A dataset's config, with any datasets that it wraps."""
-
-    key: Key
-    node: dict[str, Any]
-
-    def nodes(self) -> Iterator[tuple[Key, dict[str, Any]]]:
-        found = walk(self.node)
-        return ((k, node) for k, node in found if names_component(node) and "transform" not in k)
-
-    @property
-    def side(self) -> Any:
-        return next((self.node[name] for name in SELECTORS if name in self.node), None)
-
-    @property
-    def is_split(self) -> bool:
-        return self.side != "all" and (self.side is not None or bool(split_arguments(self.node)))
-
-    @property
-    def splitting(self) -> dict[Key, Any]:
-        """Return the arguments that decide where the data is split, by their keys in `node`."""
-        splits = ((key, node) for key, node in self.nodes() if _Dataset(key, node).is_split)
-        found = {(*at, name): node[name] for at, node in splits for name in split_arguments(node)}
-        if any(key[-1] == "stratify" and value for key, value in found.items()):
-            found |= {(*at, "target"): e["target"] for at, e in self.nodes() if "target" in e}
-        return found
-
-    @property
-    def places(self) -> set[str]:
-        values = (pair for _, node in self.nodes() for pair in node.items())
-        return {str(v) for n, v in values if v and (n in PLACES or str(v).startswith("/"))}
-
-    @property
-    def origin(self) -> set[str]:
-        """Return the names and paths that tell which data this is, if it has no fingerprints."""
-        names = {str(node["_name_"]).rpartition(":")[2] for _, node in self.nodes()} - {"kfold"}
-        return names | self.places
-
-
-def _datasets(node: Any, key: Key) -> Iterator[_Dataset]:
-    """Yield the outermost datasets that split their data, and the innermost of the others."""
-    if names_component(node):
-        dataset = _Dataset(key, node)
-        if dataset.is_split or len(list(dataset.nodes())) == 1:
-            yield dataset
-            return
-    if isinstance(node, dict | list):
-        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-            if name != "transform":
-                yield from _datasets(child, (*key, name))
-
-
-def _datasets_in(config: dict[str, Any], *splits: str) -> list[_Dataset]:
-    return [each for name in splits for each in _datasets(config["data"][name], ("data", name))]
-
-
-def _lineage(runs: Sequence[RunFolder]) -> list[RunFolder]:
-    """Return the runs and all that they were forked or fine-tuned from, as far as those exist."""
-    found = list(runs)
-    for run in found:
-        parent = (record_of(run).parent or {}).get("run")
-        for folder in filter(None, [parent, *inherited_by(run).runs]):
-            if all(each.dir != Path(folder) for each in found):
-                with suppress(UserError):
-                    earlier = RunFolder(folder)
-                    # A later run may have taken a deleted one's path.
-                    found += [earlier] * (record_of(earlier).created <= record_of(run).created)
-    return found
-
-
-def first_with_same_data(runs: Sequence[RunFolder], plan: Plan) -> RunFolder | None:
-    """Return the nearest of `runs` and their ancestors that may have trained on `plan`'s data."""
-    components = {each.key: each for each in plan.components()}
-    ours = _datasets_in(plan.config, "train", "val", "test")
-    for run in _lineage(runs):
-        for trained, dataset in itertools.product(_datasets_in(run.config, "train"), ours):
-            part = components.get(dataset.key)
-            files = compare_files(run, trained.key, part, {}) if part else None
-            is_unnamed = not (trained.places or dataset.places) and dataset.key[1] != "train"
-            if files != "other" and (files or trained.origin & dataset.origin or is_unnamed):
-                return run
-    return None
-
-
-def refuse_trained_on(runs: Sequence[RunFolder], plan: Plan, built: Built) -> None:
-    """Refuse a held-out split of data that `runs` or their ancestors have split otherwise."""
-    if plan.data["may_overlap"]:
+def refuse_overlap(run: RunFolder, plan: Plan, builder: PartBuilder) -> None:
+    """Compare the held-out data with all training data, and record the run's own for later runs."""
+    steps, fork = saved_steps(run.checkpoints_dir), fork_of(run)
+    is_new = steps[-1:] == ([fork.step] if fork else [])
+    is_amended = any(map(_AMENDMENT.match, _changes(run, since=max(steps, default=0))))
+    must_record = is_new or not sample_sets.is_saved(run)
+    if record_of(run).is_replay or (plan.data["may_overlap"] and not must_record):
         return
-    components = {each.key: each for each in plan.components()}
-    for held_out in _datasets_in(plan.config, "val", "test"):
-        part = components.get(held_out.key)
-        if part is None or not held_out.is_split or held_out.side in ("train", True):
-            continue
-        if is_built_in(part) and held_out.side != "val":
-            continue  # a published test set
-        for run in (each for each in _lineage(runs) if each.step):
-            for trained in _datasets_in(run.config, "train"):
-                if reason := _why_overlapping(run, trained, held_out, part, built, plan):
-                    raise UserError(
-                        f"{dotted(held_out.key)} may hold samples that {show_path(run.dir)} was "
-                        f"trained on: {reason}\nIf the overlap is meant: data.may_overlap=true"
-                    )
+    ancestors = lineage([run])[1:] if is_new or is_amended else []
+    message, trained = find_overlap(plan, builder, ancestors, must_record)
+    if message and (is_amended or not _began_unchecked(run, is_new)):
+        raise UserError(f"{message}\n{IF_OVERLAP_IS_MEANT}")
+    if message:
+        logging.getLogger(__name__).warning(f"{message}\nThis older run goes on as it began.")
+    elif trained and must_record:
+        sample_sets.save(run, trained)
 
 
-def _are_opposite(one: _Dataset, other: _Dataset) -> bool:
-    """Return whether the two are, or wrap, different sides of the same split."""
-    inner = ([_Dataset(*pair) for pair in each.nodes()] for each in (one, other))
+def find_overlap(
+    plan: Plan, builder: PartBuilder, ancestors: Sequence[RunFolder], must_record: bool = False
+) -> tuple[str | None, SampleSet | None]:
+    """Describe the first overlap, if there is one, and return data.train's samples too."""
+    datasets = dict(builder.datasets())
+    held_out = [] if plan.data["may_overlap"] else [name for name in datasets if name != "train"]
+    recorded = (each for each in ancestors if held_out and each.step and sample_sets.is_saved(each))
+    earlier = {show_path(each.dir): sample_sets.load(each) for each in recorded}
+    # data.train stands in for the record of a scored run that has none.
+    is_scored = any(e.is_scored and sample_sets.is_saved(e.run) for e in sources_of(plan.parts))
+    trains = "train" in datasets and not is_scored
+    sets = {name: sample_sets.traced(datasets[name]) for name in ["train"] * trains + held_out}
+
+    def pairs(sets: dict[str, SampleSet]) -> Iterator[tuple[str, str | None, SampleSet]]:
+        trained: dict[str | None, SampleSet] = {None: sets["train"]} if trains else {}
+        trained.update(earlier.items())
+        return ((name, by, each) for name in held_out for by, each in trained.items())
+
+    def is_undecided(sets: dict[str, SampleSet]) -> bool:
+        matches = [_match(trained, sets[name]) for name, _, trained in pairs(sets)]
+        is_suspicious = any(each.chance < _SUSPICIOUS and each.is_large for each in matches)
+        return is_suspicious and not any(each.is_overlap for each in matches)
+
+    def first_overlap() -> str | None:
+        found = (_describe(name, by, each, sets[name], held_out) for name, by, each in pairs(sets))
+        return next(filter(None, found), None)
+
+    if not (message := first_overlap()):
+        unknown = {name for name, _, each in pairs(sets) if not _is_within(each, sets[name])}
+        unknown |= {"train"} if trains and (unknown or must_record) else set()
+        fetchers = {name: builder.fetcher(name, datasets[name]) for name in sets if name in unknown}
+        trainer, size = plan.trainer, sets["train"].size if trains else 0
+        loaded = (trainer.steps or 0) * trainer.batch_size + (trainer.epochs or 0) * size
+        affordable = int(_SHARE_OF_RUN * loaded)
+        sets = sample_sets.with_fingerprints(sets, fetchers, affordable, is_undecided)
+        message = first_overlap()
+    return message, sets.get("train")
+
+
+def _changes(run: RunFolder, since: int = 0) -> list[str]:
+    changes = (each for each in record_of(run).changes if each["step"] >= since)
+    return [line for each in changes for key in ("diff", "overrides") for line in each.get(key, ())]
+
+
+def _began_unchecked(run: RunFolder, is_new: bool) -> bool:
+    """Return whether a release without this check has stored the run, or begun its sweep."""
+    if not is_new:
+        return not sample_sets.is_saved(run)
+    points = run.dir.parent.glob("[0-9]*/config.yaml") if record_of(run).in_sweep else ()
+    runs = [run, *(RunFolder(file.parent) for file in points)]
     return any(
-        a.node["_name_"] == b.node["_name_"] and a.splitting == b.splitting and a.side != b.side
-        for a, b in itertools.product(*inner)
-        if a.is_split and b.is_split
+        "may_overlap" not in each.config["data"]
+        or "data.may_overlap: null -> False" in _changes(each)
+        for each in runs
     )
 
 
-def _why_overlapping(
-    run: RunFolder, trained: _Dataset, ours: _Dataset, part: Component, built: Built, plan: Plan
+def _describe(
+    name: str, run: str | None, trained: SampleSet, ours: SampleSet, held_out: list[str]
 ) -> str | None:
-    # Texts hold out the end of their files. The factor allows for tokens of unequal bytes.
-    takes_end = is_built_in(part) and "split_seed" not in ours.node
-    share = ours.node.get("val_fraction", 1) if takes_end else 1
-    files = compare_files(run, trained.key, part, built, min(1, 2 * share))
-    if files == "other" or (files is None and trained.origin != ours.origin):
+    key = f"data.{name.replace('/', '.')}"
+    whose = f"samples that {run} was trained on" if run else "samples of data.train"
+    fix = "Split the data as that run's config.yaml does, or hold out other data."
+    if share := _shared_part(trained, ours):
+        fix = fix if run else "Give both the same split, as with split: train and split: val."
+        return f"{key} holds {whose}: {share:.1%} of it is the same rows of the same data. {fix}"
+    if not (match := _match(trained, ours)).is_overlap:
         return None
-    if files == "changed":
-        return (
-            "the data has changed since, which moves the split. Put the old data back, or hold "
-            "out a file of new samples."
+    if not run:
+        fix = "Give it other samples."
+    if not (run or ours.is_traced):
+        fix = (
+            "All datasets are built from one seed, so that a random split agrees with its other "
+            "half. If this one draws its samples from the global RNG, and nothing that it has to "
+            f"share with data.train, add: {key}._seed_={held_out.index(name) + 1}\n"
+            "Otherwise give it another seed of its own, or split one dataset in two."
         )
-    if files == "partly" and not any(node["_name_"] == "arrays" for _, node in ours.nodes()):
-        return (  # The files of `arrays` are columns, so its split stays where it is.
-            "it has read some of these files among others, and so has split them in another "
-            "place. Hold out files of new samples."
-        )
-    old, new = trained.splitting, ours.splitting
-    theirs = [
-        each for each in _datasets_in(run.config, "val", "test") if each.origin == trained.origin
-    ]
-    if any((each.side, each.splitting) == (ours.side, new) for each in theirs):
-        return None
-    if _are_opposite(trained, ours):
-        return None
-    if not trained.is_split or ("split" in ours.node and (trained.side, old) == (ours.side, new)):
-        return "it has not held these samples out. Hold out other data."
-    if old.keys() != new.keys():
-        return "it has split the same data in another way. Split it as that run's config.yaml does."
+    read = len(ours.fingerprints)
+    return f"{key} holds {whose}: {match.equal:,} of the {read:,} that were compared. {fix}"
 
-    def moves_split(key: Key) -> bool:
-        if is_built_in(part) and key[-1] in _HELD_OUT_SIZES:
-            return bool(new[key] > old[key])  # a smaller one is a part of the larger
-        # A value that the run's own splits did not share, as a generator's seed, splits nothing.
-        return new[key] != old[key] and all(e.splitting.get(key) == old[key] for e in theirs)
 
-    if not (moved := list(filter(moves_split, new))):
-        return None
-    alike = [
-        e for e in _datasets_in(plan.config, "train", "val", "test") if e.origin == ours.origin
-    ]
-    overrides = [
-        f"{dotted((*each.key, *key))}={'null' if old[key] is None else old[key]}"
-        for key in moved
-        for each in alike
-        if key in each.splitting
-    ]
-    return f"it has split the data in another place. For its split: {shlex.join(overrides)}"
+def _same_source(trained: SampleSet) -> dict[int, list[Stretches]]:
+    """Return the stretches by each hash of their source."""
+    found: dict[int, list[Stretches]] = {}
+    for each in trained.stretches:
+        for name in {each.content, each.path}:
+            found.setdefault(name, []).append(each)
+    return found
+
+
+def _is_within(trained: SampleSet, ours: SampleSet) -> bool:
+    """Return whether both are parts of the same sources, so that their rows tell everything."""
+    known = _same_source(trained)
+    is_known = all(each.content in known or each.path in known for each in ours.stretches)
+    return ours.is_traced and trained.is_traced and is_known
+
+
+def _shared_part(trained: SampleSet, ours: SampleSet) -> float:
+    """Return the share of our rows or text that is trained on."""
+    known, shared, total, slack = _same_source(trained), 0.0, 0.0, 0
+    for own in ours.stretches:
+        total += (own.stops - own.starts).sum()
+        lengths = [0]
+        for other in known.get(own.content, []) + known.get(own.path, []):
+            lengths.append(int((_before(other, own.stops) - _before(other, own.starts)).sum()))
+            if own.window and abs(own.window - other.window) > 1:
+                slack = max(slack, own.window, other.window)
+        shared += max(lengths)
+    # Another context or tokenizer rounds the same split to another place.
+    allowed = min(max(2 * slack, _LEAST_SHARE * total), total / 2) if slack else 0
+    return shared / total if shared > allowed else 0
+
+
+def _before(stretches: Stretches, places: numpy.ndarray) -> numpy.ndarray:
+    """Return how much of the stretches lies before each place."""
+    last = numpy.maximum(stretches.starts.searchsorted(places, "right") - 1, 0)
+    lengths = stretches.stops - stretches.starts
+    inside = numpy.clip(places - stretches.starts[last], 0, lengths[last])
+    return numpy.asarray((lengths.cumsum() - lengths)[last] + inside)
+
+
+class _Match(NamedTuple):
+    equal: int = 0
+    """The held-out samples that equal a training sample."""
+    chance: float = 1.0
+    """How likely as many matches are, if both sides are drawn from the same data."""
+    is_large: bool = False
+    is_overlap: bool = False
+
+
+def _match(trained: SampleSet, ours: SampleSet) -> _Match:
+    """Tell shared samples from natural duplicates, which are as common within a side as across.
+
+    If both sides are drawn from the same data, the copies of a value fall on either side by chance.
+    So among the values with equally many copies, a known share is on both sides.
+    """
+    theirs, own = len(trained.fingerprints), len(ours.fingerprints)
+    if not (theirs and own) or _is_within(trained, ours):
+        return _Match()
+    values = numpy.array(trained.fingerprints + ours.fingerprints, "i8")
+    _, numbers, copies = numpy.unique(values, return_inverse=True, return_counts=True)
+    own_copies = numpy.bincount(numbers[theirs:], minlength=len(copies))
+    is_on_both = (own_copies > 0) & (own_copies < copies)
+    share, chance = own / len(values), 1.0
+    for count in set(copies[is_on_both].tolist()):
+        # Under one seed, samples that are drawn around a few centres look like repeats of those.
+        if count == 2 or not (trained.draws or ours.draws):
+            expected, seen = 1 - share**count - (1 - share) ** count, is_on_both[copies == count]
+            chance = min(chance, _binomial_tail(int(seen.sum()), len(seen), expected))
+    matches = int(own_copies[is_on_both].sum())
+    is_large = matches / own * max(1, trained.size / theirs) >= _LEAST_SHARE
+    is_all = matches == own and len(copies) == theirs and own_copies.max() == 1
+    is_unlikely = chance < (_BY_CHANCE_IF_ALL if is_all else _BY_CHANCE)
+    return _Match(matches, chance, is_large, is_large and is_unlikely)
+
+
+def _binomial_tail(hits: int, trials: int, probability: float) -> float:
+    """Return Chernoff's bound on the chance of at least so many hits."""
+    if (rate := hits / trials) <= probability:
+        return 1.0
+    misses = (trials - hits) * math.log((1 - probability) / (1 - rate)) if rate < 1 else 0
+    return math.exp(hits * math.log(probability / rate) + misses)

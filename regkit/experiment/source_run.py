@@ -11,7 +11,7 @@ from regkit.components.datasets.encoding import describe, misread_inputs, misrea
 from regkit.components.transfer import Pretrained
 from regkit.config.component import FromData, nested
 from regkit.config.differences import differences
-from regkit.experiment import overlap
+from regkit.experiment import moved_splits
 from regkit.experiment.assembly import Parts, load_saved
 from regkit.experiment.builder import PartBuilder
 from regkit.kinds.contracts import Model
@@ -58,7 +58,7 @@ def follow_source(run: RunFolder, plan: Plan) -> None:
         inherited = replace(inherited, from_data=kept, state=state)
     else:
         adopts, statistics = _adopted_for_tuning(source, plan), _statistics_of_model(source, plan)
-        alike = overlap.first_with_same_data([each.run for each in sources], plan)
+        alike = moved_splits.first_with_same_data([each.run for each in sources], plan)
         seed = inherit_all(alike).data_seed if alike else None
         inherited = replace(inherited, adopts=adopts, from_data=statistics, data_seed=seed)
     RunJson(run.dir).set_inherited(asdict(inherited))
@@ -105,7 +105,7 @@ def check_built_data(run: RunFolder, plan: Plan, builder: PartBuilder) -> None:
         refuse_misread({"train": datasets.get("train")}, builder.inherited, fix)
     if not _starts_anew(run) or not (sources := sources_of(plan.parts)):
         return
-    overlap.refuse_trained_on([each.run for each in sources], plan, builder.built_by_key())
+    moved_splits.refuse_moved_split([each.run for each in sources], plan)
     if sources[0].is_scored:
         theirs, ours = sources[0].run.config["data"], plan.config["data"]
         new = [split for split in ("val", "test") if theirs[split] != ours[split]]

@@ -1,6 +1,7 @@
 """Checks between the keys of an experiment, which no single signature can make."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,10 @@ from regkit.runs.weights import run_of_weights
 SPLITS = ("train", "val", "test")
 FROM_TRAINER = ("trainer.steps_per_epoch", "trainer.total_steps")
 _CUT_TOGETHER = (("train", "val"), ("all", "val"), ("train", "all"))
-_PLACES = ("path", "root", "source", "files", "name")
+_PLACES = ("path", "root", "source", "files", "name", "keys", "field")
+_CUTS = ("val_size", "val_fraction", "split_seed", "folds", "fold", "stratify")
+_READING = ("fitted", "classes", "vocabulary", "transform", "shuffle_buffer", "streaming")
+IF_OVERLAP_IS_MEANT = "If the overlap is meant: data.may_overlap=true"
 _INEXACT = {
     "whole_batch": "takes each rank's whole share at once, whose size follows the processes",
     "splits_by_rank": "splits itself by rank",
@@ -127,26 +131,44 @@ def _recorded_by_source(job: Any) -> list[str]:
 
 
 def _held_out(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
-    """Two splits of one source that disagree on where it is cut would share samples."""
+    """Find the overlaps that a config shows, before the queue. A run compares the built data."""
     data = _arguments(parts["data"])
     train = _arguments(data.get("train"))
-    for part in () if data.get("may_overlap") else nested(data.get("val")):
-        val = _arguments(part)
-        splits = train.get("split"), val.get("split")
-        if "fold" in train.keys() & val.keys() and splits[0] == splits[1] is not BROKEN:
-            yield (*part.key, "split"), "It is data.train's too. Make that 'train', and this 'val'."
-        if splits not in _CUT_TOGETHER or is_broken([train, val]):
+    held_out: list[Any] = [data.get("val"), data.get("test")] * (not data.get("may_overlap"))
+    for part in (e for each in held_out for e in (each.values() if type(each) is dict else [each])):
+        own = _arguments(part)
+        if not (train and own) or is_broken([train, own]) or part.name != data["train"].name:
             continue
-        if part.name != data["train"].name or any(train.get(n) != val.get(n) for n in _PLACES):
+        splits, label = (train.get("split"), own.get("split")), dotted(part.key)
+        differing = [n for n in own if train.get(n) != own[n] and n not in _READING]
+        if splits[0] == splits[1] and "fold" in train.keys() & own.keys():
+            yield (*part.key, "split"), "It is data.train's too. Make that 'train', and this 'val'."
+        elif splits[0] == splits[1] is not None and is_built_in(part) and not differing:
+            fix = "Give data.train split: train, and this split: val."
+            yield (*part.key, "split"), f"It is data.train's too. {fix} {IF_OVERLAP_IS_MEANT}"
+        may_be_places = _PLACES if is_built_in(part) else own.keys() - {"split", *_CUTS}
+        if splits not in _CUT_TOGETHER or any(name in may_be_places for name in differing):
             continue
         if splits != ("train", "val"):
             key, fix = (data["train"].key, "train") if splits[0] == "all" else (part.key, "val")
-            message = "'all' has the samples of both, so data.val would hold training samples."
+            message = f"'all' has the samples of both, so {label} would hold training samples."
             yield (*key, "split"), f"{message} Make it '{fix}'."
-        for name in ("val_size", "val_fraction", "split_seed", "folds", "fold", "stratify"):
-            if splits == ("train", "val") and train.get(name) != val.get(name):
-                message = f"It is {val.get(name)} here and {train.get(name)} in data.train."
+        for name in _CUTS if splits == ("train", "val") and _is_same_dataset(train, own) else ():
+            values = own.get(name), train.get(name)
+            is_size = name.startswith("val_") and {*map(type, values)} <= {int, float}
+            if operator.gt(*values) if is_size else operator.ne(*values):  # type: ignore[arg-type]
+                message = f"It is {own.get(name)} here and {train.get(name)} in data.train."
                 yield (*part.key, name), f"{message} Make them equal, or the splits overlap."
+
+
+def _is_same_dataset(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Return whether two wrappers, if that is what they are, read the same place."""
+    inner = [_arguments(each.get("dataset")) for each in (one, other)]
+    return all(inner[0].get(name) == inner[1].get(name) for name in (*_PLACES, "split"))
+
+
+def is_built_in(part: Component) -> bool:
+    return str(getattr(part.factory, "__module__", "")).startswith("regkit.components.")
 
 
 def _folded_streams(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:

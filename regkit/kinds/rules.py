@@ -112,7 +112,9 @@ RULES |= {
     kinds.Sampler: Rules(
         supplied=("dataset",), offered=("size", "seed", "batch_size"), methods=("indices",)
     ),
-    kinds.Dataset: Rules(offered=("run_seed",), check=_check_dataset),
+    kinds.Dataset: Rules(
+        offered=("run_seed",), extras={"_seed_": int | None}, check=_check_dataset
+    ),
     kinds.Transform: Rules(may_take_first=True),
     kinds.Model: Rules(
         offered=("run_precision", "run_tokenizer", "tokenizer_size", "run_trains_adapters"),

@@ -125,7 +125,8 @@ class TrainerConfig(Section):
     eval_batch_size: PositiveInt | None = None
     """The samples in one forward pass of an evaluation. By default it is the micro-batch size."""
     eval_samples: PositiveInt | None = None
-    """Evaluate only this many samples from the start of each validation and test set."""
+    """Evaluate only this many samples of each validation and test set: a random choice that is the
+    same in every run. A stream without `__len__` gives its first samples."""
     checkpoint_every: PositiveInt | timedelta | Epochs | None = timedelta(minutes=10)
     """The interval between checkpoints: steps, a duration, or text such as `2epochs`. There is
     always a checkpoint at the end."""
@@ -189,7 +190,7 @@ class DataConfig(Section):
     sampler: kinds.Sampler | None = None
     """Chooses the samples of each step."""
     may_overlap: bool = False
-    """Accept validation or test data that is split so that it may hold training samples."""
+    """Accept validation or test data that holds training samples, which is otherwise refused."""
 
 
 @dataclass

@@ -279,7 +279,7 @@ def is_another_experiment(change: Difference) -> bool:
 def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
     """Return why a change cannot take effect in the middle of a run, or None if it can."""
     key = change.key
-    is_held_out = key[:2] in (("data", "val"), ("data", "test"))
+    is_held_out = key[:2] in (("data", "val"), ("data", "test"), ("data", "may_overlap"))
     if is_held_out or key[0] in (*HOW_IT_RUNS, "hooks", "plugins"):
         return None
     if variables_in(change.old):

@@ -12,7 +12,7 @@ from typing import Any
 from regkit.config.differences import Difference
 from regkit.config.secrets import redact
 from regkit.config.tree import split_key
-from regkit.experiment import data_fingerprints, overlap, script_parts
+from regkit.experiment import data_fingerprints, moved_splits, script_parts
 from regkit.experiment.run import Run
 from regkit.experiment.source_run import values_read_by_model
 from regkit.kinds.cross_checks import takes_steps
@@ -95,7 +95,7 @@ def _create(
     data = data_fingerprints.compare_for_fork(parent, plan.parts, overrides)
     _refuse_impossible(parent, plan, data.by_content(asked), step)
     _refuse_later_changes(parent, overrides, step)
-    overlap.refuse_trained_on([parent], plan, {})
+    moved_splits.refuse_moved_split([parent], plan)
     best = read_parts(checkpoints.folder_for(parent.checkpoints_dir, step))["(progress)"]["best"]
     fork = _plan_start(parent, plan, data.by_content(asked), step, best)
     best = None if "best" in fork.afresh else best

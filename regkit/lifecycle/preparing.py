@@ -17,7 +17,7 @@ from regkit.config.differences import differences
 from regkit.config.interpolation import Resolver
 from regkit.config.secrets import conceal
 from regkit.config.signatures import signature_of
-from regkit.experiment import data_fingerprints, overlap, script_parts
+from regkit.experiment import data_fingerprints, moved_splits, script_parts
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
 from regkit.experiment.source_run import source_of
@@ -208,7 +208,7 @@ def _prepare_folder(
 
     def fill(staging: Path) -> None:
         data_fingerprints.refuse_changed_since(source_of(plan), plan.parts)
-        overlap.refuse_trained_on([each.run for each in sources_of(plan.parts)], plan, {})
+        moved_splits.refuse_moved_split([each.run for each in sources_of(plan.parts)], plan)
         extra: dict[str, Any] = {
             "git": creation.git_state(code),
             "follows_length": plan.follows_length,

@@ -15,7 +15,16 @@ NOTES = ("classes.json", "vocabulary.json", "generation.json", "table-*.json", "
 RUN_NAMES = (
     *("run.json", "sweep.json", "config.yaml", "code", "code-[0-9]*", "fingerprints.json"),
     *("checkpoints", "model.safetensors", "hf", "adapter", "exports"),
-    *("metrics.jsonl", "media", "logs", "profile", "errors", "tensorboard", "wandb"),
+    *(
+        "trained-on.npz",
+        "metrics.jsonl",
+        "media",
+        "logs",
+        "profile",
+        "errors",
+        "tensorboard",
+        "wandb",
+    ),
     *("job.sbatch", "job-[0-9]*.sbatch", ".debug", ".cancel", *NOTES),
 )
 """All that regkit may write into a run folder, as shell patterns."""

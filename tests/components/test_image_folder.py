@@ -151,7 +151,10 @@ def test_a_second_folder_has_to_number_its_classes_alike(pets):
     test = "data.test={_name_:image-folder,root:test,transform:{_name_:resize,size:8}}"
     with pytest.raises(UserError, match=r"_from_: data\.train\.classes"):
         train(test)
-    run = train(test, "data.test.classes={_from_:data.train.classes}")
+    keys = test, "data.test.classes={_from_:data.train.classes}"
+    with pytest.raises(UserError, match=r"holds samples of data\.train"):
+        train(*keys)
+    run = train(*keys, "data.may_overlap=true")
     assert json.loads((run.dir / "classes.json").read_text())["classes"] == ["cat", "dog"]
     assert set(ImageFolder(Path("test"), classes=["cat", "dog"]).labels) == {1}
 

@@ -293,12 +293,33 @@ def passengers():
 
 
 def test_all_columns_in_doubt_are_named_with_an_override_that_settles_them(experiment):
-    with pytest.raises(UserError, match="4 columns need a decision") as refusal:
+    with pytest.raises(UserError, match="5 columns need a decision") as refusal:
         read(passengers())
     (override,) = shlex.split(str(refusal.value).rpartition("settle this: ")[2])
-    assert override == 'data.train={ignore:["Full name",Ticket],categorical:[Zip],fill:median}'
+    assert override == 'data.train={ignore:[Id,"Full name",Ticket],categorical:[Zip],fill:median}'
     run = train(override, "data.val.fitted={_from_:data.train.fitted}")
-    assert "Column 'Id' of t.csv only counts the rows" in run.log_file(0).read_text()
+    assert run.status == "finished"
+
+
+@pytest.mark.parametrize(
+    ("values", "is_counter"),
+    [
+        (range(12, 0, -1), True),
+        ([n * 7 % 41 for n in range(40)], True),
+        ([n for n in range(60) if n % 5], True),
+        ([n % 39 for n in range(40)], False),
+        ([n * n for n in range(40)], False),
+        ([n + 0.5 for n in range(40)], False),
+    ],
+)
+def test_a_column_that_counts_the_rows_needs_a_decision(values, is_counter):
+    content = "n,x,kind\n" + "".join(f"{each},0.5,a\n" for each in values)
+    assert read(content, numeric=["n"]).num_features == 2
+    if is_counter:
+        with pytest.raises(UserError, match=r"only counts the rows.*ignore: \[n\]"):
+            read(content)
+    else:
+        assert read(content).num_features == 2
 
 
 @pytest.mark.parametrize("texts", [["5more"], ["3+"], ["XL"], ["more", "more"]])

@@ -173,6 +173,7 @@ def experiment(project):
             {{_name_: chat, path: chat.jsonl, tokenizer: {SMOL}, context: 150, packing: true}}
           val: {{<<: *chat, packing: false}}
           test: *chat
+          may_overlap: true
         model:
           _name_: hf
           auto: causal-lm

@@ -33,6 +33,7 @@ def translation():
             {{_name_: text-pairs, path: pairs.jsonl, tokenizer: {T5},
              template: '{PREFIX}{{source}}'}}
           val: *pairs
+          may_overlap: true
         model: {{_name_: hf, source: {T5}, auto: seq2seq-lm}}
         task:
           _name_: seq2seq
@@ -102,6 +103,7 @@ def test_a_text_classifier_gets_its_f1_from_a_csv(task, no, yes):
           train: &table {{_name_: hf-dataset, source: csv, files: t.csv, target: liked,
                          tokenizer: {BERT}}}
           val: *table
+          may_overlap: true
         model: {{_name_: hf, auto: sequence-classification, model_type: distilbert,
                 config: {{dim: 16, hidden_dim: 8, n_layers: 1, n_heads: 1,
                          initializer_range: 0.2}}}}

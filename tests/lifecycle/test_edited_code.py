@@ -36,7 +36,7 @@ class Count:
             os.kill(os.getpid(), signal.SIGTERM)
 """
 CONFIG = {
-    "data": {"train": "pairs", "val": "pairs"},
+    "data": {"train": "pairs", "val": "pairs", "may_overlap": True},
     "model": "net",
     "task": "regression",
     "hooks": {"count": "count"},

@@ -20,7 +20,7 @@ def config(**more):
     torch.manual_seed(0)
     return {
         "model": nn.Linear(4, 3),
-        "data": {"train": PAIRS, "val": list(PAIRS)},
+        "data": {"train": PAIRS, "val": list(PAIRS), "may_overlap": True},
         "task": lambda net, pair: functional.cross_entropy(net(pair[0]), pair[1]),
         "optimizer": {"_name_": torch.optim.SGD, "lr": 0.1},
         "trainer": {"steps": 5, "batch_size": 16, "threads": 1, "device": "cpu"},

@@ -33,12 +33,8 @@ LINEAR = "model={_name_:mlp,inputs:1,hidden:[4],outputs:1}", "task=regression"
 def _data_without_arguments(project):
     """So that `data={...}` can name other datasets."""
     config = Path("exp.yaml").read_text().replace("{_from_: data.train.num_classes}", "3")
-    write("exp.yaml", re.sub(r"val: \{_name_: rows.*\n.*", "val: held-out", config))
-    add_parts("""
-    @regkit.Dataset.register
-    def held_out():
-        return torch.utils.data.Subset(Rows(521, augment=False), range(500, 521))
-    """)
+    write("exp.yaml", re.sub(r"val: \{_name_: rows.*", "val: held-out", config))
+    add_parts("@regkit.Dataset.register\ndef held_out():\n    return Rows(21, augment=False)")
 
 
 def table(name, sizes):
@@ -679,7 +675,7 @@ def halves(options):
     sides = (
         f"{each}:{{_name_:'parts.py:halves',split:{each},{options}}}" for each in ("train", "val")
     )
-    return f"data={{{','.join(sides)}}}"
+    return f"data={{{','.join(sides)},may_overlap:false}}"
 
 
 @pytest.mark.parametrize("by", ["global", "run"])
@@ -724,11 +720,16 @@ def test_on_two_processes_and_in_a_replay():
         cli("replay", run.dir, "--step", step)
 
 
+def both_splits(dataset):
+    sides = (f"{each}:{{{dataset},split:{each}}}" for each in ("train", "val"))
+    return f"data={{{','.join(sides)},may_overlap:false}}"
+
+
 def split_table(path="t.csv", rows=range(40), wrapper=False):
     write(path, "\n".join(["size,price", *(f"{n * 7 % 41 + 0.5},{n % 5 + 0.5}" for n in rows)]))
     dataset = f"_name_:csv,path:{path},target:price"
     dataset = f"_name_:kfold,dataset:{{{dataset}}}" if wrapper else dataset
-    return f"data={{train:{{{dataset},split:train}},val:{{{dataset},split:val}}}}", *LINEAR
+    return both_splits(dataset), *LINEAR
 
 
 def both(setting):
@@ -761,19 +762,19 @@ def test_overlap_is_found_through_copies_edits_wrappers_and_ancestors():
     source = train(*split_table(), out="source")
     init = starting_from(source)
     refusal("in another place", train, *split_table("copy.csv"), *both("split_seed=1"), *init)
-    refusal("in another way", train, *split_table(wrapper=True), *init)
+    refusal("the same rows", train, *split_table(wrapper=True), *init)
     between = train(*LINEAR, *table("other.csv", [1.5, 7, 2]), *init)
     moved = *split_table(), *both("split_seed=1")
     refusal("samples that source was", train, *moved, *starting_from(between))
     whole = train(*split_table(), "data.train.split=all", "data.val=null")
-    refusal("has not held these samples out", train, *split_table(), *starting_from(whole))
+    refusal("the same rows", train, *split_table(), *starting_from(whole))
     refusal("has changed since", train, *split_table(rows=range(1, 40)), *init)
 
 
 def test_overlap_is_found_file_by_file(texts):
     joined, single = train("vars.path=[a.txt,b.txt]"), train()
-    refusal("some of these files", train, *starting_from(joined))
-    refusal("some of these files", train, "vars.path=[b.txt,a.txt]", *starting_from(single))
+    refusal("the same rows", train, *starting_from(joined))
+    refusal("the same rows", train, "vars.path=[b.txt,a.txt]", *starting_from(single))
     for paths in ("b.txt", "[a.txt,b.txt]"):
         assert train(f"vars.path={paths}", *starting_from(single)).status == "finished"
 
@@ -784,11 +785,10 @@ def test_arrays_with_other_labels_keep_their_split():
         numpy.save(name, array if name == "x" else array.astype(int))
 
     def arrays(labels):
-        dataset = f"_name_:arrays,path:[x.npy,{labels}.npy]"
-        return f"data={{train:{{{dataset},split:train}},val:{{{dataset},split:val}}}}"
+        return both_splits(f"_name_:arrays,path:[x.npy,{labels}.npy]")
 
     other = arrays("z"), *starting_from(train(arrays("y")))
-    refusal("in another place", train, *other, *both("split_seed=1"))
+    refusal("the same rows", train, *other, *both("split_seed=1"))
     assert train(*other).status == "finished"
 
 
@@ -799,7 +799,7 @@ def test_folds_that_are_stratified_by_another_target_overlap():
         inner = f"{{_name_:csv,path:t.csv,features:[x],target:{target}}}"
         dataset = f"_name_:kfold,stratify:true,dataset:{inner}"
         model = "model={_name_:mlp,inputs:1,outputs:3}"
-        return f"data={{train:{{{dataset},split:train}},val:{{{dataset},split:val}}}}", model
+        return both_splits(dataset), model
 
     init = starting_from(train(*folds("a")))
     refusal("in another place", train, *folds("b"), *init)
@@ -856,10 +856,16 @@ def test_held_out_data_that_the_source_has_not_seen_is_accepted():
         "data.val=null",
     )
     folded = train(*LINEAR, *folds)
-    assert train(*LINEAR, *folds, f"data.test={{{table_part}val}}", *scoring(folded)).summary[
-        "test/loss"
-    ]
-    on_training_data = train(*split_table(), *scoring(source), "data.val.split=train")
+    assert train(
+        *LINEAR,
+        *folds,
+        "data.may_overlap=false",
+        f"data.test={{{table_part}val}}",
+        *scoring(folded),
+    ).summary["test/loss"]
+    keys = *split_table(), *scoring(source), "data.val.split=train"
+    refusal("may_overlap", train, *keys)
+    on_training_data = train(*keys, "data.may_overlap=true")
     assert on_training_data.summary["val/loss"] != loss(source)
 
     drawn = "{_name_:'parts.py:drawn',split:"

@@ -208,7 +208,7 @@ def reads_a_file():
     )
     config = {
         "plugins": ["parts.py"],
-        "data": {"train": "rows", "val": "rows"},
+        "data": {"train": "rows", "val": "rows", "may_overlap": True},
         "model": {"_name_": "mlp", "inputs": 3, "outputs": 1},
         "task": "regression",
         "trainer": {"steps": 2, "batch_size": 4, "device": "cpu"},

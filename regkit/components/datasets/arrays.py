@@ -11,6 +11,7 @@ import torch
 from pydantic import Field, FilePath
 
 from regkit import UserError, suggest
+from regkit.components.datasets.origins import Origins, rows_in
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
 
@@ -31,9 +32,11 @@ def _read(file: Path) -> dict[str, Any]:
         raise UserError(f"{file} does not hold arrays of numbers: {error}") from None
 
 
-def _choose(files: list[Path], keys: list[str] | None, unlabelled: bool) -> list[tuple[str, Any]]:
-    found = [pair for file in files for pair in _read(file).items()]
-    names = [name for name, _ in found]
+def _choose(
+    files: list[Path], keys: list[str] | None, unlabelled: bool
+) -> list[tuple[str, Any, Path]]:
+    found = [(*pair, file) for file in files for pair in _read(file).items()]
+    names = [name for name, _, _ in found]
     if unlabelled and keys and keys[-1] not in names:
         keys = keys[:-1] if len(found) > 1 else None
     for key in keys or ():
@@ -73,15 +76,17 @@ class Arrays(Rows):
         named = _choose(
             [Path(each) for each in (path if isinstance(path, list) else [path])], keys, unlabelled
         )
-        for name, array in named:
+        for name, array, _ in named:
             if array.ndim == 0 or array.dtype.kind not in "biuf":
                 raise UserError(
                     f"'{name}' is {array.dtype}{list(array.shape)}, not rows of numbers."
                 )
-        if len({len(array) for _, array in named}) > 1:
-            lengths = ", ".join(f"'{name}' has {len(array)}" for name, array in named)
+        if len({len(array) for _, array, _ in named}) > 1:
+            lengths = ", ".join(f"'{name}' has {len(array)}" for name, array, _ in named)
             raise UserError(f"The arrays need the same number of rows, but {lengths}.")
-        self.arrays = [array for _, array in named]
+        self.arrays = [array for _, array, _ in named]
+        name, _, file = named[0]
+        self._source = file, "" if file.suffix.lower() == ".npy" else name
         self.rows = None
         if split != "all":
             size = len(self.arrays[0])
@@ -119,6 +124,9 @@ class Arrays(Rows):
 
     def __len__(self) -> int:
         return len(self.arrays[0] if self.rows is None else self.rows)
+
+    def origins(self, indices: Any) -> Origins:
+        return rows_in(*self._source, indices if self.rows is None else self.rows[indices])
 
     def columns(self, indices: Any) -> tuple[torch.Tensor, ...]:
         rows = indices if self.rows is None else self.rows[indices]

@@ -7,7 +7,9 @@ import numpy
 from pydantic import Field, NonNegativeInt
 from torch.utils.data import IterableDataset
 
-from regkit import Dataset, UserError, collate
+from regkit import Dataset, UserError
+from regkit.components.datasets.origins import Origins, origins_of
+from regkit.components.datasets.rows import collate_of
 from regkit.components.permutation import shuffled
 
 _NOT_PER_SAMPLE = ("classes", "feature_names", "shape")
@@ -47,7 +49,7 @@ class KFold:
         is_held_out = numpy.arange(size) % folds == fold
         training = numpy.sort(order[~is_held_out])
         self._indices = training if split == "train" else numpy.sort(order[is_held_out])
-        self.collate = getattr(dataset, "collate", collate)
+        self.collate = collate_of(dataset)
         if hasattr(dataset, "fit_to"):
             dataset.fit_to(training.tolist())
 
@@ -71,6 +73,9 @@ class KFold:
         if hasattr(self.dataset, "__getitems__"):
             return self.dataset.__getitems__(self._inner(indices))
         return [self.dataset[index] for index in self._inner(indices)]
+
+    def origins(self, indices: Any) -> Origins:
+        return origins_of(self.dataset, self._indices[indices])
 
     def fit_to(self, indices: Sequence[int]) -> None:
         """For nested cross-validation."""

@@ -1,30 +1,53 @@
 """Several datasets as one."""
 
 import bisect
+import copy
 import itertools
 from typing import Annotated, Any, cast
 
 import numpy
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
-from regkit import Dataset, UserError, collate
+from regkit import Dataset, UserError, debug
+from regkit.components.datasets.notes import has_trained
+from regkit.components.datasets.origins import Origins, grouped, origins_of
+from regkit.components.datasets.rows import collate_of
 from regkit.components.permutation import Indices, shuffled
+from regkit.seeds import generators_restored
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+def _collates_alike(dataset: Any, other: Any) -> bool:
+    """Return whether `other` makes the same batch of a few samples as the dataset's own does."""
+    if (own := collate_of(dataset)) == other:
+        return True
+    with generators_restored():
+        samples = [dataset[index] for index in range(0, len(dataset), len(dataset) // 8 + 1)]
+    batches = []
+    for collate in (own, other):
+        try:
+            with generators_restored():
+                batches.append(debug.fingerprint(collate(copy.deepcopy(samples))))
+        except Exception:  # if both fail, the first batch reports it
+            batches.append("")
+    return batches[0] == batches[1]
 
 
 class Mixture:
     """Each dataset's share of an epoch follows its weight; by default, its size.
 
     An epoch is as short as it can be with every sample in it, so smaller datasets repeat. Where
-    only some of a dataset's samples fit once more, they take turns from epoch to epoch. The first
-    dataset's `collate` is used. An attribute on which all agree can be read with `_from_`.
+    only some of a dataset's samples fit once more, they take turns from epoch to epoch. If the
+    datasets collate in different ways, `collate_with` is the number, from 0, of the one whose
+    `collate` takes all samples. An attribute on which all agree can be read with `_from_`.
     """
 
     def __init__(
         self,
         datasets: Annotated[list[Dataset], Field(min_length=1)],
         weights: list[Weight] | None = None,
+        collate_with: NonNegativeInt | None = None,
     ) -> None:
         self.datasets = cast(list[Any], datasets)
         for position, dataset in enumerate(self.datasets):
@@ -39,7 +62,14 @@ class Mixture:
             shuffled(numpy.arange((end - start) % len(dataset)), len(dataset), 0)
             for dataset, start, end in zip(self.datasets, self.starts, self.ends, strict=True)
         ]
-        self.collate = getattr(self.datasets[0], "collate", collate)
+        self.collate = collate_of(self.datasets[collate_with or 0])
+        for position, dataset in enumerate(self.datasets if collate_with is None else ()):
+            if not (_collates_alike(dataset, self.collate) or has_trained()):
+                raise UserError(
+                    f"Datasets 0 and {position} of the mixture collate in different ways, and a "
+                    "batch has samples of both. Name the one whose `collate` is right for all, as "
+                    f"with collate_with: {position}."
+                )
         self.pads_samples = any(
             getattr(dataset, "pads_samples", False) for dataset in self.datasets
         )
@@ -47,9 +77,13 @@ class Mixture:
             raise UserError("The mixed texts have different vocabularies. Use unit=byte.")
 
     @staticmethod
-    def check_arguments(datasets: list[Any], weights: list[float] | None) -> None:
+    def check_arguments(
+        datasets: list[Any], weights: list[float] | None, collate_with: int | None
+    ) -> None:
         if not datasets:
             raise ValueError("A mixture needs at least one dataset.")
+        if (collate_with or 0) >= len(datasets):
+            raise ValueError(f"collate_with counts from 0, so it is at most {len(datasets) - 1}.")
         if weights is not None and (len(weights) != len(datasets) or not any(weights)):
             raise ValueError(f"Give {len(datasets)} weights, one a dataset, not all of them 0.")
 
@@ -62,6 +96,14 @@ class Mixture:
         if (place := index - (self.ends[source] - len(extras))) >= 0:
             return dataset[int(extras[place])]
         return dataset[(index - self.starts[source]) % len(dataset)]
+
+    def origins(self, indices: Indices) -> Origins:
+        """Follow each place to the sample of its first copy. All of those are read in an epoch."""
+        found: Origins = []
+        for source, at in grouped(numpy.searchsorted(self.ends, indices, "right")):
+            dataset = self.datasets[source]
+            found += origins_of(dataset, (indices[at] - self.starts[source]) % len(dataset))
+        return found
 
     def vary_repeats(
         self, indices: Indices, epochs: Indices, seed: int, among: Indices | None = None

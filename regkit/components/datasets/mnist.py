@@ -11,6 +11,7 @@ import torch
 from pydantic import DirectoryPath, NonNegativeInt
 
 from regkit import UserError
+from regkit.components.datasets.origins import Origins, rows_in
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.files import cache_folder, download
 
@@ -59,9 +60,9 @@ class Mnist(Rows):
         url: str | None = None,
     ) -> None:
         super().__init__(transform)
-        files = (
+        files = [
             self._find(Path(root), n) if root else self._fetch(url, n) for n in _file_names(split)
-        )
+        ]
         images, labels = map(_read_idx, files)
         if len(images) != len(labels) or (split != "test" and val_size >= len(labels)):
             raise UserError(
@@ -71,6 +72,7 @@ class Mnist(Rows):
         cut = len(labels) - val_size
         rows = {"train": slice(cut), "val": slice(cut, None), "test": slice(None)}[split]
         self.images, self.labels = images[rows, None], labels[rows].astype("i8")
+        self._file, self._first_row = files[0], rows.start or 0
 
     @classmethod
     def check_arguments(cls, root: Path | None, split: str, val_size: int) -> None:
@@ -112,6 +114,9 @@ class Mnist(Rows):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def origins(self, indices: Any) -> Origins:
+        return rows_in(self._file, "", indices + self._first_row)
 
     def columns(self, indices: Any) -> tuple[torch.Tensor, ...]:
         images = self.images[indices].astype("f4") / numpy.float32(255)

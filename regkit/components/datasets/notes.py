@@ -40,11 +40,17 @@ def first_note(name: str, content: dict[str, Any]) -> Note:
     return Note(content, False)
 
 
+def has_trained() -> bool:
+    """Return whether the run has checkpoints, and so has to build its data as it began."""
+    folder = active.folder()
+    return bool(folder and checkpoints.saved_steps(RunFolder(folder).checkpoints_dir))
+
+
 def binding_note(name: str) -> dict[str, Any] | None:
     """Return the note of that name, if the run has trained with it."""
     folder = active.folder()
     with suppress(OSError, ValueError):  # for `first_note` to report
-        if folder and checkpoints.saved_steps(RunFolder(folder).checkpoints_dir):
+        if folder and has_trained():
             return dict(json.loads((folder / name).read_bytes()))
     return None
 

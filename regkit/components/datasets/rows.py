@@ -5,10 +5,27 @@ from typing import Any
 
 import numpy
 from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
 
-from regkit import Stacked, Transform
+from regkit import Stacked, Transform, UserError, collate
 
 Transforms = Transform | list[Transform] | None
+
+
+def collate_of(dataset: Any) -> Any:
+    """`random_split` and `+` wrap a dataset, and pass on none of its methods."""
+    if hasattr(dataset, "collate"):
+        return dataset.collate
+    if isinstance(dataset, Subset):
+        return collate_of(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        first, *others = map(collate_of, dataset.datasets)
+        if len({getattr(each, "__func__", each) for each in (first, *others)}) > 1:
+            raise UserError(
+                "The parts of a ConcatDataset collate in different ways. Set `collate` on it."
+            )
+        return first
+    return collate
 
 
 class Rows:

@@ -13,6 +13,7 @@ from pydantic import Field, FilePath, PositiveInt
 from regkit import UserError
 from regkit.components.datasets.decoding import check_encoding, decode, read_blocks
 from regkit.components.datasets.memory import check_fits
+from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.rows import Rows
 
 Split = Literal["train", "val", "all"]
@@ -30,6 +31,7 @@ def _code_points(text: str) -> Any:
 class _Windows(Rows):
     def __init__(
         self,
+        files: list[Path],
         pieces: Callable[[], Iterable[str] | Iterable[bytes]],
         context: int,
         split: Split,
@@ -55,6 +57,7 @@ class _Windows(Rows):
             self._check_known(seen)
         cut = int(count * (1 - val_fraction))
         part = {"train": range(cut), "val": range(cut, count), "all": range(count)}[split]
+        self._files, self._first_token, self._count = files, part.start, count
         if len(part) <= context:
             raise UserError(
                 f"The '{split}' part of the text has {len(part)} tokens, and a context of "
@@ -105,6 +108,10 @@ class _Windows(Rows):
     def __len__(self) -> int:
         return (len(self.tokens) - self.context - 1) // self.stride + 1
 
+    def origins(self, indices: Any) -> Origins:
+        starts = self._first_token + indices * self.stride
+        return stretches_in(self._files, "", starts, starts + self.context, self._count, True)
+
     def columns(self, indices: Any) -> tuple[torch.Tensor, ...]:
         windows = self.tokens[indices[:, None] * self.stride + numpy.arange(self.context + 1)]
         return tuple(torch.from_numpy(w.astype("i8")) for w in (windows[:, :-1], windows[:, 1:]))
@@ -148,7 +155,7 @@ class Text(_Windows):
             for file in files:
                 yield from read_blocks(file) if unit == "byte" else _read_text(file, encoding)
 
-        super().__init__(pieces, context, split, val_fraction, stride, vocabulary)
+        super().__init__(files, pieces, context, split, val_fraction, stride, vocabulary)
 
     @staticmethod
     def check_arguments(encoding: str) -> None:
@@ -175,7 +182,8 @@ class PythonDocs(_Windows):
             " ".join(each.split()) for text in topics.values() for each in text.split("\n\n")
         )
         prose = [each for each in dict.fromkeys(paragraphs) if each[-1:] in (".", ":")]
-        super().__init__(lambda: ["\n".join(prose)], context, split, val_fraction)
+        files = [Path(self.files_read()["topics"])]
+        super().__init__(files, lambda: ["\n".join(prose)], context, split, val_fraction)
 
     @staticmethod
     def files_read() -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from regkit import Location, UserError
+from regkit.components.datasets.origins import Origin, Origins, grouped
 from regkit.components.datasets.rows import Rows
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.token_store import part_of
@@ -136,6 +137,14 @@ class Tokens(Rows):
 
     def __len__(self) -> int:
         return len(self._windows)
+
+    def origins(self, indices: Any) -> Origins:
+        numbers, found = indices + self._windows.start, Origins()
+        for source, at in grouped(self._starts.searchsorted(numbers, "right") - 1):
+            starts = (numbers[at] - self._starts[source]) * self.context
+            file = self._shards[source].file
+            found.append(Origin(file, "tokens", starts, starts + self.context, True))
+        return found
 
     def columns(self, indices: Any) -> tuple[torch.Tensor, ...]:
         numbers = indices + self._windows.start

@@ -9,6 +9,7 @@ import numpy
 from pydantic import FilePath
 
 from regkit import Location, UserError
+from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.packed_rows import pack
 from regkit.components.hf.text_files import Context, Files, TooLong, records, short_enough
@@ -86,7 +87,7 @@ class Chat(Tokenized):
         recipe = self.tokenizer.chat_template, special, template_options, train_on
         digests = [checksum_of(file) for file in files]
         identity = [self.identity(), digests, recipe, field, encoding, unlabelled]
-        self.store = TokenStore(identity, pieces)
+        self.store, self._source = TokenStore(identity, pieces), (files, field)
         lengths = numpy.diff(self.store.bounds)
         self._longest = int(lengths.max(initial=0)) if unlabelled else context  # no prompt is cut
         kept = short_enough(lengths, self._longest, too_long, "conversations")
@@ -129,3 +130,8 @@ class Chat(Tokenized):
 
     def id_columns(self, indices: Sequence[int]) -> dict[str, Any]:
         return {"conversation": self.conversations[self.row_starts[list(indices)]] + 1}
+
+    def origins(self, indices: Any) -> Origins:
+        is_chosen = numpy.bincount(indices, minlength=len(self)) > 0
+        numbers = self.conversations[is_chosen.repeat(numpy.diff(self.row_starts))]
+        return stretches_in(*self._source, numbers, numbers + 1, len(self.store.bounds) - 1)

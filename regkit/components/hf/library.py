@@ -14,6 +14,7 @@ from pydantic import NonNegativeInt
 
 from regkit import Location, UserError, collate, require, suggest
 from regkit.components.datasets.notes import agree_on_classes
+from regkit.components.datasets.origins import Origin, Origins, grouped
 from regkit.components.datasets.rows import Transforms
 from regkit.components.hf.text_files import Context, Windows
 from regkit.components.hf.token_store import TokenStore, windows
@@ -58,8 +59,9 @@ def hf_dataset(
     ):
         if column not in known:
             raise UserError(f"{source} has no column '{column}'. {suggest(column, known)}")
+    slices = [] if streaming else _slices(rows, split, [source, name, files, options, inputs])
     if tokenizer and not target and not streaming:
-        return _TextTable(rows, str(inputs), tokenizer, context, packing)
+        return _TextTable(rows, str(inputs), tokenizer, context, packing, slices)
     if unlabelled and target:
         rows, shuffle_buffer = (
             rows.map(lambda _: {target: IGNORED}, remove_columns=[target] * (target in known)),
@@ -70,7 +72,7 @@ def hf_dataset(
         inputs, labels, transform, Tokenized(tokenizer, context) if tokenizer else None
     )
     if not streaming:
-        return _Table(rows, to_sample)
+        return _Table(rows, to_sample, slices)
     if shuffle_buffer:
         return _Stream(
             rows.shuffle(derive(run_seed, "stream"), buffer_size=shuffle_buffer), to_sample, packing
@@ -101,6 +103,40 @@ def _load(source: str, name: Any, split: str, files: Any, streaming: bool, optio
         raise UserError(
             f"The dataset {source} cannot be loaded: {error.__cause__ or error}"
         ) from None
+
+
+_Slices = list[tuple[str, int, int]]
+"""For each part of a split such as `train[:10%]+test`: its source, and its first and last row."""
+
+
+def _slices(rows: Any, split: str, identity: list[Any]) -> _Slices:
+    """Return nothing if the library does not say how long the whole splits are."""
+    from datasets import ReadInstruction
+
+    source, _, files = identity[:3]
+    if _is_saved_to_disk(source):
+        return [(repr([identity, rows._fingerprint]), 0, len(rows))]  # noqa: SLF001
+    try:
+        sizes = {name: each.num_examples for name, each in rows.info.splits.items()}
+        parts = ReadInstruction.from_spec(split).to_absolute(sizes)
+    except (ValueError, AttributeError, AssertionError):
+        return []
+    # With `files`, the split's name is only a label for them.
+    names = [repr([identity, sizes[p.splitname], "" if files else p.splitname]) for p in parts]
+    found = [(name, part.from_, part.to) for name, part in zip(names, parts, strict=True)]
+    return found if sum(stop - start for _, start, stop in found) == len(rows) else []
+
+
+def _origins(slices: _Slices, indices: Any, count: int, is_windows: bool = False) -> Origins:
+    """Spread `count` samples evenly over the rows, in 256ths of a row."""
+    ends = 256 * numpy.cumsum([stop - start for _, start, stop in slices] or [0])
+    starts, stops = ((each * (ends[-1] / count)).astype("i8") for each in (indices, indices + 1))
+    found: Origins = [] if slices else [None]
+    for number, at in grouped(ends.searchsorted(starts, "right")) if slices else ():
+        source, shift = slices[number][0], 256 * slices[number][2] - ends[number]
+        own_stops = numpy.minimum(stops[at], ends[number])
+        found.append(Origin(None, source, starts[at] + shift, own_stops + shift, is_windows))
+    return found
 
 
 class Labels:
@@ -180,6 +216,13 @@ class _Shaped:
 
 
 class _Table(_Shaped):
+    def __init__(self, rows: Any, to_sample: _RowToSample, slices: _Slices) -> None:
+        super().__init__(rows, to_sample)
+        self._slices = slices
+
+    def origins(self, indices: Any) -> Origins:
+        return _origins(self._slices, indices, len(self))
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -201,15 +244,20 @@ class _Table(_Shaped):
 
 
 class _TextTable(Windows):
-    def __init__(self, rows: Any, column: str, tokenizer: Any, context: int, packing: Any) -> None:
+    def __init__(
+        self, rows: Any, column: str, tokenizer: Any, context: int, packing: Any, slices: _Slices
+    ) -> None:
         super().__init__(tokenizer, context)
-        self.pads_samples = packing == "pad"
+        self.pads_samples, self._slices = packing == "pad", slices
         texts = (text for batch in rows.iter(256) for text in batch[column] if text)
         self.store = TokenStore(
             [self.identity(), rows._fingerprint, column],  # noqa: SLF001
             lambda: self.pieces_of(texts),
         )
         self.spans = windows(self.store.bounds, context, packing)
+
+    def origins(self, indices: Any) -> Origins:
+        return _origins(self._slices, indices, len(self), is_windows=True)
 
 
 class _Stream(_Shaped):

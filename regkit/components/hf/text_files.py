@@ -12,6 +12,7 @@ from pydantic import Field, FilePath
 
 from regkit import Location, UserError, suggest
 from regkit.components.datasets.decoding import read_lines
+from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.token_store import Piece, TokenStore, part_of, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
@@ -125,7 +126,7 @@ class TokenizedText(Windows):
         self.store = TokenStore(
             [self.identity(), digests, is_json, documents, field, encoding], pieces
         )
-        bounds = self.store.bounds
+        bounds, self._source = self.store.bounds, (files, field if any(is_json) else "")
         if packing == "pad":
             part = part_of(len(bounds) - 1, split, val_fraction, "documents")
             self.spans = windows(bounds[part.start : part.stop + 1], context, packing)
@@ -134,6 +135,10 @@ class TokenizedText(Windows):
             self.spans = spans[
                 part_of(len(spans), split, val_fraction, f"windows of {context} tokens")
             ]
+
+    def origins(self, indices: Any) -> Origins:
+        starts, stops = self.spans[indices].T
+        return stretches_in(*self._source, starts, stops, len(self.store.tokens), True)
 
     def _file_in_pieces(self, file: Path, encoding: str) -> Iterator[Piece]:
         """Encode the file in parts. Each starts at a line's first word, so no token is cut."""
@@ -189,7 +194,7 @@ class Completions(Tokenized):
 
         digests = [checksum_of(file) for file in files]
         self.store = TokenStore([self.identity(), digests, *fields, template, encoding], pieces)
-        bounds = self.store.bounds
+        bounds, self._source = self.store.bounds, (files, prompt)
         self.pairs = numpy.stack([bounds[:-1:2], bounds[1::2], bounds[2::2]], 1)
         lengths = self.pairs[:, 2] - self.pairs[:, 0]
         context = int(lengths.max(initial=0)) if unlabelled else context  # no prompt is cut
@@ -207,3 +212,8 @@ class Completions(Tokenized):
             "input_ids": tokens,
             "labels": numpy.where(numpy.arange(len(tokens)) < middle - start, IGNORED, tokens),
         }
+
+    def origins(self, indices: Any) -> Origins:
+        bounds = self.store.bounds[::2]
+        pairs = bounds.searchsorted(self.pairs[indices, 0])
+        return stretches_in(*self._source, pairs, pairs + 1, len(bounds) - 1)

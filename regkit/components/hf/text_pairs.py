@@ -7,6 +7,7 @@ import numpy
 from pydantic import Field
 
 from regkit import Location
+from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.generation import REFERENCES
 from regkit.components.hf.text_files import (
@@ -70,7 +71,7 @@ class TextPairs(Tokenized):
 
         digests = [checksum_of(file) for file in files]
         identity = ["text-pairs", self.identity(), digests, fields, template, encoding]
-        self.store = TokenStore(identity, pieces)
+        self.store, self._files = TokenStore(identity, pieces), files
         lengths = numpy.diff(self.store.bounds).reshape(-1, 4)
         kept = short_enough(lengths[:, : _TARGET + 1].max(1), context, too_long, "pairs")
         self.pairs = kept[part_of(len(kept), split, val_fraction, "pairs")]
@@ -101,3 +102,7 @@ class TextPairs(Tokenized):
 
     def id_columns(self, indices: Sequence[int]) -> dict[str, list[str]]:
         return {self._source: [self._text(index, _SOURCE_TEXT) for index in indices]}
+
+    def origins(self, indices: Any) -> Origins:
+        pairs, count = self.pairs[indices], len(self.store.bounds) // 4
+        return stretches_in(self._files, self._source, pairs, pairs + 1, count)

@@ -1,6 +1,7 @@
 """The `image-folder` dataset."""
 
 import codecs
+import hashlib
 import logging
 import os
 import unicodedata
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from regkit import UserError, collate, suggest
 from regkit.components.datasets.notes import agree_on_classes, binding_note
+from regkit.components.datasets.origins import Origins, rows_in
 from regkit.components.datasets.rows import Transforms
 from regkit.components.images.compose import Compose
 from regkit.components.images.files import SUFFIXES, opened, to_rgb
@@ -208,6 +210,12 @@ class ImageFolder:
         except Exception as error:
             error.add_note(f"while transforming {self.files[index]}")
             raise
+
+    def origins(self, indices: Any) -> Origins:
+        """Number the images by their paths, which holds when others are added or removed."""
+        names = (os.fsencode(self.files[i].removeprefix(str(self.root))) for i in indices.tolist())
+        hashes = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names)
+        return rows_in(None, os.path.realpath(self.root), numpy.frombuffer(hashes, "<i8") >> 2)
 
     def id_columns(self, indices: Sequence[int]) -> dict[str, list[str]]:
         return {"path": [os.path.relpath(self.files[index], self.root) for index in indices]}

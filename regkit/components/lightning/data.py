@@ -12,6 +12,7 @@ from pydantic import NonNegativeInt
 from torch.utils.data import DataLoader, IterableDataset
 
 from regkit import UserError, debug, dist, suggest
+from regkit.components.datasets.origins import Origins, origins_of
 from regkit.components.lightning.trainer import Trainer
 
 
@@ -56,6 +57,9 @@ class _Indexed(FromLoader):
     def __getitems__(self, indices: Sequence[int]) -> Any:
         many = getattr(self.dataset, "__getitems__", None)
         return many(indices) if many else [self.dataset[index] for index in indices]
+
+    def origins(self, indices: Any) -> Origins:
+        return origins_of(self.dataset, indices)
 
 
 class _Streamed(FromLoader):

@@ -18,6 +18,7 @@ from regkit import UserError
 from regkit.components.datasets.decoding import WrongEncoding, check_encoding
 from regkit.components.datasets.memory import check_fits
 from regkit.components.datasets.notes import Inherited, inherited
+from regkit.components.datasets.origins import Origins, rows_in
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled
 from regkit.components.tables.cells import Cells
@@ -156,6 +157,7 @@ class Csv(Rows):
 
         encoded = encode()
         _, self._rows = _split_rows(path, len(encoded.targets), split, val_fraction, split_seed)
+        self._path = path
         self._use(encoded)
         self._as_read = encoded.fitted, encoded.sha256  # before `fit_to` replaces them
         _encoders[self] = encode
@@ -229,6 +231,9 @@ class Csv(Rows):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def origins(self, indices: Any) -> Origins:
+        return rows_in(self._path, "rows", self._rows[indices])
 
     def columns(self, indices: Any) -> tuple[torch.Tensor, ...]:
         inputs = self._encoded.inputs[self._rows[indices]]

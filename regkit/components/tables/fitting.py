@@ -28,7 +28,7 @@ from regkit.components.tables.guessing import (
     Fill,
     is_numeric,
     refusal,
-    warn_if_it_counts_rows,
+    row_counter,
 )
 from regkit.components.tables.table import in_threads, name_key
 
@@ -190,8 +190,9 @@ def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
             return ambiguous or _categorical(cells, name, rows, fill)
         if is_target:
             return _numeric(cells, name, rows, None, "standard" if choices.scale_target else "none")
-        if not (is_stated or choices.features):
-            warn_if_it_counts_rows(cells, name)
+        is_chosen = is_stated or choices.features or learnt or len(feature_names) == 1
+        if not is_chosen and (counter := row_counter(cells, name)):
+            return [counter]
         column = _numeric(cells, name, rows, fill, choices.scale)
         if not numpy.isnan(cells.numbers(name)).any():
             cells.scaled[name, column.offset, column.scale] = numbers_of(column, cells).astype("f4")

@@ -1,7 +1,6 @@
 """Works out whether a column holds numbers or categories, and names all that are ambiguous."""
 
 import json
-import logging
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -117,13 +116,22 @@ def is_numeric(cells: Cells, name: str, is_target: bool, guards_text: bool) -> b
     return False
 
 
-def warn_if_it_counts_rows(cells: Cells, name: str) -> None:
+def row_counter(cells: Cells, name: str) -> AmbiguousColumn | None:
+    """Find a column that numbers the rows, even if they were shuffled or some were dropped."""
     numbers = cells.numbers(name)
-    if len(numbers) >= 10 and numbers[1] - numbers[0] == 1 and (numpy.diff(numbers) == 1).all():
-        logging.getLogger(__name__).warning(
-            f"Column '{name}' of {cells.table.file.name} only counts the rows, and is an input. To "
-            f"leave it out: ignore: [{name}]. To keep it without this warning: numeric: [{name}]."
-        )
+    spread = numbers.max() - numbers.min()
+    if len(numbers) < 10 or not 1 <= (spread + 1) / len(numbers) <= 2 or (numbers % 1).any():
+        return None
+    # Fewer measurements could all differ by chance.
+    is_counter = len(numbers) >= 30 or set(numpy.diff(numbers)) in ({1}, {-1})
+    if not is_counter or numpy.bincount((numbers - numbers.min()).astype("i8")).max() > 1:
+        return None
+    return AmbiguousColumn(
+        f"Column '{name}' of {cells.table.file} only counts the rows, like an id. To leave it "
+        f"out: ignore: [{name}]. To use it as an input: numeric: [{name}].",
+        name,
+        "ignore",
+    )
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -8,8 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+import numpy
+from torch.utils.data import IterableDataset
 
+from regkit.components.datasets.rows import collate_of
+from regkit.components.permutation import shuffled
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.generators import HeldGenerators
 from regkit.engine.data.watching import Watch
@@ -62,22 +65,6 @@ def length_of(dataset: Any) -> int | None:
     return len(dataset) if hasattr(dataset, "__len__") else None
 
 
-def _collate_of(dataset: Any) -> Any:
-    """`random_split` and `+` wrap a dataset, and pass on none of its methods."""
-    if hasattr(dataset, "collate"):
-        return dataset.collate
-    if isinstance(dataset, Subset):
-        return _collate_of(dataset.dataset)
-    if isinstance(dataset, ConcatDataset):
-        first, *others = map(_collate_of, dataset.datasets)
-        if len({getattr(each, "__func__", each) for each in (first, *others)}) > 1:
-            raise UserError(
-                "The parts of a ConcatDataset collate in different ways. Set `collate` on it."
-            )
-        return first
-    return collate
-
-
 def state_of(dataset: Any) -> Any:
     return copy.deepcopy(dataset.state_dict()) if has_methods(dataset, "state_dict") else None
 
@@ -115,7 +102,7 @@ class Fetcher:
     def __init__(self, name: str, dataset: Any, parts: list[Any], seed: int) -> None:
         """`parts` has the dataset and its transforms, as the config built them."""
         self.name, self.dataset, self.base_seed = name, dataset, seed
-        self.collate = _collate_of(dataset)
+        self.collate = collate_of(dataset)
         self.generators = HeldGenerators([*parts, dataset])
         self.worker_batches = 0
         """How many batches have come from loader workers."""
@@ -360,6 +347,12 @@ class EvalLayout:
         ends = ((number + 1) * self.chunk_size, length, self.limit)
         return range(number * self.chunk_size, min(end for end in ends if end is not None))
 
+    def chosen(self, length: int) -> Sequence[int]:
+        """Return the indices of the samples that count. The first ones could all be of a class."""
+        if self.limit is None or self.limit >= length:
+            return range(length)
+        return sorted(shuffled(numpy.arange(self.limit), length, 0).tolist())
+
     def share(self, number: int, chunk: Sequence[Any]) -> tuple[Sequence[Any], Loaded]:
         """This rank's part of a chunk, and the record to put its batch in."""
         alone = self.together and len(chunk) < self.ranks
@@ -375,10 +368,11 @@ class EvalLayout:
 class EvalReader:
     def __init__(self, fetcher: Fetcher, layout: EvalLayout) -> None:
         self.fetcher, self.layout = fetcher, layout
+        self._chosen = layout.chosen(len(fetcher.dataset))
 
     def read(self, number: int) -> Loaded | None:
-        chunk = self.layout.chunk(number, len(self.fetcher.dataset))
-        indices, loaded = self.layout.share(number, chunk)
+        chunk = self.layout.chunk(number, len(self._chosen))
+        indices, loaded = self.layout.share(number, self._chosen[chunk.start : chunk.stop])
         if not indices:
             return None
         loaded.batches.append(self.fetcher.seeded_batch(indices, *loaded.key))

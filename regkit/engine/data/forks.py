@@ -4,16 +4,17 @@ import fcntl
 import gc
 import io
 import itertools
-import multiprocessing
+import logging
 import os
 import pickle
 import signal
 import socket
 import stat
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,6 +25,7 @@ from regkit.runtime import signals
 
 _PEEK_SECONDS = 5.0
 _MOST_OBJECTS = 10_000
+Answer = TypeVar("Answer")
 
 
 def _held_descriptors(fetcher: Fetcher) -> dict[int, str]:
@@ -64,29 +66,42 @@ def is_empty(fetcher: Fetcher) -> bool:
 
 def peek(fetcher: Fetcher, count: int, seconds: float) -> list[Any] | None:
     """Return a stream's first samples, or None. A fork reads them, so nothing here is used up."""
-    if sys.platform != "linux":
+
+    def read() -> list[Any]:
+        unshare_files(fetcher)
+        fetcher.seed(0)
+        return list(itertools.islice(fetcher.dataset, count))
+
+    return ask_fork(read, seconds) if sys.platform == "linux" else None
+
+
+def ask_fork(question: Callable[[], Answer], seconds: float) -> Answer | None:
+    """Call `question` in a silent copy of this process. Return None if it fails or is too slow."""
+    parent, (reader, writer) = os.getpid(), Pipe(duplex=False)
+    with signals.held_back():
+        if not (pid := os.fork()):
+            _answer_and_exit(question, writer, parent)
+    try:
+        writer.close()
+        with reader, suppress(EOFError, OSError):
+            return pickle.loads(reader.recv_bytes()) if reader.poll(seconds) else None
         return None
-    parent, (ours, theirs) = os.getpid(), multiprocessing.Pipe(duplex=False)
-    with ours:
-        with theirs, signals.held_back():
-            if not (pid := os.fork()):
-                _send_samples(fetcher, count, theirs, parent)
-        try:
-            return pickle.loads(ours.recv_bytes()) if ours.poll(seconds) else None
-        except EOFError:
-            return None
-        finally:
+    finally:
+        with suppress(ProcessLookupError, ChildProcessError):
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 
 
-def _send_samples(fetcher: Fetcher, count: int, pipe: Connection, parent: int) -> NoReturn:
+def _answer_and_exit(question: Callable[[], Any], writer: Connection, parent: int) -> None:
     try:
         gc.freeze()
         signals.die_with_parent(parent)
         torch.set_num_threads(1)
-        unshare_files(fetcher)
-        fetcher.seed(0)
-        pipe.send_bytes(pickle.dumps(list(itertools.islice(fetcher.dataset, count))))
-    finally:  # any failure is for the real reader to report
+        logging.disable()
+        sys.stdout = sys.stderr = nowhere = open(os.devnull, "r+")  # noqa: SIM115
+        for number in range(3):
+            os.dup2(nowhere.fileno(), number)
+        sys.breakpointhook = lambda *arguments, **options: None
+        writer.send_bytes(pickle.dumps(question()))  # `send` would share tensors' memory
+    finally:  # any failure is for the run itself to report
         os._exit(0)

@@ -11,7 +11,7 @@ import copy
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NotRequired, TypedDict
 
@@ -264,6 +264,18 @@ class EvalStream(_Stream):
         super().__init__(fetcher)
         self.layout = layout
         self.first_sample: str | None = None
+
+    def _start(self) -> Iterator[Any]:
+        dataset, limit = self.fetcher.dataset, self.layout.limit
+        is_shared = declares(dataset, "splits_by_rank") or declares(dataset, "splits_by_worker")
+        length = 0
+        with suppress(TypeError, NotImplementedError):  # it does not know its length
+            length = len(dataset) if limit and not is_shared else 0
+        if not limit or limit >= length:
+            yield from dataset
+            return
+        chosen = set(self.layout.chosen(length))
+        yield from (sample for index, sample in enumerate(dataset) if index in chosen)
 
     def read(self, number: int) -> Loaded | None:
         samples: list[Any] = []

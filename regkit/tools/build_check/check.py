@@ -17,9 +17,10 @@ from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
 from regkit.experiment.assembly import assemble
 from regkit.experiment.builder import PartBuilder
+from regkit.experiment.overlap import find_overlap
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
-from regkit.kinds.cross_checks import planned_processes, takes_steps
+from regkit.kinds.cross_checks import IF_OVERLAP_IS_MEANT, planned_processes, takes_steps
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
@@ -76,6 +77,8 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
     builder, batches = PartBuilder(findings.plan.parts), {}
     with classifying_errors(findings):
         builder.build_data()
+        if message := find_overlap(findings.plan, builder, ancestors=[])[0]:
+            raise UserError(f"{message}\n{IF_OVERLAP_IS_MEANT}")
         builder.count_steps(findings.plan)
         with timeline.at(builder.timeline):
             batches = _first_batches(findings, builder)

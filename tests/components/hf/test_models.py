@@ -173,6 +173,7 @@ def test_text_classification_from_a_library_dataset(tiny):
     run = train(
         f"data.train={data}",
         f"data.val={data}",
+        "data.may_overlap=true",
         "model.auto=sequence-classification",
         "model.classes={_from_:data.train.classes}",
         "model.config.pad_token_id=0",

@@ -8,6 +8,7 @@ from support import assert_same_run, resume, train, write
 import regkit
 from regkit.components.hf import text_files
 from regkit.components.hf.tokenizer import Token, Tokenizer
+from regkit.experiment import overlap, sample_sets
 
 GPT2, END = "distilbert/distilgpt2", "<|endoftext|>"
 LINES = ["one two three four five six", "é", "seven eight"]
@@ -180,3 +181,31 @@ def test_a_mixture_has_the_tokenizer_and_what_samplers_read():
     assert mixed.lengths.tolist() == [len(mixed[n]["input_ids"]) for n in range(6)]
     assert mixed.labels.tolist() == [mixed[n]["labels"] for n in range(6)]
     assert mixed.labels[:5].tolist() == [1, 0, 1, 0, 1]
+
+
+@pytest.mark.usefixtures("project")
+def test_slices_of_a_library_dataset_may_not_share_a_row():
+    write_records("a.jsonl", [{"x": [n, 0.5, 1, 2], "y": n % 3} for n in range(100)])
+
+    def run(*splits):
+        rows = "_name_:hf-dataset,source:json,files:a.jsonl,inputs:x,target:y"
+        pairs = zip(("train", "val"), splits, strict=True)
+        data = (f"data.{name}={{{rows},split:'{split}'}}" for name, split in pairs)
+        return train(*data, "data.may_overlap=false", "trainer.steps=1")
+
+    assert run("train[:40]+train[50:]", "train[40%:50%]").status == "finished"
+    with pytest.raises(regkit.UserError, match=r"10\.0% of it is the same rows"):
+        run("train[:40]+train[49:]", "train[40%:50%]")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("tokenized-text", {}), ("tokenized-text", {"packing": "pad"}), ("completions", {})],
+)
+def test_the_splits_of_a_tokenized_file_are_apart(name, options):
+    write_records("a.jsonl", [dict.fromkeys(["text", "prompt", "completion"], "a b")] * 50)
+    whole, training, held_out = (
+        sample_sets.traced(load(name, "a.jsonl", split=split, context=8, **options))
+        for split in ("all", "train", "val")
+    )
+    assert [overlap._shared_part(each, held_out) for each in (whole, training)] == [1, 0]
