@@ -25,7 +25,7 @@ from regkit.engine.split_check import SplitCheck
 from regkit.engine.strategies.base import Strategy
 from regkit.experiment import data_fingerprints, inputs, overlap, script_parts
 from regkit.experiment.assembly import Parts, assemble, enter_device
-from regkit.experiment.builder import PartBuilder, is_built_in
+from regkit.experiment.builder import PartBuilder
 from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.rehearsal import rehearse
 from regkit.experiment.run import Run
@@ -37,7 +37,7 @@ from regkit.experiment.source_run import (
 )
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
-from regkit.kinds.cross_checks import strategy_class, takes_steps, why_inexact
+from regkit.kinds.cross_checks import is_built_in, strategy_class, takes_steps, why_inexact
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.kinds.rules import saved_for
 from regkit.registry.errors import UserError
