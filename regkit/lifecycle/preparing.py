@@ -35,6 +35,7 @@ from regkit.runs.folder import (
     MAIN_RANK_LOCK,
     OUTGOING_CODE,
     active_job,
+    record_of,
 )
 from regkit.runs.own_files import RUN_NAMES
 from regkit.runs.run_json import read_versioned
@@ -220,6 +221,9 @@ def _prepare_folder(
     if create_or_claim(folder, stack, fill):
         return Prepared(Run(folder), launcher)
     run = Run(folder)
+    if record_of(run).was_only_refused:  # so that the corrected command can have its folder
+        fill(folder)
+        return Prepared(Run(folder), launcher)
     if undo := changes.reopen_for_repeat(run, plan, overrides, code):
         return Prepared(run, launcher, undo=undo)
     return Prepared(run, is_finished=True)

@@ -75,6 +75,13 @@ class RunRecord:
     wandb_id: str | None = None
 
     @property
+    def was_only_refused(self) -> bool:
+        """Return whether it is a new run that no attempt has taken as far as its first step."""
+        endings = {(each["ended"] or {}).get("how") for each in self.attempts}
+        is_taken = self.status == "queued" or self.parent or self.in_sweep
+        return endings == {"refused"} and self.starts_over and not is_taken
+
+    @property
     def starts_over(self) -> bool:
         """Whether the next attempt begins anew, so that no earlier one constrains it."""
         return self.status != "finished" and self.checkpoint is None

@@ -103,6 +103,15 @@ def test_a_missing_weight_is_found_behind_equal_losses_rounding_and_dropout(opti
         train(task("masked"), *options)
 
 
+def test_the_corrected_command_may_have_the_refused_runs_folder():
+    with pytest.raises(regkit.UserError, match="reduction"):
+        train(task("summed"), CUT, out="run")
+    add_parts("def corrected(model, batch): return summed_fixed(model, batch)")
+    assert_as_by_hand(train(task("corrected"), CUT, out="run"), losses.summed)
+    with pytest.raises(regkit.UserError, match="a different experiment"):
+        train(task("plain"), CUT, out="run")
+
+
 def test_a_rare_class_is_among_the_trial_samples():
     add_parts("""
         def rare():
