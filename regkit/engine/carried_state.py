@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from regkit.engine.data.fetching import Fetcher, fingerprint_of
 from regkit.engine.data.trial_samples import first_samples
 from regkit.engine.holdings import is_metric
-from regkit.engine.snapshot import Snapshot, unobserved
+from regkit.engine.snapshot import RestoreError, Snapshot, unobserved
 from regkit.kinds.records import Output
 from regkit.runtime import collectives
 
@@ -17,8 +16,8 @@ def carries_state(
     holders: Mapping[str, Any], fetcher: Fetcher, size: int, forward: Callable[[Any, int, int], Any]
 ) -> bool:
     """All ranks call this. `forward` takes a batch, its size and its number."""
-    carries = False
-    with unobserved(), suppress(Exception):  # which the evaluation itself reports
+
+    def trial() -> bool:
         samples = first_samples(fetcher, 2 * size)
         snapshot = Snapshot({**holders, "collate": fetcher.collate})
         snapshot.require_no_iterators()
@@ -28,7 +27,15 @@ def carries_state(
             part = copy.deepcopy(parts[number])
             return forward(fetcher.collate(part), len(part), number)
 
-        carries = bool(parts[1]) and _depends_on_first(snapshot, on_part)
+        return bool(parts[1]) and _depends_on_first(snapshot, on_part)
+
+    try:
+        with unobserved():
+            carries = trial()
+    except RestoreError:
+        raise
+    except Exception:  # which the evaluation itself reports
+        carries = False
     return any(collectives.gather(carries))
 
 

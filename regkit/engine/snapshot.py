@@ -33,6 +33,10 @@ class UntestableError(Exception):
     """A trial cannot be made. The text completes "since ..."."""
 
 
+class RestoreError(RuntimeError):
+    """A trial has left a trace, so the run cannot go on."""
+
+
 class Snapshot(dispatch.TorchDispatchMode):
     """Records all that the roots hold. While entered, it copies a tensor before its first write."""
 
@@ -125,6 +129,12 @@ class Snapshot(dispatch.TorchDispatchMode):
 
     def restore(self, with_rngs: bool = True) -> None:
         """Put everything back. Call this outside the `with` block."""
+        try:
+            self._restore(with_rngs)
+        except Exception as error:
+            raise RestoreError(f"regkit cannot undo its trial pass: {error}") from error
+
+    def _restore(self, with_rngs: bool) -> None:
         for owner, before in self._attributes:
             now = _attributes_of(owner)
             for name in holdings.attributes_of(owner).keys() & (now.keys() - before.keys()):
@@ -176,7 +186,8 @@ def _is_component(value: Any) -> bool:
 
 def _is_same(now: Any, before: Any) -> bool:
     pairs = zip(now, before, strict=True)
-    return len(now) == len(before) and all(a[0] == b[0] and a[1] is b[1] for a, b in pairs)
+    are_same = (contents.is_same(a[0], b[0]) and a[1] is b[1] for a, b in pairs)
+    return len(now) == len(before) and all(are_same)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -19,7 +19,7 @@ from regkit.engine.data.fetching import Fetcher
 from regkit.engine.data.trial_samples import varied_samples
 from regkit.engine.independence import ConstantDraws, without_batch_statistics
 from regkit.engine.means import weighed
-from regkit.engine.snapshot import Snapshot, UntestableError, unobserved
+from regkit.engine.snapshot import RestoreError, Snapshot, UntestableError, unobserved
 from regkit.engine.strategies.base import Strategy
 from regkit.kinds import timeline
 from regkit.kinds.records import Output, Requests, Step
@@ -34,6 +34,7 @@ _TOLERANCE = 1e-4
 _NOISE_TRIALS, _NOISE_MARGIN = 6, 5
 _VALUES_PER_TENSOR = 1024
 _FP16_SCALE = 1024.0
+_log = logging.getLogger(__name__)
 
 _CAUSES = {
     "sum": "It is a sum over its samples, and regkit takes a loss for a mean. Return "
@@ -262,13 +263,15 @@ class SplitCheck:
         except UntestableError as error:
             self.untested = str(error)
         except Exception as error:
-            if self._strategy.is_sharded:  # its state would be in the middle of a pass
+            # A sharded model would be left in the middle of a pass.
+            if self._strategy.is_sharded or isinstance(error, RestoreError):
                 raise
             self.untested = self.untested and f"a trial raised {type(error).__name__}"
+            _log.info("A trial of the loss raised:", exc_info=True, extra={"file_only": True})
         for refusal in filter(None, collectives.gather(self.refusal)):
             raise UserError(refusal)
         if self.untested and world.current().rank == 0:
-            logging.getLogger(__name__).warning(
+            _log.warning(
                 f"The loss could not be tested on a cut batch, since {self.untested}. "
                 "`regkit verify` compares the run with an uncut one."
             )

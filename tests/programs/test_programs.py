@@ -149,6 +149,7 @@ def test_a_program_equals_its_loop_or_is_refused(number, record_property):
     count = trainer.get("steps") or trainer["epochs"] * size // BATCH
     steps = [json.loads(Path(out, f"samples-{n + 1}").read_text()) for n in range(count)]
     assert run.step == count
+    assert "could not be tested" not in run.log_file(0).read_text()
     assert sorted(index for step in steps[: size // BATCH] for index in step) == [*range(size)]
     assert config["data"]["val"]["seed"] is not None, "it was validated on training samples"
     expected, val_loss = by_hand(config, steps)
