@@ -29,7 +29,7 @@ from regkit.runtime.active import heartbeat
 from regkit.runtime.torch_private.losses import noting_targets
 from regkit.weights.shards import local
 
-_MOST_SAMPLES = 8
+_MOST_SAMPLES, _SINGLES = 8, 4
 _TOLERANCE = 1e-4
 _NOISE_TRIALS, _NOISE_MARGIN = 6, 5
 _VALUES_PER_TENSOR = 1024
@@ -157,27 +157,33 @@ class SplitCheck:
         self._collate = fetcher.collate
         self._snapshot = Snapshot({**holders, "collate": fetcher.collate})
         self._snapshot.require_no_iterators()
-        size, self.untested = self._size, "its trials gave no finite loss"
-        # A term may be turned on or off as the run goes on, and a mask may keep draws below a rate.
-        first, second = samples[:size], samples[:1] + samples[size : 2 * size - 1]
-        rounds = (1, 0.37, first, 1), (self._settings.total_steps, 0.07, second, size // 2)
+        self.untested = "its trials gave no finite loss"
+        # Single samples show any difference in weight, which larger parts may average out.
+        count = min(self._size, _SINGLES) - 1
+        groups = (samples[:1] + samples[n : n + count] for n in range(1, _SINGLES, count))
+        rounds = [(1, 0.37, [[each] for each in group]) for group in groups]
+        # A term may begin late in the run, and a mask may keep only the draws below a rate.
+        others, half = samples[::-1][: self._size], min(len(samples), self._size) // 2
+        rounds.append((self._settings.total_steps, 0.07, [others[:half], others[half:]]))
         try:
-            for step, self._drawn, chosen, cut in rounds:
-                if len(chosen) > cut and not self.refusal:
+            for step, self._drawn, cut in rounds:
+                if len(cut) > 1 and all(cut) and not self.refusal:
                     with timeline.at(self._settings.timeline, step):
-                        yield from self._compare(chosen, cut)
+                        yield from self._compare(cut)
         finally:
             self._snapshot.restore()
 
-    def _compare(self, samples: list[Any], cut: int) -> Generator[TrialStep, None, None]:
+    def _compare(self, cut: list[list[Any]]) -> Generator[TrialStep, None, None]:
+        samples = [each for part in cut for each in part]
         wholes = yield from self._step(samples)
         if self._has_communicated and self._settings.layout.count == world.current().size:
             self.untested = None  # the job puts the ranks' samples together by itself
             return
         copies = 2 if self._joins_micro_batches else 1
-        firsts = yield from self._step(samples[:cut], copies=copies)
-        seconds = yield from self._step(samples[cut:], copies=copies)
-        for number, (whole, *parts) in enumerate(zip(wholes, firsts, seconds, strict=False)):
+        by_part = []
+        for part in cut:
+            by_part.append((yield from self._step(part, copies=copies)))
+        for number, (whole, *parts) in enumerate(zip(wholes, *by_part, strict=False)):
             parts = [each for each in parts if each.weight]
             total = sum(each.weight for each in parts)
             updates = (whole, *parts)
@@ -249,7 +255,7 @@ class SplitCheck:
     def _message(self, gap: float, samples: int, cause: str) -> str:
         return (
             f"The update would depend on how the batch is cut. A step has {self._settings.layout}, "
-            f"and a trial on {samples} samples is {100 * gap:.2g}% off when they are cut in two. "
+            f"and a trial on {samples} samples is {100 * gap:.2g}% off when they are cut. "
             f"The cause is the loss. {_CAUSES[cause]}\n"
             "If a loss for each micro-batch is what you mean, set "
             "trainer.loss_per_micro_batch=true."
@@ -291,11 +297,10 @@ class SplitCheck:
 
 
 def _cause(whole: Tensor, parts: list[Tensor], allowed: float) -> str:
-    first, second = parts[0], parts[1] if len(parts) > 1 else 0 * parts[0]
-    if (whole - first - second).norm() <= allowed:
+    if (whole - sum(parts)).norm() <= allowed:
         return "sum"
-    # The share of the first part that comes closest to the whole.
-    share = ((whole - second) @ (first - second) / (first - second).square().sum()).clamp(0, 1)
-    if not (whole - second - share * (first - second)).norm() <= allowed:
+    # The weights, summing to 1, with which the parts come closest to the whole.
+    others, rest = torch.stack(parts, 1) - parts[0][:, None], whole - parts[0]
+    if (others @ (others.pinverse(1e-9) @ rest) - rest).norm() > allowed:
         return "together"
-    return "weight" if len(whole) > 1 else "unknown"
+    return "weight" if len(whole) >= len(parts) else "unknown"

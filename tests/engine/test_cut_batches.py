@@ -164,7 +164,7 @@ def test_a_trial_holds_no_more_samples_than_a_micro_batch():
     """)
     train(task("small"), CUT)
     with open("sizes") as file:
-        assert set(file.read().split()) == {"1", "2", "3", "4"}
+        assert set(file.read().split()) == {"1", "2", "4"}
 
 
 def test_a_streams_loss_is_tested_without_using_it_up():

@@ -1,6 +1,7 @@
 """Takes a few samples for a trial, and leaves the data as it was."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -29,7 +30,7 @@ def first_samples(fetcher: Fetcher, count: int) -> list[Any]:
 
 
 def varied_samples(fetcher: Fetcher, sampler: Any, total_steps: int) -> list[Any]:
-    """Return training samples that begin with one of each kind, the rarest first."""
+    """Return training samples that begin with those that differ most."""
 
     def from_several_steps() -> list[int]:  # a sampler may fill each with samples that are alike
         steps = [list(sampler.indices(number)) for number in range(min(_STEPS, total_steps))]
@@ -37,8 +38,8 @@ def varied_samples(fetcher: Fetcher, sampler: Any, total_steps: int) -> list[Any
         return list(dict.fromkeys(in_turn))[:_SAMPLES]
 
     if is_stream(fetcher.dataset):
-        return _rarest_first(first_samples(fetcher, _SAMPLES))
-    return _rarest_first(_unnoticed(fetcher, sampler, from_several_steps))
+        return _most_varied_first(first_samples(fetcher, _SAMPLES))
+    return _most_varied_first(_unnoticed(fetcher, sampler, from_several_steps))
 
 
 def _unnoticed(fetcher: Fetcher, sampler: Any, indices: Callable[[], Sequence[int]]) -> list[Any]:
@@ -52,19 +53,25 @@ def _unnoticed(fetcher: Fetcher, sampler: Any, indices: Callable[[], Sequence[in
         snapshot.restore()
 
 
-def _rarest_first(samples: list[Any]) -> list[Any]:
-    kinds = [tuple(map(_kind_of, tree_leaves(sample))) for sample in samples]
-    counts = Counter(kinds)
-    keys = [(kinds[:number].count(kind), counts[kind]) for number, kind in enumerate(kinds)]
-    return [samples[number] for number in sorted(range(len(samples)), key=keys.__getitem__)]
+def _most_varied_first(samples: list[Any]) -> list[Any]:
+    """Order the samples so that each has the rarest traits that those before it lack."""
+    traits = [set(enumerate(map(_trait_of, tree_leaves(sample)))) for sample in samples]
+    rarity = {each: 1 / count for each, count in Counter(t for own in traits for t in own).items()}
+    left, ordered = list(range(len(samples))), []
+    while left:
+        left.remove(best := max(left, key=lambda n: math.fsum(rarity[t] for t in traits[n])))
+        rarity |= dict.fromkeys(traits[best], 0)
+        ordered.append(samples[best])
+    return ordered
 
 
-def _kind_of(value: Any) -> Hashable:
+def _trait_of(value: Any) -> Hashable:
     """Return what may decide a sample's weight in a mean: its label, its length, its padding."""
-    if isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
-        if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
-            return None
-        if value.reshape(-1).shape[0] == 1:
-            return value.item()
-        return tuple(value.shape), int((value == 0).sum()), int((value == -100).sum())
-    return value if isinstance(value, int | float) else None
+    if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+        return None
+    if not isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
+        return value if isinstance(value, int | float) else None
+    if len(flat := value.reshape(-1)) < 2:
+        return repr(flat.tolist())
+    padding = flat == 0, flat == -100, flat == flat[-1], flat != flat
+    return value.shape, *(int(each.sum()) for each in padding)
