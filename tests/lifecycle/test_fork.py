@@ -180,7 +180,7 @@ def test_a_changed_fork_keeps_the_parents_split_and_has_a_best_of_its_own():
     assert child.summary["draw"] == parent.summary["draw"]
     assert child.read_record()["best"]["step"] > 10
     with pytest.raises(regkit.UserError, match="split the data in another place"):
-        fork(parent, "data.train.fold=1", "data.val.fold=1", step=10)
+        fork(parent, "data.train.fold=1", "data.val.fold=1", "data.may_overlap=false", step=10)
 
 
 def test_a_setting_that_the_parent_got_later_has_to_be_given():
