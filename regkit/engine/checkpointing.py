@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from regkit.debug.timing import timed
+from regkit.engine.attributes.data_edits import DataEdits
 from regkit.engine.attributes.guard import StateGuard
 from regkit.engine.checkpoint_writer import PlainWriter, ShardedWriter
 from regkit.engine.data.loader import TrainLoader
@@ -51,7 +52,7 @@ class Checkpointer:
         means: WeightedMeans,
         stateful: Mapping[str, Any],
         holders: Mapping[str, Any],
-        datasets: list[Any],
+        data_edits: Callable[[], DataEdits],
         start_anew: Callable[[], None],
     ) -> None:
         """`stateful` has the config's parts that have a `state_dict`, by their key and name.
@@ -59,7 +60,7 @@ class Checkpointer:
         `holders` has the task and the hooks by their key. `start_anew` is called if there is no
         checkpoint, and what it sets counts as changed.
         """
-        self._holders, self._datasets, self._start_anew = holders, datasets, start_anew
+        self._holders, self._data_edits, self._start_anew = holders, data_edits, start_anew
         self._settings, self._run = settings, settings.run
         self._stateful = stateful
         self._strategy, self._loader, self._means = strategy, loader, means
@@ -111,14 +112,16 @@ class Checkpointer:
             stateful |= {name: task} if has_methods(task, "state_dict", "load_state_dict") else {}
         engine |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
         can_rewind = self._settings.trainer.test_on == "best"
+        edits = self._data_edits()
         table = StateTable(
-            job_state, strategy.modules, holders, stateful, engine, self._datasets, can_rewind
+            job_state, strategy.modules, holders, stateful, engine, edits, can_rewind
         )
         line = self._settings.timeline
         self._state = TrainingState(table, model, self._means, strategy.is_sharded, line)
         self._state.check_can_be_saved()
         if folder := self._newest:
             afresh = self._not_inherited(folder)
+            edits.has_new_training_data = "data" in afresh
             self._state.resume(folder, _parts_among(afresh, self._state.parts))
             progress.milestones = () if afresh else progress.milestones
             progress.best = None if "best" in afresh else progress.best
@@ -154,7 +157,7 @@ class Checkpointer:
         assert self._state
         self._state.check_can_be_saved()
         if self._settings.trainer.checkpoint_every is not None:
-            attributes = self._state.attributes.state_dict()
+            attributes = self._state.changed_attributes()
             if self._writes:
                 self._writer.reserve(self._state.files([], attributes, self._in_shards))
 

@@ -20,6 +20,7 @@ from regkit.engine.data.fetching import (
     Fetcher,
     Loaded,
     Reader,
+    declares,
     is_stream,
     state_of,
 )
@@ -28,7 +29,6 @@ from regkit.engine.data.streams import (
     EvalStream,
     check_ranks_agree,
     check_workers_agree,
-    declares,
 )
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import holdings_of, is_metric, modules_held_by

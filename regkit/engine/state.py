@@ -10,6 +10,7 @@ from torch import nn
 from regkit.engine import migrations
 from regkit.engine.attributes.changes import Attributes
 from regkit.engine.attributes.contents import is_value
+from regkit.engine.attributes.data_edits import DataEdits
 from regkit.engine.holdings import has_methods
 from regkit.registry.errors import UserError
 from regkit.runtime import devices
@@ -72,7 +73,7 @@ class StateTable:
         holders: Mapping[str, Any],
         stateful: Mapping[str, Any],
         engine: Mapping[str, Any] | None = None,
-        datasets: Collection[Any] = (),
+        data_edits: DataEdits | None = None,
         can_rewind: bool = False,
     ) -> None:
         """Take stock of the parts as they have been built.
@@ -102,8 +103,9 @@ class StateTable:
             weights,
             [row.part for row in self.rows if row.is_saved and row.role is not Role.WEIGHTS],
             [name for name, part in job_state.items() if not has_methods(part, "state_dict")],
-            datasets,
+            data_edits.datasets if data_edits else (),
             can_rewind,
+            data_edits=data_edits,
         )
 
     def load(

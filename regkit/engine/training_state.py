@@ -67,10 +67,15 @@ class TrainingState:
             packed = pack_weights(row.part) if is_model else pack(row.state(), row.name)
             packed.check_can_be_written(row.name)
 
-    def capture(self, in_shards: bool) -> dict[str, Packed]:
-        """Return the files of a checkpoint, on the ranks that write."""
+    def changed_attributes(self) -> dict[str, Any]:
         self.guard.check_structure()
         attributes = self.attributes.state_dict()
+        self.guard.check_frozen_norms()
+        return attributes
+
+    def capture(self, in_shards: bool) -> dict[str, Packed]:
+        """Return the files of a checkpoint, on the ranks that write."""
+        attributes = self.changed_attributes()
         ranks = self._per_rank_state(attributes)
         names = [name for name in _held_per_rank(ranks) if not _is_hooks_attribute(name)]
         if self.means.is_exact and names and not self._has_warned:

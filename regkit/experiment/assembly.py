@@ -18,7 +18,7 @@ from regkit.engine.modes import modes_of, set_modes
 from regkit.engine.state import ATTRIBUTES, Role, StateTable
 from regkit.engine.strategies.base import Strategy
 from regkit.experiment.builder import PartBuilder, listed
-from regkit.experiment.held_modules import place_held_modules
+from regkit.experiment.held_modules import noting_calls_of_train, place_held_modules
 from regkit.experiment.optional_part import OptionalPart
 from regkit.kinds.cross_checks import strategy_class
 from regkit.kinds.schema import TrainerConfig
@@ -90,13 +90,15 @@ def assemble(
     """
     parts, sharded_init = Parts(), ShardedInit()
     sharing = builder.sharing_no_weights if saved else nullcontext
+    in_train_mode: list[nn.Module] = []
     if "task" in needs:
-        with sharing():
+        with sharing(), noting_calls_of_train(in_train_mode):
             parts.task = builder.task(sharded_init)
         parts.trained = TaskWeights.of(parts.task)
         parts.task_state = {n: p for n, p in builder.stateful().items() if n.startswith("task")}
     if "hooks" in needs:
-        parts.hooks |= {f"hooks.{n}": builder.part("hooks", n) for n in builder.parts["hooks"]}
+        with noting_calls_of_train(in_train_mode):
+            parts.hooks |= {f"hooks.{n}": builder.part("hooks", n) for n in builder.parts["hooks"]}
     if "profiler" in needs:
         parts.hooks |= {f"profiler.{n}": p for n, p in enumerate(listed(builder.part("profiler")))}
     strategy = parts.strategy = strategy_for(parts.task) if strategy_for else None
@@ -107,8 +109,9 @@ def assemble(
         origin = saved.run if saved else run
         freezes_all = origin is not None and record_of(origin).freezes_task
         parts.held_parameters = place_held_modules(
-            parts.holders, parts.trained, place, not saved, datasets, freezes_all
+            parts.holders, parts.trained, place, not saved, datasets, freezes_all, in_train_mode
         )
+        in_train_mode.clear()
         sharded_init.restore_rest()
         strategy.watch(parts.holders)
     if "model" in needs:

@@ -23,6 +23,7 @@ from regkit.config.problems import Key, dotted
 from regkit.config.secrets import split_at_variables
 from regkit.config.signatures import declared, signature_of
 from regkit.config.tree import split_key
+from regkit.engine.data.entropy import recording_entropy
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
 from regkit.engine.holdings import has_methods
 from regkit.experiment import inputs
@@ -187,7 +188,7 @@ class PartBuilder(Builder):
 
     def build_data(self) -> None:
         for split in SPLITS:
-            with active.building_dataset():
+            with active.building_dataset(), recording_entropy():
                 setattr(self.data, split, self.part("data", split))
         stated = {name: getattr(dataset, "vocabulary", None) for name, dataset in self.datasets()}
         vocabularies = {name: each for name, each in stated.items() if isinstance(each, str)}

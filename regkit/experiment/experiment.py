@@ -13,10 +13,12 @@ from regkit.config import environment, secrets
 from regkit.config.compose import shipped_defaults
 from regkit.config.signatures import declared
 from regkit.debug import breakpoints, timing
+from regkit.engine.attributes.data_edits import DataEdits
 from regkit.engine.checkpointing import Checkpointer
 from regkit.engine.data.fetching import Fetcher, is_stream
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.evaluation import Evaluator
+from regkit.engine.holdings import holdings_of, is_regkits
 from regkit.engine.hooks import Hooks
 from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
@@ -149,15 +151,18 @@ class Experiment:
     ) -> None:
         strategy, settings = parts.strategy, parts.strategy.settings
         is_main, fetchers = world.current().rank == 0, builder.fetchers()
-        train = fetchers.pop("train", None)
+        of_all_data, train = list(fetchers.values()), fetchers.pop("train", None)
         loader = _train_loader(settings, builder, train if takes_steps(plan.parts["job"]) else None)
         evaluator = Evaluator(settings, strategy, list(fetchers.values()))
         loggers = [builder.part("loggers", name) for name in plan.parts["loggers"] if is_main]
         metrics = Metrics(self.run, loggers, is_timed, parts.held_parameters, plan.trainer.exact)
-        stateful, datasets = builder.stateful(), [each for _, each in builder.datasets()]
+        stateful, may_edit = builder.stateful(), _may_edit_data(plan, builder, parts)
+        edits = functools.partial(
+            DataEdits, of_all_data, loader.sampler, settings.validation, may_edit
+        )
         start_anew = functools.partial(load_rest_of_source, plan, builder, parts)
         checkpointer = Checkpointer(
-            settings, strategy, loader, metrics.means, stateful, parts.holders, datasets, start_anew
+            settings, strategy, loader, metrics.means, stateful, parts.holders, edits, start_anew
         )
         hooks = Hooks(list(parts.hooks.values()))
         loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
@@ -219,6 +224,15 @@ class Experiment:
                 f"{settings.total_steps:,} steps of {settings.layout} "
                 f"on {settings.device.type}, in {settings.trainer.precision}"
             )
+
+
+def _may_edit_data(plan: Plan, builder: PartBuilder, parts: Parts) -> bool:
+    """Return whether the user's code can reach a dataset between two reads."""
+    datasets = [dataset for _, dataset in builder.datasets()]
+    held = holdings_of("task", parts.task, datasets).values()
+    hooks = (part for name, part in parts.holders.items() if name != "task")
+    is_held = not set(map(id, held)).isdisjoint(map(id, datasets))
+    return is_held or not (is_built_in(plan.parts["job"]) and all(map(is_regkits, hooks)))
 
 
 def _train_loader(

@@ -1,20 +1,40 @@
 """Places the modules and tensors that a task or a hook holds, and refuses untrained weights."""
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
 
 from regkit.engine.attributes import contents
+from regkit.engine.attributes.guard import PUT_IN_EVAL_MODE
 from regkit.engine.holdings import holdings_of, is_metric, parameters_of, walk
 from regkit.engine.modes import modes_of, set_modes
 from regkit.engine.schedulers import is_optimizer
-from regkit.registry.errors import UserError
+from regkit.registry.errors import UserError, is_library_file
 from regkit.runtime import devices, world
+from regkit.runtime.patching import patched
+from regkit.runtime.torch_private.modules import BatchNorm, registered_members
 from regkit.weights.shards import is_sharded
 from regkit.weights.task_weights import TaskWeights, names_trained_by
+
+
+def noting_calls_of_train(modules: list[nn.Module]) -> AbstractContextManager[None]:
+    """Collect the modules on which the user's code calls `train()`, since a new one looks alike."""
+    original = nn.Module.train
+
+    def train(module: nn.Module, mode: bool = True) -> nn.Module:
+        frame: Any = inspect.currentframe()
+        while frame.f_code.co_name == "train":
+            frame = frame.f_back
+        if mode and not is_library_file(frame.f_code.co_filename):
+            modules.append(module)
+        return original(module, mode)
+
+    return patched(nn.Module, "train", train)
 
 
 def place_held_modules(
@@ -24,14 +44,17 @@ def place_held_modules(
     announce: bool = True,
     datasets: Collection[Any] = (),
     freezes_all: bool = False,
+    in_train_mode: Collection[nn.Module] = (),
 ) -> int:
     """Put it all on the device, and return the number of parameters that are not trained.
 
     The modules in a hook's own attributes are frozen and in eval mode, unless it has an optimizer
     for them. With `freezes_all` the task's are too, as the code of a run from 0.2.0 expects.
+    Those in `in_train_mode` keep the mode that they were given.
     """
     exempt = set(map(id, [*trained.modules(), *trained.parameters()])) if trained else set()
     modes = modes_of([trained] if trained else [])
+    modes += [] if freezes_all else [(each, each.training) for each in in_train_mode]
     modules: dict[str, nn.Module] = {}
     frozen: dict[str, nn.Module] = {}
     for name, part in holders.items():
@@ -39,15 +62,20 @@ def place_held_modules(
         own = _outermost_modules(held, exempt | set(map(id, modules.values())))
         modules |= own
         if name == "task" and not freezes_all:
+            optimized = _optimized_by_task(held, exempt, announce)
+            exempt |= optimized
             if announce:
                 _refuse_untrained(part, held, own, exempt)
-            _place_tensors(held.values())
+            _place_tensors(held.values(), exempt - optimized)
             in_eval = [p for m in own.values() for p in _frozen_parts(m, exempt, m is part)]
         else:
             own = _frozen_for_holder(name, part, held, own)
             in_eval = list(own.values())
         frozen |= own
         for module in in_eval:
+            if name == "task" and not freezes_all and not _calls_eval(part):
+                for each in (e for e in module.modules() if isinstance(e, BatchNorm)):
+                    vars(each)[PUT_IN_EVAL_MODE] = each.training
             module.eval()
         del held  # or it would keep the whole parameters that sharding replaces
     sizes: dict[int, int] = {}
@@ -57,6 +85,25 @@ def place_held_modules(
         place(path, module)
     set_modes(modes)
     return sum(sizes.values())
+
+
+def _calls_eval(task: Any) -> bool:
+    """Return whether a method of its own may choose eval mode after the constructor."""
+    methods = set(dir(type(task))) - set(dir(nn.Module))
+    return any("eval" in contents.names_in(type(task), name) for name in methods)
+
+
+def _optimized_by_task(held: dict[str, Any], exempt: set[int], trains: bool) -> set[int]:
+    """Return the ids of the tensors that an optimizer of the task's own trains, as in GradNorm."""
+    optimizers = {path: each for path, each in held.items() if is_optimizer(each)}
+    optimized = {id(p) for p in parameters_of([*optimizers.values()]) if p.requires_grad} - exempt
+    if trains and optimized and world.current().size > 1:
+        raise UserError(
+            f"{next(iter(optimizers))} is the task's own optimizer, whose gradients are not "
+            "averaged over the ranks. Run on one process, or remove it and name what it trains in "
+            "the task's `trains`, with a rate of its own in optimizer.groups."
+        )
+    return optimized
 
 
 def _frozen_for_holder(
@@ -112,16 +159,19 @@ def _refuse_untrained(
         )
 
 
-def _place_tensors(held: Collection[Any]) -> None:
+def _place_tensors(held: Collection[Any], placed_later: set[int]) -> None:
     """Replace each plain tensor, so that a dataset that shares it keeps its own on the CPU."""
     device, modules = devices.current(), [each for each in held if isinstance(each, nn.Module)]
-    registered = {id(buffer) for each in modules for buffer in each.buffers(recurse=False)}
-    moved = {
-        id(each): each.to(device)
+    registered = {id(t) for each in modules for t in registered_members(each).values()}
+    tensors = [
+        each
         for each in held
         if isinstance(each, Tensor) and each.is_cpu and id(each) not in registered
-        if device.type != "cpu" and not (isinstance(each, nn.Parameter) or is_sharded(each))
-    }
+        if device.type != "cpu" and not (id(each) in placed_later or is_sharded(each))
+    ]
+    moved = {id(each): each.to(device) for each in tensors if not each.requires_grad}
+    for each in (each for each in tensors if each.requires_grad):
+        each.data = each.data.to(device)  # in place, since the task's optimizer has it
     move = functools.partial(devices.map_tensors, lambda tensor: moved.get(id(tensor), tensor))
     for owner in (each for each in held if moved and not isinstance(each, tuple | Tensor)):
         items = contents.items_of(owner) or []

@@ -9,7 +9,6 @@ import functools
 import itertools
 import operator
 import os
-import random
 import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +17,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -36,7 +34,7 @@ from regkit.registry.errors import UserError
 from regkit.runs.folder import RunFolder
 from regkit.runs.text import show_path
 from regkit.runtime import devices
-from regkit.runtime.seeding import generators_restored, seed_all
+from regkit.runtime.seeding import generators_restored, global_states, seed_all
 
 _TARGETS = ("label", "labels", "target", "targets", "y", "id", "index")
 _MOST_SAMPLES, _MOST_LOADS, _ENOUGH_ROWS = 4096, 1024, 16
@@ -170,14 +168,13 @@ def _is_random(fetcher: Fetcher, inputs: Inputs) -> bool:
     if getattr(fetcher.dataset, "draws_nothing", False) is True:
         return False
 
-    def generators() -> str:
-        return fingerprint([random.getstate(), numpy.random.get_state(), torch.get_rng_state()])
-
     start = copy.deepcopy(getattr(fetcher.dataset, "state_dict", lambda: None)())
     fetcher.seed(0)
-    before, first = generators(), _samples(fetcher, inputs, 32)
+    before, first = global_states(torch.device("cpu")), _samples(fetcher, inputs, 32)
     # A transform that draws may apply to few samples.
-    repeats = _MOST_LOADS // max(1, len(first)) if generators() != before else 1
+    repeats = (
+        _MOST_LOADS // max(1, len(first)) if global_states(torch.device("cpu")) != before else 1
+    )
     for seed in range(1, repeats + 1):
         if start is not None:
             fetcher.dataset.load_state_dict(copy.deepcopy(start))

@@ -17,9 +17,8 @@ import numpy
 from regkit.components.datasets.origins import origins_of
 from regkit.components.permutation import Indices
 from regkit.debug.hashing import fingerprint
-from regkit.engine.data.fetching import Fetcher, is_stream
+from regkit.engine.data.fetching import Fetcher, declares, is_stream
 from regkit.engine.data.forks import ask_fork, unshare_files
-from regkit.engine.data.streams import declares
 from regkit.engine.holdings import walk
 from regkit.experiment.inputs import stamp_of_file
 from regkit.registry.errors import UserError

@@ -118,7 +118,7 @@ class Dataset(Kind, _Stateful):
         splits_by_worker: bool
         """The stream reads `get_worker_info()`, and yields only this loader worker's samples."""
         unrepeatable: bool
-        """The stream gives other samples each time, so a resume does not look for its place."""
+        """It gives other samples each time. A resume does not look for such a stream's place."""
         labels: Any
         """Each sample's class, for the sampler `balanced`. torchvision's `targets` will do."""
         classes: Any

@@ -15,7 +15,7 @@ from typing import Any
 from regkit.config.signatures import declared
 from regkit.config.yaml_files import to_yaml
 from regkit.debug.hashing import fingerprint
-from regkit.engine.data.streams import declares
+from regkit.engine.data.fetching import declares
 from regkit.engine.step import JobStep
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.plan import check_experiment

@@ -82,6 +82,25 @@ def assert_resumes(*keys):
             id="a view of a weight",
         ),
         pytest.param(
+            "self.all = None",
+            "self.calls == 1 and vars(self).update(all=(a := numpy.ones(8)), part=a[2:], "
+            "tensor=torch.from_numpy(a), dtype=a.dtype); self.all *= 0.9",
+            "float(self.part[0] + self.tensor[1])",
+            id="views of an array",
+        ),
+        pytest.param(
+            "pass",
+            "p = model.head.bias; p.gain = getattr(p, 'gain', torch.ones(())) * 0.9",
+            "model.head.bias.gain",
+            id="an attribute of a parameter",
+        ),
+        pytest.param(
+            "self.gain = torch.ones(())",
+            "self.calls == 1 and self.gain.requires_grad_()",
+            "self.gain + float(self.gain.grad or 0)",
+            id="a tensor that begins to want gradients",
+        ),
+        pytest.param(
             "self.sums = {}",
             "p = model.head.bias; self.sums[id(p)] = self.sums.get(id(p), 0) + 0.1",
             "self.sums[id(model.head.bias)]",
@@ -284,6 +303,76 @@ def test_a_hook_that_opens_a_file_late_keeps_its_earlier_flags():
     late = "if step.number == 5: self.file = open('seen', 'w')"
     add_hook(f"if not self.is_ready: {halve}", late)
     assert_resumes("hooks.own=true")
+
+
+def test_a_torch_hook_on_the_optimizer_resumes():
+    clip = "lambda *_: [p.data.clamp_(-0.2, 0.2) for p in step.model.parameters()]"
+    add_hook(f"step.number == 3 and step.optimizer.register_step_post_hook({clip})")
+    assert_resumes("hooks.own=true")
+
+
+def test_weights_stay_views_of_a_hooks_vector():
+    flatten = "self.flat = nn.utils.parameters_to_vector(step.model.parameters()).detach()"
+    share = "nn.utils.vector_to_parameters(self.flat, step.model.parameters())"
+    add_hook(f"if step.number == 1: {flatten}; {share}", "self.flat.mul_(0.95)")
+    assert_resumes("hooks.own=true")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "step.model.gain = self.mask",
+        "step.model.head.register_forward_hook(lambda m, i, output: output * self.mask)",
+    ],
+)
+def test_a_reader_gets_what_the_model_uses_of_a_hook(use):
+    add_parts("TinyNet.gain = 1\nTinyNet.forward = lambda m, rows: m.head(m.body(rows)) * m.gain")
+    look = "step.model.register_forward_hook(lambda m, i, output: self.seen.append(1))"
+    members = "mask, seen = torch.tensor([1.0, 0, 2]), []"
+    add_hook(f"if step.number == 3: {use}; {look}", members=members)
+    run = train("hooks.own=true")
+    model = run.load_model()
+    assert not model(torch.ones(2, 4))[:, 1].any() and not model._forward_hooks
+    scored = train("job=evaluate", f"job.source={run.dir}")
+    assert scored.summary["val/loss"] == pytest.approx(run.summary["val/loss"])
+
+
+def test_a_hook_that_looks_into_a_run_hides_no_attribute_from_fine_tuning():
+    look = "step.model.register_forward_hook(lambda *_: None)"
+    add_hook(f"if step.number == 3: step.model.gain = 2; {look}")
+    init = f"init={{_name_:pretrained,source:{train('hooks.own=true').dir}}}"
+    assert train(init, "trainer.steps=1").load_model().gain == 2
+
+
+def test_a_task_trains_what_it_has_an_optimizer_for():
+    built = "self.w = nn.Parameter(torch.ones(())); self.own = torch.optim.SGD([self.w], 0.01, 0.5)"
+    stepped = "self.own.zero_grad(); self.w.backward(); self.own.step(); regkit.log('w', self.w)"
+    add_task(built, stepped, "self.w.detach()")
+    run = assert_resumes("task=own", "trainer.log_every=1")
+    assert column(run, "w")[:3] == pytest.approx([0.99, 0.975, 0.9575])
+
+
+KEY_ENCODER = "self.key = TinyNet(norm=True, dropout=0).requires_grad_(False)"
+MOMENTUM = "[k.lerp_(q.data, 0.5) for k, q in zip(self.key.parameters(), model.parameters())]"
+
+
+@pytest.mark.parametrize(("call", "batches"), [("train()", 20), ("eval()", 0)])
+def test_a_frozen_module_keeps_the_mode_that_the_task_gives_it(call, batches):
+    count = "self.key(batch[0]); regkit.log('seen', self.key.body[1].num_batches_tracked)"
+    add_task(f"{KEY_ENCODER}.{call}", f"{MOMENTUM}; {count}")
+    assert column(assert_resumes("task=own", "trainer.log_every=1"), "seen")[-1] == batches
+
+
+def test_a_momentum_encoder_whose_norm_gets_no_statistics_is_refused():
+    add_task(KEY_ENCODER, MOMENTUM)
+    with pytest.raises(regkit.UserError, match=r"weights of task\.key change.*Call \.train\(\)"):
+        train("task=own")
+
+
+def test_a_teacher_that_copies_the_statistics_too_stays_in_eval_mode():
+    stepped = "self.key.load_state_dict(model.state_dict()); assert not self.key.training"
+    add_task(KEY_ENCODER, stepped)
+    assert train("task=own", "model.norm=true").status == "finished"
 
 
 def test_a_hook_keeps_its_hold_on_the_optimizers_group():

@@ -66,7 +66,7 @@ def test_a_tasks_tensors_and_modules_are_placed_at_any_depth():
         @regkit.Task.register
         class Holding:
             def __init__(self):
-                self.gain = torch.ones(3)
+                self.gain = nn.Parameter(torch.ones(3), requires_grad=False)
                 layer = nn.Linear(3, 3).requires_grad_(False)
                 layer.shift = torch.ones(3)
                 self.inner = types.SimpleNamespace(table={"pair": (1, self.gain)}, layers=[layer])

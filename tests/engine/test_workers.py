@@ -174,7 +174,7 @@ IDS = """
     @regkit.Dataset.register
     class SelfShuffling:
         def __iter__(self):
-            return map(with_id, random.Random().sample(range(96), 96))
+            return map(with_id, random.SystemRandom().sample(range(96), 96))
 
     @regkit.Dataset.register
     class Buffered:

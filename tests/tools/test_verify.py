@@ -24,19 +24,21 @@ def test_a_sound_experiment_passes_and_leaves_nothing(project):
 def test_a_hidden_counter_is_found_in_each_comparison():
     add_parts(
         """
+        count = 0
+
         @regkit.Dataset.register
         class Hidden(Rows):
-            count = 0
             def __getitem__(self, index):
+                global count
                 row, label = super().__getitem__(index)
-                self.count += 1
-                return row + self.count / 50, label
+                count += 1
+                return row + count / 50, label
         """
     )
     output = cli("verify", "exp.yaml", "data.train=hidden", expect=1)
     found = re.findall(r"first at step (\d+): the batch at position (\d+) \(samples \d", output)
     assert found == [("2", "0"), ("1", "1")]
-    assert "Loading changes data.train.count" in output
+    assert "depend on what was loaded" in " ".join(output.split())
     assert "keeps state of its own" in output
 
 

@@ -56,6 +56,7 @@ class Built:
     original: Any = None
     """A copy of its data, for going back to an earlier checkpoint."""
     has_changed: bool = False
+    kind: type | None = None
 
 
 class BuiltObjects:
@@ -95,7 +96,12 @@ class BuiltObjects:
             self._add_root(root, claimed)
         built = {path: node.value for path, node in self.built.items()}
         self._all_modules = {p: each for p, each in built.items() if isinstance(each, nn.Module)}
-        self.torch_hooks = TorchHooks(self._all_modules)
+        optimizers = {p: each for p, each in built.items() if is_optimizer(each)}
+        self.torch_hooks = TorchHooks(self._all_modules | optimizers)
+        self._on_tensors = {
+            p: contents.tensor_attributes_of(t) for p, t in (built | elsewhere).items()
+        }
+        self._on_tensors = {path: each for path, each in self._on_tensors.items() if each}
         self._requires_grad = self._current_requires_grad(elsewhere)
         self._names = Names(set(map(type, built.values())))
         if can_rewind:
@@ -194,6 +200,7 @@ class BuiltObjects:
             node.has_changed = root in self._saved_whole
             if not isinstance(value, Tensor | type) and self._enters(value, root):
                 entered.add(id(value))
+                node.kind = type(value)
                 node.items, node.attributes = contents.items_of(value), self._attributes(value)
                 for name, member in self._members(value).items():
                     if name in node.attributes or node.holder is None:
@@ -214,7 +221,9 @@ class BuiltObjects:
 
     def _current_requires_grad(self, elsewhere: Mapping[str, Any]) -> dict[str, bool]:
         tensors = {path: node.value for path, node in self.built.items()} | dict(elsewhere)
-        return {p: t.requires_grad for p, t in tensors.items() if isinstance(t, nn.Parameter)}
+        return {
+            p: t.requires_grad for p, t in tensors.items() if isinstance(t, Tensor) and t.is_leaf
+        }
 
     def _copy_originals(self) -> None:
         room = _BYTES_FOR_REWINDING

@@ -24,6 +24,7 @@ from regkit.engine.attributes.built import (
     can_be_kept,
     is_hook,
 )
+from regkit.engine.attributes.data_edits import DataEdits
 from regkit.engine.attributes.encoding import (
     CannotKeepError,
     Decoder,
@@ -43,6 +44,9 @@ from regkit.weights.shards import is_dtensor
 
 _CLASSES, _REQUIRES_GRAD = "(classes)", "(requires_grad)"
 _TORCH_HOOKS, _INCOMPLETE = "(torch hooks)", "(incomplete)"
+_ON_TENSORS, _VIEWS, _DATA_EDITS = "(on tensors)", "(views)", "(data edits)"
+_READ = ("model", "task")
+"""The roots that a reader of a run has."""
 _log = logging.getLogger(__name__)
 
 
@@ -55,8 +59,9 @@ class _Scan:
 
 
 class Attributes(BuiltObjects):
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any, data_edits: DataEdits | None = None) -> None:
         super().__init__(*arguments)
+        self.data_edits = data_edits
         self.lost: dict[str, str] = {}
         """By hook, what it holds that checkpoints leave out."""
         self.resumed_incomplete: set[str] = set()
@@ -72,7 +77,9 @@ class Attributes(BuiltObjects):
         entries = self.scan(changed, elsewhere)
         entries[_INCOMPLETE] = dict.fromkeys(sorted({*self.lost, *self.resumed_incomplete}), True)
         now = self._current_requires_grad(elsewhere)
-        entries[_REQUIRES_GRAD] = {p: f for p, f in now.items() if self._requires_grad.get(p) != f}
+        entries[_REQUIRES_GRAD] = {
+            p: f for p, f in now.items() if f != self._requires_grad.get(p, False)
+        }
         entries[_CLASSES] = self._classes()
         return entries
 
@@ -85,17 +92,26 @@ class Attributes(BuiltObjects):
         """
         known = self._known(elsewhere or self._saved_elsewhere())
         scan = _Scan(Encoder(known, self._names, with_data=elsewhere is not None))
-        for node in self.built.values():
-            if node.attributes is not None:
-                self._scan_members(scan, node)
-            elif isinstance(node.value, Iterator) and self._can_be_compared(node):
-                self._leave_out_whole(scan, node, CannotKeepError(node.value, node.path))
+        self._scan_nodes(scan, (node for node in self.built.values() if node.root in _READ))
+        if elsewhere is not None:
+            scan.entries[_ON_TENSORS] = self._changes_on_tensors(scan.encoder, known)
+            self._copy_for_readers(scan.encoder)
+        if self.data_edits:  # only now, since a reader has no dataset to refer to
+            scan.encoder.add_known(self.data_edits.objects)
+        self._scan_nodes(scan, (node for node in self.built.values() if node.root not in _READ))
+        if self.data_edits and elsewhere is not None:
+            scan.entries[_DATA_EDITS] = self.data_edits.entry(scan.encoder)
         for node in map(self.built.__getitem__, with_new_data):
             try:
                 scan.entries[node.path] = _entry_for_data(scan.encoder, node)
             except CannotKeepError as error:
                 self._leave_out_whole(scan, node, error)
         scan.entries[_TORCH_HOOKS] = self.torch_hooks.entry(scan.encoder, self._leave_out_hook)
+        scan.entries[_TORCH_HOOKS]["are_models_own"] = any(
+            not any(map(is_hook, self._roots_defining(contents.function_of(hook.function))))
+            for path, hook in self.torch_hooks.added()
+            if path.startswith(_READ)
+        )
         for holder in scan.with_lost_cache:
             # A cache must not come back with its length and without its content.
             attributes = scan.entries.get(holder.path, {}).get("attributes", {})
@@ -103,8 +119,39 @@ class Attributes(BuiltObjects):
                 del attributes[name]
         for holder in scan.left_to_state_dict:
             scan.entries.pop(holder.path, None)
-        scan.encoder.share_storages()
+        scan.entries[_VIEWS] = scan.encoder.share_storages()
         return scan.entries | scan.encoder.entries
+
+    def _scan_nodes(self, scan: _Scan, nodes: Iterator[Built]) -> None:
+        for node in nodes:
+            if node.attributes is not None:
+                self._scan_members(scan, node)
+            elif isinstance(node.value, Iterator) and self._can_be_compared(node):
+                self._leave_out_whole(scan, node, CannotKeepError(node.value, node.path))
+
+    def _changes_on_tensors(self, encoder: Encoder, known: Mapping[str, Any]) -> Entry:
+        changes: Entry = {}
+        for path, tensor in known.items():
+            for name, value in contents.tensor_attributes_of(tensor).items():
+                before = self._on_tensors.get(path, {}).get(name, ABSENT)
+                if contents.is_same(before, value) and not contents.has_data(value):
+                    continue
+                try:
+                    changes.setdefault(path, {})[name] = encoder.encode(value, f"{path}.{name}")
+                except CannotKeepError as error:
+                    if not name.startswith("_"):  # or else it is likely a library's
+                        raise UserError(_cannot_keep(path, name, error.what)) from None
+        return changes
+
+    def _copy_for_readers(self, encoder: Encoder) -> None:
+        """Copy what the model and the task use of a hook's or the job's, such as a mask."""
+        for label, function in self.torch_hooks.shaping_outputs(_READ):
+            with suppress(CannotKeepError):
+                encoder.encode(function, label)
+        roots = {name for name, part in self.roots.items() if not is_optimizer(part)}
+        roots -= {*_READ, *self.modules}
+        nodes = (node for node in self.built.values() if id(node.value) not in self._closed)
+        encoder.copy_named({node.path for node in nodes if node.root in roots})
 
     def _scan_members(self, scan: _Scan, node: Built) -> None:
         assert node.attributes is not None
@@ -118,6 +165,9 @@ class Attributes(BuiltObjects):
                     entry.setdefault("attributes", {})[name] = encoded
                 except CannotKeepError as error:
                     self._leave_out(scan, node, name, error)
+        if type(node.value) is not node.kind and not isinstance(node.value, nn.Module):
+            with suppress(CannotKeepError):
+                entry["class"] = scan.encoder.encode(type(node.value), node.path)
         if deleted := [name for name in before if name not in now]:
             entry["deleted"] = deleted
         if entry and isinstance(node.value, nn.Module):
@@ -169,12 +219,15 @@ class Attributes(BuiltObjects):
     def _leave_out_hook(self, function: Any, what: str) -> None:
         """Refuse a torch hook that cannot be kept, unless it is a hook's or a library's."""
         why = f"{what}, which a checkpoint cannot keep. Register that hook anew in each step."
+        for root in self._roots_defining(function):
+            if not is_hook(root):
+                raise UserError(why)
+            self._note_lost(root, why, what)
+
+    def _roots_defining(self, function: Any) -> list[str]:
         owner = function.__qualname__.partition(".")[0]
-        for root, part in self.roots.items():
-            if any(kind.__name__ == owner for kind in type(part).__mro__):
-                if not is_hook(root):
-                    raise UserError(why)
-                self._note_lost(root, why, what)
+        classes = {root: type(part).__mro__ for root, part in self.roots.items()}
+        return [root for root, kinds in classes.items() if owner in (e.__name__ for e in kinds)]
 
     def _note_lost(self, hook: str, why: str, what: str) -> None:
         if hook not in self.lost and world.current().rank == 0:
@@ -194,11 +247,13 @@ class Attributes(BuiltObjects):
 
         A checkpoint that is not trusted restores only the roots that hold nothing but data.
         """
-        if not is_trusted and entries[_TORCH_HOOKS]["added"]:
-            return
+        torch_hooks = entries[_TORCH_HOOKS]
+        if not is_trusted and torch_hooks.get("are_models_own", torch_hooks["added"]):
+            return  # or a flag would say that they are registered
         known, classes = self._known(self._saved_elsewhere()), self._classes()
         names = self._names if is_trusted else Names(self._names.known, is_trusted=False)
-        decoder = Decoder(known, names, entries)
+        in_data = self.data_edits.objects if self.data_edits else {}
+        decoder = Decoder(in_data | known, names, entries, is_reader=roots is not None)
         left_alone = {n for n, kind in classes.items() if entries[_CLASSES].get(n) != kind}
         for name in left_alone & entries[_CLASSES].keys() if roots is None else ():
             _log.info(f"{name} was a {entries[_CLASSES][name]}, so its attributes start afresh.")
@@ -223,11 +278,19 @@ class Attributes(BuiltObjects):
         for write in (write for root, write in writes if root not in left_alone):
             write()
         _switch_through_methods(modules, before)
-        self.torch_hooks.load(entries[_TORCH_HOOKS], decoder)
+        self.torch_hooks.load(torch_hooks, decoder)
         for path, flag in entries[_REQUIRES_GRAD].items():
             if path in known:
                 known[path].requires_grad_(flag)
+        for path, attributes in entries.get(_ON_TENSORS, {}).items():
+            for name, value in attributes.items() if path in known else ():
+                with suppress(LookupError):
+                    setattr(known[path], name, decoder.decode(value))
         if roots is None:
+            for path, view in entries.get(_VIEWS, {}).items():
+                known[path].data = decoder.view(view)
+            if self.data_edits and _DATA_EDITS in entries:
+                self.data_edits.load(entries[_DATA_EDITS], decoder)
             self.resumed_incomplete = (entries[_INCOMPLETE].keys() & self.roots.keys()) - left_alone
 
 
@@ -266,11 +329,13 @@ def _write(decoder: Decoder, node: Built, entry: Entry) -> Callable[[], None]:
             raise UserError(f"The checkpoint has a changed {node.path}, which no longer fits it.")
         return functools.partial(load_data, owner, entry)
     attributes = {n: decoder.decode(value) for n, value in entry.get("attributes", {}).items()}
-    items = None
+    kind, items = decoder.decode(entry.get("class")), None
     if encoded := entry.get("items", entry.get("some_items")):
         items = decoder.decode_items(encoded)
 
     def write() -> None:
+        if kind:
+            owner.__class__ = kind
         for name in entry.get("deleted", ()):
             if name in holdings.attributes_of(owner):
                 delattr(owner, name)

@@ -1,6 +1,8 @@
 """Reads and writes what one object holds: its items, its attributes or its data."""
 
+import dis
 import enum
+import functools
 import inspect
 import marshal
 import pickle
@@ -10,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePath
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy
@@ -27,6 +29,7 @@ _VALUES = (enum.Enum, PurePath, torch.dtype, torch.device, numpy.generic)
 _NUMPY_RNGS = (numpy.random.Generator, numpy.random.RandomState, numpy.random.BitGenerator)
 RNGS = (random.Random, torch.Generator, *_NUMPY_RNGS)
 _STRATEGIES_OWN = ("__composable", "ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
+_TORCHS_ON_TENSORS = ("__", "_is_", "_has_", "_dynamo", "_specialized")
 _DISTRIBUTING = ("torch.distributed.", "torch_xla.", "deepspeed.", "accelerate.")
 
 
@@ -89,6 +92,15 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     return _without_left_out(owner, {n: v for n, v in found.items() if not _is_strategys(v)})
 
 
+def tensor_attributes_of(value: Any) -> dict[str, Any]:
+    """Return what has been set on a tensor, as in `weight.mask = ...`."""
+    own = vars(value) if type(value) in (Tensor, nn.Parameter) else {}
+    if any(name.startswith(("ds_", "_hp_mapping")) for name in own):  # DeepSpeed's bookkeeping
+        return {}
+    own = {name: each for name, each in own.items() if not name.startswith(_TORCHS_ON_TENSORS)}
+    return own and _without_left_out(value, own)
+
+
 def class_attributes_of(owner: Any) -> dict[str, Any]:
     """Return the data on the user's classes of this object, which `self.seen.append` changes."""
     found = {
@@ -114,6 +126,16 @@ def names_in(kind: type, method: str) -> set[str]:
     return {
         name for each in methods if hasattr(each, "__code__") for name in each.__code__.co_names
     }
+
+
+def attributes_set_by(function: Any) -> set[str]:
+    code = getattr(function, "__code__", None)
+    return _stored_by(code) if isinstance(code, CodeType) else set()
+
+
+@functools.cache
+def _stored_by(code: CodeType) -> set[str]:
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
 
 
 def plain_bytes(container: Any) -> bytes | None:
@@ -165,9 +187,9 @@ def function_of(hook: Any) -> Any:
     return hook if hasattr(hook, "__qualname__") else type(hook)
 
 
-def torch_hooks_of(module: nn.Module) -> Iterator[RegisteredHook]:
-    """Yield each torch hook that no strategy and no built-in part has put on the module."""
-    for hook in registered_hooks(module):
+def torch_hooks_of(owner: Any) -> Iterator[RegisteredHook]:
+    """Yield each torch hook that no strategy and no built-in part has put on it."""
+    for hook in registered_hooks(owner):
         if not holdings.is_from(function_of(hook.function), "regkit.", *_DISTRIBUTING):
             yield hook
 

@@ -7,10 +7,12 @@ named, by its path.
 
 import functools
 import inspect
+import math
 import re
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from types import (
@@ -38,6 +40,7 @@ from regkit.weights.shards import cut_like, is_dtensor, is_sharded
 Entry = dict[str, Any]
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 _LARGEST_STACKED = 2**18
+_COPY = " (a copy)"
 _MAKERS: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (date, datetime, timedelta, Decimal, range, slice)},
     "bound": MethodType,
@@ -48,6 +51,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "signature": lambda *pairs: inspect.Signature([inspect.Parameter(*pair) for pair in pairs]),
     "weakref": weakref.ref,
     "array": lambda tensor: tensor.numpy(),
+    "numpy dtype": numpy.dtype,
 }
 
 
@@ -64,6 +68,8 @@ def _how_to_make(value: Any) -> tuple[Any, ...] | None:
         return "bound", value.__func__, value.__self__
     if type(value) is functools.partial:
         return "partial", value.func, value.args, tuple(value.keywords.items())
+    if isinstance(value, numpy.dtype) and value.names is None:
+        return "numpy dtype", value.str
     if isinstance(value, re.Pattern):
         return "pattern", value.pattern, value.flags
     if isinstance(value, MappingProxyType):
@@ -82,11 +88,31 @@ def _storage_of(value: Any) -> int | None:
     is_plain = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
     if is_plain and (value.is_cpu or value.is_cuda) and contents.has_data(value):
         return value.untyped_storage().data_ptr() or None
+    if type(value) is numpy.ndarray and value.size and contents.has_data(value):
+        owner = value.base if isinstance(value.base, numpy.ndarray) else value
+        return int(owner.ctypes.data)
     return None
 
 
-def _fills_storage(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+def _fills_storage(data: Any) -> bool:
+    if isinstance(data, numpy.ndarray):
+        whole = data.base if isinstance(data.base, numpy.ndarray) else data
+        return bool(data.flags.c_contiguous) and data.nbytes == whole.nbytes
+    return bool(data.is_contiguous() and data.nbytes == data.untyped_storage().nbytes())
+
+
+def _layout_in(base: Any, view: Any) -> list[Any] | None:
+    """Return a view's shape, strides and offset: in elements for a tensor, or else in bytes."""
+    if str(base.dtype).removeprefix("torch.") != str(view.dtype).removeprefix("torch."):
+        return None
+    if isinstance(view, Tensor):
+        size: float = view.untyped_storage().nbytes()
+        layout = [list(view.shape), list(view.stride()), view.storage_offset()]
+    else:
+        whole = view.base if isinstance(view.base, numpy.ndarray) else view
+        size = whole.nbytes if whole.flags.c_contiguous else math.inf
+        layout = [list(view.shape), list(view.strides), view.ctypes.data - whole.ctypes.data]
+    return layout if size <= base.nbytes else None
 
 
 class Encoder:
@@ -100,6 +126,21 @@ class Encoder:
         self._cleared: dict[int, Any] = {}
         self._made: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
+        self._named: list[str] = []
+
+    def add_known(self, known: Mapping[str, Any]) -> None:
+        self._paths = {id(each): path for path, each in reversed(list(known.items()))} | self._paths
+
+    def copy_named(self, paths: Collection[str]) -> None:
+        """Add a copy of each of these known objects that the entries so far have named."""
+        for path in self._named:  # which grows
+            if path in paths and _copy_of(path) not in self.entries:
+                with suppress(CannotKeepError):
+                    value, describe = self._known[path], self._describe_leniently
+                    self.entries[_copy_of(path)] = self._all_or_nothing(describe, value, path)
+
+    def _describe_leniently(self, value: Any, path: str) -> Entry:
+        return self._describe(value, path, is_lenient=True) | {"is_copy": True}
 
     def encode(self, value: Any, path: str) -> Any:
         """Raise CannotKeepError, and leave no entry behind, if any part cannot be kept."""
@@ -142,6 +183,7 @@ class Encoder:
                 key += "'"
             self._paths[id(value)], self._made[key], self.entries[key] = key, value, {}
             self.entries[key] = self._describe(value, path)
+        self._named.append(self._paths[id(value)])
         return {"ref": self._paths[id(value)]} | self._sharding(value, path)
 
     def _items(self, items: Sequence[tuple[Any, Any]], path: str) -> list[Any]:
@@ -181,14 +223,16 @@ class Encoder:
                 return {"cut_like": name}
         raise CannotKeepError(value, path)
 
-    def _describe(self, value: Any, path: str) -> Entry:
+    def _describe(self, value: Any, path: str, is_lenient: bool = False) -> Entry:
         if contents.is_rng(value):
             return {"rng": self._encode(_how_to_make_rng(value), path)} | data_entry(value)
         if contents.has_data(value):
             is_plain = type(value) in (Tensor, nn.Parameter, numpy.ndarray, bytearray)
             if not (is_plain or is_sharded(value)):
                 raise CannotKeepError(value, path)
-            return data_entry(value)
+            own = contents.tensor_attributes_of(value).items()
+            encoded = {name: self._encode(each, f"{path}.{name}") for name, each in own}
+            return data_entry(value) | ({"attributes": encoded} if encoded else {})
         if isinstance(value, FunctionType):
             return self._describe_function(value, path)
         items = contents.items_of(value)
@@ -198,14 +242,14 @@ class Encoder:
         kind = "" if isinstance(value, CellType) else self._names.of(type(value))
         if is_closed or kind is None or (items is None and not is_open):
             raise CannotKeepError(value, path)
-        entry: Entry = {"class": kind, "attributes": self._attributes(value, path)}
+        entry: Entry = {"class": kind, "attributes": self._attributes(value, path, is_lenient)}
         if isinstance(value, nn.Module):
             entry["buffers"] = buffer_persistence(value)
         if isinstance(value, deque | numpy.ndarray):
             entry["size"] = value.maxlen if isinstance(value, deque) else value.shape
         return entry | ({} if items is None else {"items": self._items(items, path)})
 
-    def _attributes(self, owner: Any, path: str) -> Entry:
+    def _attributes(self, owner: Any, path: str, is_lenient: bool) -> Entry:
         attributes, encoded = contents.attributes_of(owner), {}
         if isinstance(owner, nn.Module):
             attributes |= hook_attributes(owner)
@@ -215,7 +259,8 @@ class Encoder:
             try:
                 encoded[name] = self.encode(value, f"{path}.{name}")
             except CannotKeepError:
-                if name != "_encodings":  # the offsets behind a batch of transformers' tokens
+                # `_encodings` has the offsets behind a batch of transformers' tokens.
+                if name != "_encodings" and not is_lenient:
                     raise
                 encoded[name] = None
         return encoded
@@ -235,18 +280,32 @@ class Encoder:
             "attributes": {n: self._encode(v, f"{path}.{n}") for n, v in attributes.items()},
         }
 
-    def share_storages(self) -> None:
-        """Turn a new tensor into a view if another has its memory, as `weight.data` does."""
-        bases: dict[int | None, tuple[str, Tensor]] = {}
+    def share_storages(self) -> Entry:
+        """Turn a new tensor or array into a view if another has its memory, as `weight.data` does.
+
+        Return the parameters that have become views of a new tensor.
+        """
+        bases: dict[int | None, tuple[str, Any]] = {}
         for path, each in (*self._known.items(), *self._made.items()):
             if (storage := _storage_of(each)) and _fills_storage(each):
                 bases.setdefault(storage, (path, each))
         for key, view in self._made.items():
             path, base = bases.get(_storage_of(view), (key, view))
-            is_alias = base is not view and type(view) is Tensor and base.dtype == view.dtype
-            if is_alias and not (view.is_leaf and view.requires_grad):
-                layout = [list(view.shape), list(view.stride()), view.storage_offset()]
-                self.entries[key] = {"view": path, "layout": layout}
+            is_trained = isinstance(view, Tensor) and view.is_leaf and view.requires_grad
+            is_alias = base is not view and not is_trained and type(view) is not nn.Parameter
+            if is_alias and (layout := _layout_in(base, view)):
+                is_array = {"is_array": True} if isinstance(view, numpy.ndarray) else {}
+                self.entries[key] = {"view": path, "layout": layout} | is_array
+        views = {}
+        for name, each in self._known.items():
+            path, base = bases.get(_storage_of(each), (name, each))
+            if type(each) is nn.Parameter and path in self._made and _layout_in(base, each):
+                views[name] = {"view": path, "layout": _layout_in(base, each)}
+        return views
+
+
+def _copy_of(path: str) -> str:
+    return f"+{path}{_COPY}"
 
 
 def _can_be_stacked(values: Sequence[Any]) -> bool:
@@ -288,7 +347,11 @@ def _how_to_make_rng(rng: Any) -> tuple[Any, ...]:
 class Decoder:
     """Raises LookupError for a path or a name that this process does not have."""
 
-    def __init__(self, known: Mapping[str, Any], names: Names, entries: Mapping[str, Any]) -> None:
+    def __init__(
+        self, known: Mapping[str, Any], names: Names, entries: Mapping[str, Any], is_reader: bool
+    ) -> None:
+        """A reader has no hooks, and takes copies of their objects."""
+        self._is_reader = is_reader
         self._objects, self._names, self._entries = dict(known), names, entries
         self._handles: dict[int, RemovableHandle] = {}
 
@@ -334,7 +397,20 @@ class Decoder:
             return [each.clone() for each in stacked]
         return values["plain"] if stacked is None else [each.copy() for each in stacked]
 
+    def holds_copy(self, value: Any) -> bool:
+        copies = {id(each) for path, each in self._objects.items() if path.endswith(_COPY)}
+        return bool(copies) and any(id(each) in copies for _, each in holdings.walk({"": value}))
+
+    def view(self, entry: Entry) -> Any:
+        base, (shape, strides, offset) = self._object(entry["view"]), entry["layout"]
+        if not entry.get("is_array"):
+            return torch.as_tensor(base).detach().as_strided(shape, strides, offset)
+        base = base.detach().numpy() if isinstance(base, Tensor) else base
+        return numpy.ndarray(shape, base.dtype, base, offset, strides)
+
     def _object(self, path: str) -> Any:
+        if self._is_reader and path not in self._objects and _copy_of(path) in self._entries:
+            path = _copy_of(path)
         if path not in self._objects and path.startswith("+"):
             try:
                 self._make(self._entries[path], functools.partial(self._objects.__setitem__, path))
@@ -347,7 +423,7 @@ class Decoder:
         """Register the object before it is filled, since it may hold itself."""
         made: Any
         if "view" in entry:
-            made = self._object(entry["view"]).detach().as_strided(*entry["layout"])
+            made = self.view(entry)
         elif "rng" in entry:
             kind, argument = self.decode(entry["rng"])
             if not issubclass(kind, contents.RNGS):
@@ -365,7 +441,8 @@ class Decoder:
         for cell in entry.get("cells", {}).values():
             self._fill_cell(cell["ref"])
         for name, value in entry.get("attributes", {}).items():
-            set_member(made, name, self.decode(value), entry)
+            with suppress(LookupError) if "is_copy" in entry else nullcontext():
+                set_member(made, name, self.decode(value), entry)
         if "items" in entry:
             contents.set_items(made, self.decode_items(entry["items"]))
 
@@ -375,10 +452,10 @@ class Decoder:
         paths = [entry["cells"][name]["ref"] for name in code.co_freevars]
         for path in (path for path in paths if path.startswith("+")):
             self._objects.setdefault(path, CellType())
-        return FunctionType(code, namespace, closure=tuple(map(self._objects.__getitem__, paths)))
+        return FunctionType(code, namespace, closure=tuple(map(self._object, paths)))
 
     def _fill_cell(self, path: str) -> None:
-        cell, entry = self._objects[path], self._entries.get(path, {})
+        cell, entry = self._object(path), self._entries.get(path, {})
         is_new = path.startswith("+") and not holdings.attributes_of(cell)
         for value in entry["attributes"].values() if is_new else ():
             cell.cell_contents = None  # so that a function inside does not fill it again

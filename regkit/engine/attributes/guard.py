@@ -4,15 +4,12 @@ The checks of an ordinary step compare only types and identities, which needs no
 they miss is found as the next checkpoint is gathered, before it is written.
 """
 
-import dis
-import functools
 import itertools
 import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -20,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from regkit.debug.hashing import checksums
 from regkit.engine.attributes.changes import Attributes
+from regkit.engine.attributes.contents import attributes_set_by
 from regkit.engine.holdings import is_scalar, parameters_of
 from regkit.engine.hooks import Hooks
 from regkit.registry.errors import UserError
@@ -32,6 +30,8 @@ from regkit.runtime.torch_private.modules import (
 )
 from regkit.weights.shards import is_sharded, local, shape_of
 
+PUT_IN_EVAL_MODE = "_put_in_eval_mode"
+"""Marks a task's frozen BatchNorm whose mode regkit has chosen."""
 _MOST_HOLDERS = 256
 _chain = itertools.chain.from_iterable
 _log = logging.getLogger(__name__)
@@ -59,6 +59,7 @@ class StateGuard:
         self._containers: list[Any] = [each.values() for each in objects if type(each) is dict]
         self._containers += [each for each in objects if type(each) in (list, deque)]
         self._watched_hooks: set[str] = set()
+        self._steps = 0
         self._scan()
 
     def start(self, hooks: Hooks) -> None:
@@ -73,6 +74,7 @@ class StateGuard:
     def after_step(self) -> None:
         self.before_forward()
         self._is_first_step = False
+        self._steps += 1
         if (ids := list(map(id, _chain(self._members)))) != self._member_ids:
             self._member_ids = ids
             self.check_structure()
@@ -98,6 +100,32 @@ class StateGuard:
         self.check_structure()
         self._attributes.scan()
         self._checked_types.add(self._hash_of_types())
+
+    def check_frozen_norms(self) -> None:
+        """Refuse a momentum encoder in eval mode, whose BatchNorm would never get statistics.
+
+        Call this after the attributes' `state_dict`, which finds the tensors that have changed.
+        """
+        if self._steps < 2:  # until then, the model may have had no statistics to copy
+            return
+        nodes = self._attributes.built.values()
+        changed = {id(node.value) for node in nodes if node.has_changed}
+        for node in (each for each in nodes if isinstance(each.value, nn.Module)):
+            norms = [e for e in node.value.modules() if vars(e).get(PUT_IN_EVAL_MODE)]
+            buffers = [b for each in norms if not each.training for b in each.buffers()]
+            is_stale = buffers and changed.isdisjoint(map(id, buffers))
+            is_task = node.value is self._attributes.roots.get("task")
+            if (
+                is_stale
+                and not is_task
+                and not changed.isdisjoint(map(id, node.value.parameters()))
+            ):
+                raise UserError(
+                    f"The weights of {node.path} change, but it is in eval mode because it is "
+                    "frozen, so its BatchNorm keeps the statistics that it was built with. Call "
+                    ".train() on it in the task's constructor, as for MoCo's key encoder. If this "
+                    "is meant, call .eval() there."
+                )
 
     def check_structure(self) -> None:
         now = {
@@ -166,7 +194,9 @@ class _HookWatch:
         found.append(step.requests_that_steer())
         settings = [v for each in step.optimizers for g in each.param_groups for v in g.values()]
         for module in modules:
-            own = _set_by(getattr(type(module).forward, "__code__", None))
+            own = attributes_set_by(
+                type(module).forward
+            )  # a hook changes those merely by calling it
             settings += [value for name, value in vars(module).items() if name not in own]
         return found + [repr(each) for each in settings if is_scalar(each)]
 
@@ -180,10 +210,3 @@ class _HookWatch:
             f"{self.name} cannot go on without what checkpoints leave out, so it starts anew."
         )
         return True
-
-
-@functools.cache
-def _set_by(code: CodeType | None) -> set[str]:
-    """Return the attributes that a `forward` sets, which a hook changes merely by calling it."""
-    steps = dis.get_instructions(code) if code else ()
-    return {each.argval for each in steps if each.opname == "STORE_ATTR"}

@@ -1,16 +1,32 @@
-"""Saves the torch hooks that steps have left on modules and parameters, and restores them."""
+"""Saves the torch hooks that steps have left on modules, parameters and optimizers."""
 
+import dis
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
 
 from regkit.engine.attributes import contents
 from regkit.engine.attributes.encoding import CannotKeepError, Decoder, Encoder, Entry
 from regkit.registry.errors import UserError
 from regkit.runtime.torch_private.modules import RegisteredHook, register_like
+
+_ONLY_STORE = {"append", "extend", "update", "setattr", "setdefault", "__setitem__", "log", "print"}
+
+
+def _shapes_output(hook: Any, options: dict[str, Any]) -> bool:
+    """Return whether its code may replace an input or an output, unlike one that only looks."""
+    if "forward" not in options["method"]:
+        return False
+    function = contents.function_of(hook)
+    code = getattr(function.__call__ if isinstance(function, type) else function, "__code__", None)
+    if code is None or code.co_name == "<lambda>":
+        return code is None or _ONLY_STORE.isdisjoint(code.co_names)
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    returned = (step for step, after in pairs if after.opname == "RETURN_VALUE")
+    return any((each.opname, each.argval) != ("LOAD_CONST", None) for each in returned)
 
 
 def _label(path: str, hook: RegisteredHook) -> str:
@@ -18,7 +34,7 @@ def _label(path: str, hook: RegisteredHook) -> str:
 
 
 class TorchHooks:
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+    def __init__(self, modules: Mapping[str, Any]) -> None:
         self._modules = modules
         self._built = {hook.key: (_label(path, hook), hook) for path, hook in self._all()}
         self._restored: list[tuple[str, RegisteredHook]] = []
@@ -30,6 +46,13 @@ class TorchHooks:
 
     def added(self) -> list[tuple[str, RegisteredHook]]:
         return [(path, hook) for path, hook in self._all() if hook.key not in self._built]
+
+    def shaping_outputs(self, roots: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        """Yield the label and the function of each added hook that a prediction needs too."""
+        for path, hook in self.added():
+            is_kept = path.startswith(roots) and hook.key not in self._left_out
+            if is_kept and _shapes_output(hook.function, hook.options):
+                yield f"(the torch hook {_label(path, hook)})", hook.function
 
     def entry(self, encoder: Encoder, leave_out: Callable[[Any, str], None]) -> Entry:
         """`leave_out` gets the function of a hook that cannot be kept and the cause, or refuses."""
@@ -52,7 +75,10 @@ class TorchHooks:
         before = {hook.key for _, hook in self.added()}
         for path, key, function, options in entry["added"]:
             with suppress(LookupError):  # it belongs to a part that this run does not have
-                handle = register_like(self._modules[path], decoder.decode(function), options)
+                function = decoder.decode(function)
+                if decoder.holds_copy(function) and not _shapes_output(function, options):
+                    continue
+                handle = register_like(self._modules[path], function, options)
                 vars(decoder.handle(key)).update(vars(handle))
         self._restored = [pair for pair in self.added() if pair[1].key not in before]
 

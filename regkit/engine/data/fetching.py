@@ -4,30 +4,37 @@ import copy
 import logging
 import pickle
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy
+import torch
 from torch.utils.data import IterableDataset
 
 from regkit.components.datasets.rows import collate_of
 from regkit.components.permutation import shuffled
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.generators import HeldGenerators
-from regkit.engine.data.watching import Watch
+from regkit.engine.data.watching import Watch, get_member, put_member
 from regkit.engine.holdings import has_methods, is_users_code
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.logged import collecting, log
 from regkit.kinds.timeline import loading_batch, progress
 from regkit.registry.errors import UserError
+from regkit.runtime import world
 from regkit.runtime.collate import collate
 from regkit.runtime.devices import map_tensors
-from regkit.runtime.seeding import derive, seed_all
+from regkit.runtime.seeding import derive, global_states, seed_all
 
+_CPU = torch.device("cpu")
 _HOW_TO_KEEP_DRAWS = (
     "Draw what has to last in the constructor, and shuffle a copy. To keep an RNG's own draws, "
     "give its owner a reseed(seed) that does nothing, and save it in state_dict."
+)
+_HOW_TO_KEEP_STATE = (
+    "Make __getitem__ depend on its index and regkit.progress() alone, or give the dataset "
+    "state_dict and load_state_dict. To go on regardless, set unrepeatable = True on it."
 )
 
 
@@ -59,6 +66,10 @@ class Loaded:
 
 def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def declares(dataset: Any, name: str) -> bool:
+    return getattr(dataset, name, False) is True
 
 
 def length_of(dataset: Any) -> int | None:
@@ -104,14 +115,30 @@ class Fetcher:
         self.name, self.dataset, self.base_seed = name, dataset, seed
         self.collate = collate_of(dataset)
         self.generators = HeldGenerators([*parts, dataset])
+        share = world.current().rank if declares(dataset, "splits_by_rank") else 0
+        self.entropy_key = seed, "entropy", name, share
+        """What seeds a stream's RNGs that have no seed of their own."""
+        if is_stream(dataset):
+            self.generators.seed_unseeded(*self.entropy_key)
         self.worker_batches = 0
         """How many batches have come from loader workers."""
         self.is_repeatable = True
+        self.counters: dict[tuple[int, Any], Any] = {}
+        """The objects with a number that every read changes, by their id and its name."""
+        self.edits: Any = None
+        """The run's `DataEdits`, if a part may edit the data."""
         self.label = f"data.{name.replace('/', '.')}"
-        self._may_draw = getattr(dataset, "draws_nothing", False) is not True
+        self._may_draw = not declares(dataset, "draws_nothing")
         self._fetch_many = getattr(dataset, "__getitems__", None)
         self._reads = 0
         self._has_changing_state = self._has_collated = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"edits": None, "counters": {}}
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Wrap a read, whose changes to the dataset are no edits."""
+        return self.edits.loading(self.label) if self.edits else nullcontext()
 
     def seed(self, *key: int) -> None:
         """Seed the global RNGs, and call `reseed`, for the micro-batch with this key."""
@@ -125,16 +152,19 @@ class Fetcher:
         generators, load = self.generators, lambda: self.batch(indices)
         generators.find_new()
         self._reads += 1
-        is_due = self._reads == 1 or (bool(generators) and self._reads.bit_count() == 1)
+        is_due = self._reads.bit_count() == 1
         state = state_of(self.dataset) if is_due or self._has_changing_state else None
+        before = Watch(self.label, self.dataset) if is_due else None
         if self._reads == 1 and generators:
             # Every process builds its data from the same sample, wherever it starts.
             self._read_until_seeded(self._load_first_sample, (-1,), state)
             self._rewind(state)
         changes = len(generators.changed), len(generators)
         read = self._read_until_seeded(load, key, state)
-        if generators and (is_due or changes != (len(generators.changed), len(generators))):
-            self._check_repeats(read, load, key, state)
+        if (generators and (is_due or changes != (len(generators.changed), len(generators)))) or (
+            before and before.changes() and not declares(self.dataset, "unrepeatable")
+        ):
+            read = self._repeated(read, load, key, state, before)
         log_again(read.logged)
         return read.batch
 
@@ -196,28 +226,71 @@ class Fetcher:
         self.dataset.load_state_dict(copy.deepcopy(state))
         return changed
 
-    def _check_repeats(
-        self, first: _Read, load: Callable[[], Any], key: Sequence[int], state: Any
-    ) -> None:
-        """Refuse a dataset that keeps seeded draws, which a second read shows."""
-        mark = fingerprint_of(first.batch)
+    def _repeated(
+        self,
+        first: _Read,
+        load: Callable[[], Any],
+        key: Sequence[int],
+        state: Any,
+        before: Watch | None,
+    ) -> _Read:
+        """Read again, refuse state that a resume would lose, and return the read that counts.
+
+        `before` has the dataset as it was before the first read.
+        """
+        mark, drawn = fingerprint_of(first.batch), global_states(_CPU)
+        changed = before.changes() if before else []
         self._rewind(state)
         watch = Watch(self.label, self.dataset)
         second = self._read(load, key)
+        if before and (counters := self._find_counters(before, watch)):
+
+            def read_again() -> _Read:
+                self._rewind(state)
+                for owner, name, value in counters:
+                    put_member(owner, name, value)
+                return self._read(load, key)
+
+            first = read_again()
+            mark, drawn = fingerprint_of(first.batch), global_states(_CPU)
+            second = read_again()
         repeats = mark == fingerprint_of(second.batch)
-        if not repeats and (changed := watch.changes()):
+        if not repeats and (again := watch.changes()):
             raise UserError(
-                f"Loading changes {', '.join(changed[:3])}, and the same indices then give other "
-                f"samples, so a resume would change the result. {_HOW_TO_KEEP_DRAWS}"
+                f"Loading changes {', '.join(again[:3])}, and the same indices then give other "
+                "samples, so a resume would change the result. "
+                + (_HOW_TO_KEEP_DRAWS if self.generators else _HOW_TO_KEEP_STATE)
             )
         if first.generator_states != second.generator_states:
             raise self._keeps_draws()
+        # The very first read may draw to set something up.
+        is_set_up = self._may_draw and self._reads > 1
+        is_set_up &= not declares(self.dataset, "unrepeatable")
+        if changed and is_set_up and repeats and drawn != global_states(_CPU):
+            raise UserError(
+                f"Loading keeps random draws in {changed[0]}, so a resume would draw others. "
+                "Cache what comes before the random part, or draw in the constructor. To go on "
+                "regardless, set unrepeatable = True on the dataset."
+            )
         if not repeats and self.is_repeatable:
             self.is_repeatable = False
             logging.getLogger(__name__).warning(
                 f"{self.label} gives other samples for the same indices and seeds, so the run "
                 "cannot be repeated."
             )
+        return first
+
+    def _find_counters(self, before: Watch, since_first: Watch) -> list[tuple[Any, Any, Any]]:
+        """Return the numbers that a second read has changed, with their values before the first.
+
+        A cache stays as it is in a second read. One that does not may have numbers that go with it.
+        """
+        changes = since_first.changed_members()
+        if not all(type(get_member(owner, name)) in (int, float) for owner, name, _ in changes):
+            return []
+        self.counters |= {(id(owner), name): owner for owner, name, _ in changes}
+        first = {(id(owner), name): old for owner, name, old in before.changed_members()}
+        return [(o, name, first.get((id(o), name), old)) for o, name, old in changes]
 
     def _keeps_draws(self) -> UserError:
         return UserError(

@@ -14,6 +14,7 @@ from numpy.random import BitGenerator, Generator, RandomState
 from torch.utils.data import Dataset
 
 from regkit.debug.hashing import fingerprint
+from regkit.engine.data.entropy import from_system
 from regkit.engine.data.watching import Attributes
 from regkit.engine.holdings import (
     LONGEST_CONTAINER,
@@ -105,6 +106,15 @@ def _is_unseeded(words: Any) -> bool:
     first = (words + places)[1:] ^ (words ^ words >> 30)[:-1] * numpy.uint32(1566083941)
     key = first[1:] - (start[1][2:] ^ (first ^ first >> 30)[:-1] * numpy.uint32(1664525))
     return bool(words[0] == 2**31) and len(set(key.tolist())) > 600
+
+
+def _has_no_seed(generator: Any) -> bool:
+    """Return whether it was surely made without a seed. torch's then have a fixed one."""
+    if isinstance(generator, random.Random):
+        return not _given_seed(generator)
+    sequence = getattr(_bits_of(generator), "seed_seq", None)
+    entropy = getattr(sequence, "entropy", None)
+    return isinstance(entropy, int) and entropy in from_system
 
 
 def _is_dataset(each: Any) -> bool:
@@ -250,6 +260,13 @@ class HeldGenerators:
                 watched[path] = each
                 others += not _is_part(each)
         self._attributes.remember(watched)
+
+    def seed_unseeded(self, *key: int | str) -> None:
+        """Give each generator that was built without a seed one for good, as a stream needs."""
+        for path, held in self._held.items():
+            if _has_no_seed(held.generator):
+                _seed(held.generator, derive(*key, *self._keys[path]))
+                held.first_state, held.is_in_position = _get_state(held.generator), True
 
     def agree_across_ranks(self) -> None:
         """Take the main rank's seeds, so that `seed + rank` does not make the ranks matter."""

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from typing import Any
 
 from regkit.engine.data import streams
-from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, is_stream, length_of
-from regkit.engine.data.streams import Position, StepStream, declares
+from regkit.engine.data.fetching import Fetcher, Loaded, StepReader, declares, is_stream, length_of
+from regkit.engine.data.streams import Position, StepStream
 from regkit.engine.data.watching import Watch
 from regkit.engine.data.workers import read_ahead, start_method
 from regkit.engine.settings import RunSettings
@@ -76,7 +76,9 @@ class TrainLoader:
             )
         self._stream.saved = dict(self._stream_positions)
         if not self._workers:
-            self._stream.start(batches_read)  # before a hook may edit what this restores
+            edits = self._stream.fetcher.edits
+            with edits.seeking() if edits else nullcontext():
+                self._stream.start(batches_read)  # before a hook may edit what this restores
 
     def indices(self, step: int) -> Sequence[int]:
         number = step - 1 + self._offset
@@ -93,8 +95,9 @@ class TrainLoader:
             elif self._stream and self._stream.initial_state is None and not self._has_warned:
                 self._has_warned = True
                 _log.warning(
-                    f"{edited[0]} has been changed. A resume reads this stream again without that "
-                    f"change, and is refused if it then gets other samples. {_HOW_TO_EDIT}"
+                    f"{edited[0]} has been changed. A resume reads this stream again with that "
+                    "change from its start, and is refused if it then gets other samples. "
+                    f"{_HOW_TO_EDIT}"
                 )
         if self._items is None:
             self._items = self._read_from(step, self._reader)

@@ -5,6 +5,7 @@ samples the same for any number of either, and leaves no uneven ends. A dataset 
 `splits_by_rank` or `splits_by_worker` gives each of those a stream of its own instead.
 
 A stream may split by its own RNG objects at any time, so they are not seeded while it is iterated.
+Only one that is made without a seed gets one, once.
 """
 
 import copy
@@ -15,7 +16,15 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NotRequired, TypedDict
 
-from regkit.engine.data.fetching import EvalLayout, Fetcher, Loaded, fingerprint_of, state_of
+from regkit.engine.data.entropy import seeding_new_generators
+from regkit.engine.data.fetching import (
+    EvalLayout,
+    Fetcher,
+    Loaded,
+    declares,
+    fingerprint_of,
+    state_of,
+)
 from regkit.engine.holdings import has_methods
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
@@ -43,10 +52,6 @@ class Position(TypedDict):
     """A fingerprint of the stream's own RNG objects after the step."""
     edit: NotRequired[str]
     """The path of an attribute that was changed from outside the stream, up to this step."""
-
-
-def declares(dataset: Any, name: str) -> bool:
-    return getattr(dataset, name, False) is True
 
 
 def check_ranks_agree(fetcher: Fetcher, first_samples: Iterable[str | None]) -> None:
@@ -81,7 +86,8 @@ class _Stream:
             self.samples = self._start()
         samples: list[Any] = []
         try:
-            samples.extend(itertools.islice(self.samples, count))
+            with seeding_new_generators(*self.fetcher.entropy_key, *key):
+                samples.extend(itertools.islice(self.samples, count))
         except Exception as error:
             error.add_note(
                 f"while loading sample {position + len(samples)} of {self.fetcher.label}"

@@ -18,14 +18,37 @@ from regkit.engine.holdings import has_methods, is_users_code, members, walk
 from regkit.runtime.torch_private.dataloader import version_of
 
 ABSENT = object()
+WHOLE = "(whole)"
+"""Stands for an object's content, in place of a member's name."""
 # The check runs in every step, so it looks at a bounded part of a large dataset.
-_MOST_OBJECTS, _MOST_CHILDREN, _MOST_ITEMS, _MOST_BYTES = 256, 16, 2048, 2**16
+_MOST_OBJECTS, MOST_CHILDREN, _MOST_ITEMS, _MOST_BYTES = 256, 16, 2048, 2**16
 _NOT_DATA = (logging.Logger, threading.Thread, type, ModuleType)
 
 
 def _table_of(owner: Any) -> Mapping[Any, Any]:
     is_plain = hasattr(owner, "__dict__") and not isinstance(owner, dict | list)
     return vars(owner) if is_plain else members(owner)
+
+
+def _is_shared_value(owner: Any) -> bool:
+    return type(owner).__module__ == "multiprocessing.sharedctypes" and hasattr(owner, "value")
+
+
+def get_member(owner: Any, name: Any) -> Any:
+    return owner.value if _is_shared_value(owner) else _table_of(owner).get(name, ABSENT)
+
+
+def put_member(owner: Any, name: Any, value: Any) -> None:
+    """Set an attribute or an item, past any `__setattr__` of the user's. `ABSENT` removes it."""
+    if isinstance(owner, dict) or isinstance(getattr(owner, "__dict__", None), dict):
+        table = owner if isinstance(owner, dict) else vars(owner)
+        if not _is_shared_value(owner):
+            table.pop(name, None) if value is ABSENT else table.update({name: value})
+            return
+    if value is not ABSENT:
+        setattr(owner, name, value)
+    elif name in _table_of(owner):
+        delattr(owner, name)
 
 
 class _LiveMembers:
@@ -93,6 +116,8 @@ def _probe(value: Any, most_bytes: int) -> Callable[[], Any] | None:
         return lambda: (len(value), len(kept), *map(id, value[:: len(value) // _MOST_ITEMS + 1]))
     if isinstance(value, set) or (isinstance(value, dict) and len(value) > _MOST_ITEMS):
         return value.__len__
+    if isinstance(value, itertools.count):
+        return value.__repr__
     if isinstance(value, deque):
         return lambda: (len(value), id(value[-1]) if value else 0)
     if type(value) is random.Random:
@@ -103,7 +128,7 @@ def _probe(value: Any, most_bytes: int) -> Callable[[], Any] | None:
         return lambda: fingerprint(value.get_state(legacy=False))
     if isinstance(value, torch.Generator):
         return lambda: fingerprint(value.get_state())
-    if type(value).__module__ == "multiprocessing.sharedctypes" and hasattr(value, "value"):
+    if _is_shared_value(value):
         return lambda: value.value
     return None
 
@@ -115,12 +140,12 @@ def _is_editable(each: Any) -> bool:
 
 def _objects_in(label: str, root: Any) -> Iterator[tuple[str, Any]]:
     """Yield what `root` holds, nearest first, with an even sample of a container's items."""
-    for path, each in walk({label: root}, lambda o: not has_methods(o, "to_numpy"), _MOST_CHILDREN):
+    for path, each in walk({label: root}, lambda o: not has_methods(o, "to_numpy"), MOST_CHILDREN):
         yield path, each
-        if isinstance(each, dict | list | tuple) and len(each) > _MOST_CHILDREN:
+        if isinstance(each, dict | list | tuple) and len(each) > MOST_CHILDREN:
             keys: Any = range(len(each))
             keys = list(itertools.islice(each, _MOST_ITEMS)) if isinstance(each, dict) else keys
-            for key in keys[:: len(keys) // _MOST_CHILDREN + 1]:
+            for key in keys[:: len(keys) // MOST_CHILDREN + 1]:
                 yield from itertools.islice(walk({f"{path}.{key}": each[key]}), 4)
 
 
@@ -134,11 +159,13 @@ class Watch:
         self._classes = Attributes({path: kind for kind, path in classes.items()})
         shared = {f"{p}.{n}": each for kind, p in classes.items() for n, each in vars(kind).items()}
         self._shared = shared.keys() - objects.keys()
+        self.objects = objects | {f"{p}.__class__": kind for kind, p in classes.items()}
         arrays = sum(isinstance(each, numpy.ndarray) for each in objects.values())
         probes = {
             p: _probe(o, _MOST_BYTES // max(1, arrays)) for p, o in (shared | objects).items()
         }
         self._probes = {path: probe for path, probe in probes.items() if probe}
+        self.objects |= {path: shared[path] for path in sorted(self._shared & self._probes.keys())}
         self._results = {path: probe() for path, probe in self._probes.items()}
         self._attributes = Attributes(
             {
@@ -170,6 +197,22 @@ class Watch:
                 ]
         paths = dict.fromkeys(found)
         return [p for p in paths if ".__" not in p and (with_caches or "._" not in p)]
+
+    def changed_members(self) -> list[tuple[Any, Any, Any]]:
+        """Return each change as an object, a member's name or `WHOLE`, and the old value."""
+        found = []
+        for path in self._changed_in_place():
+            is_value = _is_shared_value(owner := self.objects[path])
+            found.append(
+                (owner, "value", self._results[path]) if is_value else (owner, WHOLE, ABSENT)
+            )
+        for attributes in (self._attributes, self._classes):
+            for path, replaced in attributes.changes().items():
+                if isinstance(owner := attributes.owners[path], list):
+                    found += [(owner, WHOLE, ABSENT)] * bool(replaced)
+                else:
+                    found += [(owner, n, old) for n, old in replaced.items() if str(n)[:2] != "__"]
+        return found
 
     def class_changes(self) -> list[str]:
         """Return the changes to a class, which pickle sends by its name alone."""

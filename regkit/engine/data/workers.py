@@ -155,7 +155,9 @@ def read_ahead(
     if not workers:
         with fetcher.generators.restored():
             for number in numbers:
-                if (loaded := on_one_thread(reader.read, number)) is None:
+                with fetcher.loading():
+                    loaded = on_one_thread(reader.read, number)
+                if loaded is None:
                     return
                 yield loaded
         return
@@ -164,7 +166,8 @@ def read_ahead(
         _from_workers(_RoundRobin(reader, numbers, may_split), workers, is_pinned)
     ) as items:
         for number, item in zip(numbers, items, strict=False):
-            fetcher.worker_batches += 1
+            with fetcher.loading():
+                fetcher.worker_batches += 1
             is_due = fetcher.worker_batches in _COMPARED_BATCHES or number == numbers[-1]
             if is_due and fetcher.is_repeatable and not is_stream(fetcher.dataset):
                 _compare_with_own(reader, number, item)

@@ -82,8 +82,14 @@ class RegisteredHook:
         return self.table.get(self.key)
 
 
-def registered_hooks(module: nn.Module) -> Iterator[RegisteredHook]:
-    """Yield the torch hooks on a module and on its own parameters."""
+def registered_hooks(module: Any) -> Iterator[RegisteredHook]:
+    """Yield the torch hooks on a module and on its own parameters, or on an optimizer's step."""
+    if not isinstance(module, nn.Module):
+        for when in ("pre", "post"):
+            table = vars(module).get(f"_optimizer_step_{when}_hooks", {})
+            how: dict[str, Any] = {"on": None, "method": f"register_step_{when}_hook", "with": {}}
+            yield from (RegisteredHook(table, key, how) for key in list(table))
+        return
     backward = "full_backward" if module._is_full_backward_hook else "backward"
     tables: list[tuple[str | None, str, Any]] = [
         (None, "register_forward_pre_hook", module._forward_pre_hooks),
@@ -107,7 +113,7 @@ def registered_hooks(module: nn.Module) -> Iterator[RegisteredHook]:
             yield RegisteredHook(table, key, {"on": parameter, "method": method, "with": options})
 
 
-def register_like(module: nn.Module, function: Any, options: dict[str, Any]) -> Any:
+def register_like(module: Any, function: Any, options: dict[str, Any]) -> Any:
     owner: Any = module if options["on"] is None else getattr(module, options["on"])
     if options["on"] is None:
         return getattr(owner, options["method"])(function, **options["with"])
