@@ -31,8 +31,8 @@ def test_shakespeare_char_is_nanogpts_model():
 
 @pytest.mark.parametrize("name", ["fashion_mlp", "fashion_cnn"])
 def test_the_fashion_experiments_run(name):
-    for prefix in ("train", "t10k"):
-        for kind, shape in (("images-idx3", (40, 28, 28)), ("labels-idx1", (40,))):
+    for prefix, count in (("train", 40), ("t10k", 20)):
+        for kind, shape in (("images-idx3", (count, 28, 28)), ("labels-idx1", (count,))):
             header = bytes([0, 0, 8, len(shape)]) + b"".join(n.to_bytes(4) for n in shape)
             Path(f"{prefix}-{kind}-ubyte").write_bytes(header + bytes(torch.Size(shape).numel()))
     sizes = (
