@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy
+from torch.utils.data import Subset
 
 from regkit.components.datasets.origins import origins_of
 from regkit.components.permutation import Indices
@@ -165,7 +166,7 @@ def _read(fetcher: Fetcher, found: dict[str, SampleSet], name: str) -> Iterator[
             first = load(0)  # under the dataset's own seeds, since it may build its data now
         # One seed for every sample, so that the same augmentation does not hide the same sample.
         fetcher.name, fetcher.base_seed = "", 0
-        for index in _lazy_indices(len(dataset)):
+        for index in _reading_order(dataset):
             with suppress(Exception):
                 fingerprints.append(load(index))
             if index == 0:
@@ -173,9 +174,16 @@ def _read(fetcher: Fetcher, found: dict[str, SampleSet], name: str) -> Iterator[
             yield
 
 
-def _lazy_indices(size: int) -> Iterator[int]:
-    yield from (usual := _indices(size, _USUALLY_READ).tolist())
-    more = _indices(size, _MOST_READ)
+def _reading_order(dataset: Any) -> Iterator[int]:
+    """Yield distinct indices, with the first few cheaply."""
+    usual = _indices(len(dataset), _USUALLY_READ)
+    if isinstance(dataset, Subset) and len(dataset) > len(usual):
+        # Two random splits of a large dataset meet soonest in its first rows.
+        rows = numpy.asarray(dataset.indices)
+        lowest = rows.argpartition(len(usual))[: len(usual)]
+        usual = numpy.stack([usual, lowest[rows[lowest].argsort()]], 1).ravel()
+    yield from dict.fromkeys(usual.tolist())
+    more = _indices(len(dataset), _MOST_READ)
     yield from more[~numpy.isin(more, usual)].tolist()
 
 

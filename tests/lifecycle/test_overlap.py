@@ -144,7 +144,7 @@ OVERLAPPING = {
     "a prefix of bits": sized("bits", "width:14"),
     "a few samples": (part("rows", "size:30", "fetched:log"), part("rows", "size:5")),
     "another random split": [
-        part("resplit", "size:50000", f"side:{n}", f"seed:{n}") for n in (0, 1)
+        part("resplit", "size:500000", f"side:{n}", f"seed:{n}") for n in (0, 1)
     ],
     "slices that meet": (cut(BLOBS, 0, 420), cut(BLOBS, 400, 500)),
     "oversampled": (cut(BLOBS, 0, 500, copies=3), cut(BLOBS, 400, 500)),
