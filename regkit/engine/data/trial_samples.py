@@ -73,5 +73,5 @@ def _trait_of(value: Any) -> Hashable:
         return value if isinstance(value, int | float) else None
     if len(flat := value.reshape(-1)) < 2:
         return repr(flat.tolist())
-    padding = flat == 0, flat == -100, flat == flat[-1], flat != flat
+    padding: Any = flat == 0, flat == -100, flat == flat[-1], flat != flat
     return value.shape, *(int(each.sum()) for each in padding)
