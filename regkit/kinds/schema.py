@@ -125,7 +125,7 @@ class TrainerConfig(Section):
     eval_batch_size: PositiveInt | None = None
     """The samples in one forward pass of an evaluation. By default it is the micro-batch size."""
     eval_samples: PositiveInt | None = None
-    """Evaluate only this many samples of each validation and test set: a random choice that is the
+    """Evaluate only this many samples of each validation and test set: a random spread that is the
     same in every run. A stream without `__len__` gives its first samples."""
     checkpoint_every: PositiveInt | timedelta | Epochs | None = timedelta(minutes=10)
     """The interval between checkpoints: steps, a duration, or text such as `2epochs`. There is

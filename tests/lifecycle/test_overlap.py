@@ -326,7 +326,7 @@ def test_eval_samples_is_a_fixed_spread(processes):
     )
     cli("run", "exp.yaml", *keys, "--out=out")
     summary = regkit.Run("out").summary
-    assert summary["val/second"] == pytest.approx(0.5, abs=0.1)
+    assert summary["val/second"] == pytest.approx(0.5, abs=0.01)
     assert summary["val/index"] == pytest.approx(summary["test/index"])
 
 

@@ -424,7 +424,9 @@ class EvalLayout:
         """Return the indices of the samples that count. The first ones could all be of a class."""
         if self.limit is None or self.limit >= length:
             return range(length)
-        return sorted(shuffled(numpy.arange(self.limit), length, 0).tolist())
+        bounds = numpy.arange(self.limit + 1) * length // self.limit  # one from each equal part
+        offsets = shuffled(numpy.arange(self.limit), length, 0) % numpy.diff(bounds)
+        return list((bounds[:-1] + offsets).tolist())
 
     def share(self, number: int, chunk: Sequence[Any]) -> tuple[Sequence[Any], Loaded]:
         """This rank's part of a chunk, and the record to put its batch in."""
