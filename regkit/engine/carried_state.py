@@ -1,8 +1,11 @@
 """Tests whether a task's result for one batch depends on the batch before, as an RNN's may."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy
+from torch import Tensor
 
 from regkit.engine.data.fetching import Fetcher, fingerprint_of
 from regkit.engine.data.trial_samples import first_samples
@@ -11,13 +14,21 @@ from regkit.engine.snapshot import RestoreError, Snapshot, unobserved
 from regkit.kinds.records import Output
 from regkit.runtime import collectives
 
+_STATE = (Tensor, numpy.ndarray, list, float)
+
 
 def carries_state(
-    holders: Mapping[str, Any], fetcher: Fetcher, size: int, forward: Callable[[Any, int, int], Any]
+    holders: Mapping[str, Any],
+    fetcher: Fetcher,
+    sizes: Sequence[int],
+    forward: Callable[[Any, int, int], Any],
 ) -> bool:
-    """All ranks call this. `forward` takes a batch, its size and its number."""
+    """All ranks call this. `forward` takes a batch, its size and its number.
 
-    def trial() -> bool:
+    The first of the batch `sizes` that works is used, since the state may have a fixed one.
+    """
+
+    def trial(size: int) -> bool:
         samples = first_samples(fetcher, 2 * size)
         snapshot = Snapshot({**holders, "collate": fetcher.collate})
         snapshot.require_no_iterators()
@@ -29,32 +40,45 @@ def carries_state(
 
         return bool(parts[1]) and _depends_on_first(snapshot, on_part)
 
-    try:
-        with unobserved():
-            carries = trial()
-    except RestoreError:
-        raise
-    except Exception:  # which the evaluation itself reports
-        carries = False
+    carries = False
+    for size in dict.fromkeys(sizes):
+        try:
+            with unobserved():
+                carries = trial(size)
+            break
+        except RestoreError:
+            raise
+        except Exception:  # which the evaluation itself reports
+            continue
     return any(collectives.gather(carries))
 
 
 def _depends_on_first(snapshot: Snapshot, forward: Callable[[int], Any]) -> bool:
     try:
         with snapshot:
-            forward(0)
+            first = forward(0)
         if not snapshot.has_changes():
             return False
+        metrics = list(
+            filter(is_metric, first.metrics.values() if isinstance(first, Output) else ())
+        )
+
+        def second() -> str:
+            for metric in metrics:
+                metric.reset()
+            result = forward(1)
+            if isinstance(result, Output):
+                result = [
+                    result.loss,
+                    *(each for each in result.metrics.values() if not is_metric(each)),
+                ]
+            states = [v for each in metrics for v in vars(each).values() if isinstance(v, _STATE)]
+            return fingerprint_of([result, states])
+
         with snapshot:
-            in_order = _fingerprint(forward(1))
+            in_order = second()
         snapshot.restore()
         with snapshot:
-            return _fingerprint(forward(1)) != in_order
+            return second() != in_order
     finally:
         snapshot.restore()
-
-
-def _fingerprint(result: Any) -> str:
-    if isinstance(result, Output):
-        result = [result.loss, *(each for each in result.metrics.values() if not is_metric(each))]
-    return fingerprint_of(result)

@@ -123,7 +123,11 @@ class Evaluator:
                 return forward(self._strategy.place(batch), size)
 
         holders = {"model": self._model, "task": self.task}
-        self._is_in_order[fetcher.name] = carries_state(holders, fetcher, self._batch_size, trial)
+        sizes = (
+            settings.trainer.eval_batch_size or settings.layout.micro_batch_size,
+            self._size_alone,
+        )
+        self._is_in_order[fetcher.name] = carries_state(holders, fetcher, sizes, trial)
         if self._is_in_order[fetcher.name] and world.current().rank == 0:
             logging.getLogger(__name__).warning(
                 f"Each batch of {fetcher.label} depends on the one before, so one process goes "
@@ -131,8 +135,10 @@ class Evaluator:
             )
 
     @property
-    def _batch_size(self) -> int:
-        return self._settings.trainer.eval_batch_size or self._settings.layout.micro_batch_size
+    def _size_alone(self) -> int:
+        """Return the size of the batches that one process would have."""
+        trainer = self._settings.trainer
+        return trainer.eval_batch_size or trainer.micro_batch_size or trainer.batch_size
 
     def _reader(
         self, fetcher: Fetcher, together: bool, limit: int | None
@@ -141,9 +147,8 @@ class Evaluator:
         usual = trainer.batch_size if together else self._settings.layout.micro_batch_size
         chunk_size = trainer.eval_batch_size or usual
         layout = EvalLayout(chunk_size, limit, here.rank, here.size, together)
-        if self._is_in_order.get(fetcher.name):  # in the batches that one process would have
-            size = trainer.eval_batch_size or trainer.micro_batch_size or trainer.batch_size
-            layout = replace(layout, chunk_size=size, rank=0, ranks=1)
+        if self._is_in_order.get(fetcher.name):
+            layout = replace(layout, chunk_size=self._size_alone, rank=0, ranks=1)
         if not is_stream(fetcher.dataset):
             return EvalReader(fetcher, layout), layout
         if self._stream_starts.get(fetcher.name) is not None:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from regkit.runtime.patching import patched
 from regkit.runtime.torch_private import dispatch
 
-_MOST_DRAWS = 100_000
+_MOST_DRAWS = 200
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "mkldnn_rnn_layer"}
 
 
@@ -50,17 +50,18 @@ class ConstantDraws(dispatch.TorchDispatchMode):
         return result
 
     def _fill(self, drawn: Tensor, name: str, args: Any) -> None:
-        self._draws += 1
-        if self._draws > _MOST_DRAWS:
-            raise RuntimeError("a loop draws until it gets another number")
-        if name == "randperm":
+        self._draws += not name.startswith("bernoulli")
+        if name.startswith("bernoulli"):
+            rates = args[0] if name == "bernoulli" and len(args) == 1 else [*args, 1][1]
+            drawn.copy_(rates > 0) if isinstance(rates, Tensor) else drawn.fill_(1)
+        elif self._draws > _MOST_DRAWS:  # it may be a loop that draws until it gets another number
+            return
+        elif name == "randperm":
             drawn.copy_(torch.arange(len(drawn)))
         elif name.startswith(("randint", "random")):
             low, high = [0, 2, *(each for each in args if type(each) is int)][-2:]
             low = low if sum(type(each) is int for each in args) > 1 else 0
             drawn.fill_(low + int(self._value * (high - low)))
-        elif name.startswith("bernoulli"):
-            drawn.fill_(1)
         elif name.startswith("normal") and isinstance(args[0], Tensor) and name != "normal_":
             drawn.copy_(args[0] + self._value * (args[1] if len(args) > 1 else 1))
         else:

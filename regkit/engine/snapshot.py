@@ -1,6 +1,7 @@
 """Undoes what a trial pass changes in the model, the task, the data and their globals."""
 
 import builtins
+import functools
 import inspect
 import io
 import logging
@@ -10,7 +11,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy
@@ -22,10 +23,12 @@ from regkit.engine.attributes import contents
 from regkit.engine.attributes.built import ABSENT, WRAPPERS
 from regkit.engine.attributes.torch_hooks import TorchHooks
 from regkit.kinds.logged import collecting
+from regkit.registry.errors import is_library_file
 from regkit.runtime.patching import patched, variable
 from regkit.runtime.torch_private import DYNAMO, dispatch
 from regkit.weights.shards import is_dtensor, is_sharded, local
 
+_CACHED: Any = type(functools.cache(print))
 _LARGEST_ARRAY = 2**26  # bytes; anything larger is taken for data
 
 
@@ -49,6 +52,7 @@ class Snapshot(dispatch.TorchDispatchMode):
         self._attributes: list[tuple[Any, dict[str, Any]]] = []
         self._items: list[tuple[Any, list[tuple[Any, Any]]]] = []
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
+        self._caches: list[tuple[Any, int]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._rngs: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor | None, Tensor | None, bool]] = []
@@ -64,7 +68,7 @@ class Snapshot(dispatch.TorchDispatchMode):
             return False
         if holdings.is_service(value, self._cleared):
             return False
-        if isinstance(value, (list, tuple, dict, deque, *WRAPPERS)):
+        if isinstance(value, (list, tuple, dict, deque, _CACHED, *WRAPPERS)):
             return True
         is_engines = holdings.is_regkits(value) and not _is_component(value)
         return not is_engines and contents.is_made_of_attributes(value)
@@ -77,12 +81,26 @@ class Snapshot(dispatch.TorchDispatchMode):
             hooks = enumerate(contents.torch_hooks_of(owner))
             found |= {f"(hook {number})": hook.function for number, hook in hooks}
         if isinstance(owner, FunctionType) and holdings.is_users_code(owner):
-            used = {n: owner.__globals__.get(n, ABSENT) for n in _names_in(owner.__code__)}
-            self._globals += [(owner.__globals__, name, value) for name, value in used.items()]
-            found |= used
+            found |= {"(defaults)": owner.__defaults__, "(keywords)": owner.__kwdefaults__}
+            found |= {"(attributes)": vars(owner)}
+            found |= self._record_globals(owner.__globals__, set(_names_in(owner.__code__)))
+        if isinstance(owner, _CACHED):
+            found["(function)"] = owner.__wrapped__
         for kind in filter(holdings.is_users_code, type(owner).__mro__):  # for their globals
-            methods = inspect.getmembers_static(kind, inspect.isfunction)
+            methods = inspect.getmembers_static(
+                kind, lambda m: isinstance(m, FunctionType | _CACHED)
+            )
             found |= {f"{name}()": method for name, method in methods}
+        return found
+
+    def _record_globals(self, scope: dict[str, Any], names: set[str]) -> dict[str, Any]:
+        """Record and return the globals with these names, also in the user's imported modules."""
+        modules = (each for name in names if isinstance(each := scope.get(name), ModuleType))
+        found: dict[str, Any] = {}
+        for each in (scope, *(vars(module) for module in modules if _is_users_module(module))):
+            self._globals += [(each, name, each.get(name, ABSENT)) for name in names]
+            prefix = "" if each is scope else f"{each['__name__']}."
+            found |= {prefix + name: each[name] for name in names & each.keys()}
         return found
 
     def _record(self, path: str, value: Any) -> None:
@@ -91,6 +109,8 @@ class Snapshot(dispatch.TorchDispatchMode):
             self._tensors.append((value, data, contents.gradient_of(value), value.requires_grad))
             if (storage := _storage_of(value)) is not None:
                 self._by_storage.setdefault(storage, []).append(local(value.data))
+        elif isinstance(value, _CACHED):
+            self._caches.append((value, value.cache_info().misses))
         elif contents.is_rng(value):
             self._rngs.append((value, contents.data_of(value)))
         elif type(value) is numpy.ndarray:
@@ -147,6 +167,10 @@ class Snapshot(dispatch.TorchDispatchMode):
                 contents.set_items(owner, items)
         for names, name, value in self._globals:
             names.pop(name, None) if value is ABSENT else names.update({name: value})
+        for number, (cached, misses) in enumerate(self._caches):
+            if cached.cache_info().misses != misses:  # it may hold a trial's constant draws
+                cached.cache_clear()
+                self._caches[number] = cached, 0
         for owner, data in self._arrays + (self._rngs if with_rngs else []):
             contents.set_data(owner, data)
         while self._written:
@@ -178,6 +202,11 @@ def unobserved() -> Iterator[None]:
 
 def _attributes_of(owner: Any) -> dict[str, Any]:
     return contents.attributes_of(owner) | contents.class_attributes_of(owner)
+
+
+def _is_users_module(module: ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return bool(file) and not is_library_file(str(file))
 
 
 def _is_component(value: Any) -> bool:

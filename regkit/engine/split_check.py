@@ -40,13 +40,14 @@ _CAUSES = {
     "sum": "It is a sum over its samples, and regkit takes a loss for a mean. Return "
     'regkit.Output(loss, reduction="sum").',
     "weight": "It is a mean over something other than samples, such as tokens or class weights. "
-    "Return regkit.Output(loss, weight=N), where N is what it divides by, such as mask.sum().",
+    "Return regkit.Output(loss, weight=N), where N is what it divides by, such as mask.sum(). "
+    "If there is no such number, the task needs whole_batch.",
     "joined": "The job makes it of several micro-batches. Call step.backward for each of them, "
     "inside `for batch in step`.",
     "together": "Its samples affect one another, as in a contrastive, Dice or root loss, or its "
-    "terms are means over different things. Set whole_batch = True on the task, and remove "
-    "trainer.micro_batch_size. On several processes, also gather what the loss compares, with "
-    "regkit.dist.gather_tensor.",
+    "terms are means over different things. Remove trainer.micro_batch_size and, if it is a "
+    "task's, set whole_batch = True on that. On several processes, also gather what the loss "
+    "compares, with regkit.dist.gather_tensor.",
 }
 _CAUSES["unknown"] = f"One of two things is the case. {_CAUSES['weight']} Or: {_CAUSES['together']}"
 
@@ -68,14 +69,26 @@ class _Update:
         return torch.cat([self.gradients.get(key, 0 * each) for key, each in like.items()])
 
 
+@dataclass
+class _Round:
+    parts: list[list[Any]]
+    step: int
+    drawn: float
+    """What torch's random operators return."""
+
+    @property
+    def samples(self) -> list[Any]:
+        return [each for part in self.parts for each in part]
+
+
 class TrialStep(Step):
-    """A step whose updates are recorded and not applied. Its micro-batches are all the same."""
+    """A step whose updates are recorded and not applied. Each batch has so many `samples`."""
 
     def __init__(
         self, strategy: Strategy, parameters: list[Tensor], batches: list[Any], samples: int
     ) -> None:
         model, optimizer = (next(iter(e), None) for e in (strategy.modules, strategy.optimizers))
-        super().__init__(1, model, optimizer, Requests())
+        super().__init__(timeline.now.step, model, optimizer, Requests())
         self._strategy, self._parameters = strategy, parameters
         self._batches, self._samples = batches, samples
         self._is_in_pass = self.has_loss_in_pass = False
@@ -91,7 +104,8 @@ class TrialStep(Step):
         self._is_in_pass = False
 
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
-        output, weight = weighed(result, self._samples, self._strategy.settings.layout.batch_size)
+        samples = self._samples * (1 if self._is_in_pass else len(self._batches))
+        output, weight = weighed(result, samples, self._strategy.settings.layout.batch_size)
         self.has_loss_in_pass |= self._is_in_pass
         self._losses.append((output.loss.detach(), float(weight)))
         if output.loss.requires_grad and self._strategy.can_repeat:
@@ -113,6 +127,17 @@ class TrialStep(Step):
     @property
     def loss(self) -> Tensor | None:
         return self._loss
+
+    @property
+    def weight(self) -> Tensor | None:
+        return torch.tensor(self.updates[-1].weight) if self.updates else None
+
+    @property
+    def gradients(self) -> Sequence[Tensor]:
+        return [p.grad for p in self._parameters if p.grad is not None]
+
+    def is_finite(self) -> bool:
+        return True
 
     @property
     def indices(self) -> Sequence[int]:
@@ -140,13 +165,12 @@ class SplitCheck:
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy, self._settings = strategy, strategy.settings
-        # Two samples are more than a micro-batch of one, so then few activations are kept.
-        self._size = max(2, min(_MOST_SAMPLES, self._settings.layout.micro_batch_size))
-        self._has_communicated = False
-        self._joins_micro_batches = False
-        """The job makes one loss of several micro-batches, so its trials get each batch twice."""
+        self._micro = self._settings.layout.micro_batch_size
+        # Some code fails on a single sample, and a sharded model does not recover from an error.
+        self._is_cautious = strategy.is_sharded and self._micro >= _SINGLES
+        self._has_communicated = self._has_loss_in_pass = False
         self.refusal: str | None = None
-        self.untested: str | None = "the job takes no step"
+        self.untested: str | None = None
 
     def steps(
         self, holders: Mapping[str, Any], fetcher: Fetcher, sampler: Any
@@ -157,97 +181,115 @@ class SplitCheck:
         self._collate = fetcher.collate
         self._snapshot = Snapshot({**holders, "collate": fetcher.collate})
         self._snapshot.require_no_iterators()
-        self.untested = "its trials gave no finite loss"
-        # Single samples show any difference in weight, which larger parts may average out.
-        count = min(self._size, _SINGLES) - 1
-        groups = (samples[:1] + samples[n : n + count] for n in range(1, _SINGLES, count))
-        rounds = [(1, 0.37, [[each] for each in group]) for group in groups]
-        # A term may begin late in the run, and a mask may keep only the draws below a rate.
-        others, half = samples[::-1][: self._size], min(len(samples), self._size) // 2
-        rounds.append((self._settings.total_steps, 0.07, [others[:half], others[half:]]))
+        self.untested = None
         try:
-            for step, self._drawn, cut in rounds:
-                if len(cut) > 1 and all(cut) and not self.refusal:
-                    with timeline.at(self._settings.timeline, step):
-                        yield from self._compare(cut)
+            for each in self._rounds(samples):
+                self._round = each
+                with timeline.at(self._settings.timeline, self._round.step):
+                    yield from self._test_round()
+                if self.refusal:
+                    break
         finally:
             self._snapshot.restore()
 
-    def _compare(self, cut: list[list[Any]]) -> Generator[TrialStep, None, None]:
-        samples = [each for part in cut for each in part]
-        wholes = yield from self._step(samples)
-        if self._has_communicated and self._settings.layout.count == world.current().size:
-            self.untested = None  # the job puts the ranks' samples together by itself
-            return
-        copies = 2 if self._joins_micro_batches else 1
-        by_part = []
-        for part in cut:
-            by_part.append((yield from self._step(part, copies=copies)))
-        for number, (whole, *parts) in enumerate(zip(wholes, *by_part, strict=False)):
-            parts = [each for each in parts if each.weight]
-            total = sum(each.weight for each in parts)
-            updates = (whole, *parts)
-            like = {key: values for each in updates for key, values in each.gradients.items()}
-            # fp16 may overflow, and a model may have no gradient yet.
-            like = like if all(0 < e.vector(like).norm() < math.inf for e in updates) else {}
-            target, *vectors = (each.vector(like) for each in updates)
-            terms = [v * each.weight / total for v, each in zip(vectors, parts, strict=True)]
-            scale = max(float(target.norm()), sum(float(each.norm()) for each in terms), 1e-30)
-            gap = self._largest(float((target - sum(terms)).norm()) / scale)
-            if not (parts and gap < math.inf):
-                continue
-            self.untested = None
-            allowed = tolerance = max(_TOLERANCE, 4 * whole.rounding)
-            # Rounding, draws from NumPy, or state that a job keeps in its variables may explain it.
-            for seed in range(1, _NOISE_TRIALS + 1):
-                if gap <= allowed:
-                    break
-                again = (yield from self._step(samples, seed))[number].vector(like)
-                noise = self._largest(float((again - target).norm()) / scale)
-                allowed = max(allowed, tolerance + _NOISE_MARGIN * noise)
-            if gap > allowed:
-                cause = _cause(target, vectors, min(allowed, gap / 2) * scale)
-                self.refusal = self._message(gap, len(samples), "joined" if copies > 1 else cause)
+    def _rounds(self, samples: list[Any]) -> Iterator[_Round]:
+        # Small parts show any difference in weight, which larger ones may average out.
+        size = min(2, self._micro) if self._is_cautious else 1
+        first, *others = (samples[n : n + size] for n in range(0, len(samples) - size + 1, size))
+        count = max(2, min(self._micro // size, _SINGLES)) - 1
+        for start in range(0, min(len(others), _SINGLES - 1), count):
+            yield _Round([first, *others[start : start + count]], step=1, drawn=0.37)
+        # A term may begin late or come every so many steps, and a mask may keep only low draws.
+        total = self._settings.total_steps
+        late = max(range(total, max(total // 2, total - 240), -1), key=lambda n: math.gcd(n, 240))
+        half = max(size, min(_MOST_SAMPLES, self._micro, len(samples)) // 2)
+        if len(samples) >= 2 * half:
+            yield _Round([samples[-half:], samples[-2 * half : -half]], late, drawn=0.07)
+
+    def _test_round(self) -> Generator[TrialStep, None, None]:
+        layout, parts = self._settings.layout, self._round.parts
+        wholes = yield from self._step([self._round.samples])
+        if self._has_communicated and layout.count == layout.processes:
+            return  # the job puts the ranks' samples together by itself
+        if layout.count > layout.processes and not self._has_loss_in_pass:
+            yield from self._compare(wholes, [(yield from self._step(parts))], cause="joined")
+            if self.refusal or layout.processes == 1:
                 return
+        by_part = []
+        for part in parts:
+            by_part.append((yield from self._step([part])))
+        yield from self._compare(wholes, by_part)
+
+    def _compare(
+        self, wholes: list[_Update], by_part: list[list[_Update]], cause: str | None = None
+    ) -> Generator[TrialStep, None, None]:
+        """Hold the gradient, and then the loss, of each of a step's updates to its parts'."""
+        for number, (whole, *parts) in enumerate(zip(wholes, *by_part, strict=False)):
+            updates = [whole, *(parts := [each for each in parts if each.weight])]
+            total = sum(each.weight for each in parts)
+            reached = {key: values for each in updates for key, values in each.gradients.items()}
+            for like in (reached, {}) if parts else ():
+                target, *vectors = (each.vector(like) for each in updates)
+                terms = [v * each.weight / total for v, each in zip(vectors, parts, strict=True)]
+                scale = max(float(target.norm()), sum(float(each.norm()) for each in terms), 1e-30)
+                gap = self._largest(float((target - sum(terms)).norm()) / scale)
+                if gap == math.inf:  # a gradient may overflow in fp16
+                    self.untested = self.untested if like else "a trial's loss is not finite"
+                    continue
+                allowed = tolerance = max(_TOLERANCE, 4 * whole.rounding)
+                # Rounding, draws from NumPy, or state in a job's variables may explain a gap.
+                for seed in range(1, _NOISE_TRIALS + 1):
+                    if gap <= allowed:
+                        break
+                    again = yield from self._step([self._round.samples], seed)
+                    noise = float((again[number].vector(like) - target).norm()) / scale
+                    allowed = max(allowed, tolerance + _NOISE_MARGIN * self._largest(noise))
+                if gap > allowed:
+                    cause = cause or _cause(target, vectors, min(allowed, gap / 2) * scale)
+                    self.refusal = self._message(gap, len(self._round.samples), cause)
+                    return
 
     def _largest(self, gap: float) -> float:
         gap = math.inf if math.isnan(gap) else gap
         return max(collectives.gather(gap)) if self._strategy.is_sharded else gap
 
     def _step(
-        self, samples: list[Any], seed: int = 0, copies: int = 1
+        self, micro_batches: list[list[Any]], seed: int = 0
     ) -> Generator[TrialStep, None, list[_Update]]:
         """With a `seed`, the trial shows how much the result varies for other reasons."""
         heartbeat.count += 1
         self._settings.seed_rngs("split check", seed)
-        draws, messages = ConstantDraws(self._drawn, adds_rounding=bool(seed)), heartbeat.count
+        draws, messages = ConstantDraws(self._round.drawn, bool(seed)), heartbeat.count
         try:
             with ExitStack() as stack:
+                stack.enter_context(self._snapshot)
                 parameters = stack.enter_context(self._trained_parameters())
                 stack.enter_context(without_batch_statistics(self._snapshot.modules.values()))
-                for context in (noting_targets(), self._snapshot, draws):
-                    stack.enter_context(context)
-                batches = [self._collate(copy.deepcopy(samples))] * copies
-                yield (
-                    step := TrialStep(self._strategy, parameters, batches, copies * len(samples))
-                )
+                stack.enter_context(noting_targets(as_if_compiled=True))
+                stack.enter_context(draws)
+                batches = [self._collate(copy.deepcopy(each)) for each in micro_batches]
+                step = TrialStep(self._strategy, parameters, batches, len(micro_batches[0]))
+                yield step
         finally:
             self._snapshot.restore(with_rngs=False)
         self._has_communicated |= heartbeat.count > messages
         self._has_communicated |= draws.has_communicated and not self._strategy.is_sharded
-        layout = self._settings.layout
-        self._joins_micro_batches = not step.has_loss_in_pass and layout.count > layout.processes
+        self._has_loss_in_pass = step.has_loss_in_pass
         return step.updates
 
     @contextmanager
     def _trained_parameters(self) -> Iterator[list[Tensor]]:
-        """Yield those whose gradients are compared, and keep memory within that of training."""
-        strategy = self._strategy
+        """Yield those whose gradients are compared. The snapshot undoes what this changes."""
+        strategy, is_too_large = self._strategy, len(self._round.samples) > self._micro
         by_module = [[p for p in m.parameters() if p.requires_grad] for m in strategy.modules]
-        is_too_large = self._size > self._settings.layout.micro_batch_size
-        if is_too_large and not strategy.is_sharded:
-            for parameter in (p for own in by_module for p in own[:-2]):
-                parameter.requires_grad_(False)  # until the snapshot is restored
+        for own in () if strategy.is_sharded else by_module:
+            for parameter in (p for p in own if p.ndim > 1 and not p.any()):
+                # Behind zeros, as in a new head or adapter, a term would have no gradient.
+                generator = torch.Generator().manual_seed(0)
+                noise = torch.randn(parameter.shape, generator=generator, device="cpu")
+                parameter.detach().copy_(noise * parameter[0].numel() ** -0.5 / 4)
+            for parameter in own[:-2] if is_too_large and not self._is_cautious else ():
+                parameter.requires_grad_(False)  # so that only the last activations are kept
         has_gradients = strategy.can_repeat and not (is_too_large and strategy.is_sharded)
         with torch.set_grad_enabled(has_gradients):
             yield list({id(p): p for own in by_module for p in own if p.requires_grad}.values())
@@ -263,17 +305,10 @@ class SplitCheck:
 
     def run(self, take_steps: Callable[[], None]) -> bool:
         """Call a function that goes through `steps`. Refuse, or return whether the loss passed."""
-        try:
-            with unobserved():
-                take_steps()
-        except UntestableError as error:
-            self.untested = str(error)
-        except Exception as error:
-            # A sharded model would be left in the middle of a pass.
-            if self._strategy.is_sharded or isinstance(error, RestoreError):
-                raise
-            self.untested = self.untested and f"a trial raised {type(error).__name__}"
-            _log.info("A trial of the loss raised:", exc_info=True, extra={"file_only": True})
+        self._attempt(take_steps)
+        if any(collectives.gather(bool(self.untested and not self.refusal))) and self._may_retry:
+            self._is_cautious = True
+            self._attempt(take_steps)
         for refusal in filter(None, collectives.gather(self.refusal)):
             raise UserError(refusal)
         if self.untested and world.current().rank == 0:
@@ -282,6 +317,23 @@ class SplitCheck:
                 "`regkit verify` compares the run with an uncut one."
             )
         return not self.untested
+
+    @property
+    def _may_retry(self) -> bool:
+        return not (self._is_cautious or self._strategy.is_sharded)
+
+    def _attempt(self, take_steps: Callable[[], None]) -> None:
+        self.untested = "the job takes no step"
+        try:
+            with unobserved():
+                take_steps()
+        except UntestableError as error:
+            self.untested = str(error)
+        except Exception as error:
+            if self._strategy.is_sharded or isinstance(error, RestoreError):
+                raise
+            self.untested = f"a trial raised {type(error).__name__}"
+            _log.info("A trial of the loss raised:", exc_info=True, extra={"file_only": True})
 
     def run_task(self, holders: Mapping[str, Any], fetcher: Fetcher, sampler: Any) -> bool:
         """Test the loss of the `task` among the holders, on their `model`."""

@@ -70,6 +70,9 @@ class JobStep(Step):
         self._logged: dict[str, dict[int | None, Weight]] = {}
         """The same for each name of a loss."""
         self._is_cut_short = False
+        """The job has left a pass in which it made a backward pass."""
+        self._reached = 0
+        """The most micro-batches that a pass has yielded for this update."""
         self._updating: Sequence[Any] = strategy.optimizers
         self._closure: Callable[[], None] | None = None
         self._probe: Probe | None = None
@@ -88,6 +91,7 @@ class JobStep(Step):
                 for position, batch in zip(positions, batches, strict=True):
                     self._position, self._is_last_micro_batch = position, position == positions[-1]
                     self._is_cut_short &= not self._is_last_micro_batch
+                    self._reached = max(self._reached, 1 + position - positions[0])
                     self._settings.seed_rngs("model", self.number, self._passes, position)
                     if self._probe:
                         self._probe.begin(position, batch)
@@ -148,8 +152,9 @@ class JobStep(Step):
         strategy, requests = self._strategy, self._requests
         if not optimizers or any(each not in strategy.optimizers for each in optimizers):
             raise UserError("update() takes optimizers that are in loop.steps(state={...}).")
-        if self._is_cut_short:
-            raise UserError(_CUT_SHORT.format(len(self._loader.positions)))
+        count, reached, self._reached = len(self._loader.positions), self._reached, 0
+        if self._is_cut_short or 0 < reached < count:
+            raise UserError(_CUT_SHORT.format(count))
         has_peers = self._settings.layout.processes > 1
         if has_peers and self.number == 1 and not (self._loader.has_data or self._updates):
             self._refuse_same_draws()

@@ -4,9 +4,13 @@ A job keeps state in its variables, which nothing can put back. It already has t
 in its first step and called again, and that is all that happens to it here.
 """
 
+import importlib
+import shutil
+import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -20,8 +24,11 @@ from regkit.engine.split_check import SplitCheck, TrialStep
 from regkit.engine.strategies.base import Strategy
 from regkit.experiment.assembly import assemble
 from regkit.experiment.builder import PartBuilder
+from regkit.experiment.run import Run
 from regkit.kinds.plan import Plan
+from regkit.runs.run_json import RunJson
 from regkit.runtime import collectives, devices
+from regkit.runtime.torch_private import DYNAMO
 
 
 class _RehearsedError(BaseException):
@@ -59,7 +66,8 @@ class _TrialLoop:
 
 def rehearse(plan: Plan, settings: RunSettings) -> bool:
     """Refuse a loss that does not split, or return whether it has passed. All ranks call this."""
-    trainer = replace(settings.trainer, compile=False, compile_blocks=False, sync_batchnorm=False)
+    importlib.import_module(DYNAMO)  # so that what the job compiles can be kept eager
+    trainer = replace(settings.trainer, sync_batchnorm=False)
     strategy = Strategy(replace(settings, trainer=trainer))
     check = SplitCheck(strategy)
 
@@ -69,12 +77,14 @@ def rehearse(plan: Plan, settings: RunSettings) -> bool:
         shared = Snapshot(roots | {name: live.find(name) for name in live.named_in(plan.config)})
         shared.require_no_iterators()
         try:
-            with shared:
-                build_and_call()
+            with shared, tempfile.TemporaryDirectory(prefix="regkit-rehearsal-") as scratch:
+                for file in (settings.run.config_file, RunJson(settings.run.dir).file):
+                    shutil.copy(file, scratch)
+                build_and_call(Run(Path(scratch)))
         finally:
             shared.restore()
 
-    def build_and_call() -> None:
+    def build_and_call(scratch: Run) -> None:
         builder = PartBuilder(plan.parts, run=settings.run)
         with collectives.main_first():
             builder.build_data()
@@ -84,7 +94,7 @@ def rehearse(plan: Plan, settings: RunSettings) -> bool:
         holders, data = {"model": made.model, "task": made.task}, builder.training_data()
         loop = _TrialLoop(strategy, lambda state: check.steps(holders | state, *data))
         job = builder.job(
-            plan, made.trained, run=settings.run, loop=loop, task=made.task, model=made.model
+            plan, made.trained, run=scratch, loop=loop, task=made.task, model=made.model
         )
         with closing(loop), suppress(_RehearsedError):
             job()

@@ -255,6 +255,7 @@ class RunJson:
 
     def _add_change(self, change: Json) -> None:
         with self._editing() as record:
+            record.splits_into = None  # it may be another loss now
             record.changes.append({"at": now(), "step": record.checkpoint or 0} | change)
 
     def drop_unfinished_code_change(self) -> None:

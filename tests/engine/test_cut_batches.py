@@ -149,10 +149,85 @@ def test_correct_losses_pass_and_the_trial_leaves_no_trace(name, precision):
     assert_same_run(*runs)
 
 
-def test_a_loop_of_draws_does_not_hang_the_trial(monkeypatch):
-    monkeypatch.setattr("regkit.engine.independence._MOST_DRAWS", 100)
-    run = train(task("rejection"), CUT)
-    assert "The loss could not be tested" in run.log_file(0).read_text()
+AWKWARD = """
+    import functools
+
+    def squeezed(model, batch, reduction="mean"):
+        scores = model(batch[0])[:, 0, :1].squeeze()
+        targets = batch[0][:, 0, 0].sigmoid()
+        return F.binary_cross_entropy_with_logits(scores, targets, reduction=reduction)
+
+    def squeezed_sum(model, batch):
+        return squeezed(model, batch, "sum")
+
+    def masked_at_random(model, batch):
+        is_masked = torch.bernoulli((batch[2] >= 0) * 0.9).bool()
+        return tokens(model, (batch[0], None, batch[2].clamp(min=0).where(is_masked, -100)))
+
+    def padded_and_masked(model, batch):
+        length = int((batch[2] >= 0).sum(1).max())
+        return masked_at_random(model, (batch[0][:, :length], None, batch[2][:, :length]))
+
+    def with_gradient_norm(model, batch):
+        with torch.enable_grad():
+            losses = [plain(model, pair) for pair in zip(batch[0].split(1), batch[1].split(1))]
+            grads = [torch.autograd.grad(e, model[0].weight, create_graph=True)[0] for e in losses]
+        return torch.stack([each.square().sum() for each in grads]).mean()
+
+    @functools.cache
+    def features():
+        return torch.randn(4, generator=torch.Generator().manual_seed(0))
+
+    def cached(model, batch, calls=[]):
+        calls.append(1)
+        return plain(model, (batch[0] * features() * len(calls) ** 0.1, batch[1]))
+
+    def summed_inside(model, batch):
+        return plain(model, batch) + model[0](batch[0]).square().sum()
+
+    def deviation(model, batch):
+        return model(batch[0]).std(0).mean()
+
+    def behind_zeros(model, batch):
+        return plain(model, batch) + model(batch[0]).square().sum()
+
+    compiled = torch.compile(tokens, backend="eager")
+
+    def calls_compiled(model, batch):
+        return compiled(model, batch)
+"""
+
+
+@pytest.mark.parametrize(
+    "name, micro",
+    [
+        *(("rejection", 4), ("squeezed", 4), ("padded_and_masked", 4)),
+        *(("with_gradient_norm", 1), ("cached", 4)),
+    ],
+)
+def test_an_awkward_but_correct_loss_is_tested_and_passes(name, micro):
+    options, runs = (task(name), f"trainer.micro_batch_size={micro}"), []
+    for more in ([], ["trainer.loss_per_micro_batch=true"]):
+        add_parts(AWKWARD)
+        runs.append(train(*options, *more))
+    assert runs[0].read_record()["splits_into"] == micro
+    assert_same_run(*runs)
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("squeezed_sum", [CUT]),
+        ("summed_inside", ["trainer.micro_batch_size=1"]),
+        ("deviation", ["trainer.micro_batch_size=2"]),
+        ("behind_zeros", [CUT, "model.zero_head=true"]),
+        ("calls_compiled", [CUT]),
+    ],
+)
+def test_an_awkward_loss_that_does_not_split_is_refused(name, options):
+    add_parts(AWKWARD)
+    with pytest.raises(regkit.UserError, match="depend on how the batch is cut"):
+        train(task(name), *options)
 
 
 def test_a_trial_holds_no_more_samples_than_a_micro_batch():
@@ -274,12 +349,22 @@ def test_two_losses_add_up_on_two_ranks_and_in_the_log(option):
         ),
         ("for b in step:\n    step.backward(plain(model, b))\n    break", "let that loop finish"),
         ("step.backward(sum(plain(model, b) for b in step))", "for each of them"),
+        ("step.backward(plain(model, next(iter(step))))", "let that loop finish"),
+        (
+            "for b in step: step.backward((plain if step.number % 3 else summed)(model, b))",
+            'reduction="sum"',
+        ),
         ("for b in list(step): step.backward(plain(model, b))", "inside"),
     ],
 )
 def test_a_job_whose_update_would_follow_the_cut_is_refused(body, cause):
     with pytest.raises(regkit.UserError, match=cause):
         train(job(body), CUT)
+
+
+def test_a_job_may_join_its_micro_batches():
+    body = "step.backward(contrastive(model, [torch.cat([b[0] for b in step])]))"
+    assert_as_by_hand(train(job(body), CUT), losses.contrastive)
 
 
 def test_the_rehearsal_of_a_job_leaves_no_trace(capsys):
@@ -292,7 +377,8 @@ def test_the_rehearsal_of_a_job_leaves_no_trace(capsys):
         def shared():
             return SHARED
 
-        def job(loop, model, optimizer, data):
+        def job(loop, model, optimizer, data, run):
+            (run.dir / "samples").mkdir()
             print("the job begins")
             data.train.tensors[0].numpy()[:] *= 2
             model[0].weight.data *= 2
@@ -353,6 +439,26 @@ def test_state_carried_through_an_evaluation_sees_the_batches_in_order(option):
         cli("predict", two.dir, f"launcher.processes={processes}", "--out", f"{processes}.csv")
     with open("1.csv") as one, open("2.csv") as two:
         assert one.read() == two.read()
+
+
+def test_carried_state_of_a_fixed_size_that_reaches_only_a_metric_is_found():
+    add_parts("""
+        import torchmetrics
+
+        class Carry:
+            def __init__(self):
+                self.hidden, self.mean = torch.zeros(8), torchmetrics.MeanMetric()
+
+            def step(self, model, batch):
+                if model.training:
+                    return plain(model, batch)
+                self.hidden = model(batch[0]).mean((1, 2)) + self.hidden / 2
+                self.mean.update(self.hidden)
+                return regkit.Output(torch.zeros(()), metrics={"hidden": self.mean})
+    """)
+    options = task("Carry"), "trainer.batch_size=8"
+    one, two = train(*options), train_by_cli(*options, "launcher.processes=2")
+    assert two.summary["val/hidden"] == pytest.approx(one.summary["val/hidden"], rel=1e-5)
 
 
 def test_verify_compares_with_the_uncut_batch():

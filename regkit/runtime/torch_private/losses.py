@@ -1,5 +1,7 @@
 """Finds out what torch's cross-entropy has divided by."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,11 +14,18 @@ from regkit.runtime.patching import patched
 _MEAN = 1
 
 
-def _noting_targets(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _is_in_compiled_code() -> bool:
+    """Return whether a caller is compiled, even if it is being run eagerly for now."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
+
+
+def _noting_targets(kernel: Callable[..., Tensor], as_if_compiled: bool) -> Callable[..., Tensor]:
     def noting(*arguments: Any) -> Tensor:
         loss = kernel(*arguments)
         scores, target, class_weights, reduction, ignored = arguments[:5]
-        if reduction == _MEAN and scores.ndim > 1 and not torch.compiler.is_compiling():
+        is_compiled = torch.compiler.is_compiling() or (as_if_compiled and _is_in_compiled_code())
+        if reduction == _MEAN and scores.ndim > 1 and not is_compiled:
             vars(loss)["_targets"] = target, class_weights, ignored, loss._version
         return loss
 
@@ -24,12 +33,17 @@ def _noting_targets(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 @contextmanager
-def noting_targets() -> Iterator[None]:
-    """Inside, the mean that `F.cross_entropy` or `F.nll_loss` returns remembers its targets."""
+def noting_targets(as_if_compiled: bool = False) -> Iterator[None]:
+    """Inside, the mean that `F.cross_entropy` or `F.nll_loss` returns remembers its targets.
+
+    One from compiled code does not. `as_if_compiled` makes that so for an eager trial of such code.
+    """
     kernels: Any = torch._C._nn
+    cross_entropy = _noting_targets(kernels.cross_entropy_loss, as_if_compiled)
+    nll = _noting_targets(kernels.nll_loss_nd, as_if_compiled)
     with (
-        patched(kernels, "cross_entropy_loss", _noting_targets(kernels.cross_entropy_loss)),
-        patched(kernels, "nll_loss_nd", _noting_targets(kernels.nll_loss_nd)),
+        patched(kernels, "cross_entropy_loss", cross_entropy),
+        patched(kernels, "nll_loss_nd", nll),
     ):
         yield
 
