@@ -3,11 +3,13 @@
 Those two follow the batch in any loop. What still differs between two cuts is due to the loss.
 """
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -66,6 +68,27 @@ class ConstantDraws(dispatch.TorchDispatchMode):
             drawn.copy_(args[0] + self._value * (args[1] if len(args) > 1 else 1))
         else:
             drawn.fill_(self._value if drawn.is_floating_point() else 0)
+
+
+@contextmanager
+def constant_numpy_noise() -> Iterator[None]:
+    """Have each array of noise from NumPy's global RNG hold one value, whatever its size."""
+    calls = itertools.count()
+
+    def constant(name: str, draw: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        drawn = draw(*arguments, **options)
+        if not numpy.ndim(drawn) or any(
+            hasattr(e, "ndim") for e in (*arguments, *options.values())
+        ):
+            return drawn  # one number, or each from a distribution of its own
+        again = getattr(numpy.random.RandomState(next(calls)), name)(*arguments, **options)
+        return numpy.full_like(drawn, again.flat[0] if again.size else 0)
+
+    with ExitStack() as stack:
+        for name in ("rand", "randn", "random", "normal", "standard_normal", "uniform"):
+            draw = functools.partial(constant, name, getattr(numpy.random, name))
+            stack.enter_context(patched(numpy.random, name, draw))
+        yield
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from regkit.engine.data.fetching import Fetcher
 from regkit.engine.data.trial_samples import varied_samples
-from regkit.engine.independence import ConstantDraws, without_batch_statistics
+from regkit.engine.independence import ConstantDraws, constant_numpy_noise, without_batch_statistics
 from regkit.engine.means import weighed
 from regkit.engine.snapshot import RestoreError, Snapshot, UntestableError, unobserved
 from regkit.engine.strategies.base import Strategy
@@ -266,6 +266,7 @@ class SplitCheck:
                 parameters = stack.enter_context(self._trained_parameters())
                 stack.enter_context(without_batch_statistics(self._snapshot.modules.values()))
                 stack.enter_context(noting_targets(as_if_compiled=True))
+                stack.enter_context(constant_numpy_noise())
                 stack.enter_context(draws)
                 batches = [self._collate(copy.deepcopy(each)) for each in micro_batches]
                 step = TrialStep(self._strategy, parameters, batches, len(micro_batches[0]))

@@ -191,6 +191,10 @@ AWKWARD = """
     def behind_zeros(model, batch):
         return plain(model, batch) + model(batch[0]).square().sum()
 
+    def noisy_sum(model, batch):
+        noise = torch.tensor(numpy.random.normal(0, 3, batch[0].shape), dtype=torch.float32)
+        return summed(model, (batch[0] + noise, batch[1]))
+
     compiled = torch.compile(tokens, backend="eager")
 
     def calls_compiled(model, batch):
@@ -221,6 +225,7 @@ def test_an_awkward_but_correct_loss_is_tested_and_passes(name, micro):
         ("summed_inside", ["trainer.micro_batch_size=1"]),
         ("deviation", ["trainer.micro_batch_size=2"]),
         ("behind_zeros", [CUT, "model.zero_head=true"]),
+        ("noisy_sum", [CUT]),
         ("calls_compiled", [CUT]),
     ],
 )
