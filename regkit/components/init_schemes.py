@@ -1,5 +1,6 @@
 """Init schemes that fill tensors in place, so that tied weights stay tied."""
 
+import itertools
 import logging
 import math
 import re
@@ -16,6 +17,8 @@ from regkit.weights import assign, is_sharded, is_superseded, shape_of, whole
 
 Nonlinearity = Literal["relu", "leaky_relu", "linear", "tanh", "sigmoid", "selu"]
 _NORM = re.compile(r".*Norm(ali[sz]ation)?(\d[dD])?")
+_LAST_PART = re.compile(r"\.?(parametrizations\.\w+\.)?[^.]+$")
+_WEIGHT_NORM = ("weight_v", "weight_g"), (".original1", ".original0")
 _TORCH_LAYERS = {f"torch.nn.modules.{name}" for name in ("linear", "conv", "sparse", "rnn")}
 
 
@@ -34,6 +37,15 @@ def _is_norm(module: nn.Module) -> bool:
 def _is_all_ones(parameter: Tensor) -> bool:
     has_values = not (is_superseded() or parameter.is_meta)
     return has_values and bool(whole(parameter).eq(1).all())
+
+
+def _match_magnitudes(parameters: Mapping[str, Tensor], filled: Collection[str]) -> None:
+    """Make each weight under `weight_norm` equal its direction, which has just been filled."""
+    for name, (direction, magnitude) in itertools.product(filled, _WEIGHT_NORM):
+        other = parameters.get(name.removesuffix(direction) + magnitude)
+        if name.endswith(direction) and other is not None:
+            squares = whole(parameters[name]).square()
+            assign(other, squares.sum_to_size(shape_of(other)).sqrt())
 
 
 def _has_matrix(parameters: Mapping[str, Tensor]) -> bool:
@@ -93,7 +105,7 @@ class Fill:
         self, parameters: Mapping[str, Tensor], fills_vectors: bool, padding: Mapping[int, Any]
     ) -> list[str]:
         """Return the names of the parameters that were set."""
-        owners = {name.rpartition(".")[0] for name, p in parameters.items() if len(shape_of(p)) > 1}
+        owners = {_LAST_PART.sub("", n) for n, p in parameters.items() if len(shape_of(p)) > 1}
         done: dict[int, str] = {}
         for name, parameter in parameters.items():
             owner, _, leaf = name.rpartition(".")
@@ -117,6 +129,7 @@ class Fill:
             if values is not parameter:
                 assign(parameter, values)
             done[id(parameter)] = name
+        _match_magnitudes(parameters, done.values())
         return list(done.values())
 
 

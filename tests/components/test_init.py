@@ -195,3 +195,13 @@ def test_a_norm_stays_where_the_only_matrix_is_frozen():
     before = model[0].weight.clone()
     load("normal").apply(model)
     assert model[0].weight.equal(before) and model[1].weight.eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_a_weight_under_weight_norm_gets_the_fill(wrap, dim):
+    model = nn.Sequential(wrap(nn.Linear(200, 300), dim=dim))
+    load("normal", std=0.5).apply(model)
+    assert not model(torch.zeros(200)).any()
+    assert model(torch.eye(200)).std().item() == pytest.approx(0.5, rel=0.02)
