@@ -139,6 +139,8 @@ def _names_read_by(factory: Any) -> frozenset[str]:
         seen.add(id(each))
         if isinstance(each, property | staticmethod | classmethod):
             waiting.append(each.fget if isinstance(each, property) else each.__func__)
+        elif isinstance(each, functools.cached_property | functools.partialmethod):
+            waiting.append(each.func)
         elif inspect.isclass(each) and not _is_library(each):
             waiting += [*each.__bases__, *vars(each).values()]
         elif inspect.isfunction(each) and (each is factory or not _is_library(each)):

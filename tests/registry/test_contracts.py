@@ -113,6 +113,8 @@ def test_a_slip_is_refused_in_a_subclass_and_in_what_a_function_returns(project,
 def test_names_that_the_code_itself_uses_are_let_through(project):
     add_parts(
         """
+        import functools
+
         @regkit.Dataset.register
         class Padded(Rows):
             def __init__(self):
@@ -123,7 +125,10 @@ def test_names_that_the_code_itself_uses_are_let_through(project):
         @regkit.Hook.register
         class Scaled:
             def __init__(self, data): self.state_dir = data.train.target_scale
-            def before_update(self, step): self.on_update(self.state_dir)
+            def before_update(self, step): self.on_update(self.scale)
+            @functools.cached_property
+            def scale(self): return self.on_first_use()
+            def on_first_use(self): return self.state_dir
             def on_update(self, scale): regkit.log("scale", scale)
         """
     )
