@@ -113,7 +113,8 @@ def _describe(
     if share := _shared_part(trained, ours):
         fix = fix if run else "Give both the same split, as with split: train and split: val."
         return f"{key} holds {whose}: {share:.1%} of it is the same rows of the same data. {fix}"
-    if not (match := _match(trained, ours)).is_overlap:
+    match = _match(trained, ours)
+    if not (match.is_overlap or _begin_with_same_draws(trained, ours)):
         return None
     if not run:
         fix = "Give it other samples."
@@ -124,8 +125,22 @@ def _describe(
             f"share with data.train, add: {key}._seed_={held_out.index(name) + 1}\n"
             "Otherwise give it another seed of its own, or split one dataset in two."
         )
-    read = len(ours.fingerprints)
-    return f"{key} holds {whose}: {match.equal:,} of the {read:,} that were compared. {fix}"
+    found = f"{match.equal:,} of the {len(ours.fingerprints):,} that were compared"
+    found = found if match.is_overlap else "both begin with the same inputs"
+    return f"{key} holds {whose}: {found}. {fix}"
+
+
+def _begin_with_same_draws(trained: SampleSet, ours: SampleSet) -> bool:
+    """Find inputs that were drawn twice from one seed, even if the noise drawn next differs."""
+    both = sorted(trained.opening.keys() & ours.opening.keys())
+    theirs, own = ([each.opening[index] for index in both] for each in (trained, ours))
+    # At one size, a seed repeats whole samples. Other matches are the same users or places.
+    if theirs != own or trained.draws or ours.draws or trained.size == ours.size:
+        return False
+    # Draws are distinct fractions that go up and down, unlike ids, a grid or a clock.
+    numbers = [number for number, _ in own if number % 1]
+    turns = numpy.count_nonzero(numpy.diff(numpy.diff(numbers) > 0))
+    return len(set(numbers)) >= max(8, len(own)) and bool(turns >= 3)
 
 
 def _same_source(trained: SampleSet) -> dict[int, list[Stretches]]:

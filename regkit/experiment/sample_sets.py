@@ -19,7 +19,7 @@ from regkit.components.datasets.origins import origins_of
 from regkit.components.permutation import Indices
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.fetching import Fetcher, declares, is_stream
-from regkit.engine.data.forks import ask_fork, unshare_files
+from regkit.engine.data.forks import ask_fork, holds_queue, unshare_files
 from regkit.engine.holdings import walk
 from regkit.experiment.inputs import stamp_of_file
 from regkit.registry.errors import UserError
@@ -29,6 +29,7 @@ from regkit.runs.folder import RunFolder
 FILE_NAME = "trained-on.npz"
 _MOST_TRACED, _MOST_READ, _USUALLY_READ, _LEAST_READ, _AT_EACH_END = 2**18, 2**16, 2048, 8, 256
 _USUAL_SECONDS, _MOST_SECONDS, _SECONDS_TO_ANSWER = 0.25, 1.5, 0.4
+_OPENING = 16
 _MAY_BE_WRITTEN = (".lock", os.devnull)
 
 
@@ -56,6 +57,8 @@ class SampleSet:
     fingerprints: list[int] = field(default_factory=list)
     draws: bool = False
     """Whether a sample depends on the seed that it is loaded with."""
+    opening: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """The first samples' first fields, as a leading number and a fingerprint. It is not stored."""
 
 
 def _number(value: Any) -> int:
@@ -106,7 +109,7 @@ def with_fingerprints(
 
     def read() -> dict[str, SampleSet]:
         _stop_writing()
-        found = {name: replace(each, fingerprints=[]) for name, each in sets.items()}
+        found = {name: replace(each, fingerprints=[], opening={}) for name, each in sets.items()}
         readers = [_read(fetcher, found, name) for name, fetcher in fetchers.items()]
         deadline, usual_end = time.monotonic() + _MOST_SECONDS, time.process_time() + _USUAL_SECONDS
         next_look = max(_LEAST_READ, affordable // max(1, len(readers)))
@@ -150,9 +153,15 @@ def _read(fetcher: Fetcher, found: dict[str, SampleSet], name: str) -> Iterator[
     def load(index: int) -> int:
         _Spy.first_input = None
         sample = fetcher.seeded_batch([index], 0)
+        if index < _OPENING:
+            with suppress(Exception):
+                given = _fields(sample)[0]
+                found[name].opening[index] = float(numpy.ravel(given)[0]), _number(given)
         return _Spy.first_input or _number(_content(sample))
 
     with suppress(Exception):
+        if holds_queue(fetcher):
+            return
         unshare_files(fetcher)
         if is_stream(dataset):
             fetcher.seed(0, 0)

@@ -26,6 +26,18 @@ def blobs(size: int, width: int = 4):
     return TensorDataset(torch.randn(size, width), torch.randint(2, (size,)))
 
 @regkit.Dataset.register
+def noisy(size: int, form: str = "pair", grid: bool = False):
+    x = torch.linspace(0, 1, size) if grid else torch.rand(size, 1 if form == "pair" else 4)
+    y = 2 * x + torch.randn_like(x)
+    if form == "dict":
+        return [{"x": a, "y": b} for a, b in zip(x, y)]
+    return TensorDataset(x, y, *[torch.ones(size)] * (form == "weighted"))
+
+@regkit.Dataset.register
+def histories(size: int):
+    return TensorDataset(torch.randn(50, 100)[:size, : 100 - size], torch.ones(size))
+
+@regkit.Dataset.register
 def bits(size: int, width: int):
     return TensorDataset(torch.randint(2, (size, width)).float(), torch.randint(2, (size,)))
 
@@ -158,6 +170,7 @@ OVERLAPPING = {
     "folds of windows": [fold(text("a.txt", "train"), split) for split in ("train", "val")],
     "tokens": (mixed(tokens("all", 16)), tokens("val", 8)),
     "images": (mixed(photos("all")), photos("val")),
+    **{f"other noise, {n}": sized("noisy", f"form:{n}") for n in ("pair", "dict", "weighted")},
 }
 APART = {
     **{f"{n} bits": sized("bits", f"width:{n}") for n in (1, 3)},
@@ -169,6 +182,8 @@ APART = {
         for n in (7, 9, 12)
     },
     "a random split": [part("resplit", "size:50000", f"side:{n}") for n in (0, 1)],
+    "other noise on a grid": [part("noisy", f"size:{n}", "grid:true") for n in (401, 101)],
+    "later days of some series": [part("histories", f"size:{n}") for n in (50, 40)],
     "drawn at each read": sized("fresh"),
     "drawn from its own RNG": sized("fresh", "own:true"),
     "drawn around centres": sized("fresh", "centres:100"),
@@ -279,6 +294,32 @@ def test_the_check_leaves_no_trace(monkeypatch):
     monkeypatch.setattr(overlap, "refuse_overlap", lambda *arguments: None)
     assert_same_run(checked, train(*keys, "data.train.fetched=plain"))
     assert Path("checked").read_text() == Path("plain").read_text()
+
+
+@pytest.mark.parametrize("micro_batch_size", [4, 2])
+def test_the_checks_take_nothing_from_another_process(micro_batch_size):
+    queue, seen = torch.multiprocessing.SimpleQueue(), []
+    for number in range(40):
+        queue.put(float(number))
+
+    class Fed(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.queue = queue
+
+        def __iter__(self):
+            while not self.queue.empty():
+                yield torch.tensor([self.queue.get()])
+
+    def task(model, batch):
+        seen.extend(batch.flatten().tolist())
+        return model(batch).mean()
+
+    parts = {"model": torch.nn.Linear(1, 1), "data": {"train": Fed()}, "task": task}
+    regkit.run(
+        parts | {"trainer": {"steps": 2, "batch_size": 4}},
+        [f"trainer.micro_batch_size={micro_batch_size}"],
+    )
+    assert seen == list(range(8))
 
 
 def test_huge_and_stuck_datasets_take_bounded_time(monkeypatch):

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.managers import BaseProxy
 from typing import Any, TypeVar
 
 import torch
@@ -59,6 +60,12 @@ def unshare_files(fetcher: Fetcher) -> None:
                 os.close(own)
 
 
+def holds_queue(fetcher: Fetcher) -> bool:
+    """Return whether another process feeds the dataset, so that what a fork reads is lost."""
+    held = itertools.islice(walk({"": fetcher.dataset}), _MOST_OBJECTS)
+    return any(isinstance(each, Connection | BaseProxy) for _, each in held)
+
+
 def is_empty(fetcher: Fetcher) -> bool:
     """Return whether a stream is known to end before its first sample."""
     return peek(fetcher, 1, _PEEK_SECONDS) == []
@@ -72,7 +79,7 @@ def peek(fetcher: Fetcher, count: int, seconds: float) -> list[Any] | None:
         fetcher.seed(0)
         return list(itertools.islice(fetcher.dataset, count))
 
-    return ask_fork(read, seconds) if sys.platform == "linux" else None
+    return ask_fork(read, seconds) if sys.platform == "linux" and not holds_queue(fetcher) else None
 
 
 def ask_fork(question: Callable[[], Answer], seconds: float) -> Answer | None:
