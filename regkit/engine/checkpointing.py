@@ -7,7 +7,7 @@ import math
 import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -74,12 +74,14 @@ class Checkpointer:
         self._every_seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
         self._saved_at = time.monotonic()
         self._state: TrainingState | None = None
+        self._stack = ExitStack()
         self._seconds_waited, self._has_warned = 0.0, not self._is_main
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: type | None, *_: object) -> None:
+        self._stack.close()
         if kind is not KeyboardInterrupt:
             self.wait()
 
@@ -113,6 +115,7 @@ class Checkpointer:
         engine |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
         can_rewind = self._settings.trainer.test_on == "best"
         edits = self._data_edits()
+        self._stack.enter_context(edits.watching_reads())
         table = StateTable(
             job_state, strategy.modules, holders, stateful, engine, edits, can_rewind
         )

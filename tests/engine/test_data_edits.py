@@ -9,6 +9,7 @@ from support import add_parts, assert_same_run, assert_same_weights, column, res
 
 import regkit
 from regkit.engine.data.fetching import Fetcher
+from regkit.engine.data.watching import Watch
 
 pytestmark = pytest.mark.usefixtures("project")
 SHORT = "trainer={steps:12,eval_every:3,log_every:1}", "model.classes=3"
@@ -108,6 +109,44 @@ def test_a_cache_that_loading_fills_is_not_saved():
     add_edit()
     run = train(*KEYS)
     assert (run.checkpoints_dir / "step-00000012/state.safetensors").stat().st_size < 50_000
+
+
+@pytest.mark.parametrize(("reads", "workers"), [(2, 0), (40, 1)])
+def test_what_a_hooks_reads_cache_is_no_edit(reads, workers):
+    add_edit(
+        f"[data[(step.number + i) % 50] for i in range({reads})]",
+        "if step.number == 3: data.transform = Gain(3)",
+    )
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Caching(Editable):
+            def __init__(self):
+                super().__init__()
+                self.frames, self.decoded, self.transform = {}, [None] * 50, None
+                self.number, self.shard = -1, None
+
+            def __getitem__(self, index):
+                self.transform = self.transform or Gain()
+                if index not in self.frames:
+                    self.frames[index] = pandas.DataFrame([index])
+                    self.decoded[index] = torch.ones(10_000)
+                if self.number != index // 3:
+                    self.number, self.shard = index // 3, pandas.DataFrame([index // 3])
+                row, label = super().__getitem__(index)
+                return row + int(self.shard.iloc[0, 0]), label
+        """
+    )
+    run = assert_resumes(*KEYS, "data.train=caching", f"trainer.workers={workers}")
+    assert (run.checkpoints_dir / "step-00000012/state.safetensors").stat().st_size < 50_000
+
+
+def test_a_cache_that_has_grown_long_is_not_compared_item_by_item():
+    watch = Watch("cache", cache := {})
+    cache |= dict.fromkeys(range(5000))
+    watch.refresh()
+    cache |= {-1: None, -2: None}
+    assert watch.changes() == ["cache"]
 
 
 def test_an_edit_that_cannot_be_kept_has_to_be_made_in_every_step():
@@ -210,6 +249,13 @@ def test_other_state_that_changes_the_samples_is_refused(built, used, words):
         train(*keys)
     add_parts("Counting.unrepeatable = True")
     assert train(*keys).status == "finished"
+
+
+@pytest.mark.parametrize("empty", ["dict.fromkeys(range(50))", "[None] * 50"])
+def test_a_cache_may_hold_draws_that_have_their_own_seed(empty):
+    draw = "random.seed(index); self.cache[index] = random.random()"
+    used = f"if self.cache[index] is None: {draw}\n{' ' * 16}row += self.cache[index]"
+    assert_resumes(*add_counting(f"self.cache = {empty}", used))
 
 
 def test_a_cache_of_one_shard_is_no_counter():

@@ -129,7 +129,7 @@ def names_in(kind: type, method: str) -> set[str]:
 
 
 def attributes_set_by(function: Any) -> set[str]:
-    code = getattr(function, "__code__", None)
+    code = getattr(inspect.unwrap(function) if callable(function) else None, "__code__", None)
     return _stored_by(code) if isinstance(code, CodeType) else set()
 
 

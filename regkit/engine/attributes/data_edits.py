@@ -1,10 +1,16 @@
 """Saves what hooks, the task and the job have changed in the datasets, and restores it.
 
 What loading changes is a cache, and is left out, apart from the counters that `Fetcher` has found.
+That holds for a hook's own reads too.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import functools
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -22,11 +28,17 @@ from regkit.engine.attributes.encoding import (
 from regkit.engine.data.fetching import Fetcher, is_stream
 from regkit.engine.data.watching import ABSENT, MOST_CHILDREN, WHOLE, Watch, get_member, put_member
 from regkit.registry.errors import UserError
+from regkit.runtime.patching import patched
 
 Place = tuple[str, Any]
 """An object's path, and the name of its attribute or item, or `WHOLE` for its content."""
 _TRAIN, _SAMPLER = "data.train", "data.sampler"
 _LARGEST_ARRAY, _LONGEST_TABLE = 2**26, 2**21
+_READS_TO_FIND_CACHE = 32
+"""If so many of a hook's reads and all loading have changed nothing, no more are compared."""
+_NOT_WATCHED = nullcontext()
+_watching: dict[tuple[int, int], "DataEdits"] = {}
+"""By process and thread, the run that waits for a hook's reads."""
 
 
 class DataEdits:
@@ -56,6 +68,8 @@ class DataEdits:
         self._before_last_step: dict[Place, Any] = {}
         self._to_be_redone: set[Place] = set()
         self._loaded: set[str] = set()
+        self._reads_by_parts = Counter[str]()
+        self._has_cache = False
         self._is_watching, self.has_new_training_data = is_watching, False
         for fetcher in fetchers if is_watching else ():
             fetcher.edits = self
@@ -87,6 +101,27 @@ class DataEdits:
                     self._first_values.setdefault((path, WHOLE), ABSENT)
 
     @contextmanager
+    def watching_reads(self) -> Iterator[None]:
+        """Inside, a part's own `dataset[index]` counts as loading too."""
+        watched = self.objects.values() if self._is_watching else ()
+        kinds = {type(each) for each in watched}
+        kinds = {*filter(holdings.is_users_code, kinds), *kinds & set(map(type, self.datasets))}
+        with ExitStack() as stack:
+            for kind in kinds:
+                if isinstance(getitem := getattr(kind, "__getitem__", None), FunctionType):
+                    stack.enter_context(patched(kind, "__getitem__", _reporting(getitem)))
+            _watching[_this_thread()] = self
+            stack.callback(_watching.pop, _this_thread(), None)
+            yield
+
+    def read_by_part(self, dataset: Any) -> AbstractContextManager[None]:
+        if path := self._paths.get(id(dataset)):
+            self._reads_by_parts[path] += 1
+            if self._has_cache or self._reads_by_parts[path] <= _READS_TO_FIND_CACHE:
+                return self.loading(f"read of {path}")
+        return _NOT_WATCHED
+
+    @contextmanager
     def loading(self, label: str) -> Iterator[None]:
         """Wrap a read of this dataset."""
         self._note_edits()
@@ -98,8 +133,13 @@ class DataEdits:
                     raise UserError(_cannot_keep(f"{_shown(place)} was changed to an object"))
         if label == _TRAIN:
             self._before_last_step, self._recent = self._recent, {}
-        yield
+        waiting = {key: _watching.pop(key) for key in [_this_thread()] if key in _watching}
+        try:
+            yield
+        finally:
+            _watching.update(waiting)
         for path, name in self._changes():
+            self._has_cache |= not contents.is_rng(self.objects[path])
             if name == WHOLE:
                 self._fingerprints.pop(path, None)
         if is_first:
@@ -209,6 +249,24 @@ class DataEdits:
                 self._recent[path, name] = decoder.decode(edit["in_last_step"])
         self._to_be_redone = {(p, decoder.decode(n)) for p, n in entry["lost"] if applies(p)}
         self._changes()
+
+
+def _this_thread() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
+
+
+def _reporting(getitem: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(getitem)
+    def __getitem__(dataset: Any, *index: Any, **options: Any) -> Any:
+        with _reading(dataset):
+            return getitem(dataset, *index, **options)
+
+    return __getitem__
+
+
+def _reading(dataset: Any) -> AbstractContextManager[None]:
+    edits = _watching.get(_this_thread())
+    return edits.read_by_part(dataset) if edits else _NOT_WATCHED
 
 
 def _is_long(value: Any) -> bool:

@@ -266,7 +266,11 @@ class Fetcher:
         # The very first read may draw to set something up.
         is_set_up = self._may_draw and self._reads > 1
         is_set_up &= not declares(self.dataset, "unrepeatable")
-        if changed and is_set_up and repeats and drawn != global_states(_CPU):
+        has_kept_draws = changed and is_set_up and repeats and drawn != global_states(_CPU)
+        if has_kept_draws and before and before.undo():
+            # The draws may have a seed of their own, or only choose what a cache drops.
+            has_kept_draws = mark != fingerprint_of(self._read(load, (*key, -1)).batch)
+        if has_kept_draws:
             raise UserError(
                 f"Loading keeps random draws in {changed[0]}, so a resume would draw others. "
                 "Cache what comes before the random part, or draw in the constructor. To go on "

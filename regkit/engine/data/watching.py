@@ -65,14 +65,14 @@ class Attributes:
     def __init__(self, owners: Mapping[str, Any]) -> None:
         self.owners: dict[str, Any] = {}
         self._views: dict[str, Any] = {}
-        self._tables: dict[str, dict[Any, Any]] = {}
+        self.tables: dict[str, dict[Any, Any]] = {}
         self.remember(owners)
 
     def remember(self, owners: Mapping[str, Any]) -> None:
         """Add these owners, or note anew what they hold. None holds nothing."""
         for path, owner in owners.items():
             table = _table_of(owner)
-            self.owners[path], self._tables[path] = owner, dict(table)
+            self.owners[path], self.tables[path] = owner, dict(table)
             if isinstance(owner, list):
                 self._views[path] = owner
             else:
@@ -86,7 +86,7 @@ class Attributes:
         if len(values) == len(self._values) and all(map(operator.is_, values, self._values)):
             return {}
         found = {}
-        for path, old in self._tables.items():
+        for path, old in self.tables.items():
             new = _table_of(self.owners[path])
             if len(new) != len(old) or not all(map(operator.is_, new.values(), old.values())):
                 pairs = {
@@ -178,7 +178,11 @@ class Watch:
     def refresh(self) -> None:
         """Remember the same objects anew, which is cheaper than finding them again."""
         for each in (self._attributes, self._classes):
-            each.remember({path: each.owners[path] for path in each.changes()})
+            changed = {path: each.owners[path] for path in each.changes()}
+            # A cache that has grown long is no longer compared item by item.
+            long = {p: probe for p, owner in changed.items() if (probe := _probe(owner, 0))}
+            self._probes |= long
+            each.remember(changed | dict.fromkeys(long))
         self._results = {path: probe() for path, probe in self._probes.items()}
 
     def _changed_in_place(self) -> list[str]:
@@ -213,6 +217,18 @@ class Watch:
                 else:
                     found += [(owner, n, old) for n, old in replaced.items() if str(n)[:2] != "__"]
         return found
+
+    def undo(self) -> bool:
+        """Put back the attributes and items that were replaced. Return whether that was all."""
+        if self._changed_in_place():
+            return False
+        for path, replaced in self._attributes.changes().items():
+            if isinstance(owner := self._attributes.owners[path], list):
+                owner[:] = self._attributes.tables[path].values()
+            else:
+                for name, old in replaced.items():
+                    put_member(owner, name, old)
+        return not self.changes()
 
     def class_changes(self) -> list[str]:
         """Return the changes to a class, which pickle sends by its name alone."""
