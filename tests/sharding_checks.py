@@ -115,3 +115,27 @@ def check_accelerates_state(*keys, precision, stage):
     said = Path("said").read_text()
     assert json.loads(said[said.rindex("[[") :]) == [[0, 1], 2, "cpu", precision, stage]
     assert said.count("[[") == 1
+
+
+def check_failed_trial(*strategy):
+    """The trial of the loss comes before the hook, without which a block raises."""
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Arming:
+            is_armed = False
+
+            def around_run(self, run):
+                forward = Block.forward
+                Block.forward = lambda *given: forward(*given) if self.is_armed else 1 / 0
+                yield
+                Block.forward = forward
+
+            def around_step(self, step):
+                self.is_armed = True
+                yield
+        """,
+        "sharded.py",
+    )
+    _, two = check_against_one_process(*strategy, others=["hooks.arming=true"])
+    assert "a trial raised ZeroDivisionError" in two.log_file(0).read_text()

@@ -40,8 +40,8 @@ def write(path, text):
     return path
 
 
-def add_parts(text):
-    with open("parts.py", "a") as file:
+def add_parts(text, plugin="parts.py"):
+    with open(plugin, "a") as file:
         file.write("\n\n" + textwrap.dedent(text))
 
 

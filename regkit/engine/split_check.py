@@ -166,8 +166,8 @@ class SplitCheck:
     def __init__(self, strategy: Strategy) -> None:
         self._strategy, self._settings = strategy, strategy.settings
         self._micro = self._settings.layout.micro_batch_size
-        # Some code fails on a single sample, and a sharded model does not recover from an error.
-        self._is_cautious = strategy.is_sharded and self._micro >= _SINGLES
+        self._is_cautious = False
+        """The second attempt, for code that fails on single samples or with frozen layers."""
         self._has_communicated = self._has_loss_in_pass = False
         self.refusal: str | None = None
         self.untested: str | None = None
@@ -307,7 +307,7 @@ class SplitCheck:
     def run(self, take_steps: Callable[[], None]) -> bool:
         """Call a function that goes through `steps`. Refuse, or return whether the loss passed."""
         self._attempt(take_steps)
-        if any(collectives.gather(bool(self.untested and not self.refusal))) and self._may_retry:
+        if any(collectives.gather(bool(self.untested and not self.refusal))):
             self._is_cautious = True
             self._attempt(take_steps)
         for refusal in filter(None, collectives.gather(self.refusal)):
@@ -319,10 +319,6 @@ class SplitCheck:
             )
         return not self.untested
 
-    @property
-    def _may_retry(self) -> bool:
-        return not (self._is_cautious or self._strategy.is_sharded)
-
     def _attempt(self, take_steps: Callable[[], None]) -> None:
         self.untested = "the job takes no step"
         try:
@@ -331,8 +327,9 @@ class SplitCheck:
         except UntestableError as error:
             self.untested = str(error)
         except Exception as error:
-            if self._strategy.is_sharded or isinstance(error, RestoreError):
+            if isinstance(error, RestoreError):
                 raise
+            self._strategy.recover_from_failed_pass()
             self.untested = f"a trial raised {type(error).__name__}"
             _log.info("A trial of the loss raised:", exc_info=True, extra={"file_only": True})
 

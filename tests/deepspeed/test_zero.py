@@ -155,3 +155,7 @@ def test_a_second_backward_pass_is_refused():
     """)
     output = cli("run", "exp.yaml", DEEPSPEED, "job=parts.py:penalised", "~scheduler", expect=1)
     assert "Add the losses" in output
+
+
+def test_a_trial_that_fails_in_the_forward_pass_does_no_harm():
+    checks.check_failed_trial(DEEPSPEED, "trainer.deepspeed.stage=3")

@@ -385,7 +385,7 @@ def test_a_hook_keeps_its_hold_on_the_optimizers_group():
 
 def test_each_rank_gets_its_own_state_back():
     add_task("self.seen = []", "self.seen.append(batch[0].mean())", "1 + sum(self.seen)")
-    keys = "task=own", "launcher.processes=2"
+    keys = "task=own", "launcher.processes=2", "trainer.loss_per_micro_batch=true"
     stopped = train_by_cli(*keys, STOP, expect=143)
     cli("resume", stopped.dir)
     assert_same_run(stopped, train_by_cli(*keys))

@@ -172,3 +172,7 @@ def test_a_sharded_hf_export_has_the_same_configs():
     plain, sharded = regkit.run(experiment), regkit.run(experiment, [FSDP])
     for name in ("hf/config.json", "hf/generation_config.json"):
         assert (sharded.dir / name).read_text() == (plain.dir / name).read_text()
+
+
+def test_a_trial_that_fails_in_the_forward_pass_does_no_harm():
+    checks.check_failed_trial(FSDP)

@@ -21,6 +21,7 @@ from regkit.weights.packing import Packed
 
 pytestmark = pytest.mark.usefixtures("project")
 EXACT = "trainer.exact=true", "trainer.micro_batch_size=2", "trainer.batch_size=16"
+PER_MICRO_BATCH = "trainer.loss_per_micro_batch=true"  # for code that branches on a batch
 
 PARTS = """
     import torchmetrics
@@ -149,7 +150,7 @@ def test_weights_statistics_and_metrics_are_those_of_a_hand_written_loop():
     settings = (
         *(*EXACT, "model={_name_:branching,dropout:0}", "task=uneven", "data.sampler=in-order"),
         *("data.train={_name_:rows,size:80,augment:false}", "optimizer={_name_:sgd,lr:0.01}"),
-        *("scheduler=constant", "trainer.log_every=5"),
+        *("scheduler=constant", "trainer.log_every=5", PER_MICRO_BATCH),
     )
     start = weights(train(*settings, "trainer.steps=0"))
     run = train_by_cli(*settings, "trainer.steps=5", "launcher.processes=3")
@@ -195,6 +196,7 @@ def test_a_job_with_two_passes_for_one_update_and_its_own_clipping():
         """
     )
     settings = *EXACT[1:], "job=own", "~scheduler", "trainer.steps=6", "optimizer={_name_:sgd,lr:1}"
+    settings += (PER_MICRO_BATCH,)
     one, usual = train(EXACT[0], *settings), train(*settings)
     assert_same_files(one, train_by_cli(EXACT[0], *settings, "launcher.processes=5"))
     torch.testing.assert_close(weights(one), weights(usual))

@@ -79,6 +79,7 @@ def test_an_idle_hook_or_a_profiler_leaves_the_weights_of_two_processes_as_they_
         """
     )
     settings = "launcher.processes=2", "task=uneven", "trainer={batch_size:12,micro_batch_size:3}"
+    settings += ("trainer.loss_per_micro_batch=true",)
     alone = train_by_cli(*settings)
     for looker in ("hooks.idle=true", "profiler=throughput"):
         assert_same_weights(alone, train_by_cli(*settings, looker))

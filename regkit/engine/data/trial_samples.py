@@ -56,11 +56,19 @@ def _unnoticed(fetcher: Fetcher, sampler: Any, indices: Callable[[], Sequence[in
 def _most_varied_first(samples: list[Any]) -> list[Any]:
     """Order the samples so that each has the rarest traits that those before it lack."""
     traits = [set(enumerate(map(_trait_of, tree_leaves(sample)))) for sample in samples]
-    rarity = {each: 1 / count for each, count in Counter(t for own in traits for t in own).items()}
-    left, ordered = list(range(len(samples))), []
+    counts = Counter(each for own in traits for each in own)
+    # A field that differs in every sample, as the inputs do, says little about any of them.
+    kinds = Counter(field for field, _ in counts)
+    left, ordered, seen = list(range(len(samples))), [], set[tuple[int, Hashable]]()
+
+    def novelty(number: int) -> tuple[int, float]:
+        new, shown = traits[number] - seen, Counter(field for field, _ in seen)
+        varies = sum(shown[field] == 1 for field, _ in new)  # it has been constant so far
+        return varies, math.fsum(1 / counts[each] / kinds[each[0]] for each in new)
+
     while left:
-        left.remove(best := max(left, key=lambda n: math.fsum(rarity[t] for t in traits[n])))
-        rarity |= dict.fromkeys(traits[best], 0)
+        left.remove(best := max(left, key=novelty))
+        seen |= traits[best]
         ordered.append(samples[best])
     return ordered
 

@@ -306,6 +306,9 @@ class Strategy:
         for gradient in self.gradients(optimizers):
             gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
 
+    def recover_from_failed_pass(self) -> None:
+        """Forget a trial pass that has raised on all ranks."""
+
     def check_param_groups(self) -> None:
         """Refuse a change to which parameters are optimized, as no checkpoint could follow it."""
         if _group_sizes(self.optimizers) != self._group_sizes:

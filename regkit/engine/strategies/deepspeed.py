@@ -157,6 +157,9 @@ class DeepSpeed(Sharded):
         self._engine.step()
         self._has_reduced = False
 
+    def recover_from_failed_pass(self) -> None:
+        self._engine.empty_partition_cache()
+
     def skip(self) -> None:
         raise UserError("DeepSpeed cannot skip an update. Use nan-guard's action: stop, or fsdp.")
 

@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +68,7 @@ class FSDP(Sharded):
         self.mesh = init_device_mesh(
             settings.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes)
         )
+        self._roots: list[Any] = []
         self._replicas_group = None
         if self.replicas > 1 and settings.layout.count > here.size:
             # torch would all-reduce after each micro-batch or, if told not to, lose the gradients
@@ -165,6 +167,7 @@ class FSDP(Sharded):
                 fsdp.fully_shard(layer, **options)  # its kernels want weights like its buffers
             if not isinstance(unit, fsdp.FSDPModule):
                 fsdp.fully_shard(unit, mp_policy=policy, **options, **own)
+        self._roots.append(root)
         if inspect.ismethod(getattr(root, "generate", None)):
             _let_generate(root, config.gather_to_generate)
 
@@ -207,6 +210,11 @@ class FSDP(Sharded):
         if self._replicas_group is not None:
             collectives.average_over(self._replicas_group, self.gradients(optimizers))
         return super()._reduce(optimizers)
+
+    def recover_from_failed_pass(self) -> None:
+        for root in self._roots:
+            with suppress(RuntimeError):  # it has not run, or has run inside another
+                root.reset_iter_state()
 
     def _set_up_optimizers(self) -> None:
         if not all(map(is_dtensor, parameters_of(self.optimizers))):
