@@ -228,6 +228,14 @@ class Checkpointer:
         if not progress.is_done(self._settings.total_steps):
             self._warn_if_costly()
 
+    def save_inherited(self, progress: Progress) -> None:
+        """In a run without steps, save the attributes from its source, which no export holds."""
+        assert self._state
+        if not self._newest and record_of(self._run).inherited:
+            paths = [path for path in self._state.attributes.state_dict() if path[0] != "("]
+            if any(collectives.gather(bool(paths))):
+                self.save(progress, None)
+
     def _warn_if_costly(self) -> None:
         share = self._seconds_waited / (self._saved_at - self._settings.started)
         if self._has_warned or self._seconds_waited < LEAST_SECONDS_TO_WARN or share <= 0.02:

@@ -104,6 +104,8 @@ class Loop:
         self._start(state, task, plain)  # restores the newest checkpoint
         progress, first, guard = self._progress, self._progress.step + 1, self._checkpointer.guard
         guard.start(self._hooks)
+        if not self.total_steps:
+            self._checkpointer.save_inherited(progress)
         while not progress.is_done(self.total_steps):
             self._metrics.emit(progress)  # only now, because the last row waits for the test
             step = self._begin_step()

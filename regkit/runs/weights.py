@@ -57,7 +57,8 @@ def saved_with(file: Path) -> Saved:
     if names[0] in ("checkpoints", exports.EARLIER):
         return Saved(file, run, run.checkpoints_dir / names[1])
     record = record_of(run)
-    if step := record.export["step"] if record.export else record.step:
+    step = record.export["step"] if record.export else record.step
+    if step or record.checkpoint == 0:
         return Saved(file, run, checkpoints.folder_for(run.checkpoints_dir, step))
     scored = record.inherited.get("state")
     return Saved(file, run, Path(scored) if scored else None)

@@ -284,6 +284,9 @@ def test_every_reader_gets_the_tasks_parts_and_changed_attributes():
     scored = train(*HEADED, "seed=1", *scoring(source.weights_file))
     for reader in (scored, train(*HEADED, *scoring(scored)), tuned):
         assert (reader.summary["val/loss"], reader.summary["seen"]) == (loss(source), 20)
+    assert tuned.load_model().temperature == pytest.approx(0.9**20)
+    longer = train(*HEADED, "seed=1", *starting_from(source), "trainer.steps=20")
+    torch.testing.assert_close(weights(resume(tuned, "trainer.steps=20")), weights(longer))
 
 
 def test_what_pretrained_has_set_outlives_the_source():
