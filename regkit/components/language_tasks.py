@@ -65,6 +65,8 @@ class CausalLM:
                 logits_of(outputs),
                 functional.pad(labels[:, 1:], (0, 1), value=IGNORED),
             )
+            # Or padding on the left would predict the first token, but only in a longer batch.
+            targets = targets if mask is None else targets.masked_fill(mask == 0, IGNORED)
         else:
             tokens, targets = as_pair(batch, "causal-lm")
             logits = logits_of(outputs := model(tokens))

@@ -148,6 +148,11 @@ class Classification(WithMetricObjects):
         class_weights: list[NonNegativeFloat] | None = None,
     ) -> None:
         super().__init__(metrics)
+        if label_smoothing and 0 in (class_weights or ()):
+            raise UserError(
+                "With task.label_smoothing, samples of a class whose weight is 0 would still add "
+                "to the loss. Give them the label -100 instead."
+            )
         self.label_smoothing = label_smoothing
         self.class_weights = None if class_weights is None else torch.tensor(class_weights).float()
 

@@ -5,7 +5,8 @@ Those two follow the batch in any loop. What still differs between two cuts is d
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import random
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,10 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from regkit.runtime.patching import patched
+from regkit.runtime.patching import replaced
 from regkit.runtime.torch_private import dispatch
 
-_MOST_DRAWS = 200
+_MOST_DRAWS, _MOST_HOST_DRAWS = 200, 2000
+_HOST_RNGS = (
+    (random, random.Random, "random uniform gauss randint randrange choice sample shuffle"),
+    (numpy.random, numpy.random.RandomState, "random uniform normal randint rand randn beta"),
+)
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "mkldnn_rnn_layer"}
 
 
@@ -71,23 +76,24 @@ class ConstantDraws(dispatch.TorchDispatchMode):
 
 
 @contextmanager
-def constant_numpy_noise() -> Iterator[None]:
-    """Have each array of noise from NumPy's global RNG hold one value, whatever its size."""
+def constant_host_draws() -> Iterator[None]:
+    """Have Python's and NumPy's global RNGs give each call, and all of an array, one value."""
     calls = itertools.count()
 
-    def constant(name: str, draw: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        drawn = draw(*arguments, **options)
-        if not numpy.ndim(drawn) or any(
-            hasattr(e, "ndim") for e in (*arguments, *options.values())
-        ):
-            return drawn  # one number, or each from a distribution of its own
-        again = getattr(numpy.random.RandomState(next(calls)), name)(*arguments, **options)
-        return numpy.full_like(drawn, again.flat[0] if again.size else 0)
+    def constant(name: str, draw: Any, make_rng: Any, *arguments: Any, **options: Any) -> Any:
+        # An array as an argument gives each value a distribution of its own.
+        has_array = any(hasattr(each, "ndim") for each in (*arguments, *options.values()))
+        if has_array or next(calls) > _MOST_HOST_DRAWS:
+            return draw(*arguments, **options)
+        drawn = getattr(make_rng(0), name)(*arguments, **options)
+        is_array = isinstance(drawn, numpy.ndarray) and drawn.size
+        return numpy.full_like(drawn, drawn.flat[0]) if is_array else drawn
 
     with ExitStack() as stack:
-        for name in ("rand", "randn", "random", "normal", "standard_normal", "uniform"):
-            draw = functools.partial(constant, name, getattr(numpy.random, name))
-            stack.enter_context(patched(numpy.random, name, draw))
+        for module, make_rng, names in _HOST_RNGS:
+            for name in names.split():
+                draw = functools.partial(constant, name, getattr(module, name), make_rng)
+                stack.enter_context(replaced(module, name, draw))
         yield
 
 
@@ -117,7 +123,7 @@ def without_batch_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
     for layer in layers:
         layer.training = False
     try:
-        with patched(functional, "batch_norm", on_fixed_statistics):
+        with replaced(functional, "batch_norm", on_fixed_statistics):
             yield
     finally:
         for layer in layers:

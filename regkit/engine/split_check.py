@@ -17,7 +17,7 @@ from torch import Tensor
 
 from regkit.engine.data.fetching import Fetcher
 from regkit.engine.data.trial_samples import varied_samples
-from regkit.engine.independence import ConstantDraws, constant_numpy_noise, without_batch_statistics
+from regkit.engine.independence import ConstantDraws, constant_host_draws, without_batch_statistics
 from regkit.engine.means import weighed
 from regkit.engine.snapshot import RestoreError, Snapshot, UntestableError, unobserved
 from regkit.engine.strategies.base import Strategy
@@ -31,7 +31,7 @@ from regkit.weights.shards import local
 
 _MOST_SAMPLES, _SINGLES = 8, 4
 _TOLERANCE = 1e-4
-_NOISE_TRIALS, _NOISE_MARGIN = 6, 5
+_NOISE_TRIALS, _NOISE_MARGIN, _MOST_NOISE = 6, 5, 0.3
 _VALUES_PER_TENSOR = 1024
 _FP16_SCALE = 1024.0
 _log = logging.getLogger(__name__)
@@ -44,8 +44,9 @@ _CAUSES = {
     "If there is no such number, the task needs whole_batch.",
     "joined": "The job makes it of several micro-batches. Call step.backward for each of them, "
     "inside `for batch in step`.",
-    "together": "Its samples affect one another, as in a contrastive, Dice or root loss, or its "
-    "terms are means over different things. Remove trainer.micro_batch_size and, if it is a "
+    "together": "Its samples affect one another, as in a contrastive, Dice or root loss or through "
+    "padding that the model sees, or its terms are means over different things. "
+    "Remove trainer.micro_batch_size and, if it is a "
     "task's, set whole_batch = True on that. On several processes, also gather what the loss "
     "compares, with regkit.dist.gather_tensor.",
 }
@@ -204,13 +205,20 @@ class SplitCheck:
         late = max(range(total, max(total // 2, total - 240), -1), key=lambda n: math.gcd(n, 240))
         half = max(size, min(_MOST_SAMPLES, self._micro, len(samples)) // 2)
         if len(samples) >= 2 * half:
-            yield _Round([samples[-half:], samples[-2 * half : -half]], late, drawn=0.07)
+            first, second = samples[-half:], samples[-2 * half : -half]
+            # One sample is in both, for a term on pairs with the same label.
+            yield _Round([first, second[1:] + first[:1] if half > 1 else second], late, drawn=0.07)
 
     def _test_round(self) -> Generator[TrialStep, None, None]:
         layout, parts = self._settings.layout, self._round.parts
         wholes = yield from self._step([self._round.samples])
         if self._has_communicated and layout.count == layout.processes:
-            return  # the job puts the ranks' samples together by itself
+            others = parts[0] * len(parts) if world.current().rank else self._round.samples
+            again = yield from self._step([others])
+            pairs = zip(wholes, again, strict=False)
+            is_own = all(math.isclose(a.loss, b.loss, rel_tol=1e-6) for a, b in pairs)
+            if not collectives.broadcast(is_own):
+                return  # the job puts the ranks' samples together by itself
         if layout.count > layout.processes and not self._has_loss_in_pass:
             yield from self._compare(wholes, [(yield from self._step(parts))], cause="joined")
             if self.refusal or layout.processes == 1:
@@ -233,9 +241,13 @@ class SplitCheck:
                 terms = [v * each.weight / total for v, each in zip(vectors, parts, strict=True)]
                 scale = max(float(target.norm()), sum(float(each.norm()) for each in terms), 1e-30)
                 gap = self._largest(float((target - sum(terms)).norm()) / scale)
-                if gap == math.inf:  # a gradient may overflow in fp16
-                    self.untested = self.untested if like else "a trial's loss is not finite"
-                    continue
+                if gap == math.inf:
+                    if like:  # a gradient may overflow in fp16
+                        continue
+                    self.untested = "a trial's loss is not finite"
+                    if self._is_cautious and math.isfinite(whole.loss):  # as for a mean of nothing
+                        self.refusal = self._message("is not finite", "unknown")
+                    return
                 allowed = tolerance = max(_TOLERANCE, 4 * whole.rounding)
                 # Rounding, draws from NumPy, or state in a job's variables may explain a gap.
                 for seed in range(1, _NOISE_TRIALS + 1):
@@ -246,8 +258,10 @@ class SplitCheck:
                     allowed = max(allowed, tolerance + _NOISE_MARGIN * self._largest(noise))
                 if gap > allowed:
                     cause = cause or _cause(target, vectors, min(allowed, gap / 2) * scale)
-                    self.refusal = self._message(gap, len(self._round.samples), cause)
+                    self.refusal = self._message(f"is {100 * gap:.3g}% off", cause)
                     return
+                if gap > _MOST_NOISE and (like or not reached):
+                    self.untested = "random draws outweigh the difference"
 
     def _largest(self, gap: float) -> float:
         gap = math.inf if math.isnan(gap) else gap
@@ -266,7 +280,7 @@ class SplitCheck:
                 parameters = stack.enter_context(self._trained_parameters())
                 stack.enter_context(without_batch_statistics(self._snapshot.modules.values()))
                 stack.enter_context(noting_targets(as_if_compiled=True))
-                stack.enter_context(constant_numpy_noise())
+                stack.enter_context(constant_host_draws())
                 stack.enter_context(draws)
                 batches = [self._collate(copy.deepcopy(each)) for each in micro_batches]
                 step = TrialStep(self._strategy, parameters, batches, len(micro_batches[0]))
@@ -295,11 +309,11 @@ class SplitCheck:
         with torch.set_grad_enabled(has_gradients):
             yield list({id(p): p for own in by_module for p in own if p.requires_grad}.values())
 
-    def _message(self, gap: float, samples: int, cause: str) -> str:
+    def _message(self, what: str, cause: str) -> str:
         return (
             f"The update would depend on how the batch is cut. A step has {self._settings.layout}, "
-            f"and a trial on {samples} samples is {100 * gap:.2g}% off when they are cut. "
-            f"The cause is the loss. {_CAUSES[cause]}\n"
+            f"and a trial on {len(self._round.samples)} samples {what} when they are cut. "
+            f"Look at the loss. {_CAUSES[cause]}\n"
             "If a loss for each micro-batch is what you mean, set "
             "trainer.loss_per_micro_batch=true."
         )
@@ -347,7 +361,7 @@ class SplitCheck:
 
 
 def _cause(whole: Tensor, parts: list[Tensor], allowed: float) -> str:
-    if (whole - sum(parts)).norm() <= allowed:
+    if (whole - sum(parts)).norm() <= allowed and sum(bool(each.any()) for each in parts) > 1:
         return "sum"
     # The weights, summing to 1, with which the parts come closest to the whole.
     others, rest = torch.stack(parts, 1) - parts[0][:, None], whole - parts[0]

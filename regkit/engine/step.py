@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from regkit.debug import timing
+from regkit.debug.hashing import fingerprint
 from regkit.debug.non_finite import Finding, Probe, any_not_finite
 from regkit.engine import diagnosis
 from regkit.engine.data.loader import TrainLoader
@@ -71,6 +72,7 @@ class JobStep(Step):
         """The same for each name of a loss."""
         self._is_cut_short = False
         """The job has left a pass in which it made a backward pass."""
+        self._rngs_before_pass: bytes | None = None
         self._reached = 0
         """The most micro-batches that a pass has yielded for this update."""
         self._updating: Sequence[Any] = strategy.optimizers
@@ -84,6 +86,8 @@ class JobStep(Step):
         Going through them again gives the same batches with new draws.
         """
         batches, positions = self._load(), self._loader.positions
+        if self.number == 1 and not (self._passes or self._loader.has_data):
+            self._rngs_before_pass = global_states(self._settings.device)
         self._passes += 1
         is_cut = self._settings.layout.count > 1
         try:
@@ -188,11 +192,14 @@ class JobStep(Step):
 
     def _refuse_same_draws(self) -> None:
         """Outside a micro-batch, all ranks have the same seeds."""
-        states = global_states(self._settings.device)
-        losses = [float(loss) for loss, _ in self._strategy.pending_losses]
+        device, strategy = self._settings.device, self._strategy
+        states = self._rngs_before_pass or global_states(device)
         self._settings.seed_rngs(self.number, "start")
-        has_drawn = not self._passes and states != global_states(self._settings.device)
-        own = has_drawn, states, losses
+        has_drawn = states != global_states(device)
+        losses = [float(loss) for loss, _ in strategy.pending_losses]
+        # At the start, other samples may well give the same loss.
+        gradients = [] if strategy.is_sharded else strategy.gradients(strategy.optimizers)
+        own = has_drawn, states, losses, fingerprint(gradients)
         if all(each == own for each in collectives.gather(own)) and has_drawn:
             raise UserError(_SAME_DRAWS)
 

@@ -1,10 +1,8 @@
 """Identifies the samples of built datasets, and keeps the training data's in the run folder."""
 
-import builtins
 import io
 import itertools
 import os
-import sys
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +28,6 @@ FILE_NAME = "trained-on.npz"
 _MOST_TRACED, _MOST_READ, _USUALLY_READ, _LEAST_READ, _AT_EACH_END = 2**18, 2**16, 2048, 8, 256
 _USUAL_SECONDS, _MOST_SECONDS, _SECONDS_TO_ANSWER = 0.25, 1.5, 0.4
 _OPENING = 16
-_MAY_BE_WRITTEN = (".lock", os.devnull)
 
 
 class Stretches(NamedTuple):
@@ -108,7 +105,6 @@ def with_fingerprints(
     """
 
     def read() -> dict[str, SampleSet]:
-        _stop_writing()
         found = {name: replace(each, fingerprints=[], opening={}) for name, each in sets.items()}
         readers = [_read(fetcher, found, name) for name, fetcher in fetchers.items()]
         deadline, usual_end = time.monotonic() + _MOST_SECONDS, time.process_time() + _USUAL_SECONDS
@@ -124,25 +120,6 @@ def with_fingerprints(
 
     answer = ask_fork(read, _MOST_SECONDS + _SECONDS_TO_ANSWER) if fetchers else None
     return answer or dict(sets)
-
-
-def _stop_writing() -> None:
-    """Keep a dataset from writing a log, or a cache that would be cut off when the fork ends."""
-    real_open = io.open
-
-    def open_for_nothing(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-        is_discarded = not isinstance(file, int) and set(mode) & set("wa")
-        return real_open(os.devnull if is_discarded else file, mode, *arguments, **options)
-
-    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            if not (isinstance(arguments[0], int) or str(arguments[0]).endswith(_MAY_BE_WRITTEN)):
-                raise PermissionError(arguments[0])
-        elif event in ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink"):
-            raise PermissionError(arguments[0])
-
-    builtins.open = io.open = open_for_nothing
-    sys.addaudithook(refuse)
 
 
 def _read(fetcher: Fetcher, found: dict[str, SampleSet], name: str) -> Iterator[None]:

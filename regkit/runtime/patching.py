@@ -1,7 +1,7 @@
 """Changes an attribute or the environment for the length of a block."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,17 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before[name]) if before else delattr(owner, name)
+
+
+@contextmanager
+def replaced(module: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Patch a function. Code that imports it meanwhile calls the original again afterwards."""
+    current = [getattr(module, name), function]
+    try:
+        with patched(module, name, lambda *args, **kwargs: current[-1](*args, **kwargs)):
+            yield
+    finally:
+        current.pop()
 
 
 @contextmanager

@@ -40,7 +40,7 @@ class GradientTrace:
                 each for each in tree_leaves(step.peek_batches()) if isinstance(each, Tensor)
             )
             own = sum(
-                float(each.double().abs().sum()) for each in tensors if each.is_floating_point()
+                float(each.real.double().where(each != -100, 0).abs().sum()) for each in tensors
             )
             self._inputs = sum(collectives.gather(own))
             yield

@@ -58,7 +58,8 @@ _RANK_HINT = _SAME_BATCHES + (
 )
 _CUT_HINT = (
     "The loss is no mean over samples, or it needs samples from the other ranks. Give its Output a "
-    'weight or reduction="sum", or gather with regkit.dist.gather_tensor under whole_batch.'
+    'weight or reduction="sum", or gather with regkit.dist.gather_tensor under whole_batch. '
+    "A task's draws from a NumPy generator of its own also differ, and are no fault."
 )
 _GRADIENTS = "regkit.tools.gradient_trace:GradientTrace"
 _EXACT_HINT = _SAME_BATCHES + (
@@ -189,12 +190,14 @@ def _compare_with_uncut(runs: "_Runs", trainer: TrainerConfig, pair: list[str]) 
     tolerance = 10 * _TOLERANCE[trainer.precision] if trainer.precision != "fp32" else 2e-3
     for one, other in zip(uncut.steps, cut.steps, strict=False):
         if one["has_drawn"] or not math.isclose(one["inputs"], other["inputs"], rel_tol=1e-9):
-            reason = "its draws from NumPy, Python or a dataset's RNG follow the micro-batches"
+            reason = (
+                "its padding, or its draws from NumPy, Python or a dataset's RNG, follow the cut"
+            )
             return Finding(title, "skipped", f"{reason}. A trial of the loss found no fault")
         a, b = one["gradient"], other["gradient"]
         gap = math.dist(a, b) / (math.hypot(*a) or 1) if len(a) == len(b) else 1
         if gap > tolerance:
-            detail = f"first at step {one['step']}: the gradient, by {100 * gap:.2g}%.\n{_CUT_HINT}"
+            detail = f"first at step {one['step']}: the gradient, by {100 * gap:.3g}%.\n{_CUT_HINT}"
             return Finding(title, "differs", detail)
     return Finding(title, "same", f"gradients within {tolerance:g}, without dropout and BatchNorm")
 

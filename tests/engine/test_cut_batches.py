@@ -195,6 +195,20 @@ AWKWARD = """
         noise = torch.tensor(numpy.random.normal(0, 3, batch[0].shape), dtype=torch.float32)
         return summed(model, (batch[0] + noise, batch[1]))
 
+    def cropped(model, batch):
+        starts = [random.randrange(3) for _ in batch[0]]
+        crops = torch.stack([each[n : n + 4] for each, n in zip(batch[0], starts)])
+        return contrastive(model, [crops])
+
+    def on_some(model, batch):
+        chosen = batch[1] == 0
+        return F.mse_loss(model(batch[0])[chosen], batch[0][chosen][..., :3])
+
+    def on_equal_pairs(model, batch):
+        codes, inputs = model(batch[0]).mean(1), batch[0].flatten(1)
+        are_equal = (inputs[:, None] == inputs).all(2) & ~torch.eye(len(inputs), dtype=torch.bool)
+        return plain(model, batch) + (codes @ codes.T * are_equal).sum() / len(codes)
+
     compiled = torch.compile(tokens, backend="eager")
 
     def calls_compiled(model, batch):
@@ -226,6 +240,7 @@ def test_an_awkward_but_correct_loss_is_tested_and_passes(name, micro):
         ("deviation", ["trainer.micro_batch_size=2"]),
         ("behind_zeros", [CUT, "model.zero_head=true"]),
         ("noisy_sum", [CUT]),
+        *((name, [CUT]) for name in ("cropped", "on_some", "on_equal_pairs")),
         ("calls_compiled", [CUT]),
     ],
 )
@@ -262,6 +277,71 @@ def test_a_streams_loss_is_tested_without_using_it_up():
         train(task("summed"), CUT, "data.train=parts.py:Once")
     options = task("plain"), "data.train=parts.py:Once", "trainer.batch_size=8", CUT
     assert_same_run(train(*options), train(*options, "trainer.loss_per_micro_batch=true"))
+
+
+def test_a_function_that_is_imported_during_a_trial_is_the_real_one_afterwards():
+    write("late.py", "from random import uniform")
+    add_parts("""
+        def late(model, batch):
+            from . import late
+
+            with open("drawn", "a") as file:
+                file.write(f"{late.uniform(0, 1)} ")
+            return plain(model, batch)
+    """)
+    train(task("late"), CUT, "data.val=null")
+    with open("drawn") as file:
+        assert len(set(file.read().split()[-24:])) == 24
+
+
+def test_a_stream_that_deletes_its_files_loses_none_to_the_trial():
+    add_parts("""
+        import pathlib
+
+        class Spool(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                for number in range(32):
+                    pathlib.Path(f"spool/{number}").unlink()
+                    yield sequences()[number]
+    """)
+    for number in range(32):
+        write(f"spool/{number}", "")
+    run = train(task("plain"), CUT, "data.train=parts.py:Spool", "trainer.steps=1")
+    assert "could not be tested" in run.log_file(0).read_text()
+
+
+def test_a_collective_that_does_not_reach_the_loss_does_not_spare_it_the_test():
+    add_parts("""
+        def counting(model, batch):
+            regkit.log("samples", sum(regkit.dist.gather(len(batch[0]))))
+            return summed(model, batch)
+    """)
+    output = cli("run", "exp.yaml", task("counting"), "launcher.processes=2", expect=2)
+    assert 'reduction="sum"' in output
+
+
+def test_causal_lm_does_not_predict_from_padding_on_the_left():
+    add_parts("""
+        class Texts(list):
+            def __init__(self):
+                super().__init__(torch.arange(n, 2 * n + 2) % 9 for n in range(32))
+
+            def collate(self, rows):
+                pad = torch.nn.utils.rnn.pad_sequence
+                masks = [torch.ones_like(each) for each in rows]
+                tokens, mask = (pad(each, True, 0, "left") for each in (rows, masks))
+                return {"input_ids": tokens, "attention_mask": mask}
+
+        class Bigrams(nn.Embedding):
+            def __init__(self):
+                super().__init__(9, 9)
+
+            def forward(self, tokens, attention_mask):
+                return super().forward(tokens)
+    """)
+    options = "task=causal-lm", "model=parts.py:Bigrams", "data.train=parts.py:Texts"
+    runs = [train(*options, "data.val=null", *more) for more in ([], [CUT])]
+    torch.testing.assert_close(*map(weights, runs))
 
 
 def test_a_run_that_resumes_on_more_processes_is_tested_then():
@@ -405,14 +485,16 @@ def test_ranks_without_data_have_to_draw_their_own_numbers():
     add_parts("""
         def rollouts(loop, model, optimizer, draws: str):
             for step in loop.steps({"model": model, "optimizer": optimizer}):
-                for _ in step if draws == "inside" else [None]:
-                    inputs = torch.ones(2, 4) if draws == "never" else torch.randn(2, 4)
+                inputs = torch.ones(2, 4) if draws == "never" else torch.randn(2, 4)
+                for _ in step if draws in ("inside", "above") else [None]:
+                    inputs = torch.randn(2, 4) if draws == "inside" else inputs
                     step.backward(model(inputs).square().mean())
                 step.update(optimizer)
     """)
     options = "job=parts.py:rollouts", "data.train=null", "data.val=null", "launcher.processes=2"
-    output = cli("run", "exp.yaml", *options, "job.draws=outside", expect=1)
-    assert "inside `for _ in step:`" in output
+    for draws in ("outside", "above"):
+        output = cli("run", "exp.yaml", *options, f"job.draws={draws}", expect=1)
+        assert "inside `for _ in step:`" in output
     for draws in ("inside", "never"):
         assert train_by_cli(*options, f"job.draws={draws}").status == "finished"
 

@@ -1,5 +1,6 @@
 """What a forked process has to do before it reads a dataset."""
 
+import builtins
 import fcntl
 import gc
 import io
@@ -25,6 +26,7 @@ from regkit.registry.errors import UserError
 from regkit.runtime import signals
 
 _PEEK_SECONDS = 5.0
+_MAY_BE_WRITTEN = (".lock", os.devnull)
 _MOST_OBJECTS = 10_000
 Answer = TypeVar("Answer")
 
@@ -79,7 +81,8 @@ def peek(fetcher: Fetcher, count: int, seconds: float) -> list[Any] | None:
         fetcher.seed(0)
         return list(itertools.islice(fetcher.dataset, count))
 
-    return ask_fork(read, seconds) if sys.platform == "linux" and not holds_queue(fetcher) else None
+    is_used_up = holds_queue(fetcher) or getattr(fetcher.dataset, "unrepeatable", False)
+    return ask_fork(read, seconds) if sys.platform == "linux" and not is_used_up else None
 
 
 def ask_fork(question: Callable[[], Answer], seconds: float) -> Answer | None:
@@ -109,6 +112,26 @@ def _answer_and_exit(question: Callable[[], Any], writer: Connection, parent: in
         for number in range(3):
             os.dup2(nowhere.fileno(), number)
         sys.breakpointhook = lambda *arguments, **options: None
+        _stop_writing()
         writer.send_bytes(pickle.dumps(question()))  # `send` would share tensors' memory
     finally:  # any failure is for the run itself to report
         os._exit(0)
+
+
+def _stop_writing() -> None:
+    """Keep a dataset from deleting files, and from writing a log or half a cache."""
+    real_open = io.open
+
+    def open_for_nothing(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        is_discarded = not isinstance(file, int) and set(mode) & set("wa")
+        return real_open(os.devnull if is_discarded else file, mode, *arguments, **options)
+
+    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            if not (isinstance(arguments[0], int) or str(arguments[0]).endswith(_MAY_BE_WRITTEN)):
+                raise PermissionError(arguments[0])
+        elif event in ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink"):
+            raise PermissionError(arguments[0])
+
+    builtins.open = io.open = open_for_nothing
+    sys.addaudithook(refuse)

@@ -25,7 +25,7 @@ def first_samples(fetcher: Fetcher, count: int) -> list[Any]:
         return _unnoticed(fetcher, None, lambda: range(min(count, len(fetcher.dataset))))
     samples = peek(fetcher, count, _SECONDS) if world.current().rank == 0 else None
     if not (samples := collectives.broadcast(samples)):
-        raise UntestableError(f"a fork of this process could not read {fetcher.label}")
+        raise UntestableError(f"{fetcher.label} cannot be read ahead in a fork")
     return samples
 
 
