@@ -14,8 +14,8 @@ PAGE = (ROOT / "docs/api.md").read_text()
 SECTIONS = dict(re.findall(r"^## `(.+)`\n((?s:.*?))(?=^## )", PAGE, re.MULTILINE))
 MODULES = [name for name in SECTIONS if name.startswith("regkit")]
 FOR_REGKIT_ITSELF = {
-    "Loop": {"current_step", "record_progress", "run"},
-    "JobStep": {"finish", "peek_batches", "probed", "requests_that_steer", "warn_if_skip_was_late"},
+    "Loop": {"before_training", "current_step", "record_progress", "run"},
+    "JobStep": {"finish", "peek_batches", "probed", "requests_that_steer", "refuse_late_skip"},
 }
 SETS_FOR_ITS_OWN_PROCESSES = {"ATTEMPT", "CORES", "SUPERVISED", "WARNING_SECONDS"}
 

@@ -244,7 +244,7 @@ class SplitCheck:
                 if gap == math.inf:
                     if like:  # a gradient may overflow in fp16
                         continue
-                    self.untested = "a trial's loss is not finite"
+                    self.untested = "a trial's loss is NaN or infinite"
                     if self._is_cautious and math.isfinite(whole.loss):  # as for a mean of nothing
                         self.refusal = self._message("is not finite", "unknown")
                     return

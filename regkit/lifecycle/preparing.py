@@ -207,12 +207,13 @@ def _prepare_folder(
     if hasattr(launcher, "preview_launch"):
         launcher.preview_launch(PlannedRun(folder, plan))  # it may refuse the folder's name
 
-    def fill(staging: Path) -> None:
+    def fill(staging: Path, attempts: Sequence[Any] = ()) -> None:
         data_fingerprints.refuse_changed_since(source_of(plan), plan.parts)
         moved_splits.refuse_moved_split([each.run for each in sources_of(plan.parts)], plan)
         extra: dict[str, Any] = {
             "git": creation.git_state(code),
             "follows_length": plan.follows_length,
+            "attempts": list(attempts),
         }
         extra |= {"live": objects} if (objects := live.named_in(plan.config)) else {}
         script_parts.record_fingerprints(extra, plan)
@@ -222,7 +223,7 @@ def _prepare_folder(
         return Prepared(Run(folder), launcher)
     run = Run(folder)
     if record_of(run).was_only_refused:  # so that the corrected command can have its folder
-        fill(folder)
+        fill(folder, record_of(run).attempts)
         return Prepared(Run(folder), launcher)
     if undo := changes.reopen_for_repeat(run, plan, overrides, code):
         return Prepared(run, launcher, undo=undo)

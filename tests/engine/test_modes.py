@@ -119,6 +119,7 @@ def test_what_a_forward_pass_changes_in_evaluation_is_undone():
 
 def test_each_rank_gets_its_own_buffers_back():
     keys = "model={_name_:observing,always:false}", "launcher.processes=2", "trainer.steps=6"
+    keys += ("trainer.loss_per_micro_batch=true",)
     assert_same_weights(*(train_by_cli(*keys, f"trainer.eval_every={n}") for n in (1, 9)))
 
 

@@ -187,7 +187,11 @@ def test_collate_is_found_through_torchs_wrappers():
 def test_all_of_a_file_beside_a_part_of_it_is_refused(split, other):
     write("text.txt", "ab")
     text = "_name_:text,path:text.txt"
-    found = mistakes(f"data.{split}={{{text}}}", f"data.{other}={{{text},split:{other}}}")
+    found = mistakes(
+        f"data.{split}={{{text}}}",
+        f"data.{other}={{{text},split:{other}}}",
+        "data.may_overlap=false",
+    )
     assert f"Make it '{split}'" in found[f"data.{split}.split"]
 
 

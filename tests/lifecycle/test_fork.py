@@ -94,6 +94,25 @@ def test_other_data_starts_at_its_beginning_and_another_seed_draws_anew():
     assert reseeded[96:] == samples(train(*KEPT, "seed=1"))[96:]
 
 
+def test_what_a_sampler_caches_for_a_hook_is_not_passed_on():
+    add_parts(
+        """
+        @regkit.Sampler.register
+        class Cached:
+            def __init__(self, size: int, batch_size: int, seed: int):
+                self.size, self.batch_size, self.seed, self.order = size, batch_size, seed, None
+
+            def indices(self, step):
+                if self.order is None:
+                    self.order = numpy.random.default_rng(self.seed).permutation(self.size)
+                return numpy.roll(self.order, step)[: self.batch_size]
+        """
+    )
+    keys = *KEPT, "data.sampler=cached"
+    reseeded = samples(fork(train(*keys), "seed=1"))
+    assert reseeded[96:] == samples(train(*keys, "seed=1"))[96:]
+
+
 def test_another_table_is_scaled_as_the_parents():
     for name, shift in (("a.csv", 0), ("b.csv", 100)):
         write(name, "x,y\n" + "".join(f"{n + shift},{'pq'[n % 2]}\n" for n in range(16)))

@@ -22,7 +22,7 @@ def test_the_layout(project):
     assert run.dir.parent == project / "runs" / "my-run"
     assert sorted(path.name for path in run.dir.glob("[!.]*")) == [
         *("checkpoints", "code", "config.yaml", "logs"),
-        *("metrics.jsonl", "model.safetensors", "run.json"),
+        *("metrics.jsonl", "model.safetensors", "run.json", "trained-on.npz"),
     ]
     record = json.loads((run.dir / "run.json").read_text())
     assert [record[key] for key in ("format", "name", "status", "step")] == [

@@ -56,7 +56,8 @@ class DataEdits:
         self._fetchers, self.datasets = fetchers, [each.dataset for each in fetchers]
         self._validation = {key: each for key, each in validation.items() if "data.val" in key}
         roots = {each.label: each.dataset for each in fetchers}
-        roots |= {} if sampler is None else {_SAMPLER: sampler}
+        # A built-in sampler changes only its cache.
+        roots |= {} if sampler is None or holdings.is_regkits(sampler) else {_SAMPLER: sampler}
         self._is_stream = _TRAIN in roots and is_stream(roots[_TRAIN])
         self._watches = [Watch(label, root) for label, root in roots.items()]
         self.objects = {p: each for watch in self._watches for p, each in watch.objects.items()}

@@ -383,7 +383,9 @@ class StepReader:
             )
 
     def indices(self, number: int) -> Sequence[int]:
-        indices = self.sampler.indices(number)
+        edits = self.fetcher.edits  # what the sampler itself caches is no edit
+        with edits.read_by_part(self.sampler) if edits else nullcontext():
+            indices = self.sampler.indices(number)
         indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
         if len(indices) != self.layout.batch_size:
             raise UserError(

@@ -4,6 +4,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy
@@ -45,12 +46,13 @@ def varied_samples(fetcher: Fetcher, sampler: Any, total_steps: int) -> list[Any
 def _unnoticed(fetcher: Fetcher, sampler: Any, indices: Callable[[], Sequence[int]]) -> list[Any]:
     snapshot = Snapshot({fetcher.label: fetcher.dataset, "data.sampler": sampler}, longest=100_000)
     snapshot.require_no_iterators()
-    try:
-        fetcher.seed(0)
-        with snapshot:
-            return copy.deepcopy(list(fetcher.samples(indices())))
-    finally:
-        snapshot.restore()
+    with fetcher.edits.loading("trial") if fetcher.edits else nullcontext():
+        try:
+            fetcher.seed(0)
+            with snapshot:
+                return copy.deepcopy(list(fetcher.samples(indices())))
+        finally:
+            snapshot.restore()
 
 
 def _most_varied_first(samples: list[Any]) -> list[Any]:
