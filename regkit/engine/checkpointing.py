@@ -52,7 +52,7 @@ class Checkpointer:
         means: WeightedMeans,
         stateful: Mapping[str, Any],
         holders: Mapping[str, Any],
-        data_edits: Callable[[], DataEdits],
+        data_edits: Callable[[list[Any]], DataEdits],
         start_anew: Callable[[], None],
     ) -> None:
         """`stateful` has the config's parts that have a `state_dict`, by their key and name.
@@ -114,7 +114,7 @@ class Checkpointer:
             stateful |= {name: task} if has_methods(task, "state_dict", "load_state_dict") else {}
         engine |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
         can_rewind = self._settings.trainer.test_on == "best"
-        edits = self._data_edits()
+        edits = self._data_edits([*strategy.modules, task])
         self._stack.enter_context(edits.watching_reads())
         table = StateTable(
             job_state, strategy.modules, holders, stateful, engine, edits, can_rewind

@@ -66,7 +66,7 @@ class Snapshot(dispatch.TorchDispatchMode):
     def _enters(self, value: Any) -> bool:
         if contents.is_value(value) or contents.has_data(value):
             return False
-        if holdings.is_service(value, self._cleared):
+        if not _is_component(value) and holdings.is_service(value, self._cleared):
             return False
         if isinstance(value, (list, tuple, dict, deque, _CACHED, *WRAPPERS)):
             return True

@@ -48,10 +48,12 @@ class DataEdits:
         sampler: Any,
         validation: Mapping[str, str],
         is_watching: bool,
+        parts: Sequence[Any] = (),
     ) -> None:
         """Take stock of the data. With `is_watching`, look for edits around each read.
 
         `validation` has fingerprints by config key. Edits do not apply to another data.val.
+        `parts` are saved by themselves, also where a dataset holds one, such as the model.
         """
         self._fetchers, self.datasets = fetchers, [each.dataset for each in fetchers]
         self._validation = {key: each for key, each in validation.items() if "data.val" in key}
@@ -59,7 +61,10 @@ class DataEdits:
         # A built-in sampler changes only its cache.
         roots |= {} if sampler is None or holdings.is_regkits(sampler) else {_SAMPLER: sampler}
         self._is_stream = _TRAIN in roots and is_stream(roots[_TRAIN])
-        self._watches = [Watch(label, root) for label, root in roots.items()]
+        held = (e for part in parts for e in holdings.holdings_of("", part, self.datasets).values())
+        closed = {*map(id, parts), *(id(each) for each in held if holdings.is_regkits(each))}
+        closed -= set(map(id, roots.values()))
+        self._watches = [Watch(label, root, closed) for label, root in roots.items()]
         self.objects = {p: each for watch in self._watches for p, each in watch.objects.items()}
         self._paths = {id(each): path for path, each in reversed(self.objects.items())}
         self._first_values: dict[Place, Any] = {}

@@ -6,7 +6,7 @@ import operator
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -138,9 +138,15 @@ def _is_editable(each: Any) -> bool:
     return (has_members or is_users_code(type(each))) and not isinstance(each, _NOT_DATA)
 
 
-def _objects_in(label: str, root: Any) -> Iterator[tuple[str, Any]]:
+def _objects_in(label: str, root: Any, closed: Container[int]) -> Iterator[tuple[str, Any]]:
     """Yield what `root` holds, nearest first, with an even sample of a container's items."""
-    for path, each in walk({label: root}, lambda o: not has_methods(o, "to_numpy"), MOST_CHILDREN):
+
+    def enters(each: Any) -> bool:
+        return id(each) not in closed and not has_methods(each, "to_numpy")
+
+    for path, each in walk({label: root}, enters, MOST_CHILDREN):
+        if id(each) in closed:
+            continue
         yield path, each
         if isinstance(each, dict | list | tuple) and len(each) > MOST_CHILDREN:
             keys: Any = range(len(each))
@@ -152,8 +158,9 @@ def _objects_in(label: str, root: Any) -> Iterator[tuple[str, Any]]:
 class Watch:
     """Remembers a dataset or a sampler, and what it holds, as of now."""
 
-    def __init__(self, label: str, root: Any) -> None:
-        objects = dict(itertools.islice(_objects_in(label, root), _MOST_OBJECTS))
+    def __init__(self, label: str, root: Any, closed: Container[int] = ()) -> None:
+        """`closed` has the ids of objects that are not data, though the data may hold them."""
+        objects = dict(itertools.islice(_objects_in(label, root, closed), _MOST_OBJECTS))
         classes = {type(each): path for path, each in reversed(objects.items())}
         classes = {kind: path for kind, path in classes.items() if is_users_code(kind)}
         self._classes = Attributes({path: kind for kind, path in classes.items()})

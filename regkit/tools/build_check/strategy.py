@@ -106,7 +106,7 @@ class FakeStrategy(Strategy):
 class FakeLoader:
     """One micro-batch, which was loaded before tensors became fake."""
 
-    positions, length, tokenizer = range(1), None, None
+    positions, length, tokenizer, has_data = range(1), None, None, True
 
     def __init__(self, batch: Any, batch_size: int) -> None:
         self._batch, self._batch_size = batch, batch_size
