@@ -87,8 +87,13 @@ def find_overlap(
 
 
 def _changes(run: RunFolder, since: int = 0) -> list[str]:
-    changes = (each for each in record_of(run).changes if each["step"] >= since)
-    return [line for each in changes for key in ("diff", "overrides") for line in each.get(key, ())]
+    lines = []
+    for change in (each for each in record_of(run).changes if each["step"] >= since):
+        lines += (diff := change.get("diff", []))
+        # A repeated command records its overrides, also those that have changed nothing.
+        if any(line.startswith(("data.val", "data.test")) for line in diff):
+            lines += change["overrides"]
+    return lines
 
 
 def _began_unchecked(run: RunFolder, is_new: bool) -> bool:

@@ -180,7 +180,7 @@ def _compare_with_uncut(runs: "_Runs", trainer: TrainerConfig, pair: list[str]) 
         return Finding(title, "skipped", "it is not supported on XLA or under DeepSpeed")
     both = [*pair, *_on_cpu_unless_there_are(2, trainer.device), "trainer.exact=false"]
     both += ["trainer.compile=false", "trainer.compile_blocks=false"]
-    both += ["trainer.loss_per_micro_batch=false", f"trainer.eval_every={runs.steps + 1}"]
+    both += ["trainer.loss_per_micro_batch=false"]
     uncut = runs.trace("uncut", *both, "trainer.micro_batch_size=null", hook=_GRADIENTS)
     if uncut.failure:  # as when it does not fit
         return Finding(title, "skipped", str(uncut.failure))
@@ -193,7 +193,7 @@ def _compare_with_uncut(runs: "_Runs", trainer: TrainerConfig, pair: list[str]) 
             reason = (
                 "its padding, or its draws from NumPy, Python or a dataset's RNG, follow the cut"
             )
-            return Finding(title, "skipped", f"{reason}. A trial of the loss found no fault")
+            return Finding(title, "skipped", reason)
         a, b = one["gradient"], other["gradient"]
         gap = math.dist(a, b) / (math.hypot(*a) or 1) if len(a) == len(b) else 1
         if gap > tolerance:

@@ -55,8 +55,7 @@ def test_its_lightning_modules_pass_verify():
     text = Path(file := "app/configs/lightning.yaml").read_text()
     assert len(text.splitlines()) <= 20 and text in (ROOT / "docs/migrating.md").read_text()
     verdicts = [finding.verdict for finding in verify(file, [], 6)]
-    # Its scheduler has a monitor, and its samples are drawn from NumPy.
-    assert verdicts == ["same", "same", "same", "skipped", "skipped", "same"]
+    assert verdicts == ["same"] * 3 + ["skipped", "same", "same"]  # its scheduler has a monitor
 
 
 def test_sweep_points_have_their_own_folders_and_differ_only_in_what_is_swept():

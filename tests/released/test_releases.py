@@ -61,12 +61,21 @@ def assert_ends_as_unbroken(release, name):
         rows = expected.metrics
         if (release, name) == ("1eac4b6", "lora"):  # its last evaluation had the adapters twice
             rows[-1]["val/loss"] = run.metrics[-1]["val/loss"]
+        # Before BatchNorm a bias has no gradient but rounding, which differs between CPUs and
+        # which Adam turns into whole steps.
+        config = expected.config
+        drifts = (config["model"] or {}).get("norm") and config["optimizer"]["_name_"] == "adamw"
+        noisy = ("body.0.bias", "body.1.running_mean") if drifts else ()
         for row, theirs in zip(run.metrics, rows, strict=True):
-            assert row == pytest.approx(theirs, abs=tolerance, rel=tolerance, nan_ok=True)
+            within = 10 * tolerance if drifts else tolerance
+            assert row == pytest.approx(theirs, abs=within, rel=within, nan_ok=True)
         for file in (expected.weights_file, *expected.dir.glob("*/*.safetensors")):
             ours = load_file(run.dir / file.relative_to(expected.dir))
             close = {"atol": tolerance, "rtol": 0, "check_dtype": name != "hf-bf16"}
-            torch.testing.assert_close(ours, load_file(file), **close)
+            theirs = load_file(file)
+            for key in noisy & theirs.keys():
+                torch.testing.assert_close(ours.pop(key), theirs.pop(key), atol=1e-2, rtol=0)
+            torch.testing.assert_close(ours, theirs, **close)
 
 
 @stored()
