@@ -34,6 +34,8 @@ class ConstantDraws(dispatch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._value, self._adds_rounding, self._draws = value, adds_rounding, 0
         self.has_communicated = False
+        self.count = 0
+        """How many draws there have been."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
@@ -57,6 +59,7 @@ class ConstantDraws(dispatch.TorchDispatchMode):
         return result
 
     def _fill(self, drawn: Tensor, name: str, args: Any) -> None:
+        self.count += 1
         self._draws += not name.startswith("bernoulli")
         if name.startswith("bernoulli"):
             rates = args[0] if name == "bernoulli" and len(args) == 1 else [*args, 1][1]
@@ -76,14 +79,18 @@ class ConstantDraws(dispatch.TorchDispatchMode):
 
 
 @contextmanager
-def constant_host_draws() -> Iterator[None]:
-    """Have Python's and NumPy's global RNGs give each call, and all of an array, one value."""
-    calls = itertools.count()
+def constant_host_draws() -> Iterator[list[str]]:
+    """Have Python's and NumPy's global RNGs give each call, and all of an array, one value.
+
+    Yield a list, which gets the name of each call.
+    """
+    calls: list[str] = []
 
     def constant(name: str, draw: Any, make_rng: Any, *arguments: Any, **options: Any) -> Any:
         # An array as an argument gives each value a distribution of its own.
         has_array = any(hasattr(each, "ndim") for each in (*arguments, *options.values()))
-        if has_array or next(calls) > _MOST_HOST_DRAWS:
+        calls.append(name)
+        if has_array or len(calls) > _MOST_HOST_DRAWS:
             return draw(*arguments, **options)
         drawn = getattr(make_rng(0), name)(*arguments, **options)
         is_array = isinstance(drawn, numpy.ndarray) and drawn.size
@@ -94,7 +101,7 @@ def constant_host_draws() -> Iterator[None]:
             for name in names.split():
                 draw = functools.partial(constant, name, getattr(module, name), make_rng)
                 stack.enter_context(replaced(module, name, draw))
-        yield
+        yield calls
 
 
 @contextmanager

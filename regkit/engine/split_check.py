@@ -5,6 +5,7 @@ has to be the weighted mean of the parts'. A snapshot undoes each trial.
 """
 
 import copy
+import itertools
 import logging
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -24,8 +25,9 @@ from regkit.engine.strategies.base import Strategy
 from regkit.kinds import timeline
 from regkit.kinds.records import Output, Requests, Step
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives, world
+from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import heartbeat
+from regkit.runtime.torch_private.dispatch import tree_leaves
 from regkit.runtime.torch_private.losses import noting_targets
 from regkit.weights.shards import local
 
@@ -33,7 +35,7 @@ _MOST_SAMPLES, _SINGLES = 8, 4
 _TOLERANCE = 1e-4
 _NOISE_TRIALS, _NOISE_MARGIN, _MOST_NOISE = 6, 5, 0.3
 _VALUES_PER_TENSOR = 1024
-_FP16_SCALE = 1024.0
+_FP16_SCALE, _FP8_ROUNDING = 1024.0, 0.05
 _log = logging.getLogger(__name__)
 
 _CAUSES = {
@@ -119,6 +121,8 @@ class TrialStep(Step):
         reached = {id(p): local(p.grad) for p in self._parameters if p.grad is not None}
         dtypes = {each.dtype for each in (*reached.values(), *(loss for loss, _ in losses))}
         rounding = max(torch.finfo(each).eps for each in dtypes)
+        if self._strategy.settings.trainer.accelerate.fp8 is not None:  # scaled for each batch
+            rounding = _FP8_ROUNDING
         gradients = {key: some_values(each) for key, each in reached.items()}
         weight = next((weight for _, weight in losses if weight), 0)
         self.updates.append(_Update(float(self._loss), weight, gradients, rounding))
@@ -280,9 +284,11 @@ class SplitCheck:
                 parameters = stack.enter_context(self._trained_parameters())
                 stack.enter_context(without_batch_statistics(self._snapshot.modules.values()))
                 stack.enter_context(noting_targets(as_if_compiled=True))
-                stack.enter_context(constant_host_draws())
+                calls = stack.enter_context(constant_host_draws())
                 stack.enter_context(draws)
                 batches = [self._collate(copy.deepcopy(each)) for each in micro_batches]
+                if calls or draws.count:
+                    batches = list(map(self._cut_after_mixing, micro_batches, batches))
                 step = TrialStep(self._strategy, parameters, batches, len(micro_batches[0]))
                 yield step
         finally:
@@ -291,6 +297,25 @@ class SplitCheck:
         self._has_communicated |= draws.has_communicated and not self._strategy.is_sharded
         self._has_loss_in_pass = step.has_loss_in_pass
         return step.updates
+
+    def _cut_after_mixing(self, part: list[Any], collated: Any) -> Any:
+        """Return a part's rows of the whole batch, since a `collate` that draws may be a mixup."""
+        samples, starts = self._round.samples, itertools.count(0, len(part))
+        start = next(
+            (n for each, n in zip(self._round.parts, starts, strict=False) if each is part), None
+        )
+        if start is None:
+            return collated
+
+        def rows(tensor: Tensor) -> Tensor:
+            is_by_sample = tensor.shape[:1] == (len(samples),)
+            return tensor[start : start + len(part)] if is_by_sample else tensor
+
+        def form(batch: Any) -> list[Any]:
+            return [getattr(each, "shape", None) for each in tree_leaves(batch)]
+
+        cut = devices.map_tensors(rows, self._collate(copy.deepcopy(samples)))
+        return cut if form(cut) == form(collated) and None not in form(cut) else collated
 
     @contextmanager
     def _trained_parameters(self) -> Iterator[list[Tensor]]:

@@ -279,6 +279,22 @@ def test_a_streams_loss_is_tested_without_using_it_up():
     assert_same_run(train(*options), train(*options, "trainer.loss_per_micro_batch=true"))
 
 
+def test_mixup_in_collate_is_no_fault_and_hides_none():
+    add_parts("""
+        def mixed():
+            def mix(samples):
+                inputs, *labels = torch.utils.data.default_collate(samples)
+                return inputs.lerp(inputs.roll(1, 0), torch.rand(())), *labels
+
+            (dataset := sequences()).collate = mix
+            return dataset
+    """)
+    options = "data.train=parts.py:mixed", CUT
+    assert train(task("plain"), *options).read_record()["splits_into"] == 4
+    with pytest.raises(regkit.UserError, match="weight=N"):
+        train(task("masked"), *options)
+
+
 def test_a_function_that_is_imported_during_a_trial_is_the_real_one_afterwards():
     write("late.py", "from random import uniform")
     add_parts("""
