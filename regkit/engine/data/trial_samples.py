@@ -1,6 +1,7 @@
 """Takes a few samples for a trial, and leaves the data as it was."""
 
 import copy
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -57,7 +58,8 @@ def _unnoticed(fetcher: Fetcher, sampler: Any, indices: Callable[[], Sequence[in
 
 def _most_varied_first(samples: list[Any]) -> list[Any]:
     """Order the samples so that each has the rarest traits that those before it lack."""
-    traits = [set(enumerate(map(_trait_of, tree_leaves(sample)))) for sample in samples]
+    fields = (itertools.chain(*map(_traits_of, tree_leaves(sample))) for sample in samples)
+    traits = [set(enumerate(each)) for each in fields]
     counts = Counter(each for own in traits for each in own)
     # A field that differs in every sample, as the inputs do, says little about any of them.
     kinds = Counter(field for field, _ in counts)
@@ -75,13 +77,13 @@ def _most_varied_first(samples: list[Any]) -> list[Any]:
     return ordered
 
 
-def _trait_of(value: Any) -> Hashable:
+def _traits_of(value: Any) -> list[Hashable]:
     """Return what may decide a sample's weight in a mean: its label, its length, its padding."""
     if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
-        return None
+        return []
     if not isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
-        return value if isinstance(value, int | float) else None
+        return [value] if isinstance(value, int | float) else []
     if len(flat := value.reshape(-1)) < 2:
-        return repr(flat.tolist())
+        return [repr(flat.tolist())]
     padding: Any = flat == 0, flat == -100, flat == flat[-1], flat != flat
-    return value.shape, *(int(each.sum()) for each in padding)
+    return [value.shape, *(int(each.sum()) for each in padding)]
