@@ -1,6 +1,5 @@
 """The values that stay the same throughout an attempt."""
 
-import logging
 from dataclasses import dataclass, field
 
 import torch
@@ -24,13 +23,6 @@ class RunSettings:
     """On the monotonic clock."""
     validation: dict[str, str] = field(default_factory=dict)
     """Stamps of what decides a validation metric, by config key."""
-
-    _warned: set[str] = field(default_factory=set)
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logging.getLogger(__name__).warning(message)
 
     @property
     def total_steps(self) -> int:
