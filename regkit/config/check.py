@@ -46,6 +46,8 @@ class _Passing(NamedTuple):
 
 _FAILED = Checked(BROKEN, None)
 _PLAIN_ONLY = ("name", "seed", "plugins", "trainer", "debug")
+_LISTS_BY_NAME = (("job", "trainer", "callbacks"), ("job", "trainer", "logger"))
+"""Hydra projects keep these in mappings, since lists do not merge. A null entry is left out."""
 _CONVERSIONS = ("none", "partial", "object", "all")
 _log = logging.getLogger(__name__)
 
@@ -204,6 +206,10 @@ class Checker:
         return self._sequence(list, raw, key) if isinstance(raw, list) else Checked(raw, raw)
 
     def _sequence(self, annotation: Any, raw: Any, key: Key) -> Checked:
+        is_by_name = isinstance(raw, dict) and not names_component(raw)
+        if is_by_name and key in _LISTS_BY_NAME:
+            entries = self._mapping(dict[str, typing.get_args(annotation)[0] | None], raw, key)  # type: ignore[misc]
+            return Checked(list(filter(None, entries.value.values())), entries.plain)
         if not isinstance(raw, list):
             return self._fail(key, f"Expected a list, got {raw!r}. Write it as [a, b].")
         members = typing.get_args(annotation) or (Any, ...)

@@ -121,6 +121,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
     kinds.Job: {
         "evaluate": "components.jobs:evaluate",
         "lightning": "components.lightning.job:lightning",
+        "lightning-evaluate": "components.lightning.job:lightning_evaluate",
         "train": "components.jobs:train",
     },
     kinds.Strategies: {

@@ -13,6 +13,7 @@ from regkit.config.overrides import LENGTHS
 from regkit.config.problems import BROKEN, Key, dotted
 from regkit.config.signatures import REQUIRED, declared, signature_of
 from regkit.config.tree import Tree, split_key
+from regkit.kinds import lightning
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.contracts import KINDS, Strategies
 from regkit.kinds.goal import lower_is_better
@@ -61,7 +62,11 @@ def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> Non
         message = f"Give {given[0]} or {given[1]}, not both. Add trainer.{drop}=null."
         tree.report(("trainer", keep), message)
     _check_split(parts, tree, processes)
-    if isinstance(parts["job"], Component) and takes_steps(parts["job"]):
+    if lightning.runs_on_lightning(parts["job"]):
+        counts = [processes] if processes else planned_processes(parts["launcher"])
+        for key, message in lightning.complaints(parts, tree, counts):
+            tree.report(key, message)
+    elif isinstance(parts["job"], Component) and takes_steps(parts["job"]):
         for key, message in check_intervals(parts, tree):
             if all(problem.key != key for problem in tree.problems):
                 tree.report(key, message)
@@ -86,7 +91,8 @@ def _requirements(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
         yield ("data", "train"), f"The job '{job.name}' needs data.train, a dataset."
     elif "data" in needs and data and all(data[split] is None for split in usable):
         yield ("data", "val"), f"The job '{job.name}' needs a dataset, such as data.val."
-    if takes_steps(job) and trainer and trainer["steps"] is None:
+    counts_steps = takes_steps(job) and not lightning.runs_on_lightning(job)
+    if counts_steps and trainer and trainer["steps"] is None:
         unit = next((name for name in LENGTHS if trainer[name] is not None), None)
         if unit is None:
             yield ("trainer", "steps"), "Say how long to train: trainer.steps or trainer.epochs."
@@ -193,8 +199,10 @@ def _watched_metrics(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
             lower_is_better(metric, mode or "auto")
         except ValueError as error:
             yield ("trainer", "keep_best"), str(error).replace("the mode", "keep_best_mode")
-        if not metric.startswith(("val/", "val_")):
-            yield ("trainer", "keep_best"), f"It takes a validation metric, such as val/{metric}."
+    if lightning.runs_on_lightning(parts["job"]):  # whose module and loaders decide the rest
+        return
+    if isinstance(metric, str) and not metric.startswith(("val/", "val_")):
+        yield ("trainer", "keep_best"), f"It takes a validation metric, such as val/{metric}."
     if not (isinstance(parts["job"], Component) and takes_steps(parts["job"]) and data and trainer):
         return
     if trainer["test_on"] == "best" and (data["val"] is None or metric is None):
@@ -228,6 +236,8 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
     sizes = trainer.get("batch_size"), trainer.get("micro_batch_size")
     if not isinstance(sizes[0], int) or not isinstance(sizes[1], int | None):
         return
+    if lightning.runs_on_lightning(parts["job"]) and not lightning.sets_batches(parts, tree):
+        return
     counts: list[int] = []
     if isinstance(parts["job"], Component) and takes_steps(parts["job"]):
         counts = [processes] if processes else planned_processes(parts["launcher"])
@@ -258,6 +268,7 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
     implied: str | None = getattr(parts["launcher"].factory, "device", None)
     if implied and trainer.device not in ("auto", implied):
         tree.report(("trainer", "device"), f"launcher={parts['launcher'].name} runs on {implied}.")
+    implied = implied or lightning.implied_device(parts["job"])
     device = implied or trainer.device
     strategy = strategy_class(trainer, device)
     for key, message in strategy.check(trainer, device):

@@ -16,6 +16,7 @@ from regkit.config.problems import BROKEN, ConfigError, Key, Problem, dotted
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree, walk
 from regkit.config.yaml_files import to_yaml
+from regkit.kinds import lightning
 from regkit.kinds.contracts import Dataset
 from regkit.kinds.cross_checks import (
     check_backends,
@@ -27,6 +28,7 @@ from regkit.kinds.ignored import interpolated_keys, misspelled_members, unread_k
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DataConfig, DebugConfig, ExperimentConfig, TrainerConfig
 from regkit.kinds.sources import (
+    for_lightning_source,
     report_replaced_model,
     with_source_settings,
     without_missing_training_data,
@@ -155,6 +157,9 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None, inherits: b
     }
     interpolated = interpolated_keys(tree)
     resolver.resolve()
+    if inherits and (scoring := for_lightning_source(resolver)):
+        return _check(scoring, load_plugins(scoring), processes)
+    lightning.prepare(tree)
     checker = Checker(tree, trust_names=not all_loaded)
     checked, plain = checker.check(ExperimentConfig)
     parts = checked.arguments
@@ -181,6 +186,7 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None, inherits: b
     implied = (_plugin_for(site) for _, site in _own_registrations(parts))
     plain["plugins"] = list(dict.fromkeys([*located, *filter(None, implied)]))
     plain["name"] = str(plain["name"])
+    lightning.leave_out_unset(plain, tree)
     config = resolver.saved(plain)
     environment.report_changes(tree, config)
     raise_problems(tree)
@@ -198,6 +204,8 @@ def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:
             else signature_of(ExperimentConfig).arguments[str(key[0])].annotation
         )
         resolver.resolve(key)
+        if key == ("job",):
+            lightning.prepare(tree)
         value, plain = Checker(tree).check(annotation, key)
         checked[key] = Checked(value, resolver.saved(plain, key))
         environment.report_changes(tree, checked[key].plain, key)

@@ -20,6 +20,7 @@ from regkit.config.signatures import declared
 from regkit.config.tree import Tree, names_component, walk
 from regkit.kinds.contracts import Job
 from regkit.kinds.cross_checks import SPLITS, takes_steps
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.runs.folder import RunFolder
 from regkit.runs.forks import known_values
 from regkit.runs.text import show_path
@@ -123,6 +124,25 @@ def without_missing_training_data(parts: dict[str, Any], resolver: Resolver) -> 
     if not _is_in_run(tree.origin(train)):
         return None  # other keys may interpolate it
     tree.put(train, Tree.of(None, tree.origin(train)))
+    return tree
+
+
+def for_lightning_source(resolver: Resolver) -> Tree | None:
+    """Return an `evaluate` of a Lightning run with that run's DataModule and Trainer in its job."""
+    job, folder = resolver.tree.get(("job",)), resolver.tree.origin(("job", "source")).folder
+    is_scoring = isinstance(job, dict) and job.get("_name_") == "evaluate"
+    if not is_scoring or resolver.tree.get(("task",)) or not isinstance(job.get("source"), str):
+        return None
+    run = run_of_weights(folder / os.path.expanduser(job["source"]))
+    if not (run and runs_on_lightning(theirs := run.config["job"])):
+        return None
+    tree, origin = _as_written(resolver), Origin.in_file(run.config_file)
+    own = tree.branch(("job",))
+    own.data["_name_"] = "lightning-evaluate"
+    taken = {name: theirs[name] for name in ("datamodule", "trainer") if theirs.get(name)}
+    tree.put(("job",), Tree.of(taken, origin))
+    tree.merge(("job",), own)
+    tree.environment = (run.config.get(CHECKS) or {}) | tree.environment
     return tree
 
 

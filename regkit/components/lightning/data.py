@@ -1,19 +1,28 @@
 """The `lightning-data` dataset."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import numpy
 import torch
 from pydantic import NonNegativeInt
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+)
 
 from regkit import UserError, debug, dist, suggest
 from regkit.components.datasets.origins import Origins, origins_of
-from regkit.components.lightning.trainer import Trainer
 
 
 class _Shared:
@@ -29,22 +38,45 @@ _shared: WeakValueDictionary[Any, _Shared] = WeakValueDictionary()
 
 
 class FromLoader:
-    """A DataLoader's dataset, with its `collate_fn`. `_from_` reads the DataModule's attributes."""
+    """The samples of a DataLoader, with its `collate_fn`.
 
-    def __init__(self, loader: Any, shared: _Shared, split: str) -> None:
-        self._loader, self._shared, self.dataset = loader, shared, loader.dataset
-        self.collate, self.split = loader.collate_fn, split
+    `_from_` reads the attributes of the DataModule, and then those of the loader's dataset.
+    """
 
-    def origin(self) -> tuple[Any, Any]:
-        """The DataModule and the DataLoader."""
-        return self._shared.module, self._loader
+    def __init__(self, loader: Any, shared: _Shared, again: Callable[[], Any]) -> None:
+        self._loader, self._shared, self._again = loader, shared, again
+        self.dataset, self.collate = samples_of(loader), loader.collate_fn
+        self.hides_samples = self.dataset is None
+        """Only the loader's sampler knows which samples it takes."""
+        if self.hides_samples:
+            self.dataset = loader.dataset
+
+    def origin(self) -> tuple[Any, Any, Callable[[], Any]]:
+        """Return the DataModule, the DataLoader, and a function that asks for that again."""
+        return self._shared.module, self._loader, self._again
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name not in ("dataset", "state_dict", "load_state_dict"):
-            for each in (self._shared.module, self.dataset):
+            for each in (self._shared.module, self._loader.dataset):
                 with suppress(AttributeError):
                     return getattr(each, name)
         raise AttributeError(name)
+
+
+def samples_of(loader: Any) -> Any:
+    """Return the dataset, or the part of it, that a loader reads. None if that cannot be told."""
+    if not isinstance(loader, DataLoader):
+        return None
+    if isinstance(loader.dataset, IterableDataset):
+        return loader.dataset
+    if type(loader.batch_sampler) is not BatchSampler:
+        return None
+    sampler = loader.batch_sampler.sampler
+    if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
+        return loader.dataset
+    indices = sampler.indices if type(sampler) is SubsetRandomSampler else sampler
+    is_listed = isinstance(indices, Sequence | numpy.ndarray | torch.Tensor)
+    return Subset(loader.dataset, list(map(int, indices))) if is_listed else None
 
 
 class _Indexed(FromLoader):
@@ -79,7 +111,7 @@ def lightning_data(
     *,
     run_seed: int = 0,
 ) -> FromLoader:
-    """The dataset and `collate_fn` of a LightningDataModule's loader for `split`.
+    """A LightningDataModule's loader for `split`. Another job than `lightning` gets its samples.
 
     Equal modules in one config count as one, which is prepared and set up once. `loader` picks by
     number or name, where the method returns several.
@@ -88,7 +120,7 @@ def lightning_data(
         raise UserError(f"module is a {type(module).__name__}, not a LightningDataModule.")
     shared = _shared_for(module, (split, loader), run_seed)
     if not shared.stages:
-        shared.module.trainer = Trainer(shared.module)
+        shared.module.trainer = _ranks()
         with _draws_undone():  # or setup would draw otherwise here, and once the data is cached
             if dist.is_local_main():
                 shared.module.prepare_data()
@@ -98,11 +130,26 @@ def lightning_data(
     method = getattr(shared.module, f"{split}_dataloader")
     if method.__qualname__.startswith("DataHooks."):
         raise UserError(f"{type(module).__name__} has no {split}_dataloader. Remove data.{split}.")
-    chosen = _chosen(method(), loader, f"{type(module).__name__}.{split}_dataloader")
-    if not isinstance(chosen.dataset, IterableDataset):
-        return _Indexed(chosen, shared, split)
-    return (_SizedStream if hasattr(chosen.dataset, "__len__") else _Streamed)(
-        chosen, shared, split
+
+    def ask() -> Any:
+        return _chosen(method(), loader, f"{type(module).__name__}.{split}_dataloader")
+
+    if not isinstance((chosen := ask()).dataset, IterableDataset):
+        return _Indexed(chosen, shared, ask)
+    return (_SizedStream if hasattr(chosen.dataset, "__len__") else _Streamed)(chosen, shared, ask)
+
+
+def _ranks() -> SimpleNamespace:
+    """Return what a DataModule has as its `trainer` until there is one."""
+    return SimpleNamespace(
+        world_size=dist.world_size(),
+        num_nodes=dist.node_count(),
+        num_devices=dist.local_world_size(),
+        global_rank=dist.rank(),
+        local_rank=dist.local_rank(),
+        is_global_zero=dist.is_main(),
+        current_epoch=0,
+        global_step=0,
     )
 
 
@@ -145,8 +192,5 @@ def _chosen(loaders: Any, which: int | str | None, method: str) -> Any:
     if not isinstance(loaders, DataLoader):
         raise UserError(f"{method} returns a {type(loaders).__name__}, not a DataLoader.")
     if loaders.batch_sampler is None:
-        raise UserError(
-            f"{method} has batch_size=None, and regkit makes the batches itself. Have the dataset "
-            "give single samples."
-        )
+        raise UserError(f"{method} has batch_size=None. Give the module as job.datamodule.")
     return loaders
