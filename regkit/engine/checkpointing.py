@@ -6,7 +6,7 @@ import logging
 import math
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -44,29 +44,18 @@ _log = logging.getLogger(__name__)
 class Checkpointer:
     """One write at a time; the loop waits only for a copy in memory. All ranks call each method."""
 
-    def __init__(
-        self,
-        settings: RunSettings,
-        strategy: Strategy,
-        loader: TrainLoader,
-        means: WeightedMeans,
-        stateful: Mapping[str, Any],
-        holders: Mapping[str, Any],
-        data_edits: Callable[[list[Any]], DataEdits],
-        start_anew: Callable[[], None],
-    ) -> None:
-        """`stateful` has the config's parts that have a `state_dict`, by their key and name.
+    _knows_length = False
+    """Lightning's is only an estimate."""
 
-        `holders` has the task and the hooks by their key. `start_anew` is called if there is no
-        checkpoint, and what it sets counts as changed.
-        """
-        self._holders, self._data_edits, self._start_anew = holders, data_edits, start_anew
-        self._settings, self._run = settings, settings.run
-        self._stateful = stateful
-        self._strategy, self._loader, self._means = strategy, loader, means
+    def __init__(
+        self, settings: RunSettings, stateful: Mapping[str, Any], is_sharded: bool = False
+    ) -> None:
+        """`stateful` has the config's parts that have a `state_dict`, by their key and name."""
+        self._settings, self._run, self._stateful = settings, settings.run, stateful
+        self._is_sharded, self._can_write_shards = is_sharded, True
         self._is_main = world.current().rank == 0
         self._in_shards = settings.trainer.checkpoint_format == "sharded"
-        self._writes = self._is_main or strategy.is_sharded or self._in_shards
+        self._writes = self._is_main or is_sharded or self._in_shards
         self._writer = (ShardedWriter if self._in_shards else PlainWriter)(settings)
         every = settings.trainer.checkpoint_every
         intervals = every, settings.trainer.keep_every
@@ -94,66 +83,43 @@ class Checkpointer:
         """Ahead of the rest, since a tracker needs its run's id as it opens."""
         loggers = {n: part for n, part in self._stateful.items() if n.startswith("loggers.")}
         # Only the main rank has loggers.
-        if self._newest and loggers and not self._not_inherited(self._newest):
+        if self._newest and loggers and not self.afresh:
             saved = read_parts(self._newest)
             for name in loggers.keys() & saved.keys():
                 loggers[name].load_state_dict(saved[name])
 
-    def restore(
-        self, progress: Progress, model: Any, job_state: Mapping[str, Any], task: Any
-    ) -> bool:
-        """Return whether there was a checkpoint. From now on, `save` writes these same parts."""
-        strategy, total = self._strategy, self._settings.total_steps
-        engine: dict[str, Any] = {PROGRESS: progress}
-        engine |= {POSITION: self._loader} if self._loader.has_data else {}
-        engine |= {SCALER: strategy.scaler} if strategy.scaler else {}
-        stateful, holders = dict(self._stateful), dict(self._holders)
-        if task is not None and task is not holders.get("task"):  # the job has made its own
-            name = "task" if holders.get("task") is None else "task of the job"
-            holders[name] = task
-            stateful |= {name: task} if has_methods(task, "state_dict", "load_state_dict") else {}
-        engine |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
-        can_rewind = self._settings.trainer.test_on == "best"
-        edits = self._data_edits([*strategy.modules, task])
-        self._stack.enter_context(edits.watching_reads())
-        table = StateTable(
-            job_state, strategy.modules, holders, stateful, engine, edits, can_rewind
-        )
-        line = self._settings.timeline
-        self._state = TrainingState(table, model, self._means, strategy.is_sharded, line)
-        self._state.check_can_be_saved()
+    def resume(self, progress: Progress, state: TrainingState, watchers: Sequence[Any]) -> bool:
+        """Return whether there was a checkpoint. From now on, `save` writes this state.
+
+        `watchers` are the parts that may remember a best value.
+        """
+        self._state = state
+        state.check_can_be_saved()
         if folder := self._newest:
-            afresh = self._not_inherited(folder)
-            edits.has_new_training_data = "data" in afresh
-            self._state.resume(folder, _parts_among(afresh, self._state.parts))
+            afresh = self.afresh
+            state.resume(folder, _parts_among(afresh, state.parts))
             progress.milestones = () if afresh else progress.milestones
             progress.best = None if "best" in afresh else progress.best
             if "stop" in afresh:
                 progress.stopped_short_of = None
                 progress.start_summary()
-            if progress.step > total:
+            if progress.step > (total := self._settings.total_steps) and self._knows_length:
                 raise UserError(f"The run is at step {progress.step}, past {total}.")
             _log.info(f"Resuming from step {progress.step}")
-        else:
-            self._start_anew()
-        self._forget_best_if_stale(progress, job_state)
+        self._forget_best_if_stale(progress, watchers)
         if self._is_main:
             self._rewind_run_folder(progress, folder)
         return folder is not None
 
-    def _not_inherited(self, checkpoint: Path) -> set[str]:
+    @property
+    def afresh(self) -> set[str]:
         """Return what a fork does not take from its parent's checkpoint; nothing for others."""
-        if (fork := fork_of(self._run)) is None:
+        if (checkpoint := self._newest) is None or (fork := fork_of(self._run)) is None:
             return set()
         first = checkpoints.folder_for(self._run.checkpoints_dir, fork.step)
         if checkpoint.name < first.name:
             raise UserError(f"{first} is gone, and this run was forked there. Fork it again.")
         return {"loggers", *fork.afresh} if checkpoint == first else set()
-
-    @property
-    def guard(self) -> StateGuard:
-        assert self._state
-        return self._state.guard
 
     def prepare_to_save(self) -> None:
         """Check the state that a step has made, and reserve the memory for a copy of it."""
@@ -164,7 +130,7 @@ class Checkpointer:
             if self._writes:
                 self._writer.reserve(self._state.files([], attributes, self._in_shards))
 
-    def _forget_best_if_stale(self, progress: Progress, job_state: Mapping[str, Any]) -> None:
+    def _forget_best_if_stale(self, progress: Progress, watchers: Sequence[Any]) -> None:
         """A best value, or a patience, holds only for the validation that it was measured with."""
         before, now = progress.validation, self._settings.validation
         progress.validation = now
@@ -180,7 +146,7 @@ class Checkpointer:
             return
         kept = f" The checkpoint of step {progress.best['step']} is kept." if progress.best else ""
         progress.forget_best()
-        for part in (*job_state.values(), *self._holders.values()):
+        for part in watchers:
             if is_scheduler(part):
                 forget_best(part)
             elif has_methods(part, "forget_best"):
@@ -228,45 +194,31 @@ class Checkpointer:
         if not progress.is_done(self._settings.total_steps):
             self._warn_if_costly()
 
-    def save_inherited(self, progress: Progress) -> None:
-        """In a run without steps, save the attributes from its source, which no export holds."""
-        assert self._state
-        if not self._newest and record_of(self._run).inherited:
-            paths = [path for path in self._state.attributes.state_dict() if path[0] != "("]
-            if any(collectives.gather(bool(paths))):
-                self.save(progress, None)
-
     def _warn_if_costly(self) -> None:
         share = self._seconds_waited / (self._saved_at - self._settings.started)
         if self._has_warned or self._seconds_waited < LEAST_SECONDS_TO_WARN or share <= 0.02:
             return
         self._has_warned, fix = True, "Raise trainer.checkpoint_every."
-        if self._strategy.writes_shards and not self._in_shards and world.current().size > 1:
+        if self._can_write_shards and not self._in_shards and world.current().size > 1:
             fix = "With trainer.checkpoint_format=sharded, all ranks write, in the background."
         _log.warning(f"This run has spent {share:.0%} of its time waiting for checkpoints. {fix}")
 
-    def export(self, model: Any, step: int, tokenizer: Any) -> None:
-        if (self._is_main or self._strategy.is_sharded) and model is not None:
-            export(model, self._run, step, tokenizer)
+    def export(self, model: Any, step: int, tokenizer: Any, attributes: Any = None) -> None:
+        if (self._is_main or self._is_sharded) and model is not None:
+            export(model, self._run, step, tokenizer, attributes)
 
-    @contextmanager
-    def rewound(self, step: int, last: int) -> Iterator[dict[str, Any]]:
-        """Inside, the model and the task are as they were evaluated at `step`. Yields its row."""
-        assert self._state
+    def evaluated_weights(self, step: int) -> Path:
+        """Return the file with the weights that were evaluated at this step, the best."""
         self.wait()
-        earlier, latest = (
-            checkpoints.folder_for(self._run.checkpoints_dir, n) for n in (step, last)
-        )
+        folder = checkpoints.folder_for(self._run.checkpoints_dir, step)
         collectives.barrier()  # the main rank has completed the last one
-        if damage := _damage(earlier):
+        if damage := _damage(folder):
             raise UserError(
-                f"The best checkpoint, {earlier}, is damaged: {damage}. Restore it, or resume with "
+                f"The best checkpoint, {folder}, is damaged: {damage}. Restore it, or resume with "
                 "trainer.test_on=final."
             )
-        weights = checkpoints.located(earlier, checkpoints.EVALUATED_WEIGHTS)
-        weights = weights if weights.exists() else checkpoints.located(earlier, checkpoints.WEIGHTS)
-        yield self._state.load_for_evaluation(weights)[PROGRESS]["row"]
-        self._state.load_for_evaluation(checkpoints.located(latest, checkpoints.WEIGHTS))
+        weights = checkpoints.located(folder, checkpoints.EVALUATED_WEIGHTS)
+        return weights if weights.exists() else checkpoints.located(folder, checkpoints.WEIGHTS)
 
     def finish(self, progress: Progress) -> None:
         """The final evaluation follows the last checkpoint, and may be the best."""
@@ -279,6 +231,81 @@ class Checkpointer:
 
     def raise_if_failed(self) -> None:
         self._writer.raise_if_failed()
+
+
+class LoopCheckpointer(Checkpointer):
+    """Takes stock of the parts of regkit's own loop."""
+
+    _knows_length = True
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        strategy: Strategy,
+        loader: TrainLoader,
+        means: WeightedMeans,
+        stateful: Mapping[str, Any],
+        holders: Mapping[str, Any],
+        data_edits: Callable[[list[Any]], DataEdits],
+        start_anew: Callable[[], None],
+    ) -> None:
+        """`holders` has the task and the hooks by their key.
+
+        `start_anew` is called if there is no checkpoint, and what it sets counts as changed.
+        """
+        super().__init__(settings, stateful, strategy.is_sharded)
+        self._holders, self._data_edits, self._start_anew = holders, data_edits, start_anew
+        self._strategy, self._loader, self._means = strategy, loader, means
+        self._can_write_shards = strategy.writes_shards
+
+    def restore(
+        self, progress: Progress, model: Any, job_state: Mapping[str, Any], task: Any
+    ) -> bool:
+        """Return whether there was a checkpoint. From now on, `save` writes these same parts."""
+        strategy = self._strategy
+        engine: dict[str, Any] = {PROGRESS: progress}
+        engine |= {POSITION: self._loader} if self._loader.has_data else {}
+        engine |= {SCALER: strategy.scaler} if strategy.scaler else {}
+        stateful, holders = dict(self._stateful), dict(self._holders)
+        if task is not None and task is not holders.get("task"):  # the job has made its own
+            name = "task" if holders.get("task") is None else "task of the job"
+            holders[name] = task
+            stateful |= {name: task} if has_methods(task, "state_dict", "load_state_dict") else {}
+        engine |= {name: strategy.for_checkpoint(part) for name, part in job_state.items()}
+        can_rewind = self._settings.trainer.test_on == "best"
+        edits = self._data_edits([*strategy.modules, task])
+        self._stack.enter_context(edits.watching_reads())
+        table = StateTable(
+            job_state, strategy.modules, holders, stateful, engine, edits, can_rewind
+        )
+        line = self._settings.timeline
+        state = TrainingState(table, model, self._means, strategy.is_sharded, line)
+        edits.has_new_training_data = "data" in self.afresh
+        if not self._newest:
+            self._start_anew()
+        return self.resume(progress, state, [*job_state.values(), *self._holders.values()])
+
+    @property
+    def guard(self) -> StateGuard:
+        assert self._state
+        return self._state.guard
+
+    def save_inherited(self, progress: Progress) -> None:
+        """In a run without steps, save the attributes from its source, which no export holds."""
+        assert self._state
+        if not self._newest and record_of(self._run).inherited:
+            paths = [path for path in self._state.attributes.state_dict() if path[0] != "("]
+            if any(collectives.gather(bool(paths))):
+                self.save(progress, None)
+
+    @contextmanager
+    def rewound(self, step: int, last: int) -> Iterator[dict[str, Any]]:
+        """Inside, the model and the task are as they were evaluated at `step`. Yields its row."""
+        assert self._state
+        weights = self.evaluated_weights(step)
+        latest = checkpoints.folder_for(self._run.checkpoints_dir, last)
+        yield self._state.load_for_evaluation(weights)[PROGRESS]["row"]
+        self._state.load_for_evaluation(checkpoints.located(latest, checkpoints.WEIGHTS))
 
 
 def _parts_among(afresh: set[str], parts: Mapping[str, Any]) -> list[str]:

@@ -19,7 +19,7 @@ def predict(task: Any, model: Any, batch: Any, size: int, targets: Mapping[str, 
     if hasattr(task, "predict"):
         asked = signature_of(task.predict).arguments.keys() & {"classes", "target_scales"}
         result = task.predict(model, batch, **{name: targets.get(name) for name in asked})
-        columns = _named(result)
+        columns = named(result)
     else:
         columns = _outputs(model, batch)
     if not columns:
@@ -27,10 +27,17 @@ def predict(task: Any, model: Any, batch: Any, size: int, targets: Mapping[str, 
     return {str(name): as_column(str(name), value, size) for name, value in columns.items()}
 
 
-def _named(result: Any) -> dict[str, Any]:
+def named(result: Any) -> dict[str, Any]:
     if type(result) is tuple and all(isinstance(each, Tensor) and each.ndim for each in result):
         return {f"prediction.{number}": each for number, each in enumerate(result)}
     return dict(result) if isinstance(result, Mapping) else {"prediction": result}
+
+
+def with_ids(made: Columns, dataset: Any, indices: range) -> Columns:
+    """Put the columns that tell these samples apart, if the dataset has any, in front."""
+    carried = dataset.id_columns(indices).items() if hasattr(dataset, "id_columns") else ()
+    ids = {"input/" * (n in made) + n: as_column(n, rows, len(indices)) for n, rows in carried}
+    return ids | made
 
 
 def _outputs(model: Any, batch: Any) -> dict[str, Any]:

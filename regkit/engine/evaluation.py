@@ -208,14 +208,8 @@ class Evaluator:
         with self._strategy.autocast(), _explaining_no_grad():
             made = columns.predict(self.task, self._model, batch, loaded.size, targets)
         devices.run_recorded(self._settings.device)
-        if not hasattr(fetcher.dataset, "id_columns"):
-            return made
         start = layout.chunk(loaded.key[0]).start
-        carried = fetcher.dataset.id_columns(range(start, start + loaded.size)).items()
-        return {
-            "input/" * (name in made) + name: columns.as_column(name, rows, loaded.size)
-            for name, rows in carried
-        } | made
+        return columns.with_ids(made, fetcher.dataset, range(start, start + loaded.size))
 
     @torch.no_grad()
     def _evaluate(self, fetcher: Fetcher) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Tries a schedule over the steps that an extension adds, before any of them is taken."""
 
 import copy
+import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -56,6 +57,21 @@ def check_extension(
             f"The schedule does not fit a run of {length:,} {unit}s: {fault}. {fix} "
             "If that rate is meant, add trainer.check_schedule=false."
         )
+
+
+def fault_ahead(
+    scheduler: Any, optimizers: Sequence[Any], planned: int, left: int, unit: str
+) -> str | None:
+    """Describe what is wrong with a restored schedule that has more `left` than was `planned`."""
+    if isinstance(scheduler, CyclicLR | CosineAnnealingWarmRestarts) or left <= planned:
+        return None
+    groups = [group for each in optimizers for group in each.param_groups]
+    rates = [[float(group.get("initial_lr", group["lr"])) for group in groups]]
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        rates.extend(_rates_of_copy(scheduler, optimizers, left))
+    stages = [each - scheduler.last_epoch + 1 for each in vars(scheduler).get("_milestones", ())]
+    fault = _fault(rates, planned + 1, left + 1, stages, unit) if rates[1:] else None
+    return fault and re.sub(rf" (after|from) {unit} .*", "", fault.replace("ends", "would end"))
 
 
 def _rates_of_copy(scheduler: Any, optimizers: Sequence[Any], count: int) -> Iterator[list[float]]:

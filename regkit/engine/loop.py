@@ -1,26 +1,21 @@
 """The training loop. `Loop._run_steps` holds the order of events."""
 
-import math
-import shlex
-import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from regkit.debug.timing import timed
-from regkit.engine.checkpointing import Checkpointer
+from regkit.engine.base_loop import BaseLoop
+from regkit.engine.checkpointing import LoopCheckpointer
 from regkit.engine.data.loader import TrainLoader
-from regkit.engine.divergence import DivergedError
 from regkit.engine.evaluation import Evaluator
-from regkit.engine.flags import ControlFlags, FlagExchange
+from regkit.engine.flags import ControlFlags
 from regkit.engine.holdings import parameters_of
 from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
 from regkit.engine.modes import EvalMode, has_modes
-from regkit.engine.progress import Progress
 from regkit.engine.schedulers import Schedulers, is_optimizer
 from regkit.engine.settings import RunSettings
 from regkit.engine.step import JobStep, TimedStep
@@ -28,20 +23,17 @@ from regkit.engine.strategies.base import Strategy
 from regkit.kinds.records import Requests
 from regkit.kinds.timeline import now
 from regkit.registry.errors import UserError
-from regkit.runs.folder import record_of
-from regkit.runs.metrics import NOT_FINITE_AT
-from regkit.runs.text import show_path
-from regkit.runtime import collectives, devices
+from regkit.runtime import devices
 from regkit.runtime.active import heartbeat
-from regkit.runtime.signals import Stopped, listener
 from regkit.weights.packing import Packed
 
 Module = TypeVar("Module", bound=nn.Module)
-_BAD_LOSSES_IN_A_ROW = 8
 
 
-class Loop:
+class Loop(BaseLoop):
     """What a job gets as `loop`. It seeds, runs hooks, logs, evaluates, saves and restores."""
+
+    _checkpointer: LoopCheckpointer
 
     def __init__(
         self,
@@ -50,29 +42,20 @@ class Loop:
         loader: TrainLoader,
         evaluator: Evaluator,
         metrics: Metrics,
-        checkpointer: Checkpointer,
+        checkpointer: LoopCheckpointer,
         hooks: Hooks,
     ) -> None:
+        super().__init__(settings, metrics, checkpointer, hooks)
         self.device, self.total_steps = devices.current(), settings.total_steps
-        self._settings, self._trainer, self._hooks = settings, settings.trainer, hooks
         self._strategy, self._loader, self._evaluator = strategy, loader, evaluator
-        self._metrics, self._checkpointer = metrics, checkpointer
-        self._progress, self._schedulers = Progress(), Schedulers({}, settings.timeline)
+        self._schedulers = Schedulers({}, settings.timeline)
         self._eval_every = self._trainer.eval_every or ("1epoch" if self._trainer.epochs else 0)
-        limit = self._trainer.max_time
-        self._deadline = math.inf if limit is None else settings.started + limit.total_seconds()
         self._model: Any = None
         self._steps: Generator[JobStep, None, None] | None = None
-        self._requests = Requests()
-        self._has_started = self._has_finished = False
-        self._flags = FlagExchange(self._own_flags, settings.layout.processes)
+        self._has_started = False
         self._requests_after_update = self._job_may_draw = True
-        steps = max(1, min(_BAD_LOSSES_IN_A_ROW, self.total_steps))
-        self._recent_losses: deque[Sequence[tuple[Any, Any]]] = deque(maxlen=steps)
         self.before_training: Callable[[], None] | None = None
         """Not public. It is called with the state restored, if steps are left."""
-        self.current_step: int | None = None
-        """Not public. The step under way, or else the last; None until the state is restored."""
 
     def prepare(self, module: Module) -> Module:
         """Place a module that will be trained, make it equal on all ranks, and compile it."""
@@ -214,18 +197,6 @@ class Loop:
     def _is_log_due(self, number: int) -> bool:
         return number % self._trainer.log_every == 0 or self._is_eval_due(number)
 
-    def _own_flags(self) -> ControlFlags:
-        requests = self._requests
-        return ControlFlags(
-            requests.skip,
-            requests.stop,
-            requests.save or self._checkpointer.is_due(self.current_step or 0),
-            self._metrics.has_media(),
-            bool(self._metrics.means.objects),
-            listener.received,
-            time.monotonic() >= self._deadline,
-        )
-
     def _agree_on_flags(self) -> ControlFlags:
         """The update's flags still hold, unless a hook or the job may have made a request since."""
         flags, requests = self._flags.latest, self._requests
@@ -311,91 +282,13 @@ class Loop:
                 yield mode
                 self._settings.seed_rngs("after eval")
 
-    def _add_to_row(self, step: JobStep, measured: dict[str, Any]) -> dict[str, Any]:
-        values, line = self._metrics.take_values() | measured, self._settings.timeline
-        if values and step.number:
-            length = line.epoch_length
-            epoch = {"epoch": line.samples(step.number) / length} if length else {}
-            values = self._progress.rates | epoch | values
-        self._check_row(values)
-        if values and self._hooks.read_metrics:
-            self._settings.seed_rngs(step.number, "metrics")
-            self._hooks.on_metrics(step, values)
-            values |= self._metrics.take_values()
-        self._progress.row |= values
-        return values
-
-    def _check_finite(self, step: JobStep, with_loss: bool) -> None:
-        """Fail a diverged run before an evaluation or a save, which wait for the device anyway."""
-        if self._trainer.check_finite and (
-            any(collectives.gather(self._metrics.weights.first_bad()))
-            or (with_loss and self._has_lasting_bad_loss())
-        ):
-            self._add_to_row(step, {})  # which fails, and leaves the row that shows it
-
-    def _check_row(self, values: dict[str, Any]) -> None:
-        losses = {n: v for n, v in values.items() if n.endswith("/loss") and isinstance(v, float)}
-        loss = next((name for name, value in losses.items() if not math.isfinite(value)), None)
-        weight = self._metrics.bad_weight
-        if not (what := loss or weight):
-            return
-        may_fail = self._trainer.check_finite and not self._has_finished
-        if may_fail and (weight or self._has_lasting_bad_loss()):
-            self._diverge(values, what)
-        self._metrics.warn_of_not_finite(self._progress, what)
-
-    def _has_lasting_bad_loss(self) -> bool:
-        """Return whether each of the latest steps had a loss that is not finite, on some rank.
-
-        A batch without labels has one too, as does an overflow in fp16, and neither does harm.
-        """
-        own = [
-            any(float(weight) and not math.isfinite(loss) for loss, weight in losses)
-            for losses in self._recent_losses
-        ]
-        by_step = zip(*collectives.gather(own), strict=True)
-        return len(own) == self._recent_losses.maxlen and all(map(any, by_step))
-
-    def _diverge(self, values: dict[str, Any], what: str) -> NoReturn:
-        progress, run = self._progress, self._settings.run
-        progress.row |= values
-        progress.summary.setdefault(NOT_FINITE_AT, progress.step)
-        self._metrics.emit(progress)
-        self._metrics.record(progress)
-        self._checkpointer.wait()
-        # Also a barrier, so that no rank ends before the main one has written all this.
-        saved = collectives.gather(record_of(run).checkpoint)[0]
-        kept = f"The checkpoint of step {saved} is kept" if saved else "There is no checkpoint"
-        raise DivergedError(
-            f"The run has diverged: at step {progress.step}, {what} is not finite. {kept}.\n"
-            "To stop at the step where that begins, and name the cause: "
-            f"regkit resume {shlex.quote(show_path(run.dir))} hooks.nan-guard=true"
-        )
-
-    def _interrupt(self, signal: int) -> None:
-        self._metrics.emit(self._progress)
-        self._checkpointer.wait()
-        raise Stopped(signal or None)
-
     def run(self, job: Callable[[], Any]) -> None:
         """Not public. Calls the job, with the loggers open and inside the hooks' `around_run`."""
-        stopped = None
         self._job_may_draw = not getattr(getattr(job, "func", job), "draws_nothing", False)
-        with self._metrics.opened():
-            with self._hooks.around_run(self._settings.run):
-                self._settings.seed_rngs("job")
-                try:
-                    with self._checkpointer, closing(self._loader):
-                        result = self._call(job)
-                except Stopped as request:  # no failure, so the hooks end as they normally do
-                    stopped = request
-                self._progress.summarise()  # for the hooks to read as they end
-                self.record_progress()
-            if not stopped or stopped.is_agreed:
-                self._metrics.show_timings()
-            if stopped:
-                raise stopped
-            self._metrics.conclude(self._progress, result)
+        with self._running():
+            self._settings.seed_rngs("job")
+            with closing(self._loader):
+                self._result = self._call(job)
 
     def _call(self, job: Callable[[], Any]) -> Any:
         """Calls the job, and completes what it has left undone."""
@@ -417,11 +310,6 @@ class Loop:
     def _open_steps(self) -> Generator[JobStep, None, None] | None:
         steps: Any = self._steps
         return steps if steps and steps.gi_suspended else None
-
-    def record_progress(self) -> None:
-        """Not public. Writes the step and the summary to run.json, once they have been restored."""
-        if self.current_step is not None:
-            self._metrics.record(self._progress)
 
 
 def _throw_into(generator: Generator[Any, None, None], error: BaseException) -> None:

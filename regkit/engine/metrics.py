@@ -176,8 +176,7 @@ class Metrics:
             self.record(progress)
 
     def conclude(self, progress: Progress, result: Any) -> None:
-        """Emit the last row, with what was logged after the loop, and record the job's result."""
-        progress.row |= self.take_values()
+        """Emit the last row, and record the job's result."""
         self.emit(progress)
         progress.summary |= _summary_from(result)
         self.record(progress)  # for the loggers to read as they close

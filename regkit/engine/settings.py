@@ -23,6 +23,8 @@ class RunSettings:
     """On the monotonic clock."""
     validation: dict[str, str] = field(default_factory=dict)
     """Stamps of what decides a validation metric, by config key."""
+    sets_batches: bool = True
+    """False if a Lightning loader has its own batch size, whatever the number of processes."""
 
     @property
     def total_steps(self) -> int:

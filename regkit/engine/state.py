@@ -1,7 +1,7 @@
 """The table of a run's state: each part that a checkpoint holds, and how it goes back there."""
 
 import enum
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ from regkit.weights.task_weights import TaskWeights
 # Names in parentheses are checkpoint format.
 PROGRESS, POSITION, SCALER = "(progress)", "(data)", "(scaler)"
 ATTRIBUTES = "(attributes)"
+SINCE_CONSTRUCTOR = "(attributes since the constructor)"
+"""For readers of a Lightning run, whose other attributes count from the start of training."""
 
 
 class Role(enum.Enum):
@@ -75,6 +77,7 @@ class StateTable:
         engine: Mapping[str, Any] | None = None,
         data_edits: DataEdits | None = None,
         can_rewind: bool = False,
+        attributes: Callable[..., Attributes] = Attributes,
     ) -> None:
         """Take stock of the parts as they have been built.
 
@@ -98,7 +101,7 @@ class StateTable:
         self.rows = [row for row in rows if first_rows[id(row.part)] is row]
         weights = {row.name: row.part for row in self.rows if row.role is Role.WEIGHTS}
         roots = {name: each for name, each in weights.items() if not isinstance(each, TaskWeights)}
-        self.attributes = Attributes(
+        self.attributes = attributes(
             {**roots, **holders, **job_state},
             weights,
             [row.part for row in self.rows if row.is_saved and row.role is not Role.WEIGHTS],

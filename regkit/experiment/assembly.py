@@ -15,15 +15,16 @@ from torch import Tensor, nn
 
 from regkit.components.hf.model import restore_generation_configs
 from regkit.engine.modes import modes_of, set_modes
-from regkit.engine.state import ATTRIBUTES, Role, StateTable
+from regkit.engine.state import ATTRIBUTES, SINCE_CONSTRUCTOR, Role, StateTable
 from regkit.engine.strategies.base import Strategy
 from regkit.experiment.builder import PartBuilder, listed
 from regkit.experiment.held_modules import noting_calls_of_train, place_held_modules
 from regkit.experiment.optional_part import OptionalPart
 from regkit.kinds.cross_checks import strategy_class
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
-from regkit.runs import checkpoints
+from regkit.runs import checkpoints, exports
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.weights import Saved
 from regkit.runtime import accelerate_state, devices
@@ -31,7 +32,7 @@ from regkit.runtime.device_choice import choose_together
 from regkit.runtime.seeding import generators_restored
 from regkit.weights.adapters import has_adapters, load_adapters, without_adapters
 from regkit.weights.modules import load_state, load_weights
-from regkit.weights.packing import read_parts
+from regkit.weights.packing import Packed, read_parts
 from regkit.weights.sharded_init import ShardedInit
 from regkit.weights.shards import assign, first_dtensor, shape_of
 from regkit.weights.task_weights import TaskWeights
@@ -160,10 +161,17 @@ def load_saved(
     choose among the task's by name, and gets those that fit. `attributes` says whose other state is
     restored. Modes, `requires_grad` and the model's attributes in `kept` stay as they were built.
     """
+    since_constructor = attributes_since_constructor(saved)
+    if since_constructor is not None:  # first, since `setup` may have added layers
+        _load_table(
+            parts, {ATTRIBUTES: since_constructor}, {"model"} & {*attributes}, is_trusted, kept
+        )
     if weights and not is_model_loaded:
         parts.model = load_weights(parts.model, saved.file)
     if weights and saved.run:
         restore_generation_configs(parts.model, saved.run)
+    if since_constructor is not None:
+        return
     own = parts.trained.state_dict(keep_vars=True) if parts.trained else {}
     chosen = [name for name in own if weights or (trained and trained(f"task.{name}"))]
     stateful = dict(parts.task_state) if "task" in attributes else {}
@@ -183,6 +191,28 @@ def load_saved(
         load_state(parts.trained, state[TaskWeights.part_name], f"The task's part of {saved.state}")
     elif chosen:
         _load_fitting({name: own[name] for name in chosen}, state.get(TaskWeights.part_name, {}))
+    _load_table(parts, state, attributes, is_trusted, kept)
+
+
+def attributes_since_constructor(saved: Saved) -> Any:
+    """Return what has changed on the model of a Lightning run, or None for any other."""
+    if saved.run and (file := saved.file.with_name(exports.ATTRIBUTES)).exists():
+        return Packed.read(file).unpack()
+    has_state = saved.state and checkpoints.located(saved.state, checkpoints.STATE).exists()
+    is_lightning = saved.run is None or runs_on_lightning(saved.run.config["job"])
+    if saved.state and has_state and is_lightning:
+        return read_parts(saved.state).get(SINCE_CONSTRUCTOR)
+    return None
+
+
+def _load_table(
+    parts: Parts,
+    state: Mapping[str, Any],
+    attributes: Collection[str],
+    is_trusted: bool,
+    kept: Collection[str],
+) -> None:
+    modules: list[nn.Module] = [each for each in (parts.model, parts.trained) if each is not None]
     # A run with adapters has saved the attributes under the wrapper's names.
     entries = state.get(ATTRIBUTES, {})
     is_wrapped = not has_adapters(parts.model) and any(p.startswith(_IN_PEFT) for p in entries)
@@ -193,7 +223,7 @@ def load_saved(
         {root: parts.model} if "model" in attributes else {},
         [parts.trained] if parts.trained and "task" in attributes else [],
         {"task": parts.task} if "task" in attributes else {},
-        stateful,
+        dict(parts.task_state) if "task" in attributes else {},
     )
     modes = modes_of(modules)
     wants_gradients = [(p, p.requires_grad) for module in modules for p in module.parameters()]

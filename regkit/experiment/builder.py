@@ -95,7 +95,8 @@ class PartBuilder(Builder):
             value = getattr(value, "arguments", value)[name]
         # All datasets start from one seed, so that a random split agrees with its other half.
         which = key[:1] if key[0] == "data" else key
-        seed = self._data_seed() if key[0] == "data" else self.parts["seed"]
+        is_data = key[0] == "data" or key == ("job", "datamodule")
+        seed = self.data_seed() if is_data else self.parts["seed"]
         seed_all(devices.of_run(), seed, "build", *which)
         with active.rebuilding(self._has_trained()):
             return self.build(value)
@@ -103,7 +104,7 @@ class PartBuilder(Builder):
     def _has_trained(self) -> bool:
         return bool(self._run and (saved_steps(self._run.checkpoints_dir) or self._run.step))
 
-    def _data_seed(self) -> int:
+    def data_seed(self) -> int:
         of_fork = self._fork.data_seed if self._fork else None
         seeds = self.inherited.data_seed, of_fork, self.parts["seed"]
         return int(next(each for each in seeds if each is not None))
@@ -120,7 +121,7 @@ class PartBuilder(Builder):
     def _component(self, component: Component) -> Any:
         if component.kind is kinds.Dataset and component.extras.get("_seed_") is not None:
             own = self.build(component.extras["_seed_"])
-            seed_all(devices.of_run(), self._data_seed(), "build", "data", own)
+            seed_all(devices.of_run(), self.data_seed(), "build", "data", own)
         inherits = self.inherited != Inherited() and not component.partial
         if inherits and component.kind is kinds.Dataset:
             return self._inheriting_dataset(component)

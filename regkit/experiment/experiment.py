@@ -14,8 +14,8 @@ from regkit.config.compose import shipped_defaults
 from regkit.config.signatures import declared
 from regkit.debug import breakpoints, timing
 from regkit.engine.attributes.data_edits import DataEdits
-from regkit.engine.checkpointing import Checkpointer
-from regkit.engine.data.fetching import Fetcher, is_stream
+from regkit.engine.checkpointing import LoopCheckpointer
+from regkit.engine.data.fetching import Fetcher, declares, is_stream
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.evaluation import Evaluator
 from regkit.engine.holdings import holdings_of, is_regkits
@@ -28,6 +28,7 @@ from regkit.engine.strategies.base import Strategy
 from regkit.experiment import data_fingerprints, inputs, overlap, script_parts
 from regkit.experiment.assembly import Parts, assemble, enter_device
 from regkit.experiment.builder import PartBuilder
+from regkit.experiment.lightning.session import LightningSession
 from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.rehearsal import rehearse
 from regkit.experiment.run import Run
@@ -40,6 +41,7 @@ from regkit.experiment.source_run import (
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import is_built_in, strategy_class, takes_steps, why_inexact
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.kinds.rules import saved_for
 from regkit.registry.errors import UserError
@@ -59,7 +61,7 @@ class Experiment:
 
     def __init__(self, run: Run) -> None:
         self.run, self.started = run, time.monotonic()
-        self._loop: Loop | None = None
+        self._loop: Loop | LightningSession | None = None
         self._is_job_without_loop_running = False
 
     @property
@@ -102,6 +104,12 @@ class Experiment:
                 builder = PartBuilder(plan.parts, run=self.run)
                 builder.build_data()
                 validation = self._check_data(plan, builder) if here.rank == 0 else {}
+            if runs_on_lightning(job):
+                settings = self._settings(plan, builder, None, validation)
+                record_start = functools.partial(self._record_start, plan, builder, None)
+                self._loop = LightningSession(plan, builder, settings, record_start)
+                self._loop.run()
+                return
             builder.count_steps(plan)
             stack.enter_context(timeline.at(builder.timeline))
             heartbeat.is_training = takes_steps(job)
@@ -161,7 +169,7 @@ class Experiment:
             DataEdits, of_all_data, loader.sampler, settings.validation, may_edit
         )
         start_anew = functools.partial(load_rest_of_source, plan, builder, parts)
-        checkpointer = Checkpointer(
+        checkpointer = LoopCheckpointer(
             settings, strategy, loader, metrics.means, stateful, parts.holders, edits, start_anew
         )
         hooks = Hooks(list(parts.hooks.values()))
@@ -175,7 +183,12 @@ class Experiment:
             plan, parts.trained, run=self.run, loop=loop, task=parts.task, model=parts.model
         )
         if is_main:
-            self._record_start(plan, builder, parts, loader)
+            self._record_start(plan, builder, loader.length, settings, parts.model)
+            if settings.total_steps:
+                _log.info(
+                    f"{settings.total_steps:,} steps of {settings.layout} "
+                    f"on {settings.device.type}, in {settings.trainer.precision}"
+                )
         checkpointer.restore_loggers()
         self._loop, self._is_job_without_loop_running = loop, "loop" not in plan.job_asks_for
         loop.run(work)
@@ -185,6 +198,12 @@ class Experiment:
         built = builder.built_by_key()
         of_files = data_fingerprints.record(self.run, plan.parts, built, source_of(plan))
         check_built_data(self.run, plan, builder)
+        for name, dataset in () if runs_on_lightning(plan.parts["job"]) else builder.datasets():
+            if declares(dataset, "hides_samples") and record_of(self.run).starts_over:
+                raise UserError(
+                    f"data.{name}: the loader has a sampler of its own, which only the job "
+                    "`lightning` follows. Use that job, or give the loader a Subset."
+                )
         overlap.refuse_overlap(self.run, plan, builder)
         return inputs.of_validation(plan) | of_files
 
@@ -194,7 +213,9 @@ class Experiment:
         trainer, line = plan.trainer, builder.timeline
         batch, micro = trainer.batch_size, trainer.micro_batch_size
         layout = BatchLayout(batch, micro or batch, 1)
-        if takes_steps(plan.parts["job"]):
+        if runs_on_lightning(plan.parts["job"]):
+            layout = BatchLayout(batch, batch, world.current().size)
+        elif takes_steps(plan.parts["job"]):
             whole_batch = getattr(task, "whole_batch", False)
             layout = BatchLayout.of(batch, micro, world.current().size, whole_batch, trainer.exact)
         seed, device = plan.parts["seed"], devices.current()
@@ -202,28 +223,28 @@ class Experiment:
         return RunSettings(self.run, trainer, seed, device, layout, line, self.started, stamps)
 
     def _record_start(
-        self, plan: Plan, builder: PartBuilder, parts: Parts, loader: TrainLoader
+        self,
+        plan: Plan,
+        builder: PartBuilder,
+        length: int | None,
+        settings: RunSettings,
+        model: Any,
     ) -> None:
-        settings, is_fresh = parts.strategy.settings, not saved_steps(self.run.checkpoints_dir)
+        is_fresh = not saved_steps(self.run.checkpoints_dir)
         *earlier, attempt = RunJson(self.run.dir).set_plan(
             total_steps=settings.total_steps,
-            epoch_length=loader.length,
+            epoch_length=length,
             context=builder.fixed_context(),
             from_data=builder.from_data,
             targets=builder.targets(),
             started_from=inputs.of_weights(plan) if is_fresh else None,
-            generation=None if parts.model is None else generation_configs(parts.model),
+            generation=None if model is None else generation_configs(model),
             hardware=machine.describe_device(settings.device),
             versions=machine.imported_versions(),
         )
         machine.warn_of_too_few_cores(plan.trainer.threads or 1, plan.trainer.workers)
         for difference in machine.differences(earlier, attempt):
             _log.warning(f"{difference}, so the last bits may differ from an unbroken run's.")
-        if settings.total_steps:
-            _log.info(
-                f"{settings.total_steps:,} steps of {settings.layout} "
-                f"on {settings.device.type}, in {settings.trainer.precision}"
-            )
 
 
 def _may_edit_data(plan: Plan, builder: PartBuilder, parts: Parts) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy
 
+from regkit.engine.data.fetching import declares
 from regkit.experiment import sample_sets
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.moved_splits import lineage
@@ -51,7 +52,7 @@ def find_overlap(
     plan: Plan, builder: PartBuilder, ancestors: Sequence[RunFolder], must_record: bool = False
 ) -> tuple[str | None, SampleSet | None]:
     """Describe the first overlap, if there is one, and return data.train's samples too."""
-    datasets = dict(builder.datasets())
+    datasets = {n: each for n, each in builder.datasets() if not declares(each, "hides_samples")}
     held_out = [] if plan.data["may_overlap"] else [name for name in datasets if name != "train"]
     recorded = (each for each in ancestors if held_out and each.step and sample_sets.is_saved(each))
     earlier = {show_path(each.dir): sample_sets.load(each) for each in recorded}

@@ -30,6 +30,8 @@ from regkit.engine.settings import RunSettings
 from regkit.experiment import data_fingerprints
 from regkit.experiment.assembly import assemble, enter_device
 from regkit.experiment.builder import PartBuilder, refuse_non_dataset
+from regkit.experiment.lightning.loaders import written_keys
+from regkit.experiment.lightning.predict import predict as predict_on_lightning
 from regkit.experiment.new_input import check_input, model_inputs
 from regkit.experiment.script_parts import refuse_edited_parts
 from regkit.experiment.source_run import refuse_misread
@@ -37,6 +39,7 @@ from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.contracts import Job
 from regkit.kinds.cross_checks import SPLITS, strategy_class
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import check_keys, with_plugins
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
@@ -58,6 +61,8 @@ def usual_overrides(run: RunFolder) -> list[str]:
     trainer, attempts = run.config["trainer"], record_of(run).attempts
     last = next((each for each in reversed(attempts) if "threads" in each["hardware"]), None)
     threads, processes = (last["hardware"]["threads"], last["processes"]) if last else (1, 1)
+    if runs_on_lightning(run.config["job"]):
+        return [f"trainer.threads={threads}", "trainer.exact=false"]
     share = trainer["micro_batch_size"] or max(1, trainer["batch_size"] // processes)
     size = trainer["eval_batch_size"] or share
     return ["trainer.strategy=ddp", f"trainer.threads={threads}", f"trainer.eval_batch_size={size}"]
@@ -118,7 +123,10 @@ class Prediction(StoredRun):
 
         `source` is what `--input` names, which is new data even if the run has read that path.
         """
-        super().__init__(run, tree, [("task",), *filter(None, [key])])
+        self._on_lightning = runs_on_lightning(run.config["job"])
+        own: list[Key] = [("job",)] if self._on_lightning else [("task",)]
+        super().__init__(run, tree, [*own, *filter(None, [key])])
+        self._written = written_keys(run.config | {"trainer": tree.data["trainer"]})
         self._run, self._saved, self._key, self._source = run, saved_with(weights), key, source
 
     def refuse_changed_data(self) -> None:
@@ -131,6 +139,9 @@ class Prediction(StoredRun):
         trainer: TrainerConfig = Builder().build(builder.parts["trainer"])
         with ExitStack() as stack:
             device = enter_device(stack, trainer, is_spmd)
+            if self._on_lightning:
+                yield from self._batches_on_lightning(trainer, dataset)
+                return
             with collectives.main_first():
                 self.build_data()
                 targets = record_of(run).targets or builder.targets()
@@ -161,11 +172,23 @@ class Prediction(StoredRun):
                     self._check_input(fetcher, strategy, parts, targets)
                 yield from evaluator.predict(fetcher, targets)
 
+    def _batches_on_lightning(self, trainer: TrainerConfig, dataset: Any) -> Iterator[Columns]:
+        with collectives.main_first():
+            self.build_data()
+            if self._key or dataset is not None:
+                dataset = (fetcher := self._fetcher(dataset)).dataset
+                refuse_misread({fetcher.name: dataset}, self.builder.inherited, targets=False)
+            self.refuse_changed_data()
+        model = assemble(self.builder, ["model"], saved=self._saved).model
+        yield from predict_on_lightning(
+            self.builder, trainer, self._written, model, self._saved.file, dataset, self._run.dir
+        )
+
     def _fetcher(self, dataset: Any) -> Fetcher:
         builder = self.builder
         # For a dataset that the run has not seen. The builder has the run's seed already.
         builder.inherited = replace(inherit_all(self._run), data_seed=builder.inherited.data_seed)
-        if self._key is not None:
+        if self._key:
             with active.building_dataset():
                 dataset = builder.part(*map(str, self._key))
         if builder.data.test is None:
@@ -230,7 +253,7 @@ def predict_to_file(scratch: RunFolder) -> None:
                 pass
             return
         if not (rows := prediction_files.write(batches, scratch.dir / f"rows{out.suffix}", out)):
-            raise UserError(f"{asked['source'] or dotted(key)} has no samples.")
+            raise UserError(f"{asked['source'] or dotted(key) or 'The loader'} has no samples.")
     check_output(out, is_unchanged_output, asked.get("force", False))  # again, after the queue
     put_output(scratch.dir / f"rows{out.suffix}", out)
     logging.getLogger(__name__).info(f"Wrote {rows:,} rows to {show_path(out)}.")

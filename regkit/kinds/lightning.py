@@ -25,6 +25,13 @@ LEFT_TO_LIGHTNING: tuple[Key, ...] = (
     ("data", "sampler"),
 )
 """config.yaml leaves these out unless they are set, since regkit's defaults do not apply."""
+HOW_IT_RUNS = {
+    (*TRAINER, name)
+    for name in ("devices", "num_nodes", "logger", "profiler", "enable_progress_bar")
+}
+"""The Trainer's arguments that leave the result alone, as far as `launcher` does."""
+FIXED = {("accumulate_grad_batches",), ("limit_train_batches",), ("overfit_batches",)}
+"""Those that a resume cannot change."""
 _COUNTERPARTS = {
     "steps": ("max_steps", "max_epochs"),
     "epochs": ("max_steps", "max_epochs"),
@@ -74,7 +81,9 @@ def prepare(tree: Tree) -> None:
     if not isinstance(node, dict):
         tree.report(TRAINER, "Give the Trainer's arguments, such as {max_epochs: 4}.")
         return
-    node |= {"_partial_": True} | ({} if names_component(node) else {"_name_": f"{package}:Trainer"})
+    node |= {"_partial_": True} | (
+        {} if names_component(node) else {"_name_": f"{package}:Trainer"}
+    )
     is_local = _name(tree.get(("launcher",))) == "local"
     if is_local and (count := _count(node.get("devices"))) > 1:
         (tree.open_node(("launcher",)) or {}).setdefault("processes", count)
@@ -89,7 +98,7 @@ def _count(devices: Any) -> int:
 def leave_out_unset(plain: dict[str, Any], tree: Tree) -> None:
     for key in LEFT_TO_LIGHTNING if runs_on_lightning(plain["job"]) else ():
         if not _is_set(tree, key):
-            del plain[str(key[0])][key[1]]
+            plain[str(key[0])].pop(key[1], None)
 
 
 def sets_batches(parts: dict[str, Any], tree: Tree) -> bool:
@@ -113,12 +122,20 @@ def given_to_trainer(job: Component) -> dict[str, Any]:
     }
 
 
-def length_of(config: dict[str, Any]) -> tuple[float, float]:
+def _length_of(config: dict[str, Any]) -> tuple[float, float]:
     """Return a config's limits on the epochs and on the steps, which may be infinite."""
     ours, theirs = config["trainer"], config["job"].get("trainer") or {}
     limits = [ours[unit] or theirs.get(f"max_{unit}") for unit in ("epochs", "steps")]
     epochs, steps = (math.inf if each in (None, -1) else each for each in limits)
     return epochs, steps
+
+
+def planned_steps(old: dict[str, Any], new: dict[str, Any], total: int) -> int:
+    """Estimate the steps of a run that had `total` under the old config. Only loaders can tell."""
+    pairs = [(a, b) for a, b in zip(_length_of(old), _length_of(new), strict=True) if a != b]
+    if any(before < after for before, after in pairs):
+        return total + 1
+    return min([total, *(math.ceil(total * b / a) for a, b in pairs if a < math.inf)])
 
 
 def complaints(parts: dict[str, Any], tree: Tree, counts: list[int]) -> Iterator[tuple[Key, str]]:
@@ -143,7 +160,12 @@ def complaints(parts: dict[str, Any], tree: Tree, counts: list[int]) -> Iterator
         name in theirs for name in ("max_epochs", "max_steps", "max_time", "fast_dev_run")
     )
     if not has_length and getattr(job.factory, "takes_steps", True):
-        yield (*TRAINER, "max_epochs"), "Say how long to train: job.trainer.max_epochs or max_steps."
+        yield (
+            (*TRAINER, "max_epochs"),
+            "Say how long to train: job.trainer.max_epochs or max_steps.",
+        )
+    if (ours["epochs"] or 0) % 1 and not (data["train"] and sets_batches(parts, tree)):
+        yield ("trainer", "epochs"), "The Trainer takes whole epochs. Give trainer.steps."
     if job.arguments["datamodule"] is not None:
         for split in (each for each in ("train", "val", "test") if data[each] is not None):
             yield ("data", split), "job.datamodule has the loaders. Keep one of the two."
@@ -173,7 +195,9 @@ def _check_devices(
     bases = getattr(getattr(strategy, "factory", None), "__mro__", ())
     names = " ".join([*(each.__name__ for each in bases), str(strategy) * (not bases)]).lower()
     if any(name in names for name in _SHARDED) or accelerator == "tpu" or ours["device"] == "xla":
-        cause = "regkit's checkpoints cannot hold the state of Lightning's sharded and XLA strategies."
+        cause = (
+            "regkit's checkpoints cannot hold the state of Lightning's sharded and XLA strategies."
+        )
         yield (*TRAINER, "strategy"), f"{cause} Use ddp, or port the module to a task."
     if ours["device"] != "auto" and _device_for(accelerator) not in (None, ours["device"]):
         yield (*TRAINER, "accelerator"), "trainer.device sets this too. Keep one of them."

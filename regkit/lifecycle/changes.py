@@ -22,6 +22,7 @@ from regkit.engine.extension import check_extension, stand_in_optimizer
 from regkit.experiment import data_fingerprints, inputs, script_parts
 from regkit.experiment.builder import PartBuilder, timeline_of
 from regkit.experiment.source_run import source_of
+from regkit.kinds import lightning
 from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
 from regkit.kinds.contracts import Job, Optimizer, Scheduler, Task
 from regkit.kinds.cross_checks import FROM_TRAINER, takes_steps
@@ -45,6 +46,7 @@ _HOW_THE_TRAINER_RUNS = (
 )
 _LOCATIONS = {"source", "tokenizer", "files"}
 LENGTHS = {"trainer.steps", "trainer.epochs", "trainer.tokens"}
+LENGTHS |= {"job.trainer.max_steps", "job.trainer.max_epochs"}
 Undo = Callable[[], None]
 _log = logging.getLogger(__name__)
 
@@ -78,7 +80,7 @@ def reopen_for_resume(
     code, stored = snapshot_of([plan]), finder.snapshot
     if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
         raise UserError("That needs code which the run has not stored. Add --current-code.")
-    old_total, new_total = record_of(run).total_steps or 0, planned_steps(run, plan)
+    old_total, new_total = max(record_of(run).total_steps or 0, run.step), planned_steps(run, plan)
     if run.status == "finished" and new_total <= old_total:
         refuse_without_effect(run, plan, asked)
         data_fingerprints.refuse_changed(run, plan.parts, source=source_of(plan))
@@ -223,6 +225,10 @@ def planned_steps(run: RunFolder, plan: Plan) -> int:
     if not takes_steps(plan.parts["job"]):
         return 0
     trainer, record = plan.trainer, record_of(run)
+    if lightning.runs_on_lightning(plan.parts["job"]):
+        return lightning.planned_steps(
+            run.config, plan.config, max(record.total_steps or 0, run.step)
+        )
     offset = fork.data_offset if (fork := fork_of(run)) else 0
     if trainer.epochs and record.epoch_length:
         return steps_in(trainer.epochs, record.epoch_length, trainer.batch_size) - offset
@@ -235,7 +241,8 @@ def planned_steps(run: RunFolder, plan: Plan) -> int:
 
 def may_change_in_fork(change: Difference) -> bool:
     """Return whether a fork may make this change, even if a resume may not."""
-    return change.key[0] in ("seed", "data", "scheduler", "trainer")
+    is_data = change.key[:2] == ("job", "datamodule")
+    return is_data or change.key[0] in ("seed", "data", "scheduler", "trainer")
 
 
 def refuse_impossible(run: RunFolder, plan: Plan, changes: list[Difference]) -> None:
@@ -252,10 +259,14 @@ def refuse_impossible(run: RunFolder, plan: Plan, changes: list[Difference]) -> 
 def refuse_without_effect(run: RunFolder, plan: Plan, changes: list[Difference]) -> None:
     """Refuse changes to a finished run that is not being extended."""
     if ignored := list(filter(is_another_experiment, changes)):
-        has_steps = takes_steps(plan.parts["job"])
+        has_steps, lengths = takes_steps(plan.parts["job"]), "trainer.steps or trainer.epochs"
+        if lightning.runs_on_lightning(plan.parts["job"]) and not (
+            plan.trainer.steps or plan.trainer.epochs
+        ):
+            lengths = "job.trainer.max_steps or max_epochs"
         raise UserError(
             f"{show_path(run.dir)} is finished, so {ignored[0]} would have no effect. "
-            + ("Raise trainer.steps or trainer.epochs too, to go on." if has_steps else _anew(run))
+            + (f"Raise {lengths} too, to go on." if has_steps else _anew(run))
         )
 
 
@@ -270,6 +281,7 @@ def is_another_experiment(change: Difference) -> bool:
     """
     top, *rest = change.key
     harmless = top == "trainer" and rest[0] in _HOW_THE_TRAINER_RUNS
+    harmless |= change.key[:3] in lightning.HOW_IT_RUNS
     if change.key == ("trainer", "scheduler_interval"):
         harmless = "epoch" not in (change.old, change.new)  # null is step too
     is_filled_in = top == "vars" and not (variables_in(change.old) and variables_in(change.new))
@@ -288,6 +300,12 @@ def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
         return "variables were filled in at launch, so override the keys that use it"
     if key[0] == "trainer" and not is_another_experiment(change):
         return None
+    if lightning.runs_on_lightning(plan.parts["job"]) and key[:2] in (
+        ("job", "trainer"),
+        ("job", "test"),
+    ):
+        is_fixed = key[2:3] in lightning.FIXED
+        return "the position in the epoch is counted with the old value" if is_fixed else None
     if key[0] == "trainer":
         return {
             "batch_size": "the data position is counted in batches",
@@ -307,7 +325,7 @@ def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
             isinstance(side, dict) and "_name_" in side for side in (change.old, change.new)
         ):
             return None
-    if key[0] in ("seed", "data"):
+    if key[0] in ("seed", "data") or key[:2] == ("job", "datamodule"):
         return "the steps so far were drawn with the old value"
     return "the checkpoint was made with the old value"
 

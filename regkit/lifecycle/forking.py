@@ -16,6 +16,7 @@ from regkit.experiment import data_fingerprints, moved_splits, script_parts
 from regkit.experiment.run import Run
 from regkit.experiment.source_run import values_read_by_model
 from regkit.kinds.cross_checks import takes_steps
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, snapshot_of
 from regkit.lifecycle import changes
 from regkit.lifecycle.preparing import (
@@ -186,7 +187,9 @@ def _refuse_impossible(parent: Run, plan: Plan, asked: list[Difference], step: i
     if not takes_steps(plan.parts["job"]):
         raise UserError(f"The job '{plan.parts['job'].name}' takes no steps to go on with.")
     total = plan.trainer.steps
-    if total is None and not any(change.key[0] == "data" for change in asked):
+    if runs_on_lightning(plan.parts["job"]):
+        total = changes.planned_steps(parent, plan)
+    elif total is None and not any(change.key[0] == "data" for change in asked):
         is_rebatched = plan.trainer.batch_size != parent.config["trainer"]["batch_size"]
         total = None if is_rebatched else changes.planned_steps(parent, plan)
     is_changed = any(map(changes.is_another_experiment, asked))
@@ -201,7 +204,7 @@ def _plan_start(parent: Run, plan: Plan, asked: list[Difference], step: int, bes
     earlier = fork_of(parent) or Fork(-1, 0, 0, ())
     keys = [change.key for change in asked if changes.is_another_experiment(change)]
     afresh = set(earlier.afresh if earlier.step == step else ())
-    in_train = [key for key in keys if key[:2] == ("data", "train")]
+    in_train = [key for key in keys if key[:2] in (("data", "train"), ("job", "datamodule"))]
     if any("transform" not in key for key in in_train):
         afresh.add("data")
     if in_train or {("seed",), ("trainer", "batch_size")} & set(keys):
@@ -212,7 +215,9 @@ def _plan_start(parent: Run, plan: Plan, asked: list[Difference], step: int, bes
         afresh |= {"stop", "best"}  # or it might report its parent's result as its own
     if best and checkpoints.damage(checkpoints.folder_for(parent.checkpoints_dir, best["step"])):
         afresh.add("best")
-    read = (step + earlier.data_offset) * parent.config["trainer"]["batch_size"]
+    read = (step + earlier.data_offset) * parent.config["trainer"].get(
+        "batch_size", plan.trainer.batch_size
+    )
     batches = 0 if "data" in afresh else read // plan.trainer.batch_size
     start = step if "scheduler" in afresh else earlier.schedule_start
     seed = forks.inherit_all(parent).data_seed
@@ -233,7 +238,9 @@ def _inherit(parent: Run, plan: Plan, fork: Fork) -> Inherited:
 def _describe(parent: Run, plan: Plan, asked: list[Difference], fork: Fork) -> str:
     sample = (fork.step + fork.data_offset) * plan.trainer.batch_size
     position = f"the data position, at sample {sample:,}"
-    if ("trainer", "batch_size") in [change.key for change in asked]:
+    if runs_on_lightning(plan.parts["job"]):
+        position = "the position in the epoch"
+    elif ("trainer", "batch_size") in [change.key for change in asked]:
         position += " (rounded down to a whole batch)"
     either = {
         "data": (position, "the data position, and with it the count of epochs"),
@@ -243,6 +250,8 @@ def _describe(parent: Run, plan: Plan, asked: list[Difference], fork: Fork) -> s
         ),
         "best": ("the best checkpoint so far", "the choice of the best checkpoint"),
     }
+    if runs_on_lightning(plan.parts["job"]):
+        either["data"] = position, "the data, from the same fraction of the epoch"
     kept = ["the weights, the optimizer's state, and the state of the task and the hooks"]
     kept += [texts[0] for name, texts in either.items() if name not in fork.afresh]
     afresh = [texts[1] for name, texts in either.items() if name in fork.afresh]

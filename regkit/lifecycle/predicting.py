@@ -25,6 +25,7 @@ from regkit.experiment.prediction import Prediction, usual_overrides
 from regkit.experiment.run import Run
 from regkit.kinds.contracts import Dataset
 from regkit.kinds.cross_checks import SPLITS
+from regkit.kinds.lightning import leave_out_unset, runs_on_lightning
 from regkit.kinds.plan import check_keys, raise_problems, with_plugins
 from regkit.lifecycle.preparing import Prepared, claim, on_one_node
 from regkit.registry.errors import UserError
@@ -60,17 +61,22 @@ def prepare_prediction(
     code = Snapshot.open(run.code_dir)
     stack.enter_context(code_from(code))
     tree = _compose(run, overrides)
-    key = (
-        _with_input(tree, source, record_of(run).targets)
-        if source
-        else _held_out(tree, ("test", "val"))
-    )
+    has_data = any(tree.get(("data", split)) for split in SPLITS)
+    if runs_on_lightning(run.config["job"]) and not has_data:
+        key: Key = ()  # the loaders are those of the DataModule or the module
+        if source:
+            raise UserError("In place of --input, set the path there: job.datamodule.NAME=PATH.")
+    elif source:
+        key = _with_input(tree, source, record_of(run).targets)
+    else:
+        key = _held_out(tree, ("test", "val"))
     prediction = Prediction(run, weights, tree, key, source)
     prediction.refuse_changed_data()
     checked = prediction.checked | check_keys(tree, [("launcher",)])
     config = run.config | {"data": copy.deepcopy(tree.data["data"])}
     for at, each in checked.items():
         Tree(config, {}).get(at[:-1])[at[-1]] = each.plain
+    leave_out_unset(config, tree)
     _check_target(out, run, config, force)
     launcher = PartBuilder({}).build(checked["launcher",].value)
     is_here = world.current().launched or getattr(launcher, "runs_in_process", False)
@@ -94,7 +100,7 @@ def prepare_prediction(
             {"git": None, "predicts": predicts, "inherited": asdict(forks.inherit_all(run))},
         )
         forks.copy_notes(run, scratch, for_other_data=True)
-        what = show_path(source) if source else dotted(key)
+        what = show_path(source) if source else dotted(key) or "its own loader"
         is_raw = isinstance(checkpoint, int) and run.config["hooks"]
         raw = ": the weights as trained, without any hook's averaging" if is_raw else ""
         _log.info(f"Predicting {what} with {show_path(weights)}{raw}")
@@ -113,7 +119,8 @@ def _remove_unless_submitted(scratch: Path) -> None:
 def _compose(run: Run, overrides: Sequence[str]) -> Tree:
     keys = [text.lstrip("+~").partition("=")[0] for text in overrides]
     for key in keys:
-        if key.partition(".")[0] not in _CHANGEABLE:
+        is_lightnings = key.startswith("job.") and runs_on_lightning(run.config["job"])
+        if key.partition(".")[0] not in _CHANGEABLE and not is_lightnings:
             raise UserError(
                 f"{key} has no part in a prediction. These do: {', '.join(_CHANGEABLE)}."
             )

@@ -19,6 +19,8 @@ from regkit.runs.text import show_path
 
 EARLIER = "exports"
 """Holds `step-N`, the export of each step at which the run had finished before."""
+ATTRIBUTES = "attributes.safetensors"
+"""Beside the weights of a LightningModule, whose hooks go on after the last checkpoint."""
 _FOLDERS = ("hf", "adapter")
 _EDITABLE = (".json", ".jinja", ".md", ".txt", ".py")
 """Users may edit these files beside the weights, so they only have to be there and readable."""

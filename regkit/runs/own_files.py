@@ -14,7 +14,7 @@ from regkit.runs.text import show_path
 NOTES = ("classes.json", "vocabulary.json", "generation.json", "table-*.json", "own-*.json")
 RUN_NAMES = (
     *("run.json", "sweep.json", "config.yaml", "code", "code-[0-9]*", "fingerprints.json"),
-    *("checkpoints", "model.safetensors", "hf", "adapter", "exports"),
+    *("checkpoints", "model.safetensors", "attributes.safetensors", "hf", "adapter", "exports"),
     *(
         "trained-on.npz",
         "metrics.jsonl",

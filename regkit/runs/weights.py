@@ -103,7 +103,7 @@ def weights_file(run: RunFolder, checkpoint: str | int) -> Path:
                 f"evaluation on data.val. {choices}"
             )
         step = record.best["step"]
-        if finished and step == record.step:
+        if finished and step == record.step and "differs_from_export" not in record.best:
             return weights_file(run, "final")
     if not isinstance(step, int) or step not in saved:
         raise UserError(

@@ -4,8 +4,9 @@ import hashlib
 import pickle
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy
 import torch
@@ -44,13 +45,36 @@ def global_states(device: torch.device) -> bytes:
     return hashlib.blake2b(pickle.dumps(states)).digest()
 
 
+def get_states(device: torch.device | None = None) -> dict[str, Any]:
+    """Return the states of the global generators on the CPU and on this device, by name."""
+    states = {
+        "python": random.getstate(),
+        "numpy": numpy.random.get_state(),
+        "torch": torch.get_rng_state(),
+    }
+    if device is not None and device.type != "cpu":
+        states["device"] = module_of(device).get_rng_state()
+    return states
+
+
+def set_states(states: Mapping[str, Any], device: torch.device | None = None) -> None:
+    """Set the generators that `states` names."""
+    setters: dict[str, Any] = {
+        "python": random.setstate,
+        "numpy": numpy.random.set_state,
+        "torch": torch.set_rng_state,
+    }
+    if device is not None and device.type != "cpu":
+        setters["device"] = module_of(device).set_rng_state
+    for name in states.keys() & setters.keys():
+        setters[name](states[name])
+
+
 @contextmanager
-def generators_restored() -> Iterator[None]:
-    """Leave the caller's generators on the CPU as they were."""
-    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+def generators_restored(device: torch.device | None = None) -> Iterator[None]:
+    """Leave the caller's generators on the CPU, and on this device, as they were."""
+    states = get_states(device)
     try:
         yield
     finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        set_states(states, device)

@@ -17,6 +17,7 @@ from regkit.engine.step import JobStep
 from regkit.experiment import data_fingerprints
 from regkit.experiment.run import Run
 from regkit.kinds.cross_checks import takes_steps
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.launchers.attempt import run_as_rank
 from regkit.registry.errors import UserError
@@ -56,6 +57,11 @@ def replay(folder: Path, step: int | None, debug: bool) -> Outcome:
         )
     with code_from(code), install_builtins():
         plan = check_experiment(run.config_file, ["launcher=local"])
+        if runs_on_lightning(plan.parts["job"]):
+            raise UserError(
+                "The Trainer takes this run's steps, so regkit cannot replay one. To stop in it: "
+                f"regkit resume {folder} debug.post_mortem=true job.trainer.detect_anomaly=true"
+            )
         if not takes_steps(plan.parts["job"]) or step > (record.total_steps or 0):
             raise UserError(f"There is no step {step}: the run has {record.total_steps}.")
         data_fingerprints.refuse_changed_since(run, plan.parts)

@@ -15,6 +15,7 @@ from regkit.runs.folder import RunFolder
 from regkit.runtime import world
 from regkit.weights.adapters import frozen_of, has_adapters, without_adapters
 from regkit.weights.modules import pack_weights
+from regkit.weights.packing import pack
 from regkit.weights.shards import whole
 
 
@@ -25,7 +26,10 @@ def pin_base(model: Any) -> None:
             config.base_model_name_or_path = str(link)
 
 
-def export(model: nn.Module, run: RunFolder, step: int, tokenizer: Any = None) -> None:
+def export(
+    model: nn.Module, run: RunFolder, step: int, tokenizer: Any = None, attributes: Any = None
+) -> None:
+    """`attributes` are the model's changed ones, if the last checkpoint may not have them."""
     bare = without_adapters(model)
     packed = pack_weights(bare)
     options: dict[str, Any] = {}
@@ -38,6 +42,8 @@ def export(model: nn.Module, run: RunFolder, step: int, tokenizer: Any = None) -
     with exports.creating(run, step) as folder:
         weights = folder / run.weights_file.name
         (packed if packed.is_sharded else packed.copied()).write(weights)
+        if attributes is not None:
+            pack(attributes).copied().write(folder / exports.ATTRIBUTES)
         if has_adapters(model):
             # "auto" would ask the model hub whether the embeddings have been resized.
             model.save_pretrained(folder / "adapter", save_embedding_layers=False, **options)  # type: ignore[operator]

@@ -112,7 +112,7 @@ class Probe:
         self.mark(sweeps, "create_or_claim", "folder")
         self.mark(attempt, "run_as_rank", "start-up")
         start.run_as_rank = attempt.run_as_rank
-        self.mark(checkpointing.Checkpointer, "restore", "restore")
+        self.mark(checkpointing.LoopCheckpointer, "restore", "restore")
         self.mark(loop.Loop, "_begin_step", "step", then=None)
         self.mark(evaluation.Evaluator, "evaluate", "evaluation")
         self.mark(checkpoint_writer.PlainWriter, "_write", "save")

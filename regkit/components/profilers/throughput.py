@@ -60,7 +60,7 @@ class Throughput:
 
     def around_run(self, run: Any) -> Iterator[None]:
         trainer, device = run.trainer, dist.device()
-        self._batch_size = trainer["batch_size"]
+        self._batch_size = trainer.get("batch_size")  # Lightning's loaders may decide it
         self._is_main, self._world_size = dist.is_main(), dist.world_size()
         name = machine.describe_device(device)["device"]
         self.peak = self.peak or known_peak(name, trainer["precision"])
@@ -128,9 +128,10 @@ class Throughput:
             self._since = None
 
     def _rates(self, seconds: float) -> dict[str, float]:
-        samples = self._steps * self._batch_size
+        weights = sum(torch.stack(self._weights).tolist()) if self._weights else None
+        samples = self._steps * self._batch_size if self._batch_size else weights or 0
         rates = {"step_seconds": seconds / self._steps, "samples_per_second": samples / seconds}
-        tokens = sum(torch.stack(self._weights).tolist()) if self._weights else samples
+        tokens = samples if weights is None else weights
         self._has_tokens |= tokens != samples  # a task that gives no weight counts its samples
         if self._has_tokens:
             rates["tokens_per_second"] = tokens / seconds

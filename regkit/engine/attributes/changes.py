@@ -92,6 +92,7 @@ class Attributes(BuiltObjects):
         """
         known = self._known(elsewhere or self._saved_elsewhere())
         scan = _Scan(Encoder(known, self._names, with_data=elsewhere is not None))
+        scan.encoder.is_left_out = self._is_left_out
         self._scan_nodes(scan, (node for node in self.built.values() if node.root in _READ))
         if elsewhere is not None:
             scan.entries[_ON_TENSORS] = self._changes_on_tensors(scan.encoder, known)
@@ -121,6 +122,10 @@ class Attributes(BuiltObjects):
             scan.entries.pop(holder.path, None)
         scan.entries[_VIEWS] = scan.encoder.share_storages()
         return scan.entries | scan.encoder.entries
+
+    def _is_left_out(self, value: Any) -> bool:
+        """Return whether a new object is not to be saved, though it could be."""
+        return False
 
     def _scan_nodes(self, scan: _Scan, nodes: Iterator[Built]) -> None:
         for node in nodes:

@@ -57,7 +57,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 
 class CannotKeepError(Exception):
     def __init__(self, value: Any, path: str) -> None:
-        self.what = f"{path} is of type {type(value).__qualname__}"
+        self.value, self.what = value, f"{path} is of type {type(value).__qualname__}"
 
 
 def _how_to_make(value: Any) -> tuple[Any, ...] | None:
@@ -127,6 +127,7 @@ class Encoder:
         self._made: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
         self._named: list[str] = []
+        self.is_left_out: Callable[[Any], bool] = lambda _: False
 
     def add_known(self, known: Mapping[str, Any]) -> None:
         self._paths = {id(each): path for path, each in reversed(list(known.items()))} | self._paths
@@ -224,6 +225,8 @@ class Encoder:
         raise CannotKeepError(value, path)
 
     def _describe(self, value: Any, path: str, is_lenient: bool = False) -> Entry:
+        if self.is_left_out(value):
+            raise CannotKeepError(value, path)
         if contents.is_rng(value):
             return {"rng": self._encode(_how_to_make_rng(value), path)} | data_entry(value)
         if contents.has_data(value):

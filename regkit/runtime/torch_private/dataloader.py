@@ -1,9 +1,12 @@
 """A DataLoader's worker processes, and loading on one thread as they do."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, get_worker_info
 
 
 def take_over_workers(iterator: Any) -> list[Any]:
@@ -49,3 +52,54 @@ def on_one_thread(function: Callable[[int], Any], argument: int) -> Any:
         return function(argument)
     finally:
         torch.set_num_threads(before)
+
+
+def has_persistent_workers(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and loader.persistent_workers and loader.num_workers > 0
+
+
+def call_in_workers(
+    loader: Any, function: Callable[[Any], Any], arguments: Sequence[Any] | None
+) -> list[Any]:
+    """Have each persistent worker call `function` on its argument, just before its next pass.
+
+    The list has their results once that pass has begun. It is empty if there are no workers yet.
+    """
+    if arguments and loader._iterator is None:
+        iter(loader)
+    if (iterator := loader._iterator) is None:
+        return []
+    results: list[Any] = [None] * len(iterator._index_queues)
+
+    def put(number: int, message: Any) -> None:
+        del (queue := iterator._index_queues[number]).put
+        queue.put(message and _Errand(message, function, arguments and arguments[number]))
+
+    def get_data() -> Any:
+        message, data = type(iterator)._get_data(iterator)
+        if hasattr(message, "result"):
+            results[message.worker] = message.result
+        return message, data
+
+    for number, queue in enumerate(iterator._index_queues):
+        queue.put = functools.partial(put, number)
+    iterator._get_data = get_data
+    return results
+
+
+@dataclass
+class _Errand:
+    """Stands in for the message that begins a pass, which a worker unpickles and sends back."""
+
+    message: Any
+    function: Callable[[Any], Any]
+    argument: Any
+
+    def __reduce__(self) -> Any:
+        return _run_errand, (self.message, self.function, self.argument)
+
+
+def _run_errand(message: Any, function: Callable[[Any], Any], argument: Any) -> Any:
+    worker: Any = get_worker_info()
+    vars(message).update(worker=worker.id, result=function(argument))
+    return message

@@ -44,3 +44,24 @@ def count_nodes(rendezvous_handler: Any) -> int:
 
 def stop_heartbeats(rendezvous_handler: Any) -> None:
     rendezvous_handler._stop_heartbeats()
+
+
+def bucket_order(ddp: Any) -> list[int]:
+    """Return the order of gradients by which DDP regroups its buckets after the first step."""
+    ddp.reducer._rebuild_buckets()
+    indices = ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+    return list(map(int, indices.replace(",", " ").split()))
+
+
+def set_bucket_order(ddp: Any, order: list[int]) -> None:
+    """Show DDP gradients in this order, on all ranks. It adds in another order without that."""
+    parameters = ddp._build_parameters_for_reducer()[0]
+    if len(order) != len(parameters) or ddp.static_graph:
+        return
+    flags = [(each, each.requires_grad) for each in parameters]
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward([])
+    for parameter in (parameters[index] for index in order):
+        parameter.requires_grad_().backward(parameter.new_zeros(parameter.shape))
+    for parameter, flag in flags:
+        parameter.requires_grad_(flag).grad = None

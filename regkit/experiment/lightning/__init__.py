@@ -1,0 +1,1 @@
+"""Runs a LightningModule on Lightning's own Trainer, with regkit around it."""
