@@ -101,6 +101,9 @@ def first_with_same_data(runs: Sequence[RunFolder], plan: Plan) -> RunFolder | N
     components = {each.key: each for each in plan.components()}
     ours = _datasets_in(plan.config, "train", "val", "test")
     for run in lineage(runs):
+        modules = [each["job"].get("datamodule") or {} for each in (run.config, plan.config)]
+        if all(modules) and len({each["_name_"].rpartition(":")[2] for each in modules}) == 1:
+            return run
         for trained, dataset in itertools.product(_datasets_in(run.config, "train"), ours):
             part = components.get(dataset.key)
             files = compare_files(run, trained.key, part) if part else None

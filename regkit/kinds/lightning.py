@@ -101,6 +101,14 @@ def leave_out_unset(plain: dict[str, Any], tree: Tree) -> None:
             plain[str(key[0])].pop(key[1], None)
 
 
+def take_unset(config: dict[str, Any], stored: dict[str, Any]) -> None:
+    """Fill in the keys that a config leaves to Lightning, if the stored one has their defaults."""
+    defaults = vars(TrainerConfig()) | {"sampler": {"_name_": "shuffle"}}
+    for section, name in LEFT_TO_LIGHTNING if runs_on_lightning(config["job"]) else ():
+        if stored[str(section)].get(name) == defaults[str(name)]:
+            config[str(section)].setdefault(name, defaults[str(name)])
+
+
 def sets_batches(parts: dict[str, Any], tree: Tree) -> bool:
     """Return whether regkit's keys decide the size of a batch, and not a loader."""
     train = getattr(parts["data"], "arguments", {}).get("train")

@@ -59,6 +59,8 @@ def reopen_for_repeat(
     Return the function that takes that back, or None if the run has nothing left to do.
     """
     creation.undo_unfinished_swap(run)
+    if record_of(run).freezes_task:  # version 0.2 stored its defaults for these, and used them
+        lightning.take_unset(plan.config, run.config)
     refuse_another_experiment(run, plan, code)
     if is_fork:  # its weights and its data's fit come from its parent
         data_fingerprints.refuse_changed(run, plan.parts)

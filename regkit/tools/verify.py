@@ -7,17 +7,21 @@ import os
 import re
 import signal
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from regkit.config.signatures import declared
+from regkit.config.tree import walk
 from regkit.config.yaml_files import to_yaml
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.fetching import declares
 from regkit.engine.step import JobStep
+from regkit.experiment.lightning.fit import FitStep
 from regkit.kinds.cross_checks import takes_steps
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import check_experiment
 from regkit.kinds.records import Data
 from regkit.kinds.schema import TrainerConfig
@@ -97,39 +101,25 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
     if not takes_steps(plan.parts["job"]):
         raise UserError(f"The job '{plan.parts['job'].name}' takes no steps to compare.")
     config, trainer = copy.deepcopy(plan.config), plan.trainer
+    config |= {"launcher": "local", "profiler": None, "loggers": {"console": False, "jsonl": True}}
+    # One thread each, because two processes would otherwise have fewer than one.
+    config["trainer"] |= {"threads": 1, "max_time": None, "checkpoint_every": None}
+    if runs_on_lightning(plan.parts["job"]):
+        yield from _verify_lightning(config, trainer.device, steps)
+        return
     whole_batch = declared(plan.parts["task"], "whole_batch")
     micro = trainer.micro_batch_size
     if micro in (None, trainer.batch_size) and trainer.batch_size % 2 == 0:
         micro = trainer.batch_size // 2
     config["trainer"] |= {"micro_batch_size": None if whole_batch else micro, "workers": 0}
-    # One thread each, because two processes would otherwise have fewer than one.
-    config["trainer"] |= {"threads": 1, "max_time": None, "checkpoint_every": None}
     config["trainer"]["loss_per_micro_batch"] = True  # which has a comparison of its own
     samples = _EVAL_BATCHES * (trainer.eval_batch_size or trainer.batch_size)
     config["trainer"] |= {
         "eval_every": 2,
         "eval_samples": min(samples, trainer.eval_samples or samples),
     }
-    config |= {"launcher": "local", "profiler": None, "loggers": {"console": False, "jsonl": True}}
-
-    with (
-        tempfile.TemporaryDirectory(prefix="regkit-verify-") as scratch,
-        forkserver.opened() as source,
-    ):
-        runs = _Runs(config, Path(scratch), source, steps)
-        unbroken = runs.trace("unbroken")
-        if unbroken.failure:
-            raise unbroken.failure
-        if (count := len(unbroken.steps)) < 2:
-            raise UserError("Verifying needs a run of at least 2 steps.")
-        for warning in unbroken.warnings:
-            yield Finding("the unbroken run", "warns", warning)
-        with forkserver.opened() as fresh:  # another interpreter, whose hashes of text differ
-            repeated = _Runs(config, Path(scratch), fresh, steps).trace("repeated")
-        yield _compare("one run against its repeat", unbroken, repeated, _REPEAT_HINT)
-        stops = sorted({1, count // 2, count - 1})
-        title = f"unbroken against interrupted after step {', '.join(map(str, stops))}"
-        yield _compare(title, unbroken, runs.trace("interrupted", stops=stops), _STATE_HINT)
+    with _scratch_runs(config, steps) as runs:
+        unbroken, stops = yield from _compare_repeat_and_resume(runs)
         with_workers = runs.trace("workers", "trainer.workers=2")
         if any(each["splits_by_worker"] for each in unbroken.steps) and not with_workers.failure:
             title = "2 workers, unbroken against interrupted, as the stream splits by worker"
@@ -159,6 +149,53 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
         two = runs.trace("two", "launcher.processes=2", *pair, *on_cpu)
         title += f", two micro-batches of {micro} a step" + (", on the CPU" if on_cpu else "")
         yield _compare(title, one, two, _RANK_HINT, _TOLERANCE[trainer.precision])
+
+
+@contextmanager
+def _scratch_runs(config: dict[str, Any], steps: int) -> Iterator["_Runs"]:
+    with (
+        tempfile.TemporaryDirectory(prefix="regkit-verify-") as scratch,
+        forkserver.opened() as source,
+    ):
+        yield _Runs(config, Path(scratch), source, steps)
+
+
+def _compare_repeat_and_resume(
+    runs: "_Runs",
+) -> Generator[Finding, None, tuple[_Result, list[int]]]:
+    """Return the unbroken run, and the steps after which the other was stopped."""
+    unbroken = runs.trace("unbroken")
+    if unbroken.failure:
+        raise unbroken.failure
+    if (count := len(unbroken.steps)) < 2:
+        raise UserError("Verifying needs a run of at least 2 steps.")
+    for warning in unbroken.warnings:
+        yield Finding("the unbroken run", "warns", warning)
+    with forkserver.opened() as fresh:  # another interpreter, whose hashes of text differ
+        repeated = replace(runs, source=fresh).trace("repeated")
+    yield _compare("one run against its repeat", unbroken, repeated, _REPEAT_HINT)
+    stops = sorted({1, count // 2, count - 1})
+    title = f"unbroken against interrupted after step {', '.join(map(str, stops))}"
+    yield _compare(title, unbroken, runs.trace("interrupted", stops=stops), _STATE_HINT)
+    return unbroken, stops
+
+
+def _verify_lightning(config: dict[str, Any], device: str, steps: int) -> Iterator[Finding]:
+    """Workers, validations and processes all change the Trainer's own result."""
+    own = config["job"]["trainer"]
+    own |= {"logger": None, "devices": 1, "num_nodes": 1, "default_root_dir": None}
+    own |= dict.fromkeys(["limit_val_batches", "limit_test_batches"], _EVAL_BATCHES)
+    for _, node in walk(own["callbacks"]):  # so that no file of the user's is written over
+        if isinstance(node, dict) and "dirpath" in node:
+            node["dirpath"] = None
+    with _scratch_runs(config, steps) as runs:
+        _, stops = yield from _compare_repeat_and_resume(runs)
+        two = ["launcher.processes=2"]
+        if _on_cpu_unless_there_are(2, device):
+            two += ["trainer.device=cpu", "job.trainer.accelerator=cpu"]
+        stopped = runs.trace("two-interrupted", *two, stops=stops[-1:])
+        title = "2 processes, unbroken against interrupted"
+        yield _compare(title, runs.trace("two", *two), stopped, _STATE_HINT)
 
 
 def _compare_cadences(runs: "_Runs", often: _Result) -> Finding:
@@ -271,7 +308,7 @@ class _Runs:
             {name: fingerprint(tensor) for name, tensor in tensors.items()},
             run.metrics,
             list(dict.fromkeys(_WARNING.findall(run.log_file(0).read_text(errors="replace")))),
-            self.config["trainer"]["exact"],
+            self.config["trainer"]["exact"] or runs_on_lightning(self.config["job"]),
         )
 
 
@@ -322,7 +359,8 @@ def _first_difference(
         if a != b:
             samples = one["samples"][position * size : (position + 1) * size]
             shown = ", ".join(map(str, samples[:8])) + (", ..." if size > 8 else "")
-            return f"the batch at position {position} (samples {shown}).\n{_DATA_HINT}"
+            which = f" (samples {shown})" if size else ""
+            return f"the batch at position {position}{which}.\n{_DATA_HINT}"
     if one["rates"] != other["rates"]:
         return f"the learning rate, {one['rates']} against {other['rates']}."
     for name, mine in one["tensors"].items():
@@ -350,9 +388,13 @@ class Trace:
         self.file, self.last, self.stops = file, last, stops
         self.splits_by_worker = declares(data.train, "splits_by_worker")
 
-    def around_step(self, step: JobStep) -> Iterator[None]:
+    def around_step(self, step: JobStep | FitStep) -> Iterator[None]:
         # Before the job sees them, as it may change a batch in place.
-        own = [fingerprint(batch) for batch in step.peek_batches()]
+        own: list[str] = []
+        if isinstance(step, FitStep):
+            step.on_batch = lambda batch: own.append(fingerprint(batch))
+        else:
+            own += map(fingerprint, step.peek_batches())
         rates = [float(group["lr"]) for each in step.optimizers for group in each.param_groups]
         yield
         batches = [each for rank in collectives.gather(own) for each in rank]

@@ -107,11 +107,13 @@ class Data(lightning.LightningDataModule):
         rows, kind, size = self.train, self.hparams.loader, 5 + self.requests % 2
         if kind == "weighted":
             weights = torch.arange(40) + 1.0
-            return self._loader(rows, size, sampler=data.WeightedRandomSampler(weights, 36))
+            return self._loader(rows, size, sampler=data.WeightedRandomSampler(weights, 40))
         if kind == "subset":
             return self._loader(rows, size, sampler=data.SubsetRandomSampler(range(30)))
         if kind == "generator":
-            return self._loader(rows, size, True, generator=torch.Generator().manual_seed(3))
+            return self._loader(
+                rows, size, shuffle=True, generator=torch.Generator().manual_seed(3)
+            )
         if kind == "in place":
             return self._loader(rows, size, sampler=InPlace(40))
         if kind == "episodes":
@@ -121,7 +123,10 @@ class Data(lightning.LightningDataModule):
         if kind == "endless":
             return Endless(data.DataLoader(rows, 8, shuffle=True))
         if kind == "several":
-            both = [self._loader(rows, 8, True), self._loader(Rows(12, 5, "global"), 4, True)]
+            both = [
+                self._loader(rows, 8, shuffle=True),
+                self._loader(Rows(12, 5, "global"), 4, shuffle=True),
+            ]
             return CombinedLoader(both, "max_size_cycle")
         return self._loader(rows, size, shuffle=True, drop_last=kind == "drop last")
 
@@ -256,9 +261,9 @@ class Kill(lightning.Callback):
         self.rank = rank
 
     def on_train_batch_start(self, trainer, *_):
-        if os.environ.get("KILL_AT") == str(trainer.fit_loop.total_batch_idx):
-            if trainer.global_rank == self.rank:
-                os.kill(os.getpid(), signal.SIGKILL)
+        is_due = os.environ.get("KILL_AT") == str(trainer.fit_loop.total_batch_idx)
+        if is_due and trainer.global_rank == self.rank:
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 CALLBACKS = {

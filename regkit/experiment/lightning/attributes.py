@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 @functools.cache
-def _library_classes(kind: type) -> frozenset[str]:
+def _library_classes(kind: Any) -> frozenset[str]:
     """Name the classes of Lightning's and torch's that it inherits from, in either package."""
     ours = (
         e for e in kind.__mro__ if holdings.is_from(e, "lightning", "pytorch_lightning", "torch")
@@ -31,8 +31,12 @@ def _library_classes(kind: type) -> frozenset[str]:
     return frozenset(each.__name__ for each in ours)
 
 
+def _classes_of(value: Any) -> frozenset[str]:
+    return _library_classes(value.__class__)
+
+
 def inherits(value: Any, *names: str) -> bool:
-    return not _library_classes(type(value)).isdisjoint(names)
+    return not _classes_of(value).isdisjoint(names)
 
 
 class _OfLightning(Attributes):
@@ -49,13 +53,13 @@ class _OfLightning(Attributes):
 
     def _attributes(self, owner: Any) -> dict[str, Any]:
         found = super()._attributes(owner)
-        if not (classes := _library_classes(type(owner))):
+        if not (classes := _classes_of(owner)):
             return found
         if "Strategy" in classes:
             return {name: found[name] for name in private.STATE_OF_STRATEGY}
         names = {name for each in classes for name in private.NO_STATE.get(each, ())}
         if not classes.isdisjoint({"Trainer", "_Loop", "_LoggerConnector"}):  # regkit's wrappers
-            names |= {name for name, each in found.items() if isinstance(each, functools.partial)}
+            names |= {name for name, each in found.items() if callable(each)}
         return {name: value for name, value in found.items() if name not in names}
 
     def _note_left_out(self, holder: Built, name: str, error: CannotKeepError) -> None:
@@ -86,7 +90,7 @@ class ModelAttributes(_OfLightning):
         }
         super().__init__(roots, {}, *rest, **options)
 
-    def load_state_dict(self, entries: Mapping[str, Entry], *rest: Any) -> None:  # type: ignore[override]
+    def load_state_dict(self, entries: Mapping[str, Entry], *rest: Any) -> None:
         left = {path for path, node in self.built.items() if node.root in self.afresh}
         super().load_state_dict({p: each for p, each in entries.items() if p not in left}, *rest)
 
@@ -115,7 +119,7 @@ class ModelAttributes(_OfLightning):
         """Refuse an attribute that cannot be kept, unless it is no state or a hook saves it."""
         part, is_open = self.roots[holder.root], holdings.is_service(error.value, {})
         if self._is_left_out(error.value) or _saves_itself(part):
-            return None
+            return
         may_only_look = holder.root.startswith("callbacks.") and not isinstance(
             error.value, Iterator
         )

@@ -45,6 +45,8 @@ class FitStep(Step):
     def __init__(self, number: int, model: Any, optimizers: list[Any], requests: Requests) -> None:
         super().__init__(number, model, next(iter(optimizers), None), requests)
         self._optimizers, self.losses, self.samples = optimizers, list[Tensor](), 0
+        self.on_batch: Callable[[Any], Any] | None = None
+        """Gets each batch before the module does."""
 
     @property
     def loss(self) -> Tensor | None:
@@ -81,9 +83,6 @@ class FitStep(Step):
         )
         return f"{next(found, '')} job.trainer.detect_anomaly=true finds the operation."
 
-    def peek_batches(self) -> list[Any]:
-        return []
-
 
 class Fit(BaseLoop):
     """Its methods that take `proceed` stand in for one of Lightning's, which that calls."""
@@ -117,7 +116,7 @@ class Fit(BaseLoop):
         self._checkpointer.restore_loggers()
         with self._own_draws("job"):
             stack.enter_context(self._running())
-        stack.push(lambda kind, *_: kind and self._metrics.emit(self._progress))
+        stack.push(lambda kind, *_: self._metrics.emit(self._progress) if kind else None)
         stack.push(self._around_step)
         self._wrap(stack, log=self._log)
         self._wrap(stack, validation_step=functools.partial(self._evaluate_batch, "val"))
@@ -200,6 +199,8 @@ class Fit(BaseLoop):
 
     def _count_samples(self, proceed: Callable[..., Any], batch: Any, *others: Any) -> Any:
         self._step.samples += _size_of(batch)
+        if self._step.on_batch:
+            self._step.on_batch(batch)
         return proceed(batch, *others)
 
     def _backward(self, proceed: Callable[..., Any], loss: Tensor, *rest: Any, **more: Any) -> Any:
@@ -226,7 +227,7 @@ class Fit(BaseLoop):
         self._pause(is_in_epoch=False)
         name, known = self._trainer.keep_best, self._inside.callback_metrics
         has_failed = self._progress.evaluated_at and self._progress.best is None
-        if has_failed and name not in (None, "val/loss", *known):
+        if has_failed and name and name not in ("val/loss", *known):
             raise UserError(
                 f"trainer.keep_best watches '{name}', which is not logged. {suggest(name, known)}"
             )

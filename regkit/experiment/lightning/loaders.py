@@ -43,7 +43,7 @@ def combined(package: Any, split: str, loaders: Any) -> Any:
     if not isinstance(loaders, kind):
         loaders = kind(loaders, "max_size_cycle" if split == "train" else "sequential")
     if not hasattr(loaders, "tape"):
-        loaders.__class__ = taped(type(loaders))
+        loaders.__class__ = taped(loaders.__class__)
     return loaders
 
 
@@ -97,12 +97,13 @@ class Loaders:
             return DataLoader(dataset, size, collate_fn=collate)
         shares = _Shares(dataset, is_even=name == "train", is_whole=name == "predict")
         loader = DataLoader(shares, size, collate_fn=collate)
-        loader.sampler.set_epoch = shares.set_epoch  # type: ignore[union-attr]
+        loader.sampler.set_epoch = shares.set_epoch  # type: ignore[attr-defined]
         return loader
 
     def _with_keys(self, split: str, loader: Any) -> Any:
         trainer, is_train, changes = self._trainer, split == "train", dict[str, Any]()
-        size = self.layout and self.layout.micro_batch_size if is_train else trainer.eval_batch_size
+        size = self.layout.micro_batch_size if self.layout else None
+        size = size if is_train else trainer.eval_batch_size
         if size and size != getattr(loader, "batch_size", None):
             changes["batch_size"] = size
         if "workers" in self._written and trainer.workers != getattr(loader, "num_workers", None):

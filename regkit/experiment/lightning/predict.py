@@ -89,7 +89,7 @@ def _as_columns(result: Any) -> columns.Columns:
     if not (named := columns.named(result)) or any(each is None for each in named.values()):
         raise UserError("predict_step has to return a tensor, or a dict of columns.")
     first = next(iter(named.values()))
-    size = len(first) if isinstance(first, list | tuple) or getattr(first, "ndim", 0) else 0
+    size = len(first) if isinstance(first, list | tuple) or getattr(first, "shape", None) else 0
     return {str(name): columns.as_column(str(name), each, size) for name, each in named.items()}
 
 

@@ -127,8 +127,8 @@ class Internals:
         batches = min(batches, self.trainer.num_training_batches - 1)
         batches -= batches % self.trainer.accumulate_grad_batches
         for loader in self._fit._combined_loader.flattened:
-            batches = getattr(loader, "batch_sampler", None)
-            for sampler in (getattr(each, "sampler", None) for each in (loader, batches)):
+            holders = loader, getattr(loader, "batch_sampler", None)
+            for sampler in (getattr(each, "sampler", None) for each in holders):
                 getattr(sampler, "set_epoch", nothing)(self.trainer.current_epoch)
         self.begin_pass("train")
         with suppress(StopIteration):

@@ -63,7 +63,7 @@ class LightningSession:
 
     @property
     def current_step(self) -> int | None:
-        return self._fit and self._fit.current_step
+        return self._fit.current_step if self._fit else None
 
     def record_progress(self) -> None:
         if self._fit:

@@ -28,7 +28,11 @@ from regkit.experiment.lightning.replay import Tape
 from regkit.registry.errors import UserError
 from regkit.runtime import world
 from regkit.runtime.seeding import get_states, set_states
-from regkit.runtime.torch_private.distributed import bucket_order, set_bucket_order
+from regkit.runtime.torch_private.distributed import (
+    bucket_order,
+    reduced_parameters,
+    set_bucket_order,
+)
 from regkit.weights.packing import placed_again, read_parts
 
 # These names are checkpoint format.
@@ -85,7 +89,10 @@ class FitState(TrainingState):
         self._schedules = list(trainer.lr_scheduler_configs)
         parameters = [*held.model.parameters(), *parameters_of(self._optimizers)]
         self._parameters = list({id(each): each for each in parameters}.values())
-        self._shapes = _shapes(held.model)
+        self._shapes, self._reduced = (
+            _shapes(held.model),
+            inside.ddp and reduced_parameters(inside.ddp),
+        )
         self._datamodule = DataAttributes({"datamodule": trainer.datamodule}, [held.model])
         for tape in held.tapes.values():
             tape.datamodule = self._datamodule
@@ -207,7 +214,7 @@ class FitState(TrainingState):
 
     def _restore_rank(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         self._has_same_ranks = len(ranks) == world.current().size
-        is_told = [each | {"parts": {}} for each in ranks]  # `_say_what_changes` tells it
+        is_told: Any = [each | {"parts": {}} for each in ranks]  # `_say_what_changes` tells it
         self._of_rank = super()._restore_rank(ranks if self._has_same_ranks else is_told)
         return self._of_rank
 
@@ -255,7 +262,7 @@ class FitState(TrainingState):
         if "data" not in afresh:
             self._datamodule.load(data["datamodule"])
         if ddp and self._has_same_ranks:
-            set_bucket_order(ddp, fit["buckets"])
+            set_bucket_order(ddp, self._reduced, fit["buckets"])
             ddp.require_forward_param_sync = fit["syncs_buffers"]
         for parameter, gradient in zip(self._parameters, self._own[_GRADIENTS].saved, strict=True):
             parameter.grad = gradient if gradient is None else gradient.to(parameter.device)

@@ -53,9 +53,13 @@ def bucket_order(ddp: Any) -> list[int]:
     return list(map(int, indices.replace(",", " ").split()))
 
 
-def set_bucket_order(ddp: Any, order: list[int]) -> None:
+def reduced_parameters(ddp: Any) -> list[Any]:
+    """Return the parameters that such an order counts, as long as none has been frozen since."""
+    return list(ddp._build_params_for_reducer()[0])
+
+
+def set_bucket_order(ddp: Any, parameters: list[Any], order: list[int]) -> None:
     """Show DDP gradients in this order, on all ranks. It adds in another order without that."""
-    parameters = ddp._build_parameters_for_reducer()[0]
     if len(order) != len(parameters) or ddp.static_graph:
         return
     flags = [(each, each.requires_grad) for each in parameters]

@@ -21,6 +21,7 @@ from regkit.experiment.overlap import find_overlap
 from regkit.kinds import timeline
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import IF_OVERLAP_IS_MEANT, planned_processes, takes_steps
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
@@ -65,7 +66,7 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
 def _layout(plan: Plan) -> BatchLayout:
     """The fewest processes that the launcher may start need the most memory each."""
     trainer, processes = plan.trainer, min(planned_processes(plan.parts["launcher"]), default=1)
-    if takes_steps(plan.parts["job"]):
+    if takes_steps(plan.parts["job"]) and not runs_on_lightning(plan.parts["job"]):
         return BatchLayout.of(
             trainer.batch_size, trainer.micro_batch_size, processes, exact=trainer.exact
         )
@@ -79,7 +80,8 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
         builder.build_data()
         if message := find_overlap(findings.plan, builder, ancestors=[])[0]:
             raise UserError(f"{message}\n{IF_OVERLAP_IS_MEANT}")
-        builder.count_steps(findings.plan)
+        if builder.data.train is not None or not runs_on_lightning(findings.plan.parts["job"]):
+            builder.count_steps(findings.plan)
         with timeline.at(builder.timeline):
             batches = _first_batches(findings, builder)
     if not findings.is_whole:
@@ -163,6 +165,9 @@ def _build_job(findings: Findings, builder: PartBuilder, loop: Loop, strategy: F
         findings.modules[f"task.{name}"] = module
     if parts.model is not None:  # the report begins with it
         findings.modules = {"model": parts.model} | findings.modules
+    if runs_on_lightning(job):
+        findings.begin(f"the job '{job.name}'")
+        raise CannotFollow("the Trainer takes its steps. For one: job.trainer.fast_dev_run=true")
     work = builder.job(
         plan, parts.trained, run=_NoRun(plan), loop=loop, task=parts.task, model=parts.model
     )
