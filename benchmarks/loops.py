@@ -128,6 +128,9 @@ def lightning_module(tick: Tick = lambda: None) -> Any:
         def configure_optimizers(self) -> Any:
             return optimizer_for(self)
 
+        def train_dataloader(self) -> Any:
+            return DataLoader(Pairs(), BATCH, shuffle=True)
+
     return Module()
 
 
@@ -136,7 +139,7 @@ def lightning(steps: int, tick: Tick) -> None:
 
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, **off)
-    trainer.fit(lightning_module(tick), DataLoader(Pairs(), BATCH, shuffle=True))
+    trainer.fit(lightning_module(tick))
 
 
 def transformers(steps: int, tick: Tick) -> None:

@@ -36,7 +36,8 @@ def small(peers: str) -> None:
 
 def lightning(peers: str) -> None:
     model = f"model={HERE / 'loops.py'}:lightning_module"
-    ours = "job=lightning", model, "~task", "~optimizer", "~scheduler"
+    ours = model, "job={_name_:lightning,trainer:{logger:false}}", "data.train=null"
+    ours += "~task", "~optimizer", "~scheduler", "~trainer.batch_size"
     with ExitStack() as stack:
         contestants = {
             "Lightning's Trainer": steps_of(stack, sys.executable, 100, "lightning"),

@@ -25,7 +25,8 @@ class Arguments:
     def point_out_misplaced(self) -> None:
         """Once all is checked: an unknown key may be known to another component."""
         for problem in self.tree.problems[:MOST_SHOWN]:
-            elsewhere = [at for at in self._known if problem.key and at[-1] == problem.key[-1]]
+            known = dict.fromkeys(self._known)
+            elsewhere = [at for at in known if problem.key and at[-1] == problem.key[-1]]
             if problem.key in self._unknown and elsewhere:
                 problem.message += f"\nIt may belong at {' or '.join(map(dotted, elsewhere[:3]))}."
 

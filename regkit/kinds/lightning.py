@@ -30,8 +30,13 @@ HOW_IT_RUNS = {
     for name in ("devices", "num_nodes", "logger", "profiler", "enable_progress_bar")
 }
 """The Trainer's arguments that leave the result alone, as far as `launcher` does."""
-FIXED = {("accumulate_grad_batches",), ("limit_train_batches",), ("overfit_batches",)}
-"""Those that a resume cannot change."""
+FIXED = {
+    *((*TRAINER, e) for e in ("accumulate_grad_batches", "limit_train_batches", "overfit_batches")),
+    ("trainer", "micro_batch_size"),
+}
+"""The keys that a resume cannot change, although they are the job's or the trainer's."""
+HOW_IT_LOADS = {"num_workers", "pin_memory", "persistent_workers", "prefetch_factor"}
+"""A DataModule's arguments that a resume may change, as it may `trainer.workers`."""
 _COUNTERPARTS = {
     "steps": ("max_steps", "max_epochs"),
     "epochs": ("max_steps", "max_epochs"),

@@ -302,18 +302,20 @@ def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
         return "variables were filled in at launch, so override the keys that use it"
     if key[0] == "trainer" and not is_another_experiment(change):
         return None
-    if lightning.runs_on_lightning(plan.parts["job"]) and key[:2] in (
-        ("job", "trainer"),
-        ("job", "test"),
-    ):
-        is_fixed = key[2:3] in lightning.FIXED
-        return "the position in the epoch is counted with the old value" if is_fixed else None
+    are_paths = all(str(side).startswith("/") for side in (change.old, change.new))
+    if lightning.runs_on_lightning(plan.parts["job"]):
+        if key in lightning.FIXED:
+            return "the position in the epoch is counted with the old value"
+        if key[:2] == ("job", "datamodule"):
+            is_same_data = are_paths or key[-1] in lightning.HOW_IT_LOADS
+            return None if is_same_data else "the steps so far were drawn with the old value"
+        if key[0] == "job" and key[1] != "_name_":
+            return None
     if key[0] == "trainer":
         return {
             "batch_size": "the data position is counted in batches",
             "scheduler_interval": "the scheduler has counted in the old unit so far",
         }.get(str(key[1]))
-    are_paths = all(str(side).startswith("/") for side in (change.old, change.new))
     if isinstance(_value_at(plan.parts, key), Path) or (are_paths and _LOCATIONS & set(key[-2:])):
         return None  # the same files in another place
     around = [c for c in plan.components() if c.kind and key[: len(c.key)] == c.key != key]
@@ -327,7 +329,7 @@ def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
             isinstance(side, dict) and "_name_" in side for side in (change.old, change.new)
         ):
             return None
-    if key[0] in ("seed", "data") or key[:2] == ("job", "datamodule"):
+    if key[0] in ("seed", "data"):
         return "the steps so far were drawn with the old value"
     return "the checkpoint was made with the old value"
 

@@ -150,8 +150,10 @@ def run_around(path: Path) -> RunFolder | None:
 
 def trainer_settings(run: RunFolder) -> dict[str, Any]:
     """Return the config's `trainer`, with the values of any variables that it reads."""
-    settings = run.config["trainer"].items()
-    return {name: filled_in(each) if isinstance(each, str) else each for name, each in settings}
+    config = run.config
+    if "log_every" not in (own := config["trainer"]):  # it is left to Lightning's Trainer
+        own = own | {"log_every": config["job"]["trainer"].get("log_every_n_steps") or 50}
+    return {name: filled_in(each) if isinstance(each, str) else each for name, each in own.items()}
 
 
 def is_live(run: RunFolder) -> bool | None:

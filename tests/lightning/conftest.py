@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -20,3 +21,11 @@ def _server():
 @pytest.fixture(autouse=True)
 def _with_lightning_imported(monkeypatch):
     monkeypatch.setattr(support, "_forkserver", _server)
+
+
+@pytest.fixture
+def lit_project(project):
+    shutil.copy(Path(__file__).with_name("lit.py"), project)
+    shutil.copy(Path(__file__).with_name("lit.yaml"), project / "exp.yaml")
+    with mock.patch.dict(os.environ):  # which seed_everything writes to
+        yield

@@ -164,11 +164,7 @@ def _draws_undone() -> Iterator[None]:
 
 def _shared_for(module: Any, wanted: Any, seed: int) -> _Shared:
     """The config builds a module for each split. A split that comes again is another run's."""
-    state = {
-        name: value
-        for name, value in vars(module).items()
-        if name not in ("_hparams_initial", "trainer")
-    }
+    state = {name: value for name, value in vars(module).items() if name != "trainer"}
     try:
         key: Any = type(module), seed, debug.fingerprint(state)
     except (TypeError, AttributeError) as error:

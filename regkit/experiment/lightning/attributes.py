@@ -58,7 +58,7 @@ class _OfLightning(Attributes):
         if "Strategy" in classes:
             return {name: found[name] for name in private.STATE_OF_STRATEGY}
         names = {name for each in classes for name in private.NO_STATE.get(each, ())}
-        if not classes.isdisjoint({"Trainer", "_Loop", "_LoggerConnector"}):  # regkit's wrappers
+        if not classes.isdisjoint(private.WITH_WRAPPERS):
             names |= {name for name, each in found.items() if callable(each)}
         return {name: value for name, value in found.items() if name not in names}
 

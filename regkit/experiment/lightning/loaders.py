@@ -115,6 +115,8 @@ class Loaders:
             changes |= self._with_sampler(loader, size)
         if split in ("val", "test") and trainer.eval_samples:
             changes |= _with_spread(split, loader, trainer.eval_samples)
+        if split == "predict":
+            changes |= _in_order(loader)
         return _changed(split, loader, changes) if changes else loader
 
     def _with_sampler(self, loader: Any, size: int | None) -> dict[str, Any]:
@@ -144,6 +146,13 @@ def _with_spread(split: str, loader: Any, count: int) -> dict[str, Any]:
         )
     chosen = Subset(samples, EvalLayout(1, count, 0, 1, False).chosen(len(samples)))
     return {"dataset": chosen, "sampler": SequentialSampler(chosen)}
+
+
+def _in_order(loader: Any) -> dict[str, Any]:
+    """A prediction has one row for each sample, even from a loader that shuffles or drops some."""
+    if (samples := samples_of(loader)) is None or is_stream(samples):
+        return {}
+    return {"dataset": samples, "sampler": SequentialSampler(samples), "drop_last": False}
 
 
 def _changed(split: str, loader: Any, changes: dict[str, Any]) -> Any:

@@ -34,6 +34,8 @@ NO_STATE = {
     "DataLoader": {"_iterator"},
 }
 """By class, the attributes that each process makes for itself."""
+WITH_WRAPPERS = {"Trainer", "_Loop", "_LoggerConnector"}
+NO_OPTIMIZER = "_MockOptimizer"
 STATE_OF_STRATEGY = {"_optimizers", "lr_scheduler_configs"}
 _WRAPPED = {
     "stage": ("", "_run_stage"),

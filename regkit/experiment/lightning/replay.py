@@ -88,6 +88,8 @@ class Tape:
         roots = {f"dataset {n}": getattr(each, "dataset", None) for n, each in numbered}
         roots |= {f"loader {n}": each for n, each in numbered}
         self.loaders, closed = loaders, [trainer.lightning_module, trainer.datamodule]
+        if not all(isinstance(each, DataLoader) for each in loaders):
+            roots["datamodule"] = closed.pop()  # a generator hides the datasets that it reads
         self._objects = DataAttributes(roots, [each for each in closed if each is not None])
         self._has_workers, self._has_iterator = any(map(has_persistent_workers, loaders)), False
         self._draws_once = len(loaders) == 1 and _orders_samples_at_once(loaders[0])

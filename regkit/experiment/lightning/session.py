@@ -193,7 +193,8 @@ class LightningSession:
         """Each begins with the same seed, so that `setup` splits the data in the same way."""
         self._seed(self._builder.data_seed())
         try:
-            entry_point(module or module_in(self._parts.model), datamodule=self._datamodule)
+            module = module_in(self._parts.model) if module is None else module
+            entry_point(module, datamodule=self._datamodule)
         except SystemExit as leaving:  # which Lightning makes of a second Ctrl-C
             is_ctrl_c = isinstance(leaving.__context__, KeyboardInterrupt)
             raise KeyboardInterrupt if is_ctrl_c else leaving from None

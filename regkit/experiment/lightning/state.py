@@ -23,7 +23,7 @@ from regkit.engine.state import ATTRIBUTES, PROGRESS, SINCE_CONSTRUCTOR, Row, St
 from regkit.engine.training_state import TrainingState
 from regkit.experiment.lightning import migration
 from regkit.experiment.lightning.attributes import DataAttributes, ModelAttributes, inherits
-from regkit.experiment.lightning.private import Internals
+from regkit.experiment.lightning.private import NO_OPTIMIZER, Internals
 from regkit.experiment.lightning.replay import Tape
 from regkit.registry.errors import UserError
 from regkit.runtime import world
@@ -85,7 +85,7 @@ class FitState(TrainingState):
         self._settings, self._inside, self._tapes = settings, inside, held.tapes
         self.is_in_epoch = self._has_same_ranks = False
         trainer = self._trainer = inside.trainer
-        self._optimizers = [e for e in trainer.optimizers if not inherits(e, "_MockOptimizer")]
+        self._optimizers = [e for e in trainer.optimizers if not inherits(e, NO_OPTIMIZER)]
         self._schedules = list(trainer.lr_scheduler_configs)
         parameters = [*held.model.parameters(), *parameters_of(self._optimizers)]
         self._parameters = list({id(each): each for each in parameters}.values())

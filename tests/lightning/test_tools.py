@@ -1,0 +1,179 @@
+"""What regkit adds to a Lightning run: its folder, and the commands that read it."""
+
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from lightning_support import assert_has_weights, callback, fault, fit_plainly, lit
+from support import assert_same_run, cli, mistakes, resume, train, weights, write
+
+import regkit
+
+pytestmark = [pytest.mark.usefixtures("lit_project"), pytest.mark.filterwarnings("ignore")]
+
+
+def test_the_folder_has_the_trainers_values_and_the_users_own_files():
+    checkpoint = callback("ModelCheckpoint", "monitor:val/acc,mode:max,save_last:true")
+    run = train(
+        checkpoint, "job.trainer.logger={_target_:lightning.pytorch.loggers.CSVLogger,save_dir:csv}"
+    )
+    own = lit().lightning.pytorch.callbacks.ModelCheckpoint("plain", monitor="val/acc", mode="max")
+    plain = fit_plainly(max_epochs=4, callbacks=[own], enable_checkpointing=True)
+    assert_has_weights(run, plain.model)
+    assert run.summary["val/loss"] == run.summary["val_loss"] == plain.callback_metrics["val_loss"]
+    theirs = torch.load(own.best_model_path)
+    assert run.read_record()["best"]["step"] == theirs["global_step"]
+    best = run.load_model("best").state_dict()
+    torch.testing.assert_close(best, theirs["state_dict"], rtol=0, atol=0)
+    written = torch.load(next(Path("csv").rglob(Path(own.best_model_path).name)))
+    torch.testing.assert_close(written["state_dict"], theirs["state_dict"], rtol=0, atol=0)
+    assert "val/acc" in next(Path("csv").rglob("metrics.csv")).read_text()
+    assert not [each for each in run.dir.rglob("*") if each.suffix in (".ckpt", ".pt", ".pkl")]
+
+
+@pytest.mark.parametrize("model", ["Net", "LateHead"])
+def test_readers_get_the_model_as_the_fit_left_it(model):
+    run = train(f"model._target_=lit.{model}")
+    plain = fit_plainly(getattr(lit(), model)(), max_epochs=4)
+    data, module = lit().Data(), plain.model.eval()
+    inputs = lit().rows(11, 1).tensors[0]
+    assert run.load_model()(inputs).equal(module(inputs))
+    expected = torch.cat([module(each) for each in inputs.split(4)])
+    for processes in (1, 2):
+        cli("predict", run.dir, "--out", "rows.npz", f"launcher.processes={processes}")
+        assert torch.from_numpy(numpy.load("rows.npz")["prediction"]).equal(expected)
+    torch.testing.assert_close(run.predict(inputs)["prediction"], expected)
+    scores = train("job=evaluate", f"job.source={run.dir}").summary
+    assert scores["val_loss"] == plain.validate(module, data)[0]["val_loss"]
+    assert (
+        scores["test_loss"] == plain.test(module, data)[0]["test_loss"] == run.summary["test_loss"]
+    )
+
+
+def test_a_prediction_has_each_sample_in_order_whatever_the_loader():
+    run = train("job.datamodule.mixes=true")
+    cli("predict", run.dir, "--out", "rows.npz")
+    expected = run.load_model()(lit().rows(11, 1).tensors[0])
+    torch.testing.assert_close(torch.from_numpy(numpy.load("rows.npz")["prediction"]), expected)
+
+
+def test_a_pruned_model_loads():
+    pruning = "pruning_fn:l1_unstructured,amount:0.2,make_pruning_permanent:false"
+    pruning += ",use_lottery_ticket_hypothesis:false"
+    run, inputs = train(callback("ModelPruning", pruning)), torch.ones(2, 4)
+    own = lit().lightning.pytorch.callbacks.ModelPruning(
+        "l1_unstructured", amount=0.2, make_pruning_permanent=False, use_lottery_ticket_hypothesis=False
+    )
+    plain = fit_plainly(max_epochs=4, callbacks=[own])
+    assert run.load_model()(inputs).equal(plain.model.eval()(inputs))
+
+
+def test_the_best_checkpoint_can_be_the_one_that_is_tested():
+    run = train("trainer={test_on:best,keep_best:val_loss,keep_best_mode:max}")
+    first = fit_plainly(max_epochs=1)
+    assert run.summary["tested_step"] == 5
+    assert run.summary["test_loss"] == first.test(first.model, lit().Data())[0]["test_loss"]
+    assert_has_weights(run, fit_plainly(max_epochs=4).model)
+
+
+def test_a_fork_and_an_extension_equal_the_run_that_they_stand_for():
+    whole = train("trainer.keep_every=7")
+    cli("fork", whole.dir, "--step", 7, "--out", "fork")
+    assert_same_run(whole, "fork")
+    assert_same_run(whole, resume(train("job.trainer.max_epochs=2"), "job.trainer.max_epochs=4"))
+    cli("fork", whole.dir, "--step", 7, "seed=1", "--out", "seeded")
+    assert not weights("seeded")["head.bias"].equal(weights(whole)["head.bias"])
+    assert regkit.Run("seeded").metrics[:7] == whole.metrics[:7]
+
+
+def test_an_extension_past_the_end_of_a_schedule_is_refused():
+    run = train("model._target_=lit.Cycle")
+    with pytest.raises(regkit.UserError, match="OneCycleLR was made for 20 steps"):
+        resume(run, "job.trainer.max_epochs=6")
+    assert (run.status, run.step) == ("finished", 20)
+
+
+def test_a_resume_refuses_what_changes_the_result():
+    run = train(fault(7, "SIGTERM"))
+    for key in ("job.trainer.accumulate_grad_batches=2", "job.datamodule.batch_size=4"):
+        with pytest.raises(regkit.UserError, match=key.partition("=")[0]):
+            resume(run, key)
+    assert_same_run(resume(run, "job.trainer.enable_progress_bar=true"), train())
+
+
+def test_a_sweep_ranks_by_the_validation_loss():
+    said = cli("sweep", "exp.yaml", "model.rate=0.001,0.03", "--out", "sweep")
+    assert "Best: model.rate=0.03" in said
+    assert_has_weights("sweep/0", fit_plainly(lit().Net(0.001), max_epochs=4).model)
+
+
+def test_verify_passes_and_finds_a_draw_without_a_seed():
+    cli("verify", "exp.yaml")
+    assert "step 1" in cli("verify", "exp.yaml", "model._target_=lit.Unseeded", expect=1)
+
+
+def test_the_check_builds_the_model_and_names_a_way_to_take_one_step():
+    assert "job.trainer.fast_dev_run=true" in cli("check", "exp.yaml", "--build")
+    assert train("job.trainer.fast_dev_run=true").step == 1
+
+
+def test_init_schemes_apply_before_the_fit():
+    run = train("init=[{_name_:rules,rules:[{match:head,scheme:{_name_:constant,value:0.1}}]},{_name_:freeze,match:body.*}]")
+    model = lit().Net()
+    torch.nn.init.constant_(model.head.weight, 0.1)
+    torch.nn.init.zeros_(model.head.bias)
+    model.body.requires_grad_(False)
+    assert_has_weights(run, fit_plainly(model, max_epochs=4).model)
+    with pytest.raises(regkit.UserError, match=r"makes head\.0\.weight in setup"):
+        train("init=orthogonal", "model._target_=lit.LateHead")
+
+
+def test_the_profilers_report_and_leave_the_result_alone():
+    run = train("profiler=[throughput,memory,torch]", "hooks.tensor-stats=true")
+    assert_has_weights(run, fit_plainly(max_epochs=4).model)
+    names = {name.partition("/")[0] for row in run.metrics for name in row}
+    assert names >= {"throughput", "memory", "gradients"}
+    assert list(run.dir.rglob("*.json.gz")) or list(run.dir.rglob("*trace*"))
+
+
+def test_validation_on_training_rows_is_refused():
+    with pytest.raises(regkit.UserError, match=r"(?s)The val loader .* train loader.*may_overlap"):
+        train("job.datamodule.first_held_out=0")
+    assert train("job.datamodule.first_held_out=0", "data.may_overlap=true").step == 20
+
+
+def test_a_loss_that_is_not_finite_fails_the_run_or_is_skipped():
+    with pytest.raises(regkit.UserError, match="not finite"):
+        train(fault(3, "poison"))
+    run = train(fault(3, "poison"), "hooks.nan-guard.action=skip")
+    assert run.step == 20 and weights(run)["head.bias"].isfinite().all()
+
+
+def test_the_older_package_runs_too():
+    expected = train()
+    write(
+        "old.py",
+        Path("lit.py")
+        .read_text()
+        .replace("import lightning", "import pytorch_lightning as lightning"),
+    )
+    keys = "model._target_=old.Net", "job.datamodule._target_=old.Data"
+    assert_same_run(expected, resume(train(*keys, fault(7, "SIGTERM").replace("lit.", "old."))))
+
+
+@pytest.mark.parametrize(
+    ("override", "key", "text"),
+    [
+        ("job.trainer.max_epoch=3", "job.trainer.max_epoch", "Did you mean 'max_epochs'"),
+        ("job.trainer.max_epochs=null", "job.trainer.max_epochs", "how long"),
+        ("job.trainer.strategy=fsdp", "job.trainer.strategy", "sharded"),
+        ("job.trainer.devices=[1,3]", "job.trainer.devices", "CUDA_VISIBLE_DEVICES=1,3"),
+        ("trainer.exact=true", "trainer.exact", "cannot honour"),
+        ("trainer.steps=3", "job.trainer.max_epochs", "Keep one"),
+        ("model={_target_:torch.nn.Identity}", "model", "LightningModule"),
+        (callback("OnExceptionCheckpoint", "dirpath:a"), "job.trainer.callbacks.0", "Remove"),
+    ],
+)
+def test_the_check_refuses(override, key, text):
+    assert text in mistakes(override)[key]
