@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _folders: list[Path] = []
-_rebuilding: list[bool] = []
 _waiting: list[list[Callable[[], None]]] = []
 
 
@@ -52,16 +51,22 @@ def building_dataset() -> Iterator[None]:
         check()
 
 
-@contextmanager
-def rebuilding(is_so: bool) -> Iterator[None]:
-    """Mark the parts that are built inside as those of a run that has trained already."""
-    _rebuilding.append(is_so)
-    try:
-        yield
-    finally:
-        _rebuilding.pop()
+class Flag(list[bool]):
+    """Is set inside `with flag():`, whatever an inner block passes."""
+
+    @contextmanager
+    def __call__(self, is_so: bool = True) -> Iterator[None]:
+        self.append(is_so)
+        try:
+            yield
+        finally:
+            self.pop()
+
+
+rebuilding = Flag()
+"""Marks the parts that are built inside as those of a run that has trained already."""
 
 
 def is_rebuilding() -> bool:
     """Return whether a part has to be accepted as it is, because a stored run depends on it."""
-    return any(_rebuilding)
+    return any(rebuilding)

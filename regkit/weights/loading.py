@@ -4,8 +4,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -16,26 +15,18 @@ from torch import Tensor, nn
 from regkit.kinds.selection import Patterns, listed, matches
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
+from regkit.runtime.active import Flag
 from regkit.weights.reading import read_shapes, stream_tensors
 from regkit.weights.shards import assign, shape_of
 from regkit.weights.sources import find_files
 
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
-_superseded: list[bool] = []
-
-
-@contextmanager
-def superseded(is_so: bool = True) -> Iterator[None]:
-    """Mark a model that is built inside as about to be overwritten, so no weights are fetched."""
-    _superseded.append(is_so)
-    try:
-        yield
-    finally:
-        _superseded.pop()
+superseded = Flag()
+"""Marks a model that is built inside as about to be overwritten, so no weights are fetched."""
 
 
 def is_superseded() -> bool:
-    return bool(_superseded) and _superseded[-1]
+    return any(superseded)
 
 
 @dataclass
