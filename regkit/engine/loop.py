@@ -21,7 +21,7 @@ from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
 from regkit.engine.modes import EvalMode, has_modes
 from regkit.engine.progress import Progress
-from regkit.engine.schedulers import Schedulers, is_optimizer
+from regkit.engine.schedulers import Schedulers
 from regkit.engine.settings import RunSettings
 from regkit.engine.step import JobStep, TimedStep
 from regkit.engine.strategies.base import Strategy
@@ -145,15 +145,9 @@ class Loop:
         self._refuse_second_start()
         self._has_started = True
         strategy, progress, hooks = self._strategy, self._progress, self._hooks
-        for part in state.values():
-            if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
-                strategy.prepare(part)
-        self._model = state.get("model", next(iter(strategy.modules), None))
-        if self._model is not None:
-            strategy.prepare(self._model)
+        self._model, optimizers = strategy.prepare_state(state)
         self._schedulers = Schedulers(state, self._settings.timeline)
         self._requests_after_update = hooks.wrap_step or not plain
-        optimizers = [part for part in state.values() if is_optimizer(part)]
         strategy.watch(state | {"task": task})
         strategy.start(optimizers, plain)
         self._evaluator.start(self._model, task)

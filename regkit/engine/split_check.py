@@ -21,9 +21,10 @@ from regkit.engine.data.trial_samples import varied_samples
 from regkit.engine.independence import ConstantDraws, constant_host_draws, without_batch_statistics
 from regkit.engine.means import weighed
 from regkit.engine.snapshot import RestoreError, Snapshot, UntestableError, unobserved
+from regkit.engine.step import StrategyStep
 from regkit.engine.strategies.base import Strategy
 from regkit.kinds import timeline
-from regkit.kinds.records import Output, Requests, Step
+from regkit.kinds.records import Output, Requests
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import heartbeat
@@ -37,6 +38,8 @@ _NOISE_TRIALS, _NOISE_MARGIN, _MOST_NOISE = 6, 5, 0.3
 _VALUES_PER_TENSOR = 1024
 _FP16_SCALE, _FP8_ROUNDING = 1024.0, 0.05
 _log = logging.getLogger(__name__)
+_Values = Mapping[int, Tensor]
+"""Some values of each gradient, by its parameter's id."""
 
 _CAUSES = {
     "sum": "It is a sum over its samples, and regkit takes a loss for a mean. Return "
@@ -61,11 +64,10 @@ class _Update:
 
     loss: float
     weight: float
-    gradients: dict[int, Tensor]
-    """Some values of each, by its parameter's id."""
+    gradients: _Values
     rounding: float
 
-    def vector(self, like: Mapping[int, Tensor]) -> Tensor:
+    def vector(self, like: _Values) -> Tensor:
         """Return the gradients of the parameters in `like` or, without any, the loss."""
         if not like:
             return torch.tensor([self.loss], dtype=torch.float64, device="cpu")
@@ -84,16 +86,15 @@ class _Round:
         return [each for part in self.parts for each in part]
 
 
-class TrialStep(Step):
+class TrialStep(StrategyStep):
     """A step whose updates are recorded and not applied. Each batch has so many `samples`."""
 
     def __init__(
         self, strategy: Strategy, parameters: list[Tensor], batches: list[Any], samples: int
     ) -> None:
-        model, optimizer = (next(iter(e), None) for e in (strategy.modules, strategy.optimizers))
-        super().__init__(timeline.now.step, model, optimizer, Requests())
-        self._strategy, self._parameters = strategy, parameters
-        self._batches, self._samples = batches, samples
+        model = next(iter(strategy.modules), None)
+        super().__init__(timeline.now.step, model, Requests(), strategy)
+        self._parameters, self._batches, self._samples = parameters, batches, samples
         self._is_in_pass = self.has_loss_in_pass = False
         self._losses: list[tuple[Tensor, float]] = []
         self._loss: Tensor | None = None
@@ -137,24 +138,12 @@ class TrialStep(Step):
     def weight(self) -> Tensor | None:
         return torch.tensor(self.updates[-1].weight) if self.updates else None
 
-    @property
-    def gradients(self) -> Sequence[Tensor]:
-        return [p.grad for p in self._parameters if p.grad is not None]
-
     def is_finite(self) -> bool:
         return True
 
     @property
     def indices(self) -> Sequence[int]:
         return range(self._samples)
-
-    @property
-    def modules(self) -> Sequence[Any]:
-        return self._strategy.modules
-
-    @property
-    def optimizers(self) -> Sequence[Any]:
-        return self._strategy.optimizers
 
 
 def some_values(gradient: Tensor) -> Tensor:
@@ -237,35 +226,39 @@ class SplitCheck:
     ) -> Generator[TrialStep, None, None]:
         """Hold the gradient, and then the loss, of each of a step's updates to its parts'."""
         for number, (whole, *parts) in enumerate(zip(wholes, *by_part, strict=False)):
-            updates = [whole, *(parts := [each for each in parts if each.weight])]
-            total = sum(each.weight for each in parts)
-            reached = {key: values for each in updates for key, values in each.gradients.items()}
-            for like in (reached, {}) if parts else ():
-                target, *vectors = (each.vector(like) for each in updates)
-                terms = [v * each.weight / total for v, each in zip(vectors, parts, strict=True)]
-                scale = max(float(target.norm()), sum(float(each.norm()) for each in terms), 1e-30)
-                gap = self._largest(float((target - sum(terms)).norm()) / scale)
-                if gap == math.inf:
-                    if like:  # a gradient may overflow in fp16
-                        continue
-                    self.untested = "a trial's loss is NaN or infinite"
-                    if self._is_cautious and math.isfinite(whole.loss):  # as for a mean of nothing
-                        self.refusal = self._message("is not finite", "unknown")
-                    return
-                allowed = tolerance = max(_TOLERANCE, 4 * whole.rounding)
-                # Rounding, draws from NumPy, or state in a job's variables may explain a gap.
-                for seed in range(1, _NOISE_TRIALS + 1):
-                    if gap <= allowed:
-                        break
-                    again = yield from self._step([self._round.samples], seed)
-                    noise = float((again[number].vector(like) - target).norm()) / scale
-                    allowed = max(allowed, tolerance + _NOISE_MARGIN * self._largest(noise))
-                if gap > allowed:
-                    cause = cause or _cause(target, vectors, min(allowed, gap / 2) * scale)
-                    self.refusal = self._message(f"is {100 * gap:.3g}% off", cause)
-                    return
-                if gap > _MOST_NOISE and (like or not reached):
-                    self.untested = "random draws outweigh the difference"
+            parts = [each for each in parts if each.weight]
+            reached = {key: v for each in (whole, *parts) for key, v in each.gradients.items()}
+            for like in [reached, {}] if reached else [{}]:
+                if parts and not self.refusal:
+                    yield from self._compare_vectors(number, whole, parts, like, cause)
+
+    def _compare_vectors(
+        self, number: int, whole: _Update, parts: list[_Update], like: _Values, cause: str | None
+    ) -> Generator[TrialStep, None, None]:
+        target, *vectors = (each.vector(like) for each in (whole, *parts))
+        total = sum(each.weight for each in parts)
+        terms = [v * each.weight / total for v, each in zip(vectors, parts, strict=True)]
+        scale = max(float(target.norm()), sum(float(each.norm()) for each in terms), 1e-30)
+        gap = self._largest(float((target - sum(terms)).norm()) / scale)
+        if gap == math.inf:
+            if not like:  # a gradient may overflow in fp16
+                self.untested = "a trial's loss is NaN or infinite"
+                if self._is_cautious and math.isfinite(whole.loss):  # as for a mean of nothing
+                    self.refusal = self._message("is not finite", "unknown")
+            return
+        allowed = tolerance = max(_TOLERANCE, 4 * whole.rounding)
+        # Rounding, draws from NumPy, or state in a job's variables may explain a gap.
+        for seed in range(1, _NOISE_TRIALS + 1):
+            if gap <= allowed:
+                break
+            again = yield from self._step([self._round.samples], seed)
+            noise = float((again[number].vector(like) - target).norm()) / scale
+            allowed = max(allowed, tolerance + _NOISE_MARGIN * self._largest(noise))
+        if gap > allowed:
+            cause = cause or _cause(target, vectors, min(allowed, gap / 2) * scale)
+            self.refusal = self._message(f"is {100 * gap:.3g}% off", cause)
+        elif gap > _MOST_NOISE and (like or not whole.gradients):
+            self.untested = "random draws outweigh the difference"
 
     def _largest(self, gap: float) -> float:
         gap = math.inf if math.isnan(gap) else gap

@@ -28,8 +28,8 @@ from regkit.runtime.torch_private.losses import noting_targets
 
 _UNCUT = nullcontext()
 _CUT_SHORT = (
-    "step.update() comes before the last of this process's {} micro-batches, so the update would "
-    "depend on how the batch is cut. Move it below `for batch in step`, and let that loop finish."
+    "step.update() comes before the last micro-batch has ended, so the update would depend on how "
+    "the batch is cut. Move it below `for batch in step`, and let that loop finish."
 )
 _OUTSIDE = (
     "step.backward is called more than once after `for batch in step`, so regkit cannot tell which "
@@ -42,7 +42,28 @@ _SAME_DRAWS = (
 )
 
 
-class JobStep(Step):
+class StrategyStep(Step):
+    """A step whose modules, optimizers and gradients are a strategy's."""
+
+    def __init__(self, number: int, model: Any, requests: Requests, strategy: Strategy) -> None:
+        super().__init__(number, model, next(iter(strategy.optimizers), None), requests)
+        self._strategy = strategy
+        self._updating: Sequence[Any] = strategy.optimizers
+
+    @property
+    def modules(self) -> Sequence[Any]:
+        return self._strategy.modules
+
+    @property
+    def optimizers(self) -> Sequence[Any]:
+        return self._strategy.optimizers
+
+    @property
+    def gradients(self) -> Sequence[Tensor]:
+        return self._strategy.gradients(self._updating)
+
+
+class JobStep(StrategyStep):
     """What `loop.steps` yields: iterate over it, call `backward` for each, then `update`."""
 
     def __init__(
@@ -58,8 +79,8 @@ class JobStep(Step):
         flags: FlagExchange,
         job_may_draw: bool,
     ) -> None:
-        super().__init__(number, model, next(iter(strategy.optimizers), None), requests)
-        self._settings, self._strategy, self._loader = settings, strategy, loader
+        super().__init__(number, model, requests, strategy)
+        self._settings, self._loader = settings, loader
         self._means, self._hooks, self._flags = means, hooks, flags
         self._job_may_draw = job_may_draw
         self._passes = self._updates = 0
@@ -70,12 +91,11 @@ class JobStep(Step):
         """By micro-batch, the weight of its first loss in this update. None is all of them."""
         self._logged: dict[str, dict[int | None, Weight]] = {}
         """The same for each name of a loss."""
-        self._is_cut_short = False
-        """The job has left a pass in which it made a backward pass."""
+        self._open_passes: set[int] = set()
+        """Those that have had a backward pass, and not yet all their micro-batches."""
         self._rngs_before_pass: bytes | None = None
         self._reached = 0
         """The most micro-batches that a pass has yielded for this update."""
-        self._updating: Sequence[Any] = strategy.optimizers
         self._closure: Callable[[], None] | None = None
         self._probe: Probe | None = None
         self._is_diagnosing = False
@@ -94,13 +114,15 @@ class JobStep(Step):
             with self._strategy.around_pass(), noting_targets() if is_cut else _UNCUT:
                 for position, batch in zip(positions, batches, strict=True):
                     self._position, self._is_last_micro_batch = position, position == positions[-1]
-                    self._is_cut_short &= not self._is_last_micro_batch
+                    if self._is_last_micro_batch:
+                        self._open_passes.discard(self._passes)
                     self._reached = max(self._reached, 1 + position - positions[0])
                     self._settings.seed_rngs("model", self.number, self._passes, position)
                     if self._probe:
                         self._probe.begin(position, batch)
                     with self._strategy.around_micro_batch(position):
                         yield self._strategy.place(batch)
+            self._open_passes.discard(self._passes)
         finally:
             self._position, self._is_last_micro_batch = None, False
         if self._job_may_draw:
@@ -122,7 +144,8 @@ class JobStep(Step):
             return
         prefix, is_last = f"train/{name}" if name else "train", self._is_last_micro_batch
         if position is not None:
-            self._is_cut_short |= not is_last
+            if not is_last or self._settings.trainer.exact:  # which sums as a pass ends
+                self._open_passes.add(self._passes)
         elif None in self._weights and self._passes and len(self._loader.positions) > 1:
             raise UserError(_OUTSIDE)
         logged = self._count(self._logged.setdefault(prefix, {}), weight)
@@ -157,8 +180,9 @@ class JobStep(Step):
         if not optimizers or any(each not in strategy.optimizers for each in optimizers):
             raise UserError("update() takes optimizers that are in loop.steps(state={...}).")
         count, reached, self._reached = len(self._loader.positions), self._reached, 0
-        if self._is_cut_short or 0 < reached < count:
-            raise UserError(_CUT_SHORT.format(count))
+        is_summing = self._settings.trainer.exact and self._position is not None
+        if self._open_passes or is_summing or 0 < reached < count:
+            raise UserError(_CUT_SHORT)
         has_peers = self._settings.layout.processes > 1
         if has_peers and self.number == 1 and not (self._loader.has_data or self._updates):
             self._refuse_same_draws()
@@ -267,18 +291,6 @@ class JobStep(Step):
     @property
     def weight(self) -> Tensor | None:
         return self._strategy.weight
-
-    @property
-    def modules(self) -> Sequence[Any]:
-        return self._strategy.modules
-
-    @property
-    def optimizers(self) -> Sequence[Any]:
-        return self._strategy.optimizers
-
-    @property
-    def gradients(self) -> Sequence[Tensor]:
-        return self._strategy.gradients(self._updating)
 
     def is_finite(self) -> bool:
         if (loss := self.loss) is not None and not math.isfinite(loss):

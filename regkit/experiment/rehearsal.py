@@ -17,7 +17,6 @@ from torch import nn
 
 from regkit.config import live
 from regkit.config.problems import dotted
-from regkit.engine.schedulers import is_optimizer
 from regkit.engine.settings import RunSettings
 from regkit.engine.snapshot import Snapshot
 from regkit.engine.split_check import SplitCheck, TrialStep
@@ -51,10 +50,7 @@ class _TrialLoop:
 
     def steps(self, state: Mapping[str, Any] | None = None, **_: Any) -> Iterator[TrialStep]:
         state = dict(state or {})
-        for part in state.values():
-            if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
-                self.prepare(part)
-        self._strategy.optimizers = list(filter(is_optimizer, state.values()))
+        _, self._strategy.optimizers = self._strategy.prepare_state(state)
         self._steps = self._trials(state)
         yield from self._steps
         raise _RehearsedError

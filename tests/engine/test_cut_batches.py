@@ -449,6 +449,10 @@ def test_two_losses_add_up_on_two_ranks_and_in_the_log(option):
             "Move it below",
         ),
         ("for b in step:\n    step.backward(plain(model, b))\n    break", "let that loop finish"),
+        (
+            "any(step.backward(l2()) is None for _ in step)\n" + ADDING_UP["twice"],
+            "let that loop finish",
+        ),
         ("step.backward(sum(plain(model, b) for b in step))", "for each of them"),
         ("step.backward(plain(model, next(iter(step))))", "let that loop finish"),
         (
@@ -461,6 +465,13 @@ def test_two_losses_add_up_on_two_ranks_and_in_the_log(option):
 def test_a_job_whose_update_would_follow_the_cut_is_refused(body, cause):
     with pytest.raises(regkit.UserError, match=cause):
         train(job(body), CUT)
+
+
+def test_an_exact_job_may_not_leave_the_loop_in_its_last_micro_batch():
+    body = "for b in step:\n    step.backward(plain(model, b))\n    break"
+    assert_as_by_hand(train(job(body)), losses.plain)
+    with pytest.raises(regkit.UserError, match="let that loop finish"):
+        train(job(body), "trainer.exact=true", "trainer.micro_batch_size=32")
 
 
 def test_a_job_may_join_its_micro_batches():

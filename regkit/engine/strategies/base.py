@@ -16,6 +16,7 @@ from regkit.engine.data.fetching import Loaded
 from regkit.engine.holdings import parameters_of, walk
 from regkit.engine.means import is_on_host
 from regkit.engine.modes import to_train_mode
+from regkit.engine.schedulers import is_optimizer
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies import layers
 from regkit.kinds.records import Output
@@ -131,6 +132,15 @@ class Strategy:
                 _log.warning("The model has no repeated blocks, so it is compiled as a whole.")
             self._compile_whole(module, backend)
         self.modules.append(module)
+
+    def prepare_state(self, state: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+        """Prepare the modules that a job trains, and return its model and its optimizers."""
+        for part in state.values():
+            if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
+                self.prepare(part)
+        if (model := state.get("model", next(iter(self.modules), None))) is not None:
+            self.prepare(model)
+        return model, list(filter(is_optimizer, state.values()))
 
     def _compile(self, module: nn.Module, backend: Any) -> None:
         module.compile(backend=backend)  # in place, so that it keeps its names and its methods

@@ -50,7 +50,7 @@ class Exact(Strategy):
         """The loss and the weight travel with the gradients, under this key."""
         self._pending_totals: tree.Gradients = {}
         self._pass: tuple[tree.PairwiseSum, RunningStatistics] | None = None
-        self._passes_in_step, self._is_first_pass, self._was_cut_short = 0, True, False
+        self._passes_in_step, self._is_first_pass = 0, True
 
     def _compile(self, module: nn.Module, backend: str) -> None:
         # Or the kernel for a shape would depend on the shapes that this process has seen before.
@@ -113,7 +113,7 @@ class Exact(Strategy):
         own, statistics = tree.PairwiseSum(), RunningStatistics(modules, self.settings.device)
         self._pass, self._is_first_pass = (own, statistics), False
         self._passes_in_step += 1
-        sums, losses_before = self._take_gradients(), len(self.pending_losses)
+        sums = self._take_gradients()
         try:
             yield
             guard.check()
@@ -122,7 +122,6 @@ class Exact(Strategy):
             tree.add_into(sums, self._all_reduce_pass(own))
             statistics.apply_in_order(self.settings.layout)
         except GeneratorExit:  # harmless if the job only wanted a look at a batch
-            self._was_cut_short |= len(self.pending_losses) > losses_before
             self._objects.calls.clear()
             raise
         finally:
@@ -187,14 +186,6 @@ class Exact(Strategy):
         self._refuse_if_outside()
         self._objects.note_returned(output.metrics.values())
         super().backward(output, weight, is_last)
-
-    def reduce_gradients(self, optimizers: Sequence[Any]) -> None:
-        if self._pass or self._was_cut_short:
-            raise UserError(
-                f"{_CANNOT}step.update() comes before the end of {_LOOP}, so it would take as many "
-                "micro-batches as there are processes. Go through them all, and update after that."
-            )
-        super().reduce_gradients(optimizers)
 
     def _reduce(self, optimizers: Sequence[Any]) -> Weight:
         self._totals = self._pending_totals.pop(self._totals_key)
