@@ -8,6 +8,7 @@ import tempfile
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
+import checks
 import commands
 import data
 import growth
@@ -19,7 +20,7 @@ ALL = [
     *(steps.lora, data.table, data.text, data.tokens, data.images),
     *(commands.start, commands.looking, commands.sweeps),
     *(saving.checkpoints, saving.sharded_checkpoints, saving.resuming, saving.resume_memory),
-    *(saving.memory, growth.growth),
+    *(saving.memory, growth.growth, checks.checks),
 ]
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def two_processes(peers: str) -> None:
         compare("step on two processes", 11, {"a bare DDP loop": bare, "regkit": ours}, turns=10)
 
 
-def _shakespeare_char() -> tuple[str, ...]:
+def shakespeare_char() -> tuple[str, ...]:
     Path("text.txt").write_text("".join(map(chr, range(33, 98))) * 17_000)
     return (
         "shakespeare_char",
@@ -82,7 +82,7 @@ def _shakespeare_char() -> tuple[str, ...]:
 
 
 def gpt(peers: str) -> None:
-    experiment = _shakespeare_char()
+    experiment = shakespeare_char()
     wall_time(
         sys.executable, "-m", "regkit", "run", *experiment, "trainer.steps=0", "--out", "gpt"
     )()
@@ -116,7 +116,7 @@ def exact(peers: str) -> None:
                     stack,
                     sys.executable,
                     10,
-                    *_shakespeare_char(),
+                    *shakespeare_char(),
                     *cut,
                     key,
                     ranks=_two_ranks() if processes == 2 else [{}],

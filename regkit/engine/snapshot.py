@@ -157,7 +157,8 @@ class Snapshot(dispatch.TorchDispatchMode):
     def _restore(self, with_rngs: bool) -> None:
         for owner, before in self._attributes:
             now = _attributes_of(owner)
-            for name in holdings.attributes_of(owner).keys() & (now.keys() - before.keys()):
+            added = now.keys() - before.keys()
+            for name in added and added & holdings.attributes_of(owner).keys():
                 delattr(owner, name)
             for name, value in before.items():
                 if now.get(name, ABSENT) is not value:

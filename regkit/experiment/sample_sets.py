@@ -27,7 +27,7 @@ from regkit.runs.folder import RunFolder
 FILE_NAME = "trained-on.npz"
 _MOST_TRACED, _MOST_READ, _USUALLY_READ, _LEAST_READ, _AT_EACH_END = 2**18, 2**16, 2048, 8, 256
 _USUAL_SECONDS, _MOST_SECONDS, _SECONDS_TO_ANSWER = 0.25, 1.5, 0.4
-_OPENING = 16
+_SECONDS_FOR_RECORD, _OPENING = 0.03, 16
 
 
 class Stretches(NamedTuple):
@@ -103,11 +103,14 @@ def with_fingerprints(
 
     The reading is brief, unless the run can afford more samples or the result `is_undecided`.
     """
+    # Rows settle most later comparisons, so their record needs few fingerprints.
+    is_for_record = list(fetchers) == ["train"] and sets["train"].is_traced
+    seconds = _SECONDS_FOR_RECORD if is_for_record else _USUAL_SECONDS
 
     def read() -> dict[str, SampleSet]:
         found = {name: replace(each, fingerprints=[], opening={}) for name, each in sets.items()}
         readers = [_read(fetcher, found, name) for name, fetcher in fetchers.items()]
-        deadline, usual_end = time.monotonic() + _MOST_SECONDS, time.process_time() + _USUAL_SECONDS
+        deadline, usual_end = time.monotonic() + _MOST_SECONDS, time.process_time() + seconds
         next_look = max(_LEAST_READ, affordable // max(1, len(readers)))
         for count, _ in enumerate(itertools.zip_longest(*readers), start=1):
             if time.monotonic() > deadline or count >= _MOST_READ:
