@@ -23,6 +23,7 @@ _HOST_RNGS = (
     (random, random.Random, "random uniform gauss randint randrange choice sample shuffle"),
     (numpy.random, numpy.random.RandomState, "random uniform normal randint rand randn beta"),
 )
+_UNIFORM = {"rand", "rand_like", "uniform_", "bernoulli", "bernoulli_"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "mkldnn_rnn_layer"}
 
 
@@ -33,7 +34,9 @@ class ConstantDraws(dispatch.TorchDispatchMode):
         """`adds_rounding` perturbs each matrix product as another kernel's rounding might."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._value, self._adds_rounding, self._draws = value, adds_rounding, 0
-        self.has_communicated = False
+        self.rows, self._masks = range(0), 0
+        """The batch's samples, if each is to get uniform draws of its own, as for a mask."""
+        self.has_communicated = self.may_have_masked = False
         self.count = 0
         """How many draws there have been."""
 
@@ -61,9 +64,15 @@ class ConstantDraws(dispatch.TorchDispatchMode):
     def _fill(self, drawn: Tensor, name: str, args: Any) -> None:
         self.count += 1
         self._draws += not name.startswith("bernoulli")
+        may_be_mask = name in _UNIFORM and drawn.ndim > 1
+        self.may_have_masked |= may_be_mask
+        is_by_row = may_be_mask and 0 < len(drawn) == len(self.rows)
         if name.startswith("bernoulli"):
-            rates = args[0] if name == "bernoulli" and len(args) == 1 else [*args, 1][1]
-            drawn.copy_(rates > 0) if isinstance(rates, Tensor) else drawn.fill_(1)
+            rates = args[0] if name == "bernoulli" and len(args) == 1 else [*args, 0.5][1]
+            limits = self._uniform_by_row(drawn) if is_by_row else torch.zeros_like(drawn)
+            drawn.copy_(limits < rates)
+        elif is_by_row:
+            drawn.copy_(self._uniform_by_row(drawn))
         elif self._draws > _MOST_DRAWS:  # it may be a loop that draws until it gets another number
             return
         elif name == "randperm":
@@ -76,6 +85,14 @@ class ConstantDraws(dispatch.TorchDispatchMode):
             drawn.copy_(args[0] + self._value * (args[1] if len(args) > 1 else 1))
         else:
             drawn.fill_(self._value if drawn.is_floating_point() else 0)
+
+    def _uniform_by_row(self, like: Tensor) -> Tensor:
+        self._masks += 1
+        rngs = (numpy.random.default_rng([self._masks, row]) for row in self.rows)
+        drawn = torch.from_numpy(numpy.stack([each.random(like.shape[1:]) for each in rngs]))
+        # Later rows get lower values, so that no two parts keep equally many by chance.
+        powers = 0.7 * 1.2 ** torch.tensor(self.rows, device="cpu")
+        return (drawn.float() ** powers.view(-1, *[1] * (like.ndim - 1))).to(like.device)
 
 
 @contextmanager
@@ -97,6 +114,8 @@ def constant_host_draws() -> Iterator[list[str]]:
         return numpy.full_like(drawn, drawn.flat[0]) if is_array else drawn
 
     with ExitStack() as stack:
+        # On the CPU, its draws would look like a mask of the user's.
+        stack.enter_context(replaced(functional, "dropout", lambda input, *_, **__: input))
         for module, make_rng, names in _HOST_RNGS:
             for name in names.split():
                 draw = functools.partial(constant, name, getattr(module, name), make_rng)

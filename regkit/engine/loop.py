@@ -71,6 +71,8 @@ class Loop:
         self._recent_losses: deque[Sequence[tuple[Any, Any]]] = deque(maxlen=steps)
         self.before_training: Callable[[], None] | None = None
         """Not public. It is called with the state restored, if steps are left."""
+        self.retest: Callable[[int, bool], str | None] | None = None
+        """Not public. It gets each step and whether that is the last, and may return a refusal."""
         self.current_step: int | None = None
         """Not public. The step under way, or else the last; None until the state is restored."""
 
@@ -106,6 +108,7 @@ class Loop:
         guard.start(self._hooks)
         if not self.total_steps:
             self._checkpointer.save_inherited(progress)
+        self._retest_loss(is_saved=True)  # or a resume would get past a refusal
         while not progress.is_done(self.total_steps):
             self._metrics.emit(progress)  # only now, because the last row waits for the test
             step = self._begin_step()
@@ -131,7 +134,7 @@ class Loop:
                 progress.stopped_short_of = self.total_steps
             is_last = progress.is_done(self.total_steps)
             is_interrupted = flags.signal or flags.out_of_time
-            if flags.save or is_last or is_interrupted:
+            if is_saved := bool(flags.save or is_last or is_interrupted):
                 self._check_finite(step, with_loss=is_last)
                 self._checkpointer.save(progress, best_weights)
             elif step.number <= first + 1:  # some state exists only once a step has made it
@@ -139,6 +142,7 @@ class Loop:
             self._checkpointer.raise_if_failed()
             if is_interrupted and not is_last:
                 self._interrupt(flags.signal)
+            self._retest_loss(is_saved)
         self._test_and_export()
 
     def _start(self, state: dict[str, Any], task: Any, plain: bool = False) -> None:
@@ -365,6 +369,16 @@ class Loop:
             "To stop at the step where that begins, and name the cause: "
             f"regkit resume {shlex.quote(show_path(run.dir))} hooks.nan-guard=true"
         )
+
+    def _retest_loss(self, is_saved: bool) -> None:
+        progress, total = self._progress, self.total_steps
+        if self.retest and (refusal := self.retest(progress.step, progress.is_done(total))):
+            if not is_saved:
+                self._checkpointer.save(progress, None)
+            self._metrics.emit(progress)
+            self._checkpointer.wait()
+            collectives.barrier()  # so that no rank ends before the main one has written all this
+            raise UserError(refusal)
 
     def _interrupt(self, signal: int) -> None:
         self._metrics.emit(self._progress)

@@ -1,13 +1,16 @@
 """Refuses a loss whose update would depend on how the batch is cut into micro-batches.
 
 The job takes trial steps: one on a few samples, and one on each part of them. The whole's gradient
-has to be the weighted mean of the parts'. A snapshot undoes each trial.
+has to be the weighted mean of the parts'. A snapshot undoes each trial. A task's loss is tested
+again as the run goes on, since a term may have no effect at the start.
 """
 
 import copy
 import itertools
 import logging
 import math
+import random
+import shlex
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -26,6 +29,7 @@ from regkit.engine.strategies.base import Strategy
 from regkit.kinds import timeline
 from regkit.kinds.records import Output, Requests
 from regkit.registry.errors import UserError
+from regkit.runs.text import show_path
 from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import heartbeat
 from regkit.runtime.torch_private.dispatch import tree_leaves
@@ -33,6 +37,8 @@ from regkit.runtime.torch_private.losses import noting_targets
 from regkit.weights.shards import local
 
 _MOST_SAMPLES, _SINGLES = 8, 4
+_SAMPLES_PER_RETEST, _MOST_RETEST_ROUNDS = 10_000, 4
+"""A run affords a round of later trials for so many samples that it has trained on."""
 _TOLERANCE = 1e-4
 _NOISE_TRIALS, _NOISE_MARGIN, _MOST_NOISE = 6, 5, 0.3
 _VALUES_PER_TENSOR = 1024
@@ -78,8 +84,11 @@ class _Update:
 class _Round:
     parts: list[list[Any]]
     step: int
-    drawn: float
-    """What torch's random operators return."""
+    drawn: float = 0.07
+    """What torch's random operators return. A mask may keep only low draws."""
+    has_gradients: bool = True
+    has_masks: bool = False
+    """Each sample gets uniform draws of its own."""
 
     @property
     def samples(self) -> list[Any]:
@@ -162,7 +171,11 @@ class SplitCheck:
         self._micro = self._settings.layout.micro_batch_size
         self._is_cautious = False
         """The second attempt, for code that fails on single samples or with frozen layers."""
-        self._has_communicated = self._has_loss_in_pass = False
+        self._has_communicated = self._has_loss_in_pass = self._has_masks = False
+        self._has_begun, self._is_testable = False, True
+        self._samples: list[Any] = []
+        self._steps_done = 0
+        """Is 0 for the first test of an attempt."""
         self.refusal: str | None = None
         self.untested: str | None = None
 
@@ -170,16 +183,17 @@ class SplitCheck:
         self, holders: Mapping[str, Any], fetcher: Fetcher, sampler: Any
     ) -> Generator[TrialStep, None, None]:
         """Yield the trial steps. `holders` has the parts that they may change."""
-        with timeline.at(self._settings.timeline):
-            samples = varied_samples(fetcher, sampler, self._settings.total_steps)
+        line = self._settings.timeline
+        with timeline.at(line):
+            self._samples = self._samples or varied_samples(fetcher, sampler, line.total_steps)
         self._collate = fetcher.collate
         self._snapshot = Snapshot({**holders, "collate": fetcher.collate})
         self._snapshot.require_no_iterators()
-        self.untested = None
+        self._has_begun, self.untested, done = True, None, self._steps_done
         try:
-            for each in self._rounds(samples):
+            for each in self._rounds_of_losses(done) if done else self._rounds(self._samples):
                 self._round = each
-                with timeline.at(self._settings.timeline, self._round.step):
+                with timeline.at(line, each.step):
                     yield from self._test_round()
                 if self.refusal:
                     break
@@ -193,27 +207,46 @@ class SplitCheck:
         count = max(2, min(self._micro // size, _SINGLES)) - 1
         for start in range(0, min(len(others), _SINGLES - 1), count):
             yield _Round([first, *others[start : start + count]], step=1, drawn=0.37)
-        # A term may begin late or come every so many steps, and a mask may keep only low draws.
+        # A term may begin late or come every so many steps.
         total = self._settings.total_steps
         late = max(range(total, max(total // 2, total - 240), -1), key=lambda n: math.gcd(n, 240))
         half = max(size, min(_MOST_SAMPLES, self._micro, len(samples)) // 2)
         if len(samples) >= 2 * half:
             first, second = samples[-half:], samples[-2 * half : -half]
             # One sample is in both, for a term on pairs with the same label.
-            yield _Round([first, second[1:] + first[:1] if half > 1 else second], late, drawn=0.07)
+            yield _Round([first, second[1:] + first[:1] if half > 1 else second], late)
+            if self._has_masks:
+                yield _Round([first, second], late, has_masks=True)
+        if self._micro < 3:  # a term may need three samples
+            yield from self._rounds_of_losses(late)
+
+    def _rounds_of_losses(self, step: int) -> Iterator[_Round]:
+        """Cut unevenly, so that a mean over some of the samples differs however many they are."""
+        size = min(2, self._micro) if self._is_cautious else 1
+        count = max(size + 2, min(self._micro, _MOST_SAMPLES))
+        count = min(count, self._settings.layout.batch_size, len(self._samples))
+        samples = random.Random(step).sample(self._samples, len(self._samples))
+        rounds = max(1, min(self._affordable(self._steps_done), _MOST_RETEST_ROUNDS))
+        for start in range(0, len(samples) - count + 1, count)[:rounds]:
+            if rest := samples[start + size : start + count]:
+                yield _Round([samples[start : start + size], rest], step, has_gradients=False)
+
+    def _affordable(self, step: int) -> int:
+        return step * self._settings.layout.batch_size // _SAMPLES_PER_RETEST
 
     def _test_round(self) -> Generator[TrialStep, None, None]:
-        layout, parts = self._settings.layout, self._round.parts
-        wholes = yield from self._step([self._round.samples])
+        layout, parts, samples = self._settings.layout, self._round.parts, self._round.samples
+        wholes = yield from self._step([samples])
         if self._has_communicated and layout.count == layout.processes:
-            others = parts[0] * len(parts) if world.current().rank else self._round.samples
+            others = samples[:1] * len(samples) if world.current().rank else samples
             again = yield from self._step([others])
             pairs = zip(wholes, again, strict=False)
             is_own = all(math.isclose(a.loss, b.loss, rel_tol=1e-6) for a, b in pairs)
             if not collectives.broadcast(is_own):
                 return  # the job puts the ranks' samples together by itself
         if layout.count > layout.processes and not self._has_loss_in_pass:
-            yield from self._compare(wholes, [(yield from self._step(parts))], cause="joined")
+            if len(parts[0]) == len(parts[-1]):  # as a step's micro-batches are
+                yield from self._compare(wholes, [(yield from self._step(parts))], cause="joined")
             if self.refusal or layout.processes == 1:
                 return
         by_part = []
@@ -241,23 +274,28 @@ class SplitCheck:
         scale = max(float(target.norm()), sum(float(each.norm()) for each in terms), 1e-30)
         gap = self._largest(float((target - sum(terms)).norm()) / scale)
         if gap == math.inf:
-            if not like:  # a gradient may overflow in fp16
+            if not (like or self._round.has_masks):  # a gradient may overflow in fp16
                 self.untested = "a trial's loss is NaN or infinite"
                 if self._is_cautious and math.isfinite(whole.loss):  # as for a mean of nothing
                     self.refusal = self._message("is not finite", "unknown")
             return
         allowed = tolerance = max(_TOLERANCE, 4 * whole.rounding)
         # Rounding, draws from NumPy, or state in a job's variables may explain a gap.
-        for seed in range(1, _NOISE_TRIALS + 1):
+        for seed in range(1, _NOISE_TRIALS * (1 if like else 2) + 1):
             if gap <= allowed:
                 break
-            again = yield from self._step([self._round.samples], seed)
+            # So may state that a task has kept for each row of a batch, as an RNN's does.
+            samples = self._round.samples
+            shift = seed % len(samples) if self._steps_done else 0
+            again = yield from self._step([samples[shift:] + samples[:shift]], seed)
             noise = float((again[number].vector(like) - target).norm()) / scale
             allowed = max(allowed, tolerance + _NOISE_MARGIN * self._largest(noise))
         if gap > allowed:
             cause = cause or _cause(target, vectors, min(allowed, gap / 2) * scale)
-            self.refusal = self._message(f"is {100 * gap:.3g}% off", cause)
-        elif gap > _MOST_NOISE and (like or not whole.gradients):
+            # A mask's rows may not be the samples, so only a gap that weights explain counts.
+            if cause == "weight" or not self._round.has_masks:
+                self.refusal = self._message(f"is {100 * gap:.3g}% off", cause)
+        elif gap > _MOST_NOISE and (like or not whole.gradients) and not self._round.has_masks:
             self.untested = "random draws outweigh the difference"
 
     def _largest(self, gap: float) -> float:
@@ -279,8 +317,10 @@ class SplitCheck:
                 stack.enter_context(noting_targets(as_if_compiled=True))
                 calls = stack.enter_context(constant_host_draws())
                 stack.enter_context(draws)
+                if self._round.has_masks:
+                    draws.rows = self._rows_of(micro_batches[0])
                 batches = [self._collate(copy.deepcopy(each)) for each in micro_batches]
-                if calls or draws.count:
+                if (calls or draws.count) and not self._round.has_masks:
                     batches = list(map(self._cut_after_mixing, micro_batches, batches))
                 step = TrialStep(self._strategy, parameters, batches, len(micro_batches[0]))
                 yield step
@@ -288,21 +328,24 @@ class SplitCheck:
             self._snapshot.restore(with_rngs=False)
         self._has_communicated |= heartbeat.count > messages
         self._has_communicated |= draws.has_communicated and not self._strategy.is_sharded
+        self._has_masks |= draws.may_have_masked
         self._has_loss_in_pass = step.has_loss_in_pass
         return step.updates
 
+    def _rows_of(self, part: list[Any]) -> range:
+        """Return where a part, or the whole, lies among the round's samples."""
+        before = itertools.takewhile(lambda each: each is not part, self._round.parts)
+        start = sum(map(len, before)) % len(self._round.samples)
+        return range(start, start + len(part))
+
     def _cut_after_mixing(self, part: list[Any], collated: Any) -> Any:
         """Return a part's rows of the whole batch, since a `collate` that draws may be a mixup."""
-        samples, starts = self._round.samples, itertools.count(0, len(part))
-        start = next(
-            (n for each, n in zip(self._round.parts, starts, strict=False) if each is part), None
-        )
-        if start is None:
+        samples, own = self._round.samples, self._rows_of(part)
+        if len(own) == len(samples):
             return collated
 
         def rows(tensor: Tensor) -> Tensor:
-            is_by_sample = tensor.shape[:1] == (len(samples),)
-            return tensor[start : start + len(part)] if is_by_sample else tensor
+            return tensor[own.start : own.stop] if tensor.shape[:1] == (len(samples),) else tensor
 
         def form(batch: Any) -> list[Any]:
             return [getattr(each, "shape", None) for each in tree_leaves(batch)]
@@ -321,7 +364,9 @@ class SplitCheck:
                 generator = torch.Generator().manual_seed(0)
                 noise = torch.randn(parameter.shape, generator=generator, device="cpu")
                 parameter.detach().copy_(noise * parameter[0].numel() ** -0.5 / 4)
-            for parameter in own[:-2] if is_too_large and not self._is_cautious else ():
+            kept = own[-2:] if self._round.has_gradients else []
+            is_spared = self._is_cautious or (kept and not is_too_large)
+            for parameter in () if is_spared else own[: len(own) - len(kept)]:
                 parameter.requires_grad_(False)  # so that only the last activations are kept
         has_gradients = strategy.can_repeat and not (is_too_large and strategy.is_sharded)
         with torch.set_grad_enabled(has_gradients):
@@ -338,12 +383,9 @@ class SplitCheck:
 
     def run(self, take_steps: Callable[[], None]) -> bool:
         """Call a function that goes through `steps`. Refuse, or return whether the loss passed."""
-        self._attempt(take_steps)
-        if any(collectives.gather(bool(self.untested and not self.refusal))):
-            self._is_cautious = True
-            self._attempt(take_steps)
-        for refusal in filter(None, collectives.gather(self.refusal)):
+        if refusal := self._find_refusal(take_steps):
             raise UserError(refusal)
+        self._is_testable = not any(collectives.gather(self.untested))
         if self.untested and world.current().rank == 0:
             _log.warning(
                 f"The loss could not be tested on a cut batch, since {self.untested}. "
@@ -351,8 +393,33 @@ class SplitCheck:
             )
         return not self.untested
 
+    def retest(self, take_steps: Callable[[], None], step: int, is_last: bool) -> str | None:
+        """Return a refusal, if a test is due after this step and the loss fails it."""
+        total = self._settings.total_steps
+        is_extra = step in (total // 64, total // 16, total // 2) and self._affordable(step)
+        if not (step and self._is_testable and (is_last or step == total // 4 or is_extra)):
+            return None
+        self._steps_done = step
+        if not (refusal := self._find_refusal(take_steps)):
+            return None
+        return (
+            f"{refusal}\nThis shows only with the weights and state after step {step}, so any "
+            "step up to there may be affected. Its checkpoint is kept. Start a new run with the "
+            f"fix, or go on with `regkit resume {shlex.quote(show_path(self._settings.run.dir))}` "
+            "and either that key or, once the loss is fixed, --current-code."
+        )
+
+    def _find_refusal(self, take_steps: Callable[[], None]) -> str | None:
+        self._attempt(take_steps)
+        # What comes before the first trial would fail again.
+        may_retry = self._has_begun and not (self._is_cautious or self.refusal)
+        if any(collectives.gather(may_retry and self.untested)):
+            self._is_cautious = True
+            self._attempt(take_steps)
+        return next(filter(None, collectives.gather(self.refusal)), None)
+
     def _attempt(self, take_steps: Callable[[], None]) -> None:
-        self.untested = "the job takes no step"
+        self._has_begun, self.untested = False, "the job takes no step"
         try:
             with unobserved():
                 take_steps()
@@ -365,17 +432,13 @@ class SplitCheck:
             self.untested = f"a trial raised {type(error).__name__}"
             _log.info("A trial of the loss raised:", exc_info=True, extra={"file_only": True})
 
-    def run_task(self, holders: Mapping[str, Any], fetcher: Fetcher, sampler: Any) -> bool:
-        """Test the loss of the `task` among the holders, on their `model`."""
-
-        def take_steps() -> None:
-            with closing(self.steps(holders, fetcher, sampler)) as steps:
-                for step in steps:
-                    for batch in step:
-                        step.backward(holders["task"].step(holders["model"], batch))
-                    step.update()
-
-        return self.run(take_steps)
+    def take_task_steps(self, holders: Mapping[str, Any], fetcher: Fetcher, sampler: Any) -> None:
+        """Go through `steps` with the `task` among the holders, on their `model`."""
+        with closing(self.steps(holders, fetcher, sampler)) as steps:
+            for step in steps:
+                for batch in step:
+                    step.backward(holders["task"].step(holders["model"], batch))
+                step.update()
 
 
 def _cause(whole: Tensor, parts: list[Tensor], allowed: float) -> str:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -134,17 +135,18 @@ class Experiment:
         if not takes_steps(job) or builder.data.train is None or trainer.loss_per_micro_batch:
             return False
         settings = self._settings(plan, builder, None, {})
-        has_passed = record_of(self.run).splits_into == settings.layout.micro_batch_size
-        if settings.layout.count == 1 or device.type == "xla" or collectives.broadcast(has_passed):
+        if settings.layout.count == 1 or device.type == "xla":
             return False
         if is_built_in(job) or strategy_class(trainer, device.type).is_sharded:
             return "task" in plan.job_asks_for
-        self._record_split(rehearse(plan, settings), settings)
+        self._test_once(lambda: rehearse(plan, settings), settings)
         return False
 
-    def _record_split(self, has_passed: bool, settings: RunSettings) -> None:
-        if has_passed and world.current().rank == 0:
-            RunJson(self.run.dir).set_splits_into(settings.layout.micro_batch_size)
+    def _test_once(self, test: Callable[[], bool], settings: RunSettings) -> None:
+        size = settings.layout.micro_batch_size
+        has_passed = collectives.broadcast(record_of(self.run).splits_into == size)
+        if not has_passed and test() and world.current().rank == 0:
+            RunJson(self.run.dir).set_splits_into(size)
 
     def _run_job(
         self, plan: Plan, builder: PartBuilder, parts: Parts, is_timed: bool, test_task: bool
@@ -168,9 +170,9 @@ class Experiment:
         loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
         if test_task and train:
             holders, check = parts.holders | {"model": parts.model}, SplitCheck(strategy)
-            loop.before_training = lambda: self._record_split(
-                check.run_task(holders, train, loader.sampler), settings
-            )
+            trials = functools.partial(check.take_task_steps, holders, train, loader.sampler)
+            loop.before_training = lambda: self._test_once(lambda: check.run(trials), settings)
+            loop.retest = functools.partial(check.retest, trials)
         work = builder.job(
             plan, parts.trained, run=self.run, loop=loop, task=parts.task, model=parts.model
         )

@@ -18,6 +18,7 @@ from support import (
 )
 
 import regkit
+from regkit.engine import split_check
 
 SPEC = importlib.util.spec_from_file_location("reference_losses", FIXTURES / "losses.py")
 losses = importlib.util.module_from_spec(SPEC)
@@ -132,6 +133,137 @@ def test_a_term_that_begins_late_is_tested():
     """)
     with pytest.raises(regkit.UserError, match="whole_batch"):
         train(task("ramped"), CUT)
+
+
+LATER = """
+    class Counting:
+        def __init__(self):
+            self.calls = 0
+
+        def step(self, model, batch):
+            self.calls += 1
+            return plain(model, batch) + (self.calls > 4) * root(model, batch)
+
+    def free_bits(model, batch):
+        divergence = model(batch[0]).mean(1).square().mean(0)
+        return plain(model, batch) + 0.01 * divergence.clamp(min=0.2).sum()
+
+    def confident(model, batch, is_fixed=False):
+        scores = model(batch[0]).mean(1)
+        confidence, guess = scores.softmax(1).max(1)
+        kept = confidence > 0.5
+        own = F.cross_entropy(scores, guess, reduction="none") * kept / 100
+        return plain(model, batch) + own.sum() / (len(own) if is_fixed else kept.sum().clamp(min=1))
+
+    def confident_fixed(model, batch):
+        return confident(model, batch, True)
+
+    class ByRow:
+        hidden = torch.zeros(1, 1, 1)
+
+        def step(self, model, batch):
+            scores = model(batch[0]) + self.hidden[: len(batch[0])]
+            self.hidden = scores.detach() if model.training else self.hidden
+            return F.cross_entropy(scores.mean(1), batch[1])
+"""
+LEARNING = CUT, "model.zero_head=true", "optimizer.lr=2", "trainer.steps=20", "data.val=null"
+
+
+@pytest.mark.parametrize("name", ["free_bits", "confident"])
+def test_a_term_that_has_no_effect_at_the_start_is_refused_later(name):
+    add_parts(LATER)
+    with pytest.raises(regkit.UserError, match=r"(?s)batch is cut.*after step"):
+        train(task(name), *LEARNING)
+
+
+@pytest.mark.parametrize("steps, refused_at", [(3, 3), (8, 2)])
+def test_a_later_refusal_loses_nothing(steps, refused_at):
+    add_parts(LATER)
+    options = task("Counting"), CUT, f"trainer.steps={steps}", "trainer.log_every=1"
+    with pytest.raises(regkit.UserError, match=f"after step {refused_at},"):
+        train(*options, out="run")
+    assert regkit.Run("run").read_record()["checkpoint"] == refused_at
+    with pytest.raises(regkit.UserError, match=f"after step {refused_at},"):
+        resume("run")
+    meant = "trainer.loss_per_micro_batch=true"
+    assert_same_run(resume("run", meant), train(*options, meant))
+
+
+@pytest.mark.parametrize("name", ["confident_fixed", "ByRow", "Stateful"])
+def test_later_trials_pass_a_correct_loss_and_leave_no_trace(name, monkeypatch):
+    monkeypatch.setattr(split_check, "_SAMPLES_PER_RETEST", 1)
+    options = task(name), CUT, "model.norm=true", "model.dropout=0.3", "data.val=null"
+    add_parts(LATER)
+    untested = train(*options, "trainer.loss_per_micro_batch=true")
+    add_parts("# another version, so that its globals start anew")
+    run = train(*options)
+    assert_same_run(run, untested)
+    if name != "Stateful":  # whose global no checkpoint holds
+        assert_same_run(resume(resume(train(*options, "trainer.max_time=0s"))), untested)
+    assert "trial" not in run.log_file(0).read_text()
+
+
+MASKS = """
+    def on_mask(model, batch, mask):
+        errors = (model(batch[0] * ~mask[..., None]) - batch[0][..., :3]).square().mean(2)
+        return (errors * mask).sum() / mask.sum().clamp(min=1)
+
+    def compared(model, batch):
+        return on_mask(model, batch, torch.rand(batch[2].shape) < 0.5)
+
+    def in_place(model, batch):
+        return on_mask(model, batch, torch.empty(batch[2].shape).bernoulli_(0.5).bool())
+
+    def masking():
+        def collate(samples):
+            batch = torch.utils.data.default_collate(samples)
+            return *batch, torch.rand(batch[2].shape) < 0.5
+
+        (dataset := sequences()).collate = collate
+        return dataset
+
+    def collated(model, batch):
+        return on_mask(model, batch, batch[3])
+
+    def with_weight(model, batch):
+        mask = torch.bernoulli(torch.full(batch[2].shape, 0.5)).bool()
+        return regkit.Output(on_mask(model, batch, mask), weight=mask.sum())
+
+    def equally_many(model, batch):
+        return on_mask(model, batch, torch.rand(batch[2].shape).argsort(1) < 3)
+
+    def noisy_weights(model, batch):
+        return plain(model, (batch[0] @ torch.rand(4, 4), batch[1]))
+
+    def reordered(model, batch):
+        order = batch[0][:, 0, 0].argsort()
+        return plain(model, (batch[0][order] * torch.rand_like(batch[0]), batch[1][order]))
+"""
+
+
+@pytest.mark.parametrize("name, micro", [("compared", 1), ("collated", 4), ("in_place", 16)])
+def test_a_mean_over_a_random_mask_needs_its_weight(name, micro):
+    add_parts(MASKS)
+    options = "model.dropout=0.3", "data.train=parts.py:masking"
+    with pytest.raises(regkit.UserError, match="weight=N"):
+        train(task(name), f"trainer.micro_batch_size={micro}", *options)
+
+
+@pytest.mark.parametrize("name", ["with_weight", "equally_many", "noisy_weights", "reordered"])
+def test_other_uniform_draws_pass(name):
+    add_parts(MASKS)
+    assert train(task(name), CUT).read_record()["splits_into"] == 4
+
+
+@pytest.mark.parametrize("micro", [1, 2])
+def test_a_term_that_no_micro_batch_is_large_enough_for_is_refused(micro):
+    add_parts("""
+        def on_three(model, batch):
+            return plain(model, batch) + (contrastive(model, batch) if len(batch[0]) > 2 else 0)
+    """)
+    with pytest.raises(regkit.UserError, match="whole_batch"):
+        train(task("on_three"), f"trainer.micro_batch_size={micro}", out="run")
+    assert regkit.Run("run").step == 0
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -259,7 +391,7 @@ def test_a_trial_holds_no_more_samples_than_a_micro_batch():
     """)
     train(task("small"), CUT)
     with open("sizes") as file:
-        assert set(file.read().split()) == {"1", "2", "4"}
+        assert set(file.read().split()) == {"1", "2", "3", "4"}
 
 
 def test_a_streams_loss_is_tested_without_using_it_up():
@@ -307,7 +439,7 @@ def test_a_function_that_is_imported_during_a_trial_is_the_real_one_afterwards()
     """)
     train(task("late"), CUT, "data.val=null")
     with open("drawn") as file:
-        assert len(set(file.read().split()[-24:])) == 24
+        assert len(set(file.read().split())) > 24
 
 
 def test_a_stream_that_deletes_its_files_loses_none_to_the_trial():
@@ -358,6 +490,15 @@ def test_causal_lm_does_not_predict_from_padding_on_the_left():
     options = "task=causal-lm", "model=parts.py:Bigrams", "data.train=parts.py:Texts"
     runs = [train(*options, "data.val=null", *more) for more in ([], [CUT])]
     torch.testing.assert_close(*map(weights, runs))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_keep_their_checkpoint_at_a_later_refusal(strategy):
+    add_parts(LATER)
+    options = task("Counting"), "launcher.processes=2", f"trainer.strategy={strategy}"
+    output = cli("run", "exp.yaml", *options, "trainer.steps=20", "--out", "run", expect=1)
+    assert "after step 5," in " ".join(output.split())
+    assert regkit.Run("run").read_record()["checkpoint"] == 5
 
 
 def test_a_run_that_resumes_on_more_processes_is_tested_then():
@@ -506,6 +647,23 @@ def test_the_rehearsal_of_a_job_leaves_no_trace(capsys):
     add_parts("# another version, so that its globals start anew")
     assert run.read_record()["splits_into"] == 4
     assert_same_run(run, train(*options, "trainer.loss_per_micro_batch=true"))
+
+
+def test_a_job_that_cannot_be_tested_is_rehearsed_only_once():
+    add_parts("""
+        def job(loop, model, optimizer):
+            with open("calls", "a") as file:
+                file.write("call ")
+            model.numbers = iter(())
+            for step in loop.steps({"model": model, "optimizer": optimizer}):
+                for batch in step:
+                    step.backward(plain(model, batch))
+                step.update(optimizer)
+    """)
+    run = train("job=parts.py:job", CUT)
+    assert "would use up" in run.log_file(0).read_text()
+    with open("calls") as file:
+        assert file.read() == "call call "
 
 
 def test_ranks_without_data_have_to_draw_their_own_numbers():
