@@ -84,7 +84,8 @@ def apply_fix(config, message):
     elif "weight=N" in message and task["loss"] in parts.DENOMINATORS and not task.get("fix"):
         task["fix"] = "weight"
     else:
-        assert "whole_batch = True" in message and task.get("fix") != "whole_batch", message
+        # The advice on a weight ends in this too, for a loss that has no denominator.
+        assert "whole_batch" in message and task.get("fix") != "whole_batch", message
         task["fix"], trainer["micro_batch_size"] = "whole_batch", None
     return task["fix"]
 
