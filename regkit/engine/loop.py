@@ -16,7 +16,7 @@ from regkit.engine.holdings import parameters_of
 from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
 from regkit.engine.modes import EvalMode, has_modes
-from regkit.engine.schedulers import Schedulers, is_optimizer
+from regkit.engine.schedulers import Schedulers
 from regkit.engine.settings import RunSettings
 from regkit.engine.step import JobStep, TimedStep
 from regkit.engine.strategies.base import Strategy
@@ -56,6 +56,8 @@ class Loop(BaseLoop):
         self._requests_after_update = self._job_may_draw = True
         self.before_training: Callable[[], None] | None = None
         """Not public. It is called with the state restored, if steps are left."""
+        self.retest: Callable[[int, bool], str | None] | None = None
+        """Not public. It gets each step and whether that is the last, and may return a refusal."""
 
     def prepare(self, module: Module) -> Module:
         """Place a module that will be trained, make it equal on all ranks, and compile it."""
@@ -89,6 +91,7 @@ class Loop(BaseLoop):
         guard.start(self._hooks)
         if not self.total_steps:
             self._checkpointer.save_inherited(progress)
+        self._retest_loss(is_saved=True)  # or a resume would get past a refusal
         while not progress.is_done(self.total_steps):
             self._metrics.emit(progress)  # only now, because the last row waits for the test
             step = self._begin_step()
@@ -114,7 +117,7 @@ class Loop(BaseLoop):
                 progress.stopped_short_of = self.total_steps
             is_last = progress.is_done(self.total_steps)
             is_interrupted = flags.signal or flags.out_of_time
-            if flags.save or is_last or is_interrupted:
+            if is_saved := bool(flags.save or is_last or is_interrupted):
                 self._check_finite(step, with_loss=is_last)
                 self._checkpointer.save(progress, best_weights)
             elif step.number <= first + 1:  # some state exists only once a step has made it
@@ -122,21 +125,16 @@ class Loop(BaseLoop):
             self._checkpointer.raise_if_failed()
             if is_interrupted and not is_last:
                 self._interrupt(flags.signal)
+            self._retest_loss(is_saved)
         self._test_and_export()
 
     def _start(self, state: dict[str, Any], task: Any, plain: bool = False) -> None:
         self._refuse_second_start()
         self._has_started = True
         strategy, progress, hooks = self._strategy, self._progress, self._hooks
-        for part in state.values():
-            if isinstance(part, nn.Module) and any(p.requires_grad for p in part.parameters()):
-                strategy.prepare(part)
-        self._model = state.get("model", next(iter(strategy.modules), None))
-        if self._model is not None:
-            strategy.prepare(self._model)
+        self._model, optimizers = strategy.prepare_state(state)
         self._schedulers = Schedulers(state, self._settings.timeline)
         self._requests_after_update = hooks.wrap_step or not plain
-        optimizers = [part for part in state.values() if is_optimizer(part)]
         strategy.watch(state | {"task": task})
         strategy.start(optimizers, plain)
         self._evaluator.start(self._model, task)
@@ -281,6 +279,16 @@ class Loop(BaseLoop):
                     mode.refresh()  # a hook may have swapped the weights
                 yield mode
                 self._settings.seed_rngs("after eval")
+
+    def _retest_loss(self, is_saved: bool) -> None:
+        progress, total = self._progress, self.total_steps
+        if self.retest and (refusal := self.retest(progress.step, progress.is_done(total))):
+            if not is_saved:
+                self._checkpointer.save(progress, None)
+            self._metrics.emit(progress)
+            self._checkpointer.wait()
+            collectives.barrier()  # so that no rank ends before the main one has written all this
+            raise UserError(refusal)
 
     def run(self, job: Callable[[], Any]) -> None:
         """Not public. Calls the job, with the loggers open and inside the hooks' `around_run`."""
