@@ -23,7 +23,7 @@ from regkit.engine.strategies.base import Strategy
 from regkit.kinds.records import Requests
 from regkit.kinds.timeline import now
 from regkit.registry.errors import UserError
-from regkit.runtime import devices
+from regkit.runtime import collectives, devices
 from regkit.runtime.active import heartbeat
 from regkit.weights.packing import Packed
 

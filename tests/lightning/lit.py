@@ -33,7 +33,7 @@ class Data(lightning.LightningDataModule):
         return DataLoader(Subset(self.rows, range(self.hparams.first_held_out, 57)), 8)
 
     def test_dataloader(self):
-        return DataLoader(rows(11, 1), 4, self.hparams.mixes, drop_last=self.hparams.mixes)
+        return DataLoader(rows(11, 1), 4, shuffle=self.hparams.mixes, drop_last=self.hparams.mixes)
 
 
 class Net(lightning.LightningModule):

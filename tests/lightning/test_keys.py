@@ -107,7 +107,7 @@ def test_ema_exports_and_scores_the_average():
 def test_regkits_own_datasets_resume(dataset):
     keys = (
         f"data.train={dataset}",
-"~data.val",
+        "~data.val",
         "trainer={batch_size:8,epochs:null,steps:6}",
     )
     assert_same_run(train(*keys), resume(train(*keys, fault(3, "SIGTERM"))))

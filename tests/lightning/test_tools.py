@@ -63,7 +63,10 @@ def test_a_pruned_model_loads():
     pruning += ",use_lottery_ticket_hypothesis:false"
     run, inputs = train(callback("ModelPruning", pruning)), torch.ones(2, 4)
     own = lit().lightning.pytorch.callbacks.ModelPruning(
-        "l1_unstructured", amount=0.2, make_pruning_permanent=False, use_lottery_ticket_hypothesis=False
+        "l1_unstructured",
+        amount=0.2,
+        make_pruning_permanent=False,
+        use_lottery_ticket_hypothesis=False,
     )
     plain = fit_plainly(max_epochs=4, callbacks=[own])
     assert run.load_model()(inputs).equal(plain.model.eval()(inputs))
@@ -119,7 +122,9 @@ def test_the_check_builds_the_model_and_names_a_way_to_take_one_step():
 
 
 def test_init_schemes_apply_before_the_fit():
-    run = train("init=[{_name_:rules,rules:[{match:head,scheme:{_name_:constant,value:0.1}}]},{_name_:freeze,match:body.*}]")
+    run = train(
+        "init=[{_name_:rules,rules:[{match:head,scheme:{_name_:constant,value:0.1}}]},{_name_:freeze,match:body.*}]"
+    )
     model = lit().Net()
     torch.nn.init.constant_(model.head.weight, 0.1)
     torch.nn.init.zeros_(model.head.bias)

@@ -58,7 +58,9 @@ REFUSED = {
     ("exact", "accelerate"): "trainer.exact",
     ("kfold", "stream"): "data.train.dataset",
     ("trains", "lightning"): "task",
-    ("fsdp", "lightning"): "job",
+    ("exact", "lightning"): "trainer.exact",
+    ("fsdp", "lightning"): "trainer.strategy",
+    ("lightning", "accelerate"): "trainer.strategy",
 }
 PAIRS = [pair for pair in itertools.combinations(FEATURES, 2) if pair != ("fsdp", "accelerate")]
 

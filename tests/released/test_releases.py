@@ -14,9 +14,10 @@ import pytest
 import store
 import torch
 from safetensors.torch import load_file
-from support import call, cli
+from support import call, cli, write
 
 import regkit
+from regkit.weights.packing import read_parts
 
 
 def commands_in(archive):
@@ -78,15 +79,46 @@ def assert_ends_as_unbroken(release, name):
             torch.testing.assert_close(ours, theirs, **close)
 
 
+def resume_on_the_trainer(release, name):
+    """That release drew the batches itself, so only what the checkpoint has can be the same."""
+    run, unbroken = regkit.Run(f"{name}/stopped"), regkit.Run(f"{name}/unbroken")
+    saved, rows = read_parts(folder := run.checkpoints_dir / "step-00000007"), run.metrics
+    weights = load_file(folder / "model.safetensors")
+    write(
+        "first.py",
+        """
+        import lightning, torch
+
+        class First(lightning.Callback):
+            def on_train_batch_start(self, trainer, module, batch, batch_idx):
+                if trainer.global_step == 7:
+                    state = trainer.optimizers[0].state_dict()["state"]
+                    place = trainer.current_epoch, batch_idx
+                    torch.save([module.state_dict(), state, place], "first.pt")
+        """,
+    )
+    cli("resume", run.dir, "--current-code", "job.trainer.callbacks=[{_target_:first.First}]")
+    found, moments, place = torch.load("first.pt")
+    torch.testing.assert_close(dict(found), weights, rtol=0, atol=0)
+    torch.testing.assert_close(moments, saved["optimizer"]["state"], rtol=0, atol=0)
+    assert place == (1, 2) and run.metrics[: len(rows)] == rows
+    assert (run.status, run.step) == ("finished", 14)
+    for metric in ("lr", "val/loss"):
+        ours, theirs = (
+            {e["step"]: e.get(metric) for e in each.metrics} for each in (run, unbroken)
+        )
+        assert ours == pytest.approx(theirs, rel=0 if metric == "lr" else 0.2)
+
+
 @stored()
 def test_a_stopped_run_resumes_and_a_finished_one_opens(release, name):
     if name.startswith("sbatch"):
         variables = store.with_stand_in_slurm(Path("bin").resolve())
         variables["SLURM_RESTART_COUNT"] = str(int(name == "sbatch-requeued"))
         call(["bash", f"{name}/stopped/job.sbatch"], env=os.environ | variables)
-    else:
+    elif name != "lightning":
         cli("resume", f"{name}/stopped")
-    assert_ends_as_unbroken(release, name)
+    (resume_on_the_trainer if name == "lightning" else assert_ends_as_unbroken)(release, name)
     for run in runs_in(f"{name}/unbroken"):
         if run.config["model"]:
             loaded, exported = run.load_model().state_dict(), load_file(run.weights_file)
