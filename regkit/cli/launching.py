@@ -152,7 +152,10 @@ def sweep(
     mode: Better = None,
     mean_over: MeanOver = None,
     trials: Trials = None,
-    prune: Annotated[bool, typer.Option(help="Stop a search's trials that fall behind.")] = True,
+    prune: Annotated[
+        bool | None,
+        typer.Option(help="Stop a search's trials that fall behind. Default: yes, with --trials."),
+    ] = None,
     wait: Wait = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check and list the points, and create nothing.")
@@ -165,8 +168,9 @@ def sweep(
         settings = _settings(jobs, metric, mode, trials, mean_over, prune)
         if not dry_run:
             sys.exit(_conclude_sweep(*start.start(experiment, overrides, out, settings), wait))
-        points = creating.CheckedSweep(experiment, overrides, settings).points
-        if trials:
+        checked = creating.CheckedSweep(experiment, overrides, settings)
+        points = checked.points
+        if trials := checked.settings.trials:
             print(f"{trials} trials would be drawn. These extremes have been checked:")
         for number, point in enumerate(points):
             print(f"{number:<{len(str(len(points)))}}  {shlex.join(point)}")

@@ -22,7 +22,7 @@ from regkit.config.component import (
 from regkit.config.lookup import find_named, find_target, hydra_target
 from regkit.config.problems import BROKEN, Key, dotted
 from regkit.config.signatures import signature_of
-from regkit.config.tree import NAME_KEYS, NAMED_MAPPINGS, Tree, names_component, walk
+from regkit.config.tree import LISTS_BY_NAME, NAME_KEYS, NAMED_MAPPINGS, Tree, names_component, walk
 from regkit.registry.errors import UnknownNameError, UserError
 from regkit.registry.mixin import RegistryMixin
 from regkit.registry.names import is_reference, suggest
@@ -46,8 +46,6 @@ class _Passing(NamedTuple):
 
 _FAILED = Checked(BROKEN, None)
 _PLAIN_ONLY = ("name", "seed", "plugins", "trainer", "debug")
-_LISTS_BY_NAME = (("job", "trainer", "callbacks"), ("job", "trainer", "logger"))
-"""Hydra projects keep these in mappings, since lists do not merge. A null entry is left out."""
 _CONVERSIONS = ("none", "partial", "object", "all")
 _log = logging.getLogger(__name__)
 
@@ -207,7 +205,7 @@ class Checker:
 
     def _sequence(self, annotation: Any, raw: Any, key: Key) -> Checked:
         is_by_name = isinstance(raw, dict) and not names_component(raw)
-        if is_by_name and key in _LISTS_BY_NAME:
+        if is_by_name and key in LISTS_BY_NAME:
             entries = self._mapping(dict[str, typing.get_args(annotation)[0] | None], raw, key)  # type: ignore[misc]
             return Checked(list(filter(None, entries.value.values())), entries.plain)
         if not isinstance(raw, list):

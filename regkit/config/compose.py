@@ -23,9 +23,18 @@ from regkit.config.groups import COMPONENT_GROUPS, PRIMARY, Groups, as_appended
 from regkit.config.hydra_values import HydraValues
 from regkit.config.interpolation import detached
 from regkit.config.limits import WRITTEN, SizeCounter, is_saved
-from regkit.config.locations import SHIPPED, find_experiment, group_folders
+from regkit.config.locations import SHIPPED, find_experiment
 from regkit.config.overrides import apply_overrides, key_of, origin_of, parse_overrides
 from regkit.config.problems import ConfigError, Origin, Problem
+from regkit.config.project import (
+    place_project,
+    project_file,
+    project_root,
+    refuse_lightning_app,
+    refuse_unloaded_variables,
+    settle_project,
+    translate_override,
+)
 from regkit.config.stored_options import watching_store
 from regkit.config.tree import NAMED_MAPPINGS, Tree, names_component, split_key, walk
 from regkit.config.yaml_files import read_yaml
@@ -39,8 +48,9 @@ _T = TypeVar("_T")
 class _BoundedGroups(Groups):
     """Files that each include the next one twice would keep Hydra busy for ever."""
 
-    def __init__(self, primary: Tree, file: Path | None, is_draft: bool) -> None:
-        super().__init__(primary, file, group_folders(file), is_draft=is_draft)
+    def __init__(self, primary: Tree, file: Path | None, **options: bool) -> None:
+        super().__init__(primary, file, **options)
+        self.file = file
         self.counter = SizeCounter(primary.limits, "defaults list")
         self.loads = Counter[str]()
 
@@ -86,14 +96,57 @@ def _compose_or_draft(source: Source, overrides: Sequence[str]) -> tuple[Tree, C
 def compose(source: Source, overrides: Sequence[str] = (), *, is_draft: bool = False) -> Tree:
     """A draft is for use before the plugins are loaded: it leaves out the options it lacks."""
     file = None if isinstance(source, Mapping) else find_experiment(Path(source))
-    primary = read_yaml(file) if file else _from_python(source)
-    if not isinstance(primary.data, dict):
-        primary.report((), "A config is a mapping with keys such as model, data and task.")
-        raise ConfigError(primary.problems)
+    primary = _as_primary(read_yaml(file) if file else _from_python(source))
     tree = replace(Tree.of({}, primary.origin(())), limits=primary.limits)
     texts = [overrides] if isinstance(overrides, str) else overrides
     parsed = parse_overrides(texts, tree.problems)
-    groups = _BoundedGroups(primary, file, is_draft)
+    groups = _BoundedGroups(primary, file, is_draft=is_draft)
+    if project := project_file(primary):
+        theirs = _as_primary(read_yaml(project))
+        their_groups = _BoundedGroups(theirs, project, is_draft=is_draft, is_project=True)
+        picks = [each for each in parsed if their_groups.group_exists(each.key_or_group)]
+        remaining = _merge_or_refuse(tree, groups, [each for each in parsed if each not in picks])
+        remaining += _merge_project(tree, Tree.of({}, theirs.origin(())), their_groups, picks)
+    else:
+        remaining = _merge_or_refuse(tree, groups, parsed)
+        tree.hydra = _hydra_values(tree, file, groups.choices)
+        if file:
+            refuse_lightning_app(tree, file, groups.choices)
+    tree.data.pop("hydra", None)
+    if isinstance(tree.data.get(CHECKS), dict):
+        tree.environment = tree.data.pop(CHECKS)
+    tree.data.setdefault("name", file.stem if file else "experiment")
+    _fill_defaults(tree)
+    _apply(tree, remaining)
+    _fill_defaults(tree)
+    if project:
+        refuse_unloaded_variables(tree, Path(project_root(project.parent), ".env"))
+    return tree
+
+
+def _as_primary(primary: Tree) -> Tree:
+    if not isinstance(primary.data, dict):
+        primary.report((), "A config is a mapping with keys such as model, data and task.")
+        raise ConfigError(primary.problems)
+    return primary
+
+
+def _merge_project(
+    tree: Tree, project: Tree, groups: _BoundedGroups, picks: list[Override]
+) -> list[Override]:
+    remaining = _merge_or_refuse(project, groups, picks)
+    tree.hydra = _hydra_values(project, groups.file, groups.choices | groups.hydras_choices)
+    tree.hydra.places = place_project(tree, project, project_root(project.origin(()).folder))
+    tree.hydra.sweeper = project.get(("hydra", "sweeper")) or {}
+    return remaining
+
+
+def _apply(tree: Tree, overrides: list[Override]) -> None:
+    apply_overrides(tree, [translate_override(tree, each) for each in overrides])
+    settle_project(tree)
+
+
+def _merge_or_refuse(tree: Tree, groups: _BoundedGroups, parsed: list[Override]) -> list[Override]:
     try:
         remaining = _merge_groups(tree, groups, parsed)
     except ConfigError as error:
@@ -104,7 +157,7 @@ def compose(source: Source, overrides: Sequence[str] = (), *, is_draft: bool = F
         )
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         message = str(error).partition("Config search path:")[0].strip().expandtabs(2)
-        message = message.replace(PRIMARY, file.name if file else "the config")
+        message = message.replace(PRIMARY, groups.file.name if groups.file else "the config")
         raise ConfigError(
             [*tree.problems, Problem(("defaults",), message, groups.origin)]
         ) from None
@@ -116,15 +169,7 @@ def compose(source: Source, overrides: Sequence[str] = (), *, is_draft: bool = F
             "option, store it under another name."
         )
         tree.problems.append(Problem(tuple(group.split(".")), message, groups.origin))
-    tree.hydra = _hydra_values(tree, file, groups.choices)
-    tree.data.pop("hydra", None)
-    if isinstance(tree.data.get(CHECKS), dict):
-        tree.environment = tree.data.pop(CHECKS)
-    tree.data.setdefault("name", file.stem if file else "experiment")
-    _fill_defaults(tree)
-    apply_overrides(tree, remaining)
-    _fill_defaults(tree)
-    return tree
+    return remaining
 
 
 def _hydra_values(tree: Tree, file: Path | None, choices: dict[str, Any]) -> HydraValues:
@@ -138,14 +183,17 @@ def with_values(tree: Tree, overrides: Sequence[str]) -> Tree:
     changed = replace(
         tree, data=copy.deepcopy(tree.data), origins=dict(tree.origins), problems=[*tree.problems]
     )
-    apply_overrides(changed, parse_overrides(overrides, changed.problems))
+    _apply(changed, parse_overrides(overrides, changed.problems))
     return changed
 
 
 def group_options(experiment: str, key: str) -> list[str]:
     file = find_experiment(Path(experiment))
-    groups = Groups(read_yaml(file), file, group_folders(file))
-    return groups.get_group_options(key.replace(".", "/"), ObjectType.CONFIG)
+    primary, group = _as_primary(read_yaml(file)), key.replace(".", "/")
+    project = project_file(primary)
+    theirs = project and Groups(read_yaml(project), project, is_project=True)
+    groups = theirs if theirs and theirs.group_exists(group) else Groups(primary, file)
+    return groups.get_group_options(group, ObjectType.CONFIG)
 
 
 def _from_python(config: Any) -> Tree:

@@ -17,7 +17,8 @@ _USUAL: dict[Key, dict[str, str]] = {
         "task_name": "name",
         "ckpt_path": "`regkit resume RUN` continues a run, and init=pretrained loads weights",
         "optimized_metric": "`regkit sweep --metric`",
-        "hydra": "remove it; --out names the run's folder, and `regkit sweep` is --multirun",
+        "hydra": "remove it; --out names the run's folder, and `regkit sweep` is --multirun, "
+        "with --trials and --jobs",
     },
     ("trainer",): {
         "max_epochs": "trainer.epochs",
@@ -67,7 +68,7 @@ def explain_foreign_keys(tree: Tree, known: Mapping[Key, Collection[str]]) -> se
         for section, names in known.items()
         if isinstance(node := tree.get(section), dict)
     }
-    if not any(_USUAL[section].keys() & names for section, names in unknown.items()):
+    if not any(_places(tree, at, names).keys() & names for at, names in unknown.items()):
         _mention_vars(tree, unknown.get((), []))
         return set()
     foreign = {(*section, name) for section, names in unknown.items() for name in names}
@@ -89,8 +90,18 @@ def _mention_vars(tree: Tree, names: list[str]) -> None:
             problem.message += "\nA value of your own belongs under vars."
 
 
+def _places(tree: Tree, section: Key, names: list[str]) -> dict[str, str]:
+    """With the job `lightning`, the Trainer and the datamodule take their keys as they are."""
+    if not isinstance(tree.get(("job", "trainer")), dict):
+        return _USUAL[section]
+    if not section:
+        return _USUAL[()] | {name: f"job.trainer.{name}" for name in ("callbacks", "logger")}
+    node = ("job", "trainer" if section == ("trainer",) else "datamodule")
+    return {n: dotted((*node, n)) for n in names} if tree.get(node) else _USUAL[section]
+
+
 def _placed(tree: Tree, section: Key, names: list[str]) -> Problem:
-    places = _USUAL[section] | dict.fromkeys(NAME_KEYS, _NO_CLASS[section])
+    places = _places(tree, section, names) | dict.fromkeys(NAME_KEYS, _NO_CLASS[section])
     lines = [f"{dotted((*section, name))} -> {places[name]}." for name in names if name in places]
     if rest := ", ".join(str(name) for name in names if name not in places):
         is_datasets = section == ("data",) and names_component(tree.get(section))

@@ -5,7 +5,7 @@ layer below it, and is the only place that touches `hydra._internal`.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,14 @@ from hydra._internal.core_plugins.importlib_resources_config_source import (
 )
 from hydra._internal.core_plugins.structured_config_source import StructuredConfigSource
 from hydra._internal.defaults_list import Overrides, _create_defaults_list
-from hydra.core.default_element import ResultDefault
+from hydra.core.default_element import GroupDefault, ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from regkit.config.locations import yaml_file, yaml_names
+from regkit.config.locations import group_folders, yaml_file, yaml_names
 from regkit.config.problems import ConfigError, Origin, Problem
 from regkit.config.stored_options import KIND_OF_GROUP, yields_to_registered
 from regkit.config.tree import Tree
@@ -180,24 +180,32 @@ def _is_hydras_own(default: Any) -> bool:
 
 class Groups(ConfigRepository):
     def __init__(
-        self, primary: Tree, file: Path | None, folders: Sequence[Path], *, is_draft: bool = False
+        self, primary: Tree, file: Path | None, *, is_draft: bool = False, is_project: bool = False
     ) -> None:
+        """A Hydra project's own config sees neither regkit's groups nor its registered names."""
         self.origin, self.is_draft = primary.origin(("defaults",)), is_draft
         self.stored = _Stored()
         self.choices: dict[str, Any] = {}
         """The option that each group has in the last defaults list."""
-        self.sources = [_Primary(primary, file), *(_Folder(str(each)) for each in folders[:-1])]
-        self.sources += [
+        self.hydras_choices: dict[str, Any] = {}
+        """The same for Hydra's own groups, such as hydra/sweeper."""
+        *folders, shipped = (_Folder(str(each)) for each in group_folders(file))
+        self.sources = [
+            _Primary(primary, file),
+            *(folders[:1] if is_project else folders),
             *_search_path(primary),
-            _Folder(str(folders[-1])),
+            *[shipped] * (not is_project),
             self.stored,
-            _RegisteredNames(self.origin),
+            *[_RegisteredNames(self.origin)] * (not is_project),
             *[_NotStoredYet(self.origin)] * is_draft,
         ]
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         loaded = super().load_config(config_path)
         if loaded and loaded.defaults_list:
+            for each in filter(_is_hydras_own, loaded.defaults_list):
+                if isinstance(each, GroupDefault):
+                    self.hydras_choices[str(each.group).lstrip("/")] = each.value
             # regkit has its own run folder, logging and launchers.
             loaded.defaults_list = [d for d in loaded.defaults_list if not _is_hydras_own(d)]
         return loaded

@@ -22,6 +22,10 @@ class HydraValues:
     choices: dict[str, Any] = field(default_factory=dict)
     run_folder: str | None = None
     """Set if the config is a run's own config.yaml."""
+    places: dict[str, str] = field(default_factory=dict)
+    """With `hydra_project`, where each of the project's top-level keys has gone."""
+    sweeper: dict[str, Any] = field(default_factory=dict)
+    """That project's `hydra.sweeper`."""
 
     @property
     def output_dir(self) -> str:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:  # comparing two runs needs no Hydra
 MISSING = "???"
 NAME_KEYS = ("_name_", "_target_")
 NAMED_MAPPINGS = (("hooks",), ("loggers",))
+LISTS_BY_NAME = (("job", "trainer", "callbacks"), ("job", "trainer", "logger"))
+"""Hydra projects keep these in mappings, since lists do not merge. A null entry is left out."""
 _NOT_UTF8 = re.compile(r"[\ud800-\udfff]")
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w\-.\[\]]+)\s*\}")
 

@@ -59,6 +59,7 @@ def to_yaml(data: Any) -> str:
 def tree_to_yaml(tree: Tree) -> str:
     origins = [[list(key), at.label, str(at.folder)] for key, at in tree.origins.items()]
     hydra = asdict(tree.hydra) if tree.hydra else {}
+    hydra.pop("sweeper", None)  # sweep.json has it, without its secrets
     return to_yaml(
         {"config": tree.data, "origins": origins, "hydra": hydra, "environment": tree.environment}
     )

@@ -14,6 +14,7 @@ from regkit.config.secrets import conceal, redact
 from regkit.config.tree import Tree, walk
 from regkit.config.yaml_files import tree_from_yaml, tree_to_yaml
 from regkit.kinds.goal import Mode, lower_is_better
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, check_tree, snapshot_of
 from regkit.registry.errors import UserError, require
 from regkit.registry.names import suggest
@@ -39,6 +40,12 @@ class Settings:
     prune: bool | None = None
     mean_over: list[str] | None = None
 
+    def over(self, theirs: dict[str, Any]) -> "Settings":
+        """Return these flags, filled in from a project's. Its direction is for its own metric."""
+        if self.metric and theirs.get("metric") not in (None, self.metric):
+            theirs = theirs | {"mode": None}
+        return replace(self, **{n: v for n, v in theirs.items() if getattr(self, n) is None})
+
     def apply_to(self, record: dict[str, Any]) -> None:
         record |= {name: value for name, value in asdict(self).items() if value is not None}
         if self.mode in (None, "auto") and (self.metric or record.get("mode") in (None, "auto")):
@@ -60,15 +67,18 @@ class Settings:
 class CheckedSweep:
     def __init__(self, experiment: str, overrides: Sequence[str], settings: Settings) -> None:
         self.space = space = Space.of(experiment, overrides)
-        if settings.trials:
+        self.settings = settings = settings.over(space.sweeper.settings)
+        if space.sweeper.sampler and not settings.metric:
+            raise UserError("The project has no optimized_metric. Name one: --metric val/loss")
+        if trials := settings.trials:
             require("optuna", extra="optuna", purpose="A search with --trials")
         elif interval := next((axis for axis in space.axes if axis.is_interval), None):
             raise UserError(f"{interval.key} is an interval. Say how many to try: --trials 20.")
-        self.points = space.extremes() if settings.trials else space.grid()
+        self.points = space.extremes() if trials else space.grid()
         self._composer = Composer(experiment, space)
         self.plans = self._check_all()
         self.code = snapshot_of(self.plans)
-        has_val = any(plan.data["val"] is not None for plan in self.plans)
+        has_val = any(plan.data["val"] is not None or _has_loaders(plan) for plan in self.plans)
         self.record: dict[str, Any] = {
             "format": FORMAT,
             "name": self.plans[0].config["name"],
@@ -78,14 +88,13 @@ class CheckedSweep:
                 asdict(axis) | {"values": list(map(conceal, axis.values))} for axis in space.axes
             ],
             "metric": _usual_metric(self.plans[0]),
-            "points": []
-            if settings.trials
-            else [{"overrides": list(map(conceal, p))} for p in self.points],
+            "points": [] if trials else [{"overrides": list(map(conceal, p))} for p in self.points],
             "jobs": None,
             "trials": None,
             "prune": True,
             "seed": self.plans[0].config["seed"],
         }
+        self.record |= {"sampler": space.sweeper.sampler} if space.sweeper.sampler else {}
         settings.apply_to(self.record)
         if self.record["metric"].removeprefix(BEST).startswith("val/") and not has_val:
             raise UserError(f"--metric is {self.record['metric']}, but there is no data.val.")
@@ -147,11 +156,16 @@ class CheckedSweep:
         sweep.save()  # last, because this is what makes it a sweep's folder
 
 
+def _has_loaders(plan: Plan) -> bool:
+    """Return whether a Lightning module or datamodule supplies the data."""
+    return runs_on_lightning(plan.parts["job"]) and plan.data["train"] is None
+
+
 def _usual_metric(plan: Plan) -> str:
     val = plan.data["val"]
     if isinstance(val, dict) and val:
         return f"val/{next(iter(val))}/loss"
-    return "val/loss" if val else "train/loss"
+    return "val/loss" if val or _has_loaders(plan) else "train/loss"
 
 
 def template_file(sweep: SweepFolder, number: int) -> Path:

@@ -47,10 +47,9 @@ class Search:
         self.axes = [Axis(**axis) for axis in self.record["axes"]]
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._cannot_write = False
-        seed = (self.record["seed"] * 100_003 + len(self.record["points"])) % 2**32
         self.study = optuna.create_study(
             storage=JournalStorage(_Journal(sweep.dir / STUDY)),
-            sampler=optuna.samplers.TPESampler(seed=seed, constant_liar=True),
+            sampler=_sampler(self.record),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
             study_name="sweep",
             direction="minimize" if self.record["mode"] == "min" else "maximize",
@@ -155,6 +154,15 @@ class Search:
             entry |= {} if point.run else {"verdict": "failed"}
         self.sweep.save()
         self.study.tell(self.open.pop(point.number), **outcome)
+
+
+def _sampler(record: dict[str, Any]) -> optuna.samplers.BaseSampler:
+    """The seed depends on the number of trials so far, so that a resume repeats no draws."""
+    given = record.get("sampler") or {"name": "TPESampler", "arguments": {"constant_liar": True}}
+    seed = given["arguments"].get("seed")
+    seed = (record["seed"] * 100_003 if seed is None else seed) + len(record["points"])
+    kind: type[optuna.samplers.BaseSampler] = getattr(optuna.samplers, given["name"])
+    return kind(**given["arguments"] | {"seed": seed % 2**32})
 
 
 def _draw(trial: optuna.Trial, axis: Axis) -> Any:

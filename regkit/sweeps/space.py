@@ -5,7 +5,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import chdir, suppress
+from contextlib import chdir
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -17,9 +17,11 @@ from hydra.errors import HydraException
 from regkit.config.compose import compose_and_load, group_options, with_values
 from regkit.config.overrides import parse_override, parse_overrides, quoted
 from regkit.config.problems import ConfigError, Problem
+from regkit.config.project import MULTIRUN
 from regkit.config.tree import Tree
 from regkit.kinds.plan import load_plugins
 from regkit.registry.errors import UserError, limit_from
+from regkit.sweeps.hydra_sweeper import Sweeper, read_sweeper
 
 LIMIT_VARIABLE = "REGKIT_MAX_SWEEP_POINTS"
 
@@ -45,28 +47,26 @@ class Axis:
 class Space:
     fixed: list[str]
     axes: list[Axis]
+    sweeper: Sweeper = field(default_factory=Sweeper)
 
     @classmethod
     def of(cls, experiment: str, overrides: Sequence[str]) -> "Space":
-        space, swept = cls([], []), []
-        for text in overrides:
-            try:
-                override = parse_override(text)
-            except HydraException:
-                problems: list[Problem] = []
-                parse_overrides([text], problems)
-                raise ConfigError(problems) from None
-            if not override.is_sweep_override():
-                _refuse_unclear_commas(override, text)
-                space.fixed.append(text)
-            else:
-                swept.append((override, text))
-        if swept:
-            # For the options that plugins store. The check of the points reports any mistake.
-            with suppress(ConfigError):
-                _compose(experiment, space.fixed)
-        space.axes = [_axis(experiment, override, text) for override, text in swept]
+        space = cls([text for text in overrides if not _is_swept(text)], [])
+        try:
+            tree = _compose(experiment, space.fixed)  # which also loads the plugins' options
+        except ConfigError:
+            if len(space.fixed) == len(overrides):
+                raise  # otherwise the check of the points reports it, if it remains
+        else:
+            space.sweeper = read_sweeper(tree)
+            if tree.problems and len(space.fixed) == len(overrides) and not space.sweeper.overrides:
+                raise ConfigError(tree.problems)
         keys = [text.partition("=")[0].lstrip("+") for text in overrides]
+        theirs = [t for t in space.sweeper.overrides if t.partition("=")[0].lstrip("+") not in keys]
+        space.fixed += [text for text in theirs if not _is_swept(text)]
+        is_closed = space.sweeper.sampler is not None
+        swept = filter(_is_swept, [*theirs, *overrides])
+        space.axes = [_axis(experiment, text, is_closed) for text in swept]
         for axis in space.axes:
             if keys.count(axis.key.lstrip("+")) > 1:
                 raise UserError(f"{axis.key} is given twice, and one of them is swept. Keep one.")
@@ -116,15 +116,34 @@ class Composer:
         named, numbers = self.space.split(point)
         if named not in self.trees:
             self.trees[named] = _compose(self.experiment, [*self.space.fixed, *named])
+            if read_sweeper(self.trees[named]) != self.space.sweeper:
+                raise UserError(
+                    f"{shlex.join(named)} changes hydra.sweeper or optimized_metric, which hold "
+                    "for all points. Start a sweep for each value."
+                )
         return with_values(self.trees[named], numbers)
 
 
 def _compose(experiment: str, overrides: Sequence[str]) -> Tree:
     """The plugins are loaded from a copy, so that the tree stays as it was written."""
     with chdir(Path.cwd()):  # a plugin may call os.chdir
-        return compose_and_load(experiment, overrides, lambda t: load_plugins(with_values(t, ())))[
-            0
-        ]
+        tree, _ = compose_and_load(
+            experiment, overrides, lambda t: load_plugins(with_values(t, ()))
+        )
+    tree.problems[:] = [each for each in tree.problems if each.key != MULTIRUN]
+    return tree
+
+
+def _is_swept(text: str) -> bool:
+    try:
+        override = parse_override(text)
+    except HydraException:
+        problems: list[Problem] = []
+        parse_overrides([text], problems)
+        raise ConfigError(problems) from None
+    if not override.is_sweep_override():
+        _refuse_unclear_commas(override, text)
+    return override.is_sweep_override()
 
 
 def _refuse_unclear_commas(override: Override, text: str) -> None:
@@ -139,8 +158,9 @@ def _refuse_unclear_commas(override: Override, text: str) -> None:
         )
 
 
-def _axis(experiment: str, override: Override, text: str) -> Axis:
-    axis = Axis(text.partition("=")[0])
+def _axis(experiment: str, text: str, is_closed: bool) -> Axis:
+    """With `is_closed`, a range includes its end, as it does in hydra-optuna-sweeper."""
+    axis, override = Axis(text.partition("=")[0]), parse_override(text)
     sweep: Any = override._value  # noqa: SLF001
     options = group_options(experiment, override.key_or_group)
     if override.is_interval_sweep():
@@ -152,6 +172,7 @@ def _axis(experiment: str, override: Override, text: str) -> Axis:
     elif override.value_type and override.value_type.name == "GLOB_CHOICE_SWEEP":
         axis.values = sweep.filter(options)
     else:
+        ends = []
         if override.is_range_sweep():
             if not sweep.step:
                 raise UserError(f"{text}: a range's step cannot be 0.")
@@ -163,7 +184,9 @@ def _axis(experiment: str, override: Override, text: str) -> Axis:
                 raise UserError(f"{text}: a range takes finite numbers.") from None
             _refuse_over_limit(math.ceil((stop - start) / step))
             axis.kind = "range"
-        axis.values = list(override.sweep_string_iterator())
+            if is_closed and not sweep.shuffle and (stop - start) % step == 0:
+                ends = [str(sweep.stop)]
+        axis.values = [*override.sweep_string_iterator(), *ends]
     if not axis.values:
         raise UserError(f"{text} has no values, so the sweep would have no points.")
     numbers = (re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?", value) for value in axis.values)

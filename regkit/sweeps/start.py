@@ -53,7 +53,7 @@ def start(experiment: str, overrides: Sequence[str], out: Path | None, settings:
             if create_or_claim(folder, stack, checked.create, names, RECORD):
                 return _go(SweepFolder(folder), launchers)
     _refuse_if_another(SweepFolder(folder), checked)
-    return resume(folder, (), settings)
+    return resume(folder, (), checked.settings)
 
 
 @cuda_forbidden()
@@ -126,6 +126,7 @@ def _refuse_if_another(sweep: SweepFolder, checked: CheckedSweep) -> None:
     is_same = (
         sweep.record["axes"] == checked.record["axes"]
         and bool(sweep.record["trials"]) == is_search
+        and sweep.record.get("sampler") == checked.record.get("sampler")
         and not checked.code.edited_since(Snapshot.open(sweep.code_dir))
     )
     if is_same and is_search:

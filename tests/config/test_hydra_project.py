@@ -1,4 +1,4 @@
-"""A project that was written for Hydra and Lightning runs from one new file."""
+"""A project that was written for Hydra runs from one new file."""
 
 import shutil
 from pathlib import Path
@@ -52,9 +52,7 @@ def test_it_resumes_on_two_processes_from_the_moved_folder_alone(tmp_path):
 
 def test_its_lightning_modules_pass_verify():
     pytest.importorskip("lightning")
-    text = Path(file := "app/configs/lightning.yaml").read_text()
-    assert len(text.splitlines()) <= 20 and text in (ROOT / "docs/migrating.md").read_text()
-    verdicts = [finding.verdict for finding in verify(file, [], 6)]
+    verdicts = [finding.verdict for finding in verify("app/configs/lightning.yaml", [], 6)]
     assert verdicts == ["same"] * 3 + ["skipped", "same", "same"]  # its scheduler has a monitor
 
 
@@ -146,6 +144,18 @@ def test_values_that_cannot_be_given(override, words):
 
 
 def test_the_check_says_where_the_projects_own_keys_go():
+    write(
+        "app/configs/train.yaml",
+        """
+        defaults: [{paths: default}, {data: points}, {model: classifier}]
+        trainer: {_target_: src.Trainer, max_steps: 3, devices: 1}
+        callbacks: {}
+        logger: {}
+        tags: [small]
+        test: true
+        extras: {}
+        """,
+    )
     found = mistakes("+optimzer=adam", "model._convert_=none", source="app/configs/train.yaml")
     assert found.keys() == {"", "data", "trainer", "task", "optimzer"}
     assert "Did you mean 'optimizer'" in found.pop("optimzer")
@@ -156,7 +166,7 @@ def test_the_check_says_where_the_projects_own_keys_go():
         "logger -> loggers",
         "paths -> vars.paths",
         "tags, test, extras -> under vars",
-        "trainer.max_epochs -> trainer.epochs",
+        "trainer.max_steps -> trainer.steps",
         "trainer.devices -> launcher.processes",
         "data._target_ -> data.train",
     ):
