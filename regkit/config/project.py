@@ -206,6 +206,7 @@ def refuse_lightning_app(tree: Tree, file: Path, groups: Collection[str]) -> Non
         f"  vars: [{', '.join(rest)}]",
         "job: {_name_: lightning, seed_workers: true}\n",
         f"Then start it with your usual overrides: regkit run {new}",
-        "regkit does not run the script, so only interpolations read the keys under vars.",
+        "regkit does not run the script, so only interpolations read the keys under vars. "
+        "Check that your script does nothing with them that changes the result.",
     ]
     raise ConfigError([Problem((), "\n".join(lines), tree.origin(()))])

@@ -7,11 +7,13 @@ from pathlib import Path
 import hydra
 import pytest
 from omegaconf import OmegaConf
-from support import FIXTURES, ROOT, check, mistakes, write
+from support import FIXTURES, ROOT, assert_same_run, check, cli, mistakes, write
 
+import regkit
 from regkit.config.compose import compose
 from regkit.config.interpolation import Resolver
 from regkit.registry.errors import UserError
+from regkit.runs.sweeps import SweepFolder
 from regkit.sweeps.creating import CheckedSweep, Settings
 
 pytest.importorskip("lightning")
@@ -214,3 +216,42 @@ def test_the_search_file_cannot_be_swept():
     pytest.importorskip("optuna")
     with pytest.raises(UserError, match="Start a sweep for each"):
         CheckedSweep(FILE, ["hparams_search=glob(*)"], Settings())
+
+
+def test_it_runs_and_resumes_from_the_moved_folder_alone(monkeypatch, tmp_path):
+    command = ["run", FILE, "experiment=wide", "logger=csv"]
+    cli(*command, "--out", "../whole")
+    cli(*command, "trainer.max_time=0.001s", "--out", "../stopped")
+    monkeypatch.chdir(tmp_path)
+    assert regkit.Run("stopped").step < 12
+    shutil.rmtree("app")
+    Path("stopped").rename("moved")
+    cli("resume", "moved", "trainer.max_time=null")
+    assert_same_run("whole", "moved")
+    assert regkit.Run("moved").config["seed"] == 7 and "test/loss" in regkit.Run("moved").summary
+    assert Path("moved/epoch.txt").read_text() == "2 on 1"
+    assert Path("moved/checkpoints/last.ckpt").exists()
+    assert any("val/acc" in file.read_text() for file in Path("moved/csv").glob("*/metrics.csv"))
+
+
+def test_its_trainer_for_two_processes():
+    cli("run", FILE, "trainer=ddp_sim", "--out", "run")
+    assert Path("run/epoch.txt").read_text() == "1 on 2"
+
+
+def test_its_search_file_drives_a_sweep():
+    optuna = pytest.importorskip("optuna")
+    command = ["sweep", FILE, SEARCH, "trainer.max_epochs=1", "--out", "search"]
+    cli(*command)
+    sweep = SweepFolder(Path("search"))
+    assert (sweep.record["metric"], sweep.record["prune"]) == ("val/hits", False)
+    assert not sweep.lower_is_better and len(sweep.points()) == 2
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=11))
+    for point in sweep.points():
+        trial, config = study.ask(), point.run.config
+        rate = pytest.approx(trial.suggest_float("rate", 0.001, 0.1), rel=1e-3)
+        assert config["model"]["optimizer"]["lr"] == rate
+        assert config["job"]["datamodule"]["batch_size"] == trial.suggest_categorical("n", [8, 32])
+        assert point.result == point.run.summary["val/hits"]
+    edit("configs/hparams_search/rates.yaml", "seed: 11", "seed: 12")
+    assert "holds a sweep with other" in cli(*command, expect=2)
