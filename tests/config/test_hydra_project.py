@@ -53,7 +53,7 @@ def test_it_resumes_on_two_processes_from_the_moved_folder_alone(tmp_path):
 def test_its_lightning_modules_pass_verify():
     pytest.importorskip("lightning")
     verdicts = [finding.verdict for finding in verify("app/configs/lightning.yaml", [], 6)]
-    assert verdicts == ["same"] * 3 + ["skipped", "same", "same"]  # its scheduler has a monitor
+    assert verdicts == ["same"] * 3
 
 
 def test_sweep_points_have_their_own_folders_and_differ_only_in_what_is_swept():

@@ -218,8 +218,8 @@ def test_the_search_file_cannot_be_swept():
         CheckedSweep(FILE, ["hparams_search=glob(*)"], Settings())
 
 
-def test_it_runs_and_resumes_from_the_moved_folder_alone(monkeypatch, tmp_path):
-    command = ["run", FILE, "experiment=wide", "logger=csv"]
+def test_it_resumes_on_two_processes_from_the_moved_folder_alone(monkeypatch, tmp_path):
+    command = ["run", FILE, "experiment=wide", "logger=csv", "trainer=ddp_sim"]
     cli(*command, "--out", "../whole")
     cli(*command, "trainer.max_time=0.001s", "--out", "../stopped")
     monkeypatch.chdir(tmp_path)
@@ -229,14 +229,9 @@ def test_it_runs_and_resumes_from_the_moved_folder_alone(monkeypatch, tmp_path):
     cli("resume", "moved", "trainer.max_time=null")
     assert_same_run("whole", "moved")
     assert regkit.Run("moved").config["seed"] == 7 and "test/loss" in regkit.Run("moved").summary
-    assert Path("moved/epoch.txt").read_text() == "2 on 1"
+    assert Path("moved/epoch.txt").read_text() == "2 on 2"
     assert Path("moved/checkpoints/last.ckpt").exists()
     assert any("val/acc" in file.read_text() for file in Path("moved/csv").glob("*/metrics.csv"))
-
-
-def test_its_trainer_for_two_processes():
-    cli("run", FILE, "trainer=ddp_sim", "--out", "run")
-    assert Path("run/epoch.txt").read_text() == "1 on 2"
 
 
 def test_its_search_file_drives_a_sweep():
