@@ -57,9 +57,19 @@ class RankStatus:
         elif frames and any(part in frames[-1].filename for part in _WAITS_FOR_RANKS):
             below = frames[own[-1] + 1 :] if own else []
             state = "barrier" if any(frame.name == "barrier" for frame in below) else "collective"
+        elif frames and _waits_in_torchs_ddp(frames):
+            state = "collective"
         site = f"{Path(frames[own[-1]].filename).name}:{frames[own[-1]].lineno}" if own else ""
         stack = "".join(traceback.format_list(frames[own[0] if own else 0 :]))
         return cls(step, state, site, stack)
+
+
+def _waits_in_torchs_ddp(frames: traceback.StackSummary) -> bool:
+    """It has no frame of its own while the backward pass waits for the other ranks' gradients."""
+    is_lightning = any("experiment/lightning/" in frame.filename for frame in frames)
+    in_backward = is_lightning and frames[-1].name == "_engine_run_backward"
+    in_ddp = frames[-1].filename.endswith("nn/parallel/distributed.py")
+    return world.current().size > 1 and (in_backward or in_ddp)
 
 
 def _rank_list(ranks: list[int]) -> str:

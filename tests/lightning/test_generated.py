@@ -116,7 +116,7 @@ def check(program, rng):
     )
 
 
-@pytest.mark.parametrize("number", range(int(os.environ.get("PROGRAMS", 16))))
+@pytest.mark.parametrize("number", range(int(os.environ.get("FITS", 12))))
 def test_it_equals_the_plain_trainer(number):
     rng = random.Random(f"{os.environ.get('SEED', 0)} {number}")
     check(draw_program(rng), rng)

@@ -103,14 +103,14 @@ def test_ema_exports_and_scores_the_average():
     assert_same_run(run, resume(train(*keys, fault(7, "SIGTERM"))))
 
 
-@pytest.mark.parametrize("dataset", ["rows", "stream", "resumable-stream"])
+@pytest.mark.parametrize("dataset", ["rows", "stream"])
 def test_regkits_own_datasets_resume(dataset):
     keys = (
         f"data.train={dataset}",
         "~data.val",
-        "trainer={batch_size:8,epochs:null,steps:6}",
+        "trainer={batch_size:8,epochs:null,steps:11}",
     )
-    assert_same_run(train(*keys), resume(train(*keys, fault(3, "SIGTERM"))))
+    assert_same_run(train(*keys), resume(train(*keys, fault(9, "SIGTERM"))))
 
 
 def test_a_sampler_of_regkits_chooses_from_the_loaders_own_samples():

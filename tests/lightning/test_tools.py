@@ -107,7 +107,7 @@ def test_a_resume_refuses_what_changes_the_result():
 
 def test_a_sweep_ranks_by_the_validation_loss():
     said = cli("sweep", "exp.yaml", "model.rate=0.001,0.03", "--out", "sweep")
-    assert "Best: model.rate=0.03" in said
+    assert f"val/loss {regkit.Run('sweep/1').summary['val_loss']:.4g}" in said
     assert_has_weights("sweep/0", fit_plainly(lit().Net(0.001), max_epochs=4).model)
 
 

@@ -114,6 +114,7 @@ def test_a_pair_resumes_to_the_unbroken_bits_or_is_refused(pair):
 
 def test_lora_trains_a_lightning_module_as_it_does_a_plain_one():
     keys = *SHORT, *FEATURES["lora"], "scheduler={_name_:step-lr,step_size:3,gamma:0.8}"
+    keys += "init.dropout=0", "model.dropout=0", "data.train.augment=false", "data.train.size=48"
     plain, lit = train(*keys), train(*keys, *FEATURES["lightning"])
     assert_same_weights(lit, plain, 1e-5)
     assert lit.summary["val/loss"] == pytest.approx(plain.summary["val/loss"], abs=1e-5)

@@ -105,7 +105,7 @@ def resume_on_the_trainer(release, name):
     assert (run.status, run.step) == ("finished", 14)
     for metric in ("lr", "val/loss"):
         ours, theirs = (
-            {e["step"]: e.get(metric) for e in each.metrics} for each in (run, unbroken)
+            {e["step"]: e.get(metric, 0) for e in each.metrics} for each in (run, unbroken)
         )
         assert ours == pytest.approx(theirs, rel=0 if metric == "lr" else 0.2)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from regkit.engine import holdings
 from regkit.engine.attributes import contents
@@ -162,7 +162,7 @@ class DataAttributes(_OfLightning):
         return size > _LARGEST_SAVED or inherits(value, "Trainer") or super()._is_left_out(value)
 
     def _enters(self, value: Any, root: str) -> bool:
-        return isinstance(value, DataLoader) or super()._enters(value, root)
+        return isinstance(value, DataLoader | Sampler) or super()._enters(value, root)
 
     def _can_be_compared(self, node: Built) -> bool:
         is_small = not contents.has_data(node.value) or (

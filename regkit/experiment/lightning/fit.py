@@ -44,7 +44,8 @@ class FitStep(Step):
 
     def __init__(self, number: int, model: Any, optimizers: list[Any], requests: Requests) -> None:
         super().__init__(number, model, next(iter(optimizers), None), requests)
-        self._optimizers, self.losses, self.samples = optimizers, list[Tensor](), 0
+        self._optimizers, self.samples = optimizers, 0
+        self.losses: list[Tensor] = []
         self.on_batch: Callable[[Any], Any] | None = None
         """Gets each batch before the module does."""
 
@@ -206,7 +207,8 @@ class Fit(BaseLoop):
     def _backward(self, proceed: Callable[..., Any], loss: Tensor, *rest: Any, **more: Any) -> Any:
         accumulated = self._lightning.accumulate_grad_batches  # which the loss is divided by
         own = loss.detach() * accumulated if accumulated > 1 else loss.detach()
-        self._step.losses += [own.reshape(()) if own.ndim else own] if own.numel() == 1 else []
+        if not own.ndim or (own := own.squeeze()).ndim == 0:
+            self._step.losses.append(own)
         return proceed(loss, *rest, **more)
 
     def _before_update(self, proceed: Callable[..., None], module: Any, optimizer: Any) -> None:
@@ -270,8 +272,7 @@ class Fit(BaseLoop):
 
     def _own_flags(self) -> ControlFlags:
         flags = super()._own_flags()
-        has_row = self._values or self._has_validated
-        return flags._replace(has_media=True) if has_row else flags
+        return flags._replace(has_media=True) if self._values or self._has_validated else flags
 
     def _save(self, is_in_epoch: bool, is_last: bool) -> None:
         if self._progress.step > self._saved_step:

@@ -195,14 +195,15 @@ class _Shares(IterableDataset[Any]):
 
     def __init__(self, dataset: Any, is_even: bool, is_whole: bool) -> None:
         """With `is_even` all ranks get equally many, since DDP waits for each of them."""
-        self.dataset, self._is_even, here = dataset, is_even, world.current()
+        self.dataset, self._is_even, self._epoch, here = dataset, is_even, 0, world.current()
         is_alone = is_whole or declares(dataset, "splits_by_rank")
         self._rank, self._ranks = (0, 1) if is_alone else (here.rank, here.size)
 
     def set_epoch(self, epoch: int) -> None:
-        getattr(self.dataset, "set_epoch", nothing)(epoch)
+        self._epoch = epoch
 
     def __iter__(self) -> Iterator[Any]:
+        getattr(self.dataset, "set_epoch", nothing)(self._epoch)  # here, so that a replay does too
         worker, samples = get_worker_info(), iter(self.dataset)
         rounds: Iterator[Any] = iter(lambda: list(itertools.islice(samples, self._ranks)), [])
         if worker and not declares(self.dataset, "splits_by_worker"):

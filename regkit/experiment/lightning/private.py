@@ -5,8 +5,9 @@ batches at which all state is at rest, and would show in `trainer.callbacks`.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from operator import add
 from typing import Any
 
@@ -88,6 +89,16 @@ class Internals:
 
     def leave_launching_to_regkit(self) -> None:
         self.trainer.strategy._launcher = None
+
+    def without_idle_work(self) -> AbstractContextManager[None]:
+        """Spare each step the spans that no profiler records, and the reading of a signature.
+
+        That pays for what regkit does between two steps.
+        """
+        if type(self.trainer.profiler).__name__ == "PassThroughProfiler":
+            self.trainer.profiler.profile = nullcontext
+        loop, name = sys.modules[type(self._epoch).__module__], "is_param_in_hook_signature"
+        return patched(loop, name, functools.cache(getattr(loop, name)))
 
     # Loaders.
 
@@ -226,6 +237,12 @@ class Internals:
                 result.value = (result.meta.reduce_fx if is_extreme else add)(result.value, value)
                 if result.meta.is_mean_reduction:
                     result.cumulated_batch_size = result.cumulated_batch_size + samples
+
+    def forget_logs(self) -> None:
+        """Lightning refuses a value that was first logged with another number of processes."""
+        self.reduce_logs_with(None)
+        self._epoch._results.clear()
+        self._epoch.val_loop._results.clear()
 
     # Checkpoints.
 

@@ -270,6 +270,8 @@ class FitState(TrainingState):
             self._settings.seed_rngs("fork", self._progress.step)
         else:
             set_states(fit["rngs"], self._settings.device)
+        if not self._has_same_ranks:
+            self._inside.forget_logs()
         if not self._has_same_ranks and world.current().rank == 0:
             _log.warning(self._what_changes(fit["ranks"]))
 
@@ -293,6 +295,7 @@ class FitState(TrainingState):
             )
         if self.is_in_epoch:
             lines.append("The rest of this epoch is drawn anew, so it repeats or misses samples.")
+            lines.append("The means that are logged for this epoch cover only that rest.")
         lines.append("All processes take rank 0's buffers, running metrics and RNG states.")
         return "\n  ".join([f"The run had {ranks} process(es), and now has {now}.", *lines])
 

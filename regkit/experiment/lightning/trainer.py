@@ -106,6 +106,7 @@ def make_trainer(
     elif here.size > 1:
         raise UserError(f"job.trainer.strategy is for one process, and there are {here.size}.")
     inside = Internals(trainer)
+    stack.enter_context(inside.without_idle_work())
     inside.leave_launching_to_regkit()
     stack.enter_context(inside.wrapped("signals", nothing))
     stack.enter_context(inside.wrapped("share_sigterm", nothing))
