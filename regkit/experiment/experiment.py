@@ -201,7 +201,7 @@ class Experiment:
         of_files = data_fingerprints.record(self.run, plan.parts, built, source_of(plan))
         check_built_data(self.run, plan, builder)
         for name, dataset in () if runs_on_lightning(plan.parts["job"]) else builder.datasets():
-            if declares(dataset, "hides_samples") and record_of(self.run).starts_over:
+            if declares(dataset, "needs_its_sampler") and record_of(self.run).starts_over:
                 raise UserError(
                     f"data.{name}: the loader has a sampler of its own, which only the job "
                     "`lightning` follows. Use that job, or give the loader a Subset."

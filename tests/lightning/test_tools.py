@@ -148,6 +148,25 @@ def test_validation_on_training_rows_is_refused():
     assert train("job.datamodule.first_held_out=0", "data.may_overlap=true").step == 20
 
 
+def test_a_weighted_sampler_trains_on_the_rows_that_have_a_weight():
+    write(
+        "weighted.py",
+        """
+        import lit, torch
+
+        class Data(lit.Data):
+            def train_dataloader(self):
+                weights = (torch.arange(57) < self.hparams.batch_size).float()
+                sampler = torch.utils.data.WeightedRandomSampler(weights, 8)
+                return lit.DataLoader(self.rows, 8, sampler=sampler)
+        """,
+    )
+    keys = "job.datamodule={_target_:weighted.Data,first_held_out:20,batch_size:%d}"
+    assert train(keys % 20).status == "finished"
+    with pytest.raises(regkit.UserError, match="holds samples of the train loader"):
+        train(keys % 57)
+
+
 def test_a_loss_that_is_not_finite_fails_the_run_or_is_skipped():
     with pytest.raises(regkit.UserError, match="not finite"):
         train(fault(3, "poison"))

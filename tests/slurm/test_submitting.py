@@ -9,6 +9,7 @@ import psutil
 import pytest
 from slurm_support import HELD, QUICK, facts, job_of, reach, restart_now, until_over
 from support import (
+    ROOT,
     add_parts,
     assert_same_run,
     call,
@@ -334,3 +335,19 @@ def test_tasks_get_cores_for_their_workers_and_see_all_of_the_nodes_gpus():
     assert "does not say which 2 are the job's" in Path("unconfined").read_text()
     refused = cli("run", "exp.yaml", *keys, "trainer.device=auto", "--wait", expect=2)
     assert "though SLURM has given the job GPUs" in refused
+
+
+def test_regkit_alone_requeues_a_lightning_run_across_two_nodes():
+    shutil.copy(ROOT / "tests/lightning/lit.py", ".")
+    shutil.copy(ROOT / "tests/lightning/lit.yaml", "exp.yaml")
+    unbroken = train_by_cli("launcher.processes=2")
+    waiting = "plugins=[parts.py]", "hooks.fault.at={5:wait}"
+    cli("run", "exp.yaml", *TWO_NODES, *waiting, "--out", "out")
+    reach("out", 5)
+    call(["scancel", "--signal=USR1", job := job_of("out")])
+    release("out")
+    restart_now(job, 1, "out")
+    until_over("out")
+    assert_same_run("out", unbroken)
+    assert len(regkit.Run("out").read_record()["attempts"]) == 2
+    assert not list(Path().rglob("*.ckpt"))  # which Lightning's own handler would write

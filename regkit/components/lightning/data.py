@@ -19,6 +19,7 @@ from torch.utils.data import (
     SequentialSampler,
     Subset,
     SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 
 from regkit import UserError, debug, dist, suggest
@@ -46,6 +47,7 @@ class FromLoader:
     def __init__(self, loader: Any, shared: _Shared, again: Callable[[], Any]) -> None:
         self._loader, self._shared, self._again = loader, shared, again
         self.dataset, self.collate = samples_of(loader), loader.collate_fn
+        self.needs_its_sampler = self.dataset is None or is_weighted(loader)
         self.hides_samples = self.dataset is None
         """Only the loader's sampler knows which samples it takes."""
         if self.hides_samples:
@@ -71,12 +73,18 @@ def samples_of(loader: Any) -> Any:
         return loader.dataset
     if type(loader.batch_sampler) is not BatchSampler:
         return None
-    sampler = loader.batch_sampler.sampler
+    sampler: Any = loader.batch_sampler.sampler
     if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
         return loader.dataset
+    if is_weighted(loader):
+        return Subset(loader.dataset, sampler.weights.nonzero().flatten().tolist())
     indices = sampler.indices if type(sampler) is SubsetRandomSampler else sampler
     is_listed = isinstance(indices, Sequence | numpy.ndarray | torch.Tensor)
     return Subset(loader.dataset, list(map(int, indices))) if is_listed else None
+
+
+def is_weighted(loader: Any) -> bool:
+    return type(getattr(loader, "sampler", None)) is WeightedRandomSampler
 
 
 class _Indexed(FromLoader):

@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from regkit.components.datasets.rows import collate_of
-from regkit.components.lightning.data import FromLoader, samples_of
+from regkit.components.lightning.data import FromLoader, is_weighted, samples_of
 from regkit.engine.data.fetching import EvalLayout, declares, is_stream
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.lightning.private import SAVED_CONSTRUCTOR, nothing
@@ -121,7 +121,7 @@ class Loaders:
 
     def _with_sampler(self, loader: Any, size: int | None) -> dict[str, Any]:
         samples, data = samples_of(loader), self._builder.parts["data"].arguments
-        if samples is None or is_stream(samples):
+        if samples is None or is_stream(samples) or is_weighted(loader):
             if data["sampler"].name == "shuffle":  # the default, as a stored config has it
                 return {}
             raise UserError("data.sampler cannot choose from the training loader. Remove it.")
