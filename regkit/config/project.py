@@ -180,7 +180,7 @@ def settle_project(tree: Tree) -> None:
 
 def refuse_unloaded_variables(tree: Tree, file: Path) -> None:
     """The script would have loaded this .env file, and without it a default would take over."""
-    lines = file.read_text(errors="replace") if file.is_file() else ""
+    lines = file.read_text("utf-8-sig", "replace") if file.is_file() else ""
     unset = set(re.findall(r"(?m)^\s*(?:export\s+)?(\w+)\s*=", lines)) - os.environ.keys()
     for key, text in walk(tree.data):
         for name in unset.intersection(variables_in(text)):
@@ -204,7 +204,8 @@ def refuse_lightning_app(tree: Tree, file: Path, groups: Collection[str]) -> Non
         f"{PROJECT}:\n  config: {file.name}\n  keys:",
         *(f"    {name}: {place}" for name, place in keys.items()),
         f"  vars: [{', '.join(rest)}]",
-        "job: {_name_: lightning, seed_workers: true}\n",
+        "job: {_name_: lightning, seed_workers: true}",
+        "trainer: {test_on: best}  # or final, if your script tests the last weights\n",
         f"Then start it with your usual overrides: regkit run {new}",
         "regkit does not run the script, so only interpolations read the keys under vars. "
         "Check that your script does nothing with them that changes the result.",

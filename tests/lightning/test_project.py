@@ -146,7 +146,7 @@ def test_paths_start_at_the_working_directory_and_the_root_is_the_projects(monke
 )
 def test_what_is_refused(override, words):
     write("configs/experiment/unread.yaml", "# @package _global_\ncompile: true")
-    write(".env", "# for python-dotenv\nexport ROWS=/rows\n")
+    write(".env", "\ufeffexport ROWS=/rows\n# for python-dotenv\n")
     (message,) = mistakes(override, source=FILE).values()
     assert words in message
 
