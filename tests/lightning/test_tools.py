@@ -78,6 +78,8 @@ def test_the_best_checkpoint_can_be_the_one_that_is_tested():
     assert run.summary["tested_step"] == 5
     assert run.summary["test_loss"] == first.test(first.model, lit().Data())[0]["test_loss"]
     assert_has_weights(run, fit_plainly(max_epochs=4).model)
+    unvalidated = train("trainer.test_on=best", "job.trainer.limit_val_batches=0")
+    assert unvalidated.summary["tested_step"] == 20
 
 
 def test_a_fork_and_an_extension_equal_the_run_that_they_stand_for():

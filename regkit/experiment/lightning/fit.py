@@ -373,8 +373,7 @@ class Fit(BaseLoop):
         progress, run = self._progress, self._settings.run
         if self._trainer.test_on != "best" or not progress.step:
             return run.weights_file
-        if not (best := progress.best):
-            raise UserError("trainer.test_on is best, and no metric has chosen a best checkpoint.")
+        best = progress.best or {"step": progress.step}  # as without a ModelCheckpoint's monitor
         progress.tested["tested_step"] = best["step"]
         if best["step"] == progress.step and "differs_from_export" not in best:
             return run.weights_file
