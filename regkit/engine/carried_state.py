@@ -31,7 +31,9 @@ def carries_state(
     def trial(size: int) -> bool:
         samples = first_samples(fetcher, 2 * size)
         snapshot = Snapshot({**holders, "collate": fetcher.collate})
-        snapshot.require_no_iterators()
+        snapshot.enter_long_containers(tuple(holders))
+        if snapshot.iterator:  # so one process evaluates, which is right in any case
+            return True
         parts = samples[:size], samples[size:]
 
         def on_part(number: int) -> Any:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from regkit.engine import holdings
 from regkit.engine.attributes import contents
-from regkit.engine.attributes.built import ABSENT, WRAPPERS
+from regkit.engine.attributes.built import ABSENT, WRAPPERS, is_hook
 from regkit.engine.attributes.torch_hooks import TorchHooks
 from regkit.kinds.logged import collecting
 from regkit.registry.errors import is_library_file
@@ -29,7 +29,8 @@ from regkit.runtime.torch_private import DYNAMO, dispatch
 from regkit.weights.shards import is_dtensor, is_sharded, local
 
 _CACHED: Any = type(functools.cache(print))
-_LARGEST_ARRAY = 2**26  # bytes; anything larger is taken for data
+_LARGEST_ARRAY = 2**26  # bytes; anything larger is not copied
+_LONGEST_STATE = 50_000  # items
 
 
 class UntestableError(Exception):
@@ -54,6 +55,9 @@ class Snapshot(dispatch.TorchDispatchMode):
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
         self._caches: list[tuple[Any, int]] = []
         self._arrays: list[tuple[Any, Any]] = []
+        self._large_arrays: list[Any] = []
+        self._long: dict[str, Any] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
         self._rngs: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor | None, Tensor | None, bool]] = []
         self._by_storage: dict[int | None, list[Tensor]] = {}
@@ -109,6 +113,8 @@ class Snapshot(dispatch.TorchDispatchMode):
             self._tensors.append((value, data, contents.gradient_of(value), value.requires_grad))
             if (storage := _storage_of(value)) is not None:
                 self._by_storage.setdefault(storage, []).append(local(value.data))
+            if storage is not None and _may_be_viewed(value):
+                self._copies.append((value.data, value.data.clone()))
         elif isinstance(value, _CACHED):
             self._caches.append((value, value.cache_info().misses))
         elif contents.is_rng(value):
@@ -116,17 +122,43 @@ class Snapshot(dispatch.TorchDispatchMode):
         elif type(value) is numpy.ndarray:
             if value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
                 self._arrays.append((value, value.copy()))
+            elif value.flags.writeable:
+                self._large_arrays.append(value)
         elif isinstance(value, nn.Module):
             self.modules[path] = value
         elif isinstance(value, list | dict | set | deque):
             if len(value) <= self._longest:
                 self._items.append((value, contents.items_of(value) or []))
+            if len(value) > holdings.LONGEST_CONTAINER:
+                self._long[path] = value
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self._iterators += [] if contents.is_made_of_attributes(value) else [path]
 
+    def enter_long_containers(self, roots: tuple[str, ...]) -> str | None:
+        """Record their items too, such as a tensor for each sample. Name one that is too long."""
+        long = {path: each for path, each in self._long.items() if path.startswith(roots)}
+        long = {p: e for p, e in long.items() if not all(map(holdings.is_scalar, _values_of(e)))}
+        for path, each in holdings.walk(long, self._enters, _LONGEST_STATE, self._members):
+            self._record(path, each)
+        return next((path for path, each in long.items() if len(each) > _LONGEST_STATE), None)
+
+    @contextmanager
+    def large_arrays_locked(self) -> Iterator[None]:
+        """A trial that writes to one then fails, and leaves no trace."""
+        with ExitStack() as stack:
+            for each in self._large_arrays:
+                stack.callback(each.setflags, write=True)
+                each.setflags(write=False)
+            yield
+
+    @property
+    def iterator(self) -> str | None:
+        """Name one that a trial may use up. No trial calls a hook."""
+        return next((path for path in self._iterators if not is_hook(path)), None)
+
     def require_no_iterators(self) -> None:
-        if self._iterators:
-            raise UntestableError(f"a trial would use up {self._iterators[0]}")
+        if self.iterator:
+            raise UntestableError(f"a trial would use up {self.iterator}")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -178,6 +210,9 @@ class Snapshot(dispatch.TorchDispatchMode):
             for view, values in self._written.popitem()[1]:
                 if 0 not in view.stride():
                     view.copy_(values)
+        for view, values in self._copies:
+            if not view.equal(values):
+                view.copy_(values)
         for tensor, data, gradient, requires_grad in self._tensors:
             if data is not None and _storage_of(tensor) != _storage_of(data):
                 tensor.data = data
@@ -202,7 +237,20 @@ def unobserved() -> Iterator[None]:
 
 
 def _attributes_of(owner: Any) -> dict[str, Any]:
-    return contents.attributes_of(owner) | contents.class_attributes_of(owner)
+    return contents.attributes_of(owner, whole=True) | contents.class_attributes_of(
+        owner, whole=True
+    )
+
+
+def _values_of(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _may_be_viewed(tensor: Tensor) -> bool:
+    """Return whether `tensor.numpy()` may be written to, which no dispatch mode sees."""
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
+    is_own = is_plain and tensor.is_contiguous() and not tensor.is_inference()
+    return is_own and tensor.nbytes <= _LARGEST_ARRAY // 16
 
 
 def _is_users_module(module: ModuleType) -> bool:

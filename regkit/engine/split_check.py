@@ -188,6 +188,9 @@ class SplitCheck:
             self._samples = self._samples or varied_samples(fetcher, sampler, line.total_steps)
         self._collate = fetcher.collate
         self._snapshot = Snapshot({**holders, "collate": fetcher.collate})
+        too_long = self._snapshot.enter_long_containers(tuple(holders))
+        if too_long and self._steps_done:  # before the first step, it is taken for data
+            raise UntestableError(f"{too_long} is too long to put back after a trial")
         self._snapshot.require_no_iterators()
         self._has_begun, self.untested, done = True, None, self._steps_done
         try:
@@ -280,6 +283,9 @@ class SplitCheck:
                     self.refusal = self._message("is not finite", "unknown")
             return
         allowed = tolerance = max(_TOLERANCE, 4 * whole.rounding)
+        if not like and (self._steps_done or whole.gradients):
+            # A loss near 0, such as `1 - cosine.mean()`, has the rounding of its larger terms.
+            allowed = max(allowed, (tolerance if self._steps_done else 4 * whole.rounding) / scale)
         # Rounding, draws from NumPy, or state in a job's variables may explain a gap.
         for seed in range(1, _NOISE_TRIALS * (1 if like else 2) + 1):
             if gap <= allowed:
@@ -295,8 +301,12 @@ class SplitCheck:
             # A mask's rows may not be the samples, so only a gap that weights explain counts.
             if cause == "weight" or not self._round.has_masks:
                 self.refusal = self._message(f"is {100 * gap:.3g}% off", cause)
-        elif gap > _MOST_NOISE and (like or not whole.gradients) and not self._round.has_masks:
+        elif gap > _MOST_NOISE and (like or not whole.gradients) and self._is_first_without_masks:
             self.untested = "random draws outweigh the difference"
+
+    @property
+    def _is_first_without_masks(self) -> bool:
+        return not (self._steps_done or self._round.has_masks)
 
     def _largest(self, gap: float) -> float:
         gap = math.inf if math.isnan(gap) else gap
@@ -312,6 +322,7 @@ class SplitCheck:
         try:
             with ExitStack() as stack:
                 stack.enter_context(self._snapshot)
+                stack.enter_context(self._snapshot.large_arrays_locked())
                 parameters = stack.enter_context(self._trained_parameters())
                 stack.enter_context(without_batch_statistics(self._snapshot.modules.values()))
                 stack.enter_context(noting_targets(as_if_compiled=True))
@@ -385,13 +396,17 @@ class SplitCheck:
         """Call a function that goes through `steps`. Refuse, or return whether the loss passed."""
         if refusal := self._find_refusal(take_steps):
             raise UserError(refusal)
+        self._give_up_if_untested()
+        return not self.untested
+
+    def _give_up_if_untested(self) -> None:
         self._is_testable = not any(collectives.gather(self.untested))
         if self.untested and world.current().rank == 0:
+            again = f" after step {self._steps_done}" * bool(self._steps_done)
             _log.warning(
-                f"The loss could not be tested on a cut batch, since {self.untested}. "
+                f"The loss could not be tested on a cut batch{again}, since {self.untested}. "
                 "`regkit verify` compares the run with an uncut one."
             )
-        return not self.untested
 
     def retest(self, take_steps: Callable[[], None], step: int, is_last: bool) -> str | None:
         """Return a refusal, if a test is due after this step and the loss fails it."""
@@ -401,6 +416,7 @@ class SplitCheck:
             return None
         self._steps_done = step
         if not (refusal := self._find_refusal(take_steps)):
+            self._give_up_if_untested()
             return None
         return (
             f"{refusal}\nThis shows only with the weights and state after step {step}, so any "

@@ -203,6 +203,72 @@ def test_later_trials_pass_a_correct_loss_and_leave_no_trace(name, monkeypatch):
     assert "trial" not in run.log_file(0).read_text()
 
 
+HIDDEN_STATE = """
+    import itertools
+
+    class Hidden:
+        not_checkpointed = ("calls", "extra")
+
+        def __init__(self, kind: str):
+            self.kind, self.calls, self.counts, self.seen = kind, 0, torch.zeros(1), {}
+            self.large = numpy.zeros(2**23 + 1 if kind == "large" else 1)
+            self.extra = itertools.count(1) if kind == "iterator" else None
+
+        def step(self, model, batch):
+            self.calls += len(batch[0])
+            self.counts.numpy()[0] += len(batch[0])
+            self.large[0] += len(batch[0])
+            for key in range(300):
+                self.seen.setdefault(key, []).append(1)
+            drawn = next(self.extra) if self.extra else 0
+            counts = self.calls, self.counts.sum(), self.large[0], len(self.seen[299]), drawn
+            for number, count in enumerate(counts):
+                regkit.log(f"count {number}", float(count))
+            return plain(model, batch)
+
+    def clusters():
+        generator = torch.Generator().manual_seed(0)
+        labels = torch.randint(4, (320,), generator=generator)
+        rows = 3 * torch.eye(8)[labels] + 0.2 * torch.randn(320, 8, generator=generator)
+        return torch.utils.data.TensorDataset(rows, labels)
+
+    def cancelling(model, batch):
+        return 1 - model(batch[0]).softmax(1).gather(1, batch[1][:, None]).mean()
+
+    class Growing:
+        calls = 0
+
+        def step(self, model, batch):
+            self.calls += 1
+            assert self.calls < 9 or len(batch[0]) >= 4
+            return plain(model, batch)
+"""
+
+
+@pytest.mark.parametrize("kind", ["plain", "iterator", "large"])
+def test_trials_leave_no_trace_in_state_that_is_hard_to_see(kind):
+    add_parts(HIDDEN_STATE)
+    options = task("Hidden"), f"task.kind={kind}", CUT, "trainer.steps=8", "trainer.log_every=1"
+    run = train(*options)
+    assert_same_run(run, train(*options, "trainer.loss_per_micro_batch=true"))
+    assert ("could not be tested" in run.log_file(0).read_text()) == (kind != "plain")
+
+
+def test_a_loss_that_cancels_to_nearly_zero_passes_the_later_tests():
+    add_parts(HIDDEN_STATE)
+    options = task("cancelling"), "data.train=parts.py:clusters", "data.val=null"
+    options += "model={_name_:torch.nn:Linear,in_features:8,out_features:4}", "optimizer=adam"
+    options += "optimizer.lr=0.5", "trainer={steps:40,batch_size:320,micro_batch_size:160}"
+    for seed in range(6):
+        assert train(*options, f"seed={seed}").step == 40
+
+
+def test_a_later_test_that_cannot_be_made_says_so():
+    add_parts(HIDDEN_STATE)
+    run = train(task("Growing"), CUT, "trainer.steps=8", "data.val=null")
+    assert run.log_file(0).read_text().count("could not be tested on a cut batch after step") == 1
+
+
 MASKS = """
     def on_mask(model, batch, mask):
         errors = (model(batch[0] * ~mask[..., None]) - batch[0][..., :3]).square().mean(2)

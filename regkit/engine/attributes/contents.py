@@ -83,13 +83,17 @@ def set_items(owner: Any, items: list[tuple[Any, Any]]) -> None:
             base.append(owner, value)
 
 
-def attributes_of(owner: Any) -> dict[str, Any]:
-    """Return the attributes that may be state, without those of torch and of the strategies."""
+def attributes_of(owner: Any, whole: bool = False) -> dict[str, Any]:
+    """Return the attributes that may be state, without those of torch and of the strategies.
+
+    With `whole`, that includes those that `not_checkpointed` names.
+    """
     found = holdings.attributes_of(owner)
     if isinstance(owner, nn.Module):
         found = {name: each for name, each in found.items() if not name.startswith(_STRATEGIES_OWN)}
         found["training"] = owner.training
-    return _without_left_out(owner, {n: v for n, v in found.items() if not _is_strategys(v)})
+    found = {name: each for name, each in found.items() if not _is_strategys(each)}
+    return found if whole else _without_left_out(owner, found)
 
 
 def tensor_attributes_of(value: Any) -> dict[str, Any]:
@@ -101,7 +105,7 @@ def tensor_attributes_of(value: Any) -> dict[str, Any]:
     return own and _without_left_out(value, own)
 
 
-def class_attributes_of(owner: Any) -> dict[str, Any]:
+def class_attributes_of(owner: Any, whole: bool = False) -> dict[str, Any]:
     """Return the data on the user's classes of this object, which `self.seen.append` changes."""
     found = {
         name: value
@@ -109,7 +113,8 @@ def class_attributes_of(owner: Any) -> dict[str, Any]:
         for name, value in vars(kind).items()
         if not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__"))
     }
-    return {_OF_CLASS + name: value for name, value in _without_left_out(owner, found).items()}
+    found = found if whole else _without_left_out(owner, found)
+    return {_OF_CLASS + name: value for name, value in found.items()}
 
 
 def _without_left_out(owner: Any, found: dict[str, Any]) -> dict[str, Any]:
