@@ -231,7 +231,7 @@ def _load_table(
     table.load(ChainMap(renamed, cast(Any, state)), [Role.TASK], is_trusted)
     set_modes(modes)
     for parameter, flag in wants_gradients:
-        parameter.requires_grad_(flag)
+        parameter.requires_grad = flag  # unlike the method, this works on a lazy one
 
 
 @torch.no_grad()

@@ -228,9 +228,8 @@ def planned_steps(run: RunFolder, plan: Plan) -> int:
         return 0
     trainer, record = plan.trainer, record_of(run)
     if lightning.runs_on_lightning(plan.parts["job"]):
-        return lightning.planned_steps(
-            run.config, plan.config, max(record.total_steps or 0, run.step)
-        )
+        reached = [record.total_steps or 0, run.step, *checkpoints.saved_steps(run.checkpoints_dir)]
+        return lightning.planned_steps(run.config, plan.config, max(reached))
     offset = fork.data_offset if (fork := fork_of(run)) else 0
     if trainer.epochs and record.epoch_length:
         return steps_in(trainer.epochs, record.epoch_length, trainer.batch_size) - offset

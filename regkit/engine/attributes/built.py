@@ -208,9 +208,12 @@ class BuiltObjects:
                     else:
                         places.setdefault(id(member), (node.holder, node.attribute))
             elif self._can_be_compared(node):
-                node.fingerprint = contents.fingerprint_of(value)
+                node.fingerprint = self._fingerprint(value)
                 node.shape, node.address = _shape_of(value), address_of(value)
         claimed |= {id(node.value) for node in self.built.values()}
+
+    def _fingerprint(self, value: Any) -> Any:
+        return contents.fingerprint_of(value)
 
     def _can_be_compared(self, node: Built) -> bool:
         value = node.value
@@ -236,8 +239,7 @@ class BuiltObjects:
                 and size <= room
             ):
                 room -= size
-                data = contents.items_of(node.value) or contents.data_of(node.value)
-                node.original = _copy_on_host(data)
+                keep_original(node)
 
     def _known(self, elsewhere: Mapping[str, Any]) -> dict[str, Any]:
         return dict(elsewhere) | {path: node.value for path, node in self.built.items()}
@@ -251,7 +253,7 @@ class BuiltObjects:
             return False
         # Once it has changed, it need not be read again.
         is_kept = node.has_changed and can_be_kept(node)
-        has_changed = is_kept or contents.fingerprint_of(node.value) != node.fingerprint
+        has_changed = is_kept or self._fingerprint(node.value) != node.fingerprint
         node.has_changed |= has_changed
         return has_changed
 
@@ -277,10 +279,8 @@ class BuiltObjects:
         for node in self.built.values():
             if node.root not in roots or node.path in to_be_loaded or not self._has_new_data(node):
                 continue
-            if node.original is not None:
-                is_table = contents.items_of(node.value) is not None
-                (contents.set_items if is_table else contents.set_data)(node.value, node.original)
-            elif contents.has_data(node.value):
+            restore_original(node)
+            if node.original is None and contents.has_data(node.value):
                 raise UserError(
                     f"{node.path} has changed only since the best checkpoint, and is too large to "
                     "have been copied. Resume with trainer.test_on=final, and score the best "
@@ -292,8 +292,16 @@ def can_be_kept(node: Built) -> bool:
     return contents.has_data(node.value) or isinstance(node.value, list | dict | set | deque)
 
 
-def _copy_on_host(data: Any) -> Any:
-    return data.detach().to("cpu", copy=True) if isinstance(data, Tensor) else copy.deepcopy(data)
+def keep_original(node: Built) -> None:
+    data: Any = contents.items_of(node.value) or contents.data_of(node.value)
+    is_tensor = isinstance(data, Tensor)
+    node.original = data.detach().to("cpu", copy=True) if is_tensor else copy.deepcopy(data)
+
+
+def restore_original(node: Built) -> None:
+    if node.original is not None:
+        is_table = contents.items_of(node.value) is not None
+        (contents.set_items if is_table else contents.set_data)(node.value, node.original)
 
 
 def _shape_of(value: Any) -> list[int] | None:

@@ -111,11 +111,7 @@ class Strategy:
             raise UserError(f"loop.prepare takes an nn.Module, not a {type(module).__name__}.")
         if any(module is each for each in self.modules):
             return
-        if lazy := [name for name, p in module.named_parameters() if nn.parameter.is_lazy(p)]:
-            raise UserError(
-                f"{lazy[0]} is lazy, so each rank and each resume would start it differently. "
-                "Give the layer its size, or call the model once at the end of its constructor."
-            )
+        refuse_lazy(module)
         trainer = self.settings.trainer
         if trainer.sync_batchnorm and self._device_type not in ("cpu", "mps"):
             layers.synchronize_batch_norm(module)
@@ -452,3 +448,11 @@ def _unscale(scaler: torch.amp.GradScaler, optimizers: Sequence[Any], device: to
     for by_device in per_optimizer:
         by_device.clear()
         by_device[device] = overflowed.clone()
+
+
+def refuse_lazy(module: nn.Module) -> None:
+    if lazy := [name for name, p in module.named_parameters() if nn.parameter.is_lazy(p)]:
+        raise UserError(
+            f"{lazy[0]} is lazy, so each rank and each resume would start it differently. "
+            "Give the layer its size, or call the model once at the end of its constructor."
+        )

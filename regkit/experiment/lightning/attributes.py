@@ -1,24 +1,31 @@
 """Applies regkit's walk for changed attributes to Lightning's objects and to its data."""
 
 import functools
+import itertools
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+import numpy
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from regkit.engine import holdings
 from regkit.engine.attributes import contents
-from regkit.engine.attributes.built import Built
+from regkit.engine.attributes.built import ABSENT, Built, keep_original, restore_original
 from regkit.engine.attributes.changes import Attributes
 from regkit.engine.attributes.encoding import CannotKeepError, Encoder, Entry
 from regkit.experiment.lightning import private
 from regkit.runtime import world
+from regkit.runtime.patching import patched
+from regkit.runtime.torch_private.dataloader import version_of
 from regkit.runtime.torch_private.modules import persistent_buffers
 from regkit.weights.packing import Packed, pack
 
-_LARGEST_COMPARED, _LARGEST_SAVED = 2**26, 2**28
+_LARGEST_COMPARED = 2**26
 _log = logging.getLogger(__name__)
 
 
@@ -39,7 +46,78 @@ def inherits(value: Any, *names: str) -> bool:
     return not _classes_of(value).isdisjoint(names)
 
 
+@dataclass
+class Loaded:
+    """What has been seen to change as loaders were made or read. A resume does that again."""
+
+    attributes: set[tuple[type, str]] = field(default_factory=set)
+    caches: dict[int, Any] = field(default_factory=dict)
+
+
 class _OfLightning(Attributes):
+    loaded = Loaded()
+    others: Callable[[], Mapping[str, Any]] = dict
+    """Returns the objects that another walk restores, by path. This one only refers to them."""
+    _left_out: set[tuple[int, str]] | None = None
+    """While this collects the attributes that cannot be kept, none is refused."""
+
+    def _known(self, elsewhere: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._known(elsewhere) | dict(self.others())
+
+    def copy(self) -> Packed:
+        """Return the changes, without those that cannot be kept."""
+        with patched(self, "_left_out", set()):
+            return pack(self.state_dict()).copied()
+
+    def reset(self, roots: Collection[str]) -> None:
+        """Undo the changes that `copy` would hold, apart from those inside tensors and arrays."""
+        with patched(self, "_left_out", spared := set[tuple[int, str]]()):
+            changed = self.scan().keys() & self.built.keys()
+        for node in (each for each in map(self.built.__getitem__, changed) if each.root in roots):
+            now, before = self._attributes(node.value), node.attributes or {}
+            for name in (n for n in now | before if (id(node.value), n) not in spared):
+                if name not in before and name in holdings.attributes_of(node.value):
+                    delattr(node.value, name)
+                elif name in before and now.get(name, ABSENT) is not before[name]:
+                    contents.set_attribute(node.value, name, before[name])
+            is_spared = node.holder and (id(node.holder.value), node.attribute) in spared
+            if node.items is not None and not (is_spared or isinstance(node.value, tuple)):
+                contents.set_items(node.value, node.items)
+
+    @contextmanager
+    def loading(self, fills_caches: bool = False) -> Iterator[None]:
+        """Wrap the making of a loader, or its reading, to note what that changes."""
+        before = {(id(holder), name, id(e)): (e, _size_of(e)) for holder, name, e in self._held()}
+        yield
+        for holder, name, value in self._held():
+            if before.get((id(holder), name, id(value)), (None, None))[1] != _size_of(value):
+                self.loaded.attributes.add((type(holder), name))
+                if fills_caches and isinstance(value, list | dict | Tensor):
+                    self.loaded.caches[id(value)] = value
+
+    def _held(self) -> Iterator[tuple[Any, str, Any]]:
+        """Yield each object with the nearest one that has it in an attribute, and that name."""
+        for node in self.built.values():
+            if node.holder:
+                yield node.holder.value, node.attribute, node.value
+            if node.attributes is not None:
+                yield from ((node.value, *each) for each in self._attributes(node.value).items())
+
+    def _leave_out(self, scan: Any, holder: Built, name: str, error: CannotKeepError) -> None:
+        if self._left_out is not None:
+            self._left_out.add((id(holder.value), name))
+        elif not self._is_made_anew(holder, name, error):
+            super()._leave_out(scan, holder, name, error)
+
+    def _leave_out_hook(self, function: Any, what: str) -> None:
+        if self._left_out is None:
+            super()._leave_out_hook(function, what)
+
+    def _is_made_anew(self, holder: Built, name: str, error: CannotKeepError) -> bool:
+        """Return whether a resume can do without this attribute, which cannot be kept."""
+        is_loaded = (type(holder.value), name) in self.loaded.attributes
+        return is_loaded or self._is_left_out(error.value)
+
     def _enters(self, value: Any, root: str) -> bool:
         if id(value) in self._closed or self._is_left_out(value):
             return False
@@ -62,11 +140,6 @@ class _OfLightning(Attributes):
             names |= {name for name, each in found.items() if callable(each)}
         return {name: value for name, value in found.items() if name not in names}
 
-    def _note_left_out(self, holder: Built, name: str, error: CannotKeepError) -> None:
-        if f"{holder.path}.{name}" not in self.lost and world.current().rank == 0:
-            _log.info(f"{error.what}, so checkpoints leave that out.")
-        self.lost[f"{holder.path}.{name}"] = error.what
-
 
 class ModelAttributes(_OfLightning):
     """Also follows parameters that are added, removed or renamed, as by `setup` or by pruning."""
@@ -76,8 +149,6 @@ class ModelAttributes(_OfLightning):
     ) -> None:
         self.afresh: Collection[str] = ()
         """The roots that a resume leaves as they are."""
-        self.data: dict[int, Any] = {}
-        """What the loaders hold, by id. The module may hold it too."""
         parts = [p for name, each in modules.items() for p in each.named_modules(prefix=name)]
         self._parameters = {
             f"{name}.{inner}": parameter
@@ -85,7 +156,11 @@ class ModelAttributes(_OfLightning):
             for inner, parameter in each.named_parameters()
         }
         self._buffers = {
-            id(part): (path, part, {name: each.shape for name, each in persistent_buffers(part)})
+            id(part): (
+                path,
+                part,
+                {name: _shape(each) for name, each in persistent_buffers(part)},
+            )
             for path, part in parts
         }
         super().__init__(roots, {}, *rest, **options)
@@ -99,41 +174,60 @@ class ModelAttributes(_OfLightning):
         if id(part) not in self._buffers:
             return {}
         shapes = self._buffers[id(part)][2]
-        return {n: each for n, each in persistent_buffers(part) if shapes.get(n) == each.shape}
+        buffers = persistent_buffers(part)
+        return {n: each for n, each in buffers if shapes.get(n, ABSENT) in (None, _shape(each))}
 
-    def _saved_elsewhere(self) -> dict[str, Any]:
-        found = super()._saved_elsewhere() | self._parameters
+    def weights(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = dict(self._parameters)
         for path, part, _ in self._buffers.values():
             found |= {f"{path}.{name}": each for name, each in self._kept_buffers(part).items()}
         return found
+
+    def _saved_elsewhere(self) -> dict[str, Any]:
+        return super()._saved_elsewhere() | self.weights()
 
     def _attributes(self, owner: Any) -> dict[str, Any]:
         found, buffers = super()._attributes(owner), self._kept_buffers(owner)
         return {name: value for name, value in found.items() if name not in buffers}
 
-    def _is_left_out(self, value: Any) -> bool:
-        is_data = id(value) in self.data or isinstance(value, Dataset | DataLoader)
-        return is_data or inherits(value, "LightningDataModule") or super()._is_left_out(value)
+    def _enters(self, value: Any, root: str) -> bool:
+        return not is_data(value) and super()._enters(value, root)
 
-    def _leave_out(self, scan: Any, holder: Built, name: str, error: CannotKeepError) -> None:
-        """Refuse an attribute that cannot be kept, unless it is no state or a hook saves it."""
-        part, is_open = self.roots[holder.root], holdings.is_service(error.value, {})
-        if self._is_left_out(error.value) or _saves_itself(part):
-            return
-        may_only_look = holder.root.startswith("callbacks.") and not isinstance(
-            error.value, Iterator
-        )
-        if (is_open or may_only_look) and holder.root != "trainer":
-            self._note_left_out(holder, name, error)
-        else:
-            super()._leave_out(scan, holder, name, error)
+    def _can_be_compared(self, node: Built) -> bool:
+        return not is_data(node.value) and super()._can_be_compared(node)
+
+    def _is_made_anew(self, holder: Built, name: str, error: CannotKeepError) -> bool:
+        """Return whether it is no state, or a hook saves it."""
+        if super()._is_made_anew(holder, name, error) or _saves_itself(self.roots[holder.root]):
+            return True
+        is_iterator = isinstance(error.value, Iterator)
+        may_only_look = holder.root.startswith("callbacks.") and not is_iterator
+        if holder.root.startswith("trainer") or not (
+            may_only_look or holdings.is_service(error.value, {})
+        ):
+            return False
+        if f"{holder.path}.{name}" not in self.lost and world.current().rank == 0:
+            _log.info(f"{error.what}, so checkpoints leave that out.")
+        self.lost[f"{holder.path}.{name}"] = error.what
+        return True
+
+    def reset(self, roots: Collection[str]) -> None:
+        self.torch_hooks.remove_added()
+        super().reset(roots)
+        known = self._known(self._saved_elsewhere())
+        for path in self._requires_grad.keys() & known.keys():
+            known[path].requires_grad = self._requires_grad[path]
 
 
 class ReaderAttributes(ModelAttributes):
     """For `load_model` and its kind, which can do without what cannot be kept."""
 
+    data: Collection[int] = ()
+    """The ids of what the loaders hold. The module may hold it too."""
+
     def _is_left_out(self, value: Any) -> bool:
-        return inherits(value, "Trainer", "Callback") or super()._is_left_out(value)
+        is_unused = id(value) in self.data or inherits(value, "Trainer", "Callback")
+        return is_unused or is_data(value) or super()._is_left_out(value)
 
     def _leave_out(self, scan: Any, holder: Built, name: str, error: CannotKeepError) -> None:
         pass
@@ -142,42 +236,79 @@ class ReaderAttributes(ModelAttributes):
         pass
 
 
+def is_data(value: Any) -> bool:
+    return isinstance(value, Dataset | DataLoader) or inherits(value, "LightningDataModule")
+
+
+def _shape(tensor: Tensor) -> Any:
+    """A lazy layer's have none before its first call."""
+    return None if nn.parameter.is_lazy(tensor) else tensor.shape
+
+
 def _saves_itself(part: Any) -> bool:
     own = (kind for kind in type(part).__mro__ if holdings.is_users_code(kind))
-    methods = {"on_save_checkpoint"} | ({"state_dict"} if inherits(part, "Callback") else set())
+    has_state = inherits(part, "Callback", "LightningDataModule")
+    methods = {"on_save_checkpoint"} | ({"state_dict"} if has_state else set())
     return any(not methods.isdisjoint(vars(kind)) for kind in own)
 
 
 class DataAttributes(_OfLightning):
-    """Follows loaders, samplers, datasets and a DataModule, apart from the samples themselves."""
+    """Follows loaders, samplers, datasets and a DataModule, without looking into each sample."""
 
-    def __init__(self, roots: Mapping[str, Any], closed: Collection[Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], closed: Collection[Any], loaded: Loaded) -> None:
+        self._first_rows: dict[int, list[Any]] = {}
+        """These are held so that no new object takes the id of one."""
         super().__init__(roots, {}, (), (), closed)
+        self.loaded = loaded
 
     def _is_left_out(self, value: Any) -> bool:
-        if type(value) in (list, dict, tuple) and len(value) > holdings.LONGEST_CONTAINER:
-            first = next(iter(value.values() if isinstance(value, dict) else value))
-            return not holdings.is_scalar(first)
-        size = value.nbytes if contents.has_data(value) and hasattr(value, "nbytes") else 0
-        return size > _LARGEST_SAVED or inherits(value, "Trainer") or super()._is_left_out(value)
+        return self._is_cache(value) or inherits(value, "Trainer") or super()._is_left_out(value)
+
+    def _is_cache(self, value: Any) -> bool:
+        """What is small or has only numbers may be a counter or an order, and is saved."""
+        if id(value) not in self.loaded.caches or isinstance(value, Tensor):
+            return id(value) in self.loaded.caches and _is_large(value)
+        is_long = len(value) > holdings.LONGEST_CONTAINER
+        return is_long and not all(map(holdings.is_scalar, _rows(value)))
 
     def _enters(self, value: Any, root: str) -> bool:
+        if _has_samples(value):
+            return False
         return isinstance(value, DataLoader | Sampler) or super()._enters(value, root)
 
     def _can_be_compared(self, node: Built) -> bool:
-        is_small = not contents.has_data(node.value) or (
-            getattr(node.value, "nbytes", 0) <= _LARGEST_COMPARED
-        )
-        is_plain = contents.has_data(node.value) or contents.is_plain_table(node.value)
-        return is_small and is_plain and super()._can_be_compared(node)
+        if isinstance(value := node.value, numpy.ndarray) and value.nbytes > _LARGEST_COMPARED:
+            return False
+        return _has_samples(value) or contents.has_data(value) or contents.is_plain_table(value)
+
+    def _fingerprint(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and _is_large(value):
+            return [version_of(value)]
+        if not _has_samples(value):
+            return super()._fingerprint(value)
+        rows = (_rows(row) if type(row) in (list, dict) else [row] for row in _rows(value))
+        fields = list(itertools.chain.from_iterable(rows))
+        self._first_rows.setdefault(id(value), fields)
+        return hash(tuple(map(id, fields)))
+
+    def _has_new_data(self, node: Built) -> bool:
+        return not self._is_cache(node.value) and super()._has_new_data(node)
 
     def _changed_items(self, encoder: Encoder, node: Built, is_whole: bool) -> Entry:
-        if self._is_left_out(node.value):  # it has grown into a cache
-            raise CannotKeepError(node.value, node.path)
-        return super()._changed_items(encoder, node, is_whole)
+        is_cache = self._is_cache(node.value)
+        return {} if is_cache else super()._changed_items(encoder, node, is_whole)
 
-    def _leave_out(self, scan: Any, holder: Built, name: str, error: CannotKeepError) -> None:
-        pass  # a cache or an open file. A resume compares the batches that it replays.
+    def _is_made_anew(self, holder: Built, name: str, error: CannotKeepError) -> bool:
+        """Return whether it is an open file or the like, or an iterator, which a replay moves."""
+        value = self._attributes(holder.value).get(name)
+        was_unset = (holder.attributes or {}).get(name) is None
+        return (
+            (was_unset and not isinstance(value, Dataset | DataLoader))
+            or isinstance(error.value, Iterator)
+            or holdings.is_service(error.value, {})
+            or _saves_itself(self.roots[holder.root])
+            or super()._is_made_anew(holder, name, error)
+        )
 
     @property
     def holds_iterator(self) -> bool:
@@ -187,15 +318,35 @@ class DataAttributes(_OfLightning):
         iterators = (each for each in (*held, *self.roots.values()) if isinstance(each, Iterator))
         return any(not hasattr(each, "fileno") for each in iterators)
 
-    def copy(self) -> Packed:
-        return pack(self.state_dict()).copied()
-
     def load(self, entries: Mapping[str, Entry], roots: Collection[str] | None = None) -> None:
-        """Numbers that have no entry go back to how they were built, since a replay counts on."""
+        """What has no entry goes back to how it was built, since a replay may have changed it."""
         roots = self.roots if roots is None else roots
-        for node in (each for each in self.built.values() if each.root in roots):
-            now = self._attributes(node.value) if node.attributes else {}
-            for name, value in (node.attributes or {}).items():
-                if type(value) in (int, float, bool) and not contents.is_same(now.get(name), value):
-                    contents.set_attribute(node.value, name, value)
+        self.reset(roots)
+        for node in (e for e in self.built.values() if e.root in roots and e.path not in entries):
+            restore_original(node)
         self.load_state_dict(entries, roots)
+
+    def keep_originals(self, paths: Collection[str]) -> None:
+        """Copy these tensors, RNGs and tables, for `load` to go back to."""
+        for node in (e for e in self.built.values() if e.path in paths and e.fingerprint):
+            keep_original(node)
+
+
+def _rows(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _has_samples(value: Any) -> bool:
+    is_long = type(value) in (list, dict, tuple, deque) and len(value) > holdings.LONGEST_CONTAINER
+    return is_long and not holdings.is_scalar(next(iter(_rows(value))))
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() > _LARGEST_COMPARED
+
+
+def _size_of(value: Any) -> Any:
+    """Return what changes as a cache fills."""
+    if isinstance(value, Tensor):
+        return version_of(value)
+    return sum(each is not None for each in _rows(value)) if isinstance(value, list | dict) else 0

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -35,6 +36,8 @@ from regkit.weights.modules import pack_weights
 from regkit.weights.packing import Packed, read_parts
 
 _USUAL_LOSS = re.compile(r"((val|valid|validation|test)[_/])?loss(_epoch)?(/dataloader_idx_0)?")
+LONGEST_WAIT_FOR_EPOCH = 600.0
+"""The seconds of training that a run may lose because a checkpoint waits for the epoch's end."""
 _OWN_LOSS = "(loss)"
 """The mean loss since the last row, which is `train/loss` unless the module logs that itself."""
 
@@ -107,9 +110,12 @@ class Fit(BaseLoop):
         self._epoch: int | None = None
         self._evaluated_weights: Packed | None = None
         self._saved_step = self._first_step = 0
+        self._saved_at, self._has_put_off_save = time.monotonic(), False
         self._rate: Any = None
         self._saved_best: dict[str, Any] | None = None
         """The best as of the last checkpoint. A later one is of the final validation."""
+        self.is_told_best = True
+        """False if `keep_best` is a callback's `monitor`, for which that callback answers."""
         self.validates_at_end = bool(self._trainer.steps or self._trainer.epochs)
 
     def open(self, stack: ExitStack) -> None:
@@ -146,9 +152,7 @@ class Fit(BaseLoop):
         self._wrap(stack, backward=self._backward, after_batch=self._after_batch)
         self._wrap(stack, validation=self._validate, validation_end=self._end_validation)
         self._wrap(stack, epoch_end=self._end_epoch, train_end=self._end_training)
-        self._wrap(
-            stack, **{"before_update": self._before_update} if self._hooks.see_update else {}
-        )
+        self._wrap(stack, before_update=self._before_update)
         self._wrap(stack, **{"training_step": self._count_samples} if self._hooks.wrap_step else {})
         heartbeat.is_training = True
         if signal := self._flags.agree().signal:
@@ -192,11 +196,15 @@ class Fit(BaseLoop):
         number = self.current_step = heartbeat.step = now.step = self._progress.step + 1
         self._requests, self._is_in_step, optimizers = Requests(), True, self._lightning.optimizers
         self._step = FitStep(number, self._model, optimizers, self._requests)
-        groups = optimizers[0].param_groups
-        self._rate = groups[0].get("lr") if groups else None
+        self._note_rate()
         if self._hooks.wrap_step:
             hooks = self._hooks.around_step(self._step)
             self._around_step.enter_context(self._around(hooks, number))
+
+    def _note_rate(self) -> None:
+        groups = self._lightning.optimizers[0].param_groups
+        rate = groups[0].get("lr") if groups else None
+        self._rate = rate.clone() if isinstance(rate, Tensor) else rate
 
     def _count_samples(self, proceed: Callable[..., Any], batch: Any, *others: Any) -> Any:
         self._step.samples += _size_of(batch)
@@ -212,6 +220,10 @@ class Fit(BaseLoop):
         return proceed(loss, *rest, **more)
 
     def _before_update(self, proceed: Callable[..., None], module: Any, optimizer: Any) -> None:
+        self._note_rate()
+        if not self._hooks.see_update:
+            proceed(module, optimizer)
+            return
         self._step.optimizer = optimizer
         with self._own_draws(self._step.number, "update"):
             self._hooks.before_update(self._step)
@@ -229,7 +241,7 @@ class Fit(BaseLoop):
         self._pause(is_in_epoch=False)
         name, known = self._trainer.keep_best, self._inside.callback_metrics
         has_failed = self._progress.evaluated_at and self._progress.best is None
-        if has_failed and name and name not in ("val/loss", *known):
+        if has_failed and self.is_told_best and name and name not in ("val/loss", *known):
             raise UserError(
                 f"trainer.keep_best watches '{name}', which is not logged. {suggest(name, known)}"
             )
@@ -248,7 +260,9 @@ class Fit(BaseLoop):
             self.validates_at_end = True
         is_last = is_in_epoch and self._inside.takes_no_more_batches
         is_interrupted = (flags.signal or flags.out_of_time) and not is_last
-        if flags.save or is_last or is_interrupted:
+        is_due = bool(flags.save or is_interrupted or self._has_put_off_save)
+        self._has_put_off_save = is_due and is_in_epoch and not is_last and self._can_wait()
+        if (is_due or is_last) and not self._has_put_off_save:
             self._save(is_in_epoch, is_last)
         elif progress.step == self._first_step + 1:  # to refuse what cannot be saved, in good time
             self._checkpointer.prepare_to_save()
@@ -256,6 +270,16 @@ class Fit(BaseLoop):
         self._checkpointer.raise_if_failed()
         if is_interrupted:
             self._interrupt(flags.signal)
+
+    def _can_wait(self) -> bool:
+        """Return whether a checkpoint is better left to the epoch's end, where none is replayed."""
+        every, step = self._trainer.keep_every, self._progress.step
+        is_wanted = self._requests.save or (
+            every and self._settings.timeline.completes(step, every)
+        )
+        is_late = time.monotonic() - self._saved_at >= LONGEST_WAIT_FOR_EPOCH
+        ranks = collectives.gather((self._state.follows_training, bool(is_wanted or is_late)))
+        return any(follows for follows, _ in ranks) and not any(cannot for _, cannot in ranks)
 
     def _end_step(self) -> None:
         progress, losses = self._progress, self._step.losses
@@ -282,6 +306,7 @@ class Fit(BaseLoop):
             if collectives.broadcast(evaluated is None or has_weights(self._model, evaluated)):
                 evaluated = None
             self._checkpointer.save(self._progress, evaluated)
+            self._saved_at = time.monotonic()
 
     def _end_training(self, proceed: Callable[[], None]) -> None:
         self._around_step.close()

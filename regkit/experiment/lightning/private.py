@@ -30,7 +30,7 @@ NO_STATE = {
     "_ResultCollection": {"batch"},
     "LightningModule": {"_trainer", "_current_fx_name", "_metric_attributes"},
     "ModelCheckpoint": {"_last_time_checked", "_fs", "dirpath"},
-    "Timer": {"_start_time", "_end_time"},
+    "Timer": {"_start_time", "_end_time", "_offset"},
     "_DatasetSamplerWrapper": {"_sampler_list"},
     "DataLoader": {"_iterator"},
 }
@@ -42,6 +42,7 @@ _WRAPPED = {
     "stage": ("", "_run_stage"),
     "prepare_data": ("_data_connector", "prepare_data"),
     "after_setup": ("_checkpoint_connector", "_restore_modules_and_callbacks"),
+    "find_checkpoint": ("_checkpoint_connector", "_select_ckpt_path"),
     "signals": ("_signal_connector", "register_signal_handlers"),
     "log": ("_logger_connector", "log_metrics"),
     "train_start": ("fit_loop", "on_run_start"),
@@ -109,13 +110,28 @@ class Internals:
         if is_defined is not None:
             source.is_defined = functools.partial(bool, is_defined)
 
-    def request_loaders(self, split: str, epoch: int) -> None:
-        """Have the training or the validation loop ask for its loaders, as it did in this epoch."""
-        loop, seen = self._find(_LOOPS[split]), self._epoch.val_loop._seen_batches_per_dataloader
+    def request_loaders(self, split: str) -> None:
+        """Have the training or the validation loop ask for its loaders."""
+        loop = self._find(_LOOPS[split])
         loop._combined_loader = None
-        with patched(self._fit.epoch_progress.current, "completed", epoch), self._in(split):
+        with self._in(split):
             loop.setup_data()
-        self._epoch.val_loop._seen_batches_per_dataloader = seen
+
+    def loaders(self, split: str) -> list[Any]:
+        return list(getattr(self._find(_LOOPS[split])._combined_loader, "flattened", ()))
+
+    @property
+    def lengths(self) -> Any:
+        """What the loops have worked out from the lengths of their loaders."""
+        return (
+            self._fit.max_batches,
+            self.trainer.val_check_batch,
+            self._epoch.val_loop._max_batches,
+        )
+
+    @lengths.setter
+    def lengths(self, new: Any) -> None:
+        self._fit.max_batches, self.trainer.val_check_batch, self._epoch.val_loop._max_batches = new
 
     @contextmanager
     def _in(self, split: str) -> Iterator[None]:
@@ -201,6 +217,7 @@ class Internals:
         with patched(self._epoch, "reset", nothing), patched(self._epoch, "on_run_start", nothing):
             self._fit.advance()
         self._fit.on_advance_end()
+        self._fit.on_iteration_done()
 
     def validate_now(self) -> None:
         with self._in("val"):
@@ -240,7 +257,7 @@ class Internals:
 
     def forget_logs(self) -> None:
         """Lightning refuses a value that was first logged with another number of processes."""
-        self.reduce_logs_with(None)
+        self._reduce_logs_with(None)
         self._epoch._results.clear()
         self._epoch.val_loop._results.clear()
 
@@ -264,8 +281,14 @@ class Internals:
             connector.restore_callbacks()
             connector.restore_precision_plugin_state()
 
-    def reduce_logs_with(self, reduce: Callable[..., Any] | None) -> None:
+    @contextmanager
+    def without_log_reduction(self) -> Iterator[None]:
         """Each logged value holds a method of the strategy, which no checkpoint can."""
+        self._reduce_logs_with(None)
+        yield
+        self._reduce_logs_with(self.trainer.strategy.reduce)
+
+    def _reduce_logs_with(self, reduce: Callable[..., Any] | None) -> None:
         for result in (*self._epoch._results.values(), *self._epoch.val_loop._results.values()):
             result.meta.sync.fn = reduce
             result.meta.sync._generate_sync_fn()

@@ -18,14 +18,17 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, get_work
 from regkit.debug.hashing import fingerprint
 from regkit.engine import holdings
 from regkit.engine.attributes import contents
-from regkit.experiment.lightning.attributes import DataAttributes
+from regkit.engine.data.fetching import is_stream
+from regkit.engine.data.watching import Watch
+from regkit.experiment.lightning.attributes import DataAttributes, Loaded
+from regkit.experiment.lightning.moments import Moment, Moments, stored, unstored
 from regkit.experiment.lightning.private import Internals
 from regkit.runtime import world
 from regkit.runtime.active import heartbeat
 from regkit.runtime.seeding import get_states, set_states
 from regkit.runtime.torch_private.dataloader import call_in_workers, has_persistent_workers
-from regkit.weights.packing import Packed
 
+_PASSES_TO_FIND_CACHES, _MOST_COPIES = 3, 8
 _log = logging.getLogger(__name__)
 
 
@@ -40,41 +43,48 @@ class _Pass:
     rngs: dict[int, dict[str, Any]] = field(default_factory=dict)
     """By call, the global RNGs that it drew from, if something else had drawn from them since."""
     workers: dict[int, list[Any]] = field(default_factory=dict)
-    first_batch: str | None = None
+    batches: dict[int, str | None] = field(default_factory=dict)
+    """By call, the fingerprint of the first batch and, if the pass follows training, the latest."""
+    follows_training: bool = False
+    """Its later batches may depend on what training had done when an earlier one was made."""
+
+
+class OtherBatchesError(Exception):
+    pass
 
 
 class Tape:
     """Records the loaders of the training loop or of the validation loop."""
 
-    def __init__(self, split: str, inside: Internals) -> None:
-        self._split, self._inside = split, inside
-        self.datamodule: DataAttributes | None = None
+    def __init__(self, split: str, inside: Internals, loaded: Loaded) -> None:
+        self._split, self._inside, self.loaded = split, inside, loaded
+        self.moments: Moments | None = None
         """Set once training begins. Up to there, a resume does all that the first attempt did."""
-        self._request: dict[str, Any] = {"number": 0}
-        self.loaders: list[Any] = []
+        self._request: Moment | None = None
         self._objects: DataAttributes | None = None
         self._passes: list[_Pass] = []
         self._script: dict[int, _Pass] = {}
-        self._next_pass = 0
+        self._next_pass = self._passes_since_request = 0
         self._left_as: dict[str, Any] = {}
-        self._has_workers = self._has_iterator = self._draws_once = False
+        self._watch: Watch | None = None
+        self._has_workers = self._has_iterator = self._draws_once = self.holds_model = False
 
-    def note_request(self) -> None:
-        """Call this before the user's code is asked for the loaders."""
-        self._request = {"number": self._request["number"] + 1}
+    def ask(self, request: Callable[[], Any]) -> Any:
+        """Wrap the call that asks the user's code for the loaders."""
         self._objects, self._passes, self._next_pass = None, [], 0
-        if self.datamodule:
-            self._request |= {"epoch": self._inside.trainer.current_epoch, "rngs": get_states()}
-            self._request["datamodule"] = self.datamodule.copy()
+        if self.moments is None:
+            return request()
+        with self.moments.asking() as self._request:
+            return request()
 
     def begin_pass(self, loaders: list[Any]) -> None:
-        if self._objects is None:
-            self._take_stock(loaders)
-        assert self._objects
-        self._has_iterator = self._has_iterator or self._objects.holds_iterator
+        objects = self.take_stock(loaders)
+        self._has_iterator = self._has_iterator or objects.holds_iterator
         earlier = self._passes if self._has_iterator else []
         self._passes, self._left_as = [*earlier, current := _Pass(self._next_pass)], {}
-        self._next_pass += 1
+        self._next_pass, self._watch = self._next_pass + 1, None
+        has_copies = any(getattr(each, "num_workers", 0) for each in loaders)
+        current.follows_training = self.holds_model and (has_copies or not self._draws_once)
         saved = self._script.get(current.number, current)
         for number, loader in enumerate(loaders):
             if has_persistent_workers(loader):
@@ -83,30 +93,55 @@ class Tape:
         if self._split == "train" or self._has_workers or self._has_iterator:
             self.note_objects()
 
-    def _take_stock(self, loaders: list[Any]) -> None:
+    def take_stock(self, loaders: list[Any] | None = None) -> DataAttributes:
+        """Return the walk over the loaders' objects, which begins at the first call after `ask`."""
+        if self._objects:
+            return self._objects
+        loaders = self._inside.loaders(self._split) if loaders is None else loaders
         trainer, numbered = self._inside.trainer, list(enumerate(loaders))
         roots = {f"dataset {n}": getattr(each, "dataset", None) for n, each in numbered}
         roots |= {f"loader {n}": each for n, each in numbered}
-        self.loaders, closed = loaders, [trainer.lightning_module, trainer.datamodule]
-        if not all(isinstance(each, DataLoader) for each in loaders):
-            roots["datamodule"] = closed.pop()  # a generator hides the datasets that it reads
-        self._objects = DataAttributes(roots, [each for each in closed if each is not None])
+        module, datamodule = trainer.lightning_module, trainer.datamodule
+        self._model = [trainer, *trainer.callbacks, *module.modules(), *module.parameters()]
+        objects = DataAttributes(roots, [*self._model, *filter(None, [datamodule])], self.loaded)
+        held = {id(each.value) for each in objects.built.values()}
+        is_plain = all(isinstance(each, DataLoader) for each in loaders)
+        if not is_plain:  # a generator hides what it reads
+            held.add(id(datamodule or module))
+        if datamodule and id(datamodule) in held:
+            objects = DataAttributes(roots | {"datamodule": datamodule}, self._model, self.loaded)
+            held = {id(each.value) for each in objects.built.values()}
+            held -= set() if _names_trainer(type(datamodule)) else {id(trainer)}
+        self._objects, self.holds_model = objects, not held.isdisjoint(map(id, self._model))
         self._has_workers, self._has_iterator = any(map(has_persistent_workers, loaders)), False
         self._draws_once = len(loaders) == 1 and _orders_samples_at_once(loaders[0])
+        self._has_caches = is_plain and not any(is_stream(each.dataset) for each in loaders)
+        self._passes_since_request = 0
+        return objects
 
     def note_objects(self) -> None:
         """Record the loaders' objects before the next call, which hooks may have changed."""
         if self._objects and self._passes and not self._script:
-            self._passes[-1].objects[self._passes[-1].calls] = self._objects.copy()
+            self._passes[-1].objects[self._passes[-1].calls] = stored(self._objects.copy())
+
+    @property
+    def follows_training(self) -> bool:
+        return any(each.follows_training for each in self._passes)
 
     def record(self, call: Callable[[], Any]) -> Any:
         current = self._passes[-1]
         number, current.calls = current.calls, current.calls + 1
+        if number == 1 and self._passes_since_request < _PASSES_TO_FIND_CACHES:
+            call = functools.partial(self._find_caches, call)
         if self._script:
             return self._replay(call, current, number)
         is_replayed = self._split == "train" or self._has_workers or self._has_iterator
         if (number > 1 and self._draws_once) or not is_replayed:
             return call()
+        if self._watch and self._watch.changed_members():
+            current.follows_training = True
+            if len(current.objects) < _MOST_COPIES:
+                current.objects[number] = stored(self.take_stock().copy())
         before = get_states()
         try:
             result = call()
@@ -115,45 +150,67 @@ class Tape:
             if moved := [n for n in drawn if not _is_same(before[n], self._left_as.get(n))]:
                 current.rngs[number] = {name: before[name] for name in moved}
             self._left_as |= drawn
-        if number == 1:
-            current.first_batch = _fingerprint(result)
+        if number == 1 or (number and current.follows_training):
+            current.batches = {1: current.batches.get(1), number: _fingerprint(result)}
+        if number:
+            self._watch_for_edits()
         return result
+
+    def _watch_for_edits(self) -> None:
+        if self._watch:
+            self._watch.refresh()
+        elif self._split == "train" and not self._draws_once:
+            self._watch = Watch("", dict(self.take_stock().roots), set(map(id, self._model)))
+
+    def _find_caches(self, call: Callable[[], Any]) -> Any:
+        self._passes_since_request += 1
+        with self.take_stock().loading(self._has_caches):
+            return call()
 
     def _replay(self, call: Callable[[], Any], current: _Pass, number: int) -> Any:
         if (saved := self._script.get(current.number)) is None:
             return call()
-        if self._objects and number in saved.objects:
-            self._objects.load(saved.objects[number].copied().unpack())
+        if number in saved.objects:
+            self.take_stock().load(unstored(saved.objects[number]))
         set_states(saved.rngs.get(number, {}))
         result = call()
-        if number == 1 and saved.first_batch not in (None, _fingerprint(result)):
-            _log.warning(
-                f"The {self._split} loader of rank {world.current().rank} gives other batches than "
-                "before the stop, so this run will differ from an unbroken one. The data has "
-                "changed, or the loader draws from a generator without a seed."
-            )
+        if saved.batches.get(number) and saved.batches[number] != _fingerprint(result):
+            if saved.follows_training:
+                raise OtherBatchesError(self._split)
+            if not self.holds_model:  # or else the samples differ, and their order does not
+                _log.warning(
+                    f"The {self._split} loader of rank {world.current().rank} gives other batches "
+                    "than before the stop, so this run will differ from an unbroken one. The data "
+                    "has changed, or the loader draws from a generator without a seed."
+                )
         return result
 
     def state_dict(self) -> dict[str, Any]:
-        def plain(copies: dict[Any, Any]) -> dict[Any, Any]:
-            return {n: vars_of(e) if isinstance(e, Packed) else e for n, e in copies.items()}
-
-        def vars_of(packed: Packed) -> dict[str, Any]:
-            return {"outline": packed.outline, "tensors": packed.tensors}
-
         return {
-            "request": plain(self._request),
-            "passes": [vars(each) | {"objects": plain(each.objects)} for each in self._passes],
+            "request": self._request,
+            "passes": [vars(each) for each in self._passes],
             "objects": self._objects and self._objects.state_dict(),
             "has_iterator": self._has_iterator,
+            "is_edited": bool(self._watch and self._watch.changed_members()),
         }
 
-    def restore(self, saved: dict[str, Any], is_in_pass: bool) -> None:
-        passes = [_Pass(**each) for each in saved["passes"]]
-        for each in passes:
-            each.objects = {call: Packed(**copy) for call, copy in each.objects.items()}
-        self._script = {each.number: each for each in passes}
-        self._ask_again(saved["request"], with_data=True)
+    def ask_again(self, saved: dict[str, Any], with_data: bool, is_replayed: bool) -> None:
+        """Have the loaders that the checkpoint had. The rest of it has yet to be restored."""
+        passes = saved["passes"] if is_replayed else []
+        self._script = {each["number"]: _Pass(**each) for each in passes}
+        changed = saved["objects"] if is_replayed and saved["objects"] else ()
+        if (request := saved["request"]) and self.moments:
+            with self.moments.undone():
+                self.moments.load({n: e for n, e in request.items() if with_data or n != "data"})
+                self._inside.request_loaders(self._split)
+                self.take_stock().keep_originals(changed)
+                lengths = self._inside.lengths
+            self._inside.lengths = lengths
+        else:
+            self.take_stock().keep_originals(changed)
+
+    def replay(self, saved: dict[str, Any], is_in_pass: bool) -> None:
+        passes = list(self._script.values())
         for each in passes if is_in_pass or self._has_workers or saved["has_iterator"] else ():
             if each.number >= self._next_pass:
                 self._next_pass = each.number
@@ -166,30 +223,23 @@ class Tape:
         self._script, self._has_iterator = {}, saved["has_iterator"]
         if passes:
             self._passes, self._next_pass = passes, passes[-1].number + 1
-        if self._objects and saved["objects"]:
-            self._objects.load(saved["objects"])
+        if saved["objects"]:
+            self.take_stock().load(saved["objects"])
+        if is_in_pass and not self._draws_once:
+            self.note_objects()  # training may have edited them since the last call
+            self._passes[-1].follows_training |= saved["is_edited"]
+            self._watch_for_edits()
 
-    def restore_datasets(self, saved: dict[str, Any], with_data: bool) -> None:
-        """For other ranks, batches or data, which the recorded pass does not fit."""
-        self._ask_again(saved["request"], with_data)
-        if with_data and self._objects and saved["objects"]:
-            datasets = [name for name in self._objects.roots if name.startswith("dataset")]
-            self._objects.load(saved["objects"], datasets)
+    def restore_datasets(self, saved: dict[str, Any]) -> None:
+        """For other ranks or batches, which the recorded pass does not fit."""
+        if saved["objects"]:
+            objects = self.take_stock()
+            objects.load(saved["objects"], [n for n in objects.roots if n.startswith("dataset")])
 
-    def _ask_again(self, request: dict[str, Any], with_data: bool) -> None:
-        if "epoch" not in request:
-            return
-        request = request | {"datamodule": Packed(**request["datamodule"])}
-        if self.datamodule and with_data:
-            self.datamodule.load(request["datamodule"].copied().unpack())
-        set_states(request["rngs"])
-        self._inside.request_loaders(self._split, request["epoch"])
-        self._request = request if with_data else self._request
-
-    def held(self) -> dict[int, Any]:
-        """Return the objects that the loaders hold, by id."""
-        nodes = self._objects.built.values() if self._objects else ()
-        return {id(each.value): each.value for each in nodes}
+    def held(self) -> dict[str, Any]:
+        """Return the objects that the loaders hold, by path."""
+        nodes = self._objects.built.items() if self._objects else ()
+        return {f"({self._split}) {path}": each.value for path, each in nodes}
 
 
 @functools.cache
@@ -210,6 +260,11 @@ def taped(combined_loader: type) -> type:
             return self.tape.record(super().__next__) if self.tape else super().__next__()
 
     return Taped
+
+
+def _names_trainer(kind: type) -> bool:
+    own = (each for each in kind.__mro__ if holdings.is_users_code(each))
+    return any("trainer" in contents.names_in(each, name) for each in own for name in vars(each))
 
 
 def _orders_samples_at_once(loader: Any) -> bool:

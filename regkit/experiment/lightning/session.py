@@ -17,10 +17,11 @@ from regkit.engine.checkpointing import Checkpointer
 from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
+from regkit.engine.strategies.base import refuse_lazy
 from regkit.experiment import overlap
 from regkit.experiment.assembly import assemble, attributes_since_constructor
 from regkit.experiment.builder import PartBuilder
-from regkit.experiment.lightning.attributes import ReaderAttributes, inherits
+from regkit.experiment.lightning.attributes import Loaded, ReaderAttributes, inherits
 from regkit.experiment.lightning.fit import Fit
 from regkit.experiment.lightning.loaders import Loaders, combined, written_keys
 from regkit.experiment.lightning.replay import Tape
@@ -114,7 +115,8 @@ class LightningSession:
                 else {}
             )
         inside = self._inside = make_trainer(stack, self._package, trainer, ours, settings.run.dir)
-        self._tapes = {split: Tape(split, inside) for split in ("train", "val")}
+        loaded = Loaded()
+        self._tapes = {split: Tape(split, inside, loaded) for split in ("train", "val")}
         for loop, split in {
             "train": "train",
             "val": "val",
@@ -131,6 +133,7 @@ class LightningSession:
 
         def train_start(proceed: Callable[[], None]) -> None:
             proceed()
+            refuse_lazy(model)  # unless the sanity check has given it its sizes
             held = Held(
                 model, self._parts.holders, self._builder.stateful(), self._for_readers, self._tapes
             )
@@ -216,9 +219,9 @@ class LightningSession:
             self._seed(seed)
 
     def _provide(self, split: str, tape: Tape | None, ask: Callable[[], Any]) -> Any:
-        if tape:
-            tape.note_request()
-        loaders = self._loaders.of(split, ask, functools.partial(combined, self._package, split))
+        combine = functools.partial(combined, self._package, split)
+        request = functools.partial(self._loaders.of, split, ask, combine)
+        loaders = tape.ask(request) if tape else request()
         loaders.tape = tape
         if split not in self._samples and self._loaders.is_defined(split) is None:
             self._refuse_overlap(split, loaders.flattened)
@@ -293,5 +296,6 @@ class LightningSession:
             size, kind = world.current().size, settings.device.type
             _log.info(f"{line.total_steps:,} steps with Lightning's Trainer, on {size} x {kind}")
         self._fit = Fit(settings, metrics, checkpointer, hooks, self._inside, parts.model)
+        self._fit.is_told_best = "keep_best" in self._written
         self._fit.open(self._stack)
         return self._fit

@@ -6,8 +6,9 @@ since, on the module, the callbacks and the Trainer's own loops, is then restore
 
 import logging
 import math
+import shlex
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,18 @@ from regkit.engine.settings import RunSettings
 from regkit.engine.state import ATTRIBUTES, PROGRESS, SINCE_CONSTRUCTOR, Row, StateTable
 from regkit.engine.training_state import TrainingState
 from regkit.experiment.lightning import migration
-from regkit.experiment.lightning.attributes import DataAttributes, ModelAttributes, inherits
+from regkit.experiment.lightning.attributes import (
+    DataAttributes,
+    ModelAttributes,
+    ReaderAttributes,
+    inherits,
+    is_data,
+)
+from regkit.experiment.lightning.moments import Moments
 from regkit.experiment.lightning.private import NO_OPTIMIZER, Internals
-from regkit.experiment.lightning.replay import Tape
+from regkit.experiment.lightning.replay import OtherBatchesError, Tape
 from regkit.registry.errors import UserError
+from regkit.runs.text import show_path
 from regkit.runtime import world
 from regkit.runtime.seeding import get_states, set_states
 from regkit.runtime.torch_private.distributed import (
@@ -67,7 +76,7 @@ class Held:
     model: Any
     hooks: Mapping[str, Any]
     stateful: Mapping[str, Any]
-    for_readers: ModelAttributes
+    for_readers: ReaderAttributes
     tapes: Mapping[str, Tape]
 
 
@@ -93,10 +102,8 @@ class FitState(TrainingState):
             _shapes(held.model),
             inside.ddp and reduced_parameters(inside.ddp),
         )
-        self._datamodule = DataAttributes({"datamodule": trainer.datamodule}, [held.model])
-        for tape in held.tapes.values():
-            tape.datamodule = self._datamodule
         self._own = {
+            _DATA: _Part(self._save_data, self._ask_again),
             _HOOKS: _Part(self._save_hooks, self._load_hooks),
             _FIT: _Part(self._save_fit, self._load_groups),
             _SCHEDULES: _Part(
@@ -104,25 +111,39 @@ class FitState(TrainingState):
                 self._load_schedules,
             ),
             _GRADIENTS: _Part(lambda: [each.grad for each in self._parameters]),
-            _DATA: _Part(self._save_data),
             SINCE_CONSTRUCTOR: _Part(held.for_readers.state_dict),
         }
         names = ("optimizer" + f" {n + 1}" * bool(n) for n in range(len(self._optimizers)))
         job_state = {"model": held.model, **dict(zip(names, self._optimizers, strict=True))}
         holders = {**held.hooks, **_by_class(trainer.callbacks), "trainer": trainer}
+        holders["trainer.strategy"] = trainer.strategy
         engine = {PROGRESS: progress, **self._own}
         table = StateTable(job_state, [], holders, held.stateful, engine, attributes=self._walk)
         super().__init__(table, held.model, means, False, settings.timeline)
+        data = {path: e.value for path, e in self._walker.built.items() if is_data(e.value)}
+        self._walker.loaded = loaded = held.tapes["train"].loaded
+        self._data = DataAttributes({"datamodule": trainer.datamodule} | data, [held.model], loaded)
+        self._moments = Moments(inside, self._walker, self._data, self._held_by_loaders)
         for tape in held.tapes.values():
-            held.for_readers.data |= tape.held()
+            tape.moments = self._moments
+        held.for_readers.data = {id(each): each for each in self._held_by_loaders().values()}
         self._progress, self.stack, self.afresh = progress, ExitStack(), set[str]()
         """What a fork does not take from its parent."""
 
     def note_loaders(self) -> None:
         self._tapes["train"].note_objects()
 
+    @property
+    def follows_training(self) -> bool:
+        """Return whether a resume from within this epoch might not get its batches again."""
+        return self._tapes["train"].follows_training
+
+    def _held_by_loaders(self) -> dict[str, Any]:
+        return {path: each for tape in self._tapes.values() for path, each in tape.held().items()}
+
     def _walk(self, roots: Any, modules: Any, declared: Any, *_: Any, **__: Any) -> ModelAttributes:
-        datasets = [getattr(e, "dataset", e) for t in self._tapes.values() for e in t.loaders]
+        stock = (each for tape in self._tapes.values() for each in tape.take_stock().roots.items())
+        datasets = [each for name, each in stock if name != "datamodule"]
         self._walker = ModelAttributes(roots, modules, declared, (), datasets)
         return self._walker
 
@@ -130,10 +151,8 @@ class FitState(TrainingState):
         """The first step does so, since the user's hooks may not expect a checkpoint before it."""
 
     def changed_attributes(self) -> dict[str, Any]:
-        self._inside.reduce_logs_with(None)
-        entries = self.attributes.state_dict()
-        self._inside.reduce_logs_with(self._trainer.strategy.reduce)
-        return entries
+        with self._inside.without_log_reduction():
+            return self.attributes.state_dict()
 
     # Saving.
 
@@ -165,7 +184,7 @@ class FitState(TrainingState):
 
     def _save_data(self) -> dict[str, Any]:
         tapes = {name: tape.state_dict() for name, tape in self._tapes.items()}
-        return tapes | {"datamodule": self._datamodule.state_dict()}
+        return tapes | {"datamodule": self._data.state_dict()}
 
     def _weights_by_name(self) -> dict[str, Any]:
         return dict([*self.model.named_parameters(), *self.model.named_buffers()])
@@ -183,6 +202,12 @@ class FitState(TrainingState):
         return None
 
     # Loading.
+
+    def _ask_again(self, saved: dict[str, Any]) -> None:
+        is_replayed = self._has_same_ranks and "position" not in self.afresh
+        for name, tape in self._tapes.items():
+            tape.ask_again(saved[name], "data" not in self.afresh, is_replayed)
+        self._lengths = self._inside.lengths
 
     def _load_hooks(self, saved: dict[str, Any] | None) -> None:
         if saved is None:
@@ -228,7 +253,8 @@ class FitState(TrainingState):
         if not self._is_same_folder:  # in a fork, they would go on with the parent's files
             roots = self.attributes.roots.items()
             self._walker.afresh = [name for name, each in roots if inherits(each, "Checkpoint")]
-        super().resume(folder, afresh)
+        with self._inside.without_log_reduction():
+            super().resume(folder, afresh)
         if fit:
             self._place(self._own[_FIT].saved, self._own[_DATA].saved, self.afresh)
         else:
@@ -248,19 +274,17 @@ class FitState(TrainingState):
     def _place(self, fit: dict[str, Any], data: dict[str, Any], afresh: Collection[str]) -> None:
         """Complete a resume with the loaders and the RNGs. A fork may start some anew."""
         trainer = self._trainer
-        self._inside.reduce_logs_with(trainer.strategy.reduce)
-        trainer.optimizers = trainer.optimizers  # for Lightning to wrap any that is new
         self.is_in_epoch, ddp = fit["is_in_epoch"], self._inside.ddp
         if fit["length"] != self._length or "stop" in afresh:
             trainer.should_stop = False
         self._check_schedules(fit["length"][0])
         if self._has_same_ranks and "position" not in afresh:
-            for name, tape in self._tapes.items():
-                tape.restore(data[name], is_in_pass=name == "train" and self.is_in_epoch)
+            self._replay(data)
         else:
             self._relocate(fit, data, with_data="data" not in afresh)
         if "data" not in afresh:
-            self._datamodule.load(data["datamodule"])
+            self._data.load(data["datamodule"])
+        trainer.optimizers = trainer.optimizers  # for Lightning to wrap any that is new
         if ddp and self._has_same_ranks:
             set_bucket_order(ddp, self._reduced, fit["buckets"])
             ddp.require_forward_param_sync = fit["syncs_buffers"]
@@ -275,10 +299,25 @@ class FitState(TrainingState):
         if not self._has_same_ranks and world.current().rank == 0:
             _log.warning(self._what_changes(fit["ranks"]))
 
+    def _replay(self, data: dict[str, Any]) -> None:
+        for name, tape in self._tapes.items():
+            try:
+                with self._moments.undone() if tape.holds_model else nullcontext():
+                    tape.replay(data[name], is_in_pass=name == "train" and self.is_in_epoch)
+            except OtherBatchesError:
+                run = shlex.quote(show_path(self._settings.run.dir))
+                raise UserError(
+                    f"The {name} loader gives other batches than before the stop, and it depends "
+                    "on what training has changed. So the run cannot go on as an unbroken one "
+                    f"would. To go on with other batches: regkit fork {run} "
+                    f"seed={self._settings.seed + 1} --out DIR"
+                ) from None
+
     def _relocate(self, fit: dict[str, Any], data: dict[str, Any], with_data: bool) -> None:
         """Go on at the same fraction of the epoch, in a new pass."""
-        for name, tape in self._tapes.items():
-            tape.restore_datasets(data[name], with_data)
+        self._inside.lengths = self._lengths
+        for name, tape in self._tapes.items() if with_data else ():
+            tape.restore_datasets(data[name])
         if self.is_in_epoch:
             batches, done = self._trainer.num_training_batches, self._inside.batches_in_epoch
             is_sized = math.isfinite(batches + fit["batches"])

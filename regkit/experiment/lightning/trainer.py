@@ -111,6 +111,7 @@ def make_trainer(
     stack.enter_context(inside.wrapped("signals", nothing))
     stack.enter_context(inside.wrapped("share_sigterm", nothing))
     stack.enter_context(inside.wrapped("prepare_data", _with_draws_undone))
+    stack.enter_context(inside.wrapped("find_checkpoint", _only_if_named))
     return inside
 
 
@@ -122,6 +123,11 @@ def _with_draws_undone(prepare_data: Any) -> None:
     """Otherwise `setup` would split the data differently on each rank, and once it is cached."""
     with generators_restored(devices.current()):
         prepare_data()
+
+
+def _only_if_named(find: Any, stage: Any, path: Any, *rest: Any, **options: Any) -> Any:
+    """Otherwise Lightning would look for SLURM, and for a checkpoint of its own requeue."""
+    return path and find(stage, path, *rest, **options)
 
 
 def _without_notices(package: Any) -> Any:
