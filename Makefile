@@ -17,7 +17,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-sequences test-programs test-lightning test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
+.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-sequences test-programs test-lightning test-tunings test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -51,6 +51,10 @@ test-programs: setup
 # Generated Lightning programs, each held to a plain Trainer. FITS=30 SEED=1 for fewer or others.
 test-lightning: setup
 	SEED=$(SEED) FITS=$(or $(FITS),200) $(BIN)/pytest -q -n 2 --dist worksteal tests/lightning/test_generated.py
+
+# Generated fine-tunings, each held to transformers' Trainer. TUNINGS=30 SEED=1 for fewer or others.
+test-tunings: setup
+	SEED=$(SEED) TUNINGS=$(or $(TUNINGS),300) $(BIN)/pytest -q -n 2 --dist worksteal tests/components/hf/test_generated.py
 
 # Input just below each limit, which is slow by its nature.
 test-limits: setup

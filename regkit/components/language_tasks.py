@@ -1,15 +1,17 @@
 """The tasks for language models and for transformers' own losses."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from regkit import Output, UserError
+from regkit.components.hf.attention_checks import check_causality, check_isolation
 from regkit.components.hf.generation import REFERENCES, ExactMatch, Generation, update_with_texts
-from regkit.components.hf.packed_rows import check_isolation
+from regkit.components.hf.packed_rows import as_model_needs
 from regkit.components.tasks import (
     IGNORED,
     WithMetricObjects,
@@ -40,7 +42,7 @@ class CausalLM:
         self, generate: dict[str, Any] | None = None, *, run_tokenizer: Any = None
     ) -> None:
         self._generation = Generation(generate, run_tokenizer)
-        self._may_drop_inputs = active.is_rebuilding()
+        self._has_trained = active.is_rebuilding()
 
     check_arguments = staticmethod(Generation.check_arguments)
 
@@ -49,14 +51,17 @@ class CausalLM:
             raise UserError(
                 "causal-lm would show an encoder-decoder its targets. Use task=seq2seq."
             )
+        if not self._has_trained:
+            check_causality(model, batch)
         if isinstance(batch, Tensor):
             outputs, targets = model(batch[:, :-1]), batch[:, 1:]
             logits = logits_of(outputs)
         elif isinstance(batch, Mapping) and "input_ids" in batch:
             if REFERENCES in batch:
                 raise UserError(_NEEDS_ENCODER)
-            tokens, mask = batch["input_ids"], batch.get("attention_mask")
             check_isolation(model, batch)
+            batch = as_model_needs(model, batch)
+            tokens, mask = batch["input_ids"], batch.get("attention_mask")
             outputs = model(tokens, **self._further_inputs(model, batch))
             labels = batch.get("labels", tokens)
             labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
@@ -85,8 +90,12 @@ class CausalLM:
             return {"output": logits_of(model(tokens))}
         if _has_prompts(batch):
             return self._generation.continue_prompts(model, batch)
+        inputs = as_model_needs(model, batch)
+        logits = logits_of(model(inputs["input_ids"], **self._further_inputs(model, inputs)))
         return {
-            "output": logits_of(model(batch["input_ids"], **self._further_inputs(model, batch)))
+            "output": logits.unflatten(1, batch["input_ids"].shape)[0]
+            if inputs is not batch
+            else logits
         }
 
     def _further_inputs(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,7 +106,7 @@ class CausalLM:
         # With a cache, transformers lets the documents of a packed row attend to each other.
         optional = given | ({"use_cache": False} if _setting(model, "use_cache") else {})
         taken = taken_by(model, optional) if optional else {}
-        for name in () if self._may_drop_inputs else given.keys() - taken:
+        for name in () if self._has_trained else given.keys() - taken:
             if not _says_nothing(name, given[name], mask):
                 raise UserError(
                     f"The batch has {name}, which {type(model).__name__}.forward does not take. "
@@ -155,6 +164,33 @@ def _for_model(model: Any, batch: Any, task: str) -> Mapping[str, Any]:
     return _split_at_prompt(batch, model.config) if is_text else batch
 
 
+def _is_decoder(model: Any) -> bool:
+    return getattr(model, "can_generate", bool)() and not model.config.is_encoder_decoder
+
+
+def _masked(batch: Mapping[str, Any], tokenizer: Any, probability: float) -> Mapping[str, Any]:
+    """Mask a batch whose labels are all in plain sight."""
+    tokens, labels = batch.get("input_ids"), batch["labels"]
+    if type(tokens) is not Tensor or tokens.shape != labels.shape:
+        return batch
+    is_label, is_real = labels != IGNORED, batch.get("attention_mask", torch.ones_like(tokens)) > 0
+    # Masking leaves a tenth of the labelled tokens as they are, so a few may all be.
+    is_certain = is_label.sum() >= 12 or (is_label == is_real).all()
+    if not (is_certain and (tokens == labels)[is_label].all()):
+        return batch
+    if getattr(tokenizer, "mask_token", None) is None:
+        raise UserError(
+            "The inputs of the masked language model show its labels. Mask them in the dataset, or "
+            "give that a tokenizer with a mask token, as by special_tokens: {mask: '<mask>'}."
+        )
+    from transformers import DataCollatorForLanguageModeling
+
+    collator = DataCollatorForLanguageModeling(tokenizer, mlm_probability=probability)
+    is_kept = ~is_label.cpu() | torch.isin(tokens.cpu(), torch.tensor(tokenizer.all_special_ids))
+    inputs, targets = collator.torch_mask_tokens(tokens.to("cpu", copy=True), is_kept)
+    return {**batch, "input_ids": inputs.to(tokens.device), "labels": targets.to(tokens.device)}
+
+
 def _with_loss(model: Any, batch: Mapping[str, Any]) -> Any:
     outputs = model(**batch)
     if getattr(outputs, "loss", None) is None:
@@ -173,24 +209,33 @@ class OwnLoss(WithMetricObjects):
     With a label for each token, the loss is weighted by those that count. With a class for each
     sample, accuracy is logged too. `metrics` maps names to torchmetrics-style objects. In
     evaluation they get probabilities and labels or, from a regression head, its values and targets.
-    `generate` holds the options for predictions that are generated text.
+    `generate` holds the options for predictions that are generated text. For a masked language
+    model, `mask_probability` of the tokens are masked, unless the data has masked some already.
     """
 
     def __init__(
         self,
         metrics: dict[str, Any] | None = None,
         generate: dict[str, Any] | None = None,
+        mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15,
         *,
         run_tokenizer: Any = None,
     ) -> None:
         super().__init__(metrics)
         self._generation = Generation(generate, run_tokenizer)
+        self._mask_probability, self._has_trained = mask_probability, active.is_rebuilding()
 
     check_arguments = staticmethod(_check_metrics_and_generate)
 
     def step(self, model: Any, batch: Any) -> Output:
         batch = _for_model(model, batch, "hf")
         check_isolation(model, batch)
+        bare = getattr(model, "get_base_model", lambda: model)()
+        if type(bare).__name__.endswith(("ForMaskedLM", "WithLMHeadModel")):
+            batch = _masked(batch, self._generation.tokenizer, self._mask_probability)
+        elif _is_decoder(model) and batch["labels"].ndim == 2 and not self._has_trained:
+            check_causality(model, batch)
+        batch = as_model_needs(model, batch)
         outputs, labels = _with_loss(model, batch), batch["labels"]
         measures = bool(self.metrics) and not model.training
         if labels.is_floating_point():
@@ -200,7 +245,7 @@ class OwnLoss(WithMetricObjects):
             accuracy, number = accuracy_of(outputs.logits, labels)
             objects = self._updated_with_classes(outputs.logits, labels) if measures else {}
             return Output(outputs.loss, number, {"accuracy": accuracy} | objects)
-        shift = int(model.can_generate() and not model.config.is_encoder_decoder)
+        shift = int(_is_decoder(model))
         targets, objects = labels[:, shift:], {}
         if measures:
             logits = outputs.logits[:, : outputs.logits.shape[1] - shift]

@@ -1,4 +1,4 @@
-"""The init schemes of fine-tuning: load, freeze, wrap."""
+"""The init schemes of fine-tuning: load and freeze."""
 
 import logging
 from collections.abc import Iterator
@@ -6,10 +6,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt
 from torch import nn
 
 from regkit import Location, Selection, UserError, dist, require
@@ -22,11 +22,12 @@ from regkit.components.datasets.encoding import (
 )
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import can_generate, generation_config_in, set_generation_config
-from regkit.kinds.selection import Patterns, listed
+from regkit.components.lora import load_adapter_folder
+from regkit.kinds.selection import Patterns
 from regkit.runs.forks import encoding_of
 from regkit.runs.weights import Saved, saved_with
 from regkit.weights import LoadReport, freeze, is_superseded, shape_of
-from regkit.weights.adapters import BASE_DTYPE, has_adapters
+from regkit.weights.adapters import has_adapters, note_source
 from regkit.weights.loading import Choice, Tokens, load_files
 from regkit.weights.merging import holds_adapters, merged_weights
 from regkit.weights.sharded_init import built_whole
@@ -52,6 +53,7 @@ class Pretrained:
     shape is refused unless it is a new head's; with `strict`, any mismatch is. `key` says where in
     a .pt file the state dict is, if not at the top or under a usual name. A run also passes on its
     task's trained parts and its data's seed, scaling and vocabulary, unless `weights_only` is set.
+    A folder of peft's adapters is merged in or, after `lora`, loaded into that one's adapters.
     """
 
     source: Location
@@ -90,6 +92,9 @@ class Pretrained:
             return
         where = str(Path(self.source).resolve()) if Path(self.source).exists() else self.source
         files = find_files(where, self.checkpoint, self.sha256, self.revision)
+        if files[0].with_name("adapter_config.json").exists() and files[0].stem == "adapter_model":
+            self._load_adapters(model, files[0].parent)
+            return
         saved = saved_with(files[0])
         run = None if self.weights_only else saved.run
         ours, theirs = (
@@ -107,6 +112,9 @@ class Pretrained:
             raise UserError(f"{self.source} does not fit the model: {report}")
         if not self.is_repeated:
             self._refuse_misreading(model, report, ours, theirs, tokens)
+        note_source(
+            model, {*dict(model.named_parameters())} - {*report.loaded}, _as_base(files[0], saved)
+        )
         level = logging.WARNING if report.unexpected and dist.is_main() else logging.INFO
         _log.log(level, f"From {self.source}: {report}")
         if report.show(None) != str(report):
@@ -114,6 +122,14 @@ class Pretrained:
         if run:
             is_whole = report.is_complete and not report.ignored
             self.loaded = Loaded(saved, is_whole, not misread_targets(ours, theirs))
+
+    def _load_adapters(self, model: nn.Module, folder: Path) -> None:
+        if any(self.choice):
+            raise UserError(f"{self.source} holds adapters, which are loaded whole or not at all.")
+        load_adapter_folder(model, folder)
+        if not has_adapters(model):
+            note_source(model, set(), "")
+        _log.info(f"From {self.source}: adapters" + ", merged in" * (not has_adapters(model)))
 
     def _refuse_misreading(
         self,
@@ -146,6 +162,13 @@ class Pretrained:
                 f"{next(iter(misread.values()))}. Give the dataset that run's own, or train these "
                 f"layers from scratch: add them to `pretrained`'s ignore: [{layers}]"
             )
+
+
+def _as_base(file: Path, saved: Saved) -> str:
+    """Return the folder from which transformers would load these weights, if there is one."""
+    is_export = saved.run and file == saved.run.weights_file and not saved.left_out_adapters
+    folder = file.parent / "hf" if is_export else file.parent
+    return str(folder) if (folder / "config.json").exists() else ""
 
 
 @contextmanager
@@ -183,87 +206,3 @@ class Freeze:
             raise UserError(
                 "freeze: the exceptions cover all that is selected, so nothing is frozen."
             )
-
-
-@dataclass
-class Lora:
-    """Wraps the model in peft's LoRA. Checkpoints then hold only what is trained.
-
-    `targets` are ends of module names; by default, peft's choice for a model that it knows and
-    otherwise every linear layer. `train_also` names modules to train in full, such as a new head.
-    The export has the adapters merged in or, with `export: unload`, left out; adapter/ has them
-    either way. `options` go to peft's LoraConfig.
-    """
-
-    rank: PositiveInt = 8
-    alpha: PositiveFloat = 16
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    targets: Patterns = None
-    train_also: Patterns = None
-    export: Literal["merge", "unload"] = "merge"
-    options: dict[str, Any] = field(default_factory=dict)
-
-    needs_base_weights = True
-    refuses_strategies = ("deepspeed",)
-
-    @staticmethod
-    def check_arguments() -> None:
-        require("peft", extra="hf", purpose="lora")
-
-    def apply(self, model: nn.Module) -> nn.Module:
-        import peft
-
-        modules = dict(model.named_modules())
-        for wanted in (*listed(self.targets), *listed(self.train_also)):
-            if not any(f".{name}".endswith(f".{wanted}") for name in modules):
-                weighted = [name for name, m in modules.items() if list(m.parameters(False))]
-                ends = sorted({name.rpartition(".")[2] for name in weighted})
-                raise UserError(
-                    f"lora: no module's name ends in '{wanted}'. Choices: {', '.join(ends)}."
-                )
-        targets = listed(self.targets) or self._usual_targets(model, peft)
-        ends = [f".{target}" for target in targets]
-        chosen = [module for name, module in modules.items() if f".{name}".endswith(tuple(ends))]
-        if not self.options.get("ensure_weight_tying"):
-            _untie(model, chosen)
-        settings = {
-            "r": self.rank,
-            "lora_alpha": self.alpha,
-            "lora_dropout": self.dropout,
-            "target_modules": targets,
-            "modules_to_save": listed(self.train_also) or None,
-            "fan_in_fan_out": any(type(module).__name__ == "Conv1D" for module in chosen),
-        }
-        try:
-            wrapped = peft.get_peft_model(model, peft.LoraConfig(**settings | self.options))  # type: ignore[arg-type]
-        except (TypeError, ValueError) as error:
-            raise UserError(f"lora: {error}") from None
-        for parameter in wrapped.parameters() if BASE_DTYPE in vars(model) else ():
-            if parameter.requires_grad:  # those of train_also
-                parameter.data = parameter.data.float()
-        vars(wrapped)["merges_on_export"] = self.export == "merge"
-        return wrapped
-
-    def _usual_targets(self, model: nn.Module, peft: Any) -> list[str]:
-        known = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-        if targets := known.get(getattr(getattr(model, "config", None), "model_type", None)):
-            return list(targets)
-        uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
-        # Merging into a tied weight would change its other use too.
-        return [
-            name
-            for name, module in model.named_modules()
-            if type(module) is nn.Linear and uses.count(id(module.weight)) == 1
-            if not any(f".{each}." in f".{name}." for each in listed(self.train_also))
-        ]
-
-
-def _untie(model: nn.Module, targets: list[Any]) -> None:
-    """An adapter changes one use of a tied weight, so merging it has to leave the others alone."""
-    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
-    for layer in targets:
-        if uses.count(id(getattr(layer, "weight", None))) > 1:
-            layer.weight = nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
-            for config in (getattr(each, "config", None) for each in model.modules()):
-                if config is not None and getattr(config, "tie_word_embeddings", False):
-                    config.tie_word_embeddings = False

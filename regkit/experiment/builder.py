@@ -44,6 +44,7 @@ from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import Inherited, fork_of, inherited_by
 from regkit.runtime import active, devices, world
 from regkit.runtime.seeding import seed_all
+from regkit.weights.adapters import as_stored_by
 from regkit.weights.lazy_init import init_unless_loaded
 from regkit.weights.loading import is_superseded, superseded
 from regkit.weights.sharded_init import ShardedInit, built_whole, not_whole
@@ -184,6 +185,7 @@ class PartBuilder(Builder):
             self._postponing_init() if defers else nullcontext(),
             superseded(is_replaced),
             active.rebuilding(before is not None),
+            as_stored_by(run if before and has_adapters else None, before == "export"),
         ):
             return _initialised(self.part("model"), self.part("init"))
 

@@ -62,7 +62,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
     kinds.InitScheme: {
         "constant": "components.init_schemes:Constant",
         "freeze": "components.transfer:Freeze",
-        "lora": "components.transfer:Lora",
+        "lora": "components.lora:Lora",
         "pretrained": "components.transfer:Pretrained",
         "gpt2": "components.init_schemes:GPT2",
         "kaiming-normal": "components.init_schemes:KaimingNormal",

@@ -20,6 +20,7 @@ from regkit.debug.hashing import fingerprint
 from regkit.engine.data.fetching import declares
 from regkit.engine.step import JobStep
 from regkit.experiment.lightning.fit import FitStep
+from regkit.experiment.run import Run
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import check_experiment
@@ -30,6 +31,7 @@ from regkit.registry.errors import UserError
 from regkit.runs.comparison import first_unequal
 from regkit.runs.folder import RunFolder
 from regkit.runtime import collectives, devices, world
+from regkit.tools import reloading
 from regkit.weights.packing import Packed
 from regkit.weights.shards import whole
 
@@ -120,6 +122,7 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
     }
     with _scratch_runs(config, steps) as runs:
         unbroken, stops = yield from _compare_repeat_and_resume(runs)
+        yield from _compare_exports(runs)
         with_workers = runs.trace("workers", "trainer.workers=2")
         if any(each["splits_by_worker"] for each in unbroken.steps) and not with_workers.failure:
             title = "2 workers, unbroken against interrupted, as the stream splits by worker"
@@ -196,6 +199,14 @@ def _verify_lightning(config: dict[str, Any], device: str, steps: int) -> Iterat
         stopped = runs.trace("two-interrupted", *two, stops=stops[-1:])
         title = "2 processes, unbroken against interrupted"
         yield _compare(title, runs.trace("two", *two), stopped, _STATE_HINT)
+
+
+def _compare_exports(runs: "_Runs") -> Iterator[Finding]:
+    """Load what the unbroken run has exported in each way that applies."""
+    run, file = Run(runs.scratch / "unbroken"), runs.scratch / "unbroken.call"
+    if run.config["model"] is not None:
+        for title, verdict, detail in reloading.compare(run, file):
+            yield Finding(f"the trained model against {title}", verdict, detail)
 
 
 def _compare_cadences(runs: "_Runs", often: _Result) -> Finding:
@@ -289,6 +300,13 @@ class _Runs:
         trace = {"_name_": hook, "file": str(file), "last": self.steps}
         trace |= {"stops": list(stops)} if stops else {}
         hooks = {"verify-trace": trace, **self.config["hooks"]}
+        if name == "unbroken" and not runs_on_lightning(self.config["job"]):
+            # Innermost, so that it sees the weights that another hook swaps in for the export.
+            call = {
+                "_name_": f"{reloading.__name__}:OneCall",
+                "file": str(file.with_suffix(".call")),
+            }
+            hooks["verify-call"] = call
         experiment.write_text(to_yaml(self.config | {"hooks": hooks}), encoding="utf-8")
         commands = [["run", str(experiment), *overrides, "--out", str(out)]]
         commands += [["resume", str(out), f"launcher.processes={n}"] for n in resumed_on]

@@ -1,26 +1,103 @@
 """A model that peft has wrapped: its checkpoints hold the adapters, and its export has none."""
 
 import copy
+import functools
 import hashlib
+import json
 import math
+import re
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from regkit.runs import checkpoints
+from regkit.runs.folder import RunFolder
 from regkit.runtime import collectives
+from regkit.runtime.patching import patched
 from regkit.runtime.torch_private.modules import parameter_table
 from regkit.weights import shards
+from regkit.weights.reading import read_shapes
 
 FROZEN = "(frozen weights)"
 """In a file of adapters, the fingerprint of what they were trained on."""
 BASE_DTYPE = "frozen_weights_dtype"
 """An attribute of a model that was built in half precision only because it will be frozen."""
 _skeletons: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
+_first_adapters: weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]] = (
+    weakref.WeakKeyDictionary()
+)
+_SAVED_WHOLE = re.compile(r"base_model\.model\.(.*)\.modules_to_save\.default\.")
+
+
+@dataclass
+class Origin:
+    """Says how a model differs from its source."""
+
+    new: Collection[str] = ()
+    """The names of the parameters that were not loaded."""
+    added_tokens: range = range(0)
+    has_source: bool = False
+
+
+class Extras(NamedTuple):
+    """What `lora` saves beside the adapters without being asked."""
+
+    modules: list[str]
+    has_tokens: bool
+
+
+_origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
+_stored: list[Extras | None] = [Extras([], False)]
+
+
+def origin_of(model: nn.Module) -> Origin:
+    return _origins.setdefault(model, Origin())
+
+
+def note_source(model: nn.Module, not_loaded: set[str], name: str | None = None) -> None:
+    """`name` is what peft is to call the base, where that is no longer the model's `source`."""
+    origin = origin_of(model)
+    origin.new = not_loaded & set(origin.new) if origin.has_source else not_loaded
+    origin.has_source = True
+    if name is not None and "name_or_path" in vars(model):
+        vars(model)["name_or_path"] = name
+
+
+@contextmanager
+def as_stored_by(run: RunFolder | None, is_export: bool) -> Iterator[None]:
+    """Wrap the building of a run's model, which has to fit what the run has stored, if anything."""
+    _stored.append(_stored_extras(run, is_export) if run else None)
+    try:
+        yield
+    finally:
+        _stored.pop()
+
+
+def extras_for(needed: Extras) -> Extras:
+    return _stored[-1] or needed
+
+
+def _stored_extras(run: RunFolder, is_export: bool) -> Extras | None:
+    file, steps = (
+        run.dir / "adapter/adapter_config.json",
+        checkpoints.saved_steps(run.checkpoints_dir),
+    )
+    if file.exists() and (is_export or not steps):
+        config = json.loads(file.read_bytes())
+        return Extras(config["modules_to_save"] or [], bool(config.get("trainable_token_indices")))
+    for step in reversed(steps):
+        if not checkpoints.damage(folder := checkpoints.folder_for(run.checkpoints_dir, step)):
+            names = read_shapes(checkpoints.located(folder, checkpoints.WEIGHTS), None)
+            modules = {found[1] for found in map(_SAVED_WHOLE.match, names) if found}
+            return Extras(sorted(modules), any(".token_adapter." in each for each in names))
+    return None
 
 
 def has_adapters(model: Any) -> bool:
@@ -31,6 +108,50 @@ def load_adapters(model: nn.Module, folder: Path) -> None:
     """Load a folder in peft's format into a model that has the same adapters."""
     peft = sys.modules["peft"]
     peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), device="cpu"))
+
+
+def note_first_adapters(model: nn.Module) -> None:
+    """For an initialisation that has taken them out of the base's weights."""
+    matrices = ((n, p) for n, p in model.named_parameters() if re.search(r"\.lora_[AB]\.", n))
+    _first_adapters[model] = {name: each.detach().to("cpu", copy=True) for name, each in matrices}
+
+
+def save_adapters(model: Any, folder: Path, state: dict[str, Tensor]) -> None:
+    """Write peft's format, for the base as its source has it. `state` has whole tensors."""
+    config = model.active_peft_config
+    if first := _first_adapters.get(model):
+        # The update is BA less what it was at first, which is an adapter of twice the rank.
+        for name, start in first.items():
+            is_down, start = ".lora_A." in name, start.to(state[name])
+            state[name] = torch.cat([state[name], start if is_down else -start], int(not is_down))
+        factor = 2**0.5 if config.use_rslora else 2
+        config = replace(
+            config,
+            init_lora_weights=True,
+            r=2 * config.r,
+            lora_alpha=factor * config.lora_alpha,
+            rank_pattern={name: 2 * each for name, each in config.rank_pattern.items()},
+            alpha_pattern={name: factor * each for name, each in config.alpha_pattern.items()},
+        )
+    with patched(model.base_model, "peft_config", {"default": config}):
+        # "auto" would ask the model hub whether the embeddings have been resized.
+        has_embeddings = bool(_grown_with_adapters(model))
+        model.save_pretrained(folder, save_embedding_layers=has_embeddings, state_dict=state)
+
+
+def _grown_with_adapters(model: Any) -> list[Any]:
+    """Return the embeddings that have rows for added tokens, and an adapter on top of them."""
+    if not origin_of(bare := model.get_base_model()).added_tokens:
+        return []
+    layers = bare.get_input_embeddings(), bare.get_output_embeddings()
+    return [each for each in layers if hasattr(each, "lora_A")]
+
+
+def left_out_of_adapters(model: Any) -> set[str]:
+    kept = {each.get_base_layer().weight for each in _grown_with_adapters(model)}
+    return {
+        n for n, p in frozen_of(model).items() if p not in kept and ".modules_to_save." not in n
+    }
 
 
 def frozen_of(model: nn.Module) -> dict[str, Tensor]:
@@ -74,21 +195,23 @@ def _twin(model: nn.Module, data_for: Callable[[Tensor], Tensor]) -> Any:
 def without_adapters(model: Any, merge: bool | None = None) -> Any:
     """The bare module. It shares what merging does not change, and leaves `model` as it is.
 
-    Of a sharded model it has the sharded weights, and cannot be called. All ranks take part.
+    Merged weights are on the CPU. Of a sharded model it has the sharded weights, and cannot be
+    called. All ranks take part.
     """
     if not has_adapters(model):
         return model
     dtype = vars(model.get_base_model()).get(BASE_DTYPE)  # or it would run only in autocast
     cast = {p for name, p in model.named_parameters() if dtype and ".modules_to_save." in name}
     merges = vars(model).get("merges_on_export", True) if merge is None else merge
-    adapted = {p for name, p in model.named_parameters() if merges and ".base_layer." in name}
 
     def data_for(parameter: Tensor) -> Tensor:
-        data = parameter.detach().to(dtype) if parameter in cast else parameter.detach()
-        return data.clone() if parameter in adapted else data  # peft merges in place
+        return parameter.detach().to(dtype) if parameter in cast else parameter.detach()
 
     if model not in _skeletons:
         twin = _twin(model, data_for)
+        for layer in filter(_is_adapted, twin.modules()):
+            device = next(layer.parameters()).device
+            layer.merge = functools.partial(_merge_onto_host, layer, layer.merge, device)
         return twin.merge_and_unload(safe_merge=True) if merges else twin.unload()
     weights = dict(model.named_parameters(remove_duplicate=False))
     live: dict[Tensor, Tensor] = {
@@ -101,10 +224,24 @@ def without_adapters(model: Any, merge: bool | None = None) -> Any:
     if not merges:
         return twin.unload()
     for name, layer in list(twin.named_modules()):
-        if isinstance(layer, sys.modules["peft"].tuners.tuners_utils.BaseTunerLayer):
+        if _is_adapted(layer):
             _merge_sharded(layer)
             twin.set_submodule(name, layer.get_base_layer())
     return twin.merge_and_unload()  # which is left with the modules that are trained in full
+
+
+def _is_adapted(layer: nn.Module) -> bool:
+    return isinstance(layer, sys.modules["peft"].tuners.tuners_utils.BaseTunerLayer)
+
+
+def _merge_onto_host(
+    layer: Any, merge: Callable[..., None], device: Any, *rest: Any, **options: Any
+) -> None:
+    """peft merges in place, so it gets a copy. The device holds only one at a time."""
+    for parameter in layer.get_base_layer().parameters():
+        parameter.data = parameter.data.to(device, copy=True)
+    merge(*rest, **options)
+    layer.get_base_layer().cpu()
 
 
 def _merge_sharded(layer: Any) -> None:
@@ -115,7 +252,7 @@ def _merge_sharded(layer: Any) -> None:
         for name, parameter in owner.named_parameters(recurse=False)
     ]
     for table, name, parameter in places:
-        table[name] = nn.Parameter(shards.whole(parameter), requires_grad=False)
+        table[name] = nn.Parameter(shards.whole(parameter).clone(), requires_grad=False)
     layer.merge(safe_merge=True)
     for table, name, parameter in places:
         table[name] = nn.Parameter(shards.cut_like(parameter, table[name].data), False)

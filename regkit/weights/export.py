@@ -13,7 +13,12 @@ from torch import nn
 from regkit.runs import exports
 from regkit.runs.folder import RunFolder
 from regkit.runtime import world
-from regkit.weights.adapters import frozen_of, has_adapters, without_adapters
+from regkit.weights.adapters import (
+    has_adapters,
+    left_out_of_adapters,
+    save_adapters,
+    without_adapters,
+)
 from regkit.weights.modules import pack_weights
 from regkit.weights.packing import pack
 from regkit.weights.shards import whole
@@ -32,10 +37,10 @@ def export(
     """`attributes` are the model's changed ones, if the last checkpoint may not have them."""
     bare = without_adapters(model)
     packed = pack_weights(bare)
-    options: dict[str, Any] = {}
-    if has_adapters(model) and packed.is_sharded:
-        frozen, state = frozen_of(model), model.state_dict().items()
-        options["state_dict"] = {n: whole(each) for n, each in state if n not in frozen}
+    state = model.state_dict() if has_adapters(model) else {}
+    if state and packed.is_sharded:
+        left_out = left_out_of_adapters(model)
+        state = {n: whole(each) for n, each in state.items() if n not in left_out}
     if world.current().rank:  # it is sharded
         packed.write(None)
         return
@@ -45,11 +50,12 @@ def export(
         if attributes is not None:
             pack(attributes).copied().write(folder / exports.ATTRIBUTES)
         if has_adapters(model):
-            # "auto" would ask the model hub whether the embeddings have been resized.
-            model.save_pretrained(folder / "adapter", save_embedding_layers=False, **options)  # type: ignore[operator]
+            save_adapters(model, folder / "adapter", state)
+            if hasattr(tokenizer, "save_pretrained"):  # by which peft grows the embeddings
+                tokenizer.save_pretrained(folder / "adapter")
         transformers = sys.modules.get("transformers.modeling_utils")
         if transformers and isinstance(bare, transformers.PreTrainedModel):
-            if packed.is_sharded or next(bare.parameters()).device.type == "xla":
+            if packed.is_sharded or next(model.parameters()).device.type == "xla":
                 _save_configs(bare, folder / "hf")
                 shutil.copy(weights, folder / "hf")
             else:

@@ -51,6 +51,9 @@ def merged_weights(run: RunFolder, saved: Saved, model: nn.Module) -> dict[str, 
     weights, final = _read(run.weights_file), _read(folder / "adapter_model.safetensors")
     wanted = _read(saved.file) if saved.is_checkpoint else final
     weights |= {n: each for n, each in wanted.items() if n in weights}
+    for name, rows in wanted.items():
+        if found := re.fullmatch(r"(.*)\.token_adapter\.trainable_tokens_delta(\.default)?", name):
+            _put_rows(weights, found[1], rows, settings["trainable_token_indices"], model)
     is_merged = loras[0]["export"] == "merge"
     is_conv1d = {name: type(each).__name__ == "Conv1D" for name, each in model.named_modules()}
     for found in filter(None, map(_DOWN.fullmatch, wanted)):
@@ -62,6 +65,18 @@ def merged_weights(run: RunFolder, saved: Saved, model: nn.Module) -> dict[str, 
             change -= _change(final, found[0], weight, layer)
         weights[name] = (weight.float() + change).to(weight.dtype)
     return weights
+
+
+def _put_rows(
+    weights: dict[str, Tensor], layer: str, rows: Tensor, by_layer: Any, model: nn.Module
+) -> None:
+    """Write the trained rows of added tokens, also into each weight that is tied to theirs."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    own = named.get(f"{layer}.weight")
+    for name in {f"{layer}.weight", *(name for name, each in named.items() if each is own)}:
+        if name in weights:
+            weights[name] = weights[name].clone()
+            weights[name][next(iter(by_layer.values()))] = rows.to(weights[name].dtype)
 
 
 def _read(file: Path) -> dict[str, Tensor]:

@@ -8,17 +8,23 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from regkit import UserError, require, suggest
+from regkit.components.hf.model import padding_of
 from regkit.components.hf.packed_rows import is_packed
 from regkit.components.tasks import IGNORED
 
 REFERENCES = "reference_texts"
 """In a batch, the targets as text. They are for metrics, and not for the model."""
 _NEW_TOKENS = 128  # transformers' own default of 20 would cut most answers short
+_COUNT_PADDING = {
+    **dict.fromkeys(["min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["repetition_penalty", "encoder_repetition_penalty"], 1),
+}
+"""The options that take padding for a part of the prompt, each with the value that turns it off."""
 
 
 class Generation:
     def __init__(self, options: Mapping[str, Any] | None, tokenizer: Any) -> None:
-        self._options, self._tokenizer = dict(options or {}), tokenizer
+        self._options, self.tokenizer = dict(options or {}), tokenizer
         if "max_length" not in self._options:
             self._options.setdefault("max_new_tokens", _NEW_TOKENS)
 
@@ -53,26 +59,40 @@ class Generation:
             is_label = labels[mask] != IGNORED
             starts = (is_label[1:] & ~is_label[:-1]).nonzero()
             prompts.append(row[mask][: int(starts[-1]) + 1 if len(starts) else None])
-        ones = [torch.ones_like(each) for each in prompts]
+        settings = (
+            getattr(getattr(model, "generation_config", None), "to_diff_dict", dict)()
+            | self._options
+        )
+        limit = None if settings.get("max_new_tokens") else settings.get("max_length")
+        if limit and limit <= (longest := max(map(len, prompts))):
+            raise UserError(
+                f"A prompt has {longest} tokens, which leaves no room within max_length={limit}. "
+                "Give task.generate max_new_tokens in its place."
+            )
+        if not limit and all(settings.get(n) in (None, e) for n, e in _COUNT_PADDING.items()):
+            return self._continue(model, prompts)
+        texts: dict[int, str] = {}
+        for length in sorted(set(map(len, prompts))):
+            alike = {number: each for number, each in enumerate(prompts) if len(each) == length}
+            texts.update(zip(alike, self._continue(model, list(alike.values())), strict=True))
+        return [texts[number] for number in range(len(prompts))]
+
+    def _continue(self, model: Any, prompts: list[Any]) -> list[str]:
+        ones, padding = list(map(torch.ones_like, prompts)), padding_of(self._needed_tokenizer())
         inputs = {
-            "input_ids": pad_sequence(prompts, True, self._padding(), "left"),
+            "input_ids": pad_sequence(prompts, True, padding, "left"),
             "attention_mask": pad_sequence(ones, True, 0, "left"),
         }
-        made = self._generate(model, inputs, pad_token_id=self._padding())
+        made = self._generate(model, inputs, pad_token_id=padding)
         return self.decode(made[:, inputs["input_ids"].shape[1] :])
 
     def decode(self, rows: Any) -> list[str]:
         return [self._needed_tokenizer().decode(row, skip_special_tokens=True) for row in rows]
 
-    def _padding(self) -> int:
-        tokenizer = self._needed_tokenizer()
-        ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-        return int(next(each for each in ids if each is not None))
-
     def _needed_tokenizer(self) -> Any:
-        if not hasattr(self._tokenizer, "pad_token_id"):
+        if not hasattr(self.tokenizer, "pad_token_id"):
             raise UserError("To generate text, the dataset needs a `tokenizer` of transformers.")
-        return self._tokenizer
+        return self.tokenizer
 
     def _generate(self, model: Any, inputs: Mapping[str, Any], **defaults: Any) -> Any:
         if "stop_strings" in self._options:

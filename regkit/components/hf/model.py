@@ -1,6 +1,8 @@
 """Any model that one of transformers' Auto classes can build."""
 
 import difflib
+import inspect
+import json
 import logging
 import os
 import re
@@ -22,7 +24,7 @@ from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.weights import run_of_weights
 from regkit.runtime import active
 from regkit.weights import LoadReport, is_superseded
-from regkit.weights.adapters import BASE_DTYPE, has_adapters
+from regkit.weights.adapters import BASE_DTYPE, has_adapters, note_source, origin_of
 from regkit.weights.loading import unloaded_modules
 
 _log = logging.getLogger(__name__)
@@ -95,6 +97,7 @@ def hf(
     options["dtype"] = getattr(torch, dtype or ("bfloat16" if has_bf16_base else "float32"))
     with explained(source or f"model_type '{model_type}'"):
         settings = _config(source, model_type, config or {}, revision, options)
+        names_in_source = [each for _, each in sorted((settings.id2label or {}).items())]
         if classes:
             settings.id2label = dict(enumerate(map(str, classes)))
             settings.label2id = {name: number for number, name in settings.id2label.items()}
@@ -103,6 +106,9 @@ def hf(
             model = _from_pretrained(
                 builder, source, settings, options | {"revision": revision}, from_scratch
             )
+            new = [name for name in origin_of(model).new if "pooler." not in name]
+            if classes and not (new or active.is_rebuilding()):
+                _refuse_other_order(source, names_in_source, classes)
         else:
             for_building = ("dtype", "attn_implementation", "trust_remote_code")
             model = builder.from_config(
@@ -118,12 +124,51 @@ def hf(
         ends = dict.fromkeys([run_tokenizer.eos_token_id, end_of_turn(run_tokenizer)])
         _stop_tokens[model] = [each for each in ends if each is not None]
         set_generation_config(model, None)
+    if hasattr(run_tokenizer, "pad_token_id") and _looks_for_padding(model):
+        _agree_on_padding(model, run_tokenizer, "pad_token_id" in (config or {}))
     if gradient_checkpointing:
         with explained(source or str(model_type)):
             # The reentrant kind gives no gradients when the embeddings are frozen.
             enable = getattr(model, "activation_checkpointing_enable", None)
             (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     return model.train()  # type: ignore[no-any-return]
+
+
+def _refuse_other_order(source: str, trained: list[str], classes: list[str | int]) -> None:
+    """A trained head's outputs keep their meaning, whatever they are called."""
+    places = {str(name).casefold(): number for number, name in enumerate(trained)}
+    own = {places[key]: each for each in classes if (key := str(each).casefold()) in places}
+    rest = (each for each in classes if each not in own.values())
+    if len(trained) == len(classes) and any(classes[n] != each for n, each in own.items()):
+        order = [own[n] if n in own else next(rest) for n in range(len(classes))]
+        raise UserError(
+            f"The head of {source} is trained for the classes {trained[:20]}, and here they are "
+            f"{classes[:20]}. Give each dataset that order, with classes: {json.dumps(order)}"
+        )
+
+
+def _looks_for_padding(model: Any) -> bool:
+    """A decoder's classifier reads the last token that is no padding, and ignores the mask."""
+    return "pad_token_id" in inspect.unwrap(type(model).forward).__code__.co_names and not (
+        can_generate(model) or model.config.is_encoder_decoder
+    )
+
+
+def _agree_on_padding(model: Any, tokenizer: Any, is_given: bool) -> None:
+    config, padding = model.config.get_text_config(), padding_of(tokenizer)
+    if is_given and config.pad_token_id not in (None, padding) and not active.is_rebuilding():
+        raise UserError(
+            f"The model's config has pad_token_id={config.pad_token_id}, and the data is padded "
+            f"with {padding}. Remove that setting."
+        )
+    # Only now, since an embedding that is built with it would never train that token.
+    model.config.pad_token_id = config.pad_token_id = tokenizer.pad_token_id = padding
+
+
+def padding_of(tokenizer: Any) -> int:
+    return int(
+        next(e for e in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if e is not None)
+    )
 
 
 def _config(
@@ -153,16 +198,16 @@ def _config(
 def _from_pretrained(
     builder: Any, source: str, config: Any, options: dict[str, Any], from_scratch: Patterns
 ) -> Any:
-    import transformers
+    def is_news(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()  # the report below says the same, once
 
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # the report below says the same, once
+    (theirs := logging.getLogger("transformers.modeling_utils")).addFilter(is_news)
     try:
         model, found = builder.from_pretrained(
             source, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
         )
     finally:
-        transformers.logging.set_verbosity(verbosity)
+        theirs.removeFilter(is_news)
     changed = sorted(
         each if isinstance(each, str) else each[0] for each in found["mismatched_keys"]
     )
@@ -185,6 +230,7 @@ def _from_pretrained(
         )
     level = logging.WARNING if (gaps or unexpected) and dist.is_main() else logging.INFO
     _log.log(level, f"From {source}: {report}")
+    note_source(model, {*missing, *changed})
     return model
 
 
@@ -252,10 +298,17 @@ def restore_generation_configs(model: nn.Module, run: RunFolder) -> None:
 def _grow_embeddings(model: Any, size: int) -> None:
     """A new token starts as the mean of the old, which hardly changes the predictions."""
     before = model.get_input_embeddings().weight.shape[0]
+    count = len(list(model.parameters()))
     model.resize_token_embeddings(size, mean_resizing=False)
+    if len(list(model.parameters())) < count and not active.is_rebuilding():
+        raise UserError(
+            f"To add tokens, transformers would tie embeddings that {type(model).__name__} has "
+            "apart, and lose their weights. Use a tokenizer without added tokens."
+        )
     with torch.no_grad():
         for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
             layer.weight[before:] = layer.weight[:before].mean(0)
+    origin_of(model).added_tokens = range(before, size)
     _log.info(f"The embeddings have grown from {before:,} to {size:,} tokens.")
 
 

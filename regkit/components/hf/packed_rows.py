@@ -1,19 +1,16 @@
 """Several documents in one row of a batch, none of which attends to another."""
 
 import bisect
-import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from regkit import UserError
-from regkit.components.tasks import IGNORED, logits_of, taken_by
-
-_isolating: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+from regkit.components.tasks import IGNORED
 
 
 def pack(lengths: Sequence[int], context: int) -> list[list[int]]:
@@ -60,33 +57,18 @@ def is_packed(batch: Mapping[str, Any]) -> bool:
     return "position_ids" in batch and "use_cache" in batch and "attention_mask" not in batch
 
 
-def check_isolation(model: nn.Module, batch: Mapping[str, Any]) -> None:
-    """Once for a model: changing one document must not change the next one's logits."""
-    # Fake tensors have no values to compare.
-    if not is_packed(batch) or model in _isolating or type(batch["input_ids"]) is not Tensor:
-        return
-    device = batch["input_ids"].device
-    positions, results = torch.tensor([[*range(8), *range(8)]], device=device), []
-    if taken_by(model, {"position_ids": positions}):
-        options = {"use_cache": False} if hasattr(model, "config") else {}
-        # A fresh model's leak is so small that half precision may round it away.
-        is_float32 = all(each.dtype is torch.float32 for each in model.parameters())
-        for tokens in ([first] * 8 + [*range(3, 11)] for first in (1, 2)):
-            with (  # with the same dropout, which leaves the step's own draws as they were
-                torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type),
-                torch.compiler.set_stance("force_eager"),
-                torch.autocast(device.type, enabled=False) if is_float32 else nullcontext(),
-                torch.no_grad(),
-            ):
-                inputs = torch.tensor([tokens], device=device)
-                outputs = model(inputs, position_ids=positions, **options)
-                results.append(logits_of(outputs)[:, 8:])
-    if not results or _differ(model, results[0], results[1]):
-        raise UserError(
-            f"{type(model).__name__} lets the documents of a packed row attend to each other. Set "
-            "the dataset's packing=false, and data.sampler=bucketed to save padding."
-        )
-    _isolating.add(model)
+def uses_flash_attention(model: Any) -> bool:
+    return "flash" in str(getattr(getattr(model, "config", None), "_attn_implementation", ""))
+
+
+def as_model_needs(model: Any, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Join packed rows for flash attention, which finds the documents only in a single row."""
+    if not (is_packed(batch) and uses_flash_attention(model)):
+        return batch
+    joined = {n: e.reshape(1, -1) if isinstance(e, Tensor) else e for n, e in batch.items()}
+    if "labels" in joined:
+        joined["labels"] = joined["labels"].masked_fill(joined["position_ids"] == 0, IGNORED)
+    return joined
 
 
 def checked_step(task: Any, model: nn.Module, batch: Any) -> Any:
@@ -101,6 +83,8 @@ def checked_step(task: Any, model: nn.Module, batch: Any) -> Any:
         caches = getattr(module.config, "use_cache", False) if caches is None else caches
         has_own_mask = mask is not None and getattr(mask, "ndim", 4) == 4
         has_positions = mask is None and given.get("position_ids") is not None and not caches
+        if has_positions and uses_flash_attention(module) and len(given["position_ids"]) > 1:
+            has_positions = "cu_seq_lens_q" in given
         is_apart.add(has_own_mask or has_positions)
 
     models: list[Any] = [m for m in model.modules() if hasattr(type(m), "main_input_name")]
@@ -112,13 +96,7 @@ def checked_step(task: Any, model: nn.Module, batch: Any) -> Any:
         raise UserError(
             "The documents of a packed row attend to each other, unless the model gets the batch's "
             "position_ids and use_cache, and no attention_mask. Have the task pass them on, as "
-            "model(**batch) does, or set the dataset's packing=false."
+            "model(**batch) does, or set the dataset's packing=false. Under flash attention, also "
+            "join the rows into one."
         )
     return output
-
-
-def _differ(model: nn.Module, one: Tensor, other: Tensor) -> bool:
-    """Only in a mixture of experts does the rounding depend on the other tokens."""
-    has_experts = any("expert" in name for name, _ in model.named_parameters())
-    rounding = 4 * torch.finfo(one.dtype).eps if has_experts else 0
-    return bool((one - other).abs().max() > max(rounding, 1e-5) * one.abs().max())

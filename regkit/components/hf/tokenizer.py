@@ -15,7 +15,7 @@ from pydantic import PositiveInt
 from regkit import Location, UserError, require
 from regkit.components.datasets.encoding import hash_tokens
 from regkit.components.datasets.notes import first_note
-from regkit.components.hf.model import explained
+from regkit.components.hf.model import explained, padding_of
 from regkit.components.hf.packed_rows import collate_packed
 from regkit.components.tasks import IGNORED
 
@@ -166,7 +166,7 @@ class Tokenized:
     def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Padded on the right, to the longest. Padding is masked, and is no label."""
         if any("position_ids" in sample for sample in samples):
-            return collate_packed(samples, self.tokenizer.pad_token_id or 0)
+            return collate_packed(samples, padding_of(self.tokenizer))
 
         def padded(rows: list[Any], filler: int) -> torch.Tensor:
             tensors = [torch.as_tensor(row, dtype=torch.int64) for row in rows]
@@ -176,7 +176,7 @@ class Tokenized:
         labels = [sample.get("labels", sample["input_ids"]) for sample in samples]
         has_sequences = hasattr(labels[0], "__len__")
         batch = {
-            "input_ids": padded(tokens, self.tokenizer.pad_token_id or 0),
+            "input_ids": padded(tokens, padding_of(self.tokenizer)),
             "attention_mask": padded([[1] * len(row) for row in tokens], 0),
             "labels": padded(labels, IGNORED) if has_sequences else torch.tensor(labels),
         }
