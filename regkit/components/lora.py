@@ -171,7 +171,7 @@ def _untie(model: nn.Module, changed: list[nn.Module]) -> None:
     for layer in layers:
         if (count := uses.count(id(getattr(layer, "weight", None)))) > 1:
             layer.weight = nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
-            # An encoder and a decoder stay tied. transformers keeps apart what differs in a file.
+            # An encoder and a decoder stay tied.
             for config in (getattr(each, "config", None) for each in model.modules() if count == 2):
                 if config is not None and getattr(config, "tie_word_embeddings", False):
                     config.tie_word_embeddings = False
@@ -204,7 +204,8 @@ def load_adapter_folder(model: Any, folder: Path) -> None:
         saved = peft.load_peft_weights(str(folder), device="cpu")
         wanted = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
         report: Any = peft.set_peft_model_state_dict(wrapped, saved)
-        if misfits := [*(wanted.keys() - saved.keys()), *report.unexpected_keys]:
+        absent = [name for name in wanted if "lora_" in name and name not in saved]
+        if misfits := [*absent, *(each for each in report.unexpected_keys if each not in wanted)]:
             raise ValueError(f"only one of them has {min(misfits)}.")
     except (ValueError, RuntimeError, KeyError) as error:
         raise UserError(f"The adapters in {folder} do not fit the model: {error}") from None

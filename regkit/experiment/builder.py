@@ -44,11 +44,12 @@ from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import Inherited, fork_of, inherited_by
 from regkit.runtime import active, devices, world
 from regkit.runtime.seeding import seed_all
-from regkit.weights.adapters import as_stored_by
+from regkit.weights.adapters import as_stored_in
 from regkit.weights.lazy_init import init_unless_loaded
 from regkit.weights.loading import is_superseded, superseded
 from regkit.weights.sharded_init import ShardedInit, built_whole, not_whole
 from regkit.weights.task_weights import TaskWeights
+from regkit.weights.ties import stored_weights, untie_as_stored
 
 _STATEFUL_KINDS = (
     *(kinds.Dataset, kinds.Sampler, kinds.Transform, kinds.Task),
@@ -179,15 +180,19 @@ class PartBuilder(Builder):
             inputs.use_base_as_started(parts, record_of(run).started_from)
         elif run and has_adapters and before is None and world.current().rank == 0:
             inputs.keep_base_checkpoints(parts)
+        stored = stored_weights(run, before == "export") if run and before else None
         is_replaced = is_superseded() or (before is not None and not needs_base)
         defers = _any_has(parts, "loads_weights") and not _any_has(parts[0], "builds_without_init")
         with (
             self._postponing_init() if defers else nullcontext(),
             superseded(is_replaced),
             active.rebuilding(before is not None),
-            as_stored_by(run if before and has_adapters else None, before == "export"),
+            as_stored_in(stored if has_adapters else None),
         ):
-            return _initialised(self.part("model"), self.part("init"))
+            model = self.part("model")
+            if stored and is_replaced and isinstance(model, nn.Module):
+                untie_as_stored(model, stored)
+            return _initialised(model, self.part("init"))
 
     def build_data(self) -> None:
         for split in SPLITS:

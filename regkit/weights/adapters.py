@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from regkit.runs import checkpoints
-from regkit.runs.folder import RunFolder
 from regkit.runtime import collectives
 from regkit.runtime.patching import patched
 from regkit.runtime.torch_private.modules import parameter_table
@@ -71,9 +69,9 @@ def note_source(model: nn.Module, not_loaded: set[str], name: str | None = None)
 
 
 @contextmanager
-def as_stored_by(run: RunFolder | None, is_export: bool) -> Iterator[None]:
-    """Wrap the building of a run's model, which has to fit what the run has stored, if anything."""
-    _stored.append(_stored_extras(run, is_export) if run else None)
+def as_stored_in(file: Path | None) -> Iterator[None]:
+    """Wrap the building of a run's model, which has to fit this checkpoint or export, if any."""
+    _stored.append(_stored_extras(file) if file else None)
     try:
         yield
     finally:
@@ -84,20 +82,13 @@ def extras_for(needed: Extras) -> Extras:
     return _stored[-1] or needed
 
 
-def _stored_extras(run: RunFolder, is_export: bool) -> Extras | None:
-    file, steps = (
-        run.dir / "adapter/adapter_config.json",
-        checkpoints.saved_steps(run.checkpoints_dir),
-    )
-    if file.exists() and (is_export or not steps):
-        config = json.loads(file.read_bytes())
+def _stored_extras(file: Path) -> Extras:
+    if (beside := file.parent / "adapter/adapter_config.json").exists():
+        config = json.loads(beside.read_bytes())
         return Extras(config["modules_to_save"] or [], bool(config.get("trainable_token_indices")))
-    for step in reversed(steps):
-        if not checkpoints.damage(folder := checkpoints.folder_for(run.checkpoints_dir, step)):
-            names = read_shapes(checkpoints.located(folder, checkpoints.WEIGHTS), None)
-            modules = {found[1] for found in map(_SAVED_WHOLE.match, names) if found}
-            return Extras(sorted(modules), any(".token_adapter." in each for each in names))
-    return None
+    names = read_shapes(file, None)
+    modules = {found[1] for found in map(_SAVED_WHOLE.match, names) if found}
+    return Extras(sorted(modules), any(".token_adapter." in each for each in names))
 
 
 def has_adapters(model: Any) -> bool:

@@ -22,6 +22,7 @@ from regkit.weights.adapters import (
 from regkit.weights.modules import pack_weights
 from regkit.weights.packing import pack
 from regkit.weights.shards import whole
+from regkit.weights.ties import state_to_save
 
 
 def pin_base(model: Any) -> None:
@@ -60,7 +61,7 @@ def export(
                 shutil.copy(weights, folder / "hf")
             else:
                 with _deepspeed_quiet():
-                    bare.save_pretrained(folder / "hf")
+                    bare.save_pretrained(folder / "hf", state_dict=state_to_save(bare))
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(folder / "hf")
 

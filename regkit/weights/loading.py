@@ -19,6 +19,7 @@ from regkit.runtime.active import Flag
 from regkit.weights.reading import read_shapes, stream_tensors
 from regkit.weights.shards import assign, shape_of
 from regkit.weights.sources import find_files
+from regkit.weights.ties import untie_as_in
 
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 superseded = Flag()
@@ -166,6 +167,10 @@ def load_files(
             report.loaded.append(name)
         else:
             report.mis_shaped.append(f"{name} ({shape} there, {here} here)")
+    untie_as_in(model, {name: found[name][:2] for name in report.loaded}, choice.key)
+    own |= {
+        name: each for name, each in model.named_parameters(remove_duplicate=False) if name in own
+    }
     tied = {id(own[name]) for name in report.loaded}  # a tied weight is there under one name
     absent = [name for name in own if name not in found and id(own[name]) not in tied]
     report.missing = list(filter(choice.wants, absent))

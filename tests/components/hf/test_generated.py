@@ -48,6 +48,8 @@ def draw(rng):
     layers = [*filter(None, [EMBEDDINGS.get(kind)])] + ["lm_head"] * (form != "classes")
     if "init_lora_weights" in lora["options"]:
         lora["export"] = "merge"
+    elif "use_dora" in lora["options"] and form == "text-pairs":
+        pass  # DoRA divides by the norm of the padding's row, which is 0
     elif rng.random() < 0.45 and (layer := pick(layers)):
         lora[pick(["targets", "train_also"])].append(layer)
     lora["train_also"] += [NORMS[kind]] * (rng.random() < 0.2)

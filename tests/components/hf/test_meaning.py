@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 import transformers.modeling_flash_attention_utils as flash
-from support import cli, resume, train, write
+from support import assert_same_weights, cli, resume, train, weights, write
 from tiny_models import make_source, make_tokenizer
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -139,6 +139,26 @@ def test_adapters_hold_the_statistics_that_training_has_changed():
     loaded = peft.PeftModel.from_pretrained(base, run.dir / "adapter").eval()
     torch.testing.assert_close(loaded(inputs), run.load_model()(inputs))
     assert run.load_model().norm.weight.equal(torch.ones(4))
+
+
+def test_weights_that_the_source_has_apart_stay_apart():
+    """As flan-t5's, whose config says that they are tied."""
+    source = make_source("t5", tokenizer={"pad_token": "<pad>"})
+    source.lm_head.weight = torch.nn.Parameter(torch.randn_like(source.lm_head.weight))
+    source.save_pretrained("base")
+    write("rows.jsonl", '{"source": "b c", "target": "d e"}')
+    write(
+        "exp.yaml",
+        """
+        data: {train: {_name_: text-pairs, path: rows.jsonl, tokenizer: ./base}}
+        model: {_name_: hf, source: ./base, auto: seq2seq-lm}
+        task: seq2seq
+        trainer: {steps: 4, batch_size: 1, threads: 1, device: cpu}
+        """,
+    )
+    whole = train()
+    assert_same_weights(whole, resume(train("trainer.steps=2"), "trainer.steps=4"))
+    torch.testing.assert_close(dict(whole.load_model().state_dict()), weights(whole))
 
 
 def test_merging_copies_one_layer_at_a_time(monkeypatch):
