@@ -95,10 +95,15 @@ def walk(
             is_long = is_long and not (isinstance(each, list) and isinstance(each[0], nn.Module))
             if not (is_long or isinstance(each, _LEAVES)) and enters(each):
                 queue += [
-                    (f"{path}.{key if is_scalar(key) else position}", value)
+                    (f"{path}.{key if _is_name(key) else position}", value)
                     for position, (key, value) in enumerate(list(members_of(each).items()))
                     if not is_scalar(value)
                 ]
+
+
+def _is_name(key: Any) -> bool:
+    """So large a number may be an `id`, which is another in the next process."""
+    return is_scalar(key) and not (type(key) is int and key > 2**40)
 
 
 def is_scalar(value: Any) -> bool:
@@ -136,7 +141,7 @@ def is_service(value: Any, cleared: dict[int, Any]) -> bool:
     if type(value).__module__ in ("builtins", "types", "argparse", "functools"):
         return False
     held = [each for _, each in walk({"": value}, lambda each: not isinstance(each, nn.Module))]
-    if any(isinstance(each, _RESOURCES) for each in held):
+    if any(issubclass(type(each), _RESOURCES) for each in held):
         return True
     cleared |= {id(each): each for each in held}
     return False

@@ -96,6 +96,7 @@ def test_collectives_in_a_step(hooks, expected):
         """
     )
     quiet = "trainer={steps:5,log_every:9,eval_every:null,checkpoint_every:null}", "data.val=null"
+    quiet += ("trainer.loss_per_micro_batch=true",)  # or some steps would also test the loss
     train_by_cli("launcher.processes=2", "task=noting", f"hooks={hooks}", *quiet)
     assert json.loads(Path("steps-1").read_text()) == [expected] * 4
 

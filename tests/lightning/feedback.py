@@ -1,9 +1,15 @@
 """Modules that change their own data or optimizer as they train. Each has five steps an epoch."""
 
+import copy
+import multiprocessing
 import random
+import re
 from collections import deque
+from dataclasses import dataclass
 
 import lit
+import numpy
+import pandas
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
@@ -211,7 +217,7 @@ class SecondIterator(Own):
 
 
 class Opaque(Dataset):
-    """No checkpoint can hold a memoryview."""
+    """No checkpoint can hold a match of a pattern."""
 
     def __init__(self):
         self.cache = {}
@@ -220,7 +226,7 @@ class Opaque(Dataset):
         return 1000
 
     def __getitem__(self, index):
-        return SAMPLES[self.cache.setdefault(index, memoryview(bytes([index % 256])))[0]]
+        return SAMPLES[int(self.cache.setdefault(index, re.match(".*", str(index % 256)))[0])]
 
 
 class Caches(Own):
@@ -230,7 +236,7 @@ class Caches(Own):
 
 class EditsOpaquely(Relabels):
     def on_train_epoch_end(self):
-        self.rows.samples[0] = [memoryview(b""), 0]
+        self.rows.samples[0] = [re.match("", ""), 0]
 
 
 class WarmsUp(Own):
@@ -249,3 +255,133 @@ class Timed(Own):
     def on_train_epoch_end(self):
         timer = next(each for each in self.trainer.callbacks if hasattr(each, "time_elapsed"))
         self.log("before", timer._offset)
+
+
+class Masked(Samples):
+    """Its cache is too large for a checkpoint, and the mask is not."""
+
+    def __init__(self):
+        super().__init__(SAMPLES)
+        self.images, self.is_there = numpy.zeros((40, 2**19), "f4"), [False] * 40
+
+    def __getitem__(self, index):
+        if not self.is_there[index]:
+            self.images[index, :4], self.is_there[index] = SAMPLES[index][0], True
+        return self.images[index, :4].copy(), SAMPLES[index][1]
+
+
+class OpensLate(Samples):
+    is_open = False
+
+    def __getitem__(self, index):
+        if not self.is_open:
+            self.file, self.is_open = open("lit.py", "rb"), True  # noqa: SIM115
+        self.file.seek(index)
+        return SAMPLES[self.file.read(1)[0]]
+
+
+class DrawsOnce(Samples):
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, index):
+        noise = vars(self).setdefault("noise", {}).setdefault(index, torch.randn(4))
+        return SAMPLES[index][0] + noise, SAMPLES[index][1]
+
+
+@dataclass
+class Row:
+    inputs: torch.Tensor
+    label: int
+
+
+class Records(Samples):
+    def __init__(self):
+        super().__init__([Row(inputs, int(label)) for inputs, label in SAMPLES])
+        self.epoch = multiprocessing.Value("i", 0)
+
+    def __getitem__(self, index):
+        return self.samples[index].inputs + self.epoch.value, self.samples[index].label
+
+
+class Reads(Own):
+    def train_dataloader(self):
+        self.rows = self.make()
+        return DataLoader(self.rows, len(self.rows) // 5, shuffle=True)
+
+
+class HasMask(Reads):
+    make = Masked
+
+
+class HasFile(Reads):
+    def make(self):
+        return OpensLate(SAMPLES)
+
+
+class HasNoise(Reads):
+    def make(self):
+        return DrawsOnce(SAMPLES)
+
+
+class EditsRecords(Reads):
+    make = Records
+
+    def on_train_epoch_end(self):
+        self.rows.epoch.value += 1
+        self.rows.samples[self.current_epoch].label = 0
+        self.rows.samples[5].label = (self.rows.samples[5].label + 1) % 3
+
+
+class Framed(Samples):
+    def __init__(self):
+        super().__init__(SAMPLES)
+        self.frame = pandas.DataFrame({"row": range(40)})
+
+    def __getitem__(self, index):
+        return SAMPLES[self.frame["row"].iloc[index]]
+
+
+class EditsFrame(Reads):
+    make = Framed
+
+    def on_train_epoch_end(self):
+        self.rows.frame.loc[0, "row"] += 1
+
+
+class ShufflesFrame(Own):
+    reloads = 1
+
+    def setup(self, stage):
+        self.rows = Framed()
+
+    def train_dataloader(self):
+        self.rows.frame = self.rows.frame.sample(frac=1)
+        return DataLoader(self.rows, 8)
+
+
+class InPlace(IterableDataset):
+    def __init__(self):
+        self.samples = SAMPLES[:40]
+
+    def __iter__(self):
+        random.shuffle(self.samples)
+        return iter(self.samples)
+
+
+class ShufflesInWorker(Own):
+    def train_dataloader(self):
+        return DataLoader(InPlace(), 8, num_workers=1, persistent_workers=True)
+
+
+class SharesMemory(Own):
+    def __init__(self):
+        super().__init__()
+        self.target = {id(self): copy.deepcopy(self.head).requires_grad_(False)}
+
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            self.head.weight.data = self.target[id(self)].weight.data
+
+    def loss(self, batch):
+        return super().loss(batch) * (1 + self.target[id(self)].weight.abs().sum())

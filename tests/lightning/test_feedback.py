@@ -19,7 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 MODULES = [
     *("NewOptimizer", "SetUpAgain", "Rehearses", "FillsMemory", "Relabels", "PseudoLabels"),
     *("MakesDataInHook", "Rollouts", "ShortRollouts", "Replays", "Curriculum", "Mines"),
-    *("CountsReads", "Caches"),
+    *("CountsReads", "Caches", "HasMask", "HasFile", "HasNoise", "EditsRecords"),
+    *("ShufflesFrame", "ShufflesInWorker", "SharesMemory"),
 ]
 
 
@@ -52,7 +53,7 @@ def test_it_equals_the_plain_trainer_through_a_resume(name, modules, capsys):
     trainer.fit(module)
     whole = train(*keys)
     assert_has_weights(whole, module)
-    for step in (9, 11, 13, 17):
+    for step in (9, 11, 14):
         resumed = resume(stop_at(step, *keys))
         assert_same_run(whole, resumed)
         assert resumed.read_record()["attempts"][1]["from_step"] >= (step - 1) // 5 * 5
@@ -74,7 +75,8 @@ def test_a_cache_stays_out_of_checkpoints():
 
 
 @pytest.mark.parametrize(
-    ("name", "what"), [("SecondIterator", "unlabelled"), ("EditsOpaquely", "samples")]
+    ("name", "what"),
+    [("SecondIterator", "unlabelled"), ("EditsOpaquely", "samples"), ("EditsFrame", "frame")],
 )
 def test_what_no_checkpoint_can_keep_is_refused(name, what):
     with pytest.raises(regkit.UserError, match=f"(?s){what}.*a checkpoint cannot keep"):

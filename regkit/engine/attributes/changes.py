@@ -7,7 +7,7 @@ still decides the rest.
 import functools
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,9 @@ class _Scan:
 
 
 class Attributes(BuiltObjects):
+    restores_views = False
+    """Tensors get to share memory again even when only some roots are loaded."""
+
     def __init__(self, *arguments: Any, data_edits: DataEdits | None = None) -> None:
         super().__init__(*arguments)
         self.data_edits = data_edits
@@ -291,9 +294,12 @@ class Attributes(BuiltObjects):
             for name, value in attributes.items() if path in known else ():
                 with suppress(LookupError):
                     setattr(known[path], name, decoder.decode(value))
-        if roots is None:
-            for path, view in entries.get(_VIEWS, {}).items():
+        for path, view in (
+            entries.get(_VIEWS, {}).items() if roots is None or self.restores_views else ()
+        ):
+            with suppress(LookupError) if roots else nullcontext():
                 known[path].data = decoder.view(view)
+        if roots is None:
             if self.data_edits and _DATA_EDITS in entries:
                 self.data_edits.load(entries[_DATA_EDITS], decoder)
             self.resumed_incomplete = (entries[_INCOMPLETE].keys() & self.roots.keys()) - left_alone

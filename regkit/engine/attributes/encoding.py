@@ -286,7 +286,7 @@ class Encoder:
     def share_storages(self) -> Entry:
         """Turn a new tensor or array into a view if another has its memory, as `weight.data` does.
 
-        Return the parameters that have become views of a new tensor.
+        Return the known tensors that share memory with another, where either is a parameter.
         """
         bases: dict[int | None, tuple[str, Any]] = {}
         for path, each in (*self._known.items(), *self._made.items()):
@@ -302,7 +302,8 @@ class Encoder:
         views = {}
         for name, each in self._known.items():
             path, base = bases.get(_storage_of(each), (name, each))
-            if type(each) is nn.Parameter and path in self._made and _layout_in(base, each):
+            has_parameter = nn.Parameter in (type(each), type(base)) and isinstance(each, Tensor)
+            if has_parameter and base is not each and each.is_leaf and _layout_in(base, each):
                 views[name] = {"view": path, "layout": _layout_in(base, each)}
         return views
 

@@ -30,19 +30,19 @@ def _table_of(owner: Any) -> Mapping[Any, Any]:
     return vars(owner) if is_plain else members(owner)
 
 
-def _is_shared_value(owner: Any) -> bool:
+def is_shared_value(owner: Any) -> bool:
     return type(owner).__module__ == "multiprocessing.sharedctypes" and hasattr(owner, "value")
 
 
 def get_member(owner: Any, name: Any) -> Any:
-    return owner.value if _is_shared_value(owner) else _table_of(owner).get(name, ABSENT)
+    return owner.value if is_shared_value(owner) else _table_of(owner).get(name, ABSENT)
 
 
 def put_member(owner: Any, name: Any, value: Any) -> None:
     """Set an attribute or an item, past any `__setattr__` of the user's. `ABSENT` removes it."""
     if isinstance(owner, dict) or isinstance(getattr(owner, "__dict__", None), dict):
         table = owner if isinstance(owner, dict) else vars(owner)
-        if not _is_shared_value(owner):
+        if not is_shared_value(owner):
             table.pop(name, None) if value is ABSENT else table.update({name: value})
             return
     if value is not ABSENT:
@@ -128,7 +128,7 @@ def _probe(value: Any, most_bytes: int) -> Callable[[], Any] | None:
         return lambda: fingerprint(value.get_state(legacy=False))
     if isinstance(value, torch.Generator):
         return lambda: fingerprint(value.get_state())
-    if _is_shared_value(value):
+    if is_shared_value(value):
         return lambda: value.value
     return None
 
@@ -213,7 +213,7 @@ class Watch:
         """Return each change as an object, a member's name or `WHOLE`, and the old value."""
         found = []
         for path in self._changed_in_place():
-            is_value = _is_shared_value(owner := self.objects[path])
+            is_value = is_shared_value(owner := self.objects[path])
             found.append(
                 (owner, "value", self._results[path]) if is_value else (owner, WHOLE, ABSENT)
             )

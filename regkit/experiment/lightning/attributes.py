@@ -1,7 +1,6 @@
 """Applies regkit's walk for changed attributes to Lightning's objects and to its data."""
 
 import functools
-import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,15 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset
 
 from regkit.engine import holdings
 from regkit.engine.attributes import contents
-from regkit.engine.attributes.built import ABSENT, Built, keep_original, restore_original
+from regkit.engine.attributes.built import ABSENT, Built
 from regkit.engine.attributes.changes import Attributes
-from regkit.engine.attributes.encoding import CannotKeepError, Encoder, Entry
+from regkit.engine.attributes.encoding import CannotKeepError, Entry
+from regkit.engine.data.watching import is_shared_value
 from regkit.experiment.lightning import private
 from regkit.runtime import world
 from regkit.runtime.patching import patched
@@ -25,7 +24,6 @@ from regkit.runtime.torch_private.dataloader import version_of
 from regkit.runtime.torch_private.modules import persistent_buffers
 from regkit.weights.packing import Packed, pack
 
-_LARGEST_COMPARED = 2**26
 _log = logging.getLogger(__name__)
 
 
@@ -39,7 +37,7 @@ def _library_classes(kind: Any) -> frozenset[str]:
 
 
 def _classes_of(value: Any) -> frozenset[str]:
-    return _library_classes(value.__class__)
+    return _library_classes(type(value))  # type: ignore[arg-type]
 
 
 def inherits(value: Any, *names: str) -> bool:
@@ -51,13 +49,16 @@ class Loaded:
     """What has been seen to change as loaders were made or read. A resume does that again."""
 
     attributes: set[tuple[type, str]] = field(default_factory=set)
-    caches: dict[int, Any] = field(default_factory=dict)
+    """Each has a class and an attribute's name, as do the parts of it below."""
+    by_reading: set[tuple[type, str]] = field(default_factory=set)
+    caches: set[tuple[type, str]] = field(default_factory=set)
 
 
-class _OfLightning(Attributes):
+class LightningAttributes(Attributes):
     loaded = Loaded()
     others: Callable[[], Mapping[str, Any]] = dict
     """Returns the objects that another walk restores, by path. This one only refers to them."""
+    is_copy_whole = True
     _left_out: set[tuple[int, str]] | None = None
     """While this collects the attributes that cannot be kept, none is refused."""
 
@@ -66,15 +67,18 @@ class _OfLightning(Attributes):
 
     def copy(self) -> Packed:
         """Return the changes, without those that cannot be kept."""
-        with patched(self, "_left_out", set()):
-            return pack(self.state_dict()).copied()
+        with patched(self, "_left_out", lost := set[tuple[int, str]]()):
+            copy = pack(self.state_dict()).copied()
+        self.is_copy_whole = not lost
+        return copy
 
     def reset(self, roots: Collection[str]) -> None:
         """Undo the changes that `copy` would hold, apart from those inside tensors and arrays."""
         with patched(self, "_left_out", spared := set[tuple[int, str]]()):
             changed = self.scan().keys() & self.built.keys()
         for node in (each for each in map(self.built.__getitem__, changed) if each.root in roots):
-            now, before = self._attributes(node.value), node.attributes or {}
+            now = self._attributes(node.value)
+            before = self._without_caches(node.value, node.attributes or {})
             for name in (n for n in now | before if (id(node.value), n) not in spared):
                 if name not in before and name in holdings.attributes_of(node.value):
                     delattr(node.value, name)
@@ -85,23 +89,30 @@ class _OfLightning(Attributes):
                 contents.set_items(node.value, node.items)
 
     @contextmanager
-    def loading(self, fills_caches: bool = False) -> Iterator[None]:
-        """Wrap the making of a loader, or its reading, to note what that changes."""
-        before = {(id(holder), name, id(e)): (e, _size_of(e)) for holder, name, e in self._held()}
+    def loading(self, is_reading: bool = False) -> Iterator[None]:
+        """Wrap the making of a loader, or the reading of its datasets, to note what changes."""
+        before = {(id(node), name, id(e)): (e, self._mark(e)) for node, name, e in self._held()}
         yield
-        for holder, name, value in self._held():
-            if before.get((id(holder), name, id(value)), (None, None))[1] != _size_of(value):
-                self.loaded.attributes.add((type(holder), name))
-                if fills_caches and isinstance(value, list | dict | Tensor):
-                    self.loaded.caches[id(value)] = value
+        for node, name, value in self._held():
+            if before.get((id(node), name, id(value)), (None, ABSENT))[1] != self._mark(value):
+                self.loaded.attributes.add(place := (type(node.value), name))
+                if is_reading and node.root.startswith("dataset"):
+                    self.loaded.by_reading.add(place)
 
-    def _held(self) -> Iterator[tuple[Any, str, Any]]:
+    def _mark(self, value: Any) -> Any:
+        """Return what changes when an object is written to."""
+        if isinstance(value, Tensor):
+            return version_of(value)
+        items = value.values() if isinstance(value, dict) else value
+        return hash(tuple(map(id, items))) if isinstance(value, list | dict | set | deque) else None
+
+    def _held(self) -> Iterator[tuple[Built, str, Any]]:
         """Yield each object with the nearest one that has it in an attribute, and that name."""
         for node in self.built.values():
             if node.holder:
-                yield node.holder.value, node.attribute, node.value
+                yield node.holder, node.attribute, node.value
             if node.attributes is not None:
-                yield from ((node.value, *each) for each in self._attributes(node.value).items())
+                yield from ((node, *each) for each in self._attributes(node.value).items())
 
     def _leave_out(self, scan: Any, holder: Built, name: str, error: CannotKeepError) -> None:
         if self._left_out is not None:
@@ -121,7 +132,11 @@ class _OfLightning(Attributes):
     def _enters(self, value: Any, root: str) -> bool:
         if id(value) in self._closed or self._is_left_out(value):
             return False
-        return inherits(value, *private.WALKED) or super()._enters(value, root)
+        return (
+            is_shared_value(value)
+            or inherits(value, *private.WALKED)
+            or super()._enters(value, root)
+        )
 
     def _can_be_compared(self, node: Built) -> bool:
         return not self._is_left_out(node.value) and super()._can_be_compared(node)
@@ -129,8 +144,16 @@ class _OfLightning(Attributes):
     def _is_left_out(self, value: Any) -> bool:
         return inherits(value, *private.NOT_WALKED)
 
+    def _without_caches(self, owner: Any, found: dict[str, Any]) -> dict[str, Any]:
+        caches = self.loaded.caches
+        return (
+            {n: e for n, e in found.items() if (type(owner), n) not in caches} if caches else found
+        )
+
     def _attributes(self, owner: Any) -> dict[str, Any]:
-        found = super()._attributes(owner)
+        if is_shared_value(owner):
+            return {"value": owner.value}
+        found = self._without_caches(owner, super()._attributes(owner))
         if not (classes := _classes_of(owner)):
             return found
         if "Strategy" in classes:
@@ -141,8 +164,10 @@ class _OfLightning(Attributes):
         return {name: value for name, value in found.items() if name not in names}
 
 
-class ModelAttributes(_OfLightning):
+class ModelAttributes(LightningAttributes):
     """Also follows parameters that are added, removed or renamed, as by `setup` or by pruning."""
+
+    restores_views = True
 
     def __init__(
         self, roots: Mapping[str, Any], modules: Mapping[str, nn.Module], *rest: Any, **options: Any
@@ -198,9 +223,10 @@ class ModelAttributes(_OfLightning):
 
     def _is_made_anew(self, holder: Built, name: str, error: CannotKeepError) -> bool:
         """Return whether it is no state, or a hook saves it."""
-        if super()._is_made_anew(holder, name, error) or _saves_itself(self.roots[holder.root]):
-            return True
         is_iterator = isinstance(error.value, Iterator)
+        is_made_anew = super()._is_made_anew(holder, name, error) and not is_iterator
+        if is_made_anew or saves_itself(self.roots[holder.root]):
+            return True
         may_only_look = holder.root.startswith("callbacks.") and not is_iterator
         if holder.root.startswith("trainer") or not (
             may_only_look or holdings.is_service(error.value, {})
@@ -222,6 +248,7 @@ class ModelAttributes(_OfLightning):
 class ReaderAttributes(ModelAttributes):
     """For `load_model` and its kind, which can do without what cannot be kept."""
 
+    restores_views = False
     data: Collection[int] = ()
     """The ids of what the loaders hold. The module may hold it too."""
 
@@ -245,108 +272,8 @@ def _shape(tensor: Tensor) -> Any:
     return None if nn.parameter.is_lazy(tensor) else tensor.shape
 
 
-def _saves_itself(part: Any) -> bool:
+def saves_itself(part: Any) -> bool:
     own = (kind for kind in type(part).__mro__ if holdings.is_users_code(kind))
     has_state = inherits(part, "Callback", "LightningDataModule")
     methods = {"on_save_checkpoint"} | ({"state_dict"} if has_state else set())
     return any(not methods.isdisjoint(vars(kind)) for kind in own)
-
-
-class DataAttributes(_OfLightning):
-    """Follows loaders, samplers, datasets and a DataModule, without looking into each sample."""
-
-    def __init__(self, roots: Mapping[str, Any], closed: Collection[Any], loaded: Loaded) -> None:
-        self._first_rows: dict[int, list[Any]] = {}
-        """These are held so that no new object takes the id of one."""
-        super().__init__(roots, {}, (), (), closed)
-        self.loaded = loaded
-
-    def _is_left_out(self, value: Any) -> bool:
-        return self._is_cache(value) or inherits(value, "Trainer") or super()._is_left_out(value)
-
-    def _is_cache(self, value: Any) -> bool:
-        """What is small or has only numbers may be a counter or an order, and is saved."""
-        if id(value) not in self.loaded.caches or isinstance(value, Tensor):
-            return id(value) in self.loaded.caches and _is_large(value)
-        is_long = len(value) > holdings.LONGEST_CONTAINER
-        return is_long and not all(map(holdings.is_scalar, _rows(value)))
-
-    def _enters(self, value: Any, root: str) -> bool:
-        if _has_samples(value):
-            return False
-        return isinstance(value, DataLoader | Sampler) or super()._enters(value, root)
-
-    def _can_be_compared(self, node: Built) -> bool:
-        if isinstance(value := node.value, numpy.ndarray) and value.nbytes > _LARGEST_COMPARED:
-            return False
-        return _has_samples(value) or contents.has_data(value) or contents.is_plain_table(value)
-
-    def _fingerprint(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and _is_large(value):
-            return [version_of(value)]
-        if not _has_samples(value):
-            return super()._fingerprint(value)
-        rows = (_rows(row) if type(row) in (list, dict) else [row] for row in _rows(value))
-        fields = list(itertools.chain.from_iterable(rows))
-        self._first_rows.setdefault(id(value), fields)
-        return hash(tuple(map(id, fields)))
-
-    def _has_new_data(self, node: Built) -> bool:
-        return not self._is_cache(node.value) and super()._has_new_data(node)
-
-    def _changed_items(self, encoder: Encoder, node: Built, is_whole: bool) -> Entry:
-        is_cache = self._is_cache(node.value)
-        return {} if is_cache else super()._changed_items(encoder, node, is_whole)
-
-    def _is_made_anew(self, holder: Built, name: str, error: CannotKeepError) -> bool:
-        """Return whether it is an open file or the like, or an iterator, which a replay moves."""
-        value = self._attributes(holder.value).get(name)
-        was_unset = (holder.attributes or {}).get(name) is None
-        return (
-            (was_unset and not isinstance(value, Dataset | DataLoader))
-            or isinstance(error.value, Iterator)
-            or holdings.is_service(error.value, {})
-            or _saves_itself(self.roots[holder.root])
-            or super()._is_made_anew(holder, name, error)
-        )
-
-    @property
-    def holds_iterator(self) -> bool:
-        """Return whether something goes on from pass to pass, as `itertools.cycle` does."""
-        nodes = (each for each in self.built.values() if each.attributes is not None)
-        held = [value for node in nodes for value in self._members(node.value).values()]
-        iterators = (each for each in (*held, *self.roots.values()) if isinstance(each, Iterator))
-        return any(not hasattr(each, "fileno") for each in iterators)
-
-    def load(self, entries: Mapping[str, Entry], roots: Collection[str] | None = None) -> None:
-        """What has no entry goes back to how it was built, since a replay may have changed it."""
-        roots = self.roots if roots is None else roots
-        self.reset(roots)
-        for node in (e for e in self.built.values() if e.root in roots and e.path not in entries):
-            restore_original(node)
-        self.load_state_dict(entries, roots)
-
-    def keep_originals(self, paths: Collection[str]) -> None:
-        """Copy these tensors, RNGs and tables, for `load` to go back to."""
-        for node in (e for e in self.built.values() if e.path in paths and e.fingerprint):
-            keep_original(node)
-
-
-def _rows(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container
-
-
-def _has_samples(value: Any) -> bool:
-    is_long = type(value) in (list, dict, tuple, deque) and len(value) > holdings.LONGEST_CONTAINER
-    return is_long and not holdings.is_scalar(next(iter(_rows(value))))
-
-
-def _is_large(tensor: Tensor) -> bool:
-    return tensor.numel() * tensor.element_size() > _LARGEST_COMPARED
-
-
-def _size_of(value: Any) -> Any:
-    """Return what changes as a cache fills."""
-    if isinstance(value, Tensor):
-        return version_of(value)
-    return sum(each is not None for each in _rows(value)) if isinstance(value, list | dict) else 0

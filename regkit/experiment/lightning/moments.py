@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from regkit.engine.schedulers import is_optimizer
-from regkit.experiment.lightning.attributes import DataAttributes, ModelAttributes
+from regkit.experiment.lightning.attributes import ModelAttributes
+from regkit.experiment.lightning.data_attributes import DataAttributes
 from regkit.experiment.lightning.private import Internals
 from regkit.runtime.patching import patched
 from regkit.runtime.seeding import get_states, set_states
@@ -45,6 +46,11 @@ class Moments:
         with _BeforeUse(weights, lambda: moment.update(weights=stored(pack(weights).copied()))):
             yield moment
 
+    @property
+    def is_whole(self) -> bool:
+        """Return whether the latest moment has all that had changed."""
+        return self.model.is_copy_whole and self.data.is_copy_whole
+
     def load(self, moment: Moment) -> None:
         model = self.model
         roots = [name for name, each in model.roots.items() if not is_optimizer(each)]
@@ -54,7 +60,8 @@ class Moments:
         with self._inside.without_log_reduction():
             model.copy()  # which notes the tensors that have changed, so that checkpoints have them
         if "data" in moment:
-            self.data.load(unstored(moment["data"]))
+            with patched(self, "_loaders", dict):  # so that it leaves what the moment lacks
+                self.data.load(unstored(moment["data"]))
         saved = unstored(moment["weights"]) if "weights" in moment else {}
         with torch.no_grad():
             for name, tensor in model.weights().items() if saved else ():

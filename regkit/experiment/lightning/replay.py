@@ -6,6 +6,7 @@ A pass depends on the global RNGs, on the loader's own objects, and on its persi
 
 import functools
 import logging
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,7 +21,8 @@ from regkit.engine import holdings
 from regkit.engine.attributes import contents
 from regkit.engine.data.fetching import is_stream
 from regkit.engine.data.watching import Watch
-from regkit.experiment.lightning.attributes import DataAttributes, Loaded
+from regkit.experiment.lightning.attributes import Loaded
+from regkit.experiment.lightning.data_attributes import DataAttributes
 from regkit.experiment.lightning.moments import Moment, Moments, stored, unstored
 from regkit.experiment.lightning.private import Internals
 from regkit.runtime import world
@@ -60,7 +62,8 @@ class Tape:
         self._split, self._inside, self.loaded = split, inside, loaded
         self.moments: Moments | None = None
         """Set once training begins. Up to there, a resume does all that the first attempt did."""
-        self._request: Moment | None = None
+        self._requests: list[Moment] = []
+        """The latest, and those before it whose results it may have used."""
         self._objects: DataAttributes | None = None
         self._passes: list[_Pass] = []
         self._script: dict[int, _Pass] = {}
@@ -74,12 +77,14 @@ class Tape:
         self._objects, self._passes, self._next_pass = None, [], 0
         if self.moments is None:
             return request()
-        with self.moments.asking() as self._request:
+        with self.moments.asking() as moment:
+            self._requests = [*([] if self.moments.is_whole else self._requests), moment]
             return request()
 
     def begin_pass(self, loaders: list[Any]) -> None:
         objects = self.take_stock(loaders)
         self._has_iterator = self._has_iterator or objects.holds_iterator
+        self._before = self._passes
         earlier = self._passes if self._has_iterator else []
         self._passes, self._left_as = [*earlier, current := _Pass(self._next_pass)], {}
         self._next_pass, self._watch = self._next_pass + 1, None
@@ -103,18 +108,21 @@ class Tape:
         roots |= {f"loader {n}": each for n, each in numbered}
         module, datamodule = trainer.lightning_module, trainer.datamodule
         self._model = [trainer, *trainer.callbacks, *module.modules(), *module.parameters()]
+        self._draws_once = len(loaders) == 1 and _orders_samples_at_once(loaders[0])
         objects = DataAttributes(roots, [*self._model, *filter(None, [datamodule])], self.loaded)
         held = {id(each.value) for each in objects.built.values()}
         is_plain = all(isinstance(each, DataLoader) for each in loaders)
         if not is_plain:  # a generator hides what it reads
             held.add(id(datamodule or module))
         if datamodule and id(datamodule) in held:
-            objects = DataAttributes(roots | {"datamodule": datamodule}, self._model, self.loaded)
-            held = {id(each.value) for each in objects.built.values()}
-            held -= set() if _names_trainer(type(datamodule)) else {id(trainer)}
+            held |= {id(trainer)} if _names_trainer(type(datamodule)) else set()
+            if self._split == "train" and not self._draws_once:
+                roots["datamodule"] = datamodule
+                objects = DataAttributes(roots, self._model, self.loaded)
+                held |= {id(each.value) for each in objects.built.values()} - {id(trainer)}
         self._objects, self.holds_model = objects, not held.isdisjoint(map(id, self._model))
+        self._orders = [_order_in(getattr(each, "dataset", None)) for each in loaders]
         self._has_workers, self._has_iterator = any(map(has_persistent_workers, loaders)), False
-        self._draws_once = len(loaders) == 1 and _orders_samples_at_once(loaders[0])
         self._has_caches = is_plain and not any(is_stream(each.dataset) for each in loaders)
         self._passes_since_request = 0
         return objects
@@ -154,7 +162,14 @@ class Tape:
             current.batches = {1: current.batches.get(1), number: _fingerprint(result)}
         if number:
             self._watch_for_edits()
+        elif not self._has_iterator and self._has_workers_order(current):
+            self._has_iterator, self._passes = True, [*self._before, current]
         return result
+
+    def _has_workers_order(self, current: _Pass) -> bool:
+        """Return whether a persistent worker has begun this pass with its stream reordered."""
+        states = ((n, each) for n, workers in current.workers.items() for each in workers)
+        return any(each and each["order"] != self._orders[n] for n, each in states)
 
     def _watch_for_edits(self) -> None:
         if self._watch:
@@ -187,26 +202,33 @@ class Tape:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "request": self._request,
+            "requests": self._requests,
             "passes": [vars(each) for each in self._passes],
-            "objects": self._objects and self._objects.state_dict(),
+            "objects": self._objects and self._changes(self._objects),
             "has_iterator": self._has_iterator,
             "is_edited": bool(self._watch and self._watch.changed_members()),
         }
 
+    def _changes(self, objects: DataAttributes) -> dict[str, Any]:
+        """The DataModule's own walk refuses what cannot be kept of it."""
+        return objects.copy().unpack() if "datamodule" in objects.roots else objects.state_dict()  # type: ignore[no-any-return]
+
     def ask_again(self, saved: dict[str, Any], with_data: bool, is_replayed: bool) -> None:
         """Have the loaders that the checkpoint had. The rest of it has yet to be restored."""
         passes = saved["passes"] if is_replayed else []
-        self._script = {each["number"]: _Pass(**each) for each in passes}
+        script = {each["number"]: _Pass(**each) for each in passes}
         changed = saved["objects"] if is_replayed and saved["objects"] else ()
-        if (request := saved["request"]) and self.moments:
+        if (requests := saved["requests"]) and self.moments:
             with self.moments.undone():
-                self.moments.load({n: e for n, e in request.items() if with_data or n != "data"})
-                self._inside.request_loaders(self._split)
+                for each in requests:
+                    self._script = script if each is requests[-1] else {}
+                    self.moments.load({n: e for n, e in each.items() if with_data or n != "data"})
+                    self._inside.request_loaders(self._split)
                 self.take_stock().keep_originals(changed)
                 lengths = self._inside.lengths
             self._inside.lengths = lengths
         else:
+            self._script = script
             self.take_stock().keep_originals(changed)
 
     def replay(self, saved: dict[str, Any], is_in_pass: bool) -> None:
@@ -294,6 +316,14 @@ def _fingerprint(batch: Any) -> str | None:
     return None
 
 
+def _order_in(dataset: Any) -> int | None:
+    """Return what changes when a stream shuffles a list of its own. A fork has the same ids."""
+    if not isinstance(dataset, IterableDataset):
+        return None
+    lists = (each for _, each in holdings.walk({"": dataset}) if isinstance(each, list | deque))
+    return hash(tuple(id(item) for each in lists for item in each))
+
+
 def _exchange_state(saved: Any) -> Any:
     """In a persistent worker, load any saved state. Return its RNGs and its dataset's counters."""
     dataset = get_worker_info().dataset  # type: ignore[union-attr]
@@ -310,6 +340,7 @@ def _exchange_state(saved: Any) -> Any:
     own = {p: vars(e) for p, e in held.items() if hasattr(e, "__dict__") and not callable(e)}
     return {
         "global": get_states(),
+        "order": _order_in(dataset),
         "rngs": {p: contents.data_of(each) for p, each in held.items() if contents.is_rng(each)},
         "counters": {(p, n): v for p, e in own.items() for n, v in e.items() if type(v) is int},
     }

@@ -24,12 +24,12 @@ from regkit.engine.state import ATTRIBUTES, PROGRESS, SINCE_CONSTRUCTOR, Row, St
 from regkit.engine.training_state import TrainingState
 from regkit.experiment.lightning import migration
 from regkit.experiment.lightning.attributes import (
-    DataAttributes,
     ModelAttributes,
     ReaderAttributes,
     inherits,
     is_data,
 )
+from regkit.experiment.lightning.data_attributes import DataAttributes
 from regkit.experiment.lightning.moments import Moments
 from regkit.experiment.lightning.private import NO_OPTIMIZER, Internals
 from regkit.experiment.lightning.replay import OtherBatchesError, Tape
