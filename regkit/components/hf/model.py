@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from pydantic import PositiveInt
@@ -30,6 +30,8 @@ from regkit.weights.loading import unloaded_modules
 _log = logging.getLogger(__name__)
 _stop_tokens: WeakKeyDictionary[nn.Module, list[int]] = WeakKeyDictionary()
 """What the data ends its texts and turns with, which a model's source may not know."""
+padded_by_regkit: WeakSet[Any] = WeakSet()
+"""The tokenizers of the built-in datasets, which pad with `padding_of`."""
 
 
 @contextmanager
@@ -125,7 +127,7 @@ def hf(
         _stop_tokens[model] = [each for each in ends if each is not None]
         set_generation_config(model, None)
     if hasattr(run_tokenizer, "pad_token_id") and _looks_for_padding(model):
-        _agree_on_padding(model, run_tokenizer, "pad_token_id" in (config or {}))
+        _agree_on_padding(model, run_tokenizer)
     if gradient_checkpointing:
         with explained(source or str(model_type)):
             # The reentrant kind gives no gradients when the embeddings are frozen.
@@ -154,15 +156,14 @@ def _looks_for_padding(model: Any) -> bool:
     )
 
 
-def _agree_on_padding(model: Any, tokenizer: Any, is_given: bool) -> None:
-    config, padding = model.config.get_text_config(), padding_of(tokenizer)
-    if is_given and config.pad_token_id not in (None, padding) and not active.is_rebuilding():
-        raise UserError(
-            f"The model's config has pad_token_id={config.pad_token_id}, and the data is padded "
-            f"with {padding}. Remove that setting."
-        )
-    # Only now, since an embedding that is built with it would never train that token.
-    model.config.pad_token_id = config.pad_token_id = tokenizer.pad_token_id = padding
+def _agree_on_padding(model: Any, tokenizer: Any) -> None:
+    """Call this once it is built, since its embedding would otherwise never train that token."""
+    config = model.config.get_text_config()
+    if tokenizer in padded_by_regkit:
+        tokenizer.pad_token_id = padding_of(tokenizer)
+    elif config.pad_token_id is not None:  # the user's own collate may go by it
+        return
+    model.config.pad_token_id = config.pad_token_id = tokenizer.pad_token_id
 
 
 def padding_of(tokenizer: Any) -> int:

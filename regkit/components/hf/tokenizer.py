@@ -15,7 +15,7 @@ from pydantic import PositiveInt
 from regkit import Location, UserError, require
 from regkit.components.datasets.encoding import hash_tokens
 from regkit.components.datasets.notes import first_note
-from regkit.components.hf.model import explained, padding_of
+from regkit.components.hf.model import explained, padded_by_regkit, padding_of
 from regkit.components.hf.packed_rows import collate_packed
 from regkit.components.tasks import IGNORED
 
@@ -126,6 +126,7 @@ class Tokenized:
         spec = Tokenizer(Location(tokenizer)) if isinstance(tokenizer, str) else tokenizer
         self.tokenizer, self.context = spec.load(), context
         self.vocab_size = len(self.tokenizer)
+        padded_by_regkit.add(self.tokenizer)
         _agree_with_run(spec.source, self.tokenizer)
 
     @staticmethod

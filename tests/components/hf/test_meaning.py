@@ -81,8 +81,7 @@ def test_an_exported_classifier_and_its_tokenizer_agree_on_the_padding():
     )
     together = model(**tokenizer(["b c d", "g"], padding=True, return_tensors="pt")).logits
     torch.testing.assert_close(together[1:], model(**tokenizer("g", return_tensors="pt")).logits)
-    with pytest.raises(regkit.UserError, match="pad_token_id=9, and the data is padded with 1"):
-        train("model.config={pad_token_id:9}")
+    assert_same_weights(folder.parent, train("model.config={pad_token_id:0}"))
 
 
 @pytest.mark.usefixtures("classifying")
