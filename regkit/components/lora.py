@@ -60,7 +60,7 @@ class Lora:
                 )
         asked = [*listed(self.train_also), *listed(self.options.get("modules_to_save"))]
         extras = adapters.extras_for(_needed_extras(model))
-        added = [name for name in extras.modules if not _is_within(name, asked)]
+        added = [name for name in extras.modules if name in modules and not _is_within(name, asked)]
         whole = [*asked, *added]
         targets = listed(self.targets) or _usual_targets(model, whole, peft)
         chosen = _named(model, targets)

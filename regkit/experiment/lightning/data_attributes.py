@@ -92,7 +92,7 @@ class DataAttributes(LightningAttributes):
         before, ids = len(self.loaded.caches), set(map(id, owners))
         for node in (each for each in self.built.values() if id(each.value) in ids):
             for name, value in self._attributes(node.value).items():
-                first = (node.attributes or {}).get(name)
+                first: Any = (node.attributes or {}).get(name)
                 is_state = contents.is_rng(value) or (type(first) in (int, float) and first >= 0)
                 if (place := (type(node.value), name)) in self.loaded.by_reading and not is_state:
                     self.loaded.caches.add(place)

@@ -211,7 +211,7 @@ class Tape:
 
     def _changes(self, objects: DataAttributes) -> dict[str, Any]:
         """The DataModule's own walk refuses what cannot be kept of it."""
-        return objects.copy().unpack() if "datamodule" in objects.roots else objects.state_dict()  # type: ignore[no-any-return]
+        return objects.copy().unpack() if "datamodule" in objects.roots else objects.state_dict()
 
     def ask_again(self, saved: dict[str, Any], with_data: bool, is_replayed: bool) -> None:
         """Have the loaders that the checkpoint had. The rest of it has yet to be restored."""
