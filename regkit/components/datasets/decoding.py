@@ -1,10 +1,14 @@
-"""Decodes users' text files a block at a time, for every dataset that has an `encoding`."""
+"""Opens users' files, and decodes their text a block at a time."""
 
 import codecs
+import gzip
 import io
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import webencodings
 
@@ -36,6 +40,43 @@ def read_blocks(file: Path) -> Iterator[bytes]:
         yield from iter(lambda: stream.read(_BLOCK_BYTES), b"")
 
 
+def _starts_with(file: Path, magic: bytes) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(magic)) == magic
+
+
+def is_gzip(file: Path) -> bool:
+    return _starts_with(file, b"\x1f\x8b")
+
+
+def is_parquet(file: Path) -> bool:
+    return _starts_with(file, b"PAR1")
+
+
+def unpacked_blocks(file: Path) -> Iterator[bytes]:
+    """Yield a file's bytes, or those that it holds if it is gzipped."""
+    if not is_gzip(file):
+        yield from read_blocks(file)
+        return
+    try:
+        with gzip.open(file) as stream:
+            yield from iter(lambda: stream.read(_BLOCK_BYTES), b"")
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{file} is not a whole gzip file: {error}") from None
+
+
+@contextmanager
+def reading_parquet(file: Path) -> Iterator[Any]:
+    """Yield a `ParquetFile`, and turn its errors into a message."""
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(file) as opened:
+            yield opened
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{file} is not a whole Parquet file: {error}") from None
+
+
 def decode(blocks: Iterable[bytes], file: Path, encoding: str) -> Iterator[str]:
     """Yield each block's text. Under UTF-8 and UTF-16, a byte order mark overrides `encoding`."""
     if (name := codecs.lookup(encoding).name) in ("utf-8", "utf-16"):
@@ -60,10 +101,10 @@ def decode(blocks: Iterable[bytes], file: Path, encoding: str) -> Iterator[str]:
 
 
 def read_lines(file: Path, encoding: str) -> Iterator[str]:
-    """Yield the lines as a file that is opened in text mode does."""
+    """Yield the lines as a file that is opened in text mode does. It may be gzipped."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     unfinished: list[str] = []
-    for text in itertools.chain(decode(read_blocks(file), file, encoding), [None]):
+    for text in itertools.chain(decode(unpacked_blocks(file), file, encoding), [None]):
         *ends, rest = newlines.decode(text or "", final=text is None).split("\n")
         for end in ends:
             yield "".join([*unfinished, end, "\n"])

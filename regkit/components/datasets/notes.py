@@ -1,6 +1,7 @@
 """Keeps what a dataset has learnt from its files in the run folder, for others to agree with."""
 
 import json
+import logging
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -44,6 +45,17 @@ def has_trained() -> bool:
     """Return whether the run has checkpoints, and so has to build its data as it began."""
     folder = active.folder()
     return bool(folder and checkpoints.saved_steps(RunFolder(folder).checkpoints_dir))
+
+
+class NewRefusal(UserError):
+    """Refuses data that earlier releases took, and that a stored run may have trained on."""
+
+
+def waive_if_trained(refusal: NewRefusal) -> None:
+    """Raise the refusal, unless a run that has trained is being built again."""
+    if not active.is_rebuilding():
+        raise refusal
+    logging.getLogger(__name__).warning(f"A new run would be refused: {refusal}")
 
 
 def binding_note(name: str) -> dict[str, Any] | None:

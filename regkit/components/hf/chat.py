@@ -1,8 +1,8 @@
 """The `chat` dataset."""
 
-import json
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -11,26 +11,48 @@ from pydantic import FilePath
 from regkit import Location, UserError
 from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
+from regkit.components.hf.conversations import ConversationReader, TrainOn
 from regkit.components.hf.packed_rows import pack
-from regkit.components.hf.text_files import Context, Files, TooLong, records, short_enough
-from regkit.components.hf.token_store import Piece, TokenStore, part_of
+from regkit.components.hf.records import Record, read_records
+from regkit.components.hf.text_files import (
+    Context,
+    Files,
+    TooLong,
+    report_unknown_tokens,
+    short_enough,
+)
+from regkit.components.hf.token_store import Piece, checked_store, in_batches, part_of
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
-from regkit.components.hf.turns import ChatTemplate, TrainOn, messages_in
+from regkit.components.hf.turns import ChatTemplate
 from regkit.components.tasks import IGNORED
 from regkit.files import checksum_of
 
 _log = logging.getLogger(__name__)
 
 
-class Chat(Tokenized):
-    """Conversations from .jsonl files with `messages`, and perhaps `tools`, for `causal-lm`.
+@contextmanager
+def _errors_at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{place}: {error}") from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(
+            f"{place} does not fit the template ({type(error).__name__}: {error}). "
+            "It needs a prompt. Tools and calls need names, and JSON as arguments."
+        ) from None
 
+
+class Chat(Tokenized):
+    """Conversations with `messages`, and perhaps `system` and `tools`, for `causal-lm`.
+
+    A file is JSON Lines, a JSON array or Parquet, in the form of transformers, OpenAI or ShareGPT.
     They go through the tokenizer's chat template, or the Jinja file `chat_template`, with
     `template_options` as its variables. The loss is on each turn of the `assistant` with its end,
     on the `last` one, or on `all` tokens. `packing` fills each row with conversations that do not
     attend to each other. One of more than `context` tokens is refused, unless `too_long` says to
     cut off its end or to drop it. `val` is the last conversations. `unlabelled` ones are prompts,
-    for predictions.
+    for predictions. A message's key that nothing reads is refused, unless it is in `ignore_keys`.
     """
 
     pads_samples = True
@@ -50,6 +72,7 @@ class Chat(Tokenized):
         val_fraction: Fraction = 0.1,
         encoding: str = "utf-8",
         unlabelled: bool = False,
+        ignore_keys: Sequence[str] = (),
     ) -> None:
         super().__init__(tokenizer, context)
         if chat_template:  # on the tokenizer, so that the export has it
@@ -60,34 +83,35 @@ class Chat(Tokenized):
                 "instruction-tuned model's, or set the dataset's chat_template to a Jinja file."
             )
         files = path if isinstance(path, list) else [path]
-        chat = ChatTemplate(self.tokenizer, template_options or {})
+        chat = ChatTemplate(self.tokenizer, template_options or {}, train_on)
 
-        def stored(record: dict[str, Any]) -> Any:
+        reader = ConversationReader(field, tuple(ignore_keys), None if unlabelled else train_on)
+
+        def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
             """A token that is not learned has its bits flipped, and so is negative."""
-            messages, tools = messages_in(record, field), record.get("tools") or None
-            tools = json.loads(tools) if isinstance(tools, str) else tools
+            talks, texts = [], []
+            for place, fields in records:
+                with _errors_at(place):
+                    talks.append(talk := reader.read(fields, is_strict))
+                    if is_strict:
+                        chat.check_keys_are_used(talk)
+                    texts.append(chat.prompt(talk) if unlabelled else chat.text_of(talk))
             if unlabelled:
-                return numpy.invert(chat.prompt(messages, tools))
-            tokens, is_learned = chat.tokenize(messages, tools, train_on)
-            return numpy.where(is_learned, tokens, numpy.invert(tokens))
+                yield from ((~numpy.array(each, "i4"), True) for each in self.encode_all(texts))
+                return
+            encodings = chat.encode_all(talks, texts)
+            for record, talk, text, encoded in zip(records, talks, texts, encodings, strict=True):
+                with _errors_at(record.place):
+                    tokens, is_learned = chat.tokenize(talk, text, encoded)
+                tokens = numpy.array(tokens, "i4")
+                yield numpy.where(is_learned, tokens, ~tokens), True
 
-        def pieces() -> Iterator[Piece]:
-            for place, record in (each for file in files for each in records(file, encoding)):
-                try:
-                    yield stored(record), True
-                except UserError as error:
-                    raise UserError(f"{place}: {error}") from None
-                except (ValueError, TypeError, KeyError, AttributeError) as error:
-                    raise UserError(
-                        f"{place} does not fit the template ({type(error).__name__}: {error}). "
-                        "It needs a prompt. Tools and calls need names, and JSON as arguments."
-                    ) from None
-
-        special = self.tokenizer.special_tokens_map
-        recipe = self.tokenizer.chat_template, special, template_options, train_on
         digests = [checksum_of(file) for file in files]
-        identity = [self.identity(), digests, recipe, field, encoding, unlabelled]
-        self.store, self._source = TokenStore(identity, pieces), (files, field)
+        identity = ["chat", self.identity(), digests, template_options, reader, encoding]
+        self.store = checked_store(
+            identity, lambda: in_batches(read_records(files, encoding)), tokenize
+        )
+        self._source = files, field
         lengths = numpy.diff(self.store.bounds)
         self._longest = int(lengths.max(initial=0)) if unlabelled else context  # no prompt is cut
         kept = short_enough(lengths, self._longest, too_long, "conversations")
@@ -96,6 +120,13 @@ class Chat(Tokenized):
             _log.warning(f"{len(idle)} are cut before any token that is learned, and are dropped.")
             kept = numpy.setdiff1d(kept, idle)
         kept = kept[part_of(len(kept), split, val_fraction, "conversations")]
+        report_unknown_tokens(
+            self,
+            self.store.count_by_document,
+            kept,
+            read_records(files, encoding),
+            lambda record: reader.read(record.fields, False).learned_text(train_on),
+        )
         lengths = numpy.minimum(lengths, self._longest)
         self.is_packed = packing and not unlabelled
         if not self.is_packed or not len(kept):

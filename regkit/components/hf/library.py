@@ -16,8 +16,8 @@ from regkit import Location, UserError, collate, require, suggest
 from regkit.components.datasets.notes import agree_on_classes
 from regkit.components.datasets.origins import Origin, Origins, grouped
 from regkit.components.datasets.rows import Transforms
-from regkit.components.hf.text_files import Context, Windows
-from regkit.components.hf.token_store import TokenStore, windows
+from regkit.components.hf.text_files import Context, Passage, Windows
+from regkit.components.hf.token_store import TokenStore, in_batches, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer, tokenizer_files
 from regkit.components.tasks import IGNORED
 from regkit.seeds import derive
@@ -252,7 +252,8 @@ class _TextTable(Windows):
         texts = (text for batch in rows.iter(256) for text in batch[column] if text)
         self.store = TokenStore(
             [self.identity(), rows._fingerprint, column],  # noqa: SLF001
-            lambda: self.pieces_of(texts),
+            in_batches(map(Passage, texts)),
+            self.tokenize,
         )
         self.spans = windows(self.store.bounds, context, packing)
 

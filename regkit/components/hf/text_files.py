@@ -1,20 +1,28 @@
-"""Datasets of tokens from text and JSONL files."""
+"""Datasets of tokens from text files and files of rows."""
 
-import itertools
-import json
 import logging
-from collections.abc import Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy
 from pydantic import Field, FilePath
 
-from regkit import Location, UserError, suggest
+from regkit import Location, UserError
 from regkit.components.datasets.decoding import read_lines
 from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
-from regkit.components.hf.token_store import Piece, TokenStore, part_of, windows
+from regkit.components.hf.records import Record, Template, holds_records, read_records
+from regkit.components.hf.token_store import (
+    Piece,
+    TokenStore,
+    checked_store,
+    in_batches,
+    part_of,
+    windows,
+)
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
 from regkit.components.tasks import IGNORED
 from regkit.files import checksum_of
@@ -22,27 +30,10 @@ from regkit.files import checksum_of
 Files = FilePath | Annotated[list[FilePath], Field(min_length=1)]
 Context = Annotated[int, Field(ge=2)]
 TooLong = Literal["refuse", "truncate", "drop"]
+TemplateText = Annotated[str, Field(pattern=r"\{[^{}]+\}")]
 _CHARACTERS_AT_A_TIME = 2**20
-
-
-def records(file: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each line's object with its place in the file."""
-    for number, line in enumerate(read_lines(file, encoding), start=1):
-        if line.strip():
-            place = f"Line {number} of {file}"
-            try:
-                record = json.loads(line)
-            except ValueError as error:
-                raise UserError(f"{place} is not JSON: {error}. Each line is one object.") from None
-            yield place, record if isinstance(record, dict) else {}
-
-
-def texts_in(file: Path, encoding: str, *fields: str) -> Iterator[list[str]]:
-    for place, record in records(file, encoding):
-        for name in fields:
-            if not isinstance(record.get(name), str):
-                raise UserError(f"{place} has no text in '{name}'. {suggest(name, record)}")
-        yield [record[name] for name in fields]
+_MOST_SEARCHED, _MOST_NAMED = 200, 10
+_log = logging.getLogger(__name__)
 
 
 def short_enough(lengths: Any, context: int, too_long: TooLong, what: str) -> Any:
@@ -55,13 +46,48 @@ def short_enough(lengths: Any, context: int, too_long: TooLong, what: str) -> An
                 f"{found}. Raise context to {lengths.max()}, or set too_long to truncate or drop."
             )
         outcome = "dropped" if too_long == "drop" else "cut"
-        logging.getLogger(__name__).info(f"{found}, and are {outcome}.")
+        _log.info(f"{found}, and are {outcome}.")
     return numpy.flatnonzero((lengths <= context) | (too_long != "drop"))
 
 
-def in_batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    rest = iter(items)
-    return iter(lambda: list(itertools.islice(rest, size)), [])
+def report_unknown_tokens(
+    dataset: Tokenized,
+    count_by_row: Callable[[int], Any],
+    rows: Any,
+    records: Iterable[Record],
+    target_of: Callable[[Record], str],
+) -> None:
+    """Warn of targets among `rows` in which the unknown token stands for some of their text."""
+    tokenizer = dataset.tokenizer
+    unknown = tokenizer.unk_token_id
+    if unknown in (None, tokenizer.eos_token_id):  # as in GPT-2, which can write any bytes
+        return
+    counts = count_by_row(unknown)
+    suspects = set(rows[counts[rows] > 0].tolist())
+    places: list[str] = []
+    words: Counter[str] = Counter()
+    for number, record in zip(range(max(suspects, default=-1) + 1), records, strict=False):
+        text = target_of(record) if number in suspects else ""
+        if text and counts[number] > text.count(tokenizer.unk_token):
+            places.append(record.place)
+            if len(places) <= _MOST_SEARCHED:
+                words.update(re.findall(r"\w+|\S", text.replace(tokenizer.unk_token, " ")))
+    lost = [word[:20] for word, _ in words.most_common() if unknown in dataset.encode(word)]
+    if lost:
+        _log.warning(
+            f"{len(places):,} of {len(rows):,} targets have text that the vocabulary cannot write, "
+            f"so the model learns {tokenizer.unk_token} for it: "
+            f"{', '.join(map(repr, lost[:_MOST_NAMED]))}. {places[0]} is the first. Put what is "
+            "missing into the tokenizer's added_tokens, or use another tokenizer."
+        )
+
+
+class Passage(NamedTuple):
+    """A document, or a part of a long one."""
+
+    text: str
+    is_first: bool = True
+    is_last: bool = True
 
 
 class Windows(Tokenized):
@@ -70,10 +96,11 @@ class Windows(Tokenized):
     store: TokenStore
     spans: Any
 
-    def pieces_of(self, documents: Iterable[str]) -> Iterator[Piece]:
+    def tokenize(self, passages: Sequence[Passage]) -> Iterator[Piece]:
         before, after = self.marks
-        for batch in in_batches(documents, 256):
-            yield from (([*before, *tokens, *after], True) for tokens in self.encode_all(batch))
+        encoded = self.encode_all([each.text for each in passages])
+        for each, tokens in zip(passages, encoded, strict=True):
+            yield before * each.is_first + tokens + after * each.is_last, each.is_last
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -88,8 +115,9 @@ class Windows(Tokenized):
 
 
 class TokenizedText(Windows):
-    """Windows of up to `context` tokens from text files, or from `field` in .jsonl files.
+    """Windows of up to `context` tokens from text files, or from `field` in files of rows.
 
+    Files of rows are .jsonl, .json or Parquet, and all but Parquet may be gzipped.
     A text file is one document, or with `documents: line` one a line. `pack` joins the documents
     and cuts that into windows. `pad` gives each its own, or several if it is long. `val` is the
     last `val_fraction` of the windows or, when padding, of the documents.
@@ -110,23 +138,23 @@ class TokenizedText(Windows):
         super().__init__(tokenizer, context)
         self.pads_samples = packing == "pad"
         files = path if isinstance(path, list) else [path]
-        is_json = [file.suffix.lower() in (".jsonl", ".ndjson", ".json") for file in files]
+        have_rows = list(map(holds_records, files))
 
-        def pieces() -> Iterator[Piece]:
-            for file, has_records in zip(files, is_json, strict=True):
-                if has_records:
-                    yield from self.pieces_of(text for (text,) in texts_in(file, encoding, field))
+        def batches() -> Iterator[list[Passage]]:
+            for file, has_rows in zip(files, have_rows, strict=True):
+                if has_rows:
+                    records = read_records([file], encoding)
+                    yield from in_batches(Passage(each.text(field)) for each in records)
                 elif documents == "line":
                     lines = (line.removesuffix("\n") for line in read_lines(file, encoding))
-                    yield from self.pieces_of(filter(str.strip, lines))
+                    yield from in_batches(map(Passage, filter(str.strip, lines)))
                 else:
-                    yield from self._file_in_pieces(file, encoding)
+                    yield from ([each] for each in _passages_of(file, encoding))
 
         digests = [checksum_of(file) for file in files]
-        self.store = TokenStore(
-            [self.identity(), digests, is_json, documents, field, encoding], pieces
-        )
-        bounds, self._source = self.store.bounds, (files, field if any(is_json) else "")
+        identity = [self.identity(), digests, have_rows, documents, field, encoding]
+        self.store = TokenStore(identity, batches(), self.tokenize)
+        bounds, self._source = self.store.bounds, (files, field if any(have_rows) else "")
         if packing == "pad":
             part = part_of(len(bounds) - 1, split, val_fraction, "documents")
             self.spans = windows(bounds[part.start : part.stop + 1], context, packing)
@@ -140,26 +168,27 @@ class TokenizedText(Windows):
         starts, stops = self.spans[indices].T
         return stretches_in(*self._source, starts, stops, len(self.store.tokens), True)
 
-    def _file_in_pieces(self, file: Path, encoding: str) -> Iterator[Piece]:
-        """Encode the file in parts. Each starts at a line's first word, so no token is cut."""
-        yield self.marks[0], False
-        waiting: list[str] = []
-        size = 0
-        for line in read_lines(file, encoding):
-            if size > _CHARACTERS_AT_A_TIME and line[0].isalnum():
-                yield self.encode("".join(waiting)), False
-                waiting, size = [], 0
-            waiting.append(line)
-            size += len(line)
-        yield self.encode("".join(waiting)) + self.marks[1], True
+
+def _passages_of(file: Path, encoding: str) -> Iterator[Passage]:
+    """Yield the file in parts. Each starts at a line's first word, so no token is cut."""
+    waiting: list[str] = []
+    size, is_first = 0, True
+    for line in read_lines(file, encoding):
+        if size > _CHARACTERS_AT_A_TIME and line[0].isalnum():
+            yield Passage("".join(waiting), is_first, is_last=False)
+            waiting, size, is_first = [], 0, False
+        waiting.append(line)
+        size += len(line)
+    yield Passage("".join(waiting), is_first)
 
 
 class Completions(Tokenized):
-    """Pairs of `prompt` and `completion` from .jsonl files. Only the completion counts in the loss.
+    """Pairs of `prompt` and `completion`. Only the completion counts in the loss.
 
-    `template` lays out the prompt, as in `"Q: {prompt}\\nA:"`. A pair of more than `context` tokens
-    is refused, unless `too_long` says to cut off its end or to drop it. `val` is the last pairs.
-    `unlabelled` files, for predictions, need no completion.
+    A file is JSON Lines, a JSON array or Parquet. `template` lays out the prompt from any fields of
+    the row, as in `"Q: {prompt} {input}\\nA:"`. A pair of more than `context` tokens is refused,
+    unless `too_long` says to cut off its end or to drop it. `val` is the last pairs. `unlabelled`
+    files, for predictions, need no completion.
     """
 
     pads_samples = True
@@ -171,7 +200,7 @@ class Completions(Tokenized):
         context: Context = 512,
         prompt: str = "prompt",
         completion: str = "completion",
-        template: Annotated[str, Field(pattern=r"\{prompt\}")] = "{prompt}",
+        template: TemplateText = "{prompt}",
         too_long: TooLong = "refuse",
         split: Split = "all",
         val_fraction: Fraction = 0.1,
@@ -180,27 +209,34 @@ class Completions(Tokenized):
     ) -> None:
         super().__init__(tokenizer, context)
         files, (before, after) = path if isinstance(path, list) else [path], self.marks
-        fields = [prompt] if unlabelled else [prompt, completion]
+        layout = Template(template, "prompt", prompt, completion)
 
-        def pieces() -> Iterator[Piece]:
-            pairs = (pair for file in files for pair in texts_in(file, encoding, *fields))
-            for batch in in_batches(pairs, 256):
-                prompts = self.encode_all([template.replace("{prompt}", p[0]) for p in batch])
-                for first, second in zip(
-                    prompts, self.encode_all([pair[-1] for pair in batch]), strict=True
-                ):
-                    yield before + first, True
-                    yield [] if unlabelled else second + after, True
+        def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
+            prompts = self.encode_all([layout.fill(each, is_strict) for each in records])
+            answers = self.encode_all(["" if unlabelled else r.text(completion) for r in records])
+            for first, second in zip(prompts, answers, strict=True):
+                yield before + first, True
+                yield [] if unlabelled else second + after, True
 
         digests = [checksum_of(file) for file in files]
-        self.store = TokenStore([self.identity(), digests, *fields, template, encoding], pieces)
+        identity = ["completions", self.identity(), digests, layout, encoding, unlabelled]
+        self.store = checked_store(
+            identity, lambda: in_batches(read_records(files, encoding)), tokenize
+        )
         bounds, self._source = self.store.bounds, (files, prompt)
         self.pairs = numpy.stack([bounds[:-1:2], bounds[1::2], bounds[2::2]], 1)
         lengths = self.pairs[:, 2] - self.pairs[:, 0]
         context = int(lengths.max(initial=0)) if unlabelled else context  # no prompt is cut
-        self.pairs = self.pairs[short_enough(lengths, context, too_long, "pairs")]
-        self.pairs = self.pairs[part_of(len(self.pairs), split, val_fraction, "pairs")]
-        self.lengths = numpy.minimum(self.pairs[:, 2] - self.pairs[:, 0], context)
+        kept = short_enough(lengths, context, too_long, "pairs")
+        kept = kept[part_of(len(kept), split, val_fraction, "pairs")]
+        self.pairs, self.lengths = self.pairs[kept], numpy.minimum(lengths[kept], context)
+        report_unknown_tokens(
+            self,
+            lambda token: self.store.count_by_document(token)[1::2],
+            kept,
+            read_records(files, encoding),
+            lambda record: record.text(completion),
+        )
 
     def __len__(self) -> int:
         return len(self.pairs)

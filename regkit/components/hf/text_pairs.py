@@ -1,24 +1,24 @@
 """The `text-pairs` dataset, for encoder-decoders."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import numpy
-from pydantic import Field
 
 from regkit import Location
 from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.generation import REFERENCES
+from regkit.components.hf.records import Record, Template, read_records
 from regkit.components.hf.text_files import (
     Context,
     Files,
+    TemplateText,
     TooLong,
-    in_batches,
+    report_unknown_tokens,
     short_enough,
-    texts_in,
 )
-from regkit.components.hf.token_store import Piece, TokenStore, part_of
+from regkit.components.hf.token_store import Piece, checked_store, in_batches, part_of
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer
 from regkit.files import checksum_of
 
@@ -28,11 +28,12 @@ _SOURCE, _TARGET, _SOURCE_TEXT, _TARGET_TEXT = range(4)
 
 
 class TextPairs(Tokenized):
-    """Pairs of `source` and `target` from .jsonl files, for the task `seq2seq`.
+    """Pairs of `source` and `target`, for the task `seq2seq`.
 
-    `template` lays out the source, as in `"summarize: {source}"`. A side of more than `context`
-    tokens is refused, unless `too_long` says to cut it or to drop the pair. `val` is the last
-    pairs. `unlabelled` files, for predictions, need no target.
+    A file is JSON Lines, a JSON array or Parquet. `template` lays out the source from any fields of
+    the row, as in `"summarize: {source}"`. A side of more than `context` tokens is refused, unless
+    `too_long` says to cut it or to drop the pair. `val` is the last pairs. `unlabelled` files, for
+    predictions, need no target.
     """
 
     pads_samples = True
@@ -44,7 +45,7 @@ class TextPairs(Tokenized):
         context: Context = 512,
         source: str = "source",
         target: str = "target",
-        template: Annotated[str, Field(pattern=r"\{source\}")] = "{source}",
+        template: TemplateText = "{source}",
         too_long: TooLong = "refuse",
         split: Split = "all",
         val_fraction: Fraction = 0.1,
@@ -53,29 +54,39 @@ class TextPairs(Tokenized):
     ) -> None:
         super().__init__(tokenizer, context)
         files = path if isinstance(path, list) else [path]
-        fields, self._source = [source] if unlabelled else [source, target], source
+        layout = Template(template, "source", source, target)
+        self._files, self._source = files, source
 
-        def pieces() -> Iterator[Piece]:
-            pairs = (pair for file in files for pair in texts_in(file, encoding, *fields))
-            for batch in in_batches(pairs, 256):
-                sources = [pair[0] for pair in batch]
-                targets = ["" if unlabelled else pair[1] for pair in batch]
-                laid_out = [template.replace("{source}", text) for text in sources]
-                for documents in zip(
-                    self.tokenizer(laid_out, verbose=False)["input_ids"],
-                    self.tokenizer(text_target=targets, verbose=False)["input_ids"],
-                    *([list(text.encode()) for text in side] for side in (sources, targets)),
-                    strict=True,
-                ):
-                    yield from ((each, True) for each in documents)
+        def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
+            laid_out = [layout.fill(each, is_strict) for each in records]
+            sources = (
+                [each.text(source) for each in records] if "{source}" in template else laid_out
+            )
+            targets = ["" if unlabelled else each.text(target) for each in records]
+            for documents in zip(
+                self.tokenizer(laid_out, verbose=False)["input_ids"],
+                self.tokenizer(text_target=targets, verbose=False)["input_ids"],
+                *([list(text.encode()) for text in side] for side in (sources, targets)),
+                strict=True,
+            ):
+                yield from ((each, True) for each in documents)
 
         digests = [checksum_of(file) for file in files]
-        identity = ["text-pairs", self.identity(), digests, fields, template, encoding]
-        self.store, self._files = TokenStore(identity, pieces), files
+        identity = ["text-pairs", self.identity(), digests, layout, encoding, unlabelled]
+        self.store = checked_store(
+            identity, lambda: in_batches(read_records(files, encoding)), tokenize
+        )
         lengths = numpy.diff(self.store.bounds).reshape(-1, 4)
         kept = short_enough(lengths[:, : _TARGET + 1].max(1), context, too_long, "pairs")
         self.pairs = kept[part_of(len(kept), split, val_fraction, "pairs")]
         self.lengths = numpy.minimum(lengths[self.pairs, _SOURCE], context)
+        report_unknown_tokens(
+            self,
+            lambda token: self.store.count_by_document(token)[_TARGET::4],
+            self.pairs,
+            read_records(files, encoding),
+            lambda record: record.text(target),
+        )
 
     def __len__(self) -> int:
         return len(self.pairs)

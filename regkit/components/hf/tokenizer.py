@@ -3,7 +3,11 @@
 import dataclasses
 import functools
 import hashlib
+import importlib.metadata
+import json
 import os
+import re
+import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +30,8 @@ _FILE_PATTERNS = (
     *("tokenizer.model*", "spiece.model", "spm.model", "sentencepiece*.model"),
     *("*.spm", "*.tiktoken", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
+_WHERE_FROM = re.compile(r"is_local|local_files_only|name_or_path|.*_file")
+"""Matches the settings that differ between copies of one tokenizer, or when the hub is offline."""
 
 
 def tokenizer_files(source: object) -> list[Path]:
@@ -158,10 +164,20 @@ class Tokenized:
         return marked[:start], marked[start + len(bare) :] or ([] if end is None else [end])
 
     def identity(self) -> str:
-        """Equal for tokenizers that give equal tokens."""
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        described = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
-        return hashlib.sha256(f"{described}{self.marks}".encode()).hexdigest()
+        """Hash all that the tokenizer would save, and the versions of the code that runs it."""
+        versions = list(map(importlib.metadata.version, ("transformers", "tokenizers")))
+        digest = hashlib.sha256(f"{versions}{self.marks}".encode())
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+                content = file.read_bytes()
+                if file.name == "tokenizer_config.json":
+                    settings = json.loads(content).items()
+                    content = repr(
+                        [s for s in settings if not _WHERE_FROM.fullmatch(s[0])]
+                    ).encode()
+                digest.update(file.name.encode() + content)
+        return digest.hexdigest()
 
     def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Padded on the right, to the longest. Padding is masked, and is no label."""

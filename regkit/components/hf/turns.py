@@ -1,52 +1,27 @@
 """Tokenizes a conversation through a chat template, and finds the assistant's turns in it."""
 
 import bisect
+import functools
 import itertools
 import json
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 import jinja2  # which torch brings
 import numpy
 
-from regkit import UserError, suggest
+from regkit import UserError
+from regkit.components.datasets.notes import NewRefusal
+from regkit.components.hf.conversations import Conversation, Messages, TrainOn, calls_in
+from regkit.components.hf.records import broken_character
 
-TrainOn = Literal["assistant", "last", "all"]
-Messages = list[dict[str, Any]]
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _OTHER_TEMPLATE = "Set the dataset's chat_template to one that does."
-
-
-def messages_in(record: dict[str, Any], field: str) -> Messages:
-    """In transformers' form. OpenAI's has lists of parts, null content and arguments as JSON."""
-    found = record.get(field)
-    if not found or not isinstance(found, list) or not all(isinstance(m, dict) for m in found):
-        raise UserError(f"there is no list of messages in '{field}'. {suggest(field, record)}")
-    for message in found:
-        if (role := message.get("role")) not in _ROLES:
-            what = f"has the role {role!r}" if role else "has no 'role'"
-            raise UserError(f"a message {what}. Give it content and a role: {', '.join(_ROLES)}.")
-        if message.get("function_call") or record.get("functions"):
-            raise UserError("chat templates know no function_call. Use tools and tool_calls.")
-        if message.get("weight") not in (None, 0, 1):
-            raise UserError(f"a message has the weight {message['weight']!r}. Use 0 or 1.")
-        content = message.get("content")
-        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            texts = [part.get("text") for part in content]
-            content = "".join(texts) if all(isinstance(text, str) for text in texts) else content
-        message["content"] = "" if content is None and message.get("tool_calls") else content
-        if not isinstance(message["content"], str):
-            raise UserError(f"a message of the {role} has no text in 'content'.")
-        for call in _calls(message):
-            if isinstance(call.get("arguments"), str):
-                call["arguments"] = json.loads(call["arguments"] or "{}")
-    # A template asks whether a key is there, and a table's export has null for each absent one.
-    return [{key: each for key, each in message.items() if each is not None} for message in found]
-
-
-def _calls(message: dict[str, Any]) -> list[dict[str, Any]]:
-    return [call.get("function", call) for call in message.get("tool_calls") or ()]
+_SLOT = re.compile("\ue000([0-9]+)\ue001")
+"""Matches what stands for a message's content in a layout. These are private-use characters."""
+_RenderStart = Callable[[int, bool], str]
+"""Renders so many of a conversation's messages, with or without the generation prompt."""
 
 
 def end_of_turn(tokenizer: Any) -> int | None:
@@ -63,52 +38,118 @@ def _special_tokens(tokenizer: Any) -> set[int]:
     return {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
-class ChatTemplate:
-    def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
-        self._tokenizer, self._options = tokenizer, options
-        self._special = _special_tokens(tokenizer)
+@functools.cache
+def _has_marks(template: str) -> bool:
+    return bool(re.search(r"\{%[-+]?\s*generation\b", template))
 
-    def _render(self, messages: Messages, tools: Any, **more: Any) -> Any:
-        options = {"tokenize": False, "tools": tools} | self._options | more
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, options: dict[str, Any], train_on: TrainOn) -> None:
+        self._tokenizer, self._options, self._train_on = tokenizer, options, train_on
+        self._special = _special_tokens(tokenizer)
+        self._layouts: dict[tuple[tuple[str, ...], bool], str] = {}
+
+    def _render(self, talk: Conversation, messages: Messages, **more: Any) -> Any:
+        options = {"tokenize": False, "tools": talk.tools} | self._options | talk.options | more
         try:
             return self._tokenizer.apply_chat_template(messages, **options)
         except jinja2.TemplateError as error:
             raise UserError(f"the chat template refuses it: {error}") from None
 
-    def prompt(self, messages: Messages, tools: Any) -> list[int]:
+    def _whole_text(self, talk: Conversation, messages: Messages, **more: Any) -> str:
+        text: str = self._render(talk, messages, **more)
+        if problem := broken_character(text):
+            raise UserError(problem)
+        return text
+
+    def _render_start(self, talk: Conversation, count: int, is_prompt: bool) -> str:
+        more = {"add_generation_prompt": True} if is_prompt else {}
+        return str(self._render(talk, talk.messages[:count], **more))
+
+    def _layout(self, roles: tuple[str, ...], is_prompt: bool) -> str:
+        """Return what the template puts around messages with these roles, as a format string."""
+        if (roles, is_prompt) not in self._layouts:
+            slots = [{"role": r, "content": f"\ue000{at}\ue001"} for at, r in enumerate(roles)]
+            text = self._render_start(Conversation(slots, None, {}, []), len(roles), is_prompt)
+            escaped = text.replace("{", "{{").replace("}", "}}")
+            self._layouts[roles, is_prompt] = _SLOT.sub(r"{\1}", escaped)
+        return self._layouts[roles, is_prompt]
+
+    def _start_renderer(self, talk: Conversation, text: str) -> _RenderStart:
+        """Avoid running the template twice a turn, if `text` is just its layout filled in."""
+        roles, contents = zip(*((m["role"], m["content"]) for m in talk.messages), strict=True)
+        is_plain = not (talk.tools or talk.options or talk.unknown_keys)
+        with suppress(UserError, ValueError, TypeError):  # the template wants more than contents
+            if is_plain and self._layout(roles, False).format(*contents) == text:
+                return lambda count, ask: self._layout(roles[:count], ask).format(*contents)
+        return functools.partial(self._render_start, talk)
+
+    def check_keys_are_used(self, talk: Conversation) -> None:
+        """Refuse a key that regkit does not read, if no value of it changes the template's text."""
+        if unused := [key for key in talk.unknown_keys if not self._uses(talk, key)]:
+            raise NewRefusal(
+                f"a message has {' and '.join(map(repr, unused))}, which neither regkit nor the "
+                "chat template reads. To leave a turn out of the loss, give it weight: 0. If "
+                f"nothing depends on it, give the dataset ignore_keys: [{', '.join(unused)}]."
+            )
+
+    def _uses(self, talk: Conversation, key: str) -> bool:
+        text = self._render(talk, talk.messages)
+        without = [{k: v for k, v in message.items() if k != key} for message in talk.messages]
+        others = ([m | {key: value} for m in without] for value in ("(other)", True, False))
+        try:
+            return any(self._render(talk, e) != text for e in itertools.chain([without], others))
+        except (UserError, ValueError, TypeError):  # it has read the value, and cannot take it
+            return True
+
+    def prompt(self, talk: Conversation) -> str:
         """For the assistant's next turn, or for its last one again."""
-        asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        return self._encode(self._render(asked, tools, add_generation_prompt=True))
+        asked = talk.messages[:-1] if talk.messages[-1]["role"] == "assistant" else talk.messages
+        return self._whole_text(talk, asked, add_generation_prompt=True)
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def tokenize(self, messages: Messages, tools: Any, train_on: TrainOn) -> tuple[Any, Any]:
-        """The tokens, and which of them are learned."""
-        text = self._render(messages, tools)
-        _check_nothing_is_left_out(messages, tools, text)
-        encoded = self._tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        tokens, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
-        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        chosen = turns[-1:] if train_on == "last" else turns
-        learned = [at for at in chosen if messages[at].get("weight", 1)]
-        if not learned and train_on != "all":
+    def text_of(self, talk: Conversation) -> str:
+        text = self._whole_text(talk, talk.messages)
+        _check_nothing_is_left_out(talk.messages, talk.tools, text)
+        if not talk.learned_turns(self._train_on) and self._train_on != "all":
             raise UserError("no turn of the assistant is there to learn. Remove the line.")
-        is_learned = numpy.full(len(tokens), train_on == "all")
-        template = self._tokenizer.get_chat_template(tools=tools)
-        if train_on == "all":
-            for at in set(turns) - set(learned):
-                is_learned[self._turn(messages, tools, at, text, tokens, ends)] = False
-        elif learned == turns and re.search(r"\{%[-+]?\s*generation\b", template):
+        return text
+
+    def encode_all(self, talks: Sequence[Conversation], texts: Sequence[str]) -> list[Any]:
+        """Return the `tokenizers.Encoding` of each text, or None where the template has marks."""
+        if not self._tokenizer.is_fast:
+            raise UserError("To find the turns, `chat` needs a tokenizer with a tokenizer.json.")
+        unmarked = {at: texts[at] for at, talk in enumerate(talks) if not self._is_marked(talk)}
+        encoded = self._tokenizer(
+            list(unmarked.values()) or "", add_special_tokens=False, verbose=False
+        )
+        by_place = dict(zip(unmarked, encoded.encodings, strict=False))
+        return list(map(by_place.get, range(len(talks))))
+
+    def _is_marked(self, talk: Conversation) -> bool:
+        """Return whether `{% generation %}` marks in the template say what is learned."""
+        if self._train_on == "all" or not _has_marks(
+            self._tokenizer.get_chat_template(None, talk.tools)
+        ):
+            return False
+        return talk.learned_turns(self._train_on) == talk.turns()
+
+    def tokenize(self, talk: Conversation, text: str, encoding: Any) -> tuple[Any, Any]:
+        """The tokens, and which of them are learned."""
+        messages, learned = talk.messages, talk.learned_turns(self._train_on)
+        if encoding is None:
             marked = self._render(
-                messages, tools, tokenize=True, return_dict=True, return_assistant_tokens_mask=True
+                talk, messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True
             )
-            is_learned[:] = marked["assistant_masks"]
+            tokens, is_learned = marked["input_ids"], numpy.array(marked["assistant_masks"], bool)
         else:
-            for at in learned:
-                is_learned[self._turn(messages, tools, at, text, tokens, ends)] = True
+            tokens, ends = encoding.ids, [end for _, end in encoding.offsets]
+            learns_all, render = self._train_on == "all", self._start_renderer(talk, text)
+            is_learned = numpy.full(len(tokens), learns_all)
+            for at in set(talk.turns()) - set(learned) if learns_all else learned:
+                is_learned[self._turn(render, at, text, tokens, ends)] = not learns_all
         for last in numpy.flatnonzero(is_learned[:-1] & ~is_learned[1:]):
             # Some templates leave the token that ends the turn outside their marks.
             if tokens[last + 1] in self._special and self._closed(tokens[: last + 1]) is None:
@@ -119,7 +160,7 @@ class ChatTemplate:
         return tokens, is_learned
 
     def _turn(
-        self, messages: Messages, tools: Any, at: int, text: str, tokens: list[int], ends: list[int]
+        self, render: _RenderStart, at: int, text: str, tokens: list[int], ends: list[int]
     ) -> slice:
         """From the end of the generation prompt up to the token that ends the turn.
 
@@ -128,16 +169,20 @@ class ChatTemplate:
         """
         if at == 0:
             raise UserError("the assistant speaks first. Put a system message in front.")
-        prompt = self._render(messages[:at], tools, add_generation_prompt=True)
+        prompt = render(at, True)
         start, is_placed = len(prompt), text.startswith(prompt)
         if not is_placed:  # it may go on with a "<think>" that the stored turn lacks
             pairs = zip(self._encode(prompt), tokens, strict=False)
             shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
             start = ends[shared - 1] if shared else 0
-            is_placed = start >= len(self._render(messages[:at], tools))
-        as_last = self._render(messages[: at + 1], tools)[start:]
-        lengths = range(1, min(len(as_last), len(text) - start) + 1)
-        length = bisect.bisect(lengths, False, key=lambda n: text[start : start + n] not in as_last)
+            is_placed = start >= len(render(at, False))
+        as_last = render(at + 1, False)[start:]
+        length = len(as_last)
+        if not text.startswith(as_last, start):
+            lengths = range(1, min(len(as_last), len(text) - start) + 1)
+            length = bisect.bisect(
+                lengths, False, key=lambda n: text[start : start + n] not in as_last
+            )
         first, stop = (bisect.bisect(ends, place) for place in (start, start + length))
         closed = self._closed(tokens[first:stop])
         if not is_placed or (closed is None and length < len(as_last)):
@@ -160,7 +205,7 @@ class ChatTemplate:
 def _check_nothing_is_left_out(messages: Messages, tools: Any, text: str) -> None:
     """A template that knows no tools drops them without a word."""
     for message in messages:
-        for call in _calls(message):
+        for call in calls_in(message):
             if text.count(str(call["name"])) <= _mentions(messages, call["name"]):
                 raise UserError(f"the chat template does not write tool calls. {_OTHER_TEMPLATE}")
         if not _is_written(message["content"].rpartition("</think>")[2], text):

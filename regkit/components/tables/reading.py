@@ -1,11 +1,9 @@
 """Reads a CSV file, however it was saved, or a Parquet file into a `Table`."""
 
 import csv
-import gzip
 import io
 import itertools
 import logging
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +15,13 @@ import pyarrow.csv
 from pyarrow import compute
 
 from regkit import UserError, suggest
-from regkit.components.datasets.decoding import decode, read_blocks
+from regkit.components.datasets.decoding import (
+    decode,
+    is_gzip,
+    is_parquet,
+    reading_parquet,
+    unpacked_blocks,
+)
 from regkit.components.datasets.memory import check_fits
 from regkit.components.tables.cells import parse_number
 from regkit.components.tables.table import (
@@ -36,6 +40,7 @@ _HEADER_WITHIN = 100
 _TOTALS = ("total", "totals", "grand total", "sum")
 _NO_HEADER = "If it has no header, set header: false."
 _MEMORY_PER_BYTE = 3
+_BLOCKS_PER_CHECK = 64
 Row = tuple[int, list[str]]
 """The line that it starts on, and its cells."""
 
@@ -54,9 +59,8 @@ def read_table(
     file: Path, layout: Layout, known: str, targets: Sequence[str], width: int | None
 ) -> Table:
     """The header is the row that names `known`. `width` is a training file's without a header."""
-    with file.open("rb") as stream:
-        if stream.read(4) == b"PAR1":
-            return _read_parquet(file, layout)
+    if is_parquet(file):
+        return _read_parquet(file, layout)
     raw = _as_utf8(file, layout.encoding or "utf-8")
     if layout.header is True:
         delimiter, start = _find_header(file, raw, layout, known)
@@ -80,14 +84,9 @@ def read_table(
 
 
 def _read_parquet(file: Path, layout: Layout) -> Table:
-    from pyarrow import parquet
-
-    try:
-        facts = parquet.read_metadata(file)
-        check_fits(facts.num_rows * facts.num_columns * 32, file, TOO_LARGE)
-        found = parquet.ParquetFile(file).read()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{file} is not a whole Parquet file: {error}") from None
+    with reading_parquet(file) as opened:
+        check_fits(opened.metadata.num_rows * opened.metadata.num_columns * 32, file, TOO_LARGE)
+        found = opened.read()
     if not found.num_rows:
         raise UserError(f"{file} has no rows.")
     table = Table(file, None, numpy.arange(1, found.num_rows + 1), is_unlabelled=layout.unlabelled)
@@ -101,23 +100,22 @@ def _read_parquet(file: Path, layout: Layout) -> Table:
     return table
 
 
-def _unpacked_blocks(file: Path) -> Iterator[bytes]:
-    if not next(read_blocks(file), b"").startswith(b"\x1f\x8b"):
+def _blocks_that_fit(file: Path) -> Iterator[bytes]:
+    if not is_gzip(file):
         check_fits(_MEMORY_PER_BYTE * file.stat().st_size, file, TOO_LARGE)
-        yield from read_blocks(file)
+        yield from unpacked_blocks(file)
         return
-    try:
-        with gzip.open(file) as unpacking:
-            for block in iter(lambda: unpacking.read(2**24), b""):
-                needed = (_MEMORY_PER_BYTE - 1) * unpacking.tell()
-                check_fits(needed, f"The start of {file}", TOO_LARGE)
-                yield block
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{file} is not a whole gzip file: {error}") from None
+    size = 0
+    for number, block in enumerate(unpacked_blocks(file), start=1):
+        size += len(block)
+        if number % _BLOCKS_PER_CHECK == 0:
+            check_fits((_MEMORY_PER_BYTE - 1) * size, f"The start of {file}", TOO_LARGE)
+        yield block
+    check_fits((_MEMORY_PER_BYTE - 1) * size, file, TOO_LARGE)
 
 
 def _as_utf8(file: Path, encoding: str) -> bytes:
-    blocks = _unpacked_blocks(file)
+    blocks = _blocks_that_fit(file)
     first = next(blocks, b"")
     if first.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")) or first[257:262] == b"ustar":
         raise UserError(f"{file} is a workbook or an archive, not text. Save or unpack it as CSV.")

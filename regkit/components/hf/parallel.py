@@ -1,0 +1,58 @@
+"""Maps a function over batches on all cores, since chat templates run in Python."""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from typing import Any, TypeVar
+
+from regkit.runtime import signals
+from regkit.runtime.machine import usable_cores
+
+_Batch, _Result = TypeVar("_Batch"), TypeVar("_Result")
+_LEAST_BATCHES = 8
+_MOST_WORKERS = 32
+"""The one process that reads the files cannot feed more."""
+_work: Callable[[Any], Any]
+"""Set in a worker, which inherits it by the fork, so that it may be a closure."""
+
+
+def map_in_order(work: Callable[[_Batch], _Result], batches: Iterable[_Batch]) -> Iterator[_Result]:
+    """Yield what `map` would. Only a few batches for each worker are in memory at a time."""
+    rest, cores = iter(batches), min(usable_cores(), _MOST_WORKERS)
+    first = list(itertools.islice(rest, max(cores, _LEAST_BATCHES)))
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if len(first) < _LEAST_BATCHES or cores < 2 or not can_fork:
+        yield from map(work, itertools.chain(first, rest))
+        return
+    workers, fork = min(cores, len(first)), multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(workers, fork, _start_worker, (work, os.getpid()))
+    waiting: deque[Future[_Result]] = deque()
+    try:
+        for batch in itertools.chain(first, rest):
+            with signals.held_back():  # the first call forks
+                waiting.append(pool.submit(_call_work, batch))
+            if len(waiting) > 2 * workers:
+                yield waiting.popleft().result()
+        yield from (each.result() for each in waiting)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
+    global _work
+    _work = work
+    gc.freeze()  # freeing the parent's garbage would call CUDA, which a fork cannot use
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
+    signals.die_with_parent(parent)
+    signals.ignore_from_now_on()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the pool sends it once another worker has died
+
+
+def _call_work(batch: Any) -> Any:
+    return _work(batch)
