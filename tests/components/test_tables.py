@@ -242,6 +242,23 @@ def test_other_forms_of_a_file(form):
         read(content[:-9])
 
 
+def test_text_in_a_parquet_file_stays_text():
+    def read_parquet(codes, **options):
+        parquet.write_table(pyarrow.table({"code": codes, "kind": [*"bab"]}), "t.parquet")
+        return read(Path("t.parquet").read_bytes(), **options)
+
+    for codes in (
+        ["80331", "10115", "80331"],
+        pyarrow.array(["01067", "9", "9"]).dictionary_encode(),
+    ):
+        assert read_parquet(codes).inputs.sum(1).tolist() == [1, 1, 1]
+    assert read_parquet(["80331", "01067", "80331"]).feature_names == ["code=01067", "code=80331"]
+    assert read_parquet([80331, 10115, 80331]).feature_names == ["code"]
+    with pytest.raises(UserError, match="is a number saved as text"):
+        read_parquet(["1.5", "2", "3"])
+    assert read_parquet(["1.5", "2", "3"], numeric=["code"]).feature_names == ["code"]
+
+
 def test_a_place_counts_empty_lines_and_line_breaks_in_values():
     for town, row in (("Köln", 6), ('"Kö\nln"', 7)):
         content = f"size,town,kind\n\n1,{town},b\n,,\n2,Oslo,a\n?,Oslo,a\n"

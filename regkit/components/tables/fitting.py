@@ -164,6 +164,9 @@ def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
 
     # A run with checkpoints goes on as it began, since a resume cannot change its columns.
     learnt = binding_note(_note_name(target_names[0]))
+    for column in (*learnt["features"], *learnt["targets"]) if learnt else ():
+        if column["type"] == "numeric":  # earlier releases read Parquet's text as a CSV's
+            cells.table.typed_as_text.discard(column["name"])
 
     def decide(name: str) -> Column | list[AmbiguousColumn]:
         is_target, fill, ambiguous = name in target_names, fills.get(name), []

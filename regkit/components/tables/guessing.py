@@ -90,6 +90,17 @@ def is_numeric(cells: Cells, name: str, is_target: bool, guards_text: bool) -> b
     numbers = cells.numbers(name)
     is_number = ~numpy.isnan(numbers)
     as_numbers = f"To read it as numbers: numeric: [{name}]. "
+    if name in cells.table.typed_as_text and is_number.any():
+        if (fractions := numbers > numpy.floor(numbers)).any() and not cells.distinct(
+            name, ~is_number
+        ):
+            raise unsure(
+                cells.cell(name, fractions.argmax()), "is a number saved as text", as_numbers
+            )
+        if _is_like_id(cells, name):
+            why = f"is one of {len(cells.distinct(name))} different texts, like an id"
+            raise unsure(cells.distinct(name)[0], why, as_numbers)
+        return False
     if code := _first_code(cells, name):
         raise unsure(code, "starts with a zero, as a code does", as_numbers)
     if is_number.any():

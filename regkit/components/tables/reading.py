@@ -96,6 +96,9 @@ def _read_parquet(file: Path, layout: Layout) -> Table:
         except pyarrow.ArrowException:  # lists or bytes, which can still be ignored
             texts = pyarrow.chunked_array([list(map(str, values.to_pylist()))])
         table.add(tidy(name), tidied(texts))
+        kind = values.type.value_type if pyarrow.types.is_dictionary(values.type) else values.type
+        if kind in (pyarrow.string(), pyarrow.large_string(), pyarrow.string_view()):
+            table.typed_as_text.add(tidy(name))
         table.unnamed += [name] * name.startswith("__index_level_")
     return table
 

@@ -74,6 +74,8 @@ class Table:
     columns: dict[str, Texts] = field(default_factory=dict)
     unnamed: list[str] = field(default_factory=list)
     is_unlabelled: bool = False
+    typed_as_text: set[str] = field(default_factory=set)
+    """The columns that a Parquet file says are text, whatever their cells look like."""
 
     def add(self, name: str, texts: Texts) -> None:
         if name in self.columns:
