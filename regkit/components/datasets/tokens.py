@@ -1,7 +1,6 @@
 """The `tokens` dataset: shards of token numbers, which are mapped and never read whole."""
 
 import functools
-import glob
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -11,6 +10,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from regkit import Location, UserError
+from regkit.components.datasets import globs
 from regkit.components.datasets.origins import Origin, Origins, grouped
 from regkit.components.datasets.rows import Rows
 from regkit.components.datasets.text import Fraction, Split
@@ -45,8 +45,7 @@ def _mapped(shard: _Shard) -> Any:
 def _files(path: Path | list[Path]) -> list[Path]:
     files: list[Path] = []
     for pattern in path if isinstance(path, list) else [path]:
-        is_literal = Path(pattern).exists()
-        found = [pattern] if is_literal else sorted(glob.glob(str(pattern), recursive=True))
+        found = globs.matches(pattern)
         if not found or not all(Path(each).is_file() for each in found):
             raise ValueError(f"{pattern} names no files. Give a file, or a glob: 'data/*.bin'.")
         files += map(Path, found)

@@ -13,9 +13,12 @@ import numpy
 from pydantic import NonNegativeInt
 
 from regkit import Location, UserError, collate, require, suggest
-from regkit.components.datasets.notes import agree_on_classes
+from regkit.components.datasets import globs
+from regkit.components.datasets.notes import NewRefusal, has_trained, waive_if_trained
 from regkit.components.datasets.origins import Origin, Origins, grouped
 from regkit.components.datasets.rows import Transforms
+from regkit.components.hf import delimited
+from regkit.components.hf.targets import Labels, labels_of
 from regkit.components.hf.text_files import Context, Passage, Windows
 from regkit.components.hf.token_store import TokenStore, in_batches, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer, tokenizer_files
@@ -47,18 +50,23 @@ def hf_dataset(
     `source` is a hub id, a folder, or a format such as `json` or `parquet`. A sample is a row; or,
     given columns, `inputs` after `transform`, with `target`. With a `tokenizer`, `inputs` is text:
     without a target it is cut into windows as by `tokenized-text`, and with one it is cut off at
-    `context`. `classes` lists the target's names in the order of their labels. `shuffle_buffer`
-    shuffles a stream, which then resumes by reading again from its start. `unlabelled` rows, for
-    predictions, need no target.
+    `context`. `classes` lists the target's names in the order of their labels. A target that is a
+    list of floats, of 0 and 1 or of classes becomes a float vector. `shuffle_buffer` shuffles a
+    stream, which then resumes by reading again from its start. `unlabelled` rows, for predictions,
+    need no target.
     """
-    rows = _load(source, name, split, files, streaming, options or {})
     inputs = inputs or ("text" if tokenizer else None)
+    columns = [inputs] if isinstance(inputs, str) else inputs or []
+    rows = _load(source, name, split, files, streaming, options or {}, columns if tokenizer else [])
     known = rows.column_names or list(next(iter(rows), ()))
-    for column in filter(
-        None, [*(inputs if isinstance(inputs, list) else [inputs]), None if unlabelled else target]
-    ):
+    needed = [*columns, *([target] if target and not unlabelled else [])]
+    for column in needed:
         if column not in known:
             raise UserError(f"{source} has no column '{column}'. {suggest(column, known)}")
+    if tokenizer:
+        _check_is_text(rows, columns)
+    if not streaming and (target or not tokenizer):  # a row without text makes no window
+        _check_has_values(rows, needed)
     slices = [] if streaming else _slices(rows, split, [source, name, files, options, inputs])
     if tokenizer and not target and not streaming:
         return _TextTable(rows, str(inputs), tokenizer, context, packing, slices)
@@ -67,10 +75,10 @@ def hf_dataset(
             rows.map(lambda _: {target: IGNORED}, remove_columns=[target] * (target in known)),
             0,
         )
-    labels = Labels(rows, target, classes) if target else None
-    to_sample = _RowToSample(
-        inputs, labels, transform, Tokenized(tokenizer, context) if tokenizer else None
-    )
+    text = Tokenized(tokenizer, context) if tokenizer else None
+    count_tokens = _RowToSample(inputs, None, None, text).count_tokens
+    labels = labels_of(rows, target, classes, count_tokens, bool(text)) if target else None
+    to_sample = _RowToSample(inputs, labels, transform, text)
     if not streaming:
         return _Table(rows, to_sample, slices)
     if shuffle_buffer:
@@ -84,25 +92,114 @@ def _is_saved_to_disk(source: str) -> bool:
     return any(os.path.exists(f"{source}/{file}") for file in ("dataset_dict.json", "state.json"))
 
 
-def _load(source: str, name: Any, split: str, files: Any, streaming: bool, options: Any) -> Any:
+def _load(
+    source: str, name: Any, split: str, files: Any, streaming: bool, options: Any, texts: list[str]
+) -> Any:
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would tell a host that no config names
     if not os.isatty(2):
         datasets.disable_progress_bars()
-    files = files and {split.partition("[")[0]: files}
     try:
         if _is_saved_to_disk(source):
             saved = datasets.load_from_disk(source)
             rows = saved[split] if isinstance(saved, dict) else saved
             return rows.to_iterable_dataset() if streaming else rows
-        return datasets.load_dataset(
-            source, name, split=split, data_files=files, streaming=streaming, **options
-        )
-    except (OSError, ValueError, KeyError, datasets.exceptions.DatasetsError) as error:
+        if files:
+            patterns = _listed(files)
+            if unmatched := [p for p in patterns if os.path.isabs(p) and not globs.matches(p)]:
+                raise UserError(f"No file matches {unmatched[0]}.")
+            options = options | {"data_files": {split.partition("[")[0]: patterns}}
+        options = _with_literal_folders(source, options)
+        if source == "csv" or os.path.isabs(source):
+            options = options | _checked_csv_options(source, name, split, options, texts)
+        return datasets.load_dataset(source, name, split=split, streaming=streaming, **options)
+    except (OSError, EOFError, ValueError, KeyError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
             f"The dataset {source} cannot be loaded: {error.__cause__ or error}"
         ) from None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _with_literal_folders(source: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Escape folders such as `exp [v2]`, since `datasets` takes every path for a glob."""
+    base = source if os.path.isabs(source) else "" if "/" in source else os.getcwd()
+
+    def literal(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: literal(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(literal, value))
+        whole = os.path.join(base, value)
+        escaped = globs.escaped(whole)
+        return escaped if escaped != whole and globs.matches(whole) else value
+
+    folder, files = options.get("data_dir") or "", options.get("data_files")
+    if os.path.isabs(source) and glob.has_magic(source) and not files:
+        readme = Path(source, "README.md")
+        if not folder and readme.is_file() and re.search(rb"(?m)^configs:", readme.read_bytes()):
+            raise UserError(
+                f"`datasets` takes {source} for a glob, and so misses the files that its README "
+                "lists. Move it to a path without brackets, * or ?, or name the dataset's files."
+            )
+        return options | {"data_dir": os.path.relpath(literal(folder), source)}  # as it demands
+    if files:
+        base = os.path.join(base, folder)
+        return options | {"data_files": literal(files)}
+    return options | {"data_dir": literal(folder)} if folder else options
+
+
+def _config_of(source: str, name: str | None, options: dict[str, Any]) -> Any:
+    """Ask the library, since file names and a README's `configs` decide what a split holds."""
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    for_loading = ("num_proc", "keep_in_memory", "verification_mode", "save_infos")
+    chosen = {key: value for key, value in options.items() if key not in for_loading}
+    return datasets.load_dataset_builder(source, name, **chosen).config
+
+
+def _split_names(split: str) -> list[str]:
+    return re.findall(r"(?:^|\+)\s*([\w.]+)", split)  # as in train[:10%]+test
+
+
+def _checked_csv_options(
+    source: str, name: str | None, split: str, options: dict[str, Any], texts: list[str]
+) -> dict[str, Any]:
+    config = _config_of(source, name, options)
+    is_csv = hasattr(config, "pd_read_csv_kwargs")
+    files = delimited.local_files(config, _split_names(split)) if is_csv else []
+    try:
+        for file in () if has_trained() else files:  # its first start has read them all
+            delimited.check_rows(config, file, options)
+    except NewRefusal as refusal:
+        waive_if_trained(refusal)
+    return delimited.text_options(config, files[0], texts, options) if files else {}
+
+
+def _check_is_text(rows: Any, columns: list[str]) -> None:
+    for column in columns:
+        feature = (rows.features or {}).get(column)
+        if feature is not None and "string" not in str(getattr(feature, "dtype", "")):
+            raise UserError(f"A tokenizer takes text, and the column '{column}' holds {feature}.")
+
+
+def _check_has_values(rows: Any, columns: list[str]) -> None:
+    done = 0
+    for batch in rows.with_format("arrow", columns).iter(2**16) if columns else ():
+        for column in (each for each in columns if batch[each].null_count):
+            number = done + batch[column].is_null().to_pylist().index(True) + 1
+            message = f"Row {number} has no value in '{column}'. Mend or delete the row."
+            if rows.info.builder_name == "csv":
+                message += (
+                    " If N/A or None is a value there, add keep_default_na: false to options."
+                )
+            waive_if_trained(NewRefusal(message))
+            return
+        done += len(batch)
 
 
 _Slices = list[tuple[str, int, int]]
@@ -139,39 +236,6 @@ def _origins(slices: _Slices, indices: Any, count: int, is_windows: bool = False
     return found
 
 
-class Labels:
-    """The target column. Named classes are numbered as in `classes`; numbers keep their values."""
-
-    def __init__(self, rows: Any, column: str, classes: list[Any] | None) -> None:
-        feature = (rows.features or {}).get(column)
-        self.column, self.names = column, getattr(feature, "names", None)
-        self.classes: list[Any] | None = classes or self.names
-        is_discrete = any(kind in str(getattr(feature, "dtype", "")) for kind in ("string", "int"))
-        values = set(rows.unique(column)) if is_discrete and hasattr(rows, "unique") else set()
-        if None in values:
-            raise UserError(f"A row has no value in '{column}'.")
-        if values and not self.classes:
-            last = max(values)
-            self.classes = sorted(values) if isinstance(last, str) else list(range(last + 1))
-        self._numbers = {name: number for number, name in enumerate(self.classes or ())}
-        if self.classes and isinstance(self.classes[0], str):
-            agree_on_classes(f"The column '{column}'", self.classes)
-        for value in values:  # an unknown one is refused now, not at the first evaluation
-            self(value)
-
-    def __call__(self, value: Any) -> Any:
-        if self.names and self.names != self.classes and value >= 0:
-            value = self.names[value]
-        if not isinstance(value, str):
-            return value
-        if not self.classes:
-            raise UserError(f"'{self.column}' holds text. For a stream, list its classes.")
-        if value not in self._numbers:
-            hint = suggest(value, map(str, self.classes))
-            raise UserError(f"'{self.column}' has '{value}', which is not in classes. {hint}")
-        return self._numbers[value]
-
-
 class _RowToSample:
     """Makes a sample of a row."""
 
@@ -182,8 +246,16 @@ class _RowToSample:
         self.target = labels.column if labels else None
         self.transforms = [*filter(None, transform if isinstance(transform, list) else [transform])]
 
+    def count_tokens(self, row: dict[str, Any]) -> int | None:
+        """Return how many tokens a row's inputs have, if they are text or tokens."""
+        if self.text:
+            return len(self(row)["input_ids"])
+        value = row[self.inputs] if isinstance(self.inputs, str) else None
+        is_tokens = isinstance(value, list) and not any(isinstance(e, float) for e in value)
+        return len(value) if value is not None and is_tokens else None
+
     def __call__(self, row: dict[str, Any]) -> Any:
-        columns = self.inputs if isinstance(self.inputs, list) else [self.inputs]
+        columns = _listed(self.inputs)
         for column in filter(None, [*columns, self.target]):
             if row[column] is None:
                 raise UserError(f"A row has no value in '{column}'.")
@@ -209,6 +281,8 @@ class _Shaped:
         self.collate = to_sample.text.collate if to_sample.text else collate
         if to_sample.labels and to_sample.labels.classes:
             self.classes, self.num_classes = to_sample.labels.classes, len(to_sample.labels.classes)
+        if to_sample.labels and to_sample.labels.width:
+            self.num_targets = to_sample.labels.width
         self.pads_samples = bool(to_sample.target)
         if to_sample.text:
             for name in ("tokenizer", "vocab_size", "context", "encode", "decode"):
@@ -334,11 +408,11 @@ def _files_read(
     """List the split's local files. What is on the hub or at a URL is left out."""
     found: dict[str, Any] = {"source": None, "files": None, "options": None}
     source, options = source or "", options or {}
-    splits = re.findall(r"(?:^|\+)\s*([\w.]+)", split or "")  # as in train[:10%]+test
+    splits = _split_names(split or "")
     if files:
-        named = files if isinstance(files, list) else [files]
-        patterns = filter(os.path.isabs, (each.removeprefix("file://") for each in named))
-        found["files"] = [file for each in patterns for file in _matching_files(each)]
+        patterns = filter(os.path.isabs, (e.removeprefix("file://") for e in _listed(files)))
+        matches = (file for each in patterns for file in globs.matches(each))
+        found["files"] = list(filter(os.path.isfile, matches))
     elif _is_saved_to_disk(source):
         folders = [Path(source), *(Path(source, each) for each in splits)]
         # Not the cache-*.arrow files, which `map` and `shuffle` write beside these.
@@ -350,20 +424,10 @@ def _files_read(
     return found | {"tokenizer": tokenizer_files(tokenizer)}
 
 
-def _matching_files(pattern: str) -> list[str]:
-    matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    return sorted(filter(os.path.isfile, matches))
-
-
 def _files_of_splits(source: str, name: str | None, splits: list[str], options: Any) -> list[str]:
-    """Ask the library, since file names and a README's `configs` decide what a split holds."""
-    import datasets
-
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     chosen = {key: options[key] for key in ("data_dir", "data_files") if key in options}
-    by_split = datasets.load_dataset_builder(source, name, **chosen).config.data_files or {}
-    wanted = by_split if "all" in splits else splits
-    return [file for each in wanted for file in by_split.get(each, ()) if os.path.isabs(file)]
+    config = _config_of(source, name, _with_literal_folders(source, chosen))
+    return delimited.local_files(config, splits)
 
 
 vars(hf_dataset).update(check_arguments=_check, files_read=_files_read, reads_lazily=True)

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from regkit.runtime import signals
 from regkit.runtime.machine import usable_cores
 
-_Batch, _Result = TypeVar("_Batch"), TypeVar("_Result")
+_Batch = TypeVar("_Batch")
+_Result = TypeVar("_Result")
 _LEAST_BATCHES = 8
 _MOST_WORKERS = 32
 """The one process that reads the files cannot feed more."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy
 import torch
 from pydantic import PositiveInt
 
@@ -21,6 +22,7 @@ from regkit.components.datasets.encoding import hash_tokens
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import explained
 from regkit.components.hf.packed_rows import collate_packed
+from regkit.components.hf.targets import uneven_floats
 from regkit.components.tasks import IGNORED
 
 Role = Literal["bos", "eos", "pad", "unk", "sep", "cls", "mask"]
@@ -125,6 +127,12 @@ def _agree_with_run(source: str, tokenizer: Any) -> None:
         )
 
 
+def _stacked_floats(rows: list[Any]) -> torch.Tensor:
+    if len(lengths := set(map(len, rows))) > 1:
+        raise UserError(uneven_floats("labels", lengths))
+    return torch.from_numpy(numpy.array(rows, "f4"))
+
+
 class Tokenized:
     """What datasets of tokens share. Samples have `input_ids`, and perhaps `labels`."""
 
@@ -190,12 +198,16 @@ class Tokenized:
 
         tokens = [sample["input_ids"] for sample in samples]
         labels = [sample.get("labels", sample["input_ids"]) for sample in samples]
-        has_sequences = hasattr(labels[0], "__len__")
         batch = {
             "input_ids": padded(tokens, self.tokenizer.pad_token_id or 0),
             "attention_mask": padded([[1] * len(row) for row in tokens], 0),
-            "labels": padded(labels, IGNORED) if has_sequences else torch.tensor(labels),
         }
+        if not hasattr(labels[0], "__len__"):
+            batch["labels"] = torch.tensor(labels)
+        elif any(len(row) and numpy.asarray(row).dtype.kind == "f" for row in labels):
+            batch["labels"] = _stacked_floats(labels)
+        else:
+            batch["labels"] = padded(labels, IGNORED)
         if any("token_type_ids" in sample for sample in samples):
             types = [each.get("token_type_ids", [0] * len(each["input_ids"])) for each in samples]
             batch["token_type_ids"] = padded(types, self.tokenizer.pad_token_type_id)
