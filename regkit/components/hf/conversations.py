@@ -103,6 +103,8 @@ def _standard_message(message: dict[str, Any]) -> dict[str, Any]:
             message["tool_calls"] = [{"type": "function", "function": each} for each in calls]
         elif "content" not in message:
             message["content"] = message.pop("value", None)
+    if isinstance(message.get("role"), str):
+        message["role"] = message["role"].strip().lower()
     if (role := message.get("role")) not in _ROLES:
         what = f"has the role {role!r}" if role else "has no 'role'"
         raise UserError(f"a message {what}. Give it content and a role: {', '.join(_ROLES)}.")

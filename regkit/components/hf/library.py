@@ -25,6 +25,8 @@ from regkit.components.hf.tokenizer import Tokenized, Tokenizer, tokenizer_files
 from regkit.components.tasks import IGNORED
 from regkit.seeds import derive
 
+_OTHER_LAYOUT = " For another delimiter, or lines above the header, add sep or skiprows to options."
+
 
 def hf_dataset(
     source: Location,
@@ -62,11 +64,12 @@ def hf_dataset(
     needed = [*columns, *([target] if target and not unlabelled else [])]
     for column in needed:
         if column not in known:
-            raise UserError(f"{source} has no column '{column}'. {suggest(column, known)}")
-    if tokenizer:
-        _check_is_text(rows, columns)
+            hint = suggest(column, known) + _OTHER_LAYOUT * (rows.info.builder_name == "csv")
+            raise UserError(f"{source} has no column '{column}'. {hint}")
     if not streaming and (target or not tokenizer):  # a row without text makes no window
         _check_has_values(rows, needed)
+    if tokenizer:
+        _check_is_text(rows, columns)
     slices = [] if streaming else _slices(rows, split, [source, name, files, options, inputs])
     if tokenizer and not target and not streaming:
         return _TextTable(rows, str(inputs), tokenizer, context, packing, slices)
@@ -114,6 +117,8 @@ def _load(
         if source == "csv" or os.path.isabs(source):
             options = options | _checked_csv_options(source, name, split, options, texts)
         return datasets.load_dataset(source, name, split=split, streaming=streaming, **options)
+    except StopIteration:  # which the reader of JSON lets out
+        raise UserError(f"The dataset {files or source} has no rows.") from None
     except (OSError, EOFError, ValueError, KeyError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
             f"The dataset {source} cannot be loaded: {error.__cause__ or error}"

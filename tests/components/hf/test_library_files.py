@@ -163,3 +163,5 @@ def test_globs_in_a_folder_that_looks_like_one(monkeypatch):
     assert hf_dataset.files_read("json", None, "train", pattern, None, None)["files"] == files
     with pytest.raises(regkit.UserError, match="No file matches"):
         load("json", "data/*.csv")
+    with pytest.raises(regkit.UserError, match="has no rows"):
+        load("json", write("empty.jsonl", ""))
