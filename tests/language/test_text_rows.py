@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import shutil
+import signal
 from pathlib import Path
 
 import pyarrow
@@ -15,6 +16,7 @@ from support import write
 
 import regkit
 from regkit.components.hf import token_store
+from regkit.components.hf.parallel import map_in_order
 from regkit.runtime import active
 
 TEMPLATE = (
@@ -214,6 +216,16 @@ def test_workers_give_the_tokens_and_masks_of_transformers(load, monkeypatch, ca
     talks[300] = said("no answer")
     with pytest.raises(regkit.UserError, match=r"Line 301 of .*no turn of the assistant"):
         load("chat", [{"messages": each} for each in talks])
+
+
+def test_workers_outlast_a_sigterm_to_the_whole_job(monkeypatch):
+    def work(number):
+        os.kill(os.getpid(), signal.SIGTERM if os.getpid() != parent else 0)
+        return number
+
+    monkeypatch.setenv("REGKIT_CORES", "2")
+    parent = os.getpid()
+    assert list(map_in_order(work, range(20))) == list(range(20))
 
 
 def test_the_cache_follows_a_tokenizers_settings_but_not_its_place(load, letters):

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -51,8 +52,14 @@ def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
     gc.freeze()  # freeing the parent's garbage would call CUDA, which a fork cannot use
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
     signals.die_with_parent(parent)
-    signals.ignore_from_now_on()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the pool sends it once another worker has died
+    threading.Thread(target=_exit_when_told, args=(parent,), daemon=True).start()
+
+
+def _exit_when_told(parent: int) -> None:
+    """Obey only the pool's SIGTERM. Stop signals stay blocked, as the rank acts on SLURM's."""
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+        pass
+    os._exit(1)
 
 
 def _call_work(batch: Any) -> Any:
