@@ -72,7 +72,7 @@ class Chat(Tokenized):
         val_fraction: Fraction = 0.1,
         encoding: str = "utf-8",
         unlabelled: bool = False,
-        ignore_keys: Sequence[str] = (),
+        ignore_keys: list[str] | None = None,
     ) -> None:
         super().__init__(tokenizer, context)
         if chat_template:  # on the tokenizer, so that the export has it
@@ -85,7 +85,9 @@ class Chat(Tokenized):
         files = path if isinstance(path, list) else [path]
         chat = ChatTemplate(self.tokenizer, template_options or {}, train_on)
 
-        reader = ConversationReader(field, tuple(ignore_keys), None if unlabelled else train_on)
+        reader = ConversationReader(
+            field, tuple(ignore_keys or ()), None if unlabelled else train_on
+        )
 
         def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
             """A token that is not learned has its bits flipped, and so is negative."""

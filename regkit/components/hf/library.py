@@ -52,10 +52,10 @@ def hf_dataset(
     `source` is a hub id, a folder, or a format such as `json` or `parquet`. A sample is a row; or,
     given columns, `inputs` after `transform`, with `target`. With a `tokenizer`, `inputs` is text:
     without a target it is cut into windows as by `tokenized-text`, and with one it is cut off at
-    `context`. `classes` lists the target's names in the order of their labels. A target that is a
-    list of floats, of 0 and 1 or of classes becomes a float vector. `shuffle_buffer` shuffles a
-    stream, which then resumes by reading again from its start. `unlabelled` rows, for predictions,
-    need no target.
+    `context`. `classes` lists the target's names in the order of their labels. A text's target that
+    is a list of floats, of 0 and 1 or of classes becomes a float vector. `shuffle_buffer` shuffles
+    a stream, which then resumes by reading again from its start. `unlabelled` rows, for
+    predictions, need no target.
     """
     inputs = inputs or ("text" if tokenizer else None)
     columns = [inputs] if isinstance(inputs, str) else inputs or []
@@ -79,8 +79,8 @@ def hf_dataset(
             0,
         )
     text = Tokenized(tokenizer, context) if tokenizer else None
-    count_tokens = _RowToSample(inputs, None, None, text).count_tokens
-    labels = labels_of(rows, target, classes, count_tokens, bool(text)) if target else None
+    count_tokens = _RowToSample(inputs, None, None, text).count_tokens if text else None
+    labels = labels_of(rows, target, classes, count_tokens) if target else None
     to_sample = _RowToSample(inputs, labels, transform, text)
     if not streaming:
         return _Table(rows, to_sample, slices)
@@ -251,13 +251,8 @@ class _RowToSample:
         self.target = labels.column if labels else None
         self.transforms = [*filter(None, transform if isinstance(transform, list) else [transform])]
 
-    def count_tokens(self, row: dict[str, Any]) -> int | None:
-        """Return how many tokens a row's inputs have, if they are text or tokens."""
-        if self.text:
-            return len(self(row)["input_ids"])
-        value = row[self.inputs] if isinstance(self.inputs, str) else None
-        is_tokens = isinstance(value, list) and not any(isinstance(e, float) for e in value)
-        return len(value) if value is not None and is_tokens else None
+    def count_tokens(self, row: dict[str, Any]) -> int:
+        return len(self(row)["input_ids"])
 
     def __call__(self, row: dict[str, Any]) -> Any:
         columns = _listed(self.inputs)
@@ -319,7 +314,7 @@ class _Table(_Shaped):
         """For the sampler `bucketed`."""
         if not self.to_sample.text:
             return None
-        return numpy.array([len(self.to_sample(row)["input_ids"]) for row in self.rows])
+        return numpy.array(list(map(self.to_sample.count_tokens, self.rows)))
 
 
 class _TextTable(Windows):

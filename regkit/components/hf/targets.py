@@ -15,19 +15,12 @@ _ROWS_LOOKED_AT = 1000
 
 
 def labels_of(
-    rows: Any,
-    column: str,
-    classes: list[Any] | None,
-    count_tokens: Callable[[Row], int | None],
-    is_of_text: bool,
+    rows: Any, column: str, classes: list[Any] | None, count_tokens: Callable[[Row], int] | None
 ) -> "Labels":
+    """`count_tokens` is given if the inputs are text. Otherwise a list stays as it is."""
     feature = (rows.features or {}).get(column)
-    if feature is None:
-        is_list = any(isinstance(row[column], list) for row in rows.take(1))
-    else:
-        is_list = isinstance(feature, list) or hasattr(feature, "feature")
-    if is_list:
-        return ListLabels(rows, column, classes, count_tokens, is_of_text)
+    if count_tokens and any(isinstance(row[column], list) for row in itertools.islice(rows, 1)):
+        return ListLabels(rows, column, classes, count_tokens)
     is_discrete = any(kind in str(getattr(feature, "dtype", "")) for kind in ("string", "int"))
     values = set(rows.unique(column)) if is_discrete and hasattr(rows, "unique") else set()
     return Labels(column, getattr(feature, "names", None), classes, values)
@@ -72,7 +65,7 @@ class Labels:
 
 
 class ListLabels(Labels):
-    """A list a row: `floats`, a set of `classes`, or a `sequence` such as a label for each token.
+    """A list a text: `floats`, a set of `classes`, or a `sequence` such as a label for each token.
 
     The first two become float vectors, which transformers' regression and multi-label losses need.
     """
@@ -82,8 +75,7 @@ class ListLabels(Labels):
         rows: Any,
         column: str,
         classes: list[Any] | None,
-        count_tokens: Callable[[Row], int | None],
-        is_of_text: bool,
+        count_tokens: Callable[[Row], int],
     ) -> None:
         feature = (rows.features or {}).get(column)
         inner = feature[0] if isinstance(feature, list) else getattr(feature, "feature", None)
@@ -96,9 +88,7 @@ class ListLabels(Labels):
 
         first_rows = itertools.islice(rows, _ROWS_LOOKED_AT)
         is_per_token = all(len(row[column] or ()) == count_tokens(row) for row in first_rows)
-        self.kind, self.width, values = _kind_of(
-            column, lists(), classes, names, is_per_token, is_of_text
-        )
+        self.kind, self.width, values = _kind_of(column, lists(), classes, names, is_per_token)
         named = {each for each in values if isinstance(each, str)} if is_table else set()
         if self.kind == "floats" and values and not classes:
             classes = list(range(self.width or 0))
@@ -135,7 +125,6 @@ def _kind_of(
     classes: Any,
     names: Any,
     is_per_token: bool,
-    is_of_text: bool,
 ) -> tuple[Literal["floats", "classes", "sequence"], int | None, set[Any]]:
     """Return the kind, the width of `floats`, and the distinct values if they name classes."""
     lengths: set[int] = set()
@@ -144,7 +133,7 @@ def _kind_of(
     for each in lists:
         if None in each:
             raise UserError(f"A list in '{column}' has a gap: {each!r:.60}. Mend the row.")
-        if each and not isinstance(each[0], str | int | float):  # such as boxes
+        if each and not isinstance(each[0], str | int | float):
             return "sequence", None, set()
         distinct = set(each)
         lengths.add(len(each))
@@ -156,10 +145,10 @@ def _kind_of(
     is_even, is_binary = len(lengths) == 1, values <= {0, 1}
     if has_floats and is_even:
         return "floats", width, values if is_binary else set()
-    if has_floats and is_of_text:
+    if has_floats:
         raise UserError(uneven_floats(column, lengths))
-    if has_floats or is_per_token:
-        return "sequence", None, set() if has_floats else values
+    if is_per_token:
+        return "sequence", None, values
     if is_binary and is_even and width > 1 and not names and len(classes or range(width)) == width:
         return "floats", width, values
     is_text = any(isinstance(value, str) for value in values)

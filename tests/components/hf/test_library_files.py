@@ -128,18 +128,15 @@ def test_lists_without_a_meaning_are_refused(tokenizer, targets, words):
         batch_of(targets, tokenizer)
 
 
-def test_a_list_of_class_labels_and_floats_without_a_tokenizer():
+def test_a_list_of_class_labels_is_a_set_of_classes_for_a_text_only(tokenizer):
     import datasets
 
-    columns = {"x": [[0.5, 1.0]] * 3, "tags": [[2, 0], [], [1]], "scores": SCORES}
-    rows = datasets.Dataset.from_dict(columns)
-    rows.cast_column("tags", datasets.Sequence(datasets.ClassLabel(names=[*"xyz"]))).save_to_disk(
-        "d"
-    )
-    for target, expected in (("tags", HOT), ("scores", SCORES)):
-        dataset = load("d", None, inputs="x", target=target)
-        labels = dataset.collate(list(dataset))[1]
-        torch.testing.assert_close(labels, torch.tensor(expected, dtype=torch.float32))
+    rows = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "tags": [[2, 0], [], [1]]})
+    tags = datasets.Sequence(datasets.ClassLabel(names=[*"xyz"]))
+    rows.cast_column("tags", tags).save_to_disk("saved")
+    dataset = load("saved", None, target="tags", tokenizer=tokenizer)
+    assert (dataset.classes, dataset.collate(list(dataset))["labels"].tolist()) == ([*"xyz"], HOT)
+    assert load("saved", None, inputs="text", target="tags")[0] == ("a", [2, 0])
 
 
 def test_globs_in_a_folder_that_looks_like_one(monkeypatch):
