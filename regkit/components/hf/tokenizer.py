@@ -3,12 +3,17 @@
 import dataclasses
 import functools
 import hashlib
+import importlib.metadata
+import json
 import os
+import re
+import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy
 import torch
 from pydantic import PositiveInt
 
@@ -17,6 +22,7 @@ from regkit.components.datasets.encoding import hash_tokens
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import explained, padded_by_regkit, padding_of
 from regkit.components.hf.packed_rows import collate_packed
+from regkit.components.hf.targets import uneven_floats
 from regkit.components.tasks import IGNORED
 
 Role = Literal["bos", "eos", "pad", "unk", "sep", "cls", "mask"]
@@ -26,6 +32,8 @@ _FILE_PATTERNS = (
     *("tokenizer.model*", "spiece.model", "spm.model", "sentencepiece*.model"),
     *("*.spm", "*.tiktoken", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
+_WHERE_FROM = re.compile(r"is_local|local_files_only|name_or_path|.*_file")
+"""Matches the settings that differ between copies of one tokenizer, or when the hub is offline."""
 
 
 def tokenizer_files(source: object) -> list[Path]:
@@ -119,6 +127,12 @@ def _agree_with_run(source: str, tokenizer: Any) -> None:
         )
 
 
+def _stacked_floats(rows: list[Any]) -> torch.Tensor:
+    if len(lengths := set(map(len, rows))) > 1:
+        raise UserError(uneven_floats("labels", lengths))
+    return torch.from_numpy(numpy.array(rows, "f4"))
+
+
 class Tokenized:
     """What datasets of tokens share. Samples have `input_ids`, and perhaps `labels`."""
 
@@ -159,10 +173,20 @@ class Tokenized:
         return marked[:start], marked[start + len(bare) :] or ([] if end is None else [end])
 
     def identity(self) -> str:
-        """Equal for tokenizers that give equal tokens."""
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        described = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
-        return hashlib.sha256(f"{described}{self.marks}".encode()).hexdigest()
+        """Hash all that the tokenizer would save, and the versions of the code that runs it."""
+        versions = list(map(importlib.metadata.version, ("transformers", "tokenizers")))
+        digest = hashlib.sha256(f"{versions}{self.marks}".encode())
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+                content = file.read_bytes()
+                if file.name == "tokenizer_config.json":
+                    settings = json.loads(content).items()
+                    content = repr(
+                        [s for s in settings if not _WHERE_FROM.fullmatch(s[0])]
+                    ).encode()
+                digest.update(file.name.encode() + content)
+        return digest.hexdigest()
 
     def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Padded on the right, to the longest. Padding is masked, and is no label."""
@@ -175,12 +199,16 @@ class Tokenized:
 
         tokens = [sample["input_ids"] for sample in samples]
         labels = [sample.get("labels", sample["input_ids"]) for sample in samples]
-        has_sequences = hasattr(labels[0], "__len__")
         batch = {
             "input_ids": padded(tokens, padding_of(self.tokenizer)),
             "attention_mask": padded([[1] * len(row) for row in tokens], 0),
-            "labels": padded(labels, IGNORED) if has_sequences else torch.tensor(labels),
         }
+        if not hasattr(labels[0], "__len__"):
+            batch["labels"] = torch.tensor(labels)
+        elif any(len(row) and numpy.asarray(row).dtype.kind == "f" for row in labels):
+            batch["labels"] = _stacked_floats(labels)
+        else:
+            batch["labels"] = padded(labels, IGNORED)
         if any("token_type_ids" in sample for sample in samples):
             types = [each.get("token_type_ids", [0] * len(each["input_ids"])) for each in samples]
             batch["token_type_ids"] = padded(types, self.tokenizer.pad_token_type_id)
