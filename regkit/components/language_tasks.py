@@ -112,7 +112,14 @@ class CausalLM:
                     f"The batch has {name}, which {type(model).__name__}.forward does not take. "
                     f"Give it an argument `{name}`, or leave them out of the samples."
                 )
-        return taken if mask is None else {"attention_mask": mask} | taken
+        if mask is None or taken_by(model, {"attention_mask": mask}):
+            return taken if mask is None else {"attention_mask": mask} | taken
+        if type(mask) is Tensor and (mask[:, 1:] > mask[:, :-1]).any():
+            raise UserError(
+                f"The batch is padded on the left, and {type(model).__name__}.forward takes no "
+                "attention_mask. Give it that argument, or pad on the right."
+            )
+        return taken  # a causal model's tokens do not see the padding after them
 
 
 def _has_prompts(batch: Mapping[str, Any]) -> bool:
@@ -191,6 +198,18 @@ def _masked(batch: Mapping[str, Any], tokenizer: Any, probability: float) -> Map
     return {**batch, "input_ids": inputs.to(tokens.device), "labels": targets.to(tokens.device)}
 
 
+def _refuse_unclear_vectors(model: Any, labels: Any) -> None:
+    """At its first call, transformers takes any vectors of floats for several labels."""
+    is_open = getattr(getattr(model, "config", None), "problem_type", "") is None
+    is_vector = type(labels) is Tensor and labels.ndim == 2 and labels.is_floating_point()
+    is_unclear = is_open and is_vector and labels.shape[1] == model.config.num_labels > 1
+    if is_unclear and ((labels != 0) & (labels != 1)).any():
+        raise UserError(
+            "The targets are vectors of scores. Set model.config.problem_type to regression, or to "
+            "multi_label_classification if they are probabilities."
+        )
+
+
 def _with_loss(model: Any, batch: Mapping[str, Any]) -> Any:
     outputs = model(**batch)
     if getattr(outputs, "loss", None) is None:
@@ -235,6 +254,8 @@ class OwnLoss(WithMetricObjects):
             batch = _masked(batch, self._generation.tokenizer, self._mask_probability)
         elif _is_decoder(model) and batch["labels"].ndim == 2 and not self._has_trained:
             check_causality(model, batch)
+        if not self._has_trained:
+            _refuse_unclear_vectors(model, batch["labels"])
         batch = as_model_needs(model, batch)
         outputs, labels = _with_loss(model, batch), batch["labels"]
         measures = bool(self.metrics) and not model.training
@@ -265,6 +286,11 @@ class OwnLoss(WithMetricObjects):
             if _has_prompts(batch):
                 return self._generation.continue_prompts(model, batch)
         logits = model(**{name: each for name, each in batch.items() if name != "labels"}).logits
+        if _setting(model, "problem_type") == "multi_label_classification":
+            columns = zip(
+                classes or range(logits.shape[1]), logits.float().sigmoid().T, strict=True
+            )
+            return {f"probability/{name}": each for name, each in columns}
         is_choice = logits.ndim == 2 and logits.shape[1] > 1 and classes
         return class_columns(logits, classes) if is_choice else logits
 

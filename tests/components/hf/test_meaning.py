@@ -3,6 +3,7 @@
 import json
 import math
 import runpy
+from pathlib import Path
 
 import peft
 import pytest
@@ -104,6 +105,30 @@ def test_an_adapter_names_the_weights_that_it_was_trained_on():
     run = train(f"init=[{{_name_:pretrained,source:'{first.dir}'}},{{_name_:lora}}]")
     loaded = peft.AutoPeftModel.from_pretrained(run.dir / "adapter")
     torch.testing.assert_close(loaded(tokens).logits, run.load_model()(tokens).logits)
+
+
+@pytest.mark.usefixtures("classifying")
+def test_several_labels_have_their_own_probabilities_and_scores_need_a_problem_type():
+    make_source("bert")
+    rows = [{"text": "b c d", "label": ["x", "y"]}, {"text": "g", "label": ["y"]}]
+    write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+    write("new.jsonl", '{"text": "g"}')
+    run = train()
+    cli("predict", run.dir, "--input", "new.jsonl", "--out", "found.jsonl")
+    found = json.loads(Path("found.jsonl").read_text())
+    expected = run.load_model()(torch.tensor([[12]])).logits.sigmoid()[0].tolist()
+    assert [found["probability/x"], found["probability/y"]] == pytest.approx(expected, abs=1e-5)
+    write("rows.jsonl", '{"text": "b", "label": [2.5, 0.5]}\n{"text": "c", "label": [0.1, 3.0]}')
+    with pytest.raises(regkit.UserError, match="problem_type"):
+        train("model.classes=null")
+
+
+def test_a_model_without_a_mask_takes_padding_on_the_right_alone():
+    model, tokens = torch.nn.Embedding(9, 9), torch.tensor([[3, 4, 5, 0]])
+    batch = {"input_ids": tokens, "attention_mask": (tokens > 0).long()}
+    assert CausalLM().step(model, batch).loss == CausalLM().step(model, tokens[:, :3]).loss
+    with pytest.raises(regkit.UserError, match="padded on the left"):
+        CausalLM().step(model, {name: each.flip(1) for name, each in batch.items()})
 
 
 def test_adapters_hold_the_statistics_that_training_has_changed():
