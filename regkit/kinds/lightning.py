@@ -198,7 +198,8 @@ def _check_devices(
     if wanted > 1 and any(n != wanted and (_count(devices) > 1 or n % nodes) for n in counts):
         key = "devices" if _count(devices) > 1 else "num_nodes"
         cause = f"That is {wanted} processes, and the launcher starts {counts[-1]}."
-        fix = f"Set it to 1, so that the launcher decides, or have that start {wanted}."
+        fix = f"Set it to 1, so that the launcher decides, or have that start {wanted}, "
+        fix += f"as with launcher.processes={wanted}."
         yield (*TRAINER, key), f"{cause} {fix}"
     listed = str(devices).strip("[]").replace(" ", "").rstrip(",")
     is_list = isinstance(devices, list) or "," in str(devices)

@@ -13,7 +13,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from regkit.debug.hashing import fingerprint
 from regkit.runs import checkpoints
 from regkit.runs.folder import RunFolder
 from regkit.weights.reading import read_shapes, stream_tensors
@@ -24,16 +23,22 @@ def untie_as_in(
 ) -> None:
     """`places` has the file and the name there, by the name in the model."""
     for parameter, names in _tied(model).items():
-        by_value = defaultdict[str, list[str]](list)
+        by_value: dict[Tensor, list[str]] = {}
         for name in names if len(places.keys() & names) > 1 else ():
             file, theirs = places.get(name, (None, ""))
             for _, tensor in stream_tensors(file, key, [theirs]) if file else ():
-                by_value[fingerprint(tensor)].append(name)
+                equal = (each for each in by_value if _are_equal(each, tensor))
+                by_value.setdefault(next(equal, tensor), []).append(name)
         for others in list(by_value.values())[1:]:
             own = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
             for owner, _, attribute in (name.rpartition(".") for name in others):
                 setattr(model.get_submodule(owner), attribute, own)
             logging.getLogger(__name__).info(f"{others[0]} is not tied to {names[0]} in the file.")
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    other = other.to(one.dtype)
+    return one.shape == other.shape and (one.equal(other) or one.allclose(other, 0, 0, True))
 
 
 def stored_weights(run: RunFolder, prefers_export: bool) -> Path | None:

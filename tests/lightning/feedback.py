@@ -12,7 +12,13 @@ import numpy
 import pandas
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 SAMPLES = list(lit.rows(300, 2))
 
@@ -385,3 +391,37 @@ class SharesMemory(Own):
 
     def loss(self, batch):
         return super().loss(batch) * (1 + self.target[id(self)].weight.abs().sum())
+
+
+class Shifted(lit.Data):
+    """Fits a value to the training data, and sets up only the stage that it is asked for."""
+
+    shift = 0.0
+
+    def setup(self, stage):
+        if stage == "fit":
+            super().setup(stage)
+            self.shift = float(self.rows.tensors[0].max())
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] - self.shift, batch[1]
+
+    def test_dataloader(self):
+        return DataLoader(lit.rows(11, 1), 4, sampler=SubsetRandomSampler([9, 2, 7]))
+
+
+class SavesShift(Shifted):
+    def train_dataloader(self):
+        self.shift += 1
+        return super().train_dataloader()
+
+    def state_dict(self):
+        return {"shift": self.shift}
+
+    def load_state_dict(self, state):
+        self.shift = state["shift"]
+
+
+class LogsBoth(lit.Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("score", -abs(self.current_epoch - 1.0), on_step=True, on_epoch=True)

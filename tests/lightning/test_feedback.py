@@ -4,12 +4,14 @@ import json
 import runpy
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from lightning_support import assert_has_weights, callback, fault, plain_trainer
-from support import assert_same_run, column, resume, train, weights
+from support import assert_same_run, cli, column, resume, train, weights
 
 import regkit
 from regkit.experiment.lightning import fit
@@ -129,3 +131,36 @@ def test_max_time_counts_all_attempts():
     before_each_attempt = column(run, "before")
     assert len(before_each_attempt) == 4
     assert before_each_attempt == sorted(set(before_each_attempt))
+
+
+@pytest.mark.parametrize(("name", "more"), [("Shifted", 0), ("SavesShift", 1)])
+def test_readers_get_the_datamodule_as_the_fit_left_it(name, more, modules):
+    run, rows = train(f"job.datamodule._target_=feedback.{name}"), modules["lit"].rows
+    scores = train("job=evaluate", f"job.source={run.dir}").summary
+    for metric in ("val_loss", "test_loss"):
+        assert scores[metric] == pytest.approx(run.summary[metric])
+    cli("predict", run.dir, "--out", "rows.npz")
+    inputs = rows(11, 1).tensors[0][[2, 7, 9]] - (rows(57, 0).tensors[0].max() + more)
+    found = torch.from_numpy(numpy.load("rows.npz")["prediction"])
+    torch.testing.assert_close(found, run.load_model()(inputs))
+
+
+def test_a_value_for_both_step_and_epoch_chooses_the_best_and_a_new_patience_counts():
+    keys = "model._target_=feedback.LogsBoth", "job.trainer.max_epochs=9"
+    stops = "{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:score,mode:max,patience:2}"
+    run = train(*keys, fault(12, "SIGTERM").replace("[", f"[{stops},"))
+    resume(run, "job.trainer.callbacks.0.patience=4")
+    assert (run.read_record()["best"]["step"], run.step) == (10, 30)
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_the_users_checkpoints_end_as_in_an_unbroken_run(is_moved):
+    own = "{_target_:lightning.pytorch.callbacks.ModelCheckpoint,filename:best,save_last:true,"
+    own += "monitor:score,mode:max}"
+    at, action = (17, "SIGTERM") if is_moved else (7, "raise")
+    keys = "model._target_=feedback.LogsBoth", "trainer={keep_best:null,checkpoint_every:4}"
+    with suppress(ZeroDivisionError):
+        train(*keys, fault(at, action).replace("[", f"[{own},"), out="first")
+    run = resume(Path("first").rename("second") if is_moved else "first")
+    steps = {each.name: torch.load(each)["global_step"] for each in run.dir.rglob("*.ckpt")}
+    assert steps.keys() == {"best.ckpt", "last.ckpt"} and steps["best.ckpt"] == 10

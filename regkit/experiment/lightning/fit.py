@@ -21,6 +21,7 @@ from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
 from regkit.engine.state import PROGRESS
+from regkit.experiment.lightning.own_checkpoints import OwnCheckpoints
 from regkit.experiment.lightning.private import Internals
 from regkit.experiment.lightning.state import FitState, Held
 from regkit.experiment.lightning.trainer import module_in
@@ -141,9 +142,11 @@ class Fit(BaseLoop):
     def begin_training(self, stack: ExitStack, held: Held) -> None:
         """Call this after `on_train_start`. It restores the newest checkpoint."""
         progress, inside, metrics = self._progress, self._inside, self._metrics
+        own_checkpoints = OwnCheckpoints(stack, inside, self._settings.run)
         state = self._state = FitState(self._settings, inside, held, progress, metrics.means)
         state.afresh, state.stack = self._checkpointer.afresh, stack
         was_resumed = self._checkpointer.resume(progress, state, list(held.hooks.values()))
+        own_checkpoints.note_resume()
         self._saved_step = self._first_step = self.current_step = now.step = progress.step
         self._step = FitStep(progress.step, self._model, self._lightning.optimizers, self._requests)
         metrics.watch_weights([self._model], parameters_of(self._lightning.optimizers))
@@ -357,7 +360,7 @@ class Fit(BaseLoop):
         """Add the main rank's values to this step's row, as Lightning's loggers get them."""
         progress, name, inside = self._progress, self._trainer.keep_best, self._inside
         values, self._values = {"epoch": self._epoch} | self._values, {}
-        values |= inside.kept_from_loggers(name) if self._has_validated else {}
+        values |= inside.kept_from_loggers(name, self._has_validated)
         values = collectives.broadcast(_floats(values))
         self._logs_own_loss = inside.logs_in_training("train/loss")
         with (

@@ -14,6 +14,7 @@ from torch.utils.data import (
     IterableDataset,
     SequentialSampler,
     Subset,
+    SubsetRandomSampler,
     get_worker_info,
 )
 
@@ -152,6 +153,8 @@ def _in_order(loader: Any) -> dict[str, Any]:
     """A prediction has one row for each sample, even from a loader that shuffles or drops some."""
     if (samples := samples_of(loader)) is None or is_stream(samples):
         return {}
+    if isinstance(samples, Subset) and isinstance(loader.sampler, SubsetRandomSampler):
+        samples = Subset(samples.dataset, sorted(samples.indices))
     return {"dataset": samples, "sampler": SequentialSampler(samples), "drop_last": False}
 
 

@@ -9,9 +9,11 @@ from typing import Any
 from regkit.engine import columns
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.lightning.loaders import Loaders, combined
+from regkit.experiment.lightning.readers import as_after_fit
 from regkit.experiment.lightning.trainer import counterparts, make_trainer, module_in, package_of
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
+from regkit.runs.weights import saved_with
 from regkit.runtime import collectives, world
 from regkit.runtime.patching import patched
 from regkit.weights.modules import load_weights
@@ -41,9 +43,9 @@ def predict(
             raise UserError(f"{type(source).__name__} has no predict, test or val dataloader.")
         if datamodule is not None and dataset is not None:  # only its hooks for a batch are needed
             stack.enter_context(loaders.without_setup(datamodule))
-        elif datamodule is not None and split != "predict":
-            setup, stage = datamodule.setup, "fit" if split == "val" else split
-            stack.enter_context(patched(datamodule, "setup", lambda **_: setup(stage=stage)))
+        saved, stage = saved_with(weights), "validate" if split == "val" else split
+        config = saved.run and saved.run.config["job"].get("datamodule")
+        stack.enter_context(as_after_fit(source, model, saved, config, stage))
         if not overrides("predict_step", module):  # Lightning's would take the labels for an input
             stack.enter_context(
                 patched(module, "predict_step", lambda batch, *_: _inputs_to(module, batch))

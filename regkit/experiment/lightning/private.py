@@ -29,7 +29,7 @@ NO_STATE = {
     "_Loop": {"_data_fetcher", "_combined_loader"},
     "_ResultCollection": {"batch"},
     "LightningModule": {"_trainer", "_current_fx_name", "_metric_attributes"},
-    "ModelCheckpoint": {"_last_time_checked", "_fs", "dirpath"},
+    "ModelCheckpoint": {"_last_time_checked", "_fs", "dirpath", "file_exists"},
     "Timer": {"_start_time", "_end_time", "_offset"},
     "_DatasetSamplerWrapper": {"_sampler_list"},
     "DataLoader": {"_iterator"},
@@ -240,10 +240,15 @@ class Internals:
     def logs_in_training(self, name: str) -> bool:
         return any(each.meta.name == name for each in self._epoch._results.values())
 
-    def kept_from_loggers(self, name: str | None) -> dict[str, Any]:
-        """Return this metric if the module logs it with `logger=False`."""
-        results = (*self._epoch._results.values(), *self._epoch.val_loop._results.values())
-        is_kept = any(each.meta.name == name and not each.meta.logger for each in results)
+    def kept_from_loggers(self, name: str | None, has_validated: bool) -> dict[str, Any]:
+        """Return this metric if only callbacks get it by that name, and it has just been made.
+
+        That is so with `logger=False`, and for a value that is logged for both step and epoch.
+        """
+        results = [*self._epoch._results.values()] * (has_validated or self.has_ended_epoch)
+        results += [*self._epoch.val_loop._results.values()] * has_validated
+        named = (each.meta for each in results if each.meta.name == name)
+        is_kept = any(each.forked or not each.logger for each in named)
         return {n: value for n, value in self.callback_metrics.items() if n == name and is_kept}
 
     def add_to_epoch(self, name: str, value: Any, samples: int) -> None:

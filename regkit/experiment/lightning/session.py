@@ -24,6 +24,7 @@ from regkit.experiment.builder import PartBuilder
 from regkit.experiment.lightning.attributes import Loaded, ReaderAttributes, inherits
 from regkit.experiment.lightning.fit import Fit
 from regkit.experiment.lightning.loaders import Loaders, combined, written_keys
+from regkit.experiment.lightning.readers import as_after_fit
 from regkit.experiment.lightning.replay import Tape
 from regkit.experiment.lightning.state import Held
 from regkit.experiment.lightning.trainer import counterparts, make_trainer, module_in, package_of
@@ -126,6 +127,10 @@ class LightningSession:
             provide = functools.partial(self._provide, split, self._tapes.get(loop))
             inside.provide(loop, provide, loaders.is_defined(split))
         stack.enter_context(inside.wrapped("after_setup", self._after_setup))
+        if saved := saved_for(self._job):
+            source = module_in(model) if self._datamodule is None else self._datamodule
+            config = self._plan.config["job"].get("datamodule")
+            stack.enter_context(as_after_fit(source, model, saved, config))
 
     def fit(self) -> None:
         inside, model = self._inside, self._parts.model

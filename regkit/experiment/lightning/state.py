@@ -31,10 +31,13 @@ from regkit.experiment.lightning.attributes import (
 )
 from regkit.experiment.lightning.data_attributes import DataAttributes
 from regkit.experiment.lightning.moments import Moments
+from regkit.experiment.lightning.own_checkpoints import moved
 from regkit.experiment.lightning.private import NO_OPTIMIZER, Internals
 from regkit.experiment.lightning.replay import OtherBatchesError, Tape
 from regkit.registry.errors import UserError
+from regkit.runs import checkpoints
 from regkit.runs.text import show_path
+from regkit.runs.weights import Saved
 from regkit.runtime import world
 from regkit.runtime.seeding import get_states, set_states
 from regkit.runtime.torch_private.distributed import (
@@ -186,15 +189,12 @@ class FitState(TrainingState):
         tapes = {name: tape.state_dict() for name, tape in self._tapes.items()}
         return tapes | {"datamodule": self._data.state_dict()}
 
-    def _weights_by_name(self) -> dict[str, Any]:
-        return dict([*self.model.named_parameters(), *self.model.named_buffers()])
-
     def _save_hooks(self) -> dict[str, Any] | None:
         """Return what `state_dict` and `on_save_checkpoint` add to Lightning's own checkpoint."""
         states = get_states(self._settings.device)
         added = {n: each for n, each in self._inside.dump().items() if n not in _KEPT_BY_REGKIT}
         set_states(states, self._settings.device)
-        encoder = Encoder(self._weights_by_name(), Names(set()), with_data=True)
+        encoder = Encoder(_weights_by_name(self.model), Names(set()), with_data=True)
         with suppress(CannotKeepError):  # only pickle could hold it, and the attributes have it too
             root = encoder.encode(added, "checkpoint")
             encoder.share_storages()
@@ -212,14 +212,17 @@ class FitState(TrainingState):
     def _load_hooks(self, saved: dict[str, Any] | None) -> None:
         if saved is None:
             return
-        decoder = Decoder(self._weights_by_name(), Names(set()), saved["entries"], False)
-        added = decoder.decode(saved["root"])
-        for callback in (e for e in self._trainer.callbacks if inherits(e, "ModelCheckpoint")):
-            state = added.get("callbacks", {}).get(callback.state_key, {})
-            if self._is_same_folder and "dirpath" in state:  # a logger has begun a new version
-                callback.dirpath = state["dirpath"]
-            elif not self._is_same_folder:
-                added.get("callbacks", {}).pop(callback.state_key, None)
+        added = _decoded(saved, self.model)
+        states, old = added.get("callbacks", {}), self._parts[_FIT]["folder"]
+        for callback in self._trainer.callbacks:
+            state = states.get(key := callback.state_key)
+            if state and inherits(callback, "EarlyStopping"):
+                state["patience"] = callback.patience  # which an override may have changed
+            elif state and inherits(callback, "ModelCheckpoint") and "loggers" in self.afresh:
+                del states[key]  # a fork would go on with its parent's files
+            elif state and inherits(callback, "ModelCheckpoint"):
+                states[key] = moved(state, old, self._settings.run.dir)
+                callback.dirpath = states[key]["dirpath"]  # a logger has begun a new version
         module = self._trainer.lightning_module
         own = {"state_dict": module.state_dict(), "hyper_parameters": dict(module.hparams)}
         own["optimizer_states"] = [self._parts[name] for name in self.as_built]
@@ -246,11 +249,10 @@ class FitState(TrainingState):
     def resume(self, folder: Path, afresh: Collection[str] = ()) -> None:
         parts = self._parts = read_parts(folder)
         fit = parts.get(_FIT, {})
-        self._is_same_folder = fit.get("folder") == str(self._settings.run.dir)
         if fit.get("is_reshaped"):  # so that the weights fit
             self.attributes.load_state_dict(parts[ATTRIBUTES], ["model"])
             self.attributes.torch_hooks.remove_added()
-        if not self._is_same_folder:  # in a fork, they would go on with the parent's files
+        if fit.get("folder") != str(self._settings.run.dir):  # they have paths in the old one
             roots = self.attributes.roots.items()
             self._walker.afresh = [name for name, each in roots if inherits(each, "Checkpoint")]
         with self._inside.without_log_reduction():
@@ -332,6 +334,7 @@ class FitState(TrainingState):
                 f"Each process has a batch of its loader's size, so an update has {now}/{ranks} as "
                 "many samples. trainer.batch_size in a new run keeps that the same."
             )
+            lines.append("An epoch has another number of steps, and schedulers keep their own.")
         if self.is_in_epoch:
             lines.append("The rest of this epoch is drawn anew, so it repeats or misses samples.")
             lines.append("The means that are logged for this epoch cover only that rest.")
@@ -359,6 +362,24 @@ class FitState(TrainingState):
                     "add trainer.check_schedule=false. For a new schedule, start a new run with "
                     "init=pretrained."
                 )
+
+
+def _weights_by_name(model: Any) -> dict[str, Any]:
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+def _decoded(saved: dict[str, Any], model: Any) -> Any:
+    return Decoder(_weights_by_name(model), Names(set()), saved["entries"], False).decode(
+        saved["root"]
+    )
+
+
+def datamodule_state(saved: Saved, datamodule: Any, model: Any) -> Any:
+    """Return what the `state_dict` of a DataModule of this class gave at the weights' step."""
+    if not (saved.state and checkpoints.located(saved.state, checkpoints.STATE).exists()):
+        return None
+    added = read_parts(saved.state).get(_HOOKS)
+    return added and _decoded(added, model).get(type(datamodule).__qualname__)
 
 
 def _shapes(model: Any) -> dict[str, Any]:
