@@ -308,7 +308,7 @@ def test_replay_says_whether_it_matches():
 def test_verify_demands_equal_bits_over_all_micro_batches():
     output = cli("verify", "exp.yaml", *EXACT, "model.norm=true", "--steps", 4)
     assert "1 against 3 processes, 8 micro-batches a step" in output
-    assert "resumes on 2, 1, 3 processes" in output and "within" not in output
+    assert "resumes on 2, 1, 3 processes" in output and "weights within" not in output
     add_parts(
         """
         @regkit.Task.register

@@ -15,10 +15,26 @@ def differences(*overrides):
 
 def test_a_sound_experiment_passes_and_leaves_nothing(project):
     output = cli("verify", "exp.yaml", "trainer.micro_batch_size=2", "model.norm=true")
-    assert re.findall(r"(?m)^\w+", output) == ["same"] * 4 + ["skipped", "same"]
+    assert re.findall(r"(?m)^\w+", output) == ["same"] * 5 + ["skipped", "same"]
     assert "draws from NumPy" in " ".join(output.split())
     assert "bit-identical for 6 steps" in output
     assert sorted(path.name for path in project.iterdir()) == ["exp.yaml", "parts.py"]
+
+
+def test_state_that_the_export_lacks_is_found():
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Shifts:
+            def around_step(self, step):
+                yield
+                if step.number == 1:
+                    step.model.not_checkpointed, inner = ("forward",), step.model.forward
+                    step.model.forward = lambda inputs: inner(inputs + 1)
+        """
+    )
+    found = [each.comparison for each in differences("hooks.shifts=true")]
+    assert "the trained model against load_model" in found
 
 
 def test_a_hidden_counter_is_found_in_each_comparison():
