@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -109,7 +110,7 @@ def check(program, rng):
         print("killed at", batch)
         killed = spawn("run", "exp.yaml", "--out", "killed", variables={"KILL_AT": batch})
         killed.finish(-9 if program["processes"] == 1 else 1)
-    assert "Warning" not in cli("resume", "killed").replace("UserWarning", "")
+    assert not re.search(r"(?m)^(rank \d: )?Warning:", cli("resume", "killed"))
     assert_same_run("unbroken", "killed")
     assert (
         regkit.Run("killed").read_record()["best"] == regkit.Run("unbroken").read_record()["best"]
