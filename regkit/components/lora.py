@@ -145,6 +145,15 @@ def _added_rows(model: Any, covered: list[nn.Module]) -> dict[str, list[int]]:
     if not (rows := adapters.origin_of(model).added_tokens):
         return {}
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    if (
+        outputs in covered
+        and inputs not in covered
+        and getattr(model.config, "tie_word_embeddings", False)
+    ):
+        raise UserError(
+            "lora: peft cannot train added tokens in an encoder-decoder together with its head. "
+            "Take the head out of targets and train_also. Its rows for those tokens are trained."
+        )
     is_apart = outputs is not None and outputs.weight is not inputs.weight
     layers = [each for each in [inputs, *[outputs] * is_apart] if each not in covered]
     return {name: list(rows) for name, each in model.named_modules() if each in layers}

@@ -52,6 +52,8 @@ def draw(rng):
         pass  # DoRA divides by the norm of the padding's row, which is 0
     elif rng.random() < 0.45 and (layer := pick(layers)):
         lora[pick(["targets", "train_also"])].append(layer)
+    if form == "text-pairs" and "lm_head" in lora["targets"] + lora["train_also"]:
+        drawn["adds"] = False  # which is refused
     lora["train_also"] += [NORMS[kind]] * (rng.random() < 0.2)
     return drawn | {"lora": lora if rng.random() < 0.85 else None}
 

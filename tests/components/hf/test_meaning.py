@@ -183,6 +183,13 @@ def test_weights_that_the_source_has_apart_stay_apart():
     whole = train()
     assert_same_weights(whole, resume(train("trainer.steps=2"), "trainer.steps=4"))
     torch.testing.assert_close(dict(whole.load_model().state_dict()), weights(whole))
+    adds = "data.train.tokenizer={source:./base,added_tokens:[new]}"
+    with pytest.raises(regkit.UserError, match="would tie embeddings"):
+        train(adds)
+    make_source("t5", tokenizer={"pad_token": "<pad>"})
+    with pytest.raises(regkit.UserError, match="Take the head out"):
+        train(adds, "init={_name_:lora,train_also:lm_head}")
+    assert train(adds, "init=lora").status == "finished"
 
 
 def test_merging_copies_one_layer_at_a_time(monkeypatch):
