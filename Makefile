@@ -12,12 +12,14 @@ MANY_PROCESSES := tests/sequences tests/launchers tests/exact tests/large tests/
 MANY_PROCESSES += tests/programs tests/engine/test_cut_batches.py
 MANY_PROCESSES += tests/engine/test_attributes.py tests/engine/test_data_edits.py tests/engine/test_held_generators.py tests/lifecycle/test_source_run.py
 LIBRARIES := tests/language tests/components/hf tests/lightning tests/config/test_hydra_project.py
+# By name, because other test files import the extras.
+ON_DEVICE = $$(grep -rl --include='test_*.py' mark.on_device tests | sort)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-sequences test-programs test-lightning test-tunings test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-gpu test-xla lint
+.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-sequences test-programs test-lightning test-tunings test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-fake-cuda test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -79,10 +81,15 @@ test-hosts: setup
 test-deepspeed: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/deepspeed
 
-# Installs nothing. It names the files, because other test files import the extras.
+# CUDA's paths on a stand-in with two GPUs. ONLY=lightning runs the tests with that in their name.
+test-fake-cuda: setup
+	FAKE_GPUS=2 PYTHONPATH="$(CURDIR)/tests/fake_cuda/stand_in$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(BIN)/pytest -q -n 2 --dist worksteal --device=cuda -k '$(ONLY)' \
+		-m 'fake_cuda or on_device and not on_device(fake=False)' tests/fake_cuda $(ON_DEVICE)
+
+# Installs nothing.
 test-gpu:
-	$(ON_GPU) -m pytest -q --device=$(DEVICE) -m on_device \
-		$$(grep -rl --include='test_*.py' mark.on_device tests | sort)
+	$(ON_GPU) -m pytest -q --device=$(DEVICE) -m on_device $(ON_DEVICE)
 
 test-xla: $(XLA)/.ready
 	$(XLA)/bin/pytest -q -n 2 --dist worksteal tests/xla

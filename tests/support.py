@@ -159,6 +159,15 @@ def cli(*arguments, expect=0, **options):
     )
 
 
+def fake_gpus(count):
+    """The environment of a process that has so many GPUs of the stand-in for CUDA.
+
+    Give it to `cli` as `env`. Under `make test-fake-cuda` it also serves as `spawn`'s `variables`.
+    """
+    paths = filter(None, [str(ROOT / "tests/fake_cuda/stand_in"), os.environ.get("PYTHONPATH")])
+    return os.environ | {"FAKE_GPUS": str(count), "PYTHONPATH": os.pathsep.join(paths)}
+
+
 def torchrun(processes, *arguments, expect=0):
     return call(torchrun_command(processes, *arguments), expect)
 

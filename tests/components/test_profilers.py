@@ -40,7 +40,7 @@ def step_flops(run):
     return last["throughput/tflops"] * 1e12 * last["throughput/step_seconds"]
 
 
-@pytest.mark.on_device
+@pytest.mark.on_device(fake=False)
 @pytest.mark.parametrize("extra", ["model.norm=true", "trainer.compile=aot_eager"])
 def test_profilers_leave_the_result_alone(extra):
     profiled = train(ALL, extra)
@@ -80,7 +80,7 @@ def test_all_at_once_on_two_ranks():
     assert other[-1] > main[-1] + 64
 
 
-@pytest.mark.on_device
+@pytest.mark.on_device(fake=False)
 def test_windows_are_recorded_and_a_resume_adds_its_own(device):
     run = train("profiler={_name_:torch,wait:1,warmup:1,active:2,repeat:2}", "trainer.steps=7")
     first = run.dir / "profile/trace-steps3-4-attempt1-rank0.json.gz"
@@ -97,7 +97,7 @@ def test_windows_are_recorded_and_a_resume_adds_its_own(device):
     assert files(run, "trace*") == [f"trace-steps{each}-rank0.json.gz" for each in windows]
 
 
-@pytest.mark.on_device
+@pytest.mark.on_device(fake=False)
 def test_the_table_has_what_is_asked_for_and_no_event_is_kept(device):
     kept = []
 
@@ -145,7 +145,7 @@ def test_a_window_that_cannot_be_recorded_is_reported():
         train("profiler=[torch,torch]")
 
 
-@pytest.mark.on_device
+@pytest.mark.on_device(fake=False)
 def test_gpu_figures_are_given_or_absent_with_a_notice(device):
     run, on_gpu = train("profiler=[memory,throughput]"), device == "cuda"
     of_gpu = [
@@ -168,7 +168,7 @@ def test_gpu_figures_are_given_or_absent_with_a_notice(device):
     ]
 
 
-@pytest.mark.on_device
+@pytest.mark.on_device(fake=False)
 def test_running_out_of_memory_writes_a_snapshot(monkeypatch, device):
     """On the CPU with a stand-in for CUDA's allocator, and torch's own page maker."""
     switches = []

@@ -102,7 +102,7 @@ def test_mixed_precision(precision, dtype, device):
     assert_same_run(run, resume(train(*settings, "hooks.fault.at={6:SIGTERM}")))
 
 
-@pytest.mark.on_device
+@pytest.mark.on_device(fake=False)
 def test_compile_keeps_names_and_results(device):
     from torch._dynamo.utils import counters
 

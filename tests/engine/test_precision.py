@@ -72,7 +72,7 @@ def test_a_step_that_counts_for_nothing_changes_nothing_in_fp16():
     torch.testing.assert_close(*(run.load_model().state_dict() for run in runs), rtol=0, atol=0)
 
 
-@pytest.mark.on_device
+@pytest.mark.on_device(fake=False)
 def test_a_compiled_region_that_is_kept_in_fp32_gets_fp32_gradients():
     add_parts(
         """

@@ -91,7 +91,7 @@ def test_merging_adapters_for_the_export_changes_neither_the_model_nor_a_tied_we
         assert loss == pytest.approx(run.summary["val/loss"], rel=1e-4)
 
 
-@pytest.mark.on_device
+@pytest.mark.on_device(fake=False)
 def test_the_preset_compiles_one_block_and_trains_a_tasks_head_and_what_is_thawed_later():
     pytest.importorskip("transformers")
     add_parts(

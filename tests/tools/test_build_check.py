@@ -137,7 +137,7 @@ def peak_bytes(overrides, device):
     return weights + max(itertools.accumulate(size for _, size in changes))
 
 
-@pytest.mark.on_device
+@pytest.mark.on_device(fake=False)
 def test_the_memory_estimate_is_near_what_a_run_allocates(device):
     """The second step's second micro-batch meets both optimizer state and gradients."""
     add_parts("regkit.Dataset.register_value(lambda: torch.ones(16, 65).long(), 'tokens')")
