@@ -59,9 +59,7 @@ def project(tmp_path):
 def device(project, pytestconfig):
     """Puts exp.yaml on --device, and afterwards checks that every attempt of every run used it."""
     kind, config = pytestconfig.getoption("device"), project / "exp.yaml"
-    if kind == "cuda":  # where equal bits need deterministic kernels
-        keys = "device: cuda\n  deterministic: true"
-        config.write_text(config.read_text().replace("device: cpu", keys))
+    config.write_text(config.read_text().replace("device: cpu", f"device: {kind}"))
     yield kind
     records = [regkit.Run(file.parent).read_record() for file in project.rglob("run.json")]
     used = {each["hardware"].get("device") for record in records for each in record["attempts"]}

@@ -177,8 +177,12 @@ class Classification(WithMetricObjects):
                 f"{logits.shape[1]} classes. Give one for each."
             )
         scores = logits if weights is None else logits.to(weights.dtype)
+        targets = labels
+        if scores.ndim > 2 and labels.shape == scores[:, 0].shape:
+            # On a GPU, the kernel for a label at each position is not deterministic.
+            scores, targets = scores.movedim(1, -1).flatten(0, -2), labels.flatten()
         loss = functional.cross_entropy(
-            scores, labels, weights, label_smoothing=self.label_smoothing
+            scores, targets, weights, label_smoothing=self.label_smoothing
         )
         classes = labels.argmax(1) if soft else labels
         accuracy, count = accuracy_of(logits, classes)

@@ -19,7 +19,7 @@ from regkit.kinds.records import Requests, Step
 from regkit.runs.folder import record_of
 from regkit.runs.metrics import NOT_FINITE_AT
 from regkit.runs.text import show_path
-from regkit.runtime import collectives
+from regkit.runtime import collectives, kernels
 from regkit.runtime.signals import Stopped, listener
 
 _BAD_LOSSES_IN_A_ROW = 8
@@ -47,6 +47,7 @@ class BaseLoop:
     def _running(self) -> Iterator[None]:
         """Open the loggers, and enter the hooks' `around_run`."""
         stopped = None
+        kernels.check_settings()
         with self._metrics.opened():
             with self._hooks.around_run(self._settings.run):
                 try:
@@ -79,6 +80,7 @@ class BaseLoop:
         return self._metrics.take_values()
 
     def _add_to_row(self, step: Step, measured: dict[str, Any]) -> dict[str, Any]:
+        kernels.check_settings()
         values, line = self._take_values() | measured, self._settings.timeline
         if values and step.number:
             length = line.epoch_length

@@ -115,8 +115,9 @@ class TrainerConfig(Section):
     deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     threads: PositiveInt | None = None
     """The number of torch's CPU threads in each process."""
-    deterministic: bool = False
-    """Use only deterministic kernels."""
+    deterministic: bool = True
+    """Use deterministic kernels, without which a run on a GPU does not repeat. An operator that has
+    none still runs, and run.json names it. `false` trades repeats for speed."""
     log_every: PositiveInt = 10
     """The steps between two rows of metrics."""
     eval_every: PositiveInt | Epochs | None = None
@@ -157,7 +158,8 @@ class TrainerConfig(Section):
     layers and has a sibling of its class. A transformers model then keeps no KV cache unless a call
     asks for one."""
     matmul_precision: Literal["highest", "high", "medium"] | None = None
-    """torch's float32 matmul precision. `high` allows TF32."""
+    """The precision of float32 matmuls, convolutions and RNNs. `high` allows TF32, and `medium`
+    bfloat16 too. By default it is `highest`, unless your code has set torch's."""
     sync_batchnorm: bool = False
     """Convert every BatchNorm to `SyncBatchNorm`. On several processes it needs GPUs."""
     tokens: PositiveInt | None = None

@@ -59,8 +59,7 @@ def reopen_for_repeat(
     Return the function that takes that back, or None if the run has nothing left to do.
     """
     creation.undo_unfinished_swap(run)
-    if record_of(run).freezes_task:  # version 0.2 stored its defaults for these, and used them
-        lightning.take_unset(plan.config, run.config)
+    keep_stored_defaults(run, plan)
     refuse_another_experiment(run, plan, code)
     if is_fork:  # its weights and its data's fit come from its parent
         data_fingerprints.refuse_changed(run, plan.parts)
@@ -121,6 +120,14 @@ def refuse_changed_data(run: RunFolder, overrides: Sequence[str]) -> None:
         with suppress(ConfigError):  # its data may be gone
             plan = check_experiment(run.config_file, overrides)
             data_fingerprints.refuse_changed(run, plan.parts, overrides)
+
+
+def keep_stored_defaults(run: RunFolder, plan: Plan) -> None:
+    """Give a repeated command the defaults that a run of version 0.2 or earlier has trained with."""
+    if record_of(run).freezes_task:
+        lightning.take_unset(plan.config, run.config)
+        if plan.tree.get(("trainer", "deterministic")) is None:
+            plan.config["trainer"]["deterministic"] = run.config["trainer"].get("deterministic")
 
 
 def config_changes(run: RunFolder, plan: Plan) -> list[Difference]:

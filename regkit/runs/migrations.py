@@ -64,6 +64,8 @@ class RunRecord:
     generation: Json = field(default_factory=dict)
     splits_into: int | None = None
     """The micro-batch size for which the loss has passed the test that it splits."""
+    nondeterministic: list[str] = field(default_factory=list)
+    """The operators and settings because of which the run may not repeat to the bit."""
 
     checkpoint: int | None = None
     best: Json | None = None

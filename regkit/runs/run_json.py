@@ -207,6 +207,15 @@ class RunJson:
         with self._editing() as record:
             record.splits_into = micro_batch_size
 
+    def add_nondeterministic(self, name: str) -> bool:
+        """Return whether it is new."""
+        if name in self.read().nondeterministic:  # or hundreds of ranks would wait for their turn
+            return False
+        with self._editing() as record:
+            is_new = name not in record.nondeterministic
+            record.nondeterministic = sorted({name, *record.nondeterministic})
+        return is_new
+
     def use_sharded_format(self) -> None:
         with self._editing() as record:
             record.format = SHARDED_FORMAT

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from regkit.registry.errors import UserError
-from regkit.runtime import world, xla
+from regkit.runtime import kernels, world, xla
 
 T = TypeVar("T")
 _in_use: list[torch.device] = []
@@ -105,25 +105,13 @@ def using(device: torch.device, trainer: Any) -> Iterator[None]:
         if threads is not None:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        if trainer.matmul_precision:
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision(trainer.matmul_precision)
+        undo.enter_context(kernels.float32_precision(trainer.matmul_precision, device))
         if trainer.exact:  # NumPy's threads round differently too
             import threadpoolctl
 
             undo.enter_context(threadpoolctl.threadpool_limits(threads, "blas"))
         if trainer.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            undo.callback(
-                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
-            )
-            undo.callback(
-                torch.use_deterministic_algorithms,
-                torch.are_deterministic_algorithms_enabled(),
-                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-            )
-            torch.backends.cudnn.benchmark = False
-            torch.use_deterministic_algorithms(True)
+            undo.enter_context(kernels.deterministic(device, is_strict=trainer.exact))
         yield
 
 

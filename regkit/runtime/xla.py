@@ -58,6 +58,12 @@ def start(spmd: bool) -> torch.device:
     return _xla().device()  # type: ignore[no-any-return]
 
 
+def set_float32_precision(precision: str) -> None:
+    """Take one of torch's names. By default a TPU multiplies float32 in bfloat16."""
+    # Not through torch_xla.backends, which warns at each call against calling it twice.
+    _xla()._XLAC._xla_set_mat_mul_precision("default" if precision == "medium" else precision)
+
+
 def _take_own_chip(here: world.World) -> None:
     """What torch_xla's own launch and rendezvous do. Left alone, a process takes every chip."""
     if here.size == 1:

@@ -132,8 +132,11 @@ def _refuse_if_another(sweep: SweepFolder, checked: CheckedSweep) -> None:
     if is_same and is_search:
         is_same = checked.has_templates_of(sweep)
     elif is_same:
-        pairs = zip(sweep.points(), checked.plans, strict=True)
-        found = [c for p, plan in pairs if p.run for c in changes.config_changes(p.run, plan)]
+        found = []
+        for point, plan in zip(sweep.points(), checked.plans, strict=True):
+            if point.run:
+                changes.keep_stored_defaults(point.run, plan)
+                found += changes.config_changes(point.run, plan)
         is_same = not found or (
             not any(map(changes.is_another_experiment, found))
             and sweep.record["overrides"] == checked.record["overrides"]

@@ -46,7 +46,7 @@ _DATA_HINT = (
 _SAME_BATCHES = "The batches were equal, so "
 _REPEAT_HINT = _SAME_BATCHES + (
     "something draws from an unseeded generator or follows the order of a set, or a kernel is not "
-    "deterministic (trainer.deterministic=true)."
+    "deterministic: see trainer.deterministic, and `nondeterministic` in run.json."
 )
 _STATE_HINT = _SAME_BATCHES + (
     "state is kept where a checkpoint does not look: in a global, a local variable or an "

@@ -129,6 +129,8 @@ def test_a_stopped_run_resumes_and_a_finished_one_opens(release, name):
 def test_the_first_command_continues_it(release, name):
     cli(*COMMANDS[release][name], "--out", f"{name}/stopped")
     assert_ends_as_unbroken(release, name)
+    if name != "search":  # whose new trials are new runs
+        assert not any(run.config["trainer"]["deterministic"] for run in runs_in(f"{name}/stopped"))
 
 
 @stored("plain", "table")

@@ -113,6 +113,21 @@ def test_a_tasks_tensors_are_placed_and_resume():
     assert_same_run(stopped, train_by_cli(XLA, "task=centring"))
 
 
+def test_fp32_is_not_left_to_a_tpus_default_of_bfloat16():
+    add_parts(
+        """
+        @regkit.Job.register
+        def precision(run):
+            import torch_xla.backends
+            return torch_xla.backends.get_mat_mul_precision()
+        """
+    )
+    Path("look.yaml").write_text("plugins: [parts.py]\njob: precision\ntrainer: {device: xla}")
+    for given, expected in (("null", "highest"), ("medium", "default")):
+        cli("run", "look.yaml", f"trainer.matmul_precision={given}", "--out", given)
+        assert regkit.Run(given).summary["result"] == expected
+
+
 def test_the_compile_count_stops_growing(how):
     usual = "trainer={steps:60,log_every:10,eval_every:null,checkpoint_every:null}"
     counts = column(train_by_cli(*how, usual, "hooks.facts=true", "task=sharding"), "compiles")

@@ -1,7 +1,8 @@
 """Dispatch modes, operators' schemas and fake tensors."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +33,32 @@ FLASH_ATTENTION_ON_CPU = {
     for end in ("", "_backward")
 }
 """The CPU's attention operators, each with its twin on a GPU."""
+ATTENTION_BACKWARD = (
+    "_flash_attention_backward",
+    "_efficient_attention_backward",
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "_scaled_dot_product_efficient_attention_backward",
+)
+
+
+@contextmanager
+def wrapped_kernels(
+    names: Iterable[str], around: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Run these aten operators inside `around()`, in any thread and from compiled code too."""
+    # The last key before the device's, which only factory functions use.
+    key = torch._C.DispatchKey.BackendSelect
+
+    def call(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        with around():
+            return operator.redispatch(keys.remove(key), *args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in names:
+            kernel = functools.partial(call, getattr(torch.ops.aten, name).default)
+            library.impl(name, kernel, key.name, with_keyset=True)
+        yield
 
 
 @contextmanager

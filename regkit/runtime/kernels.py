@@ -1,0 +1,139 @@
+"""Chooses torch's kernels for a run: deterministic ones, and true float32."""
+
+import functools
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from regkit.runs.run_json import RunJson
+from regkit.runtime import active, xla
+from regkit.runtime.patching import variable
+from regkit.runtime.torch_private import INDUCTOR_CONFIG
+from regkit.runtime.torch_private.dispatch import ATTENTION_BACKWARD, wrapped_kernels
+
+_ALERT = (
+    r"(?s)(.*?) (?:does not have a deterministic implementation|defaults to a non-deterministic)"
+)
+_WARN, _RAISE = 1, 2
+"""torch's modes, by what an operator without a deterministic kernel does. 0 is off."""
+_GPUS = ("cuda", "xpu")
+_FIXES = {"nll_loss2d": "Give that loss logits of the shape (positions, classes), and flat labels."}
+_log = logging.getLogger(__name__)
+_watches: list["_Watch"] = []
+
+
+@contextmanager
+def float32_precision(precision: str | None, device: torch.device) -> Iterator[None]:
+    """Apply `trainer.matmul_precision` to convolutions and RNNs too, which default to TF32."""
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as undo:
+        if precision:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision(precision)
+        # The user's code may have chosen with any of torch's settings.
+        is_torchs_default = cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32"
+        if is_torchs_default and torch.backends.cuda.matmul.fp32_precision != "tf32":
+            undo.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+        if device.type == "xla":
+            xla.set_float32_precision(precision or "highest")
+        yield
+
+
+@contextmanager
+def deterministic(device: torch.device, is_strict: bool) -> Iterator[None]:
+    """Use deterministic kernels. An operator without one raises if strict, or else is recorded."""
+    # cuBLAS reads it once, so it stays set.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        for name in ("FLASH_ATTENTION_DETERMINISTIC", "TORCHINDUCTOR_DETERMINISTIC"):
+            undo.enter_context(variable(name, "1"))
+        undo.callback(setattr, backends.cudnn, "benchmark", backends.cudnn.benchmark)
+        backends.cudnn.benchmark = False
+        # Filling costs a kernel for each allocation, and serves only code that reads such memory.
+        utils: Any = torch.utils.deterministic
+        undo.callback(setattr, utils, "fill_uninitialized_memory", utils.fill_uninitialized_memory)
+        utils.fill_uninitialized_memory = False
+        undo.callback(_set_mode, before := torch.get_deterministic_debug_mode())
+        _set_mode(max(before, _RAISE if is_strict else _WARN))
+        if device.type in _GPUS:
+            # Attention has deterministic kernels, but takes them only in torch's strict mode.
+            undo.enter_context(wrapped_kernels(ATTENTION_BACKWARD, _strict))
+            undo.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
+            backends.cuda.enable_cudnn_sdp(False)
+        _watches.append(watch := _Watch(device))
+        undo.callback(_watches.pop)
+        undo.callback(setattr, warnings, "showwarning", warnings.showwarning)
+        watch.hear_alerts()
+        yield
+
+
+def _set_mode(mode: int) -> None:
+    if INDUCTOR_CONFIG in sys.modules:
+        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == _WARN)
+    else:  # importing inductor takes seconds, and it will read its variable
+        torch.set_deterministic_debug_mode(mode)
+
+
+@contextmanager
+def _strict() -> Iterator[None]:
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode and _RAISE)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+
+
+def check_settings() -> None:
+    """Record it if the user's code has undone what `deterministic` set up."""
+    if _watches:
+        _watches[-1].check_settings()
+
+
+class _Watch:
+    """Logs each reason why a run cannot repeat once, and records it in run.json."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pid = device, os.getpid()
+        self._seen: set[str] = set()
+
+    def hear_alerts(self) -> None:
+        """Get ahead of the filters and handlers for warnings that the user's code has added."""
+        if not warnings.filters or warnings.filters[0][1] != re.compile(_ALERT, re.IGNORECASE):
+            warnings.filterwarnings("always", _ALERT)
+        if getattr(warnings.showwarning, "func", None) != self._show:
+            warnings.showwarning = functools.partial(self._show, warnings.showwarning)
+
+    def _show(self, show: Callable[..., None], message: Any, *rest: Any, **options: Any) -> None:
+        if not (alert := re.match(_ALERT, str(message))):
+            show(message, *rest, **options)
+        elif os.getpid() == self._pid:  # a loader worker has one thread, so its kernels repeat
+            fix = next((fix for name, fix in _FIXES.items() if name in alert[1]), "")
+            self._record(alert[1], "has no deterministic kernel", fix)
+
+    def check_settings(self) -> None:
+        self.hear_alerts()
+        if self._device.type not in _GPUS:
+            return
+        if torch.backends.cudnn.benchmark:
+            self._record("cudnn.benchmark", "has been turned on", "Leave it off.")
+        if not torch.are_deterministic_algorithms_enabled():
+            self._record("use_deterministic_algorithms", "has been turned off", "Leave it on.")
+
+    def _record(self, name: str, what: str, fix: str) -> None:
+        if name not in self._seen and (folder := active.folder()):
+            self._seen.add(name)
+            if RunJson(folder).add_nondeterministic(name):
+                _log.warning(
+                    f"{name} {what}, so a repeat or a resume of this run may differ in its last "
+                    f"bits. {fix}".rstrip()
+                )
