@@ -50,6 +50,8 @@ class ConstantDraws(dispatch.TorchDispatchMode):
             if rates.intersection(names):
                 args = [0.0 if n in rates else a for n, a in zip(names, args, strict=False)]
                 kwargs, is_random = {n: 0.0 if n in rates else a for n, a in kwargs.items()}, False
+        if name == "native_layer_norm_backward":  # the CPU's sums its rows in bf16
+            args = dispatch.tree_map_only(Tensor, _at_least_float32, args)
         result = func(*args, **kwargs)
         first = result[0] if isinstance(result, tuple) and result else result
         if is_random and isinstance(result, Tensor):
@@ -93,6 +95,10 @@ class ConstantDraws(dispatch.TorchDispatchMode):
         # Later rows get lower values, so that no two parts keep equally many by chance.
         powers = 0.7 * 1.2 ** torch.tensor(self.rows, device="cpu")
         return (drawn.float() ** powers.view(-1, *[1] * (like.ndim - 1))).to(like.device)
+
+
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 @contextmanager

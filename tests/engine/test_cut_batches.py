@@ -810,3 +810,19 @@ def test_verify_compares_with_the_uncut_batch():
     """)
     output = cli("verify", "exp.yaml", task("Detached"), "--steps", "2", expect=1)
     assert "first at step 1: the gradient, by 50%" in " ".join(output.split())
+
+
+def test_the_rounding_of_the_cpus_layer_norm_in_bf16_is_not_blamed_on_the_loss():
+    """Its backward pass sums the rows in bf16, and so hardly counts any after the 256th."""
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 1)
+    run = regkit.run(
+        {
+            "model": torch.nn.Sequential(*layers),
+            "data": {"train": torch.utils.data.TensorDataset(torch.randn(8, 1000, 4))},
+            "task": lambda model, batch: (model(batch[0]) - 3).square().mean(),
+            "trainer": {"steps": 1, "batch_size": 8, "micro_batch_size": 4, "precision": "bf16"}
+            | {"device": "cpu"},
+        }
+    )
+    assert run.read_record()["splits_into"] == 4
