@@ -1,14 +1,18 @@
 """The commands that examine an experiment or a part."""
 
+import enum
 import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from regkit.cli.app import Experiment, Overrides, Plugins, app, reporting
+
+DeviceKind = enum.StrEnum("DeviceKind", "auto cpu cuda mps xpu")
 
 
 @contextmanager
@@ -69,6 +73,22 @@ def verify(
         except verify.RunFailedError as error:
             sys.exit(str(error))
         sys.exit(int("differs" in verdicts))
+
+
+@app.command()
+def selftest(
+    device: Annotated[
+        DeviceKind, typer.Option(metavar="KIND", help=f"One of {', '.join(DeviceKind)}.")
+    ] = DeviceKind["auto"],
+    folder: Annotated[
+        Path, typer.Option("--dir", metavar="DIR", help="Where its runs are written meanwhile.")
+    ] = Path(),
+) -> None:
+    """Test regkit on this machine's devices, or on all tasks of srun. Exits 1 on a failure."""
+    with reporting(launches=True):
+        from regkit.tools.selftest import checks
+
+        sys.exit(int(not checks.selftest(device.value, folder)))
 
 
 @app.command("list")

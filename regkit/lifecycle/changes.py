@@ -123,7 +123,7 @@ def refuse_changed_data(run: RunFolder, overrides: Sequence[str]) -> None:
 
 
 def keep_stored_defaults(run: RunFolder, plan: Plan) -> None:
-    """Give a repeated command the defaults that a run of version 0.2 or earlier has trained with."""
+    """Give a repeated command the defaults that a run of version 0.2 or earlier had."""
     if record_of(run).freezes_task:
         lightning.take_unset(plan.config, run.config)
         if plan.tree.get(("trainer", "deterministic")) is None:

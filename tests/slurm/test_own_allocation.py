@@ -106,3 +106,12 @@ def test_a_hydra_app_under_submitit():
     assert sorted(runs) == [1, 2]
     assert runs[2].read_record()["attempts"][0]["job_id"].endswith("_1")
     assert_same_run(runs[2], train("seed=2"))
+
+
+def test_selftest_runs_on_all_tasks_of_srun_and_prints_one_table():
+    output = call(["srun", "--nodes=2", "regkit", "selftest"])
+    rows = [line for line in output.splitlines() if " x cpu" in line]
+    assert [row.split()[0] for row in rows] == ["held"] * 11
+    assert sum("2 x cpu" in row for row in rows) == 5
+    assert sum(row.endswith("from step 3") for row in rows) == 4
+    assert not list(Path().glob("regkit-selftest-*"))

@@ -1,0 +1,1 @@
+"""`regkit selftest`: tests regkit's promises on the devices at hand."""
