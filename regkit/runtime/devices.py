@@ -57,6 +57,13 @@ def choose(kind: str = "auto", spmd: bool = False) -> torch.device:
     return torch.device(kind, index_among(count(kind), kind))
 
 
+def _are_gpus_unbound() -> bool:
+    """Return whether the job has --gpu-bind=none, which SLURM_TRES_BIND shows from 23.11 on."""
+    bindings = os.environ.get("SLURM_TRES_BIND", "").split("+")
+    bindings.append(f"gres/gpu:{os.environ.get('SLURM_GPU_BIND')}")
+    return bool({"gres/gpu:none", "gres/gpu:verbose,none"}.intersection(bindings))
+
+
 def index_among(visible: int, kind: str) -> int:
     here = world.current()
     # With --gpus-per-task=1 each task sees its own GPU alone, as device 0.
@@ -64,7 +71,7 @@ def index_among(visible: int, kind: str) -> int:
     if visible == 1 and is_bound:
         return 0
     given = int(os.environ.get("SLURM_GPUS_ON_NODE") or visible)
-    if os.environ.get("SLURM_GPU_BIND") == "none" and kind == "cuda" and visible > given:
+    if _are_gpus_unbound() and kind == "cuda" and visible > given:
         raise UserError(
             f"This task sees {visible} GPUs, and with --gpu-bind=none SLURM does not say which "
             f"{given} are the job's. Ask for them with --gpus-per-node (launcher.gpus_per_node)."

@@ -91,9 +91,14 @@ def _reads_a_pipe(pid: str) -> bool:
         return False
 
 
+def _is_batch_step(env: Mapping[str, str]) -> bool:
+    """A batch script has no step id or, from SLURM 26.05 on, the reserved one: -5 in 32 bits."""
+    return _number(env, "SLURM_STEP_ID", -5) in (-5, 2**32 - 5)
+
+
 def started_by_srun(env: Mapping[str, str] = os.environ) -> bool:
     # A batch script has SLURM_PROCID too, and an interactive shell even has a step.
-    if "SLURM_STEP_ID" not in env or "SLURM_PROCID" not in env:
+    if "SLURM_PROCID" not in env or _is_batch_step(env):
         return False
     # An srun in that shell hands SLURM_PTY_PORT on to its tasks, but not the terminal.
     return "SLURM_PTY_PORT" not in env or _reads_a_pipe(env.get("SLURM_TASK_PID", "none"))
@@ -158,7 +163,7 @@ def seconds_of_warning() -> int:
 
 def idle_tasks() -> int:
     """In a batch script without srun, how many more tasks the job has paid for."""
-    is_batch_shell = "SLURM_PROCID" in os.environ and "SLURM_STEP_ID" not in os.environ
+    is_batch_shell = "SLURM_PROCID" in os.environ and _is_batch_step(os.environ)
     return _number(os.environ, "SLURM_NTASKS", 1) - 1 if is_batch_shell else 0
 
 

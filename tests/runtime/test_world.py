@@ -1,7 +1,11 @@
+import os
+from contextlib import nullcontext
+
 import pytest
 
 import regkit
-from regkit.runtime.world import World, first_host, from_environment, tasks_per_node
+from regkit.runtime.devices import index_among
+from regkit.runtime.world import World, first_host, from_environment, idle_tasks, tasks_per_node
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "5"}
 SRUN = BATCH | {
@@ -15,8 +19,31 @@ SRUN = BATCH | {
 }
 
 
-def test_a_batch_script_is_one_process():
-    assert from_environment(BATCH) == World()
+@pytest.mark.parametrize("step", [None, "-5", "4294967291"])  # SLURM 26.05 numbers the batch step
+def test_a_batch_script_is_one_process(step, monkeypatch):
+    for name, value in (BATCH | ({"SLURM_STEP_ID": step} if step else {})).items():
+        monkeypatch.setenv(name, value)
+    assert (from_environment(), idle_tasks()) == (World(), 4)
+    torchrun = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    assert from_environment(os.environ | torchrun) == World(1, 2, 1, 2, launched=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "binding", "is_unbound"),
+    [
+        ("SLURM_GPU_BIND", "none", True),
+        ("SLURM_GPU_BIND", "verbose,none", True),
+        ("SLURM_TRES_BIND", "gres/gpu:none", True),
+        ("SLURM_TRES_BIND", "gres/nic:closest+gres/gpu:verbose,none", True),
+        ("SLURM_TRES_BIND", "gres/gpu:closest+gres/nic:none", False),
+    ],
+)
+def test_unbound_gpus_beyond_the_jobs_are_refused(name, binding, is_unbound, monkeypatch):
+    for each, value in (SRUN | {"SLURM_GPUS_ON_NODE": "2", name: binding}).items():
+        monkeypatch.setenv(each, value)
+    assert index_among(2, "cuda") == 0
+    with pytest.raises(regkit.UserError, match="sees 8 GPUs") if is_unbound else nullcontext():
+        assert index_among(8, "cuda") == 0
 
 
 def test_srun():
