@@ -1,6 +1,7 @@
 """pdb or ipdb, taught to take turns with the run's other processes."""
 
 import bdb
+import functools
 import importlib.util
 import logging
 import os
@@ -69,23 +70,26 @@ def _in_notebook() -> bool:
     return "ipykernel" in sys.modules and not world.current().launched
 
 
+@functools.cache
+def _terminal(file: int | str, mode: str) -> Any:
+    """It stays open, because ipdb keeps the streams that it was made with."""
+    return open(file, mode, buffering=1, closefd=isinstance(file, str))
+
+
 @contextmanager
 def _streams(line: RemoteTerminal | None) -> Iterator[None]:
     """A loader worker's sys.stdin is closed, and a progress bar has taken sys.stdout."""
     previous = sys.stdin, sys.stdout
-    with ExitStack() as stack:
-        if line:
-            sys.stdin = sys.stdout = line
-        elif not _in_notebook():
-            is_usable = sys.__stdin__ and not sys.__stdin__.closed
-            sys.stdin = sys.__stdin__ if is_usable else stack.enter_context(open(0, closefd=False))
-            sys.stdout = (
-                sys.__stdout__ if os.isatty(1) else stack.enter_context(open(os.ttyname(0), "w", 1))
-            )
-        try:
-            yield
-        finally:
-            sys.stdin, sys.stdout = previous
+    if line:
+        sys.stdin = sys.stdout = line
+    elif not _in_notebook():
+        is_usable = sys.__stdin__ and not sys.__stdin__.closed
+        sys.stdin = sys.__stdin__ if is_usable else _terminal(0, "r")
+        sys.stdout = sys.__stdout__ if os.isatty(1) else _terminal(os.ttyname(0), "w")
+    try:
+        yield
+    finally:
+        sys.stdin, sys.stdout = previous
 
 
 class _TakingTurns(pdb.Pdb):
@@ -206,10 +210,16 @@ class _TakingTurns(pdb.Pdb):
 
 def _ipdb() -> Any:
     """IPython would keep `__main__`, which pickle needs, and report any crash as its own."""
+    from prompt_toolkit.application import create_app_session
+    from prompt_toolkit.input import create_input
+    from prompt_toolkit.output import create_output
+
     previous = sys.modules["__main__"], sys.excepthook
     try:
         base = importlib.import_module("ipdb.__main__")._get_debugger_cls()  # noqa: SLF001
-        return type("Debugger", (_TakingTurns, base), {})()
+        # A forked worker would inherit the rank's session, whose stdin it has closed.
+        with create_app_session(create_input(), create_output()):
+            return type("Debugger", (_TakingTurns, base), {})()
     finally:
         sys.modules["__main__"], sys.excepthook = previous
 

@@ -112,6 +112,21 @@ def test_ipdb_is_used_if_it_is_installed():
     terminal.finish()
 
 
+@pytest.mark.parametrize("rank_stops_first", [False, True])
+def test_ipdb_in_a_loader_worker(rank_stops_first):
+    keys = "data.val={_name_:stopping,size:12}", "trainer={workers:1,steps:3}"
+    keys += "debug.debugger=auto", f"hooks.stops.at={3 if rank_stops_first else 9}"
+    terminal = in_terminal(*RUN, *keys, variables={"IPYTHONDIR": "ipython"})
+    if rank_stops_first:  # so the worker is forked from a process that has used IPython
+        terminal.expect(r"\(Pdb rank 0\)")
+        terminal.send("continue\r")
+    terminal.expect(r"in a loader worker.*\(Pdb rank 0\)")
+    terminal.send("pinfo index\r")
+    terminal.expect(r"String form:.*11.*\(Pdb rank 0\)")
+    terminal.send("quit\r")
+    assert "Traceback" not in terminal.finish(130)
+
+
 def test_ctrl_c_at_the_prompt_drops_the_line_and_not_the_run():
     # Spawned by pexpect, so that the terminal is the launcher's own and signals it.
     command = ["-m", "regkit", *RUN, TWO, "hooks.stops.how=argument"]
