@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -14,6 +15,12 @@ from regkit.runtime.torch_private.dispatch import (
     FLASH_ATTENTION_ON_CPU,
     TorchDispatchMode,
 )
+
+
+def _shape_with_heads(value: Any, heads: int) -> Any:
+    """torch 2.9's formulas refuse fewer heads for keys than for queries, which cost the same."""
+    has_heads = isinstance(value, Tensor) and value.ndim == 4
+    return (value.shape[0], heads, *value.shape[2:]) if has_heads else value
 
 
 class _Counter(TorchDispatchMode):
@@ -40,6 +47,8 @@ class _Counter(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         formula = self.formulas.get(getattr(func, "overloadpacket", func))
         if formula and not self.optimizers_at_work:
+            if "_scaled_dot_product" in str(func):
+                args = [_shape_with_heads(each, args[0].shape[1]) for each in args]
             self.flops += formula(*args, **(kwargs or {}), out_val=result)
         return result
 
