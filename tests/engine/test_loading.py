@@ -68,6 +68,44 @@ def test_batches_arrive_on_the_device_and_workers_pin_them(workers, device, monk
     assert were_pinned == ([] if device == "cpu" else [workers > 0] * 4)
 
 
+@pytest.mark.on_device
+def test_workers_take_an_expanded_tensor_from_collate():
+    add_parts(
+        """
+        @regkit.Dataset.register
+        class Expanding(Rows):
+            def collate(self, samples):
+                rows, labels = torch.utils.data.default_collate(samples)
+                return rows[:, :1].expand(-1, 4), labels
+        """
+    )
+    keys = "data.train=expanding", "data.val=null", "trainer.steps=3"
+    assert_same_run(train(*keys, "trainer.workers=1"), train(*keys))
+
+
+@pytest.mark.on_device
+@pytest.mark.timeout(30)
+def test_a_batch_that_the_rank_cannot_receive_fails_the_run():
+    add_parts(
+        """
+        def run_out_of_files():
+            raise OSError(24, "Too many open files")
+
+        class Handle:
+            def __reduce__(self):
+                return run_out_of_files, ()
+
+        @regkit.Dataset.register
+        class WithHandle(Rows):
+            def collate(self, samples):
+                batch = torch.utils.data.default_collate(samples)
+                return batch if regkit.progress().step < 2 else [*batch, Handle()]
+        """
+    )
+    with pytest.raises(regkit.UserError, match="A batch cannot be received"):
+        train("data.train=with-handle", "data.val=null", "trainer.workers=1")
+
+
 def test_a_stream_stopped_exactly_at_its_end():
     settings = "data.train={_name_:resumable-stream,size:16}", "model.classes=3"
     assert_same_run(train(*settings), resume(train(*settings, "hooks.fault.at={2:SIGTERM}")))

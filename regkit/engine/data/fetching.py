@@ -60,8 +60,14 @@ class Loaded:
     logged: list[tuple[str, Any]] = field(default_factory=list)
 
     def pin_memory(self) -> "Loaded":
-        self.batches = map_tensors(lambda tensor: tensor.pin_memory(), self.batches)
+        self.batches = map_tensors(_pinned, self.batches)
         return self
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """torch cannot pin an expanded tensor. A clone has the strides that `to(device)` gives it."""
+    is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
+    return (tensor.clone() if is_expanded else tensor).pin_memory()
 
 
 def is_stream(dataset: Any) -> bool:

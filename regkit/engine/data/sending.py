@@ -65,7 +65,15 @@ class _Pickled:
         self.content = buffer.getvalue()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.content,)
+        return _batch_or_error, (self.content,)
+
+
+def _batch_or_error(content: bytes) -> Any:
+    """Unpickle without raising, since on a GPU that would end torch's thread that pins batches."""
+    try:
+        return pickle.loads(content)
+    except Exception as error:
+        return error
 
 
 class Sender:

@@ -36,6 +36,7 @@ from regkit.registry.files import finder
 from regkit.runtime import active, signals, world
 from regkit.runtime.seeding import derive
 from regkit.runtime.torch_private.dataloader import (
+    has_dead_pin_thread,
     hide_worker_info,
     on_one_thread,
     set_worker_info,
@@ -367,10 +368,17 @@ class WorkerPool:
     def _wait_for_item(self) -> Any:
         while True:
             try:
-                return next(self._items, None)
+                if isinstance(item := next(self._items, None), Exception):
+                    raise item
+                return item
             except RuntimeError as error:
                 if "DataLoader timed out" not in str(error) or self.dead_worker_status():
                     raise
+            if has_dead_pin_thread(self._items):
+                raise UserError(
+                    "torch's thread that pins batches has ended with the error above. "
+                    "trainer.workers=0 needs no such thread."
+                )
             if not self._has_warned:
                 self._has_warned = True
                 logging.getLogger(__name__).warning(

@@ -17,6 +17,11 @@ def take_over_workers(iterator: Any) -> list[Any]:
     return list(iterator._workers)
 
 
+def has_dead_pin_thread(iterator: Any) -> bool:
+    """torch itself looks for that only in a loader without a time-out."""
+    return bool(iterator._pin_memory and not iterator._pin_memory_thread.is_alive())
+
+
 def shut_down(iterator: Any, has_dead_worker: bool) -> None:
     if has_dead_worker:  # torch would wait for a lock that it may have held
         iterator._shutdown = True

@@ -267,7 +267,7 @@ class _Mode(TorchFunctionMode):
 def _pin(tensor, *_):
     """As ATen does it: the same strides, and then a copy, which an expanded tensor refuses."""
     torch.cuda._lazy_init()
-    if type(tensor) is Tensor and not _is_pinned(tensor):
+    if type(tensor) is Tensor and tensor.layout is torch.strided and not _is_pinned(tensor):
         tensor = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(
             tensor
         )
