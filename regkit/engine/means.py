@@ -14,6 +14,7 @@ from regkit.kinds.records import Output
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, world
 from regkit.runtime.torch_private.losses import denominator_of
+from regkit.weights.shards import whole
 
 Sums = dict[str, tuple[Any, Any]]
 """A weighted sum and its weight: floats, or under `trainer.exact` fractions."""
@@ -69,7 +70,7 @@ def _floats(values: list[Any]) -> Iterable[float]:
     remote = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
     if not remote or remote[0].device.type == "xla":  # which would compile for each count
         return map(float, values)
-    fetched = iter(torch.stack([value.float() for value in remote]).tolist())
+    fetched = iter(torch.stack([whole(value).float() for value in remote]).tolist())
     return (next(fetched) if isinstance(v, Tensor) and not v.is_cpu else float(v) for v in values)
 
 

@@ -39,6 +39,22 @@ def test_wrapping_by_size_with_activation_checkpointing():
 
 
 @pytest.mark.on_device
+def test_a_sharded_weights_norm_can_be_logged():
+    add_parts(
+        """
+        @regkit.Hook.register
+        class Norms:
+            def around_step(self, step):
+                yield
+                regkit.log("sharded", step.model.blocks[0].linear.weight.norm())
+                regkit.log("whole", regkit.weights.whole(step.model.blocks[0].linear.weight).norm())
+        """
+    )
+    row = train(FSDP, "hooks.norms=true", "trainer.steps=2", "data.val=null").metrics[-1]
+    assert row["sharded"] == pytest.approx(row["whole"])
+
+
+@pytest.mark.on_device
 def test_on_one_process_it_resumes_and_leaves_no_process_group():
     run = train(FSDP)
     assert_same_weights(run, train(), 1e-5)
