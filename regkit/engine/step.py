@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -61,6 +61,9 @@ class StrategyStep(Step):
     @property
     def gradients(self) -> Sequence[Tensor]:
         return self._strategy.gradients(self._updating)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self._strategy.autocast()
 
 
 class JobStep(StrategyStep):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -88,6 +89,10 @@ class Step:
     def gradients(self) -> Sequence[Tensor]:
         """In `before_update`, those that the update will use; if sharded, this rank's parts."""
         return ()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Return the context in which a hook's own forward pass has the run's precision."""
+        return nullcontext()
 
     def is_finite(self) -> bool:
         """In `before_update`, on all ranks: whether the loss and the gradients are finite.

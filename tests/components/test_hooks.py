@@ -73,6 +73,28 @@ def test_generate_continues_prompts_of_any_length_and_changes_nothing():
     assert_same_weights(default, regkit.run(config))
 
 
+@pytest.mark.on_device
+def test_generate_runs_the_model_in_the_runs_precision(device):
+    seen = set()
+
+    @regkit.Model.register
+    class Bigram(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 5))
+
+        def forward(self, tokens):
+            logits = self.layers(tokens)
+            seen.add((self.training, logits.dtype))
+            return logits
+
+    write("text.txt", "abcde" * 20)
+    config = {"data": {"train": {"_name_": "text", "path": "text.txt", "context": 4}}}
+    config |= {"model": "bigram", "task": "causal-lm", "hooks": {"generate": {"tokens": 2}}}
+    regkit.run(config, [f"trainer={{steps:1,batch_size:2,precision:bf16,device:{device}}}"])
+    assert seen == {(True, torch.bfloat16), (False, torch.bfloat16)}
+
+
 def test_hooks_nest_in_config_order():
     add_parts(
         """

@@ -203,3 +203,17 @@ def test_the_older_package_runs_too():
 )
 def test_the_check_refuses(override, key, text):
     assert text in mistakes(override)[key]
+
+
+def test_a_hook_gets_the_trainers_autocast():
+    seen = set()
+
+    @regkit.Hook.register
+    class Calling:
+        def around_eval(self, step):
+            yield
+            with step.autocast():
+                seen.add(step.model(torch.ones(1, 4)).dtype)
+
+    train("hooks.calling=true", "job.trainer={precision:bf16-mixed,max_epochs:1}")
+    assert seen == {torch.bfloat16}

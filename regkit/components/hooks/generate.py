@@ -46,7 +46,8 @@ class Generate:
         takes_part = dist.is_main() or any(map(is_sharded, step.model.parameters()))
         if step.number != self.sampled_at and (self.every_eval or step.is_export) and takes_part:
             self.sampled_at = step.number
-            with torch.compiler.set_stance("force_eager"):  # each length would compile anew
+            # Eagerly, since each length would compile anew.
+            with torch.compiler.set_stance("force_eager"), step.autocast():
                 texts = [self.dataset.decode(row) for row in self._continue(step.model)]
             for number, text in enumerate(texts):
                 log("sample" if len(texts) == 1 else f"sample/{number}", text)

@@ -74,6 +74,9 @@ class FitStep(Step):
     def gradients(self) -> Sequence[Tensor]:
         return [each.grad for each in parameters_of([self.optimizer]) if each.grad is not None]
 
+    def autocast(self) -> AbstractContextManager[Any]:
+        return module_in(self.model).trainer.precision_plugin.forward_context()  # type: ignore[no-any-return]
+
     def is_finite(self) -> bool:
         is_scaled = module_in(self.model).trainer.scaler is not None
         tensors = [*self.losses, *([] if is_scaled else self.gradients)]
