@@ -8,9 +8,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from regkit import Step, dist, progress
-from regkit.weights import assign
+from regkit.weights import assign, is_sharded
+
+
+def _own_part(tensor: Any) -> Any:
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 class EMA:
@@ -55,10 +60,21 @@ class EMA:
             self._attach(step)
         yield
         decay = min(self.decay, (1 + step.number) / (10 + step.number) if self.warmup else 1)
-        with torch.no_grad():
-            for name, weight in self._weights.items():
-                self.average[name].lerp_(weight.to(self.average[name].dtype), 1 - decay)
+        self._update(decay)
         self._watch_for_raw_use(step)
+
+    @torch.no_grad()
+    def _update(self, decay: float) -> None:
+        averages, weights = [], []
+        for name, weight in self._weights.items():
+            average, weight = _own_part(self.average[name]), _own_part(weight)
+            if weight.dtype == average.dtype:
+                averages.append(average)
+                weights.append(weight)
+            else:  # one at a time, so that the float32 copies never all exist
+                average.lerp_(weight.to(average.dtype), 1 - decay)
+        if averages:
+            get_ema_multi_avg_fn(decay)(averages, weights, None)  # a few kernels for all
 
     def around_eval(self, step: Step) -> Iterator[None]:
         if not self._weights:

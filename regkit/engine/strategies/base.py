@@ -309,8 +309,7 @@ class Strategy:
 
     @torch.no_grad()
     def _scale_gradients(self, optimizers: Sequence[Any], factor: Weight) -> None:
-        for gradient in self.gradients(optimizers):
-            gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+        optim.scale_each(self.gradients(optimizers), factor)
 
     def recover_from_failed_pass(self) -> None:
         """Forget a trial pass that has raised on all ranks."""

@@ -12,6 +12,7 @@ from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight
 from regkit.kinds.schema import TrainerConfig
 from regkit.runtime import collectives, group
+from regkit.runtime.torch_private.optim import sum_of_squares
 from regkit.weights.sharded_init import ShardedInit
 from regkit.weights.shards import local
 
@@ -51,9 +52,7 @@ class Sharded(Strategy):
     @torch.no_grad()
     def clip(self, optimizers: Sequence[Any], limit: float) -> Tensor:
         shards = [each for each in self.gradients(optimizers) if each.numel()]
-        squares = torch.zeros((), device=self.settings.device)
-        for shard in shards:
-            squares += torch.linalg.vector_norm(shard, dtype=torch.float32).to(squares.device) ** 2
+        squares = sum_of_squares(shards, self.settings.device)
         collectives.reduce_tensors([squares])
         norm = (squares / self.replicas).sqrt()
         self._scale_gradients(optimizers, (limit / (norm + 1e-6)).clamp(max=1))

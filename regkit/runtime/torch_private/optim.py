@@ -3,7 +3,8 @@
 import functools
 import inspect
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -86,6 +87,29 @@ def mark_as_stepped(optimizer: Any) -> None:
 def overflow_flags(scaler: torch.amp.GradScaler, optimizer: Any) -> dict[Any, Tensor]:
     """By device, after `unscale_`. The scaler's `step` and `update` read this same dict."""
     return scaler._found_inf_per_device(optimizer)
+
+
+def _by_device_and_dtype(tensors: Sequence[Tensor]) -> Iterable[list[Tensor]]:
+    """Group the tensors so that a GPU needs a few kernels for each group, whatever its length."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor)
+    return groups.values()
+
+
+def scale_each(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
+    for group in _by_device_and_dtype(tensors):
+        own: Any = factor.to(group[0].device) if isinstance(factor, Tensor) else factor
+        torch._foreach_mul_(group, own)
+
+
+def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Return it on `device`, and compute it in float32 at least."""
+    total = torch.zeros((), device=device)
+    for group in _by_device_and_dtype(tensors):
+        norms = torch._foreach_norm(group, 2, torch.promote_types(group[0].dtype, torch.float32))
+        total += torch.stack(norms).square().sum().to(device, non_blocking=True)
+    return total
 
 
 def flag_non_finite(tensors: Sequence[Tensor], flag: Tensor, one: Tensor) -> None:
