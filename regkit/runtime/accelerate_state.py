@@ -26,6 +26,8 @@ _LAUNCHERS = (
     "FSDP_",
 )
 """The settings of `accelerate launch` that have become `trainer` keys."""
+_BYPASS = "ACCELERATE_BYPASS_DEVICE_MAP"
+"""Without it, accelerate gives DDP the local rank as its device, even in a task with one GPU."""
 
 
 @contextmanager
@@ -33,6 +35,9 @@ def describing_run(device: torch.device, precision: str, zero_stage: int | None)
     with ExitStack() as stack:
         hidden = {n: os.environ.pop(n) for n in list(os.environ) if n.startswith(_LAUNCHERS)}
         stack.callback(os.environ.update, hidden)
+        if device.index not in (None, world.current().local_rank) and _BYPASS not in os.environ:
+            os.environ[_BYPASS] = "true"
+            stack.callback(os.environ.pop, _BYPASS, None)
         adopt = functools.partial(_adopt, stack, device, precision, zero_stage)
         if _MODULE in sys.modules:
             adopt(sys.modules[_MODULE])
