@@ -1,5 +1,6 @@
 """Keeps `device: auto` from hiding a GPU that torch cannot reach."""
 
+import logging
 import os
 
 import torch
@@ -14,6 +15,8 @@ _FIX = "Check the driver and torch's build there. To train on CPUs, set trainer.
 def choose_together(kind: str, spmd: bool = False) -> torch.device:
     """All ranks call this."""
     device, host = devices.choose(kind, spmd), os.uname().nodename
+    if world.current().size == 1 and device.type in ("cuda", "xpu"):
+        _mention_idle_gpus(devices.count(device.type))
     if kind != "auto":
         return device
     count, *names = (os.environ.get(name) for name in _SLURMS_GPUS)
@@ -26,3 +29,9 @@ def choose_together(kind: str, spmd: bool = False) -> torch.device:
         why = f"other ranks have {best}" if best else "SLURM has given the job GPUs"
         raise UserError(f"torch {torch.__version__} finds no GPU on {hosts}, though {why}. {_FIX}")
     return device
+
+
+def _mention_idle_gpus(visible: int) -> None:
+    if visible > 1:
+        fix = "Start a task for each" if world.started_by_srun() else "Add launcher.processes=auto"
+        logging.getLogger(__name__).info(f"Using 1 of the {visible} GPUs. {fix} to use them all.")

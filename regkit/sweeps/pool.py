@@ -29,6 +29,8 @@ class Pool:
         self.running: dict[int, tuple[int, Child]] = {}
         """The point and its process, by slot."""
         self._has_forwarded = False
+        if self.slots == 1 and (gpus := len(devices.visible()[1])) > 1:
+            _log.info(f"One point runs at a time. With --jobs {gpus}, each GPU would run one.")
 
     @property
     def has_room(self) -> bool:
