@@ -14,6 +14,11 @@ _SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
 _SIZES |= {"num_attention_heads": 2, "initializer_range": 0.2}
 MODELS = {
     "llama": (transformers.AutoModelForCausalLM, _SIZES),
+    "phi": (transformers.AutoModelForCausalLM, _SIZES),
+    "mixtral": (
+        transformers.AutoModelForCausalLM,
+        _SIZES | {"num_key_value_heads": 2, "num_local_experts": 3},
+    ),
     "gpt2": (
         transformers.AutoModelForCausalLM,
         {"n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}

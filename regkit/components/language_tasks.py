@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Annotated, Any
+from weakref import WeakSet
 
 import torch
 from pydantic import Field
@@ -11,6 +12,7 @@ from torch.nn import functional
 from regkit import Output, UserError
 from regkit.components.hf.attention_checks import check_causality, check_isolation
 from regkit.components.hf.generation import REFERENCES, ExactMatch, Generation, update_with_texts
+from regkit.components.hf.model import padded_by_regkit
 from regkit.components.hf.packed_rows import as_model_needs
 from regkit.components.tasks import (
     IGNORED,
@@ -27,6 +29,7 @@ _NEEDS_ENCODER = (
     "The dataset 'text-pairs' and the task 'seq2seq' need an encoder-decoder, such as T5 with "
     "model.auto=seq2seq-lm. For a decoder alone, use the dataset 'completions' and task=causal-lm."
 )
+_not_copying: WeakSet[nn.Module] = WeakSet()
 
 
 class CausalLM:
@@ -171,6 +174,25 @@ def _for_model(model: Any, batch: Any, task: str) -> Mapping[str, Any]:
     return _split_at_prompt(batch, model.config) if is_text else batch
 
 
+def _refuse_copying(model: Any, batch: Any, tokenizer: Any) -> None:
+    """The built-in datasets of plain text have their inputs as their labels."""
+    is_plain = tokenizer is not None and tokenizer in padded_by_regkit and REFERENCES not in batch
+    tokens, labels = batch.get("input_ids"), batch["labels"]
+    is_alike = type(tokens) is Tensor and tokens.shape == labels.shape
+    if (
+        is_plain
+        and is_alike
+        and _setting(model, "is_encoder_decoder")
+        and model not in _not_copying
+    ):
+        if ((labels == tokens) | (batch.get("attention_mask", 1) == 0)).all():
+            raise UserError(
+                f"The encoder of {type(model).__name__} would read the very text that its decoder "
+                "has to write. Give it the dataset text-pairs, with task=seq2seq."
+            )
+        _not_copying.add(model)
+
+
 def _is_decoder(model: Any) -> bool:
     return getattr(model, "can_generate", bool)() and not model.config.is_encoder_decoder
 
@@ -247,7 +269,9 @@ class OwnLoss(WithMetricObjects):
     check_arguments = staticmethod(_check_metrics_and_generate)
 
     def step(self, model: Any, batch: Any) -> Output:
-        batch = _for_model(model, batch, "hf")
+        given, batch = batch, _for_model(model, batch, "hf")
+        if not self._has_trained:
+            _refuse_copying(model, given, self._generation.tokenizer)
         check_isolation(model, batch)
         bare = getattr(model, "get_base_model", lambda: model)()
         if type(bare).__name__.endswith(("ForMaskedLM", "WithLMHeadModel")):
@@ -256,6 +280,8 @@ class OwnLoss(WithMetricObjects):
             check_causality(model, batch)
         if not self._has_trained:
             _refuse_unclear_vectors(model, batch["labels"])
+        if _setting(model, "num_labels") == 1 and batch["labels"].ndim == 1:  # a regression
+            batch = {**batch, "labels": batch["labels"].float()}
         batch = as_model_needs(model, batch)
         outputs, labels = _with_loss(model, batch), batch["labels"]
         measures = bool(self.metrics) and not model.training
@@ -276,7 +302,8 @@ class OwnLoss(WithMetricObjects):
 
     def _updated_with_floats(self, model: Any, logits: Tensor, labels: Tensor) -> dict[str, Any]:
         if _setting(model, "problem_type") == "multi_label_classification":
-            return self._updated(logits.float().sigmoid(), labels.long())
+            is_hard = bool((labels == labels.long()).all())  # torchmetrics wants those as integers
+            return self._updated(logits.float().sigmoid(), labels.long() if is_hard else labels)
         return self._updated(logits.float().reshape(labels.shape), labels)
 
     def predict(self, model: Any, batch: Any, classes: list[Any] | None = None) -> Any:
@@ -313,6 +340,7 @@ class Seq2Seq(WithMetricObjects):
     ) -> None:
         generates = generate is not None or bool(metrics)
         super().__init__({"exact_match": ExactMatch(), **(metrics or {})} if generates else None)
+        self._has_trained = active.is_rebuilding()
         self._generation = Generation(generate, run_tokenizer)
 
     check_arguments = staticmethod(_check_metrics_and_generate)
@@ -324,6 +352,8 @@ class Seq2Seq(WithMetricObjects):
 
     def step(self, model: Any, batch: Any) -> Output:
         inputs = self._inputs(model, batch)
+        if not self._has_trained:
+            _refuse_copying(model, batch, self._generation.tokenizer)
         loss, labels = _with_loss(model, inputs).loss, inputs["labels"]
         count, objects = (labels != IGNORED).sum(), {}
         if self.metrics and not model.training:

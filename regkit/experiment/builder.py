@@ -352,6 +352,7 @@ class PartBuilder(Builder):
             "run_seed": lambda: self.parts["seed"],
             "run_precision": lambda: self.parts["trainer"].arguments["precision"],
             "run_tokenizer": self._tokenizer,
+            "run_classes": lambda: (self.targets() or {}).get("classes"),
             "tokenizer_size": self._tokenizer_size,
             "run_trains_adapters": lambda: _any_has(
                 [self.parts["model"], self.parts["init"]], "needs_base_weights"

@@ -117,7 +117,13 @@ RULES |= {
     ),
     kinds.Transform: Rules(may_take_first=True),
     kinds.Model: Rules(
-        offered=("run_precision", "run_tokenizer", "tokenizer_size", "run_trains_adapters"),
+        offered=(
+            "run_precision",
+            "run_tokenizer",
+            "tokenizer_size",
+            "run_trains_adapters",
+            "run_classes",
+        ),
         extras={"_init_": kinds.InitScheme | list[kinds.InitScheme] | None},
         methods=("named_parameters",),
         stands_for="torch.nn.modules.module.Module",

@@ -75,6 +75,9 @@ def compare(run: Run, file: Path) -> Iterator[tuple[str, str, str]]:
         return
     device, tolerance = devices.choose(device), _TOLERANCE[precision]
     for title, load in _loaders(run).items():
+        if load is None:
+            yield title, "skipped", "no folder holds the weights that the adapters were trained on"
+            continue
         call, expected = Packed.read(file).unpack()
         found = _outputs(load().to(device).eval(), call, device, precision)
         gap = max(map(_gap, expected, found), default=0.0)
@@ -96,8 +99,8 @@ def _gap(expected: Tensor, found: Tensor) -> float:
     )
 
 
-def _loaders(run: Run) -> dict[str, Callable[[], Any]]:
-    loaders: dict[str, Callable[[], Any]] = {"load_model": run.load_model}
+def _loaders(run: Run) -> dict[str, Callable[[], Any] | None]:
+    loaders: dict[str, Callable[[], Any] | None] = {"load_model": run.load_model}
     exported, adapters = run.dir / "hf", run.dir / "adapter"
     if not exported.is_dir():
         return loaders
@@ -121,13 +124,13 @@ def _loaders(run: Run) -> dict[str, Callable[[], Any]]:
         text.vocab_size = getattr(then.get_text_config(), "vocab_size", None)
         base = load(source, config=config, dtype=config.dtype, ignore_mismatched_sizes=True)
         if tokens != text.vocab_size:
-            base.resize_token_embeddings(tokens, mean_resizing=False)
+            base.resize_token_embeddings(tokens)
         return peft.PeftModel.from_pretrained(base, adapters)
 
     if not saved_with(run.weights_file).left_out_adapters:
         loaders["hf/"] = lambda: load(exported)
     if adapters.is_dir():
         settings = json.loads((adapters / "adapter_config.json").read_bytes())
-        if source := settings["base_model_name_or_path"]:
-            loaders["adapter/ on its base"] = lambda: on_base(source)
+        source = settings["base_model_name_or_path"]
+        loaders["adapter/ on its base"] = (lambda: on_base(source)) if source else None
     return loaders

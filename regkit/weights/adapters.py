@@ -41,6 +41,9 @@ class Origin:
     new: Collection[str] = ()
     """The names of the parameters that were not loaded."""
     added_tokens: range = range(0)
+    """The tokenizer's last tokens, which the source has not been trained on."""
+    has_grown: bool = False
+    """The embeddings had no spare rows for them."""
     has_source: bool = False
 
 
@@ -48,11 +51,12 @@ class Extras(NamedTuple):
     """What `lora` saves beside the adapters without being asked."""
 
     modules: list[str]
-    has_tokens: bool
+    tokens: int
+    """How many added tokens have their rows trained."""
 
 
 _origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
-_stored: list[Extras | None] = [Extras([], False)]
+_stored: list[Extras | None] = [Extras([], 0)]
 
 
 def origin_of(model: nn.Module) -> Origin:
@@ -85,10 +89,13 @@ def extras_for(needed: Extras) -> Extras:
 def _stored_extras(file: Path) -> Extras:
     if (beside := file.parent / "adapter/adapter_config.json").exists():
         config = json.loads(beside.read_bytes())
-        return Extras(config["modules_to_save"] or [], bool(config.get("trainable_token_indices")))
-    names = read_shapes(file, None)
-    modules = {found[1] for found in map(_SAVED_WHOLE.match, names) if found}
-    return Extras(sorted(modules), any(".token_adapter." in each for each in names))
+        rows = config.get("trainable_token_indices") or ()
+        rows = next(iter(rows.values())) if isinstance(rows, dict) else rows
+        return Extras(config["modules_to_save"] or [], len(rows))
+    shapes = read_shapes(file, None)
+    modules = {found[1] for found in map(_SAVED_WHOLE.match, shapes) if found}
+    counts = (shape[0] for name, shape in shapes.items() if ".trainable_tokens_delta" in name)
+    return Extras(sorted(modules), next(counts, 0))
 
 
 def has_adapters(model: Any) -> bool:
@@ -126,20 +133,22 @@ def save_adapters(model: Any, folder: Path, state: dict[str, Tensor]) -> None:
         )
     with patched(model.base_model, "peft_config", {"default": config}):
         # "auto" would ask the model hub whether the embeddings have been resized.
-        has_embeddings = bool(_grown_with_adapters(model))
+        has_embeddings = bool(grown_layers(model))
         model.save_pretrained(folder, save_embedding_layers=has_embeddings, state_dict=state)
 
 
-def _grown_with_adapters(model: Any) -> list[Any]:
-    """Return the embeddings that have rows for added tokens, and an adapter on top of them."""
-    if not origin_of(bare := model.get_base_model()).added_tokens:
+def grown_layers(model: Any) -> list[nn.Module]:
+    """Return the embeddings to save whole, if they have new rows or biases that stay frozen."""
+    if not origin_of(bare := model.get_base_model()).has_grown:
         return []
-    layers = bare.get_input_embeddings(), bare.get_output_embeddings()
-    return [each for each in layers if hasattr(each, "lora_A")]
+    layers = list(filter(None, (bare.get_input_embeddings(), bare.get_output_embeddings())))
+    names = [name for each in layers for name, _ in each.named_parameters()]
+    has_frozen = any("lora_" in name or name.endswith("base_layer.bias") for name in names)
+    return layers if has_frozen else []
 
 
 def left_out_of_adapters(model: Any) -> set[str]:
-    kept = {each.get_base_layer().weight for each in _grown_with_adapters(model)}
+    kept = {parameter for each in grown_layers(model) for parameter in each.parameters()}
     return {
         n for n, p in frozen_of(model).items() if p not in kept and ".modules_to_save." not in n
     }
@@ -217,7 +226,8 @@ def without_adapters(model: Any, merge: bool | None = None) -> Any:
     for name, layer in list(twin.named_modules()):
         if _is_adapted(layer):
             _merge_sharded(layer)
-            twin.set_submodule(name, layer.get_base_layer())
+            if not name.endswith(".token_adapter"):  # which its wrapper takes out
+                twin.set_submodule(name, layer.get_base_layer())
     return twin.merge_and_unload()  # which is left with the modules that are trained in full
 
 

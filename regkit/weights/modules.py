@@ -21,13 +21,18 @@ def _fits_safetensors(value: Any) -> bool:
     return is_dense and value.dtype != torch.complex128 and not value.is_quantized
 
 
+def _fingerprint(frozen: dict[str, Any]) -> str:
+    """Go by the names, since peft's `target_parameters` change the order in each forward pass."""
+    return adapters.sampled_fingerprint({name: frozen[name] for name in sorted(frozen, key=_bare)})
+
+
 def pack_weights(module: nn.Module) -> Packed:
     """A tied weight is there under each of its names, as `load_state_dict` wants it."""
     state = {_bare(name): value for name, value in module.state_dict(keep_vars=True).items()}
     if adapters.has_adapters(module):
         frozen = adapters.frozen_of(module)
         state = {name: value for name, value in state.items() if name not in frozen}
-        state[adapters.FROZEN] = adapters.sampled_fingerprint(frozen)
+        state[adapters.FROZEN] = _fingerprint(frozen)
     others = {name: value for name, value in state.items() if not _fits_safetensors(value)}
     packed = pack(others or None, "model")
     packed.tensors |= {
@@ -54,7 +59,8 @@ def load_weights(module: nn.Module, file: Path) -> nn.Module:
     if adapters.FROZEN in saved and adapters.has_adapters(module):
         named = module.named_parameters(remove_duplicate=False)
         base = {name: parameter for name, parameter in named if name not in saved}
-        if saved.pop(adapters.FROZEN) != adapters.sampled_fingerprint(base):
+        in_own_order = adapters.sampled_fingerprint(base)  # as version 0.2 has stored it
+        if saved.pop(adapters.FROZEN) not in (_fingerprint(base), in_own_order):
             raise UserError(f"{file} holds adapters for other base weights than the model has now.")
         vars(module)["_trained_names"] = set(saved)
         saved |= base

@@ -1,4 +1,4 @@
-"""Gives a model's tied weights their own parameters where a file has other values for each.
+"""Gives a model's tied weights their own parameters, where their values differ or are going to.
 
 transformers does so as it loads, so a model that is built from its config alone has more ties.
 """
@@ -22,7 +22,7 @@ def untie_as_in(
     model: nn.Module, places: Mapping[str, tuple[Path, str]], key: str | None = None
 ) -> None:
     """`places` has the file and the name there, by the name in the model."""
-    for parameter, names in _tied(model).items():
+    for parameter, names in tied(model).items():
         by_value: dict[Tensor, list[str]] = {}
         for name in names if len(places.keys() & names) > 1 else ():
             file, theirs = places.get(name, (None, ""))
@@ -54,15 +54,29 @@ def stored_weights(run: RunFolder, prefers_export: bool) -> Path | None:
 
 
 def untie_as_stored(model: nn.Module, file: Path) -> None:
-    if _tied(model):
+    if tied(model):
         untie_as_in(model, {name: (file, name) for name in read_shapes(file, None)})
 
 
-def _tied(model: nn.Module) -> dict[Tensor, list[str]]:
+def tied(model: nn.Module) -> dict[Any, list[str]]:
+    """Return the names of each parameter that has several."""
     uses = defaultdict[Tensor, list[str]](list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         uses[parameter].append(name)
     return {parameter: names for parameter, names in uses.items() if len(names) > 1}
+
+
+def untie(model: nn.Module, changed: list[nn.Module]) -> None:
+    """peft changes one use of a tied weight, so the export has to leave the others alone."""
+    shared = tied(model)
+    layers: dict[Any, None] = dict.fromkeys(layer for each in changed for layer in each.modules())
+    for layer in layers:
+        if count := len(shared.get(getattr(layer, "weight", None), ())):
+            layer.weight = nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
+            # An encoder and a decoder stay tied.
+            for config in (getattr(each, "config", None) for each in model.modules() if count == 2):
+                if config is not None and getattr(config, "tie_word_embeddings", False):
+                    config.tie_word_embeddings = False
 
 
 def state_to_save(model: Any) -> dict[str, Tensor] | None:
@@ -81,7 +95,7 @@ def state_to_save(model: Any) -> dict[str, Tensor] | None:
     # To T5's config, False means another scaling. Its weights stay apart if they differ.
     untied = type(config).from_dict(config.to_dict() | {"tie_word_embeddings": False})
     config.tie_word_embeddings = untied.tie_word_embeddings
-    again = {name for names in _tied(model).values() for name in names[1:]}
+    again = {name for names in tied(model).values() for name in names[1:]}
     if untied.tie_word_embeddings or not again:
         return None
     return {n: each.clone() if n in again else each for n, each in model.state_dict().items()}

@@ -1,7 +1,7 @@
 """Text from transformers' `generate`, for predictions and for metrics on text."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +45,13 @@ class Generation:
         """An encoder-decoder's."""
         inputs = {name: each for name, each in batch.items() if name != "labels"}
         inputs.pop("decoder_input_ids", None)  # the target again
-        return self.decode(self._generate(model, inputs))
+        if "attention_mask" not in inputs or not self._counts_padding(model, "encoder_"):
+            return self.decode(self._generate(model, inputs))
+        rows = zip(inputs["input_ids"], inputs["attention_mask"].bool(), strict=True)
+        return _by_length(
+            [row[mask] for row, mask in rows],
+            lambda alike: self.decode(self._generate(model, {"input_ids": torch.stack(alike)})),
+        )
 
     def continue_prompts(self, model: Any, batch: Mapping[str, Any]) -> list[str]:
         """A prompt is all that comes before a sample's last stretch of labels."""
@@ -59,23 +65,34 @@ class Generation:
             is_label = labels[mask] != IGNORED
             starts = (is_label[1:] & ~is_label[:-1]).nonzero()
             prompts.append(row[mask][: int(starts[-1]) + 1 if len(starts) else None])
-        settings = (
-            getattr(getattr(model, "generation_config", None), "to_diff_dict", dict)()
-            | self._options
-        )
+        settings, longest = self._settings(model), max(map(len, prompts))
         limit = None if settings.get("max_new_tokens") else settings.get("max_length")
-        if limit and limit <= (longest := max(map(len, prompts))):
+        if limit and limit <= longest:
             raise UserError(
                 f"A prompt has {longest} tokens, which leaves no room within max_length={limit}. "
                 "Give task.generate max_new_tokens in its place."
             )
-        if not limit and all(settings.get(n) in (None, e) for n, e in _COUNT_PADDING.items()):
-            return self._continue(model, prompts)
-        texts: dict[int, str] = {}
-        for length in sorted(set(map(len, prompts))):
-            alike = {number: each for number, each in enumerate(prompts) if len(each) == length}
-            texts.update(zip(alike, self._continue(model, list(alike.values())), strict=True))
-        return [texts[number] for number in range(len(prompts))]
+        if limit or self._counts_padding(model) or self._cut_to_fit(model, longest):
+            return _by_length(prompts, lambda alike: self._continue(model, alike))
+        return self._continue(model, prompts)
+
+    def _settings(self, model: Any) -> dict[str, Any]:
+        own: Any = getattr(getattr(model, "generation_config", None), "to_diff_dict", dict)()
+        return {**own, **self._options}
+
+    def _counts_padding(self, model: Any, prefix: str = "") -> bool:
+        settings = self._settings(model)
+        usual = ((name, off) for name, off in _COUNT_PADDING.items() if name.startswith(prefix))
+        return any(settings.get(name) not in (None, off) for name, off in usual)
+
+    def _cut_to_fit(self, model: Any, length: int) -> dict[str, int]:
+        """Return the option that ends a text at the model's last position, if it would pass it."""
+        config = getattr(model, "config", None)
+        positions = getattr(config, "max_position_embeddings", None)
+        if not positions or getattr(config, "rope_parameters", None):
+            return {}
+        room = max(1, positions - length)
+        return {"max_new_tokens": room} if room < (self._options.get("max_new_tokens") or 0) else {}
 
     def _continue(self, model: Any, prompts: list[Any]) -> list[str]:
         ones, padding = list(map(torch.ones_like, prompts)), padding_of(self._needed_tokenizer())
@@ -83,8 +100,9 @@ class Generation:
             "input_ids": pad_sequence(prompts, True, padding, "left"),
             "attention_mask": pad_sequence(ones, True, 0, "left"),
         }
-        made = self._generate(model, inputs, pad_token_id=padding)
-        return self.decode(made[:, inputs["input_ids"].shape[1] :])
+        length = inputs["input_ids"].shape[1]
+        made = self._generate(model, inputs | self._cut_to_fit(model, length), pad_token_id=padding)
+        return self.decode(made[:, length:])
 
     def decode(self, rows: Any) -> list[str]:
         return [self._needed_tokenizer().decode(row, skip_special_tokens=True) for row in rows]
@@ -98,7 +116,16 @@ class Generation:
         if "stop_strings" in self._options:
             defaults["tokenizer"] = self._needed_tokenizer()
         with torch.compiler.set_stance("force_eager"):  # each length would compile anew
-            return model.generate(**inputs, **defaults | self._options)
+            return model.generate(**defaults | self._options | dict(inputs))
+
+
+def _by_length(rows: list[Any], generate: Callable[[list[Any]], list[str]]) -> list[str]:
+    """Generate for the rows of each length together, so that none is padded."""
+    texts: dict[int, str] = {}
+    for length in sorted(set(map(len, rows))):
+        alike = {number: each for number, each in enumerate(rows) if len(each) == length}
+        texts.update(zip(alike, generate(list(alike.values())), strict=True))
+    return [texts[number] for number in range(len(rows))]
 
 
 class ExactMatch:

@@ -81,6 +81,7 @@ def hf(
     tokenizer_size: PositiveInt | None = None,
     run_trains_adapters: bool = False,
     run_tokenizer: Any = None,
+    run_classes: list[Any] | None = None,
 ) -> nn.Module:
     """A transformers model. `auto` is `causal-lm`, `image-classification`, `base` or any other.
 
@@ -100,6 +101,13 @@ def hf(
     with explained(source or f"model_type '{model_type}'"):
         settings = _config(source, model_type, config or {}, revision, options)
         names_in_source = [each for _, each in sorted((settings.id2label or {}).items())]
+        are_names = all(isinstance(each, str) for each in run_classes or ())
+        if (
+            are_names
+            and len(run_classes or ()) == settings.num_labels
+            and "id2label" not in (config or {})
+        ):
+            classes = classes or (run_classes if "Classification" in builder.__name__ else None)
         if classes:
             settings.id2label = dict(enumerate(map(str, classes)))
             settings.label2id = {name: number for number, name in settings.id2label.items()}
@@ -122,6 +130,11 @@ def hf(
         vars(model)[BASE_DTYPE] = torch.bfloat16
     if tokenizer_size and tokenizer_size > model.get_input_embeddings().weight.shape[0]:
         _grow_embeddings(model, tokenizer_size)
+    if tokenizer_size and run_trains_adapters:
+        known = origin_of(model).added_tokens.start or tokenizer_size
+        if source and not active.is_rebuilding():
+            known = min(known, _tokens_known_to(source, revision, run_tokenizer) or known)
+        origin_of(model).added_tokens = range(known, tokenizer_size)
     if hasattr(run_tokenizer, "chat_template") and can_generate(model):
         ends = dict.fromkeys([run_tokenizer.eos_token_id, end_of_turn(run_tokenizer)])
         _stop_tokens[model] = [each for each in ends if each is not None]
@@ -309,8 +322,19 @@ def _grow_embeddings(model: Any, size: int) -> None:
     with torch.no_grad():
         for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
             layer.weight[before:] = layer.weight[:before].mean(0)
-    origin_of(model).added_tokens = range(before, size)
+    origin_of(model).added_tokens, origin_of(model).has_grown = range(before, size), True
     _log.info(f"The embeddings have grown from {before:,} to {size:,} tokens.")
+
+
+def _tokens_known_to(source: str, revision: str | None, tokenizer: Any) -> int | None:
+    """Return the size of the source's own tokenizer, as a model may have spare rows after it."""
+    from transformers import AutoTokenizer
+
+    with suppress(OSError, ValueError):  # it has none
+        theirs = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+        if theirs.vocab_size == getattr(tokenizer, "vocab_size", None):
+            return len(theirs)
+    return None
 
 
 def _check(auto: str, source: str | None, model_type: str | None) -> None:

@@ -1,14 +1,16 @@
-"""A drawn fine-tuning takes the updates of transformers' Trainer, and each export has its score."""
+"""A drawn fine-tuning takes the updates of transformers' or TRL's trainer, and has its score."""
 
 import json
 import os
 import random
 from pathlib import Path
 
+import datasets
 import peft
 import pytest
 import torch
 import transformers
+import trl
 import yaml
 from support import resume, train, write
 from tiny_models import WORDS, make_source
@@ -153,7 +155,7 @@ def load_base(drawn, source, tokenizer):
     return model
 
 
-def train_with_trainer(drawn, samples, tokenizer):
+def train_with_trainer(drawn, rows, samples, tokenizer):
     """Start from regkit's first weights, since heads and adapters are drawn at random."""
     model = load_base(drawn, "base", tokenizer)
     if lora := drawn["lora"]:
@@ -168,7 +170,7 @@ def train_with_trainer(drawn, samples, tokenizer):
         if model.config.tie_word_embeddings and not covered and drawn["form"] != "classes":
             embeddings = {model.get_input_embeddings()}
         layers = [name for name, each in model.named_modules() if each in embeddings]
-        rows = {
+        added = {
             n: [16, 17] for n in layers if n.rpartition(".")[2] not in covered and drawn["adds"]
         }
         config = peft.LoraConfig(
@@ -176,23 +178,22 @@ def train_with_trainer(drawn, samples, tokenizer):
             lora_alpha=4,
             target_modules=lora["targets"],
             modules_to_save=whole,
-            trainable_token_indices=rows or None,
+            trainable_token_indices=added or None,
             **lora["options"],
         )
         model = peft.get_peft_model(model, config)
     model.load_state_dict(torch.load("start.pt"))
-    arguments = transformers.TrainingArguments(
-        max_steps=STEPS,
-        per_device_train_batch_size=6,
-        optim="sgd",
-        learning_rate=RATE,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        use_cpu=True,
-        save_strategy="no",
-        report_to=[],
-        remove_unused_columns=False,
-    )
+    usual = {"max_steps": STEPS, "per_device_train_batch_size": 6, "learning_rate": RATE}
+    usual |= {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    usual |= {"use_cpu": True, "save_strategy": "no", "report_to": []}
+    # TRL gets the rows as they are in the file. It reads the head's weights, so none is wrapped.
+    if drawn["form"] == "chat" and type(model.lm_head) is torch.nn.Linear:
+        plain = {"bf16": False, "gradient_checkpointing": False, "loss_type": "nll"}
+        arguments = trl.SFTConfig(**usual, **plain, assistant_only_loss=True)
+        dataset = datasets.Dataset.from_list(rows)
+        trl.SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer).train()
+        return model
+    arguments = transformers.TrainingArguments(**usual, remove_unused_columns=False)
     collator = transformers.DataCollatorForSeq2Seq
     collator = transformers.DataCollatorWithPadding if drawn["form"] == "classes" else collator
     dataset = [{"input_ids": tokens, "labels": labels} for tokens, labels in samples]
@@ -216,7 +217,7 @@ def test_it_equals_the_trainer_and_each_way_of_loading_has_its_score(number):
     tokenizer.add_tokens(["<new>", "<newer>"] * drawn["adds"])
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     samples = list(samples_of(rows, drawn, tokenizer))
-    loaded = {"the Trainer": train_with_trainer(drawn, samples, tokenizer)}
+    loaded = {"the Trainer": train_with_trainer(drawn, rows, samples, tokenizer)}
     loaded |= {"load_model": run.load_model(), "checkpoint": run.load_model(STEPS)}
     sources = {"pretrained": run.dir}
     if drawn["lora"]:

@@ -13,8 +13,10 @@ import transformers.modeling_flash_attention_utils as flash
 from support import assert_same_weights, cli, resume, train, weights, write
 from tiny_models import make_source, make_tokenizer
 from torch.nn.functional import scaled_dot_product_attention
+from torchmetrics import MeanSquaredError
 
 import regkit
+from regkit.components.hf.generation import Generation
 from regkit.components.hf.packed_rows import checked_step, collate_packed
 from regkit.components.language_tasks import CausalLM, OwnLoss
 from regkit.components.lora import Lora
@@ -64,6 +66,8 @@ def test_a_trained_head_keeps_the_order_of_its_classes():
     source = make_source("bert", auto=CLASSIFIER, id2label={0: "GOOD", 1: "BAD"})
     with pytest.raises(regkit.UserError, match=r'classes: \["good", "bad"\]'):
         train()
+    with pytest.raises(regkit.UserError, match=r'classes: \["good", "bad"\]'):
+        train("model.classes=null")
     run, tokens = train("data.train.classes=[good,bad]", "optimizer.lr=0"), torch.tensor([[7, 8]])
     exported = CLASSIFIER.from_pretrained(run.dir / "hf")
     assert exported.config.id2label == {0: "good", 1: "bad"}
@@ -94,6 +98,9 @@ def test_pretrained_goes_on_with_adapters_of_the_same_shape():
     assert again.load_model()(tokens).logits.equal(first.load_model()(tokens).logits)
     with pytest.raises(regkit.UserError, match="have r=8, and `lora` has 4"):
         train(keys % 4)
+    with_norm = train("init={_name_:lora,train_also:norm}")
+    with pytest.raises(regkit.UserError, match="the same targets and train_also"):
+        train((keys % 8).replace(str(first.dir), str(with_norm.dir)))
     with pytest.raises(regkit.UserError, match="changes the base"):
         train("init={_name_:lora,export:unload,options:{init_lora_weights:pissa}}")
 
@@ -121,6 +128,18 @@ def test_several_labels_have_their_own_probabilities_and_scores_need_a_problem_t
     write("rows.jsonl", '{"text": "b", "label": [2.5, 0.5]}\n{"text": "c", "label": [0.1, 3.0]}')
     with pytest.raises(regkit.UserError, match="problem_type"):
         train("model.classes=null")
+
+
+def test_whole_numbers_for_one_output_are_scores_and_soft_labels_reach_a_metric_as_they_are():
+    tokens, task = torch.tensor([[7, 8], [9, 10]]), OwnLoss({"mse": MeanSquaredError()})
+    model = make_source("bert", auto=CLASSIFIER, num_labels=1)
+    output = task.step(model, {"input_ids": tokens, "labels": torch.tensor([1, 5])})
+    assert output.metrics.keys() == {"mse"} and output.metrics["mse"].compute() == output.loss
+    kind = {"num_labels": 2, "problem_type": "multi_label_classification"}
+    model, labels = make_source("bert", auto=CLASSIFIER, **kind), torch.tensor([[0.9, 0.4]] * 2)
+    task.metrics["mse"].reset()
+    found = task.step(model, {"input_ids": tokens, "labels": labels}).metrics["mse"].compute()
+    torch.testing.assert_close(found, (model(tokens).logits.sigmoid() - labels).square().mean())
 
 
 def test_a_model_without_a_mask_takes_padding_on_the_right_alone():
@@ -243,6 +262,14 @@ def test_a_masked_model_cannot_read_noise_off_its_input():
     assert train(*keys).summary["train/loss"] > 0.8 * math.log(9)
 
 
+@pytest.mark.parametrize("task", ["hf", "seq2seq"])
+@pytest.mark.usefixtures("modelling")
+def test_an_encoder_decoder_is_refused_on_plain_text(task):
+    make_source("bart")
+    with pytest.raises(regkit.UserError, match="would read the very text"):
+        train("model.auto=masked-lm", f"task={task}")
+
+
 def test_a_batch_that_is_masked_already_is_left_alone():
     model, tokenizer = make_source("bert"), make_tokenizer(pad_token="<pad>")
     rows = [{"input_ids": list(range(7, 16))}] * 20
@@ -263,6 +290,26 @@ def test_generated_text_does_not_depend_on_the_batch(options):
     alone = [model.generate(torch.tensor([each]), **options)[0, len(each) :] for each in prompts]
     texts = CausalLM(options, run_tokenizer=tokenizer).predict(model, batch)
     assert texts == [tokenizer.decode(each, skip_special_tokens=True) for each in alone]
+
+
+def test_an_encoders_padding_is_not_taken_for_its_text():
+    model, tokenizer = make_source("t5"), make_tokenizer(pad_token="<pad>")
+    options = {"max_new_tokens": 4, "encoder_repetition_penalty": 30.0}
+    prompts = [[8], [9, 10, 11, 12, 13, 14], [10], [12, 9]]
+    batch = dict(tokenizer.pad({"input_ids": prompts}, return_tensors="pt"))
+    alone = [model.generate(torch.tensor([each]), **options)[0] for each in prompts]
+    texts = Generation(options, tokenizer).answer(model, batch)
+    assert texts == tokenizer.batch_decode(alone, skip_special_tokens=True)
+
+
+def test_a_text_ends_at_the_models_last_position():
+    model, tokenizer = make_source("gpt2", n_positions=9), make_tokenizer(pad_token="<pad>")
+    prompts = [[8], [9, 10, 11, 12, 13, 14]]
+    batch = dict(tokenizer.pad({"input_ids": prompts}, return_tensors="pt"))
+    batch["labels"] = torch.full_like(batch["input_ids"], -100)
+    alone = [model.generate(torch.tensor([each]), max_length=9)[0, len(each) :] for each in prompts]
+    texts = CausalLM(run_tokenizer=tokenizer).predict(model, batch)
+    assert texts == tokenizer.batch_decode(alone, skip_special_tokens=True)
 
 
 @pytest.fixture
