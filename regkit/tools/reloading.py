@@ -113,7 +113,7 @@ def _loaders(run: Run) -> dict[str, Callable[[], Any] | None]:
 
     def load(source: Any, **options: Any) -> Any:
         with explained(str(source)):
-            return kind.from_pretrained(source, **options)
+            return kind.from_pretrained(source, use_kernels=False, **options)
 
     def on_base(source: str) -> Any:
         import peft

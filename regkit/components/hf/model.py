@@ -113,6 +113,8 @@ def hf(
             settings.label2id = {name: number for number, name in settings.id2label.items()}
         if source and pretrained and not is_superseded():
             exports.refuse_damaged(Path(source))
+            # On a GPU it would fetch code from the hub, which a resume's model would then lack.
+            options.setdefault("use_kernels", False)
             model = _from_pretrained(
                 builder, source, settings, options | {"revision": revision}, from_scratch
             )

@@ -25,5 +25,4 @@ class AfterTorch:
 
 if os.environ.get("FAKE_GPUS"):
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # dynamo would trace the stand-in itself
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers downloads kernels for CUDA
     sys.meta_path.insert(0, AfterTorch())
