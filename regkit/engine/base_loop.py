@@ -1,5 +1,6 @@
 """What any training loop does between its steps: rows, flags, divergence and interruption."""
 
+import functools
 import math
 import shlex
 import time
@@ -17,12 +18,17 @@ from regkit.engine.progress import Progress
 from regkit.engine.settings import RunSettings
 from regkit.kinds.records import Requests, Step
 from regkit.runs.folder import record_of
-from regkit.runs.metrics import NOT_FINITE_AT
+from regkit.runs.metrics import NOT_FINITE_AT, step_at
+from regkit.runs.run_json import RunJson
 from regkit.runs.text import show_path
-from regkit.runtime import collectives, kernels
+from regkit.runtime import collectives, kernels, world
 from regkit.runtime.signals import Stopped, listener
 
 _BAD_LOSSES_IN_A_ROW = 8
+
+
+class Paused(Stopped):
+    """Unwinds a job that has reached the rung at which its search compares the trials."""
 
 
 class BaseLoop:
@@ -145,6 +151,30 @@ class BaseLoop:
         self._metrics.emit(self._progress)
         self._checkpointer.wait()
         raise Stopped(signal or None)
+
+    @functools.cached_property
+    def _rung(self) -> tuple[str, float]:
+        """The metric that a pause waits for, and from which step. All ranks ask together."""
+        pause, total = record_of(self._settings.run).pause, self._settings.total_steps
+        if not ((pause := collectives.broadcast(pause)) and total):
+            return "", math.inf
+        return pause["metric"], step_at(pause["fraction"], total)
+
+    def _is_at_rung(self) -> bool:
+        progress, total = self._progress, self._settings.total_steps
+        if not progress.row or progress.step < self._rung[1] or progress.is_done(total):
+            return False
+        return collectives.broadcast(isinstance(progress.row.get(self._rung[0]), int | float))
+
+    def _pause_at_rung(self) -> NoReturn:
+        """Call this once the step's checkpoint is under way."""
+        progress, metric = self._progress, self._rung[0]
+        row = progress.row
+        self._metrics.emit(progress)
+        self._checkpointer.wait()
+        if world.current().rank == 0:
+            RunJson(self._settings.run.dir).add_rung(progress.step, metric, row[metric])
+        raise Paused(None)
 
     def record_progress(self) -> None:
         """Not public. Writes the step and the summary to run.json, once they have been restored."""

@@ -92,6 +92,8 @@ class Loop(BaseLoop):
         if not self.total_steps:
             self._checkpointer.save_inherited(progress)
         self._retest_loss(is_saved=True)  # or a resume would get past a refusal
+        if self._is_at_rung():  # an earlier attempt has saved there, and was cut short
+            self._pause_at_rung()
         while not progress.is_done(self.total_steps):
             self._metrics.emit(progress)  # only now, because the last row waits for the test
             step = self._begin_step()
@@ -117,12 +119,15 @@ class Loop(BaseLoop):
                 progress.stopped_short_of = self.total_steps
             is_last = progress.is_done(self.total_steps)
             is_interrupted = flags.signal or flags.out_of_time
-            if is_saved := bool(flags.save or is_last or is_interrupted):
+            is_at_rung = not flags.signal and self._is_at_rung()
+            if is_saved := bool(flags.save or is_last or is_interrupted or is_at_rung):
                 self._check_finite(step, with_loss=is_last)
                 self._checkpointer.save(progress, best_weights)
             elif step.number <= first + 1:  # some state exists only once a step has made it
                 self._checkpointer.prepare_to_save()
             self._checkpointer.raise_if_failed()
+            if is_at_rung:
+                self._pause_at_rung()
             if is_interrupted and not is_last:
                 self._interrupt(flags.signal)
             self._retest_loss(is_saved)

@@ -14,6 +14,7 @@ from regkit.config.secrets import redact
 from regkit.debug import breakpoints, watchdog
 from regkit.debug.installing import install_builtins
 from regkit.debug.shared_folder import SharedFolder
+from regkit.engine.base_loop import Paused
 from regkit.engine.divergence import DivergedError
 from regkit.experiment.experiment import Experiment
 from regkit.experiment.run import Run
@@ -99,6 +100,8 @@ def _spare_files() -> Iterator[None]:
 def _perform(experiment: Experiment) -> Ending:
     try:
         experiment.perform()
+    except Paused:
+        return Ending("paused")
     except signals.Stopped as stopped:
         if not stopped.is_agreed:
             raise

@@ -10,14 +10,15 @@ from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.migrations import RunRecord
 from regkit.runs.run_json import RunJson
 
-_STATUS = {"finished": "finished", "signal": "stopped", "max_time": "stopped", "quit": "stopped"}
+_STOPS = ("signal", "max_time", "paused", "quit")
+_STATUS = {"finished": "finished"} | dict.fromkeys(_STOPS, "stopped")
 _numbers: weakref.WeakKeyDictionary[RunFolder, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Ending:
     how: str
-    """finished, signal, max_time, quit, error, diverged, refused, killed, or lost (a peer went)."""
+    """finished, one of `_STOPS`, error, diverged, refused, killed, or lost (a peer went)."""
     message: str = ""
     signal: int | None = None
     rank: int | None = None
@@ -31,7 +32,9 @@ class Ending:
     def exit_status(self) -> int:
         if self.how == "signal":
             return 128 + (self.signal or 0)
-        return {"finished": 0, "max_time": 0, "refused": 2, "quit": 130}.get(self.how, 1)
+        return {"finished": 0, "max_time": 0, "paused": 0, "refused": 2, "quit": 130}.get(
+            self.how, 1
+        )
 
     def __str__(self) -> str:
         name = signal.Signals(self.signal).name if self.signal else ""
@@ -41,7 +44,7 @@ class Ending:
             return f"Quit in the debugger on rank {self.rank}"
         if self.how in ("signal", "max_time"):
             return f"Stopped by {name or 'trainer.max_time'}"
-        return self.message
+        return "Paused by its search" if self.how == "paused" else self.message
 
 
 def belong_to(run: RunFolder, number: int) -> None:
@@ -85,10 +88,11 @@ def _last_real_ending(attempts: list[dict[str, Any]]) -> str:
 
 
 def status_as_point(run: RunFolder) -> str:
-    """Return the run's status, or `diverged`, which in a sweep is a result and no failure."""
-    status = run.status
-    has_diverged = status == "failed" and _last_real_ending(record_of(run).attempts) == "diverged"
-    return "diverged" if has_diverged else status
+    """Return the run's status, or `diverged` or `paused`, which in a sweep are results."""
+    if (status := run.status) not in ("failed", "stopped"):
+        return status
+    how = _last_real_ending(record_of(run).attempts)
+    return how if (status, how) in (("failed", "diverged"), ("stopped", "paused")) else status
 
 
 def _is_settled(record: RunRecord, ending: Ending) -> bool:

@@ -41,7 +41,8 @@ class Member:
 
     def add_result(self, metric: str, lower: bool) -> None:
         """Puts `best:NAME` into the summary."""
-        if (value := result_of(self.folder, self.summary, metric, lower)) is not None:
+        value = result_of(self.folder, self.summary, metric, lower, in_sweep=bool(self.sweep))
+        if value is not None:
             self.summary[metric] = value
 
     def value(self, metric: str) -> float | None:

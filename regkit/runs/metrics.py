@@ -51,28 +51,39 @@ def is_loss(name: str) -> bool:
     return name.rpartition("/")[2] == "loss"
 
 
-def result_of(run: Path, summary: Mapping[str, Any], metric: str, lower: bool) -> float | None:
-    """What ranks a run. The best value is NaN only if no value is finite."""
+def step_at(fraction: float, total_steps: int) -> int:
+    """Return the first step by which a run has done this fraction of its steps."""
+    return math.ceil(round(fraction * total_steps, 6))
+
+
+def result_of(
+    run: Path, summary: Mapping[str, Any], metric: str, lower: bool, in_sweep: bool = False
+) -> float | None:
+    """Return what ranks a run. The best value is NaN only if no value is finite.
+
+    A sweep goes by the last value even under `test_on: best`, where the summary has another.
+    """
     name = metric if metric in summary else metric.removeprefix(BEST)
     last = summary.get(name)  # which, if the job returned it, is in no row
     values = [float(last)] if isinstance(last, int | float) else []
+    if name != metric or (in_sweep and "tested_step" in summary):
+        values += (value for _, value in values_of(run / "metrics.jsonl", name))
     if name == metric:
-        return values[0] if values else None
-    values += _values_of(run / "metrics.jsonl", name)
+        return values[-1] if values else None
     best = min if lower else max
     return best(filter(math.isfinite, values), default=math.nan) if values else None
 
 
-def _values_of(path: Path, name: str) -> Iterator[float]:
-    """Only the lines that hold the name are parsed, and a damaged one is skipped."""
+def values_of(path: Path, name: str) -> Iterator[tuple[int, float]]:
+    """Yield each step that has this metric, with its value. A damaged line is skipped."""
     quoted = json.dumps(name).encode()
     with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         for line in file:
             if quoted in line:
                 with suppress(ValueError, LookupError, TypeError):
-                    value = json.loads(line)[name]
-                    if isinstance(value, int | float) or value in NOT_FINITE_TEXTS:
-                        yield float(value)
+                    row = json.loads(line)
+                    if isinstance(row[name], int | float) or row[name] in NOT_FINITE_TEXTS:
+                        yield row["step"], float(row[name])
 
 
 def drop_rows_from(path: Path, step: int) -> None:

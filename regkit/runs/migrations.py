@@ -67,6 +67,11 @@ class RunRecord:
     nondeterministic: list[str] = field(default_factory=list)
     """The operators and settings because of which the run may not repeat to the bit."""
 
+    pause: Json | None = None
+    """The `metric` and the `fraction` of the steps at which a search wants the run to pause."""
+    rungs: list[Json] = field(default_factory=list)
+    """For each pause so far: its `step` of `total_steps`, and the `metric` with its `value`."""
+
     checkpoint: int | None = None
     best: Json | None = None
     kept: list[int] = field(default_factory=list)

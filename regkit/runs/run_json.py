@@ -11,6 +11,7 @@ from regkit.registry.errors import UserError
 from regkit.runs import migrations
 from regkit.runs.durable import replace_file
 from regkit.runs.exclusive import sole_writer
+from regkit.runs.metrics import BEST, to_json_values
 from regkit.runs.migrations import FORMAT, REQUIRED_RUN_KEYS, SHARDED_FORMAT, Json, RunRecord
 
 _DEFAULTS = vars(migrations.run_record(dict.fromkeys(REQUIRED_RUN_KEYS)))
@@ -230,6 +231,19 @@ class RunJson:
     def set_progress(self, step: int, summary: Json) -> None:
         with self._editing() as record:
             record.step, record.summary = step, summary
+
+    def set_pause(self, metric: str, fraction: float | None) -> None:
+        """Have the run pause at its first row with `metric` from that fraction of its steps on."""
+        pause = {"metric": metric.removeprefix(BEST), "fraction": fraction}
+        with self._editing() as record:
+            record.pause = None if fraction is None else pause
+
+    def add_rung(self, step: int, metric: str, value: float) -> None:
+        """Record a pause and use it up, so that a plain resume runs to the end."""
+        with self._editing() as record:
+            rung = {"step": step, "total_steps": record.total_steps, "metric": metric}
+            record.pause = None
+            record.rungs.append(rung | to_json_values({"value": value}))
 
     def set_timing(self, rows: list[Json]) -> None:
         with self._editing() as record:

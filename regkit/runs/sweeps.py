@@ -36,7 +36,8 @@ class Point:
         """Read when it is asked for, because a best value takes a pass over the metrics."""
         if self.run is None:
             return None
-        return result_of(self.run.dir, self.run.summary, self.metric, self.lower_is_better)
+        run = self.run
+        return result_of(run.dir, run.summary, self.metric, self.lower_is_better, in_sweep=True)
 
 
 class SweepFolder:

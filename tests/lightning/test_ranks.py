@@ -5,6 +5,7 @@ from lightning_support import fault
 from support import ask, assert_same_run, cli, in_terminal, torchrun, train_by_cli
 
 import regkit
+from regkit.runs.run_json import RunJson
 
 pytestmark = pytest.mark.usefixtures("lit_project")
 TWO = "launcher.processes=2"
@@ -51,3 +52,13 @@ def test_a_breakpoint_on_another_rank_gets_the_terminal():
     ask(terminal, "p trainer.global_step * 111", "222")
     terminal.sendline("continue")
     terminal.finish()
+
+
+def test_a_search_pauses_two_ranks_and_they_go_on_to_the_same_bits():
+    run = train_by_cli(TWO, fault(1, "SIGTERM"), expect=143)
+    RunJson(run.dir).set_pause("train/loss", 1 / 9)  # in an epoch
+    assert "Paused by its search at step 2;" in cli("resume", run.dir)
+    RunJson(run.dir).set_pause("val/loss", 1 / 3)  # at the end of one
+    assert "Paused by its search at step 6;" in cli("resume", run.dir)
+    cli("resume", run.dir)
+    assert_same_run(run, train_by_cli(TWO))

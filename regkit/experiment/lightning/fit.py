@@ -163,6 +163,8 @@ class Fit(BaseLoop):
         heartbeat.is_training = True
         if signal := self._flags.agree().signal:
             self._interrupt(signal)
+        if self._is_at_rung():  # an earlier attempt has saved there, and was cut short
+            self._pause_at_rung()
         if state.is_in_epoch:
             self._epoch = self._lightning.current_epoch
             inside.finish_epoch()
@@ -266,7 +268,9 @@ class Fit(BaseLoop):
             self.validates_at_end = True
         is_last = is_in_epoch and self._inside.takes_no_more_batches
         is_interrupted = (flags.signal or flags.out_of_time) and not is_last
-        is_due = bool(flags.save or is_interrupted or self._has_put_off_save)
+        is_at_rung = not (flags.signal or flags.stop or is_last) and self._is_at_rung()
+        self._requests.save |= is_at_rung
+        is_due = bool(flags.save or is_interrupted or is_at_rung or self._has_put_off_save)
         self._has_put_off_save = is_due and is_in_epoch and not is_last and self._can_wait()
         if (is_due or is_last) and not self._has_put_off_save:
             self._save(is_in_epoch, is_last)
@@ -274,6 +278,8 @@ class Fit(BaseLoop):
             self._checkpointer.prepare_to_save()
         self._evaluated_weights = None
         self._checkpointer.raise_if_failed()
+        if is_at_rung:
+            self._pause_at_rung()
         if is_interrupted:
             self._interrupt(flags.signal)
 
