@@ -11,7 +11,10 @@ from regkit.registry.errors import UserError
 from regkit.runs.durable import checksum_of, put_in_place, replace_file, writing
 from regkit.runs.text import show_path
 
-NOTES = ("classes.json", "vocabulary.json", "generation.json", "table-*.json", "own-*.json")
+NOTES = (
+    *("classes.json", "class-numbers.json", "vocabulary.json", "generation.json"),
+    *("table-*.json", "own-*.json"),
+)
 RUN_NAMES = (
     *("run.json", "sweep.json", "config.yaml", "code", "code-[0-9]*", "fingerprints.json"),
     *("checkpoints", "model.safetensors", "attributes.safetensors", "hf", "adapter", "exports"),

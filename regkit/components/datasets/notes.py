@@ -9,7 +9,7 @@ from regkit import UserError, dist
 from regkit.components.datasets.encoding import adopt
 from regkit.runs import checkpoints
 from regkit.runs.durable import replace_file
-from regkit.runs.folder import RunFolder
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import INHERITED, OWN as OWN, Inherited as Inherited, inherited_by
 from regkit.runtime import active
 
@@ -45,6 +45,12 @@ def has_trained() -> bool:
     """Return whether the run has checkpoints, and so has to build its data as it began."""
     folder = active.folder()
     return bool(folder and checkpoints.saved_steps(RunFolder(folder).checkpoints_dir))
+
+
+def began_in_old_release() -> bool:
+    """Return whether version 0.2.0 or earlier has trained the run, whose samples have to stay."""
+    folder = active.folder()
+    return bool(folder and active.is_rebuilding() and record_of(RunFolder(folder)).freezes_task)
 
 
 class NewRefusal(UserError):

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,10 +12,10 @@ import pyarrow.csv
 
 from regkit.components.datasets.notes import NewRefusal
 
-_OWN_CONVERSIONS = ("features", "converters", "na_values", "keep_default_na", "na_filter")
+_SEPARATOR = re.compile("[\t\r\n]")
 _HOW_TO_QUOTE = (
     "If a quote in this file is just a character, add quoting: 3 to the dataset's options. If "
-    "quotes enclose values, mend the line, or add quoting: 0 to take it as it is."
+    "quotes enclose values, add quoting: 0."
 )
 
 
@@ -25,20 +26,19 @@ def local_files(config: Any, splits: Sequence[str]) -> list[str]:
     return [file for each in wanted for file in by_split.get(each, ()) if os.path.isabs(file)]
 
 
-def text_options(config: Any, file: str, texts: Sequence[str], given: Any) -> dict[str, Any]:
+def text_options(config: Any, file: str, texts: Sequence[str]) -> dict[str, Any]:
     """Return the options under which `N/A` and `007` in the columns `texts` stay as written."""
     import pandas
 
-    if not texts or config.features or given.keys() & _OWN_CONVERSIONS or config.na_values:
+    if not texts or config.features:
         return {}
+    options: dict[str, Any] = {"converters": dict.fromkeys(texts, str) | (config.converters or {})}
+    if config.na_values or not (config.keep_default_na and config.na_filter):
+        return options
     names = pandas.read_csv(file, **config.pd_read_csv_kwargs | {"nrows": 0, "chunksize": None})
     usual = [*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>"]  # which are pandas' own
-    usual = usual if config.keep_default_na else []
-    return {
-        "keep_default_na": False,
-        "na_values": {name: [""] if name in texts else usual for name in names},
-        "converters": dict.fromkeys(texts, str),
-    }
+    gaps = {name: [""] if name in texts else usual for name in names}
+    return options | {"keep_default_na": False, "na_values": gaps}
 
 
 @contextmanager
@@ -56,25 +56,28 @@ def _lines_of(file: str, config: Any) -> Iterator[Iterator[str]]:
 
 
 def check_rows(config: Any, file: str, given: Any) -> None:
-    """Refuse a file in which pandas would join rows, drop quotes or shift the columns."""
+    """Refuse a file in which pandas would join rows, drop quotes or shift the columns.
+
+    A CSV file is read strictly by RFC 4180. TSV has no such standard, and many writers leave quotes
+    as they are, so only `quoting` lets them enclose a tab or a line break.
+    """
     if len(config.sep or "") != 1 or config.dialect or config.lineterminator:
         return
     checks_quotes = "quoting" not in given and config.quoting == csv.QUOTE_MINIMAL
     names = ("quotechar", "quoting", "escapechar", "doublequote", "skipinitialspace")
     dialect = {name: getattr(config, name) for name in names}
     skipped = config.skiprows if isinstance(config.skiprows, int) else 0
-    joined: dict[bool, int] = {}
-    """The first row of several lines in which each line has all the columns, and in which not."""
     with _lines_of(file, config) as lines:
-        lines, copies = itertools.tee(itertools.islice(lines, skipped, None))
-        reader = csv.reader(lines, delimiter=config.sep, strict=checks_quotes, **dialect)
+        rest = itertools.islice(lines, skipped, None)
+        reader = csv.reader(rest, delimiter=config.sep, strict=checks_quotes, **dialect)
         done = width = rows = 0
         try:
             for row in reader:
-                own = list(itertools.islice(copies, reader.line_num - done))
-                if len(own) > 1:
-                    widths = {line.count(config.sep) + 1 for line in own if line.strip()}
-                    joined.setdefault(widths == {len(row)}, skipped + done + 1)
+                if checks_quotes and config.sep == "\t" and any(map(_SEPARATOR.search, row)):
+                    raise NewRefusal(
+                        f"A quote in line {skipped + done + 1} of {file} would join rows or "
+                        f"columns. {_HOW_TO_QUOTE}"
+                    )
                 if width and len(row) > width and (rows == 1 or config.index_col is False):
                     _check_long_row(config, f"Line {skipped + done + 1} of {file}", row[width:])
                 width, rows = width or len(row), rows + bool(row)
@@ -84,12 +87,6 @@ def check_rows(config: Any, file: str, given: Any) -> None:
         except csv.Error:
             place = f"Line {skipped + done + 1} of {file}"
             raise NewRefusal(f"{place} has a stray quote. {_HOW_TO_QUOTE}") from None
-    # Commas in a text may make its lines look like rows by chance, but hardly in every such text.
-    if checks_quotes and True in joined and (config.sep == "\t" or False not in joined):
-        raise NewRefusal(
-            f"A quote in line {joined[True]} of {file} would join the next rows to that one. "
-            f"{_HOW_TO_QUOTE}"
-        )
 
 
 def _check_long_row(config: Any, place: str, surplus: list[str]) -> None:

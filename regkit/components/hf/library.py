@@ -52,10 +52,10 @@ def hf_dataset(
     `source` is a hub id, a folder, or a format such as `json` or `parquet`. A sample is a row; or,
     given columns, `inputs` after `transform`, with `target`. With a `tokenizer`, `inputs` is text:
     without a target it is cut into windows as by `tokenized-text`, and with one it is cut off at
-    `context`. `classes` lists the target's names in the order of their labels. A text's target that
-    is a list of floats, of 0 and 1 or of classes becomes a float vector. `shuffle_buffer` shuffles
-    a stream, which then resumes by reading again from its start. `unlabelled` rows, for
-    predictions, need no target.
+    `context`. `classes` lists the target's names or numbers in the order of their labels. A text's
+    target that is a list of floats, of 0 and 1 or of classes becomes a float vector.
+    `shuffle_buffer` shuffles a stream, which then resumes by reading again from its start.
+    `unlabelled` rows, for predictions, need no target.
     """
     inputs = inputs or ("text" if tokenizer else None)
     columns = [inputs] if isinstance(inputs, str) else inputs or []
@@ -182,7 +182,7 @@ def _checked_csv_options(
             delimited.check_rows(config, file, options)
     except NewRefusal as refusal:
         waive_if_trained(refusal)
-    return delimited.text_options(config, files[0], texts, options) if files else {}
+    return delimited.text_options(config, files[0], texts) if files else {}
 
 
 def _check_is_text(rows: Any, columns: list[str]) -> None:
@@ -275,18 +275,35 @@ class _RowToSample:
         return (value, target) if self.target else value
 
 
+class _NoClasses(UserError, AttributeError):
+    """Gives `_from_` a message, and lets `hasattr` say no."""
+
+
 class _Shaped:
     def __init__(self, rows: Any, to_sample: _RowToSample) -> None:
         self.rows, self.to_sample = rows, to_sample
         self.collate = to_sample.text.collate if to_sample.text else collate
-        if to_sample.labels and to_sample.labels.classes:
-            self.classes, self.num_classes = to_sample.labels.classes, len(to_sample.labels.classes)
         if to_sample.labels and to_sample.labels.width:
             self.num_targets = to_sample.labels.width
         self.pads_samples = bool(to_sample.target)
         if to_sample.text:
             for name in ("tokenizer", "vocab_size", "context", "encode", "decode"):
                 setattr(self, name, getattr(to_sample.text, name))
+
+    @property
+    def classes(self) -> list[Any]:
+        if not (labels := self.to_sample.labels):
+            raise AttributeError("classes")
+        if not labels.classes:
+            raise _NoClasses(
+                f"regkit finds no classes in '{labels.column}': it is a stream's, or has floats or "
+                "negative numbers. List its values in the dataset, as in classes: [-1, 0, 1]."
+            )
+        return labels.classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
 
 
 class _Table(_Shaped):

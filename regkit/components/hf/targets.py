@@ -1,17 +1,24 @@
 """Turns the target column of an `hf-dataset` into what a model takes as its labels."""
 
 import itertools
+import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy
 
 from regkit import UserError, suggest
-from regkit.components.datasets.notes import agree_on_classes
+from regkit.components.datasets import notes
+from regkit.components.datasets.encoding import adopt
+from regkit.components.datasets.notes import NewRefusal
+from regkit.components.tables.guessing import LIST_AS_TEXT
+from regkit.components.tasks import IGNORED
 
 Row = dict[str, Any]
 _ROWS_LOOKED_AT = 1000
 """In a stream, and for the number of tokens. Later rows are held to what these show."""
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 
 
 def labels_of(
@@ -21,13 +28,17 @@ def labels_of(
     feature = (rows.features or {}).get(column)
     if count_tokens and any(isinstance(row[column], list) for row in itertools.islice(rows, 1)):
         return ListLabels(rows, column, classes, count_tokens)
-    is_discrete = any(kind in str(getattr(feature, "dtype", "")) for kind in ("string", "int"))
+    kinds = ("string", "int", "bool", *["float"] * bool(classes))
+    is_discrete = any(kind in str(getattr(feature, "dtype", "")) for kind in kinds)
     values = set(rows.unique(column)) if is_discrete and hasattr(rows, "unique") else set()
     return Labels(column, getattr(feature, "names", None), classes, values)
 
 
 class Labels:
-    """One value a row. Named classes are numbered as in `classes`; numbers keep their values."""
+    """Gives each row's value its place in `classes`. Without those, a number keeps its value.
+
+    If all classes are numbers, a number in the column is one of them. Otherwise it is the place.
+    """
 
     width: int | None = None
     """How many floats a row's label has, if it is a list of those."""
@@ -36,32 +47,104 @@ class Labels:
         self, column: str, names: list[str] | None, classes: list[Any] | None, values: set[Any]
     ) -> None:
         self.column, self.names = column, names
-        self.classes: list[Any] | None = classes or names
         if None in values:
             raise UserError(f"A row has no value in '{column}'.")
-        if values and not self.classes:
-            last = max(values)
-            self.classes = sorted(values) if isinstance(last, str) else list(range(last + 1))
-        self._numbers = {name: number for number, name in enumerate(self.classes or ())}
+        self._keeps_numbers = notes.began_in_old_release()
+        self._is_stated = bool(classes or names)
+        self.classes: list[Any] | None = classes or names or self._classes_among(values)
+        known = list(map(str, self.classes or ()))
+        self._by_name = {name: place for place, name in enumerate(known)}
+        numbers = map(float, known) if all(map(_NUMBER.fullmatch, known)) else range(len(known))
+        self._by_number = {number: place for place, number in enumerate(numbers)}
         if self.classes and isinstance(self.classes[0], str):
-            agree_on_classes(f"The column '{column}'", self.classes)
-        for value in values:  # an unknown one is refused now, not at the first evaluation
+            notes.agree_on_classes(f"The column '{column}'", self.classes)
+        try:
+            self._check(values)
+        except NewRefusal as refusal:
+            notes.waive_if_trained(refusal)
+            self._keeps_numbers = True
+
+    def _classes_among(self, values: set[Any]) -> list[Any] | None:
+        last = max(values, default=None)
+        if last is None or isinstance(last, str):
+            return sorted(values) or None
+        if isinstance(last, bool):
+            return None if self._keeps_numbers else ["false", "true"]
+        is_place = self._keeps_numbers or min(values - {IGNORED}, default=0) >= 0
+        return list(range(last + 1)) if is_place else None
+
+    def _check(self, values: set[Any]) -> None:
+        """Refuse now what would otherwise fail, or be wrong, at some later step."""
+        for value in values:
             self._number(value)
+        spellings: dict[str, str] = {}
+        for name in () if self._is_stated else map(str, self.classes or ()):
+            if not name.strip():
+                raise NewRefusal(f"A row has no value in '{self.column}'. Mend or delete the row.")
+            plain = unicodedata.normalize("NFKC", name).strip().rstrip(".")
+            other = spellings.setdefault(plain.casefold() if plain[1:] else name.strip(), name)
+            if other != name:
+                raise NewRefusal(
+                    f"'{self.column}' has {name!r} and {other!r}, which are nearly the same. Spell "
+                    "them alike or, if they differ, list all names in the dataset's classes."
+                )
+            if LIST_AS_TEXT.fullmatch(name):
+                raise NewRefusal(
+                    f"'{self.column}' has the text {name!r:.40}, which would be one class. Save "
+                    "lists as JSON Lines or Parquet. For a decimal comma, add decimal: ',' to "
+                    "options. If it is a name, list the names in the dataset's classes."
+                )
+        if self.names and values == {-1}:
+            raise NewRefusal(
+                f"'{self.column}' is -1 in every row, so this split has no labels. Choose another "
+                "split or, for predictions, set unlabelled: true."
+            )
+        if not (self._keeps_numbers or adopt("classes", self.classes, notes.inherited())):
+            self._agree_on_numbers()
+
+    def _agree_on_numbers(self) -> None:
+        """A split without `classes` keeps its numbers, so it cannot serve beside one that does."""
+        moved = [[number, place] for number, place in self._by_number.items() if number != place]
+        if notes.first_note("class-numbers.json", {"moved": moved}).content["moved"] != moved:
+            raise UserError(
+                f"The numbers in '{self.column}' would be other labels than in the run's first "
+                "dataset. Give all datasets the same classes, as with "
+                "classes: {_from_: data.train.classes}."
+            )
 
     def __call__(self, value: Any) -> Any:
         return self._number(value)
 
     def _number(self, value: Any) -> Any:
-        if self.names and self.names != self.classes and isinstance(value, int) and value >= 0:
+        if self.names and isinstance(value, int) and value >= 0:  # a ClassLabel
+            if self.names == self.classes:
+                return value
             value = self.names[value]
-        if not isinstance(value, str):
+        if isinstance(value, str):
+            if not self.classes:
+                raise UserError(f"'{self.column}' holds text. For a stream, list its classes.")
+            if value not in self._by_name:
+                hint = suggest(value, self._by_name)
+                raise UserError(f"'{self.column}' has '{value}', which is not in classes. {hint}")
+            return self._by_name[value]
+        if self._keeps_numbers or not isinstance(value, int | float):
             return value
+        if isinstance(value, bool):
+            spellings = (f"{value}", f"{value}".lower(), f"{value}".upper())
+            if name := next(filter(self._by_name.__contains__, spellings), None):
+                return self._by_name[name]
+            value = int(value)
         if not self.classes:
-            raise UserError(f"'{self.column}' holds text. For a stream, list its classes.")
-        if value not in self._numbers:
-            hint = suggest(value, map(str, self.classes))
-            raise UserError(f"'{self.column}' has '{value}', which is not in classes. {hint}")
-        return self._numbers[value]
+            return value
+        if value == IGNORED or self.names:  # a ClassLabel has -1 for a row without a label
+            return IGNORED
+        if value not in self._by_number:
+            raise NewRefusal(
+                f"'{self.column}' has {value}, and the classes {self.classes[:20]} stand for "
+                f"{', '.join(f'{each:g}' for each in list(self._by_number)[:20])}. List the "
+                f"column's own numbers in classes. A row without a label needs {IGNORED}."
+            )
+        return self._by_number[value]
 
 
 class ListLabels(Labels):
@@ -157,6 +240,14 @@ def _kind_of(
             f"A list in '{column}' repeats a name, so it is no set of classes, and the lists do "
             "not have a label for each token either. Name each class once, or give one label for "
             "each token, the tokenizer's special ones included."
+        )
+    is_dense = bool(values) and not is_text and 0 <= min(values) <= max(values) < 2 * len(values)
+    if is_dense and not (classes or names or has_repeats or is_even):  # unlike a text's tokens
+        notes.waive_if_trained(
+            NewRefusal(
+                f"The lists in '{column}' look like sets of classes. Give the dataset classes: "
+                f"{list(range(max(values) + 1))}, or else give one label for each token."
+            )
         )
     is_set = is_text or ((classes or names) and not has_repeats)
     return "classes" if is_set else "sequence", None, values

@@ -18,6 +18,8 @@ Fill = float | str
 _MOST_GUESSED_CATEGORIES = 1000
 _MOST_SHOWN = 20
 _QUANTITY = re.compile(r"(?:[A-Z]{3} )?\W*\d.*")  # $5, 12 kg, 40%, 2024-01-31
+LIST_AS_TEXT = re.compile(r"""\[\s*[-\d.'"].*\]|-?[\d.]+([,;|] ?-?[\d.]+)+""", re.DOTALL)
+"""Matches `[0.1, 0.9]`, `['a', 'b']` and `0,5`."""
 _MARKUP = re.compile(r"\x1b\[[\d;]*m|</?\w+ ?/?>|&#?\w+;|^[*'\"]+|[*'\".,;]+$")
 _BARE = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_][a-z_0-9]*", re.IGNORECASE | re.ASCII)
 _LETTERED_CODE = re.compile(r"[^\W\d_].*\d.*|[A-Z]{1,3}")  # PC 17599, V57.1, XL
@@ -118,6 +120,8 @@ def is_numeric(cells: Cells, name: str, is_target: bool, guards_text: bool) -> b
         example = next(filter(_QUANTITY.fullmatch, distinct))
         why = "looks like an amount or a date"
         raise unsure(example, why, "Save it as a plain number. ", len(distinct) > 20)
+    if is_target and guards_text and (text := next(filter(LIST_AS_TEXT.fullmatch, distinct), "")):
+        raise unsure(text, "looks like a list", "Give each target a column of its own. ")
     if _is_like_id(cells, name):
         raise unsure(distinct[0], f"is one of {len(distinct)} different texts, like an id")
     spellings: dict[str, str] = {}

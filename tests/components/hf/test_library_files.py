@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from support import write
+from support import train, write
 
 import regkit
 from regkit.runtime import active
@@ -61,7 +61,8 @@ def test_every_text_of_a_well_quoted_file_arrives_as_written(tokenizer, sep, str
     with open("written", "w", newline="") as file:
         rows = [("no", text, "NA" if number else 1.5) for number, text in enumerate(texts)]
         csv.writer(file, delimiter=sep).writerows([("label", "text", "unused"), *rows])
-    found = table(Path("written").read_text(), tokenizer, streaming, sep=sep, chunksize=2)
+    options = {"sep": sep, "chunksize": 2} | ({"quoting": 0} if sep == "\t" else {})
+    found = table(Path("written").read_text(), tokenizer, streaming, **options)
     assert found == [("no", text) for text in texts]
 
 
@@ -162,3 +163,102 @@ def test_globs_in_a_folder_that_looks_like_one(monkeypatch):
         load("json", "data/*.csv")
     with pytest.raises(regkit.UserError, match="has no rows"):
         load("json", write("empty.jsonl", ""))
+
+
+@pytest.mark.parametrize(
+    ("targets", "classes", "expected"),
+    [
+        ([1, 0, 1], [1, 0], [0, 1, 0]),
+        ([1, 0, 1], ["1", "0"], [0, 1, 0]),
+        ([1, 0, -100], ["no", "yes"], [1, 0, -100]),
+        ([1, 3, 2], [1, 2, 3], [0, 2, 1]),
+        (["1", "3", "2"], [1, 2, 3], [0, 2, 1]),
+        ([-1, 1, 0], [-1, 0, 1], [0, 2, 1]),
+        (["A", "a", "."], None, [1, 2, 0]),
+        ([1, 5, 3], None, [1, 5, 3]),
+        ([True, False, True], None, [1, 0, 1]),
+        ([True, False, True], ["True", "False"], [0, 1, 0]),
+        ([1.0, 0.0, 1.0], [0, 1], [1, 0, 1]),
+        ([1.0, 0.0, 1.0], None, [1.0, 0.0, 1.0]),
+        ([[3, 1], [], [2]], [1, 2, 3], [[1.0, 0, 1], [0, 0, 0], [0, 1, 0]]),
+    ],
+)
+def test_a_label_is_its_values_place_in_classes(tokenizer, targets, classes, expected):
+    labels = batch_of(targets, tokenizer, classes=classes)[1]
+    torch.testing.assert_close(labels, torch.tensor(expected))
+
+
+@pytest.mark.parametrize(
+    ("targets", "classes", "words"),
+    [
+        ([1, 2, 3], [*"xyz"], "has 3, .* stand for 0, 1, 2"),
+        ([0, 1, -1], [*"xy"], "without a label needs -100"),
+        ([0.5, 1.0, 0.0], [0, 1], "has 0.5"),
+        ([-1, 0, 1], None, r"as in classes: \[-1, 0, 1\]"),
+        ([0.0, 1.0, 1.0], None, "List its values"),
+        ([[0], [0, 1], [2]], None, r"classes: \[0, 1, 2\]"),
+        (["[0.1, 0.9]", "[1, 0]", "[1, 0]"], None, "would be one class"),
+        (["pos", "neg", " Pos."], None, "nearly the same"),
+        (["a", "", "b"], None, "no value in 'y'"),
+    ],
+)
+def test_labels_that_are_no_classes_are_refused(tokenizer, targets, classes, words):
+    with pytest.raises(regkit.UserError, match=words):
+        batch_of(targets, tokenizer, classes=classes)[0].classes  # noqa: B018
+
+
+def test_minus_one_in_a_class_label_is_no_label():
+    import datasets
+
+    for name, labels in (("some", [1, -1]), ("none", [-1, -1])):
+        rows = datasets.Dataset.from_dict({"x": [0.5, 1.5], "y": labels})
+        rows.cast_column("y", datasets.ClassLabel(names=["1", "2"])).save_to_disk(name)
+    assert list(load("some", None, inputs="x", target="y")) == [(0.5, 1), (1.5, -100)]
+    with pytest.raises(regkit.UserError, match="unlabelled: true"):
+        load("none", None, inputs="x", target="y")
+    assert len(load("none", None, inputs="x", target="y", unlabelled=True)) == 2
+
+
+@pytest.mark.usefixtures("project")
+def test_splits_agree_on_numbers_and_an_old_run_keeps_its_own(monkeypatch):
+    write("a.jsonl", "\n".join(json.dumps({"x": [0.5] * 4, "y": y}) for y in (0, 1)))
+    rows = "{_name_:hf-dataset,source:json,files:a.jsonl,inputs:x,target:y}"
+    settings = [
+        f"data.train={rows}",
+        f"data.val={rows}",
+        "data.may_overlap=true",
+        "trainer.steps=1",
+    ]
+    for split in ("train", "val"):
+        with pytest.raises(regkit.UserError, match="Give all datasets the same classes"):
+            train(*settings, f"data.{split}.classes=[1,0]")
+    run = train(*settings, "data.train.classes=[1,0]", "data.val.classes=[1,0]")
+    monkeypatch.setattr(active, "folder", lambda: run.dir)
+
+    def labels():
+        with active.rebuilding():
+            return [y for _, y in load("json", "a.jsonl", inputs="x", target="y", classes=[1, 0])]
+
+    assert labels() == [1, 0]
+    record = json.loads((run.dir / "run.json").read_text())
+    del record["freezes_task"]  # as version 0.2.0 stored it
+    write(run.dir / "run.json", json.dumps(record))
+    assert labels() == [0, 1]
+
+
+def test_a_list_in_a_cell_is_no_class_of_the_dataset_csv():
+    write("b.csv", "x,y\n" + "".join(f"{n % 3}.5,['{name}']\n" for n, name in enumerate("ab" * 5)))
+    with pytest.raises(regkit.UserError, match="looks like a list"):
+        regkit.Dataset.load("csv", path=Path("b.csv"), target="y")
+
+
+def test_a_csv_follows_rfc_4180_and_a_tsv_quotes_no_separator_unasked(tokenizer):
+    content = 'label,text\nno,"Hi, Bob\nthanks"\nyes,z\n'
+    assert table(content, tokenizer, sep=",") == [("no", "Hi, Bob\nthanks"), ("yes", "z")]
+    for rows in ('yes\t"a\tb\nno\tc\td\nno\te\tf 5"\n', 'yes\t"a\tb 5"\n'):
+        with pytest.raises(regkit.UserError, match=r"line 2 .*quoting: 3"):
+            table("label\ttext\ttitle\n" + rows, tokenizer)
+
+
+def test_texts_stay_as_written_without_default_gaps(tokenizer):
+    assert table("label\ttext\nno\t007\n", tokenizer, keep_default_na=False) == [("no", "007")]
