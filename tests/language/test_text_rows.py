@@ -265,3 +265,86 @@ def test_targets_that_the_vocabulary_cannot_write_are_counted_and_named(load, na
         caplog.clear()
         load(name, rows)
         assert "2 of 4 targets" in caplog.text and "'€', 'Köln'. Line 3 of" in caplog.text
+
+
+def test_a_key_is_refused_at_any_depth(load):
+    part = {"type": "text", "text": "b", "annotations": []}
+    assert shown(load("chat", [{"messages": said("a", [part, part])}]))[0][1] == "bb</s>"
+    in_call, in_function, stamped = calling(weight=0), calling(), calling()
+    assert load("chat", [{"messages": in_call}])  # an argument may have any name
+    in_call[1]["tool_calls"][0]["train"] = False
+    in_function[1]["tool_calls"][0]["function"]["weight"] = 0
+    stamped[1]["tool_calls"][0]["time"] = 5
+    in_part = said("a", [part | {"weight": 0}, part])
+    cases = [(in_part, "weight"), (in_call, "train"), (in_function, "weight"), (stamped, "time")]
+    for messages, key in cases:
+        with pytest.raises(regkit.UserError, match=rf"ignore_keys: \[{key}\]"):
+            load("chat", [{"messages": messages}])
+        assert load("chat", [{"messages": messages}], ignore_keys=[key])
+    with pytest.raises(regkit.UserError, match="the type 'reasoning'"):
+        load("chat", [{"messages": said("a", [part | {"type": "reasoning"}])}])
+
+
+def test_a_dropped_text_is_found_though_it_occurs_elsewhere(load):
+    drops = UNMARKED.replace("in messages", "in messages if m.role != 'system'")
+    for answer in ("b", " trimmed "):
+        rows = [{"system": "Rules.\n```", "messages": said("```py\nx\n```", answer)}]
+        with pytest.raises(regkit.UserError, match="does not write the system's turn"):
+            load("chat", rows, chat_template=write("t.jinja", drops))
+    lists = "{{ tools | tojson }}" + UNMARKED.replace("c.function | tojson", "''")
+    rows = [{"tools": [{"name": "f"}], "messages": calling()}]
+    with pytest.raises(regkit.UserError, match="does not write tool calls"):
+        load("chat", rows, chat_template=write("t.jinja", lists))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("{{ m.content | trim }}", "{% endgeneration %}Bot: {% generation %}{{ m.content }}"),
+        ("</s>{% endgeneration %}", "</s> {% endgeneration %}"),
+        ("{% for m", "{{ messages | length }}{% for m"),
+    ],
+)
+def test_leaving_a_turn_out_keeps_the_marks_of_the_others(load, old, new):
+    def learned(messages, **options):
+        template = write("t.jinja", TEMPLATE.replace(old, new))
+        return shown(load("chat", [{"messages": messages}], chat_template=template, **options))[0][
+            1
+        ]
+
+    one, messages = learned(said("a", "X")), said("a", "1", "b", "2", "c", "3")
+    assert learned(messages, train_on="last") == one.replace("X", "3")
+    messages[3]["weight"] = 0
+    assert learned(messages) == one.replace("X", "1") + one.replace("X", "3")
+
+
+def test_a_template_refuses_gaps_and_odd_names(load):
+    row = {"prompt": "p", "completion": "c", "nan": float("nan"), "null": None, "1st/x": "1"}
+    for name in ("nan", "null", "2nd_input", "meta/x", "Question (text)"):
+        with pytest.raises(regkit.UserError, match=r"has no (text in|field) '"):
+            load("completions", [row], template=f"{{prompt}}{{{name}}}")
+        with active.rebuilding():
+            assert name in shown(load("completions", [row], template=f"{{prompt}}{{{name}}}"))[0][0]
+    literal = r"{yes, no} {a: 1} \frac{1}{\pi}"
+    dataset = load("completions", [row], template="{1st/x}{{2nd}}" + literal)
+    assert shown(dataset)[0][0] == "1{2nd}" + literal + "c</s>"
+
+
+def test_a_pair_that_is_cut_before_its_completion_is_dropped(load):
+    rows = [{"prompt": prompt, "completion": "xy"} for prompt in ("abcd", "abc")]
+    assert shown(load("completions", rows, context=4, too_long="truncate")) == [("abcx", "x")]
+
+
+@pytest.mark.parametrize("name", ["text-pairs", "completions", "chat", "tokenized-text"])
+def test_a_path_may_be_a_glob(load, name):
+    Path("exp [v2]").mkdir()
+    files = [Path(f"exp [v2]/a{n}.jsonl") for n in "12"]
+    for file in files:
+        row = dict.fromkeys(["source", "target", "prompt", "completion", "text"], file.stem)
+        write(file, json.dumps(row | {"messages": said("a", file.stem)}))
+    text = str(shown(load(name, Path("exp [v2]/a*.jsonl"))))
+    assert text.index("a1") < text.index("a2")
+    with pytest.raises(ValueError, match="names no files"):
+        load(name, Path("b*.jsonl"))
+    with pytest.raises(regkit.UserError, match="There are no "):
+        load(name, [])

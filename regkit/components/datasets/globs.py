@@ -4,6 +4,8 @@ import glob
 import os
 from pathlib import Path
 
+from regkit import suggest
+
 
 def escaped(pattern: str | Path) -> str:
     """Escape the longest start of the pattern that exists as it is written."""
@@ -16,3 +18,18 @@ def escaped(pattern: str | Path) -> str:
 
 def matches(pattern: str | Path) -> list[str]:
     return sorted(glob.glob(escaped(pattern), recursive=True))
+
+
+def files(path: Path | list[Path]) -> list[Path]:
+    """Expand a file, a glob, or a list of those. Each has to name at least one file."""
+    found: list[Path] = []
+    for pattern in map(Path, path if isinstance(path, list) else [path]):
+        own = list(map(Path, matches(pattern)))
+        if not own or not all(map(Path.is_file, own)):
+            hint = suggest(pattern.name, sorted(each.name for each in pattern.parent.glob("*")))
+            raise ValueError(
+                f"{pattern} names no files. Give a file, or a glob with *. "
+                f"{hint.partition('Choices')[0]}"
+            )
+        found += own
+    return found

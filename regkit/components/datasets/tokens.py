@@ -9,7 +9,7 @@ import numpy
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from regkit import Location, UserError
+from regkit import Location, UserError, require
 from regkit.components.datasets import globs
 from regkit.components.datasets.origins import Origin, Origins, grouped
 from regkit.components.datasets.rows import Rows
@@ -40,16 +40,6 @@ def _mapped(shard: _Shard) -> Any:
             "wider. Set the dataset's dtype, as to uint32."
         )
     return tokens
-
-
-def _files(path: Path | list[Path]) -> list[Path]:
-    files: list[Path] = []
-    for pattern in path if isinstance(path, list) else [path]:
-        found = globs.matches(pattern)
-        if not found or not all(Path(each).is_file() for each in found):
-            raise ValueError(f"{pattern} names no files. Give a file, or a glob: 'data/*.bin'.")
-        files += map(Path, found)
-    return files
 
 
 def _shard(file: Path, dtype: DType | None, header_bytes: int) -> _Shard:
@@ -100,7 +90,7 @@ class Tokens(Rows):
         if self._text:
             self.tokenizer = self._text.tokenizer
         self.vocab_size = vocab_size or len(self.tokenizer)
-        shards = [_shard(file, dtype, header_bytes) for file in _files(path)]
+        shards = [_shard(file, dtype, header_bytes) for file in globs.files(path)]
         self._shards = [shard for shard in shards if shard.size > context]
         if not self._shards:
             raise UserError(
@@ -113,15 +103,15 @@ class Tokens(Rows):
 
     @staticmethod
     def check_arguments(path: Path | list[Path], vocab_size: int | None, tokenizer: Any) -> None:
-        _files(path)
+        globs.files(path)
         if tokenizer:
-            Tokenized.check_arguments()
+            require("transformers", extra="hf", purpose="A tokenizer")
         elif not vocab_size:
             raise ValueError("Give vocab_size or tokenizer, so that the tokens can be checked.")
 
     @staticmethod
     def files_read(path: Path | list[Path] | None, tokenizer: Any) -> dict[str, Any]:
-        return {"path": path and _files(path), "tokenizer": tokenizer_files(tokenizer)}
+        return {"path": path and globs.files(path), "tokenizer": tokenizer_files(tokenizer)}
 
     def encode(self, text: str) -> list[int]:
         return self._with_text().encode(text)

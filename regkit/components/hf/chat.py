@@ -9,6 +9,7 @@ import numpy
 from pydantic import FilePath
 
 from regkit import Location, UserError
+from regkit.components.datasets import globs
 from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.conversations import ConversationReader, TrainOn
@@ -17,12 +18,13 @@ from regkit.components.hf.records import Record, read_records
 from regkit.components.hf.text_files import (
     Context,
     Files,
+    FromFiles,
     TooLong,
     report_unknown_tokens,
     short_enough,
 )
 from regkit.components.hf.token_store import Piece, checked_store, in_batches, part_of
-from regkit.components.hf.tokenizer import Tokenized, Tokenizer
+from regkit.components.hf.tokenizer import Tokenizer
 from regkit.components.hf.turns import ChatTemplate
 from regkit.components.tasks import IGNORED
 from regkit.files import checksum_of
@@ -43,7 +45,7 @@ def _errors_at(place: str) -> Iterator[None]:
         ) from None
 
 
-class Chat(Tokenized):
+class Chat(FromFiles):
     """Conversations with `messages`, and perhaps `system` and `tools`, for `causal-lm`.
 
     A file is JSON Lines, a JSON array or Parquet, in the form of transformers, OpenAI or ShareGPT.
@@ -82,7 +84,7 @@ class Chat(Tokenized):
                 f"The tokenizer {self.tokenizer.name_or_path} has no chat template. Use an "
                 "instruction-tuned model's, or set the dataset's chat_template to a Jinja file."
             )
-        files = path if isinstance(path, list) else [path]
+        files = globs.files(path)
         chat = ChatTemplate(self.tokenizer, template_options or {}, train_on)
 
         reader = ConversationReader(
@@ -97,7 +99,7 @@ class Chat(Tokenized):
                     talks.append(talk := reader.read(fields, is_strict))
                     if is_strict:
                         chat.check_keys_are_used(talk)
-                    texts.append(chat.prompt(talk) if unlabelled else chat.text_of(talk))
+                    texts.append(chat.prompt(talk) if unlabelled else chat.text_of(talk, is_strict))
             if unlabelled:
                 yield from ((~numpy.array(each, "i4"), True) for each in self.encode_all(texts))
                 return
@@ -109,7 +111,8 @@ class Chat(Tokenized):
                 yield numpy.where(is_learned, tokens, ~tokens), True
 
         digests = [checksum_of(file) for file in files]
-        identity = ["chat", self.identity(), digests, template_options, reader, encoding]
+        reading = template_options, reader, chat.marks_need_all_turns
+        identity = ["chat", self.identity(), digests, reading, encoding]
         self.store = checked_store(
             identity, lambda: in_batches(read_records(files, encoding)), tokenize
         )

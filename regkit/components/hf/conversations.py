@@ -1,5 +1,6 @@
 """Turns a row in the form of transformers, OpenAI or ShareGPT into what a chat template takes."""
 
+import copy
 import json
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +23,9 @@ _SAYS_LEARN = {
 }
 """The keys by which trainers choose turns, each with the value that has a turn learned."""
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", *_SAYS_LEARN}
+_CALL_KEYS = {"id", "index", "type", "function", "name", "arguments"}
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Conversation(NamedTuple):
@@ -60,7 +64,17 @@ class ConversationReader(NamedTuple):
         if not found or not isinstance(found, list) or not all(isinstance(m, dict) for m in found):
             hint = suggest(self.field, row)
             raise UserError(f"there is no list of messages in '{self.field}'. {hint}")
-        messages = [_standard_message(self._present(each)) for each in found]
+        found = list(map(self._present, found))
+        if is_strict:
+            contents = (m.get(key) for m in found for key in ("content", "value"))
+            for content in (row.get("system"), row.get("system_prompt"), *contents):
+                self._check_parts(content)
+        messages = list(map(_standard_message, found))
+        for call in (each for message in messages for each in _objects_of_calls(message)):
+            for key in call.keys() & set(self.ignored_keys) - _CALL_KEYS:
+                del call[key]
+            if is_strict:
+                _refuse_keys("a tool call", [key for key in call if key in _SAYS_LEARN], call)
         if row.get("functions") or any(each.get("function_call") for each in messages):
             raise UserError("chat templates know no function_call. Use tools and tool_calls.")
         for key in ("system", "system_prompt"):
@@ -75,6 +89,38 @@ class ConversationReader(NamedTuple):
     def _present(self, entries: dict[str, Any]) -> dict[str, Any]:
         """Drop nulls, which a table's export has for absent keys, as templates test for keys."""
         return {k: v for k, v in entries.items() if v is not None and k not in self.ignored_keys}
+
+    def _check_parts(self, content: Any) -> None:
+        """Only the parts' text reaches the template, so nothing else in them can have an effect."""
+        for part in content if isinstance(content, list) and _text_of(content) != content else ():
+            if (kind := part.get("type") or "text") not in _TEXT_PARTS:
+                raise NewRefusal(f"a part of a content has the type {kind!r}. Only text is read.")
+            keys = [key for key in self._present(part) if key not in ("type", "text")]
+            _refuse_keys("a part of a content", keys, part)
+
+
+def _refuse_keys(what: str, keys: list[str], entries: dict[str, Any]) -> None:
+    if keys := [key for key in keys if entries[key] not in _EMPTY]:
+        raise NewRefusal(
+            f"{what} has {' and '.join(map(repr, keys))}, which regkit does not read there. Only "
+            "a whole message can be left out of the loss, by its own weight: 0. If nothing "
+            f"depends on it, give the dataset ignore_keys: [{', '.join(keys)}]."
+        )
+
+
+def _objects_of_calls(message: dict[str, Any]) -> list[dict[str, Any]]:
+    return [*(message.get("tool_calls") or ()), *calls_in(message)]
+
+
+def with_key(messages: Messages, key: str, value: Any) -> Messages:
+    """Return a copy with `value` in each message and in the calls that have the key, or without."""
+    copies = copy.deepcopy(messages)
+    for message in copies:
+        calls = [each for each in _objects_of_calls(message) if key in each.keys() - _CALL_KEYS]
+        for entries in (message, *calls):
+            entries.pop(key, None)
+            entries |= {} if value is None else {key: value}
+    return copies
 
 
 def calls_in(message: dict[str, Any]) -> list[dict[str, Any]]:
@@ -154,5 +200,6 @@ def _check_choices(message: dict[str, Any], learns_all: bool) -> None:
 
 def _unknown_keys(message: dict[str, Any]) -> list[str]:
     """Leave out empty values, and a tool's name, which the call before it has too."""
-    keys = (key for key in message if key not in _KNOWN_KEYS and message[key] not in ("", [], {}))
-    return [key for key in keys if key != "name" or message["role"] not in _TOOL_ROLES]
+    known = _KNOWN_KEYS | ({"name"} if message["role"] in _TOOL_ROLES else set())
+    levels = [(message, known), *((each, _CALL_KEYS) for each in _objects_of_calls(message))]
+    return [k for own, usual in levels for k in own if k not in usual and own[k] not in _EMPTY]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,8 +16,8 @@ from regkit.components.datasets.notes import NewRefusal
 
 _FORMS = "The file has to be one object a line, one array of objects, or Parquet."
 _PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}|\{([^{}]+)\}")
-_LIKE_A_FIELD = re.compile(r" *[^\W\d][\w .-]*([\[!:]\S+)? *")
-"""Matches `input` and `score:.1f`, but not the inside of a JSON object or of `{1, 2}`."""
+_LIKE_A_FIELD = re.compile(r"""(?! *["'\\])(?!.*[,:] )(?=.*[^\W\d]).+""")
+"""Matches what has a letter, as `2nd/input:.1f` does, unless it is JSON, a list or LaTeX."""
 
 
 class Record(NamedTuple):
@@ -117,9 +118,16 @@ class Template(NamedTuple):
                 return match[0].replace(f"{{{self.alias}}}", record.text(self.field))
             if escaped:
                 return match[0][1:-1] if _LIKE_A_FIELD.fullmatch(escaped) else match[0]
-            if name in record.fields and name != self.answer:
-                value = record.fields[name]
-                return json.dumps(value) if isinstance(value, int | float) else record.text(name)
+            value = None if name == self.answer else record.fields.get(name)
+            if isinstance(value, str):
+                return record.text(name)
+            if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+                return json.dumps(value)
+            if is_strict and name in record.fields and name != self.answer:
+                raise NewRefusal(
+                    f"{record.place} has no text in '{name}', which the template names. It has "
+                    f'{value!r:.40} there. For no text, write "".'
+                )
             if not is_strict or not _LIKE_A_FIELD.fullmatch(name):
                 return match[0]
             if name == self.answer:

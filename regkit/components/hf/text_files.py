@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy
-from pydantic import Field, FilePath
+from pydantic import Field
 
-from regkit import Location, UserError
+from regkit import Location, UserError, require
+from regkit.components.datasets import globs
 from regkit.components.datasets.decoding import read_lines
+from regkit.components.datasets.notes import began_in_old_release
 from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.records import Record, Template, holds_records, read_records
@@ -23,11 +25,11 @@ from regkit.components.hf.token_store import (
     part_of,
     windows,
 )
-from regkit.components.hf.tokenizer import Tokenized, Tokenizer
+from regkit.components.hf.tokenizer import Tokenized, Tokenizer, tokenizer_files
 from regkit.components.tasks import IGNORED
 from regkit.files import checksum_of
 
-Files = FilePath | Annotated[list[FilePath], Field(min_length=1)]
+Files = Path | Annotated[list[Path], Field(min_length=1)]
 Context = Annotated[int, Field(ge=2)]
 TooLong = Literal["refuse", "truncate", "drop"]
 TemplateText = Annotated[str, Field(pattern=r"\{[^{}]+\}")]
@@ -82,6 +84,25 @@ def report_unknown_tokens(
         )
 
 
+class FromFiles(Tokenized):
+    """A dataset whose `path` is a file, a glob, or a list of those."""
+
+    @staticmethod
+    def check_arguments(path: Files) -> None:
+        require("transformers", extra="hf", purpose="A tokenizer")
+        globs.files(path)
+
+    @staticmethod
+    def files_read(path: Any, tokenizer: Any, chat_template: Path | None) -> dict[str, Any]:
+        """A dataset that has no argument `chat_template` gets None for it."""
+        files = tokenizer_files(tokenizer)
+        return {
+            "path": path and globs.files(path),
+            "tokenizer": files,
+            "chat_template": chat_template,
+        }
+
+
 class Passage(NamedTuple):
     """A document, or a part of a long one."""
 
@@ -114,7 +135,7 @@ class Windows(Tokenized):
         return self.spans[:, 1] - self.spans[:, 0]
 
 
-class TokenizedText(Windows):
+class TokenizedText(Windows, FromFiles):
     """Windows of up to `context` tokens from text files, or from `field` in files of rows.
 
     Files of rows are .jsonl, .json or Parquet, and all but Parquet may be gzipped.
@@ -137,7 +158,7 @@ class TokenizedText(Windows):
     ) -> None:
         super().__init__(tokenizer, context)
         self.pads_samples = packing == "pad"
-        files = path if isinstance(path, list) else [path]
+        files = globs.files(path)
         have_rows = list(map(holds_records, files))
 
         def batches() -> Iterator[list[Passage]]:
@@ -182,7 +203,7 @@ def _passages_of(file: Path, encoding: str) -> Iterator[Passage]:
     yield Passage("".join(waiting), is_first)
 
 
-class Completions(Tokenized):
+class Completions(FromFiles):
     """Pairs of `prompt` and `completion`. Only the completion counts in the loss.
 
     A file is JSON Lines, a JSON array or Parquet. `template` lays out the prompt from any fields of
@@ -208,7 +229,7 @@ class Completions(Tokenized):
         unlabelled: bool = False,
     ) -> None:
         super().__init__(tokenizer, context)
-        files, (before, after) = path if isinstance(path, list) else [path], self.marks
+        files, (before, after) = globs.files(path), self.marks
         layout = Template(template, "prompt", prompt, completion)
 
         def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
@@ -229,6 +250,10 @@ class Completions(Tokenized):
         context = int(lengths.max(initial=0)) if unlabelled else context  # no prompt is cut
         kept = short_enough(lengths, context, too_long, "pairs")
         kept = kept[part_of(len(kept), split, val_fraction, "pairs")]
+        is_idle = self.pairs[kept, 1] - self.pairs[kept, 0] >= context
+        if is_idle.any() and not (unlabelled or began_in_old_release()):
+            _log.warning(f"{is_idle.sum()} are cut before their completion, and are dropped.")
+            kept = kept[~is_idle]
         self.pairs, self.lengths = self.pairs[kept], numpy.minimum(lengths[kept], context)
         report_unknown_tokens(
             self,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 
 from regkit import Location
+from regkit.components.datasets import globs
 from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.generation import REFERENCES
@@ -13,13 +14,14 @@ from regkit.components.hf.records import Record, Template, read_records
 from regkit.components.hf.text_files import (
     Context,
     Files,
+    FromFiles,
     TemplateText,
     TooLong,
     report_unknown_tokens,
     short_enough,
 )
 from regkit.components.hf.token_store import Piece, checked_store, in_batches, part_of
-from regkit.components.hf.tokenizer import Tokenized, Tokenizer
+from regkit.components.hf.tokenizer import Tokenizer
 from regkit.files import checksum_of
 
 # The store has four documents a pair. The texts are there as bytes, since a tokenizer may lose
@@ -27,7 +29,7 @@ from regkit.files import checksum_of
 _SOURCE, _TARGET, _SOURCE_TEXT, _TARGET_TEXT = range(4)
 
 
-class TextPairs(Tokenized):
+class TextPairs(FromFiles):
     """Pairs of `source` and `target`, for the task `seq2seq`.
 
     A file is JSON Lines, a JSON array or Parquet. `template` lays out the source from any fields of
@@ -53,7 +55,7 @@ class TextPairs(Tokenized):
         unlabelled: bool = False,
     ) -> None:
         super().__init__(tokenizer, context)
-        files = path if isinstance(path, list) else [path]
+        files = globs.files(path)
         layout = Template(template, "source", source, target)
         self._files, self._source = files, source
 

@@ -23,7 +23,7 @@ from regkit.files import cache_folder, replacing, writing
 Piece = tuple[Any, bool]
 """Tokens, and whether they end a document."""
 _Row = TypeVar("_Row")
-_VERSION = 2
+_VERSION = 3
 _SECONDS_BETWEEN_REPORTS = 5
 _TOKENS_AT_A_TIME = 2**24
 _log = logging.getLogger(__name__)
@@ -150,6 +150,8 @@ def _write(
 
 def part_of(count: int, split: str, val_fraction: float, what: str) -> slice:
     """`val` is the end."""
+    if not count:
+        waive_if_trained(NewRefusal(f"There are no {what}. Check that the files are not empty."))
     cut = count - max(1, round(count * val_fraction))
     if split != "all" and cut < 1:
         raise UserError(f"There are {count} {what}, too few for train and val. Use split=all.")

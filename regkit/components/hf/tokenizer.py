@@ -17,7 +17,7 @@ import numpy
 import torch
 from pydantic import PositiveInt
 
-from regkit import Location, UserError, require
+from regkit import Location, UserError
 from regkit.components.datasets.encoding import hash_tokens
 from regkit.components.datasets.notes import first_note
 from regkit.components.hf.model import explained, padded_by_regkit, padding_of
@@ -142,16 +142,6 @@ class Tokenized:
         self.vocab_size = len(self.tokenizer)
         padded_by_regkit.add(self.tokenizer)
         _agree_with_run(spec.source, self.tokenizer)
-
-    @staticmethod
-    def check_arguments() -> None:
-        require("transformers", extra="hf", purpose="A tokenizer")
-
-    @staticmethod
-    def files_read(path: Any, tokenizer: Any, chat_template: Path | None) -> dict[str, Any]:
-        """A dataset that has no argument `chat_template` gets None for it."""
-        files = tokenizer_files(tokenizer)
-        return {"path": path, "tokenizer": files, "chat_template": chat_template}
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]

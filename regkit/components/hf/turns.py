@@ -1,9 +1,9 @@
 """Tokenizes a conversation through a chat template, and finds the assistant's turns in it."""
 
 import bisect
+import copy
 import functools
 import itertools
-import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,8 +13,8 @@ import jinja2  # which torch brings
 import numpy
 
 from regkit import UserError
-from regkit.components.datasets.notes import NewRefusal
-from regkit.components.hf.conversations import Conversation, Messages, TrainOn, calls_in
+from regkit.components.datasets.notes import NewRefusal, began_in_old_release
+from regkit.components.hf.conversations import Conversation, Messages, TrainOn, calls_in, with_key
 from regkit.components.hf.records import broken_character
 
 _OTHER_TEMPLATE = "Set the dataset's chat_template to one that does."
@@ -48,6 +48,7 @@ class ChatTemplate:
         self._tokenizer, self._options, self._train_on = tokenizer, options, train_on
         self._special = _special_tokens(tokenizer)
         self._layouts: dict[tuple[tuple[str, ...], bool], str] = {}
+        self.marks_need_all_turns = began_in_old_release()  # which otherwise ignored them
 
     def _render(self, talk: Conversation, messages: Messages, **more: Any) -> Any:
         options = {"tokenize": False, "tools": talk.tools} | self._options | talk.options | more
@@ -75,14 +76,32 @@ class ChatTemplate:
             self._layouts[roles, is_prompt] = _SLOT.sub(r"{\1}", escaped)
         return self._layouts[roles, is_prompt]
 
-    def _start_renderer(self, talk: Conversation, text: str) -> _RenderStart:
-        """Avoid running the template twice a turn, if `text` is just its layout filled in."""
+    def _is_laid_out(self, talk: Conversation, text: str) -> bool:
+        """Return whether `text` is just its layout filled in, which saves running the template."""
         roles, contents = zip(*((m["role"], m["content"]) for m in talk.messages), strict=True)
         is_plain = not (talk.tools or talk.options or talk.unknown_keys)
         with suppress(UserError, ValueError, TypeError):  # the template wants more than contents
-            if is_plain and self._layout(roles, False).format(*contents) == text:
-                return lambda count, ask: self._layout(roles[:count], ask).format(*contents)
-        return functools.partial(self._render_start, talk)
+            return is_plain and self._layout(roles, False).format(*contents) == text
+        return False
+
+    def _start_renderer(self, talk: Conversation, is_laid_out: bool) -> _RenderStart:
+        if not is_laid_out:
+            return functools.partial(self._render_start, talk)
+        roles, contents = zip(*((m["role"], m["content"]) for m in talk.messages), strict=True)
+        return lambda count, ask: self._layout(roles[:count], ask).format(*contents)
+
+    def _check_nothing_is_left_out(self, talk: Conversation, text: str) -> None:
+        """Add a tag to each text that the template has to write, and look for the tags."""
+        is_plain = all(len(m) == 2 and "</think>" not in m["content"] for m in talk.messages)
+        tagged, problems = _tagged(talk)
+        render = self._start_renderer(tagged, is_plain and self._is_laid_out(talk, text))
+        try:
+            written = render(len(talk.messages), False)
+        except (UserError, ValueError, TypeError):  # it has read a text, and cannot take the tag
+            return
+        for tag, problem in problems.items():
+            if tag not in written:
+                raise NewRefusal(f"the chat template does not {problem}. {_OTHER_TEMPLATE}")
 
     def check_keys_are_used(self, talk: Conversation) -> None:
         """Refuse a key that regkit does not read, if no value of it changes the template's text."""
@@ -95,10 +114,9 @@ class ChatTemplate:
 
     def _uses(self, talk: Conversation, key: str) -> bool:
         text = self._render(talk, talk.messages)
-        without = [{k: v for k, v in message.items() if k != key} for message in talk.messages]
-        others = ([m | {key: value} for m in without] for value in ("(other)", True, False))
+        others = (with_key(talk.messages, key, each) for each in (None, "(other)", True, False))
         try:
-            return any(self._render(talk, e) != text for e in itertools.chain([without], others))
+            return any(self._render(talk, each) != text for each in others)
         except (UserError, ValueError, TypeError):  # it has read the value, and cannot take it
             return True
 
@@ -110,9 +128,10 @@ class ChatTemplate:
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def text_of(self, talk: Conversation) -> str:
+    def text_of(self, talk: Conversation, is_strict: bool) -> str:
         text = self._whole_text(talk, talk.messages)
-        _check_nothing_is_left_out(talk.messages, talk.tools, text)
+        if is_strict:
+            self._check_nothing_is_left_out(talk, text)
         if not talk.learned_turns(self._train_on) and self._train_on != "all":
             raise UserError("no turn of the assistant is there to learn. Remove the line.")
         return text
@@ -134,7 +153,7 @@ class ChatTemplate:
             self._tokenizer.get_chat_template(None, talk.tools)
         ):
             return False
-        return talk.learned_turns(self._train_on) == talk.turns()
+        return not self.marks_need_all_turns or talk.learned_turns(self._train_on) == talk.turns()
 
     def tokenize(self, talk: Conversation, text: str, encoding: Any) -> tuple[Any, Any]:
         """The tokens, and which of them are learned."""
@@ -144,9 +163,12 @@ class ChatTemplate:
                 talk, messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True
             )
             tokens, is_learned = marked["input_ids"], numpy.array(marked["assistant_masks"], bool)
+            if learned != talk.turns():
+                is_learned &= numpy.isin(self._turn_of_each_token(talk, text, is_learned), learned)
         else:
             tokens, ends = encoding.ids, [end for _, end in encoding.offsets]
-            learns_all, render = self._train_on == "all", self._start_renderer(talk, text)
+            learns_all = self._train_on == "all"
+            render = self._start_renderer(talk, self._is_laid_out(talk, text))
             is_learned = numpy.full(len(tokens), learns_all)
             for at in set(talk.turns()) - set(learned) if learns_all else learned:
                 is_learned[self._turn(render, at, text, tokens, ends)] = not learns_all
@@ -158,6 +180,23 @@ class ChatTemplate:
         if len(messages) - 1 in learned and self._closed(tokens) is None and end is not None:
             return [*tokens, end], numpy.append(is_learned, True)  # or it would never stop
         return tokens, is_learned
+
+    def _turn_of_each_token(self, talk: Conversation, text: str, is_marked: Any) -> Any:
+        """Return the number of the assistant's message that each marked token belongs to."""
+        turns = talk.turns()
+        before = [self._render_start(talk, at, False) for at in turns[1:]]
+        if all(map(text.startswith, before)):
+            encoding = self._tokenizer(text, add_special_tokens=False, verbose=False).encodings[0]
+            ends = [end for _, end in encoding.offsets]
+            starts = [bisect.bisect(ends, len(each)) for each in before]
+        else:  # the template rewrites earlier text, so only the marks can tell the turns apart
+            starts = numpy.flatnonzero(numpy.diff(is_marked * 1, prepend=0) > 0)[1:].tolist()
+        if len(starts) != len(before):
+            raise UserError(
+                "the chat template rewrites earlier text as messages follow, so it is not clear "
+                "which turns its marks belong to. Give each turn one {% generation %} block."
+            )
+        return numpy.take(turns, numpy.searchsorted(starts, range(len(is_marked)), "right"))
 
     def _turn(
         self, render: _RenderStart, at: int, text: str, tokens: list[int], ends: list[int]
@@ -202,32 +241,28 @@ class ChatTemplate:
         return None
 
 
-def _check_nothing_is_left_out(messages: Messages, tools: Any, text: str) -> None:
-    """A template that knows no tools drops them without a word."""
+def _tagged(talk: Conversation) -> tuple[Conversation, dict[str, str]]:
+    """Return a copy with tags in its texts, and what it means if a tag is not written."""
+    problems: dict[str, str] = {}
+
+    def tagged(text: str, problem: str) -> str:
+        if not text.replace("<think>", "").strip():
+            return text
+        problems[tag := f"_regkit{len(problems)}tag"] = problem
+        return text + tag
+
+    messages = [copy.deepcopy(m) if "tool_calls" in m else dict(m) for m in talk.messages]
     for message in messages:
         for call in calls_in(message):
-            if text.count(str(call["name"])) <= _mentions(messages, call["name"]):
-                raise UserError(f"the chat template does not write tool calls. {_OTHER_TEMPLATE}")
-        if not _is_written(message["content"].rpartition("</think>")[2], text):
-            role = message["role"]
-            raise UserError(
-                f"the chat template does not write the {role}'s turn. {_OTHER_TEMPLATE}"
-            )
-    last = messages[-1]  # a template drops the thoughts of earlier turns on purpose
-    thought = last.get("reasoning_content") or last["content"].rpartition("</think>")[0]
-    if not _is_written(thought.replace("<think>", ""), text):
-        raise UserError(f"the chat template does not write the reasoning. {_OTHER_TEMPLATE}")
-    for tool in tools or ():
-        if text.count(name := tool.get("function", tool)["name"]) <= _mentions(messages, name):
-            raise UserError(f"the chat template does not list the tools. {_OTHER_TEMPLATE}")
-
-
-def _is_written(content: str, text: str) -> bool:
-    """By its last line, as a template may trim a message or quote it as JSON."""
-    line = content.strip().rpartition("\n")[2].strip()
-    return line in text or json.dumps(line, ensure_ascii=False)[1:-1] in text
-
-
-def _mentions(messages: Messages, name: str) -> int:
-    """In the messages' own text, but for thoughts, which a template may drop."""
-    return sum(each["content"].rpartition("</think>")[2].count(name) for each in messages)
+            call["name"] = tagged(str(call["name"]), "write tool calls")
+        thought, end, answer = message["content"].rpartition("</think>")
+        if message is messages[-1]:  # a template drops the thoughts of earlier turns on purpose
+            if own := message.get("reasoning_content"):
+                message["reasoning_content"] = tagged(own, "write the reasoning")
+            else:
+                thought = tagged(thought, "write the reasoning")
+        message["content"] = thought + end + tagged(answer, f"write the {message['role']}'s turn")
+    tools = copy.deepcopy(talk.tools)
+    for tool in (each.get("function", each) for each in tools or ()):
+        tool["name"] = tagged(tool["name"], "list the tools")
+    return talk._replace(messages=messages, tools=tools), problems
