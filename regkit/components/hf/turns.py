@@ -84,19 +84,21 @@ class ChatTemplate:
             return is_plain and self._layout(roles, False).format(*contents) == text
         return False
 
-    def _start_renderer(self, talk: Conversation, is_laid_out: bool) -> _RenderStart:
-        if not is_laid_out:
+    def _start_renderer(self, talk: Conversation, text: str) -> _RenderStart:
+        if not self._is_laid_out(talk, text):
             return functools.partial(self._render_start, talk)
         roles, contents = zip(*((m["role"], m["content"]) for m in talk.messages), strict=True)
         return lambda count, ask: self._layout(roles[:count], ask).format(*contents)
 
     def _check_nothing_is_left_out(self, talk: Conversation, text: str) -> None:
         """Add a tag to each text that the template has to write, and look for the tags."""
-        is_plain = all(len(m) == 2 and "</think>" not in m["content"] for m in talk.messages)
+        if all(len(each) == 2 for each in talk.messages) and self._is_laid_out(talk, text):
+            layout = self._layout(tuple(each["role"] for each in talk.messages), False)
+            if all(f"{{{at}}}" in layout for at in range(len(talk.messages))):
+                return
         tagged, problems = _tagged(talk)
-        render = self._start_renderer(tagged, is_plain and self._is_laid_out(talk, text))
         try:
-            written = render(len(talk.messages), False)
+            written = self._render(tagged, tagged.messages)
         except (UserError, ValueError, TypeError):  # it has read a text, and cannot take the tag
             return
         for tag, problem in problems.items():
@@ -168,7 +170,7 @@ class ChatTemplate:
         else:
             tokens, ends = encoding.ids, [end for _, end in encoding.offsets]
             learns_all = self._train_on == "all"
-            render = self._start_renderer(talk, self._is_laid_out(talk, text))
+            render = self._start_renderer(talk, text)
             is_learned = numpy.full(len(tokens), learns_all)
             for at in set(talk.turns()) - set(learned) if learns_all else learned:
                 is_learned[self._turn(render, at, text, tokens, ends)] = not learns_all

@@ -70,7 +70,7 @@ def test_only_the_completion_is_a_label():
     pairs = load("completions", "a.jsonl", template="{prompt}:", too_long="drop")
     assert texts(pairs) == [f"one: two{END}"]
     assert pairs[0]["labels"].tolist() == [-100, -100, *pairs.encode(f" two{END}")]
-    assert texts(load("completions", "a.jsonl", too_long="truncate"))[1] == "one two three four"
+    assert texts(load("completions", "a.jsonl", too_long="truncate")) == [f"one two{END}"]
 
 
 @pytest.mark.parametrize(
