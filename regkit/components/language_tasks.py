@@ -232,6 +232,21 @@ def _refuse_unclear_vectors(model: Any, labels: Any) -> None:
         )
 
 
+def _for_head(labels: Tensor, outputs: int) -> Tensor:
+    """Return scores for a head with one output, and else the numbers of classes."""
+    if outputs == 1:
+        return labels.float()
+    # Reading integers from a GPU would make each step wait, and its kernel refuses them too.
+    if type(labels) is Tensor and (labels.is_cpu or labels.is_floating_point()):
+        is_class = (labels == labels.long()) & (labels >= 0) & (labels < outputs)
+        for wrong in labels[~is_class & (labels != IGNORED)][:1].tolist():
+            raise UserError(
+                f"A label is {wrong:g}, and the head has the classes 0 to {outputs - 1}. List the "
+                "labels as the dataset's `classes`. For scores, set model.config.num_labels=1."
+            )
+    return labels.long()
+
+
 def _with_loss(model: Any, batch: Mapping[str, Any]) -> Any:
     outputs = model(**batch)
     if getattr(outputs, "loss", None) is None:
@@ -280,8 +295,8 @@ class OwnLoss(WithMetricObjects):
             check_causality(model, batch)
         if not self._has_trained:
             _refuse_unclear_vectors(model, batch["labels"])
-        if _setting(model, "num_labels") == 1 and batch["labels"].ndim == 1:  # a regression
-            batch = {**batch, "labels": batch["labels"].float()}
+        if batch["labels"].ndim == 1 and type(bare).__name__.endswith("Classification"):
+            batch = {**batch, "labels": _for_head(batch["labels"], bare.config.num_labels)}
         batch = as_model_needs(model, batch)
         outputs, labels = _with_loss(model, batch), batch["labels"]
         measures = bool(self.metrics) and not model.training

@@ -142,6 +142,15 @@ def test_whole_numbers_for_one_output_are_scores_and_soft_labels_reach_a_metric_
     torch.testing.assert_close(found, (model(tokens).logits.sigmoid() - labels).square().mean())
 
 
+def test_whole_floats_are_classes_and_other_labels_are_refused():
+    model, batch = make_source("bert", auto=CLASSIFIER), {"input_ids": torch.tensor([[7], [9]])}
+    found = OwnLoss().step(model, batch | {"labels": torch.tensor([1.0, 0.0])}).loss
+    assert found == model(**batch, labels=torch.tensor([1, 0])).loss
+    for wrong in (0.5, 2, -1):
+        with pytest.raises(regkit.UserError, match=f"A label is {wrong}, and the head"):
+            OwnLoss().step(model, batch | {"labels": torch.tensor([1, wrong])})
+
+
 def test_a_model_without_a_mask_takes_padding_on_the_right_alone():
     model, tokens = torch.nn.Embedding(9, 9), torch.tensor([[3, 4, 5, 0]])
     batch = {"input_ids": tokens, "attention_mask": (tokens > 0).long()}
