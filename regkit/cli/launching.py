@@ -83,6 +83,10 @@ Better = Annotated[
 Trials = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Search with Optuna, for this many trials.")
 ]
+Seeds = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Rank a search's finalists by their mean over N seeds."),
+]
 
 
 @app.command()
@@ -117,6 +121,7 @@ def resume(
     metric: Metric = None,
     mode: Better = None,
     trials: Trials = None,
+    seeds: Seeds = None,
     mean_over: MeanOver = None,
 ) -> None:
     """Continue a run or a sweep from its folder alone."""
@@ -129,10 +134,10 @@ def resume(
 
             if current_code:
                 raise UserError("A sweep's points share one code. Resume a single point instead.")
-            settings = _settings(jobs, metric, mode, trials, mean_over)
+            settings = _settings(jobs, metric, mode, trials, mean_over, seeds)
             sys.exit(_conclude_sweep(*sweeps.resume(run, overrides or (), settings), wait))
-        if mean_over:
-            raise UserError(f"--mean-over is for sweeps. {run} is none.")
+        if mean_over or seeds:
+            raise UserError(f"--{'seeds' if seeds else 'mean-over'} is for sweeps. {run} is none.")
         if jobs or metric or mode or trials:
             raise UserError(f"--jobs, --metric, --mode and --trials are for sweeps. {run} is none.")
         code: Any = "current" if current_code else "stored"
@@ -152,9 +157,10 @@ def sweep(
     mode: Better = None,
     mean_over: MeanOver = None,
     trials: Trials = None,
+    seeds: Seeds = None,
     prune: Annotated[
         bool | None,
-        typer.Option(help="Stop a search's trials that fall behind. Default: yes, with --trials."),
+        typer.Option(help="Let only a search's best trials run to their end. Default: yes."),
     ] = None,
     wait: Wait = False,
     dry_run: Annotated[
@@ -165,7 +171,7 @@ def sweep(
     with reporting(launches=True):
         from regkit.sweeps import creating, start
 
-        settings = _settings(jobs, metric, mode, trials, mean_over, prune)
+        settings = _settings(jobs, metric, mode, trials, mean_over, seeds, prune)
         if not dry_run:
             sys.exit(_conclude_sweep(*start.start(experiment, overrides, out, settings), wait))
         checked = creating.CheckedSweep(experiment, overrides, settings)
@@ -192,11 +198,11 @@ def keys_of(mean_over: list[str] | None) -> list[str] | None:
 
 
 def _settings(
-    jobs: Any, metric: Any, mode: Any, trials: Any, mean_over: Any, prune: Any = None
+    jobs: Any, metric: Any, mode: Any, trials: Any, mean_over: Any, seeds: Any, prune: Any = None
 ) -> "Settings":
     from regkit.sweeps.creating import Settings
 
-    return Settings(jobs, metric, mode and mode.value, trials, prune, keys_of(mean_over))
+    return Settings(jobs, metric, mode and mode.value, trials, prune, keys_of(mean_over), seeds)
 
 
 def _conclude(outcome: "Outcome", wait: bool) -> int:

@@ -193,6 +193,8 @@ def points(sweep: SweepFolder, mean_over: list[str] | None = None) -> str:
         step = point.run and point.run.step
         at = point.run.summary.get(NOT_FINITE_AT) if point.run else None
         note = "" if at is None else f"not finite at step {at}"
+        if (trial := sweep.record["points"][point.number].get("repeats")) is not None:
+            note = f"point {trial} with seed={values.pop()}{note and ', '}{note}"
         rows.append([point.number, *values, point.status, step, point.result, note])
     lines = [table(["point", *sweep.keys, "status", "step", metric, ""], rows), ""]
     finished = [point.run for point in ranked if point.run and point.status == "finished"]
@@ -200,7 +202,7 @@ def points(sweep: SweepFolder, mean_over: list[str] | None = None) -> str:
         hint = suggest(metric.removeprefix(BEST), finished[0].summary)
         lines.append(f"No point has '{metric}'. {hint}")
     elif over := sweep.mean_over if mean_over is None else mean_over:
-        members = read_members(map(sweep.folder_of, range(len(ranked))))
+        members = read_members(map(sweep.folder_of, sweep.finalists or range(len(ranked))))
         groups.check_keys(mean_over or (), members)
         grouping = groups.Grouping(members, over)
         lines.append(Means(grouping, metric, sweep.lower_is_better, reverse=False).table())

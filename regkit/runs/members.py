@@ -17,7 +17,7 @@ from regkit.runs.attempts import status_as_point
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import NOT_FINITE_AT, is_loss, result_of
 from regkit.runs.records import run_folders, settings_of
-from regkit.runs.sweeps import SweepFolder, is_sweep
+from regkit.runs.sweeps import SweepFolder, is_sweep, with_verdict
 
 CODE = "code"
 _DAMAGE = (UserError, OSError, LookupError, TypeError, AttributeError, ValueError, RecursionError)
@@ -83,7 +83,8 @@ def read_members(folders: Iterable[Path]) -> list[Member]:
                 point = sweep.record["points"][int(real.name)]
                 pairs = (text.partition("=") for text in point["overrides"])
                 member.swept = {key.lstrip("+"): value for key, _, value in pairs}
-                member.sweep, member.status = sweep.dir, point.get("verdict") or member.status
+                member.sweep = sweep.dir
+                member.status = with_verdict(member.status, point.get("verdict"))
         members.append(member)
     variables = {name for each in code.values() for name, value in each.items() if value is None}
     for member, each in code.items():

@@ -108,6 +108,8 @@ def run_record(stored: Json) -> RunRecord:
 def sweep_record(stored: Json) -> Json:
     """Add to a sweep.json the keys that later releases have added, and return it."""
     stored.setdefault("mean_over", None)
+    stored.setdefault("seeds", 1)
+    stored.setdefault("threads", None)
     return stored
 
 

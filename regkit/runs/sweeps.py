@@ -22,6 +22,11 @@ def is_sweep(folder: Path) -> bool:
     return (folder.expanduser() / RECORD).is_file()
 
 
+def with_verdict(status: str, verdict: str | None) -> str:
+    """Return a trial's status in its search. The user may have finished one that was pruned."""
+    return status if status == "finished" else verdict or status
+
+
 @dataclass
 class Point:
     number: int
@@ -64,10 +69,17 @@ class SweepFolder:
 
     @property
     def mean_over(self) -> list[str]:
-        """The keys whose values are repeats of one setting. Unless told, a grid's seeds."""
+        """The keys whose values are repeats of one setting. Unless told, the seeds."""
         if (chosen := self.record["mean_over"]) is not None:
             return list(chosen)
-        return ["seed"] if "seed" in self.keys and not self.record["trials"] else []
+        has_seeds = self.finalists if self.record["trials"] else "seed" in self.keys
+        return ["seed"] if has_seeds else []
+
+    @property
+    def finalists(self) -> list[int]:
+        """The trials that a search has repeated with further seeds, and those repeats."""
+        pairs = ((e["repeats"], n) for n, e in enumerate(self.record["points"]) if "repeats" in e)
+        return sorted({number for pair in pairs for number in pair})
 
     def folder_of(self, number: int) -> Path:
         return self.dir / str(number)
@@ -83,7 +95,7 @@ class SweepFolder:
             point.run = RunFolder(self.folder_of(number))
         except UserError:
             return point
-        point.status = entry.get("verdict") or status_as_point(point.run)
+        point.status = with_verdict(status_as_point(point.run), entry.get("verdict"))
         return point
 
     def points(self) -> list[Point]:

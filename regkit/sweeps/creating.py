@@ -1,13 +1,15 @@
 """Checks every point of a sweep, and makes its folder."""
 
 import copy
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import chdir
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from regkit.config.compose import with_values
+from regkit.config.differences import differences
 from regkit.config.environment import CHECKS
 from regkit.config.problems import ConfigError
 from regkit.config.secrets import conceal, redact
@@ -39,6 +41,7 @@ class Settings:
     trials: int | None = None
     prune: bool | None = None
     mean_over: list[str] | None = None
+    seeds: int | None = None
 
     def over(self, theirs: dict[str, Any]) -> "Settings":
         """Return these flags, filled in from a project's. Its direction is for its own metric."""
@@ -56,9 +59,13 @@ class Settings:
         if self.mean_over and record["trials"]:
             raise UserError(
                 "--mean-over needs a grid, because a search runs each setting once. "
-                "Search first, then sweep its best settings over seeds."
+                "--seeds 3 runs its finalists with three seeds."
             )
         swept = [axis["key"].lstrip("+") for axis in record["axes"]]
+        if self.seeds and not record["trials"]:
+            raise UserError(f"--seeds is for a search. In a grid, add 'seed=range({self.seeds})'.")
+        if self.seeds and "seed" in swept:
+            raise UserError("--seeds sets the seed of the finalists, so seed cannot be swept too.")
         for key in self.mean_over or ():
             if key not in swept:
                 raise UserError(f"--mean-over: '{key}' is not swept. {suggest(key, swept)}")
@@ -94,6 +101,8 @@ class CheckedSweep:
             "prune": True,
             "seed": self.plans[0].config["seed"],
         }
+        if trials and any(map(_shares_cores, self.plans)):
+            self.record["threads"] = 1  # or --jobs would change the last bits, and so the draws
         self.record |= {"sampler": space.sweeper.sampler} if space.sweeper.sampler else {}
         settings.apply_to(self.record)
         if self.record["metric"].removeprefix(BEST).startswith("val/") and not has_val:
@@ -122,13 +131,18 @@ class CheckedSweep:
             raise UserError("A sweep starts its points itself. Use launcher=local or slurm.")
         return plans
 
-    def has_templates_of(self, sweep: SweepFolder) -> bool:
-        return all(
-            (file := template_file(sweep, number)).is_file()
-            and tree_from_yaml(file.read_text(encoding="utf-8")).data
-            == tree_from_yaml(self._template(tree)).data
-            for number, tree in enumerate(self._composer.trees.values())
-        )
+    def differences_from_search(self, search: SweepFolder) -> Iterator[str]:
+        if search.record["axes"] != self.record["axes"]:
+            old, new = (shlex.join(each["overrides"]) for each in (search.record, self.record))
+            yield f"its draws are from other values: {old} -> {new}"
+        elif (sampler := search.record.get("sampler")) != self.space.sweeper.sampler:
+            yield f"hydra.sweeper.sampler: {sampler} -> {self.space.sweeper.sampler}"
+        else:
+            found: dict[str, None] = {}
+            for number, tree in enumerate(self._composer.trees.values()):
+                stored, today = _read_template(search, number), tree_from_yaml(self._template(tree))
+                found |= dict.fromkeys(map(str, differences(stored.data, today.data)))
+            yield from found
 
     def _template(self, tree: Tree) -> str:
         origins = {key: replace(at, label=redact(at.label)) for key, at in tree.origins.items()}
@@ -156,6 +170,12 @@ class CheckedSweep:
         sweep.save()  # last, because this is what makes it a sweep's folder
 
 
+def _shares_cores(plan: Plan) -> bool:
+    """Return whether a point's number of threads would depend on --jobs."""
+    is_submitted = hasattr(plan.parts["launcher"].factory, "launch_array")
+    return plan.trainer.threads is None and not is_submitted
+
+
 def _has_loaders(plan: Plan) -> bool:
     """Return whether a Lightning module or datamodule supplies the data."""
     return runs_on_lightning(plan.parts["job"]) and plan.data["train"] is None
@@ -178,9 +198,20 @@ def space_of(search: SweepFolder) -> Space:
 
 
 def check_trial(search: SweepFolder, overrides: list[str]) -> Plan:
-    named, numbers = space_of(search).split(overrides)
-    template = template_file(search, search.record["templates"].index(list(named)))
-    return check_tree(with_values(tree_from_yaml(template.read_text(encoding="utf-8")), numbers))
+    """After the drawn values, `overrides` may have a finalist's seed."""
+    drawn = len(search.keys)
+    named, numbers = space_of(search).split(overrides[:drawn])
+    tree = _read_template(search, search.record["templates"].index(list(named)))
+    if search.record["threads"] and tree.get(("trainer", "threads")) is None:
+        numbers.insert(0, f"trainer.threads={search.record['threads']}")
+    return check_tree(with_values(tree, [*numbers, *overrides[drawn:]]))
+
+
+def _read_template(search: SweepFolder, number: int) -> Tree:
+    try:
+        return tree_from_yaml(template_file(search, number).read_text(encoding="utf-8"))
+    except OSError as error:
+        raise UserError(f"The search's config cannot be read: {error}") from None
 
 
 def create_point(sweep: SweepFolder, plan: Plan, folder: Path) -> None:

@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 
 MOST_KILLS = 5
 """A trial that is killed this often in a row, without a new checkpoint, has failed."""
+FIRST_TRIALS = 5
+"""A search stops if this many have all failed alike."""
 _RANDOM_TRIALS = 10
 _SMALLEST_WAVE = 5
-_FIRST_TRIALS = 5
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 
@@ -126,7 +127,7 @@ class Halving:
     def common_failure(self, trials: Sequence[Trial]) -> str | None:
         """Return why the search should stop, if its first trials show that no trial can succeed."""
         causes = []
-        for number, (_, run) in enumerate(trials[:_FIRST_TRIALS]):
+        for number, (_, run) in enumerate(trials[:FIRST_TRIALS]):
             record = record_of(run) if run else None
             if run and record and record.status == "finished" and self.value_at(None, run) is None:
                 hint = suggest(self.metric.removeprefix(BEST), run.summary)
@@ -134,9 +135,9 @@ class Halving:
             if record and _outcome(record) == "failed" and not record.rungs:
                 causes.append(_cause(record))
         # Messages that differ only in numbers, such as a tensor's shape, are alike.
-        if len(causes) < _FIRST_TRIALS or len({re.sub(r"[\d.]+", "", c) for c in causes}) > 1:
+        if len(causes) < FIRST_TRIALS or len({re.sub(r"[\d.]+", "", c) for c in causes}) > 1:
             return None
-        return f"The first {_FIRST_TRIALS} trials have all failed alike: {causes[0]}"
+        return f"The first {FIRST_TRIALS} trials have all failed alike: {causes[0]}"
 
     def value_at(self, pause: float | None, run: RunFolder | None) -> float | None:
         """Return a trial's value at a rung, or its result if it has ended before the rung."""

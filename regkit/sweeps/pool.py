@@ -86,17 +86,12 @@ class Pool(Processes[int]):
         super().__init__(sweep.dir, sweep.record["jobs"], source)
         self.sweep = sweep
 
-    def start(self, number: int) -> None:
+    def start(self, number: int, pause: float | None = None) -> None:
         output = self.sweep.folder_of(number) / OUTPUT
-        self.launch(number, "regkit.sweeps.point", [self.sweep.dir, number], output)
+        self.launch(number, "regkit.sweeps.point", [self.sweep.dir, number, pause or 0], output)
 
     def wait(self) -> list[Point]:
         return [self._conclude(number, status) for number, status in self.poll()]
-
-    def stop(self, number: int) -> None:
-        for each, child in self.running.values():
-            if each == number:
-                child.send_signal(signal.SIGTERM)
 
     def _conclude(self, number: int, status: int) -> Point:
         if run := self.sweep.point(number).run:

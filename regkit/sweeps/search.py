@@ -1,180 +1,194 @@
-"""Searches with Optuna. The study is in this process; a trial is a run like any other."""
+"""Runs a search's rounds, one after the other. `Halving` decides what is in each."""
 
+import itertools
 import json
+import logging
 import math
-import time
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import BaseJournalBackend, JournalStorage
 from optuna.trial import TrialState
 
 from regkit.launchers import forkserver
 from regkit.registry.errors import UserError
-from regkit.registry.names import suggest
+from regkit.registry.plugins import code_from
+from regkit.registry.snapshot import Snapshot
 from regkit.runs import attempts
-from regkit.runs.durable import CANNOT_WRITE, writing
-from regkit.runs.metrics import BEST
+from regkit.runs.durable import CANNOT_WRITE, replace_file
+from regkit.runs.metrics import BEST, values_of
+from regkit.runs.own_files import refuse_taken
 from regkit.runs.sweeps import Point, SweepFolder
+from regkit.runs.text import show_path
 from regkit.runtime import signals
+from regkit.sweeps.creating import check_trial, space_of
+from regkit.sweeps.halving import FIRST_TRIALS, MOST_KILLS, Halving, Round, Trial
 from regkit.sweeps.pool import Pool
-from regkit.sweeps.space import Axis
 
 STUDY = "study.journal"
-_SECONDS_BETWEEN_LOOKS = 0.25
-
-
-class _Journal(JournalFileBackend):
-    """Optuna's journal, which a crash or a full disk may leave with half a line at its end."""
-
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        with writing(file), file.open("a+b") as stream:
-            # The sweep's own lock covers it, and this one would outlive a killed process.
-            file.with_name(f"{file.name}.lock").unlink(missing_ok=True)
-            stream.truncate(file.read_bytes().rfind(b"\n") + 1)
-        super().__init__(str(file))
-
-    def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        with writing(self._file):
-            super().append_logs(logs)
+_TO_THE_END = Round(0, None, None)
+_log = logging.getLogger(__name__)
 
 
 class Search:
     def __init__(self, sweep: SweepFolder) -> None:
         self.sweep, self.record = sweep, sweep.record
-        self.axes = [Axis(**axis) for axis in self.record["axes"]]
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._cannot_write = False
-        self.study = optuna.create_study(
-            storage=JournalStorage(_Journal(sweep.dir / STUDY)),
-            sampler=_sampler(self.record),
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
-            study_name="sweep",
-            direction="minimize" if self.record["mode"] == "min" else "maximize",
-            load_if_exists=True,
+        self.entries: list[dict[str, Any]] = self.record["points"]
+        self.numbers = [n for n, entry in enumerate(self.entries) if "repeats" not in entry]
+        """Each trial's point. The other points repeat a finalist with another seed."""
+        self.halving = Halving(
+            space_of(sweep).axes,
+            max(self.record["trials"], len(self.numbers)),
+            self.record["metric"],
+            sweep.lower_is_better,
+            self.record["seed"],
+            self.record["prune"],
+            self.record.get("sampler"),
         )
-        interrupted = self.study.get_trials(states=[TrialState.RUNNING])
-        self.open = {t.number: optuna.Trial(self.study, t._trial_id) for t in interrupted}  # noqa: SLF001
-        self._reported = {t.number: t.last_step or 0 for t in interrupted}
-        self._read_up_to: dict[int, int] = {}
-        self._last_value = {
-            t.number: t.intermediate_values.get(t.last_step or 0, math.nan) for t in interrupted
-        }
 
     def run(self) -> None:
-        waiting, next_look = sorted(self.open), 0.0
+        if self.record["threads"]:
+            _log.info("Each trial has one CPU thread, unless you set trainer.threads.")
         with forkserver.opened() as source:
             pool = Pool(self.sweep, source)
-            while pool.running or (pool.has_room and (waiting or self._has_budget)):
-                while pool.has_room and (waiting or self._has_budget):
-                    trial = self.open[waiting.pop(0)] if waiting else self.study.ask()
-                    self._note(trial)
-                    if self.record["points"][trial.number].get("verdict") == "pruned":
-                        self._tell(self.sweep.point(trial.number))
-                    else:
-                        pool.start(trial.number)
-                for point in pool.wait():
-                    self._tell(point)
-                if self.record["prune"] and time.monotonic() > next_look:
-                    next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-                    for number, _ in pool.running.values():
-                        self._prune_if_behind(number, pool)
-
-    @property
-    def _has_budget(self) -> bool:
-        return len(self.record["points"]) < self.record["trials"] and not self._cannot_write
-
-    def _note(self, trial: optuna.Trial) -> None:
-        self.open[trial.number] = trial
-        if trial.number == len(self.record["points"]):
-            overrides = [f"{axis.key}={_draw(trial, axis)}" for axis in self.axes]
-            self.record["points"].append({"overrides": overrides})
-            self.sweep.save()
-
-    def _report(self, number: int) -> bool:
-        """Hands the trial's new values to the study. Whether there were any."""
-        file = self.sweep.folder_of(number) / "metrics.jsonl"
-        metric = self.record["metric"].removeprefix(BEST)
-        before = self._reported.setdefault(number, 0)
-        if file.exists():
-            with file.open("rb") as stream:
-                stream.seek(self._read_up_to.get(number, 0))
-                lines = [line for line in stream if line.endswith(b"\n")]
-            self._read_up_to[number] = self._read_up_to.get(number, 0) + sum(map(len, lines))
-            for line in lines:
-                try:
-                    row = json.loads(line)
-                except ValueError:  # a resume has cut the file short
-                    self._read_up_to[number] = 0
+            for round in self.halving.rounds():
+                numbers = self._promote(round) if round.first is None else self._draw(round)
+                if not self._settle(pool, round, numbers):
                     break
-                if metric in row and row["step"] > self._reported[number]:
-                    self._reported[number] = row["step"]
-                    self._last_value[number] = self._standing(number, float(row[metric]))
-                    self.open[number].report(self._last_value[number], row["step"])
-        return self._reported[number] > before
+            else:
+                self._settle(pool, _TO_THE_END, self._repeat_finalists())
+        self._export()
 
-    def _standing(self, number: int, value: float) -> float:
-        """The result that the trial would have if it ended on this value."""
-        if not self.record["metric"].startswith(BEST):
-            return value
-        so_far = filter(math.isfinite, (value, self._last_value.get(number, math.nan)))
-        return (min if self.sweep.lower_is_better else max)(so_far, default=math.nan)
+    def _trials(self, first: int | None = None) -> list[Trial]:
+        points = map(self.sweep.point, self.numbers[:first])
+        return [Trial(point.overrides, point.run) for point in points]
 
-    def _prune_if_behind(self, number: int, pool: Pool) -> None:
-        entry = self.record["points"][number]
-        if "verdict" not in entry and self._report(number) and self.open[number].should_prune():
-            entry["verdict"] = "pruned"
+    def _add(self, entries: Sequence[dict[str, Any]]) -> range:
+        numbers = range(len(self.entries), len(self.entries) + len(entries))
+        if entries:
+            refuse_taken(self.sweep.dir, list(map(str, numbers)))
+            self.entries += entries
             self.sweep.save()
-            pool.stop(number)
+        return numbers
 
-    def _tell(self, point: Point) -> None:
-        entry, metric = self.record["points"][point.number], self.record["metric"]
-        self._report(point.number)
-        ending = attempts.last_ending(point.run) if point.run else None
-        if point.run and ending and ending.how in ("finished", "max_time"):
-            entry.pop("verdict", None)  # it was done before the request arrived
-            if point.result is None and ending.how == "finished":
-                hint = suggest(metric.removeprefix(BEST), point.run.summary)
-                raise UserError(f"Trial {point.number} has no '{metric}' to search by. {hint}")
-            is_number = point.result is not None and not math.isnan(point.result)
-            outcome: dict[str, Any] = (
-                {"values": point.result} if is_number else {"state": TrialState.FAIL}
-            )
-        elif point.status == "pruned":
-            outcome = {"state": TrialState.PRUNED}
-        elif signals.listener.received:
-            return  # it goes on at the next resume
-        elif ending and CANNOT_WRITE in ending.message:
-            self._cannot_write = True  # no fault of its settings, and the next would fail too
-            return
-        else:
-            outcome = {"state": TrialState.FAIL}
-            entry |= {} if point.run else {"verdict": "failed"}
+    def _draw(self, wave: Round) -> list[int]:
+        assert wave.first is not None
+        if (known := len(self.numbers) - wave.first) < wave.size:
+            drawn = self.halving.draws(wave, self._trials())[known:]
+            self.numbers += self._add([{"overrides": each} for each in drawn])
+        return self.numbers[wave.first : wave.first + wave.size]
+
+    def _promote(self, round: Round) -> list[int]:
+        trials = self._trials()
+        promoted = [self.numbers[each] for each in self.halving.promoted(round, trials)]
+        for number, (_, run) in zip(self.numbers, trials, strict=True):
+            if run and number not in promoted and not self.halving.is_settled(_TO_THE_END, run):
+                self.entries[number]["verdict"] = "pruned"
+        return promoted
+
+    def _repeat_finalists(self) -> list[int]:
+        trials = self._trials()
+        seeds = range(self.record["seed"] + 1, self.record["seed"] + self.record["seeds"])
+        wanted = [
+            {"overrides": [*trials[each].overrides, f"seed={seed}"], "repeats": self.numbers[each]}
+            for each, seed in itertools.product(self.halving.finalists(trials), seeds)
+        ]
+        known = [entry["overrides"] for entry in self.entries]
+        self._add([entry for entry in wanted if entry["overrides"] not in known])
+        return [number for number, entry in enumerate(self.entries) if "repeats" in entry]
+
+    def _settle(self, pool: Pool, round: Round, numbers: list[int]) -> bool:
+        """Run these points up to the round's pause. Return whether the search can go on."""
+        failure, is_disk_full, starts = None, False, Counter[int]()
+        # The cause of a common failure may have been fixed since the last command.
+        starts_anew = round.first == 0 and self._common_failure()
+        waiting = [n for n in numbers if starts_anew or not self._is_settled(round, n)]
+        for number in waiting:
+            self.entries[number].pop("verdict", None)
         self.sweep.save()
-        self.study.tell(self.open.pop(point.number), **outcome)
+        while pool.running or (waiting and pool.has_room):
+            while waiting and pool.has_room:
+                starts[number := waiting.pop(0)] += 1
+                pool.start(number, round.pause)
+            for point in pool.wait():
+                self._note_if_refused(point)
+                ending = attempts.last_ending(point.run) if point.run else None
+                is_disk_full |= bool(ending and CANNOT_WRITE in ending.message)
+                may_retry = point.status != "stopped" and starts[point.number] < MOST_KILLS
+                if may_retry and not self._is_settled(round, point.number):
+                    waiting.insert(0, point.number)
+                if (failure := self._common_failure()) or is_disk_full:
+                    waiting.clear()
+        unsettled = [number for number in numbers if not self._is_settled(round, number)]
+        if failure and any(point.status == "finished" for point in self.sweep.points()):
+            raise UserError(failure)  # the mistake is in --metric
+        if (failure or unsettled) and not signals.listener.received:
+            cause = failure or f"Point {unsettled[0]} has no result, which the search needs."
+            _log.info(
+                f"{cause}\nTo continue: regkit resume {shlex.quote(show_path(self.sweep.dir))}"
+            )
+        return not (failure or unsettled or signals.listener.received)
 
+    def _common_failure(self) -> str | None:
+        return self.halving.common_failure(self._trials(FIRST_TRIALS))
 
-def _sampler(record: dict[str, Any]) -> optuna.samplers.BaseSampler:
-    """The seed depends on the number of trials so far, so that a resume repeats no draws."""
-    given = record.get("sampler") or {"name": "TPESampler", "arguments": {"constant_liar": True}}
-    seed = given["arguments"].get("seed")
-    seed = (record["seed"] * 100_003 if seed is None else seed) + len(record["points"])
-    kind: type[optuna.samplers.BaseSampler] = getattr(optuna.samplers, given["name"])
-    return kind(**given["arguments"] | {"seed": seed % 2**32})
+    def _is_settled(self, round: Round, number: int) -> bool:
+        point = self.sweep.point(number)
+        return self.halving.is_settled(round, point.run) if point.run else point.status == "failed"
 
+    def _note_if_refused(self, point: Point) -> None:
+        """A point that has left no run has failed only if its config is at fault."""
+        if point.run is None:
+            try:
+                with code_from(Snapshot.open(self.sweep.code_dir)), chdir(Path.cwd()):
+                    check_trial(self.sweep, point.overrides)
+            except UserError:
+                self.entries[point.number]["verdict"] = "failed"
+                self.sweep.save()
 
-def _draw(trial: optuna.Trial, axis: Axis) -> Any:
-    low, high = axis.values[0], axis.values[-1]
-    if axis.kind == "float":
-        # Four digits are easier to read and to type again.
-        drawn = float(
-            f"{trial.suggest_float(axis.key, float(low), float(high), log=axis.is_log):.4g}"
+    def _export(self) -> None:
+        """Write the trials as an Optuna study, for its plots and its dashboard."""
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        study = optuna.create_study(
+            storage=JournalStorage(journal := _Journal()),
+            study_name="sweep",
+            direction="minimize" if self.sweep.lower_is_better else "maximize",
         )
-        return min(max(drawn, float(low)), float(high))
-    if axis.kind == "int":
-        return trial.suggest_int(axis.key, int(low), int(high), log=axis.is_log)
-    if axis.kind == "range":
-        return axis.values[trial.suggest_int(f"{axis.key} (position)", 0, len(axis.values) - 1)]
-    return trial.suggest_categorical(axis.key, axis.values)
+        for point in map(self.sweep.point, self.numbers):
+            trial = Trial(point.overrides, point.run)
+            study.add_trial(self.halving.as_optuna_trial(trial, **self._outcome(point)))
+        lines = "".join(f"{json.dumps(each)}\n" for each in journal.logs)
+        replace_file(self.sweep.dir / STUDY, lines.encode())
+
+    def _outcome(self, point: Point) -> dict[str, Any]:
+        name = point.metric.removeprefix(BEST)
+        curve = dict(values_of(point.run.metrics_file, name)) if point.run else {}
+        if name != point.metric:
+            best = itertools.accumulate(curve.values(), min if point.lower_is_better else max)
+            curve = dict(zip(curve, best, strict=True))
+        outcome = {"intermediate_values": curve, "user_attrs": {"point": point.number}}
+        value = self.halving.value_at(None, point.run)
+        if value is not None and not math.isnan(value):
+            return outcome | {"value": value}
+        if self._is_settled(_TO_THE_END, point.number):
+            return outcome | {"state": TrialState.FAIL}
+        states = {"pruned": TrialState.PRUNED, "unstarted": TrialState.WAITING}
+        return outcome | {"state": states.get(point.status, TrialState.RUNNING)}
+
+
+class _Journal(BaseJournalBackend):
+    """Collects a journal in memory, so that its file is written whole."""
+
+    def __init__(self) -> None:
+        self.logs: list[dict[str, Any]] = []
+
+    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
+        return self.logs[log_number_from:]
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        self.logs += logs

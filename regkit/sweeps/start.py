@@ -1,30 +1,32 @@
 """Starts a sweep, or continues one."""
 
 import logging
-import shlex
 from collections.abc import Sequence
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from typing import Any
 
 from regkit.experiment.builder import PartBuilder
+from regkit.experiment.data_fingerprints import FILE_NAME as FINGERPRINTS
 from regkit.experiment.run import Run
 from regkit.launchers import forkserver
 from regkit.lifecycle import changes
-from regkit.lifecycle.preparing import PlannedRun, claim, create_or_claim, prepare_resume
+from regkit.lifecycle.preparing import PlannedRun, Prepared, claim, create_or_claim, prepare_resume
 from regkit.lifecycle.start import submit_array
 from regkit.registry.errors import UserError, require
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
-from regkit.runs import creation
+from regkit.runs import attempts, creation
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.migrations import RunRecord
 from regkit.runs.own_files import SWEEP_NAMES, refuse_taken
 from regkit.runs.run_json import RunJson
 from regkit.runs.sweeps import RECORD, SweepFolder, is_sweep
 from regkit.runs.text import show_path
-from regkit.runtime import signals, world
+from regkit.runtime import cancel, signals, world
 from regkit.runtime.cuda_guard import cuda_forbidden
 from regkit.runtime.logs import each_message_once
+from regkit.sweeps import repeating
 from regkit.sweeps.creating import CheckedSweep, Settings, check_trial, space_of
 from regkit.sweeps.pool import Pool
 
@@ -52,31 +54,37 @@ def start(experiment: str, overrides: Sequence[str], out: Path | None, settings:
         with ExitStack() as stack:
             if create_or_claim(folder, stack, checked.create, names, RECORD):
                 return _go(SweepFolder(folder), launchers)
-    _refuse_if_another(SweepFolder(folder), checked)
-    return resume(folder, (), checked.settings)
+    return resume(folder, (), checked.settings, checked)
 
 
 @cuda_forbidden()
-def resume(folder: Path, overrides: Sequence[str], settings: Settings) -> Ended:
+def resume(
+    folder: Path, overrides: Sequence[str], settings: Settings, repeat: CheckedSweep | None = None
+) -> Ended:
+    """`repeat` is the sweep's command, if that was given again, perhaps with more values."""
     _refuse_many_ranks()
     with ExitStack() as stack:
         claim(SweepFolder(folder).dir, stack)
         sweep = SweepFolder(folder)
-        record = sweep.record
+        record, places = sweep.record, repeating.match(sweep, repeat) if repeat else []
         if record["trials"]:
             require("optuna", extra="optuna", purpose="A search")
             has_results = any(
-                point.status == "finished" and point.result is not None for point in sweep.points()
+                point.status in ("finished", "paused", "pruned") and point.result is not None
+                for point in sweep.points()
             )
             if overrides or (has_results and settings.metric not in (None, record["metric"])):
                 raise UserError("A search compares its trials, so their config and metric stay.")
         elif settings.trials:
             raise UserError(f"{folder} is a grid. --trials applies to a search.")
+        _refuse_changed_data(sweep, overrides)
+        if repeat and not record["trials"]:
+            repeating.add_points(sweep, repeat, places)
         settings.apply_to(record)
         refuse_taken(sweep.dir, [*map(str, range(len(record["points"]), record["trials"] or 0))])
-        _refuse_changed_data(sweep, overrides)
         if record["trials"]:
-            _check_further_trials(sweep)
+            drawn = sum("repeats" not in entry for entry in record["points"])
+            _check_further_trials(sweep, drawn < record["trials"] or bool(settings.seeds))
         launchers = {} if record["trials"] else reopen(sweep, overrides)
         sweep.save()
         return _go(sweep, launchers)
@@ -85,18 +93,22 @@ def resume(folder: Path, overrides: Sequence[str], settings: Settings) -> Ended:
 @each_message_once()
 def _refuse_changed_data(sweep: SweepFolder, overrides: Sequence[str]) -> None:
     """Check the points that `reopen` leaves out, since the sweep ranks them with the others."""
+    by_data: dict[bytes, RunFolder] = {}  # one point stands for all that have read the same files
+    for point in sweep.points():
+        if point.run and (point.status == "finished" or sweep.record["trials"]):
+            with suppress(FileNotFoundError):
+                by_data.setdefault((point.run.dir / FINGERPRINTS).read_bytes(), point.run)
     with code_from(Snapshot.open(sweep.code_dir)):
-        for point in sweep.points():
-            if point.run and (point.status == "finished" or sweep.record["trials"]):
-                changes.refuse_changed_data(point.run, overrides)
+        for run in by_data.values():
+            changes.refuse_changed_data(run, overrides)
 
 
 @each_message_once()
-def _check_further_trials(search: SweepFolder) -> None:
+def _check_further_trials(search: SweepFolder, wants_more: bool) -> None:
     """Refuse a search whose trials would all fail for a lost variable, and use up its budget."""
     points = search.points()
-    is_open = any(point.status in ("unstarted", "queued", "stopped", "dead") for point in points)
-    if is_open or len(points) < search.record["trials"]:
+    is_open = any(point.status not in ("finished", "pruned", "diverged") for point in points)
+    if is_open or wants_more:
         with code_from(Snapshot.open(search.code_dir)):
             for overrides in space_of(search).extremes():
                 with chdir(Path.cwd()):  # a plugin may call os.chdir
@@ -119,37 +131,6 @@ def _go(sweep: SweepFolder, launchers: dict[int, Any]) -> Ended:
 def _refuse_many_ranks() -> None:
     if world.current().size > 1:
         raise UserError("A sweep starts its points itself. Run it once, without srun or torchrun.")
-
-
-def _refuse_if_another(sweep: SweepFolder, checked: CheckedSweep) -> None:
-    is_search = bool(checked.record["trials"])
-    is_same = (
-        sweep.record["axes"] == checked.record["axes"]
-        and bool(sweep.record["trials"]) == is_search
-        and sweep.record.get("sampler") == checked.record.get("sampler")
-        and not checked.code.edited_since(Snapshot.open(sweep.code_dir))
-    )
-    if is_same and is_search:
-        is_same = checked.has_templates_of(sweep)
-    elif is_same:
-        found = []
-        for point, plan in zip(sweep.points(), checked.plans, strict=True):
-            if point.run:
-                changes.keep_stored_defaults(point.run, plan)
-                found += changes.config_changes(point.run, plan)
-        is_same = not found or (
-            not any(map(changes.is_another_experiment, found))
-            and sweep.record["overrides"] == checked.record["overrides"]
-        )
-    if not is_same:
-        raise UserError(
-            f"{show_path(sweep.dir)} holds a sweep with other points, config or code. "
-            "Choose another --out, or continue that one: "
-            f"regkit resume {shlex.quote(show_path(sweep.dir))}"
-        )
-    for point, plan in () if is_search else zip(sweep.points(), checked.plans, strict=True):
-        if point.run:
-            changes.refuse_other_weights(point.run, plan)
 
 
 def launch(sweep: SweepFolder, launchers: dict[int, Any]) -> None:
@@ -196,14 +177,23 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
     keys = {text.partition("=")[0].lstrip("+~") for text in overrides}
     if swept := keys & set(sweep.keys):
         raise UserError(f"{swept.pop()} is swept, so it cannot be set for all points.")
-    prepared = {}
+    prepared: dict[int, Prepared] = {}
+    checked: dict[str, Any] = {}
+    unchecked: dict[int, Any] = {}
     with code_from(Snapshot.open(sweep.code_dir)):
         try:
             for point in sweep.points():
-                if changes.should_reopen_point(point, keys):
-                    with ExitStack() as stack:
-                        folder = sweep.folder_of(point.number)
-                        prepared[point.number] = prepare_resume(folder, overrides, "loaded", stack)
+                if not (point.run and changes.should_reopen_point(point, keys)):
+                    continue
+                # A point that never began was checked when it was made, and is again as it starts.
+                launcher = repr(point.run.config["launcher"])
+                if launcher in checked and not (overrides or record_of(point.run).attempts):
+                    unchecked[point.number] = checked[launcher]
+                    continue
+                with ExitStack() as stack:
+                    each = prepare_resume(point.run.dir, overrides, "loaded", stack)
+                prepared[point.number] = each
+                checked |= {} if each.is_finished else {launcher: each.launcher}
         except UserError as error:
             for each in prepared.values():
                 each.undo()
@@ -215,4 +205,8 @@ def reopen(sweep: SweepFolder, overrides: Sequence[str]) -> dict[int, Any]:
             "Every point is finished or has diverged, so the overrides would have no effect. "
             "Raise trainer.steps or trainer.epochs too, to go on."
         )
-    return {number: each.launcher for number, each in prepared.items() if not each.is_finished}
+    for folder in map(sweep.folder_of, unchecked):
+        (folder / cancel.REQUEST).unlink(missing_ok=True)
+        attempts.queue(RunFolder(folder))
+    launchers = {number: each.launcher for number, each in prepared.items() if not each.is_finished}
+    return dict(sorted((launchers | unchecked).items()))

@@ -1,9 +1,9 @@
-import json
 import os
 import re
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import optuna
@@ -13,6 +13,7 @@ from support import add_parts, assert_same_run, cli, spawn, train, wait_for, wri
 import regkit
 from regkit.runs.run_json import RunJson
 from regkit.runs.sweeps import SweepFolder
+from regkit.sweeps import start
 from regkit.sweeps.creating import CheckedSweep, Settings
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -112,7 +113,7 @@ def test_an_interrupted_sweep_goes_on_with_the_same_command():
         Path(f"out/{number}/go").touch()
     assert "To continue: regkit resume out" in sweep.finish(143)
     assert statuses()[1:] == ["stopped"] * 2
-    assert "other points" in cli(*command, "model.width=3", expect=2)
+    assert "model.width: 8 -> 3" in cli(*command, "model.width=3", expect=2)
     cli(*command)
     assert_same_run("out/0", train())
     assert statuses() == ["finished"] * 3
@@ -162,43 +163,106 @@ def test_points_of_two_processes():
     ]
 
 
-def test_a_search_prunes_and_resumes_from_its_folder():
+def bowl(*space):
+    """Write an experiment without a model, and return the command for a search of it."""
     add_parts(
         """
+        import random
+
         @regkit.Job.register
         def bowl(run, loop, x: float, n: int, shape: str):
-            number = int(run.dir.name)
             for step in loop.steps():
-                regkit.log("error", x * x + n + 100 * (number == 4))
-                if (number, step.number) == (2, 9) and not (run.dir / "seen").exists():
-                    (run.dir / "seen").touch()
-                    time.sleep(120)
-                time.sleep(0.5 * (number == 4 and step.number > 5))
+                regkit.log("error", x * x + n + random.random() / step.number)
+                assert not Path("broken").exists(), f"x is {x}"
+                if (fault := Path(f"{run.dir.name}-{step.number}")).exists():
+                    fault.unlink()
+                    time.sleep(120) if step.number == 1 else os.kill(os.getpid(), 9)
         """
     )
     write("exp.yaml", """
         plugins: [parts.py]
         vars: {x: 1}
         job: {_name_: bowl, x: "${vars.x}", n: 0, shape: a}
-        trainer: {steps: 60, log_every: 3, checkpoint_every: 3}
+        trainer: {steps: 9, log_every: 1}
     """)  # fmt: skip
-    space = "vars.x=tag(log,interval(0.01,1))", "job.n=int(interval(0,3))", "job.shape=choice(a,b)"
-    sweep = spawn("sweep", "exp.yaml", *space, "--trials=5", "--metric=error", "--out", "out")
-    wait_for(Path("out/2/seen").exists)
-    sweep.kill()
-    wait_for(lambda: statuses()[2] == "dead")
+    return "sweep", "exp.yaml", "vars.x=tag(log,interval(0.01,1))", *space, "--metric=error"
+
+
+def test_a_search_repeats_for_any_jobs_and_through_kills():
+    command = *bowl("job.n=int(interval(0,3))", "job.shape=choice(a,b)"), "--trials=12", "--seeds=2"
+    expected = cli(*command, "--jobs=2", "--out", "whole").partition("\n\n")[2]
+    steps = sorted(point.run.step for point in SweepFolder(Path("whole")).points())
+    assert steps == [1] * 8 + [3] * 2 + [9] * 4
+    assert len(re.findall(r"(?m) 2 +[\d.]+ \+- ", expected)) == 2
+    assert re.search(r"Best: vars.x=.* over 2 runs", expected)
+    best = optuna_study("whole").best_trial
+    assert best.value == regkit.Run(f"whole/{best.number}").summary["error"]
+    assert [trial.state.name for trial in trials("whole")].count("PRUNED") == 10
+    winner = regkit.Run(f"whole/{best.number}")
+    assert winner.config["trainer"]["threads"] == 1
+    assert regkit.run(winner.config_file).metrics == winner.metrics
+
+    write(f"{best.number}-5", "")  # a kill of that trial alone
+    waits = write("10-1", "")
+    search = spawn(*command, "--out", "out")
+    wait_for(lambda: not waits.exists())
+    search.kill()
+    wait_for(lambda: statuses()[9:] == ["paused", "dead", "unstarted"])
     for file in ("exp.yaml", "parts.py"):
         Path(file).unlink()
+    assert cli("resume", "out").partition("\n\n")[2] == expected
+
+    pruned = regkit.Run(f"out/{statuses().index('pruned')}")
+    cli("resume", pruned.dir)
+    assert (pruned.status, pruned.step) == ("finished", 9)
+    assert "point " not in cli("resume", "out", "--seeds=1").partition("\n\n")[0]
+
+
+def test_a_search_stops_when_its_first_trials_fail_alike_and_tries_them_again():
+    broken, command = write("broken", ""), (*bowl(), "--trials=6", "--out", "out")
+    assert "failed alike: AssertionError: x is" in cli(*command, expect=1)
+    assert statuses() == ["failed"] * 5 + ["unstarted"]
+    assert "job.n: 0 -> 1" in cli(*command, "job.n=1", expect=2)
+    broken.unlink()
     cli("resume", "out")
-    assert statuses()[:3] == ["finished"] * 3
-    assert statuses()[4] == "pruned"
-    for trial in trials()[:3]:
-        job = regkit.Run(f"out/{trial.number}").config["job"]
-        assert job["x"] == pytest.approx(trial.params["vars.x"], rel=1e-3)
-        assert trial.value == pytest.approx(job["x"] ** 2 + job["n"])
-    assert trials()[4].state == optuna.trial.TrialState.PRUNED
-    cli("resume", "out", "--trials=6")
-    assert len(json.loads(Path("out/sweep.json").read_text())["points"]) == 6
+    assert sorted(statuses()) == ["finished"] * 2 + ["pruned"] * 4
+
+
+def test_a_repeat_with_more_values_adds_only_the_new_points():
+    def sweep(*overrides, expect=0):
+        return cli("sweep", "exp.yaml", *overrides, "--metric=error", "--out", "out", expect=expect)
+
+    bowl()
+    sweep("seed=1,2")
+    before = [Path(f"out/{n}/run.json").read_bytes() for n in "01"]
+    assert "1 points to run" in sweep("seed=range(3)")
+    assert "Best: job.n=0, with" in sweep("job.n=1,0", "seed=range(3)", "--jobs=2")
+    found = [
+        (p.run.config["job"]["n"], p.run.config["seed"]) for p in SweepFolder(Path("out")).points()
+    ]
+    assert found == [(0, 1), (0, 2), (0, 0), (1, 0), (1, 1), (1, 2)]
+    assert [Path(f"out/{n}/run.json").read_bytes() for n in "01"] == before
+    assert "lacks its point job.n=0 seed=2" in sweep("job.n=0,1", "seed=0,1,3", expect=2)
+    assert "job.shape: 'a' -> 'b'" in sweep("job.n=0,1", "seed=range(4)", "job.shape=b", expect=2)
+    add_parts("EDITED = True")
+    assert "parts.py has been edited" in sweep("job.n=0,1", "seed=range(4)", expect=2)
+    assert statuses() == ["finished"] * 6
+
+
+def test_a_resume_checks_only_one_of_the_points_that_never_began():
+    Path("out").mkdir()
+    CheckedSweep("exp.yaml", ["seed=range(4)"], Settings()).create(Path("out").resolve())
+    with mock.patch.object(start, "prepare_resume", wraps=start.prepare_resume) as check:
+        assert list(start.reopen(SweepFolder(Path("out")), ())) == [0, 1, 2, 3]
+    assert check.call_count == 1
+
+
+def test_a_sweep_ranks_by_the_last_value_under_test_on_best():
+    worst = "trainer={test_on:best,keep_best_mode:max}", "data.test=${data.val}"
+    cli("sweep", "exp.yaml", "seed=range(1)", *worst, "--out", "out")
+    (point,) = SweepFolder(Path("out")).points()
+    assert point.result == point.run.metrics[-1]["val/loss"] != point.run.summary["val/loss"]
+    assert f"Result: val/loss {point.result:.4g} over" in cli("runs", "out")
 
 
 def test_a_search_checks_the_ends_of_its_intervals():
@@ -230,10 +294,14 @@ def test_overrides_that_a_point_would_miss_are_refused_and_change_nothing():
     assert "changes" not in first.read_record()
 
 
-def trials(folder="out"):
+def optuna_study(folder):
     backend = optuna.storages.journal.JournalFileBackend(f"{folder}/study.journal")
     storage = optuna.storages.JournalStorage(backend)
-    return optuna.load_study(study_name="sweep", storage=storage).trials
+    return optuna.load_study(study_name="sweep", storage=storage)
+
+
+def trials(folder="out"):
+    return optuna_study(folder).trials
 
 
 def test_a_trial_that_runs_out_of_time_counts_with_its_last_value():
@@ -253,7 +321,7 @@ def test_a_cancelled_search_keeps_its_trial_open_even_if_that_stops_first():
     wait_for(lambda: not regkit.Run("out/0").is_active())
     os.kill(sweep.pid, signal.SIGCONT)
     sweep.finish(143)
-    assert [trial.state.name for trial in trials()] == ["RUNNING"]
+    assert [trial.state.name for trial in trials()] == ["RUNNING", "WAITING", "WAITING"]
 
 
 def test_a_drawn_point_that_is_refused_says_where_the_cause_is():

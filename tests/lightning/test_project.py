@@ -249,4 +249,4 @@ def test_its_search_file_drives_a_sweep():
         assert config["job"]["datamodule"]["batch_size"] == trial.suggest_categorical("n", [8, 32])
         assert point.result == point.run.summary["val/hits"]
     edit("configs/hparams_search/rates.yaml", "seed: 11", "seed: 12")
-    assert "holds a sweep with other" in cli(*command, expect=2)
+    assert "holds a different sweep" in cli(*command, expect=2)

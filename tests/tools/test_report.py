@@ -66,7 +66,10 @@ def test_points_without_a_run_are_listed():
     make_run("s/0")
     points = [{"overrides": ["lr=1"], "verdict": "pruned"}, {"overrides": ["lr=2"]}]
     make_sweep("s", "lr", [], points=points, trials=5)
-    assert [run["status"] for run in runs_of("s").values()] == ["pruned", "unstarted"]
+    assert [run["status"] for run in runs_of("s").values()] == ["finished", "unstarted"]
+    make_run("t/0", status="stopped")
+    make_sweep("t", "lr", [], points=points, trials=5)
+    assert [run["status"] for run in runs_of("t").values()] == ["pruned", "unstarted"]
     make_sweep("s", "lr", [1, 2])
     assert [run["status"] for run in runs_of("s").values()] == ["finished", "damaged"]
     write("s/sweep.json", '{"format": 1}')

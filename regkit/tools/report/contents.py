@@ -14,7 +14,7 @@ from regkit.runs.groups import Group, Grouping
 from regkit.runs.members import Member, read_members
 from regkit.runs.metrics import BEST, NOT_FINITE_AT, STEP_NUMBERS
 from regkit.runs.records import differing, run_folders
-from regkit.runs.sweeps import RECORD, SweepFolder, is_sweep
+from regkit.runs.sweeps import RECORD, SweepFolder, is_sweep, with_verdict
 from regkit.tools.report import entry
 from regkit.tools.report.entry import Entry, as_value
 from regkit.tools.report.history import Series, mean_curve
@@ -64,7 +64,7 @@ class _Sweep:
             run = entries[folder.resolve()]
             if self.is_search and not (folder / "run.json").exists():
                 run.status, run.damage = "unstarted", []  # a trial makes its own folder
-            run.status = str(verdict or run.status)
+            run.status = with_verdict(run.status, verdict and str(verdict))
             points.append({"run": run.label, "values": values})
         return self.goal._asdict() | {"axes": self.axes, "points": points}
 
