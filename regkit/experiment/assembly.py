@@ -28,7 +28,7 @@ from regkit.runs import checkpoints, exports
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.weights import Saved
 from regkit.runtime import accelerate_state, devices
-from regkit.runtime.device_choice import choose_together
+from regkit.runtime.device_choice import choose_together, mention_idle_gpus
 from regkit.runtime.seeding import generators_restored
 from regkit.weights.adapters import has_adapters, load_adapters, without_adapters
 from regkit.weights.modules import load_state, load_weights
@@ -67,6 +67,7 @@ class Parts:
 def enter_device(stack: ExitStack, trainer: TrainerConfig, is_spmd: bool) -> torch.device:
     """Choose this rank's device, and set torch up for it until `stack` closes."""
     device = choose_together(trainer.device, is_spmd)
+    mention_idle_gpus(device)
     stack.enter_context(generators_restored())
     stack.enter_context(devices.using(device, trainer))
     stage = strategy_class(trainer, device.type).zero_stage(trainer)

@@ -109,7 +109,8 @@ def load_model(run: RunFolder, checkpoint: str | int) -> nn.Module:
         raise UserError(f"{run.dir} has no `model` in its config to load the weights into.")
     saved = saved_with(weights_file(run, checkpoint))
     stored = StoredRun(run, with_plugins(run.config_file), [])
-    with generators_restored(), devices.using(torch.device("cpu"), TrainerConfig()):
+    on_cpu = devices.using(torch.device("cpu"), TrainerConfig(deterministic=False))
+    with generators_restored(), on_cpu:
         stored.build_data()
         model = assemble(stored.builder, ["model"], saved=saved).model
     return without_adapters(model, merge=True).eval()  # type: ignore[no-any-return]

@@ -15,8 +15,6 @@ _FIX = "Check the driver and torch's build there. To train on CPUs, set trainer.
 def choose_together(kind: str, spmd: bool = False) -> torch.device:
     """All ranks call this."""
     device, host = devices.choose(kind, spmd), os.uname().nodename
-    if world.current().size == 1 and device.type in ("cuda", "xpu"):
-        _mention_idle_gpus(devices.count(device.type))
     if kind != "auto":
         return device
     count, *names = (os.environ.get(name) for name in _SLURMS_GPUS)
@@ -31,7 +29,8 @@ def choose_together(kind: str, spmd: bool = False) -> torch.device:
     return device
 
 
-def _mention_idle_gpus(visible: int) -> None:
-    if visible > 1:
+def mention_idle_gpus(device: torch.device) -> None:
+    is_alone = world.current().size == 1 and device.type in ("cuda", "xpu")
+    if is_alone and (visible := devices.count(device.type)) > 1:
         fix = "Start a task for each" if world.started_by_srun() else "Add launcher.processes=auto"
         logging.getLogger(__name__).info(f"Using 1 of the {visible} GPUs. {fix} to use them all.")

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,7 @@ import torch
 
 from regkit.runs.run_json import RunJson
 from regkit.runtime import active, xla
-from regkit.runtime.patching import variable
+from regkit.runtime.patching import replaced, variable
 from regkit.runtime.torch_private import INDUCTOR_CONFIG
 from regkit.runtime.torch_private.dispatch import ATTENTION_BACKWARD, wrapped_kernels
 
@@ -26,6 +27,7 @@ _WARN, _RAISE = 1, 2
 _GPUS = ("cuda", "xpu")
 _FIXES = {"nll_loss2d": "Give that loss logits of the shape (positions, classes), and flat labels."}
 _log = logging.getLogger(__name__)
+_one_thread = threading.RLock()
 _watches: list["_Watch"] = []
 
 
@@ -37,14 +39,21 @@ def float32_precision(precision: str | None, device: torch.device) -> Iterator[N
         if precision:
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision(precision)
-        # The user's code may have chosen with any of torch's settings.
-        is_torchs_default = cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32"
-        if is_torchs_default and torch.backends.cuda.matmul.fp32_precision != "tf32":
-            undo.callback(setattr, cudnn, "allow_tf32", True)
-            cudnn.allow_tf32 = False
+        # Without the key, the user's code may have chosen with any of torch's settings.
+        before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+        if precision or before == ("tf32", "tf32"):
+            undo.callback(_set_cudnn_precision, *before)
+            allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+            _set_cudnn_precision(*["tf32" if allows_tf32 else "ieee"] * 2)
         if device.type == "xla":
             xla.set_float32_precision(precision or "highest")
         yield
+
+
+def _set_cudnn_precision(conv: str, rnn: str) -> None:
+    cudnn: Any = torch.backends.cudnn
+    cudnn.allow_tf32 = conv == "tf32"  # the older flag, which torch wants to agree with these
+    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = conv, rnn
 
 
 @contextmanager
@@ -64,15 +73,14 @@ def deterministic(device: torch.device, is_strict: bool) -> Iterator[None]:
         utils.fill_uninitialized_memory = False
         undo.callback(_set_mode, before := torch.get_deterministic_debug_mode())
         _set_mode(max(before, _RAISE if is_strict else _WARN))
-        if device.type in _GPUS:
+        if device.type in _GPUS and not any(each.device.type in _GPUS for each in _watches):
             # Attention has deterministic kernels, but takes them only in torch's strict mode.
             undo.enter_context(wrapped_kernels(ATTENTION_BACKWARD, _strict))
             undo.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
             backends.cuda.enable_cudnn_sdp(False)
-        _watches.append(watch := _Watch(device))
+        _watches.append(_Watch(device, undo))
         undo.callback(_watches.pop)
-        undo.callback(setattr, warnings, "showwarning", warnings.showwarning)
-        watch.hear_alerts()
+        check_settings()
         yield
 
 
@@ -85,12 +93,17 @@ def _set_mode(mode: int) -> None:
 
 @contextmanager
 def _strict() -> Iterator[None]:
-    mode = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(mode and _RAISE)
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)
+    with _one_thread:  # under DataParallel, each GPU's backward pass has a thread
+        mode = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode(mode and _RAISE)
+        try:
+            yield
+        finally:
+            torch.set_deterministic_debug_mode(mode)
+
+
+def _bincount(x: torch.Tensor, minlength: int | None = None) -> torch.Tensor:
+    return torch.bincount(x, minlength=len(torch.unique(x)) if minlength is None else minlength)
 
 
 def check_settings() -> None:
@@ -102,16 +115,43 @@ def check_settings() -> None:
 class _Watch:
     """Logs each reason why a run cannot repeat once, and records it in run.json."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._pid = device, os.getpid()
+    def __init__(self, device: torch.device, undo: ExitStack) -> None:
+        self.device, self._undo, self._pid = device, undo, os.getpid()
         self._seen: set[str] = set()
+        self._untold: dict[str, str] = {}
+        self._add_filter = warnings.filterwarnings
+        undo.callback(setattr, warnings, "showwarning", warnings.showwarning)
+        undo.callback(self._remove_filter)
+        undo.callback(self._tell)
+        for name in ("filterwarnings", "simplefilter"):
+            wrapper = functools.partial(self._then_hear_alerts, getattr(warnings, name))
+            undo.enter_context(replaced(warnings, name, wrapper))
 
-    def hear_alerts(self) -> None:
+    def _then_hear_alerts(self, add: Callable[..., None], *given: Any, **options: Any) -> None:
+        add(*given, **options)
+        self._hear_alerts()
+
+    def _hear_alerts(self) -> None:
         """Get ahead of the filters and handlers for warnings that the user's code has added."""
         if not warnings.filters or warnings.filters[0][1] != re.compile(_ALERT, re.IGNORECASE):
-            warnings.filterwarnings("always", _ALERT)
+            self._add_filter("always", _ALERT)
         if getattr(warnings.showwarning, "func", None) != self._show:
             warnings.showwarning = functools.partial(self._show, warnings.showwarning)
+
+    def _remove_filter(self) -> None:
+        filters: Any = warnings.filters
+        filters[:] = [each for each in filters if getattr(each[1], "pattern", "") != _ALERT]
+
+    def _spare_torchmetrics(self) -> None:
+        """In deterministic mode it counts in a table of samples by classes, which takes gigabytes.
+
+        torch's own count of integers is deterministic. Many modules have imported the function.
+        """
+        theirs = getattr(sys.modules.get("torchmetrics.utilities.data"), "_bincount", None)
+        is_due = theirs and theirs.__code__ is not _bincount.__code__
+        if theirs and is_due and self.device.type in ("cpu", "cuda"):
+            self._undo.callback(setattr, theirs, "__code__", theirs.__code__)
+            theirs.__code__ = _bincount.__code__
 
     def _show(self, show: Callable[..., None], message: Any, *rest: Any, **options: Any) -> None:
         if not (alert := re.match(_ALERT, str(message))):
@@ -121,8 +161,10 @@ class _Watch:
             self._record(alert[1], "has no deterministic kernel", fix)
 
     def check_settings(self) -> None:
-        self.hear_alerts()
-        if self._device.type not in _GPUS:
+        self._hear_alerts()
+        self._spare_torchmetrics()
+        self._tell()
+        if self.device.type not in _GPUS:
             return
         if torch.backends.cudnn.benchmark:
             self._record("cudnn.benchmark", "has been turned on", "Leave it off.")
@@ -130,10 +172,15 @@ class _Watch:
             self._record("use_deterministic_algorithms", "has been turned off", "Leave it on.")
 
     def _record(self, name: str, what: str, fix: str) -> None:
-        if name not in self._seen and (folder := active.folder()):
+        if name not in self._seen:
             self._seen.add(name)
+            effect = "so a repeat or a resume of this run may differ in its last bits"
+            self._untold[name] = f"{name} {what}, {effect}. {fix}".rstrip()
+            if _log.isEnabledFor(logging.WARNING):  # which it is not during a trial step
+                self._tell()
+
+    def _tell(self) -> None:
+        while self._untold and (folder := active.folder()):
+            name, message = self._untold.popitem()
             if RunJson(folder).add_nondeterministic(name):
-                _log.warning(
-                    f"{name} {what}, so a repeat or a resume of this run may differ in its last "
-                    f"bits. {fix}".rstrip()
-                )
+                _log.warning(message)

@@ -14,6 +14,7 @@ import regkit
 from regkit.components.tasks import Classification
 from regkit.runtime import kernels
 from regkit.runtime.torch_private.dispatch import TorchDispatchMode
+from regkit.runtime.torch_private.optim import scale_each
 
 pytestmark = pytest.mark.usefixtures("project")
 aten = torch.ops.aten
@@ -36,9 +37,9 @@ def settings_in_a_run(*overrides):
         def before_update(self, step):
             seen.append(settings())
 
-    before = settings(), warnings.showwarning
+    before = settings(), warnings.showwarning, warnings.simplefilter
     train("hooks.look=true", "trainer.steps=1", *overrides)
-    assert (settings(), warnings.showwarning) == before
+    assert (settings(), warnings.showwarning, warnings.simplefilter) == before
     return seen[0]
 
 
@@ -48,6 +49,38 @@ def test_the_default_is_deterministic_and_true_float32(monkeypatch):
     traded = settings_in_a_run("trainer={deterministic:false,matmul_precision:high}")
     assert traded == {"mode": 0, "flash": None, "benchmark": True, "tf32": [1, 1]}
     assert settings_in_a_run("trainer.matmul_precision=highest")["tf32"] == [0, 0]
+
+
+def test_the_key_wins_over_torchs_setting_for_all_back_ends(monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    cudnn = torch.backends.cudnn
+    with kernels.float32_precision("highest", torch.device("cpu")):
+        assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "ieee")
+        with kernels.float32_precision("high", torch.device("cpu")):
+            assert cudnn.allow_tf32
+
+
+def test_a_run_within_a_run_does_not_wrap_the_kernels_again():
+    gpu = torch.device("cuda")
+    outer, inner = (kernels.deterministic(gpu, is_strict=False) for _ in range(2))
+    with warnings.catch_warnings(action="error"), outer, inner:
+        assert torch.are_deterministic_algorithms_enabled()
+
+
+def test_torchmetrics_counts_without_a_table_of_samples_by_classes():
+    metrics = pytest.importorskip("torchmetrics.functional.classification")
+    guesses, labels = torch.randint(50, (2, 64))
+    expected = metrics.multiclass_confusion_matrix(guesses, labels, 50)
+    with kernels.deterministic(torch.device("cpu"), is_strict=True), Operators() as operators:
+        assert metrics.multiclass_confusion_matrix(guesses, labels, 50).equal(expected)
+    assert "bincount.default" in operators.names and "repeat.default" not in operators.names
+
+
+def test_gradients_in_half_precision_are_scaled_by_the_whole_factor():
+    gradient = torch.randn(1000).bfloat16()
+    expected = gradient * (1 / 3)
+    scale_each([gradient], 1 / 3)
+    assert gradient.equal(expected)
 
 
 def test_what_the_users_code_has_asked_of_torch_stays():
@@ -68,12 +101,12 @@ UNPOOLS = """
     class Unpools(TinyNet):
         def __init__(self, classes: int):
             super().__init__(classes)
-            warnings.simplefilter("ignore")
             logging.captureWarnings(True)
 
         def forward(self, inputs):
             pooled = torch.nn.functional.max_pool1d(inputs[:, None], 1, return_indices=True)
-            return super().forward(torch.nn.functional.max_unpool1d(*pooled, 1)[:, 0])
+            with warnings.catch_warnings(action="ignore"):
+                return super().forward(torch.nn.functional.max_unpool1d(*pooled, 1)[:, 0])
 """
 
 

@@ -16,6 +16,7 @@ def test_selftest_holds_on_two_gpus():
     rows = re.findall(r"^(\w+) .* (\d x \w+) ", output, re.MULTILINE)
     assert rows[:10] == [("held", "1 x cuda")] * 5 + [("held", "2 x cuda")] * 5
     assert rows[10:] == [("skipped", "1 x cuda")] and "Fake GPU" in output
+    assert "Using 1 of" not in output
 
 
 def test_with_one_gpu_selftest_takes_the_cpu_only_for_several_processes(monkeypatch):

@@ -94,8 +94,7 @@ def make_trainer(
     stack.enter_context(environment())  # which seed_everything writes to
     stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
     if given.get("deterministic") is not None:
-        was_on = torch.are_deterministic_algorithms_enabled()
-        stack.callback(torch.use_deterministic_algorithms, was_on)
+        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
     is_stock = partial.func.__module__.startswith(PACKAGES)
     with generators_restored(), _without_notices(package):
         trainer = (package.Trainer if is_stock else partial.func)(**given)

@@ -4,5 +4,5 @@ tests/runtime/test_torch_private.py fails by name when torch changes one.
 """
 
 DYNAMO = "torch._dynamo"
-INDUCTOR_CONFIG = "torch._inductor.config"
 """Slow to import, and the first optimizer imports it."""
+INDUCTOR_CONFIG = "torch._inductor.config"

@@ -100,6 +100,8 @@ def _by_device_and_dtype(tensors: Sequence[Tensor]) -> Iterable[list[Tensor]]:
 def scale_each(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
     for group in _by_device_and_dtype(tensors):
         own: Any = factor.to(group[0].device) if isinstance(factor, Tensor) else factor
+        if group[0].is_cpu and group[0].itemsize < 4 and not isinstance(own, Tensor):
+            own = torch.tensor(own, device="cpu")  # a number would be rounded to their dtype
         torch._foreach_mul_(group, own)
 
 

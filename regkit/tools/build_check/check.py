@@ -57,7 +57,7 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
                 if initialises:
                     raise CudaRefusedError(line)
         device = GPU if plan.trainer.device in ("auto", "cuda") else torch.device("cpu")
-        with standing_in() as stand_in, devices.using(device, TrainerConfig()):
+        with standing_in() as stand_in, devices.using(device, TrainerConfig(deterministic=False)):
             _build_and_step(findings, device)
     findings.cuda_uses = list(importing.uses | stand_in.uses)
     return findings

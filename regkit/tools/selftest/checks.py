@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -21,8 +22,8 @@ from regkit.runtime.device_choice import choose_together
 from regkit.tools.selftest import experiment
 from regkit.tools.selftest.runner import CheckError, Runner
 
-# The CPU gives 5e-6 and 1e-2. TF32 has three more bits than bf16, so it would not pass for fp32.
-_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2}
+# The CPU gives 1e-6 and 1e-2. With its convolution rounded to TF32, fp32 gives 8e-5.
+_TOLERANCE = {"fp32": 2e-5, "bf16": 5e-2}
 
 
 class SkippedError(Exception):
@@ -58,7 +59,8 @@ class Checks:
     def listed(self) -> Iterator[tuple[str, Setup, Callable[[Setup], str]]]:
         one, many = self._one, self._many
         bf16 = replace(one, precision="bf16")
-        sharded = one if many.device != one.device in ("cuda", "xpu") else many
+        has_one_gpu = one.device in ("cuda", "xpu") and many.device == "cpu"
+        sharded = one if has_one_gpu else many
         sharded = sharded.plus("strategy=fsdp", "checkpoint_format=sharded")
         yield "fp32 against a hand-written loop", one, self._against_hand_written
         yield "killed and resumed", one, self._against_unbroken
@@ -83,6 +85,8 @@ class Checks:
         gap = experiment.relative_gap(load_file(run.weights_file), self._by_hand)
         if not gap <= limit:
             raise CheckError(f"the updates differ by {gap:.1e}, and the limit is {limit:.0e}")
+        if setup.precision == "bf16" and gap <= _TOLERANCE["fp32"]:
+            raise CheckError("the updates are those of fp32, so autocast has had no effect")
         return f"updates within {gap:.1e}"
 
     def _compiled(self, setup: Setup) -> str:
@@ -144,7 +148,7 @@ def selftest(kind: str, inside: Path) -> bool:
     with forkserver.opened() as server:
         device, failures = choose_together(kind), 0
         folder = _shared_folder(inside)
-        _show(_describe(device))
+        _show(f"{_describe(device)}Its runs are in {show_path(folder)} until it has passed.\n")
         for title, setup, check in Checks(Runner(folder, server), device.type).listed():
             try:
                 verdict, detail = "held", check(setup)
@@ -184,9 +188,9 @@ def _describe(device: torch.device) -> str:
     facts = machine.describe()
     versions, name = facts["versions"], machine.describe_device(device)["device"]
     if torch.version.cuda and device.type == "cuda":
-        backends, cuda = vars(torch.backends), vars(torch.cuda)
-        versions["cudnn"] = backends["cudnn"].version()
-        versions["nccl"] = ".".join(map(str, cuda["nccl"].version()))
+        library: Any = torch
+        versions["cudnn"] = library.backends.cudnn.version()
+        versions["nccl"] = ".".join(map(str, library.cuda.nccl.version()))
     found = collectives.gather(
         (facts["host"], name if device.type != "cpu" else facts["hardware"]["cpu"])
     )

@@ -17,6 +17,8 @@ from regkit.kinds.records import Step
 _LENGTH, _WIDTH, _CLASSES = 384, 32, 4
 _STEPS, _RATE, _MOMENTUM = 6, 0.05, 0.9
 _MICRO_BATCH = 2
+KILLED = "killed"
+"""A file in the run folder, which tells the kill from a crash."""
 
 
 class Signals:
@@ -76,6 +78,7 @@ class Kill:
         if step.number == _STEPS - 1 and len(self.run.read_record()["attempts"]) == 1:
             while not self.run.read_record().get("checkpoint"):
                 time.sleep(0.05)
+            (self.run.dir / KILLED).touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
 

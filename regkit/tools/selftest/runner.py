@@ -59,15 +59,13 @@ class Runner:
         is_spread = processes == world.current().size > 1
         launch = [] if is_spread else [f"launcher.processes={processes}"]
         statuses = self._call(name, ["run", file, *keys, *launch, "--out", out], is_spread)
-        if is_killed and 0 not in statuses and self._has_checkpoint(out):
+        if collectives.broadcast((out / experiment.KILLED).exists()) and all(statuses):
             statuses = self._call(name, ["resume", out], is_spread)
+        elif is_killed and not any(statuses):
+            raise CheckError(f"{name} has finished, though it should have been killed")
         if any(statuses):
             raise CheckError(self._cause(name, statuses))
         return RunFolder(out)
-
-    def _has_checkpoint(self, out: Path) -> bool:
-        is_there = (out / "run.json").exists() and "checkpoint" in RunFolder(out).read_record()
-        return collectives.broadcast(is_there)
 
     def _call(self, name: str, arguments: Sequence[object], is_spread: bool) -> list[int]:
         """Return the exit status of the command on each task that runs it."""
