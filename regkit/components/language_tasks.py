@@ -1,5 +1,6 @@
 """The tasks for language models and for transformers' own losses."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Annotated, Any
 from weakref import WeakSet
@@ -197,7 +198,9 @@ def _is_decoder(model: Any) -> bool:
     return getattr(model, "can_generate", bool)() and not model.config.is_encoder_decoder
 
 
-def _masked(batch: Mapping[str, Any], tokenizer: Any, probability: float) -> Mapping[str, Any]:
+def _masked(
+    batch: Mapping[str, Any], tokenizer: Any, probability: float, is_training: bool
+) -> Mapping[str, Any]:
     """Mask a batch whose labels are all in plain sight."""
     tokens, labels = batch.get("input_ids"), batch["labels"]
     if type(tokens) is not Tensor or tokens.shape != labels.shape:
@@ -216,7 +219,16 @@ def _masked(batch: Mapping[str, Any], tokenizer: Any, probability: float) -> Map
 
     collator = DataCollatorForLanguageModeling(tokenizer, mlm_probability=probability)
     is_kept = ~is_label.cpu() | torch.isin(tokens.cpu(), torch.tensor(tokenizer.all_special_ids))
-    inputs, targets = collator.torch_mask_tokens(tokens.to("cpu", copy=True), is_kept)
+    inputs = tokens.to("cpu", copy=True)
+    if is_training:
+        inputs, targets = collator.torch_mask_tokens(inputs, is_kept)
+    else:  # a text's masks follow from the text, so that its score does not depend on its batch
+        targets = torch.full_like(inputs, IGNORED)
+        for row, real in enumerate(is_real.cpu()):
+            text = inputs[row, real]
+            collator.generator = torch.Generator().manual_seed(zlib.crc32(text.numpy().tobytes()))
+            masked, own = collator.torch_mask_tokens(text[None], is_kept[row, real][None])
+            inputs[row, real], targets[row, real] = masked[0], own[0]
     return {**batch, "input_ids": inputs.to(tokens.device), "labels": targets.to(tokens.device)}
 
 
@@ -290,7 +302,9 @@ class OwnLoss(WithMetricObjects):
         check_isolation(model, batch)
         bare = getattr(model, "get_base_model", lambda: model)()
         if type(bare).__name__.endswith(("ForMaskedLM", "WithLMHeadModel")):
-            batch = _masked(batch, self._generation.tokenizer, self._mask_probability)
+            batch = _masked(
+                batch, self._generation.tokenizer, self._mask_probability, model.training
+            )
         elif _is_decoder(model) and batch["labels"].ndim == 2 and not self._has_trained:
             check_causality(model, batch)
         if not self._has_trained:

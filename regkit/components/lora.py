@@ -91,9 +91,11 @@ class Lora:
             self._note_changed_base(wrapped)
         for name in (name for name in added if _has_statistics(modules[name])):
             model.get_submodule(name).requires_grad_(False)
-        for parameter in wrapped.parameters() if adapters.BASE_DTYPE in vars(model) else ():
-            if parameter.requires_grad:  # those that are trained in full
-                parameter.data = parameter.data.float()
+        for layer in wrapped.modules() if adapters.BASE_DTYPE in vars(model) else ():
+            # What is trained in full, and LayerNorm, which takes float32 inputs only then.
+            for parameter in layer.parameters(recurse=False):
+                if parameter.requires_grad or isinstance(layer, nn.LayerNorm):
+                    parameter.data = parameter.data.float()
         if trained := [name for name in added if not _has_statistics(modules[name])]:
             _log.info(f"lora trains these in full, since the base lacks them: {', '.join(trained)}")
         vars(wrapped)["merges_on_export"] = self.export == "merge"

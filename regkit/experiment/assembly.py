@@ -26,11 +26,11 @@ from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, exports
 from regkit.runs.folder import RunFolder, record_of
-from regkit.runs.weights import Saved
+from regkit.runs.weights import Saved, saved_with
 from regkit.runtime import accelerate_state, devices
 from regkit.runtime.device_choice import choose_together, mention_idle_gpus
 from regkit.runtime.seeding import generators_restored
-from regkit.weights.adapters import has_adapters, load_adapters, without_adapters
+from regkit.weights.adapters import has_adapters, in_one_dtype, load_adapters, without_adapters
 from regkit.weights.modules import load_state, load_weights
 from regkit.weights.packing import Packed, read_parts
 from regkit.weights.sharded_init import ShardedInit
@@ -116,6 +116,11 @@ def assemble(
         in_train_mode.clear()
         sharded_init.restore_rest()
         strategy.watch(parts.holders)
+    is_half = bool(strategy and strategy.settings.trainer.precision != "fp32")
+    exported_adapters = saved.exported_adapters if saved and is_half else None
+    if saved and saved.state and exported_adapters:
+        # Autocast would round merged weights, and with that most of a small update away.
+        saved = saved_with(checkpoints.located(saved.state, checkpoints.WEIGHTS))
     if "model" in needs:
         with strategy.building() if strategy else nullcontext(), sharing():
             if saved:
@@ -128,6 +133,7 @@ def assemble(
     if saved and drops_adapters:
         # An export has no adapters, but the checkpoint names the attributes as with them.
         load_saved(Parts(parts.model), saved, weights=False)
+        in_one_dtype(parts.model)
         if adapters := saved.left_out_adapters:
             load_weights(parts.model, saved.file)  # into the base, which the wrapper shares
             load_adapters(parts.model, adapters)
@@ -142,6 +148,8 @@ def assemble(
         is_same_task = parts.task is not None and name in (None, builder.parts["task"].name)
         attributes = ["model"] * (not drops_adapters) + ["task"] * is_same_task
         load_saved(parts, saved, attributes=attributes, is_model_loaded=bool(adapters))
+    if exported_adapters and has_adapters(parts.model):  # a hook may have swapped those in
+        load_adapters(parts.model, exported_adapters)
     return parts
 
 

@@ -51,7 +51,7 @@ from regkit.runs.text import show_path
 from regkit.runs.weights import saved_with, weights_file
 from regkit.runtime import active, collectives, devices, signals, world
 from regkit.runtime.seeding import generators_restored
-from regkit.weights.adapters import without_adapters
+from regkit.weights.adapters import has_adapters, in_one_dtype, without_adapters
 
 
 def usual_overrides(run: RunFolder) -> list[str]:
@@ -113,7 +113,9 @@ def load_model(run: RunFolder, checkpoint: str | int) -> nn.Module:
     with generators_restored(), on_cpu:
         stored.build_data()
         model = assemble(stored.builder, ["model"], saved=saved).model
-    return without_adapters(model, merge=True).eval()  # type: ignore[no-any-return]
+    if has_adapters(model):
+        model = in_one_dtype(without_adapters(model, merge=True))
+    return model.eval()  # type: ignore[no-any-return]
 
 
 class Prediction(StoredRun):

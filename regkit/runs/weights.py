@@ -33,6 +33,14 @@ class Saved(NamedTuple):
         return folder if unloads and (folder := self.run.dir / "adapter").is_dir() else None
 
     @property
+    def exported_adapters(self) -> Path | None:
+        """Return the folder of an export's adapters, if its checkpoint is still there too."""
+        is_export = self.run and self.state and self.file == self.run.weights_file
+        if not (is_export and self.state and (folder := self.file.with_name("adapter")).is_dir()):
+            return None
+        return None if checkpoints.damage(self.state) else folder
+
+    @property
     def step(self) -> int:
         """Return the step of weights that are in a run folder."""
         digits = self.state.name.rpartition("-")[2] if self.state else ""

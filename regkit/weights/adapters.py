@@ -105,7 +105,11 @@ def has_adapters(model: Any) -> bool:
 def load_adapters(model: nn.Module, folder: Path) -> None:
     """Load a folder in peft's format into a model that has the same adapters."""
     peft = sys.modules["peft"]
-    peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), device="cpu"))
+    saved = peft.load_peft_weights(str(folder), device="cpu")
+    for name in saved if _first_adapters.get(model) else ():  # which were saved at twice the rank
+        if found := re.search(r"\.lora_([AB])\.", name):
+            saved[name] = saved[name].chunk(2, "AB".index(found[1]))[0]
+    peft.set_peft_model_state_dict(model, saved)
 
 
 def note_first_adapters(model: nn.Module) -> None:
@@ -195,20 +199,14 @@ def _twin(model: nn.Module, data_for: Callable[[Tensor], Tensor]) -> Any:
 def without_adapters(model: Any, merge: bool | None = None) -> Any:
     """The bare module. It shares what merging does not change, and leaves `model` as it is.
 
-    Merged weights are on the CPU. Of a sharded model it has the sharded weights, and cannot be
-    called. All ranks take part.
+    Merged weights are in float32 and on the CPU. Of a sharded model it has the sharded weights, and
+    cannot be called. All ranks take part.
     """
     if not has_adapters(model):
         return model
-    dtype = vars(model.get_base_model()).get(BASE_DTYPE)  # or it would run only in autocast
-    cast = {p for name, p in model.named_parameters() if dtype and ".modules_to_save." in name}
     merges = vars(model).get("merges_on_export", True) if merge is None else merge
-
-    def data_for(parameter: Tensor) -> Tensor:
-        return parameter.detach().to(dtype) if parameter in cast else parameter.detach()
-
     if model not in _skeletons:
-        twin = _twin(model, data_for)
+        twin = _twin(model, Tensor.detach)
         for layer in filter(_is_adapted, twin.modules()):
             device = next(layer.parameters()).device
             layer.merge = functools.partial(_merge_onto_host, layer, layer.merge, device)
@@ -217,7 +215,7 @@ def without_adapters(model: Any, merge: bool | None = None) -> Any:
     live: dict[Tensor, Tensor] = {
         p: weights[name] for name, p in _skeletons[model].named_parameters()
     }
-    twin = _twin(_skeletons[model], lambda parameter: data_for(live[parameter]))
+    twin = _twin(_skeletons[model], lambda parameter: live[parameter].detach())
     for name, buffer in model.named_buffers(remove_duplicate=False):
         owner, _, attribute = name.rpartition(".")
         setattr(twin.get_submodule(owner), attribute, buffer)
@@ -235,12 +233,23 @@ def _is_adapted(layer: nn.Module) -> bool:
     return isinstance(layer, sys.modules["peft"].tuners.tuners_utils.BaseTunerLayer)
 
 
+def _to_merge_in(parameter: Tensor) -> torch.dtype:
+    """Return float32 for half precision, in which most of a small update would round away."""
+    is_half = parameter.dtype in (torch.bfloat16, torch.float16)
+    return torch.float32 if is_half else parameter.dtype
+
+
+def in_one_dtype(model: nn.Module) -> nn.Module:
+    """Make a model callable whose base is in half precision, and whose merged weights are not."""
+    return model.float() if any(_to_merge_in(p) != p.dtype for p in model.parameters()) else model
+
+
 def _merge_onto_host(
     layer: Any, merge: Callable[..., None], device: Any, *rest: Any, **options: Any
 ) -> None:
     """peft merges in place, so it gets a copy. The device holds only one at a time."""
     for parameter in layer.get_base_layer().parameters():
-        parameter.data = parameter.data.to(device, copy=True)
+        parameter.data = parameter.data.to(device, _to_merge_in(parameter), copy=True)
     merge(*rest, **options)
     layer.get_base_layer().cpu()
 
@@ -253,7 +262,9 @@ def _merge_sharded(layer: Any) -> None:
         for name, parameter in owner.named_parameters(recurse=False)
     ]
     for table, name, parameter in places:
-        table[name] = nn.Parameter(shards.whole(parameter).clone(), requires_grad=False)
+        table[name] = nn.Parameter(
+            shards.whole(parameter).to(_to_merge_in(parameter), copy=True), False
+        )
     layer.merge(safe_merge=True)
     for table, name, parameter in places:
         table[name] = nn.Parameter(shards.cut_like(parameter, table[name].data), False)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from regkit.runs import exports
@@ -62,6 +63,9 @@ def export(
             else:
                 with _deepspeed_quiet():
                     bare.save_pretrained(folder / "hf", state_dict=state_to_save(bare))
+            if has_adapters(model) and any(p.dtype is torch.float32 for p in bare.parameters()):
+                bare.config.dtype = torch.float32  # or loading would round the merged weights
+                bare.config.save_pretrained(folder / "hf")
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(folder / "hf")
 

@@ -147,7 +147,7 @@ def test_lora_on_a_bfloat16_base_with_the_preset_and_its_predictions():
     one, two = unsharded(*keys), train_by_cli(TWO, *keys, *large)
     assert two.summary["val/loss"] == pytest.approx(one.summary["val/loss"], rel=1e-3)
     assert two.config["trainer"]["fsdp"]["param_dtype"] == "bf16"
-    assert {each.dtype for each in weights(two).values()} == {torch.bfloat16}
+    assert {each.dtype for each in weights(two).values()} == {torch.bfloat16, torch.float32}
     for name, more in {"final": [], "sharded": [TWO, FSDP], "6": [TWO, FSDP]}.items():
         which = f"--checkpoint={6 if name == '6' else 'final'}"
         cli("predict", two.dir, which, *more, "--out", f"{name}.jsonl")

@@ -64,6 +64,33 @@ def test_each_way_of_loading_has_the_score_after_a_resume(kind, settings, keys):
     assert_each_way_has_its_score(resume(train(*keys), "trainer.steps=3"))
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["init.train_also=[wte,lm_head]", "hooks.ema=true"],
+        ["init.options.init_lora_weights=pissa"],
+        ["init.export=unload"],
+    ],
+)
+def test_a_small_update_survives_a_base_in_bfloat16(keys):
+    make_source("gpt2").bfloat16().save_pretrained("base")
+    keys = *keys, "trainer.precision=bf16", "optimizer.lr=1e-4"
+    run, name = train(*keys), "transformer.h.0.attn.c_attn.weight"
+    scored = train(*keys, "job=evaluate", f"job.source={run.dir}")
+    assert scored.summary["val/loss"] == run.summary["val/loss"]
+    if "pissa" not in keys[0]:  # which rounds what it leaves of the base
+        base = AUTO.from_pretrained("base", dtype=torch.float32)
+        merged = peft.PeftModel.from_pretrained(base, run.dir / "adapter").merge_and_unload()
+        loaded = [run.load_model()] + [AUTO.from_pretrained(run.dir / "hf")] * (
+            "unload" not in keys[0]
+        )
+        for model in loaded:
+            torch.testing.assert_close(
+                model.get_parameter(name), merged.get_parameter(name), rtol=0, atol=1e-7
+            )
+            assert model(TOKENS.clamp(max=15)).logits.isfinite().all()
+
+
 def test_a_heads_new_bias_is_in_the_adapters():
     source = make_source("phi")
     torch.nn.init.normal_(source.lm_head.bias, mean=2)

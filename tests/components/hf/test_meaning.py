@@ -279,6 +279,20 @@ def test_an_encoder_decoder_is_refused_on_plain_text(task):
         train("model.auto=masked-lm", f"task={task}")
 
 
+def test_a_texts_masks_in_an_evaluation_do_not_depend_on_its_batch():
+    model, tokenizer = make_source("bert"), make_tokenizer(pad_token="<pad>")
+    texts, task = [[*range(7, 16)] * 3, [*range(15, 7, -1)] * 2], OwnLoss(run_tokenizer=tokenizer)
+
+    def total(rows):
+        batch = dict(tokenizer.pad({"input_ids": rows}, return_tensors="pt"))
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        output = task.step(model, batch | {"labels": labels})
+        return output.loss * output.weight
+
+    torch.testing.assert_close(total(texts), total(texts[:1]) + total(texts[1:]))
+    assert total(texts) > 0
+
+
 def test_a_batch_that_is_masked_already_is_left_alone():
     model, tokenizer = make_source("bert"), make_tokenizer(pad_token="<pad>")
     rows = [{"input_ids": list(range(7, 16))}] * 20

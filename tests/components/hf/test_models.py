@@ -212,7 +212,7 @@ def test_only_the_frozen_base_under_lora_is_bfloat16(tiny):
     run = train("trainer.precision=bf16", "init={_name_:lora,targets:c_attn,train_also:ln_f}")
     trained = load_file(run.checkpoints_dir / "step-00000003/model.safetensors")
     assert {each.dtype for name, each in trained.items() if name[0] not in "#("} == {torch.float32}
-    assert {each.dtype for each in weights(run).values()} == {torch.bfloat16}
+    assert {each.dtype for each in weights(run).values()} == {torch.bfloat16, torch.float32}
 
 
 STOPPED = "plugins=[parts.py]", "hooks.fault.at={2:SIGTERM}"
