@@ -9,7 +9,9 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-pytest.register_assert_rewrite("support", "sharding_checks", "slurm_support", "lightning_support")
+pytest.register_assert_rewrite(
+    "support", "sharding_checks", "slurm_support", "study_support", "lightning_support"
+)
 
 import torch  # noqa: E402
 from support import FIXTURES, started  # noqa: E402

@@ -10,7 +10,7 @@ from regkit.runtime.signals import bounded_exit
 
 def program() -> Any:
     # In the order of --help.
-    files = "launching", "branching", "checking", "managing", "comparing"
+    files = "launching", "studies", "branching", "checking", "managing", "comparing"
     for commands in files:
         importlib.import_module(f"regkit.cli.{commands}")
     return importlib.import_module("regkit.cli.app").app

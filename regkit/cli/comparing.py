@@ -39,12 +39,13 @@ def runs(
     as_json: Annotated[bool, typer.Option("--json", help="Print whole records.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print whole records.")] = False,
 ) -> None:
-    """Show a table of runs, or of a sweep's points."""
+    """Show a table of runs, or of the points of a sweep or a study."""
     with reporting():
-        from regkit.cli import tables
+        from regkit.cli import studies, tables
         from regkit.runs import groups, members, records
         from regkit.runs.metrics import BEST
         from regkit.runs.records import run_folders
+        from regkit.runs.studies import StudyFolder, is_study
         from regkit.runs.sweeps import SweepFolder, is_sweep
 
         if as_json and as_csv:
@@ -54,6 +55,10 @@ def runs(
         is_one_sweep = folders and len(folders) == 1 and is_sweep(folders[0])
         if is_one_sweep and not (with_config or status or reverse):
             print(tables.points(SweepFolder(roots[0]), over))
+            return
+        is_one_study = len(roots) == 1 and is_study(roots[0])
+        if is_one_study and not (with_config or status or reverse or over):
+            print(studies.points(StudyFolder(roots[0])))
             return
         paths = members.with_lost_points(roots) if over else list(run_folders(roots))
         found = [records.read(each, with_config) for each in paths]

@@ -111,7 +111,7 @@ def run(
 
 @app.command()
 def resume(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a sweep or a study.")],
     overrides: Overrides = None,
     current_code: Annotated[
         bool, typer.Option("--current-code", help="Use today's code, not the code as launched.")
@@ -124,11 +124,19 @@ def resume(
     seeds: Seeds = None,
     mean_over: MeanOver = None,
 ) -> None:
-    """Continue a run or a sweep from its folder alone."""
+    """Continue a run, a sweep or a study from its folder alone."""
     with reporting(launches=True):
         from regkit.lifecycle import start
+        from regkit.runs.studies import is_study
         from regkit.runs.sweeps import is_sweep
 
+        if is_study(run):
+            from regkit.cli.studies import conclude
+            from regkit.studies.start import resume as resume_study
+
+            if overrides or current_code or metric or mode or trials or mean_over:
+                raise UserError("To change a study, edit its files and repeat `regkit study`.")
+            sys.exit(conclude(*resume_study(run, jobs), wait))
         if is_sweep(run):
             from regkit.sweeps import start as sweeps
 

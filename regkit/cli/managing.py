@@ -40,12 +40,12 @@ def logs(
 
 @app.command()
 def cancel(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a sweep or a study.")],
     timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for its end.")
     ] = 120,
 ) -> None:
-    """Make a run or a sweep save and stop."""
+    """Make a run, a sweep or a study save and stop."""
     with reporting():
         from regkit.runtime import cancel
 

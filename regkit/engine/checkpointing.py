@@ -61,6 +61,7 @@ class Checkpointer:
         intervals = every, settings.trainer.keep_every
         self._intervals = [each for each in intervals if isinstance(each, int | str)]
         self._every_seconds = every.total_seconds() if isinstance(every, timedelta) else math.inf
+        self._kept = frozenset(record_of(settings.run).kept)  # which a study will fork from
         self._saved_at = time.monotonic()
         self._state: TrainingState | None = None
         self._stack = ExitStack()
@@ -173,7 +174,7 @@ class Checkpointer:
         for interval in self._intervals:
             if self._settings.timeline.completes(step, interval):
                 return True
-        return time.monotonic() - self._saved_at >= self._every_seconds
+        return step in self._kept or time.monotonic() - self._saved_at >= self._every_seconds
 
     def copy_weights(self, model: Any) -> Packed | None:
         return pack_weights(model).copied() if self._writes and model is not None else None

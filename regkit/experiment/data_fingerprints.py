@@ -175,6 +175,14 @@ def refuse_changed_since(
         _compare_by_path([run], current, built or {})
 
 
+def digests(parts: Any) -> dict[str, tuple[str, str, str]]:
+    """Return, by key, the first of the files that it names, their digest and their location."""
+    return {
+        dotted(each.key): (each.paths[0], each.fingerprint.digest(), each.location)
+        for each in _files_in(parts, {})
+    }
+
+
 def compare_files(
     run: RunFolder, key: Key, part: Component
 ) -> Literal["same", "changed", "partly", "other"] | None:

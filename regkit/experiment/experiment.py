@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -46,6 +48,7 @@ from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.kinds.rules import saved_for
 from regkit.registry.errors import UserError
+from regkit.registry.files import finder
 from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import record_of
 from regkit.runs.run_json import RunJson
@@ -92,6 +95,7 @@ class Experiment:
             is_spmd = plan.parts["launcher"].arguments.get("spmd") is True
             device = enter_device(stack, trainer, is_spmd)
             if here.rank == 0:
+                stack.callback(_record_imported, self.run)
                 stack.callback(script_parts.exempt_what_has_changed, self.run, plan)
             if is_timed:
                 stack.enter_context(timing.turned_on(device, plan.debug.timing_sync))
@@ -247,6 +251,18 @@ class Experiment:
         machine.warn_of_too_few_cores(plan.trainer.threads or 1, plan.trainer.workers)
         for difference in machine.differences(earlier, attempt):
             _log.warning(f"{difference}, so the last bits may differ from an unbroken run's.")
+
+
+def _record_imported(run: Run) -> None:
+    """Tell a study of the files that were imported by a computed name, so an edit to one shows."""
+    if (known := record_of(run).point) and (code := finder.snapshot):
+        files = {getattr(each, "__dict__", {}).get("__file__") for each in [*sys.modules.values()]}
+        used = (
+            name for name in code.files if {str(code.folder / name), str(code.root / name)} & files
+        )
+        found = {os.path.relpath(code.root / n, known["home"]): code.files[n] for n in used}
+        if found.keys() - known["code"].keys():
+            RunJson(run.dir).update_point({"code": found | known["code"]})
 
 
 def _may_edit_data(plan: Plan, builder: PartBuilder, parts: Parts) -> bool:

@@ -1,21 +1,26 @@
 """Stamps of what a run reads from outside its folder, so that a later attempt sees a change."""
 
+import functools
 import hashlib
 import itertools
+import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from regkit.config import environment
 from regkit.config.component import Component, nested
-from regkit.config.problems import dotted
-from regkit.config.tree import walk
+from regkit.config.problems import Key, dotted
+from regkit.config.secrets import conceal, filled_in
+from regkit.config.tree import Tree, walk
 from regkit.kinds.plan import Plan
+from regkit.kinds.sources import PLACES
 from regkit.registry.errors import UserError
-from regkit.runs import checkpoints, exports
-from regkit.runs.folder import RunFolder, run_around
+from regkit.runs import checkpoints, exports, forks
+from regkit.runs.folder import RunFolder, record_of, run_around
 from regkit.runs.run_json import RunJson
 from regkit.runs.weights import weights_file
 
@@ -139,6 +144,42 @@ def of_validation(plan: Plan) -> dict[str, str]:
     }
 
 
+def of_paths(plan: Plan, counts: Callable[[Key], bool]) -> dict[str, list[str]]:
+    """Return each path in the config and its stamp, by key. That of a missing one is empty."""
+    config, found = Tree(plan.config, {}), {}
+    for key, value in walk(plan.config):
+        if not (isinstance(value, str) and value and counts(key)) or key[-1] == "_name_":
+            continue
+        # A part may write where these point. An argument that is annotated as text is relative.
+        if key[0] == "hooks" or key[:2] == ("job", "trainer"):
+            continue
+        text = filled_in(value)
+        is_named = "/" in text or key[-1] in PLACES
+        if os.path.isabs(text) or os.path.isfile(text) or (is_named and os.path.isdir(text)):
+            path, around = Path(os.path.abspath(text)), config.get(key[:-1])
+            if os.path.isfile(path / "run.json"):
+                which = around.get("checkpoint", "final") if isinstance(around, dict) else "final"
+                stamp = stamp_of_run(RunFolder(path), which)
+            else:
+                stamp = _settled_stamp(path) if os.path.exists(path) else ""
+            found[dotted(key)] = [conceal(str(path), with_watched=True), stamp]
+    return found
+
+
+def stamp_of_run(run: RunFolder, checkpoint: Any) -> str:
+    """Stamp a run's weights, with the scaling and numbering of data that it passes on."""
+    path = checkpoint if isinstance(checkpoint, Path) else run.dir
+    weights = _stamp_of_weights(path, checkpoint) or _stamp_of_path(run.metrics_file)
+    encoding = json.dumps([forks.encoding_of(run), record_of(run).from_data], sort_keys=True)
+    return _hash([weights, re.sub(r'"attempt": \d+', "", encoding)])
+
+
+@functools.cache
+def _settled_stamp(path: Path) -> str:
+    """For one command, in which many points name the same path."""
+    return _stamp_of_path(path) if path.is_file() or next(_listing(path), None) else ""
+
+
 def _stamp_of_path(path: Path) -> str:
     try:
         if path.is_file():
@@ -153,7 +194,7 @@ def _stamp_of_path(path: Path) -> str:
 def _listing(root: Path) -> Iterator[tuple[str, int]]:
     """Without hidden files and run folders, which come and go beside the data."""
     for folder, folders, files in os.walk(root):
-        is_output = "run.json" in files or "sweep.json" in files
+        is_output = not {"run.json", "sweep.json", "study.json"}.isdisjoint(files)
         folders[:] = [] if is_output else sorted(n for n in folders if n[0] not in "._")
         for name in () if is_output else sorted(n for n in files if n[0] != "."):
             file = Path(folder, name)

@@ -38,7 +38,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.mixin import find_entry
 from regkit.registry.names import is_reference
 from regkit.registry.snapshot import Snapshot
-from regkit.registry.sources import is_installed, reachable_from
+from regkit.registry.sources import Sources, is_installed, reachable_from
 from regkit.registry.table import Entry, Site
 from regkit.runtime import active
 from regkit.runtime.logs import FILE_ONLY
@@ -129,12 +129,16 @@ class Plan:
 
 
 def snapshot_of(plans: Iterable[Plan]) -> Snapshot:
-    """The user's code that these experiments can reach."""
+    return Snapshot.describe(sources_of_plans(plans))
+
+
+def sources_of_plans(plans: Iterable[Plan]) -> Sources:
+    """Return the user's code that these experiments can reach."""
     named: set[str] = set()
     for plan in plans:
         named.update(plan.config["plugins"], (each.rpartition(":")[0] for each in plan.references))
     found = map(plugins.source_of, sorted(named))
-    return Snapshot.describe(reachable_from(path for path in found if path and path.exists()))
+    return reachable_from(path for path in found if path and path.exists())
 
 
 def check_experiment(

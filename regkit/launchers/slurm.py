@@ -209,7 +209,11 @@ class Slurm:
     def preview_launch(self, run: Run) -> str:
         return self._script(run)
 
-    def _script(self, run: Run, array: str | None = None) -> str:
+    def script_for_study(self, run: Run, stage: str) -> str:
+        """Return the script of an array whose elements each find their run, in a list of work."""
+        return self._script(run, stage=stage)
+
+    def _script(self, run: Run, array: str | None = None, stage: str | None = None) -> str:
         """With `array`, each element runs the sibling of `run` that has its number."""
         folder, log = run.dir.parent if array else run.dir, run.output_file.relative_to(run.dir)
         warning = self.warning
@@ -226,7 +230,7 @@ class Slurm:
         # By default these hide the other GPUs from a task, and NCCL then cannot reach them.
         is_bound = per_gpu or own.get("gpus-per-task")
         options: dict[str, Value] = {
-            "job-name": file_name(run.config["name"]),
+            "job-name": file_name(stage or run.config["name"]),
             **{option: getattr(self, key) for option, key in _KEY_FOR.items()},
             "ntasks-per-node": self.tasks_per_node
             if {"ntasks", "ntasks-per-gpu"} & own.keys()
@@ -238,7 +242,7 @@ class Slurm:
             "array": array,
             "signal": f"USR1@{int(warning.total_seconds())}",
             "requeue" if self.max_requeues else "no-requeue": True,
-            "output": f"{file_pattern(folder)}{'/%a' if array else ''}/{log}",
+            "output": None if stage else f"{file_pattern(folder)}{'/%a' if array else ''}/{log}",
             "open-mode": "append",
         }
         lines = ["#!/bin/bash", *directives(options | own), ""]
@@ -256,6 +260,11 @@ class Slurm:
             lines += [f"export {WARNING_VARIABLE}={int(warning.total_seconds())}"]
         command = shlex.join([*run.command[:-1], str(folder)])
         command += "/$SLURM_ARRAY_TASK_ID" if array else ""
+        if stage:
+            program = shlex.join([*run.command[:-2], "regkit.studies.point"])
+            lines += [f'run=$({program} --find "$1" "$SLURM_ARRAY_TASK_ID" 3>&1 >&2) || exit']
+            lines += ['[ -n "$run" ] || exit 0', f'exec >> "$run/{log}" 2>&1']
+            command = f'{program} --rank "$run"'
         lines += ["export PYTHONUNBUFFERED=1", f"{srun} \\"]
         return "\n".join([*lines, f"    {command}", ""])
 
@@ -264,7 +273,7 @@ class Slurm:
         written = RunJson(run.dir).add_script(hashlib.sha256(os.fsencode(script)).hexdigest())
         if file.exists() and checksum_of(file) not in written:  # the user's, or edited
             file = free_name(file, _NUMBERED_SCRIPT)
-        return _submit(script, file)
+        return submit(script, file)
 
     def launch_array(self, runs: Sequence[Run], at_a_time: int | None) -> list[str]:
         folder = runs[0].dir.parent
@@ -274,7 +283,7 @@ class Slurm:
         script = self._script(runs[0], array)
         file = free_name(folder / SCRIPT, _NUMBERED_SCRIPT)
         try:
-            number, semicolon, cluster = _submit(script, file).partition(";")
+            number, semicolon, cluster = submit(script, file).partition(";")
         except slurm_jobs.SlurmError as error:
             if "Invalid job array specification" not in str(error):
                 raise
@@ -285,7 +294,8 @@ class Slurm:
         return [f"{number}_{run.dir.name}{semicolon}{cluster}" for run in runs]
 
 
-def _submit(script: str, file: Path) -> str:
+def submit(script: str, file: Path, more: Sequence[str] = (), arguments: Sequence[str] = ()) -> str:
+    """`more` are options for sbatch, and `arguments` are the script's."""
     replace_file(file, os.fsencode(script))
     # SBATCH_TIMELIMIT and its kin would win over the script.
     stated = {
@@ -296,7 +306,8 @@ def _submit(script: str, file: Path) -> str:
     passed_on = (name for name in os.environ.keys() - stated if not _WITHHELD.fullmatch(name))
     environment = {name: os.environ[name] for name in passed_on}
     options = map(filled_in, re.findall(rf"(?m)^{_ON_COMMAND_LINE}(.*)", script))
-    answer = slurm_jobs.call("sbatch", "--parsable", *options, str(file), environment=environment)
+    command = "sbatch", "--parsable", *options, *more, str(file), *arguments
+    answer = slurm_jobs.call(*command, environment=environment)
     found = re.findall(r"(?m)^\d+(?:;\S+)?$", answer)
     if not found:
         raise slurm_jobs.SlurmError(f"sbatch gave no job id. It said: {answer.strip()}")

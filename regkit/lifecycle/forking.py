@@ -65,7 +65,7 @@ def prepare_fork(
     def prepare() -> Prepared:
         if hasattr(launcher, "preview_launch"):
             launcher.preview_launch(PlannedRun(out, plan))  # it may refuse the folder's name
-        fill = functools.partial(_create, parent, plan, overrides, step, stored or code)
+        fill = functools.partial(create, parent, plan, overrides, step, stored or code)
         if create_or_claim(out, stack, fill):
             _announce(Run(out), parent, plan, overrides)
             return Prepared(Run(out), launcher, uses_stored_code=bool(stored))
@@ -84,7 +84,7 @@ def _refuse_another_fork(run: Run, parent: Run, step: int | None) -> None:
         raise UserError(f"{show_path(run.dir)} holds another run. Choose another --out.")
 
 
-def _create(
+def create(
     parent: Run,
     plan: Plan,
     overrides: Sequence[str],
@@ -94,7 +94,7 @@ def _create(
 ) -> None:
     step, asked = _chosen_step(parent, step), changes.asked_for(parent, plan, overrides)
     data = data_fingerprints.compare_for_fork(parent, plan.parts, overrides)
-    _refuse_impossible(parent, plan, data.by_content(asked), step)
+    refuse_impossible(parent, plan, data.by_content(asked), step)
     _refuse_later_changes(parent, overrides, step)
     moved_splits.refuse_moved_split([parent], plan)
     best = read_parts(checkpoints.folder_for(parent.checkpoints_dir, step))["(progress)"]["best"]
@@ -171,7 +171,7 @@ def _refuse_later_changes(parent: Run, overrides: Sequence[str], step: int) -> N
         )
 
 
-def _refuse_impossible(parent: Run, plan: Plan, asked: list[Difference], step: int) -> None:
+def refuse_impossible(parent: Run, plan: Plan, asked: list[Difference], step: int) -> None:
     reasons = [
         f"\n  {change}  ({reason})"
         for change in asked

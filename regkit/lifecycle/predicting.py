@@ -34,7 +34,7 @@ from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import creation, forks
 from regkit.runs.durable import writing
-from regkit.runs.folder import record_of
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.own_files import check_output, is_unchanged_output
 from regkit.runs.prediction_files import SUFFIXES
 from regkit.runs.text import show_path
@@ -60,16 +60,7 @@ def prepare_prediction(
     source, weights = source and source.expanduser().resolve(), reported_weights(run, checkpoint)
     code = Snapshot.open(run.code_dir)
     stack.enter_context(code_from(code))
-    tree = _compose(run, overrides)
-    has_data = any(tree.get(("data", split)) for split in SPLITS)
-    if runs_on_lightning(run.config["job"]) and not has_data:
-        key: Key = ()  # the loaders are those of the DataModule or the module
-        if source:
-            raise UserError("In place of --input, set the path there: job.datamodule.NAME=PATH.")
-    elif source:
-        key = _with_input(tree, source, record_of(run).targets)
-    else:
-        key = _held_out(tree, ("test", "val"))
+    tree, key = tree_for(run, overrides, source)
     prediction = Prediction(run, weights, tree, key, source)
     prediction.refuse_changed_data()
     checked = prediction.checked | check_keys(tree, [("launcher",)])
@@ -80,7 +71,7 @@ def prepare_prediction(
     _check_target(out, run, config, force)
     launcher = PartBuilder({}).build(checked["launcher",].value)
     is_here = world.current().launched or getattr(launcher, "runs_in_process", False)
-    asked = {"run": run.dir, "weights": weights, "out": out, "source": source or ""}
+    asked = {"run": run.dir, "weights": weights, "out": out, "source": source}
 
     def prepare() -> Prepared:
         # Beside the file, where all ranks see it and from where a rename reaches it.
@@ -91,15 +82,7 @@ def prepare_prediction(
             claim(scratch, claimed)
             stack.callback(_remove_unless_submitted, scratch)
             stack.enter_context(claimed.pop_all())
-        predicts = {name: str(path) for name, path in asked.items()} | {"key": key, "force": force}
-        creation.create(
-            scratch,
-            config["name"],
-            to_yaml(with_checks(config, tree.environment)),
-            code,
-            {"git": None, "predicts": predicts, "inherited": asdict(forks.inherit_all(run))},
-        )
-        forks.copy_notes(run, scratch, for_other_data=True)
+        create(scratch, run, with_checks(config, tree.environment), code, asked, key, force)
         what = show_path(source) if source else dotted(key) or "its own loader"
         is_raw = isinstance(checkpoint, int) and run.config["hooks"]
         raw = ": the weights as trained, without any hook's averaging" if is_raw else ""
@@ -111,12 +94,48 @@ def prepare_prediction(
     return on_one_node(None if is_here else launcher, config["name"], overrides, out, prepare)
 
 
+def tree_for(
+    run: Run, overrides: Sequence[str], source: Path | None, keeps_launcher: bool = False
+) -> tuple[Tree, Key]:
+    """Return the config of a prediction, and the key of the dataset that it is for."""
+    tree = _compose(run, overrides, keeps_launcher)
+    has_data = any(tree.get(("data", split)) for split in SPLITS)
+    if runs_on_lightning(run.config["job"]) and not has_data:
+        key: Key = ()  # the loaders are those of the DataModule or the module
+        if source:
+            raise UserError("In place of --input, set the path there: job.datamodule.NAME=PATH.")
+    elif source:
+        key = _with_input(tree, source, record_of(run).targets)
+    else:
+        key = _held_out(tree, ("test", "val"))
+    return tree, key
+
+
+def create(
+    folder: Path,
+    run: RunFolder,
+    config: dict[str, Any],
+    code: Snapshot,
+    paths: dict[str, Path | None],
+    key: Key,
+    force: bool = False,
+) -> None:
+    """Make the folder whose ranks predict. `paths` has the run, weights, out and source."""
+    predicts = {name: str(each or "") for name, each in paths.items()} | {
+        "key": key,
+        "force": force,
+    }
+    extra = {"git": None, "predicts": predicts, "inherited": asdict(forks.inherit_all(run))}
+    creation.create(folder, config["name"], to_yaml(config), code, extra)
+    forks.copy_notes(run, folder, for_other_data=True)
+
+
 def _remove_unless_submitted(scratch: Path) -> None:
     if not ((scratch / "run.json").exists() and record_of(Run(scratch)).submitted):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _compose(run: Run, overrides: Sequence[str]) -> Tree:
+def _compose(run: Run, overrides: Sequence[str], keeps_launcher: bool) -> Tree:
     keys = [text.lstrip("+~").partition("=")[0] for text in overrides]
     for key in keys:
         is_lightnings = key.startswith("job.") and runs_on_lightning(run.config["job"])
@@ -124,7 +143,7 @@ def _compose(run: Run, overrides: Sequence[str]) -> Tree:
             raise UserError(
                 f"{key} has no part in a prediction. These do: {', '.join(_CHANGEABLE)}."
             )
-    here = ["launcher={_name_:local}"] * ("launcher" not in keys)
+    here = ["launcher={_name_:local}"] * (not keeps_launcher and "launcher" not in keys)
     tree = with_plugins(run.config_file, [*here, *usual_overrides(run), *overrides])
     if isinstance(data := tree.get(("data",)), dict):
         for name in data.keys() - {*SPLITS, "sampler", "may_overlap"}:

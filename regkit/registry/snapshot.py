@@ -107,7 +107,7 @@ class Snapshot:
 def original_of(path: Path) -> Path | None:
     """For a file or folder inside a snapshot, what it was copied from, if that still exists."""
     for folder in path.parents:
-        records = (folder.parent / name for name in ("run.json", "sweep.json"))
+        records = (folder.parent / name for name in ("run.json", "sweep.json", "study.json"))
         if (folder / MANIFEST).is_file() and any(record.is_file() for record in records):
             original = Snapshot.open(folder).root / path.relative_to(folder)
             return original if original.exists() else None

@@ -196,15 +196,19 @@ def reachable_from(start: Iterable[Path]) -> Sources:
 def ignored_and_unused(sources: Sources) -> set[Path]:
     """Return the files that git ignores and nothing imports. Such a file may hold secrets."""
     unused = _ignored_by_git(file for file in sources.files if not stored_in(file))
-    waiting = [*sources.start, *(sources.files - unused), *(unused & loaded_with_plugins)]
-    seen: set[Path] = set()
-    while unused and waiting:
+    used = [*sources.start, *(sources.files - unused), *(unused & loaded_with_plugins)]
+    return unused - imported_from(sources, used) if unused else unused
+
+
+def imported_from(sources: Sources, start: Iterable[Path]) -> set[Path]:
+    """Return these files, and those that their import statements lead to."""
+    waiting, seen = list(start), set[Path]()
+    while waiting:
         if (path := waiting.pop()) not in seen:
             seen.add(path)
-            unused.discard(path)
             packages = {folder / "__init__.py" for folder in (path, *path.parents)}
-            waiting += [*sources.imports.get(path, ()), *(packages & unused)]
-    return unused
+            waiting += [*sources.imports.get(path, ()), *(packages & sources.files)]
+    return seen & sources.files
 
 
 def _ignored_by_git(files: Iterable[Path]) -> set[Path]:

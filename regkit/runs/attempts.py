@@ -129,6 +129,11 @@ def last_ending(run: RunFolder) -> Ending | None:
     return None if is_waiting or not record.attempts else _ending_of(record.attempts[-1])
 
 
+def last_words(run: RunFolder) -> str:
+    """Return the last line of how a run has ended, which in a traceback is the exception."""
+    return str(last_ending(run) or "").strip().rpartition("\n")[2]
+
+
 def exit_status(run: RunFolder) -> int:
     """Return the exit status for a command that has waited for a run to end."""
     if run.status == "dead":

@@ -38,6 +38,8 @@ class RunRecord:
     """What the run takes from the one that its weights are from, as a `forks.Inherited`."""
     is_replay: bool = False
     in_sweep: bool = False
+    point: Json = field(default_factory=dict)
+    """In a study: the `code` and the `inputs` that it was made from, and what has asked for it."""
     freezes_task: bool = True
     """Up to version 0.2, a task's modules were frozen and in eval mode without a word from it."""
     predicts: Json | None = None

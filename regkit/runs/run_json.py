@@ -169,6 +169,13 @@ class RunJson:
         with self._editing() as record:
             record.script_parts = fingerprints
 
+    def update_point(self, facts: Json) -> None:
+        """Merge these into what a study knows of the run."""
+        with self._editing() as record:
+            for name, each in facts.items():
+                is_mapping = isinstance(each, dict)
+                record.point[name] = record.point.get(name, {}) | each if is_mapping else each
+
     def set_wandb_id(self, unless_set: str) -> str:
         """Return the id that the run has from now on."""
         with self._editing() as record:

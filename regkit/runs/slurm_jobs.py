@@ -49,11 +49,20 @@ def parse_id(job: str) -> tuple[str, list[str]]:
 
 
 def state(job: str, record: Path) -> str | None:
-    """Such as PENDING or RUNNING; None once it has ended; UNKNOWN if SLURM cannot be asked.
+    """Such as PENDING or RUNNING; None once it has ended; UNKNOWN if SLURM cannot be asked."""
+    states = _queue_of(job, record)
+    return UNKNOWN if states is None else states.get(parse_id(job)[0])
 
-    One question serves all the runs of an owner, unless `record` was written since.
-    """
-    (number, where), written = parse_id(job), record.stat()
+
+def has_elements(array: str, record: Path) -> bool:
+    """Return whether SLURM is known to have an element of this array left."""
+    prefix = f"{parse_id(array)[0]}_"
+    return any(name.startswith(prefix) for name in _queue_of(array, record) or ())
+
+
+def _queue_of(job: str, record: Path) -> dict[str, str] | None:
+    """One question serves all the runs of an owner, unless `record` was written since."""
+    (_, where), written = parse_id(job), record.stat()
     command = ("squeue", *where, "--noheader", "--all", "--array", f"--user={written.st_uid}")
     asked, states = _queues.get(command, (0.0, None))
     if asked < max(written.st_mtime, time.time() - _SECONDS_BETWEEN_QUESTIONS):
@@ -68,7 +77,7 @@ def state(job: str, record: Path) -> str | None:
         except SlurmError:
             pass
         _queues[command] = (asked, states)
-    return UNKNOWN if states is None else states.get(number)
+    return states
 
 
 def facts(job: str) -> dict[str, str]:
@@ -77,8 +86,8 @@ def facts(job: str) -> dict[str, str]:
     return dict(reversed(re.findall(r"(\w+)=(\S*)", listing.partition(" UserId=")[2])))
 
 
-def cancel(jobs: list[str]) -> None:
+def cancel(jobs: list[str], *options: str) -> None:
     for cluster in {job.partition(";")[2] for job in jobs}:
         there = [parse_id(job) for job in jobs if job.partition(";")[2] == cluster]
-        call("scancel", *there[0][1], *(number for number, _ in there))
+        call("scancel", *options, *there[0][1], *(number for number, _ in there))
     _queues.clear()

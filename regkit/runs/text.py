@@ -1,5 +1,6 @@
 """Numbers and other people's text, made fit for a terminal."""
 
+import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,15 @@ from regkit.registry.errors import without_escape_codes
 
 def show_number(value: float) -> str:
     return str(int(value)) if value % 1 == 0 and abs(value) < 1e9 else f"{value:.4g}"
+
+
+def show_value(value: Any) -> str:
+    """Return a config's value as it would be typed."""
+    return (
+        value
+        if isinstance(value, str)
+        else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    )
 
 
 def show_path(path: Path) -> str:

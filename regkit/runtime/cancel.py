@@ -13,6 +13,7 @@ from regkit.runs.durable import writing
 from regkit.runs.folder import LAUNCHER_LOCK, RunFolder, active_job, is_live, record_of
 from regkit.runs.migrations import RunRecord
 from regkit.runs.run_json import RunJson
+from regkit.runs.studies import StudyFolder, is_study
 from regkit.runs.sweeps import SweepFolder, is_sweep
 from regkit.runtime import signals
 
@@ -49,8 +50,14 @@ def waiting_job(run: RunFolder) -> str | None:
 
 def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
     """The runs that were active, and whether all have ended within `timeout` seconds."""
-    sweep = SweepFolder(folder) if is_sweep(folder) else None
-    runs = [p.run for p in sweep.points() if p.run] if sweep else [RunFolder(folder)]
+    sweep: SweepFolder | StudyFolder | None = None
+    if is_study(folder):
+        sweep = study = StudyFolder(folder)
+        slurm_jobs.cancel(study.active_jobs(), "--state=PENDING")
+        runs = list({run.dir: run for run in map(study.run_of, study.points()) if run}.values())
+    else:
+        sweep = points = SweepFolder(folder) if is_sweep(folder) else None
+        runs = [p.run for p in points.points() if p.run] if points else [RunFolder(folder)]
     runs = [run for run in runs if run.is_active()]
     # Their requests stay, so that they stop as they start.
     in_a_queue = {run.dir for run in runs if waiting_job(run)}
@@ -69,7 +76,7 @@ def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
     for request in requests:
         with writing(request):
             request.touch()
-    slurm_jobs.cancel(list(jobs.values()))
+    slurm_jobs.cancel(sweep.active_jobs() if isinstance(sweep, StudyFolder) else [*jobs.values()])
     deadline = time.monotonic() + timeout
     while any(r.is_active() for r in runs) or (sweep and locks.is_held(sweep.dir / LAUNCHER_LOCK)):
         if time.monotonic() > deadline:

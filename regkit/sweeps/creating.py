@@ -94,7 +94,7 @@ class CheckedSweep:
             "axes": [
                 asdict(axis) | {"values": list(map(conceal, axis.values))} for axis in space.axes
             ],
-            "metric": _usual_metric(self.plans[0]),
+            "metric": usual_metric(self.plans[0]),
             "points": [] if trials else [{"overrides": list(map(conceal, p))} for p in self.points],
             "jobs": None,
             "trials": None,
@@ -145,11 +145,7 @@ class CheckedSweep:
             yield from found
 
     def _template(self, tree: Tree) -> str:
-        origins = {key: replace(at, label=redact(at.label)) for key, at in tree.origins.items()}
-        saved = replace(tree, data=copy.deepcopy(tree.data), origins=origins, environment={})
-        for key, text in walk(saved.data):
-            if isinstance(text, str):
-                saved.get(key[:-1])[key[-1]] = conceal(text)
+        saved = without_secrets(tree)
         for plan in self.plans:
             saved.environment |= plan.config.get(CHECKS, {})
         return tree_to_yaml(saved)
@@ -176,12 +172,22 @@ def _shares_cores(plan: Plan) -> bool:
     return plan.trainer.threads is None and not is_submitted
 
 
+def without_secrets(tree: Tree) -> Tree:
+    """Return a copy of a composed config that can be stored."""
+    origins = {key: replace(at, label=redact(at.label)) for key, at in tree.origins.items()}
+    saved = replace(tree, data=copy.deepcopy(tree.data), origins=origins, environment={})
+    for key, text in walk(saved.data):
+        if isinstance(text, str):
+            saved.get(key[:-1])[key[-1]] = conceal(text)
+    return saved
+
+
 def _has_loaders(plan: Plan) -> bool:
     """Return whether a Lightning module or datamodule supplies the data."""
     return runs_on_lightning(plan.parts["job"]) and plan.data["train"] is None
 
 
-def _usual_metric(plan: Plan) -> str:
+def usual_metric(plan: Plan) -> str:
     val = plan.data["val"]
     if isinstance(val, dict) and val:
         return f"val/{next(iter(val))}/loss"

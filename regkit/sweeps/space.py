@@ -53,7 +53,9 @@ class Space:
     def of(cls, experiment: str, overrides: Sequence[str]) -> "Space":
         space = cls([text for text in overrides if not _is_swept(text)], [])
         try:
-            tree = _compose(experiment, space.fixed)  # which also loads the plugins' options
+            tree = compose_with_plugins(
+                experiment, space.fixed
+            )  # which also loads the plugins' options
         except ConfigError:
             if len(space.fixed) == len(overrides):
                 raise  # otherwise the check of the points reports it, if it remains
@@ -66,7 +68,7 @@ class Space:
         space.fixed += [text for text in theirs if not _is_swept(text)]
         is_closed = space.sweeper.sampler is not None
         swept = filter(_is_swept, [*theirs, *overrides])
-        space.axes = [_axis(experiment, text, is_closed) for text in swept]
+        space.axes = [axis_of(experiment, text, is_closed) for text in swept]
         for axis in space.axes:
             if keys.count(axis.key.lstrip("+")) > 1:
                 raise UserError(f"{axis.key} is given twice, and one of them is swept. Keep one.")
@@ -78,7 +80,7 @@ class Space:
 
     def grid(self) -> list[list[str]]:
         """The last key changes fastest, as in Hydra."""
-        _refuse_over_limit(math.prod(len(axis.values) for axis in self.axes))
+        refuse_over_limit(math.prod(len(axis.values) for axis in self.axes))
         return list(self._product([axis.values for axis in self.axes]))
 
     def extremes(self) -> list[list[str]]:
@@ -90,7 +92,7 @@ class Space:
             if axis.is_numeric
             for value in (axis.values[1:] if axis.kind == "choice" else axis.values[-1:])
         ]
-        _refuse_over_limit(math.prod(map(len, named)) * (1 + len(numbers)))
+        refuse_over_limit(math.prod(map(len, named)) * (1 + len(numbers)))
         points = list(self._product(named))
         return points + [[*p[:at], text, *p[at + 1 :]] for p in points for at, text in numbers]
 
@@ -115,7 +117,7 @@ class Composer:
     def tree(self, point: list[str]) -> Tree:
         named, numbers = self.space.split(point)
         if named not in self.trees:
-            self.trees[named] = _compose(self.experiment, [*self.space.fixed, *named])
+            self.trees[named] = compose_with_plugins(self.experiment, [*self.space.fixed, *named])
             if read_sweeper(self.trees[named]) != self.space.sweeper:
                 raise UserError(
                     f"{shlex.join(named)} changes hydra.sweeper or optimized_metric, which hold "
@@ -124,7 +126,7 @@ class Composer:
         return with_values(self.trees[named], numbers)
 
 
-def _compose(experiment: str, overrides: Sequence[str]) -> Tree:
+def compose_with_plugins(experiment: str, overrides: Sequence[str]) -> Tree:
     """The plugins are loaded from a copy, so that the tree stays as it was written."""
     with chdir(Path.cwd()):  # a plugin may call os.chdir
         tree, _ = compose_and_load(
@@ -158,11 +160,11 @@ def _refuse_unclear_commas(override: Override, text: str) -> None:
         )
 
 
-def _axis(experiment: str, text: str, is_closed: bool) -> Axis:
+def axis_of(experiment: str | None, text: str, is_closed: bool = False) -> Axis:
     """With `is_closed`, a range includes its end, as it does in hydra-optuna-sweeper."""
     axis, override = Axis(text.partition("=")[0]), parse_override(text)
     sweep: Any = override._value  # noqa: SLF001
-    options = group_options(experiment, override.key_or_group)
+    options = group_options(experiment, override.key_or_group) if experiment else []
     if override.is_interval_sweep():
         is_whole = re.search(r"\bint\(", text) is not None
         axis.kind, axis.is_log = "int" if is_whole else "float", "log" in sweep.tags
@@ -182,7 +184,7 @@ def _axis(experiment: str, text: str, is_closed: bool) -> Axis:
                 )
             except ValueError:
                 raise UserError(f"{text}: a range takes finite numbers.") from None
-            _refuse_over_limit(math.ceil((stop - start) / step))
+            refuse_over_limit(math.ceil((stop - start) / step))
             axis.kind = "range"
             if is_closed and not sweep.shuffle and (stop - start) % step == 0:
                 ends = [str(sweep.stop)]
@@ -194,7 +196,7 @@ def _axis(experiment: str, text: str, is_closed: bool) -> Axis:
     return axis
 
 
-def _refuse_over_limit(points: int) -> None:
+def refuse_over_limit(points: int) -> None:
     limit = limit_from(LIMIT_VARIABLE, 10_000)
     if points > limit:
         raise UserError(

@@ -1,0 +1,231 @@
+"""A study's folder: study.json, and for each point a link to the run that is its current result.
+
+The runs themselves are in STAGE/.versions and never move, so whatever names one keeps working.
+A link exists only while its run fits the study as it was last launched.
+"""
+
+import json
+import math
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from regkit.registry.errors import UserError
+from regkit.runs import locks, slurm_jobs
+from regkit.runs.attempts import status_as_point
+from regkit.runs.durable import replace_file, writing
+from regkit.runs.folder import LAUNCHER_LOCK, RunFolder, record_of
+from regkit.runs.metrics import NOT_FINITE_AT, result_of
+from regkit.runs.run_json import read_versioned
+
+RECORD, VERSIONS, LAUNCHES, TABLES = "study.json", ".versions", ".launches", "tables"
+RESULTS = ("finished", "diverged", "unused")
+"""The statuses that repeating the command leaves alone."""
+
+
+def is_study(folder: Path) -> bool:
+    return (folder.expanduser() / RECORD).is_file()
+
+
+@dataclass
+class Point:
+    """One run that a stage asks for. These names, and those below, are study.json's format."""
+
+    stage: str
+    name: str
+    values: dict[str, Any]
+    """What tells it from the stage's other points, with what its parents were swept over."""
+    set: dict[str, Any]
+    """Its overrides, apart from those that are in its template."""
+    template: int | None = None
+    after: str | None = None
+    """Its parent's name or, with `group`, the parent's place among the best setting's seeds."""
+    group: int | None = None
+    search: int | None = None
+    """Which of the stage's searches it is a trial or a finalist of."""
+    data: str = ""
+    """A hash of its held-out datasets. Results on different ones are not compared."""
+    script: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.stage}/{self.name}"
+
+    @property
+    def is_trial(self) -> bool:
+        return self.search is not None and "trial" in self.values
+
+
+@dataclass
+class Stage:
+    name: str
+    kind: str
+    """train, evaluate, predict or fork"""
+    options: dict[str, Any]
+    after: str | None
+    metric: str = "val/loss"
+    lower_is_better: bool = True
+    mean_over: list[str] = field(default_factory=list)
+    best: dict[str, Any] | None = None
+    """The `metric` by which its parents are chosen, and whether it is better `lower`."""
+    groups: list[list[str]] = field(default_factory=list)
+    """The parent's points that compete with each other."""
+    keeps: list[int] = field(default_factory=list)
+    """The steps whose checkpoints later stages take."""
+    search: dict[str, Any] | None = None
+    points: list[Point] = field(default_factory=list)
+
+    @cached_property
+    def by_name(self) -> dict[str, Point]:
+        return {point.name: point for point in self.points}
+
+    @property
+    def candidates(self) -> list[Point]:
+        """Return the points that a table or a later stage can take."""
+        return [point for point in self.points if not point.is_trial]
+
+
+def settings(points: Iterable[Point], mean_over: Sequence[str]) -> list[list[Point]]:
+    """Group the points that differ only in these keys."""
+    found: dict[str, list[Point]] = {}
+    for point in points:
+        own = {key: value for key, value in point.values.items() if key not in mean_over}
+        found.setdefault(repr(own), []).append(point)
+    return list(found.values())
+
+
+def data_of(setting: Sequence[Point]) -> frozenset[str]:
+    """Two settings can be compared if this is equal. Folds or seeds may each have other data."""
+    return frozenset(point.data for point in setting)
+
+
+class BlockedError(Exception):
+    """Says what a point waits for."""
+
+
+class StudyFolder:
+    def __init__(self, dir: Path, record: dict[str, Any] | None = None) -> None:
+        self.dir = dir.expanduser().resolve()
+        self.record = record or read_versioned(self.dir / RECORD)
+        self.stages = {
+            each["name"]: Stage(**each | {"points": [Point(**p) for p in each["points"]]})
+            for each in self.record["stages"]
+        }
+
+    @classmethod
+    def as_launched(cls, launch_dir: Path) -> "StudyFolder":
+        return cls(launch_dir.parents[1], read_versioned(launch_dir / RECORD))
+
+    def encoded(self) -> bytes:
+        stages = [vars(each) for each in self.stages.values()]
+        names = Stage.__dataclass_fields__.keys()
+        kept = [{name: each[name] for name in names} for each in stages]
+        return json.dumps(self.record | {"stages": kept}, indent=1, default=asdict).encode() + b"\n"
+
+    @property
+    def home(self) -> Path:
+        """The study file's folder, in which the points run."""
+        return Path(self.record["file"]).parent
+
+    @property
+    def launch_dir(self) -> Path:
+        """Has the code and the configs as they were launched."""
+        return self.dir / LAUNCHES / str(self.record["launch"])
+
+    def template_file(self, number: int) -> Path:
+        """Has a composed config, before a point's values are set."""
+        return self.launch_dir / f"template-{number}.yaml"
+
+    def points(self) -> list[Point]:
+        return [point for stage in self.stages.values() for point in stage.points]
+
+    def link_of(self, point: Point) -> Path:
+        return self.dir / point.stage / point.name
+
+    def refusal_file(self, point: Point) -> Path:
+        """Says why a point has no run."""
+        return self.launch_dir / "refused" / point.stage / point.name
+
+    def run_of(self, point: Point) -> RunFolder | None:
+        with suppress(UserError):
+            return RunFolder(link) if os.path.islink(link := self.link_of(point)) else None
+        return None
+
+    def link(self, point: Point, run: RunFolder) -> None:
+        link, target = self.link_of(point), f"{VERSIONS}/{run.dir.name}"
+        if not (link.is_symlink() and os.readlink(link) == target):
+            with writing(link):
+                (new := link.with_name(".link")).unlink(missing_ok=True)
+                new.symlink_to(target)
+                new.replace(link)
+
+    def refuse(self, point: Point, reason: str) -> None:
+        with writing(file := self.refusal_file(point)):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(file, reason.encode())
+
+    def is_refused(self, point: Point) -> bool:
+        return self.refusal_file(point).exists()
+
+    def status_of(self, point: Point) -> str:
+        """Return its run's status, or else refused, or `unused` for a place that no trial took."""
+        if run := self.run_of(point):
+            return status_as_point(run)
+        if self.is_refused(point):
+            return "unused" if point.search is not None and not point.is_trial else "refused"
+        return "missing"
+
+    def active_jobs(self) -> list[str]:
+        """Return the SLURM arrays that still have an element in the queue."""
+        jobs: list[str] = self.record["jobs"]
+        return [job for job in jobs if slurm_jobs.has_elements(job, self.dir / RECORD)]
+
+    def is_active(self) -> bool:
+        return bool(locks.is_held(self.dir / LAUNCHER_LOCK) or self.active_jobs())
+
+    def result(self, point: Point, metric: str, lower: bool) -> float | None:
+        """Return a finished point's value, if it is finite and the run has always been."""
+        run = self.run_of(point)
+        if run is None or (record := record_of(run)).status != "finished":
+            return None
+        value = result_of(run.dir, run.summary, metric, lower)
+        is_sound = NOT_FINITE_AT not in record.summary
+        return value if is_sound and value is not None and math.isfinite(value) else None
+
+    def best_finished(
+        self, among: list[list[Point]], metric: str, lower: bool
+    ) -> list[Point] | None:
+        """Return the setting with the best mean, of those whose runs all have a value."""
+        means = {}
+        for number, setting in enumerate(among):
+            values = [self.result(point, metric, lower) for point in setting]
+            if None not in values:
+                means[number] = statistics.fmean(each or 0.0 for each in values)
+        return among[(min if lower else max)(means, key=means.__getitem__)] if means else None
+
+    def _best_of(self, stage: Stage, group: int) -> list[Point]:
+        parents = self.stages[str(stage.after)]
+        points = [parents.by_name[name] for name in stage.groups[group]]
+        for point in points:
+            if (status := self.status_of(point)) not in RESULTS:
+                raise BlockedError(f"{point} is {status}")
+        assert stage.best
+        if not (best := self.best_finished(settings(points, parents.mean_over), **stage.best)):
+            raise BlockedError(f"no setting of {parents.name} has a finite {stage.best['metric']}")
+        return best
+
+    def parent_of(self, point: Point) -> RunFolder | None:
+        """Return the finished run that this point comes after, if it comes after any."""
+        if (stage := self.stages[point.stage]).after is None:
+            return None
+        if point.group is None:
+            parent = self.stages[stage.after].by_name[str(point.after)]
+        else:
+            parent = self._best_of(stage, point.group)[int(str(point.after))]
+        if (status := self.status_of(parent)) != "finished":
+            raise BlockedError(f"{parent} is {status}")
+        return self.run_of(parent)

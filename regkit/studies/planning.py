@@ -1,0 +1,375 @@
+"""Checks a whole study, and decides which of its points have to run, and why."""
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from regkit.config.compose import group_options
+from regkit.config.groups import COMPONENT_GROUPS
+from regkit.config.problems import ConfigError
+from regkit.config.secrets import conceal
+from regkit.config.tree import Tree, walk
+from regkit.config.yaml_files import tree_to_yaml
+from regkit.experiment.builder import PartBuilder
+from regkit.experiment.run import Run
+from regkit.kinds.goal import Mode, lower_is_better
+from regkit.kinds.plan import Plan, snapshot_of
+from regkit.lifecycle import changes, forking
+from regkit.lifecycle.preparing import PlannedRun
+from regkit.registry.errors import UserError, require
+from regkit.runs import creation
+from regkit.runs.folder import RunFolder, record_of
+from regkit.runs.metrics import BEST
+from regkit.runs.migrations import FORMAT
+from regkit.runs.run_json import RunJson
+from regkit.runs.studies import BlockedError, Point, Stage, StudyFolder
+from regkit.studies import tables
+from regkit.studies.configs import (
+    AFTER,
+    Wanted,
+    fingerprint,
+    hash_of,
+    request_of,
+    wanted_by,
+    with_parent,
+)
+from regkit.studies.expanding import as_override, expand, known_key, values_of
+from regkit.studies.searching import UnusedError, halving_of, search_of
+from regkit.studies.spec import StageSpec, read_study
+from regkit.studies.versions import Stamps, Versions
+from regkit.studies.work import is_done
+from regkit.sweeps.creating import usual_metric, without_secrets
+from regkit.sweeps.space import Space, compose_with_plugins
+
+
+@dataclass
+class Decision:
+    run: RunFolder | None = None
+    """The run that fits, finished or not."""
+    reason: str = ""
+    """Why there is none, if there has been one. With `waits`, what it waits for."""
+    waits: bool = False
+    is_refused: bool = False
+    facts: dict[str, Any] | None = None
+    """For the run to remember."""
+
+
+class PlannedStudy(StudyFolder):
+    """A study as today's files ask for it. Nothing is written, apart from in `scratch`."""
+
+    def __init__(self, file: Path, out: Path, scratch: Path) -> None:
+        spec, self._tree = read_study(file)
+        record = {"format": FORMAT, "name": spec.name or file.stem, "file": str(file)}
+        super().__init__(
+            out, record | {"stages": [], "tables": {}, "templates": [], "scripts": [], "jobs": []}
+        )
+        self.decisions: dict[str, Decision] = {}
+        self.templates: list[Tree] = []
+        self._scratch, self._versions = scratch, Versions(self)
+        self._template = functools.cache(self._compose)
+        self.template_texts: list[str] = []
+        self._plans: dict[str, Plan] = {}
+        """One for each set of code and files that is read."""
+        self._firsts: dict[str, Plan] = {}
+        self._today: dict[str, Stamps] = {}
+        self._configs: dict[str, tuple[str, dict[str, str]]] = {}
+        """For a stand-in: the config of a point that has no run, and its `follows_length`."""
+        self._has_children = {each.after for each in spec.stages.values()}
+        for name, each in spec.stages.items():
+            with self._blamed_on("stages", name):
+                self._add_stage(name, each, spec.stages)
+        for name, table in spec.tables.items():
+            with self._blamed_on("tables", name):
+                stage = self.stages[table.stage]
+                keys = list(dict.fromkeys(key for each in stage.candidates for key in each.values))
+                given = table.model_dump()
+                for part in ("rows", "columns", "mean_over"):
+                    given[part] = given[part] and [known_key(key, keys) for key in given[part]]
+                self.record["tables"][name] = given
+                tables.check(self, name)
+                for metric in filter(None, [*table.metric, table.choose_by]):
+                    self._refuse_missing_split(stage, metric)
+        self.code = snapshot_of(self._plans.values())
+        self.record["git"] = creation.git_state(self.code)
+
+    def run_of(self, point: Point) -> RunFolder | None:
+        return decision.run if (decision := self.decisions.get(str(point))) else None
+
+    def is_refused(self, point: Point) -> bool:
+        return str(point) in self.decisions and self.decisions[str(point)].is_refused
+
+    def digest(self) -> str:
+        """Return a hash of all that a launch stores, apart from what it has found out."""
+        asked = json.loads(self.encoded())
+        for point in (point for stage in asked["stages"] for point in stage["points"]):
+            del point["script"]
+        return hash_of([asked["stages"], self.record["templates"], self.code.digests, self._today])
+
+    def summary(self, most: int | None = 3) -> str:
+        """Say what is left to do and why. `most` limits the reasons that a stage shows."""
+        lines = []
+        for name, stage in self.stages.items():
+            verdicts = {point.name: self._verdict(point) for point in stage.points}
+            counts = Counter(verdict for verdict, _ in verdicts.values())
+            lines.append(f"{name}: {', '.join(f'{n} {each}' for each, n in counts.items())}")
+            if most is None:
+                left = ((point, *each) for point, each in verdicts.items() if each[0] != "done")
+                lines += [f"  {point}: {what}{': ' * bool(why)}{why}" for point, what, why in left]
+            else:
+                reasons = Counter(why for what, why in verdicts.values() if what == "stale")
+                lines += [f"  {n} because {why}" for why, n in reasons.most_common(most)]
+        return "\n".join(lines)
+
+    def _verdict(self, point: Point) -> tuple[str, str]:
+        decision = self.decisions[str(point)]
+        if decision.waits:
+            return "waiting", decision.reason.replace(" is missing", " comes first")
+        if decision.is_refused or is_done(self, point):
+            return "done", ""
+        if run := decision.run:
+            search = search_of(self, point.stage, point.search or 0) if point.is_trial else None
+            if search and search.is_settled(search.rounds[0], point):
+                return "done", ""
+            return "to resume", f"it is {run.status} at step {run.step}"
+        return "stale" if decision.reason else "new", decision.reason
+
+    @contextmanager
+    def _blamed_on(self, *key: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            place = f"{'.'.join(key)} ({self._tree.origin(key).label})"
+            raise UserError(f"Nothing was started, because of {place}. {error}") from None
+
+    def _add_stage(self, name: str, spec: StageSpec, specs: dict[str, StageSpec]) -> None:
+        options = spec.evaluate or spec.predict
+        stage = Stage(name, spec.kinds[0], options.model_dump() if options else {}, spec.after)
+        parent = self.stages[spec.after] if spec.after else None
+        if parent and (spec.best or parent.search):
+            metric = spec.best if isinstance(spec.best, str) else parent.metric
+            is_own = metric == parent.metric
+            lower = parent.lower_is_better if is_own else _is_lower(metric, "auto")
+            stage.best = {"metric": metric, "lower": lower}
+        expand(stage, spec, parent)
+        self.stages[name] = stage
+        stage.keeps = sorted(
+            {s for each in specs.values() if each.after == name for s in _steps_taken_by(each)}
+        )
+        for point in stage.points if spec.experiment else ():
+            self._choose_template(point, str(spec.experiment))
+        first = self._check_ahead(stage, stage.points[0])
+        stage.metric = spec.metric or usual_metric(first.plan)
+        stage.lower_is_better = _is_lower(stage.metric, spec.mode)
+        self._firsts[name] = first.plan
+        self._refuse_missing_split(stage, stage.metric)
+        if parent and stage.best:
+            self._refuse_missing_split(parent, stage.best["metric"])
+        if stage.search:
+            require("optuna", extra="optuna", purpose="A search")
+            stage.search["seed"] = first.plan.config["seed"]
+            halving = halving_of(stage)
+            if spec.finalists > (
+                most := halving.rounds()[-1].size if spec.prune else spec.trials or 0
+            ):
+                raise UserError(
+                    f"Only {most} of its trials run to their end. Ask for fewer finalists."
+                )
+            for extreme in Space([], halving.axes).extremes():
+                self._check_ahead(stage, stage.points[0], values_of(extreme))
+        for point in stage.points:
+            self.decisions[str(point)] = self._decide(stage, point)
+        for point in stage.points if spec.comparable else ():
+            point.data = ""
+        if stage.search:  # its trials are compared, whatever they do to the data
+            firsts = {each.search: each.data for each in reversed(stage.points)}
+            for point in stage.points:
+                point.data = firsts[point.search]
+
+    def _refuse_missing_split(self, stage: Stage, metric: str) -> None:
+        plan, split = self._firsts[stage.name], metric.removeprefix(BEST).partition("/")[0]
+        is_known = plan.parts["job"].name in ("train", "evaluate") and split in ("val", "test")
+        if is_known and plan.data[split] is None:
+            raise UserError(f"The stage {stage.name} has no data.{split}, so it logs no {metric}.")
+
+    def _choose_template(self, point: Point, experiment: str) -> None:
+        """Compose once for each choice of YAML files, and leave the other values for later."""
+        early = {
+            key: value
+            for key, value in point.set.items()
+            if key != "fork" and not AFTER.search(repr(value))
+            if type(value) not in (int, float, bool, str) or _is_group(experiment, key)
+        }
+        point.template = self._template(experiment, *(as_override(*each) for each in early.items()))
+        point.set = _concealed({key: each for key, each in point.set.items() if key not in early})
+
+    def _compose(self, experiment: str, *overrides: str) -> int:
+        self.templates.append(tree := compose_with_plugins(experiment, overrides))
+        self.template_texts.append(tree_to_yaml(without_secrets(tree)))
+        self.record["templates"].append(fingerprint(tree_to_yaml(tree)))
+        return len(self.templates) - 1
+
+    def _check(self, stage: Stage, point: Point, drawn: Any, parent: RunFolder | None) -> Wanted:
+        template = None if point.template is None else self.templates[point.template]
+        try:
+            wanted = wanted_by(stage, point.set | drawn, template, parent)
+            if parent and wanted.fork:
+                asked = changes.asked_for(parent, wanted.plan, wanted.overrides)
+                forking.refuse_impossible(Run(parent.dir), wanted.plan, asked, wanted.fork)
+                if wanted.fork > (steps := parent.config["trainer"].get("steps") or wanted.fork):
+                    raise UserError(
+                        f"It forks from step {wanted.fork}, and its parent has {steps}."
+                    )
+        except UserError as error:
+            shown = " ".join(as_override(*each) for each in drawn.items()) or point.name
+            kind = ConfigRefusal if isinstance(error, ConfigError) else UserError
+            raise kind(f"Its point {shown}: {error}".replace(str(self._scratch), "...")) from None
+        plan = wanted.plan
+        point.data = self._versions.held_out_data(wanted)
+        point.script = self._script_for(stage, plan)
+        if stage.name in self._has_children:
+            self._configs[str(point)] = plan.to_yaml(), plan.follows_length
+        self._plans.setdefault(repr([plan.config["plugins"], plan.references]), plan)
+        return wanted
+
+    def _script_for(self, stage: Stage, plan: Plan) -> int | None:
+        if hasattr(factory := plan.parts["launcher"].factory, "prepare_once"):
+            raise UserError("A study starts its points itself. Use launcher=local or slurm.")
+        if not hasattr(factory, "script_for_study"):
+            return None
+        run, launcher = PlannedRun(self.dir, plan), PartBuilder(plan.parts).part("launcher")
+        script, known = launcher.script_for_study(run, stage.name), self.record["scripts"]
+        known += [] if script in known else [script]
+        return int(known.index(script))
+
+    def _check_ahead(self, stage: Stage, point: Point, drawn: Any = None) -> Wanted:
+        """Check a point whose parent may not have run, on a folder with that parent's config."""
+        if stage.search and drawn is None:
+            drawn = values_of(Space([], halving_of(stage).axes).extremes()[0])
+        try:
+            parent = self.parent_of(point)
+        except BlockedError:
+            parent = self._stand_in(stage, point)
+            stage = replace(stage, options=stage.options | {"checkpoint": None})  # it has none
+        return self._check(stage, point, drawn or {}, parent)
+
+    def _stand_in(self, stage: Stage, point: Point) -> RunFolder:
+        parents = self.stages[str(stage.after)]
+        name = (
+            point.after if point.group is None else stage.groups[point.group][int(str(point.after))]
+        )
+        parent, folder = parents.by_name[str(name)], self._scratch / parents.name / str(name)
+        if not folder.exists():
+            if run := self.run_of(parent):
+                self._configs[str(parent)] = (
+                    run.config_file.read_text("utf-8"),
+                    record_of(run).follows_length,
+                )
+            elif str(parent) not in self._configs:
+                self._check_ahead(parents, parent)
+            config, follows_length = self._configs[str(parent)]
+            folder.mkdir(parents=True)
+            (folder / "config.yaml").write_text(config, encoding="utf-8")
+            facts = {"status": "finished", "best": {"step": 0}, "follows_length": follows_length}
+            RunJson(folder).create(parent.name, facts)
+            RunFolder(folder).weights_file.touch()
+        stand_in = RunFolder(folder)
+        for _, value in walk(with_parent(point.set, stand_in)):
+            if isinstance(value, str) and value.startswith(f"{stand_in.dir}/"):
+                (path := Path(value)).parent.mkdir(parents=True, exist_ok=True)
+                path.touch() if path.suffix else path.mkdir(exist_ok=True)
+        return stand_in
+
+    def _decide(self, stage: Stage, point: Point) -> Decision:
+        try:
+            parent, drawn = self.parent_of(point), {}
+            if point.search is not None:
+                drawn = search_of(self, stage.name, point.search).values(point)
+        except UnusedError as error:
+            return Decision(reason=str(error), is_refused=True)
+        except BlockedError as error:
+            self._check_ahead(stage, point)
+            return Decision(reason=str(error), waits=True)
+        request = request_of(self, point, drawn, parent)
+        if known := self._as_requested(stage, point, request):
+            return known
+        try:
+            wanted = self._check(stage, point, drawn, parent)
+        except ConfigRefusal as error:
+            if not point.is_trial:
+                raise
+            return Decision(reason=str(error), is_refused=True)
+        stamps = self._versions.stamps(stage, wanted)
+        self._today[self._versions.reads(wanted.plan, stamps)] = self._versions.outside(stamps)
+        found = self._versions.find(point, wanted, stamps)
+        if isinstance(found, str):
+            return Decision(reason=found)
+        return Decision(found, facts=self._versions.to_remember(found, request, wanted, stamps))
+
+    def _as_requested(self, stage: Stage, point: Point, request: str | None) -> Decision | None:
+        """Keep a finished run without checking its config, if all that made that is unchanged."""
+        if not (request and (run := super().run_of(point))):
+            return None
+        facts = (record := record_of(run)).point
+        today, data = (
+            self._today.get(facts.get("reads", "")),
+            facts.get("requests", {}).get(request),
+        )
+        if record.status != "finished" or today is None or data is None:
+            return None
+        old = self._versions.outside(facts["inputs"])
+        is_same = old.keys() == today.keys() and all(stamp for _, stamp in old.values())
+        if not is_same or any(self._versions.changed_inputs(old, today)):
+            return None
+        if any(self._versions.changes_since(run, stage)):
+            return None
+        point.data = data
+        return Decision(run)
+
+
+class ConfigRefusal(UserError):
+    """The check refuses a point's config, which for a drawn trial is only a bad result."""
+
+
+def _is_lower(metric: str, mode: Mode) -> bool:
+    try:
+        return lower_is_better(metric, mode)
+    except ValueError as error:
+        raise UserError(
+            str(error).replace("the mode", "`mode`, in the stage that logs it,")
+        ) from None
+
+
+def _steps_taken_by(spec: StageSpec) -> Iterator[int]:
+    """Yield the steps of the checkpoints that a stage needs of its parents."""
+    cases = spec.cases.values() if isinstance(spec.cases, dict) else spec.cases
+    given = [spec.fork, spec.sweep.get("fork"), *(case.get("fork") for case in cases)]
+    given += [each.checkpoint for each in (spec.evaluate, spec.predict) if each]
+    return (step for _, step in walk(given) if type(step) is int)
+
+
+@functools.cache
+def _is_group(experiment: str, key: str) -> bool:
+    key = key.lstrip("+")
+    is_special = key.startswith("~") or key == "plugins" or "@" in key
+    return (
+        is_special
+        or key.replace(".", "/") in COMPONENT_GROUPS
+        or bool(group_options(experiment, key))
+    )
+
+
+def _concealed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _concealed(each) for name, each in value.items()}
+    return (
+        list(map(_concealed, value))
+        if isinstance(value, list)
+        else conceal(value)
+        if isinstance(value, str)
+        else value
+    )

@@ -1,0 +1,276 @@
+"""Finds the run that is a point's result, or says why none is, and makes a new one.
+
+A run fits if it has the point's config, and if the code that it has imported and the files that
+it names are unchanged. A file counts by its content, and a parent by its weights.
+"""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from regkit.config.differences import Difference
+from regkit.config.problems import Key, dotted
+from regkit.config.secrets import conceal
+from regkit.config.tree import Tree, split_key, walk
+from regkit.experiment import data_fingerprints, inputs, moved_splits
+from regkit.experiment.run import Run
+from regkit.experiment.source_run import source_of
+from regkit.kinds.plan import Plan, sources_of_plans
+from regkit.kinds.sources import sources_of
+from regkit.lifecycle import changes, forking, predicting
+from regkit.registry.errors import UserError
+from regkit.registry.files import finder
+from regkit.registry.snapshot import Snapshot
+from regkit.registry.sources import digest, imported_from
+from regkit.runs import checkpoints, creation, exports
+from regkit.runs.folder import RunFolder, record_of
+from regkit.runs.run_json import RunJson
+from regkit.runs.studies import VERSIONS, Point, Stage, StudyFolder
+from regkit.runs.weights import reported_weights
+from regkit.studies.configs import Wanted, hash_of
+
+_PREPARES_DATA = {"transform", "tokenizer", "fitted", "classes", "vocabulary", "context"}
+Stamps = dict[str, list[str]]
+"""By config key: a path, and a hash of what it holds. That is empty if it holds nothing yet."""
+
+
+def _decides_result(key: Key) -> bool:
+    is_known = key[0] == "plugins" or key == ("trainer",)  # the code has its own check
+    return not is_known and changes.is_another_experiment(Difference(key, None, None))
+
+
+class Versions:
+    """Holds what one process has learnt of today's files."""
+
+    def __init__(self, study: StudyFolder) -> None:
+        self.study = study
+        self._listed = functools.cache(self._list)
+        self._digest_of = functools.cache(self._digest)
+
+    def stamps_of_files(self, plan: Plan) -> Stamps:
+        """A dataset that lists its files is taken at its word, and any other path as a whole."""
+        listed = data_fingerprints.digests(plan.parts)
+        listing = [each.key for each in plan.components() if hasattr(each.factory, "files_read")]
+        found = inputs.of_paths(
+            plan, lambda key: _decides_result(key) and not _is_under(dotted(key), listed)
+        )
+        for key in (key for key in found if split_key(key)[:-1] in listing):
+            found[key][1] *= any(split_key(each)[:-1] == split_key(key)[:-1] for each in listed)
+        config = Tree(plan.config, {})
+        for key, (first, stamp, _) in listed.items():
+            named = config.get(split_key(key))
+            found[key] = [
+                named if isinstance(named, str) else conceal(first, with_watched=True),
+                stamp,
+            ]
+        return found
+
+    def stamps(self, stage: Stage, wanted: Wanted) -> Stamps:
+        found = self.stamps_of_files(wanted.plan)
+        if wanted.parent and stage.kind in ("fork", "predict"):
+            found["after"] = [str(wanted.parent.dir), self._stamp_of_parent(stage, wanted)]
+        return found
+
+    def _stamp_of_parent(self, stage: Stage, wanted: Wanted) -> str:
+        assert wanted.parent
+        step = wanted.fork or stage.options.get("checkpoint")
+        step = reported_weights(wanted.parent, None) if step is None else step
+        return hash_of([inputs.stamp_of_run(wanted.parent, step), wanted.fork, stage.options])
+
+    def config_hash(self, plan: Plan, stamps: Stamps) -> str:
+        """Hash the keys that decide the result, apart from paths."""
+        values = {
+            dotted(key): value.removeprefix(str(self.study.home)) if type(value) is str else value
+            for key, value in walk(plan.config)
+            if key and not isinstance(value, dict | list) and _decides_result(key)
+        }
+        return hash_of(sorted(each for each in values.items() if not _is_under(each[0], stamps)))[
+            :6
+        ]
+
+    def _list(self, stage: str) -> dict[str, list[Path]]:
+        """Return a stage's runs by the hash in their name, and by the point that made them."""
+        found: dict[str, list[Path]] = {}
+        for folder in sorted((self.study.dir / stage / VERSIONS).glob("[!.]*.*.*")):
+            for key in folder.name.rsplit(".", 2)[:2]:
+                found.setdefault(key, []).append(folder)
+        return found
+
+    def find(self, point: Point, wanted: Wanted, stamps: Stamps) -> RunFolder | str:
+        """Return the run that fits, or else what is different since the nearest one."""
+        listed, runs = self._listed(point.stage), []
+        named = listed.get(self.config_hash(wanted.plan, stamps), []) + listed.get(point.name, [])
+        for folder in dict.fromkeys([self.study.link_of(point).resolve(), *named]):
+            with suppress(UserError):  # there is no link, or the run is damaged
+                runs.append(RunFolder(folder))
+        verdicts = [(self._differences(point, run, wanted.plan, stamps), run) for run in runs]
+        if fitting := [run for found, run in verdicts if not found]:
+            return max(fitting, key=lambda run: (record_of(run).status == "finished", run.step))
+        own = {self.study.link_of(point).resolve(), *listed.get(point.name, ())}
+        nearest = min((found for found, run in verdicts if run.dir in own), key=len, default=[])
+        return "; ".join(nearest[:3]) + f"; and {len(nearest) - 3} more" * (len(nearest) > 3)
+
+    def _differences(self, point: Point, run: RunFolder, plan: Plan, stamps: Stamps) -> list[str]:
+        try:
+            old: Stamps = record_of(run).point["inputs"]
+            found = [
+                str(change)
+                for change in changes.config_changes(run, plan)
+                if _decides_result(change.key) and not self._has_only_moved(change)
+                if not (
+                    _is_under(dotted(change.key), stamps) and _is_under(dotted(change.key), old)
+                )
+            ]
+        except (UserError, KeyError):
+            return [f"{run.dir.name} is damaged"]
+        found += self.changed_inputs(old, stamps)
+        return found + list(self.changes_since(run, self.study.stages[point.stage]))
+
+    def _has_only_moved(self, change: Difference) -> bool:
+        """Return whether a key names the same class in a file, whose content is checked apart."""
+        sides = (str(each).rpartition("/")[2] for each in (change.old, change.new))
+        return change.key[-1] == "_name_" and len(set(sides)) == 1
+
+    def changed_inputs(self, old: Stamps, new: Stamps) -> Iterator[str]:
+        for key in sorted(old.keys() & new.keys()):
+            (before, old_stamp), (path, stamp) = old[key], new[key]
+            if not (stamp == old_stamp if stamp and old_stamp else path == before):
+                if Path(path).is_relative_to(self.study.dir):
+                    stage, _, name, *_ = Path(path).relative_to(self.study.dir).parts
+                    yield f"its parent {stage}/{name.rsplit('.', 2)[0]} has another result"
+                else:
+                    shown = os.path.relpath(path, self.study.home)
+                    yield f"{shown} has changed" if path == before else f"{key} is now {shown}"
+        yield from (f"{key} is new" for key in new.keys() - old.keys() if key == "after")
+
+    def changes_since(self, run: RunFolder, stage: Stage) -> Iterator[str]:
+        """Yield what makes a run unfit, apart from the config and the files that it names."""
+        record = record_of(run)
+        for name, before in record.point["code"].items():
+            if self._digest_of(name) != before:
+                yield f"{name} was edited"
+        for change in record.changes:
+            keys = (split_key(line.partition(": ")[0]) for line in change.get("diff", ()))
+            # Without overrides it is the study's own change, as of a path to equal files.
+            if "earlier_code" in change or (
+                change["overrides"] and any(map(_decides_result, keys))
+            ):
+                yield f"{run.dir.name} was changed by `regkit resume`"
+        saved = checkpoints.saved_steps(run.checkpoints_dir) if stage.keeps else []
+        for step in stage.keeps:
+            if step <= (record.checkpoint or 0) and step not in saved:
+                yield f"it has no checkpoint of step {step}, which a later stage takes"
+        if record.status == "finished" and record.export and not run.weights_file.exists():
+            yield from () if exports.can_rewrite(run) else ["its weights are gone"]
+
+    def _digest(self, name: str) -> str | None:
+        file = Path(os.path.normpath(self.study.home / name))
+        with suppress(OSError):
+            return digest(finder.snapshot.copy_of(file) if finder.snapshot else file)
+        return None
+
+    def create(self, point: Point, wanted: Wanted, stamps: Stamps) -> RunFolder:
+        """Make a new run from the launch's code, which this process has to be running."""
+        launch = Snapshot.open(self.study.launch_dir / "code")
+        plan, stage, sources = (
+            wanted.plan,
+            self.study.stages[point.stage],
+            sources_of_plans([wanted.plan]),
+        )
+        names = {os.path.relpath(file, launch.folder) for file in sources.files}
+        code = _part_of(launch, names)
+        named = [
+            file for file in sources.files for each in sources.start if file.is_relative_to(each)
+        ]
+        imported = (os.path.relpath(file, launch.folder) for file in imported_from(sources, named))
+        digests = {
+            os.path.relpath(launch.root / name, self.study.home): launch.files[name]
+            for name in sorted(imported)
+            if name in launch.files
+        }
+        facts = {"home": str(self.study.home), "code": digests, "inputs": stamps}
+
+        def fill(staging: Path) -> None:
+            self._fill(staging, folder, stage, wanted, code)
+            RunJson(staging).update_point(facts)
+            RunJson(staging).set_git(self.study.record["git"])
+
+        stem = f"{point.name}.{self.config_hash(plan, stamps)}"
+        for number in itertools.count(1):
+            folder = self.study.dir / point.stage / VERSIONS / f"{stem}.{number}"
+            if not folder.exists() and creation.create_whole(folder, fill):
+                break
+        return RunFolder(folder)
+
+    def _fill(
+        self, staging: Path, folder: Path, stage: Stage, wanted: Wanted, code: Snapshot
+    ) -> None:
+        plan, parent = wanted.plan, wanted.parent
+        if parent and wanted.fork:
+            forking.create(Run(parent.dir), plan, wanted.overrides, wanted.fork, code, staging)
+        elif parent and wanted.predicts is not None:
+            given, out = stage.options["input"], folder / f"predictions.{stage.options['format']}"
+            weights = reported_weights(parent, stage.options["checkpoint"])
+            asked: dict[str, Path | None] = {"run": parent.dir, "weights": weights, "out": out}
+            asked["source"] = given and Path(given).resolve()
+            predicting.create(staging, parent, plan.config, code, asked, wanted.predicts)
+        else:
+            data_fingerprints.refuse_changed_since(source_of(plan), plan.parts)
+            moved_splits.refuse_moved_split([each.run for each in sources_of(plan.parts)], plan)
+            extra = {"follows_length": plan.follows_length}
+            creation.create(staging, plan.config["name"], plan.to_yaml(), code, extra)
+
+    def reads(self, plan: Plan, stamps: Stamps) -> str:
+        """Return a hash that is equal for the points that name the same code and files."""
+        paths = {key: path for key, (path, _) in self.outside(stamps).items()}
+        named = plan.config["plugins"], sorted(plan.references)
+        listed = [(key, each[2]) for key, each in data_fingerprints.digests(plan.parts).items()]
+        return hash_of([paths, named, [each for each in listed if each[0] in paths]])
+
+    def to_remember(
+        self, run: RunFolder, request: str | None, wanted: Wanted, stamps: Stamps
+    ) -> dict[str, Any]:
+        """Return what lets the next command keep this run without checking its config."""
+        old = record_of(run).point["inputs"]
+        known = {key: each for key, each in stamps.items() if each[1] or key not in old}
+        facts = {"inputs": known, "reads": self.reads(wanted.plan, stamps)}
+        return facts | ({"requests": {request: self.held_out_data(wanted)}} if request else {})
+
+    def held_out_data(self, wanted: Wanted) -> str:
+        """Hash what says which samples are held out, and not how they are prepared."""
+        config, parent = (
+            wanted.plan.config,
+            str(wanted.parent.dir if wanted.parent else self.study.dir),
+        )
+        data = dict(walk([config["data"].get("val"), config["data"].get("test")]))
+        for key, value in walk(config["job"].get("datamodule"), ("job",)):
+            is_place = key[-1] == "_name_" or isinstance(value, str)
+            data |= {key: value} if is_place else {}
+        return hash_of(
+            [
+                (key, str(value).removeprefix(str(self.study.home)))
+                for key, value in data.items()
+                if not (isinstance(value, dict | list) or _PREPARES_DATA.intersection(key))
+                if not str(value).startswith((parent, str(self.study.dir)))
+            ]
+        )
+
+    def outside(self, stamps: Stamps) -> Stamps:
+        """Leave out the study's own runs, which do not change."""
+        return {k: v for k, v in stamps.items() if not Path(v[0]).is_relative_to(self.study.dir)}
+
+
+def _is_under(key: str, stamps: Mapping[str, Any]) -> bool:
+    return key in stamps or key.rpartition(".")[0] in stamps
+
+
+def _part_of(code: Snapshot, names: Iterable[str]) -> Snapshot:
+    files = {name: code.files[name] for name in sorted(names) if name in code.files}
+    tops = {str(folder) for name in files for folder in (Path(name), *Path(name).parents)}
+    modules = {name: path for name, path in code.modules.items() if path in tops}
+    return replace(code, files=files, modules=modules)
