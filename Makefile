@@ -19,7 +19,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo docs setup soak test test-processes test-libraries test-pairs test-sequences test-programs test-lightning test-tunings test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-fake-cuda test-gpu test-xla lint
+.PHONY: bench bench-gpu demo docs setup soak soak-studies test test-processes test-libraries test-pairs test-sequences test-programs test-lightning test-tunings test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-fake-cuda test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -123,6 +123,11 @@ docs: setup
 # FAULTS=30 SEED=1 for another length or other faults.
 soak: setup
 	$(BIN)/python tests/soak/run.py --seed $(SEED) --faults $(FAULTS)
+
+# Kills studies with a search, here and on SLURM. KILLS=5 SEED=1 for fewer or at other moments.
+soak-studies: setup
+	SEED=$(SEED) KILLS=$(or $(KILLS),30) $(BIN)/pytest -q --timeout=0 tests/studies/test_soak.py
+	SEED=$(SEED) KILLS=$(or $(KILLS),8) tests/slurm/isolated $(BIN)/pytest -q --timeout=0 tests/slurm/soak_study.py
 
 bench: setup $(PEERS)/.ready $(ECOSYSTEM)/.ready
 	$(BIN)/python benchmarks/run.py $(PEERS)/bin/python $(ONLY)

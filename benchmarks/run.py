@@ -14,11 +14,12 @@ import data
 import growth
 import saving
 import steps
+import studies
 
 ALL = [
     *(steps.small, steps.lightning, steps.guards, steps.two_processes, steps.gpt, steps.exact),
     *(steps.lora, data.table, data.text, data.tokens, data.images),
-    *(commands.start, commands.looking, commands.sweeps),
+    *(commands.start, commands.looking, commands.sweeps, studies.study),
     *(saving.checkpoints, saving.sharded_checkpoints, saving.resuming, saving.resume_memory),
     *(saving.memory, growth.growth, checks.checks),
 ]

@@ -1,10 +1,14 @@
 """A small project for studies, and ways to see what a command has run."""
 
 import csv
+import os
+import random
+import shutil
+import time
 from pathlib import Path
 
 import yaml
-from support import cli, write
+from support import cli, spawn, wait_for, write
 
 PRETRAIN = {"experiment": "exp.yaml", "sweep": {"seed": [0, 1]}}
 FINETUNE = {
@@ -97,3 +101,29 @@ def table(name, out="out"):
 
 def all_tables(out):
     return {file.name: file.read_bytes() for file in Path(out, "tables").iterdir()}
+
+
+def soak(kill_something, wait_for_end, *arguments):
+    """Kill a study with a search at random moments. KILLS and SEED choose how often, and when."""
+    rng, kills = random.Random(os.environ.get("SEED", "0")), int(os.environ.get("KILLS", 3))
+    tuning = FINETUNE | SEARCH | {"trials": 4, "best": True}
+    cooling = {"after": "pretrain", "fork": 3, "set": {"optimizer.lr": 0.01}}
+    tables = {name: {"stage": name, "metric": "test/loss"} for name in ("tune", "cool")}
+    write_study(tables, pretrain=PRETRAIN | {"sweep": {"seed": [0]}}, tune=tuning, cool=cooling)
+    study("--jobs", "2", *arguments, out="whole")
+    while kills:
+        shutil.rmtree("out", ignore_errors=True)
+        while kills and not (
+            Path("out/tables").exists() and all_tables("out") == all_tables("whole")
+        ):
+            before = sum(versions().values())
+            command = spawn(
+                "study", "paper.yaml", "--out", "out", "--jobs", rng.choice("12"), *arguments
+            )
+            goal = before + rng.randint(0, 3)  # of attempts that have begun
+            wait_for(lambda: command.poll() is not None or sum(versions().values()) >= goal, 200)  # noqa: B023
+            time.sleep(rng.random() ** 2)
+            kills -= kill_something(rng, command)
+            wait_for_end(command)
+        study(*arguments)
+        assert all_tables("out") == all_tables("whole")

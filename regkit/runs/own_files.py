@@ -16,7 +16,8 @@ NOTES = (
     *("table-*.json", "own-*.json"),
 )
 RUN_NAMES = (
-    *("run.json", "sweep.json", "config.yaml", "code", "code-[0-9]*", "fingerprints.json"),
+    *("run.json", "sweep.json", "study.json", "config.yaml", "code", "code-[0-9]*"),
+    "fingerprints.json",
     *("checkpoints", "model.safetensors", "attributes.safetensors", "hf", "adapter", "exports"),
     *(
         "trained-on.npz",
@@ -32,7 +33,7 @@ RUN_NAMES = (
 )
 """All that regkit may write into a run folder, as shell patterns."""
 SWEEP_NAMES = (
-    *("run.json", "sweep.json", "code", "templates", "study.journal*"),
+    *("run.json", "sweep.json", "study.json", "code", "templates", "study.journal*"),
     *("job-[0-9]*.sbatch", ".cancel"),
 )
 """The same for a sweep's folder, apart from the numbers of its points."""

@@ -76,7 +76,7 @@ def start(file: Path, out: Path, jobs: int | None) -> Ended:
             _log.info("Nothing has changed, and its jobs are under way.")
             return earlier, 0
         _log.info(plan.summary())
-        study = _store(plan, earlier, jobs)
+        study = store(plan, earlier, jobs)
         _go(study)
         return study, signals.listener.received
 
@@ -92,7 +92,7 @@ def resume(folder: Path, jobs: int | None) -> Ended:
         return study, signals.listener.received
 
 
-def _store(plan: PlannedStudy, earlier: StudyFolder | None, jobs: int | None) -> StudyFolder:
+def store(plan: PlannedStudy, earlier: StudyFolder | None, jobs: int | None) -> StudyFolder:
     """Make the plan the study's state. From here on no link leads to a run that does not fit."""
     before, record = earlier.record if earlier else {}, plan.record
     record |= {"created": before.get("created") or now(), "digest": plan.digest()}

@@ -105,7 +105,13 @@ def test_a_new_project_runs_at_once(monkeypatch):
     cli("new", "my project")
     assert "already has" in cli("new", "my project", expect=2)
     monkeypatch.chdir("my project")
-    assert sorted(os.listdir()) == [".gitignore", "exp.yaml", "parts.py", "test_exp.py"]
+    assert sorted(os.listdir()) == [
+        ".gitignore",
+        "exp.yaml",
+        "paper.yaml",
+        "parts.py",
+        "test_exp.py",
+    ]
     assert "weight_norm" in cli("run", "exp.yaml")
     assert "1 passed" in call([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"])
 
