@@ -60,7 +60,8 @@ def prepared(study: StudyFolder, work: Work) -> Iterator[RunFolder | None]:
     with locks.holding(run.dir / _LOCK, patience=math.inf):
         while is_live(run) or active_job(run) not in (None, world.job_id()):
             time.sleep(0.5)
-        if search.is_settled(round, point) if search and round else is_done(study, point):
+        is_settled = search.is_settled(round, point) if search and round else is_done(study, point)
+        if is_settled and study.status_of(point) != "failed":
             yield None
             return
         with ExitStack() as stack, writing(run.output_file):

@@ -44,7 +44,8 @@ class Search:
         for point in self.members(number - 1) if number else ():
             if not self.is_settled(self.rounds[number - 1], point):
                 raise BlockedError(f"{point} is {self.study.status_of(point)}")
-        if failure := self.halving.common_failure(trials := self._trials()):
+        trials = self._trials()
+        if failure := self.halving.common_failure(trials):
             raise BlockedError(failure)
         if number == len(self.rounds):
             return [self.points[each] for each in self.halving.ranked(trials)]
@@ -56,6 +57,10 @@ class Search:
     def is_settled(self, round: Round, point: Point) -> bool:
         run = self.study.run_of(point)
         return self.halving.is_settled(round, run) if run else self.study.is_refused(point)
+
+    def has_failed_alike(self) -> bool:
+        """Return whether its first trials have. The cause may have been fixed since."""
+        return bool(self.halving.common_failure(self._trials()))
 
     def wave_of(self, point: Point) -> int:
         trial = point.values["trial"]

@@ -55,7 +55,10 @@ def _add_search(
     for number, round in enumerate(search.rounds):
         try:
             members = enumerate(search.members(number))
-            places = [place for place, each in members if not search.is_settled(round, each)]
+            is_again = not number and search.has_failed_alike()
+            places = [
+                place for place, each in members if is_again or not search.is_settled(round, each)
+            ]
         except BlockedError:
             places = list(range(round.size))
         pieces = [Work(stage.name, first.name, number, place) for place in places]

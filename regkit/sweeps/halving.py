@@ -200,7 +200,11 @@ def _outcome(record: RunRecord) -> str | None:
     if how in ("max_time", "diverged"):
         return "ended" if how == "max_time" else "diverged"
     if how == "error" or (how == "refused" and record.checkpoint is None):
-        return None if CANNOT_WRITE in ended.get("message", "") else "failed"
+        # The pipe breaks if the process that copies its output is killed.
+        is_blameless = any(
+            each in ended.get("message", "") for each in (CANNOT_WRITE, "Broken pipe")
+        )
+        return None if is_blameless else "failed"
     # Only a kill that a launcher has seen has a time. One that took the launcher too has none.
     starts = [
         each.get("from_step", record.checkpoint or 0)

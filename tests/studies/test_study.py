@@ -149,6 +149,14 @@ def test_a_search_gives_the_same_tables_for_any_jobs_and_through_a_kill():
     assert "search: 10 done" in study() and versions() == made
 
 
+def test_a_search_stops_when_its_first_trials_fail_alike_and_a_repeat_tries_them_again():
+    write_study(search=SEARCH | {"trials": 5})
+    Path("fail-0-1").touch()
+    assert "have all failed alike: RuntimeError: as asked" in study("--jobs", "2", expect=1)
+    Path("fail-0-1").unlink()
+    assert "3 pruned" in study("--jobs", "2")
+
+
 @pytest.mark.parametrize(
     ("stage", "tables", "message"),
     [
