@@ -1,6 +1,5 @@
 """Stamps of what a run reads from outside its folder, so that a later attempt sees a change."""
 
-import functools
 import hashlib
 import itertools
 import json
@@ -21,6 +20,7 @@ from regkit.kinds.sources import PLACES
 from regkit.registry.errors import UserError
 from regkit.runs import checkpoints, exports, forks
 from regkit.runs.folder import RunFolder, record_of, run_around
+from regkit.runs.own_files import RUN_NAMES, is_among
 from regkit.runs.run_json import RunJson
 from regkit.runs.weights import weights_file
 
@@ -144,7 +144,9 @@ def of_validation(plan: Plan) -> dict[str, str]:
     }
 
 
-def of_paths(plan: Plan, counts: Callable[[Key], bool]) -> dict[str, list[str]]:
+def of_paths(
+    plan: Plan, stamp_of: Callable[[Path], str], counts: Callable[[Key], bool]
+) -> dict[str, list[str]]:
     """Return each path in the config and its stamp, by key. That of a missing one is empty."""
     config, found = Tree(plan.config, {}), {}
     for key, value in walk(plan.config):
@@ -161,22 +163,23 @@ def of_paths(plan: Plan, counts: Callable[[Key], bool]) -> dict[str, list[str]]:
                 which = around.get("checkpoint", "final") if isinstance(around, dict) else "final"
                 stamp = stamp_of_run(RunFolder(path), which)
             else:
-                stamp = _settled_stamp(path) if os.path.exists(path) else ""
+                stamp = stamp_of(path)
             found[dotted(key)] = [conceal(str(path), with_watched=True), stamp]
     return found
 
 
 def stamp_of_run(run: RunFolder, checkpoint: Any) -> str:
-    """Stamp a run's weights, with the scaling and numbering of data that it passes on."""
+    """Stamp a run's weights, its scaling and numbering of data, and the files of its own."""
     path = checkpoint if isinstance(checkpoint, Path) else run.dir
     weights = _stamp_of_weights(path, checkpoint) or _stamp_of_path(run.metrics_file)
     encoding = json.dumps([forks.encoding_of(run), record_of(run).from_data], sort_keys=True)
-    return _hash([weights, re.sub(r'"attempt": \d+', "", encoding)])
+    names = (each for each in sorted(os.listdir(run.dir)) if not is_among(each, (".*", *RUN_NAMES)))
+    written = [(name, stamp_of_content(run.dir / name)) for name in names]
+    return _hash([weights, written, re.sub(r'"attempt": \d+', "", encoding)])
 
 
-@functools.cache
-def _settled_stamp(path: Path) -> str:
-    """For one command, in which many points name the same path."""
+def stamp_of_content(path: Path) -> str:
+    """Return nothing for a path that is missing or an empty folder, as before a download."""
     return _stamp_of_path(path) if path.is_file() or next(_listing(path), None) else ""
 
 

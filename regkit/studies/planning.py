@@ -173,9 +173,8 @@ class PlannedStudy(StudyFolder):
             require("optuna", extra="optuna", purpose="A search")
             stage.search["seed"] = first.plan.config["seed"]
             halving = halving_of(stage)
-            if spec.finalists > (
-                most := halving.rounds()[-1].size if spec.prune else spec.trials or 0
-            ):
+            most = halving.rounds()[-1].size if spec.prune else halving.trials
+            if spec.finalists > most:
                 raise UserError(
                     f"Only {most} of its trials run to their end. Ask for fewer finalists."
                 )
@@ -265,10 +264,8 @@ class PlannedStudy(StudyFolder):
         parent, folder = parents.by_name[str(name)], self._scratch / parents.name / str(name)
         if not folder.exists():
             if run := self.run_of(parent):
-                self._configs[str(parent)] = (
-                    run.config_file.read_text("utf-8"),
-                    record_of(run).follows_length,
-                )
+                text = run.config_file.read_text(encoding="utf-8")
+                self._configs[str(parent)] = text, record_of(run).follows_length
             elif str(parent) not in self._configs:
                 self._check_ahead(parents, parent)
             config, follows_length = self._configs[str(parent)]
@@ -315,10 +312,8 @@ class PlannedStudy(StudyFolder):
         if not (request and (run := super().run_of(point))):
             return None
         facts = (record := record_of(run)).point
-        today, data = (
-            self._today.get(facts.get("reads", "")),
-            facts.get("requests", {}).get(request),
-        )
+        today = self._today.get(facts.get("reads", ""))
+        data = facts.get("requests", {}).get(request)
         if record.status != "finished" or today is None or data is None:
             return None
         old = self._versions.outside(facts["inputs"])
@@ -366,10 +361,6 @@ def _is_group(experiment: str, key: str) -> bool:
 def _concealed(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _concealed(each) for name, each in value.items()}
-    return (
-        list(map(_concealed, value))
-        if isinstance(value, list)
-        else conceal(value)
-        if isinstance(value, str)
-        else value
-    )
+    if isinstance(value, list):
+        return list(map(_concealed, value))
+    return conceal(value) if isinstance(value, str) else value

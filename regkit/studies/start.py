@@ -64,12 +64,7 @@ def start(file: Path, out: Path, jobs: int | None) -> Ended:
             claim(out.expanduser().resolve(), stack)
         plan = stack.enter_context(planned(file, out))
         earlier = StudyFolder(plan.dir) if is_study(plan.dir) else None
-        if new := [name for name in plan.stages if not (earlier and name in earlier.stages)]:
-            names = [name for name in new if not (plan.dir / name / VERSIONS).is_dir()]
-            own = ["run.json", "sweep.json", *[TABLES] * bool(plan.record["tables"])]
-            with writing(plan.dir):
-                plan.dir.mkdir(parents=True, exist_ok=True)
-            refuse_taken(plan.dir, names if earlier else [*names, *own])
+        _refuse_users_files(plan, earlier)
         if not earlier:
             claim(plan.dir, stack)
         if earlier and earlier.active_jobs() and earlier.record["digest"] == plan.digest():
@@ -79,6 +74,19 @@ def start(file: Path, out: Path, jobs: int | None) -> Ended:
         study = store(plan, earlier, jobs)
         _go(study)
         return study, signals.listener.received
+
+
+def _refuse_users_files(plan: PlannedStudy, earlier: StudyFolder | None) -> None:
+    with writing(plan.dir):
+        plan.dir.mkdir(parents=True, exist_ok=True)
+    known = earlier.stages if earlier else {}
+    stages = [n for n in plan.stages if n not in known and not (plan.dir / n / VERSIONS).is_dir()]
+    refuse_taken(plan.dir, [*stages, "run.json", "sweep.json"])
+    new = plan.record["tables"].keys() - (earlier.record["tables"] if earlier else ())
+    if (plan.dir / TABLES).exists():
+        refuse_taken(
+            plan.dir / TABLES, [f.name for name in new for f in tables.files_of(plan, name)]
+        )
 
 
 def resume(folder: Path, jobs: int | None) -> Ended:

@@ -40,8 +40,14 @@ Stamps = dict[str, list[str]]
 
 
 def _decides_result(key: Key) -> bool:
-    is_known = key[0] == "plugins" or key == ("trainer",)  # the code has its own check
-    return not is_known and changes.is_another_experiment(Difference(key, None, None))
+    return key != ("trainer",) and changes.is_another_experiment(Difference(key, None, None))
+
+
+def _is_stamped(key: Key, value: Any, stamps: Stamps) -> bool:
+    """Return whether a value is a path whose content counts in its place."""
+    around = (dotted(key[:length]) for length in range(1, len(key)))
+    is_inside = os.path.isabs(str(value)) and any(each in stamps for each in around)
+    return isinstance(value, str) and (dotted(key) in stamps or is_inside)
 
 
 class Versions:
@@ -50,24 +56,21 @@ class Versions:
     def __init__(self, study: StudyFolder) -> None:
         self.study = study
         self._listed = functools.cache(self._list)
+        self._stamp_of = functools.cache(inputs.stamp_of_content)
         self._digest_of = functools.cache(self._digest)
 
     def stamps_of_files(self, plan: Plan) -> Stamps:
         """A dataset that lists its files is taken at its word, and any other path as a whole."""
         listed = data_fingerprints.digests(plan.parts)
         listing = [each.key for each in plan.components() if hasattr(each.factory, "files_read")]
-        found = inputs.of_paths(
-            plan, lambda key: _decides_result(key) and not _is_under(dotted(key), listed)
-        )
+        found = inputs.of_paths(plan, self._stamp_of, lambda key: _is_unlisted(key, listed))
         for key in (key for key in found if split_key(key)[:-1] in listing):
             found[key][1] *= any(split_key(each)[:-1] == split_key(key)[:-1] for each in listed)
         config = Tree(plan.config, {})
         for key, (first, stamp, _) in listed.items():
             named = config.get(split_key(key))
-            found[key] = [
-                named if isinstance(named, str) else conceal(first, with_watched=True),
-                stamp,
-            ]
+            path = named if isinstance(named, str) else conceal(first, with_watched=True)
+            found[key] = [path, stamp]
         return found
 
     def stamps(self, stage: Stage, wanted: Wanted) -> Stamps:
@@ -85,13 +88,12 @@ class Versions:
     def config_hash(self, plan: Plan, stamps: Stamps) -> str:
         """Hash the keys that decide the result, apart from paths."""
         values = {
-            dotted(key): value.removeprefix(str(self.study.home)) if type(value) is str else value
+            dotted(key): repr(value).replace(str(self.study.home), "")
             for key, value in walk(plan.config)
             if key and not isinstance(value, dict | list) and _decides_result(key)
+            if not _is_stamped(key, value, stamps)
         }
-        return hash_of(sorted(each for each in values.items() if not _is_under(each[0], stamps)))[
-            :6
-        ]
+        return hash_of(sorted(values.items()))[:6]
 
     def _list(self, stage: str) -> dict[str, list[Path]]:
         """Return a stage's runs by the hash in their name, and by the point that made them."""
@@ -117,24 +119,19 @@ class Versions:
 
     def _differences(self, point: Point, run: RunFolder, plan: Plan, stamps: Stamps) -> list[str]:
         try:
-            old: Stamps = record_of(run).point["inputs"]
-            found = [
-                str(change)
-                for change in changes.config_changes(run, plan)
-                if _decides_result(change.key) and not self._has_only_moved(change)
-                if not (
-                    _is_under(dotted(change.key), stamps) and _is_under(dotted(change.key), old)
-                )
-            ]
+            old, home = (record_of(run).point[name] for name in ("inputs", "home"))
+            differences = changes.config_changes(run, plan)
         except (UserError, KeyError):
             return [f"{run.dir.name} is damaged"]
-        found += self.changed_inputs(old, stamps)
-        return found + list(self.changes_since(run, self.study.stages[point.stage]))
 
-    def _has_only_moved(self, change: Difference) -> bool:
-        """Return whether a key names the same class in a file, whose content is checked apart."""
-        sides = (str(each).rpartition("/")[2] for each in (change.old, change.new))
-        return change.key[-1] == "_name_" and len(set(sides)) == 1
+        def counts(change: Difference) -> bool:
+            key, before, now = change.key, change.old, change.new
+            has_moved = repr(before).replace(home, str(self.study.home)) == repr(now)
+            is_path = _is_stamped(key, before, old) and _is_stamped(key, now, stamps)
+            return _decides_result(key) and not (has_moved or is_path)
+
+        found = [*map(str, filter(counts, differences)), *self.changed_inputs(old, stamps)]
+        return found + list(self.changes_since(run, self.study.stages[point.stage]))
 
     def changed_inputs(self, old: Stamps, new: Stamps) -> Iterator[str]:
         for key in sorted(old.keys() & new.keys()):
@@ -146,7 +143,8 @@ class Versions:
                 else:
                     shown = os.path.relpath(path, self.study.home)
                     yield f"{shown} has changed" if path == before else f"{key} is now {shown}"
-        yield from (f"{key} is new" for key in new.keys() - old.keys() if key == "after")
+        if "after" in old.keys() ^ new.keys():
+            yield "its stage is of another kind"
 
     def changes_since(self, run: RunFolder, stage: Stage) -> Iterator[str]:
         """Yield what makes a run unfit, apart from the config and the files that it names."""
@@ -177,11 +175,8 @@ class Versions:
     def create(self, point: Point, wanted: Wanted, stamps: Stamps) -> RunFolder:
         """Make a new run from the launch's code, which this process has to be running."""
         launch = Snapshot.open(self.study.launch_dir / "code")
-        plan, stage, sources = (
-            wanted.plan,
-            self.study.stages[point.stage],
-            sources_of_plans([wanted.plan]),
-        )
+        plan, stage = wanted.plan, self.study.stages[point.stage]
+        sources = sources_of_plans([plan])
         names = {os.path.relpath(file, launch.folder) for file in sources.files}
         code = _part_of(launch, names)
         named = [
@@ -237,16 +232,14 @@ class Versions:
     ) -> dict[str, Any]:
         """Return what lets the next command keep this run without checking its config."""
         old = record_of(run).point["inputs"]
-        known = {key: each for key, each in stamps.items() if each[1] or key not in old}
+        # A stamp stays what it was as the run began, unless there was nothing to stamp yet.
+        known = {k: each for k, each in stamps.items() if old.get(k, each)[1] in ("", each[1])}
         facts = {"inputs": known, "reads": self.reads(wanted.plan, stamps)}
         return facts | ({"requests": {request: self.held_out_data(wanted)}} if request else {})
 
     def held_out_data(self, wanted: Wanted) -> str:
         """Hash what says which samples are held out, and not how they are prepared."""
-        config, parent = (
-            wanted.plan.config,
-            str(wanted.parent.dir if wanted.parent else self.study.dir),
-        )
+        config, parent = wanted.plan.config, str((wanted.parent or self.study).dir)
         data = dict(walk([config["data"].get("val"), config["data"].get("test")]))
         for key, value in walk(config["job"].get("datamodule"), ("job",)):
             is_place = key[-1] == "_name_" or isinstance(value, str)
@@ -265,8 +258,9 @@ class Versions:
         return {k: v for k, v in stamps.items() if not Path(v[0]).is_relative_to(self.study.dir)}
 
 
-def _is_under(key: str, stamps: Mapping[str, Any]) -> bool:
-    return key in stamps or key.rpartition(".")[0] in stamps
+def _is_unlisted(key: Key, listed: Mapping[str, Any]) -> bool:
+    around = (dotted(key[:length]) for length in range(1, len(key) + 1))
+    return key[0] != "plugins" and _decides_result(key) and not any(k in listed for k in around)
 
 
 def _part_of(code: Snapshot, names: Iterable[str]) -> Snapshot:

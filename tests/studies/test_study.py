@@ -95,6 +95,22 @@ def test_a_repeat_redoes_what_is_stale_and_says_why_and_an_earlier_setting_finds
     assert new_runs("trainer.steps: 10 -> 9") == ["finetune"]
 
 
+def test_other_code_of_the_same_name_and_a_parents_other_files_make_a_point_stale():
+    for folder, number in (("a", 1), ("b", 2)):
+        write(f"{folder}/jobs.py", f"def make(run): (run.dir / 'made.txt').write_text('{number}')")
+    write(
+        "read.py",
+        "from pathlib import Path\ndef read(of: Path): return (of / 'made.txt').read_text()",
+    )
+    write("read.yaml", "job: {_name_: 'read.py:read', of: null}")
+    reading = {"experiment": "read.yaml", "after": "make", "set": {"job.of": "${after.dir}"}}
+    write_study(make={"experiment": "make.yaml"}, read=reading)
+    for folder, number in (("a", "1"), ("b", "2")):
+        write("make.yaml", f"job: {folder}/jobs.py:make")
+        study()
+        assert regkit.Run("out/read/run").summary["result"] == number
+
+
 def test_a_failure_blocks_only_its_children_and_shows_in_its_cell():
     main = {"stage": "finetune", "metric": "test/loss"}
     write_study({"main": main}, pretrain=PRETRAIN, finetune=FINETUNE)
@@ -183,4 +199,4 @@ def test_a_mistake_in_any_stage_is_refused_before_anything_starts(stage, tables,
 def test_the_users_own_files_in_the_folder_are_not_written_over():
     write_study({"main": {"stage": "first", "metric": "test/loss"}}, first=ONE)
     write("out/tables/main.md", "mine")
-    assert "holds tables, which regkit would write over" in study(expect=2)
+    assert "holds main.md, which regkit would write over" in study(expect=2)
