@@ -57,6 +57,28 @@ def make_grid(folder, axes, run, **record):
     make_sweep(folder, "", [], **record)
 
 
+def make_study(folder, points, results, name="main", **table):
+    """One stage, `all`. A result is an accuracy, `paused`, or None for a point without a run."""
+    Path(folder, "all").mkdir(parents=True)
+    stage = {"name": "all", "kind": "train", "options": {}, "after": None, "mean_over": ["seed"]}
+    stage["points"] = []
+    for number, (values, result) in enumerate(zip(points, results, strict=True)):
+        stage["points"].append({"stage": "all", "name": str(number), "values": values, "set": {}})
+        if result is None:
+            continue
+        paused = {"status": "stopped", "attempts": [{"ended": {"how": "paused"}}]}
+        facts = paused if result == "paused" else {"rows": [{"test/accuracy": result}]}
+        config = {key: value for key, value in values.items() if key != "case"}
+        make_run(
+            f"{folder}/all/.versions/{number}", config=config | {"a": len(str(values))}, **facts
+        )
+        Path(folder, "all", str(number)).symlink_to(f".versions/{number}")
+    usual = {"stage": "all", "rows": [], "columns": [], "metric": ["test/accuracy"], "mode": "auto"}
+    usual |= {"choose_by": None, "mean_over": None, "digits": None}
+    record = {"format": 1, "launch": 1, "jobs": [], "stages": [stage]}
+    Path(folder, "study.json").write_text(json.dumps(record | {"tables": {name: usual | table}}))
+
+
 def write_report(*paths, **options):
     page.write(gather([Path(path) for path in paths], **options), Path("report.html"))
     return Path("report.html").resolve()

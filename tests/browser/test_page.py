@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 from PIL import Image, ImageColor
 from playwright.sync_api import expect
-from report_support import MARKUP, make_grid, make_run, make_sweep
+from report_support import MARKUP, make_grid, make_run, make_study, make_sweep
 from support import wait_for, write
 
 expect.set_options(timeout=30_000)
@@ -169,11 +169,12 @@ def test_users_text_stays_text(show):
     make_sweep(label, MARKUP.replace("=", ""), ["<i>a</i>", "b"])
     page = show(label)
     expect(page.locator("h1")).to_have_text(label)
-    expect(column(page, 6)).to_have_text([MARKUP, value])
+    expect(column(page, 7)).to_have_text([MARKUP, value])
     for place in ("#failures pre", "#samples pre", "#curves h3"):
         expect(page.locator(place).last).to_have_text(MARKUP)
     expect(chart(page, "#sweeps").locator(".xtick")).to_have_text(["<i>a</i>", "b"])
-    expect(hover(chart(page), 1, 1)).to_have_text(f"1 at step 1{label}/0k={value}")
+    swept = "…" + f"{MARKUP.replace('=', '')}=<i>a</i>"[-59:]
+    expect(hover(chart(page), 1, 1)).to_have_text(f"1 at step 1{label}/0{swept}k={value}")
     assert page.evaluate("window.ran") is None
     assert page.locator("script").count() == 3
 
@@ -285,13 +286,9 @@ def test_sliders_and_panels_outlast_ticks_and_themes_and_empty_parts_say_why(sho
     expect(page.locator("details[open]")).to_have_count(2)
 
 
-def test_a_download_has_a_name_a_title_and_a_legend(show, downloads):
-    for name, lr in [("a", 1), ("b", 2)]:
-        make_run(name, [{"val/loss": lr / step} for step in range(1, 30)], {"lr": lr})
-    page = show("a", "b")
-    area = chart(page)
-    # The picture's text is read from the SVG that Plotly turns into it.
-    page.evaluate("""() => {
+def download(area):
+    """Return the SVG that Plotly turns into the picture, laid out on the page."""
+    area.page.evaluate("""() => {
         const create = URL.createObjectURL;
         URL.createObjectURL = (blob) => {
             if (blob.type.includes("svg")) window.svg = blob.text();
@@ -300,6 +297,20 @@ def test_a_download_has_a_name_a_title_and_a_legend(show, downloads):
     }""")
     area.hover()
     area.get_by_label("Download as PNG").click()
+    area.page.wait_for_function("() => window.svg")
+    area.page.evaluate("""async () => {
+        const svg = new DOMParser().parseFromString(await window.svg, "image/svg+xml");
+        document.body.append(svg.documentElement);
+    }""")
+    return area.page.locator("body > svg.main-svg")
+
+
+def test_a_download_has_a_name_a_title_and_a_legend(show, downloads):
+    for name, lr in [("a", 1), ("b", 2)]:
+        make_run(name, [{"val/loss": lr / step} for step in range(1, 30)], {"lr": lr})
+    page = show("a", "b")
+    area = chart(page)
+    texts = download(area).locator(".gtitle, .xtitle, .legendtext").all_text_contents()
     picture = downloads / "val-loss.png"
 
     def is_saved():  # Playwright hears of no download in Firefox
@@ -307,10 +318,6 @@ def test_a_download_has_a_name_a_title_and_a_legend(show, downloads):
         return picture.exists() and picture.read_bytes().endswith(b"IEND\xaeB`\x82")
 
     wait_for(is_saved, seconds=30)
-    texts = page.evaluate("""async () => {
-        const svg = new DOMParser().parseFromString(await window.svg, "image/svg+xml");
-        return [...svg.querySelectorAll(".gtitle, .xtitle, .legendtext")].map((t) => t.textContent);
-    }""")
     assert sorted(texts) == ["a  lr=1", "b  lr=2", "step", "val/loss"]
     colours = {colour for _, colour in Image.open(picture).convert("RGB").getcolors(2**20)}
     assert set(map(ImageColor.getrgb, drawn(area, "data.map(t => t.line.color)"))) <= colours
@@ -379,3 +386,119 @@ def test_a_setting_is_a_mean_with_its_band(show):
     page.get_by_label("Show s/2").check()
     assert "s/2" in drawn(area, "data.map(trace => trace.name)")
     expect(column(show("s", mean_over=[]), 2).first).to_have_text("s/0")
+
+
+@pytest.fixture
+def family():
+    """A resumed run, its fork with another `z`, and a run that went NaN and differs in more."""
+    attempts = [{"ended": {"how": "signal", "signal": 15}}, {"ended": None, "from_step": 20}]
+    config = dict.fromkeys("abcdz", 0)
+    rows = [{"loss": 100.0 - step} for step in range(100)]
+    parent = make_run("base", rows[:60], config, attempts=attempts)
+    origin = {"run": str(parent.resolve()), "step": 60, "diff": ["z: 0 -> 1"]}
+    make_run("fork", rows, config | {"z": 1}, parent=origin)
+    make_run("nan", [{"loss": 99.0}] + [{"loss": math.nan}] * 99, config | dict.fromkeys("abcd", 1))
+    return "base", "fork", "nan"
+
+
+def test_restart_labels_are_clear_of_curves_and_crosses(show, family):
+    page = show(*family)
+    page.set_viewport_size({"width": 1024, "height": 768})
+    area = chart(page)
+    for picture in (area, download(area)):
+        expect(picture.locator(".annotation-text")).to_have_count(2)
+        texts = picture.locator(".annotation-text, .gtitle, .gtitle-subtitle")
+        assert not overlapping(texts.or_(picture.locator(".xy .gridlayer")))
+
+
+def test_a_fork_lies_under_its_parent_and_leads_with_what_it_changed(show, family):
+    page = show(*family)
+    names = drawn(chart(page), "data.map(trace => trace.name)")
+    assert names.index("fork") < names.index("base")
+    expect(page.locator("#runs th button").nth(3)).to_have_text("z")
+    expect(page.locator("#legend")).to_contain_text("fork z=1 a=0")
+
+
+def test_the_legend_has_each_line_or_counts_the_rest(show):
+    for number in range(15):
+        config = {f"optimizer.a_long_key_{key}": number for key in range(3)}
+        make_run(f"runs/{number}", [{"loss": 1.0}], config)
+    page = show("runs")
+    expect(page.locator("#legend > span").nth(9)).to_be_in_viewport(ratio=0.99)
+    page.get_by_label("Show all runs").check()
+    expect(page.locator("#legend > span").last).to_have_text("and 3 more: see the table")
+
+
+@pytest.fixture
+def seeds():
+    """A sweep whose deviation is larger than its mean at odd steps, and a run with other keys."""
+    others = dict.fromkeys((f"data.train.a_long_key_{key}" for key in range(4)), 0)
+
+    def point(lr, seed):
+        rows = [{"val/loss": lr * (2 + 30 * (step % 2)) ** seed} for step in range(1, 22)]
+        return {"rows": rows, "config": others | {"lr": lr, "seed": seed}}
+
+    make_grid("s", {"lr": [1, 2], "seed": [0, 1]}, point)
+    make_run("single", [{"val/loss": 1.0}], dict.fromkeys(others, 1) | {"lr": 1, "seed": 0})
+
+
+def test_settings_beside_single_runs_have_names_that_differ(show, seeds):
+    page = show("s", "single", mean_over=["seed"])
+    expect(page.locator("#runs th button").nth(4)).to_have_text("lr")
+    area = chart(page)
+    expect(hover(area, 11, 33)).to_contain_text("at step 11lr=2")
+    expect(download(area).locator(".legendtext")).to_have_text(
+        [
+            "lr=1 data.train.a_long_key_0=1  single",
+            "lr=1 data.train.a_long_key_0=0  mean ± std of 2 runs",
+            "lr=2  mean ± std of 2 runs",
+        ]
+    )
+
+
+def test_a_wide_tip_leaves_its_point_visible(show, seeds):
+    page = show("s")
+    page.set_viewport_size({"width": 1024, "height": 1600})
+    page.locator("#smoothing").fill("0.01")
+    area = chart(page)
+    for step in (10, 11):  # a low point and a high one
+        value = drawn(area, f"data[3].y[{step - 1}]")
+        expect(tip := hover(area, step, value)).to_contain_text(f"at step {step}")
+        box, frame, (x, y) = tip.bounding_box(), area.bounding_box(), pixel(area, step, value)
+        assert not (0 < x - box["x"] < box["width"] and 0 < y - box["y"] < box["height"])
+        assert 0 <= box["y"] - frame["y"] <= frame["height"] - box["height"]
+
+
+def test_a_band_on_a_log_scale_stays_above_zero(show, seeds):
+    page = show("s")
+    area = chart(page)
+    page.get_by_label("Log scale").check()
+    outline = drawn(area, "data[0].y")[:-1]
+    assert min(outline) > 1
+    assert outline[0] == pytest.approx(16.5 + statistics.stdev([1, 32]))
+    expect(area.locator(".annotation-text")).to_contain_text("mirrored below")
+
+
+def test_a_cell_of_a_study_leads_to_its_runs(show):
+    points = [{"model": model, "seed": seed} for seed in (0, 1) for model in ("a", MARKUP, "c")]
+    results = [0.1, 0.8, None, 0.2, 0.9, None]
+    make_study("out", points, results, name=MARKUP, rows=["model"])
+    page = show("out")
+    table = page.locator("#tables")
+    expect(table.locator("h2")).to_have_text(MARKUP)
+    expect(table.locator("tbody th")).to_have_text(["a", MARKUP, "c"])
+    cells = ["0.1500 ± 0.0707 (n=2)", "0.8500 ± 0.0707 (n=2)", "2 missing"]
+    expect(table.locator("td")).to_have_text(cells)
+    expect(table.locator("strong")).to_have_text("0.8500 ± 0.0707")
+    expect(page.locator("#runs th button").nth(2)).to_have_text("test/accuracy")
+    table.get_by_role("button").last.click()
+    expect(ticked(page)).to_have_text(["out/all/1", "out/all/4"])
+    expect(column(page, 2).nth(1)).to_have_text("out/all/4")
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.press("Enter")
+    expect(table.get_by_role("button", pressed=True)).to_have_text(cells[:1])
+    assert drawn(chart(page), "data.map(trace => trace.name)") == ["out/all/0", "out/all/3"]
+    assert page.evaluate("window.ran") is None
+    page = show("out", mean_over=["seed"])
+    page.locator("#tables button").last.click()
+    expect(ticked(page).filter(visible=True)).to_have_text(["out/all/1", "out/all/4"])

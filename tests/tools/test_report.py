@@ -7,7 +7,16 @@ from pathlib import Path
 
 import numpy
 import pytest
-from report_support import MARKUP, PIXEL, data_of, make_run, make_sweep, runs_of, write_report
+from report_support import (
+    MARKUP,
+    PIXEL,
+    data_of,
+    make_run,
+    make_study,
+    make_sweep,
+    runs_of,
+    write_report,
+)
 from support import REGKIT, call, cli, resume, train, write
 
 from regkit.tools.report import history
@@ -76,6 +85,22 @@ def test_points_without_a_run_are_listed():
     data = data_of(write_report("s"))
     assert "s/sweep.json is damaged" in data["damage"][0]
     assert len(data["runs"]) == 1
+
+
+def test_a_study_has_its_keys_first_its_pruned_trials_and_its_damage_named():
+    points = [{"case": "one", "lr": 1}, {"case": "other", "lr": 2}]
+    make_study("runs/out", points, [0.5, "paused"], rows=["case"])
+    for path, tables in [("runs", 1), ("runs/out/all", 0)]:
+        data = data_of(write_report(path))
+        assert data["keys"] == ["case", "lr", "a"]
+        assert [run["status"] for run in data["runs"]] == ["finished", "pruned"]
+        assert len(data["tables"]) == tables
+    record = Path("runs/out/study.json").read_text()
+    for text in ("{", '{"format": 1}', record.replace('"rows": ["case"]', '"rows": ["gone"]')):
+        write("runs/out/study.json", text)
+        data = data_of(write_report("runs"))
+        assert "runs/out/study.json" in data["damage"][0]
+        assert (len(data["runs"]), data["tables"]) == (2, [])
 
 
 def test_only_differing_keys_are_shown():

@@ -1,7 +1,8 @@
 """Reads the runs and sweeps that some paths name, and groups and ranks them for the page."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,9 @@ from regkit.runs.sweeps import RECORD, SweepFolder, is_sweep, with_verdict
 from regkit.tools.report import entry
 from regkit.tools.report.entry import Entry, as_value
 from regkit.tools.report.history import Series, mean_curve
+from regkit.tools.report.studies import read_studies
+
+_LONGEST_NAME = 60
 
 
 @dataclass
@@ -25,7 +29,8 @@ class Contents:
     title: str
     runs: list[Entry] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
-    """The config keys that differ."""
+    """The config keys that differ, with those that were swept or that a fork changed first."""
+    tables: list[dict[str, Any]] = field(default_factory=list)
     sweeps: list[dict[str, Any]] = field(default_factory=list)
     means: list[dict[str, Any]] = field(default_factory=list)
     """For each set of runs that is averaged, its settings, best first."""
@@ -90,6 +95,7 @@ def gather(
         named = ", ".join(map(str, paths))
         raise UserError(f"There is no run in {named}. Name a run, a sweep or a folder of runs.")
     members = dict(zip(folders, read_members(folders.values()), strict=True))
+    contents.tables = read_studies(roots, members, label, contents.damage)
     goal = _chosen_goal(metric, mode, sweeps, list(members.values()))
     contents.goal = goal._asdict() if goal else None
     for sweep in sweeps:
@@ -104,14 +110,42 @@ def gather(
             reader.run(member, [goal or goals.get(member)])
     entries = {real: reader.entries[member] for real, member in members.items()}
     contents.runs = list(entries.values())
-    contents.keys = differing([run.config for run in contents.runs])
+    contents.keys = _varied_first(differing([run.config for run in contents.runs]), contents.runs)
     contents.sweeps = [{"label": label(each.dir)} | each.describe(entries) for each in sweeps]
     labels = {str(real): run.label for real, run in entries.items()}
     for run in contents.runs:
-        run.config = {k: entry.as_text(run.config[k]) for k in contents.keys if k in run.config}
+        keys = _varied_first((key for key in contents.keys if key in run.config), [run])
+        run.config = {key: entry.as_text(run.config[key]) for key in keys}
         if run.parent:
             run.parent["run"] = labels.get(run.parent["run"], run.parent["run"])
     return contents
+
+
+def _varied_first(keys: Iterable[str], runs: Iterable[Entry]) -> list[str]:
+    varied = list(dict.fromkeys(key for run in runs for key in run.varied))
+    return sorted(keys, key=lambda key: varied.index(key) if key in varied else len(varied))
+
+
+def _names(settings: Sequence[Group], keys: list[str]) -> dict[Group, list[str]]:
+    """Return each setting's `key=value` pairs, in the order of `keys`.
+
+    One run from outside a sweep can add many keys to every name. Long names therefore keep only
+    the swept keys, and those that tell a setting from one that is alike in the earlier keys.
+    """
+    keeps_all = all(len(group.name) <= _LONGEST_NAME for group in settings)
+    names: dict[Group, list[str]] = {group: [] for group in settings}
+    alike = [list(settings)]
+    for key in keys:
+        earlier, alike = alike, []
+        for some in earlier:
+            by_value = defaultdict(list)
+            for group in some:
+                by_value[group.shown.get(key)].append(group)
+            alike += by_value.values()
+            for group in (each for each in some if key in each.shown):
+                if keeps_all or len(by_value) > 1 or key in group.members[0].swept:
+                    names[group].append(f"{key}={group.shown[key]}")
+    return names
 
 
 def _find(
@@ -181,6 +215,11 @@ class _Reader:
         ranking = list(dict.fromkeys(filter(None, goals)))
         watched = ranking[0].metric if ranking else ""
         run, scalars = entry.read(member.folder, self._label(member.folder), self._among, watched)
+        run.varied += member.swept
+        if member.status == "pruned":
+            run.status = member.status
+        if run.config:  # a swept key such as a study's `case` is in no config
+            run.config = member.swept | run.config
         for metric, lower in ranking:
             with run.reading("metrics.jsonl"):
                 member.add_result(metric, lower)
@@ -196,13 +235,14 @@ class _Reader:
     ) -> dict[str, Any]:
         settings = {group: self._setting(group, goal, of_sweeps) for group in grouping.groups}
         ranked = groups.best_first(settings, *goal) if goal else settings
+        names = _names(grouping.groups, _varied_first(grouping.keys, self.entries.values()))
         verdict = groups.verdict(grouping.groups, *goal) if goal else []
         return {
             "over": grouping.over,
             "caption": grouping.caption,
             "metric": goal.metric if goal else None,
             "verdict": [*verdict, *groups.hints(grouping.keys, grouping.over)],
-            "settings": [settings[group] for group in ranked],
+            "settings": [settings[group] | {"pairs": names[group]} for group in ranked],
         }
 
     def _setting(
@@ -213,7 +253,6 @@ class _Reader:
         results = dict.fromkeys(name for member in group.members for name in member.summary)
         means = {name: group.mean(name) for name in results if name not in STEP_NUMBERS}
         return {
-            "name": group.name,
             "members": [self.entries[member].label for member in group.members],
             "is_complete": group.is_complete(metric),
             "notes": group.notes(metric, lambda member: self.entries[member].label),

@@ -30,6 +30,8 @@ class Entry:
     tested_step: int | None = None
     parent: dict[str, Any] | None = None
     config: dict[str, Any] = field(default_factory=dict)
+    varied: list[str] = field(default_factory=list)
+    """The keys that were swept, or that a fork changed."""
     summary: dict[str, float | str] = field(default_factory=dict)
     curves: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, Any] = field(default_factory=dict)
@@ -68,6 +70,7 @@ def read(folder: Path, label: str, among: int, metric: str) -> tuple[Entry, Mapp
         with entry.reading("`parent` in run.json"):
             if parent := record_of(run).parent:
                 entry.parent = {"run": str(parent["run"]), "step": int(parent["step"])}
+                entry.varied = [line.partition(": ")[0] for line in parent.get("diff", [])]
         with entry.reading("config.yaml"):
             entry.config = settings_of(run)
         with entry.reading("`attempts` in run.json"):

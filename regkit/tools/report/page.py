@@ -13,7 +13,7 @@ from regkit.runs.durable import replace_file, writing
 from regkit.runs.own_files import check_output
 from regkit.tools.report.contents import Contents
 
-_SCRIPTS = ("data", "elements", "plots", "table", "curves", "sweeps", "panels", "start")
+_SCRIPTS = ("data", "elements", "plots", "table", "studies", "curves", "sweeps", "panels", "start")
 
 
 def check_target(out: Path, force: bool) -> None:

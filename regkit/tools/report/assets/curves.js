@@ -1,6 +1,8 @@
 // A chart for each metric, with a line for each chosen run, and a band around a setting's mean.
 
 const MOST_NAMED_RESTARTS = 3;
+const MOST_IN_LEGEND = 12;
+const LABEL_HEIGHT = 14;
 const finite = (value) => (typeof value === "number" ? value : null);
 
 // An exponential moving average, corrected so that it does not start from zero.
@@ -16,19 +18,20 @@ function smooth(values, weight) {
 
 // `reading` is the first line of the tip.
 function line(item, x, values, reading, more) {
-  const y = values.map(finite);
+  const isLog = find("#log-y").checked;
+  const y = values.map((value) => (isLog && value <= 0 ? null : finite(value)));
   // A point with no neighbour has no line to show it.
   const size = y.map((_, at) => (y.length <= 20 || (y[at - 1] ?? y[at + 1]) == null ? 5 : 0));
   const color = colour(item);
   return {
     x, y,
-    name: plain(shorten(item.label)),
-    meta: [settingsOf(item).slice(0, 4).map((text) => `<br>${plain(shorten(text))}`).join("")],
+    name: plain(item.label),
+    meta: [[...nameLines(item), ...settingsOf(item).slice(0, 4)].map((text) => plain(shorten(text))).join("<br>")],
     mode: size.includes(5) ? "lines+markers" : "lines",
     line: { color, width: 1.6 },
     marker: { color, size, opacity: 1, line: { width: 0 } },
     hoverlabel: { bordercolor: color },
-    hovertemplate: `${reading}<br>%{fullData.name}%{meta[0]}<extra></extra>`,
+    hovertemplate: `${reading}<br>%{meta[0]}<extra></extra>`,
     ...more,
   };
 }
@@ -36,16 +39,19 @@ function line(item, x, values, reading, more) {
 // One standard deviation each way, as an outline around each stretch that has one.
 function band(item, { x, std, n }, mean, weight) {
   const spread = smooth(std.map((value, at) => (n[at] > 1 ? finite(value) : null)), weight);
+  // A log scale has no place for mean - std <= 0, so there the lower edge mirrors the upper.
+  const isLog = find("#log-y").checked;
+  const edge = (at, side) => (isLog ? mean[at] * (1 + spread[at] / mean[at]) ** side : mean[at] + side * spread[at]);
   const stretches = [[]];
   for (const at of x.keys()) {
-    if (spread[at] != null && finite(mean[at]) != null) stretches.at(-1).push(at);
+    if (spread[at] != null && finite(mean[at]) != null && (!isLog || mean[at] > 0)) stretches.at(-1).push(at);
     else if (stretches.at(-1).length) stretches.push([]);
   }
   const outline = (of) => stretches.flatMap((some) => [
     ...some.map((at) => of(at, 1)), ...some.map((at) => of(at, -1)).reverse(), null,
   ]);
   return {
-    name: "band", x: outline((at) => x[at]), y: outline((at, side) => mean[at] + side * spread[at]),
+    name: "band", x: outline((at) => x[at]), y: outline(edge),
     // A single step, such as a test's, has no area, so its outline is the error bar.
     mode: "lines", line: { color: colour(item), width: stretches.some((some) => some.length > 1) ? 0 : 6 },
     fill: "toself", fillcolor: colour(item), opacity: 0.2, hoverinfo: "skip",
@@ -135,16 +141,16 @@ function notFinitePlaces(run, name) {
   return [...y.keys()].filter((at) => finite(y[at]) == null);
 }
 
-// More than a few would cover the curves. The table and the legend have them all.
+// More than a few would leave the curves no room. The table and the legend have them all.
 function restartLabels(shown, isLog) {
   const all = shown.filter((item) => !item.members)
     .flatMap((run) => restartsOf(run).map((restart) => ({ run, ...restart })))
     .filter(({ step }) => step > 0 || !isLog);
   const last = Math.max(...shown.flatMap(runsOf).map((run) => run.step ?? 0));
-  return (all.length > MOST_NAMED_RESTARTS ? [] : all).map(({ run, step, what }, at) => ({
-    text: `${what.toLowerCase()} from step ${showValue(step)}`, showarrow: false,
-    x: isLog ? Math.log10(step) : step, y: 0.97 - 0.08 * at, yref: "paper", yanchor: "top",
-    xanchor: step > last / 2 || isLog ? "right" : "left", font: { color: colour(run), size: 10 },
+  const place = isLog ? Math.log10 : Number;
+  return (all.length > MOST_NAMED_RESTARTS ? [] : all).map(({ run, step, what }) => ({
+    text: `${what.toLowerCase()} from step ${showValue(step)}`, x: place(step),
+    xanchor: place(step) > place(last) / 2 ? "right" : "left", font: { color: colour(run), size: 10 },
   }));
 }
 
@@ -165,10 +171,19 @@ function rangeWithoutDivergence(shown, name) {
 
 const shownWith = (name) => shownItems().filter((item) => item.curves.has(name));
 
+// How many forks lead to a run. A damaged record could make it its own ancestor.
+function forkDepth(item) {
+  const seen = new Set();
+  for (let [run] = runsOf(item); run && !seen.has(run); run = runsByLabel.get(run.parent?.run)) seen.add(run);
+  return seen.size;
+}
+
 function curvesFigure(name) {
   const shown = shownWith(name);
   const unit = { seconds: " s", MiB: " MiB" }[unitOf(name)] ?? "";
-  const lines = shown.flatMap((item) => linesOf(item, item.curves.get(name), unit));
+  // A fork has a copy of its parent's rows, so the parent is drawn over it.
+  const lines = [...shown].sort((a, b) => forkDepth(b) - forkDepth(a))
+    .flatMap((item) => linesOf(item, item.curves.get(name), unit));
   nestEqualDots(lines);
   // Each item's crosses get a row, so that they do not hide another's.
   const crossed = shown.filter((item) => runsOf(item).some((run) => notFinitePlaces(run, name).length));
@@ -179,17 +194,20 @@ function curvesFigure(name) {
     const type = find(box).checked ? "log" : "linear";
     return { type, uirevision: type };
   };
-  const annotations = restartLabels(shown, find("#log-x").checked);
+  const labels = restartLabels(shown, find("#log-x").checked);
   const limits = !find("#log-y").checked && rangeWithoutDivergence(shown, name);
-  if (limits) {
-    annotations.push({
-      text: "a run that diverged is off the scale", showarrow: false, font: { size: 10 },
-      xref: "paper", yref: "paper", x: 0, y: 1, yanchor: "bottom", borderpad: 0,
-    });
+  if (limits) labels.push({ text: "a run that diverged is off the scale", xref: "paper", x: 0, font: { size: 10 } });
+  if (find("#log-y").checked && shown.some((item) => item.members?.length > 1)) {
+    labels.push({ text: "band: mean + std, mirrored below", xref: "paper", x: 0, font: { size: 10 } });
   }
+  // Each label has a row above the chart, where no curve or cross can reach it.
+  const annotations = labels.map((label, at) => ({
+    ...label, showarrow: false, borderpad: 0, yref: "paper", y: 1, yanchor: "bottom", yshift: 4 + LABEL_HEIGHT * at,
+  }));
   return [[...lines, ...marks], layout({
     uirevision: "kept",
     annotations,
+    margin: { ...MARGIN, t: Math.max(MARGIN.t, 6 + LABEL_HEIGHT * labels.length) },
     xaxis: axis({ ...scale("#log-x"), exponentformat: "SI" }),
     yaxis: axis({ ...scale("#log-y"), ticksuffix: unit, autorangeoptions: limits || {} }),
     yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
@@ -235,14 +253,18 @@ function chooseCharts() {
 }
 
 function legendNotes(item) {
-  if (item.members) return [`mean ± std of ${count(item.members.length, "run")}`];
+  if (item.members?.length === 1) return [item.members[0].label];
+  if (item.members) return [`mean ± std of ${item.members.length} runs`];
   const texts = settingsOf(item);
   return [...texts.slice(0, 3).map((text) => shorten(text, 40)), ...(texts.length > 3 ? ["…"] : [])];
 }
 
 function drawLegend() {
-  find("#legend").replaceChildren(...shownItems().map((item) => element(
+  const shown = shownItems();
+  find("#legend").replaceChildren(...shown.slice(0, MOST_IN_LEGEND).map((item) => element(
     "span", { title: settingsOf(item).join("\n") }, nameOf(item), " ",
     note([legendNotes(item).join(" "), ...(item.members ? [] : eventsOf(item))].filter(Boolean).join(", ")),
   )));
+  const more = shown.length - MOST_IN_LEGEND;
+  if (more > 0) find("#legend").append(note(`and ${showValue(more)} more: see the table`));
 }

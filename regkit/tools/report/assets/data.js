@@ -19,8 +19,9 @@ for (const means of report.means) {
     for (const run of setting.members) run.setting = setting;
     const [first] = setting.members;
     const folder = setting.members.length > 1 ? first.label.replace(/\/[^/]*$/, "") : first.label;
-    const parts = [(report.means.length > 1 || !setting.name) && folder, setting.name];
-    Object.assign(setting, { means, label: parts.filter(Boolean).join(" ") });
+    setting.name = setting.pairs.join(" ");
+    const parts = report.means.length > 1 || !setting.name ? [folder, ...setting.pairs] : setting.pairs;
+    Object.assign(setting, { means, parts, label: parts.join(" ") });
   }
 }
 const settings = report.means.flatMap((means) => means.settings);

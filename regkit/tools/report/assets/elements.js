@@ -40,14 +40,8 @@ function paintSwatches() {
   }
 }
 
-const sweptKeys = new Set(report.sweeps.flatMap(({ axes }) => axes.map(({ key }) => key)));
-
-// Swept keys first. A setting has them in its name.
-function settingsOf(item) {
-  const pairs = item.members ? [] : [...item.config];
-  pairs.sort(([a], [b]) => sweptKeys.has(b) - sweptKeys.has(a));
-  return pairs.map(([key, value]) => `${key}=${value}`);
-}
+// Swept and changed keys come first. A setting has them in its name, and no config.
+const settingsOf = (item) => [...item.config].map(([key, value]) => `${key}=${value}`);
 
 const count = (number, noun) => `${showValue(number)} ${noun}${number === 1 ? "" : "s"}`;
 const withSign = (text) => text.replaceAll(" +- ", " ± ");

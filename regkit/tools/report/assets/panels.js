@@ -11,7 +11,7 @@ function buildFailures() {
     element("summary", {}, name, " ", note(`${title}: ${gist(text)}`)),
     element("pre", {}, text),
   );
-  const panels = report.damage.map((text) => panel("sweep", "damaged", text, true));
+  const panels = report.damage.map((text) => panel(report.title, "damaged", text, true));
   for (const run of report.runs) {
     const damage = run.damage.map((text) => ({ title: "damaged", text }));
     for (const { title, text } of [...damage, ...run.failures]) {

@@ -3,7 +3,10 @@
 // Plotly reads tags and entities in labels.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const shorten = (text, most = 60) => (text.length > most ? `…${text.slice(1 - most)}` : text);
+// A setting's name has a line for each key, since any of them may be what tells it from the others.
+const nameLines = (item) => (item.parts ?? [item.label]).map((text) => shorten(text));
 
+const MARGIN = { l: 48, r: 12, t: 12, b: 28 };
 const PLOT_CONFIG = {
   displaylogo: false,
   responsive: true,
@@ -17,24 +20,29 @@ const PLOT_CONFIG = {
 // On the page, the title and the legend stand outside the chart. A picture needs its own.
 function download(area) {
   const { title, x, y, items: named = [] } = plots.get(area).describe();
-  const legend = named.map((item) => ({
-    x: [null], y: [null], mode: "markers", marker: { color: colour(item), size: 10 },
-    name: plain(shorten([item.label, ...legendNotes(item)].join("  "), 110)),
+  const names = named.map((item) => [item.parts ? nameLines(item).join(" ") : item.label, ...legendNotes(item)].join("  "));
+  const legend = named.map((item, at) => ({
+    x: [null], y: [null], mode: "markers", marker: { color: colour(item), size: 10 }, name: plain(names[at]),
   }));
   const own = area.data.map((trace) => ({ ...trace, showlegend: !named.length }));
   const made = structuredClone(area.layout);
+  const above = made.margin.t;
   const below = 20 * (legend.length || 1);
   Object.assign(made, {
-    title: { text: plain(title), subtitle: { text: plain(report.title) }, font: { color: theme.text } },
+    title: {
+      text: plain(title), subtitle: { text: plain(report.title) }, font: { color: theme.text },
+      y: 1, yanchor: "top", pad: { t: 28 },
+    },
     font: { ...made.font, size: 13 },
-    margin: { l: 70, r: 30, t: 90, b: 70 + below },
+    margin: { l: 70, r: 30, t: 78 + above, b: 70 + below },
     showlegend: true,
     legend: { ...made.legend, x: 0, y: -0.16, yanchor: "top", maxheight: below + 40 },
   });
   made.xaxis.title = { text: plain(x) };
   made.yaxis.title = { text: plain(y) };
   const filename = title.replace(/[^\p{L}\p{N}_.]+/gu, "-").replace(/^[-.]+|[-.]+$/g, "") || "chart";
-  const size = { width: 1000, height: 560 + below, scale: 2 };
+  const width = Math.max(1000, ...names.map((name) => 140 + 8 * name.length));
+  const size = { width, height: 548 + above + below, scale: 2 };
   Plotly.downloadImage({ data: [...own, ...legend], layout: made }, { format: "png", filename, ...size });
 }
 
@@ -50,6 +58,18 @@ function fitLogTicks(area) {
   if (Object.keys(changes).length) Plotly.relayout(area, changes);
 }
 
+// Plotly centres a tip on its point when it fits on neither side. This moves it above or below.
+function uncoverPoint(area, { bbox }) {
+  const layer = area.querySelector(".hoverlayer");
+  layer.removeAttribute("transform");
+  const [tip, frame] = [layer, area].map((each) => each.getBoundingClientRect());
+  const x = (bbox.x0 + bbox.x1) / 2 - area.offsetLeft + frame.left;
+  const y = (bbox.y0 + bbox.y1) / 2 - area.offsetTop + frame.top;
+  if (x < tip.left + 8 || x > tip.right - 8) return;
+  const shift = y > frame.top + frame.height / 2 ? y - 10 - tip.bottom : y + 10 - tip.top;
+  layer.setAttribute("transform", `translate(0 ${shift})`);
+}
+
 function axis(more) {
   return {
     gridcolor: theme.line, linecolor: theme.line, zeroline: false, automargin: true,
@@ -59,7 +79,7 @@ function axis(more) {
 
 function layout(more) {
   return {
-    margin: { l: 48, r: 12, t: 12, b: 28 },
+    margin: { ...MARGIN },
     paper_bgcolor: theme.card,
     plot_bgcolor: theme.card,
     font: { family: "system-ui, sans-serif", size: 11, color: theme.faint },
@@ -94,7 +114,10 @@ function drawStale() {
     const isNew = !area.data;
     state.isStale = false;
     Plotly.react(area, ...state.figure(), PLOT_CONFIG);
-    if (isNew) area.on("plotly_relayout", () => fitLogTicks(area));
+    if (isNew) {
+      area.on("plotly_relayout", () => fitLogTicks(area));
+      area.on("plotly_hover", ({ points }) => uncoverPoint(area, points[0]));
+    }
     fitLogTicks(area);
   }
 }

@@ -2,6 +2,7 @@
 
 function drawChosen() {
   drawChoice();
+  drawStudies();
   drawLegend();
   drawTiming();
   drawSamples();
@@ -21,6 +22,7 @@ find("#tally").textContent = [...tally].map(([status, runs]) => `${runs} ${statu
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 setTheme(prefersDark.matches);
+buildStudies();
 buildTable();
 buildFailures();
 buildTiming();

@@ -58,8 +58,9 @@ function sweepFigure(sweep, at, metric) {
   const { place, room, ticks } = parameterAxis(dots.map((dot) => dot.value), sweep.axes[at].is_log);
   const isLog = find("#log-y").checked;
   const describe = ({ item, lines }) => [
-    `${item.label} (${statusText(item)})`, `${withUnit(metric)}: ${showResult(item, metric)}`, ...lines,
-  ].map((text) => plain(shorten(text))).join("<br>");
+    `${nameLines(item).map(plain).join("<br>")} (${plain(statusText(item))})`,
+    ...[`${withUnit(metric)}: ${showResult(item, metric)}`, ...lines].map((text) => plain(shorten(text))),
+  ].join("<br>");
   const trace = (some, symbol, more) => ({
     mode: "markers", x: some.map((dot) => place(dot.value, dot.aside)), y: some.map((dot) => dot.y),
     text: some.map(describe), hovertemplate: "%{text}<extra></extra>", cliponaxis: false,

@@ -8,8 +8,9 @@ const metricColumn = (name) => ({
 const tableMetrics = metricNames("summary")
   .filter((name) => !/^(time\/|parameters\/(frozen|trainable)$|lr$|epoch$)/.test(name));
 // The result comes before the config, of which there can be more than fits a screen.
-const leading = rankingMetrics.length
-  ? rankingMetrics : tableMetrics.filter((name) => name.startsWith("val/")).slice(0, 1);
+const ofStudies = tableMetrics.filter((name) => report.tables.some(({ metrics }) => metrics.includes(name)));
+const results = [...new Set([...rankingMetrics, ...ofStudies])];
+const leading = results.length ? results : tableMetrics.filter((name) => name.startsWith("val/")).slice(0, 1);
 const keyColumns = report.keys.map(
   (name) => ({ name, value: (item) => shared(item, (run) => run.config.get(name)) }),
 );
@@ -37,15 +38,17 @@ function statusText(item) {
   return item.status === "finished" && wentNotFinite(item) ? "not finite" : item.status;
 }
 
+function setOpen(setting, isOpen) {
+  setting.isOpen = isOpen;
+  setting.row.querySelector("button").setAttribute("aria-expanded", isOpen);
+  for (const run of setting.members) run.row.hidden = !isOpen;
+}
+
 function statusCell(item) {
   if (item.members) {
     const button = element("button", { className: item.is_complete ? "" : "bad" }, statusText(item));
     button.setAttribute("aria-expanded", false);
-    button.onclick = () => {
-      item.isOpen = !item.isOpen;
-      button.setAttribute("aria-expanded", item.isOpen);
-      for (const run of item.members) run.row.hidden = !item.isOpen;
-    };
+    button.onclick = () => setOpen(item, !item.isOpen);
     return button;
   }
   const status = element("span", {}, item.status);
@@ -93,10 +96,20 @@ function buildRow(item) {
   if (item.setting) Object.assign(item.row, { className: "member", hidden: true });
 }
 
-function orderRows() {
+function orderRows(first = []) {
   const sorted = (some) => (sorting.column ? [...some].sort(compareItems) : some);
-  const all = sorted(topItems).flatMap((item) => [item, ...sorted(item.members ?? [])]);
+  const all = [...new Set([...first, ...sorted(topItems)])].flatMap((item) => [item, ...sorted(item.members ?? [])]);
   find("#runs tbody").replaceChildren(...all.map((item) => item.row));
+}
+
+// Ticks these runs alone, and moves them to the top of the table.
+function showOnly(runs) {
+  setShown(items, false);
+  setShown(runs, true);
+  for (const { setting } of runs) if (setting) setOpen(setting, true);
+  orderRows(runs.map((run) => run.setting ?? run));
+  find("#runs .scrolls").scrollTop = 0;
+  drawChosen();
 }
 
 function chooser(some, name) {
