@@ -109,6 +109,7 @@ function showOnly(runs) {
   for (const { setting } of runs) if (setting) setOpen(setting, true);
   orderRows(runs.map((run) => run.setting ?? run));
   find("#runs .scrolls").scrollTop = 0;
+  find("#runs").scrollIntoView({ block: "nearest" });
   drawChosen();
 }
 
