@@ -123,6 +123,7 @@ docs: setup
 # FAULTS=30 SEED=1 for another length or other faults.
 soak: setup
 	$(BIN)/python tests/soak/run.py --seed $(SEED) --faults $(FAULTS)
+	$(BIN)/python tests/soak/searches.py --seed $(SEED)
 
 # Kills studies with a search, here and on SLURM. KILLS=5 SEED=1 for fewer or at other moments.
 soak-studies: setup

@@ -62,19 +62,20 @@ class Halving:
 
     def rounds(self) -> list[Round]:
         """Return the waves that draw the trials, and then the promotions."""
-        pauses: list[float | None] = [None]
-        if self.prune and self.trials > 3:
-            # Only random draws may depend on the budget for their rung, since they ignore it.
-            pauses = [1 / 9, 1 / 3, None] if self.trials > _RANDOM_TRIALS else [1 / 3, None]
+        pause, promotions = None, []
+        # The sampler reads the first rung, so that may move only while all draws are random.
+        if self.prune and self.trials > _RANDOM_TRIALS:
+            second = Round(max(3, self.trials // 5), None, 1 / 3)
+            pause, promotions = 1 / 9, [second, Round(max(2, self.trials // 9), None, None)]
+        elif self.prune and self.trials > 3:
+            pause, promotions = 1 / 3, [Round(max(2, self.trials // 3), None, None)]
         arguments = self.sampler["arguments"] if self.sampler else {}
         rounds, first, size = [], 0, max(1, arguments.get("n_startup_trials", _RANDOM_TRIALS))
         while first < self.trials:
-            rounds.append(Round(min(size, self.trials - first), first, pauses[0]))
+            rounds.append(Round(min(size, self.trials - first), first, pause))
             first += size
             size = max(_SMALLEST_WAVE, first // 4)
-        for rung, pause in enumerate(pauses[1:], start=1):
-            rounds.append(Round(max(2, self.trials // 3**rung), None, pause))
-        return rounds
+        return rounds + promotions
 
     def draws(self, round: Round, trials: Sequence[Trial]) -> list[list[str]]:
         """Return the overrides of a wave's trials. Only the trials before the wave are read."""

@@ -39,7 +39,7 @@ def stored(name, values=(), status="finished", endings=({"how": "finished"},), *
 
 def test_the_rounds_are_known_beforehand():
     waves = [Round(10, 0, 1 / 9), *(Round(5, first, 1 / 9) for first in (10, 15, 20, 25))]
-    assert halving(30).rounds() == [*waves, Round(10, None, 1 / 3), Round(3, None, None)]
+    assert halving(30).rounds() == [*waves, Round(6, None, 1 / 3), Round(3, None, None)]
     assert halving(9).rounds() == [Round(9, 0, 1 / 3), Round(3, None, None)]
     assert halving(3).rounds() == [Round(3, 0, None)]
     assert halving(12, prune=False).rounds() == [Round(10, 0, None), Round(2, 10, None)]
@@ -67,12 +67,12 @@ def test_promotions_go_by_the_rungs_whatever_came_after():
     curves[6][0] = float("nan")
     trials = [Trial([f"lr={n}"], stored(n, curve)) for n, curve in enumerate(curves)]
     *_, second, last = (search := halving(12)).rounds()
-    assert search.promoted(second, trials) == [0, 1, 7, 2]
-    assert search.promoted(last, trials) == [7, 2]
+    assert search.promoted(second, trials) == [0, 1, 7]
+    assert search.promoted(last, trials) == [7, 1]
     assert search.ranked(trials)[:2] == [11, 10]
     assert halving(12, "best:val/loss").value_at(2 / 9, trials[1].run) == 1
     trials[1] = Trial(trials[0].overrides, trials[1].run)
-    assert search.promoted(second, trials) == [0, 7, 2, 8]
+    assert search.promoted(second, trials) == [0, 7, 2]
 
 
 KILLED = {"how": "killed", "signal": signal.SIGKILL, "at": "noon"}

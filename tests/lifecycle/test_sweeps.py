@@ -192,7 +192,7 @@ def test_a_search_repeats_for_any_jobs_and_through_kills():
     command = *bowl("job.n=int(interval(0,3))", "job.shape=choice(a,b)"), "--trials=12", "--seeds=2"
     expected = cli(*command, "--jobs=2", "--out", "whole").partition("\n\n")[2]
     steps = sorted(point.run.step for point in SweepFolder(Path("whole")).points())
-    assert steps == [1] * 8 + [3] * 2 + [9] * 4
+    assert steps == [1] * 9 + [3] + [9] * 4
     assert len(re.findall(r"(?m) 2 +[\d.]+ \+- ", expected)) == 2
     assert re.search(r"Best: vars.x=.* over 2 runs", expected)
     best = optuna_study("whole").best_trial

@@ -239,12 +239,13 @@ def test_a_search_submits_each_trial():
         "exp.yaml",
         *QUICK,
         "optimizer.lr=interval(0.01,0.1)",
-        "--trials=2",
+        "--trials=4",
         "--jobs=2",
         "--out",
         "out",
     )
     assert len(re.findall(r"(?m)^\d +0\.\d+ +finished +20 ", output)) == 2
+    assert len(re.findall(r"(?m)^\d +0\.\d+ +pruned +10 ", output)) == 2
     assert job_of("out/0") != job_of("out/1")
 
 
