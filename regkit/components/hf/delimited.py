@@ -17,6 +17,9 @@ _HOW_TO_QUOTE = (
     "If a quote in this file is just a character, add quoting: 3 to the dataset's options. If "
     "quotes enclose values, add quoting: 0."
 )
+_TOO_WIDE = "has more values than the header. Quote a value with a delimiter."
+_Row = tuple[int, list[str]]
+"""The number of a row's first line, and its values."""
 
 
 def local_files(config: Any, splits: Sequence[str]) -> list[str]:
@@ -67,38 +70,66 @@ def check_rows(config: Any, file: str, given: Any) -> None:
     names = ("quotechar", "quoting", "escapechar", "doublequote", "skipinitialspace")
     dialect = {name: getattr(config, name) for name in names}
     skipped = config.skiprows if isinstance(config.skiprows, int) else 0
-    with _lines_of(file, config) as lines:
-        rest = itertools.islice(lines, skipped, None)
-        reader = csv.reader(rest, delimiter=config.sep, strict=checks_quotes, **dialect)
-        done = width = rows = 0
+
+    def rows_in(lines: Iterator[str]) -> Iterator[_Row]:
+        reader = csv.reader(lines, delimiter=config.sep, strict=checks_quotes, **dialect)
+        line = skipped + 1
         try:
             for row in reader:
                 if checks_quotes and config.sep == "\t" and any(map(_SEPARATOR.search, row)):
                     raise NewRefusal(
-                        f"A quote in line {skipped + done + 1} of {file} would join rows or "
-                        f"columns. {_HOW_TO_QUOTE}"
+                        f"A quote in line {line} of {file} would join rows or columns. "
+                        f"{_HOW_TO_QUOTE}"
                     )
-                if width and len(row) > width and (rows == 1 or config.index_col is False):
-                    _check_long_row(config, f"Line {skipped + done + 1} of {file}", row[width:])
-                width, rows = width or len(row), rows + bool(row)
-                if rows > 1 and not checks_quotes and config.index_col is not False:
-                    return
-                done = reader.line_num
+                if len(row) > 1 or "".join(row).strip():  # pandas skips blank lines
+                    yield line, row
+                line = skipped + reader.line_num + 1
         except csv.Error:
-            place = f"Line {skipped + done + 1} of {file}"
-            raise NewRefusal(f"{place} has a stray quote. {_HOW_TO_QUOTE}") from None
+            raise NewRefusal(f"Line {line} of {file} has a stray quote. {_HOW_TO_QUOTE}") from None
+
+    with _lines_of(file, config) as lines:
+        rows = rows_in(itertools.islice(lines, skipped, None))
+        _check_widths(config, file, rows, reads_all=checks_quotes or config.index_col is False)
+        for _ in rows if checks_quotes else ():
+            pass
 
 
-def _check_long_row(config: Any, place: str, surplus: list[str]) -> None:
-    """pandas takes the first column for an index, as in R's files, or else drops the surplus."""
-    if config.header != "infer" or config.names or config.comment or config.on_bad_lines != "error":
+def _check_widths(config: Any, file: str, rows: Iterator[_Row], reads_all: bool) -> None:
+    """Refuse a row with surplus values, for which pandas shifts the columns or drops the values."""
+    header = (None if config.names else 0) if config.header == "infer" else config.header
+    hides_lines = config.comment or config.skipfooter or not isinstance(config.skiprows or 0, int)
+    if hides_lines or isinstance(header, list) or (config.names and config.usecols):
         return
-    if config.index_col is None and not any(surplus):
+    above = [row for _, row in itertools.islice(rows, 0 if header is None else header + 1)]
+    if not (first := next(rows, None)):
+        return
+    width = len(config.names or (above[-1] if above else first[1]))
+    rows = itertools.chain([first], rows)
+    if len(first[1]) > width and config.index_col is not False:
+        _check_row_names(config, f"Line {first[0]} of {file}", rows, width)
+    elif reads_all and config.on_bad_lines == "error":
+        for line, row in rows:
+            if any(row[width:]):
+                raise NewRefusal(f"Line {line} of {file} {_TOO_WIDE}")
+
+
+def _check_row_names(config: Any, place: str, rows: Iterator[_Row], width: int) -> None:
+    """pandas takes a first row's surplus for row names, which R writes: another in each row."""
+    widths, names, count, has_surplus = set(), set(), 0, False
+    for _, row in rows:
+        widths.add(len(row))
+        names.add(hash(tuple(row[: len(row) - width])))
+        count += 1
+        has_surplus |= any(row[width:])
+    if config.index_col is None and not has_surplus:
         raise NewRefusal(
             f"{place} ends with a delimiter and the header does not, which would move each value "
             "to the column before. Add index_col: false to the dataset's options."
         )
-    if config.index_col is False and any(surplus):
+    if len(widths) > 1:
+        raise NewRefusal(f"{place} {_TOO_WIDE}")
+    if config.index_col is None and not 1 < count == len(names):
         raise NewRefusal(
-            f"{place} has more values than the header. Quote a value with a delimiter."
+            f"{place} {_TOO_WIDE} If each row starts with its name, add index_col: 0 to the "
+            "dataset's options."
         )

@@ -18,7 +18,7 @@ from regkit.components.datasets.notes import NewRefusal, has_trained, waive_if_t
 from regkit.components.datasets.origins import Origin, Origins, grouped
 from regkit.components.datasets.rows import Transforms
 from regkit.components.hf import delimited
-from regkit.components.hf.targets import Labels, labels_of
+from regkit.components.hf.targets import Labels, has_numeric_names, labels_of
 from regkit.components.hf.text_files import Context, Passage, Windows
 from regkit.components.hf.token_store import TokenStore, in_batches, windows
 from regkit.components.hf.tokenizer import Tokenized, Tokenizer, tokenizer_files
@@ -59,7 +59,10 @@ def hf_dataset(
     """
     inputs = inputs or ("text" if tokenizer else None)
     columns = [inputs] if isinstance(inputs, str) else inputs or []
-    rows = _load(source, name, split, files, streaming, options or {}, columns if tokenizer else [])
+    texts = [*columns] if tokenizer else []
+    if target and not unlabelled and has_numeric_names(classes):
+        texts.append(target)
+    rows = _load(source, name, split, files, streaming, options or {}, texts)
     known = rows.column_names or list(next(iter(rows), ()))
     needed = [*columns, *([target] if target and not unlabelled else [])]
     for column in needed:
@@ -296,8 +299,9 @@ class _Shaped:
             raise AttributeError("classes")
         if not labels.classes:
             raise _NoClasses(
-                f"regkit finds no classes in '{labels.column}': it is a stream's, or has floats or "
-                "negative numbers. List its values in the dataset, as in classes: [-1, 0, 1]."
+                f"regkit finds no classes in '{labels.column}': it is a stream's, or has floats, "
+                "negative numbers or a few large ones. List its values in the dataset, as in "
+                "classes: [-1, 0, 1]."
             )
         return labels.classes
 

@@ -19,6 +19,15 @@ Row = dict[str, Any]
 _ROWS_LOOKED_AT = 1000
 """In a stream, and for the number of tokens. Later rows are held to what these show."""
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
+_WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.0*)?")
+_MOST_SPARSE_CLASSES = 2**16
+"""Larger integers are amounts or codes, unless a tenth of the numbers below them occur too."""
+
+
+def has_numeric_names(classes: list[Any] | None) -> bool:
+    """Return whether a CSV's targets have to stay text, since `1.10` is not the class `1.1`."""
+    names = (each for each in classes or () if isinstance(each, str))
+    return any(map(_NUMBER.fullmatch, names)) and not notes.began_in_old_release()
 
 
 def labels_of(
@@ -54,8 +63,13 @@ class Labels:
         self.classes: list[Any] | None = classes or names or self._classes_among(values)
         known = list(map(str, self.classes or ()))
         self._by_name = {name: place for place, name in enumerate(known)}
-        numbers = map(float, known) if all(map(_NUMBER.fullmatch, known)) else range(len(known))
-        self._by_number = {number: place for place, number in enumerate(numbers)}
+        self._are_numbers = all(map(_NUMBER.fullmatch, known))
+        self._by_number: dict[float, int] = {}
+        self._ambiguous: dict[float, str] = {}
+        for place, name in enumerate(known):
+            number = (float(name) if "." in name else int(name)) if self._are_numbers else place
+            if (first := self._by_number.setdefault(number, place)) != place:
+                self._ambiguous[number] = f"{known[first]!r} or {name!r}"
         if self.classes and isinstance(self.classes[0], str):
             notes.agree_on_classes(f"The column '{column}'", self.classes)
         try:
@@ -70,8 +84,9 @@ class Labels:
             return sorted(values) or None
         if isinstance(last, bool):
             return None if self._keeps_numbers else ["false", "true"]
-        is_place = self._keeps_numbers or min(values - {IGNORED}, default=0) >= 0
-        return list(range(last + 1)) if is_place else None
+        is_small = last < max(_MOST_SPARSE_CLASSES, 10 * len(values))
+        is_place = is_small and min(values - {IGNORED}, default=0) >= 0
+        return list(range(last + 1)) if is_place or self._keeps_numbers else None
 
     def _check(self, values: set[Any]) -> None:
         """Refuse now what would otherwise fail, or be wrong, at some later step."""
@@ -123,10 +138,15 @@ class Labels:
         if isinstance(value, str):
             if not self.classes:
                 raise UserError(f"'{self.column}' holds text. For a stream, list its classes.")
-            if value not in self._by_name:
+            if value in self._by_name:
+                return self._by_name[value]
+            whole = int(value.partition(".")[0]) if _WHOLE_NUMBER.fullmatch(value) else None
+            if whole == IGNORED:
+                return IGNORED
+            if whole is None or not self._are_numbers or whole not in self._by_number:
                 hint = suggest(value, self._by_name)
                 raise UserError(f"'{self.column}' has '{value}', which is not in classes. {hint}")
-            return self._by_name[value]
+            return self._place_of(whole)  # pandas writes 1 as 1.0, and Excel 1.0 as 1
         if self._keeps_numbers or not isinstance(value, int | float):
             return value
         if isinstance(value, bool):
@@ -138,9 +158,18 @@ class Labels:
             return value
         if value == IGNORED or self.names:  # a ClassLabel has -1 for a row without a label
             return IGNORED
-        if value not in self._by_number:
+        return self._place_of(value)
+
+    def _place_of(self, value: float) -> int:
+        if value in self._ambiguous:
             raise NewRefusal(
-                f"'{self.column}' has {value}, and the classes {self.classes[:20]} stand for "
+                f"'{self.column}' has the number {value}, which could be the class "
+                f"{self._ambiguous[value]}. Save the column as text, spelled as in classes."
+            )
+        if value not in self._by_number:
+            known = self.classes or []
+            raise NewRefusal(
+                f"'{self.column}' has {value}, and the classes {known[:20]} stand for "
                 f"{', '.join(f'{each:g}' for each in list(self._by_number)[:20])}. List the "
                 f"column's own numbers in classes. A row without a label needs {IGNORED}."
             )

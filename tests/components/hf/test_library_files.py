@@ -262,3 +262,53 @@ def test_a_csv_follows_rfc_4180_and_a_tsv_quotes_no_separator_unasked(tokenizer)
 
 def test_texts_stay_as_written_without_default_gaps(tokenizer):
     assert table("label\ttext\nno\t007\n", tokenizer, keep_default_na=False) == [("no", "007")]
+
+
+def csv_labels(values, classes, **options):
+    content = "x,y\n" + "".join(f"0.5,{each}\n" for each in values)
+    file = write(f"{len(list(Path().iterdir()))}.csv", content)
+    return [y for _, y in load("csv", file, inputs="x", target="y", classes=classes, **options)]
+
+
+def test_classes_that_look_like_numbers_stay_apart(tokenizer):
+    codes = ["1.1", "1.10", "1.2"]
+    assert csv_labels(codes, codes) == csv_labels(codes, codes, streaming=True) == [0, 1, 2]
+    assert csv_labels(["01", "1"], ["1", "01"]) == [1, 0]
+    assert csv_labels([1, 2, -100], ["1", "2", "other"]) == [0, 1, -100]
+    assert csv_labels(["1.0", "0.0"], ["1", "0"]) == [0, 1]
+    with pytest.raises(regkit.UserError, match=r"'1\.10', which is not in classes"):
+        csv_labels(codes, ["1.1", "1.2"])
+    with pytest.raises(regkit.UserError, match=r"could be the class '1\.1' or '1\.10'"):
+        batch_of([1.1, 1.2, 1.1], tokenizer, classes=codes)
+    ids = [2**60, 2**60 + 1, 2**60 + 2]
+    assert batch_of(ids, tokenizer, classes=ids)[1].tolist() == [0, 1, 2]
+
+
+def test_a_few_large_integers_are_no_places_of_classes(tokenizer):
+    dataset, labels = batch_of([250_000, 70_000, 3], tokenizer)
+    assert labels.tolist() == [250_000, 70_000, 3]
+    with pytest.raises(regkit.UserError, match="a few large ones"):
+        dataset.classes  # noqa: B018
+    assert batch_of([21_840, 0, 3], tokenizer)[0].num_classes == 21_841
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("label,text\nyes,a, b\nno,c\n", {}),
+        ("label,text\nyes,a, b\nno,c\n", {"quoting": 3, "header": 0, "on_bad_lines": "skip"}),
+        ("yes,a, b\nno,c\n", {"names": ["label", "text"]}),
+        ("label,text\nyes,a, b\nno,c, d\nyes,e, f\n", {}),
+        ("label,text\nyes,a, b\n", {}),
+        ("label,text\nyes,a\nno,b\nyes,c, d\n", {"chunksize": 2}),
+    ],
+)
+def test_an_unquoted_delimiter_is_no_row_name(tokenizer, content, options):
+    with pytest.raises(regkit.UserError, match=r"Line \d of .* more values than the header"):
+        table(content, tokenizer, sep=",", **options)
+
+
+def test_rs_row_names_are_read(tokenizer):
+    content = 'label,text,note\n"1",yes,a,\n\n"2",no,b,c\n'
+    assert table(content, tokenizer, sep=",") == [("yes", "a"), ("no", "b")]
+    assert table("label,text\n1,yes,a\n", tokenizer, sep=",", index_col=0) == [("yes", "a")]
