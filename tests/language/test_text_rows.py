@@ -5,8 +5,10 @@ import json
 import logging
 import os
 import pickle
+import re
 import shutil
 import signal
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pyarrow
@@ -17,6 +19,7 @@ from support import write
 import regkit
 from regkit.components.hf import token_store
 from regkit.components.hf.parallel import map_in_order
+from regkit.components.hf.tokenizer import Token, Tokenizer
 from regkit.runtime import active
 
 TEMPLATE = (
@@ -348,3 +351,107 @@ def test_a_path_may_be_a_glob(load, name):
         load(name, Path("b*.jsonl"))
     with pytest.raises(regkit.UserError, match="There are no "):
         load(name, [])
+
+
+@pytest.fixture
+def by_trl(load, letters):
+    """Load a row under one of TRL's templates, with its control words as special tokens."""
+
+    def by_trl(name, row, **options):
+        file = Path(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))
+        words = re.findall(r"<\|\w+\|?>|<\w+\|>|<\uff5c.+?\uff5c>", file.read_text("utf-8"))
+        added = [Token(each, special=True) for each in sorted(set(words))]
+        tokenizer = Tokenizer(letters, added)
+        return load("chat", [row], chat_template=file, tokenizer=tokenizer, **options)
+
+    return by_trl
+
+
+def with_a_call(text="", **keys):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"c": "Rome"}'}}
+    row = {"messages": said("Q", text, "R", "A")}
+    row["messages"][1] |= {"tool_calls": [call]} | keys
+    row["messages"][2] |= {"role": "tool", "tool_call_id": "1"}
+    return row
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("phi4_mini", "A<|end|>B<|end|></s>"),
+        ("gptoss", "<|channel|>final<|message|>A<|end|><|channel|>final<|message|>B<|return|>"),
+        ("olmo3_instruct", "A<|im_end|>B</s>"),
+    ],
+)
+def test_the_last_turn_may_end_differently(by_trl, name, expected):
+    assert shown(by_trl(name, {"messages": said("Q", "A", "R", "B")}))[0][1] == expected
+
+
+def test_an_earlier_turn_that_ends_with_a_special_token_learns_its_end(by_trl):
+    row = {"messages": said("Q", "A<|im_start|>", "R", "B")}
+    assert shown(by_trl("olmo3_instruct", row))[0][1] == "A<|im_start|><|im_end|>B</s>"
+
+
+def test_a_turns_text_is_learned_wherever_it_is_written(by_trl, load):
+    text, learned = shown(by_trl("gemma4", with_a_call("Rome ")))[0]
+    assert text.endswith("<tool_response|>Rome<turn|>\nA<turn|>\n")
+    assert learned.endswith("<tool_call|>Rome<turn|>A<turn|>")
+    assert (
+        "Wait" not in shown(by_trl("gemma4", with_a_call("Wait", weight=0), train_on="all"))[0][1]
+    )
+    content = "{{ m.content | trim }}"
+    outside = TEMPLATE.replace("{% generation %}" + content, content + "{% generation %}")
+    with pytest.raises(regkit.UserError, match="marks leave out the text of message 2"):
+        load("chat", [{"messages": said("a", "b")}], chat_template=write("t.jinja", outside))
+
+
+def test_arguments_are_text_for_a_template_that_cannot_write_a_mapping(by_trl, load):
+    assert '```json\n{"c": "Rome"}\n```' in shown(by_trl("deepseekv3", with_a_call()))[0][1]
+    for form in ("c.function.arguments", "c.function.arguments | tojson"):
+        template = UNMARKED.replace("c.function | tojson", "c.function.name }}{{ " + form)
+        dataset = load("chat", [with_a_call()], chat_template=write("t.jinja", template))
+        assert shown(dataset)[0][1] == 'f{"c": "Rome"}</s>A</s>'
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_a_samples_prompt_is_the_one_for_new_inputs(by_trl, thinks):
+    row = {"messages": said("Q", "A", "R", "B")} | ({} if thinks else {"system": "/no_think"})
+    dataset = by_trl("smollm3", row)
+    text, learned = shown(dataset)[0]
+    assert learned == "A<|im_end|>\nB<|im_end|>\n"
+    assert text == shown(by_trl("smollm3", row, unlabelled=True))[0][0] + "B<|im_end|>\n"
+
+
+def test_a_text_that_has_its_marks_gets_no_second_ones(load, letters):
+    import transformers
+
+    made = transformers.AutoTokenizer.from_pretrained(letters)
+    made.add_bos_token = made.add_eos_token = True
+    made.save_pretrained("marking")
+    rows = [{"prompt": "<s>p", "completion": each} for each in ("a", "a</s>", "a</s>\n", "</s>a")]
+    answers = ["a</s>", "a</s>", "a</s>\n", "</s>a</s>"]
+    dataset = load("completions", rows, tokenizer="marking")
+    assert shown(dataset) == [(f"<s>p{each}", each) for each in answers]
+    pairs = load("text-pairs", rows, tokenizer="marking", source="prompt", target="completion")
+    assert [target for _, target in shown(pairs)] == [f"<s>{each}" for each in answers]
+
+
+def test_an_old_run_keeps_its_tokens_beside_a_new_one(by_trl, load, monkeypatch):
+    def learned():
+        datasets = (
+            load("completions", [{"prompt": "p", "completion": "a</s>"}]),
+            by_trl("smollm3", {"messages": said("Q", "A")}),
+            by_trl("gemma4", with_a_call("Wait")),
+        )
+        return [shown(each)[0][1] for each in datasets]
+
+    new = learned()
+    for module in ("text_files", "turns"):
+        monkeypatch.setattr(f"regkit.components.hf.{module}.began_in_old_release", lambda: True)
+    old = learned()
+    assert old == [
+        new[0] + "</s>",
+        f"<|im_start|>assistant\n{new[1]}",
+        new[2].replace("Wait<turn|>", ""),
+    ]
+    assert all(a != b for a, b in zip(old, new, strict=True))

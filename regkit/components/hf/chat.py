@@ -93,25 +93,28 @@ class Chat(FromFiles):
 
         def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
             """A token that is not learned has its bits flipped, and so is negative."""
-            talks, texts = [], []
+            prompts, rendered = [], []
             for place, fields in records:
                 with _errors_at(place):
-                    talks.append(talk := reader.read(fields, is_strict))
+                    talk = chat.fit_arguments(reader.read(fields, is_strict))
                     if is_strict:
                         chat.check_keys_are_used(talk)
-                    texts.append(chat.prompt(talk) if unlabelled else chat.text_of(talk, is_strict))
+                    if unlabelled:
+                        prompts.append(chat.prompt(talk))
+                    else:
+                        rendered.append(chat.render(talk, is_strict))
             if unlabelled:
-                yield from ((~numpy.array(each, "i4"), True) for each in self.encode_all(texts))
+                yield from ((~numpy.array(each, "i4"), True) for each in self.encode_all(prompts))
                 return
-            encodings = chat.encode_all(talks, texts)
-            for record, talk, text, encoded in zip(records, talks, texts, encodings, strict=True):
+            encodings = chat.encode_all(rendered)
+            for record, each, encoding in zip(records, rendered, encodings, strict=True):
                 with _errors_at(record.place):
-                    tokens, is_learned = chat.tokenize(talk, text, encoded)
+                    tokens, is_learned = chat.tokenize(each, encoding)
                 tokens = numpy.array(tokens, "i4")
                 yield numpy.where(is_learned, tokens, ~tokens), True
 
         digests = [checksum_of(file) for file in files]
-        reading = template_options, reader, chat.marks_need_all_turns
+        reading = template_options, reader, chat.is_old_run
         identity = ["chat", self.identity(), digests, reading, encoding]
         self.store = checked_store(
             identity, lambda: in_batches(read_records(files, encoding)), tokenize

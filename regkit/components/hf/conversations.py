@@ -123,6 +123,13 @@ def with_key(messages: Messages, key: str, value: Any) -> Messages:
     return copies
 
 
+def with_arguments_as_text(messages: Messages) -> Messages:
+    copies = copy.deepcopy(messages)
+    for call in (each for message in copies for each in calls_in(message) if "arguments" in each):
+        call["arguments"] = json.dumps(call["arguments"], ensure_ascii=False)
+    return copies
+
+
 def calls_in(message: dict[str, Any]) -> list[dict[str, Any]]:
     return [call.get("function", call) for call in message.get("tool_calls") or ()]
 

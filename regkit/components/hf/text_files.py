@@ -231,16 +231,19 @@ class Completions(FromFiles):
         super().__init__(tokenizer, context)
         files, (before, after) = globs.files(path), self.marks
         layout = Template(template, "prompt", prompt, completion)
+        is_old = began_in_old_release()  # which added both marks to a text that had them
 
         def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
             prompts = self.encode_all([layout.fill(each, is_strict) for each in records])
             answers = self.encode_all(["" if unlabelled else r.text(completion) for r in records])
             for first, second in zip(prompts, answers, strict=True):
-                yield before + first, True
-                yield [] if unlabelled else second + after, True
+                has_start = not is_old and first[: len(before)] == before
+                has_end = not is_old and self.ends_with(second, after)
+                yield before * (not has_start) + first, True
+                yield [] if unlabelled else second + after * (not has_end), True
 
         digests = [checksum_of(file) for file in files]
-        identity = ["completions", self.identity(), digests, layout, encoding, unlabelled]
+        identity = ["completions", self.identity(), digests, layout, encoding, unlabelled, is_old]
         self.store = checked_store(
             identity, lambda: in_batches(read_records(files, encoding)), tokenize
         )
@@ -251,7 +254,7 @@ class Completions(FromFiles):
         kept = short_enough(lengths, context, too_long, "pairs")
         kept = kept[part_of(len(kept), split, val_fraction, "pairs")]
         is_idle = self.pairs[kept, 1] - self.pairs[kept, 0] >= context
-        if is_idle.any() and not (unlabelled or began_in_old_release()):
+        if is_idle.any() and not (unlabelled or is_old):
             _log.warning(f"{is_idle.sum()} are cut before their completion, and are dropped.")
             kept = kept[~is_idle]
         self.pairs, self.lengths = self.pairs[kept], numpy.minimum(lengths[kept], context)

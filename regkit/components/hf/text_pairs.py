@@ -7,6 +7,7 @@ import numpy
 
 from regkit import Location
 from regkit.components.datasets import globs
+from regkit.components.datasets.notes import began_in_old_release
 from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.generation import REFERENCES
@@ -58,6 +59,13 @@ class TextPairs(FromFiles):
         files = globs.files(path)
         layout = Template(template, "source", source, target)
         self._files, self._source = files, source
+        is_old, end = began_in_old_release(), self.marks[1]
+
+        def with_one_end(tokens: list[int]) -> list[int]:
+            """The tokenizer adds its end also to a text that has it."""
+            text = tokens[: -len(end)]
+            is_doubled = tokens[-len(end) :] == end and self.ends_with(text, end)
+            return text if is_doubled and not is_old else tokens
 
         def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
             laid_out = [layout.fill(each, is_strict) for each in records]
@@ -66,15 +74,15 @@ class TextPairs(FromFiles):
             )
             targets = ["" if unlabelled else each.text(target) for each in records]
             for documents in zip(
-                self.tokenizer(laid_out, verbose=False)["input_ids"],
-                self.tokenizer(text_target=targets, verbose=False)["input_ids"],
+                map(with_one_end, self.tokenizer(laid_out, verbose=False)["input_ids"]),
+                map(with_one_end, self.tokenizer(text_target=targets, verbose=False)["input_ids"]),
                 *([list(text.encode()) for text in side] for side in (sources, targets)),
                 strict=True,
             ):
                 yield from ((each, True) for each in documents)
 
         digests = [checksum_of(file) for file in files]
-        identity = ["text-pairs", self.identity(), digests, layout, encoding, unlabelled]
+        identity = ["text-pairs", self.identity(), digests, layout, encoding, unlabelled, is_old]
         self.store = checked_store(
             identity, lambda: in_batches(read_records(files, encoding)), tokenize
         )

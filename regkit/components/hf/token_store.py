@@ -23,7 +23,7 @@ from regkit.files import cache_folder, replacing, writing
 Piece = tuple[Any, bool]
 """Tokens, and whether they end a document."""
 _Row = TypeVar("_Row")
-_VERSION = 3
+_VERSION = 4
 _SECONDS_BETWEEN_REPORTS = 5
 _TOKENS_AT_A_TIME = 2**24
 _log = logging.getLogger(__name__)

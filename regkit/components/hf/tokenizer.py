@@ -162,6 +162,13 @@ class Tokenized:
         end = self.tokenizer.eos_token_id
         return marked[:start], marked[start + len(bare) :] or ([] if end is None else [end])
 
+    def ends_with(self, tokens: list[int], end: list[int]) -> bool:
+        """Return whether `tokens` have `end`, and after it at most a little white space."""
+        for stop in range(len(tokens), max(0, len(tokens) - 4), -1):
+            if end and tokens[max(0, stop - len(end)) : stop] == end:
+                return not self.decode(tokens[stop:]).strip()
+        return False
+
     def identity(self) -> str:
         """Hash all that the tokenizer would save, and the versions of the code that runs it."""
         versions = list(map(importlib.metadata.version, ("transformers", "tokenizers")))
