@@ -8,14 +8,14 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
 from regkit.runs.run_json import RunJson
 from regkit.runtime import active, xla
-from regkit.runtime.patching import replaced, variable
+from regkit.runtime.patching import variable
 from regkit.runtime.torch_private import INDUCTOR_CONFIG
 from regkit.runtime.torch_private.dispatch import ATTENTION_BACKWARD, wrapped_kernels
 
@@ -34,10 +34,15 @@ _watches: list["_Watch"] = []
 @contextmanager
 def float32_precision(precision: str | None, device: torch.device) -> Iterator[None]:
     """Apply `trainer.matmul_precision` to convolutions and RNNs too, which default to TF32."""
-    cudnn: Any = torch.backends.cudnn
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
     with ExitStack() as undo:
         if precision:
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            for each in (backends.cuda.matmul, backends.mkldnn.matmul):
+                undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            with suppress(RuntimeError):  # if the user's code has set those, it cannot be read
+                older = torch.get_float32_matmul_precision()
+                undo.callback(torch.set_float32_matmul_precision, older)
             torch.set_float32_matmul_precision(precision)
         # Without the key, the user's code may have chosen with any of torch's settings.
         before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
@@ -116,29 +121,24 @@ class _Watch:
     """Logs each reason why a run cannot repeat once, and records it in run.json."""
 
     def __init__(self, device: torch.device, undo: ExitStack) -> None:
-        self.device, self._undo, self._pid = device, undo, os.getpid()
+        self.device, self._undo = device, undo
+        self._pid: int | None = os.getpid()
+        """None after the run, when a handler that has wrapped this one may still call it."""
         self._seen: set[str] = set()
-        self._untold: dict[str, str] = {}
-        self._add_filter = warnings.filterwarnings
-        undo.callback(setattr, warnings, "showwarning", warnings.showwarning)
-        undo.callback(self._remove_filter)
-        undo.callback(self._tell)
-        for name in ("filterwarnings", "simplefilter"):
-            wrapper = functools.partial(self._then_hear_alerts, getattr(warnings, name))
-            undo.enter_context(replaced(warnings, name, wrapper))
-
-    def _then_hear_alerts(self, add: Callable[..., None], *given: Any, **options: Any) -> None:
-        add(*given, **options)
-        self._hear_alerts()
+        undo.callback(self._close)
 
     def _hear_alerts(self) -> None:
         """Get ahead of the filters and handlers for warnings that the user's code has added."""
         if not warnings.filters or warnings.filters[0][1] != re.compile(_ALERT, re.IGNORECASE):
-            self._add_filter("always", _ALERT)
+            warnings.filterwarnings("always", _ALERT)
         if getattr(warnings.showwarning, "func", None) != self._show:
             warnings.showwarning = functools.partial(self._show, warnings.showwarning)
 
-    def _remove_filter(self) -> None:
+    def _close(self) -> None:
+        self.check_settings()
+        if getattr(warnings.showwarning, "func", None) == self._show:
+            warnings.showwarning = warnings.showwarning.args[0]  # type: ignore[attr-defined]
+        self._pid = None
         filters: Any = warnings.filters
         filters[:] = [each for each in filters if getattr(each[1], "pattern", "") != _ALERT]
 
@@ -149,12 +149,13 @@ class _Watch:
         """
         theirs = getattr(sys.modules.get("torchmetrics.utilities.data"), "_bincount", None)
         is_due = theirs and theirs.__code__ is not _bincount.__code__
+        is_due = is_due and theirs and theirs.__code__.co_varnames[:2] == ("x", "minlength")
         if theirs and is_due and self.device.type in ("cpu", "cuda"):
             self._undo.callback(setattr, theirs, "__code__", theirs.__code__)
             theirs.__code__ = _bincount.__code__
 
     def _show(self, show: Callable[..., None], message: Any, *rest: Any, **options: Any) -> None:
-        if not (alert := re.match(_ALERT, str(message))):
+        if self._pid is None or not (alert := re.match(_ALERT, str(message))):
             show(message, *rest, **options)
         elif os.getpid() == self._pid:  # a loader worker has one thread, so its kernels repeat
             fix = next((fix for name, fix in _FIXES.items() if name in alert[1]), "")
@@ -163,7 +164,6 @@ class _Watch:
     def check_settings(self) -> None:
         self._hear_alerts()
         self._spare_torchmetrics()
-        self._tell()
         if self.device.type not in _GPUS:
             return
         if torch.backends.cudnn.benchmark:
@@ -172,15 +172,8 @@ class _Watch:
             self._record("use_deterministic_algorithms", "has been turned off", "Leave it on.")
 
     def _record(self, name: str, what: str, fix: str) -> None:
-        if name not in self._seen:
+        if name not in self._seen and (folder := active.folder()):
             self._seen.add(name)
-            effect = "so a repeat or a resume of this run may differ in its last bits"
-            self._untold[name] = f"{name} {what}, {effect}. {fix}".rstrip()
-            if _log.isEnabledFor(logging.WARNING):  # which it is not during a trial step
-                self._tell()
-
-    def _tell(self) -> None:
-        while self._untold and (folder := active.folder()):
-            name, message = self._untold.popitem()
             if RunJson(folder).add_nondeterministic(name):
-                _log.warning(message)
+                effect = "so a repeat or a resume of this run may differ in its last bits"
+                _log.warning(f"{name} {what}, {effect}. {fix}".rstrip())

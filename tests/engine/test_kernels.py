@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import warnings
 from pathlib import Path
 
@@ -51,9 +52,12 @@ def test_the_default_is_deterministic_and_true_float32(monkeypatch):
     assert settings_in_a_run("trainer.matmul_precision=highest")["tf32"] == [0, 0]
 
 
-def test_the_key_wins_over_torchs_setting_for_all_back_ends(monkeypatch):
+def test_the_key_wins_over_torchs_setting_for_all_back_ends(monkeypatch, request):
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.fp32_precision
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", before))
     monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
-    cudnn = torch.backends.cudnn
+    matmul.fp32_precision = "tf32"
     with kernels.float32_precision("highest", torch.device("cpu")):
         assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "ieee")
         with kernels.float32_precision("high", torch.device("cpu")):
@@ -101,12 +105,12 @@ UNPOOLS = """
     class Unpools(TinyNet):
         def __init__(self, classes: int):
             super().__init__(classes)
+            warnings.simplefilter("ignore")
             logging.captureWarnings(True)
 
         def forward(self, inputs):
             pooled = torch.nn.functional.max_pool1d(inputs[:, None], 1, return_indices=True)
-            with warnings.catch_warnings(action="ignore"):
-                return super().forward(torch.nn.functional.max_unpool1d(*pooled, 1)[:, 0])
+            return super().forward(torch.nn.functional.max_unpool1d(*pooled, 1)[:, 0])
 """
 
 
@@ -133,6 +137,9 @@ def test_other_warnings_are_still_shown_and_an_ordinary_run_records_nothing():
     @regkit.Hook.register
     class Warns:
         def before_update(self, step):
+            pickle.dumps(warnings.simplefilter)  # as a pool's initializer is
+            warnings.simplefilter("error")
+            warnings.filters.pop(0)
             warnings.warn("mine", stacklevel=1)
 
     with pytest.warns(UserWarning, match="mine"):

@@ -134,6 +134,8 @@ def _same_bits(first: RunFolder, second: RunFolder) -> str:
                 f"{first.dir.name} and {second.dir.name} differ in {section.title}{causes}"
             )
     attempts = record_of(second).attempts
+    if len(attempts) > 1 and not attempts[-1].get("from_step"):
+        raise CheckError(f"{second.dir.name} has started over, and not from its checkpoint")
     resumed = f", from step {attempts[-1]['from_step']}" if len(attempts) > 1 else ""
     return f"the same bits{resumed}"
 
@@ -190,7 +192,8 @@ def _describe(device: torch.device) -> str:
     if torch.version.cuda and device.type == "cuda":
         library: Any = torch
         versions["cudnn"] = library.backends.cudnn.version()
-        versions["nccl"] = ".".join(map(str, library.cuda.nccl.version()))
+        if torch.distributed.is_nccl_available():
+            versions["nccl"] = ".".join(map(str, library.cuda.nccl.version()))
     found = collectives.gather(
         (facts["host"], name if device.type != "cpu" else facts["hardware"]["cpu"])
     )
