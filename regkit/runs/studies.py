@@ -10,7 +10,7 @@ import os
 import statistics
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from regkit.runs import locks, slurm_jobs
 from regkit.runs.attempts import status_as_point
 from regkit.runs.durable import replace_file, writing
 from regkit.runs.folder import LAUNCHER_LOCK, RunFolder, record_of
-from regkit.runs.metrics import NOT_FINITE_AT, result_of
+from regkit.runs.metrics import NOT_FINITE_AT, from_json_values, result_of
+from regkit.runs.migrations import RunRecord
 from regkit.runs.run_json import read_versioned
 
 RECORD, VERSIONS, LAUNCHES, TABLES = "study.json", ".versions", ".launches", "tables"
@@ -111,6 +112,8 @@ class StudyFolder:
     def __init__(self, dir: Path, record: dict[str, Any] | None = None) -> None:
         self.dir = dir.expanduser().resolve()
         self.record = record or read_versioned(self.dir / RECORD)
+        self._runs: dict[tuple[str, str], RunFolder] = {}
+        self._finished: dict[RunFolder, RunRecord] = {}
         self.stages = {
             each["name"]: Stage(**each | {"points": [Point(**p) for p in each["points"]]})
             for each in self.record["stages"]
@@ -124,7 +127,7 @@ class StudyFolder:
         stages = [vars(each) for each in self.stages.values()]
         names = Stage.__dataclass_fields__.keys()
         kept = [{name: each[name] for name in names} for each in stages]
-        return json.dumps(self.record | {"stages": kept}, indent=1, default=asdict).encode() + b"\n"
+        return json.dumps(self.record | {"stages": kept}, default=vars).encode() + b"\n"
 
     @property
     def home(self) -> Path:
@@ -151,9 +154,18 @@ class StudyFolder:
         return self.launch_dir / "refused" / point.stage / point.name
 
     def run_of(self, point: Point) -> RunFolder | None:
-        with suppress(UserError):
-            return RunFolder(link) if os.path.islink(link := self.link_of(point)) else None
+        with suppress(OSError, UserError):
+            target = point.stage, os.readlink(os.path.join(self.dir, point.stage, point.name))
+            if target not in self._runs:
+                self._runs[target] = RunFolder(self.dir.joinpath(*target))
+            return self._runs[target]
         return None
+
+    def finished_record(self, run: RunFolder) -> RunRecord | None:
+        """Return a finished run's record, which is read once, since a study may have thousands."""
+        if run not in self._finished and (record := record_of(run)).status == "finished":
+            self._finished[run] = record
+        return self._finished.get(run)
 
     def link(self, point: Point, run: RunFolder) -> None:
         link, target = self.link_of(point), f"{VERSIONS}/{run.dir.name}"
@@ -174,7 +186,7 @@ class StudyFolder:
     def status_of(self, point: Point) -> str:
         """Return its run's status, or else refused, or `unused` for a place that no trial took."""
         if run := self.run_of(point):
-            return status_as_point(run)
+            return "finished" if self.finished_record(run) else status_as_point(run)
         if self.is_refused(point):
             return "unused" if point.search is not None and not point.is_trial else "refused"
         return "missing"
@@ -190,9 +202,9 @@ class StudyFolder:
     def result(self, point: Point, metric: str, lower: bool) -> float | None:
         """Return a finished point's value, if it is finite and the run has always been."""
         run = self.run_of(point)
-        if run is None or (record := record_of(run)).status != "finished":
+        if run is None or (record := self.finished_record(run)) is None:
             return None
-        value = result_of(run.dir, run.summary, metric, lower)
+        value = result_of(run.dir, from_json_values(record.summary), metric, lower)
         is_sound = NOT_FINITE_AT not in record.summary
         return value if is_sound and value is not None and math.isfinite(value) else None
 

@@ -311,10 +311,10 @@ class PlannedStudy(StudyFolder):
         """Keep a finished run without checking its config, if all that made that is unchanged."""
         if not (request and (run := super().run_of(point))):
             return None
-        facts = (record := record_of(run)).point
+        facts = record.point if (record := self.finished_record(run)) else {}
         today = self._today.get(facts.get("reads", ""))
         data = facts.get("requests", {}).get(request)
-        if record.status != "finished" or today is None or data is None:
+        if today is None or data is None:
             return None
         old = self._versions.outside(facts["inputs"])
         is_same = old.keys() == today.keys() and all(stamp for _, stamp in old.values())

@@ -148,7 +148,7 @@ class Versions:
 
     def changes_since(self, run: RunFolder, stage: Stage) -> Iterator[str]:
         """Yield what makes a run unfit, apart from the config and the files that it names."""
-        record = record_of(run)
+        record = self.study.finished_record(run) or record_of(run)
         for name, before in record.point["code"].items():
             if self._digest_of(name) != before:
                 yield f"{name} was edited"

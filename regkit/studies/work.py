@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from regkit.runs.folder import record_of
 from regkit.runs.studies import RESULTS, BlockedError, Point, Stage, StudyFolder
 from regkit.studies.searching import search_of
 
@@ -43,9 +42,9 @@ def _among(found: dict[Work, list[Work]], stage: str, names: list[str]) -> list[
 
 def is_done(study: StudyFolder, point: Point) -> bool:
     """Return whether a point has its result. A deleted export is written again."""
-    if (status := study.status_of(point)) == "finished" and (run := study.run_of(point)):
-        return not record_of(run).export or run.weights_file.exists()
-    return status in RESULTS
+    if (run := study.run_of(point)) and (record := study.finished_record(run)):
+        return not record.export or run.weights_file.exists()
+    return study.status_of(point) in RESULTS
 
 
 def _add_search(
