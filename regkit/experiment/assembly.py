@@ -116,8 +116,8 @@ def assemble(
         in_train_mode.clear()
         sharded_init.restore_rest()
         strategy.watch(parts.holders)
-    is_half = bool(strategy and strategy.settings.trainer.precision != "fp32")
-    exported_adapters = saved.exported_adapters if saved and is_half else None
+    is_apart = saved and strategy and "model" in needs and _has_half_precision_base(builder, saved)
+    exported_adapters = saved.exported_adapters if saved and is_apart else None
     if saved and saved.state and exported_adapters:
         # Autocast would round merged weights, and with that most of a small update away.
         saved = saved_with(checkpoints.located(saved.state, checkpoints.WEIGHTS))
@@ -151,6 +151,15 @@ def assemble(
     if exported_adapters and has_adapters(parts.model):  # a hook may have swapped those in
         load_adapters(parts.model, exported_adapters)
     return parts
+
+
+def _has_half_precision_base(builder: PartBuilder, saved: Saved) -> bool:
+    """Return whether the model is built with adapters, in the half precision that the run had."""
+    if not (saved.run and builder.has_adapters):
+        return False
+    config, precision = saved.run.config, builder.parts["trainer"].arguments["precision"]
+    is_half = precision != "fp32" or (config["model"] or {}).get("dtype") == "bfloat16"
+    return is_half and precision == config["trainer"].get("precision")
 
 
 def load_saved(

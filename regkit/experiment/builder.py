@@ -174,7 +174,7 @@ class PartBuilder(Builder):
     ) -> nn.Module:
         """`before` is what the caller is about to load into it, from `run`."""
         parts = [self.parts["model"], self.parts["init"]]
-        has_adapters = _any_has(parts, "needs_base_weights")
+        has_adapters = self.has_adapters
         needs_base = before == "checkpoint" and has_adapters
         if run and needs_base:
             inputs.use_base_as_started(parts, record_of(run).started_from)
@@ -193,6 +193,10 @@ class PartBuilder(Builder):
             if stored and is_replaced and isinstance(model, nn.Module):
                 untie_as_stored(model, stored)
             return _initialised(model, self.part("init"))
+
+    @property
+    def has_adapters(self) -> bool:
+        return _any_has([self.parts["model"], self.parts["init"]], "needs_base_weights")
 
     def build_data(self) -> None:
         for split in SPLITS:
@@ -354,9 +358,7 @@ class PartBuilder(Builder):
             "run_tokenizer": self._tokenizer,
             "run_classes": lambda: (self.targets() or {}).get("classes"),
             "tokenizer_size": self._tokenizer_size,
-            "run_trains_adapters": lambda: _any_has(
-                [self.parts["model"], self.parts["init"]], "needs_base_weights"
-            ),
+            "run_trains_adapters": lambda: self.has_adapters,
         }
         rules = rules_of(kind)
         wanted = () if kind is kinds.Job else (*rules.supplied, *rules.offered)

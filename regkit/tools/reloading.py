@@ -28,8 +28,8 @@ _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class OneCall:
     """Writes the arguments of a call of the model, and what the final weights give for them."""
 
-    def __init__(self, file: Path, *, run_precision: str = "fp32") -> None:
-        self.file, self.precision = file, run_precision
+    def __init__(self, file: Path, precision: str) -> None:
+        self.file, self.precision = file, precision
         self._calls: list[Packed] = []
 
     not_checkpointed = ("_calls",)
@@ -73,7 +73,8 @@ def compare(run: Run, file: Path) -> Iterator[tuple[str, str, str]]:
     if device == "xla":
         yield "its export", "skipped", "it is not supported on XLA"
         return
-    device, tolerance = devices.choose(device), _TOLERANCE[precision]
+    is_half = run.config["model"].get("dtype") == "bfloat16"  # whose adapters merge in float32
+    device, tolerance = devices.choose(device), _TOLERANCE["bf16" if is_half else precision]
     for title, load in _loaders(run).items():
         if load is None:
             yield title, "skipped", "no folder holds the weights that the adapters were trained on"

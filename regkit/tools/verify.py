@@ -305,6 +305,7 @@ class _Runs:
             call = {
                 "_name_": f"{reloading.__name__}:OneCall",
                 "file": str(file.with_suffix(".call")),
+                "precision": self.config["trainer"]["precision"],
             }
             hooks["verify-call"] = call
         experiment.write_text(to_yaml(self.config | {"hooks": hooks}), encoding="utf-8")

@@ -91,6 +91,18 @@ def test_a_small_update_survives_a_base_in_bfloat16(keys):
             assert model(TOKENS.clamp(max=15)).logits.isfinite().all()
 
 
+def test_a_run_is_scored_in_another_precision_or_without_lora_and_in_its_own_dtype():
+    make_source("llama")
+    for trained, scored in (
+        ([], ["trainer.precision=bf16"]),
+        (["trainer.precision=bf16"], ["init=null"]),
+        (["model.dtype=bfloat16"], []),
+    ):
+        run = train(*trained)
+        found = train(*trained, *scored, "job=evaluate", f"job.source={run.dir}").summary
+        assert found["val/loss"] == pytest.approx(run.summary["val/loss"], rel=0.02 * bool(scored))
+
+
 def test_a_heads_new_bias_is_in_the_adapters():
     source = make_source("phi")
     torch.nn.init.normal_(source.lm_head.bias, mean=2)

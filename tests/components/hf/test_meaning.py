@@ -249,6 +249,7 @@ def test_merging_copies_one_layer_at_a_time(monkeypatch):
 def test_verify_loads_each_export():
     make_source("llama")
     keys = "init=lora", "data.train.tokenizer={source:./base,added_tokens:[new]}"
+    keys += ("trainer.precision=bf16",)  # in which a new head is not of the base's dtype
     lines = cli("verify", "exp.yaml", *keys).splitlines()
     for way in ("load_model", "hf/", "adapter/ on its base"):
         assert any("same" in each and f"against {way}" in each for each in lines)
