@@ -178,6 +178,8 @@ def verdict(groups: Sequence[Group], metric: str, lower: bool) -> list[str]:
         problems = Counter(filter(None, (each.problem(metric) for each in best.members)))
         caveat = "".join(f"; {count} {problem}" for problem, count in problems.items())
         return [f"Result: {result(best)}{caveat}."]
+    if any(member.is_of_study for group in groups for member in group.members):
+        return ["A study may mix stages and datasets, so only its tables name a best setting."]
     if not best.is_complete(metric):
         return ["No setting is best, because none has a sound result from all of its runs."]
     lines = [f"Best: {best.name}, with {result(best)}."]

@@ -17,6 +17,7 @@ from regkit.runs.attempts import status_as_point
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import NOT_FINITE_AT, is_loss, result_of
 from regkit.runs.records import run_folders, settings_of
+from regkit.runs.studies import VERSIONS
 from regkit.runs.sweeps import SweepFolder, is_sweep, with_verdict
 
 CODE = "code"
@@ -38,6 +39,10 @@ class Member:
     sweep: Path | None = None
     swept: dict[str, str] = field(default_factory=dict)
     """The values that its sweep gave it, as they were typed."""
+
+    @property
+    def is_of_study(self) -> bool:
+        return self.folder.resolve().parent.name == VERSIONS
 
     def add_result(self, metric: str, lower: bool) -> None:
         """Puts `best:NAME` into the summary."""

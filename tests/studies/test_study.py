@@ -57,6 +57,8 @@ def test_each_kind_of_stage_gives_what_its_own_command_gives():
     made = versions()
     assert "score: 4 done" in study() and versions() == made
     assert len(regkit.load_runs("out")) == 18
+    means = cli("runs", "out/finetune", "--mean-over", "seed")
+    assert "Best:" not in means and "only its tables name a best" in means
 
 
 def test_a_repeat_redoes_what_is_stale_and_says_why_and_an_earlier_setting_finds_its_runs():
