@@ -83,8 +83,10 @@ class StudySpec(_Section):
     tables: dict[str, TableSpec] = {}
 
 
-def is_test_metric(metric: str) -> bool:
-    return bool(re.match(r"test([^a-z]|$)", metric.removeprefix(BEST).lower()))
+def split_of(metric: str) -> str | None:
+    """Return the first split that a name has. Users' own loops also write `acc/test`."""
+    found = re.search(r"(?<![a-z])(train|val|test)(id|idation)?(?![a-z])", metric.lower())
+    return found[1] if found else None
 
 
 def read_study(file: Path) -> tuple[StudySpec, Tree]:
@@ -110,9 +112,9 @@ def read_study(file: Path) -> tuple[StudySpec, Tree]:
     for name, table in spec.tables.items():
         if table.stage not in spec.stages:
             tree.report(("tables", name, "stage"), _no_stage(table.stage, spec))
-        if is_test_metric(table.choose_by or ""):
+        if split_of(table.choose_by or "") == "test":
             tree.report(("tables", name, "choose_by"), _NEVER_BY_TEST)
-        if any(each.startswith(BEST) and is_test_metric(each) for each in table.metric):
+        if any(each.startswith(BEST) and split_of(each) == "test" for each in table.metric):
             tree.report(("tables", name, "metric"), _NEVER_BY_TEST)
     parents = {name: [each.after] if each.after else [] for name, each in spec.stages.items()}
     try:
@@ -171,7 +173,7 @@ def _mistakes_in(stage: StageSpec, spec: StudySpec) -> list[tuple[Key, str]]:
     if stage.finalists > 1 and not stage.seeds:
         found.append((("finalists",), "Give the `seeds` that each finalist is trained with."))
     for name, metric in (("metric", stage.metric), ("best", stage.best)):
-        if isinstance(metric, str) and is_test_metric(metric):
+        if isinstance(metric, str) and split_of(metric) == "test":
             found.append(((name,), _NEVER_BY_TEST))
     cases = stage.cases.values() if isinstance(stage.cases, dict) else stage.cases
     varied = [*stage.sweep, *stage.search, *{key for case in cases for key in case}]

@@ -14,6 +14,7 @@ from regkit.runs.exclusive import sole_writer
 from regkit.runs.studies import TABLES, Point, StudyFolder, data_of, settings
 from regkit.runs.text import show_value
 from regkit.studies import typesetting
+from regkit.studies.spec import split_of
 from regkit.studies.typesetting import Cell, Table
 
 # Student's t at 97.5%, for 1 to 9 degrees of freedom.
@@ -86,9 +87,10 @@ def _chosen_by(study: StudyFolder, name: str) -> tuple[str, bool]:
     stage, shown = study.stages[spec["stage"]], spec["metric"][0]
     if spec["choose_by"]:
         return spec["choose_by"], _is_lower(spec["choose_by"], "auto", study, name)
-    twin = shown if shown.startswith(("val", "best:val")) else "val" + shown.removeprefix("test")
+    twin = shown.replace("test", "val", 1) if split_of(shown) == "test" else shown
     runs = (run for run in map(study.run_of, stage.candidates) if run and run.status == "finished")
-    if (run := next(runs, None)) and twin.removeprefix("best:") in run.summary:
+    run = next(runs, None) if split_of(twin) == "val" else None
+    if run and twin.removeprefix("best:") in run.summary:
         return twin, _is_lower(shown, spec["mode"], study, name)
     return stage.metric, stage.lower_is_better
 

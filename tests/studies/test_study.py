@@ -188,6 +188,7 @@ def test_a_search_stops_when_its_first_trials_fail_alike_and_a_repeat_tries_them
         ({"sweep": {"vars.dataset": ["birds", "cars"]}}, {}, "changes the held-out data"),
         ({}, {"rows": "optimizer.lr"}, "does not vary 'optimizer.lr'"),
         ({}, {"choose_by": "test/loss"}, "Choosing by a test metric"),
+        ({}, {"choose_by": "loss/test"}, "Choosing by a test metric"),
         ({"set": {"data.test": None}}, {}, "has no data.test"),
     ],
 )
