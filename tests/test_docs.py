@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import study_support
 import yaml
 from PIL import Image
 from support import ROOT, add_parts, check, cli, spawn_script, torchrun, train, write
@@ -105,8 +106,21 @@ def base_config():
     return yaml.safe_load(Path("exp.yaml").read_text())
 
 
+def check_study(text, stages):
+    """These have dozens of points and thousands of steps, so they are planned and not run."""
+    study_support.write_project()
+    study_support.edit("exp.yaml", "steps: 9", "steps: 10000")
+    for name in set(re.findall(r"\w+\.yaml", text)):
+        shutil.copy("exp.yaml", name)
+    write("paper.yaml", text)
+    planned = re.findall(r"^(\w+): \d+ (?:new|waiting)", study_support.study("--dry-run"), re.M)
+    assert planned == list(stages)
+
+
 def run_yaml(block):
     fragment, config = yaml.safe_load(block.text), base_config()
+    if "stages" in fragment:
+        return check_study(block.text, fragment["stages"])
     if place := PLACES.get(next(iter(fragment))):
         make_what_it_names(str(place))
         fragment = {"data": {"train": place | fragment}}

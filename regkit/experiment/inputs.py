@@ -1,8 +1,10 @@
 """Stamps of what a run reads from outside its folder, so that a later attempt sees a change."""
 
+import glob
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +29,7 @@ from regkit.runs.weights import weights_file
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".npz", ".pkl")
 _BLOCK_BYTES, _MOST_BLOCKS = 2**16, 4096
 _MOST_LISTED, _MOST_OPENED = 10_000, 64
+_OUTPUTS = {"run.json", "sweep.json", "study.json"}
 
 
 def stamp_of_file(file: Path, blocks: int = _MOST_BLOCKS, block_bytes: int = _BLOCK_BYTES) -> str:
@@ -156,8 +159,10 @@ def of_paths(
         if key[0] == "hooks" or key[:2] == ("job", "trainer"):
             continue
         text = filled_in(value)
-        is_named = "/" in text or key[-1] in PLACES
-        if os.path.isabs(text) or os.path.isfile(text) or (is_named and os.path.isdir(text)):
+        is_data = key[0] == "data" or "datamodule" in key
+        is_folder = (is_data or "/" in text or key[-1] in PLACES) and os.path.isdir(text)
+        is_glob = is_data and re.search("[/.]", text) and next(glob.iglob(text), None)
+        if os.path.isabs(text) or os.path.isfile(text) or is_folder or is_glob:
             path, around = Path(os.path.abspath(text)), config.get(key[:-1])
             if os.path.isfile(path / "run.json"):
                 which = around.get("checkpoint", "final") if isinstance(around, dict) else "final"
@@ -179,8 +184,36 @@ def stamp_of_run(run: RunFolder, checkpoint: Any) -> str:
 
 
 def stamp_of_content(path: Path) -> str:
-    """Return nothing for a path that is missing or an empty folder, as before a download."""
-    return _stamp_of_path(path) if path.is_file() or next(_listing(path), None) else ""
+    """Stamp a file, a folder or a glob. Return nothing if it has no file, as before a download."""
+    try:
+        if path.is_file():
+            return stamp_of_file(path)
+        if path.is_dir():
+            root, found = path, _files_in(path)
+        else:
+            root = next(each for each in path.parents if each.is_dir())
+            matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+            found = (file for each in sorted(matches) for file in _files_in(root / each))
+        sizes = {file: file.stat().st_size for file in itertools.islice(found, _MOST_LISTED)}
+        share = _MOST_BLOCKS / (sum(sizes.values()) or 1)
+        stamps = [
+            (str(file.relative_to(root)), stamp_of_file(file, math.ceil(size * share) or 1))
+            for file, size in sizes.items()
+        ]
+    except OSError:
+        return ""
+    return _hash(stamps) if stamps else ""
+
+
+def _files_in(path: Path, around: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follow links. Leave out hidden files and run folders, which come and go beside the data."""
+    if path.is_file():
+        yield path
+    elif path.is_dir() and (real := path.resolve()) not in around:
+        names = sorted(os.listdir(path)) if os.access(path, os.R_OK) else []
+        for name in names if _OUTPUTS.isdisjoint(names) else ():
+            if name[0] != "." and name != "__pycache__":
+                yield from _files_in(path / name, (*around, real))
 
 
 def _stamp_of_path(path: Path) -> str:
@@ -197,7 +230,7 @@ def _stamp_of_path(path: Path) -> str:
 def _listing(root: Path) -> Iterator[tuple[str, int]]:
     """Without hidden files and run folders, which come and go beside the data."""
     for folder, folders, files in os.walk(root):
-        is_output = not {"run.json", "sweep.json", "study.json"}.isdisjoint(files)
+        is_output = not _OUTPUTS.isdisjoint(files)
         folders[:] = [] if is_output else sorted(n for n in folders if n[0] not in "._")
         for name in () if is_output else sorted(n for n in files if n[0] != "."):
             file = Path(folder, name)

@@ -25,6 +25,7 @@ from regkit.runs.migrations import RunRecord
 from regkit.runs.run_json import read_versioned
 
 RECORD, VERSIONS, LAUNCHES, TABLES = "study.json", ".versions", ".launches", "tables"
+PATHS = "*"
 RESULTS = ("finished", "diverged", "unused")
 """The statuses that repeating the command leaves alone."""
 
@@ -77,6 +78,8 @@ class Stage:
     """The parent's points that compete with each other."""
     keeps: list[int] = field(default_factory=list)
     """The steps whose checkpoints later stages take."""
+    passes_on: list[str] = field(default_factory=list)
+    """The config keys that later stages read from its runs. PATHS stands for every path."""
     search: dict[str, Any] | None = None
     points: list[Point] = field(default_factory=list)
 
@@ -189,6 +192,10 @@ class StudyFolder:
             return "finished" if self.finished_record(run) else status_as_point(run)
         if self.is_refused(point):
             return "unused" if point.search is not None and not point.is_trial else "refused"
+        after = self.stages[point.stage].after
+        if after and point.group is None and point.search is None:
+            parent = self.stages[after].by_name[str(point.after)]
+            return "diverged" if self.status_of(parent) == "diverged" else "missing"
         return "missing"
 
     def active_jobs(self) -> list[str]:

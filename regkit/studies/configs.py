@@ -18,7 +18,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runs.folder import RunFolder, trainer_settings
 from regkit.runs.studies import Point, Stage, StudyFolder
-from regkit.studies.expanding import as_override
+from regkit.studies.expanding import as_overrides
 
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)")
 _OTHER_RESOLVER = re.compile(r"\$\{(?!oc\.env:|now:|hydra:)[\w.]+:")
@@ -68,7 +68,8 @@ def request_of(
     """Hash all that a point's config is made from, or return None if that cannot be known."""
     stage = study.stages[point.stage]
     template = ["", []] if point.template is None else study.record["templates"][point.template]
-    own = fingerprint(repr([point.set, drawn, stage.kind, stage.options, parent]))
+    of_stage = stage.kind, stage.options, stage.passes_on, study.home
+    own = fingerprint(repr([point.set, drawn, of_stage, parent]))
     if own is None or template is None:
         return None
     return hash_of(
@@ -79,6 +80,10 @@ def request_of(
 def fingerprint(text: str) -> tuple[str, list[str]] | None:
     """Return a config's hash and the variables that it reads, unless it may read anything."""
     return None if _OTHER_RESOLVER.search(text) else (hash_of(text), _VARIABLE.findall(text))
+
+
+def is_within(key: str, outer: str) -> bool:
+    return f"{key.lstrip('+~')}.".startswith(f"{outer.lstrip('+~')}.")
 
 
 def hash_of(value: Any) -> str:
@@ -99,7 +104,7 @@ def wanted_by(
         } | values
     if stage.search and template and template.get(("trainer", "threads")) is None:
         values = {"trainer.threads": 1} | values  # or --jobs would change the bits, and the draws
-    overrides = [as_override(key, value) for key, value in values.items()]
+    overrides = as_overrides(values)
     with chdir(Path.cwd()):  # a plugin may call os.chdir
         if template:
             plan = check_tree(with_values(template, overrides))

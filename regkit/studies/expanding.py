@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from regkit.config.overrides import parse_override, quoted
+from regkit.config.tree import walk
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runs.studies import Point, Stage, data_of, settings
@@ -34,8 +35,23 @@ def as_override(key: str, value: Any) -> str:
     return key if key.startswith("~") else f"{key}={written(value)}"
 
 
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    """A section comes before its keys, or it would replace them."""
+    return [as_override(key, values[key]) for key in sorted(values, key=lambda k: k.count("."))]
+
+
+def _layered(*layers: Values) -> Values:
+    """A later layer wins, also where it gives a key inside a mapping."""
+    found: Values = {}
+    for layer in layers:
+        inner = (k for key, each in layer.items() for k, _ in walk(each, (key.lstrip("+"),)))
+        given = {".".join(map(str, each)) for each in inner}
+        found = {key: each for key, each in found.items() if key.lstrip("+") not in given} | layer
+    return found
+
+
 def _axis(experiment: str | None, key: str, value: Any) -> Axis:
-    if isinstance(value, str) and _IS_SWEPT.match(value):
+    if isinstance(value, str) and ("," in value or _IS_SWEPT.match(value)):
         return axis_of(experiment, f"{key}={value}")
     if not (values := value if isinstance(value, list) else [value]):
         raise UserError(f"{key} has no values, so the stage would have no points.")
@@ -49,7 +65,7 @@ def values_of(overrides: list[str]) -> Values:
     return {text.partition("=")[0]: parse_override(text).value() for text in overrides}
 
 
-def _own_settings(spec: StageSpec) -> Iterator[tuple[Values, Values]]:
+def own_settings(spec: StageSpec) -> Iterator[tuple[Values, Values]]:
     """Yield what tells each setting from the others, and its overrides."""
     swept = spec.sweep | ({"fork": spec.fork} if isinstance(spec.fork, list) else {})
     columns, count = [], max(1, len(spec.cases))
@@ -69,10 +85,13 @@ def _own_settings(spec: StageSpec) -> Iterator[tuple[Values, Values]]:
         cases or [({}, {})], itertools.product(*columns)
     ):
         varied = {key: value for each in chosen for key, value in each.items()}
-        yield {k.lstrip("+"): v for k, v in (shown | varied).items()}, fixed | case | varied
+        values = {key.lstrip("+"): each for key, each in (shown | varied).items()}
+        yield values, _layered(fixed, case, varied)
 
 
-def _parents(stage: Stage, parent: Stage | None) -> Iterator[tuple[Values, str | None, int | None]]:
+def _parents(
+    stage: Stage, spec: StageSpec, parent: Stage | None
+) -> Iterator[tuple[Values, str | None, int | None]]:
     """Yield the values that a point inherits, with its `after` and its `group`."""
     if parent is None:
         yield {}, None, None
@@ -83,7 +102,8 @@ def _parents(stage: Stage, parent: Stage | None) -> Iterator[tuple[Values, str |
     by_data: dict[Any, list[list[Point]]] = {}
     for setting in settings(parent.candidates, parent.mean_over):
         repeats = [[point.values.get(key) for key in parent.mean_over] for point in setting]
-        by_data.setdefault((data_of(setting), repr(repeats)), []).append(setting)
+        search = None if spec.best else setting[0].search
+        by_data.setdefault((data_of(setting), repr(repeats), search), []).append(setting)
     for number, group in enumerate(by_data.values()):
         stage.groups.append([point.name for setting in group for point in setting])
         for place, point in enumerate(group[0]):
@@ -95,7 +115,7 @@ def _parents(stage: Stage, parent: Stage | None) -> Iterator[tuple[Values, str |
 
 def expand(stage: Stage, spec: StageSpec, parent: Stage | None) -> None:
     """Fill in the stage's points, and what is averaged over."""
-    own = list(_own_settings(spec))
+    own = list(own_settings(spec))
     variants: list[Values] = [{}]
     if spec.search:
         axes = [_axis(spec.experiment, key, value) for key, value in spec.search.items()]
@@ -109,7 +129,7 @@ def expand(stage: Stage, spec: StageSpec, parent: Stage | None) -> None:
     def inherited(key: str) -> str:
         return f"{stage.after}.{key}" if key in taken else key
 
-    cells = list(itertools.product(_parents(stage, parent), own))
+    cells = list(itertools.product(_parents(stage, spec, parent), own))
     refuse_over_limit(len(cells) * len(variants))
     for number, ((theirs, after, group), (shown, overrides)) in enumerate(cells):
         for variant in variants:

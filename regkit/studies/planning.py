@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from regkit.config.compose import group_options
 from regkit.config.groups import COMPONENT_GROUPS
 from regkit.config.problems import ConfigError
 from regkit.config.secrets import conceal
-from regkit.config.tree import Tree, walk
+from regkit.config.tree import Tree, split_key, walk
 from regkit.config.yaml_files import tree_to_yaml
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
@@ -27,21 +28,29 @@ from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import BEST
 from regkit.runs.migrations import FORMAT
 from regkit.runs.run_json import RunJson
-from regkit.runs.studies import BlockedError, Point, Stage, StudyFolder
+from regkit.runs.studies import PATHS, BlockedError, Point, Stage, StudyFolder
 from regkit.studies import tables
 from regkit.studies.configs import (
     AFTER,
     Wanted,
     fingerprint,
     hash_of,
+    is_within,
     request_of,
     wanted_by,
     with_parent,
 )
-from regkit.studies.expanding import as_override, expand, known_key, values_of
+from regkit.studies.expanding import (
+    as_override,
+    as_overrides,
+    expand,
+    known_key,
+    own_settings,
+    values_of,
+)
 from regkit.studies.searching import UnusedError, halving_of, search_of
 from regkit.studies.spec import StageSpec, read_study
-from regkit.studies.versions import Stamps, Versions
+from regkit.studies.versions import OF_ANCESTOR, OF_PARENT, Stamps, Versions, decides_result
 from regkit.studies.work import is_done
 from regkit.sweeps.creating import usual_metric, without_secrets
 from regkit.sweeps.space import Space, compose_with_plugins
@@ -70,7 +79,7 @@ class PlannedStudy(StudyFolder):
         )
         self.decisions: dict[str, Decision] = {}
         self.templates: list[Tree] = []
-        self._scratch, self._versions = scratch, Versions(self)
+        self._scratch, self._versions = scratch, Versions(self, scratch)
         self._template = functools.cache(self._compose)
         self.template_texts: list[str] = []
         self._plans: dict[str, Plan] = {}
@@ -127,10 +136,10 @@ class PlannedStudy(StudyFolder):
 
     def _verdict(self, point: Point) -> tuple[str, str]:
         decision = self.decisions[str(point)]
-        if decision.waits:
-            return "waiting", decision.reason.replace(" is missing", " comes first")
         if decision.is_refused or is_done(self, point):
             return "done", ""
+        if decision.waits:
+            return "waiting", decision.reason.replace(" is missing", " comes first")
         if run := decision.run:
             search = search_of(self, point.stage, point.search or 0) if point.is_trial else None
             if search and search.is_settled(search.rounds[0], point):
@@ -160,8 +169,16 @@ class PlannedStudy(StudyFolder):
         stage.keeps = sorted(
             {s for each in specs.values() if each.after == name for s in _steps_taken_by(each)}
         )
+        stage.passes_on = sorted(set(_keys_taken_from(name, specs)))
+        for key in (*spec.sweep, *spec.search):
+            parts = split_key(key.lstrip("+"))
+            if parts[0] != "vars" and parts != ("trainer",) and not decides_result(parts):
+                raise UserError(
+                    f"{key} only says how a run is executed, so its values would all be one run. "
+                    "Move it to `set`, or compare its values with regkit sweep."
+                )
         for point in stage.points if spec.experiment else ():
-            self._choose_template(point, str(spec.experiment))
+            self._choose_template(point, spec)
         first = self._check_ahead(stage, stage.points[0])
         stage.metric = spec.metric or usual_metric(first.plan)
         stage.lower_is_better = _is_lower(stage.metric, spec.mode)
@@ -182,8 +199,12 @@ class PlannedStudy(StudyFolder):
                 self._check_ahead(stage, stage.points[0], values_of(extreme))
         for point in stage.points:
             self.decisions[str(point)] = self._decide(stage, point)
-        for point in stage.points if spec.comparable else ():
-            point.data = ""
+            if spec.comparable:
+                point.data = ""
+            elif point.data.endswith((OF_PARENT, OF_ANCESTOR)):
+                theirs = self._example_parent(stage, point)
+                origin = theirs.name if point.data.endswith(OF_PARENT) else theirs.data
+                point.data = hash_of([point.data, origin])
         if stage.search:  # its trials are compared, whatever they do to the data
             firsts = {each.search: each.data for each in reversed(stage.points)}
             for point in stage.points:
@@ -195,15 +216,17 @@ class PlannedStudy(StudyFolder):
         if is_known and plan.data[split] is None:
             raise UserError(f"The stage {stage.name} has no data.{split}, so it logs no {metric}.")
 
-    def _choose_template(self, point: Point, experiment: str) -> None:
+    def _choose_template(self, point: Point, spec: StageSpec) -> None:
         """Compose once for each choice of YAML files, and leave the other values for later."""
+        experiment = str(spec.experiment)
+        late = [*spec.search, *(key for key, each in point.set.items() if AFTER.search(repr(each)))]
         early = {
             key: value
             for key, value in point.set.items()
-            if key != "fork" and not AFTER.search(repr(value))
+            if key != "fork" and not any(is_within(key, each) for each in late)
             if type(value) not in (int, float, bool, str) or _is_group(experiment, key)
         }
-        point.template = self._template(experiment, *(as_override(*each) for each in early.items()))
+        point.template = self._template(experiment, *as_overrides(early))
         point.set = _concealed({key: each for key, each in point.set.items() if key not in early})
 
     def _compose(self, experiment: str, *overrides: str) -> int:
@@ -256,12 +279,15 @@ class PlannedStudy(StudyFolder):
             stage = replace(stage, options=stage.options | {"checkpoint": None})  # it has none
         return self._check(stage, point, drawn or {}, parent)
 
+    def _example_parent(self, stage: Stage, point: Point) -> Point:
+        """Return a point's parent or, if that is the best of several, the first of those."""
+        name = str(point.after)
+        name = name if point.group is None else stage.groups[point.group][int(name)]
+        return self.stages[str(stage.after)].by_name[name]
+
     def _stand_in(self, stage: Stage, point: Point) -> RunFolder:
-        parents = self.stages[str(stage.after)]
-        name = (
-            point.after if point.group is None else stage.groups[point.group][int(str(point.after))]
-        )
-        parent, folder = parents.by_name[str(name)], self._scratch / parents.name / str(name)
+        parents, parent = self.stages[str(stage.after)], self._example_parent(stage, point)
+        folder = self._scratch / str(parent)
         if not folder.exists():
             if run := self.run_of(parent):
                 text = run.config_file.read_text(encoding="utf-8")
@@ -341,10 +367,20 @@ def _is_lower(metric: str, mode: Mode) -> bool:
 
 def _steps_taken_by(spec: StageSpec) -> Iterator[int]:
     """Yield the steps of the checkpoints that a stage needs of its parents."""
-    cases = spec.cases.values() if isinstance(spec.cases, dict) else spec.cases
-    given = [spec.fork, spec.sweep.get("fork"), *(case.get("fork") for case in cases)]
+    given = [each.get("fork") for _, each in own_settings(spec)] if spec.forks else []
     given += [each.checkpoint for each in (spec.evaluate, spec.predict) if each]
     return (step for _, step in walk(given) if type(step) is int)
+
+
+def _keys_taken_from(stage: str, specs: dict[str, StageSpec]) -> Iterator[str]:
+    """Yield what later stages read from the config.yaml of a stage's runs."""
+    for name, child in specs.items():
+        if child.after == stage:
+            text = repr([child.set, child.sweep, child.cases, child.search])
+            yield from re.findall(r"\$\{after\.config\.([^}]+)\}", text)
+            if not child.experiment:
+                yield from (PATHS, *re.findall(r"\$\{(vars\.[^}]+)\}", text))
+                yield from _keys_taken_from(name, specs)
 
 
 @functools.cache

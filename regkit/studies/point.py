@@ -110,6 +110,8 @@ def _note_downloads(study: StudyFolder, run: RunFolder) -> None:
         with suppress(UserError), code_like(Snapshot.open(run.code_dir)):
             versions, plan = Versions(study), check_experiment(run.config_file)
             stamps = versions.stamps_of_files(plan)
+            for each in stamps.values() if run.status == "finished" else ():
+                each[1] = each[1] or "empty"  # so files that come later are no download of its
             RunJson(run.dir).update_point(versions.to_remember(run, None, Wanted(plan, []), stamps))
 
 

@@ -48,7 +48,10 @@ class Search:
         if failure := self.halving.common_failure(trials):
             raise BlockedError(failure)
         if number == len(self.rounds):
-            return [self.points[each] for each in self.halving.ranked(trials)]
+            ranked = [self.points[each] for each in self.halving.ranked(trials)]
+            # Others may have reached their end for an earlier version of the study.
+            last = self.members(number - 1) if self.rounds[-1].first is None else ranked
+            return [each for each in ranked if each in last]
         if (first := (due := self.rounds[number]).first) is None:
             return [self.points[each] for each in self.halving.promoted(due, trials)]
         self._drawn += self.halving.draws(due, trials)

@@ -36,6 +36,7 @@ from regkit.runtime.logs import each_message_once
 from regkit.studies import tables
 from regkit.studies.planning import PlannedStudy
 from regkit.studies.searching import search_of
+from regkit.studies.versions import was_changed
 from regkit.studies.work import Work, remaining
 from regkit.sweeps.pool import Processes, record_if_killed
 
@@ -96,6 +97,9 @@ def resume(folder: Path, jobs: int | None) -> Ended:
         study = StudyFolder(folder)
         if not study.active_jobs():
             study.record["at_a_time"] = jobs or study.record["at_a_time"]
+            for point in study.points():
+                if (run := study.run_of(point)) and was_changed(record_of(run)):
+                    study.link_of(point).unlink()
             _go(study)
         return study, signals.listener.received
 

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,12 @@ from regkit.kinds.goal import lower_is_better
 from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file, writing
 from regkit.runs.exclusive import sole_writer
+from regkit.runs.metrics import BEST
 from regkit.runs.studies import TABLES, Point, StudyFolder, data_of, settings
 from regkit.runs.text import show_value
 from regkit.studies import typesetting
 from regkit.studies.spec import split_of
 from regkit.studies.typesetting import Cell, Table
-
-# Student's t at 97.5%, for 1 to 9 degrees of freedom.
-_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 
 
 def _cells(study: StudyFolder, name: str) -> dict[Any, list[list[Point]]]:
@@ -43,7 +42,7 @@ def check(study: StudyFolder, name: str) -> None:
     """Refuse a table that would choose between datasets, or cannot tell which value is best."""
     spec = study.record["tables"][name]
     for metric in (*spec["metric"], *filter(None, [spec["choose_by"]])):
-        _is_lower(metric, spec["mode"] if metric in spec["metric"] else "auto", study, name)
+        _is_lower(metric, study, name)
     for rivals in _cells(study, name).values():
         if other := next((each for each in rivals if data_of(each) != data_of(rivals[0])), None):
             key = next(k for k, value in other[0].values.items() if rivals[0][0].values[k] != value)
@@ -54,10 +53,20 @@ def check(study: StudyFolder, name: str) -> None:
             )
 
 
-def _is_lower(metric: str, mode: Any, study: StudyFolder, name: str) -> bool:
-    stage = study.stages[study.record["tables"][name]["stage"]]
-    if mode == "auto" and metric.rpartition("/")[2] == stage.metric.rpartition("/")[2]:
-        return stage.lower_is_better
+def _quantity(metric: str) -> str:
+    parts = metric.removeprefix(BEST).split("/")
+    return next((each for each in parts[::-1] if each not in ("train", "val", "test")), metric)
+
+
+def _is_lower(metric: str, study: StudyFolder, name: str) -> bool:
+    """`mode` is for the table's one quantity or, among several, for those whose name is silent."""
+    spec, quantity = study.record["tables"][name], _quantity(metric)
+    stage, mode = study.stages[spec["stage"]], spec["mode"]
+    if mode == "auto" or {quantity} != set(map(_quantity, spec["metric"])):
+        if quantity == _quantity(stage.metric):
+            return stage.lower_is_better
+        with suppress(ValueError):
+            return lower_is_better(quantity, "auto")
     try:
         return lower_is_better(metric, mode)
     except ValueError as error:
@@ -71,13 +80,13 @@ def compute(study: StudyFolder, name: str) -> Table:
     for (row, column), rivals in places.items():
         chosen = rivals[0] if len(rivals) == 1 else study.best_finished(rivals, *by)
         for metric in spec["metric"]:
-            cell = _cell(study, rivals, chosen, metric, by[0], spec["mode"], name)
+            cell = _cell(study, rivals, chosen, metric, by[0], name)
             cell.row, cell.column = row, column
             table.cells.append(cell)
     if any(len(rivals) > 1 for rivals in places.values()):
         table.chosen_by = by[0]
     for metric in spec["metric"]:
-        _mark_best(table, metric, _is_lower(metric, spec["mode"], study, name))
+        _mark_best(table, metric, _is_lower(metric, study, name))
     return table
 
 
@@ -86,12 +95,12 @@ def _chosen_by(study: StudyFolder, name: str) -> tuple[str, bool]:
     spec = study.record["tables"][name]
     stage, shown = study.stages[spec["stage"]], spec["metric"][0]
     if spec["choose_by"]:
-        return spec["choose_by"], _is_lower(spec["choose_by"], "auto", study, name)
+        return spec["choose_by"], _is_lower(spec["choose_by"], study, name)
     twin = shown.replace("test", "val", 1) if split_of(shown) == "test" else shown
     runs = (run for run in map(study.run_of, stage.candidates) if run and run.status == "finished")
     run = next(runs, None) if split_of(twin) == "val" else None
     if run and twin.removeprefix("best:") in run.summary:
-        return twin, _is_lower(shown, spec["mode"], study, name)
+        return twin, _is_lower(shown, study, name)
     return stage.metric, stage.lower_is_better
 
 
@@ -101,10 +110,9 @@ def _cell(
     chosen: list[Point] | None,
     metric: str,
     by: str,
-    mode: Any,
     name: str,
 ) -> Cell:
-    lower, stage = _is_lower(metric, mode, study, name), study.stages[rivals[0][0].stage]
+    lower, stage = _is_lower(metric, study, name), study.stages[rivals[0][0].stage]
     results = {str(point): study.result(point, metric, lower) for point in chosen or ()}
     problems = Counter[str]()
     for point in (point for setting in rivals for point in setting):
@@ -116,18 +124,20 @@ def _cell(
         elif status not in ("finished", "unused"):
             # Runs that are still to come are all alike, so the text follows from the results alone.
             problems[status if status in ("diverged", "failed", "refused") else "missing"] += 1
-    values = [each for each in results.values() if each is not None]
-    cell = Cell(metric, values, len(chosen or rivals[0]), dict(problems), data_of(rivals[0]))
+    # Points that ask for the same run share it, as a baseline does for each parent that it ignores.
+    distinct = {run.dir if (run := study.run_of(p)) else str(p): p for p in chosen or rivals[0]}
+    values = [each for p in distinct.values() if (each := results.get(str(p))) is not None]
+    cell = Cell(metric, values, len(distinct), dict(problems), data_of(rivals[0]))
     cell.runs = [str(point) for point in chosen or () if study.run_of(point)]
     # A setting that has diverged was a fair loser. One that has not run might have won.
     cell.is_final = len(values) == cell.expected and problems.keys() <= {"diverged"}
     for key, value in chosen[0].values.items() if chosen else ():
         if key != "finalist" and any(each[0].values[key] != value for each in rivals):
             cell.chosen[key] = show_value(value)
-    if chosen and stage.search and (run := study.run_of(chosen[0])):
-        cell.chosen |= {
-            axis["key"]: _setting(run.config, axis["key"]) for axis in stage.search["axes"]
-        }
+    for axis in stage.search["axes"] if chosen and stage.search else ():
+        runs = filter(None, map(study.run_of, chosen or ()))  # each seed may have its own search
+        found = dict.fromkeys(_setting(run.config, axis["key"]) for run in runs)
+        cell.chosen[axis["key"]] = ",".join(found)
     return cell
 
 
@@ -171,9 +181,14 @@ def _are_within_noise(one: Sequence[float], other: Sequence[float]) -> bool:
     variance, gap = sum(v for v, _ in parts), abs(statistics.fmean(one) - statistics.fmean(other))
     if not variance:
         return not gap
-    freedom = max(1, math.floor(variance**2 / sum(v**2 / n for v, n in parts) + 1e-9))
-    limit = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.7 / freedom
-    return gap <= limit * math.sqrt(variance)
+    freedom = variance**2 / sum(v**2 / n for v, n in parts)
+    # Student's density is a power of the cosine in the angle atan(t / sqrt(freedom)).
+    angle = math.atan(gap / math.sqrt(variance * freedom))
+    height = statistics.fmean(
+        math.cos(angle * n / 2000) ** (freedom - 1) for n in range(1, 2000, 2)
+    )
+    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
+    return 2 * scale * angle * height <= 0.95
 
 
 def files_of(study: StudyFolder, name: str) -> list[Path]:

@@ -7,6 +7,7 @@ it names are unchanged. A file counts by its content, and a parent by its weight
 import functools
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -29,17 +30,20 @@ from regkit.registry.snapshot import Snapshot
 from regkit.registry.sources import digest, imported_from
 from regkit.runs import checkpoints, creation, exports
 from regkit.runs.folder import RunFolder, record_of
+from regkit.runs.migrations import RunRecord
 from regkit.runs.run_json import RunJson
-from regkit.runs.studies import VERSIONS, Point, Stage, StudyFolder
+from regkit.runs.studies import PATHS, VERSIONS, Point, Stage, StudyFolder
 from regkit.runs.weights import reported_weights
-from regkit.studies.configs import Wanted, hash_of
+from regkit.studies.configs import Wanted, hash_of, is_within
 
-_PREPARES_DATA = {"transform", "tokenizer", "fitted", "classes", "vocabulary", "context"}
+_PREPARES_DATA = {"transform", "tokenizer", "fitted", "vocabulary", "context"}
+OF_PARENT, OF_ANCESTOR = "+parent", "+ancestor"
+"""End the hash of held-out data that another point writes."""
 Stamps = dict[str, list[str]]
 """By config key: a path, and a hash of what it holds. That is empty if it holds nothing yet."""
 
 
-def _decides_result(key: Key) -> bool:
+def decides_result(key: Key) -> bool:
     return key != ("trainer",) and changes.is_another_experiment(Difference(key, None, None))
 
 
@@ -53,8 +57,8 @@ def _is_stamped(key: Key, value: Any, stamps: Stamps) -> bool:
 class Versions:
     """Holds what one process has learnt of today's files."""
 
-    def __init__(self, study: StudyFolder) -> None:
-        self.study = study
+    def __init__(self, study: StudyFolder, stand_ins: Path | None = None) -> None:
+        self.study, self._stand_ins = study, stand_ins
         self._listed = functools.cache(self._list)
         self._stamp_of = functools.cache(inputs.stamp_of_content)
         self._digest_of = functools.cache(self._digest)
@@ -83,14 +87,19 @@ class Versions:
         assert wanted.parent
         step = wanted.fork or stage.options.get("checkpoint")
         step = reported_weights(wanted.parent, None) if step is None else step
-        return hash_of([inputs.stamp_of_run(wanted.parent, step), wanted.fork, stage.options])
+        stamps = [inputs.stamp_of_run(wanted.parent, step)]
+        if wanted.fork:  # which also takes the state of the optimizer and the hooks
+            folders = wanted.parent.checkpoints_dir.glob("step-*")
+            own = (each for each in folders if re.fullmatch(f"step-0*{wanted.fork}", each.name))
+            stamps += map(self._stamp_of, own)
+        return hash_of([stamps, wanted.fork, stage.options])
 
     def config_hash(self, plan: Plan, stamps: Stamps) -> str:
         """Hash the keys that decide the result, apart from paths."""
         values = {
             dotted(key): repr(value).replace(str(self.study.home), "")
             for key, value in walk(plan.config)
-            if key and not isinstance(value, dict | list) and _decides_result(key)
+            if key and not isinstance(value, dict | list) and decides_result(key)
             if not _is_stamped(key, value, stamps)
         }
         return hash_of(sorted(values.items()))[:6]
@@ -128,16 +137,22 @@ class Versions:
             key, before, now = change.key, change.old, change.new
             has_moved = repr(before).replace(home, str(self.study.home)) == repr(now)
             is_path = _is_stamped(key, before, old) and _is_stamped(key, now, stamps)
-            return _decides_result(key) and not (has_moved or is_path)
+            if any(is_within(dotted(key), each) or is_within(each, dotted(key)) for each in passed):
+                return True
+            # A child that takes this run's config would read whatever is at the old path now.
+            is_tied = PATHS in passed and not self._is_in_a_run(before)
+            return decides_result(key) and (is_tied or not (has_moved or is_path))
 
+        stage = self.study.stages[point.stage]
+        passed = stage.passes_on
         found = [*map(str, filter(counts, differences)), *self.changed_inputs(old, stamps)]
-        return found + list(self.changes_since(run, self.study.stages[point.stage]))
+        return list(dict.fromkeys([*found, *self.changes_since(run, stage)]))
 
     def changed_inputs(self, old: Stamps, new: Stamps) -> Iterator[str]:
         for key in sorted(old.keys() & new.keys()):
             (before, old_stamp), (path, stamp) = old[key], new[key]
             if not (stamp == old_stamp if stamp and old_stamp else path == before):
-                if Path(path).is_relative_to(self.study.dir):
+                if self._is_in_a_run(path):
                     stage, _, name, *_ = Path(path).relative_to(self.study.dir).parts
                     yield f"its parent {stage}/{name.rsplit('.', 2)[0]} has another result"
                 else:
@@ -152,17 +167,14 @@ class Versions:
         for name, before in record.point["code"].items():
             if self._digest_of(name) != before:
                 yield f"{name} was edited"
-        for change in record.changes:
-            keys = (split_key(line.partition(": ")[0]) for line in change.get("diff", ()))
-            # Without overrides it is the study's own change, as of a path to equal files.
-            if "earlier_code" in change or (
-                change["overrides"] and any(map(_decides_result, keys))
-            ):
-                yield f"{run.dir.name} was changed by `regkit resume`"
+        if was_changed(record):
+            yield f"{run.dir.name} was changed by `regkit resume`"
         saved = checkpoints.saved_steps(run.checkpoints_dir) if stage.keeps else []
         for step in stage.keeps:
             if step <= (record.checkpoint or 0) and step not in saved:
                 yield f"it has no checkpoint of step {step}, which a later stage takes"
+        if record.status == "finished" and stage.kind == "predict":
+            yield from () if any(run.dir.glob("predictions.*")) else ["its predictions are gone"]
         if record.status == "finished" and record.export and not run.weights_file.exists():
             yield from () if exports.can_rewrite(run) else ["its weights are gone"]
 
@@ -239,28 +251,48 @@ class Versions:
 
     def held_out_data(self, wanted: Wanted) -> str:
         """Hash what says which samples are held out, and not how they are prepared."""
-        config, parent = wanted.plan.config, str((wanted.parent or self.study).dir)
+        config = wanted.plan.config
         data = dict(walk([config["data"].get("val"), config["data"].get("test")]))
         for key, value in walk(config["job"].get("datamodule"), ("job",)):
             is_place = key[-1] == "_name_" or isinstance(value, str)
             data |= {key: value} if is_place else {}
-        return hash_of(
-            [
-                (key, str(value).removeprefix(str(self.study.home)))
-                for key, value in data.items()
-                if not (isinstance(value, dict | list) or _PREPARES_DATA.intersection(key))
-                if not str(value).startswith((parent, str(self.study.dir)))
-            ]
-        )
+        said, origin = [], ""
+        for key, value in data.items():
+            if isinstance(value, dict | list) or _PREPARES_DATA.intersection(key):
+                continue
+            if not self._is_in_a_run(value):
+                said.append((key, str(value).removeprefix(f"{self.study.home}/")))
+            elif wanted.parent and Path(value).is_relative_to(wanted.parent.dir):
+                said.append((key, str(Path(value).relative_to(wanted.parent.dir))))
+                origin = OF_PARENT
+            else:
+                origin = origin or OF_ANCESTOR
+        return hash_of(said) + origin
 
     def outside(self, stamps: Stamps) -> Stamps:
         """Leave out the study's own runs, which do not change."""
-        return {k: v for k, v in stamps.items() if not Path(v[0]).is_relative_to(self.study.dir)}
+        return {k: v for k, v in stamps.items() if not self._is_in_a_run(v[0])}
+
+    def _is_in_a_run(self, value: Any) -> bool:
+        path, depth = Path(str(value)), len(self.study.dir.parts)
+        if self._stand_ins and path.is_relative_to(self._stand_ins):
+            return True
+        return path.is_relative_to(self.study.dir) and VERSIONS in path.parts[depth + 1 : -1][:1]
+
+
+def was_changed(record: RunRecord) -> bool:
+    """Return whether `regkit resume` has given a run other code, or a key that decides results."""
+    for change in record.changes:
+        keys = (split_key(line.partition(": ")[0]) for line in change.get("diff", ()))
+        # Without overrides it is the study's own change, as of a path to equal files.
+        if "earlier_code" in change or (change["overrides"] and any(map(decides_result, keys))):
+            return True
+    return False
 
 
 def _is_unlisted(key: Key, listed: Mapping[str, Any]) -> bool:
     around = (dotted(key[:length]) for length in range(1, len(key) + 1))
-    return key[0] != "plugins" and _decides_result(key) and not any(k in listed for k in around)
+    return key[0] != "plugins" and decides_result(key) and not any(k in listed for k in around)
 
 
 def _part_of(code: Snapshot, names: Iterable[str]) -> Snapshot:

@@ -180,6 +180,7 @@ def test_a_search_stops_when_its_first_trials_fail_alike_and_a_repeat_tries_them
     [
         ({"set": {"optimizer.lrr": 1}}, None, "stages.last (paper.yaml:8)"),
         ({"set": {"seed": "${after.config.sed}"}}, None, "Did you mean 'seed'?"),
+        ({"sweep": {"trainer.workers": [0, 1]}}, None, "would all be one run"),
         ({"after": "frist"}, None, "There is no stage 'frist'. Did you mean 'first'?"),
         ({"swep": {}}, None, "Did you mean 'sweep'?"),
         ({"best": "test/loss"}, None, "Choosing by a test metric"),

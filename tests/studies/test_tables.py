@@ -95,3 +95,24 @@ def test_datasets_in_rows_are_not_ranked_and_text_stays_text():
         r"=a\_b \& 5\% & 0.0000 (n=1) & \textbf{0.1000}" in Path("out/tables/main.tex").read_text()
     )
     assert r"| c\|d " in Path("out/tables/main.md").read_text()
+
+
+def test_noise_is_judged_as_scipy_does_for_few_seeds():
+    rng = random.Random(0)
+    for _ in range(300):
+        one, other = ([rng.gauss(m, 1) for _ in range(rng.randint(2, 4))] for m in (0, 3))
+        is_close = stats.ttest_ind(one, other, equal_var=False).pvalue > 0.05
+        assert tables._are_within_noise(one, other) == is_close
+
+
+@pytest.mark.parametrize(
+    ("spec", "best"),
+    [
+        ({"metric": ["test/accuracy", "test/loss"], "mode": "min", "rows": ["lr"]}, "0.8"),
+        ({"mode": "min", "choose_by": "val/accuracy"}, "0.2"),
+    ],
+)
+def test_mode_is_for_the_tables_one_quantity_or_for_silent_names(spec, best):
+    rows = [{"lr": 1, "val": 0.1, "test": 0.2}, {"lr": 2, "val": 0.9, "test": 0.8}]
+    found = written(rows, **spec)
+    assert [each["mean"] for each in found if each["best"] == "1" or len(found) == 1] == [best]

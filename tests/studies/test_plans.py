@@ -1,0 +1,137 @@
+"""What a study's points ask for, and which of them count as the same."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from study_support import FINETUNE, SEARCH, edit, study, table, versions, write_study
+from support import cli, write
+
+import regkit
+from regkit.experiment.inputs import stamp_of_content
+from regkit.studies.searching import search_of
+from regkit.studies.start import planned
+
+ONE = {"experiment": "exp.yaml"}
+
+
+def stages_of(out="out"):
+    with planned(Path("paper.yaml"), Path(out)) as plan:
+        return plan.stages
+
+
+def test_a_later_layer_wins_and_a_shared_run_counts_once():
+    cases = {
+        "scratch": {"init": None, "seed": 0},
+        "own": {"optimizer": {"_name_": "sgd", "lr": 0.5}},
+    }
+    tuning = FINETUNE | {"set": FINETUNE["set"] | {"optimizer.lr": 0.2}, "cases": cases}
+    write_study(
+        {"main": {"stage": "tune", "rows": "case", "metric": "test/loss"}},
+        pretrain=ONE | {"sweep": {"seed": "0,1"}},
+        tune=tuning,
+        part=FINETUNE | {"best": True, "cases": [{"init.ignore": ["head.*"]}]},
+    )
+    study("--jobs", "2")
+    rates = [regkit.Run(f"out/tune/seed=1,case={c}").config["optimizer"]["lr"] for c in cases]
+    assert rates == [0.2, 0.5]
+    assert regkit.Run(next(Path("out/part").glob("seed=1*"))).config["init"]["ignore"] == ["head.*"]
+    assert [each["n"] for each in table("main")] == ["1", "2"]
+
+
+def test_a_child_gets_its_parents_config_of_today():
+    edit("exp.yaml", "dataset: birds", "dataset: birds, rate: 0.25")
+    write_study(
+        first=ONE,
+        score={"after": "first", "evaluate": True},
+        tune=ONE | {"after": "first", "set": {"optimizer.lr": "${after.config.vars.rate}"}},
+    )
+    study()
+    before = regkit.Run("out/score/run").summary
+    edit("exp.yaml", "rate: 0.25", "rate: 0.5")
+    assert "first/run" in study() and regkit.Run("out/tune/run").config["optimizer"]["lr"] == 0.5
+    shutil.copy("shift.txt", "v1.txt")
+    edit("exp.yaml", "shift.txt", "v1.txt")
+    write("shift.txt", "2")
+    study()
+    assert regkit.Run("out/score/run").summary == before
+
+
+def test_data_beside_the_runs_a_folder_that_fills_and_an_extension_are_all_seen():
+    write("out/data/shift.txt", "0.1")
+    Path("extra").mkdir()
+    edit("exp.yaml", "shift.txt", "out/data/shift.txt, more: extra")
+    edit("lib/data.py", "shift: Path,", "shift: Path, more: str,")
+    write_study(
+        {"main": {"stage": "a", "metric": "test/loss"}}, a=ONE | {"sweep": {"seed": [0, 1]}}
+    )
+    study()
+    results = table("main")
+    cli("resume", "out/a/seed=0", "trainer.steps=20")
+    cli("resume", "out")
+    assert table("main") == results
+    edit("out/data/shift.txt", "1", "3")
+    assert "a: 2 stale" in study("--dry-run")
+    edit("out/data/shift.txt", "3", "1")
+    assert "a: 2 done" in study("--dry-run")
+    write("extra/new.txt", "1")
+    assert "a: 2 stale" in study("--dry-run")
+
+
+@pytest.mark.parametrize("name", ["large", "many/37", "linked/file", "_raw/file"])
+@pytest.mark.parametrize("path", ["data", "data/*"])
+def test_any_edit_in_a_folder_of_ordinary_size_changes_its_stamp(name, path):
+    write("data/large", "0" * 2**20)
+    for each in ("elsewhere/file", "data/_raw/file", *(f"data/many/{n}" for n in range(200))):
+        write(each, "0")
+    Path("data/linked").symlink_to("../elsewhere")
+    Path("data/circle").symlink_to(".")
+    before, content = stamp_of_content(Path(path).absolute()), Path("data", name).read_bytes()
+    place = len(content) // 8
+    Path("data", name).write_bytes(content[:place] + b"1" + content[place + 1 :])
+    assert stamp_of_content(Path(path).absolute()) not in (before, "")
+
+
+def test_a_fork_follows_its_parents_whole_checkpoint_and_a_diverged_parent_is_a_result():
+    averaged = ONE | {"set": {"hooks.ema": {"_name_": "ema", "decay": 0.9}}}
+    cooling = {"after": "trunk", "sweep": {"fork": "range(3,4)"}, "set": {"hooks.ema.decay": 0.5}}
+    rest = {
+        "wild": ONE | {"set": {"optimizer.lr": 1e30}},
+        "score": {"after": "wild", "evaluate": True},
+    }
+    write_study(
+        {"main": {"stage": "score", "metric": "test/loss"}}, trunk=averaged, cool=cooling, **rest
+    )
+    study()
+    assert table("main")[0]["problem"] == "1 diverged"
+    assert "diverged" in cli("runs", "out")
+    made = versions()
+    edit("paper.yaml", "decay: 0.9", "decay: 0.1")
+    study()
+    assert sorted(each.parts[1] for each in versions().keys() - made.keys()) == ["cool", "trunk"]
+
+
+def test_held_out_data_differs_by_its_file_and_by_the_parent_that_writes_it():
+    for name in ("cifar10.txt", "cifar100.txt"):
+        write(name, "0.1")
+    write_study(
+        files=ONE | {"sweep": {"data.val.shift": ["cifar10.txt", "cifar100.txt"]}},
+        made=ONE | {"after": "files", "set": {"data.val.shift": "${after.dir}/shift.txt"}},
+        score={"after": "made", "evaluate": True},
+    )
+    assert [len({p.data for p in stage.points}) for stage in stages_of("cifar").values()] == [2] * 3
+
+
+def test_each_search_has_a_child():
+    searching = SEARCH | {"trials": 4, "sweep": {"model.hidden": [[4], [8]]}}
+    write_study(tune=searching, score={"after": "tune", "evaluate": True})
+    assert len(stages_of()["score"].points) == 2
+
+
+def test_a_trial_that_once_ran_to_its_end_is_no_finalist_if_it_is_pruned_today():
+    write_study(tune=SEARCH | {"trials": 4, "prune": False})
+    study("--jobs", "2")
+    write_study(tune=SEARCH | {"trials": 4})
+    with planned(Path("paper.yaml"), Path("out")) as plan:
+        search = search_of(plan, "tune", 0)
+        assert set(map(str, search.members(2))) == set(map(str, search.members(1)))
