@@ -120,7 +120,8 @@ def check_study(text, stages):
 def run_yaml(block):
     fragment, config = yaml.safe_load(block.text), base_config()
     if "stages" in fragment:
-        return check_study(block.text, fragment["stages"])
+        check_study(block.text, fragment["stages"])
+        return
     if place := PLACES.get(next(iter(fragment))):
         make_what_it_names(str(place))
         fragment = {"data": {"train": place | fragment}}

@@ -78,7 +78,7 @@ class _Stored:
 
 
 @dataclass
-class _Files:
+class Files:
     """The files that one argument of a dataset names now."""
 
     dataset: Component
@@ -96,16 +96,24 @@ class _Files:
         return self.key[0] == "job" or self.key[:2] == ("data", "train")
 
     @cached_property
-    def fingerprint(self) -> _Fingerprint:
+    def root(self) -> str:
         value = self.dataset.arguments.get(self.argument)
         is_folder = isinstance(value, str | Path) and os.path.isdir(value)
-        root = os.path.join(os.path.abspath(str(value)), "") if is_folder else ""
+        return os.path.join(os.path.abspath(str(value)), "") if is_folder else ""
+
+    def with_folders(self) -> tuple[tuple[str, str], ...]:
+        """Return each file after its folder below the root, which may be its class."""
+        root = self.root
+        return tuple((root and os.path.dirname(p.removeprefix(root)), p) for p in self.paths)
+
+    @cached_property
+    def fingerprint(self) -> _Fingerprint:
         try:
             rows = _hash_files(self.paths, self.is_sampled)
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
-        rows = [row._replace(name=row.name.removeprefix(root)) for row in rows]
-        return _Fingerprint(self.location, root, len(self.paths), rows)
+        rows = [row._replace(name=row.name.removeprefix(self.root)) for row in rows]
+        return _Fingerprint(self.location, self.root, len(self.paths), rows)
 
     def is_named_by(self, overrides: Sequence[str]) -> bool:
         keys = (split_key(text.lstrip("+~").partition("=")[0]) for text in overrides)
@@ -117,7 +125,7 @@ class _Files:
         return shlex.quote(f"{dotted(self.key)}={shown}")
 
 
-Changes = list[tuple[_Files, str]]
+Changes = list[tuple[Files, str]]
 """Each with a sentence that names a file."""
 
 
@@ -175,12 +183,9 @@ def refuse_changed_since(
         _compare_by_path([run], current, built or {})
 
 
-def digests(parts: Any) -> dict[str, tuple[str, str, str]]:
-    """Return, by key, the first of the files that it names, their digest and their location."""
-    return {
-        dotted(each.key): (each.paths[0], each.fingerprint.digest(), each.location)
-        for each in _files_in(parts, {})
-    }
+def listed(parts: Any) -> dict[str, Files]:
+    """Return the files that the datasets list, by config key."""
+    return {dotted(each.key): each for each in _files_in(parts, {})}
 
 
 def compare_files(
@@ -239,9 +244,9 @@ def compare_for_fork(parent: RunFolder, parts: Any, overrides: Sequence[str]) ->
 
 
 def _check(
-    run: RunFolder, stored: _Stored, current: list[_Files], built: Built, source: RunFolder | None
+    run: RunFolder, stored: _Stored, current: list[Files], built: Built, source: RunFolder | None
 ) -> None:
-    def is_accepted(each: _Files) -> bool:
+    def is_accepted(each: Files) -> bool:
         digest = stored.accepted.get(dotted(each.key))
         return digest is not None and digest == each.fingerprint.digest()
 
@@ -273,7 +278,7 @@ def _siblings(run: RunFolder) -> Iterator[RunFolder]:
                 yield RunFolder(file.parent)
 
 
-def _compare_by_path(runs: Iterable[RunFolder], current: list[_Files], built: Built) -> None:
+def _compare_by_path(runs: Iterable[RunFolder], current: list[Files], built: Built) -> None:
     """Compare each of `current` with the first of `runs` that has read the same path."""
     for run in filter(_has_results, runs) if current else ():
         stored, changes, unseen = _load(run).by_key, [], []
@@ -289,7 +294,7 @@ def _compare_by_path(runs: Iterable[RunFolder], current: list[_Files], built: Bu
             return
 
 
-def _find_change(run: RunFolder, olds: list[_Fingerprint], now: _Files, built: Built) -> str | None:
+def _find_change(run: RunFolder, olds: list[_Fingerprint], now: Files, built: Built) -> str | None:
     """Describe how `now` differs, or return None if it equals one of `olds`."""
     if any(old.contents() == now.fingerprint.contents() for old in olds):
         return None
@@ -377,7 +382,7 @@ def _save(folder: Path, stored: _Stored) -> None:
     replace_file(folder / FILE_NAME, json.dumps(stored, default=vars).encode() + b"\n")
 
 
-def _files_in(parts: Any, built: Built) -> Iterator[_Files]:
+def _files_in(parts: Any, built: Built) -> Iterator[Files]:
     """Yield what each part declares. Files may be missing until the part is built."""
     for part in (each for each in nested(parts) if isinstance(each, Component)):
         declare = getattr(part.factory, "files_read", None)
@@ -395,7 +400,7 @@ def _files_in(parts: Any, built: Built) -> Iterator[_Files]:
             present = list(filter(os.path.exists, paths))
             if present and (part.key in built or len(present) == len(paths)):
                 selection = [part.arguments.get(name) for name in (argument, *selectors)]
-                yield _Files(part, argument, _hash_location(selection), present, is_sampled)
+                yield Files(part, argument, _hash_location(selection), present, is_sampled)
 
 
 def _call(declaration: Any, part: Component) -> Any:

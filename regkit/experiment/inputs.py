@@ -1,35 +1,28 @@
 """Stamps of what a run reads from outside its folder, so that a later attempt sees a change."""
 
-import glob
 import hashlib
 import itertools
-import json
-import math
 import os
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from regkit.config import environment
 from regkit.config.component import Component, nested
-from regkit.config.problems import Key, dotted
-from regkit.config.secrets import conceal, filled_in
-from regkit.config.tree import Tree, walk
+from regkit.config.problems import dotted
+from regkit.config.tree import walk
 from regkit.kinds.plan import Plan
-from regkit.kinds.sources import PLACES
 from regkit.registry.errors import UserError
-from regkit.runs import checkpoints, exports, forks
-from regkit.runs.folder import RunFolder, record_of, run_around
-from regkit.runs.own_files import RUN_NAMES, is_among
+from regkit.runs import checkpoints, exports
+from regkit.runs.folder import RunFolder, run_around
 from regkit.runs.run_json import RunJson
 from regkit.runs.weights import weights_file
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".npz", ".pkl")
 _BLOCK_BYTES, _MOST_BLOCKS = 2**16, 4096
 _MOST_LISTED, _MOST_OPENED = 10_000, 64
-_OUTPUTS = {"run.json", "sweep.json", "study.json"}
+OUTPUTS = {"run.json", "sweep.json", "study.json"}
 
 
 def stamp_of_file(file: Path, blocks: int = _MOST_BLOCKS, block_bytes: int = _BLOCK_BYTES) -> str:
@@ -78,7 +71,7 @@ def _checkpoint(part: Component) -> Any:
 
 def _stamp_of_weights(path: Path, checkpoint: Any = "final") -> str | None:
     with suppress(OSError, ValueError, UserError):  # for the part itself to report
-        if files := _weight_files(path, checkpoint):
+        if files := weight_files(path, checkpoint):
             return _hash(list(map(stamp_of_file, files)))
     return None
 
@@ -87,7 +80,7 @@ def keep_base_checkpoints(parts: list[Any]) -> None:
     """Have other runs keep the checkpoints that a run of adapters builds on at each start."""
     for part, _, path in _named_paths(parts):
         with suppress(OSError, ValueError, UserError):  # it may be another user's run
-            for file in _weight_files(Path(path).resolve(), _checkpoint(part))[:1]:
+            for file in weight_files(Path(path).resolve(), _checkpoint(part))[:1]:
                 folder = next((f for f in file.parents[:2] if f.name.startswith("step-")), None)
                 base = folder and run_around(folder)
                 if base and folder and folder.parent == base.checkpoints_dir:
@@ -117,7 +110,7 @@ def use_base_as_started(parts: list[Any], started_from: Mapping[str, str]) -> No
             part.arguments |= {"checkpoint": "final"} if "checkpoint" in part.arguments else {}
 
 
-def _weight_files(path: Path, checkpoint: Any) -> list[Path]:
+def weight_files(path: Path, checkpoint: Any) -> list[Path]:
     if (path / "run.json").exists():
         path = weights_file(RunFolder(path), checkpoint)
     elif (shards := checkpoints.located(path, checkpoints.WEIGHTS)).is_dir():
@@ -147,75 +140,6 @@ def of_validation(plan: Plan) -> dict[str, str]:
     }
 
 
-def of_paths(
-    plan: Plan, stamp_of: Callable[[Path], str], counts: Callable[[Key], bool]
-) -> dict[str, list[str]]:
-    """Return each path in the config and its stamp, by key. That of a missing one is empty."""
-    config, found = Tree(plan.config, {}), {}
-    for key, value in walk(plan.config):
-        if not (isinstance(value, str) and value and counts(key)) or key[-1] == "_name_":
-            continue
-        # A part may write where these point. An argument that is annotated as text is relative.
-        if key[0] == "hooks" or key[:2] == ("job", "trainer"):
-            continue
-        text = filled_in(value)
-        is_data = key[0] == "data" or "datamodule" in key
-        is_folder = (is_data or "/" in text or key[-1] in PLACES) and os.path.isdir(text)
-        is_glob = is_data and re.search("[/.]", text) and next(glob.iglob(text), None)
-        if os.path.isabs(text) or os.path.isfile(text) or is_folder or is_glob:
-            path, around = Path(os.path.abspath(text)), config.get(key[:-1])
-            if os.path.isfile(path / "run.json"):
-                which = around.get("checkpoint", "final") if isinstance(around, dict) else "final"
-                stamp = stamp_of_run(RunFolder(path), which)
-            else:
-                stamp = stamp_of(path)
-            found[dotted(key)] = [conceal(str(path), with_watched=True), stamp]
-    return found
-
-
-def stamp_of_run(run: RunFolder, checkpoint: Any) -> str:
-    """Stamp a run's weights, its scaling and numbering of data, and the files of its own."""
-    path = checkpoint if isinstance(checkpoint, Path) else run.dir
-    weights = _stamp_of_weights(path, checkpoint) or _stamp_of_path(run.metrics_file)
-    encoding = json.dumps([forks.encoding_of(run), record_of(run).from_data], sort_keys=True)
-    names = (each for each in sorted(os.listdir(run.dir)) if not is_among(each, (".*", *RUN_NAMES)))
-    written = [(name, stamp_of_content(run.dir / name)) for name in names]
-    return _hash([weights, written, re.sub(r'"attempt": \d+', "", encoding)])
-
-
-def stamp_of_content(path: Path) -> str:
-    """Stamp a file, a folder or a glob. Return nothing if it has no file, as before a download."""
-    try:
-        if path.is_file():
-            return stamp_of_file(path)
-        if path.is_dir():
-            root, found = path, _files_in(path)
-        else:
-            root = next(each for each in path.parents if each.is_dir())
-            matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
-            found = (file for each in sorted(matches) for file in _files_in(root / each))
-        sizes = {file: file.stat().st_size for file in itertools.islice(found, _MOST_LISTED)}
-        share = _MOST_BLOCKS / (sum(sizes.values()) or 1)
-        stamps = [
-            (str(file.relative_to(root)), stamp_of_file(file, math.ceil(size * share) or 1))
-            for file, size in sizes.items()
-        ]
-    except OSError:
-        return ""
-    return _hash(stamps) if stamps else ""
-
-
-def _files_in(path: Path, around: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Follow links. Leave out hidden files and run folders, which come and go beside the data."""
-    if path.is_file():
-        yield path
-    elif path.is_dir() and (real := path.resolve()) not in around:
-        names = sorted(os.listdir(path)) if os.access(path, os.R_OK) else []
-        for name in names if _OUTPUTS.isdisjoint(names) else ():
-            if name[0] != "." and name != "__pycache__":
-                yield from _files_in(path / name, (*around, real))
-
-
 def _stamp_of_path(path: Path) -> str:
     try:
         if path.is_file():
@@ -230,7 +154,7 @@ def _stamp_of_path(path: Path) -> str:
 def _listing(root: Path) -> Iterator[tuple[str, int]]:
     """Without hidden files and run folders, which come and go beside the data."""
     for folder, folders, files in os.walk(root):
-        is_output = not _OUTPUTS.isdisjoint(files)
+        is_output = not OUTPUTS.isdisjoint(files)
         folders[:] = [] if is_output else sorted(n for n in folders if n[0] not in "._")
         for name in () if is_output else sorted(n for n in files if n[0] != "."):
             file = Path(folder, name)

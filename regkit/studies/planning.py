@@ -27,8 +27,8 @@ from regkit.runs import creation
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import BEST
 from regkit.runs.migrations import FORMAT
-from regkit.runs.run_json import RunJson
-from regkit.runs.studies import PATHS, BlockedError, Point, Stage, StudyFolder
+from regkit.runs.run_json import RunJson, read_versioned
+from regkit.runs.studies import PATHS, RECORD, BlockedError, Point, Stage, StudyFolder, is_study
 from regkit.studies import tables
 from regkit.studies.configs import (
     AFTER,
@@ -50,7 +50,8 @@ from regkit.studies.expanding import (
 )
 from regkit.studies.searching import UnusedError, halving_of, search_of
 from regkit.studies.spec import StageSpec, read_study
-from regkit.studies.versions import OF_ANCESTOR, OF_PARENT, Stamps, Versions, decides_result
+from regkit.studies.stamps import Stamps
+from regkit.studies.versions import OF_ANCESTOR, OF_PARENT, Versions, decides_result
 from regkit.studies.work import is_done
 from regkit.sweeps.creating import usual_metric, without_secrets
 from regkit.sweeps.space import Space, compose_with_plugins
@@ -74,6 +75,7 @@ class PlannedStudy(StudyFolder):
     def __init__(self, file: Path, out: Path, scratch: Path) -> None:
         spec, self._tree = read_study(file)
         record = {"format": FORMAT, "name": spec.name or file.stem, "file": str(file)}
+        record["stamps"] = read_versioned(out / RECORD)["stamps"] if is_study(out) else {}
         super().__init__(
             out, record | {"stages": [], "tables": {}, "templates": [], "scripts": [], "jobs": []}
         )

@@ -18,7 +18,7 @@ from regkit.config.differences import Difference
 from regkit.config.problems import Key, dotted
 from regkit.config.secrets import conceal
 from regkit.config.tree import Tree, split_key, walk
-from regkit.experiment import data_fingerprints, inputs, moved_splits
+from regkit.experiment import data_fingerprints, moved_splits
 from regkit.experiment.run import Run
 from regkit.experiment.source_run import source_of
 from regkit.kinds.plan import Plan, sources_of_plans
@@ -35,12 +35,11 @@ from regkit.runs.run_json import RunJson
 from regkit.runs.studies import PATHS, VERSIONS, Point, Stage, StudyFolder
 from regkit.runs.weights import reported_weights
 from regkit.studies.configs import Wanted, hash_of, is_within
+from regkit.studies.stamps import Stamper, Stamps
 
 _PREPARES_DATA = {"transform", "tokenizer", "fitted", "vocabulary", "context"}
 OF_PARENT, OF_ANCESTOR = "+parent", "+ancestor"
 """End the hash of held-out data that another point writes."""
-Stamps = dict[str, list[str]]
-"""By config key: a path, and a hash of what it holds. That is empty if it holds nothing yet."""
 
 
 def decides_result(key: Key) -> bool:
@@ -60,21 +59,21 @@ class Versions:
     def __init__(self, study: StudyFolder, stand_ins: Path | None = None) -> None:
         self.study, self._stand_ins = study, stand_ins
         self._listed = functools.cache(self._list)
-        self._stamp_of = functools.cache(inputs.stamp_of_content)
+        self._stamper = Stamper(study.record["stamps"])
         self._digest_of = functools.cache(self._digest)
 
     def stamps_of_files(self, plan: Plan) -> Stamps:
         """A dataset that lists its files is taken at its word, and any other path as a whole."""
-        listed = data_fingerprints.digests(plan.parts)
+        listed = data_fingerprints.listed(plan.parts)
         listing = [each.key for each in plan.components() if hasattr(each.factory, "files_read")]
-        found = inputs.of_paths(plan, self._stamp_of, lambda key: _is_unlisted(key, listed))
+        found = self._stamper.of_config(plan, lambda key: _is_unlisted(key, listed))
         for key in (key for key in found if split_key(key)[:-1] in listing):
             found[key][1] *= any(split_key(each)[:-1] == split_key(key)[:-1] for each in listed)
         config = Tree(plan.config, {})
-        for key, (first, stamp, _) in listed.items():
+        for key, files in listed.items():
             named = config.get(split_key(key))
-            path = named if isinstance(named, str) else conceal(first, with_watched=True)
-            found[key] = [path, stamp]
+            path = named if isinstance(named, str) else conceal(files.paths[0], with_watched=True)
+            found[key] = [path, self._stamper.of_files(files.with_folders())]
         return found
 
     def stamps(self, stage: Stage, wanted: Wanted) -> Stamps:
@@ -87,11 +86,11 @@ class Versions:
         assert wanted.parent
         step = wanted.fork or stage.options.get("checkpoint")
         step = reported_weights(wanted.parent, None) if step is None else step
-        stamps = [inputs.stamp_of_run(wanted.parent, step)]
+        stamps = [self._stamper.of_run(wanted.parent, step)]
         if wanted.fork:  # which also takes the state of the optimizer and the hooks
             folders = wanted.parent.checkpoints_dir.glob("step-*")
             own = (each for each in folders if re.fullmatch(f"step-0*{wanted.fork}", each.name))
-            stamps += map(self._stamp_of, own)
+            stamps += map(self._stamper.of_path, own)
         return hash_of([stamps, wanted.fork, stage.options])
 
     def config_hash(self, plan: Plan, stamps: Stamps) -> str:
@@ -236,7 +235,7 @@ class Versions:
         """Return a hash that is equal for the points that name the same code and files."""
         paths = {key: path for key, (path, _) in self.outside(stamps).items()}
         named = plan.config["plugins"], sorted(plan.references)
-        listed = [(key, each[2]) for key, each in data_fingerprints.digests(plan.parts).items()]
+        listed = [(k, each.location) for k, each in data_fingerprints.listed(plan.parts).items()]
         return hash_of([paths, named, [each for each in listed if each[0] in paths]])
 
     def to_remember(
