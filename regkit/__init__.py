@@ -38,7 +38,11 @@ if TYPE_CHECKING:
     from regkit.kinds.selection import Selection as Selection
     from regkit.kinds.timeline import progress as progress
     from regkit.lifecycle.start import RunError as RunError, run as run
-    from regkit.registry.errors import UserError as UserError, require as require
+    from regkit.registry.errors import (
+        DivergedError as DivergedError,
+        UserError as UserError,
+        require as require,
+    )
     from regkit.registry.mixin import RegistryMixin as RegistryMixin
     from regkit.registry.names import suggest as suggest
     from regkit.runs.records import load_runs as load_runs
@@ -61,7 +65,7 @@ _HOMES = {
     "kinds.selection": ("Selection",),
     "kinds.timeline": ("progress",),
     "lifecycle.start": ("RunError", "run"),
-    "registry.errors": ("UserError", "require"),
+    "registry.errors": ("DivergedError", "UserError", "require"),
     "registry.mixin": ("RegistryMixin",),
     "registry.names": ("suggest",),
     "experiment.run": ("Run",),

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from regkit.engine.checkpointing import Checkpointer
-from regkit.engine.divergence import DivergedError
 from regkit.engine.flags import ControlFlags, FlagExchange
 from regkit.engine.hooks import Hooks
 from regkit.engine.metrics import Metrics
 from regkit.engine.progress import Progress
 from regkit.engine.settings import RunSettings
 from regkit.kinds.records import Requests, Step
+from regkit.registry.errors import DivergedError
 from regkit.runs.folder import record_of
 from regkit.runs.metrics import NOT_FINITE_AT, step_at
 from regkit.runs.run_json import RunJson

@@ -6,16 +6,11 @@ from torch import Tensor, nn, strided
 from torch.nn.parameter import is_lazy
 
 from regkit.debug.non_finite import any_not_finite
-from regkit.registry.errors import UserError
 from regkit.runtime.torch_private.modules import has_buffers, persistent_buffers
 from regkit.weights.shards import local
 
 _Name = tuple[int, str]
 """The number of a module, and a tensor's description."""
-
-
-class DivergedError(UserError):
-    """All ranks raise it together."""
 
 
 class WeightWatch:

@@ -15,12 +15,12 @@ from regkit.debug import breakpoints, watchdog
 from regkit.debug.installing import install_builtins
 from regkit.debug.shared_folder import SharedFolder
 from regkit.engine.base_loop import Paused
-from regkit.engine.divergence import DivergedError
 from regkit.experiment.experiment import Experiment
 from regkit.experiment.run import Run
 from regkit.launchers import requeue
 from regkit.registry.errors import (
     OUT_OF_FILES,
+    DivergedError,
     UserError,
     describe,
     is_out_of_files,

@@ -21,6 +21,10 @@ class UserError(Exception):
         return str(self.args[0]) if self.args else ""
 
 
+class DivergedError(UserError):
+    """Ends a run as diverged, which in a sweep or a study is a result. All ranks must raise it."""
+
+
 class UnknownNameError(UserError, KeyError):
     pass
 

@@ -1,5 +1,6 @@
 """What a study's points ask for, and which of them count as the same."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -8,8 +9,9 @@ from study_support import FINETUNE, SEARCH, edit, study, table, versions, write_
 from support import cli, write
 
 import regkit
-from regkit.experiment.inputs import stamp_of_content
+from regkit.studies import stamps
 from regkit.studies.searching import search_of
+from regkit.studies.stamps import Stamper
 from regkit.studies.start import planned
 
 ONE = {"experiment": "exp.yaml"}
@@ -18,6 +20,10 @@ ONE = {"experiment": "exp.yaml"}
 def stages_of(out="out"):
     with planned(Path("paper.yaml"), Path(out)) as plan:
         return plan.stages
+
+
+def stamp_of_content(path):
+    return Stamper({}).of_path(path)
 
 
 def test_a_later_layer_wins_and_a_shared_run_counts_once():
@@ -90,6 +96,41 @@ def test_any_edit_in_a_folder_of_ordinary_size_changes_its_stamp(name, path):
     place = len(content) // 8
     Path("data", name).write_bytes(content[:place] + b"1" + content[place + 1 :])
     assert stamp_of_content(Path(path).absolute()) not in (before, "")
+
+
+def test_one_byte_of_large_data_is_seen_and_untouched_data_is_read_once(monkeypatch):
+    edit("exp.yaml", "shift.txt", "shift.txt, more: large.bin")
+    edit("lib/data.py", "shift: Path,", "shift: Path, more: Path,")
+    with open("large.bin", "wb") as file:
+        file.truncate(600_000_000)
+    write_study(a=ONE)
+    study()
+    with monkeypatch.context() as patch:
+        read = []
+        patch.setattr(stamps, "checksum_of", lambda file: read.append(file.name) or "")
+        stages_of()
+    assert set(read) == {"shift.txt"}
+    os.utime("large.bin", (0, 0))
+    assert "a: 1 done" in study("--dry-run")
+    with open("large.bin", "r+b") as file:
+        file.seek(100_000)
+        file.write(b"1")
+    assert "a: 1 stale" in study("--dry-run")
+
+
+def test_data_that_is_too_large_to_read_goes_by_its_times():
+    with open("huge.bin", "wb") as file:
+        file.truncate(2**40)
+    before = stamp_of_content(Path("huge.bin").absolute())
+    os.utime("huge.bin", (0, 0))
+    assert stamp_of_content(Path("huge.bin").absolute()) not in (before, "")
+
+
+def test_a_point_that_nan_guard_stops_is_a_result():
+    guarded = {"set": {"hooks.nan-guard": True}, "sweep": {"optimizer.lr": [0.1, 1e30]}}
+    write_study({"main": {"stage": "a", "metric": "test/loss"}}, a=ONE | guarded)
+    study()
+    assert (table("main")[0]["n"], table("main")[0]["problem"]) == ("1", "1 diverged")
 
 
 def test_a_fork_follows_its_parents_whole_checkpoint_and_a_diverged_parent_is_a_result():

@@ -8,16 +8,16 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from regkit import Step, UserError, dist, log
+from regkit import DivergedError, Step, dist, log
 from regkit.runtime.torch_private.modules import has_buffers, persistent_buffers
 
 
 class NanGuard:
     """Checks the loss and the gradients before each update, and says where a NaN or inf began.
 
-    `stop` fails the run. `skip` leaves out the update and restores the buffers, such as BatchNorm's
-    statistics, and fails only after `max_skips` in a row. With fp16 the loss scaler looks after the
-    gradients, so only the loss is checked.
+    `stop` ends the run as diverged. `skip` leaves out the update and restores the buffers, such as
+    BatchNorm's statistics, and ends it only after `max_skips` in a row. With fp16 the loss scaler
+    looks after the gradients, so only the loss is checked.
     """
 
     draws_nothing = same_on_all_ranks = True
@@ -63,7 +63,7 @@ class NanGuard:
                 self.action == "skip"
             )
             command = f"regkit replay {shlex.quote(str(self.run.dir))} --debug"
-            raise UserError(f"{report}{why}\nTo look at it: {command}")
+            raise DivergedError(f"{report}{why}\nTo look at it: {command}")
         step.skip()
         log("nan-guard/skipped", self.skipped)
         for owner, name, before in self._buffers:
