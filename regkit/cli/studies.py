@@ -95,7 +95,7 @@ def points(folder: "StudyFolder") -> str:
         if status == "failed" and run:
             note = attempts.last_words(run)
         elif folder.is_refused(point) and not run:
-            note = " ".join(folder.refusal_file(point).read_text(encoding="utf-8").split())
+            note = " ".join(folder.refusal_of(point).split())
         elif not run:
             try:
                 folder.parent_of(point)

@@ -155,10 +155,10 @@ class BaseLoop:
     @functools.cached_property
     def _rung(self) -> tuple[str, float]:
         """The metric that a pause waits for, and from which step. All ranks ask together."""
-        pause, total = record_of(self._settings.run).pause, self._settings.total_steps
-        if not ((pause := collectives.broadcast(pause)) and total):
+        record, total = record_of(self._settings.run), self._settings.total_steps
+        if not ((pause := collectives.broadcast(record.pause)) and total):
             return "", math.inf
-        return pause["metric"], step_at(pause["fraction"], total)
+        return pause["metric"], step_at(pause["fraction"], total, record.fork)
 
     def _is_at_rung(self) -> bool:
         progress, total = self._progress, self._settings.total_steps

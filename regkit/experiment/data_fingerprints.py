@@ -101,10 +101,9 @@ class Files:
         is_folder = isinstance(value, str | Path) and os.path.isdir(value)
         return os.path.join(os.path.abspath(str(value)), "") if is_folder else ""
 
-    def with_folders(self) -> tuple[tuple[str, str], ...]:
-        """Return each file after its folder below the root, which may be its class."""
-        root = self.root
-        return tuple((root and os.path.dirname(p.removeprefix(root)), p) for p in self.paths)
+    def named(self) -> tuple[tuple[str, str], ...]:
+        """Return each file after its name in the folder, which may give its class and its id."""
+        return tuple((self.root and path.removeprefix(self.root), path) for path in self.paths)
 
     @cached_property
     def fingerprint(self) -> _Fingerprint:

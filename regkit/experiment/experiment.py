@@ -2,8 +2,6 @@
 
 import functools
 import logging
-import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -28,7 +26,7 @@ from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
 from regkit.engine.split_check import SplitCheck
 from regkit.engine.strategies.base import Strategy
-from regkit.experiment import data_fingerprints, inputs, overlap, script_parts
+from regkit.experiment import data_fingerprints, imports, inputs, overlap, script_parts
 from regkit.experiment.assembly import Parts, assemble, enter_device
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.lightning.session import LightningSession
@@ -48,7 +46,6 @@ from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, check_experiment
 from regkit.kinds.rules import saved_for
 from regkit.registry.errors import UserError
-from regkit.registry.files import finder
 from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import record_of
 from regkit.runs.run_json import RunJson
@@ -84,7 +81,8 @@ class Experiment:
 
     def perform(self) -> None:
         if record_of(self.run).predicts:
-            predict_to_file(self.run)
+            with imports.recorded(self.run):
+                predict_to_file(self.run)
             return
         here = world.current()
         plan = check_experiment(self.run.config_file, processes=here.size)
@@ -94,8 +92,8 @@ class Experiment:
             stack.enter_context(secrets.kept_out_of_state(environment.passed_to_parts(plan.config)))
             is_spmd = plan.parts["launcher"].arguments.get("spmd") is True
             device = enter_device(stack, trainer, is_spmd)
+            stack.enter_context(imports.recorded(self.run))
             if here.rank == 0:
-                stack.callback(_record_imported, self.run)
                 stack.callback(script_parts.exempt_what_has_changed, self.run, plan)
             if is_timed:
                 stack.enter_context(timing.turned_on(device, plan.debug.timing_sync))
@@ -251,18 +249,6 @@ class Experiment:
         machine.warn_of_too_few_cores(plan.trainer.threads or 1, plan.trainer.workers)
         for difference in machine.differences(earlier, attempt):
             _log.warning(f"{difference}, so the last bits may differ from an unbroken run's.")
-
-
-def _record_imported(run: Run) -> None:
-    """Tell a study of the files that were imported by a computed name, so an edit to one shows."""
-    if (known := record_of(run).point) and (code := finder.snapshot):
-        files = {getattr(each, "__dict__", {}).get("__file__") for each in [*sys.modules.values()]}
-        used = (
-            name for name in code.files if {str(code.folder / name), str(code.root / name)} & files
-        )
-        found = {os.path.relpath(code.root / n, known["home"]): code.files[n] for n in used}
-        if found.keys() - known["code"].keys():
-            RunJson(run.dir).update_point({"code": found | known["code"]})
 
 
 def _may_edit_data(plan: Plan, builder: PartBuilder, parts: Parts) -> bool:

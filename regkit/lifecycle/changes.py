@@ -376,7 +376,10 @@ def amend(
     if changes:
         _log.info("\n  ".join(["Changes to the config:", *map(str, changes)]))
         diff = [redact(str(change)) for change in changes]
-        run_json.add_config_change(list(map(redact, overrides)), diff)
+        # Without overrides it is a study's own change, as of a path to equal files.
+        leaves = record.point and overrides and any(map(is_another_experiment, changes))
+        more = {"leaves_study": True} if leaves else {}
+        run_json.add_config_change(list(map(redact, overrides)), diff, **more)
         replace_file(run.config_file, to_yaml(with_stored_values(run.config, plan.config)).encode())
     attempts.queue(run)
     run_json.set_prints_to_file(captured_output.prints_to(run.output_file))

@@ -51,9 +51,18 @@ def is_loss(name: str) -> bool:
     return name.rpartition("/")[2] == "loss"
 
 
-def step_at(fraction: float, total_steps: int) -> int:
-    """Return the first step by which a run has done this fraction of its steps."""
-    return math.ceil(round(fraction * total_steps, 6))
+def step_at(fraction: float, total_steps: int, fork: Mapping[str, Any] | None = None) -> int:
+    """Return the first step by which a run has done this fraction of its own steps."""
+    start = int(fork["step"]) if fork else 0
+    return start + math.ceil(round(fraction * (total_steps - start), 6))
+
+
+def _last_inherited_step(run: Path) -> int:
+    """A fork has its parent's rows. They are no result of its own if it has changed a setting."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        fork = json.loads((run / "run.json").read_bytes())["fork"]
+        return int(fork["step"]) if "stop" in fork["afresh"] else -1
+    return -1
 
 
 def result_of(
@@ -67,7 +76,8 @@ def result_of(
     last = summary.get(name)  # which, if the job returned it, is in no row
     values = [float(last)] if isinstance(last, int | float) else []
     if name != metric or (in_sweep and "tested_step" in summary):
-        values += (value for _, value in values_of(run / "metrics.jsonl", name))
+        rows, start = values_of(run / "metrics.jsonl", name), _last_inherited_step(run)
+        values += (value for step, value in rows if step > start)
     if name == metric:
         return values[-1] if values else None
     best = min if lower else max

@@ -276,8 +276,10 @@ class RunJson:
                 record.earlier_exports.append(record.export)
             record.export = {"step": step, "files": checksums}
 
-    def add_config_change(self, overrides: Sequence[str], diff: Sequence[str]) -> None:
-        self._add_change({"overrides": list(overrides), "diff": list(diff)})
+    def add_config_change(
+        self, overrides: Sequence[str], diff: Sequence[str], **more: bool
+    ) -> None:
+        self._add_change({"overrides": list(overrides), "diff": list(diff)} | more)
 
     def add_code_change(self, earlier_code: str) -> None:
         """`earlier_code` names the folder that keeps the code from before."""

@@ -28,6 +28,14 @@ RECORD, VERSIONS, LAUNCHES, TABLES = "study.json", ".versions", ".launches", "ta
 PATHS = "*"
 RESULTS = ("finished", "diverged", "unused")
 """The statuses that repeating the command leaves alone."""
+TOO_FEW_TRIALS = "Too few different trials have reached their end."
+ALL_DIVERGED = "No trial has reached its end with a finite value."
+_WITHOUT_RUN = {TOO_FEW_TRIALS: "unused", ALL_DIVERGED: "diverged"}
+
+
+def was_changed(record: RunRecord) -> bool:
+    """Return whether `regkit resume` has given a run other code, or a key that decides results."""
+    return any("earlier_code" in each or "leaves_study" in each for each in record.changes)
 
 
 def is_study(folder: Path) -> bool:
@@ -53,6 +61,8 @@ class Point:
     data: str = ""
     """A hash of its held-out datasets. Results on different ones are not compared."""
     script: int | None = None
+    templates: dict[str, int] = field(default_factory=dict)
+    """For a search that draws YAML files, the template of each choice of them."""
 
     def __str__(self) -> str:
         return f"{self.stage}/{self.name}"
@@ -60,6 +70,13 @@ class Point:
     @property
     def is_trial(self) -> bool:
         return self.search is not None and "trial" in self.values
+
+    def template_for(self, drawn: dict[str, Any]) -> tuple[int | None, dict[str, Any]]:
+        """Return the template, and the values that are still to be set in it."""
+        for text, number in self.templates.items():
+            if (files := json.loads(text)) == {key: drawn[key] for key in files}:
+                return number, self.set | {k: each for k, each in drawn.items() if k not in files}
+        return self.template, self.set | drawn
 
 
 @dataclass
@@ -94,10 +111,11 @@ class Stage:
 
 
 def settings(points: Iterable[Point], mean_over: Sequence[str]) -> list[list[Point]]:
-    """Group the points that differ only in these keys."""
+    """Group the points that differ only in these keys, or as the finalists of a search."""
     found: dict[str, list[Point]] = {}
     for point in points:
-        own = {key: value for key, value in point.values.items() if key not in mean_over}
+        ignored = *mean_over, *["finalist"] * (point.search is not None)
+        own = {key: value for key, value in point.values.items() if key not in ignored}
         found.setdefault(repr(own), []).append(point)
     return list(found.values())
 
@@ -109,6 +127,10 @@ def data_of(setting: Sequence[Point]) -> frozenset[str]:
 
 class BlockedError(Exception):
     """Says what a point waits for."""
+
+
+class DivergedParentError(BlockedError):
+    """It will never run, which is its result."""
 
 
 class StudyFolder:
@@ -186,16 +208,21 @@ class StudyFolder:
     def is_refused(self, point: Point) -> bool:
         return self.refusal_file(point).exists()
 
+    def refusal_of(self, point: Point) -> str:
+        return self.refusal_file(point).read_text(encoding="utf-8")
+
     def status_of(self, point: Point) -> str:
         """Return its run's status, or else refused, or `unused` for a place that no trial took."""
         if run := self.run_of(point):
-            return "finished" if self.finished_record(run) else status_as_point(run)
+            if record := self.finished_record(run):
+                return "changed" if was_changed(record) else "finished"
+            return status_as_point(run)
         if self.is_refused(point):
-            return "unused" if point.search is not None and not point.is_trial else "refused"
-        after = self.stages[point.stage].after
-        if after and point.group is None and point.search is None:
-            parent = self.stages[after].by_name[str(point.after)]
-            return "diverged" if self.status_of(parent) == "diverged" else "missing"
+            return _WITHOUT_RUN.get(self.refusal_of(point), "refused")
+        try:
+            self.parent_of(point)
+        except BlockedError as cause:
+            return "diverged" if isinstance(cause, DivergedParentError) else "missing"
         return "missing"
 
     def active_jobs(self) -> list[str]:
@@ -209,7 +236,7 @@ class StudyFolder:
     def result(self, point: Point, metric: str, lower: bool) -> float | None:
         """Return a finished point's value, if it is finite and the run has always been."""
         run = self.run_of(point)
-        if run is None or (record := self.finished_record(run)) is None:
+        if run is None or (record := self.finished_record(run)) is None or was_changed(record):
             return None
         value = result_of(run.dir, from_json_values(record.summary), metric, lower)
         is_sound = NOT_FINITE_AT not in record.summary
@@ -219,6 +246,19 @@ class StudyFolder:
         self, among: list[list[Point]], metric: str, lower: bool
     ) -> list[Point] | None:
         """Return the setting with the best mean, of those whose runs all have a value."""
+        return self._best_mean([self.winners(each, metric, lower) for each in among], metric, lower)
+
+    def winners(self, setting: list[Point], metric: str, lower: bool) -> list[Point]:
+        """Keep the best finalist of each search, such as of each fold's, and else its first."""
+        by_search: dict[int | None, dict[Any, list[Point]]] = {}
+        for point in setting:
+            rank = None if point.search is None else point.values["finalist"]
+            by_search.setdefault(point.search, {}).setdefault(rank, []).append(point)
+        rivals = ([*each.values()] for each in by_search.values())
+        best = (self._best_mean(each[1:] and each, metric, lower) or each[0] for each in rivals)
+        return [point for each in best for point in each]
+
+    def _best_mean(self, among: list[list[Point]], metric: str, lower: bool) -> list[Point] | None:
         means = {}
         for number, setting in enumerate(among):
             values = [self.result(point, metric, lower) for point in setting]
@@ -229,12 +269,15 @@ class StudyFolder:
     def _best_of(self, stage: Stage, group: int) -> list[Point]:
         parents = self.stages[str(stage.after)]
         points = [parents.by_name[name] for name in stage.groups[group]]
+        statuses = set()
         for point in points:
-            if (status := self.status_of(point)) not in RESULTS:
+            statuses.add(status := self.status_of(point))
+            if status not in RESULTS:
                 raise BlockedError(f"{point} is {status}")
         assert stage.best
         if not (best := self.best_finished(settings(points, parents.mean_over), **stage.best)):
-            raise BlockedError(f"no setting of {parents.name} has a finite {stage.best['metric']}")
+            kind = DivergedParentError if "diverged" in statuses else BlockedError
+            raise kind(f"no setting of {parents.name} has a finite {stage.best['metric']}")
         return best
 
     def parent_of(self, point: Point) -> RunFolder | None:
@@ -246,5 +289,6 @@ class StudyFolder:
         else:
             parent = self._best_of(stage, point.group)[int(str(point.after))]
         if (status := self.status_of(parent)) != "finished":
-            raise BlockedError(f"{parent} is {status}")
+            kind = DivergedParentError if status == "diverged" else BlockedError
+            raise kind(f"{parent} is {status}")
         return self.run_of(parent)

@@ -67,7 +67,8 @@ def request_of(
 ) -> str | None:
     """Hash all that a point's config is made from, or return None if that cannot be known."""
     stage = study.stages[point.stage]
-    template = ["", []] if point.template is None else study.record["templates"][point.template]
+    number, _ = point.template_for(drawn)
+    template = ["", []] if number is None else study.record["templates"][number]
     of_stage = stage.kind, stage.options, stage.passes_on, study.home
     own = fingerprint(repr([point.set, drawn, of_stage, parent]))
     if own is None or template is None:

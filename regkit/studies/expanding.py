@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -61,7 +61,7 @@ def _axis(experiment: str | None, key: str, value: Any) -> Axis:
     return Axis(key, texts, is_numeric=all(type(each) in (int, float) for each in values))
 
 
-def values_of(overrides: list[str]) -> Values:
+def values_of(overrides: Iterable[str]) -> Values:
     return {text.partition("=")[0]: parse_override(text).value() for text in overrides}
 
 
@@ -106,6 +106,8 @@ def _parents(
         by_data.setdefault((data_of(setting), repr(repeats), search), []).append(setting)
     for number, group in enumerate(by_data.values()):
         stage.groups.append([point.name for setting in group for point in setting])
+        if parent.search:  # one of each search's finalists will win
+            group = [[point for point in each if point.values["finalist"] == 1] for each in group]
         for place, point in enumerate(group[0]):
             # What the settings of a group have in common is known before any has run.
             known = {k: v for k, v in point.values.items() if k != "finalist"}

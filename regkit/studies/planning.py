@@ -1,6 +1,7 @@
 """Checks a whole study, and decides which of its points have to run, and why."""
 
 import functools
+import itertools
 import json
 import re
 from collections import Counter
@@ -105,6 +106,7 @@ class PlannedStudy(StudyFolder):
                 tables.check(self, name)
                 for metric in filter(None, [*table.metric, table.choose_by]):
                     self._refuse_missing_split(stage, metric)
+        self.record["inputs"] = self._today
         self.code = snapshot_of(self._plans.values())
         self.record["git"] = creation.git_state(self.code)
 
@@ -113,6 +115,9 @@ class PlannedStudy(StudyFolder):
 
     def is_refused(self, point: Point) -> bool:
         return str(point) in self.decisions and self.decisions[str(point)].is_refused
+
+    def refusal_of(self, point: Point) -> str:
+        return self.decisions[str(point)].reason
 
     def digest(self) -> str:
         """Return a hash of all that a launch stores, apart from what it has found out."""
@@ -229,6 +234,19 @@ class PlannedStudy(StudyFolder):
             if type(value) not in (int, float, bool, str) or _is_group(experiment, key)
         }
         point.template = self._template(experiment, *as_overrides(early))
+        axes = halving_of(self.stages[point.stage]).axes if spec.search else ()
+        choices = [
+            [f"{a.key}={each}" for each in a.values] for a in axes if _files_of(experiment, a.key)
+        ]
+        for chosen in map(values_of, itertools.product(*choices)) if choices else ():
+            number = self._template(experiment, *as_overrides(early | chosen))
+            point.templates[json.dumps(chosen)] = number
+        for key in (key for key in late if key in point.set and _files_of(experiment, key)):
+            if isinstance(point.set[key], str) and not point.set[key].endswith(f".{key}}}"):
+                raise UserError(
+                    f"{key} chooses a YAML file, which has to be known before its parent runs. "
+                    "Name the files in `cases` or `sweep`."
+                )
         point.set = _concealed({key: each for key, each in point.set.items() if key not in early})
 
     def _compose(self, experiment: str, *overrides: str) -> int:
@@ -238,9 +256,10 @@ class PlannedStudy(StudyFolder):
         return len(self.templates) - 1
 
     def _check(self, stage: Stage, point: Point, drawn: Any, parent: RunFolder | None) -> Wanted:
-        template = None if point.template is None else self.templates[point.template]
+        number, values = point.template_for(drawn)
+        template = None if number is None else self.templates[number]
         try:
-            wanted = wanted_by(stage, point.set | drawn, template, parent)
+            wanted = wanted_by(stage, values, template, parent)
             if parent and wanted.fork:
                 asked = changes.asked_for(parent, wanted.plan, wanted.overrides)
                 forking.refuse_impossible(Run(parent.dir), wanted.plan, asked, wanted.fork)
@@ -254,6 +273,8 @@ class PlannedStudy(StudyFolder):
             raise kind(f"Its point {shown}: {error}".replace(str(self._scratch), "...")) from None
         plan = wanted.plan
         point.data = self._versions.held_out_data(wanted)
+        stamps = self._versions.stamps_of_files(plan)
+        self._today[self._versions.reads(plan, stamps)] = self._versions.outside(stamps)
         point.script = self._script_for(stage, plan)
         if stage.name in self._has_children:
             self._configs[str(point)] = plan.to_yaml(), plan.follows_length
@@ -329,7 +350,6 @@ class PlannedStudy(StudyFolder):
                 raise
             return Decision(reason=str(error), is_refused=True)
         stamps = self._versions.stamps(stage, wanted)
-        self._today[self._versions.reads(wanted.plan, stamps)] = self._versions.outside(stamps)
         found = self._versions.find(point, wanted, stamps)
         if isinstance(found, str):
             return Decision(reason=found)
@@ -390,10 +410,13 @@ def _is_group(experiment: str, key: str) -> bool:
     key = key.lstrip("+")
     is_special = key.startswith("~") or key == "plugins" or "@" in key
     return (
-        is_special
-        or key.replace(".", "/") in COMPONENT_GROUPS
-        or bool(group_options(experiment, key))
+        is_special or key.replace(".", "/") in COMPONENT_GROUPS or bool(_files_of(experiment, key))
     )
+
+
+@functools.cache
+def _files_of(experiment: str, key: str) -> list[str]:
+    return group_options(experiment, key.lstrip("+"))
 
 
 def _concealed(value: Any) -> Any:

@@ -88,10 +88,16 @@ def _find_or_create(
     study: StudyFolder, point: Point, drawn: dict[str, object], parent: RunFolder | None
 ) -> tuple[RunFolder, Wanted]:
     stage, versions, template = study.stages[point.stage], Versions(study), None
-    if point.template is not None:
-        template = tree_from_yaml(study.template_file(point.template).read_text(encoding="utf-8"))
-    wanted = wanted_by(stage, point.set | drawn, template, parent)
+    number, values = point.template_for(drawn)
+    if number is not None:
+        template = tree_from_yaml(study.template_file(number).read_text(encoding="utf-8"))
+    wanted = wanted_by(stage, values, template, parent)
     stamps = versions.stamps(stage, wanted)
+    if path := versions.changed_since_launch(wanted.plan, stamps):
+        raise BlockedError(
+            f"{path} has changed since the study was launched. Put it back, or repeat `regkit "
+            "study`, which redoes the points that have read it."
+        )
     if isinstance(run := versions.find(point, wanted, stamps), str):
         reason, run = run, versions.create(point, wanted, stamps)
         RunJson(run.dir).update_point({"reason": reason})

@@ -3,7 +3,14 @@
 import functools
 from typing import Any
 
-from regkit.runs.studies import BlockedError, Point, Stage, StudyFolder
+from regkit.runs.studies import (
+    ALL_DIVERGED,
+    TOO_FEW_TRIALS,
+    BlockedError,
+    Point,
+    Stage,
+    StudyFolder,
+)
 from regkit.studies.expanding import values_of
 from regkit.sweeps.halving import Halving, Round, Trial
 from regkit.sweeps.space import Axis
@@ -61,9 +68,15 @@ class Search:
         run = self.study.run_of(point)
         return self.halving.is_settled(round, run) if run else self.study.is_refused(point)
 
-    def has_failed_alike(self) -> bool:
-        """Return whether its first trials have. The cause may have been fixed since."""
-        return bool(self.halving.common_failure(self._trials()))
+    def _failed(self) -> list[Point]:
+        return [each for each in self.points if self.study.status_of(each) in ("failed", "refused")]
+
+    def has_failed(self) -> bool:
+        """Return whether failures have left it without a winner. Their cause may be gone since."""
+        try:
+            return not self.members(len(self.rounds)) and bool(self._failed())
+        except BlockedError:
+            return bool(self.halving.common_failure(self._trials()))
 
     def wave_of(self, point: Point) -> int:
         trial = point.values["trial"]
@@ -76,6 +89,8 @@ class Search:
             return values_of(self._drawn[point.values["trial"]])
         ranked = (self._drawn[each.values["trial"]] for each in self.members(len(self.rounds)))
         different = list(dict.fromkeys(map(tuple, ranked)))
+        if not different and (failed := self._failed()):
+            raise BlockedError(f"no trial has reached its end, and {failed[0]} has failed")
         if point.values["finalist"] > len(different):
-            raise UnusedError(f"Only {len(different)} different trials have reached their end.")
+            raise UnusedError(TOO_FEW_TRIALS if different else ALL_DIVERGED)
         return values_of(list(different[point.values["finalist"] - 1]))

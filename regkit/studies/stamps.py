@@ -64,19 +64,23 @@ class Stamper:
         with suppress(OSError, ValueError, UserError):  # for the part that loads them to report
             path = checkpoint if isinstance(checkpoint, Path) else run.dir
             files = weight_files(path, checkpoint)
+        if files == [run.weights_file]:  # which under `export: unload` is only the base
+            files = sorted([*run.dir.glob("*.safetensors"), *run.dir.glob("adapter/*.safetensors")])
         weights = self.of_files(tuple(("", str(each)) for each in files or [run.metrics_file]))
-        encoding = json.dumps([forks.encoding_of(run), record_of(run).from_data], sort_keys=True)
+        known = forks.encoding_of(run), (record := record_of(run)).from_data, record.generation
+        encoding = json.dumps(known, sort_keys=True)
         names = (n for n in sorted(os.listdir(run.dir)) if not is_among(n, (".*", *RUN_NAMES)))
         written = [(name, self.of_path(run.dir / name)) for name in names]
         return hash_of([weights, written, re.sub(r'"attempt": \d+', "", encoding)])
 
-    def _of_path(self, path: Path) -> str:
-        """Stamp a file, a folder or a glob."""
+    def _of_path(self, path: Path, until: float | None = None) -> str:
+        """Stamp a file, a folder or a glob, without the files that were written after `until`."""
         root, matches = path, [""]
         if not os.path.exists(path):
             root = next(each for each in path.parents if os.path.isdir(each))
             matches = sorted(glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True))
         files = (file for each in matches for file in _files_in(root / each))
+        files = (file for file in files if until is None or os.path.getctime(file) <= until)
         return self.of_files(tuple((str(file.relative_to(root)), str(file)) for file in files))
 
     def _of_files(self, named: Iterable[tuple[str, str]]) -> str:

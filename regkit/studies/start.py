@@ -28,6 +28,7 @@ from regkit.runs.studies import (
     Point,
     StudyFolder,
     is_study,
+    was_changed,
 )
 from regkit.runs.text import show_number, show_path
 from regkit.runtime import signals, world
@@ -36,7 +37,6 @@ from regkit.runtime.logs import each_message_once
 from regkit.studies import tables
 from regkit.studies.planning import PlannedStudy
 from regkit.studies.searching import search_of
-from regkit.studies.versions import was_changed
 from regkit.studies.work import Work, remaining
 from regkit.sweeps.pool import Processes, record_if_killed
 

@@ -19,6 +19,8 @@ from regkit.studies import typesetting
 from regkit.studies.spec import split_of
 from regkit.studies.typesetting import Cell, Table
 
+_NAMED = "diverged", "failed", "refused", "changed"
+
 
 def _cells(study: StudyFolder, name: str) -> dict[Any, list[list[Point]]]:
     """Return the settings that compete for each place, by its row's and its column's values."""
@@ -78,7 +80,7 @@ def compute(study: StudyFolder, name: str) -> Table:
     table = Table(name, spec["rows"], spec["columns"], spec["metric"], _mean_over(study, name))
     table.digits, by = spec["digits"], _chosen_by(study, name)
     for (row, column), rivals in places.items():
-        chosen = rivals[0] if len(rivals) == 1 else study.best_finished(rivals, *by)
+        chosen = study.best_finished(rivals, *by) if rivals[1:] else study.winners(rivals[0], *by)
         for metric in spec["metric"]:
             cell = _cell(study, rivals, chosen, metric, by[0], name)
             cell.row, cell.column = row, column
@@ -123,7 +125,7 @@ def _cell(
             problems[_why_no_value(study, point, by)] += 1
         elif status not in ("finished", "unused"):
             # Runs that are still to come are all alike, so the text follows from the results alone.
-            problems[status if status in ("diverged", "failed", "refused") else "missing"] += 1
+            problems[status if status in _NAMED else "missing"] += 1
     # Points that ask for the same run share it, as a baseline does for each parent that it ignores.
     distinct = {run.dir if (run := study.run_of(p)) else str(p): p for p in chosen or rivals[0]}
     values = [each for p in distinct.values() if (each := results.get(str(p))) is not None]
@@ -137,7 +139,7 @@ def _cell(
     for axis in stage.search["axes"] if chosen and stage.search else ():
         runs = filter(None, map(study.run_of, chosen or ()))  # each seed may have its own search
         found = dict.fromkeys(_setting(run.config, axis["key"]) for run in runs)
-        cell.chosen[axis["key"]] = ",".join(found)
+        cell.chosen |= {axis["key"]: ",".join(found)} if found else {}
     return cell
 
 

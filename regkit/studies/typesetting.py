@@ -92,14 +92,18 @@ class Table:
         if cell is None or not cell.values:
             return "", cell.problem if cell else ""
         digits = self.digits
-        if digits is None:  # four significant ones for the largest of this metric's means
-            means = (
-                abs(each.mean) for each in self.cells if each.values and each.metric == cell.metric
-            )
-            digits = min(max(0, 3 - math.floor(math.log10(max(means) or 1))), 8)
-        spread = "" if cell.deviation is None else f" ± {cell.deviation:.{digits}f}"
+        # Four significant digits for the largest mean, apart from those of runs that blew up.
+        means = [
+            abs(each.mean) for each in self.cells if each.values and each.metric == cell.metric
+        ]
+        usual = statistics.median_low([each for each in means if each] or [1])
+        largest = max((each for each in means if 0 < each <= 10 * usual), default=1)
+        if digits is None:
+            digits = min(max(0, 3 - math.floor(math.log10(largest))), 8)
+        form = ".3g" if abs(cell.mean) > 1000 * max(largest, 1) else f".{digits}f"
+        spread = "" if cell.deviation is None else f" ± {cell.deviation:{form}}"
         facts = ", ".join(filter(None, [f"n={len(cell.values)}", cell.problem]))
-        return f"{cell.mean:.{digits}f}{spread}", f"{'†' * cell.is_close} ({facts})"
+        return f"{cell.mean:{form}}{spread}", f"{'†' * cell.is_close} ({facts})"
 
     def notes(self) -> list[str]:
         over = f": mean ± standard deviation over {' and '.join(self.mean_over)}" * bool(

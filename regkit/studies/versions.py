@@ -30,9 +30,8 @@ from regkit.registry.snapshot import Snapshot
 from regkit.registry.sources import digest, imported_from
 from regkit.runs import checkpoints, creation, exports
 from regkit.runs.folder import RunFolder, record_of
-from regkit.runs.migrations import RunRecord
 from regkit.runs.run_json import RunJson
-from regkit.runs.studies import PATHS, VERSIONS, Point, Stage, StudyFolder
+from regkit.runs.studies import PATHS, RECORD, VERSIONS, Point, Stage, StudyFolder, was_changed
 from regkit.runs.weights import reported_weights
 from regkit.studies.configs import Wanted, hash_of, is_within
 from regkit.studies.stamps import Stamper, Stamps
@@ -73,7 +72,7 @@ class Versions:
         for key, files in listed.items():
             named = config.get(split_key(key))
             path = named if isinstance(named, str) else conceal(files.paths[0], with_watched=True)
-            found[key] = [path, self._stamper.of_files(files.with_folders())]
+            found[key] = [path, self._stamper.of_files(files.named())]
         return found
 
     def stamps(self, stage: Stage, wanted: Wanted) -> Stamps:
@@ -159,6 +158,18 @@ class Versions:
                     yield f"{shown} has changed" if path == before else f"{key} is now {shown}"
         if "after" in old.keys() ^ new.keys():
             yield "its stage is of another kind"
+
+    def changed_since_launch(self, plan: Plan, stamps: Stamps) -> str | None:
+        """Return a path that no longer holds what the launch's other points have read."""
+        launched_at = (self.study.launch_dir / RECORD).stat().st_mtime
+        for key, (path, old) in (
+            self.study.record["inputs"].get(self.reads(plan, stamps), {}).items()
+        ):
+            has_changed = old and key in stamps and stamps[key][1] != old
+            # A dataset may add files to its folder, as a cache or a download.
+            if has_changed and self._stamper.of_path(Path(path), launched_at) != old:
+                return os.path.relpath(path, self.study.home)
+        return None
 
     def changes_since(self, run: RunFolder, stage: Stage) -> Iterator[str]:
         """Yield what makes a run unfit, apart from the config and the files that it names."""
@@ -277,16 +288,6 @@ class Versions:
         if self._stand_ins and path.is_relative_to(self._stand_ins):
             return True
         return path.is_relative_to(self.study.dir) and VERSIONS in path.parts[depth + 1 : -1][:1]
-
-
-def was_changed(record: RunRecord) -> bool:
-    """Return whether `regkit resume` has given a run other code, or a key that decides results."""
-    for change in record.changes:
-        keys = (split_key(line.partition(": ")[0]) for line in change.get("diff", ()))
-        # Without overrides it is the study's own change, as of a path to equal files.
-        if "earlier_code" in change or (change["overrides"] and any(map(decides_result, keys))):
-            return True
-    return False
 
 
 def _is_unlisted(key: Key, listed: Mapping[str, Any]) -> bool:

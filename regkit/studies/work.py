@@ -1,5 +1,6 @@
 """Divides what a study has left to do into pieces, each of which runs one run for a while."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from regkit.runs.studies import RESULTS, BlockedError, Point, Stage, StudyFolder
@@ -51,15 +52,15 @@ def _add_search(
     found: dict[Work, list[Work]], study: StudyFolder, stage: Stage, first: Point, after: list[Work]
 ) -> list[Work]:
     search = search_of(study, stage.name, first.search or 0)
+    if not study.run_of(first) and study.status_of(first) == "diverged":  # as its parent has
+        return after
+    has_failed = search.has_failed()
     for number, round in enumerate(search.rounds):
-        try:
+        places = list(range(round.size))
+        with suppress(BlockedError):
             members = enumerate(search.members(number))
-            is_again = not number and search.has_failed_alike()
-            places = [
-                place for place, each in members if is_again or not search.is_settled(round, each)
-            ]
-        except BlockedError:
-            places = list(range(round.size))
+            left = [place for place, each in members if not search.is_settled(round, each)]
+            places = places if has_failed else left
         pieces = [Work(stage.name, first.name, number, place) for place in places]
         found |= dict.fromkeys(pieces, after)
         after = pieces or after

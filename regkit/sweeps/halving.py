@@ -151,9 +151,10 @@ class Halving:
         if pause is not None and total:
             # A resume writes the rows from its checkpoint on again, so it may have removed them.
             end = math.inf if has_ended else record.checkpoint or 0
-            values = {step: v for step, v in values_of(run.metrics_file, name) if step < end}
+            start = record.fork["step"] if record.fork else -1
+            values = {at: v for at, v in values_of(run.metrics_file, name) if start < at < end}
             values |= {r["step"]: float(r["value"]) for r in record.rungs if r["metric"] == name}
-            if steps := [step for step in values if step >= step_at(pause, total)]:
+            if steps := [step for step in values if step >= step_at(pause, total, record.fork)]:
                 rung = min(steps)
                 so_far = [value for step, value in values.items() if step <= rung]
                 return values[rung] if name == self.metric else min(so_far, key=self._loss)

@@ -9,10 +9,12 @@ from study_support import FINETUNE, SEARCH, edit, study, table, versions, write_
 from support import cli, write
 
 import regkit
-from regkit.studies import stamps
+from regkit.runs.studies import StudyFolder
+from regkit.studies import stamps, tables
 from regkit.studies.searching import search_of
 from regkit.studies.stamps import Stamper
 from regkit.studies.start import planned
+from regkit.studies.typesetting import Cell, Table
 
 ONE = {"experiment": "exp.yaml"}
 
@@ -176,3 +178,139 @@ def test_a_trial_that_once_ran_to_its_end_is_no_finalist_if_it_is_pruned_today()
     with planned(Path("paper.yaml"), Path("out")) as plan:
         search = search_of(plan, "tune", 0)
         assert set(map(str, search.members(2))) == set(map(str, search.members(1)))
+
+
+def test_a_search_draws_yaml_files():
+    write("optimizer/sgd.yaml", "{_name_: sgd, momentum: 0.9}")
+    write("optimizer/heavy.yaml", "{_name_: sgd, momentum: 0.5}")
+    search = {"optimizer": ["sgd", "heavy"], "optimizer.lr": [0.02]}
+    write_study(a=ONE | {"search": search, "trials": 3, "prune": False})
+    study("--jobs", "2")
+    found = [regkit.Run(each).config["optimizer"] for each in versions()]
+    assert {(each["momentum"], each["lr"]) for each in found} == {(0.9, 0.02), (0.5, 0.02)}
+
+
+def test_forks_are_searched_and_ranked_by_their_own_steps():
+    forks = {"after": "trunk", "fork": 6}
+    write_study(
+        {"main": {"stage": "wild", "metric": "best:val/loss"}},
+        trunk=ONE,
+        tune=forks | {"search": SEARCH["search"], "trials": 4},
+        wild=forks | {"set": {"optimizer.lr": 100}},
+    )
+    study("--jobs", "2")
+    rungs = (regkit.Run(each).read_record()["rungs"] for each in Path("out/tune").glob("trial=*"))
+    assert [each[0]["step"] for each in rungs] == [7] * 4
+    own = [row["val/loss"] for row in regkit.Run("out/wild/run").metrics if row["step"] > 6]
+    assert (
+        float(table("main")[0]["mean"])
+        == min(own)
+        > regkit.Run("out/trunk/run").summary["val/loss"]
+    )
+
+
+def test_a_search_whose_promoted_trials_fail_is_tried_again_and_a_diverged_parent_ends_one():
+    write("fail-0-8", "")
+    wild = ONE | {"set": {"optimizer.lr": 1e30, "seed": 1}}
+    write_study(
+        {"main": {"stage": "tune", "metric": "test/loss"}},
+        tune=SEARCH | {"trials": 4},
+        wild=wild,
+        later=SEARCH | {"trials": 4, "after": "wild"},
+        score={"after": "wild", "best": True, "evaluate": True},
+    )
+    assert "has failed" in study("--jobs", "2", expect=1)
+    assert table("main")[0]["problem"] == "1 missing"
+    Path("fail-0-8").unlink()
+    assert "later: 5 diverged\nscore: 1 diverged" in study("--jobs", "2")
+    assert table("main")[0]["n"] == "1"
+
+
+def test_each_search_has_its_own_best_finalist():
+    folds = SEARCH | {
+        "trials": 4,
+        "finalists": 2,
+        "seeds": [0],
+        "sweep": {"data.train.seed": [3, 4]},
+    }
+    write_study(
+        {"main": {"stage": "a", "metric": "val/loss"}}, a=folds, b={"after": "a", "evaluate": True}
+    )
+    losses = {(0, 1): 1.0, (0, 2): 2.0, (1, 1): 4.0, (1, 2): 3.5}
+    with planned(Path("paper.yaml"), Path("out")) as plan:
+        plan.result = lambda point, *_: losses[point.search, point.values["finalist"]]
+        plan.status_of, plan.run_of = lambda _: "finished", lambda _: None
+        assert tables.compute(plan, "main").cells[0].values == [1.0, 3.5]
+        plan.run_of = lambda point: point.values["finalist"]
+        assert [plan.parent_of(each) for each in plan.stages["b"].points] == [1, 2]
+
+
+def test_no_table_mixes_data_or_takes_a_run_that_was_changed():
+    write("fail-1-1", "")
+    write("cache/raw.txt", "")
+    edit("exp.yaml", "shift.txt", "shift.txt, more: cache")
+    edit("lib/data.py", "shift: Path,", "shift: Path, more: Path,")
+    write_study(
+        {"main": {"stage": "a", "metric": "test/loss"}}, a=ONE | {"sweep": {"seed": [0, 1]}}
+    )
+    study(expect=1)
+    Path("fail-1-1").unlink()
+    write("shift.txt", "0.9")
+    cli("resume", "out", expect=1)
+    assert table("main")[0]["n"] == "1"
+    write("shift.txt", "0.1")
+    write("cache/processed.txt", "")
+    cli("resume", "out")
+    cli("resume", "out/a/seed=0", "trainer.steps=20")
+    assert tables.compute(StudyFolder(Path("out")), "main").cells[0].problem == "1 changed"
+
+
+def test_a_file_counts_wherever_it_was_imported_from_and_by_whom_and_through_a_kill():
+    write("cloned/vendored.py", "FACTOR = 1")
+    write("lib/augment.py", "SCALE = 1")
+    write(
+        "lib/late.py",
+        """
+        import importlib, os, signal, sys, torch
+
+        class Rows(torch.utils.data.TensorDataset):
+            def __init__(self):
+                super().__init__(torch.randn(64, 2), torch.randint(2, [64]))
+
+            def __getitem__(self, index):
+                if torch.multiprocessing.parent_process():
+                    importlib.import_module(".augment", __package__)
+                return super().__getitem__(index)
+
+        class Die:
+            def before_update(self, step):
+                sys.path.insert(0, "cloned")
+                import vendored
+                if step.number == 5:
+                    os.kill(os.getpid(), signal.SIGKILL)
+        """,
+    )
+    late = {"hooks.die": {"_target_": "lib.late.Die"}, "trainer.workers": 1}
+    late["data.train"] = {"_target_": "lib.late.Rows"}
+    write_study(a=ONE | {"set": late})
+    study(expect=1)
+    assert "a: 1 to resume" in study("--dry-run")
+    edit("cloned/vendored.py", "1", "2")
+    edit("lib/augment.py", "1", "2")
+    said = study("--dry-run")
+    assert "cloned/vendored.py was edited" in said and "lib/augment.py was edited" in said
+
+
+def test_a_parents_adapter_counts_beside_its_weights():
+    write_study(a=ONE)
+    study()
+    before = Stamper({}).of_run(regkit.Run("out/a/run"), "final")
+    write("out/a/run/adapter/adapter_model.safetensors", "")
+    assert Stamper({}).of_run(regkit.Run("out/a/run"), "final") != before
+
+
+def test_a_mean_that_blew_up_leaves_the_others_their_digits():
+    shown = Table(
+        "main", [], [], ["loss"], [], [Cell("loss", [v], 1, {}, "") for v in (0.335, 4.333, 1.8e10)]
+    )
+    assert [shown.parts(each)[0] for each in shown.cells] == ["0.335", "4.333", "1.8e+10"]
