@@ -14,6 +14,13 @@ def _mix(words: NDArray[numpy.uint64]) -> NDArray[numpy.uint64]:
     return words ^ (words >> numpy.uint64(31))
 
 
+def noise(count: int, bits: int, seed: int) -> Indices:
+    """Return random numbers below 2**bits, which no library version changes."""
+    key = _mix(numpy.array([(seed + 1) % 2**64], numpy.uint64))
+    words = _mix(key + numpy.arange(count, dtype=numpy.uint64) * numpy.uint64(0x9E3779B97F4A7C15))
+    return (words >> numpy.uint64(64 - bits)).astype(numpy.int64)
+
+
 def shuffled(positions: Indices, size: int, seed: int) -> Indices:
     """What stands at `positions` when random permutations of range(size) are laid end to end.
 

@@ -60,8 +60,8 @@ def _one(device: torch.device) -> Tensor:
 class Probe:
     """`findings` has the first one of each micro-batch, by its position in the step."""
 
-    def __init__(self, modules: Sequence[nn.Module], size: int, processes: int) -> None:
-        self.modules, self.size, self.processes = modules, size, processes
+    def __init__(self, modules: Sequence[nn.Module], processes: int) -> None:
+        self.modules, self.processes, self.size = modules, processes, 0
         self.findings: dict[int, Finding] = {}
         self.on_finding: Callable[[Finding], None] = lambda finding: None
         self.on_report: Callable[[str], None] = lambda report: None
@@ -84,9 +84,9 @@ class Probe:
                     stack.enter_context(module.register_forward_hook(self._leave))
             yield
 
-    def begin(self, position: int, batch: Any) -> None:
+    def begin(self, position: int, batch: Any, size: int) -> None:
         self._position, self._inside, self._labelled = position, [_TASK], set()
-        self._suspect = None
+        self._suspect, self.size = None, size
         self._look("the batch itself", batch)
 
     def see_loss(self, loss: Tensor) -> None:

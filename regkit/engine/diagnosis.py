@@ -23,10 +23,10 @@ def explain(
     findings = {position: f for each in collectives.gather(own) for position, f in each.items()}
     if not findings:
         return _from_gradients(step, was_watched)
-    lines, size = [], layout.micro_batch_size
+    lines = []
     for position, finding in sorted(findings.items())[:4]:
         rank = replace(layout, processes=processes).rank_of(position)
-        samples = step.indices[position * size : (position + 1) * size]
+        samples = step.indices[layout.part(position)]
         chosen = [samples[row] for row in finding.rows] if finding.rows and samples else samples
         shown = show_indices(chosen)
         lines.append(

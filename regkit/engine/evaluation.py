@@ -30,11 +30,12 @@ from regkit.engine.data.streams import (
     check_ranks_agree,
     check_workers_agree,
 )
+from regkit.engine.data.token_batches import bounds_in_order, lengths_of
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import holdings_of, is_metric, modules_held_by
 from regkit.engine.hooks import as_context
 from regkit.engine.means import WeightedMeans, in_fixed_order, means_of, weighed
-from regkit.engine.modes import forward_side_effects_undone, in_eval_mode
+from regkit.engine.modes import forward_side_effects_undone, in_eval_mode, metric_updates_undone
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy
 from regkit.kinds.logged import collecting, log, prefixed
@@ -43,6 +44,7 @@ from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import heartbeat
 from regkit.runtime.torch_private.losses import noting_targets
 
+_WITHOUT_LENGTHS = 8
 _UNEVEN = (
     "The task calls a collective in an evaluation batch that the other ranks have no partner for, "
     "as the batches do not divide evenly among them. Set whole_batch = True on the task, which "
@@ -68,6 +70,7 @@ def _even_chunks(fetcher: Fetcher, layout: EvalLayout) -> int:
     if layout.together or is_stream(fetcher.dataset):
         return sys.maxsize
     chunks = math.ceil(min(len(fetcher.dataset), layout.limit or sys.maxsize) / layout.chunk_size)
+    chunks = len(layout.bounds) - 1 if layout.bounds else chunks
     return chunks - chunks % layout.ranks
 
 
@@ -123,10 +126,8 @@ class Evaluator:
                 return forward(self._strategy.place(batch), size)
 
         holders = {"model": self._model, "task": self.task}
-        sizes = (
-            settings.trainer.eval_batch_size or settings.layout.micro_batch_size,
-            self._size_alone,
-        )
+        layouts = (self._layout(fetcher, False, None, is_alone) for is_alone in (False, True))
+        sizes = [each.chunk_size for each in layouts]
         self._is_in_order[fetcher.name] = carries_state(holders, fetcher, sizes, trial)
         if self._is_in_order[fetcher.name] and world.current().rank == 0:
             logging.getLogger(__name__).warning(
@@ -134,21 +135,28 @@ class Evaluator:
                 "through them all, which takes longer."
             )
 
-    @property
-    def _size_alone(self) -> int:
-        """Return the size of the batches that one process would have."""
-        trainer = self._settings.trainer
-        return trainer.eval_batch_size or trainer.micro_batch_size or trainer.batch_size
+    def _layout(
+        self, fetcher: Fetcher, together: bool, limit: int | None, is_alone: bool
+    ) -> EvalLayout:
+        """With `is_alone`, it has the batches that one process would have."""
+        trainer, here = self._settings.trainer, world.current()
+        rank, ranks = (0, 1) if is_alone else (here.rank, here.size)
+        size = trainer.micro_batch_size if is_alone else self._settings.layout.micro_batch_size
+        size = (not together and size) or trainer.stride
+        size = trainer.eval_batch_size or (_WITHOUT_LENGTHS if trainer.batch_tokens else size)
+        layout, lengths = EvalLayout(size, limit, rank, ranks, together), None
+        if trainer.batch_tokens and not (trainer.eval_batch_size or is_stream(fetcher.dataset)):
+            lengths = lengths_of(fetcher.dataset, fetcher.label)
+        if lengths is None or not (trainer.batch_tokens and len(lengths)):
+            return layout
+        budget = trainer.micro_batch_tokens or trainer.batch_tokens // (1 if together else ranks)
+        bounds = bounds_in_order(lengths[layout.chosen(len(lengths))], budget)
+        return replace(layout, chunk_size=max(1, budget // int(lengths.max())), bounds=bounds)
 
     def _reader(
         self, fetcher: Fetcher, together: bool, limit: int | None
     ) -> tuple[Reader, EvalLayout]:
-        trainer, here = self._settings.trainer, world.current()
-        usual = trainer.batch_size if together else self._settings.layout.micro_batch_size
-        chunk_size = trainer.eval_batch_size or usual
-        layout = EvalLayout(chunk_size, limit, here.rank, here.size, together)
-        if self._is_in_order.get(fetcher.name):
-            layout = replace(layout, chunk_size=self._size_alone, rank=0, ranks=1)
+        layout = self._layout(fetcher, together, limit, self._is_in_order.get(fetcher.name, False))
         if not is_stream(fetcher.dataset):
             return EvalReader(fetcher, layout), layout
         if self._stream_starts.get(fetcher.name) is not None:
@@ -241,7 +249,7 @@ class Evaluator:
                 ):
                     result = self._forward(batch, loaded)
                 if result is not None or not hasattr(self.task, "around_pass"):
-                    output, weight = weighed(result, loaded.size, settings.trainer.batch_size)
+                    output, weight = weighed(result, loaded.size, settings.trainer.stride)
                     means.add_output(fetcher.name, output, weight, loaded.size)
                 devices.run_recorded(settings.device)
         # Or the gather would pair with a collective that another rank's task still calls.
@@ -280,13 +288,8 @@ class Evaluator:
             yield loaded
 
     def _forward_and_discard(self, loaded: Loaded) -> None:
-        # Their methods stay, as torchmetrics binds some to the object.
-        held = [{n: v for n, v in vars(each).items() if not callable(v)} for each in self._objects]
-        before = copy.deepcopy(held)
-        with collecting():
+        with collecting(), metric_updates_undone(self._objects):
             self._forward(self._strategy.place(loaded.batches[0]), loaded)
-        for each, state in zip(self._objects, before, strict=True):
-            vars(each).update(state)
 
     def _reset_objects(self) -> None:
         for each in self._objects:

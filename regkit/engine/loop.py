@@ -171,6 +171,7 @@ class Loop(BaseLoop):
         number = self.current_step = heartbeat.step = now.step = self._progress.step + 1
         heartbeat.count += 1
         self._strategy.begin_step()
+        self._loader.begin(number)
         if self._is_log_due(number):
             self._metrics.reset_objects(self._strategy.metric_objects)
         if self._job_may_draw or self._hooks.use_rng:

@@ -4,6 +4,7 @@ Those methods may write to weights, as loralib's and schedulefree's do, and goin
 their writes are recorded and undone, and an evaluation leaves every weight as it found it.
 """
 
+import copy
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -215,7 +216,7 @@ def forward_side_effects_undone(modules: list[nn.Module]) -> Iterator[None]:
     parts: list[Any] = [part for part, _ in modes_of(modules) if not is_metric(part)]
     saved = [(part, n, b, b.clone()) for part in parts for n, b in persistent_buffers(part)]
     renormed = [p for p in parts if getattr(p, "max_norm", None) and hasattr(p, "embedding_dim")]
-    saved += [(part, "weight", part.weight, part.weight.clone()) for part in renormed]
+    saved += [(part, "weight", part.weight, part.weight.detach().clone()) for part in renormed]
     # One that is not persistent may be a cache, which is left alone once it has been replaced.
     kept = {id(tensor) for _, _, tensor, _ in saved}
     others = [b for part in parts for b in part.buffers(recurse=False) if id(b) not in kept]
@@ -229,7 +230,17 @@ def forward_side_effects_undone(modules: list[nn.Module]) -> Iterator[None]:
             tensor.resize_(before.shape)
         if getattr(part, name) is not tensor:
             setattr(part, name, tensor)
-        tensor.copy_(before)
+        tensor.detach().copy_(before)
+
+
+@contextmanager
+def metric_updates_undone(objects: list[Any]) -> Iterator[None]:
+    # Their methods stay, as torchmetrics binds some to the object.
+    held = [{n: v for n, v in vars(each).items() if not callable(v)} for each in objects]
+    before = copy.deepcopy(held)
+    yield
+    for each, state in zip(objects, before, strict=True):
+        vars(each).update(state)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The step that a job works with: its micro-batches, their backward passes, and the update."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +35,11 @@ _CUT_SHORT = (
 _OUTSIDE = (
     "step.backward is called more than once after `for batch in step`, so regkit cannot tell which "
     "micro-batch each loss is from. Call it inside that loop, or once with the step's whole loss."
+)
+_UNEVEN = (
+    "A collective is called in a micro-batch that other ranks have no partner for, as this step's "
+    "samples do not divide evenly among them. Remove trainer.micro_batch_tokens, or raise it to "
+    "twice the longest sample."
 )
 _SAME_DRAWS = (
     "All processes have drawn the same random numbers and computed the same loss, so all but one "
@@ -101,7 +107,7 @@ class JobStep(StrategyStep):
         """The most micro-batches that a pass has yielded for this update."""
         self._closure: Callable[[], None] | None = None
         self._probe: Probe | None = None
-        self._is_diagnosing = False
+        self._is_diagnosing = self._is_discarding = False
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's micro-batches: on the device, seeded, and under autocast.
@@ -112,9 +118,10 @@ class JobStep(StrategyStep):
         if self.number == 1 and not (self._passes or self._loader.has_data):
             self._rngs_before_pass = global_states(self._settings.device)
         self._passes += 1
-        is_cut = self._settings.layout.count > 1
+        layout, is_cut = self._loader.layout, self._settings.layout.count > 1
+        is_uneven = layout.count % layout.processes and self._settings.trainer.batch_tokens
         try:
-            with self._strategy.around_pass(), noting_targets() if is_cut else _UNCUT:
+            with self._strategy.around_pass(layout), noting_targets() if is_cut else _UNCUT:
                 for position, batch in zip(positions, batches, strict=True):
                     self._position, self._is_last_micro_batch = position, position == positions[-1]
                     if self._is_last_micro_batch:
@@ -122,7 +129,10 @@ class JobStep(StrategyStep):
                     self._reached = max(self._reached, 1 + position - positions[0])
                     self._settings.seed_rngs("model", self.number, self._passes, position)
                     if self._probe:
-                        self._probe.begin(position, batch)
+                        self._probe.begin(position, batch, layout.samples_in(position, position))
+                    if is_uneven and self._is_last_micro_batch:
+                        yield from self._last_of_uneven_pass(position, batch)
+                        continue
                     with self._strategy.around_micro_batch(position):
                         yield self._strategy.place(batch)
             self._open_passes.discard(self._passes)
@@ -131,19 +141,43 @@ class JobStep(StrategyStep):
         if self._job_may_draw:
             self._settings.seed_rngs(self.number, "after pass", self._passes)
 
+    def _last_of_uneven_pass(self, position: int, batch: Any) -> Iterator[Any]:
+        """Some ranks have a micro-batch more than others, since each holds a single sample."""
+        strategy, layout = self._strategy, self._loader.layout
+        has_more = len(self._loader.positions) > layout.count // layout.processes
+        needs_spare = strategy.forward_is_collective and not has_more
+        spare = [copy.deepcopy(batch)] if needs_spare else []
+        is_alone = has_more and not strategy.forward_is_collective
+        with (
+            collectives.refused(_UNEVEN) if is_alone else _UNCUT,
+            strategy.around_micro_batch(position),
+        ):
+            yield strategy.place(batch)
+        for each in spare:  # only to take part in the others' collectives
+            self._is_discarding = True
+            try:
+                with strategy.discarding(), strategy.around_micro_batch(position):
+                    yield strategy.place(each)
+            finally:
+                self._is_discarding = False
+
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
         """Add a micro-batch's loss to the next update, and log it as `train/<name>/loss`.
 
         Several losses of one micro-batch add up. A loss outside `for batch in step` counts once.
         """
-        layout, position = self._settings.layout, self._position
-        samples = layout.micro_batch_size * (len(self._loader.positions) if position is None else 1)
+        layout, position = self._loader.layout, self._position
+        own = self._loader.positions if position is None else (position,)
+        samples = layout.samples_in(own[0], own[-1])
         output, weight = weighed(result, samples, layout.batch_size)
         if self._probe:
             self._probe.see_loss(output.loss)
         if self._is_diagnosing:  # the probe only watches, so nothing is reduced or logged
             with self._strategy.autocast(False):
                 output.loss.backward()
+            return
+        if self._is_discarding:
+            self._strategy.backward(output, 0, is_last=True)
             return
         prefix, is_last = f"train/{name}" if name else "train", self._is_last_micro_batch
         if position is not None:
@@ -166,7 +200,9 @@ class JobStep(StrategyStep):
         if weights and self._position is None:
             counted = sum(weights.values())
         elif None in weights:
-            counted = weights[None] / len(self._loader.positions)
+            own, layout = self._loader.positions, self._loader.layout
+            here = layout.samples_in(self._position or 0, self._position or 0)
+            counted = weights[None] / (layout.samples_in(own[0], own[-1]) / here)
         elif weights:
             counted = weights.get(self._position)
         if counted is not None and (not is_on_host(counted) or counted):
@@ -306,7 +342,7 @@ class JobStep(StrategyStep):
     def explain_non_finite(self) -> str:
         findings, was_watched = self._find_non_finite()
         processes = self._probe.processes if self._probe else self._settings.layout.processes
-        report = diagnosis.explain(self, findings, was_watched, self._settings.layout, processes)
+        report = diagnosis.explain(self, findings, was_watched, self._loader.layout, processes)
         if self._probe:
             self._probe.on_report(report)
         return report
@@ -330,8 +366,7 @@ class JobStep(StrategyStep):
     @contextmanager
     def probed(self) -> Iterator[Probe]:
         """Not public. Inside, a probe watches the passes for values that are not finite."""
-        layout = self._settings.layout
-        self._probe = Probe(self.modules, layout.micro_batch_size, layout.processes)
+        self._probe = Probe(self.modules, self._settings.layout.processes)
         try:
             with self._probe.attached():
                 yield self._probe

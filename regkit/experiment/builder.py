@@ -25,14 +25,16 @@ from regkit.config.signatures import declared, signature_of
 from regkit.config.tree import split_key
 from regkit.engine.data.entropy import recording_entropy
 from regkit.engine.data.fetching import Fetcher, is_stream, length_of
+from regkit.engine.data.token_batches import TokenBatches, refuse_changing_epochs
 from regkit.engine.holdings import has_methods
 from regkit.experiment import inputs
 from regkit.experiment.optimizers import make_optimizer
 from regkit.experiment.optional_part import made_optional
 from regkit.kinds import contracts as kinds
-from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
+from regkit.kinds.batch_layout import NO_CONTEXT, BatchLayout, steps_for_tokens, steps_in
 from regkit.kinds.cross_checks import FROM_TRAINER, SPLITS, strategy_class, takes_steps
 from regkit.kinds.ignored import refuse_misspelled_result
+from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan
 from regkit.kinds.records import Data
 from regkit.kinds.schema import TrainerConfig
@@ -73,6 +75,7 @@ class PartBuilder(Builder):
         self._fork = fork_of(run) if run else None
         self.inherited = inherited_by(run) if run else Inherited()
         self.data = Data()
+        self.token_batches: TokenBatches | None = None
         self.from_data = self.inherited.from_data | dict(recorded or {})
         """The plain values that `_from_` has read."""
         self.timeline = Timeline()
@@ -216,6 +219,9 @@ class PartBuilder(Builder):
         trainer, length, fork = plan.trainer, length_of(self.data.train), self._fork
         if not takes_steps(plan.parts["job"]):
             return
+        if trainer.batch_tokens:
+            self.token_batches = TokenBatches(self.data.train, trainer, self.parts["seed"])
+            length = self.token_batches.steps_per_epoch
         intervals = ("eval_every", "checkpoint_every", "keep_every")
         by_epoch = [key for key in intervals if isinstance(getattr(trainer, key), str)]
         by_epoch += ["scheduler_interval"] * (trainer.scheduler_interval == "epoch")
@@ -228,22 +234,41 @@ class PartBuilder(Builder):
         offset, start = (fork.data_offset, fork.schedule_start) if fork else (0, 0)
         total = trainer.steps or 0
         if trainer.epochs and length:
-            total = steps_in(trainer.epochs, length, trainer.batch_size) - offset
+            total = steps_in(trainer.epochs, length, trainer.stride) - offset
         if trainer.tokens:
             if (context := self.fixed_context()) is None:
                 raise UserError(NO_CONTEXT)
-            total = steps_for_tokens(trainer.tokens, context, trainer.batch_size) - offset
+            total = steps_for_tokens(trainer.tokens, context, trainer.stride) - offset
         self.timeline = timeline_of(trainer, total, length, offset, start)
+        if self.token_batches and length and total + offset > length:
+            refuse_changing_epochs(self.data.train)
         has_begun = self._run and record_of(self._run).total_steps and self._run.step
-        if self.timeline.counts_epochs and length and length < trainer.batch_size and not has_begun:
+        if self.timeline.counts_epochs and length and length < trainer.stride and not has_begun:
             raise UserError(
                 f"data.train has {length} samples and trainer.batch_size is {trainer.batch_size}, "
                 f"so a step would take more than an epoch. For one update per epoch, set "
                 f"trainer.batch_size={length}."
             )
 
+    def layout(self, plan: Plan, processes: int, whole_batch: bool = False) -> BatchLayout:
+        trainer, batch, micro = plan.trainer, plan.trainer.stride, plan.trainer.micro_batch_size
+        if runs_on_lightning(plan.parts["job"]):
+            return BatchLayout(batch, batch, processes)
+        if not takes_steps(plan.parts["job"]):
+            return BatchLayout(batch, micro or batch, 1)
+        if not self.token_batches:
+            return BatchLayout.of(batch, micro, processes, whole_batch, trainer.exact)
+        hooks = (each for each in plan.parts["hooks"].values() if isinstance(each, Component))
+        ways = max((declared(each, "replays_processes") or 1 for each in hooks), default=1)
+        layout = self.token_batches.usual_layout(
+            max(processes, ways), whole_batch, trainer.sync_batchnorm
+        )
+        return replace(layout, processes=processes)
+
     def fixed_context(self) -> int | None:
-        """The tokens in each sample of data.train."""
+        """The tokens in each sample of data.train or, under a token budget, in the mean step."""
+        if self.token_batches:
+            return self.token_batches.tokens_per_step
         context = getattr(self.data.train, "context", None)
         is_fixed = isinstance(context, int) and not getattr(self.data.train, "pads_samples", False)
         return context if is_fixed else None
@@ -298,8 +323,11 @@ class PartBuilder(Builder):
 
     def training_data(self) -> tuple[Fetcher, Any]:
         """Return a fetcher of data.train, and a sampler unless that is a stream."""
-        sampler = None if is_stream(self.data.train) else self.part("data", "sampler")
+        sampler = None if is_stream(self.data.train) else self.sampler()
         return self.fetcher("train", self.data.train), sampler
+
+    def sampler(self) -> Any:
+        return self.token_batches or self.part("data", "sampler")
 
     def fetcher(self, name: str, dataset: Any) -> Fetcher:
         key = ("data", *name.split("/", 1))
@@ -416,7 +444,7 @@ def timeline_of(
     interval = trainer.scheduler_interval or "step"
     return Timeline(
         total_steps,
-        trainer.batch_size,
+        trainer.stride,
         length,
         interval,
         offset,

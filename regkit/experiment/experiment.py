@@ -40,7 +40,6 @@ from regkit.experiment.source_run import (
     source_of,
 )
 from regkit.kinds import timeline
-from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.cross_checks import is_built_in, strategy_class, takes_steps, why_inexact
 from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, check_experiment
@@ -187,7 +186,8 @@ class Experiment:
             plan, parts.trained, run=self.run, loop=loop, task=parts.task, model=parts.model
         )
         if is_main:
-            self._record_start(plan, builder, loader.length, settings, parts.model)
+            length = builder.timeline.epoch_length if builder.token_batches else loader.length
+            self._record_start(plan, builder, length, settings, parts.model)
             if settings.total_steps:
                 _log.info(
                     f"{settings.total_steps:,} steps of {settings.layout} "
@@ -215,13 +215,7 @@ class Experiment:
         self, plan: Plan, builder: PartBuilder, task: Any, validation: dict[str, str]
     ) -> RunSettings:
         trainer, line = plan.trainer, builder.timeline
-        batch, micro = trainer.batch_size, trainer.micro_batch_size
-        layout = BatchLayout(batch, micro or batch, 1)
-        if runs_on_lightning(plan.parts["job"]):
-            layout = BatchLayout(batch, batch, world.current().size)
-        elif takes_steps(plan.parts["job"]):
-            whole_batch = getattr(task, "whole_batch", False)
-            layout = BatchLayout.of(batch, micro, world.current().size, whole_batch, trainer.exact)
+        layout = builder.layout(plan, world.current().size, getattr(task, "whole_batch", False))
         seed, device = plan.parts["seed"], devices.current()
         stamps = collectives.broadcast(validation)
         return RunSettings(self.run, trainer, seed, device, layout, line, self.started, stamps)
@@ -266,7 +260,7 @@ def _train_loader(
     if train is None:
         return TrainLoader(settings, None, None)
     if not is_stream(train.dataset):
-        return TrainLoader(settings, train, builder.part("data", "sampler"))
+        return TrainLoader(settings, train, builder.sampler())
     if builder.parts["data"].arguments["sampler"].name != shipped_defaults().get(
         ("data", "sampler")
     ):

@@ -80,7 +80,7 @@ def find_overlap(
         unknown |= {"train"} if trains and (unknown or must_record) else set()
         fetchers = {name: builder.fetcher(name, datasets[name]) for name in sets if name in unknown}
         trainer, size = plan.trainer, sets["train"].size if trains else 0
-        loaded = (trainer.steps or 0) * trainer.batch_size + (trainer.epochs or 0) * size
+        loaded = (trainer.steps or 0) * trainer.stride + (trainer.epochs or 0) * size
         affordable = int(_SHARE_OF_RUN * loaded)
         sets = sample_sets.with_fingerprints(sets, fetchers, affordable, is_undecided)
         message = first_overlap()

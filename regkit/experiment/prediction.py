@@ -36,7 +36,7 @@ from regkit.experiment.new_input import check_input, model_inputs
 from regkit.experiment.script_parts import refuse_edited_parts
 from regkit.experiment.source_run import refuse_misread
 from regkit.kinds import timeline
-from regkit.kinds.batch_layout import BatchLayout
+from regkit.kinds.batch_layout import BatchLayout, stride_of
 from regkit.kinds.contracts import Job
 from regkit.kinds.cross_checks import SPLITS, strategy_class
 from regkit.kinds.lightning import runs_on_lightning
@@ -63,9 +63,11 @@ def usual_overrides(run: RunFolder) -> list[str]:
     threads, processes = (last["hardware"]["threads"], last["processes"]) if last else (1, 1)
     if runs_on_lightning(run.config["job"]):
         return [f"trainer.threads={threads}", "trainer.exact=false"]
-    share = trainer["micro_batch_size"] or max(1, trainer["batch_size"] // processes)
-    size = trainer["eval_batch_size"] or share
-    return ["trainer.strategy=ddp", f"trainer.threads={threads}", f"trainer.eval_batch_size={size}"]
+    unit = "tokens" if trainer.get("batch_tokens") else "size"
+    share = trainer[f"micro_batch_{unit}"] or max(1, trainer[f"batch_{unit}"] // processes)
+    batches = f"eval_batch_size={trainer['eval_batch_size'] or share}"
+    batches = f"micro_batch_tokens={share}" if unit == "tokens" else batches
+    return ["trainer.strategy=ddp", f"trainer.threads={threads}", f"trainer.{batches}"]
 
 
 class StoredRun:
@@ -154,7 +156,7 @@ class Prediction(StoredRun):
                     refuse_misread(
                         {fetcher.name: fetcher.dataset}, builder.inherited, targets=False
                     )
-            size = trainer.eval_batch_size or trainer.batch_size
+            size = trainer.eval_batch_size or trainer.stride
             layout, seed = BatchLayout(size, size, 1), builder.parts["seed"]
             line = timeline.Timeline()
             settings = RunSettings(run, trainer, seed, device, layout, line, time.monotonic())
@@ -214,7 +216,7 @@ class Prediction(StoredRun):
     def _timeline(self) -> timeline.Timeline:
         record, fork = record_of(self._run), fork_of(self._run)
         line = timeline.Timeline(
-            record.total_steps or 0, self._run.config["trainer"]["batch_size"], record.epoch_length
+            record.total_steps or 0, stride_of(self._run.config["trainer"]), record.epoch_length
         )
         return replace(line, data_offset=fork.data_offset) if fork else line
 

@@ -1,8 +1,10 @@
 """How a step's samples are cut into micro-batches and dealt to the ranks."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from regkit.registry.errors import UserError
 
@@ -90,6 +92,81 @@ class BatchLayout:
 
     def rank_of(self, position: int) -> int:
         return ((position + 1) * self.processes - 1) // self.count
+
+    def part(self, position: int) -> slice:
+        """Return where a micro-batch lies among the step's samples."""
+        return slice(position * self.micro_batch_size, (position + 1) * self.micro_batch_size)
+
+    def samples_in(self, first: int, last: int) -> int:
+        """Count the samples of the micro-batches from one position to another."""
+        return int(self.part(last).stop - self.part(first).start)
+
+
+@dataclass(frozen=True)
+class TokenLayout(BatchLayout):
+    """A run under `trainer.batch_tokens`. Its sizes are those of a step of the longest samples.
+
+    Its `count` is above its `processes` if any step may accumulate.
+    """
+
+    tokens: int
+    micro_tokens: int | None
+    ways: int
+    """A step's micro-batches number a multiple of this, if it has the samples."""
+
+    @classmethod
+    def of_tokens(
+        cls,
+        tokens: int,
+        micro: int | None,
+        longest: int,
+        processes: int,
+        whole_batch: bool = False,
+        exact: bool = False,
+    ) -> "TokenLayout":
+        ways = max(1, tokens // (micro or tokens)) if exact else processes
+        if exact and not (micro and processes <= ways):
+            wanted = processes if micro else max(processes, 4)
+            raise UserError(
+                "trainer.exact needs micro_batch_tokens that leave each process a micro-batch. "
+                f"With trainer.micro_batch_tokens={tokens // wanted}, it runs on up to {wanted}."
+            )
+        if whole_batch and micro:
+            raise UserError(
+                "The task needs its whole batch at once (whole_batch = True), and may not "
+                "accumulate. Remove micro_batch_tokens."
+            )
+        size = max(1, min(micro or tokens // processes, tokens) // longest)
+        count = max(-(-tokens // micro), ways + 1) if micro and micro < tokens else ways
+        return cls(size * count, size, processes, tokens, micro, ways)
+
+    def __str__(self) -> str:
+        cut = [f"in micro-batches of {self.micro_tokens:,}"] if self.micro_tokens else []
+        cut += [f"over {self.processes} processes"] * (self.processes > 1)
+        return f"up to {self.tokens:,} tokens" + f" ({' '.join(cut)})" * bool(cut)
+
+
+@dataclass(frozen=True)
+class CutLayout(BatchLayout):
+    """One step of such a run."""
+
+    sizes: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.sizes)
+
+    def part(self, position: int) -> slice:
+        start = sum(self.sizes[:position])
+        return slice(start, start + self.sizes[position])
+
+
+def stride_of(trainer: Mapping[str, Any]) -> int:
+    """Return how far a step moves the position in the data, given the trainer's keys.
+
+    That position counts samples or, under `batch_tokens`, steps.
+    """
+    return 1 if trainer.get("batch_tokens") else int(trainer["batch_size"])
 
 
 def steps_in(epochs: float, length: int, batch_size: int) -> int:

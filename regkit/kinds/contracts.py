@@ -126,7 +126,7 @@ class Dataset(Kind, _Stateful):
         target_scales: Any
         """By name, each target's offset and scale, so that predictions are in the file's units."""
         lengths: Any
-        """Each sample's length, for the sampler `bucketed`."""
+        """Each sample's length, for `trainer.batch_tokens` and the sampler `bucketed`."""
         tokenizer: Any
         """Saved beside an exported transformers model. A part's `run_tokenizer` is this, and a
         model's `tokenizer_size` is this dataset's `vocab_size`, or else the tokenizer's size."""

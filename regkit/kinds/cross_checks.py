@@ -14,7 +14,7 @@ from regkit.config.problems import BROKEN, Key, dotted
 from regkit.config.signatures import REQUIRED, declared, signature_of
 from regkit.config.tree import Tree, split_key
 from regkit.kinds import lightning
-from regkit.kinds.batch_layout import BatchLayout
+from regkit.kinds.batch_layout import BatchLayout, TokenLayout
 from regkit.kinds.contracts import KINDS, Strategies
 from regkit.kinds.goal import lower_is_better
 from regkit.kinds.intervals import check_intervals
@@ -61,6 +61,8 @@ def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> Non
         keep, drop = given[:2] if is_first_kept else (given[1], given[0])
         message = f"Give {given[0]} or {given[1]}, not both. Add trainer.{drop}=null."
         tree.report(("trainer", keep), message)
+    for key, message in _batch_units(parts, tree):
+        tree.report(key, message)
     _check_split(parts, tree, processes)
     if lightning.runs_on_lightning(parts["job"]):
         counts = [processes] if processes else planned_processes(parts["launcher"])
@@ -231,9 +233,28 @@ def why_inexact(name: str, attribute: Callable[[str], Any]) -> str | None:
     return None
 
 
+def _batch_units(parts: dict[str, Any], tree: Tree) -> Iterator[tuple[Key, str]]:
+    """Batches are counted in samples or in tokens, and the other unit's keys would be ignored."""
+    trainer, sampler = _arguments(parts["trainer"]), _arguments(parts["data"]).get("sampler")
+    if trainer.get("batch_tokens") is None:
+        if trainer.get("micro_batch_tokens") is not None:
+            yield ("trainer", "micro_batch_tokens"), "It needs trainer.batch_tokens."
+        elif trainer and trainer["batch_size"] is None:
+            yield ("trainer", "batch_size"), "Give a number, or else trainer.batch_tokens."
+        return
+    if trainer["batch_size"] and tree.origin(key := ("trainer", "batch_size")).is_override:
+        yield key, "It has no effect with batch_tokens. Add trainer.batch_tokens=null."
+    if trainer["micro_batch_size"]:
+        fix = "Set it to null, and bound a forward pass with micro_batch_tokens."
+        yield ("trainer", "micro_batch_size"), f"It does not go with batch_tokens. {fix}"
+    if isinstance(sampler, Component) and sampler.name != "shuffle":
+        yield sampler.key, "trainer.batch_tokens chooses the samples itself. Remove one of the two."
+
+
 def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> None:
     trainer = _arguments(parts["trainer"])
-    sizes = trainer.get("batch_size"), trainer.get("micro_batch_size")
+    unit = "size" if trainer.get("batch_tokens") is None else "tokens"
+    sizes = trainer.get(f"batch_{unit}"), trainer.get(f"micro_batch_{unit}")
     if not isinstance(sizes[0], int) or not isinstance(sizes[1], int | None):
         return
     if lightning.runs_on_lightning(parts["job"]) and not lightning.sets_batches(parts, tree):
@@ -245,10 +266,14 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
     is_exact = trainer.get("exact") is True and bool(counts) and not whole_batch
     try:
         for count in sorted(counts, reverse=is_exact) or [1]:
-            BatchLayout.of(sizes[0], sizes[1], count, whole_batch and bool(counts), is_exact)
+            rest = count, whole_batch and bool(counts), is_exact
+            if unit == "size":
+                BatchLayout.of(sizes[0], sizes[1], *rest)
+            else:
+                TokenLayout.of_tokens(sizes[0], sizes[1], 1, *rest)
     except UserError as error:
         why = f" The launcher may use {', '.join(map(str, counts))} processes." * (len(counts) > 1)
-        key = "micro_batch_size" if sizes[1] else "exact" if is_exact else "batch_size"
+        key = f"micro_batch_{unit}" if sizes[1] else "exact" if is_exact else f"batch_{unit}"
         tree.report(("trainer", key), f"{error}{why}")
 
 
@@ -277,6 +302,9 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
         key = f"device={device}" if device in ("xla", "mps") else f"strategy={trainer.strategy}"
         fix = "Set trainer.exact=false, or use the strategy ddp on the CPU or on CUDA."
         tree.report(("trainer", "exact"), f"trainer.exact is not supported with {key}. {fix}")
+    if trainer.batch_tokens and (device == "xla" or not strategy.takes_token_batches):
+        key = "device=xla" if device == "xla" else f"strategy={trainer.strategy}"
+        tree.report(("trainer", "batch_tokens"), f"It does not work with trainer.{key}.")
     if trainer.sync_batchnorm and (trainer.exact or device == "xla"):
         key = "exact" if trainer.exact else "device=xla"
         tree.report(("trainer", "sync_batchnorm"), f"It does not work with trainer.{key}.")

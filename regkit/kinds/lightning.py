@@ -50,6 +50,7 @@ _COUNTERPARTS = {
 _REFUSED = {
     "exact": "The Trainer's result depends on the number of processes. Set trainer.exact=false.",
     "tokens": "The Trainer counts steps or epochs. Give one of those.",
+    "batch_tokens": "Give the module's loader a batch sampler instead.",
     "compile_blocks": "Set trainer.compile, or compile the blocks in the module's configure_model.",
     "strategy": "Remove it. Lightning's own strategies go into job.trainer.strategy.",
     "scheduler_interval": "The `interval` in configure_optimizers decides that. Remove it.",

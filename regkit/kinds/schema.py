@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, FilePath, NonNegativeInt, PositiveFl
 
 from regkit.config.check import Section, Verbatim
 from regkit.kinds import contracts as kinds
+from regkit.kinds.batch_layout import stride_of
 from regkit.kinds.goal import Mode
 from regkit.kinds.timeline import epochs_in
 from regkit.registry.names import suggest
@@ -92,8 +93,8 @@ class TrainerConfig(Section):
     override of one of them replaces the one in the file."""
     epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """The length in passes over `data.train`, rounded up to whole steps."""
-    batch_size: PositiveInt = 32
-    """The samples in one step, over all processes."""
+    batch_size: PositiveInt | None = 32
+    """The samples in one step, over all processes. With `batch_tokens` it is not read."""
     micro_batch_size: PositiveInt | None = None
     """The samples in one forward pass. Gradient accumulation follows from it. By default it is one
     process's share of the batch."""
@@ -124,7 +125,8 @@ class TrainerConfig(Section):
     """The interval between evaluations on `data.val`: steps, or text such as `2epochs`. With
     `epochs`, the default is each epoch. There is always an evaluation at the end."""
     eval_batch_size: PositiveInt | None = None
-    """The samples in one forward pass of an evaluation. By default it is the micro-batch size."""
+    """The samples in one forward pass of an evaluation. By default it is the micro-batch size. With
+    `batch_tokens` the budget of a forward pass decides, or 8 for data without `lengths`."""
     eval_samples: PositiveInt | None = None
     """Evaluate only this many samples of each validation and test set: a random spread that is the
     same in every run. A stream without `__len__` gives its first samples."""
@@ -164,7 +166,7 @@ class TrainerConfig(Section):
     """Convert every BatchNorm to `SyncBatchNorm`. On several processes it needs GPUs."""
     tokens: PositiveInt | None = None
     """The length in tokens, rounded up to whole steps. Every sample has to have the dataset's
-    `context` tokens."""
+    `context` tokens, unless `batch_tokens` is given."""
     check_finite: bool = True
     """Fail when the weights stop being finite, or the loss stays so. `false` only warns."""
     check_schedule: bool = True
@@ -173,6 +175,16 @@ class TrainerConfig(Section):
     loss_per_micro_batch: bool = False
     """Accept a loss that gives another update when the batch is cut, such as one with negatives
     from each micro-batch alone."""
+    batch_tokens: PositiveInt | None = None
+    """In place of `batch_size`: the most tokens in one step, with its padding and over all
+    processes. It goes by the dataset's `lengths`, which may as well count frames or atoms."""
+    micro_batch_tokens: PositiveInt | None = None
+    """With `batch_tokens`: the most tokens in one padded forward pass. By default each process
+    takes its share of the step at once."""
+
+    @property
+    def stride(self) -> int:
+        return stride_of(vars(self))
 
     def __post_init__(self) -> None:
         if self.exact:  # or the threads would follow from the cores that each process gets

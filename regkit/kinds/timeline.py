@@ -23,7 +23,8 @@ class Timeline:
     total_steps: int = 0
     batch_size: int = 1
     epoch_length: int | None = None
-    """The samples in data.train, if it has a length."""
+    """The samples in data.train, if it has a length. Under `trainer.batch_tokens`, this and
+    `batch_size` count steps in place of samples."""
     scheduler_interval: str = "step"
     data_offset: int = 0
     """Added to a step, it gives the batches read so far. A fork may have changed their size."""

@@ -106,9 +106,11 @@ def _refuse_unapplied(variables: _Variables, tree: Tree) -> None:
         )
     steps = variables.take("ACCELERATE_GRADIENT_ACCUMULATION_STEPS") or ""
     batch, micro = (
-        trainer.get("batch_size", TrainerConfig.batch_size),
+        trainer.get("batch_size") or TrainerConfig().stride,
         trainer.get("micro_batch_size"),
     )
+    if trainer.get("batch_tokens"):  # which says what an update holds, whatever the passes
+        return
     if not steps.isdecimal() or not isinstance(micro or batch, int):
         return
     passes = int(steps) * world.current().size

@@ -44,6 +44,7 @@ _HOW_THE_TRAINER_RUNS = (
     *("workers", "max_time", "check_finite", "check_schedule", "loss_per_micro_batch"),
     *("checkpoint_every", "checkpoint_format", "keep_last", "keep_every"),
 )
+_IN_BATCHES = "the data position is counted in batches"
 _LOCATIONS = {"source", "tokenizer", "files"}
 LENGTHS = {"trainer.steps", "trainer.epochs", "trainer.tokens"}
 LENGTHS |= {"job.trainer.max_steps", "job.trainer.max_epochs"}
@@ -239,11 +240,11 @@ def planned_steps(run: RunFolder, plan: Plan) -> int:
         return lightning.planned_steps(run.config, plan.config, max(reached))
     offset = fork.data_offset if (fork := fork_of(run)) else 0
     if trainer.epochs and record.epoch_length:
-        return steps_in(trainer.epochs, record.epoch_length, trainer.batch_size) - offset
+        return steps_in(trainer.epochs, record.epoch_length, trainer.stride) - offset
     if trainer.tokens and not record.context and record.total_steps is not None:
         raise UserError(NO_CONTEXT)
     if trainer.tokens and record.context:
-        return steps_for_tokens(trainer.tokens, record.context, trainer.batch_size) - offset
+        return steps_for_tokens(trainer.tokens, record.context, trainer.stride) - offset
     return trainer.steps or 0
 
 
@@ -319,7 +320,8 @@ def why_not_at_resume(change: Difference, plan: Plan) -> str | None:
             return None
     if key[0] == "trainer":
         return {
-            "batch_size": "the data position is counted in batches",
+            "batch_size": None if plan.trainer.batch_tokens else _IN_BATCHES,
+            "batch_tokens": _IN_BATCHES,
             "scheduler_interval": "the scheduler has counted in the old unit so far",
         }.get(str(key[1]))
     if isinstance(_value_at(plan.parts, key), Path) or (are_paths and _LOCATIONS & set(key[-2:])):

@@ -15,6 +15,7 @@ from regkit.config.tree import split_key
 from regkit.experiment import data_fingerprints, moved_splits, script_parts
 from regkit.experiment.run import Run
 from regkit.experiment.source_run import values_read_by_model
+from regkit.kinds.batch_layout import stride_of
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, snapshot_of
@@ -35,6 +36,7 @@ from regkit.runs.forks import Fork, Inherited, fork_of
 from regkit.runs.text import show_path
 from regkit.weights.packing import read_parts
 
+_BATCHES = ("trainer", "batch_size"), ("trainer", "batch_tokens")
 _log = logging.getLogger(__name__)
 
 
@@ -190,7 +192,7 @@ def refuse_impossible(parent: Run, plan: Plan, asked: list[Difference], step: in
     if runs_on_lightning(plan.parts["job"]):
         total = changes.planned_steps(parent, plan)
     elif total is None and not any(change.key[0] == "data" for change in asked):
-        is_rebatched = plan.trainer.batch_size != parent.config["trainer"]["batch_size"]
+        is_rebatched = any(change.key in _BATCHES for change in asked)
         total = None if is_rebatched else changes.planned_steps(parent, plan)
     is_changed = any(map(changes.is_another_experiment, asked))
     if total is not None and total < step + is_changed:
@@ -205,9 +207,10 @@ def _plan_start(parent: Run, plan: Plan, asked: list[Difference], step: int, bes
     keys = [change.key for change in asked if changes.is_another_experiment(change)]
     afresh = set(earlier.afresh if earlier.step == step else ())
     in_train = [key for key in keys if key[:2] in (("data", "train"), ("job", "datamodule"))]
-    if any("transform" not in key for key in in_train):
+    # Other token budgets make other epochs, in which no place corresponds to the parent's.
+    if any("transform" not in key for key in in_train) or _BATCHES[1] in keys:
         afresh.add("data")
-    if in_train or {("seed",), ("trainer", "batch_size")} & set(keys):
+    if in_train or {("seed",), *_BATCHES} & set(keys):
         afresh.add("position")  # a stream's own record of it, which has become another's
     if {("scheduler",), ("trainer", "scheduler_interval")} & set(keys):
         afresh.add("scheduler")
@@ -215,10 +218,9 @@ def _plan_start(parent: Run, plan: Plan, asked: list[Difference], step: int, bes
         afresh |= {"stop", "best"}  # or it might report its parent's result as its own
     if best and checkpoints.damage(checkpoints.folder_for(parent.checkpoints_dir, best["step"])):
         afresh.add("best")
-    read = (step + earlier.data_offset) * parent.config["trainer"].get(
-        "batch_size", plan.trainer.batch_size
-    )
-    batches = 0 if "data" in afresh else read // plan.trainer.batch_size
+    before = {"batch_size": plan.trainer.batch_size} | parent.config["trainer"]
+    read = (step + earlier.data_offset) * stride_of(before)
+    batches = 0 if "data" in afresh else read // plan.trainer.stride
     start = step if "scheduler" in afresh else earlier.schedule_start
     seed = forks.inherit_all(parent).data_seed
     return Fork(step, batches - step, start, sorted(afresh), seed)
@@ -236,8 +238,9 @@ def _inherit(parent: Run, plan: Plan, fork: Fork) -> Inherited:
 
 
 def _describe(parent: Run, plan: Plan, asked: list[Difference], fork: Fork) -> str:
-    sample = (fork.step + fork.data_offset) * plan.trainer.batch_size
-    position = f"the data position, at sample {sample:,}"
+    sample = (fork.step + fork.data_offset) * plan.trainer.stride
+    unit = "step" if plan.trainer.batch_tokens else "sample"
+    position = f"the data position, at {unit} {sample:,}"
     if runs_on_lightning(plan.parts["job"]):
         position = "the position in the epoch"
     elif ("trainer", "batch_size") in [change.key for change in asked]:

@@ -127,7 +127,8 @@ def _config(
     plan: Plan, attempt: dict[str, Any], step: int, saves: list[int], debug: bool
 ) -> dict[str, Any]:
     processes, trainer = attempt["processes"], plan.trainer
-    micro: int | None = trainer.micro_batch_size or trainer.batch_size // processes
+    micro: int | None = trainer.micro_batch_size or trainer.stride // processes
+    micro = None if trainer.batch_tokens else micro
     if declared(plan.parts["task"], "whole_batch") and processes > 1:
         _log.warning("The task needs its whole batch, so one process makes other random draws.")
         micro, processes = None, 1
@@ -176,6 +177,11 @@ class Replay:
 
     def __init__(self, step: int, processes: int, saves: list[int], debug: bool) -> None:
         self.number, self.processes, self.saves, self.debug = step, processes, saves, debug
+
+    @staticmethod
+    def replays_processes(processes: int) -> int:
+        """A token budget cuts a step by the number of processes."""
+        return processes
 
     def around_run(self, run: Any) -> Iterator[None]:
         with watchdog.watching(run):  # which suspends any time-out, as the probe is slow

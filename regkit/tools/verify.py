@@ -36,6 +36,8 @@ from regkit.weights.packing import Packed
 from regkit.weights.shards import whole
 
 _TOLERANCE = {"fp32": 1e-5, "bf16": 1e-2, "fp16": 1e-2}
+_BY_SAMPLES = "trainer.batch_tokens=null", "trainer.micro_batch_tokens=null"
+"""For comparisons of the same micro-batches, which a token budget cuts by the processes."""
 _EVAL_BATCHES = 4
 _WARNING = re.compile(r"restart \d+\] WARNING (.*)")
 _MEASURED = ("train/", "val/", "test/")
@@ -111,11 +113,11 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
         return
     whole_batch = declared(plan.parts["task"], "whole_batch")
     micro = trainer.micro_batch_size
-    if micro in (None, trainer.batch_size) and trainer.batch_size % 2 == 0:
-        micro = trainer.batch_size // 2
+    if micro in (None, trainer.stride) and trainer.stride % 2 == 0:
+        micro = trainer.stride // 2
     config["trainer"] |= {"micro_batch_size": None if whole_batch else micro, "workers": 0}
     config["trainer"]["loss_per_micro_batch"] = True  # which has a comparison of its own
-    samples = _EVAL_BATCHES * (trainer.eval_batch_size or trainer.batch_size)
+    samples = _EVAL_BATCHES * (trainer.eval_batch_size or trainer.batch_size or 8)
     config["trainer"] |= {
         "eval_every": 2,
         "eval_samples": min(samples, trainer.eval_samples or samples),
@@ -134,12 +136,13 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
             yield _compare_cadences(runs, unbroken)
         # Two micro-batches per step, because a + b equals b + a exactly. With more,
         # Adam can blow rounding up to a false alarm.
-        micro = micro or trainer.batch_size
+        micro = 1 if trainer.batch_tokens else micro or trainer.stride
         pair = [f"trainer.batch_size={2 * micro}", f"trainer.micro_batch_size={micro}"]
+        pair += _BY_SAMPLES if trainer.batch_tokens else ()
         if plan.data["train"] is not None:
             yield _compare_with_uncut(runs, trainer, pair)
         if trainer.exact:
-            yield from _compare_exact(runs, unbroken, trainer.device, stops)
+            yield from _compare_exact(runs, unbroken, trainer, stops)
             return
         title = "1 against 2 processes"
         if whole_batch:
@@ -147,7 +150,7 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
             yield Finding(title, "skipped", reason)
             return
         on_cpu = _on_cpu_unless_there_are(2, trainer.device)
-        is_as_before = 2 * micro == trainer.batch_size and not on_cpu
+        is_as_before = 2 * micro == trainer.stride and not on_cpu
         one = unbroken if is_as_before else runs.trace("one", *pair, *on_cpu)
         two = runs.trace("two", "launcher.processes=2", *pair, *on_cpu)
         title += f", two micro-batches of {micro} a step" + (", on the CPU" if on_cpu else "")
@@ -251,10 +254,12 @@ def _compare_with_uncut(runs: "_Runs", trainer: TrainerConfig, pair: list[str]) 
 
 
 def _compare_exact(
-    runs: "_Runs", unbroken: _Result, device: str, stops: list[int]
+    runs: "_Runs", unbroken: _Result, trainer: TrainerConfig, stops: list[int]
 ) -> Iterator[Finding]:
     """On the experiment's own micro-batches. Three ranks share a power of two unevenly."""
-    count = len(unbroken.steps[0]["batches"])
+    count, device = len(unbroken.steps[0]["batches"]), trainer.device
+    if trainer.batch_tokens and trainer.micro_batch_tokens:
+        count = min(count, max(1, trainer.batch_tokens // trainer.micro_batch_tokens))
     if count == 1:
         yield Finding("1 against 2 processes", "skipped", "a step has only one micro-batch")
         return

@@ -61,6 +61,7 @@ class Throughput:
     def around_run(self, run: Any) -> Iterator[None]:
         trainer, device = run.trainer, dist.device()
         self._batch_size = trainer.get("batch_size")  # Lightning's loaders may decide it
+        self._is_by_tokens, self._samples = bool(trainer.get("batch_tokens")), 0
         self._is_main, self._world_size = dist.is_main(), dist.world_size()
         name = machine.describe_device(device)["device"]
         self.peak = self.peak or known_peak(name, trainer["precision"])
@@ -101,6 +102,7 @@ class Throughput:
                 self._since = time.perf_counter()
             yield
             self._steps += 1
+            self._samples += len(step.indices) if self._is_by_tokens else self._batch_size or 0
             if (weight := step.weight) is not None:
                 self._weights.append(weight)
             self._last_step_ended = time.perf_counter()
@@ -115,7 +117,7 @@ class Throughput:
         values = self._rates(max(seconds for seconds, _ in per_rank)) if self._steps else {}
         if all(energy for _, energy in per_rank):
             values["gpu_joules"] = sum(dict(energy for _, energy in per_rank if energy).values())
-        self._seconds, self._steps, self._weights = 0.0, 0, []
+        self._seconds, self._steps, self._samples, self._weights = 0.0, 0, 0, []
         for name, value in values.items() if self._is_main else ():
             log(f"throughput/{name}", value)
 
@@ -129,7 +131,7 @@ class Throughput:
 
     def _rates(self, seconds: float) -> dict[str, float]:
         weights = sum(torch.stack(self._weights).tolist()) if self._weights else None
-        samples = self._steps * self._batch_size if self._batch_size else weights or 0
+        samples = self._samples or weights or 0
         rates = {"step_seconds": seconds / self._steps, "samples_per_second": samples / seconds}
         tokens = samples if weights is None else weights
         self._has_tokens |= tokens != samples  # a task that gives no weight counts its samples

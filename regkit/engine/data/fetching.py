@@ -18,7 +18,7 @@ from regkit.debug.hashing import fingerprint
 from regkit.engine.data.generators import HeldGenerators
 from regkit.engine.data.watching import Watch, get_member, put_member
 from regkit.engine.holdings import has_methods, is_users_code
-from regkit.kinds.batch_layout import BatchLayout
+from regkit.kinds.batch_layout import BatchLayout, TokenLayout
 from regkit.kinds.logged import collecting, log
 from regkit.kinds.timeline import loading_batch, progress
 from regkit.registry.errors import UserError
@@ -361,7 +361,7 @@ class Reader(Protocol):
 class StepReader:
     def __init__(self, fetcher: Fetcher, sampler: Any, layout: BatchLayout, rank: int) -> None:
         self.fetcher, self.sampler, self.layout = fetcher, sampler, layout
-        self.positions = layout.positions(rank)
+        self._rank, self._is_by_tokens = rank, isinstance(layout, TokenLayout)
         self._is_checked = not is_users_code(type(sampler))
 
     def _check_sampler(self) -> None:
@@ -393,7 +393,7 @@ class StepReader:
         with edits.read_by_part(self.sampler) if edits else nullcontext():
             indices = self.sampler.indices(number)
         indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-        if len(indices) != self.layout.batch_size:
+        if len(indices) != self.layout.batch_size and not self._is_by_tokens:
             raise UserError(
                 f"The sampler gave {len(indices)} samples for a step, and trainer.batch_size is "
                 f"{self.layout.batch_size}. A constructor argument named batch_size receives it."
@@ -405,12 +405,12 @@ class StepReader:
         if not self._is_checked:
             self._is_checked = True
             self._check_sampler()
-        indices, size = self.indices(number), self.layout.micro_batch_size
-        batches = []
-        for position in self.positions:
-            own = indices[position * size : (position + 1) * size]
+        indices, batches = self.indices(number), []
+        layout = self.sampler.cut(indices, self.layout) if self._is_by_tokens else self.layout
+        for position in layout.positions(self._rank):
+            own = indices[layout.part(position)]
             batches.append(self.fetcher.seeded_batch(own, number, position))
-        return Loaded(batches, size)
+        return Loaded(batches, layout.micro_batch_size)
 
 
 @dataclass(frozen=True)
@@ -423,12 +423,20 @@ class EvalLayout:
     ranks: int
     together: bool
     """Every rank has a share of each chunk. Otherwise they take turns."""
+    bounds: Sequence[int] = ()
+    """Where each chunk begins and the last one ends, if a token budget has cut them."""
 
     @property
     def first_and_stride(self) -> tuple[int, int]:
         return (0, 1) if self.together else (self.rank, self.ranks)
 
     def chunk(self, number: int, length: int | None = None) -> range:
+        if self.bounds:
+            return (
+                range(*self.bounds[number : number + 2])
+                if number + 1 < len(self.bounds)
+                else range(0)
+            )
         ends = ((number + 1) * self.chunk_size, length, self.limit)
         return range(number * self.chunk_size, min(end for end in ends if end is not None))
 

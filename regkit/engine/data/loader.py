@@ -11,6 +11,7 @@ from regkit.engine.data.streams import Position, StepStream
 from regkit.engine.data.watching import Watch
 from regkit.engine.data.workers import read_ahead, start_method
 from regkit.engine.settings import RunSettings
+from regkit.kinds.batch_layout import TokenLayout
 from regkit.kinds.logged import log, of_batch
 from regkit.registry.errors import UserError
 from regkit.runs import migrations
@@ -29,8 +30,9 @@ class TrainLoader:
         self._dataset = fetcher and fetcher.dataset
         self._workers, self._offset = settings.trainer.workers, settings.timeline.data_offset
         self.has_data, self.length = fetcher is not None, length_of(self._dataset)
-        self.positions = layout.positions(rank)
-        """Which of a step's micro-batches are this rank's."""
+        self.layout, self.positions = layout, layout.positions(rank)
+        """How the step is cut, and which of its micro-batches are this rank's."""
+        self._lengths = sampler.fingerprint if isinstance(layout, TokenLayout) else None
         self._reader: StepReader | StepStream | None = None
         self._stream: StepStream | None = None
         if fetcher and is_stream(fetcher.dataset):
@@ -79,6 +81,12 @@ class TrainLoader:
             edits = self._stream.fetcher.edits
             with edits.seeking() if edits else nullcontext():
                 self._stream.start(batches_read)  # before a hook may edit what this restores
+
+    def begin(self, step: int) -> None:
+        """Under a token budget, each step has a layout of its own."""
+        if self._lengths:
+            self.layout = self.sampler.cut(self.indices(step), self._settings.layout)
+            self.positions = self.layout.positions(world.current().rank)
 
     def indices(self, step: int) -> Sequence[int]:
         number = step - 1 + self._offset
@@ -177,6 +185,7 @@ class TrainLoader:
 
     def state_dict(self) -> dict[str, Any]:
         state = {"length": self.length, "ranks": self._settings.layout.processes}
+        state |= {"lengths": self._lengths} if self._lengths else {}
         shares = self._stream.shares if self._stream else 1
         return state | {"positions": self._stream_positions, "shares": shares}
 
@@ -188,6 +197,11 @@ class TrainLoader:
                 f"data.train had {state['length']} samples when the checkpoint was written and has "
                 f"{self.length} now, so every step would hold other samples. "
                 "Restore the data, or start a new run."
+            )
+        if self._lengths and state.get("lengths", self._lengths) != self._lengths:
+            raise UserError(
+                "The `lengths` of data.train have changed since the checkpoint was written, so "
+                "every step would hold other samples. Restore the data, or start a new run."
             )
         if declares(self._dataset, "splits_by_rank") and state["ranks"] != ranks:
             raise UserError(

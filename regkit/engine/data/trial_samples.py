@@ -13,6 +13,7 @@ import torch
 
 from regkit.engine.data.fetching import Fetcher, is_stream
 from regkit.engine.data.forks import peek
+from regkit.engine.data.token_batches import TokenBatches
 from regkit.engine.snapshot import Snapshot, UntestableError
 from regkit.runtime import collectives, world
 from regkit.runtime.torch_private.dispatch import tree_leaves
@@ -35,6 +36,8 @@ def varied_samples(fetcher: Fetcher, sampler: Any, total_steps: int) -> list[Any
     """Return training samples that begin with those that differ most."""
 
     def from_several_steps() -> list[int]:  # a sampler may fill each with samples that are alike
+        if isinstance(sampler, TokenBatches):
+            return sampler.trial_samples(_SAMPLES)
         steps = [list(sampler.indices(number)) for number in range(min(_STEPS, total_steps))]
         in_turn = (int(index) for column in zip(*steps, strict=False) for index in column)
         return list(dict.fromkeys(in_turn))[:_SAMPLES]

@@ -19,6 +19,7 @@ from regkit.engine.modes import to_train_mode
 from regkit.engine.schedulers import is_optimizer
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies import layers
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.records import Output
 from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
@@ -48,6 +49,8 @@ class Strategy:
     """Those that it updates on all ranks, whichever rank's batch has returned them."""
     writes_shards = True
     """It works with `trainer.checkpoint_format: sharded`."""
+    takes_token_batches = False
+    """Its steps may differ in their number of micro-batches, also between the ranks."""
     can_repeat = True
     """A step's passes can be run again, to find where a NaN began."""
     on_device: ClassVar[dict[str, str]] = {}
@@ -206,9 +209,13 @@ class Strategy:
             )
         self.own_losses, self._totals = [], None
 
-    def around_pass(self) -> AbstractContextManager[Any]:
-        """Return the context around one `for batch in step`."""
+    def around_pass(self, layout: BatchLayout) -> AbstractContextManager[Any]:
+        """Return the context around one `for batch in step`. `layout` is this step's."""
         return _NOTHING
+
+    def discarding(self) -> AbstractContextManager[Any]:
+        """With `forward_is_collective`, return the context of a pass that must leave no trace."""
+        raise NotImplementedError
 
     def around_micro_batch(self, position: int) -> AbstractContextManager[Any]:
         return self.autocast()

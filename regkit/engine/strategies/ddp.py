@@ -26,6 +26,7 @@ from regkit.runtime.torch_private.distributed import splitting_backend
 class DDP(Strategy):
     on_device: ClassVar[dict[str, str]] = {"xla": "regkit.engine.strategies.xla:XLA"}
     when_exact = "regkit.engine.strategies.exact:Exact"
+    takes_token_batches = True
 
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)

@@ -20,6 +20,7 @@ from regkit.engine.holdings import is_metric, modules_held_by
 from regkit.engine.schedulers import is_optimizer, is_scheduler
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight, weighted_totals
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.logged import collecting, of_batch
 from regkit.kinds.records import Output
 from regkit.kinds.timeline import now
@@ -40,6 +41,8 @@ _OUTSIDE = (
 
 
 class Exact(Strategy):
+    takes_token_batches = True
+
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
         self._objects = MetricObjects(settings.seed_rngs)
@@ -98,7 +101,7 @@ class Exact(Strategy):
         self._passes_in_step = 0
 
     @contextmanager
-    def around_pass(self) -> Iterator[None]:
+    def around_pass(self, layout: BatchLayout) -> Iterator[None]:
         if self._pass:
             raise UserError(f"{_CANNOT}one {_LOOP} begins inside another. Write them in turn.")
         if self._is_first_pass:
@@ -119,8 +122,8 @@ class Exact(Strategy):
             guard.check()
             if by_value:
                 statistics.check_calls_are_counted()
-            tree.add_into(sums, self._all_reduce_pass(own))
-            statistics.apply_in_order(self.settings.layout)
+            tree.add_into(sums, self._all_reduce_pass(own, layout))
+            statistics.apply_in_order(layout)
         except GeneratorExit:  # harmless if the job only wanted a look at a batch
             self._objects.calls.clear()
             raise
@@ -162,7 +165,7 @@ class Exact(Strategy):
         return taken
 
     @torch.no_grad()
-    def _all_reduce_pass(self, own: tree.PairwiseSum) -> tree.Gradients:
+    def _all_reduce_pass(self, own: tree.PairwiseSum, layout: BatchLayout) -> tree.Gradients:
         keys = [*self._parameters, self._totals_key]
         used = {key for each in own.subtrees for key in each.gradients}
         # On the host, so that no rank waits for its device to learn what the others have used.
@@ -170,7 +173,7 @@ class Exact(Strategy):
             [bool(self._objects.calls), *(key in used for key in keys)]
         )
         keys = [key for key, is_used in zip(keys, anywhere, strict=True) if is_used]
-        sums = tree.all_reduce(own, keys, self.settings.layout)
+        sums = tree.all_reduce(own, keys, layout)
         if (totals := sums.pop(self._totals_key, None)) is not None:
             tree.add_into(self._pending_totals, {self._totals_key: totals})
             self.pending_losses = self.pending_losses or [(totals[0], 0)]  # the others had some

@@ -4,8 +4,8 @@ import functools
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from regkit.config.component import Complaint
-from regkit.engine.holdings import is_metric, parameters_of
+from regkit.engine.holdings import holdings_of, is_metric, parameters_of
+from regkit.engine.modes import forward_side_effects_undone, metric_updates_undone
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Weight
 from regkit.engine.strategies.layers import CONTAINERS, can_be_called, turn_off_kv_cache
 from regkit.engine.strategies.sharded import Sharded
+from regkit.kinds.logged import collecting
 from regkit.kinds.schema import TrainerConfig
 from regkit.kinds.selection import Selection, listed
 from regkit.registry.errors import UserError
@@ -38,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 
 class FSDP(Sharded):
-    forward_is_collective = True
+    forward_is_collective = takes_token_batches = True
 
     @classmethod
     def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
@@ -69,6 +71,7 @@ class FSDP(Sharded):
             settings.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes)
         )
         self._roots: list[Any] = []
+        self._holders: dict[str, Any] = {}
         self._replicas_group = None
         if self.replicas > 1 and settings.layout.count > here.size:
             # torch would all-reduce after each micro-batch or, if told not to, lose the gradients
@@ -196,6 +199,18 @@ class FSDP(Sharded):
         size_left_in(model, False)
         return list(units.values())
 
+    def watch(self, holders: Mapping[str, Any]) -> None:
+        self._holders |= holders
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        held = holdings_of("task", self._holders.get("task")).values()
+        modules = [*self.modules, *(each for each in held if isinstance(each, nn.Module))]
+        inner = (each for module in modules for each in module.modules())
+        objects = list(filter(is_metric, [*held, *inner]))
+        with collecting(), forward_side_effects_undone(modules), metric_updates_undone(objects):
+            yield
+
     def _leaves(self, loss: Tensor) -> list[Tensor]:
         """The gathered parameters, which only the graph shows."""
         seen: set[Any] = {loss.grad_fn} - {None}
@@ -213,7 +228,9 @@ class FSDP(Sharded):
 
     def recover_from_failed_pass(self) -> None:
         for root in self._roots:
-            with suppress(RuntimeError):  # it has not run, or has run inside another
+            with suppress(
+                RuntimeError, AttributeError
+            ):  # it has not run, or has run inside another
                 root.reset_iter_state()
 
     def _set_up_optimizers(self) -> None:

@@ -62,7 +62,7 @@ class Loaders:
         """None if the training loader decides the batches."""
         if "batch_size" in written or trainer.micro_batch_size or not has_loader:
             size = world.current().size if trains else 1
-            self.layout = BatchLayout.of(trainer.batch_size, trainer.micro_batch_size, size)
+            self.layout = BatchLayout.of(trainer.stride, trainer.micro_batch_size, size)
 
     def datamodule(self, stack: ExitStack) -> Any:
         """Return the DataModule behind `lightning-data`, which is prepared and set up already."""

@@ -261,7 +261,7 @@ class FitState(TrainingState):
             self._place(self._own[_FIT].saved, self._own[_DATA].saved, self.afresh)
         else:
             saved = {name: self._of_rank.get(name, parts[name]) for name in migration.PARTS}
-            step, size = self._progress.step, self._settings.trainer.batch_size
+            step, size = self._progress.step, self._settings.trainer.stride
             self._settings.seed_rngs("new pass", step)
             saved = placed_again(saved, self._settings.device)
             self.is_in_epoch = migration.migrate(saved, self._inside, step, size, self.stack)

@@ -66,12 +66,10 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
 def _layout(plan: Plan) -> BatchLayout:
     """The fewest processes that the launcher may start need the most memory each."""
     trainer, processes = plan.trainer, min(planned_processes(plan.parts["launcher"]), default=1)
-    if takes_steps(plan.parts["job"]) and not runs_on_lightning(plan.parts["job"]):
-        return BatchLayout.of(
-            trainer.batch_size, trainer.micro_batch_size, processes, exact=trainer.exact
-        )
-    micro = trainer.micro_batch_size or trainer.batch_size
-    return BatchLayout(trainer.batch_size, micro, processes)
+    batch, micro, job = trainer.stride, trainer.micro_batch_size, plan.parts["job"]
+    if takes_steps(job) and not (runs_on_lightning(job) or trainer.batch_tokens):
+        return BatchLayout.of(batch, micro, processes, exact=trainer.exact)
+    return BatchLayout(batch, micro or batch, processes)
 
 
 def _build_and_step(findings: Findings, device: torch.device) -> None:
@@ -82,6 +80,8 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
             raise UserError(f"{message}\n{IF_OVERLAP_IS_MEANT}")
         if builder.data.train is not None or not runs_on_lightning(findings.plan.parts["job"]):
             builder.count_steps(findings.plan)
+        if builder.token_batches:
+            findings.layout = builder.layout(findings.plan, findings.layout.processes)
         with timeline.at(builder.timeline):
             batches = _first_batches(findings, builder)
     if not findings.is_whole:
@@ -91,7 +91,9 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
         settings = _settings(findings, builder)
         strategy = FakeStrategy(settings, findings, values)
         # Any: each has the methods that the loop calls in one step, and no others.
-        loader: Any = FakeLoader(batches.pop("train", None), findings.layout.batch_size)
+        loader: Any = FakeLoader(
+            batches.pop("train", None), findings.layout.batch_size, settings.layout
+        )
         evaluator: Any = FakeEvaluator(strategy, batches)
         checkpointer: Any = FakeCheckpointer(strategy)
         metrics = _NoMetrics(settings.run, [], is_timed=False)
@@ -127,6 +129,8 @@ def _first_batches(findings: Findings, builder: PartBuilder) -> dict[str, Any]:
             if not (samples := list(itertools.islice(dataset, size))):
                 raise UserError(f"{fetcher.label} is a stream that gives no samples.")
             batches[name] = fetcher.collate(samples)
+        elif name == "train" and builder.token_batches:
+            batches[name] = fetcher.batch(builder.token_batches.longest_samples(size))
         elif name == "train" and takes_steps(plan.parts["job"]):
             one_each = replace(layout, processes=layout.count)
             reader = StepReader(fetcher, builder.part("data", "sampler"), one_each, 0)

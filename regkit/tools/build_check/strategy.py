@@ -13,6 +13,7 @@ from regkit.engine.holdings import parameters_of
 from regkit.engine.means import WeightedMeans, as_output
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight
+from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.records import Step
 from regkit.registry.errors import UserError
 from regkit.runtime.devices import map_tensors
@@ -108,8 +109,8 @@ class FakeLoader:
 
     positions, length, tokenizer, has_data = range(1), None, None, True
 
-    def __init__(self, batch: Any, batch_size: int) -> None:
-        self._batch, self._batch_size = batch, batch_size
+    def __init__(self, batch: Any, batch_size: int, layout: BatchLayout) -> None:
+        self._batch, self._batch_size, self.layout = batch, batch_size, layout
 
     def micro_batches(self, step: int) -> list[Any]:
         return [self._batch]
@@ -120,7 +121,7 @@ class FakeLoader:
     def start(self, steps_done: int = 0) -> None:
         pass
 
-    close = start
+    begin = close = start
 
 
 class FakeEvaluator:
