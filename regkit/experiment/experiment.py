@@ -26,7 +26,14 @@ from regkit.engine.metrics import Metrics
 from regkit.engine.settings import RunSettings
 from regkit.engine.split_check import SplitCheck
 from regkit.engine.strategies.base import Strategy
-from regkit.experiment import data_fingerprints, imports, inputs, overlap, script_parts
+from regkit.experiment import (
+    data_fingerprints,
+    imports,
+    inputs,
+    out_of_memory,
+    overlap,
+    script_parts,
+)
 from regkit.experiment.assembly import Parts, assemble, enter_device
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.lightning.session import LightningSession
@@ -195,7 +202,11 @@ class Experiment:
                 )
         checkpointer.restore_loggers()
         self._loop, self._is_job_without_loop_running = loop, "loop" not in plan.job_asks_for
-        loop.run(work)
+        try:
+            loop.run(work)
+        except torch.OutOfMemoryError as error:
+            error.add_note(out_of_memory.advice(error, settings, parts.model, parts.task))
+            raise
 
     def _check_data(self, plan: Plan, builder: PartBuilder) -> dict[str, str]:
         """Refuse changed data, and return the fingerprints of what decides a validation metric."""

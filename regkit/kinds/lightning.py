@@ -50,6 +50,7 @@ _COUNTERPARTS = {
 _REFUSED = {
     "exact": "The Trainer's result depends on the number of processes. Set trainer.exact=false.",
     "tokens": "The Trainer counts steps or epochs. Give one of those.",
+    "activation_checkpointing": "Call torch's checkpoint in the module's forward.",
     "batch_tokens": "Give the module's loader a batch sampler instead.",
     "compile_blocks": "Set trainer.compile, or compile the blocks in the module's configure_model.",
     "strategy": "Remove it. Lightning's own strategies go into job.trainer.strategy.",

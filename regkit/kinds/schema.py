@@ -181,6 +181,9 @@ class TrainerConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
     """With `batch_tokens`: the most tokens in one padded forward pass. By default each process
     takes its share of the step at once."""
+    activation_checkpointing: bool | str | list[str] = False
+    """Recompute these module classes in the backward pass, which saves memory and keeps the result.
+    `true` takes the repeated blocks, as `compile_blocks` does."""
 
     @property
     def stride(self) -> int:

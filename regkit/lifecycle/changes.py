@@ -43,6 +43,7 @@ from regkit.runtime.seeding import generators_restored
 _HOW_THE_TRAINER_RUNS = (
     *("workers", "max_time", "check_finite", "check_schedule", "loss_per_micro_batch"),
     *("checkpoint_every", "checkpoint_format", "keep_last", "keep_every"),
+    "activation_checkpointing",
 )
 _IN_BATCHES = "the data position is counted in batches"
 _LOCATIONS = {"source", "tokenizer", "files"}

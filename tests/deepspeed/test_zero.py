@@ -34,6 +34,12 @@ def test_the_weights_api_and_nan_guard(stage):
     checks.check_nan_guard(DEEPSPEED, f"trainer.deepspeed.stage={stage}")
 
 
+def test_activation_checkpointing_keeps_the_bits_of_stage_3():
+    keys = DEEPSPEED, "trainer.deepspeed.stage=3", TWO
+    recomputed = train_by_cli(*keys, "trainer.activation_checkpointing=true")
+    assert_same_run(train_by_cli(*keys), recomputed)
+
+
 def test_offloading_and_a_second_run_in_one_process():
     write(
         "twice.py",

@@ -18,7 +18,7 @@ from regkit.engine.means import is_on_host
 from regkit.engine.modes import to_train_mode
 from regkit.engine.schedulers import is_optimizer
 from regkit.engine.settings import RunSettings
-from regkit.engine.strategies import layers
+from regkit.engine.strategies import layers, recomputing
 from regkit.kinds.batch_layout import BatchLayout
 from regkit.kinds.records import Output
 from regkit.kinds.schema import TrainerConfig
@@ -118,13 +118,20 @@ class Strategy:
         trainer = self.settings.trainer
         if trainer.sync_batchnorm and self._device_type not in ("cpu", "mps"):
             layers.synchronize_batch_norm(module)
+        if not self.modules:  # the model; a further module need not have such blocks
+            recomputing.refuse_unmatched(module, trainer.activation_checkpointing)
+        chosen = recomputing.chosen_modules(module, trainer.activation_checkpointing)
         self._place_module(module)
+        recomputing.recompute(module, chosen)
         to_train_mode(module, announce=self.settings.total_steps > 0)
         backend = trainer.compile if isinstance(trainer.compile, str) else "inductor"
         blocks = list(layers.repeated_blocks(module)) if trainer.compile_blocks else []
         if blocks:
             layers.turn_off_kv_cache(module)
-        for block in blocks:
+        wrappers = filter(None, map(recomputing.wrapper_of, module.modules()))
+        for wrapper in wrappers if trainer.compile or trainer.compile_blocks else ():
+            wrapper.forward = torch.compile(wrapper.forward, **self._compile_options(backend))
+        for block in (each for each in blocks if not recomputing.wrapper_of(each)):
             self._compile(block, backend)
         if not blocks and (trainer.compile or trainer.compile_blocks):
             if trainer.compile_blocks and not self.modules and world.current().rank == 0:
@@ -141,8 +148,12 @@ class Strategy:
             self.prepare(model)
         return model, list(filter(is_optimizer, state.values()))
 
+    def _compile_options(self, backend: Any) -> dict[str, Any]:
+        return {"backend": backend}
+
     def _compile(self, module: nn.Module, backend: Any) -> None:
-        module.compile(backend=backend)  # in place, so that it keeps its names and its methods
+        """Compile it in place, so that it keeps its names and its methods."""
+        module.compile(**self._compile_options(backend))
 
     def _compile_whole(self, module: nn.Module, backend: str) -> None:
         self._compile(module, backend)

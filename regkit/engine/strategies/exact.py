@@ -55,10 +55,10 @@ class Exact(Strategy):
         self._pass: tuple[tree.PairwiseSum, RunningStatistics] | None = None
         self._passes_in_step, self._is_first_pass = 0, True
 
-    def _compile(self, module: nn.Module, backend: str) -> None:
+    def _compile_options(self, backend: Any) -> dict[str, Any]:
         # Or the kernel for a shape would depend on the shapes that this process has seen before.
         self._undo.enter_context(failing_at_recompile_limit())
-        module.compile(backend=backend, dynamic=False)
+        return {"backend": backend, "dynamic": False}
 
     def watch(self, holders: Mapping[str, Any]) -> None:
         for name, part in holders.items():

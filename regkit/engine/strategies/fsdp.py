@@ -4,23 +4,22 @@ import functools
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.checkpoint import checkpoint
 
 from regkit.config.component import Complaint
 from regkit.engine.holdings import holdings_of, is_metric, parameters_of
 from regkit.engine.modes import forward_side_effects_undone, metric_updates_undone
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Weight
-from regkit.engine.strategies.layers import CONTAINERS, can_be_called, turn_off_kv_cache
+from regkit.engine.strategies.layers import CONTAINERS, can_be_called
+from regkit.engine.strategies.recomputing import recompute
 from regkit.engine.strategies.sharded import Sharded
 from regkit.kinds.logged import collecting
 from regkit.kinds.schema import TrainerConfig
@@ -95,11 +94,8 @@ class FSDP(Sharded):
         units = self._units(module)
         if not self.modules:  # the model; a further module may well be small
             self._check_units(module, units)
-        if self.config.activation_checkpointing:
-            turn_off_kv_cache(module)
         adapters.keep_skeleton(module)
-        for unit in units if self.config.activation_checkpointing else ():
-            unit.forward = _Checkpointed(unit.forward)
+        recompute(module, units if self.config.activation_checkpointing else [])
         _log.info(
             f"FSDP gathers in turn: {_tally(units) or 'nothing, but the whole model at once'}"
         )
@@ -108,13 +104,6 @@ class FSDP(Sharded):
             settle_fsdp_root(module)
         self._sharded_init.restore_rest()
         collectives.broadcast_tensors(list(saved_buffers(module).values()))
-
-    def _compile(self, module: nn.Module, backend: Any) -> None:
-        if isinstance(wrapper := vars(module).get("forward"), _Checkpointed):
-            # From outside, a single graph break would leave the whole block uncompiled.
-            wrapper.forward = torch.compile(wrapper.forward, backend=backend)
-        else:
-            super()._compile(module, backend)
 
     def _check_units(self, model: nn.Module, units: list[nn.Module]) -> None:
         for name in listed(self.config.wrap):
@@ -244,14 +233,6 @@ class FSDP(Sharded):
 def _can_be_held_in_shards(parameter: Tensor) -> bool:
     """It may also be one that the task trains, or that another held module has."""
     return parameter.ndim > 0 and not (parameter.requires_grad or is_dtensor(parameter))
-
-
-@dataclass
-class _Checkpointed:
-    forward: Callable[..., Any]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(self.forward, *args, use_reentrant=False, **kwargs)
 
 
 def _tally(units: list[nn.Module]) -> str:

@@ -26,6 +26,8 @@ class XLA(Strategy):
             yield ("device",), str(error)
         for key in (key for key in ("compile", "compile_blocks") if getattr(trainer, key)):
             yield (key,), "XLA compiles every step by itself. Set this to false."
+        if trainer.activation_checkpointing:
+            yield ("activation_checkpointing",), "Call torch_xla's own checkpoint in the model."
         if trainer.precision == "fp16":
             yield ("precision",), "xla takes fp32 or bf16."
 

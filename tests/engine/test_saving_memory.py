@@ -1,0 +1,123 @@
+"""`trainer.activation_checkpointing`, and what a run says when it is out of memory."""
+
+import re
+import shlex
+
+import pytest
+from support import (
+    add_parts,
+    assert_same_run,
+    assert_same_weights,
+    cli,
+    column,
+    train,
+    train_by_cli,
+)
+
+import regkit
+
+PARTS = """
+    class Block(nn.Module):
+        '''Has each kind of state that a second forward pass would move or misread.'''
+
+        def __init__(self, stateful):
+            super().__init__()
+            self.linear, self.dropout, self.stateful = nn.Linear(8, 8), nn.Dropout(0.2), stateful
+            self.penalties, self.count, self.rng = [], 0, numpy.random.default_rng(0)
+            if stateful:
+                self.linear = nn.utils.parametrizations.spectral_norm(self.linear)
+            self.norm = nn.BatchNorm1d(8)
+
+        def forward(self, *, rows):
+            hidden = self.dropout(self.norm(self.linear(rows)))
+            if self.training and self.stateful:
+                self.count += 1
+                hidden = hidden * (random.random() + numpy.random.rand() + self.rng.random())
+                hidden = hidden * (1 + 1 / self.count)
+                self.penalties.append(hidden.square().mean())
+                regkit.log("count", self.count)
+            return rows + hidden.tanh()
+
+    @regkit.Model.register
+    class Deep(nn.Module):
+        def __init__(self, stateful: bool = False):
+            super().__init__()
+            self.first, self.last = nn.Linear(4, 8), nn.Linear(8, 3)
+            self.blocks = nn.ModuleList(Block(stateful) for _ in range(3))
+
+        def forward(self, rows):
+            rows = self.first(rows)
+            for block in self.blocks:
+                rows = block(rows=rows)
+                while block.penalties:
+                    rows = rows - 0.01 * block.penalties.pop()
+            return self.last(rows)
+
+    @regkit.Task.register
+    class Limited:
+        '''Is out of memory from a step on, if a forward pass keeps more than so many values.'''
+        def __init__(self, most: int = 10**9, evaluates: int = 10**9):
+            self.most, self.evaluates = most, evaluates
+
+        def step(self, model, batch):
+            sizes = []
+            note = lambda tensor: sizes.append(tensor.numel()) or tensor
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
+            is_over = sum(sizes) > self.most if model.training else len(batch[0]) > self.evaluates
+            if is_over and regkit.progress().step > 6:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return regkit.Output(loss, metrics={"kept": sum(sizes)})
+"""
+DEEP, ON = "model={_name_: deep}", "trainer.activation_checkpointing=true"
+
+
+@pytest.fixture(autouse=True)
+def _parts(project):
+    add_parts(PARTS)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model.stateful=true", "trainer.precision=bf16"],
+        ["trainer.exact=true", "trainer.micro_batch_size=4"],
+        ["trainer.strategy=fsdp", "trainer.fsdp.wrap=Linear", "launcher.processes=2"],
+        ["trainer.strategy=accelerate", "launcher.processes=2"],
+        ["trainer.compile=eager", "hooks.ema=true"],
+    ],
+    ids=lambda each: each[0],
+)
+def test_recomputing_keeps_every_bit(overrides):
+    assert_same_run(train_by_cli(DEEP, *overrides), train_by_cli(DEEP, *overrides, ON))
+
+
+def test_it_keeps_fewer_values_and_takes_classes():
+    def kept(choice):
+        run = train(DEEP, "task=limited", f"trainer.activation_checkpointing={choice}")
+        return column(run, "train/kept")[-1]
+
+    assert kept("true") == kept("[Block, Dropout]") < kept("false") / 3
+    sizes = [cli("check", "exp.yaml", DEEP, *each, "--build") for each in ([], [ON])]
+    assert len({re.search("activations.*", each)[0] for each in sizes}) == 2
+    with pytest.raises(regkit.UserError, match=r"no module is a Blok\. Did you mean 'Block'"):
+        kept("Blok")
+    with pytest.raises(regkit.UserError, match="no repeated blocks"):
+        train(ON)
+
+
+def ways_out(*overrides, out):
+    said = cli("run", "exp.yaml", DEEP, "task=limited", *overrides, "--out", out, expect=1)
+    return [shlex.split(each) for each in re.findall(r"^ +regkit (resume .*=.*)", said, re.M)]
+
+
+def test_out_of_memory_names_resumes_that_fit_and_the_first_keeps_the_bits():
+    whole = train(DEEP, "task=limited")
+    most = f"task.most={int(column(whole, 'train/kept')[-1]) - 1}"
+    cli(*ways_out(most, out="same")[0])
+    assert_same_weights(whole, "same")
+    smaller = ways_out(most, out="smaller")[1]
+    assert smaller[-1] == "trainer.micro_batch_size=4"
+    cli(*smaller)
+    cli(*ways_out("task.evaluates=4", out="evaluating")[0])
+    assert_same_weights(whole, "evaluating")
