@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, assert_same_weights, call, column, weights, write
+from support import ROOT, assert_same_weights, call, cli, column, resume, weights, write
 
 import regkit
 
@@ -53,6 +53,42 @@ def test_gan_trains_both_and_exports_the_generator():
     } < run.metrics[0].keys()
     radius = run.load_model()(torch.randn(500, 16)).norm(dim=1).mean()
     assert 0.7 < radius < 1.3
+
+
+def test_recurrent_carries_each_rows_state_as_a_hand_written_loop_does():
+    keys = "trainer={batch_size:4,clip_grad_norm:null}", "data.val=null"
+    keys += "optimizer={_name_:sgd,lr:0.5}", "scheduler=constant", "model.width=8"
+    model = regkit.run("recurrent", [*keys, "trainer.steps=0"]).load_model()
+    text = regkit.Dataset.get_value_from_registry("python-docs")(context=32, split="train")
+    tokens, state = torch.from_numpy(text.tokens).long(), torch.zeros(4, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for step in range(6):
+        starts = [32 * (row * (len(text) // 32) // 4 + step) for row in range(4)]
+        rows = torch.stack([tokens[start : start + 33] for start in starts])
+        logits, state = model(rows[:, :-1], state.detach())
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits.mT, rows[:, 1:]).backward()
+        optimizer.step()
+    cut = *keys, "trainer.micro_batch_size=1", "launcher.processes=2"
+    cli("run", "recurrent", *cut, "trainer.steps=6", "--out", "whole")
+    torch.testing.assert_close(weights("whole"), dict(model.state_dict()), atol=1e-6, rtol=0)
+    cli("run", "recurrent", *cut, "trainer.steps=3", "--out", "resumed")
+    cli("resume", "resumed", "trainer.steps=6", "trainer.workers=1")
+    assert_same_weights("whole", "resumed")
+
+
+def test_in_order_refuses_windows_that_overlap():
+    with pytest.raises(regkit.UserError, match="follow one another"):
+        regkit.run("quickstart", ["data.sampler=in-order"])
+
+
+def test_policy_gradient_learns_and_resumes_to_the_same_bits():
+    keys = "scheduler=constant", "trainer.log_every=5"
+    whole = regkit.run("policy_gradient", [*keys, "trainer.steps=15"])
+    first, _, last = column(whole, "train/return")
+    assert last > 2 * first
+    short = regkit.run("policy_gradient", [*keys, "trainer.steps=7"])
+    assert_same_weights(whole, resume(short, "trainer.steps=15"))
 
 
 def test_distill_leaves_the_teacher_alone():

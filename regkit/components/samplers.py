@@ -59,6 +59,26 @@ class Shuffle(_InBlocks):
         return self._draw(positions, self.size, self.seed)
 
 
+class InOrder:
+    """Each row of a batch has the sample after the one that it had in the step before.
+
+    The rows start evenly spread over the dataset, and go on from its last sample to its first.
+    """
+
+    def __init__(self, dataset: Any, batch_size: int) -> None:
+        context, stride = (getattr(dataset, name, None) for name in ("context", "stride"))
+        if isinstance(context, int) and isinstance(stride, int) and stride != context:
+            raise UserError(
+                "The sampler 'in-order' needs windows that follow one another. Those of data.train "
+                f"are {context} long and {stride} apart. Use `text` with stride: {context}."
+            )
+        self.size = len(dataset)
+        self.starts = [row * self.size // batch_size for row in range(batch_size)]
+
+    def indices(self, step: int) -> list[int]:
+        return [(start + step) % self.size for start in self.starts]
+
+
 def _per_sample(dataset: Any, attribute: str, sampler: str) -> Any:
     values = getattr(dataset, attribute, None)
     if values is None and attribute == "labels":

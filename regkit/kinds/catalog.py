@@ -35,6 +35,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
     kinds.Sampler: {
         "balanced": "components.samplers:Balanced",
         "bucketed": "components.samplers:Bucketed",
+        "in-order": "components.samplers:InOrder",
         "shuffle": "components.samplers:Shuffle",
     },
     kinds.Transform: {

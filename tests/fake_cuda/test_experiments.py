@@ -74,6 +74,8 @@ INPUTS = {
     "gan": list,
     "image_finetune": pictures,
     "lora_finetune": lambda: [*text(), *language_model("gpt2")],
+    "policy_gradient": list,
+    "recurrent": lambda: ["data.val.text.context=16"],
     "quickstart": lambda: ["hooks.generate.tokens=3"],
     "shakespeare_char": text,
     "tabular": table,
