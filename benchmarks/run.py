@@ -16,10 +16,11 @@ import saving
 import searching
 import steps
 import studies
+import token_budget
 
 ALL = [
     *(steps.small, steps.lightning, steps.guards, steps.two_processes, steps.gpt, steps.exact),
-    *(steps.lora, data.table, data.text, data.tokens, data.images),
+    *(steps.lora, token_budget.token_budget, data.table, data.text, data.tokens, data.images),
     *(commands.start, commands.looking, commands.sweeps, searching.search, studies.study),
     *(saving.checkpoints, saving.sharded_checkpoints, saving.resuming, saving.resume_memory),
     *(saving.memory, growth.growth, checks.checks),

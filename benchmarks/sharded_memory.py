@@ -34,7 +34,7 @@ RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 ZERO = "trainer.strategy=deepspeed", f"trainer.deepspeed.config.zero_optimization={BUCKETS}"
 STRATEGIES = {
     "ddp": [],
-    "fsdp": ["trainer.strategy=fsdp"],
+    "fsdp": ["trainer.strategy=fsdp", "trainer.checkpoint_format=plain"],
     "ZeRO 1": [*ZERO, "trainer.deepspeed.stage=1"],
     "ZeRO 2": [*ZERO],
     "ZeRO 3": [

@@ -54,7 +54,8 @@ class Checkpointer:
         self._settings, self._run, self._stateful = settings, settings.run, stateful
         self._is_sharded, self._can_write_shards = is_sharded, True
         self._is_main = world.current().rank == 0
-        self._in_shards = settings.trainer.checkpoint_format == "sharded"
+        usual = "sharded" if settings.trainer.strategy == "fsdp" else "plain"
+        self._in_shards = (settings.trainer.checkpoint_format or usual) == "sharded"
         self._writes = self._is_main or is_sharded or self._in_shards
         self._writer = (ShardedWriter if self._in_shards else PlainWriter)(settings)
         every = settings.trainer.checkpoint_every

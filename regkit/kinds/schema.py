@@ -152,8 +152,9 @@ class TrainerConfig(Section):
     accelerate: AccelerateConfig = field(default_factory=AccelerateConfig)
     exact: bool = False
     """Give the same bits on any number of processes. It needs `micro_batch_size`."""
-    checkpoint_format: Literal["plain", "sharded"] = "plain"
-    """Rank 0 writes a `plain` checkpoint. Each rank writes its own part of a `sharded` one."""
+    checkpoint_format: Literal["plain", "sharded"] | None = None
+    """Rank 0 writes a `plain` checkpoint. Each rank writes its own part of a `sharded` one, which
+    is the default under `fsdp`."""
     compile_blocks: bool = False
     """Compile each repeated block instead of the whole model, with the backend in `compile`. A
     block is an outermost member of a `ModuleList`, `ModuleDict` or `Sequential` that contains

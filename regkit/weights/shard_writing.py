@@ -73,6 +73,8 @@ def write(
     folder: Path, outline: Outline, pieces: dict[str, Piece], group: Any, checksums: dict[Path, str]
 ) -> None:
     """All ranks call this, with their pieces on the CPU. Rank 0's `outline` counts."""
+    if group is None:  # not catch_warnings, since this runs in a thread
+        warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable")
     try:
         dcp.save(
             {name: piece.rows for name, piece in pieces.items()},

@@ -106,6 +106,16 @@ def test_nan_guard_stops_and_skips():
     assert all(each.isfinite().all() for each in weights(run).values())
 
 
+def test_checkpoints_are_sharded_by_default_and_the_fused_kernel_gets_no_dtensor(monkeypatch):
+    kernel, given = torch._fused_adamw_, []
+    monkeypatch.setattr(
+        torch, "_fused_adamw_", lambda *a, **k: given.append(type(a[0][0])) or kernel(*a, **k)
+    )
+    run = train(FSDP, "optimizer=adamw", "trainer.steps=2")
+    assert set(given) == {torch.Tensor}
+    assert (run.dir / "checkpoints/step-00000002/model/index.json").exists()
+
+
 def test_no_rank_holds_the_whole_model():
     """400 MB of weights, through building, a checkpoint, the export and a resume."""
     with open("sharded.py", "a") as file:
@@ -136,6 +146,7 @@ def large():
         "model=large",
         "init=normal",
         "trainer={steps:1,fsdp:{wrap:Linear}}",
+        "trainer.checkpoint_format=plain",  # or the host's copies, which a GPU does not hold, count
     )
     assert run.summary["peak"] < 0.75 * run.weights_file.stat().st_size
 

@@ -28,10 +28,11 @@ from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runtime import collectives, world
 from regkit.runtime.torch_private.distributed import is_in_fsdp_forward, settle_fsdp_root
+from regkit.runtime.torch_private.optim import fused_adam_on
 from regkit.weights import adapters
 from regkit.weights.modules import saved_buffers
 from regkit.weights.sharded_init import ShardedInit
-from regkit.weights.shards import is_dtensor
+from regkit.weights.shards import is_dtensor, local
 from regkit.weights.task_weights import TaskWeights
 
 _DTYPES = {None: None, "fp32": torch.float32, "bf16": torch.bfloat16}
@@ -214,6 +215,10 @@ class FSDP(Sharded):
         if self._replicas_group is not None:
             collectives.average_over(self._replicas_group, self.gradients(optimizers))
         return super()._reduce(optimizers)
+
+    def step(self, optimizer: Any, *closure: Any) -> None:
+        with fused_adam_on(local):
+            super().step(optimizer, *closure)
 
     def recover_from_failed_pass(self) -> None:
         for root in self._roots:

@@ -4,12 +4,14 @@ import functools
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from regkit.runtime.patching import patched
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _OPTIMIZER_MODULE: Any = sys.modules["torch.optim.optimizer"]
@@ -117,3 +119,20 @@ def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 def flag_non_finite(tensors: Sequence[Tensor], flag: Tensor, one: Tensor) -> None:
     """Sets `flag` to 1 if any value is not finite, in one kernel for float32 on one device."""
     torch._amp_foreach_non_finite_check_and_unscale_(list(tensors), flag, one)
+
+
+@contextmanager
+def fused_adam_on(shard_of: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Inside, Adam's fused kernels get the shards themselves, which gives the same values.
+
+    For lists of DTensors, working out the kernel's sharding takes time quadratic in their number.
+    """
+
+    def on_shards(kernel: Callable[..., None]) -> Callable[..., None]:
+        return lambda *lists, **options: kernel(*([*map(shard_of, e)] for e in lists), **options)
+
+    with (
+        patched(torch, "_fused_adam_", on_shards(torch._fused_adam_)),
+        patched(torch, "_fused_adamw_", on_shards(torch._fused_adamw_)),
+    ):
+        yield
