@@ -141,7 +141,7 @@ class Evaluator:
         """With `is_alone`, it has the batches that one process would have."""
         trainer, here = self._settings.trainer, world.current()
         rank, ranks = (0, 1) if is_alone else (here.rank, here.size)
-        size = trainer.micro_batch_size if is_alone else self._settings.layout.micro_batch_size
+        size = trainer.given_micro_batch if is_alone else self._settings.layout.micro_batch_size
         size = (not together and size) or trainer.stride
         size = trainer.eval_batch_size or (_WITHOUT_LENGTHS if trainer.batch_tokens else size)
         layout, lengths = EvalLayout(size, limit, rank, ranks, together), None

@@ -251,11 +251,13 @@ class PartBuilder(Builder):
             )
 
     def layout(self, plan: Plan, processes: int, whole_batch: bool = False) -> BatchLayout:
-        trainer, batch, micro = plan.trainer, plan.trainer.stride, plan.trainer.micro_batch_size
+        trainer, batch, micro = plan.trainer, plan.trainer.stride, plan.trainer.given_micro_batch
         if runs_on_lightning(plan.parts["job"]):
             return BatchLayout(batch, batch, processes)
         if not takes_steps(plan.parts["job"]):
             return BatchLayout(batch, micro or batch, 1)
+        if trainer.micro_batch_size == "auto":  # until it has been found
+            return BatchLayout(batch, 1, processes)
         if not self.token_batches:
             return BatchLayout.of(batch, micro, processes, whole_batch, trainer.exact)
         hooks = (each for each in plan.parts["hooks"].values() if isinstance(each, Component))

@@ -36,6 +36,7 @@ from regkit.experiment import (
 )
 from regkit.experiment.assembly import Parts, assemble, enter_device
 from regkit.experiment.builder import PartBuilder
+from regkit.experiment.fitting import fit_micro_batch
 from regkit.experiment.lightning.session import LightningSession
 from regkit.experiment.prediction import predict_to_file
 from regkit.experiment.rehearsal import rehearse
@@ -123,6 +124,11 @@ class Experiment:
             stack.enter_context(timeline.at(builder.timeline))
             heartbeat.is_training = takes_steps(job)
 
+            if trainer.micro_batch_size == "auto" and takes_steps(job):
+                size = fit_micro_batch(plan, self._settings(plan, builder, None, {}))
+                plan.config["trainer"]["micro_batch_size"] = size
+                plan.parts["trainer"].arguments["micro_batch_size"] = size
+                trainer.micro_batch_size = size
             test_task = self._test_split(plan, builder, device)
 
             def strategy_for(task: Any) -> Strategy:

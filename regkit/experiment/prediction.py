@@ -64,7 +64,8 @@ def usual_overrides(run: RunFolder) -> list[str]:
     if runs_on_lightning(run.config["job"]):
         return [f"trainer.threads={threads}", "trainer.exact=false"]
     unit = "tokens" if trainer.get("batch_tokens") else "size"
-    share = trainer[f"micro_batch_{unit}"] or max(1, trainer[f"batch_{unit}"] // processes)
+    if not isinstance(share := trainer[f"micro_batch_{unit}"], int):
+        share = max(1, trainer[f"batch_{unit}"] // processes)
     batches = f"eval_batch_size={trainer['eval_batch_size'] or share}"
     batches = f"micro_batch_tokens={share}" if unit == "tokens" else batches
     return ["trainer.strategy=ddp", f"trainer.threads={threads}", f"trainer.{batches}"]

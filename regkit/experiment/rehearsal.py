@@ -1,4 +1,4 @@
-"""Tests the loss of a job of the user's, by running the job on parts that are thrown away.
+"""Runs a job on parts that are thrown away, to test its loss or to see what fits in memory.
 
 A job keeps state in its variables, which nothing can put back. It already has to bear being killed
 in its first step and called again, and that is all that happens to it here.
@@ -8,7 +8,7 @@ import importlib
 import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -60,39 +60,57 @@ class _TrialLoop:
             self._steps.close()
 
 
-def rehearse(plan: Plan, settings: RunSettings) -> bool:
-    """Refuse a loss that does not split, or return whether it has passed. All ranks call this."""
-    importlib.import_module(DYNAMO)  # so that what the job compiles can be kept eager
-    trainer = replace(settings.trainer, sync_batchnorm=False)
-    strategy = Strategy(replace(settings, trainer=trainer))
-    check = SplitCheck(strategy)
+class Rehearsal:
+    """The run's parts, built once more. `scratch` stands for its folder."""
 
-    def take_steps() -> None:
-        # What the real parts will share with these: globals, and objects given to `regkit.run`.
-        roots = {dotted(part.key): part.factory for part in plan.components()}
-        shared = Snapshot(roots | {name: live.find(name) for name in live.named_in(plan.config)})
-        shared.require_no_iterators()
-        try:
-            with shared, tempfile.TemporaryDirectory(prefix="regkit-rehearsal-") as scratch:
-                for file in (settings.run.config_file, RunJson(settings.run.dir).file):
-                    shutil.copy(file, scratch)
-                build_and_call(Run(Path(scratch)))
-        finally:
-            shared.restore()
-
-    def build_and_call(scratch: Run) -> None:
-        builder = PartBuilder(plan.parts, run=settings.run)
+    def __init__(self, plan: Plan, strategy: Strategy, scratch: Run) -> None:
+        self._plan, self.scratch, self.strategy = plan, scratch, strategy
+        self.builder = builder = PartBuilder(plan.parts, run=strategy.settings.run)
         with collectives.main_first():
             builder.build_data()
         builder.count_steps(plan)
         needs = [each for each in plan.needs if each != "hooks"]
-        made = assemble(builder, needs, lambda _: strategy, run=settings.run)
-        holders, data = {"model": made.model, "task": made.task}, builder.training_data()
-        loop = _TrialLoop(strategy, lambda state: check.steps(holders | state, *data))
-        job = builder.job(
-            plan, made.trained, run=scratch, loop=loop, task=made.task, model=made.model
-        )
+        made = assemble(builder, needs, lambda _: strategy, run=strategy.settings.run)
+        self.model, self.task, self._trained = made.model, made.task, made.trained
+
+    def call_job(self, steps: Callable[[Any], Generator[TrialStep, None, None]]) -> None:
+        """`steps` gets the job's state."""
+        loop, parts = _TrialLoop(self.strategy, steps), {"task": self.task, "model": self.model}
+        job = self.builder.job(self._plan, self._trained, run=self.scratch, loop=loop, **parts)
         with closing(loop), suppress(_RehearsedError):
             job()
+
+
+def _strategy_alone(settings: RunSettings) -> Strategy:
+    importlib.import_module(DYNAMO)  # so that what the job compiles can be kept eager
+    return Strategy(replace(settings, trainer=replace(settings.trainer, sync_batchnorm=False)))
+
+
+@contextmanager
+def rehearsing(
+    plan: Plan, settings: RunSettings, strategy: Strategy | None = None
+) -> Iterator[Rehearsal]:
+    """The real parts share globals and `regkit.run`'s objects with these, so those are restored."""
+    strategy = strategy or _strategy_alone(settings)
+    roots = {dotted(part.key): part.factory for part in plan.components()}
+    shared = Snapshot(roots | {name: live.find(name) for name in live.named_in(plan.config)})
+    shared.require_no_iterators()
+    try:
+        with shared, tempfile.TemporaryDirectory(prefix="regkit-rehearsal-") as scratch:
+            for file in (settings.run.config_file, RunJson(settings.run.dir).file):
+                shutil.copy(file, scratch)
+            yield Rehearsal(plan, strategy, Run(Path(scratch)))
+    finally:
+        shared.restore()
+
+
+def rehearse(plan: Plan, settings: RunSettings) -> bool:
+    """Refuse a loss that does not split, or return whether it has passed. All ranks call this."""
+    check = SplitCheck(strategy := _strategy_alone(settings))
+
+    def take_steps() -> None:
+        with rehearsing(plan, settings, strategy) as made:
+            holders, data = {"model": made.model, "task": made.task}, made.builder.training_data()
+            made.call_job(lambda state: check.steps(holders | state, *data))
 
     return check.run(take_steps)

@@ -255,6 +255,8 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
     trainer = _arguments(parts["trainer"])
     unit = "size" if trainer.get("batch_tokens") is None else "tokens"
     sizes = trainer.get(f"batch_{unit}"), trainer.get(f"micro_batch_{unit}")
+    if sizes[1] == "auto":  # which always has a choice, if the batch can be shared out at all
+        sizes = sizes[0], 1 if trainer.get("exact") else None
     if not isinstance(sizes[0], int) or not isinstance(sizes[1], int | None):
         return
     if lightning.runs_on_lightning(parts["job"]) and not lightning.sets_batches(parts, tree):
@@ -305,6 +307,12 @@ def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
     if trainer.batch_tokens and (device == "xla" or not strategy.takes_token_batches):
         key = "device=xla" if device == "xla" else f"strategy={trainer.strategy}"
         tree.report(("trainer", "batch_tokens"), f"It does not work with trainer.{key}.")
+    if trainer.micro_batch_size == "auto" and takes_steps(parts["job"]):
+        cause = f"trainer.strategy={trainer.strategy}" * strategy.is_sharded
+        cause = "XLA" if device == "xla" else cause
+        if cause := "the job `lightning`" if lightning.runs_on_lightning(parts["job"]) else cause:
+            message = f"`auto` does not work with {cause}. Give a number."
+            tree.report(("trainer", "micro_batch_size"), message)
     if trainer.sync_batchnorm and (trainer.exact or device == "xla"):
         key = "exact" if trainer.exact else "device=xla"
         tree.report(("trainer", "sync_batchnorm"), f"It does not work with trainer.{key}.")

@@ -95,9 +95,9 @@ class TrainerConfig(Section):
     """The length in passes over `data.train`, rounded up to whole steps."""
     batch_size: PositiveInt | None = 32
     """The samples in one step, over all processes. With `batch_tokens` it is not read."""
-    micro_batch_size: PositiveInt | None = None
+    micro_batch_size: PositiveInt | Literal["auto"] | None = None
     """The samples in one forward pass. Gradient accumulation follows from it. By default it is one
-    process's share of the batch."""
+    process's share of the batch. `auto` takes the largest that fits, and writes it here."""
     workers: NonNegativeInt = 0
     """The number of loader processes for each rank."""
     clip_grad_norm: PositiveFloat | None = None
@@ -185,6 +185,10 @@ class TrainerConfig(Section):
     activation_checkpointing: bool | str | list[str] = False
     """Recompute these module classes in the backward pass, which saves memory and keeps the result.
     `true` takes the repeated blocks, as `compile_blocks` does."""
+
+    @property
+    def given_micro_batch(self) -> int | None:
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
     @property
     def stride(self) -> int:

@@ -111,6 +111,7 @@ def _refuse_unapplied(variables: _Variables, tree: Tree) -> None:
     )
     if trainer.get("batch_tokens"):  # which says what an update holds, whatever the passes
         return
+    micro = None if micro == "auto" else micro
     if not steps.isdecimal() or not isinstance(micro or batch, int):
         return
     passes = int(steps) * world.current().size

@@ -125,7 +125,10 @@ def refuse_changed_data(run: RunFolder, overrides: Sequence[str]) -> None:
 
 
 def keep_stored_defaults(run: RunFolder, plan: Plan) -> None:
-    """Give a repeated command the defaults that a run of version 0.2 or earlier had."""
+    """Give a repeated command the size that `auto` found, and the defaults of 0.2 or earlier."""
+    if plan.config["trainer"].get("micro_batch_size") == "auto":
+        found = run.config["trainer"].get("micro_batch_size")
+        plan.config["trainer"]["micro_batch_size"] = found or "auto"
     if record_of(run).freezes_task:
         lightning.take_unset(plan.config, run.config)
         if plan.tree.get(("trainer", "deterministic")) is None:

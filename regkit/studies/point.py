@@ -69,6 +69,7 @@ def prepared(study: StudyFolder, work: Work) -> Iterator[RunFolder | None]:
             run.output_file.parent.mkdir(exist_ok=True)
             RunJson(run.dir).keep_checkpoints(*stage.keeps)
             RunJson(run.dir).set_pause(stage.metric, round.pause if round else None)
+            changes.keep_stored_defaults(run, wanted.plan)
             changes.amend(run, wanted.plan, ())
         yield run
 

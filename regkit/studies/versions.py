@@ -133,6 +133,8 @@ class Versions:
 
         def counts(change: Difference) -> bool:
             key, before, now = change.key, change.old, change.new
+            if key == ("trainer", "micro_batch_size") and now == "auto" and before:
+                return False  # the run has the size that it found
             has_moved = repr(before).replace(home, str(self.study.home)) == repr(now)
             is_path = _is_stamped(key, before, old) and _is_stamped(key, now, stamps)
             if any(is_within(dotted(key), each) or is_within(each, dotted(key)) for each in passed):

@@ -127,7 +127,7 @@ def _config(
     plan: Plan, attempt: dict[str, Any], step: int, saves: list[int], debug: bool
 ) -> dict[str, Any]:
     processes, trainer = attempt["processes"], plan.trainer
-    micro: int | None = trainer.micro_batch_size or trainer.stride // processes
+    micro: int | None = trainer.given_micro_batch or trainer.stride // processes
     micro = None if trainer.batch_tokens else micro
     if declared(plan.parts["task"], "whole_batch") and processes > 1:
         _log.warning("The task needs its whole batch, so one process makes other random draws.")

@@ -112,7 +112,9 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
         yield from _verify_lightning(config, trainer.device, steps)
         return
     whole_batch = declared(plan.parts["task"], "whole_batch")
-    micro = trainer.micro_batch_size
+    micro = trainer.given_micro_batch
+    if trainer.micro_batch_size == "auto":  # so that all its runs have the same, which fits
+        micro = next((n for n in (2, 3) if trainer.stride % n == 0), 1)
     if micro in (None, trainer.stride) and trainer.stride % 2 == 0:
         micro = trainer.stride // 2
     config["trainer"] |= {"micro_batch_size": None if whole_batch else micro, "workers": 0}

@@ -1,15 +1,17 @@
-"""`trainer.activation_checkpointing`, and what a run says when it is out of memory."""
+"""Activation checkpointing, `micro_batch_size: auto`, and running out of memory."""
 
 import re
 import shlex
 
 import pytest
+import torch
 from support import (
     add_parts,
     assert_same_run,
     assert_same_weights,
     cli,
     column,
+    mistakes,
     train,
     train_by_cli,
 )
@@ -68,6 +70,21 @@ PARTS = """
             if is_over and regkit.progress().step > 6:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             return regkit.Output(loss, metrics={"kept": sum(sizes)})
+
+    CALLS = [0]
+
+    @regkit.Task.register
+    class Narrow:
+        '''The last rank has room for so many rows. A global shows any trace of a trial.'''
+        def __init__(self, rows: int):
+            self.rows = rows
+
+        def step(self, model, batch):
+            if len(batch[0]) > self.rows and regkit.dist.rank() == regkit.dist.world_size() - 1:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            CALLS[0] += 1
+            loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
+            return regkit.Output(loss, metrics={"calls": CALLS[0]})
 """
 DEEP, ON = "model={_name_: deep}", "trainer.activation_checkpointing=true"
 
@@ -121,3 +138,61 @@ def test_out_of_memory_names_resumes_that_fit_and_the_first_keeps_the_bits():
     cli(*smaller)
     cli(*ways_out("task.evaluates=4", out="evaluating")[0])
     assert_same_weights(whole, "evaluating")
+
+
+AUTO = "trainer.micro_batch_size=auto"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "size"),
+    [
+        ([], 4),
+        (["launcher.processes=2", "data.train=stream", "hooks.ema=true"], 3),
+        (["launcher.processes=2", "trainer.exact=true", "task=classification"], 6),
+    ],
+)
+def test_auto_takes_the_largest_that_fits_everywhere_and_equals_that_number(overrides, size):
+    keys = DEEP, "task={_name_: narrow, rows: 5}", "trainer.batch_size=12", *overrides
+    found = train_by_cli(*keys, AUTO)
+    given = train_by_cli(*keys, f"trainer.micro_batch_size={size}")
+    assert found.config == given.config
+    assert_same_run(found, given)
+    cli("run", "exp.yaml", *keys, AUTO, "--out", found.dir)
+    assert found.config == given.config
+
+
+def test_auto_tries_the_longest_samples_and_says_when_nothing_fits():
+    add_parts("""
+        Rows.lengths = property(lambda self: [1] * (self.size - 1) + [9])
+
+        @regkit.Task.register
+        def picky(model, batch):
+            last = Rows(augment=False)[49][0]
+            if len(batch[0]) > 2 and (batch[0] == last).all(1).any():
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return nn.functional.cross_entropy(model(batch[0]), batch[1])
+    """)
+    run = train("task=picky", "data.train.augment=false", AUTO)
+    assert run.config["trainer"]["micro_batch_size"] == 2
+    with pytest.raises(regkit.UserError, match="even with the smallest"):
+        train("task={_name_: narrow, rows: 0}", AUTO)
+    assert list(mistakes(AUTO, "trainer.strategy=fsdp")) == ["trainer.micro_batch_size"]
+
+
+@pytest.mark.on_device(fake=False)
+def test_auto_and_the_message_where_memory_is_really_short(device):
+    """Each row takes a 12th of the GPU. On the CPU, the error is injected."""
+    room = torch.cuda.mem_get_info()[0] if device == "cuda" else 0
+    add_parts(f"""
+        @regkit.Task.register
+        def wide(model, batch):
+            held = batch[0].new_empty(len(batch[0]) * {room // 12}, dtype=torch.uint8)
+            if not held.is_cuda and len(batch[0]) > 12:
+                raise torch.OutOfMemoryError("out of memory")
+            return nn.functional.cross_entropy(model(batch[0]), batch[1])
+    """)
+    keys = "task=wide", "trainer.batch_size=16", "trainer.steps=2", "data.val=null"
+    assert train(*keys, AUTO).config["trainer"]["micro_batch_size"] == 8
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        train(*keys)
+    assert "trainer.micro_batch_size=8" in caught.value.__notes__[-1]

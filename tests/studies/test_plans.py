@@ -165,6 +165,16 @@ def test_held_out_data_differs_by_its_file_and_by_the_parent_that_writes_it():
     assert [len({p.data for p in stage.points}) for stage in stages_of("cifar").values()] == [2] * 3
 
 
+def test_a_point_keeps_the_micro_batch_that_it_has_found():
+    write("fail-0-5", "")
+    write_study(a=ONE | {"set": {"trainer.micro_batch_size": "auto"}})
+    study(expect=1)
+    Path("fail-0-5").unlink()
+    assert "a: 1 to resume" in study()
+    assert list(versions().values()) == [2] and "a: 1 done" in study("--dry-run")
+    assert "changes" not in regkit.Run("out/a/run").read_record()
+
+
 def test_each_search_has_a_child():
     searching = SEARCH | {"trials": 4, "sweep": {"model.hidden": [[4], [8]]}}
     write_study(tune=searching, score={"after": "tune", "evaluate": True})

@@ -180,7 +180,7 @@ def _config(trainer: TrainerConfig, processes: int) -> dict[str, Any]:
         raise UserError(f"DeepSpeed's config has '{name}'. Remove it, and use regkit's `{name}`.")
     if "bfloat16" in config and "bf16" not in config:  # an older spelling
         config["bf16"] = config.pop("bfloat16")
-    micro = trainer.micro_batch_size or max(1, trainer.stride // processes)
+    micro = trainer.given_micro_batch or max(1, trainer.stride // processes)
     accumulation = max(1, trainer.stride // micro // processes)
     stated = {
         # The batch size itself, but for a job without steps, where that need not divide evenly.

@@ -60,9 +60,9 @@ class Loaders:
         has_loader = train is None or isinstance(train, FromLoader)
         self.layout: BatchLayout | None = None
         """None if the training loader decides the batches."""
-        if "batch_size" in written or trainer.micro_batch_size or not has_loader:
+        if "batch_size" in written or trainer.given_micro_batch or not has_loader:
             size = world.current().size if trains else 1
-            self.layout = BatchLayout.of(trainer.stride, trainer.micro_batch_size, size)
+            self.layout = BatchLayout.of(trainer.stride, trainer.given_micro_batch, size)
 
     def datamodule(self, stack: ExitStack) -> Any:
         """Return the DataModule behind `lightning-data`, which is prepared and set up already."""

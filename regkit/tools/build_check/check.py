@@ -66,7 +66,8 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
 def _layout(plan: Plan) -> BatchLayout:
     """The fewest processes that the launcher may start need the most memory each."""
     trainer, processes = plan.trainer, min(planned_processes(plan.parts["launcher"]), default=1)
-    batch, micro, job = trainer.stride, trainer.micro_batch_size, plan.parts["job"]
+    batch, micro, job = trainer.stride, trainer.given_micro_batch, plan.parts["job"]
+    micro = 1 if trainer.micro_batch_size == "auto" else micro  # the least that the run needs
     if takes_steps(job) and not (runs_on_lightning(job) or trainer.batch_tokens):
         return BatchLayout.of(batch, micro, processes, exact=trainer.exact)
     return BatchLayout(batch, micro or batch, processes)
