@@ -58,6 +58,27 @@ def unread_keys(parts: dict[str, Any], tree: Tree, interpolated: set[str]) -> It
             )
 
 
+def filled_in_variables(
+    parts: dict[str, Any], tree: Tree, interpolated: set[str]
+) -> Iterator[Problem]:
+    """Yield a problem for each override of a variable in a run's config.yaml, which uses none."""
+    own = (each for each in tree.origins.values() if not each.is_override)
+    overridden = [k for k, each in tree.origins.items() if k[:1] == ("vars",) and each.is_override]
+    is_stored = overridden and any(
+        each.label.partition(":")[0].endswith("config.yaml") and (each.folder / "run.json").exists()
+        for each in own
+    )
+    for key in (
+        overridden if is_stored and "vars" not in names_read_by(parts["job"].factory) else ()
+    ):
+        if key[1:] and not _is_interpolated(key, interpolated):
+            message = (
+                "A run's config.yaml has its variables filled in, so this would have no effect."
+            )
+            fix = "Override the keys that use it, or give the experiment's own file."
+            yield Problem(key, f"{message} {fix}", tree.origin(key))
+
+
 def _is_interpolated(key: Key, interpolated: set[str]) -> bool:
     return any(dotted(key[:length]) in interpolated for length in range(1, len(key) + 1))
 

@@ -24,7 +24,12 @@ from regkit.kinds.cross_checks import (
     strategy_class,
     wants_function,
 )
-from regkit.kinds.ignored import interpolated_keys, misspelled_members, unread_keys
+from regkit.kinds.ignored import (
+    filled_in_variables,
+    interpolated_keys,
+    misspelled_members,
+    unread_keys,
+)
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DataConfig, DebugConfig, ExperimentConfig, TrainerConfig
 from regkit.kinds.sources import (
@@ -115,6 +120,7 @@ class Plan:
         """Refuse what would have no effect. In a run that exists, only what an override adds."""
         found = [
             *unread_keys(self.parts, self.tree, self.interpolated),
+            *filled_in_variables(self.parts, self.tree, self.interpolated),
             *misspelled_members(self.parts, self.tree),
         ]
         if problems := [each for each in found if is_new or each.origin.is_override]:

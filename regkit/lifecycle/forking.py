@@ -188,7 +188,19 @@ def refuse_impossible(parent: Run, plan: Plan, asked: list[Difference], step: in
         )
     if not takes_steps(plan.parts["job"]):
         raise UserError(f"The job '{plan.parts['job'].name}' takes no steps to go on with.")
+    keys = {change.key for change in asked}
+    if (
+        _BATCHES[1] in keys
+        and plan.trainer.scheduler_interval == "epoch"
+        and ("scheduler",) not in keys
+    ):
+        raise UserError(
+            "Another trainer.batch_tokens starts the count of epochs anew, and the scheduler "
+            "counts epochs, so its rate would go back. Give the fork another scheduler too."
+        )
     total = plan.trainer.steps
+    if total is None and record_of(parent).total_steps is None:
+        return  # a study checks ahead of its parent, so the length of an epoch is still unknown
     if runs_on_lightning(plan.parts["job"]):
         total = changes.planned_steps(parent, plan)
     elif total is None and not any(change.key[0] == "data" for change in asked):

@@ -146,14 +146,14 @@ def store_code(code: Snapshot, folder: Path) -> None:
             sync(folder / name)
 
 
-def replace_code(run: RunFolder, code: Snapshot) -> Path:
+def replace_code(run: RunFolder, code: Snapshot, **more: bool) -> Path:
     """Returns the folder in which the earlier code is kept. The last rename makes it count."""
     kept, git = free_name(run.dir / "code", "{name}-{number}"), git_state(code)
     with writing(kept):
         run.code_dir.rename(run.dir / OUTGOING_CODE)
     try:
         store_code(code, run.dir / "code")
-        RunJson(run.dir).add_code_change(kept.name)
+        RunJson(run.dir).add_code_change(kept.name, **more)
         with writing(kept):
             (run.dir / OUTGOING_CODE).rename(kept)
     finally:

@@ -281,9 +281,9 @@ class RunJson:
     ) -> None:
         self._add_change({"overrides": list(overrides), "diff": list(diff)} | more)
 
-    def add_code_change(self, earlier_code: str) -> None:
+    def add_code_change(self, earlier_code: str, **more: bool) -> None:
         """`earlier_code` names the folder that keeps the code from before."""
-        self._add_change({"earlier_code": earlier_code})
+        self._add_change({"earlier_code": earlier_code} | more)
 
     def _add_change(self, change: Json) -> None:
         with self._editing() as record:

@@ -35,7 +35,7 @@ _WITHOUT_RUN = {TOO_FEW_TRIALS: "unused", ALL_DIVERGED: "diverged"}
 
 def was_changed(record: RunRecord) -> bool:
     """Return whether `regkit resume` has given a run other code, or a key that decides results."""
-    return any("earlier_code" in each or "leaves_study" in each for each in record.changes)
+    return any(each.get("leaves_study", "earlier_code" in each) for each in record.changes)
 
 
 def is_study(folder: Path) -> bool:
@@ -246,16 +246,17 @@ class StudyFolder:
         self, among: list[list[Point]], metric: str, lower: bool
     ) -> list[Point] | None:
         """Return the setting with the best mean, of those whose runs all have a value."""
-        return self._best_mean([self.winners(each, metric, lower) for each in among], metric, lower)
+        return self._best_mean(list(map(self.winners, among)), metric, lower)
 
-    def winners(self, setting: list[Point], metric: str, lower: bool) -> list[Point]:
+    def winners(self, setting: list[Point]) -> list[Point]:
         """Keep the best finalist of each search, such as of each fold's, and else its first."""
         by_search: dict[int | None, dict[Any, list[Point]]] = {}
         for point in setting:
             rank = None if point.search is None else point.values["finalist"]
             by_search.setdefault(point.search, {}).setdefault(rank, []).append(point)
-        rivals = ([*each.values()] for each in by_search.values())
-        best = (self._best_mean(each[1:] and each, metric, lower) or each[0] for each in rivals)
+        stage, rivals = self.stages[setting[0].stage], ([*e.values()] for e in by_search.values())
+        goal = stage.metric, stage.lower_is_better
+        best = (self._best_mean(each[1:] and each, *goal) or each[0] for each in rivals)
         return [point for each in best for point in each]
 
     def _best_mean(self, among: list[list[Point]], metric: str, lower: bool) -> list[Point] | None:
@@ -275,7 +276,8 @@ class StudyFolder:
             if status not in RESULTS:
                 raise BlockedError(f"{point} is {status}")
         assert stage.best
-        if not (best := self.best_finished(settings(points, parents.mean_over), **stage.best)):
+        among = settings(points, parents.mean_over)
+        if not (best := self.best_finished(among, **stage.best)):
             kind = DivergedParentError if "diverged" in statuses else BlockedError
             raise kind(f"no setting of {parents.name} has a finite {stage.best['metric']}")
         return best

@@ -99,9 +99,15 @@ def _parents(
     if not stage.best:
         yield from ((point.values, point.name, None) for point in parent.points)
         return
+
+    def repeat_of(point: Point) -> str:
+        return repr([point.values.get(key) for key in parent.mean_over])
+
+    found = []
     by_data: dict[Any, list[list[Point]]] = {}
     for setting in settings(parent.candidates, parent.mean_over):
-        repeats = [[point.values.get(key) for key in parent.mean_over] for point in setting]
+        setting.sort(key=repeat_of)  # cases may list their seeds in any order
+        repeats = list(map(repeat_of, setting))
         search = None if spec.best else setting[0].search
         by_data.setdefault((data_of(setting), repr(repeats), search), []).append(setting)
     for number, group in enumerate(by_data.values()):
@@ -112,7 +118,10 @@ def _parents(
             # What the settings of a group have in common is known before any has run.
             known = {k: v for k, v in point.values.items() if k != "finalist"}
             same = {k: v for k, v in known.items() if all(s[place].values[k] == v for s in group)}
-            yield same, str(place), number
+            found.append((same, str(place), number))
+    keys = set.intersection(*(set(same) for same, *_ in found))
+    for same, after, number in found:
+        yield {key: each for key, each in same.items() if key in keys}, after, number
 
 
 def expand(stage: Stage, spec: StageSpec, parent: Stage | None) -> None:
@@ -127,6 +136,7 @@ def expand(stage: Stage, spec: StageSpec, parent: Stage | None) -> None:
         variants = [{"trial": number} for number in range(spec.trials or 0)]
         variants += [{"finalist": n + 1} | seed for n in range(spec.finalists) for seed in seeds]
     taken = {*own[0][0], *variants[0], *variants[-1]}
+    taken |= {key for key, each in spec.set.items() if "${after." not in repr(each)}
 
     def inherited(key: str) -> str:
         return f"{stage.after}.{key}" if key in taken else key

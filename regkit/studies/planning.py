@@ -149,7 +149,8 @@ class PlannedStudy(StudyFolder):
             return "waiting", decision.reason.replace(" is missing", " comes first")
         if run := decision.run:
             search = search_of(self, point.stage, point.search or 0) if point.is_trial else None
-            if search and search.is_settled(search.rounds[0], point):
+            is_again = search and run.status == "failed" and search.has_failed()
+            if search and search.is_settled(search.rounds[0], point) and not is_again:
                 return "done", ""
             return "to resume", f"it is {run.status} at step {run.step}"
         return "stale" if decision.reason else "new", decision.reason
@@ -184,9 +185,18 @@ class PlannedStudy(StudyFolder):
                     f"{key} only says how a run is executed, so its values would all be one run. "
                     "Move it to `set`, or compare its values with regkit sweep."
                 )
+        if not spec.experiment:
+            _refuse_yaml_files(spec, specs)
         for point in stage.points if spec.experiment else ():
             self._choose_template(point, spec)
         first = self._check_ahead(stage, stage.points[0])
+        if usual_metric(first.plan) == "train/loss":  # others may have data.val to be chosen by
+            kinds = {
+                (each.template, each.after if not spec.experiment else ""): each
+                for each in stage.points
+            }
+            others = (self._check_ahead(stage, each) for each in kinds.values())
+            first = next((each for each in others if each.plan.data["val"]), first)
         stage.metric = spec.metric or usual_metric(first.plan)
         stage.lower_is_better = _is_lower(stage.metric, spec.mode)
         self._firsts[name] = first.plan
@@ -385,6 +395,20 @@ def _is_lower(metric: str, mode: Mode) -> bool:
         raise UserError(
             str(error).replace("the mode", "`mode`, in the stage that logs it,")
         ) from None
+
+
+def _refuse_yaml_files(spec: StageSpec, specs: dict[str, StageSpec]) -> None:
+    """A run's config.yaml knows no groups, so the name of a file would mean the built-in part."""
+    first = spec
+    while not first.experiment:
+        first = specs[str(first.after)]
+    for key, value in (pair for _, each in own_settings(spec) for pair in each.items()):
+        is_part = key.lstrip("+") in ("optimizer", "scheduler", "task", "model")
+        if is_part and value in _files_of(first.experiment, key):
+            raise UserError(
+                f"{key}={value} names a YAML file, and this stage starts from its parent's "
+                f"config, which reads none. Write the file's content, as {key}: {{_name_: ...}}."
+            )
 
 
 def _steps_taken_by(spec: StageSpec) -> Iterator[int]:

@@ -69,6 +69,7 @@ def prepared(study: StudyFolder, work: Work) -> Iterator[RunFolder | None]:
             run.output_file.parent.mkdir(exist_ok=True)
             RunJson(run.dir).keep_checkpoints(*stage.keeps)
             RunJson(run.dir).set_pause(stage.metric, round.pause if round else None)
+            Versions(study).refresh_code(run, wanted.plan)
             changes.keep_stored_defaults(run, wanted.plan)
             changes.amend(run, wanted.plan, ())
         yield run
@@ -99,9 +100,11 @@ def _find_or_create(
             f"{path} has changed since the study was launched. Put it back, or repeat `regkit "
             "study`, which redoes the points that have read it."
         )
-    if isinstance(run := versions.find(point, wanted, stamps), str):
-        reason, run = run, versions.create(point, wanted, stamps)
-        RunJson(run.dir).update_point({"reason": reason})
+    # Or two points that ask for the same run would each make one, and it would count twice.
+    with sole_writer(study.dir / f"{point.stage}.{versions.config_hash(wanted.plan, stamps)}"):
+        if isinstance(run := versions.find(point, wanted, stamps), str):
+            reason, run = run, versions.create(point, wanted, stamps)
+            RunJson(run.dir).update_point({"reason": reason})
     with sole_writer(study.dir / RECORD):
         if read_versioned(study.dir / RECORD)["launch"] != study.record["launch"]:
             raise BlockedError("the study has been launched again")

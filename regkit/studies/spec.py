@@ -83,9 +83,12 @@ class StudySpec(_Section):
     tables: dict[str, TableSpec] = {}
 
 
+SPLIT = re.compile(r"(?<![a-z])(train|val|test)(id|idation)?(?![a-z])")
+
+
 def split_of(metric: str) -> str | None:
     """Return the first split that a name has. Users' own loops also write `acc/test`."""
-    found = re.search(r"(?<![a-z])(train|val|test)(id|idation)?(?![a-z])", metric.lower())
+    found = SPLIT.search(metric.lower())
     return found[1] if found else None
 
 

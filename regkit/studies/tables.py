@@ -16,7 +16,7 @@ from regkit.runs.metrics import BEST
 from regkit.runs.studies import TABLES, Point, StudyFolder, data_of, settings
 from regkit.runs.text import show_value
 from regkit.studies import typesetting
-from regkit.studies.spec import split_of
+from regkit.studies.spec import SPLIT, split_of
 from regkit.studies.typesetting import Cell, Table
 
 _NAMED = "diverged", "failed", "refused", "changed"
@@ -56,8 +56,8 @@ def check(study: StudyFolder, name: str) -> None:
 
 
 def _quantity(metric: str) -> str:
-    parts = metric.removeprefix(BEST).split("/")
-    return next((each for each in parts[::-1] if each not in ("train", "val", "test")), metric)
+    """Return the name without its split, which is the same for `val/loss` and `test/loss`."""
+    return SPLIT.sub("", metric.removeprefix(BEST).lower(), count=1).strip("/_")
 
 
 def _is_lower(metric: str, study: StudyFolder, name: str) -> bool:
@@ -67,8 +67,9 @@ def _is_lower(metric: str, study: StudyFolder, name: str) -> bool:
     if mode == "auto" or {quantity} != set(map(_quantity, spec["metric"])):
         if quantity == _quantity(stage.metric):
             return stage.lower_is_better
-        with suppress(ValueError):
-            return lower_is_better(quantity, "auto")
+        for part in reversed(quantity.split("/")):  # as in Lightning's acc/dataloader_idx_0
+            with suppress(ValueError):
+                return lower_is_better(part, "auto")
     try:
         return lower_is_better(metric, mode)
     except ValueError as error:
@@ -80,7 +81,7 @@ def compute(study: StudyFolder, name: str) -> Table:
     table = Table(name, spec["rows"], spec["columns"], spec["metric"], _mean_over(study, name))
     table.digits, by = spec["digits"], _chosen_by(study, name)
     for (row, column), rivals in places.items():
-        chosen = study.best_finished(rivals, *by) if rivals[1:] else study.winners(rivals[0], *by)
+        chosen = study.best_finished(rivals, *by) if rivals[1:] else study.winners(rivals[0])
         for metric in spec["metric"]:
             cell = _cell(study, rivals, chosen, metric, by[0], name)
             cell.row, cell.column = row, column

@@ -8,7 +8,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from regkit.lifecycle import changes, forking, predicting
 from regkit.registry.errors import UserError
 from regkit.registry.files import finder
 from regkit.registry.snapshot import Snapshot
-from regkit.registry.sources import digest, imported_from
+from regkit.registry.sources import Sources, digest, imported_from
 from regkit.runs import checkpoints, creation, exports
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.run_json import RunJson
@@ -119,7 +119,7 @@ class Versions:
                 runs.append(RunFolder(folder))
         verdicts = [(self._differences(point, run, wanted.plan, stamps), run) for run in runs]
         if fitting := [run for found, run in verdicts if not found]:
-            return max(fitting, key=lambda run: (record_of(run).status == "finished", run.step))
+            return max(fitting, key=lambda run: (run.status == "finished", run.step, run.dir.name))
         own = {self.study.link_of(point).resolve(), *listed.get(point.name, ())}
         nearest = min((found for found, run in verdicts if run.dir in own), key=len, default=[])
         return "; ".join(nearest[:3]) + f"; and {len(nearest) - 3} more" * (len(nearest) > 3)
@@ -196,13 +196,19 @@ class Versions:
             return digest(finder.snapshot.copy_of(file) if finder.snapshot else file)
         return None
 
+    def refresh_code(self, run: RunFolder, plan: Plan) -> None:
+        """Give a run that goes on today's version of the files that it has yet to import."""
+        code = _part_of(Snapshot.open(self.study.launch_dir / "code"), sources_of_plans([plan]))
+        creation.undo_unfinished_swap(run)
+        if sorted(code.files.values()) != sorted(Snapshot.open(run.code_dir).files.values()):
+            creation.replace_code(run, code, leaves_study=False)
+
     def create(self, point: Point, wanted: Wanted, stamps: Stamps) -> RunFolder:
         """Make a new run from the launch's code, which this process has to be running."""
         launch = Snapshot.open(self.study.launch_dir / "code")
         plan, stage = wanted.plan, self.study.stages[point.stage]
         sources = sources_of_plans([plan])
-        names = {os.path.relpath(file, launch.folder) for file in sources.files}
-        code = _part_of(launch, names)
+        code = _part_of(launch, sources)
         named = [
             file for file in sources.files for each in sources.start if file.is_relative_to(each)
         ]
@@ -297,7 +303,8 @@ def _is_unlisted(key: Key, listed: Mapping[str, Any]) -> bool:
     return key[0] != "plugins" and decides_result(key) and not any(k in listed for k in around)
 
 
-def _part_of(code: Snapshot, names: Iterable[str]) -> Snapshot:
+def _part_of(code: Snapshot, sources: Sources) -> Snapshot:
+    names = {os.path.relpath(file, code.folder) for file in sources.files}
     files = {name: code.files[name] for name in sorted(names) if name in code.files}
     tops = {str(folder) for name in files for folder in (Path(name), *Path(name).parents)}
     modules = {name: path for name, path in code.modules.items() if path in tops}

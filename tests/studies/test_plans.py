@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 from study_support import FINETUNE, SEARCH, edit, study, table, versions, write_study
-from support import cli, write
+from support import cli, spawn_script, write
 
 import regkit
 from regkit.runs.studies import StudyFolder
 from regkit.studies import stamps, tables
 from regkit.studies.searching import search_of
 from regkit.studies.stamps import Stamper
-from regkit.studies.start import planned
+from regkit.studies.start import planned, store
 from regkit.studies.typesetting import Cell, Table
 
 ONE = {"experiment": "exp.yaml"}
@@ -324,3 +324,77 @@ def test_a_mean_that_blew_up_leaves_the_others_their_digits():
         "main", [], [], ["loss"], [], [Cell("loss", [v], 1, {}, "") for v in (0.335, 4.333, 1.8e10)]
     )
     assert [shown.parts(each)[0] for each in shown.cells] == ["0.335", "4.333", "1.8e+10"]
+
+
+@pytest.mark.parametrize(
+    ("child", "message"),
+    [
+        ({"evaluate": True, "sweep": {"vars.dataset": ["birds", "cars"]}}, "variables filled in"),
+        ({"fork": 3, "set": {"scheduler": "cosine"}}, "names a YAML file"),
+    ],
+)
+def test_what_a_parents_config_cannot_follow_is_refused(child, message):
+    write("scheduler/cosine.yaml", "{_name_: cosine, warmup_steps: 2}")
+    write_study(a=ONE, b=child | {"after": "a"})
+    with pytest.raises(regkit.UserError, match=message):
+        stages_of()
+
+
+def test_names_that_end_alike_keep_their_own_directions():
+    names = [f"val_{each}/dataloader_idx_0" for each in ("loss", "acc")]
+    write_study(
+        {"main": {"stage": "a", "metric": names}}, a=ONE | {"metric": names[0], "mode": "min"}
+    )
+    with planned(Path("paper.yaml"), Path("out")) as plan:
+        assert [tables._is_lower(each, plan, "main") for each in names] == [True, False]
+
+
+def test_best_is_planned_for_uneven_cases_and_forks_for_epochs():
+    cases = [{"data.val": None, "optimizer.lr": 0.1, "seed": 0}]
+    cases += [
+        {"optimizer.lr": lr, "seed": s} for lr, seeds in ((1, (0, 1)), (2, (1, 0))) for s in seeds
+    ]
+    write_study(
+        a=ONE | {"cases": cases, "set": {"trainer.steps": None, "trainer.epochs": 3}},
+        b={"after": "a", "best": True, "evaluate": True},
+        c={"after": "a", "fork": 4, "set": {"optimizer.lr": 0.5}},
+    )
+    a, b, c = stages_of().values()
+    assert a.metric == "val/loss" and list(map(len, b.groups)) == [1, 4]
+    assert [each.values for each in b.points][1:] == [{"data.val": "-", "seed": n} for n in (0, 1)]
+    assert "a.optimizer.lr" in c.points[0].values
+
+
+def test_points_that_start_together_share_their_run_and_a_resume_gets_todays_unused_code():
+    write("fail-0-5", "")
+    write_study(a=ONE | {"cases": {name: {} for name in "abcd"}})
+    with planned(Path("paper.yaml"), Path("out")) as plan:
+        plan.dir.mkdir()
+        store(plan, None, None)
+    write(
+        "together.py",
+        """
+        import multiprocessing, time
+        from pathlib import Path
+        from regkit.registry.plugins import code_from
+        from regkit.registry.snapshot import Snapshot
+        from regkit.runs.studies import StudyFolder
+        from regkit.studies import point, versions
+
+        study, create = StudyFolder(Path("out")), versions.Versions.create
+        versions.Versions.create = lambda *given: time.sleep(2) or create(*given)
+        with code_from(Snapshot.open(study.launch_dir / "code")):
+            for each in study.points()[:2]:
+                multiprocessing.get_context("fork").Process(
+                    target=point._find_or_create, args=(study, each, {}, None)
+                ).start()
+        """,
+    )
+    spawn_script("together.py").finish()
+    (run,) = versions()
+    study(expect=1)
+    Path("fail-0-5").unlink()
+    edit("lib/unused.py", "1", "2")
+    study()
+    assert next(run.glob("code/**/unused.py")).read_text().strip() == "NUMBER = 2"
+    assert "a: 4 done" in study("--dry-run")
