@@ -77,6 +77,15 @@ def test_recurrent_carries_each_rows_state_as_a_hand_written_loop_does():
     assert_same_weights("whole", "resumed")
 
 
+def test_recurrent_resumes_under_fsdp():
+    keys = "recurrent", "model.width=8", "data.val=null", "scheduler=constant"
+    keys += "trainer.strategy=fsdp", "launcher.processes=2"
+    cli("run", *keys, "trainer.steps=4", "--out", "whole")
+    cli("run", *keys, "trainer.steps=2", "--out", "resumed")
+    cli("resume", "resumed", "trainer.steps=4")
+    assert_same_weights("whole", "resumed")
+
+
 def test_in_order_refuses_windows_that_overlap():
     with pytest.raises(regkit.UserError, match="follow one another"):
         regkit.run("quickstart", ["data.sampler=in-order"])

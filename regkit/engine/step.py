@@ -41,6 +41,11 @@ _UNEVEN = (
     "samples do not divide evenly among them. Remove trainer.micro_batch_tokens, or raise it to "
     "twice the longest sample."
 )
+_NO_SPARE = (
+    "This step's samples do not divide evenly among the ranks, so under FSDP some repeat a "
+    "micro-batch, which regkit can leave out only in step.backward. Call that inside `for batch in "
+    "step`, or raise trainer.micro_batch_tokens to twice the longest sample."
+)
 _SAME_DRAWS = (
     "All processes have drawn the same random numbers and computed the same loss, so all but one "
     "are wasted. Draw, and call step.backward, inside `for _ in step:`, which gives each "
@@ -92,7 +97,7 @@ class JobStep(StrategyStep):
         self._settings, self._loader = settings, loader
         self._means, self._hooks, self._flags = means, hooks, flags
         self._job_may_draw = job_may_draw
-        self._passes = self._updates = 0
+        self._passes = self._updates = self._losses = 0
         self._is_last_micro_batch = self._has_skipped = False
         self._position: int | None = None
         """The micro-batch that the job is working on."""
@@ -147,12 +152,14 @@ class JobStep(StrategyStep):
         has_more = len(self._loader.positions) > layout.count // layout.processes
         needs_spare = strategy.forward_is_collective and not has_more
         spare = [copy.deepcopy(batch)] if needs_spare else []
-        is_alone = has_more and not strategy.forward_is_collective
+        is_alone, losses_before = has_more and not strategy.forward_is_collective, self._losses
         with (
             collectives.refused(_UNEVEN) if is_alone else _UNCUT,
             strategy.around_micro_batch(position),
         ):
             yield strategy.place(batch)
+        if strategy.forward_is_collective and self._losses == losses_before:
+            raise UserError(_NO_SPARE)
         for each in spare:  # only to take part in the others' collectives
             self._is_discarding = True
             try:
@@ -170,6 +177,7 @@ class JobStep(StrategyStep):
         own = self._loader.positions if position is None else (position,)
         samples = layout.samples_in(own[0], own[-1])
         output, weight = weighed(result, samples, layout.batch_size)
+        self._losses += 1
         if self._probe:
             self._probe.see_loss(output.loss)
         if self._is_diagnosing:  # the probe only watches, so nothing is reduced or logged

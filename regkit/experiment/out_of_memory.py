@@ -34,7 +34,8 @@ def advice(error: BaseException, settings: RunSettings, model: Any, task: Any) -
 
 
 def _for_evaluation(settings: RunSettings) -> Iterator[tuple[str, str]]:
-    if (size := settings.trainer.eval_batch_size or settings.layout.micro_batch_size) > 1:
+    usual = 2 if settings.trainer.batch_tokens else settings.layout.micro_batch_size
+    if (size := settings.trainer.eval_batch_size or usual) > 1:
         yield _SAME_WEIGHTS, f"trainer.eval_batch_size={size // 2}"
 
 
@@ -43,16 +44,15 @@ def _for_passes(settings: RunSettings, model: Any, task: Any) -> Iterator[tuple[
     is_on = trainer.activation_checkpointing or trainer.fsdp.activation_checkpointing
     has_blocks = model is not None and next(layers.repeated_blocks(model), None) is not None
     if has_blocks and not is_on and settings.device.type != "xla":
-        is_compiled = trainer.compile or trainer.compile_blocks
-        yield (
-            "with other last bits" if is_compiled else _SAME_BITS,
-            "trainer.activation_checkpointing=true",
-        )
-    if getattr(task, "whole_batch", False) or (size := layout.micro_batch_size) == 1:
+        # A transformers model then goes without its KV cache, which may round otherwise.
+        may_round = trainer.compile or trainer.compile_blocks or hasattr(model, "can_generate")
+        effect = "with the same result, up to rounding" if may_round else _SAME_BITS
+        yield effect, "trainer.activation_checkpointing=true"
+    if getattr(task, "whole_batch", False):
         return
     if isinstance(layout, TokenLayout):
-        tokens = layout.micro_tokens or layout.tokens // layout.processes
-        yield _SAME_UPDATES, f"trainer.micro_batch_tokens={tokens // 2}"
-    else:
+        if (tokens := layout.micro_tokens or layout.tokens // layout.processes) > layout.longest:
+            yield _SAME_UPDATES, f"trainer.micro_batch_tokens={max(layout.longest, tokens // 2)}"
+    elif (size := layout.micro_batch_size) > 1:
         smaller = next(each for each in range(size // 2, 0, -1) if size % each == 0)
         yield _SAME_UPDATES, f"trainer.micro_batch_size={smaller}"

@@ -111,6 +111,7 @@ class TokenLayout(BatchLayout):
 
     tokens: int
     micro_tokens: int | None
+    longest: int
     ways: int
     """A step's micro-batches number a multiple of this, if it has the samples."""
 
@@ -138,7 +139,7 @@ class TokenLayout(BatchLayout):
             )
         size = max(1, min(micro or tokens // processes, tokens) // longest)
         count = max(-(-tokens // micro), ways + 1) if micro and micro < tokens else ways
-        return cls(size * count, size, processes, tokens, micro, ways)
+        return cls(size * count, size, processes, tokens, micro, longest, ways)
 
     def __str__(self) -> str:
         cut = [f"in micro-batches of {self.micro_tokens:,}"] if self.micro_tokens else []

@@ -196,3 +196,75 @@ def test_auto_and_the_message_where_memory_is_really_short(device):
     with pytest.raises(torch.OutOfMemoryError) as caught:
         train(*keys)
     assert "trainer.micro_batch_size=8" in caught.value.__notes__[-1]
+
+
+ODD = """
+    import collections, copy
+
+    class Odd(nn.Module):
+        def __init__(self, kind):
+            super().__init__()
+            self.kind, self.linear = kind, nn.Linear(4, 4)
+            self.recent, self.plain = collections.deque([1.0], 3), torch.ones(4)
+            self.frozen, self.box = nn.Parameter(torch.ones(4), False), numpy.ones(1)
+            self.register_buffer("unsaved", torch.ones(4), persistent=False)
+
+        def forward(self, features):
+            rows = features[-1].relu_() if self.kind == "in place" else sum(features)
+            if self.training:
+                self.recent.append(self.recent[-1] * 1.01)
+                for each in (self.plain, self.unsaved):
+                    each.mul_(1.01)
+                self.frozen.data += self.kind == "frozen"
+                self.box += self.kind == "array"
+            scale = sum(self.recent) * float(self.box[0]) * self.plain * self.unsaved
+            return (self.linear(rows) * scale).tanh()
+
+    @regkit.Model.register
+    class Dense(nn.Module):
+        def __init__(self, kind: str = ""):
+            super().__init__()
+            self.blocks = nn.ModuleList(Odd(kind) for _ in range(3))
+
+        def forward(self, rows):
+            features = [rows * 1]
+            for block in self.blocks:
+                features.append(block(features))
+            return features[-1][:, :3]
+
+    @regkit.Task.register
+    class Tricks:
+        def __init__(self, shift: int):
+            self.shift = shift
+
+        def step(self, model, batch):
+            halved = {name: each / 2 for name, each in model.named_parameters()}
+            logits = torch.func.functional_call(model, halved, batch[0])
+            shifted = lambda *given: given[-1] + self.shift
+            with model.blocks[1].linear.register_forward_hook(shifted):
+                logits = logits + model(batch[0])
+            teacher = copy.deepcopy(model).eval().requires_grad_(False)
+            teacher.blocks[0].linear.weight.zero_()
+            logits = logits + teacher(batch[0])
+            slopes = torch.func.jacrev(teacher)(batch[0][:1])
+            return nn.functional.cross_entropy(logits, batch[1]) + slopes.sum()
+"""
+
+
+@pytest.mark.parametrize("compile", ["false", "eager"])
+def test_lists_swapped_weights_passing_hooks_copies_and_state_in_tensors_keep_the_bits(compile):
+    add_parts(ODD)
+    shift = int(compile == "false")  # torch's compiler does not notice a new hook
+    keys = "model={_name_: dense}", f"task={{_name_: tricks, shift: {shift}}}", "trainer.steps=4"
+    keys += (f"trainer.compile={compile}",)
+    assert_same_weights(train(*keys), train(*keys, ON))
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [("in place", "its input in place"), ("frozen", "a frozen param"), ("array", "another output")],
+)
+def test_what_a_second_pass_would_get_wrong_is_refused(kind, cause):
+    add_parts(ODD)
+    with pytest.raises(regkit.UserError, match=f"Odd cannot be recomputed.*{cause}"):
+        train(f"model={{_name_: dense, kind: '{kind}'}}", ON)

@@ -234,6 +234,19 @@ def test_an_extension_a_fork_and_a_length_in_tokens_go_on_in_the_same_steps():
     assert_same_weights(longer, resume(short, "trainer.epochs=3"))
 
 
+def test_a_loss_after_the_loop_is_refused_where_fsdp_would_repeat_a_batch():
+    job = """
+@regkit.Job.register
+def late(loop, model, data, task, optimizer):
+    for step in loop.steps({"model": model, "optimizer": optimizer}):
+        step.backward(sum(task.step(model, batch).loss for batch in step))
+        step.update(optimizer)
+"""
+    write("parts.py", PARTS + job)
+    keys = "job=late", "trainer.strategy=fsdp", "trainer.loss_per_micro_batch=true"
+    assert "some repeat" in cli("run", "exp.yaml", *CUT, *keys, "launcher.processes=2", expect=1)
+
+
 def test_predictions_keep_the_order_and_the_budget():
     run = train(*CUT, "trainer.steps=2")
     data = regkit.Dataset.get_value_from_registry("Ragged")(31)

@@ -92,6 +92,8 @@ def attributes_of(owner: Any, whole: bool = False) -> dict[str, Any]:
     if isinstance(owner, nn.Module):
         found = {name: each for name, each in found.items() if not name.startswith(_STRATEGIES_OWN)}
         found["training"] = owner.training
+    if isinstance(owner, nn.RNNBase) and not whole:  # it finds these again, as FSDP swaps them
+        found = {name: each for name, each in found.items() if not name.startswith("_flat_weight")}
     found = {name: each for name, each in found.items() if not _is_strategys(each)}
     return found if whole else _without_left_out(owner, found)
 

@@ -84,7 +84,8 @@ class TokenBatches:
             fix = "Raise trainer.batch_tokens, or use" if self.steps_per_epoch > 1 else "Use"
             raise UserError(
                 f"A step of trainer.batch_tokens={self._tokens} has only {fewest} samples, which "
-                f"is not one for each of {processes} processes. {fix} fewer processes."
+                f"is not one for each of {processes} processes. {fix} fewer processes. For "
+                "samples of one length, give trainer.batch_size instead."
             )
         if needs_even and processes > 1 and (self._micro_tokens or 2 * longest) < 2 * longest:
             raise UserError(

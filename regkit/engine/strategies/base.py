@@ -130,7 +130,7 @@ class Strategy:
             layers.turn_off_kv_cache(module)
         wrappers = filter(None, map(recomputing.wrapper_of, module.modules()))
         for wrapper in wrappers if trainer.compile or trainer.compile_blocks else ():
-            wrapper.forward = torch.compile(wrapper.forward, **self._compile_options(backend))
+            wrapper.compiled = torch.compile(wrapper.forward, **self._compile_options(backend))
         for block in (each for each in blocks if not recomputing.wrapper_of(each)):
             self._compile(block, backend)
         if not blocks and (trainer.compile or trainer.compile_blocks):

@@ -101,3 +101,12 @@ class DirectReads(TorchFunctionMode):
         if (name := getattr(func, "__name__", "")) in _READS:
             self.before_read(args[0], name in _SHARE_MEMORY)
         return func(*args, **(kwargs or {}))
+
+
+def is_in_func_transform() -> bool:
+    """Return whether `torch.func.grad`, `vmap` or their like is under way."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def has_modes() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
