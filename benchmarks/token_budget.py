@@ -66,7 +66,7 @@ def _with_trainer() -> float:
     import regkit
 
     data = regkit.Dataset.get_value_from_registry("chat")(Path("chats.jsonl"), "./base", LONGEST)
-    rows = [{name: list(each) for name, each in data[n].items()} for n in range(len(data))]
+    rows = [{name: each.tolist() for name, each in data[n].items()} for n in range(len(data))]
     base = transformers.AutoModelForCausalLM.from_pretrained("base")
     model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear"))
     off = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
