@@ -1,7 +1,5 @@
 """Checks a whole study, and decides which of its points have to run, and why."""
 
-import functools
-import itertools
 import json
 import re
 from collections import Counter
@@ -11,12 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from regkit.config.compose import group_options
-from regkit.config.groups import COMPONENT_GROUPS
 from regkit.config.problems import ConfigError
-from regkit.config.secrets import conceal
-from regkit.config.tree import Tree, split_key, walk
-from regkit.config.yaml_files import tree_to_yaml
+from regkit.config.tree import split_key, walk
 from regkit.experiment.builder import PartBuilder
 from regkit.experiment.run import Run
 from regkit.kinds.goal import Mode, lower_is_better
@@ -32,18 +26,14 @@ from regkit.runs.run_json import RunJson, read_versioned
 from regkit.runs.studies import PATHS, RECORD, BlockedError, Point, Stage, StudyFolder, is_study
 from regkit.studies import tables
 from regkit.studies.configs import (
-    AFTER,
     Wanted,
-    fingerprint,
     hash_of,
-    is_within,
     request_of,
     wanted_by,
     with_parent,
 )
 from regkit.studies.expanding import (
     as_override,
-    as_overrides,
     expand,
     known_key,
     own_settings,
@@ -52,10 +42,11 @@ from regkit.studies.expanding import (
 from regkit.studies.searching import UnusedError, halving_of, search_of
 from regkit.studies.spec import StageSpec, read_study
 from regkit.studies.stamps import Stamps
+from regkit.studies.templates import Templates, refuse_yaml_files
 from regkit.studies.versions import OF_ANCESTOR, OF_PARENT, Versions, decides_result
 from regkit.studies.work import is_done
-from regkit.sweeps.creating import usual_metric, without_secrets
-from regkit.sweeps.space import Space, compose_with_plugins
+from regkit.sweeps.creating import usual_metric
+from regkit.sweeps.space import Space
 
 
 @dataclass
@@ -77,14 +68,11 @@ class PlannedStudy(StudyFolder):
         spec, self._tree = read_study(file)
         record = {"format": FORMAT, "name": spec.name or file.stem, "file": str(file)}
         record["stamps"] = read_versioned(out / RECORD)["stamps"] if is_study(out) else {}
-        super().__init__(
-            out, record | {"stages": [], "tables": {}, "templates": [], "scripts": [], "jobs": []}
-        )
+        super().__init__(out, record | {"stages": [], "tables": {}, "scripts": [], "jobs": []})
         self.decisions: dict[str, Decision] = {}
-        self.templates: list[Tree] = []
+        self.templates = Templates()
+        self.record["templates"] = self.templates.fingerprints
         self._scratch, self._versions = scratch, Versions(self, scratch)
-        self._template = functools.cache(self._compose)
-        self.template_texts: list[str] = []
         self._plans: dict[str, Plan] = {}
         """One for each set of code and files that is read."""
         self._firsts: dict[str, Plan] = {}
@@ -186,14 +174,13 @@ class PlannedStudy(StudyFolder):
                     "Move it to `set`, or compare its values with regkit sweep."
                 )
         if not spec.experiment:
-            _refuse_yaml_files(spec, specs)
+            refuse_yaml_files(spec, specs)
         for point in stage.points if spec.experiment else ():
-            self._choose_template(point, spec)
+            self.templates.choose(stage, point, spec)
         first = self._check_ahead(stage, stage.points[0])
         if usual_metric(first.plan) == "train/loss":  # others may have data.val to be chosen by
             kinds = {
-                (each.template, each.after if not spec.experiment else ""): each
-                for each in stage.points
+                each.template if spec.experiment else each.after: each for each in stage.points
             }
             others = (self._check_ahead(stage, each) for each in kinds.values())
             first = next((each for each in others if each.plan.data["val"]), first)
@@ -233,41 +220,9 @@ class PlannedStudy(StudyFolder):
         if is_known and plan.data[split] is None:
             raise UserError(f"The stage {stage.name} has no data.{split}, so it logs no {metric}.")
 
-    def _choose_template(self, point: Point, spec: StageSpec) -> None:
-        """Compose once for each choice of YAML files, and leave the other values for later."""
-        experiment = str(spec.experiment)
-        late = [*spec.search, *(key for key, each in point.set.items() if AFTER.search(repr(each)))]
-        early = {
-            key: value
-            for key, value in point.set.items()
-            if key != "fork" and not any(is_within(key, each) for each in late)
-            if type(value) not in (int, float, bool, str) or _is_group(experiment, key)
-        }
-        point.template = self._template(experiment, *as_overrides(early))
-        axes = halving_of(self.stages[point.stage]).axes if spec.search else ()
-        choices = [
-            [f"{a.key}={each}" for each in a.values] for a in axes if _files_of(experiment, a.key)
-        ]
-        for chosen in map(values_of, itertools.product(*choices)) if choices else ():
-            number = self._template(experiment, *as_overrides(early | chosen))
-            point.templates[json.dumps(chosen)] = number
-        for key in (key for key in late if key in point.set and _files_of(experiment, key)):
-            if isinstance(point.set[key], str) and not point.set[key].endswith(f".{key}}}"):
-                raise UserError(
-                    f"{key} chooses a YAML file, which has to be known before its parent runs. "
-                    "Name the files in `cases` or `sweep`."
-                )
-        point.set = _concealed({key: each for key, each in point.set.items() if key not in early})
-
-    def _compose(self, experiment: str, *overrides: str) -> int:
-        self.templates.append(tree := compose_with_plugins(experiment, overrides))
-        self.template_texts.append(tree_to_yaml(without_secrets(tree)))
-        self.record["templates"].append(fingerprint(tree_to_yaml(tree)))
-        return len(self.templates) - 1
-
     def _check(self, stage: Stage, point: Point, drawn: Any, parent: RunFolder | None) -> Wanted:
         number, values = point.template_for(drawn)
-        template = None if number is None else self.templates[number]
+        template = None if number is None else self.templates.trees[number]
         try:
             wanted = wanted_by(stage, values, template, parent)
             if parent and wanted.fork:
@@ -397,20 +352,6 @@ def _is_lower(metric: str, mode: Mode) -> bool:
         ) from None
 
 
-def _refuse_yaml_files(spec: StageSpec, specs: dict[str, StageSpec]) -> None:
-    """A run's config.yaml knows no groups, so the name of a file would mean the built-in part."""
-    first = spec
-    while not first.experiment:
-        first = specs[str(first.after)]
-    for key, value in (pair for _, each in own_settings(spec) for pair in each.items()):
-        is_part = key.lstrip("+") in ("optimizer", "scheduler", "task", "model")
-        if is_part and value in _files_of(first.experiment, key):
-            raise UserError(
-                f"{key}={value} names a YAML file, and this stage starts from its parent's "
-                f"config, which reads none. Write the file's content, as {key}: {{_name_: ...}}."
-            )
-
-
 def _steps_taken_by(spec: StageSpec) -> Iterator[int]:
     """Yield the steps of the checkpoints that a stage needs of its parents."""
     given = [each.get("fork") for _, each in own_settings(spec)] if spec.forks else []
@@ -427,25 +368,3 @@ def _keys_taken_from(stage: str, specs: dict[str, StageSpec]) -> Iterator[str]:
             if not child.experiment:
                 yield from (PATHS, *re.findall(r"\$\{(vars\.[^}]+)\}", text))
                 yield from _keys_taken_from(name, specs)
-
-
-@functools.cache
-def _is_group(experiment: str, key: str) -> bool:
-    key = key.lstrip("+")
-    is_special = key.startswith("~") or key == "plugins" or "@" in key
-    return (
-        is_special or key.replace(".", "/") in COMPONENT_GROUPS or bool(_files_of(experiment, key))
-    )
-
-
-@functools.cache
-def _files_of(experiment: str, key: str) -> list[str]:
-    return group_options(experiment, key.lstrip("+"))
-
-
-def _concealed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _concealed(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_concealed, value))
-    return conceal(value) if isinstance(value, str) else value

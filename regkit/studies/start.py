@@ -114,7 +114,7 @@ def store(plan: PlannedStudy, earlier: StudyFolder | None, jobs: int | None) -> 
     record["launch"] = before["launch"] if is_same else max(taken, default=0) + 1
     if not is_same:
         creation.store_code(plan.code, plan.launch_dir / "code")
-        for number, text in enumerate(plan.template_texts):
+        for number, text in enumerate(plan.templates.texts):
             replace_file(plan.template_file(number), text.encode())
         replace_file(plan.launch_dir / RECORD, plan.encoded())
     if earlier:
