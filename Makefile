@@ -24,7 +24,9 @@ ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
 
+# Under PYTHONDONTWRITEBYTECODE, each process of a test would compile regkit anew.
 setup: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q regkit
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES) $(LIBRARIES))

@@ -128,7 +128,7 @@ def run_yaml(block):
     if "image-folder" in str(fragment):
         fragment["model"] = {"_name_": "mlp", "inputs": 3 * 224 * 224, "hidden": [], "outputs": 2}
     if "batch_tokens" in block.text:
-        add_parts("Points.lengths = property(lambda self: [50] * len(self))")
+        add_parts("Rows.lengths = property(lambda self: [50] * len(self))")
     write("example.yaml", yaml.safe_dump(config | fragment))
     if NEEDS_MORE.search(block.text):
         check_only(["example.yaml"])

@@ -72,9 +72,7 @@ def filled_in_variables(
         overridden if is_stored and "vars" not in names_read_by(parts["job"].factory) else ()
     ):
         if key[1:] and not _is_interpolated(key, interpolated):
-            message = (
-                "A run's config.yaml has its variables filled in, so this would have no effect."
-            )
+            message = "A run's variables were filled in at launch, so this would have no effect."
             fix = "Override the keys that use it, or give the experiment's own file."
             yield Problem(key, f"{message} {fix}", tree.origin(key))
 

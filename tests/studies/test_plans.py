@@ -329,7 +329,7 @@ def test_a_mean_that_blew_up_leaves_the_others_their_digits():
 @pytest.mark.parametrize(
     ("child", "message"),
     [
-        ({"evaluate": True, "sweep": {"vars.dataset": ["birds", "cars"]}}, "variables filled in"),
+        ({"evaluate": True, "sweep": {"vars.dataset": ["birds", "cars"]}}, "filled in at launch"),
         ({"fork": 3, "set": {"scheduler": "cosine"}}, "names a YAML file"),
     ],
 )
