@@ -27,7 +27,7 @@ from regkit.engine import checkpointing
 
 pytestmark = pytest.mark.usefixtures("project")
 SHARDED, FSDP = "trainer.checkpoint_format=sharded", "trainer.strategy=fsdp"
-STOP = "hooks.fault.at={7:SIGTERM}"
+PLAIN, STOP = "trainer.checkpoint_format=plain", "hooks.fault.at={7:SIGTERM}"
 
 
 def bytes_by_rank(checkpoint):
@@ -58,7 +58,7 @@ def test_under_fsdp_nothing_is_gathered_and_it_resumes_anywhere():
         """
     )
     hooks = "hooks={ema:true,no-gathering:true}"
-    plain = train_by_cli(TWO, FSDP, "hooks.ema=true")
+    plain = train_by_cli(TWO, FSDP, PLAIN, "hooks.ema=true")
     stopped = train_by_cli(TWO, FSDP, SHARDED, hooks, STOP, expect=143)
     assert (plain.read_record()["format"], stopped.read_record()["format"]) == (1, 2)
     checkpoint = stopped.checkpoints_dir / "step-00000007"
@@ -81,7 +81,7 @@ def test_under_fsdp_nothing_is_gathered_and_it_resumes_anywhere():
 def test_uneven_and_empty_shards_are_read_by_all_that_reads_a_checkpoint():
     checks.use_sharded_project()
     keys = "trainer={batch_size:12,steps:4,eval_every:2,keep_every:2}", "model={width:2}"
-    plain = train_by_cli("launcher.processes=3", FSDP, *keys, "hooks.ema=true")
+    plain = train_by_cli("launcher.processes=3", FSDP, PLAIN, *keys, "hooks.ema=true")
     run = train_by_cli("launcher.processes=3", FSDP, SHARDED, *keys, "hooks.ema=true")
     checkpoint = run.checkpoints_dir / "step-00000002"
     expected = load_file(plain.checkpoints_dir / "step-00000002/model.safetensors")
