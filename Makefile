@@ -19,7 +19,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo docs setup soak soak-studies test test-processes test-libraries test-pairs test-sequences test-programs test-lightning test-tunings test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-fake-cuda test-gpu test-xla lint
+.PHONY: bench bench-gpu demo docs setup soak soak-studies test test-processes test-libraries test-slow test-pairs test-sequences test-programs test-lightning test-tunings test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-fake-cuda test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -29,16 +29,20 @@ setup: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q regkit
 
 test: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(MANY_PROCESSES) $(LIBRARIES))
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' $(addprefix --ignore=,$(MANY_PROCESSES) $(LIBRARIES))
 
 # Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models, `regkit verify`, a few
 # generated sequences and programs, and the state that resumes and readers of a run get.
 test-processes: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal $(MANY_PROCESSES)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' $(MANY_PROCESSES)
 
 # transformers, with tokenizers and small models from the hub, and Lightning.
 test-libraries: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal $(LIBRARIES)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' $(LIBRARIES)
+
+# What those three leave out.
+test-slow: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # Each pair of 13 features through a resume. SEED=1 crosses them with other older ones.
 test-pairs: setup

@@ -50,6 +50,7 @@ def test_it_resumes_on_two_processes_from_the_moved_folder_alone(tmp_path):
     assert Path("moved/val.txt").exists()
 
 
+@pytest.mark.slow
 def test_its_lightning_modules_pass_verify():
     pytest.importorskip("lightning")
     verdicts = [finding.verdict for finding in verify("app/configs/lightning.yaml", [], 6)]

@@ -253,6 +253,7 @@ def test_predictions_keep_the_order_and_the_budget():
     assert run.predict(data)["length"].tolist() == data.lengths
 
 
+@pytest.mark.slow
 def test_the_tools_take_it():
     assert "up to 500 tokens" in cli("check", "exp.yaml", *CUT, "--build")
     assert "differs" not in cli("verify", "exp.yaml", *CUT, "model.dropout=0.2", "--steps", "3")

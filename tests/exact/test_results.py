@@ -136,6 +136,7 @@ def test_without_it_they_do():
     assert not one["head.weight"].equal(two["head.weight"])
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_other_numbers_in_the_middle_of_a_row():
     add_parts(PARTS)
     stops = "hooks.fault={at:{2:SIGTERM,4:SIGTERM,7:SIGKILL,11:SIGTERM}}"
@@ -269,6 +270,7 @@ def test_a_nan_is_skipped_alike_and_blamed_on_its_rank():
     assert "rank 1, samples 20" in three.log_file(0).read_text()  # the third micro-batch of 2, 3, 3
 
 
+@pytest.mark.slow
 def test_evaluation_and_prediction_on_other_numbers():
     add_parts(PARTS)
     run = train(*DEMANDING)
@@ -305,6 +307,7 @@ def test_replay_says_whether_it_matches():
     )
 
 
+@pytest.mark.slow
 def test_verify_demands_equal_bits_over_all_micro_batches():
     output = cli("verify", "exp.yaml", *EXACT, "model.norm=true", "--steps", 4)
     assert "1 against 3 processes, 8 micro-batches a step" in output

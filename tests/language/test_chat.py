@@ -187,6 +187,7 @@ def experiment(project):
 
 
 @pytest.mark.parametrize("task", ["causal-lm", "hf"])
+@pytest.mark.slow
 def test_the_packed_loss_is_each_conversations_own(experiment, task):
     run = train(f"task={task}", "trainer={steps:1,eval_batch_size:3}")
     model, alone = (
@@ -200,6 +201,7 @@ def test_the_packed_loss_is_each_conversations_own(experiment, task):
     assert run.summary["test/loss"] == expected and run.summary["val/loss"] == expected
 
 
+@pytest.mark.slow
 def test_the_export_stops_where_a_turn_ends(experiment):
     other = "data.train={tokenizer:{source:" + SMOL + ",special_tokens:{eos:'<repo_name>'}}}"
     keys = "model.config.eos_token_id=0", "data={val:null,test:null}", "trainer.precision=bf16"
@@ -221,6 +223,7 @@ def test_a_model_that_attends_across_conversations_is_refused(experiment, model)
         train(f"model={model}", "trainer.precision=bf16")
 
 
+@pytest.mark.slow
 def test_packed_rows_hold_through_a_resume_workers_and_processes(experiment):
     keys = "trainer.exact=true", "model.config.attention_dropout=0.3", "data.val=null"
     stop = "hooks.fault.at={2:SIGTERM}", "launcher.processes=2", "trainer.workers=1"
@@ -229,6 +232,7 @@ def test_packed_rows_hold_through_a_resume_workers_and_processes(experiment):
     assert "The check passed" in cli("check", "exp.yaml", "--build")
 
 
+@pytest.mark.slow
 def test_chat_finetune_learns_and_predicts_what_generate_gives():
     import transformers
 
@@ -254,6 +258,7 @@ def test_chat_finetune_learns_and_predicts_what_generate_gives():
         assert json.loads(line)["prediction"] == tokenizer.decode(made, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_dpo_starts_at_ln_2_and_learns_the_preference():
     save([{"prompt": f"Say {n}", "chosen": "Beep.", "rejected": "Boop!"} for n in range(5)])
     short = "trainer={steps:2,batch_size:1,micro_batch_size:1}", "optimizer.lr=1e-3"

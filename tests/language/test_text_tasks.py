@@ -47,6 +47,7 @@ def translation():
     )
 
 
+@pytest.mark.slow
 def test_each_pair_counts_once_in_metrics_on_generated_text(translation):
     import transformers
 

@@ -57,6 +57,7 @@ def _sharded(project):
     config.write_text(config.read_text().replace("sharded.py]", "sharded.py, language.py]"))
 
 
+@pytest.mark.slow
 def test_lora_trains_generates_resumes_and_exports():
     keys = *LANGUAGE, *LLAMA, "init={_name_:lora,rank:1,train_also:norm}"
     one, two = unsharded(*keys), train_by_cli(TWO, FSDP, *keys)
@@ -141,6 +142,7 @@ def test_a_task_with_a_teacher_keeps_its_own_tensors_on_each_rank():
     assert train_by_cli(TWO, FSDP, *keys).metrics[-1]["banks"] == "[0.0, 1.0]"
 
 
+@pytest.mark.slow
 def test_lora_on_a_bfloat16_base_with_the_preset_and_its_predictions():
     keys = *LANGUAGE, *LLAMA, "init=lora", "task=causal-lm", "trainer.precision=bf16"
     large = "trainer=large", "trainer={compile:eager,workers:0}"
@@ -181,6 +183,7 @@ def test_generation_in_evaluation(model):
     assert_same_weights(one, two, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_teacher_is_sharded_and_a_change_to_one_ranks_shard_is_saved():
     add_parts(
         """
@@ -260,6 +263,7 @@ def test_replicas_are_all_reduced_once_a_step():
     assert four.summary["train/grad_norm"] == pytest.approx(one.summary["train/grad_norm"], 1e-4)
 
 
+@pytest.mark.slow
 def test_cpu_offload_on_two_processes():
     checks.check_resumes(FSDP, "trainer.fsdp.cpu_offload=true", SHARDED, others=["hooks.ema=true"])
 
@@ -287,6 +291,7 @@ def test_a_teacher_and_generation_on_one_process():
     assert column(sharded, "val/generated") == pytest.approx(column(plain, "val/generated"))
 
 
+@pytest.mark.slow
 def test_no_host_holds_a_whole_pretrained_model_or_teacher():
     """400 MB each. The file's own pages, which the system can drop, do not count."""
     import transformers

@@ -52,6 +52,7 @@ def assert_same_samples_and_weights(run):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
+@pytest.mark.slow
 def test_a_worker_and_then_a_whole_agent_are_lost(how):
     faults = "hooks.fault={rank:1,at:{6:SIGKILL,14:hang}}", "name=at-${now:%f}"
     host, guest = start_two(*SETTINGS, *faults, *elastic(nodes=2, min_nodes=1, last_call="6s"))
@@ -124,6 +125,7 @@ def test_every_count_in_the_range_has_to_fit_the_batch():
     assert "host:port" in mistakes(*elastic(nodes=2, endpoint="node1"))["launcher"]
 
 
+@pytest.mark.slow
 def test_the_torchrun_scripts_with_a_restart_across_nodes(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     monkeypatch.setenv("PROCESSES", "1")

@@ -47,6 +47,7 @@ def stop_at(step, *keys):
 
 
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.slow
 def test_it_equals_the_plain_trainer_through_a_resume(name, modules, capsys):
     module = modules[name]()
     keys = *keys_of(name), f"job.trainer.reload_dataloaders_every_n_epochs={module.reloads}"

@@ -113,6 +113,7 @@ def test_a_sweep_ranks_by_the_validation_loss():
     assert_has_weights("sweep/0", fit_plainly(lit().Net(0.001), max_epochs=4).model)
 
 
+@pytest.mark.slow
 def test_verify_passes_and_finds_a_draw_without_a_seed():
     cli("verify", "exp.yaml")
     assert "step 1" in cli("verify", "exp.yaml", "model._target_=lit.Unseeded", expect=1)

@@ -97,6 +97,7 @@ SCALING = """
     ],
     ids=["repeat", "late-stop", "cadence"],
 )
+@pytest.mark.slow
 def test_what_only_one_comparison_shows(start, method, change, comparison, detail, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     add_parts(SCALING.format(start=start, method=method, change=change))

@@ -246,6 +246,7 @@ def test_merging_copies_one_layer_at_a_time(monkeypatch):
 
 
 @pytest.mark.usefixtures("classifying")
+@pytest.mark.slow
 def test_verify_loads_each_export():
     make_source("llama")
     keys = "init=lora", "data.train.tokenizer={source:./base,added_tokens:[new]}"

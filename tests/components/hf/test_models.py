@@ -68,6 +68,7 @@ def test_lora_finetune_learns_and_its_exports_give_the_same_logits(tiny):
     torch.testing.assert_close(merged, unmerged(**tokens).logits, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_adapter_keeps_its_base_when_that_run_is_extended(tiny):
     import peft
 
@@ -226,6 +227,7 @@ STOPPED = "plugins=[parts.py]", "hooks.fault.at={2:SIGTERM}"
     ],
     ids=["source", "scheme"],
 )
+@pytest.mark.slow
 def test_the_generation_config_reaches_the_export_through_a_resume(keys, tiny):
     shutil.copy(FIXTURES / "parts.py", ".")
     shutil.copytree(train().dir / "hf", "source")
