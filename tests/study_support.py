@@ -84,7 +84,7 @@ def study(*arguments, out="out", expect=0):
 
 def versions(out="out"):
     """Every run that the study has ever made, with the number of its attempts."""
-    files = Path(out).glob("*/.versions/*/run.json")
+    files = Path(out).glob("*/.versions/[!.]*/run.json")
     return {file.parent: file.read_text().count('"started"') for file in files}
 
 

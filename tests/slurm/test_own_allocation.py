@@ -24,7 +24,7 @@ def test_the_warning_requeues_the_script_into_the_same_folder(script, monkeypatc
     unbroken = train(out="unbroken") if is_plain else train_by_cli("launcher.processes=2")
     settings = "name=at-${now:%f}", "hooks.fault.at={6:wait}"
     job = call(["sbatch", "--parsable", *SMALL, file, "exp.yaml", *settings]).strip()
-    wait_for(lambda: list(Path("runs").glob("*/*/run.json")))
+    wait_for(lambda: list(Path("runs").glob("*/[!.]*/run.json")))
     (folder,) = Path("runs").glob("*/*")
     reach(folder, 6)
     write("parts.py", "broken {")
