@@ -99,7 +99,7 @@ class BatchLayout:
 
     def samples_in(self, first: int, last: int) -> int:
         """Count the samples of the micro-batches from one position to another."""
-        return int(self.part(last).stop - self.part(first).start)
+        return (last + 1 - first) * self.micro_batch_size
 
 
 @dataclass(frozen=True)
@@ -160,6 +160,9 @@ class CutLayout(BatchLayout):
     def part(self, position: int) -> slice:
         start = sum(self.sizes[:position])
         return slice(start, start + self.sizes[position])
+
+    def samples_in(self, first: int, last: int) -> int:
+        return sum(self.sizes[first : last + 1])
 
 
 def stride_of(trainer: Mapping[str, Any]) -> int:
