@@ -9,7 +9,7 @@ SEQUENCES ?= 100
 PROGRAMS ?= 1000
 DEVICE ?= cuda
 MANY_PROCESSES := tests/sequences tests/launchers tests/exact tests/large tests/engine/test_fsdp.py tests/tools/test_verify.py
-MANY_PROCESSES += tests/studies tests/programs tests/engine/test_cut_batches.py
+MANY_PROCESSES += tests/mirror tests/studies tests/programs tests/engine/test_cut_batches.py
 MANY_PROCESSES += tests/engine/test_attributes.py tests/engine/test_data_edits.py tests/engine/test_held_generators.py tests/lifecycle/test_source_run.py
 LIBRARIES := tests/language tests/components/hf tests/lightning tests/config/test_hydra_project.py
 # By name, because other test files import the extras.

@@ -3,7 +3,7 @@
 import enum
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,7 +17,8 @@ Status = enum.StrEnum("Status", "queued running finished stopped failed dead dam
 @app.command()
 def runs(
     folders: Annotated[
-        list[Path] | None, typer.Argument(metavar="[DIR]...", help="Where to look. Default: runs.")
+        list[str] | None,
+        typer.Argument(metavar="[DIR]...", help="Folders, or URLs of mirrors. Default: runs."),
     ] = None,
     status: Annotated[
         list[Status] | None,
@@ -40,7 +41,9 @@ def runs(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print whole records.")] = False,
 ) -> None:
     """Show a table of runs, or of the points of a sweep or a study."""
-    with reporting():
+    from regkit.runs.mirror.fetching import RECORDS, opened
+
+    with reporting(), opened(folders or ["runs"], RECORDS) as places:
         from regkit.cli import studies, tables
         from regkit.runs import groups, members, records
         from regkit.runs.metrics import BEST
@@ -51,8 +54,8 @@ def runs(
         if as_json and as_csv:
             raise UserError("Choose --json or --csv.")
         with_config = bool(where or sort or differing or as_json or as_csv)
-        roots, over = folders or [Path("runs")], keys_of(mean_over)
-        is_one_sweep = folders and len(folders) == 1 and is_sweep(folders[0])
+        roots, over = places.folders, keys_of(mean_over)
+        is_one_sweep = folders and len(roots) == 1 and is_sweep(roots[0])
         if is_one_sweep and not (with_config or status or reverse):
             print(tables.points(SweepFolder(roots[0]), over))
             return
@@ -83,11 +86,13 @@ def runs(
             means = tables.Means(grouping, column if sort else None, lower, reverse)
             if as_json or as_csv:
                 keys = [records.CONFIG + key for key in grouping.keys] if differing else None
-                print((tables.as_json if as_json else tables.as_csv)(means.records(), keys), end="")
+                shown = list(map(places.with_urls, means.records()))
+                print((tables.as_json if as_json else tables.as_csv)(shown, keys), end="")
             else:
                 print(means.table())
             return
         chosen = tables.in_order(chosen, column, reverse, lower if column == sort else None)
+        chosen = list(map(places.with_urls, chosen))
         keys = records.differing_keys(chosen) if differing else None
         if as_json or as_csv:
             print((tables.as_json if as_json else tables.as_csv)(chosen, keys), end="")
@@ -123,7 +128,8 @@ def diff(
 @app.command()
 def report(
     runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Runs, sweeps, or folders of runs.")
+        list[str],
+        typer.Argument(metavar="RUN...", help="Runs, sweeps, folders of runs, or URLs of mirrors."),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")] = Path(
         "report.html"
@@ -139,6 +145,7 @@ def report(
     """Write one HTML page that compares runs, and opens with no network."""
     with reporting():
         from regkit.runs.creation import local_path
+        from regkit.runs.mirror.fetching import RECORDS, opened
         from regkit.runs.text import printable
         from regkit.tools.report import page
         from regkit.tools.report.contents import gather
@@ -146,7 +153,9 @@ def report(
         local_path(out)
         out = out.expanduser()
         page.check_target(out, force)
-        contents = gather(runs, keys_of(mean_over), metric, mode.value if mode else "auto")
+        with opened(runs, (*RECORDS, "media/*", "logs/output.log", "logs/rank-0.log")) as places:
+            better: Any = mode.value if mode else "auto"
+            contents = gather(places.folders, keys_of(mean_over), metric, better, places.url_of)
         page.write(contents, out)
         of_runs = [f"{run.label}: {text}" for run in contents.runs for text in run.damage]
         for text in [*contents.damage, *of_runs]:

@@ -111,8 +111,13 @@ def run(
 
 @app.command()
 def resume(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a sweep or a study.")],
+    place: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run, a sweep, a study, or a mirror's URL.")
+    ],
     overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder for a run from a mirror.")
+    ] = None,
     current_code: Annotated[
         bool, typer.Option("--current-code", help="Use today's code, not the code as launched.")
     ] = False,
@@ -127,17 +132,23 @@ def resume(
     """Continue a run, a sweep or a study from its folder alone."""
     with reporting(launches=True):
         from regkit.lifecycle import start
+        from regkit.runs.mirror.store import is_url
         from regkit.runs.studies import is_study
         from regkit.runs.sweeps import is_sweep
 
-        if is_study(run):
+        run, url = out or Path(place), place if is_url(place) else None
+        if url and not out:
+            raise UserError("Say which folder the run goes on in: --out DIR")
+        if out and not url:
+            raise UserError("--out is for a mirror's URL. A folder goes on where it is.")
+        if not url and is_study(run):
             from regkit.cli.studies import conclude
             from regkit.studies.start import resume as resume_study
 
             if overrides or current_code or metric or mode or trials or mean_over:
                 raise UserError("To change a study, edit its files and repeat `regkit study`.")
             sys.exit(conclude(*resume_study(run, jobs), wait))
-        if is_sweep(run):
+        if not url and is_sweep(run):
             from regkit.sweeps import start as sweeps
 
             if current_code:
@@ -149,7 +160,7 @@ def resume(
         if jobs or metric or mode or trials:
             raise UserError(f"--jobs, --metric, --mode and --trials are for sweeps. {run} is none.")
         code: Any = "current" if current_code else "stored"
-        sys.exit(_conclude(start.resume(run, overrides or (), code), wait))
+        sys.exit(_conclude(start.resume(run, overrides or (), code, url), wait))
 
 
 @app.command()

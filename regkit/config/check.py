@@ -45,7 +45,7 @@ class _Passing(NamedTuple):
 
 
 _FAILED = Checked(BROKEN, None)
-_PLAIN_ONLY = ("name", "seed", "plugins", "trainer", "debug")
+_PLAIN_ONLY = ("name", "seed", "plugins", "trainer", "debug", "mirror")
 _CONVERSIONS = ("none", "partial", "object", "all")
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from regkit.config.tree import Tree, walk
 
 CHECKS = "_environment_"
 """The key under which config.yaml has a check value for each such variable."""
-HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler")
+HOW_IT_RUNS = ("name", "launcher", "loggers", "debug", "profiler", "mirror")
 """The keys that have no part in a result."""
 
 

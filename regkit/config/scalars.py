@@ -125,7 +125,7 @@ def _explain(annotation: Any, value: Any, error: Any) -> str:
         return f"Expected {show_annotation(annotation)}, got {value!r}."
     where = "".join(f"{part}: " for part in error["loc"])
     cause = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
-    return f"{where}{cause}, got {value!r}."
+    return f"{where}{cause}" + f", got {value!r}." * (not cause.endswith((".", "?")))
 
 
 def to_plain(value: Any) -> Any:

@@ -33,6 +33,7 @@ from regkit.kinds.ignored import (
 from regkit.kinds.rules import JOB_ARGUMENTS
 from regkit.kinds.schema import DataConfig, DebugConfig, ExperimentConfig, TrainerConfig
 from regkit.kinds.sources import (
+    fetch_mirrored_sources,
     for_lightning_source,
     report_replaced_model,
     with_source_settings,
@@ -126,6 +127,11 @@ class Plan:
         if problems := [each for each in found if is_new or each.origin.is_override]:
             raise ConfigError(problems)
 
+    def refuse_mirror(self, what: str) -> None:
+        if self.parts["mirror"]:
+            message = f"A mirror holds one run, and {what} has many. Set it to null."
+            raise ConfigError([Problem(("mirror",), message, self.tree.origin(("mirror",)))])
+
     def to_yaml(self) -> str:
         return to_yaml(self.config)
 
@@ -175,6 +181,8 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None, inherits: b
     parts = checked.arguments
     if inherits and (rest := without_missing_training_data(parts, resolver)):
         return _check(rest, load_plugins(rest), processes)
+    if not tree.problems:
+        fetch_mirrored_sources(parts, tree)
     if inherits and not tree.problems and (whole := with_source_settings(parts, plain, resolver)):
         return _check(whole, load_plugins(whole), processes, inherits=False)
     known = {key: signature_of(each).arguments for key, each in _SECTIONS.items()}

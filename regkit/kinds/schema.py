@@ -15,6 +15,7 @@ from regkit.kinds.batch_layout import stride_of
 from regkit.kinds.goal import Mode
 from regkit.kinds.timeline import epochs_in
 from regkit.registry.names import suggest
+from regkit.runs.mirror.store import checked_url
 
 
 def _strategy_name(name: str) -> str:
@@ -267,3 +268,6 @@ class ExperimentConfig(Section):
     debug: DebugConfig = field(default_factory=DebugConfig)
     launcher: kinds.Launcher
     """Starts the processes."""
+    mirror: Annotated[str, AfterValidator(checked_url)] | None = None
+    """A URL, such as `s3://bucket/run`, to which the run is copied as it goes, and from which it
+    resumes on another machine."""

@@ -21,10 +21,15 @@ from regkit.config.tree import Tree, names_component, walk
 from regkit.kinds.contracts import Job
 from regkit.kinds.cross_checks import SPLITS, takes_steps
 from regkit.kinds.lightning import runs_on_lightning
+from regkit.registry.errors import UserError
+from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import RunFolder
 from regkit.runs.forks import known_values
+from regkit.runs.mirror import fetching
+from regkit.runs.mirror.store import is_url, reach, timeout
 from regkit.runs.text import show_path
 from regkit.runs.weights import run_of_weights
+from regkit.runtime.download import cache_folder
 
 SELECTORS = ("split", "subset", "part", "phase", "mode", "train", "is_train")
 """The arguments by which a dataset may choose one side of a split."""
@@ -33,6 +38,7 @@ PLACES = ("path", "root", "files", "file", "folder", "source", "name")
 _ALWAYS_SPLITS = re.compile(r"folds?|stratify|split_\w+|(val|valid|validation|test)_(size|frac\w*)")
 _MAY_SPLIT = re.compile(r"(\w+_)?(seed|random_state|folds?|frac|fraction|ratio|val|holdout)(_\w+)?")
 _NAME_FIRST_WEIGHTS = ("source", "model_type", "revision", "pretrained")
+_NAMES_A_FILE = re.compile(r"^https?:|^ftp:.*:.*@|\?|\.(safetensors|pt|pth|ckpt|bin|json|tar)$")
 _KEEP_THE_STRUCTURE = {"pretrained", "freeze"}
 _log = logging.getLogger(__name__)
 
@@ -69,6 +75,29 @@ def sources_of(parts: dict[str, Any]) -> list[Source]:
         if isinstance(path, str | Path) and os.path.isabs(path)
         if (run := run_of_weights(Path(path)))
     ]
+
+
+def fetch_mirrored_sources(parts: dict[str, Any], tree: Tree) -> None:
+    """Give each part that loads weights from a mirror a cached run folder in its place."""
+    for part in nested([parts["init"], parts["model"], parts["task"]]):
+        if not (isinstance(part, Component) and declared(part, "loads_weights")):
+            continue
+        url = part.arguments.get("source")
+        if not (isinstance(url, str) and is_url(url)) or _NAMES_A_FILE.search(url):
+            continue
+        if url.startswith("file:") and os.path.isfile(url.removeprefix("file://")):
+            continue
+        key, folder = (*part.key, "source"), fetching.cached_at(url, cache_folder())
+        is_stored = _is_in_run(tree.origin(key))
+        try:
+            mirror = reach(url, timeout() / (6 if is_stored else 1))
+            fetching.fetch_weights(mirror, folder, part.arguments.get("checkpoint", "final"))
+        except UserError as error:
+            # A resume may not need it. The launch has just fetched it for its ranks.
+            is_resume = saved_steps(tree.origin(key).folder / "checkpoints")
+            if not (is_stored and (is_resume or (folder / "run.json").exists())):
+                tree.report(key, str(error))
+        part.arguments["source"] = type(url)(folder)
 
 
 def split_arguments(dataset: dict[str, Any]) -> list[str]:

@@ -17,7 +17,7 @@ from regkit.debug.shared_folder import SharedFolder
 from regkit.engine.base_loop import Paused
 from regkit.experiment.experiment import Experiment
 from regkit.experiment.run import Run
-from regkit.launchers import requeue
+from regkit.launchers import requeue, uploader
 from regkit.registry.errors import (
     OUT_OF_FILES,
     DivergedError,
@@ -29,8 +29,9 @@ from regkit.registry.errors import (
 from regkit.runs import attempts, exports, locks
 from regkit.runs.attempts import Ending
 from regkit.runs.durable import StorageError
-from regkit.runs.folder import MAIN_RANK_LOCK, record_of
+from regkit.runs.folder import MAIN_RANK_LOCK, mirror_of, record_of
 from regkit.runs.following import log_of
+from regkit.runs.mirror.state import FAILED_UPLOAD, state_of
 from regkit.runs.run_json import RunJson
 from regkit.runs.text import cell, headline, printable, show_path
 from regkit.runtime import active, collectives, group, logs, machine, signals, world
@@ -69,23 +70,28 @@ def run_as_rank(run: Run) -> Outcome:
             except locks.LockHeldError as error:
                 raise UserError(f"{run.dir} is being run by another process.\n{error}") from None
             SharedFolder(run.dir).clear()
-        experiment = Experiment(run)
+        experiment, upload = Experiment(run), None
         try:
             number = 0
             if here.rank == 0:
                 number = RunJson(run.dir).begin_attempt(machine.describe())
                 requeue.at_start(run)
                 stack.enter_context(requeue.even_if_killed(run))
+                mirroring = uploader.running(run.dir, mirror_of(run), lambda: experiment.has_worked)
+                upload = stack.enter_context(mirroring)
             collectives.barrier()
             attempts.belong_to(run, collectives.broadcast(number))
             with watchdog.watching(run) if here.size > 1 else nullcontext():
                 with _spare_files():
                     ending = _perform(experiment)
-                return _end_together(experiment, ending)
+                return _end_together(experiment, ending, upload)
         except BaseException as error:
             if not group.is_lost_peer(error):
                 breakpoints.after_failure(error)
-            return _end_alone(experiment, error)
+            outcome = _end_alone(experiment, error)
+            if upload and experiment.has_worked and not isinstance(error, KeyboardInterrupt):
+                upload.has_finished()
+            return outcome
 
 
 @contextmanager
@@ -109,7 +115,9 @@ def _perform(experiment: Experiment) -> Ending:
     return Ending("finished")
 
 
-def _end_together(experiment: Experiment, ending: Ending) -> Outcome:
+def _end_together(
+    experiment: Experiment, ending: Ending, upload: uploader.Uploader | None
+) -> Outcome:
     is_main = world.current().rank == 0
     collectives.barrier()
     if is_main:
@@ -118,6 +126,10 @@ def _end_together(experiment: Experiment, ending: Ending) -> Outcome:
             exports.accept_own_edits(experiment.run)
         attempts.end(experiment.run, ending)
         SharedFolder(experiment.run.dir).clear()
+    # In short waits, so that the watchdog sees no rank hang.
+    while not collectives.broadcast(upload is None or upload.has_finished(seconds=1)):
+        pass
+    if is_main:
         requeue.after(experiment.run, ending)
     collectives.barrier()  # torchrun kills the other ranks as soon as one exits
     return Outcome(experiment.run, ending, is_mine_to_report=is_main)
@@ -162,6 +174,18 @@ def _ending_for(experiment: Experiment, error: BaseException) -> Ending:
     return Ending("error", message, rank=here.rank, step=step)
 
 
+def failed_upload(run: Run) -> str | None:
+    """Return a message if the mirror lacks the run's end."""
+    if not (error := state_of(run.dir).error):
+        return None
+    folder = printable(show_path(run.dir))
+    if "regkit resume" not in error:
+        error = (
+            f"{error.rstrip('.')}. It is uploaded at the next: regkit resume {shlex.quote(folder)}"
+        )
+    return f"The run is whole in {folder}, but not in its mirror.\n{printable(error)}"
+
+
 def report(outcome: Outcome) -> int:
     """Say how it ended, on the one process whose turn that is. Returns the exit status."""
     run, ending = outcome.run, outcome.ending
@@ -195,4 +219,7 @@ def report(outcome: Outcome) -> int:
                 print(f"  {line}")
             print(f"Run folder: {folder}")
         sys.stdout.flush()
+        if ending and ending.how != "refused" and (failure := failed_upload(run)):
+            print(failure, file=sys.stderr)
+            return ending.exit_status if ending.status == "failed" else FAILED_UPLOAD
     return ending.exit_status if ending else 0

@@ -27,6 +27,7 @@ from regkit.kinds.batch_layout import NO_CONTEXT, steps_for_tokens, steps_in
 from regkit.kinds.contracts import Job, Optimizer, Scheduler, Task
 from regkit.kinds.cross_checks import FROM_TRAINER, takes_steps
 from regkit.kinds.plan import Plan, check_experiment, snapshot_of
+from regkit.lifecycle import mirroring
 from regkit.registry.errors import UserError
 from regkit.registry.files import finder
 from regkit.registry.snapshot import Snapshot
@@ -148,10 +149,12 @@ def config_changes(run: RunFolder, plan: Plan) -> list[Difference]:
     return changes
 
 
-def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> None:
-    """Refuse `run --out` into a folder whose run has other code or another config."""
-    folder = show_path(run.dir)
-    resume = f"regkit resume {shlex.quote(folder)}"
+def refuse_another_experiment(
+    run: RunFolder, plan: Plan, code: Snapshot, mirror: str | None = None
+) -> None:
+    """Refuse `run --out` into a folder, or a `mirror`, whose run has other code or config."""
+    folder = mirror or show_path(run.dir)
+    resume = f"regkit resume {shlex.quote(folder)}" + " --out DIR" * bool(mirror)
     changes = filter(is_another_experiment, differences(run.config, plan.config))
     only_adds_keys = all(change.old is None for change in changes)  # as edited code may
     if only_adds_keys and (edited := code.edited_since(Snapshot.open(run.code_dir))):
@@ -164,7 +167,8 @@ def refuse_another_experiment(run: RunFolder, plan: Plan, code: Snapshot) -> Non
         listing = "".join(f"\n  {change}" for change in others)
         raise UserError(
             f"{folder} holds a different experiment:{listing}\n"
-            f"Choose another --out, or change that run with: {resume} KEY=VALUE"
+            f"Choose another {'mirror or mirror=null' if mirror else '--out'}, or change that run "
+            f"with: {resume} KEY=VALUE"
         )
     script_parts.refuse_edited_parts(run, plan.parts)
 
@@ -372,6 +376,7 @@ def amend(
     run: RunFolder, plan: Plan, overrides: Sequence[str], code: Snapshot | None = None
 ) -> Undo:
     """Store the new config and code, and queue the run. Return the function that takes it back."""
+    mirroring.check(plan.parts["mirror"], run.dir)
     changes, run_json = list(differences(run.config, plan.config)), RunJson(run.dir)
     if (record := record_of(run)).status == "finished":  # protect what it has reported
         exports.adopt(run)

@@ -1,6 +1,5 @@
 """Prepares a folder for a run that branches from another's checkpoint."""
 
-import functools
 import logging
 import shlex
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ from regkit.kinds.batch_layout import stride_of
 from regkit.kinds.cross_checks import takes_steps
 from regkit.kinds.lightning import runs_on_lightning
 from regkit.kinds.plan import Plan, snapshot_of
-from regkit.lifecycle import changes
+from regkit.lifecycle import changes, mirroring
 from regkit.lifecycle.preparing import (
     PlannedRun,
     Prepared,
@@ -57,7 +56,10 @@ def prepare_fork(
     if stored:
         stack.enter_context(code_from(stored))
     overrides = changes.with_schedule_stretched(parent, overrides)
-    plan, launcher = check_for_launch(parent.config_file, overrides, stack, current_code)
+    own_mirror = ["mirror=null"] * bool(parent.config.get("mirror"))  # unless it is given one
+    plan, launcher = check_for_launch(
+        parent.config_file, [*own_mirror, *overrides], stack, current_code
+    )
     if not current_code:
         script_parts.refuse_edited_parts(parent, plan.parts)
     code = snapshot_of([plan])
@@ -67,7 +69,11 @@ def prepare_fork(
     def prepare() -> Prepared:
         if hasattr(launcher, "preview_launch"):
             launcher.preview_launch(PlannedRun(out, plan))  # it may refuse the folder's name
-        fill = functools.partial(create, parent, plan, overrides, step, stored or code)
+
+        def fill(staging: Path) -> None:
+            mirroring.check_new(plan.parts["mirror"], out, staging)
+            create(parent, plan, overrides, step, stored or code, staging)
+
         if create_or_claim(out, stack, fill):
             _announce(Run(out), parent, plan, overrides)
             return Prepared(Run(out), launcher, uses_stored_code=bool(stored))
@@ -75,7 +81,7 @@ def prepare_fork(
         _refuse_another_fork(run, parent, step)
         if undo := changes.reopen_for_repeat(run, plan, overrides, stored or code, is_fork=True):
             return Prepared(run, launcher, uses_stored_code=bool(stored), undo=undo)
-        return Prepared(run, is_finished=True)
+        return Prepared(run, is_finished=True, mirror=plan.parts["mirror"])
 
     return on_one_node(launcher, plan.config["name"], overrides, out, prepare)
 

@@ -126,7 +126,7 @@ def create(
         "force": force,
     }
     extra = {"git": None, "predicts": predicts, "inherited": asdict(forks.inherit_all(run))}
-    creation.create(folder, config["name"], to_yaml(config), code, extra)
+    creation.create(folder, config["name"], to_yaml(config | {"mirror": None}), code, extra)
     forks.copy_notes(run, folder, for_other_data=True)
 
 

@@ -25,7 +25,7 @@ from regkit.kinds.plan import Plan, check_experiment, snapshot_of
 from regkit.kinds.schema import ExperimentConfig
 from regkit.kinds.sources import sources_of
 from regkit.launchers import requeue
-from regkit.lifecycle import changes
+from regkit.lifecycle import changes, mirroring
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
@@ -34,6 +34,7 @@ from regkit.runs.folder import (
     LAUNCHER_LOCK,
     MAIN_RANK_LOCK,
     OUTGOING_CODE,
+    RunFolder,
     active_job,
     record_of,
 )
@@ -57,6 +58,8 @@ class Prepared:
     uses_stored_code: bool = False
     is_prepared_elsewhere: bool = False
     """Another node has prepared it."""
+    mirror: str | None = None
+    """Where a finished run has to be whole."""
     is_scratch: bool = False
     """Its folder only carries other work to the ranks, so it is not announced."""
     undo: Callable[[], None] = lambda: None
@@ -207,6 +210,16 @@ def _prepare_folder(
     if hasattr(launcher, "preview_launch"):
         launcher.preview_launch(PlannedRun(folder, plan))  # it may refuse the folder's name
 
+    mirror = plan.parts["mirror"]
+
+    def refuse_other(mirrored: RunFolder) -> None:
+        changes.keep_stored_defaults(mirrored, plan)
+        changes.refuse_another_experiment(mirrored, plan, code, mirror)
+
+    def restore_or_fill(staging: Path) -> None:
+        if not (mirror and mirroring.restore_if_there(mirror, folder, staging, refuse_other)):
+            fill(staging)
+
     def fill(staging: Path, attempts: Sequence[Any] = ()) -> None:
         data_fingerprints.refuse_changed_since(source_of(plan), plan.parts)
         moved_splits.refuse_moved_split([each.run for each in sources_of(plan.parts)], plan)
@@ -219,15 +232,16 @@ def _prepare_folder(
         script_parts.record_fingerprints(extra, plan)
         creation.create(staging, plan.config["name"], plan.to_yaml(), code, extra)
 
-    if create_or_claim(folder, stack, fill):
+    if create_or_claim(folder, stack, restore_or_fill):
         return Prepared(Run(folder), launcher)
     run = Run(folder)
     if record_of(run).was_only_refused:  # so that the corrected command can have its folder
+        mirroring.check(mirror, folder)
         fill(folder, record_of(run).attempts)
         return Prepared(Run(folder), launcher)
     if undo := changes.reopen_for_repeat(run, plan, overrides, code):
         return Prepared(run, launcher, undo=undo)
-    return Prepared(run, is_finished=True)
+    return Prepared(run, is_finished=True, mirror=mirror)
 
 
 def prepare_resume(
@@ -250,7 +264,7 @@ def prepare_resume(
             )
         if undo := changes.reopen_for_resume(run, plan, overrides, which == "current"):
             return Prepared(run, launcher, uses_stored_code=which != "current", undo=undo)
-        return Prepared(run, is_finished=True)
+        return Prepared(run, is_finished=True, mirror=plan.parts["mirror"])
 
     return on_one_node(launcher, plan.config["name"], overrides, run.dir, prepare)
 

@@ -14,8 +14,9 @@ from regkit.config.compose import Source
 from regkit.config.secrets import URL_VARIABLE
 from regkit.debug.installing import install_builtins
 from regkit.experiment.run import Run
-from regkit.launchers import forkserver
-from regkit.launchers.attempt import Outcome, record_if_quit, run_as_rank
+from regkit.launchers import forkserver, uploader
+from regkit.launchers.attempt import Outcome, failed_upload, record_if_quit, run_as_rank
+from regkit.lifecycle import mirroring
 from regkit.lifecycle.accelerate_settings import with_accelerates_settings
 from regkit.lifecycle.forking import prepare_fork
 from regkit.lifecycle.predicting import prepare_prediction
@@ -23,10 +24,12 @@ from regkit.lifecycle.preparing import Code, Prepared, prepare_resume, prepare_r
 from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
-from regkit.runs import attempts, slurm_jobs
+from regkit.runs import attempts, locks, slurm_jobs
 from regkit.runs.attempts import Ending
+from regkit.runs.checkpoints import saved_steps
 from regkit.runs.durable import StorageError, writing
-from regkit.runs.folder import RunFolder, record_of
+from regkit.runs.folder import MAIN_RANK_LOCK, RunFolder, mirror_of, record_of
+from regkit.runs.mirror.state import CUT_OFF, state_of
 from regkit.runs.run_json import RunJson
 from regkit.runs.text import show_path
 from regkit.runtime import collectives, group, logs, signals, world
@@ -71,6 +74,8 @@ def run(
         raise UserError(str(outcome.ending))
     if outcome.ending and outcome.ending.status == "failed":
         raise RunError(str(outcome.ending), outcome.run)
+    if outcome.ending and (failure := failed_upload(outcome.run)):
+        raise RunError(failure, outcome.run)
     return outcome.run
 
 
@@ -82,10 +87,13 @@ def start(source: Source, overrides: Sequence[str], out: Path | None) -> Outcome
     return _launch(prepare)
 
 
-def resume(folder: Path, overrides: Sequence[str], code: Code) -> Outcome:
+def resume(folder: Path, overrides: Sequence[str], code: Code, url: str | None = None) -> Outcome:
+    """With a `url`, the folder is made from that mirror unless it exists."""
+
     def prepare(stack: ExitStack) -> Prepared:
-        with_accelerates_settings(Run(folder).config_file, overrides, is_new=False)  # only warns
-        return prepare_resume(folder, overrides, code, stack)
+        run, given = mirroring.restore(url, folder, overrides) if url else (folder, overrides)
+        with_accelerates_settings(Run(run).config_file, given, is_new=False)  # only warns
+        return prepare_resume(run, given, code, stack)
 
     return _launch(prepare)
 
@@ -119,6 +127,8 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         prepared = _prepare_once(prepare, stack)
         run = prepared.run
         if prepared.is_finished:
+            if is_main and not prepared.is_prepared_elsewhere:
+                uploader.catch_up(run.dir, prepared.mirror)
             return Outcome(run, Ending("finished"), is_mine_to_report=is_main, was_finished=True)
         if not (hasattr(prepared.launcher, "preview_launch") or prepared.is_scratch):
             with chdir(home):
@@ -132,7 +142,16 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         outcome = run_as_rank(run) if prepared.launcher is None else _hand_over(prepared)
         if outcome.ending and outcome.ending.how == "refused":
             prepared.undo()
+        elif outcome.ending and prepared.launcher and not prepared.is_prepared_elsewhere:
+            _upload_for_killed_rank(run)
         return outcome
+
+
+def _upload_for_killed_rank(run: Run) -> None:
+    is_over = run.status != "running" and not locks.is_held(run.dir / MAIN_RANK_LOCK)
+    has_worked = run.step or saved_steps(run.checkpoints_dir)
+    if is_over and has_worked and state_of(run.dir).error in (None, CUT_OFF):
+        uploader.catch_up(run.dir, mirror_of(run))
 
 
 def _hand_over(prepared: Prepared) -> Outcome:

@@ -8,6 +8,7 @@ from typing import Any
 from regkit.config.secrets import redact
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.migrations import RunRecord
+from regkit.runs.mirror.state import FAILED_UPLOAD, state_of
 from regkit.runs.run_json import RunJson
 
 _STOPS = ("signal", "max_time", "paused", "quit")
@@ -138,6 +139,8 @@ def exit_status(run: RunFolder) -> int:
     """Return the exit status for a command that has waited for a run to end."""
     if run.status == "dead":
         return 1
+    if run.status != "failed" and state_of(run.dir).error:
+        return FAILED_UPLOAD
     ending = last_ending(run)
     if ending is None or ending.status != run.status:  # cancelled in the queue
         return 128 + signal.SIGTERM

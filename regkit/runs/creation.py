@@ -33,7 +33,7 @@ def local_path(out: Path) -> Path:
     if len(out.parts) > 1 and re.fullmatch(r"[a-zA-Z][a-zA-Z0-9+.-]+:", out.parts[0]):
         raise UserError(
             f"--out is a URL ({out.parts[0]}//...), and regkit writes only to a file system. "
-            "Give a local or mounted path, and copy it from there."
+            "Give a local or mounted path, and add mirror=URL for a copy there."
         )
     return out.expanduser().resolve()
 

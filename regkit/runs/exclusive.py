@@ -24,7 +24,7 @@ _EMPTY_SECONDS = 1.0
 def sole_writer(path: Path) -> Iterator[Callable[[bytes], None]]:
     """Yields the function that replaces the file."""
     gate = path.with_name(f".{path.name}.updating")
-    own = gate / f"{os.getpid()} {_place()} {secrets.token_hex(4)}"
+    own = gate / f"{os.getpid()} {process_space()} {secrets.token_hex(4)}"
 
     def replace(content: bytes) -> None:
         with writing(path):
@@ -65,7 +65,7 @@ def _wait_for_turn(own: Path) -> None:
         time.sleep(random.SystemRandom().uniform(0.002, 0.03))
 
 
-def _place() -> str:
+def process_space() -> str:
     """Where a process id means this process. Containers may share a host name alone."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()}-{namespace.stat().st_ino if namespace.exists() else 0}"
@@ -73,7 +73,7 @@ def _place() -> str:
 
 def _is_dead(holder: str) -> bool:
     pid, _, rest = holder.partition(" ")
-    if not pid.isdecimal() or rest.rpartition(" ")[0] != _place():
+    if not pid.isdecimal() or rest.rpartition(" ")[0] != process_space():
         return False
     try:
         os.kill(int(pid), 0)

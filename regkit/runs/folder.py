@@ -156,6 +156,12 @@ def trainer_settings(run: RunFolder) -> dict[str, Any]:
     return {name: filled_in(each) if isinstance(each, str) else each for name, each in own.items()}
 
 
+def mirror_of(run: RunFolder) -> str | None:
+    """Return the URL of the run's mirror, with the values of any variables that it reads."""
+    url = run.config.get("mirror")
+    return filled_in(url).rstrip("/") if url else None
+
+
 def is_live(run: RunFolder) -> bool | None:
     """Whether a process is working on it; None if the file system cannot tell."""
     held = [locks.is_held(run.dir / name) for name in (LAUNCHER_LOCK, MAIN_RANK_LOCK)]

@@ -20,7 +20,7 @@ FORKED_AT = "parent.step"
 _NO_SETTING = (
     *("name", "launcher", "loggers", "debug", "profiler", "trainer.workers", "trainer.max_time"),
     *("trainer.log_every", "trainer.checkpoint_every", "trainer.keep_last", "trainer.keep_every"),
-    *("trainer.checkpoint_format", "trainer.activation_checkpointing"),
+    *("trainer.checkpoint_format", "trainer.activation_checkpointing", "mirror"),
 )
 _MOST_NAMED = 3
 Settings = dict[str, Any]

@@ -29,7 +29,7 @@ RUN_NAMES = (
         "tensorboard",
         "wandb",
     ),
-    *("job.sbatch", "job-[0-9]*.sbatch", ".debug", ".cancel", *NOTES),
+    *("job.sbatch", "job-[0-9]*.sbatch", ".debug", ".cancel", ".mirror.json", *NOTES),
 )
 """All that regkit may write into a run folder, as shell patterns."""
 SWEEP_NAMES = (

@@ -14,6 +14,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.names import lookup_key, suggest
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import BEST, from_json_values, result_of
+from regkit.runs.mirror.fetching import RECORDS, opened
 
 Record = dict[str, Any]
 CONFIG = "config."
@@ -96,11 +97,12 @@ def read(folder: Path, with_config: bool = True) -> Record:
 
 
 def load_runs(*folders: str | os.PathLike[str]) -> list[Record]:
-    """A flat dict for each run below the folders (by default `runs`), oldest first.
+    """A flat dict for each run below the folders (by default `runs`) or URLs, oldest first.
 
     It has `run`, `status`, `step` and the like, the summary's values, and `config.<dotted key>`.
     """
-    found = map(read, run_folders([Path(each).expanduser() for each in folders or ["runs"]]))
+    with opened(folders or ["runs"], RECORDS) as places:
+        found = [places.with_urls(read(each)) for each in run_folders(places.folders)]
     return sorted(found, key=lambda record: record.get("created", ""))
 
 

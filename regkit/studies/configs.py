@@ -110,6 +110,7 @@ def wanted_by(
         if template:
             plan = check_tree(with_values(template, overrides))
             plan.refuse_ignored()
+            plan.refuse_mirror("a study")
             return Wanted(plan, overrides, parent)
         assert parent
         if stage.kind == "predict":
@@ -121,4 +122,5 @@ def wanted_by(
         overrides = changes.with_schedule_stretched(parent, overrides) if step else overrides
         plan = check_experiment(parent.config_file, overrides)
         plan.refuse_ignored(is_new=False)
+        plan.refuse_mirror("a study")
         return Wanted(plan, overrides, parent, step)

@@ -116,6 +116,7 @@ class CheckedSweep:
                 with chdir(Path.cwd()):  # a plugin may call os.chdir
                     plans.append(check_tree(self._composer.tree(point)))
                 plans[-1].refuse_ignored()
+                plans[-1].refuse_mirror("a sweep")
             except ConfigError as error:
                 bad.append((f"point {number} ({' '.join(point)})", error))
         if bad:

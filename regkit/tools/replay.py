@@ -56,7 +56,7 @@ def replay(folder: Path, step: int | None, debug: bool) -> Outcome:
             f"{folder} has recorded no step at which it failed. Choose one with --step."
         )
     with code_from(code), install_builtins():
-        plan = check_experiment(run.config_file, ["launcher=local"])
+        plan = check_experiment(run.config_file, ["launcher=local", "mirror=null"])
         if runs_on_lightning(plan.parts["job"]):
             raise UserError(
                 "The Trainer takes this run's steps, so regkit cannot replay one. To stop in it: "

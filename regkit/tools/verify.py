@@ -106,6 +106,7 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
         raise UserError(f"The job '{plan.parts['job'].name}' takes no steps to compare.")
     config, trainer = copy.deepcopy(plan.config), plan.trainer
     config |= {"launcher": "local", "profiler": None, "loggers": {"console": False, "jsonl": True}}
+    config["mirror"] = None
     # One thread each, because two processes would otherwise have fewer than one.
     config["trainer"] |= {"threads": 1, "max_time": None, "checkpoint_every": None}
     if runs_on_lightning(plan.parts["job"]):

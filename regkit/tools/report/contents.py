@@ -79,14 +79,17 @@ def gather(
     mean_over: list[str] | None = None,
     metric: str | None = None,
     mode: Mode = "auto",
+    url_of: Callable[[Path], str | None] = lambda folder: None,
 ) -> Contents:
-    """Without `mean_over` or `metric`, each sweep keeps its own."""
+    """Without `mean_over` or `metric`, each sweep keeps its own. `url_of` names a mirror's copy."""
     # Not resolved, so that a link keeps the name that the user knows it by.
     roots = [Path(os.path.abspath(path.expanduser())) for path in paths]
-    base = Path(os.path.commonpath([root.parent for root in roots]))
+    base = Path(
+        os.path.commonpath([root.parent for root in roots if not url_of(root)] or [Path("/")])
+    )
 
     def label(folder: Path) -> str:
-        return str(folder.relative_to(base))
+        return url_of(folder) or str(folder.relative_to(base))
 
     title = ", ".join(map(label, roots[:3])) + f" and {len(roots) - 3} more" * (len(roots) > 3)
     contents = Contents(title)

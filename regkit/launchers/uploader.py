@@ -1,0 +1,219 @@
+"""Uploads a run to its mirror, from a process that shares no interpreter lock with training."""
+
+import logging
+import math
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from regkit.config.secrets import redact
+from regkit.registry.errors import UserError
+from regkit.runs import checkpoints
+from regkit.runs.durable import StorageError
+from regkit.runs.mirror import lease, state
+from regkit.runs.mirror.sending import Sender
+from regkit.runs.mirror.store import ConflictError, Mirror, fingerprint, timeout
+from regkit.runtime import signals
+
+_TICK = 0.2
+_log = logging.getLogger(__name__)
+
+
+class Uploader:
+    """Starts that process, which takes the lease at once and uploads once `has_worked`.
+
+    Until then the attempt may still be refused, and its changes taken back.
+    """
+
+    def __init__(self, folder: Path, url: str, has_worked: Callable[[], bool]) -> None:
+        self._folder, self._url, self._has_worked = folder, url, has_worked
+        self._pipe, theirs = multiprocessing.Pipe()
+        arguments = [folder, theirs.fileno(), os.getpid()]
+        with signals.held_back(), theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        self._pipe.send(url)
+        self._wanted: str | None = None
+        self._error: str | None = None
+        self._is_whole = False
+        self._thread = threading.Thread(target=self._listen, name="regkit-mirror", daemon=True)
+        self._thread.start()
+
+    def _listen(self) -> None:
+        """Pass on orders and messages, until the process is done or has been silent too long."""
+        order, heard = None, math.inf
+        with suppress(EOFError, OSError):
+            while time.monotonic() - heard < timeout():
+                if (wanted := self._wanted or ("send" if self._has_worked() else None)) != order:
+                    if order is None and wanted != "leave":  # from now on the process writes it
+                        with suppress(StorageError):
+                            state.update(self._folder, error=state.CUT_OFF)
+                    self._pipe.send(order := wanted)
+                    heard = math.inf if order == "send" else time.monotonic()
+                if not self._pipe.poll(_TICK):
+                    continue
+                kind, text = self._pipe.recv()
+                if kind == "answer":
+                    heard = max(heard, time.monotonic())
+                elif not self._take(kind, text):
+                    return
+            self._error = self._error or f"The mirror {self._url} has stopped answering"
+            return
+        if self._wanted != "leave":
+            self._error = f"The process that uploads to {self._url} has died"
+            _log.warning(f"{self._error}.")
+
+    def _take(self, kind: str, text: str) -> bool:
+        """Return whether more messages follow."""
+        if kind == "failure" and not (self._error or self._wanted):
+            _log.warning(f"{text.rstrip('.')}. Training goes on, and the upload is tried again.")
+        elif kind == "sent" and self._error:
+            _log.info(f"The mirror {self._url} has caught up.")
+        elif kind == "conflict" and not self._wanted and signals.listener.is_installed:
+            _log.warning("This run has lost its mirror, so it saves and stops.")
+            os.kill(os.getpid(), signal.SIGUSR2)
+        self._error, self._is_whole = text or None, kind == "whole"
+        return kind in ("failure", "sent")
+
+    def has_finished(self, seconds: float | None = None) -> bool:
+        """Ask for the last upload, and wait so long for its end."""
+        self._wanted = "finish"
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def close(self) -> None:
+        """End the process, and record whether the mirror is whole."""
+        if self._wanted is None:
+            self._wanted = "leave"
+            self._thread.join(timeout() / lease.BEATS)
+        has_tried = self._wanted == "finish" and not self._thread.is_alive()
+        self._wanted = "leave"
+        self._process.kill()
+        self._process.wait()
+        self._thread.join()
+        self._pipe.close()
+        with suppress(StorageError):
+            if self._is_whole:
+                state.update(self._folder, whole_at=fingerprint(self._url), error=None)
+            elif has_tried:
+                state.update(self._folder, error=redact(self._error or state.CUT_OFF))
+
+
+@contextmanager
+def running(
+    folder: Path, url: str | None, has_worked: Callable[[], bool]
+) -> Iterator[Uploader | None]:
+    if not url:
+        state.update(folder, whole_at=None, error=None)
+        yield None
+        return
+    state.update(folder, whole_at=None)
+    uploader = Uploader(folder, url, has_worked)
+    try:
+        yield uploader
+    finally:
+        uploader.close()
+
+
+def catch_up(folder: Path, url: str | None) -> None:
+    """Upload a run that has ended, unless its mirror has it whole."""
+    if not url:
+        state.update(folder, error=None)
+    elif state.state_of(folder).whole_at != fingerprint(url):
+        _log.info(f"Uploading to {url}")
+        with running(folder, url, lambda: True) as uploader:
+            assert uploader
+            uploader.has_finished()
+
+
+class _Service:
+    """The process's side. It uploads each new checkpoint at once, and the rest now and then."""
+
+    def __init__(self, folder: Path, pipe: Connection) -> None:
+        self._folder, self._pipe, self._url = folder, pipe, pipe.recv()
+        self._lease = lease.Lease()
+        self._sender: Sender | None = None
+        self._one_message, self._one_renewal = threading.Lock(), threading.Lock()
+
+    def _say(self, kind: str, text: object = "") -> None:
+        with self._one_message:
+            self._pipe.send((kind, str(text)))
+
+    def _open(self) -> Mirror:
+        return Mirror(self._url, lambda: self._say("answer"))
+
+    def serve(self) -> None:
+        order, sent_steps, due, not_before, give_up = None, None, 0.0, 0.0, math.inf
+        while True:
+            while self._pipe.poll(0 if order == "finish" else _TICK):
+                order, not_before = self._pipe.recv(), 0.0
+            if order == "leave":
+                return self._leave("left")
+            if time.monotonic() < not_before:
+                time.sleep(_TICK)
+                continue
+            try:
+                sender = self._sender or self._begin()
+                steps = checkpoints.saved_steps(self._folder / "checkpoints")
+                if order == "finish":
+                    sender.send(is_last=True)
+                    return self._leave("whole")
+                if order and (steps != sent_steps or time.monotonic() > due):
+                    sender.send(is_last=False)
+                    sent_steps, due = steps, time.monotonic() + 2 * timeout()
+                    self._say("sent")
+            except ConflictError as error:
+                return self._leave("conflict", error)
+            except UserError as error:
+                not_before = time.monotonic() + timeout() / lease.BEATS
+                give_up = (
+                    min(give_up, time.monotonic() + timeout()) if order == "finish" else give_up
+                )
+                if time.monotonic() > give_up:
+                    return self._leave("given up", error)
+                self._say("failure", error)
+
+    def _begin(self) -> Sender:
+        mirror, known = self._open(), state.state_of(self._folder)
+        lease.refuse_unknown(mirror, lease.manifest_unless_foreign(mirror), known, self._folder)
+        self._lease.take(mirror, known.dead_lease)
+        threading.Thread(target=self._keep_renewing, args=(self._open(),), daemon=True).start()
+        self._sender = Sender(self._folder, mirror, self._lease)
+        return self._sender
+
+    def _keep_renewing(self, mirror: Mirror) -> None:
+        while True:
+            time.sleep(timeout() / lease.BEATS)
+            with self._one_renewal, suppress(UserError):  # the next round reports it
+                self._lease.renew(mirror)
+
+    def _leave(self, kind: str, text: object = "") -> None:
+        """Release the lease if that is quick. It runs out by itself otherwise."""
+
+        def release() -> None:
+            self._one_renewal.acquire()
+            with suppress(UserError):
+                self._lease.renew(self._open(), is_released=True)
+
+        if self._sender:
+            (thread := threading.Thread(target=release, daemon=True)).start()
+            thread.join(timeout() / 2)
+        self._say(kind, text)
+
+
+if __name__ == "__main__":
+    signals.ignore_from_now_on()
+    signals.die_with_parent(int(sys.argv[3]))
+    os.nice(5)
+    _Service(Path(sys.argv[1]), Connection(int(sys.argv[2]))).serve()

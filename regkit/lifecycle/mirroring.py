@@ -1,0 +1,112 @@
+"""Checks a run's mirror before the queue, and makes a run folder from one."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from regkit.registry.errors import UserError
+from regkit.runs import creation
+from regkit.runs.folder import RunFolder, mirror_of
+from regkit.runs.mirror import fetching, lease, state
+from regkit.runs.mirror.store import OWN, Manifest, Mirror, MirrorError, fingerprint, reach, timeout
+from regkit.runs.own_files import RUN_NAMES, is_among
+
+
+def _inspect(url: str, folder: Path, staging: Path, seconds: float) -> tuple[Mirror, Manifest]:
+    """Refuse a mirror that is in use, is not regkit's or cannot be written."""
+    scheme, _, place = url.partition("://")
+    if scheme in ("file", "local") and Path(place).resolve().is_relative_to(folder):
+        raise UserError(f"The mirror {url} is inside the run folder. Choose a place beside it.")
+    mirror = reach(url, seconds)
+    lease.manifest_unless_foreign(mirror)
+    _, dead_lease = lease.wait_until_free(mirror, state.state_of(staging).dead_lease)
+    mirror.write(probe := f"{OWN}/probe-{secrets.token_hex(4)}", b"")
+    mirror.delete(probe)
+    state.update(staging, dead_lease=dead_lease)
+    return mirror, lease.manifest_unless_foreign(mirror)
+
+
+@contextmanager
+def _refusing_outage() -> Iterator[None]:
+    try:
+        yield
+    except MirrorError as error:
+        raise UserError(
+            f"{str(error).rstrip('.')}.\nIt may hold earlier work, so nothing was started. Check "
+            "the URL and the credentials, or run without it: mirror=null"
+        ) from None
+
+
+def check(url: str | None, folder: Path) -> None:
+    """Refuse a mirror that is not this run's to write."""
+    if not url:
+        return
+    known = state.state_of(folder)
+    is_known = known.checked == fingerprint(url)
+    with _refusing_outage():
+        try:
+            seconds = timeout() / (lease.BEATS if is_known else 1)
+            mirror, manifest = _inspect(url, folder, folder, seconds)
+        except MirrorError:
+            if is_known:  # the uploader checks it once it answers
+                return
+            raise
+    lease.refuse_unknown(mirror, manifest, known, folder)
+    state.update(folder, checked=fingerprint(url))
+
+
+def _inspect_for_new(url: str, folder: Path, staging: Path) -> tuple[Mirror, Manifest]:
+    held = os.listdir(folder) if folder.is_dir() else []
+    left_out = [name for name in held if name[0] != "." and not is_among(name, RUN_NAMES)]
+    state.update(staging, checked=fingerprint(url), left_out=left_out)
+    return _inspect(url, folder, staging, timeout())
+
+
+def check_new(url: str | None, folder: Path, staging: Path) -> None:
+    """Refuse a mirror that holds a run, for a folder that `staging` is about to become."""
+    if url:
+        with _refusing_outage():
+            mirror, manifest = _inspect_for_new(url, folder, staging)
+        lease.refuse_unknown(mirror, manifest, state.MirrorState(), folder)
+
+
+def restore_if_there(
+    url: str, folder: Path, staging: Path, refuse_other: Callable[[RunFolder], None]
+) -> bool:
+    """Check a new folder's mirror, and fetch the run that it holds. Return whether it holds one."""
+    with _refusing_outage():
+        mirror, manifest = _inspect_for_new(url, folder, staging)
+        if manifest.files:
+            with fetching.opened([url], ("run.json", "config.yaml", "code/*")) as places:
+                refuse_other(RunFolder(places.folders[0]))
+            fetching.restore(mirror, staging)
+    return bool(manifest.files)
+
+
+def restore(url: str, out: Path, overrides: Sequence[str]) -> tuple[Path, list[str]]:
+    """For `resume URL`: return the run's folder, and the overrides that keep it at this URL."""
+    folder, url = creation.local_path(out), url.rstrip("/")
+    is_kept = not any(text.lstrip("+~").partition("=")[0] == "mirror" for text in overrides)
+
+    def fill(staging: Path) -> None:
+        mirror = reach(url, timeout())
+        fetching.manifest_of_run(mirror)
+        if is_kept:
+            restore_if_there(url, folder, staging, lambda run: None)
+        else:
+            fetching.restore(mirror, staging)
+
+    if not creation.create_whole(folder, fill):
+        _refuse_another_run(url, RunFolder(folder))
+    is_moved = is_kept and mirror_of(RunFolder(folder)) != url
+    return folder, [*[f'mirror="{url}"'] * is_moved, *overrides]
+
+
+def _refuse_another_run(url: str, run: RunFolder) -> None:
+    """Let the command be repeated, also during an outage, but not for another run's folder."""
+    known = state.state_of(run.dir)
+    if not (known.checked == fingerprint(url) and known.writers):
+        mirror = reach(url, timeout())
+        lease.refuse_unknown(mirror, fetching.manifest_of_run(mirror), known, run.dir)

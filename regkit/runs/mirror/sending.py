@@ -1,0 +1,192 @@
+"""Brings a mirror from one whole state of a run to the next."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from regkit.runs import checkpoints
+from regkit.runs.durable import checksum_of, writing
+from regkit.runs.mirror import lease, state
+from regkit.runs.mirror.store import Entry, Manifest, Mirror, MirrorError
+from regkit.runs.own_files import RUN_NAMES, is_among
+
+_STAGING = ".mirror.partial"
+_RECENT_NS = 2 * 10**9
+
+
+def checkpoint_step(name: str) -> int | None:
+    """Return the step of the checkpoint that has this file, if one does."""
+    step, slash, _ = name.removeprefix("checkpoints/step-").partition("/")
+    return int(step) if name.startswith("checkpoints/") and slash and step.isdecimal() else None
+
+
+def _newest_step(files: dict[str, Entry]) -> int:
+    return max((step for step in map(checkpoint_step, files) if step is not None), default=-1)
+
+
+class Frozen:
+    """A state of a run folder from which a resume would work, kept safe from pruning."""
+
+    def __init__(self, folder: Path, before: dict[str, Entry]) -> None:
+        self._folder, self._before, self.staging = folder, before, folder / _STAGING
+        self.files: dict[str, Entry] = {}
+        self.links: dict[str, str] = {}
+        # In this order, each part is at least as new as the one that refers to it.
+        while not self._take_record_and_checkpoints():
+            time.sleep(0.01)
+        skipped = {"run.json", "checkpoints", *state.state_of(folder).left_out}
+        for name in self._names(folder, skipped):
+            with suppress(FileNotFoundError):
+                self._take(name)
+        for name, entry in self.files.items():
+            entry.sha256 = entry.sha256 or checksum_of(self.staging / name)
+        self._drop_damaged_checkpoints()
+
+    def _take_record_and_checkpoints(self) -> bool:
+        """Return whether no checkpoint has come or gone meanwhile."""
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.files.clear()
+        self._take("run.json")
+        steps = checkpoints.saved_steps(root := self._folder / "checkpoints")
+        with suppress(FileNotFoundError):
+            damaged = {path.name for path in root.glob("damaged-step-*")}
+            for name in self._names(root, damaged) if root.is_dir() else ():
+                self._take(name)
+            return steps == checkpoints.saved_steps(root)
+        return False
+
+    def _names(self, folder: Path, skipped: set[str]) -> Iterator[str]:
+        """Yield the files below a folder, and record the links within the run."""
+        for path in sorted(each for each in folder.glob("*") if each.name not in skipped):
+            name = path.relative_to(self._folder).as_posix()
+            # Locks, unfinished files and a user's .env are hidden. Stored code may be too.
+            if path.name.startswith(".") and not is_among(name, ("code/*", "code-[0-9]*/*")):
+                continue
+            if path.is_symlink():
+                if (target := Path(os.path.realpath(path))).is_relative_to(self._folder):
+                    self.links[name] = os.path.relpath(target, path.parent)
+                    continue
+                if not is_among(name, RUN_NAMES):  # such as checkpoints/ on another disk
+                    continue
+            if path.is_dir():
+                yield from self._names(path, {"__pycache__"})
+            elif path.is_file():
+                yield name
+
+    def _take(self, name: str) -> None:
+        file, copy, old = self._folder / name, self.staging / name, self._before.get(name)
+        stat = file.stat()
+        is_as_before = old and (old.size, old.mtime_ns) == (stat.st_size, stat.st_mtime_ns)
+        if old and is_as_before and not (old.is_recent or old.is_aside):
+            self.files[name] = old
+            return
+        is_recent = time.time_ns() - stat.st_mtime_ns < _RECENT_NS
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if file.suffix == ".safetensors":  # which is replaced, and never changed in place
+            with suppress(OSError):  # the file system may have no hard links
+                os.link(file, copy)
+        if not copy.exists():
+            shutil.copyfile(file, copy)
+        is_recent &= checkpoint_step(name) is None
+        self.files[name] = Entry("", copy.stat().st_size, stat.st_mtime_ns, is_recent)
+
+    def _drop_damaged_checkpoints(self) -> None:
+        """Leave out a checkpoint that fails its checksums, so that it displaces no valid one."""
+        for step in {checkpoint_step(name) for name in self.files} - {None}:
+            names = [name for name in self.files if checkpoint_step(name) == step]
+            if any((self.staging / name).exists() for name in names) and not self._is_valid(names):
+                self.files = {n: each for n, each in self.files.items() if n not in names}
+
+    def _is_valid(self, names: list[str]) -> bool:
+        folder = "/".join(names[0].split("/")[:2])
+        staged, own = (
+            each / folder / checkpoints.CHECKSUMS for each in (self.staging, self._folder)
+        )
+        with suppress(OSError, ValueError, LookupError, AttributeError):
+            expected = json.loads((staged if staged.exists() else own).read_bytes())
+            return all(self.files[f"{folder}/{n}"].sha256 == each for n, each in expected.items())
+        return False
+
+
+class Sender:
+    """Writes to a mirror whose lease this process holds."""
+
+    def __init__(self, folder: Path, mirror: Mirror, held: lease.Lease) -> None:
+        self._folder, self._mirror, self._lease = folder, mirror, held
+        self._sent: dict[str, str] = {}
+        """Checksums by place, so that a round which is tried again skips what has arrived."""
+        self._manifest = Manifest()
+
+    def send(self, is_last: bool) -> None:
+        """Upload what has changed. The last round also gives each file its own place."""
+        try:
+            self._read_manifest()
+            with writing(self._folder / _STAGING):
+                frozen = Frozen(self._folder, self._manifest.files)
+            if _newest_step(frozen.files) < (step := _newest_step(self._manifest.files)):
+                raise MirrorError(
+                    f"The mirror {self._mirror.url} is left as it is, because {self._folder} has "
+                    f"no valid checkpoint from step {step} on, and the mirror has one"
+                )
+            self._commit(frozen)
+            if is_last and any(each.is_aside for each in self._manifest.files.values()):
+                self._commit(frozen)
+        finally:
+            shutil.rmtree(self._folder / _STAGING, ignore_errors=True)
+
+    def _read_manifest(self) -> None:
+        """Each round reads it, since a write that seemed to fail may have arrived."""
+        self._lease.confirm(self._mirror)
+        manifest, known = lease.manifest_unless_foreign(self._mirror), state.state_of(self._folder)
+        lease.refuse_unknown(self._mirror, manifest, known, self._folder)
+        steps = set(map(checkpoint_step, known.damaged)) - {None}
+        for name in list(manifest.files):
+            if name in known.damaged or checkpoint_step(name) in steps:
+                manifest.loose += {name, manifest.files.pop(name).place(name)}
+        self._manifest = manifest
+
+    def _commit(self, frozen: Frozen) -> None:
+        old, files, changed = self._manifest, {}, []
+        for name, entry in frozen.files.items():
+            in_place = (had := old.files.get(name)) and not had.is_aside
+            is_there = bool(had and in_place and had.sha256 == entry.sha256)
+            files[name] = replace(entry, is_aside=bool(in_place) and not is_there)
+            changed += [] if is_there else [name]
+        ours = {*old.loose, *_places(old.files)}
+        if not _places(files) <= ours:  # so that after a kill they are known as regkit's
+            self._put(replace(old, loose=sorted({*old.loose, *(_places(files) - ours)})))
+        self._mirror.each(lambda name: self._upload(frozen, name, files[name]), changed)
+        loose = sorted(ours - _places(files))
+        if (files, frozen.links, loose) != (old.files, old.links, old.loose):
+            self._put(Manifest(files=files, links=frozen.links, loose=loose))
+        self._sent.clear()
+        state.update(self._folder, damaged=[])
+        if loose:
+            self._lease.confirm(self._mirror)
+            self._mirror.each(self._mirror.delete, loose)
+            self._put(replace(self._manifest, loose=[]))
+
+    def _upload(self, frozen: Frozen, name: str, entry: Entry) -> None:
+        if self._sent.get(place := entry.place(name)) != entry.sha256:
+            self._sent.pop(place, None)
+            self._lease.confirm(self._mirror)
+            self._mirror.upload(frozen.staging / name, place)
+            self._sent[place] = entry.sha256
+
+    def _put(self, manifest: Manifest) -> None:
+        writers, writer = state.state_of(self._folder).writers, self._lease.writer
+        manifest = replace(manifest, writer=writer, serial=writers.get(writer, 0) + 1)
+        # First here, so that the folder knows each manifest that may have arrived.
+        state.update(self._folder, writers=writers | {writer: manifest.serial})
+        self._lease.confirm(self._mirror)
+        self._mirror.put_manifest(manifest)
+        self._manifest = manifest
+
+
+def _places(files: dict[str, Entry]) -> set[str]:
+    return {*files, *(entry.place(name) for name, entry in files.items())}
