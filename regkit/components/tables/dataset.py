@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -123,8 +124,7 @@ class Csv(Rows):
             missing = given.missing if given else _MISSING
         marks = sorted({each.casefold() for each in missing})
         layout = Layout(delimiter, encoding, header, unlabelled)
-        check_fits(path.stat().st_size, path, TOO_LARGE)  # before all of it is read for its hash
-        reading = repr((path, checksum_of(path), layout, decimal, unknown, marks))
+        reading = repr((path, _version_of(path), layout, decimal, unknown, marks))
 
         source = inherited()
 
@@ -240,6 +240,13 @@ class Csv(Rows):
         return torch.from_numpy(inputs), torch.from_numpy(self.labels[indices])
 
 
+def _version_of(path: Path) -> object:
+    """Return what changes with the file. Two quick writes may leave the same times."""
+    check_fits((stat := path.stat()).st_size, path, TOO_LARGE)
+    is_recent = time.time() - stat.st_ctime < 3
+    return checksum_of(path) if is_recent else (stat.st_ino, stat.st_size, stat.st_ctime_ns)
+
+
 def _read(path: Path, layout: Layout, known: str, targets: list[str], width: int | None) -> Table:
     """Read the file. A run of an earlier release may still use the encodings that it guessed."""
     try:
@@ -296,13 +303,13 @@ def _split_rows(path: Path, size: int, split: str, fraction: float, seed: int) -
     rows = numpy.arange(size)
     if split == "all":
         return rows, rows
-    order, held_out = shuffled(rows, size, seed), max(1, round(size * fraction))
-    if held_out >= size:
+    if (count := max(1, round(size * fraction))) >= size:
         raise UserError(
             f"val_fraction={fraction} leaves none of the {size} rows of {path} to train on."
         )
-    training = numpy.sort(order[held_out:])
-    return training, training if split == "train" else numpy.sort(order[:held_out])
+    held_out = numpy.sort(shuffled(rows[:count], size, seed))
+    training = numpy.delete(rows, held_out)
+    return training, training if split == "train" else held_out
 
 
 def _taken_over(fitted: Fitted, choices: Choices, path: Path) -> Fitted:

@@ -68,14 +68,15 @@ def _categorical(cells: Cells, name: str, rows: Any, fill: Fill | None) -> Categ
 def _mean(values: Any) -> float:
     """From the exact sum, as `math.fsum` has it, so that no machine fits another last bit."""
     parts = []
-    for start in range(0, len(values), 2**14):
-        rest = values[start : start + 2**14]
+    for start in range(0, len(values), 2**16):
+        rest = values[start : start + 2**16].copy()
         while largest := max(rest.max(), -rest.min()):
             # Adding this rounds off so many bits that what is left adds up without rounding.
-            large = math.ldexp(1.0, math.frexp(largest)[1] + 15)
-            high = rest + large - large
+            large = math.ldexp(1.0, math.frexp(largest)[1] + 17)
+            high = rest + large
+            high -= large
             parts.append(high.sum())
-            rest = rest - high
+            rest -= high
     return math.fsum(parts) / len(values)
 
 
@@ -87,7 +88,7 @@ def _statistic(name: str, values: Any) -> float:
 
 
 def _numeric(cells: Cells, name: str, rows: Any, fill: Fill | None, scale: str) -> Numeric:
-    seen = cells.numbers(name)[rows]
+    seen = cells.numbers(name).take(rows)
     seen = seen[~gaps] if (gaps := numpy.isnan(seen)).any() else seen
     if not len(seen):
         raise _nothing_to_learn(cells, name)
@@ -103,8 +104,8 @@ def _numeric(cells: Cells, name: str, rows: Any, fill: Fill | None, scale: str) 
     low, high = float(seen.min()), float(seen.max())
     if scale == "min-max" or low == high:
         return Numeric(name, low, high - low or 1.0, fill)
-    mean = _mean(seen)
-    return Numeric(name, mean, math.sqrt(_mean(numpy.square(seen - mean))) or 1.0, fill)
+    seen -= (mean := _mean(seen))
+    return Numeric(name, mean, math.sqrt(_mean(numpy.square(seen, out=seen))) or 1.0, fill)
 
 
 def _feature_names(cells: Cells, choices: Choices, targets: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Reads a CSV file, however it was saved, or a Parquet file into a `Table`."""
 
 import csv
+import functools
 import io
 import itertools
 import logging
@@ -103,28 +104,28 @@ def _read_parquet(file: Path, layout: Layout) -> Table:
     return table
 
 
-def _blocks_that_fit(file: Path) -> Iterator[bytes]:
+def _bytes_that_fit(file: Path) -> bytes:
     if not is_gzip(file):
         check_fits(_MEMORY_PER_BYTE * file.stat().st_size, file, TOO_LARGE)
-        yield from unpacked_blocks(file)
-        return
-    size = 0
+        return file.read_bytes()
+    unpacked = io.BytesIO()
     for number, block in enumerate(unpacked_blocks(file), start=1):
-        size += len(block)
+        unpacked.write(block)
         if number % _BLOCKS_PER_CHECK == 0:
-            check_fits((_MEMORY_PER_BYTE - 1) * size, f"The start of {file}", TOO_LARGE)
-        yield block
-    check_fits((_MEMORY_PER_BYTE - 1) * size, file, TOO_LARGE)
+            check_fits((_MEMORY_PER_BYTE - 1) * unpacked.tell(), f"The start of {file}", TOO_LARGE)
+    check_fits((_MEMORY_PER_BYTE - 1) * unpacked.tell(), file, TOO_LARGE)
+    return unpacked.getvalue()
 
 
 def _as_utf8(file: Path, encoding: str) -> bytes:
-    blocks = _blocks_that_fit(file)
-    first = next(blocks, b"")
-    if first.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")) or first[257:262] == b"ustar":
+    raw = _bytes_that_fit(file)
+    if raw.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")) or raw[257:262] == b"ustar":
         raise UserError(f"{file} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    recoded = io.BytesIO()
-    recoded.writelines(map(str.encode, decode(itertools.chain([first], blocks), file, encoding)))
-    raw = recoded.getvalue().rstrip(b"\x1a")  # DOS ends a file with Ctrl-Z
+    if encoding != "utf-8" or not raw.isascii() or 0 in raw[:2]:
+        blocks, recoded = iter(functools.partial(io.BytesIO(raw).read, 2**18), b""), io.BytesIO()
+        recoded.writelines(map(str.encode, decode(blocks, file, encoding)))
+        raw = recoded.getvalue()
+    raw = raw.rstrip(b"\x1a")  # DOS ends a file with Ctrl-Z
     if (place := raw.find(0)) >= 0:
         line = raw.count(b"\n", 0, place) + 1
         raise UserError(f"{file}, row {line} holds a NUL byte. Remove it, or set `encoding`.")
@@ -252,7 +253,7 @@ def _parse(
     try:
         found = pyarrow.csv.read_csv(
             pyarrow.py_buffer(body),
-            pyarrow.csv.ReadOptions(column_names=names),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=2**22),
             pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(names, pyarrow.string())
