@@ -130,6 +130,41 @@ def test_the_number_of_processes_changes_no_bit(precision, counts):
         assert "despite trainer.exact" not in other.log_file(0).read_text()
 
 
+@pytest.mark.parametrize("twice", [False, True], ids=["once", "reentrant"])
+def test_buckets_that_leave_during_the_backward_pass_change_no_bit(twice):
+    add_parts(PARTS)
+    add_parts("""
+        import torch.distributed as distributed
+        from torch.utils.checkpoint import checkpoint
+        from regkit.runtime import collectives
+
+        collectives.BUCKET_BYTES = 100
+        exchange = distributed.all_to_all_single
+
+        def noting(*args, **options):
+            if torch._C._current_graph_task_id() >= 0:
+                Path("sent-in-backward").touch()
+            return exchange(*args, **options)
+
+        distributed.all_to_all_single = noting
+
+        @regkit.Model.register
+        class Ending(Branching):
+            def __init__(self, twice: bool):
+                super().__init__()
+                self.last, self.times = nn.Linear(3, 3), 1 + twice
+
+            def forward(self, rows):
+                logits = super().forward(rows)
+                for _ in range(self.times if rows[0, 1] > 0 else 1):
+                    logits = checkpoint(self.last, logits, use_reentrant=self.times > 1)
+                return logits
+    """)
+    settings = *DEMANDING, f"model={{_name_:ending,twice:{twice}}}", PER_MICRO_BATCH
+    assert_same_files(train(*settings), train_by_cli(*settings, "launcher.processes=3"))
+    assert Path("sent-in-backward").exists()
+
+
 def test_without_it_they_do():
     settings = *EXACT[1:], "model.norm=true"
     one, two = weights(train(*settings)), weights(train_by_cli(*settings, "launcher.processes=2"))

@@ -1,7 +1,7 @@
 """What `ddp` becomes under `trainer.exact`: the same bits on any number of processes.
 
 Each micro-batch's gradients are taken out of `.grad` and summed over a fixed tree. That sum is
-all-reduced as a pass ends, so from there on the job sees what one process would have.
+complete as a pass ends, so from there on the job sees what one process would have.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +15,7 @@ from regkit.engine.data.fetching import Loaded
 from regkit.engine.exact import tree
 from regkit.engine.exact.batch_norm import RunningStatistics, momentum_fixed
 from regkit.engine.exact.metric_objects import MetricObjects
+from regkit.engine.exact.reduction import Reduction
 from regkit.engine.exact.writes import WriteGuard
 from regkit.engine.holdings import is_metric, modules_held_by
 from regkit.engine.schedulers import is_optimizer, is_scheduler
@@ -25,7 +26,7 @@ from regkit.kinds.logged import collecting, of_batch
 from regkit.kinds.records import Output
 from regkit.kinds.timeline import now
 from regkit.registry.errors import UserError
-from regkit.runtime import collectives
+from regkit.runtime import collectives, world
 from regkit.runtime.torch_private.optim import failing_at_recompile_limit
 
 _CANNOT = "trainer.exact is not supported when "
@@ -52,7 +53,8 @@ class Exact(Strategy):
         self._totals_key = torch.zeros(2, dtype=torch.float32, device=settings.device)
         """The loss and the weight travel with the gradients, under this key."""
         self._pending_totals: tree.Gradients = {}
-        self._pass: tuple[tree.PairwiseSum, RunningStatistics] | None = None
+        self._pass: tuple[Reduction, RunningStatistics] | None = None
+        self._overlaps, self._position = False, 0
         self._passes_in_step, self._is_first_pass = 0, True
 
     def _compile_options(self, backend: Any) -> dict[str, Any]:
@@ -67,6 +69,7 @@ class Exact(Strategy):
 
     def start(self, optimizers: list[Any], plain: bool = False) -> None:
         super().start(optimizers)
+        self._overlaps = plain  # another job may edit a gradient through `.data` after it has gone
         self._undo.enter_context(momentum_fixed(lambda: self._pass is not None))
         if self.scaler:  # it starts at its first loss, which a rank may never have
             self.scaler.scale(self._totals_key)
@@ -113,8 +116,10 @@ class Exact(Strategy):
         by_value = now.step % self.settings.trainer.log_every == 0
         by_value |= self._is_first_pass and self._device_type == "cpu"
         guard = WriteGuard(modules, by_value)
-        own, statistics = tree.PairwiseSum(), RunningStatistics(modules, self.settings.device)
-        self._pass, self._is_first_pass = (own, statistics), False
+        overlaps = self._overlaps and layout.processes > 1
+        reduction = Reduction(layout, self._leaves(self._totals_key) if overlaps else [])
+        statistics = RunningStatistics(modules, self.settings.device)
+        self._pass, self._is_first_pass = (reduction, statistics), False
         self._passes_in_step += 1
         sums = self._take_gradients()
         try:
@@ -122,7 +127,7 @@ class Exact(Strategy):
             guard.check()
             if by_value:
                 statistics.check_calls_are_counted()
-            tree.add_into(sums, self._all_reduce_pass(own, layout))
+            tree.add_into(sums, self._all_reduce_pass(reduction))
             statistics.apply_in_order(layout)
         except GeneratorExit:  # harmless if the job only wanted a look at a batch
             self._objects.calls.clear()
@@ -135,16 +140,18 @@ class Exact(Strategy):
     @contextmanager
     def around_micro_batch(self, position: int) -> Iterator[None]:
         assert self._pass
-        (own, statistics), losses_before = self._pass, len(self.pending_losses)
+        (reduction, statistics), losses_before = self._pass, len(self.pending_losses)
+        self._position = position
         try:
             with self._around_batch(now.step, self._passes_in_step, position), self.autocast():
                 yield
         finally:
             statistics.end_micro_batch()
+        reduction.check_sent()
         leaf = self._take_gradients()
         if losses := self.pending_losses[losses_before:]:
             leaf[self._totals_key] = weighted_totals(losses).to(self.settings.device)
-        own.append(position, 1, leaf)
+        reduction.own.append(position, 1, leaf)
 
     @contextmanager
     def _around_batch(self, *order: int) -> Iterator[None]:
@@ -165,15 +172,16 @@ class Exact(Strategy):
         return taken
 
     @torch.no_grad()
-    def _all_reduce_pass(self, own: tree.PairwiseSum, layout: BatchLayout) -> tree.Gradients:
+    def _all_reduce_pass(self, reduction: Reduction) -> tree.Gradients:
+        reduction.send_rest()
         keys = [*self._parameters, self._totals_key]
-        used = {key for each in own.subtrees for key in each.gradients}
+        used = {key for each in reduction.own.subtrees for key in each.gradients}
         # On the host, so that no rank waits for its device to learn what the others have used.
-        has_calls, *anywhere = collectives.all_reduce_max(
-            [bool(self._objects.calls), *(key in used for key in keys)]
+        has_calls, is_stale, *anywhere = collectives.all_reduce_max(
+            [bool(self._objects.calls), reduction.is_stale, *(key in used for key in keys)]
         )
         keys = [key for key, is_used in zip(keys, anywhere, strict=True) if is_used]
-        sums = tree.all_reduce(own, keys, layout)
+        sums = reduction.finish(keys, bool(is_stale))
         if (totals := sums.pop(self._totals_key, None)) is not None:
             tree.add_into(self._pending_totals, {self._totals_key: totals})
             self.pending_losses = self.pending_losses or [(totals[0], 0)]  # the others had some
@@ -189,6 +197,14 @@ class Exact(Strategy):
         self._refuse_if_outside()
         self._objects.note_returned(output.metrics.values())
         super().backward(output, weight, is_last)
+
+    def _backward(self, loss: torch.Tensor | None, is_last: bool) -> None:
+        reduction, rank = self._pass and self._pass[0], world.current().rank
+        if reduction and self._position == reduction.layout.positions(rank)[-1]:
+            with reduction.overlapping(self._position):
+                super()._backward(loss, is_last)
+        else:
+            super()._backward(loss, is_last)
 
     def _reduce(self, optimizers: Sequence[Any]) -> Weight:
         self._totals = self._pending_totals.pop(self._totals_key)
