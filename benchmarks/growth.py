@@ -1,5 +1,6 @@
 """Whether ten times the work costs more than ten times as much."""
 
+import functools
 import itertools
 import shutil
 import time
@@ -56,6 +57,24 @@ def _training(metrics: int, tensors: int) -> Measure:
     return lambda: _timed(
         lambda: regkit.run({"job": name, "trainer": {"steps": 50}}, ["loggers.console=false"])
     )
+
+
+def _fsdp_updates(tensors: int) -> Measure:
+    def job(loop: regkit.Loop, optimizer: regkit.Optimizer) -> dict[str, float]:
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(tensors // 2)))
+        state, seconds = {"model": loop.prepare(model), "optimizer": optimizer(model)}, 0.0
+        for step in loop.steps(state):
+            step.backward(model(torch.ones(1, 2)).sum())
+            seconds += _timed(functools.partial(step.update, state["optimizer"]))
+        return {"seconds": seconds}
+
+    regkit.Job.register_value(job, name := f"job-{next(_fresh)}")
+    config = {"job": name, "trainer": {"steps": 4, "strategy": "fsdp"}}
+    return lambda: regkit.run(config, ["loggers.console=false"]).summary["seconds"]
+
+
+def fsdp_tensors(peers: str) -> None:
+    compare("four updates under FSDP", 3, {f"{n} tensors": _fsdp_updates(n) for n in (200, 2000)})
 
 
 def growth(peers: str) -> None:

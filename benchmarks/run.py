@@ -23,7 +23,8 @@ ALL = [
     *(steps.lora, token_budget.token_budget, data.table, data.text, data.tokens, data.images),
     *(commands.start, commands.looking, commands.sweeps, searching.search, studies.study),
     *(saving.checkpoints, saving.sharded_checkpoints, saving.resuming, saving.resume_memory),
-    *(saving.memory, growth.growth, checks.checks),
+    token_budget.resume_by_tokens,
+    *(saving.memory, growth.growth, growth.fsdp_tensors, checks.checks),
 ]
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Both may pad a step to the same number of tokens, so they need the same memory. 
 epoch, so the ratio of their times is the inverse of that of their real tokens a second.
 """
 
+import itertools
 import json
 import pydoc_data.topics
 import tempfile
@@ -11,7 +12,9 @@ import time
 from pathlib import Path
 
 import numpy
-from timing import compare
+from commands import REGKIT
+from steps import WORK
+from timing import Measure, compare, wall_time
 
 SOURCE, LONGEST, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, 2
 CONVERSATIONS, LAYERS = 96, 6
@@ -38,6 +41,33 @@ def token_budget(peers: str) -> None:
     Path("chats.jsonl").write_text("\n".join(rows))
     contestants = {"transformers' Trainer": _with_trainer, "regkit": _with_regkit}
     compare(f"an epoch of {CONVERSATIONS} conversations", 3, contestants)
+
+
+_UNEVEN = """
+import numpy, torch
+
+class Uneven:
+    def __init__(self, size: int):
+        self.lengths = numpy.random.default_rng(0).integers(3, 91, size)
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def __getitem__(self, index):
+        return torch.full([64], index / len(self)), index % 10
+"""
+
+
+def resume_by_tokens(peers: str) -> None:
+    Path("uneven.py").write_text(_UNEVEN)
+
+    def resume_among(size: int) -> Measure:
+        keys = f"data.train={{_name_:'uneven.py:Uneven',size:{size}}}", "trainer.batch_tokens=2048"
+        wall_time(*REGKIT, "run", WORK, *keys, "--out", size)()
+        ends = itertools.count(4)
+        return lambda: wall_time(*REGKIT, "resume", size, f"trainer.steps={next(ends)}")()
+
+    compare("resume for one step", 3, {f"{n:,} samples": resume_among(n) for n in (10**3, 10**7)})
 
 
 def _with_regkit() -> float:

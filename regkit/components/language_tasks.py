@@ -1,5 +1,7 @@
 """The tasks for language models and for transformers' own losses."""
 
+import functools
+import inspect
 import zlib
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -25,6 +27,7 @@ from regkit.components.tasks import (
     taken_by,
 )
 from regkit.runtime import active
+from regkit.runtime.torch_private.modules import is_compiled
 
 _NEEDS_ENCODER = (
     "The dataset 'text-pairs' and the task 'seq2seq' need an encoder-decoder, such as T5 with "
@@ -40,12 +43,18 @@ class CausalLM:
     `labels`, `attention_mask`, `position_ids` and `token_type_ids`. The last two kinds of batch are
     shifted here. An `aux_loss` in the model's output, as a mixture of experts has, is added.
     For samples with a prompt, a prediction is generated text, with the options in `generate`.
+    A transformers model computes logits only at the positions where some row has a label. Set
+    `all_logits` if a forward hook of yours needs the others.
     """
 
     def __init__(
-        self, generate: dict[str, Any] | None = None, *, run_tokenizer: Any = None
+        self,
+        generate: dict[str, Any] | None = None,
+        all_logits: bool = False,
+        *,
+        run_tokenizer: Any = None,
     ) -> None:
-        self._generation = Generation(generate, run_tokenizer)
+        self._generation, self._all_logits = Generation(generate, run_tokenizer), all_logits
         self._has_trained = active.is_rebuilding()
 
     check_arguments = staticmethod(Generation.check_arguments)
@@ -66,16 +75,19 @@ class CausalLM:
             check_isolation(model, batch)
             batch = as_model_needs(model, batch)
             tokens, mask = batch["input_ids"], batch.get("attention_mask")
-            outputs = model(tokens, **self._further_inputs(model, batch))
             labels = batch.get("labels", tokens)
             labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
             # The last position has no target. Slicing it off would copy all the logits.
-            logits, targets = (
-                logits_of(outputs),
-                functional.pad(labels[:, 1:], (0, 1), value=IGNORED),
-            )
+            targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
             # Or padding on the left would predict the first token, but only in a longer batch.
             targets = targets if mask is None else targets.masked_fill(mask == 0, IGNORED)
+            inputs = self._further_inputs(model, batch)
+            if not self._all_logits and _can_skip_logits(model, batch):
+                is_labelled = (targets != IGNORED).any(0)
+                is_labelled[-1:] |= ~is_labelled.any()  # so that the backward pass is as usual
+                inputs["logits_to_keep"] = kept = is_labelled.nonzero()[:, 0]
+                targets = targets[:, kept]
+            logits = logits_of(outputs := model(tokens, **inputs))
         else:
             tokens, targets = as_pair(batch, "causal-lm")
             logits = logits_of(outputs := model(tokens))
@@ -124,6 +136,26 @@ class CausalLM:
                 "attention_mask. Give it that argument, or pad on the right."
             )
         return taken  # a causal model's tokens do not see the padding after them
+
+
+def _can_skip_logits(model: nn.Module, batch: Mapping[str, Any]) -> bool:
+    """Return whether the model takes `logits_to_keep`, and their varying shape costs nothing.
+
+    Finding the positions waits for the device, as transformers does for a mask or for positions.
+    """
+    tokens, bare = batch["input_ids"], getattr(model, "get_base_model", lambda: model)()
+    if "labels" not in batch or not batch.keys() & {"attention_mask", "position_ids"}:
+        return False
+    is_eager = type(tokens) is Tensor and tokens.device.type not in ("xla", "meta")
+    is_eager = is_eager and not (is_compiled(model) or is_compiled(bare) or any(active.sizing))
+    return is_eager and _takes_positions(type(bare).forward)
+
+
+@functools.cache
+def _takes_positions(forward: Any) -> bool:
+    argument = inspect.signature(forward).parameters.get("logits_to_keep")
+    is_librarys = getattr(forward, "__module__", "").startswith("transformers.models.")
+    return is_librarys and argument is not None and "Tensor" in str(argument.annotation)
 
 
 def _has_prompts(batch: Mapping[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from regkit.engine.data.trial_samples import first_samples
 from regkit.engine.exact.tree import most_copies
 from regkit.engine.holdings import parameters_of
 from regkit.engine.settings import RunSettings
-from regkit.engine.snapshot import Snapshot, UntestableError, unobserved
+from regkit.engine.snapshot import UntestableError, unobserved
 from regkit.engine.split_check import TrialStep
 from regkit.engine.strategies.base import Strategy
 from regkit.experiment.rehearsal import Rehearsal, rehearsing
@@ -25,7 +25,7 @@ from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder
 from regkit.runtime import collectives, devices, world
-from regkit.runtime.active import heartbeat
+from regkit.runtime.active import heartbeat, sizing
 
 _log = logging.getLogger(__name__)
 
@@ -67,19 +67,9 @@ def _write(run: RunFolder, size: int) -> None:
 
 
 def _largest_that_fits(plan: Plan, settings: RunSettings) -> BatchLayout | None:
-    with unobserved(), rehearsing(plan, settings) as rehearsal:
+    with unobserved(), sizing(), rehearsing(plan, settings) as rehearsal:
         layouts = _layouts(settings, getattr(rehearsal.task, "whole_batch", False))
-        parts = {
-            "model": rehearsal.model,
-            "task": rehearsal.task,
-            "data": rehearsal.builder.data.train,
-        }
-        # For the globals that their methods change. It is not entered, so it copies no weight.
-        reached = Snapshot(parts, longest=100_000)
-        try:
-            return next((each for each in layouts if _fits(rehearsal, plan, each)), None)
-        finally:
-            reached.restore()
+        return next((each for each in layouts if _fits(rehearsal, plan, each)), None)
 
 
 def _layouts(settings: RunSettings, whole_batch: bool) -> Iterator[BatchLayout]:

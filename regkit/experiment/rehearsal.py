@@ -99,7 +99,14 @@ def rehearsing(
         with shared, tempfile.TemporaryDirectory(prefix="regkit-rehearsal-") as scratch:
             for file in (settings.run.config_file, RunJson(settings.run.dir).file):
                 shutil.copy(file, scratch)
-            yield Rehearsal(plan, strategy, Run(Path(scratch)))
+            made = Rehearsal(plan, strategy, Run(Path(scratch)))
+            parts = {"model": made.model, "task": made.task, "data": made.builder.data.train}
+            # For the globals that their methods change. It is not entered, so it copies no weight.
+            reached = Snapshot(parts, longest=100_000)
+            try:
+                yield made
+            finally:
+                reached.restore()
     finally:
         shared.restore()
 

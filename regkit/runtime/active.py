@@ -67,6 +67,10 @@ rebuilding = Flag()
 """Marks the parts that are built inside as those of a run that has trained already."""
 
 
+sizing = Flag()
+"""Asks a task for the most memory that any batch of this shape would need."""
+
+
 def is_rebuilding() -> bool:
     """Return whether a part has to be accepted as it is, because a stored run depends on it."""
     return any(rebuilding)

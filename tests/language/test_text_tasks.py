@@ -5,8 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
+import tiny_models
 import torch
 import torchmetrics.functional as measures
+import transformers
 from support import add_parts, cli, mistakes, train, train_by_cli, write
 
 import regkit
@@ -164,3 +166,26 @@ def test_a_dataset_of_ones_own_needs_only_its_tokenizer(project):
     model = "model={_name_:hf,auto:causal-lm,model_type:gpt2,config:{n_layer:1,n_embd:4,n_head:1}}"
     run = train("data={train:words,val:null}", model, "task=causal-lm", "trainer.steps=1")
     assert run.load_model().lm_head.out_features == 50258
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("prompts", [(3, 5), (8, 8)], ids=["answers", "no label"])
+def test_logits_are_left_out_where_no_row_has_a_label(kind, prompts):
+    auto, sizes = tiny_models.MODELS[kind]
+    model = auto.from_config(transformers.AutoConfig.for_model(kind, vocab_size=16, **sizes))
+    tokens, places = torch.randint(16, (2, 8)), torch.arange(8)
+    mask = (places < torch.tensor([[6], [8]])).long()
+    labels = tokens.masked_fill((places < torch.tensor(prompts)[:, None]) | (mask == 0), -100)
+    batch, widths = {"input_ids": tokens, "attention_mask": mask, "labels": labels}, []
+    model.lm_head.register_forward_hook(lambda *call: widths.append(call[-1].shape[1]))
+
+    def gradients(loss):
+        return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+    task = regkit.Task.get_value_from_registry("causal-lm")
+    few = gradients(task().step(model, batch).loss)
+    assert widths[-1] == (5 if prompts[0] == 3 else 1)
+    torch.testing.assert_close(few, gradients(task(all_logits=True).step(model, batch).loss))
+    assert widths[-1] == 8
+    if prompts[0] == 3:
+        torch.testing.assert_close(few, gradients(model(**batch).loss))

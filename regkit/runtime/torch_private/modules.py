@@ -130,3 +130,7 @@ def hook_attributes(module: nn.Module) -> dict[str, Any]:
         for name, value in vars(module).items()
         if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict) and value
     }
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None or hasattr(module, "_orig_mod")
