@@ -19,7 +19,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 ON_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 
-.PHONY: bench bench-gpu demo docs setup soak soak-studies test test-processes test-libraries test-slow test-pairs test-sequences test-programs test-lightning test-tunings test-limits test-released test-browser test-slurm test-hosts test-deepspeed test-ecosystem test-fake-cuda test-gpu test-xla lint
+.PHONY: bench bench-gpu demo docs setup soak soak-studies test test-processes test-libraries test-slow test-pairs test-sequences test-programs test-lightning test-tunings test-limits test-released test-browser test-editor test-slurm test-hosts test-deepspeed test-ecosystem test-fake-cuda test-gpu test-xla lint
 
 demo: $(VENV)/.core
 	$(BIN)/regkit run quickstart
@@ -75,6 +75,11 @@ test-released: setup
 # Needs Chromium, on PATH or in CHROMIUM. With FIREFOX it uses that, as .ci/run shows.
 test-browser: setup
 	$(BIN)/pytest -q tests/browser
+
+# The schemas in the real yaml-language-server. Needs Node.js.
+test-editor: setup
+	npm install --silent --no-save --prefix $(VENV)/editor yaml-language-server@1.25.0
+	PATH="$(abspath $(VENV))/editor/node_modules/.bin:$$PATH" $(BIN)/pytest -q tests/editor
 
 # Starts and stops a two-node cluster; in a network of its own, where that is allowed.
 test-slurm: setup

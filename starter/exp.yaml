@@ -1,3 +1,5 @@
+# yaml-language-server: $schema=exp.schema.json
+# After adding a part or an argument: regkit schema exp.yaml > exp.schema.json
 # regkit run exp.yaml [KEY=VALUE ...]; `regkit check exp.yaml` shows every key and default.
 plugins: [parts.py]
 seed: 0

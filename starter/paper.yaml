@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=paper.schema.json
 # regkit study paper.yaml --jobs 2. Does pretraining on three arms help with few samples of more?
 stages:
   pretrain:

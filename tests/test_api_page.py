@@ -73,10 +73,17 @@ def test_the_arguments_and_defaults_are_those_of_the_code(section):
 
 def test_the_page_names_every_member_of_a_public_class():
     """The kinds' members are on a generated page."""
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", PAGE))))
+
+    def named_for(cls):
+        """In the class's own section, or in a row that begins with it or with a base class."""
+        names = [base.__name__ for base in cls.__mro__]
+        rows = re.findall(rf"^\| [^|]*`(?:{'|'.join(names)})\b.*", PAGE, re.MULTILINE)
+        text = "\n".join([*rows, *(SECTIONS.get(name, "") for name in names)])
+        return set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", text))))
+
     public = [getattr(m, name) for m in map(importlib.import_module, MODULES) for name in m.__all__]
     classes = [each for each in public if inspect.isclass(each) and each not in KINDS]
-    assert {f"{c.__name__}.{name}" for c in classes for name in members_of(c) - words} == set()
+    assert {f"{c.__name__}.{n}" for c in classes for n in members_of(c) - named_for(c)} == set()
 
 
 def test_the_page_lists_exactly_the_environment_variables():

@@ -1,10 +1,11 @@
 """The commands that examine an experiment or a part."""
 
 import enum
+import json
 import sys
 import textwrap
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -89,6 +90,35 @@ def selftest(
         from regkit.tools.selftest import checks
 
         sys.exit(int(not checks.selftest(device.value, folder)))
+
+
+@app.command()
+def schema(
+    experiment: Annotated[
+        str | None,
+        typer.Argument(metavar="[EXPERIMENT]", help="Add the parts that this experiment loads."),
+    ] = None,
+    study: Annotated[bool, typer.Option("--study", help="Of study files instead.")] = False,
+    plugin: Plugins = None,
+) -> None:
+    """Print a JSON Schema of experiments, for an editor."""
+    with reporting():
+        print(schema_text(experiment, study, plugin or []), end="")
+
+
+def schema_text(experiment: str | None, study: bool = False, plugins: Sequence[str] = ()) -> str:
+    with _loading_plugins(), redirect_stdout(sys.stderr):  # a plugin may print
+        from regkit.cli import catalog
+        from regkit.kinds.plan import raise_problems, with_plugins
+        from regkit.tools import json_schema
+
+        catalog.load(list(plugins))
+        tree = with_plugins(experiment) if experiment and not study else None
+        if study or (tree and "stages" in tree.data):
+            return json.dumps(json_schema.of_studies(), indent=1) + "\n"
+        if tree:
+            raise_problems(tree)
+        return json.dumps(json_schema.of_experiments(tree), separators=(",", ":")) + "\n"
 
 
 @app.command("list")

@@ -1,4 +1,4 @@
-"""The commands that look into a run, or stop it. Only `replay` imports torch."""
+"""The commands that look into a run, or stop it. Only `replay` and `log` import torch."""
 
 import shlex
 import signal
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from regkit.cli.app import RunPath, app, reporting
+from regkit.cli.app import Overrides, Plugins, RunPath, app, reporting
 from regkit.registry.errors import UserError
 from regkit.runs.folder import record_of
 
@@ -36,6 +36,27 @@ def logs(
             print(printable(line), flush=follow)
         if not log.exists():
             raise UserError(f"{run} has no log yet: it is {folder.status}.")
+
+
+@app.command()
+def log(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a sweep or a study.")],
+    to: Annotated[
+        str, typer.Option(metavar="LOGGER", help="Such as wandb, mlflow or tensorboard.")
+    ],
+    overrides: Overrides = None,
+    plugin: Plugins = None,
+) -> None:
+    """Send the metrics of runs that have ended to a tracker."""
+    with reporting():
+        from regkit.cli import catalog
+        from regkit.runs.text import printable, show_path
+        from regkit.tools.sending import send
+
+        catalog.load(plugin or [])
+        for sent, rows in send(run, to, overrides or ()):
+            what = "still active, so it is left out" if rows is None else f"{rows:,} rows"
+            print(printable(f"{show_path(sent.dir)}: {what}"), flush=True)
 
 
 @app.command()

@@ -3,13 +3,13 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from regkit.config import scalars
 from regkit.config.annotations import is_record, needs_resolving, show_annotation
 from regkit.config.component import Checked, Component, FromData, nested, rules_of
 from regkit.config.containers import marked
-from regkit.config.live import is_live
 from regkit.config.problems import BROKEN, MOST_SHOWN, Key, dotted
 from regkit.config.signatures import REQUIRED, Argument, signature_of
 from regkit.config.tree import Tree
@@ -119,9 +119,10 @@ class Arguments:
                 return self.value(type(default), scalars.to_plain(_fields_of(default)), key)
             except scalars.NotPlainError:
                 return None
-        try:
+        plain: Any = REQUIRED
+        with suppress(scalars.NotPlainError):
             plain = scalars.to_plain(default)
-        except scalars.NotPlainError:
+        if plain is REQUIRED:
             if argument.name not in given:
                 return None
             return self.value(argument.annotation, given[argument.name], key)
@@ -181,14 +182,11 @@ def _fields_of(value: Any) -> Any:
 
 
 def _is_the_method(component: Component, arguments: dict[str, Argument], given: Any) -> bool:
-    """`def loss(model, batch)` is a task's step. A live function may name the two as it likes."""
-    usual = rules_of(component.kind).method_arguments
-    names = tuple(name for name, each in arguments.items() if each.default is REQUIRED)[
-        : len(usual)
-    ]
-    if isinstance(component.factory, type) or len(names) < len(usual) or given.keys() & names:
-        return False
-    return names == usual or is_live(component.name)
+    """`def loss(model, batch)` is a task's step, whatever it calls the two."""
+    rules = rules_of(component.kind)
+    required = [name for name, each in arguments.items() if each.default is REQUIRED]
+    first = set(required[: len(rules.method_arguments)]) - {*given, *rules.offered}
+    return not isinstance(component.factory, type) and len(first) == len(rules.method_arguments)
 
 
 def _is_applied_directly(component: Component, first: Argument, given: dict[Any, Any]) -> bool:

@@ -62,7 +62,11 @@ class ConfigError(UserError, ValueError):
     """Everything that is wrong with a config."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
-        self.problems = list({str(problem): problem for problem in problems}.values())
+        distinct: dict[str, Problem] = {}
+        for problem in problems:  # a file that fails to import is one mistake, however often named
+            is_of_file = " failed to import: " in problem.message
+            distinct.setdefault(problem.message if is_of_file else str(problem), problem)
+        self.problems = list(distinct.values())
         count = len(self.problems)
         heading = f"The config has {count} mistake{'s' if count > 1 else ''}"
         heading += f". The first {MOST_SHOWN}:" if count > MOST_SHOWN else ":"

@@ -202,8 +202,9 @@ class Experiment:
             length = builder.timeline.epoch_length if builder.token_batches else loader.length
             self._record_start(plan, builder, length, settings, parts.model)
             if settings.total_steps:
+                of_data = f"of {settings.layout} " * loader.has_data
                 _log.info(
-                    f"{settings.total_steps:,} steps of {settings.layout} "
+                    f"{settings.total_steps:,} steps {of_data}"
                     f"on {settings.device.type}, in {settings.trainer.precision}"
                 )
         checkpointer.restore_loggers()

@@ -110,6 +110,7 @@ _OWN: dict[type[RegistryMixin], dict[str, str]] = {
     kinds.Logger: {
         "console": "components.loggers.console:Console",
         "jsonl": "components.loggers.jsonl:JsonLines",
+        "mlflow": "components.loggers.mlflow:MLflow",
         "tensorboard": "components.loggers.tensorboard:TensorBoard",
         "wandb": "components.loggers.wandb:Wandb",
     },

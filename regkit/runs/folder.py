@@ -11,6 +11,7 @@ from regkit.registry.errors import UserError
 from regkit.runs import locks, slurm_jobs
 from regkit.runs.metrics import from_json_values, read_rows
 from regkit.runs.migrations import RunRecord
+from regkit.runs.notebook import html_table
 from regkit.runs.run_json import RunJson, read_versioned
 
 LAUNCHER_LOCK = ".launcher.lock"
@@ -35,6 +36,10 @@ class RunFolder:
 
     def __repr__(self) -> str:
         return f"Run({str(self.dir)!r})"
+
+    def _repr_html_(self) -> str:
+        facts = {"status": self.status, "step": self.step} | self.summary
+        return html_table(["run", self.dir.name], facts.items())
 
     def read_record(self) -> dict[str, Any]:
         """What run.json holds."""

@@ -15,10 +15,12 @@ from regkit.registry.names import lookup_key, suggest
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import BEST, from_json_values, result_of
 from regkit.runs.mirror.fetching import RECORDS, opened
+from regkit.runs.notebook import html_table
 
 Record = dict[str, Any]
 CONFIG = "config."
 FACTS = ("run", "name", "status", "step", "total_steps", "job", "created", "changed", "problem")
+_MOST_SHOWN = 60
 _FROM = "._from_"
 _ENTRY = re.compile(r"config\.(hooks|loggers)\.[^.]+")
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -96,6 +98,18 @@ def read(folder: Path, with_config: bool = True) -> Record:
         return {"run": str(folder), "status": "damaged", "problem": str(cause)}
 
 
+class Records(list[Record]):
+    """A list that a notebook shows as a table, with the config keys that differ."""
+
+    def _repr_html_(self) -> str:
+        names = dict.fromkeys(name for record in self for name in record)
+        results = [n for n in names if n not in FACTS and not n.startswith((CONFIG, "parameters/"))]
+        columns = ["run", "status", "step", *differing_keys(self), *results][:_MOST_SHOWN]
+        rows = (map(record.get, columns) for record in self[:_MOST_SHOWN])
+        caption = f"The first {_MOST_SHOWN} of {len(self):,} runs" * (len(self) > _MOST_SHOWN)
+        return html_table([name.removeprefix(CONFIG) for name in columns], rows, caption)
+
+
 def load_runs(*folders: str | os.PathLike[str]) -> list[Record]:
     """A flat dict for each run below the folders (by default `runs`) or URLs, oldest first.
 
@@ -103,7 +117,7 @@ def load_runs(*folders: str | os.PathLike[str]) -> list[Record]:
     """
     with opened(folders or ["runs"], RECORDS) as places:
         found = [places.with_urls(read(each)) for each in run_folders(places.folders)]
-    return sorted(found, key=lambda record: record.get("created", ""))
+    return Records(sorted(found, key=lambda record: record.get("created", "")))
 
 
 def add_best_values(records: list[Record], metric: str, lower: bool | None) -> None:

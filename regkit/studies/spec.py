@@ -17,9 +17,25 @@ from regkit.registry.names import suggest
 from regkit.runs.metrics import BEST
 from regkit.runs.studies import TABLES
 
-Keys = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Keys = Annotated[
+    list[str],
+    BeforeValidator(lambda v: [v] if isinstance(v, str) else v),
+    pydantic.WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
 Overrides = dict[str, Any]
-_Flag = BeforeValidator(lambda value: {} if value is True else value)
+
+
+class _Flag:
+    """Lets `true` stand for a section with its defaults."""
+
+    @staticmethod
+    def __get_pydantic_core_schema__(source: Any, handler: Any) -> Any:
+        as_section = BeforeValidator(lambda value: {} if value is True else value)
+        return as_section.__get_pydantic_core_schema__(source, handler)
+
+    @staticmethod
+    def __get_pydantic_json_schema__(schema: Any, handler: Any) -> Any:
+        return {"anyOf": [{"const": True}, handler(schema)]}
 
 
 class _Section(pydantic.BaseModel, extra="forbid"):

@@ -58,8 +58,9 @@ _WORKER_HINT = (
     _SAME_BATCHES + "the validation data, or what the dataset logs, depends on the workers."
 )
 _CADENCE_HINT = (
-    "An evaluation changes training: the model, the task or a hook keeps something from it. Check "
-    "model.training before it changes any state, or draws from a generator of its own."
+    "An evaluation changes training: the model, the task, a hook or the job's own state keeps "
+    "something from it. Check model.training before it changes any state, or draws from a "
+    "generator of its own."
 )
 _RANK_HINT = _SAME_BATCHES + (
     "something depends on the rank or on the other micro-batches, or rounding has grown this large."

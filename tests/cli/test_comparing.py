@@ -107,7 +107,9 @@ def test_a_new_project_runs_at_once(monkeypatch):
     monkeypatch.chdir("my project")
     assert sorted(os.listdir()) == [
         ".gitignore",
+        "exp.schema.json",
         "exp.yaml",
+        "paper.schema.json",
         "paper.yaml",
         "parts.py",
         "test_exp.py",
@@ -148,3 +150,19 @@ def test_the_starter_project_runs_sharded(monkeypatch):
     one = train("trainer.steps=2")
     two = train_by_cli("trainer={steps:2,strategy:fsdp,exact:false}", "launcher.processes=2")
     assert two.summary["weight_norm"] == pytest.approx(one.summary["weight_norm"], rel=1e-5)
+
+
+def test_runs_show_as_tables_in_a_notebook():
+    from xml.etree import ElementTree
+
+    from IPython.core.formatters import DisplayFormatter
+
+    def cells(value):
+        table = ElementTree.fromstring(DisplayFormatter().format(value)[0]["text/html"])
+        return [["".join(each.itertext()) for each in row] for row in table.iter("tr")]
+
+    run, _ = train("name='<b>$a$'", out="runs/a"), train("seed=1", out="runs/b")
+    assert ["val/loss", f"{run.summary['val/loss']:.4g}"] in cells(run)
+    header, *rows = cells(regkit.load_runs())
+    assert header[:5] == ["run", "status", "step", "name", "seed"]
+    assert sorted(row[:5] for row in rows)[0] == ["runs/a", "finished", "20", "<b>$a$", "0"]

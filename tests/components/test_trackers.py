@@ -151,3 +151,16 @@ def test_tensorboard_shows_each_step_once_after_a_failure():
     )
     assert events.Tensors("note/text_summary")[0].tensor_proto.string_val == [b"    <b>hello</b>"]
     assert (events.Images("picture")[0].height, events.Images("picture")[0].step) == (4, 2)
+
+
+def test_a_run_is_sent_to_wandb_afterwards():
+    add_parts(MEDIA)
+    run = train("hooks.media=true", out="out")
+    cli("log", "out", "--to", "wandb", "loggers.wandb.project=later")
+    (sent,) = mirrors("out")
+    assert sent["run"][0].project == "later"
+    items = [item for record in sent["history"] for item in record.item]
+    losses = [
+        float(each.value_json) for each in items if "train/loss" in (each.key, *each.nested_key)
+    ]
+    assert losses == column(run, "train/loss")

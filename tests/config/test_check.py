@@ -279,3 +279,20 @@ def test_a_key_that_reaches_the_job_in_another_way_is_let_through():
     assert regkit.run(reads).summary["result"] == 0.5
     with pytest.raises(regkit.ConfigError, match="no argument `optimizer`"):
         regkit.run(write("fixed.yaml", given.replace("${optimizer.lr}", "1")))
+
+
+def test_a_file_that_fails_to_import_is_one_mistake_with_one_traceback(project):
+    (project / "broken.py").write_text("import not_installed\n")
+    named = "model={_target_:broken.Net}", "data.train={_name_:kfold,dataset:{_target_:broken.A}}"
+    found = [text for text in mistakes(*named).values() if "not_installed" in text]
+    assert [text.count("Traceback") for text in found] == [1]
+
+
+def test_a_task_function_may_call_its_arguments_anything(project):
+    add_parts("""
+        @regkit.Task.register
+        def loss(net, x, scale: float = 2.0):
+            return scale * nn.functional.cross_entropy(net(x[0]), x[1])
+    """)
+    own = train("task={_name_:loss,scale:1.0}")
+    assert own.summary["val/loss"] == pytest.approx(train().summary["val/loss"])

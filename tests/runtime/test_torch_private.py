@@ -126,11 +126,13 @@ def test_cuda_lazy_init():
         torch.cuda.get_device_properties(0)
 
 
-def test_cuda_get_device_count():
-    if not torch.backends.cuda.is_built():
-        pytest.skip("a CPU build has no driver to ask")
-    with cuda.wrapping_initialisers(lambda f: f, lambda _: lambda: 0):
+def test_cuda_get_device_count(monkeypatch):
+    """A CPU build lacks the function, but has the Python code that calls it where it exists."""
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 1, raising=False)
+    with cuda.wrapping_initialisers(lambda f: f, lambda count: lambda: count() - 1):
         assert not torch.cuda.is_available()
+    assert torch.cuda.is_available()
 
 
 def test_cuda_memory_history_and_snapshot(monkeypatch):
