@@ -1,5 +1,7 @@
 """Runs every fenced example of the README and the docs, in a folder that has what they name."""
 
+import contextlib
+import io
 import re
 import shlex
 import shutil
@@ -70,9 +72,10 @@ def make_what_it_names(text):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (12, 10), (30 * number, 0, 0)).save(path)
     if "RUN" in text:
-        train("trainer.max_time=0.001s", out="RUN")
+        stopped = train("trainer.max_time=0.001s", out="RUN").config_file
+        stopped.write_text(stopped.read_text().replace("0.001s", "null"))
     if "regkit runs" in text:
-        train(out="runs/first")
+        train("trainer.steps=150", "trainer.eval_every=50", out="runs/first")
     for name in re.findall(r'(?<=Run\(")out|runs/(?:a|b|base)\b', text):
         train(out=name)
 
@@ -92,7 +95,37 @@ def run_shell(block):
             assert "Nothing is running" in cli(*words, expect=2)
         else:
             assert program == "regkit"
-            cli(*words)
+            check_output(words, cli(*words))
+
+
+# What each command has to print, or the file that it has to write.
+SHOWS = {
+    "check": r"(?s)^name: exp\n.*\ntrainer:\n",
+    "describe": r"Arguments \(name, default, type\)|It needs: step",
+    "diff": "The results are the same",
+    "fork": "Forked from",
+    "list": "tiny-net|tokenized-text",
+    "log": r"RUN: \d+ rows",
+    "predict": "Predicting data.val",
+    "replay": "Step 3 ran without a failure",
+    "report": r"Wrote report.html: 1 run",
+    "resume": r"Resuming from step \d+",
+    "run": r"Finished at step \d+|#SBATCH --time",
+    "runs": r"runs/first|val/accuracy",
+    "schema": r'^\{\s*"\$schema"',
+    "sweep": r"Usage: regkit sweep|\n\d+ .* finished ",
+    "verify": r"same +one run against its repeat",
+}
+
+
+def check_output(words, output):
+    assert re.search(SHOWS[words[0]], output), output
+    if words[0] in ("run", "resume", "fork") and "--dry-run" not in words:
+        (record,) = regkit.load_runs(re.search(r"Run folder: (.*)", output)[1])
+        assert record["status"] == "finished"
+        for key, text in (word.split("=", 1) for word in words if "=" in word):
+            if type(given := yaml.safe_load(text)) in (int, float):
+                assert record[f"config.{key}"] == given
 
 
 def check_only(words):
@@ -166,8 +199,23 @@ def run_python(block):
         write("app.py", f"import hydra\nimport regkit\n{block.text}\nmain()\n")
         assert "step 6/6" in spawn_script("app.py").finish()
     else:
-        with regkit.debug.install_builtins():
-            exec(compile(block.text, block.page, "exec"), {"__name__": "example"})
+        check_script(block)
+
+
+def check_script(block):
+    names = {"__name__": "example"}
+    with regkit.debug.install_builtins(), contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(compile(block.text, block.page, "exec"), names)
+    if promised := re.search(r"^print\(.*\)  # ([\d.]+)$", block.text, re.MULTILINE):
+        assert float(printed.getvalue()) == pytest.approx(float(promised[1]), abs=0.005)
+    elif "run" in names:
+        assert names["run"].status == "finished" and names["run"].summary["train/loss"] > 0
+    elif "columns" in names:
+        assert len(names["columns"]["prediction"]) == 5
+    elif part := re.search(r"@regkit.(\w+).register.*\n\w+ (\w+)", block.text):
+        assert getattr(regkit, part[1]).get_value_from_registry(part[2]) is names[part[2]]
+    else:
+        assert names["seconds"] >= 0
 
 
 def run_toml(block):
