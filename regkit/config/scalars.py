@@ -81,6 +81,8 @@ def _convert(annotation: Any, value: Any, folder: Path) -> Any:
     elif is_path_type(target):
         if type(value) not in (str, int) or value == "":
             raise ValueError(f"Expected a path, got {value!r}.")
+        if re.match(r"\w[\w+.-]+://", str(value)):
+            raise ValueError("This is a URL, and the argument takes a path on a file system.")
         value = (folder / os.path.expanduser(str(value))).resolve()
     elif target in (int, float) and isinstance(value, bool):
         raise ValueError(f"Expected {target.__name__}, got {value!r}.")

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -90,7 +91,10 @@ def keep_base_checkpoints(parts: list[Any]) -> None:
 def use_base_as_started(parts: list[Any], started_from: Mapping[str, str]) -> None:
     """Point the parts to the weights that they first read, where their run has gone on since."""
     for part, name, path in _named_paths(parts):
-        stamp = started_from.get(str(path))
+        # The copy of a mirror is in another cache on another machine.
+        cached = re.search(r"/mirrors/[0-9a-f]{16}/[^/]+$", str(path))
+        moved = (each for old, each in started_from.items() if cached and old.endswith(cached[0]))
+        stamp = started_from.get(str(path)) or next(moved, None)
         base = run_around(Path(path)) if stamp else None
         if base is None or _stamp_of_weights(Path(path), _checkpoint(part)) == stamp:
             continue

@@ -38,7 +38,7 @@ PLACES = ("path", "root", "files", "file", "folder", "source", "name")
 _ALWAYS_SPLITS = re.compile(r"folds?|stratify|split_\w+|(val|valid|validation|test)_(size|frac\w*)")
 _MAY_SPLIT = re.compile(r"(\w+_)?(seed|random_state|folds?|frac|fraction|ratio|val|holdout)(_\w+)?")
 _NAME_FIRST_WEIGHTS = ("source", "model_type", "revision", "pretrained")
-_NAMES_A_FILE = re.compile(r"^https?:|^ftp:.*:.*@|\?|\.(safetensors|pt|pth|ckpt|bin|json|tar)$")
+_NAMES_A_FILE = re.compile(r"^https?:|^(ftp|file):.*\.(safetensors|pt|pth|ckpt|bin|json|tar)$")
 _KEEP_THE_STRUCTURE = {"pretrained", "freeze"}
 _log = logging.getLogger(__name__)
 

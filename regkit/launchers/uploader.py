@@ -20,10 +20,10 @@ from regkit.runs import checkpoints
 from regkit.runs.durable import StorageError
 from regkit.runs.mirror import lease, state
 from regkit.runs.mirror.sending import Sender
-from regkit.runs.mirror.store import ConflictError, Mirror, fingerprint, timeout
+from regkit.runs.mirror.store import ConflictError, Mirror, MirrorError, fingerprint, reach, timeout
 from regkit.runtime import signals
 
-_TICK = 0.2
+_TICK, _RESTARTS_AT_END = 0.2, 3
 _log = logging.getLogger(__name__)
 
 
@@ -35,23 +35,45 @@ class Uploader:
 
     def __init__(self, folder: Path, url: str, has_worked: Callable[[], bool]) -> None:
         self._folder, self._url, self._has_worked = folder, url, has_worked
-        self._pipe, theirs = multiprocessing.Pipe()
-        arguments = [folder, theirs.fileno(), os.getpid()]
-        with signals.held_back(), theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
-        self._pipe.send(url)
+        self._start()
+        self._restarting = threading.Lock()
         self._wanted: str | None = None
         self._error: str | None = None
         self._is_whole = False
         self._thread = threading.Thread(target=self._listen, name="regkit-mirror", daemon=True)
         self._thread.start()
 
+    def _start(self) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._pipe.send(self._url)
+        arguments = [self._folder, theirs.fileno(), os.getpid()]
+        with signals.held_back(), theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+
     def _listen(self) -> None:
-        """Pass on orders and messages, until the process is done or has been silent too long."""
+        """Start the process again if it dies, as when the machine is short of memory."""
+        deaths = 0
+        while not self._converse():
+            deaths += 1
+            with self._restarting:
+                if self._wanted == "leave":
+                    return
+                self._process.kill()
+                self._process.wait()
+                self._pipe.close()
+                self._error = f"The process that uploads to {self._url} has died"
+                if self._wanted and deaths > _RESTARTS_AT_END:
+                    return
+                _log.warning(f"{self._error}, and is started again.") if deaths == 1 else None
+                time.sleep(0 if self._wanted else min(deaths - 1, timeout() / lease.BEATS))
+                self._start()
+
+    def _converse(self) -> bool:
+        """Pass on orders and messages. Return False if the process has died."""
         order, heard = None, math.inf
         with suppress(EOFError, OSError):
             while time.monotonic() - heard < timeout():
@@ -67,12 +89,10 @@ class Uploader:
                 if kind == "answer":
                     heard = max(heard, time.monotonic())
                 elif not self._take(kind, text):
-                    return
+                    return True
             self._error = self._error or f"The mirror {self._url} has stopped answering"
-            return
-        if self._wanted != "leave":
-            self._error = f"The process that uploads to {self._url} has died"
-            _log.warning(f"{self._error}.")
+            return True
+        return False
 
     def _take(self, kind: str, text: str) -> bool:
         """Return whether more messages follow."""
@@ -98,7 +118,8 @@ class Uploader:
             self._wanted = "leave"
             self._thread.join(timeout() / lease.BEATS)
         has_tried = self._wanted == "finish" and not self._thread.is_alive()
-        self._wanted = "leave"
+        with self._restarting:
+            self._wanted = "leave"
         self._process.kill()
         self._process.wait()
         self._thread.join()
@@ -126,11 +147,17 @@ def running(
         uploader.close()
 
 
+def _is_gone(url: str) -> bool:
+    with suppress(MirrorError):  # an outage takes nothing away
+        return reach(url, timeout() / lease.BEATS).manifest() is None
+    return False
+
+
 def catch_up(folder: Path, url: str | None) -> None:
     """Upload a run that has ended, unless its mirror has it whole."""
     if not url:
         state.update(folder, error=None)
-    elif state.state_of(folder).whole_at != fingerprint(url):
+    elif state.state_of(folder).whole_at != fingerprint(url) or _is_gone(url):
         _log.info(f"Uploading to {url}")
         with running(folder, url, lambda: True) as uploader:
             assert uploader

@@ -30,7 +30,7 @@ from regkit.registry.errors import UserError
 from regkit.registry.plugins import code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import checkpoints, creation, forks
-from regkit.runs.folder import record_of
+from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.forks import Fork, Inherited, fork_of
 from regkit.runs.text import show_path
 from regkit.weights.packing import read_parts
@@ -62,7 +62,7 @@ def prepare_fork(
     )
     if not current_code:
         script_parts.refuse_edited_parts(parent, plan.parts)
-    code = snapshot_of([plan])
+    code, mirror = snapshot_of([plan]), plan.parts["mirror"]
     if stored and not all((code.root / f).is_relative_to(stored.folder) for f in code.files):
         raise UserError("That needs code which the run has not stored. Add --current-code.")
 
@@ -70,9 +70,14 @@ def prepare_fork(
         if hasattr(launcher, "preview_launch"):
             launcher.preview_launch(PlannedRun(out, plan))  # it may refuse the folder's name
 
+        def refuse_other(run: RunFolder) -> None:
+            _refuse_another_fork(run, parent, step, mirror)
+            changes.keep_stored_defaults(run, plan)
+            changes.refuse_another_experiment(run, plan, stored or code, mirror)
+
         def fill(staging: Path) -> None:
-            mirroring.check_new(plan.parts["mirror"], out, staging)
-            create(parent, plan, overrides, step, stored or code, staging)
+            if not (mirror and mirroring.restore_if_there(mirror, out, staging, refuse_other)):
+                create(parent, plan, overrides, step, stored or code, staging)
 
         if create_or_claim(out, stack, fill):
             _announce(Run(out), parent, plan, overrides)
@@ -81,15 +86,18 @@ def prepare_fork(
         _refuse_another_fork(run, parent, step)
         if undo := changes.reopen_for_repeat(run, plan, overrides, stored or code, is_fork=True):
             return Prepared(run, launcher, uses_stored_code=bool(stored), undo=undo)
-        return Prepared(run, is_finished=True, mirror=plan.parts["mirror"])
+        return Prepared(run, is_finished=True, mirror=mirror)
 
     return on_one_node(launcher, plan.config["name"], overrides, out, prepare)
 
 
-def _refuse_another_fork(run: Run, parent: Run, step: int | None) -> None:
+def _refuse_another_fork(
+    run: RunFolder, parent: Run, step: int | None, mirror: str | None = None
+) -> None:
     origin = record_of(run).parent or {}
     if origin.get("run") != str(parent.dir) or step not in (None, origin["step"]):
-        raise UserError(f"{show_path(run.dir)} holds another run. Choose another --out.")
+        place, option = (mirror, "mirror") if mirror else (show_path(run.dir), "--out")
+        raise UserError(f"{place} holds another run. Choose another {option}.")
 
 
 def create(

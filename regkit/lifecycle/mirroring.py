@@ -57,27 +57,16 @@ def check(url: str | None, folder: Path) -> None:
     state.update(folder, checked=fingerprint(url))
 
 
-def _inspect_for_new(url: str, folder: Path, staging: Path) -> tuple[Mirror, Manifest]:
-    held = os.listdir(folder) if folder.is_dir() else []
-    left_out = [name for name in held if name[0] != "." and not is_among(name, RUN_NAMES)]
-    state.update(staging, checked=fingerprint(url), left_out=left_out)
-    return _inspect(url, folder, staging, timeout())
-
-
-def check_new(url: str | None, folder: Path, staging: Path) -> None:
-    """Refuse a mirror that holds a run, for a folder that `staging` is about to become."""
-    if url:
-        with _refusing_outage():
-            mirror, manifest = _inspect_for_new(url, folder, staging)
-        lease.refuse_unknown(mirror, manifest, state.MirrorState(), folder)
-
-
 def restore_if_there(
     url: str, folder: Path, staging: Path, refuse_other: Callable[[RunFolder], None]
 ) -> bool:
     """Check a new folder's mirror, and fetch the run that it holds. Return whether it holds one."""
+    held = os.listdir(folder) if folder.is_dir() else []
+    left_out = [name for name in held if name[0] != "." and not is_among(name, RUN_NAMES)]
+    began = staging.stat().st_mtime_ns  # by the file system's clock
+    state.update(staging, checked=fingerprint(url), left_out=left_out, began_ns=began)
     with _refusing_outage():
-        mirror, manifest = _inspect_for_new(url, folder, staging)
+        mirror, manifest = _inspect(url, folder, staging, timeout())
         if manifest.files:
             with fetching.opened([url], ("run.json", "config.yaml", "code/*")) as places:
                 refuse_other(RunFolder(places.folders[0]))

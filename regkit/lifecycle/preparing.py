@@ -194,13 +194,23 @@ def prepare_run(
         prepared = prepare_resume(earlier, (), "stored", stack)
     else:
         is_new = not (out and (out / "run.json").exists())
-        plan, launcher = check_for_launch(source, overrides, stack, is_new)
+        given = [*_without_mirror_of_other_run(source, out), *overrides]
+        plan, launcher = check_for_launch(source, given, stack, is_new)
         name = Path(source).stem if isinstance(source, str | os.PathLike) else "a config"
         folder = out or _default_folder(plan, home)
         prepare = functools.partial(_prepare_folder, plan, launcher, overrides, folder, stack)
         prepared = on_one_node(launcher, name, overrides, out, prepare)
     requeue.remember(prepared.run, digest)
     return prepared
+
+
+def _without_mirror_of_other_run(source: Source, out: Path | None) -> list[str]:
+    """A new run from another's config.yaml has a mirror only if it is given one."""
+    file = Path(source).expanduser().resolve() if isinstance(source, str | os.PathLike) else Path()
+    if file.name == "config.yaml" and file.parent != out:
+        with suppress(UserError):
+            return ["mirror=null"] * bool(RunFolder(file.parent).config.get("mirror"))
+    return []
 
 
 def _prepare_folder(

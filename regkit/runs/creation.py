@@ -17,7 +17,7 @@ from regkit.registry.snapshot import Snapshot
 from regkit.runs import locks
 from regkit.runs.durable import StorageError, replace_file, sync, writing
 from regkit.runs.folder import LAUNCHER_LOCK, OUTGOING_CODE, RunFolder
-from regkit.runs.own_files import RUN_NAMES, free_name, refuse_taken
+from regkit.runs.own_files import RUN_NAMES, free_name, is_among, refuse_taken
 from regkit.runs.run_json import RunJson
 
 _STAGING = ".regkit-partial"
@@ -103,14 +103,23 @@ def _move_in(
             refuse_taken(folder, names)
             with _staged(staging, folder, keep=True):
                 fill(staging)
-        entries = sorted(os.listdir(staging), key=lambda name: name == record)
+        entries = sorted(_to_move(staging, folder, names), key=lambda name: name == record)
         refuse_taken(folder, entries)
         with writing(folder):
             for name in entries:
                 (staging / name).rename(folder / name)
                 sync(folder)
-            staging.rmdir()
+            shutil.rmtree(staging)
     return is_new
+
+
+def _to_move(staging: Path, folder: Path, names: Collection[str]) -> Iterator[str]:
+    """Yield what to rename. A run from a mirror may have written into a folder of the user's."""
+    for name in os.listdir(staging):
+        if (staging / name).is_dir() and (folder / name).is_dir() and not is_among(name, names):
+            yield from (f"{name}/{each}" for each in _to_move(staging / name, folder / name, ()))
+        else:
+            yield name
 
 
 @contextmanager

@@ -15,6 +15,10 @@ from werkzeug.serving import make_server
 SECRET = "made-up/secret+key-0123456789"
 
 
+def aside(name):
+    return f".mirror/new/{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
 class Store:
     def __init__(self):
         self.moto = DomainDispatcherApplication(create_backend_app)
@@ -53,7 +57,7 @@ class Store:
         objects = self.objects()
         listed = json.loads(objects.get(".mirror/manifest.json", '{"files": {}}'))["files"]
         found = {
-            name: objects.get(".mirror/new/" * each["is_aside"] + name)
+            name: objects.get(aside(name) if each["is_aside"] else name)
             for name, each in listed.items()
         }
         return {

@@ -312,3 +312,93 @@ def test_a_folder_serves_too_also_for_a_finished_run_and_its_extension():
     assert visible("backup/run") == visible("b")
     assert sorted(os.listdir("backup/run/checkpoints")) == sorted(os.listdir("b/checkpoints"))
     torch.testing.assert_close(weights("backup/run/exports/step-00000020"), first, rtol=0, atol=0)
+
+
+def test_a_jobs_own_files_come_back_whatever_it_does_with_them():
+    add_parts("""
+        @regkit.Hook.register
+        class Writing:
+            def around_run(self, run):
+                self.folder = run.dir
+                yield
+
+            def before_update(self, step):
+                (self.folder / "samples" / f"{step.number}.txt").write_text("new")
+                if step.number == 1:
+                    (self.folder / "later").mkdir()
+                    (self.folder / "both").write_text("a file")
+                if step.number == 8:
+                    (self.folder / "both").unlink()
+                    (self.folder / "both").mkdir()
+                    (self.folder / "both/inside").write_text("a folder")
+                if step.number == 15:
+                    (self.folder / "later/done").touch()
+    """)
+    keys = f"mirror=file://{Path.cwd()}/copy", "hooks.writing=true"
+    keys += ("hooks.fault={at:{6:SIGTERM,10:SIGTERM}}",)
+    for name in "abc":
+        os.utime(write(f"{name}/samples/mine.txt", "the user's"), (0, 0))
+    for name in "abc":
+        run = train(*keys, out=name)
+        assert set(os.listdir("copy/samples")) == {f"{n + 1}.txt" for n in range(run.step)}
+    assert visible("copy") | {"samples/mine.txt": b"the user's"} == visible("c")
+    assert run.status == "finished"
+
+    Path("copy/samples/3.txt").unlink()
+    assert "samples/3.txt is damaged or missing" in cli("resume", keys[0][7:], "--out", "d")
+    shutil.rmtree("copy")
+    resume("d")
+    assert visible("copy") == visible("d")
+
+
+def test_a_file_that_is_rewritten_during_its_upload_is_listed_as_it_arrived(store):
+    process = held_at(6, store.key, "--out", "a")
+    wait_for(lambda: store.steps() == [4, 5])
+
+    def rewrite(method, path):
+        if Path("a/.mirror.partial/own.safetensors").exists():
+            Path("a/own.safetensors").write_bytes(os.urandom(8))
+
+    store.before = rewrite
+    Path("a/own.safetensors").write_bytes(b"first")
+    let_go(6)
+    process.finish()
+    assert store.files()["own.safetensors"]
+
+
+def test_uploads_go_on_after_the_uploader_is_killed_or_a_mount_has_dropped(monkeypatch):
+    monkeypatch.setenv("REGKIT_MIRROR_TIMEOUT", "6")
+    Path("hold-10").touch()
+    process = held_at(6, f"mirror=file://{Path.cwd()}/mount/run", "--out", "a")
+    wait_for(Path("mount/run/checkpoints/step-00000005/checksums.json").exists)
+    wait_for(lambda: not Path("a/.mirror.partial").exists())
+    Path("mount").rename("dropped")
+    let_go(6)
+    wait_for(lambda: "Training goes on" in process.output)
+    shutil.rmtree("mount", ignore_errors=True)
+    Path("dropped").rename("mount")
+    (uploader,) = (
+        p for p in psutil.Process(process.pid).children() if "uploader" in str(p.cmdline())
+    )
+    uploader.kill()
+    wait_for(Path("mount/run/checkpoints/step-00000008/checksums.json").exists)
+    let_go(10)
+    process.finish()
+    assert visible("mount/run") == visible("a")
+
+
+def test_other_runs_from_a_mirrored_one_leave_its_mirror_alone():
+    url = f"file://{Path.cwd()}/copies"
+    train(f"mirror={url}/a", out="a")
+    before = visible("copies/a")
+    scored = regkit.run("a/config.yaml", ["job=evaluate", "job.source=a"])
+    assert (scored.status, scored.config["mirror"]) == ("finished", None)
+    assert "is a URL" in cli("check", "exp.yaml", "job=evaluate", f"job.source={url}/a", expect=2)
+    fork = "fork", "a", "trainer.steps=22", "scheduler=constant", f"mirror={url}/branch", "--out"
+    cli(*fork, "first")
+    assert "Already finished" in cli(*fork, "second")
+    assert visible("copies/a") == before
+    Path("copies/branch/.mirror/manifest.json").write_text("{")
+    assert [each["run"] for each in regkit.load_runs(url)] == [f"{url}/a"]
+    with pytest.raises(regkit.ConfigError, match=r"no checkpoint 3\. .*16, 20"):
+        train(f"init={{_name_:pretrained,source:'{url}/a',checkpoint:3}}")

@@ -352,3 +352,17 @@ def test_regkit_alone_requeues_a_lightning_run_across_two_nodes():
     assert_same_run("out", unbroken)
     assert len(regkit.Run("out").read_record()["attempts"]) == 2
     assert not list(Path().rglob("*.ckpt"))  # which Lightning's own handler would write
+
+
+def test_a_mirror_is_whole_before_a_requeue_and_at_the_end():
+    mirror = f"mirror=file://{Path.cwd()}/copy"
+    cli("run", "exp.yaml", *TWO_NODES, mirror, "hooks.fault.at={6:wait}", "--out", "out")
+    reach("out", 6)
+    call(["scancel", "--signal=USR1", job := job_of("out")])
+    release("out")
+    wait_for(lambda: regkit.Run("out").read_record().get("requeued"))
+    assert regkit.Run("copy").read_record()["checkpoint"] == 6
+    restart_now(job, 1, "out")
+    wait_for(lambda: regkit.Run("out").status != "queued")
+    until_over("out")
+    assert_same_run("out", "copy")

@@ -17,12 +17,21 @@ from regkit.runs.durable import checksum_of, put_in_place, writing
 from regkit.runs.folder import MAIN_RANK_LOCK
 from regkit.runs.mirror import lease, state
 from regkit.runs.mirror.sending import checkpoint_step
-from regkit.runs.mirror.store import OWN, Manifest, Mirror, fingerprint, is_url, reach, timeout
-from regkit.runs.own_files import is_among
+from regkit.runs.mirror.store import (
+    OWN,
+    ConflictError,
+    Manifest,
+    Mirror,
+    fingerprint,
+    is_url,
+    reach,
+    timeout,
+)
+from regkit.runs.own_files import NOTES, is_among
 
 RECORDS = ("run.json", "config.yaml", "metrics.jsonl", "code*/snapshot.json")
 """What a table of runs reads, as shell patterns."""
-_CAN_BE_SPARED = ("checkpoints/*", "model.safetensors", "hf/*", "adapter/*", "logs/*", "media/*")
+_NEEDED = (*RECORDS, "code/*", "fingerprints.json", "trained-on.npz", *NOTES)
 _ONLY_TO_LOOK_AT = ("logs/*", "media/*", "profile/*", "errors/*", "tensorboard/*", "wandb/*")
 _TRIES = 5
 
@@ -64,10 +73,10 @@ def _fetch_newest(
     """Fetch one whole state, although a live run may replace files meanwhile."""
     manifest = manifest_of_run(mirror)
     for _ in range(_TRIES):
+        _remove_others(folder, manifest)
         damaged = fetch(mirror, manifest, folder, choose(manifest))
         if not damaged or (newer := manifest_of_run(mirror)) == manifest:
-            _remove_others(folder, manifest)
-            _make_links(folder, manifest)
+            _make_links_and_folders(folder, manifest)
             return manifest, damaged
         manifest = newer
     raise UserError(f"The mirror {mirror.url} changes faster than it can be read. Try again.")
@@ -76,15 +85,19 @@ def _fetch_newest(
 def _remove_others(folder: Path, manifest: Manifest) -> None:
     """Remove what was fetched for an earlier manifest."""
     for path in sorted(folder.rglob("[!.]*"), reverse=True):
-        if path.is_symlink():
-            continue
-        if path.is_file() and path.relative_to(folder).as_posix() not in manifest.files:
+        name = path.relative_to(folder).as_posix()
+        if path.is_symlink():  # such as the one to hf/, whose place its archive takes
+            if any(f"{each}/".startswith(f"{name}/") for each in manifest.files):
+                path.unlink()
+        elif path.is_file() and name not in manifest.files:
             path.unlink()
         elif path.is_dir() and not any(path.iterdir()):
             path.rmdir()
 
 
-def _make_links(folder: Path, manifest: Manifest) -> None:
+def _make_links_and_folders(folder: Path, manifest: Manifest) -> None:
+    for name in manifest.empty_folders:
+        (folder / name).mkdir(parents=True, exist_ok=True)
     for name, target in manifest.links.items():
         link = folder / name
         if not os.path.lexists(link) and link.parent.resolve().is_relative_to(folder.resolve()):
@@ -102,7 +115,7 @@ def restore(mirror: Mirror, folder: Path) -> None:
     log = logging.getLogger(__name__)
     log.info(f"Fetching the run from {mirror.url}")
     manifest, damaged = _fetch_newest(mirror, folder, lambda manifest: manifest.files)
-    _refuse_damaged(mirror, [name for name in damaged if not is_among(name, _CAN_BE_SPARED)])
+    _refuse_damaged(mirror, [name for name in damaged if is_among(name, _NEEDED)])
     for name in damaged:
         log.warning(f"{mirror.url}/{name} is damaged or missing, and is left out.")
     whole_at = None if damaged else fingerprint(mirror.url)
@@ -126,6 +139,12 @@ def fetch_weights(mirror: Mirror, folder: Path, checkpoint: object) -> None:
             record = {}  # its checksum will fail too
         steps = {"final": record.get("step"), "best": (record.get("best") or {}).get("step")}
         wanted = steps.get(str(checkpoint), checkpoint)
+        saved = sorted({step for step in map(checkpoint_step, manifest.files) if step is not None})
+        if isinstance(checkpoint, int) and checkpoint not in saved:
+            listed = ", ".join(map(str, saved)) or "none"
+            raise UserError(
+                f"{mirror.url} has no checkpoint {checkpoint}. Steps with one: {listed}."
+            )
         for name in manifest.files:
             is_needed = checkpoint_step(name) in (None, wanted) or (folder / name).exists()
             yield from [name] * (is_needed and not is_among(name, _ONLY_TO_LOOK_AT))
@@ -172,17 +191,24 @@ def opened(given: Iterable[str | os.PathLike[str]], patterns: Sequence[str]) -> 
             places.folders.append(root)
             places.urls[root] = top.url
             for name in _mirrors_below(top, ""):
-                mirror, folder = Mirror(f"{top.url}/{name}"), root / name
-                if (manifest := mirror.manifest()) and manifest.files:
-                    is_live = lease.seems_held(mirror)  # first, since it may be about to finish
-                    _fetch_newest(
-                        mirror, folder, lambda m: [n for n in m.files if is_among(n, patterns)]
-                    )
-                    if is_live:  # a run's status goes by this lock
-                        stack.enter_context(locks.holding(folder / MAIN_RANK_LOCK))
+                try:
+                    if _fetch_to_read(Mirror(f"{top.url}/{name}"), root / name, patterns):
+                        # A run's status goes by this lock.
+                        stack.enter_context(locks.holding(root / name / MAIN_RANK_LOCK))
+                except ConflictError as error:
+                    logging.getLogger(__name__).warning(f"{error}. It is left out.")
             if not root.exists():
                 raise UserError(f"There is no mirror of a run at or below {top.url}.")
         yield places
+
+
+def _fetch_to_read(mirror: Mirror, folder: Path, patterns: Sequence[str]) -> bool:
+    """Return whether the run is live."""
+    if not ((manifest := mirror.manifest()) and manifest.files):
+        return False
+    is_live = lease.seems_held(mirror)  # first, since it may be about to finish
+    _fetch_newest(mirror, folder, lambda found: [n for n in found.files if is_among(n, patterns)])
+    return is_live
 
 
 def _mirrors_below(top: Mirror, folder: str) -> Iterator[str]:

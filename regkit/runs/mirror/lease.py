@@ -17,7 +17,7 @@ import psutil
 
 from regkit.runs.exclusive import process_space
 from regkit.runs.mirror.state import MirrorState
-from regkit.runs.mirror.store import OWN, ConflictError, Manifest, Mirror, timeout
+from regkit.runs.mirror.store import OWN, ConflictError, Manifest, Mirror, MirrorError, timeout
 
 BEATS = 6
 """The changes of a lease within its time-out."""
@@ -125,8 +125,8 @@ class Lease:
 
     def confirm(self, mirror: Mirror) -> None:
         number, text = _newest(mirror)
-        if not number:
-            raise ConflictError(f"The mirror {mirror.url} has been deleted under this run.")
+        if not number:  # as when a mount has dropped
+            raise MirrorError(f"The mirror {mirror.url} is no longer there")
         if number != self.number or _parsed(text).get("writer", self.writer) != self.writer:
             where = _parsed(text).get("host", "another machine")
             raise ConflictError(f"A run on {where} has taken over the mirror {mirror.url}.")

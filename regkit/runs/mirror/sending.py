@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from stat import S_ISDIR
 
 from regkit.runs import checkpoints
 from regkit.runs.durable import checksum_of, writing
@@ -36,12 +37,13 @@ class Frozen:
         self._folder, self._before, self.staging = folder, before, folder / _STAGING
         self.files: dict[str, Entry] = {}
         self.links: dict[str, str] = {}
+        self.empty_folders: list[str] = []
+        self._known, self._staged_at = state.state_of(folder), dict[str, int]()
         # In this order, each part is at least as new as the one that refers to it.
         while not self._take_record_and_checkpoints():
             time.sleep(0.01)
-        skipped = {"run.json", "checkpoints", *state.state_of(folder).left_out}
-        for name in self._names(folder, skipped):
-            with suppress(FileNotFoundError):
+        for name in self._names(folder, {"run.json", "checkpoints"}):
+            with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 self._take(name)
         for name, entry in self.files.items():
             entry.sha256 = entry.sha256 or checksum_of(self.staging / name)
@@ -67,6 +69,9 @@ class Frozen:
             # Locks, unfinished files and a user's .env are hidden. Stored code may be too.
             if path.name.startswith(".") and not is_among(name, ("code/*", "code-[0-9]*/*")):
                 continue
+            is_users = name.partition("/")[0] in self._known.left_out and name not in self._before
+            if is_users and self._is_from_before(path):
+                continue
             if path.is_symlink():
                 if (target := Path(os.path.realpath(path))).is_relative_to(self._folder):
                     self.links[name] = os.path.relpath(target, path.parent)
@@ -75,8 +80,15 @@ class Frozen:
                     continue
             if path.is_dir():
                 yield from self._names(path, {"__pycache__"})
+                self.empty_folders += [name] * (not is_users and not any(path.glob("*")))
             elif path.is_file():
                 yield name
+
+    def _is_from_before(self, path: Path) -> bool:
+        with suppress(OSError):
+            stat = path.lstat()
+            return not S_ISDIR(stat.st_mode) and stat.st_mtime_ns <= self._known.began_ns
+        return True
 
     def _take(self, name: str) -> None:
         file, copy, old = self._folder / name, self.staging / name, self._before.get(name)
@@ -87,13 +99,19 @@ class Frozen:
             return
         is_recent = time.time_ns() - stat.st_mtime_ns < _RECENT_NS
         copy.parent.mkdir(parents=True, exist_ok=True)
-        if file.suffix == ".safetensors":  # which is replaced, and never changed in place
+        # regkit replaces its own weights, and never changes them in place.
+        if file.suffix == ".safetensors" and is_among(name.partition("/")[0], RUN_NAMES):
             with suppress(OSError):  # the file system may have no hard links
                 os.link(file, copy)
         if not copy.exists():
             shutil.copyfile(file, copy)
         is_recent &= checkpoint_step(name) is None
         self.files[name] = Entry("", copy.stat().st_size, stat.st_mtime_ns, is_recent)
+        self._staged_at[name] = copy.stat().st_mtime_ns
+
+    def has_changed(self, name: str) -> bool:
+        """Return whether a job has written through a hard link."""
+        return (self.staging / name).stat().st_mtime_ns != self._staged_at[name]
 
     def _drop_damaged_checkpoints(self) -> None:
         """Leave out a checkpoint that fails its checksums, so that it displaces no valid one."""
@@ -152,18 +170,21 @@ class Sender:
 
     def _commit(self, frozen: Frozen) -> None:
         old, files, changed = self._manifest, {}, []
+        ours = {*old.loose, *_places(old.files)}
+        folders = {folder for name in ours for folder in _folders_of(name)}
         for name, entry in frozen.files.items():
             in_place = (had := old.files.get(name)) and not had.is_aside
             is_there = bool(had and in_place and had.sha256 == entry.sha256)
-            files[name] = replace(entry, is_aside=bool(in_place) and not is_there)
+            is_taken = in_place or name in folders or not ours.isdisjoint(_folders_of(name))
+            files[name] = replace(entry, is_aside=bool(is_taken) and not is_there)
             changed += [] if is_there else [name]
-        ours = {*old.loose, *_places(old.files)}
         if not _places(files) <= ours:  # so that after a kill they are known as regkit's
             self._put(replace(old, loose=sorted({*old.loose, *(_places(files) - ours)})))
         self._mirror.each(lambda name: self._upload(frozen, name, files[name]), changed)
         loose = sorted(ours - _places(files))
-        if (files, frozen.links, loose) != (old.files, old.links, old.loose):
-            self._put(Manifest(files=files, links=frozen.links, loose=loose))
+        new = Manifest(old.writer, old.serial, files, frozen.links, frozen.empty_folders, loose)
+        if new != old:
+            self._put(new)
         self._sent.clear()
         state.update(self._folder, damaged=[])
         if loose:
@@ -176,6 +197,8 @@ class Sender:
             self._sent.pop(place, None)
             self._lease.confirm(self._mirror)
             self._mirror.upload(frozen.staging / name, place)
+            if frozen.has_changed(name):
+                raise MirrorError(f"{name} has changed during its upload")
             self._sent[place] = entry.sha256
 
     def _put(self, manifest: Manifest) -> None:
@@ -186,6 +209,10 @@ class Sender:
         self._lease.confirm(self._mirror)
         self._mirror.put_manifest(manifest)
         self._manifest = manifest
+
+
+def _folders_of(name: str) -> Iterator[str]:
+    return map(str, PurePosixPath(name).parents)
 
 
 def _places(files: dict[str, Entry]) -> set[str]:

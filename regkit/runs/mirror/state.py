@@ -29,7 +29,8 @@ class MirrorState:
     damaged: list[str] = field(default_factory=list)
     """The files that the mirror could not give back, and has to get again."""
     left_out: list[str] = field(default_factory=list)
-    """What the user had in the folder before the run."""
+    """What the user had in the folder before the run. Only what changes in it later is copied."""
+    began_ns: int = 0
 
 
 def state_of(folder: Path) -> MirrorState:

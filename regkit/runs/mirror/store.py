@@ -21,6 +21,7 @@ MANIFEST = f"{OWN}/manifest.json"
 TIMEOUT_VARIABLE = "REGKIT_MIRROR_TIMEOUT"
 _FORMAT = 1
 _TRANSFERS = 4
+_NO_FILE = FileNotFoundError, NotADirectoryError, IsADirectoryError
 T = TypeVar("T")
 
 
@@ -72,8 +73,8 @@ def checked_url(url: str) -> str:
     return url.rstrip("/")
 
 
-def fingerprint(url: str) -> str:
-    return hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
+def fingerprint(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 @dataclass
@@ -87,7 +88,7 @@ class Entry:
     """It is in `.mirror/new/`, because the manifest before still needed the file's own place."""
 
     def place(self, name: str) -> str:
-        return f"{OWN}/new/{name}" if self.is_aside else name
+        return f"{OWN}/new/{fingerprint(name)}" if self.is_aside else name
 
 
 @dataclass
@@ -99,6 +100,7 @@ class Manifest:
     serial: int = 0
     files: dict[str, Entry] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
+    empty_folders: list[str] = field(default_factory=list)
     loose: list[str] = field(default_factory=list)
     """What regkit may have written besides, and so may delete."""
 
@@ -111,7 +113,8 @@ class Manifest:
             files = {name: Entry(**each) for name, each in stored["files"].items()}
             found = cls(**stored | {"files": files})
             targets = (posixpath.join(name, "..", to) for name, to in found.links.items())
-            for name in (*files, *found.links, *found.loose, *map(posixpath.normpath, targets)):
+            others = *found.links, *found.empty_folders, *found.loose
+            for name in (*files, *others, *map(posixpath.normpath, targets)):
                 if name.startswith("/") or ".." in name.split("/"):
                     raise ValueError(f"{name} is outside the run")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -160,13 +163,13 @@ class Mirror:
         return {}
 
     def read(self, name: str) -> bytes | None:
-        with self._asking("read"), suppress(FileNotFoundError, NotADirectoryError):
+        with self._asking("read"), suppress(*_NO_FILE):
             return bytes(self._fs.cat_file(self._path(name)))
         return None
 
     def download(self, name: str, file: Path) -> bool:
         """Return whether it exists."""
-        with self._asking("read"), suppress(FileNotFoundError):
+        with self._asking("read"), suppress(*_NO_FILE):
             self._fs.get_file(self._path(name), str(file))
             return True
         return False
@@ -198,7 +201,7 @@ class Mirror:
                 put(path)
 
     def delete(self, name: str) -> None:
-        with self._asking("delete from"), suppress(FileNotFoundError):
+        with self._asking("delete from"), suppress(*_NO_FILE):
             self._fs.rm_file(self._path(name))
         if not self._fs.async_impl:  # an object store has no folders
             with suppress(Exception):  # the first that is not empty ends it
