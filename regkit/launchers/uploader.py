@@ -68,7 +68,8 @@ class Uploader:
                 self._error = f"The process that uploads to {self._url} has died"
                 if self._wanted and deaths > _RESTARTS_AT_END:
                     return
-                _log.warning(f"{self._error}, and is started again.") if deaths == 1 else None
+                if deaths == 1:
+                    _log.warning(f"{self._error}, and is started again.")
                 time.sleep(0 if self._wanted else min(deaths - 1, timeout() / lease.BEATS))
                 self._start()
 
@@ -204,9 +205,8 @@ class _Service:
                 return self._leave("conflict", error)
             except UserError as error:
                 not_before = time.monotonic() + timeout() / lease.BEATS
-                give_up = (
-                    min(give_up, time.monotonic() + timeout()) if order == "finish" else give_up
-                )
+                if order == "finish":
+                    give_up = min(give_up, time.monotonic() + timeout())
                 if time.monotonic() > give_up:
                     return self._leave("given up", error)
                 self._say("failure", error)
