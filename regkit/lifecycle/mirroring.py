@@ -1,5 +1,7 @@
 """Checks a run's mirror before the queue, and makes a run folder from one."""
 
+import itertools
+import logging
 import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -71,7 +73,22 @@ def restore_if_there(
             with fetching.opened([url], ("run.json", "config.yaml", "code/*")) as places:
                 refuse_other(RunFolder(places.folders[0]))
             fetching.restore(mirror, staging)
+            _make_room(folder, staging, left_out)
     return bool(manifest.files)
+
+
+def _make_room(folder: Path, staging: Path, held: list[str]) -> None:
+    """Rename the user's files whose places the run needs, such as a log that a shell has opened."""
+    restored = (path for name in held for path in (staging / name, *(staging / name).rglob("*")))
+    for file in filter(Path.is_file, restored):
+        if (own := folder / file.relative_to(staging)).is_file():
+            names = (f"{own.name}.replaced-{number}" for number in itertools.count(1))
+            free = next(n for n in names if not any(e.with_name(n).exists() for e in (own, file)))
+            own.rename(own.with_name(free))
+            state.update(staging, left_out=[*state.state_of(staging).left_out, free])
+            logging.getLogger(__name__).warning(
+                f"The mirror has a {own.name}. Yours is now {free}."
+            )
 
 
 def restore(url: str, out: Path, overrides: Sequence[str]) -> tuple[Path, list[str]]:

@@ -34,8 +34,8 @@ _MARKS = dict.fromkeys(("_target_", "_partial_", "_convert_", "_recursive_", "_a
 # Editors read YAML 1.2, in which these are text.
 _AS_TEXT = {
     "integer": r"^[+-]?\d[\d_]*$",
-    "number": r"^[+-]?[\d_.]+([eE][+-]?\d+)?$",
-    "boolean": "^(yes|no|on|off|Yes|No|On|Off)$",
+    "number": r"^[+-]?[\d_.]+([eE][+-]?\d+)?$|^[+-]?(inf|nan)$",
+    "boolean": "^([Yy]es|[Nn]o|[Oo]n|[Oo]ff|[Tt]rue|[Ff]alse)$",
 }
 
 
@@ -82,7 +82,7 @@ class _Maker:
         if kind := kind_of(target):
             return [self._defined(_label(kind), lambda: self._kind(kind))]
         if key in NAMED_MAPPINGS:
-            return [self._by_name(kind_of(inside[1])), {"type": "array"}]
+            return [self._by_name(kind_of(inside[1])), _hidden({"type": ["array", "string"]})]
         if target is Verbatim:
             return [{"type": "object"}]
         if annotations.container(target) in annotations.SEQUENCES:
@@ -108,6 +108,7 @@ class _Maker:
             if "$defs" not in made and made.get("type") not in ("object", "array"):
                 text = _AS_TEXT.get(str(made.get("type"))) if "enum" not in made else None
                 others = [_hidden({"type": "string", "pattern": text})] if text else []
+                others += [_hidden({"enum": [0, 1]})] * (target is bool)
                 if isinstance(target, type) and "enum" in made:  # an Enum, also by its names
                     made = {"enum": [*dict.fromkeys([*made["enum"], *target.__members__])]}  # type: ignore[attr-defined]
                 return [made, *others]
@@ -208,6 +209,8 @@ def of_experiments(tree: Tree | None) -> Schema:
     """`tree` is an experiment whose plugins have been loaded."""
     maker = _Maker(_named_by_path(tree) if tree else [])
     top = maker.arguments(ExperimentConfig, None)
+    for name in ("hooks", "loggers", "scheduler", "launcher"):
+        top["properties"][name]["anyOf"].append(_hidden({"type": "null"}))
     top["properties"] |= {"defaults": {"type": "array"}, "hydra": {}, PROJECT: {}}
     top |= {"patternProperties": {"^_.*_$|^optimized_metric$": {}}}
     return {"$schema": DRAFT, "title": "regkit experiment", **top, "definitions": maker.definitions}

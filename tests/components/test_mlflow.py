@@ -99,3 +99,21 @@ def test_tensorboard_gets_afterwards_what_it_would_have_got(store):
     assert "has them already" in cli("log", "later", "--to", "jsonl", expect=2)
     assert "Did you mean 'mlflow'" in cli("log", "later", "--to", "mlflw", expect=2)
     assert Path("later/metrics.jsonl").read_bytes() == before
+
+
+def test_points_share_a_new_store_and_an_extension_sends_its_new_result(store):
+    add_parts("""
+        @regkit.Job.register
+        def counting(loop):
+            for step in loop.steps({}):
+                regkit.log("a@1", 1.0)
+                regkit.log("a#1", 2.0)
+            return {"score": loop.total_steps}
+    """)
+    Path("exp.yaml").write_text("plugins: [parts.py]\njob: counting\ntrainer: {steps: 10}\n")
+    logger = f"loggers.mlflow.tracking_uri='{store}'"
+    cli("sweep", "exp.yaml", logger, "seed=0,1", "--jobs", "2", "--out", "grid")
+    cli("resume", "grid/1", "trainer.steps=20")
+    found = {each.data.params["seed"]: each.data.metrics for each in runs_in(store)[1]}
+    assert {seed: each["score"] for seed, each in found.items()} == {"0": 10, "1": 20}
+    assert sorted(value for name, value in found["0"].items() if name.startswith("a_1")) == [1, 2]

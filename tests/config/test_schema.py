@@ -58,6 +58,10 @@ def test_it_agrees_with_the_check(project):
         "init: [normal, {_name_: constant, value: 0}]",
         "profiler: [memory, throughput]",
         "launcher: {processes: 2}",
+        "launcher:",
+        "hooks:",
+        "hooks: ema",
+        "hooks: {varied: {limit: inf, optional: 1}}",
     ]
     wrong = [
         "hooks: {varied: {side: c}}",

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 import threading
 import uuid
 
@@ -15,10 +16,6 @@ from werkzeug.serving import make_server
 SECRET = "made-up/secret+key-0123456789"
 
 
-def aside(name):
-    return f".mirror/new/{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-
-
 class Store:
     def __init__(self):
         self.moto = DomainDispatcherApplication(create_backend_app)
@@ -27,7 +24,7 @@ class Store:
         self.backend.create_bucket(self.bucket, "us-east-1")
         self.url = f"s3://{self.bucket}/run"
         self.before = lambda method, path: None
-        self.is_down, self.faults, self.written = False, [], []
+        self.is_down, self.faults = False, []
         self.lock = threading.RLock()
 
     def __call__(self, request, respond):
@@ -39,7 +36,6 @@ class Store:
         with self.lock:
             answer = list(self.moto(request, respond))
             if method != "GET":  # a kill might follow any request
-                self.written += [path] * (method == "PUT")
                 self.faults += [f"after {method} {path}: {each}" for each in self.damage()]
         return answer
 
@@ -55,9 +51,10 @@ class Store:
     def files(self):
         """What the manifest lists, with None for a file that is not as it says."""
         objects = self.objects()
-        listed = json.loads(objects.get(".mirror/manifest.json", '{"files": {}}'))["files"]
+        manifests = [name for name in objects if re.fullmatch(r".mirror/manifest-\d.json", name)]
+        listed = json.loads(objects[max(manifests)])["files"] if manifests else {}
         found = {
-            name: objects.get(aside(name) if each["is_aside"] else name)
+            name: objects.get(f".mirror/files/{each['aside']}" if each["aside"] else name)
             for name, each in listed.items()
         }
         return {

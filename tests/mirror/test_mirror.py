@@ -77,7 +77,8 @@ def test_a_mirror_ends_as_a_plain_copy_that_each_reader_takes(store):
     expected = visible("a")
     del expected["notes.txt"]
     assert in_place(store) == expected == store.files()
-    assert not any(name.startswith(".mirror/new/") for name in store.objects())
+    listed = store.objects()[".mirror/manifest-1.json"].decode()
+    assert all(name[14:] in listed for name in store.objects() if name.startswith(".mirror/files/"))
     everything = [*store.objects().values(), Path("a/.mirror.json").read_bytes()]
     assert not any(store.secret.encode() in content for content in everything)
 
@@ -398,7 +399,37 @@ def test_other_runs_from_a_mirrored_one_leave_its_mirror_alone():
     cli(*fork, "first")
     assert "Already finished" in cli(*fork, "second")
     assert visible("copies/a") == before
-    Path("copies/branch/.mirror/manifest.json").write_text("{")
+    Path("copies/branch/.mirror/manifest-1.json").write_text("{")
     assert [each["run"] for each in regkit.load_runs(url)] == [f"{url}/a"]
     with pytest.raises(regkit.ConfigError, match=r"no checkpoint 3\. .*16, 20"):
         train(f"init={{_name_:pretrained,source:'{url}/a',checkpoint:3}}")
+
+
+def test_requests_that_arrive_after_a_takeover_change_nothing_that_counts(store):
+    train(store.key, "hooks.fault={at:{6:SIGTERM}}", out="a")
+    stale = store.objects("")
+    cli("resume", store.url, "--out", "b")
+    for key, content in stale.items():
+        store.put(key, content)
+    assert "Already finished" in cli("resume", store.url, "--out", "c")
+    assert_same_run("c", "b")
+
+
+def test_a_log_in_the_folder_and_a_name_that_the_store_refuses_come_back(store):
+    odd, keys = os.fsdecode(b"caf\xe9.txt"), (store.key, "hooks.fault={at:{6:SIGTERM}}")
+    add_parts(f"""
+        @regkit.Hook.register
+        class Writing:
+            def around_run(self, run):
+                (run.dir / {odd!r}).write_text("odd")
+                with open(run.dir / "stdout.log", "a") as log:
+                    log.write("started ")
+                yield
+    """)
+    for name in "ab":
+        write(f"{name}/stdout.log", name)
+        run = train(*keys, "hooks.writing=true", out=name)
+    assert run.status == "finished"
+    assert Path("b/stdout.log").read_text() == "astarted started "
+    assert Path("b/stdout.log.replaced-1").read_text() == "b"
+    assert store.files()[odd] == b"odd"

@@ -6,12 +6,16 @@ import re
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from regkit.runs.creation import file_name
+from regkit.runs.durable import replacing
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import from_json_values
 from regkit.runs.records import settings_of
@@ -29,6 +33,19 @@ def _key(name: str) -> str:
     return "/".join(re.sub(r"^\.*$|^\.\.", "_", part) for part in parts)[:250]
 
 
+def _create_if_sqlite(uri: str) -> None:
+    """MLflow's own creation of a store bears neither a kill nor a second process."""
+    import mlflow
+
+    file = Path(uri.removeprefix("sqlite:///"))
+    if uri.startswith("sqlite:///") and "?" not in uri and not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_name(f".{file.name}.lock")):
+            if not file.exists():
+                with replacing(file) as partial:
+                    mlflow.MlflowClient(f"sqlite:///{partial}").search_experiments()
+
+
 class Sender:
     """Is made anew after each failure, since a request that seemed to fail may have arrived."""
 
@@ -36,7 +53,10 @@ class Sender:
         import mlflow
 
         self._run, self._entities = run, mlflow.entities
-        self._client = mlflow.MlflowClient(options["tracking_uri"])
+        _create_if_sqlite(uri := options["tracking_uri"] or mlflow.get_tracking_uri())
+        self._client = mlflow.MlflowClient(uri)
+        self._names: dict[str, str] = {}
+        """By MLflow's key, for the metrics that have been read from the run."""
         found = self._find_or_create(options)
         self._id, self._has_changed = found.info.run_id, bool(record_of(run).changes)
         self._client.update_run(self._id, "RUNNING")
@@ -96,7 +116,10 @@ class Sender:
                 self._send_artifact(name, step, value)
                 continue
             # MLflow deletes nothing. A step is sent again only if a change has made it another.
-            had = self._sent.get(key := (_key(name), step))
+            own = _key(name)
+            if self._names.setdefault(own, name) != name:  # as of a@1 and a#1
+                self._names[own := f"{own[:240]}_{zlib.crc32(os.fsencode(name)):x}"] = name
+            had = self._sent.get(key := (own, step))
             if had is None or (self._has_changed and 0 < abs(had - value) < float("inf")):
                 self._sent[key] = value
                 yield self._entities.Metric(key[0], float(value), int(time.time() * 1000), step)
@@ -114,9 +137,9 @@ class Sender:
 
     def finish(self, status: str) -> None:
         """Add the summary's numbers that no row has, such as those that the job returned."""
-        logged = {name for name, _ in self._sent}
+        logged = set(self._names.values())
         summary = self._run.summary.items()
-        rest = {n: v for n, v in summary if _key(n) not in logged and isinstance(v, int | float)}
+        rest = {n: v for n, v in summary if n not in logged and isinstance(v, int | float)}
         if rest and status == "finished":
             self._client.log_batch(self._id, list(self._metrics_of(self._run.step, rest)))
         self._client.set_terminated(self._id, _STATUS[status])
@@ -138,7 +161,7 @@ def main(run: RunFolder) -> int:
         has_ended.set()
 
     threading.Thread(target=wait_for_end, daemon=True).start()
-    sender = None
+    sender, last_tries = None, 2  # another run may be creating the same experiment
     while True:
         is_last = has_ended.is_set()
         try:
@@ -150,7 +173,7 @@ def main(run: RunFolder) -> int:
         except Exception as error:
             sender, cause = None, str(error).strip().partition("\n")[0][:300]
             print(cause or type(error).__name__, file=problems, flush=True)
-            if is_last:
+            if is_last and not (last_tries := last_tries - 1):
                 return 1
         has_ended.wait(_SECONDS_BETWEEN)
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -107,7 +108,7 @@ def _make_links_and_folders(folder: Path, manifest: Manifest) -> None:
 
 def _refuse_damaged(mirror: Mirror, names: Sequence[str]) -> None:
     if names:
-        raise UserError(f"{mirror.url}/{names[0]} is missing, or does not match its checksum.")
+        raise ConflictError(f"{mirror.url}/{names[0]} is missing, or does not match its checksum.")
 
 
 def restore(mirror: Mirror, folder: Path) -> None:
@@ -196,7 +197,10 @@ def opened(given: Iterable[str | os.PathLike[str]], patterns: Sequence[str]) -> 
                         # A run's status goes by this lock.
                         stack.enter_context(locks.holding(root / name / MAIN_RANK_LOCK))
                 except ConflictError as error:
-                    logging.getLogger(__name__).warning(f"{error}. It is left out.")
+                    if not name:
+                        raise
+                    logging.getLogger(__name__).warning(f"A run is left out. {error}")
+                    shutil.rmtree(root / name, ignore_errors=True)
             if not root.exists():
                 raise UserError(f"There is no mirror of a run at or below {top.url}.")
         yield places
@@ -207,7 +211,10 @@ def _fetch_to_read(mirror: Mirror, folder: Path, patterns: Sequence[str]) -> boo
     if not ((manifest := mirror.manifest()) and manifest.files):
         return False
     is_live = lease.seems_held(mirror)  # first, since it may be about to finish
-    _fetch_newest(mirror, folder, lambda found: [n for n in found.files if is_among(n, patterns)])
+    _, damaged = _fetch_newest(
+        mirror, folder, lambda found: [name for name in found.files if is_among(name, patterns)]
+    )
+    _refuse_damaged(mirror, [name for name in damaged if is_among(name, _NEEDED)])
     return is_live
 
 

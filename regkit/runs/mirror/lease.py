@@ -116,7 +116,7 @@ class Lease:
     def take(self, mirror: Mirror, known_dead: str | None) -> None:
         number, text = _newest(mirror)
         if _parsed(text).get("writer") != self.writer:  # or only the answer to that was lost
-            number = wait_until_free(mirror, known_dead)[0] + 1
+            number = max([wait_until_free(mirror, known_dead)[0], *mirror.manifest_numbers()]) + 1
             mirror.create(f"{_FOLDER}/{number}", self._text())
         self.number = number
         self.confirm(mirror)
@@ -129,7 +129,10 @@ class Lease:
             raise MirrorError(f"The mirror {mirror.url} is no longer there")
         if number != self.number or _parsed(text).get("writer", self.writer) != self.writer:
             where = _parsed(text).get("host", "another machine")
-            raise ConflictError(f"A run on {where} has taken over the mirror {mirror.url}.")
+            raise ConflictError(
+                f"A run on {where} has taken over the mirror {mirror.url}. To continue this one "
+                "beside it: regkit resume RUN mirror=null"
+            )
 
     def renew(self, mirror: Mirror, is_released: bool = False) -> None:
         self.confirm(mirror)

@@ -13,11 +13,12 @@ from stat import S_ISDIR
 from regkit.runs import checkpoints
 from regkit.runs.durable import checksum_of, writing
 from regkit.runs.mirror import lease, state
-from regkit.runs.mirror.store import Entry, Manifest, Mirror, MirrorError
+from regkit.runs.mirror.store import Entry, Manifest, Mirror, MirrorError, fingerprint
 from regkit.runs.own_files import RUN_NAMES, is_among
 
 _STAGING = ".mirror.partial"
-_RECENT_NS = 2 * 10**9
+_RECENT_NS, _LARGE_BYTES = 2 * 10**9, 2**26
+_ALWAYS_CHANGING = ("run.json", "config.yaml", "metrics.jsonl", "fingerprints.json")
 
 
 def checkpoint_step(name: str) -> int | None:
@@ -33,7 +34,8 @@ def _newest_step(files: dict[str, Entry]) -> int:
 class Frozen:
     """A state of a run folder from which a resume would work, kept safe from pruning."""
 
-    def __init__(self, folder: Path, before: dict[str, Entry]) -> None:
+    def __init__(self, folder: Path, before: dict[str, Entry], is_last: bool) -> None:
+        self._is_last = is_last
         self._folder, self._before, self.staging = folder, before, folder / _STAGING
         self.files: dict[str, Entry] = {}
         self.links: dict[str, str] = {}
@@ -94,7 +96,7 @@ class Frozen:
         file, copy, old = self._folder / name, self.staging / name, self._before.get(name)
         stat = file.stat()
         is_as_before = old and (old.size, old.mtime_ns) == (stat.st_size, stat.st_mtime_ns)
-        if old and is_as_before and not (old.is_recent or old.is_aside):
+        if old and is_as_before and not (old.is_recent or (old.aside and self._is_last)):
             self.files[name] = old
             return
         is_recent = time.time_ns() - stat.st_mtime_ns < _RECENT_NS
@@ -145,15 +147,15 @@ class Sender:
         try:
             self._read_manifest()
             with writing(self._folder / _STAGING):
-                frozen = Frozen(self._folder, self._manifest.files)
+                frozen = Frozen(self._folder, self._manifest.files, is_last)
             if _newest_step(frozen.files) < (step := _newest_step(self._manifest.files)):
                 raise MirrorError(
                     f"The mirror {self._mirror.url} is left as it is, because {self._folder} has "
                     f"no valid checkpoint from step {step} on, and the mirror has one"
                 )
             self._commit(frozen)
-            if is_last and any(each.is_aside for each in self._manifest.files.values()):
-                self._commit(frozen)
+            if is_last:
+                self._copy_to_own_places(frozen)
         finally:
             shutil.rmtree(self._folder / _STAGING, ignore_errors=True)
 
@@ -165,7 +167,7 @@ class Sender:
         steps = set(map(checkpoint_step, known.damaged)) - {None}
         for name in list(manifest.files):
             if name in known.damaged or checkpoint_step(name) in steps:
-                manifest.loose += {name, manifest.files.pop(name).place(name)}
+                manifest.loose += _places({name: manifest.files.pop(name)})
         self._manifest = manifest
 
     def _commit(self, frozen: Frozen) -> None:
@@ -173,15 +175,31 @@ class Sender:
         ours = {*old.loose, *_places(old.files)}
         folders = {folder for name in ours for folder in _folders_of(name)}
         for name, entry in frozen.files.items():
-            in_place = (had := old.files.get(name)) and not had.is_aside
-            is_there = bool(had and in_place and had.sha256 == entry.sha256)
-            is_taken = in_place or name in folders or not ours.isdisjoint(_folders_of(name))
-            files[name] = replace(entry, is_aside=bool(is_taken) and not is_there)
-            changed += [] if is_there else [name]
+            if (had := old.files.get(name)) and had.sha256 == entry.sha256:
+                files[name] = replace(entry, aside=had.aside)
+                continue
+            # Only a new file goes to its own place, which neither a kill nor a late write can harm.
+            is_taken = had or name in folders or not ours.isdisjoint(_folders_of(name))
+            is_aside = is_taken or name in _ALWAYS_CHANGING or not _is_plain(name)
+            aside = fingerprint(f"{self._lease.writer} {name} {entry.sha256}") if is_aside else ""
+            files[name] = replace(entry, aside=aside)
+            changed.append(name)
         if not _places(files) <= ours:  # so that after a kill they are known as regkit's
             self._put(replace(old, loose=sorted({*old.loose, *(_places(files) - ours)})))
         self._mirror.each(lambda name: self._upload(frozen, name, files[name]), changed)
-        loose = sorted(ours - _places(files))
+        self._replace(files, frozen, ours)
+
+    def _copy_to_own_places(self, frozen: Frozen) -> None:
+        """Make the mirror a plain run folder. Only a large file then loses its other copy."""
+        files = self._manifest.files
+        plain = {n: replace(e, aside="") for n, e in files.items() if e.aside and _is_plain(n)}
+        self._mirror.each(lambda name: self._upload(frozen, name, plain[name]), plain)
+        large = {name: each for name, each in plain.items() if each.size > _LARGE_BYTES}
+        self._replace(files | large, frozen, _places(files))
+
+    def _replace(self, files: dict[str, Entry], frozen: Frozen, before: set[str]) -> None:
+        """Write the manifest of these files, and then delete what it no longer needs."""
+        old, loose = self._manifest, sorted(before - _places(files))
         new = Manifest(old.writer, old.serial, files, frozen.links, frozen.empty_folders, loose)
         if new != old:
             self._put(new)
@@ -207,8 +225,13 @@ class Sender:
         # First here, so that the folder knows each manifest that may have arrived.
         state.update(self._folder, writers=writers | {writer: manifest.serial})
         self._lease.confirm(self._mirror)
-        self._mirror.put_manifest(manifest)
+        self._mirror.put_manifest(manifest, self._lease.number)
         self._manifest = manifest
+
+
+def _is_plain(name: str) -> bool:
+    """Return whether any store takes this name."""
+    return name.isprintable() and len(name.encode()) < 768
 
 
 def _folders_of(name: str) -> Iterator[str]:
@@ -216,4 +239,4 @@ def _folders_of(name: str) -> Iterator[str]:
 
 
 def _places(files: dict[str, Entry]) -> set[str]:
-    return {*files, *(entry.place(name) for name, entry in files.items())}
+    return {*filter(_is_plain, files), *(entry.place(name) for name, entry in files.items())}

@@ -17,7 +17,6 @@ from regkit.registry.errors import UserError, require
 
 OWN = ".mirror"
 """The folder in a mirror that holds all but the run's own files."""
-MANIFEST = f"{OWN}/manifest.json"
 TIMEOUT_VARIABLE = "REGKIT_MIRROR_TIMEOUT"
 _FORMAT = 1
 _TRANSFERS = 4
@@ -84,11 +83,11 @@ class Entry:
     mtime_ns: int
     is_recent: bool = False
     """It was read so soon after a write that another write might keep its size and time."""
-    is_aside: bool = False
-    """It is in `.mirror/new/`, because the manifest before still needed the file's own place."""
+    aside: str = ""
+    """Its name in `.mirror/files/`, which no other content or writer has, if it is kept there."""
 
     def place(self, name: str) -> str:
-        return f"{OWN}/new/{fingerprint(name)}" if self.is_aside else name
+        return f"{OWN}/files/{self.aside}" if self.aside else name
 
 
 @dataclass
@@ -118,7 +117,7 @@ class Manifest:
                 if name.startswith("/") or ".." in name.split("/"):
                     raise ValueError(f"{name} is outside the run")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise ConflictError(f"{url}/{MANIFEST} is damaged: {error}") from None
+            raise ConflictError(f"The manifest of {url} is damaged: {error}") from None
         return found
 
 
@@ -213,14 +212,30 @@ class Mirror:
         with ThreadPoolExecutor(_TRANSFERS if self._fs.async_impl else 1) as pool:
             return list(pool.map(transfer, names))
 
-    def manifest(self) -> Manifest | None:
-        text = self.read(MANIFEST)
-        return None if text is None else Manifest.parse(text, self.url)
+    def manifest_numbers(self) -> list[int]:
+        """Each lease has a manifest of its own, so a late write under an old one is ignored."""
+        found = (re.fullmatch(r"manifest-(\d+)\.json", name) for name in self.listing(OWN))
+        return sorted(int(each[1]) for each in found if each)
 
-    def put_manifest(self, manifest: Manifest) -> None:
-        self.write(f"{MANIFEST}.new", json.dumps({"format": _FORMAT} | asdict(manifest)).encode())
+    def manifest(self) -> Manifest | None:
+        for _ in range(3):  # a new writer may just have replaced it
+            if not (numbers := self.manifest_numbers()):
+                return None
+            if (text := self.read(_manifest_name(numbers[-1]))) is not None:
+                return Manifest.parse(text, self.url)
+        raise MirrorError(f"The mirror {self.url} lists a manifest that it does not give")
+
+    def put_manifest(self, manifest: Manifest, lease: int) -> None:
+        name = _manifest_name(lease)
+        self.write(f"{name}.new", json.dumps({"format": _FORMAT} | asdict(manifest)).encode())
         with self._asking("write to"):
-            self._fs.mv(self._path(f"{MANIFEST}.new"), self._path(MANIFEST))
+            self._fs.mv(self._path(f"{name}.new"), self._path(name))
+        for old in (each for each in self.manifest_numbers() if each < lease):
+            self.delete(_manifest_name(old))
+
+
+def _manifest_name(lease: int) -> str:
+    return f"{OWN}/manifest-{lease}.json"
 
 
 def reach(url: str, seconds: float) -> Mirror:
@@ -233,7 +248,7 @@ def reach(url: str, seconds: float) -> Mirror:
 
     def ask() -> None:
         try:
-            (mirror := Mirror(url)).read(MANIFEST)
+            (mirror := Mirror(url)).listing(OWN)
             answer.set_result(mirror)
         except Exception as error:
             answer.set_exception(error)
