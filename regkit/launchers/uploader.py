@@ -4,6 +4,7 @@ import logging
 import math
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,8 +20,16 @@ from regkit.registry.errors import UserError
 from regkit.runs import checkpoints
 from regkit.runs.durable import StorageError
 from regkit.runs.mirror import lease, state
-from regkit.runs.mirror.sending import Sender
-from regkit.runs.mirror.store import ConflictError, Mirror, MirrorError, fingerprint, reach, timeout
+from regkit.runs.mirror.sending import STAGING, Sender
+from regkit.runs.mirror.store import (
+    ConflictError,
+    Mirror,
+    MirrorError,
+    fingerprint,
+    import_file_system,
+    reach,
+    timeout,
+)
 from regkit.runtime import signals
 
 _TICK, _RESTARTS_AT_END = 0.2, 3
@@ -75,20 +84,20 @@ class Uploader:
 
     def _converse(self) -> bool:
         """Pass on orders and messages. Return False if the process has died."""
-        order, heard = None, math.inf
+        order, heard = None, math.inf  # its imports may be slow, so silence counts from "ready"
         with suppress(EOFError, OSError):
-            while time.monotonic() - heard < timeout():
+            while order in (None, "send") or time.monotonic() - heard < timeout():
                 if (wanted := self._wanted or ("send" if self._has_worked() else None)) != order:
                     if order is None and wanted != "leave":  # from now on the process writes it
                         with suppress(StorageError):
                             state.update(self._folder, error=state.CUT_OFF)
                     self._pipe.send(order := wanted)
-                    heard = math.inf if order == "send" else time.monotonic()
+                    heard = max(heard, time.monotonic())
                 if not self._pipe.poll(_TICK):
                     continue
                 kind, text = self._pipe.recv()
-                if kind == "answer":
-                    heard = max(heard, time.monotonic())
+                if kind in ("ready", "answer"):
+                    heard = time.monotonic()
                 elif not self._take(kind, text):
                     return True
             self._error = self._error or f"The mirror {self._url} has stopped answering"
@@ -125,6 +134,7 @@ class Uploader:
         self._process.wait()
         self._thread.join()
         self._pipe.close()
+        shutil.rmtree(self._folder / STAGING, ignore_errors=True)
         with suppress(StorageError):
             if self._is_whole:
                 state.update(self._folder, whole_at=fingerprint(self._url), error=None)
@@ -150,7 +160,8 @@ def running(
 
 def _is_gone(url: str) -> bool:
     with suppress(MirrorError):  # an outage takes nothing away
-        return reach(url, timeout() / lease.BEATS).manifest() is None
+        manifest = reach(url, timeout() / lease.BEATS).manifest()
+        return not (manifest and manifest.files)
     return False
 
 
@@ -182,6 +193,8 @@ class _Service:
         return Mirror(self._url, lambda: self._say("answer"))
 
     def serve(self) -> None:
+        import_file_system(self._url)
+        self._say("ready")
         order, sent_steps, due, not_before, give_up = None, None, 0.0, 0.0, math.inf
         while True:
             while self._pipe.poll(0 if order == "finish" else _TICK):
@@ -215,9 +228,10 @@ class _Service:
         mirror, known = self._open(), state.state_of(self._folder)
         lease.refuse_unknown(mirror, lease.manifest_unless_foreign(mirror), known, self._folder)
         self._lease.take(mirror, known.dead_lease)
+        (sender := Sender(self._folder, mirror, self._lease)).claim()
         threading.Thread(target=self._keep_renewing, args=(self._open(),), daemon=True).start()
-        self._sender = Sender(self._folder, mirror, self._lease)
-        return self._sender
+        self._sender = sender
+        return sender
 
     def _keep_renewing(self, mirror: Mirror) -> None:
         while True:

@@ -14,6 +14,9 @@ from regkit.runs.folder import RunFolder, mirror_of
 from regkit.runs.mirror import fetching, lease, state
 from regkit.runs.mirror.store import OWN, Manifest, Mirror, MirrorError, fingerprint, reach, timeout
 from regkit.runs.own_files import RUN_NAMES, is_among
+from regkit.runs.text import show_path
+
+_log = logging.getLogger(__name__)
 
 
 def _inspect(url: str, folder: Path, staging: Path, seconds: float) -> tuple[Mirror, Manifest]:
@@ -63,32 +66,44 @@ def restore_if_there(
     url: str, folder: Path, staging: Path, refuse_other: Callable[[RunFolder], None]
 ) -> bool:
     """Check a new folder's mirror, and fetch the run that it holds. Return whether it holds one."""
-    held = os.listdir(folder) if folder.is_dir() else []
-    left_out = [name for name in held if name[0] != "." and not is_among(name, RUN_NAMES)]
-    began = staging.stat().st_mtime_ns  # by the file system's clock
-    state.update(staging, checked=fingerprint(url), left_out=left_out, began_ns=began)
+    _note_users_files(folder, staging)
+    state.update(staging, checked=fingerprint(url))
     with _refusing_outage():
         mirror, manifest = _inspect(url, folder, staging, timeout())
         if manifest.files:
             with fetching.opened([url], ("run.json", "config.yaml", "code/*")) as places:
                 refuse_other(RunFolder(places.folders[0]))
-            fetching.restore(mirror, staging)
-            _make_room(folder, staging, left_out)
+            _fetch(mirror, folder, staging)
     return bool(manifest.files)
 
 
-def _make_room(folder: Path, staging: Path, held: list[str]) -> None:
-    """Rename the user's files whose places the run needs, such as a log that a shell has opened."""
-    restored = (path for name in held for path in (staging / name, *(staging / name).rglob("*")))
-    for file in filter(Path.is_file, restored):
-        if (own := folder / file.relative_to(staging)).is_file():
-            names = (f"{own.name}.replaced-{number}" for number in itertools.count(1))
-            free = next(n for n in names if not any(e.with_name(n).exists() for e in (own, file)))
-            own.rename(own.with_name(free))
-            state.update(staging, left_out=[*state.state_of(staging).left_out, free])
-            logging.getLogger(__name__).warning(
-                f"The mirror has a {own.name}. Yours is now {free}."
-            )
+def _note_users_files(folder: Path, staging: Path) -> None:
+    held = os.listdir(folder) if folder.is_dir() else []
+    left_out = [name for name in held if name[0] != "." and not is_among(name, RUN_NAMES)]
+    began = staging.stat().st_mtime_ns  # by the file system's clock
+    state.update(staging, left_out=left_out, began_ns=began)
+
+
+def _fetch(mirror: Mirror, folder: Path, staging: Path) -> None:
+    fetching.restore(mirror, staging)
+    held = state.state_of(staging).left_out
+    renamed = [free for name in held for free in _make_room(folder / name, staging / name)]
+    state.update(staging, left_out=[*held, *(e.name for e in renamed if e.parent == folder)])
+    for name in held:  # or they would pass for the user's files from before the run
+        for file in filter(Path.is_file, (staging / name, *(staging / name).rglob("*"))):
+            os.utime(file)
+
+
+def _make_room(own: Path, restored: Path) -> Iterator[Path]:
+    """Rename what the user has where the run has a file, such as a log that a shell has opened."""
+    if all(each.is_dir() and not each.is_symlink() for each in (own, restored)):
+        for name in os.listdir(restored):
+            yield from _make_room(own / name, restored / name)
+    elif os.path.lexists(own) and os.path.lexists(restored):
+        names = (f"{own.name}.replaced-{number}" for number in itertools.count(1))
+        free = (n for n in names if not any(os.path.lexists(e.parent / n) for e in (own, restored)))
+        yield (new := own.rename(own.with_name(next(free))))
+        _log.warning(f"The run has a {restored.name} too, so yours is now {show_path(new)}.")
 
 
 def restore(url: str, out: Path, overrides: Sequence[str]) -> tuple[Path, list[str]]:
@@ -102,7 +117,8 @@ def restore(url: str, out: Path, overrides: Sequence[str]) -> tuple[Path, list[s
         if is_kept:
             restore_if_there(url, folder, staging, lambda run: None)
         else:
-            fetching.restore(mirror, staging)
+            _note_users_files(folder, staging)
+            _fetch(mirror, folder, staging)
 
     if not creation.create_whole(folder, fill):
         _refuse_another_run(url, RunFolder(folder))

@@ -80,6 +80,11 @@ class Store:
 
 
 @pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setenv("REGKIT_MIRROR_TIMEOUT", "8")
+
+
+@pytest.fixture
 def store(project, monkeypatch):
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server("127.0.0.1", 0, store := Store(), threaded=True)
@@ -90,7 +95,6 @@ def store(project, monkeypatch):
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
-        "REGKIT_MIRROR_TIMEOUT": "6",
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)

@@ -156,7 +156,7 @@ def test_a_stop_waits_for_the_upload_and_the_same_command_goes_on_elsewhere(stor
     assert regkit.Run("a").status == "stopped"
 
 
-def test_an_outage_holds_up_no_step_and_a_failed_last_upload_is_made_up_for(store):
+def test_an_outage_holds_up_no_step_and_a_failed_last_upload_is_made_up_for(store, impatient):
     process = held_at(6, store.key, "--out", "a")
     wait_for(lambda: store.steps() == [4, 5])
     answer = threading.Event()
@@ -174,7 +174,7 @@ def test_an_outage_holds_up_no_step_and_a_failed_last_upload_is_made_up_for(stor
     assert resume("a").status == "finished"
 
 
-def test_a_run_resumes_during_an_outage_and_catches_up(store):
+def test_a_run_resumes_during_an_outage_and_catches_up(store, impatient):
     train(store.key, "hooks.fault={at:{6:SIGTERM}}", HOLD, out="a")
     store.is_down = True
     Path("hold-14").touch()
@@ -188,7 +188,7 @@ def test_a_run_resumes_during_an_outage_and_catches_up(store):
     assert in_place(store) == visible("a")
 
 
-def test_two_live_runs_cannot_share_a_mirror_and_a_frozen_one_loses_it(store):
+def test_two_live_runs_cannot_share_a_mirror_and_a_frozen_one_loses_it(store, impatient):
     process = held_at(6, store.key, "--out", "a")
     wait_for(lambda: store.steps() == [4, 5])
     with pytest.raises(regkit.UserError, match="A live run on"):
@@ -275,7 +275,7 @@ def test_a_refused_attempt_leaves_the_mirror_as_it_was(store):
     assert in_place(store) == before
 
 
-def test_damage_on_either_side_displaces_no_valid_checkpoint(store):
+def test_damage_on_either_side_displaces_no_valid_checkpoint(store, impatient):
     stopping = "hooks.fault={at:{10:SIGTERM}}"
     train(store.key, stopping, out="a")
     assert store.steps()[-2:] == [8, 10]
@@ -367,8 +367,7 @@ def test_a_file_that_is_rewritten_during_its_upload_is_listed_as_it_arrived(stor
     assert store.files()["own.safetensors"]
 
 
-def test_uploads_go_on_after_the_uploader_is_killed_or_a_mount_has_dropped(monkeypatch):
-    monkeypatch.setenv("REGKIT_MIRROR_TIMEOUT", "6")
+def test_uploads_go_on_after_the_uploader_is_killed_or_a_mount_has_dropped(impatient):
     Path("hold-10").touch()
     process = held_at(6, f"mirror=file://{Path.cwd()}/mount/run", "--out", "a")
     wait_for(Path("mount/run/checkpoints/step-00000005/checksums.json").exists)
@@ -433,3 +432,35 @@ def test_a_log_in_the_folder_and_a_name_that_the_store_refuses_come_back(store):
     assert Path("b/stdout.log").read_text() == "astarted started "
     assert Path("b/stdout.log.replaced-1").read_text() == "b"
     assert store.files()[odd] == b"odd"
+
+
+def test_what_a_lost_writer_had_under_way_cannot_harm_its_successor(store, impatient):
+    last = "checkpoints/step-00000020/state.safetensors"
+    process = held_at(6, store.key, "--out", "a")
+    wait_for(lambda: store.steps() == [4, 5])
+    store.before = lambda method, path: method == "PUT" and path.endswith(last)
+    let_go(6)
+    process.finish(3)
+    assert not Path("a/.mirror.partial").exists()
+    store.before = lambda method, path: None
+    for name in ("files/late", "manifest-1.json.new"):
+        store.put(f"run/.mirror/{name}", b"late")
+    cli("resume", store.url, "--out", "b")
+    assert b"late" not in store.objects().values()
+    store.put(f"run/{last}", b"late")
+    assert store.files() == visible("b")
+
+
+def test_a_restore_makes_room_and_its_files_reach_another_mirror():
+    url = f"file://{Path.cwd()}"
+    train(out="a")
+    for name in ("results/a.txt", "table", "linked/a.txt"):
+        os.utime(write(f"a/{name}", "the run's"), (0, 0))
+    resume("a", f"mirror={url}/first")
+    for name in ("b/results/mine.txt", "b/table/mine.txt", "shared/a.txt"):
+        os.utime(write(name, "mine"), (0, 0))
+    Path("b/linked").symlink_to("../shared")
+    cli("resume", f"{url}/first", "--out", "b", f"mirror={url}/second")
+    assert visible("second") == visible("first")
+    for name in ("b/results/mine.txt", "b/table.replaced-1/mine.txt", "shared/a.txt"):
+        assert Path(name).read_text() == "mine"

@@ -13,10 +13,10 @@ from stat import S_ISDIR
 from regkit.runs import checkpoints
 from regkit.runs.durable import checksum_of, writing
 from regkit.runs.mirror import lease, state
-from regkit.runs.mirror.store import Entry, Manifest, Mirror, MirrorError, fingerprint
+from regkit.runs.mirror.store import OWN, Entry, Manifest, Mirror, MirrorError, fingerprint
 from regkit.runs.own_files import RUN_NAMES, is_among
 
-_STAGING = ".mirror.partial"
+STAGING = ".mirror.partial"
 _RECENT_NS, _LARGE_BYTES = 2 * 10**9, 2**26
 _ALWAYS_CHANGING = ("run.json", "config.yaml", "metrics.jsonl", "fingerprints.json")
 
@@ -36,7 +36,7 @@ class Frozen:
 
     def __init__(self, folder: Path, before: dict[str, Entry], is_last: bool) -> None:
         self._is_last = is_last
-        self._folder, self._before, self.staging = folder, before, folder / _STAGING
+        self._folder, self._before, self.staging = folder, before, folder / STAGING
         self.files: dict[str, Entry] = {}
         self.links: dict[str, str] = {}
         self.empty_folders: list[str] = []
@@ -89,7 +89,7 @@ class Frozen:
     def _is_from_before(self, path: Path) -> bool:
         with suppress(OSError):
             stat = path.lstat()
-            return not S_ISDIR(stat.st_mode) and stat.st_mtime_ns <= self._known.began_ns
+            return not S_ISDIR(stat.st_mode) and stat.st_mtime_ns < self._known.began_ns
         return True
 
     def _take(self, name: str) -> None:
@@ -142,11 +142,21 @@ class Sender:
         """Checksums by place, so that a round which is tried again skips what has arrived."""
         self._manifest = Manifest()
 
+    def claim(self) -> None:
+        """Write the manifest anew under this lease, so that a late one of the last is ignored."""
+        old = self._read_manifest()
+        under_way = [*old.loose, *(name for name, each in old.files.items() if each.aside)]
+        unsafe = {*old.unsafe, *(name for name in under_way if not name.startswith(f"{OWN}/"))}
+        self._mirror.put_manifest(replace(old, unsafe=sorted(unsafe)), self._lease.number)
+
     def send(self, is_last: bool) -> None:
         """Upload what has changed. The last round also gives each file its own place."""
         try:
-            self._read_manifest()
-            with writing(self._folder / _STAGING):
+            self._manifest = self._without_damaged(self._read_manifest())
+            if is_last:  # what a killed or a late writer has left
+                left = self._mirror.own_objects() - _places(self._manifest.files)
+                self._manifest.loose = sorted({*self._manifest.loose, *left})
+            with writing(self._folder / STAGING):
                 frozen = Frozen(self._folder, self._manifest.files, is_last)
             if _newest_step(frozen.files) < (step := _newest_step(self._manifest.files)):
                 raise MirrorError(
@@ -157,30 +167,35 @@ class Sender:
             if is_last:
                 self._copy_to_own_places(frozen)
         finally:
-            shutil.rmtree(self._folder / _STAGING, ignore_errors=True)
+            shutil.rmtree(self._folder / STAGING, ignore_errors=True)
 
-    def _read_manifest(self) -> None:
+    def _read_manifest(self) -> Manifest:
         """Each round reads it, since a write that seemed to fail may have arrived."""
         self._lease.confirm(self._mirror)
         manifest, known = lease.manifest_unless_foreign(self._mirror), state.state_of(self._folder)
         lease.refuse_unknown(self._mirror, manifest, known, self._folder)
-        steps = set(map(checkpoint_step, known.damaged)) - {None}
+        return manifest
+
+    def _without_damaged(self, manifest: Manifest) -> Manifest:
+        damaged = state.state_of(self._folder).damaged
+        steps = set(map(checkpoint_step, damaged)) - {None}
         for name in list(manifest.files):
-            if name in known.damaged or checkpoint_step(name) in steps:
+            if name in damaged or checkpoint_step(name) in steps:
                 manifest.loose += _places({name: manifest.files.pop(name)})
-        self._manifest = manifest
+        return manifest
 
     def _commit(self, frozen: Frozen) -> None:
         old, files, changed = self._manifest, {}, []
         ours = {*old.loose, *_places(old.files)}
         folders = {folder for name in ours for folder in _folders_of(name)}
+        unsafe = {*old.unsafe, *_ALWAYS_CHANGING}
         for name, entry in frozen.files.items():
             if (had := old.files.get(name)) and had.sha256 == entry.sha256:
                 files[name] = replace(entry, aside=had.aside)
                 continue
             # Only a new file goes to its own place, which neither a kill nor a late write can harm.
             is_taken = had or name in folders or not ours.isdisjoint(_folders_of(name))
-            is_aside = is_taken or name in _ALWAYS_CHANGING or not _is_plain(name)
+            is_aside = is_taken or name in unsafe or not _is_plain(name)
             aside = fingerprint(f"{self._lease.writer} {name} {entry.sha256}") if is_aside else ""
             files[name] = replace(entry, aside=aside)
             changed.append(name)
@@ -195,12 +210,14 @@ class Sender:
         plain = {n: replace(e, aside="") for n, e in files.items() if e.aside and _is_plain(n)}
         self._mirror.each(lambda name: self._upload(frozen, name, plain[name]), plain)
         large = {name: each for name, each in plain.items() if each.size > _LARGE_BYTES}
+        large = {name: large[name] for name in large.keys() - set(self._manifest.unsafe)}
         self._replace(files | large, frozen, _places(files))
 
     def _replace(self, files: dict[str, Entry], frozen: Frozen, before: set[str]) -> None:
         """Write the manifest of these files, and then delete what it no longer needs."""
         old, loose = self._manifest, sorted(before - _places(files))
-        new = Manifest(old.writer, old.serial, files, frozen.links, frozen.empty_folders, loose)
+        new = replace(old, files=files, links=frozen.links, loose=loose)
+        new.empty_folders = frozen.empty_folders
         if new != old:
             self._put(new)
         self._sent.clear()

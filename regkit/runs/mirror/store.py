@@ -102,6 +102,8 @@ class Manifest:
     empty_folders: list[str] = field(default_factory=list)
     loose: list[str] = field(default_factory=list)
     """What regkit may have written besides, and so may delete."""
+    unsafe: list[str] = field(default_factory=list)
+    """The places at which a request of an earlier writer may still arrive."""
 
     @classmethod
     def parse(cls, text: bytes, url: str) -> "Manifest":
@@ -225,6 +227,12 @@ class Mirror:
                 return Manifest.parse(text, self.url)
         raise MirrorError(f"The mirror {self.url} lists a manifest that it does not give")
 
+    def own_objects(self) -> set[str]:
+        """Return what is in `.mirror/`, apart from the manifests and the leases."""
+        unfinished = (name for name in self.listing(OWN) if name.endswith(".new"))
+        files = (f"files/{name}" for name in self.listing(f"{OWN}/files"))
+        return {f"{OWN}/{name}" for name in (*unfinished, *files)}
+
     def put_manifest(self, manifest: Manifest, lease: int) -> None:
         name = _manifest_name(lease)
         self.write(f"{name}.new", json.dumps({"format": _FORMAT} | asdict(manifest)).encode())
@@ -238,12 +246,17 @@ def _manifest_name(lease: int) -> str:
     return f"{OWN}/manifest-{lease}.json"
 
 
-def reach(url: str, seconds: float) -> Mirror:
-    """Return a mirror that has answered in time. A client may retry for minutes on its own."""
+def import_file_system(url: str) -> None:
+    """Call this before a time-out begins, since a slow import is no outage."""
     import fsspec
 
-    with suppress(ImportError, ValueError):  # a slow import is no outage
+    with suppress(ImportError, ValueError):  # which `Mirror` reports
         fsspec.get_filesystem_class(url.partition("://")[0])
+
+
+def reach(url: str, seconds: float) -> Mirror:
+    """Return a mirror that has answered in time. A client may retry for minutes on its own."""
+    import_file_system(url)
     answer: Future[Mirror] = Future()
 
     def ask() -> None:
