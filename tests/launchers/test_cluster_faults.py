@@ -67,7 +67,7 @@ def test_the_record_stays_sound_where_locks_do_nothing():
 def test_a_dead_writer_is_passed_over_and_a_slow_one_cannot_undo_anothers_change(monkeypatch):
     run = train("trainer.steps=1")
     (gone := subprocess.Popen(["true"])).wait()
-    write(run.dir / f".run.json.updating/{gone.pid} {exclusive._place()} 0", "{")
+    write(run.dir / f".run.json.updating/{gone.pid} {exclusive.process_space()} 0", "{")
     monkeypatch.setattr(exclusive, "STALE_SECONDS", 1e9)
     with RunJson(run.dir).editing_as_stored() as record:
         record["mine"] = 1
