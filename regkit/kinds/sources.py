@@ -25,7 +25,7 @@ from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import RunFolder
 from regkit.runs.forks import known_values
-from regkit.runs.mirror import fetching
+from regkit.runs.mirror import fetching, lease
 from regkit.runs.mirror.store import is_url, reach, timeout
 from regkit.runs.text import show_path
 from regkit.runs.weights import run_of_weights
@@ -38,7 +38,7 @@ PLACES = ("path", "root", "files", "file", "folder", "source", "name")
 _ALWAYS_SPLITS = re.compile(r"folds?|stratify|split_\w+|(val|valid|validation|test)_(size|frac\w*)")
 _MAY_SPLIT = re.compile(r"(\w+_)?(seed|random_state|folds?|frac|fraction|ratio|val|holdout)(_\w+)?")
 _NAME_FIRST_WEIGHTS = ("source", "model_type", "revision", "pretrained")
-_NAMES_A_FILE = re.compile(r"^https?:|^(ftp|file):.*\.(safetensors|pt|pth|ckpt|bin|json|tar)$")
+_NAMES_A_FILE = re.compile(r"^(https?|ftp):|^file:.*\.(safetensors|pt|pth|ckpt|bin|json|tar)$")
 _KEEP_THE_STRUCTURE = {"pretrained", "freeze"}
 _log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def fetch_mirrored_sources(parts: dict[str, Any], tree: Tree) -> None:
         key, folder = (*part.key, "source"), fetching.cached_at(url, cache_folder())
         is_stored = _is_in_run(tree.origin(key))
         try:
-            mirror = reach(url, timeout() / (6 if is_stored else 1))
+            mirror = reach(url, timeout() / (lease.BEATS if is_stored else 1))
             fetching.fetch_weights(mirror, folder, part.arguments.get("checkpoint", "final"))
         except UserError as error:
             # A resume may not need it. The launch has just fetched it for its ranks.
