@@ -64,7 +64,7 @@ def sections(schema: Any, path: tuple[str, ...], shipped: dict[str, Any]) -> Ite
 def keys() -> Iterator[str]:
     yield "# Config keys"
     yield (
-        "This page lists every key of an experiment. [Config files](config.md) explains how to "
+        "This page lists every key of an experiment. [Experiments](config.md) explains how to "
         "write one.\nTo see an experiment with all its defaults filled in, run:"
     )
     yield "```sh\nregkit check exp.yaml\n```"
@@ -102,7 +102,7 @@ def contracts() -> Iterator[str]:
     yield "# Contracts"
     yield (
         "This page lists the methods and attributes that regkit looks for on each kind of part.\n"
-        "[Writing parts](components.md) shows how to use them. The command line prints the same:"
+        "[Your own parts](components.md) shows how to use them. The command line prints the same:"
     )
     yield "```sh\nregkit describe task\n```"
     common = members_of(Kind)

@@ -259,6 +259,11 @@ def test_links_lead_somewhere(page):
     assert page.name == "README.md" or link in (ROOT / "README.md").read_text()
 
 
+def test_the_manual_stays_short():
+    texts = [page.read_text() for page in ROOT.glob("docs/*.md")]
+    assert sum(len(text.split()) for text in texts if "`make docs`" not in text[:30]) <= 28_000
+
+
 def test_the_reference_is_current(tmp_path):
     spawn_script(ROOT / "docs/generate.py", tmp_path).finish()
     written = {page.name: page.read_text() for page in tmp_path.glob("*.md")}
