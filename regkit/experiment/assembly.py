@@ -18,7 +18,7 @@ from regkit.engine.modes import modes_of, set_modes
 from regkit.engine.state import ATTRIBUTES, SINCE_CONSTRUCTOR, Role, StateTable
 from regkit.engine.strategies.base import Strategy
 from regkit.experiment.builder import PartBuilder, listed
-from regkit.experiment.held_modules import noting_calls_of_train, place_held_modules
+from regkit.experiment.held_modules import place_held_modules, recording_train_calls
 from regkit.experiment.optional_part import OptionalPart
 from regkit.kinds.cross_checks import strategy_class
 from regkit.kinds.lightning import runs_on_lightning
@@ -94,12 +94,12 @@ def assemble(
     sharing = builder.sharing_no_weights if saved else nullcontext
     in_train_mode: list[nn.Module] = []
     if "task" in needs:
-        with sharing(), noting_calls_of_train(in_train_mode):
+        with sharing(), recording_train_calls(in_train_mode):
             parts.task = builder.task(sharded_init)
         parts.trained = TaskWeights.of(parts.task)
         parts.task_state = {n: p for n, p in builder.stateful().items() if n.startswith("task")}
     if "hooks" in needs:
-        with noting_calls_of_train(in_train_mode):
+        with recording_train_calls(in_train_mode):
             parts.hooks |= {f"hooks.{n}": builder.part("hooks", n) for n in builder.parts["hooks"]}
     if "profiler" in needs:
         parts.hooks |= {f"profiler.{n}": p for n, p in enumerate(listed(builder.part("profiler")))}
@@ -107,7 +107,7 @@ def assemble(
     if strategy:
         place = functools.partial(strategy.place_held, built_with=sharded_init)
         datasets = [dataset for _, dataset in builder.datasets()]
-        # Whoever reads a run takes its task as that run had it.
+        # A reader of a run builds the task the way that run did.
         origin = saved.run if saved else run
         freezes_all = origin is not None and record_of(origin).freezes_task
         parts.held_parameters = place_held_modules(
@@ -254,7 +254,7 @@ def _load_table(
 
 @torch.no_grad()
 def _load_fitting(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    """Copy the tensors that have the same name and shape. Any other is a new head's."""
+    """Copy the tensors whose name and shape match. The others belong to a new head."""
     for name, tensor in own.items():
         if isinstance(saved.get(name), Tensor) and saved[name].shape == shape_of(tensor):
             assign(tensor, saved[name])

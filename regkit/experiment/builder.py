@@ -70,7 +70,7 @@ class PartBuilder(Builder):
         recorded: Mapping[str, Any] | None = None,
         run: RunFolder | None = None,
     ) -> None:
-        """`run` is the folder that these parts are built for, or were trained in."""
+        # `run` is the folder that these parts are built for, or were trained in.
         self.parts, self._run = parts, run
         self._fork = fork_of(run) if run else None
         self.inherited = inherited_by(run) if run else Inherited()
@@ -84,14 +84,14 @@ class PartBuilder(Builder):
 
     @contextmanager
     def sharing_no_weights(self) -> Iterator[None]:
-        """Inside, a model is copied if it has weights that existed before, as a global's do."""
+        """Inside, copy any model whose weights existed before it was built, such as a global's."""
         made: dict[int, Any] = weakref.WeakValueDictionary()  # type: ignore[assignment]
 
-        def note(module: nn.Module, name: str, parameter: Any) -> None:
+        def record(module: nn.Module, name: str, parameter: Any) -> None:
             made[id(parameter)] = parameter
 
         self._new_parameters = made
-        with register_module_parameter_registration_hook(note):
+        with register_module_parameter_registration_hook(record):
             yield
 
     def part(self, *key: str) -> Any:
@@ -115,7 +115,7 @@ class PartBuilder(Builder):
         return int(next(each for each in seeds if each is not None))
 
     def task(self, sharded_init: ShardedInit) -> Any:
-        """Build the task. If the strategy shards it, no rank holds a model of the task's whole."""
+        """Build the task. If the strategy shards the task's models, no rank holds one whole."""
         trainer, parts = Builder().build(self.parts["trainer"]), nested(self.parts["task"])
         has_model = any(isinstance(each, Component) and each.kind is kinds.Model for each in parts)
         if not (has_model and strategy_class(trainer, devices.current().type).shards_held(trainer)):
@@ -154,7 +154,7 @@ class PartBuilder(Builder):
         return made
 
     def _postponing_init(self) -> AbstractContextManager[None]:
-        # A run of 0.2.0 or earlier has trained with the draws in another order.
+        # Runs of 0.2.0 or earlier drew the model's random numbers in another order.
         return init_unless_loaded(not (self._run and record_of(self._run).freezes_task))
 
     def _optional_or_plain(self, component: Component) -> Any:
@@ -175,7 +175,7 @@ class PartBuilder(Builder):
     def model(
         self, before: Literal["checkpoint", "export"] | None = None, run: RunFolder | None = None
     ) -> nn.Module:
-        """`before` is what the caller is about to load into it, from `run`."""
+        """Build and initialize the model. `before` is what the caller will then load from `run`."""
         parts = [self.parts["model"], self.parts["init"]]
         has_adapters = self.has_adapters
         needs_base = before == "checkpoint" and has_adapters
@@ -215,7 +215,7 @@ class PartBuilder(Builder):
                 )
 
     def count_steps(self, plan: Plan) -> None:
-        """Sets `timeline`, once the data is built."""
+        """Set `timeline`. Call this once the data is built."""
         trainer, length, fork = plan.trainer, length_of(self.data.train), self._fork
         if not takes_steps(plan.parts["job"]):
             return
@@ -268,7 +268,7 @@ class PartBuilder(Builder):
         return replace(layout, processes=processes)
 
     def fixed_context(self) -> int | None:
-        """The tokens in each sample of data.train or, under a token budget, in the mean step."""
+        """Return the tokens per sample of data.train or, under a token budget, per mean step."""
         if self.token_batches:
             return self.token_batches.tokens_per_step
         context = getattr(self.data.train, "context", None)
@@ -278,7 +278,7 @@ class PartBuilder(Builder):
     def job(
         self, plan: Plan, trained: TaskWeights | None, **supplied: Any
     ) -> functools.partial[Any]:
-        """The job, ready to call. An optimizer and a scheduler are built only if it asks."""
+        """Return the job, ready to call. Build an optimizer and a scheduler only if it asks."""
         asks, on_model = plan.job_asks_for, plan.built_on_model
         supplied["data"] = self.data
         supplied |= {n: self.part(n) for n in ("optimizer", "scheduler") if n in asks or on_model}
@@ -295,7 +295,7 @@ class PartBuilder(Builder):
         return functools.partial(self.part("job"), **{name: supplied[name] for name in asks})
 
     def datasets(self) -> Iterator[tuple[str, Any]]:
-        """Each with the prefix of its metrics: train, val, val/<name>."""
+        """Yield each dataset after the prefix of its metrics: train, val or val/<name>."""
         for split in SPLITS:
             built = getattr(self.data, split)
             if type(built) is dict:
@@ -307,7 +307,7 @@ class PartBuilder(Builder):
         return {part.key: made for part, made in self._built}
 
     def encoding(self) -> dict[str, Any]:
-        """Return how the training data is scaled and numbered, or was if it is not built."""
+        """Return how data.train is scaled and numbered, from run.json if it is not built."""
         if self.data.train is None and self._run and (recorded := record_of(self._run).targets):
             return recorded
         return describe(next((dataset for _, dataset in self.datasets()), None))
@@ -337,7 +337,10 @@ class PartBuilder(Builder):
         return Fetcher(name, dataset, within, self.parts["seed"])
 
     def stateful(self) -> dict[str, Any]:
-        """A stream's state is left to its reader, which may be in another process."""
+        """Return the built parts that have a `state_dict`, by their names in a checkpoint.
+
+        Streams are left out, since their reader saves their state and may be in another process.
+        """
         return {
             f"{dotted(part.key)} ({part.name})": made
             for part, made in self._built
@@ -457,7 +460,10 @@ def timeline_of(
 
 
 def _size_of(tokenizer: Any) -> int | None:
-    """With its added tokens, as transformers, tokenizers, tiktoken and sentencepiece give it."""
+    """Return the vocabulary size, including added tokens.
+
+    This covers transformers, tokenizers, tiktoken and sentencepiece.
+    """
     for name in ("__len__", "get_vocab_size", "n_vocab", "vocab_size"):
         if hasattr(tokenizer, name) and not isinstance(tokenizer, str):
             size = getattr(tokenizer, name)
@@ -475,7 +481,10 @@ def _make_scheduler(
     optimizer: Any,
     total_steps: int | None = None,
 ) -> Any:
-    """`follows_length`: it takes `total_steps`, and the config leaves that to regkit."""
+    """Build the scheduler and check its methods.
+
+    `follows_length` means that it takes `total_steps`, and the config leaves that to regkit.
+    """
     length = {"total_steps": total_steps} if follows_length and total_steps else {}
     scheduler = factory(optimizer, **length)
     if not has_methods(scheduler, "step", "state_dict", "load_state_dict"):
@@ -498,7 +507,7 @@ def _initialised(model: nn.Module, schemes: Any) -> nn.Module:
 
 
 def refuse_non_dataset(made: Any, label: str) -> None:
-    """These two look like datasets, and would give batches or columns for samples."""
+    """Refuse a DataLoader or a DataFrame, which would give batches or columns as samples."""
     if isinstance(made, DataLoader):
         raise UserError(f"{label} is a DataLoader. regkit makes the batches: give its .dataset.")
     if hasattr(type(made), "iloc"):

@@ -63,7 +63,7 @@ class _Fingerprint:
     """The result of the dataset's `hash_values`."""
 
     def contents(self) -> list[tuple[str, int, str]]:
-        """Drop the names, but keep the folders below the root, which may be classes."""
+        """Return each file's size, hash and folder below the root, which may be its class."""
         return [(os.path.dirname(r.name) if self.root else "", r.size, r.hash) for r in self.rows]
 
     def digest(self) -> str:
@@ -102,7 +102,7 @@ class Files:
         return os.path.join(os.path.abspath(str(value)), "") if is_folder else ""
 
     def named(self) -> tuple[tuple[str, str], ...]:
-        """Return each file after its name in the folder, which may give its class and its id."""
+        """Return (name within the folder, path) pairs. The name may give a class and an id."""
         return tuple((self.root and path.removeprefix(self.root), path) for path in self.paths)
 
     @cached_property
@@ -125,7 +125,7 @@ class Files:
 
 
 Changes = list[tuple[Files, str]]
-"""Each with a sentence that names a file."""
+"""The changed files, each with a description of the change that names one file."""
 
 
 def refuse_changed(
@@ -220,7 +220,7 @@ class ForkedData(NamedTuple):
         return kept + [Difference(key, "the old files", "today's") for key in self.new]
 
     def copy_fingerprints(self, parent: RunFolder, folder: Path) -> None:
-        """Hold the fork in `folder` to the data that it shares with its parent."""
+        """Give the fork in `folder` its parent's fingerprints of the data that they share."""
         if self.same:
             stored = _load(parent).by_key
             _save(folder, _Stored({dotted(key): stored[dotted(key)] for key in self.same}))
@@ -309,7 +309,10 @@ def _find_change(run: RunFolder, olds: list[_Fingerprint], now: Files, built: Bu
 
 
 def _values_of(dataset: Any) -> str | None:
-    """Ignore an inherited `hash_values`, which would not cover the files that a subclass adds."""
+    """Return the dataset's `hash_values()`, if the class that defines `files_read` has it.
+
+    An inherited one would not cover the files that a subclass adds.
+    """
     owner = next((base for base in type(dataset).__mro__ if "files_read" in vars(base)), object)
     return str(dataset.hash_values()) if "hash_values" in vars(owner) else None
 
@@ -382,7 +385,7 @@ def _save(folder: Path, stored: _Stored) -> None:
 
 
 def _files_in(parts: Any, built: Built) -> Iterator[Files]:
-    """Yield what each part declares. Files may be missing until the part is built."""
+    """Yield the files that each part declares. Some may be missing until the part is built."""
     for part in (each for each in nested(parts) if isinstance(each, Component)):
         declare = getattr(part.factory, "files_read", None)
         if not callable(declare):
@@ -403,7 +406,7 @@ def _files_in(parts: Any, built: Built) -> Iterator[Files]:
 
 
 def _call(declaration: Any, part: Component) -> Any:
-    """Pass None for an argument that is not known yet, or that a subclass does not have."""
+    """Call a declaration with the part's arguments, with None for unknown or missing ones."""
     values = {name: part.arguments.get(name) for name in signature_of(declaration).arguments}
     return declaration(**{n: None if isinstance(v, FromData) else v for n, v in values.items()})
 
@@ -419,7 +422,10 @@ def _expand(value: Any) -> list[str]:
 
 
 def _hash_location(selection: list[Any]) -> str:
-    """Leave out mappings of options, which may hold a token, and a URL's private parts."""
+    """Hash the arguments that select the files, without anything that may hold a secret.
+
+    Mappings of options, which may hold a token, and a URL's private parts are left out.
+    """
     values = nested([each for each in selection if not isinstance(each, dict)])
     texts = (str(each) for each in values if isinstance(each, str | Path | int))
     return _hash([conceal(text) if "://" in text else text for text in texts])

@@ -79,7 +79,7 @@ class Excerpt:
                     self._copy(missing[0])
 
     def _copy(self, file: Path) -> None:
-        """Cut a file that has as many rows as the source, such as its labels. Copy any other."""
+        """Copy a file, cut to the same rows if it has as many as the source, as its labels do."""
         if not (target := self.path(file)).exists():
             with suppress(Exception):  # not a file of rows
                 if file.suffix in _DATA:

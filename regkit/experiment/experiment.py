@@ -1,4 +1,4 @@
-"""The one place where a config becomes a running job."""
+"""Builds the parts from a checked config, and runs its job."""
 
 import functools
 import logging
@@ -65,7 +65,7 @@ _log = logging.getLogger(__name__)
 
 
 class Experiment:
-    """One rank's part in one attempt at a run."""
+    """Runs one attempt of a run on one rank."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.started = run, time.monotonic()
@@ -79,7 +79,7 @@ class Experiment:
 
     @property
     def has_worked(self) -> bool:
-        """Before that, a user's mistake is a refusal: the run is as it was."""
+        """Whether the job has begun. Until then, a user error is a refusal and changes no run."""
         return self._is_job_without_loop_running or self.step is not None
 
     def record_progress(self) -> None:
@@ -152,7 +152,7 @@ class Experiment:
             self._run_job(plan, builder, parts, is_timed, test_task)
 
     def _test_split(self, plan: Plan, builder: PartBuilder, device: torch.device) -> bool:
-        """Test the loss of a job of the user's. Return whether the task's is still to be tested."""
+        """Test that a custom job's loss splits. Return whether the task's still needs that test."""
         job, trainer = plan.parts["job"], plan.trainer
         if not takes_steps(job) or builder.data.train is None or trainer.loss_per_micro_batch:
             return False
@@ -235,8 +235,8 @@ class Experiment:
         trainer, line = plan.trainer, builder.timeline
         layout = builder.layout(plan, world.current().size, getattr(task, "whole_batch", False))
         seed, device = plan.parts["seed"], devices.current()
-        stamps = collectives.broadcast(validation)
-        return RunSettings(self.run, trainer, seed, device, layout, line, self.started, stamps)
+        validation = collectives.broadcast(validation)
+        return RunSettings(self.run, trainer, seed, device, layout, line, self.started, validation)
 
     def _record_start(
         self,

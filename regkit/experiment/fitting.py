@@ -1,4 +1,4 @@
-"""Finds `trainer.micro_batch_size: auto`, by taking real steps on parts that are thrown away."""
+"""Finds the size for `trainer.micro_batch_size: auto`, by taking real steps on temporary parts."""
 
 import gc
 import logging
@@ -73,7 +73,7 @@ def _largest_that_fits(plan: Plan, settings: RunSettings) -> BatchLayout | None:
 
 
 def _layouts(settings: RunSettings, whole_batch: bool) -> Iterator[BatchLayout]:
-    """Yield those that the run can have, the largest micro-batch first."""
+    """Yield the layouts that the run can use, from the largest micro-batch down."""
     batch, processes = settings.layout.batch_size, settings.layout.processes
     for size in (each for each in range(batch // processes, 0, -1) if batch % each == 0):
         is_even = batch // size % processes == 0
@@ -107,7 +107,7 @@ def _fits(rehearsal: Rehearsal, plan: Plan, layout: BatchLayout) -> bool:
 
 
 def _largest_batch(rehearsal: Rehearsal, size: int) -> Any:
-    """Take the longest samples if the dataset has `lengths`, and else the first."""
+    """Return a batch of the longest samples if the dataset has `lengths`, or else of the first."""
     if (dataset := rehearsal.builder.data.train) is None:
         return None
     fetcher = rehearsal.builder.fetcher("train", dataset)
@@ -118,7 +118,7 @@ def _largest_batch(rehearsal: Rehearsal, size: int) -> Any:
 
 
 def _other_copies(strategy: Strategy, plan: Plan, layout: BatchLayout) -> list[Tensor]:
-    """Hold what the run will and the trial does not: the ranks' sums, and `ema`'s weights."""
+    """Allocate what the run holds and the trial does not: gradient sums and `ema`'s weights."""
     copies = most_copies(layout) if plan.trainer.exact else int(layout.processes > 1)
     copies += sum(getattr(each, "name", None) == "ema" for each in plan.parts["hooks"].values())
     return [torch.empty_like(each) for each in parameters_of(strategy.optimizers) * copies]

@@ -22,8 +22,11 @@ from regkit.weights.shards import is_sharded
 from regkit.weights.task_weights import TaskWeights, names_trained_by
 
 
-def noting_calls_of_train(modules: list[nn.Module]) -> AbstractContextManager[None]:
-    """Collect the modules on which the user's code calls `train()`, since a new one looks alike."""
+def recording_train_calls(modules: list[nn.Module]) -> AbstractContextManager[None]:
+    """Collect the modules on which the user's code calls `train()`.
+
+    `training` alone cannot show that, since a new module is in train mode too.
+    """
     original = nn.Module.train
 
     def train(module: nn.Module, mode: bool = True) -> nn.Module:
@@ -46,7 +49,7 @@ def place_held_modules(
     freezes_all: bool = False,
     in_train_mode: Collection[nn.Module] = (),
 ) -> int:
-    """Put it all on the device, and return the number of parameters that are not trained.
+    """Move the held modules and tensors to the device, and return the frozen parameter count.
 
     The modules in a hook's own attributes are frozen and in eval mode, unless it has an optimizer
     for them. With `freezes_all` the task's are too, as the code of a run from 0.2.0 expects.
@@ -88,7 +91,7 @@ def place_held_modules(
 
 
 def _calls_eval(task: Any) -> bool:
-    """Return whether a method of its own may choose eval mode after the constructor."""
+    """Return whether one of the task's own methods may call `eval()` after the constructor."""
     methods = set(dir(type(task))) - set(dir(nn.Module))
     return any("eval" in contents.names_in(type(task), name) for name in methods)
 
@@ -160,7 +163,7 @@ def _refuse_untrained(
 
 
 def _place_tensors(held: Collection[Any], placed_later: set[int]) -> None:
-    """Replace each plain tensor, so that a dataset that shares it keeps its own on the CPU."""
+    """Move plain tensors to the device as copies, so that a dataset keeps its own on the CPU."""
     device, modules = devices.current(), [each for each in held if isinstance(each, nn.Module)]
     registered = {id(t) for each in modules for t in registered_members(each).values()}
     tensors = [
@@ -184,7 +187,7 @@ def _place_tensors(held: Collection[Any], placed_later: set[int]) -> None:
 
 
 def _freeze(path: str, module: nn.Module, exempt: set[int], announce: bool) -> dict[int, int]:
-    """Return the size of each parameter that counts as frozen, by its id."""
+    """Freeze the parameters that are not exempt. Return their sizes by id, except a metric's."""
     own = {id(each): each for each in module.parameters() if id(each) not in exempt}
     sizes = {} if is_metric(module) else {key: each.numel() for key, each in own.items()}
     if sizes and announce and world.current().rank == 0:

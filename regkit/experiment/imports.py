@@ -62,7 +62,7 @@ def _identify(path: str, run: RunFolder, home: str) -> tuple[str, str] | None:
 
 
 def _is_generated(file: Path, home: str) -> bool:
-    """Compilers and hubs write their code into a cache or a temporary folder."""
+    """Return whether a file is in a cache or a temporary folder, where compilers and hubs write."""
     shared = Path(os.path.commonpath([file, home]))
     temporary = Path(tempfile.gettempdir())
     is_temporary = file.is_relative_to(temporary) and temporary not in shared.parents

@@ -1,4 +1,4 @@
-"""Stamps of what a run reads from outside its folder, so that a later attempt sees a change."""
+"""Fingerprints what a run reads outside its folder, so that a later attempt sees a change."""
 
 import hashlib
 import itertools
@@ -26,8 +26,10 @@ _MOST_LISTED, _MOST_OPENED = 10_000, 64
 OUTPUTS = {"run.json", "sweep.json", "study.json"}
 
 
-def stamp_of_file(file: Path, blocks: int = _MOST_BLOCKS, block_bytes: int = _BLOCK_BYTES) -> str:
-    """Of all of it up to so many blocks, and beyond that of as many, evenly spread."""
+def fingerprint_of_file(
+    file: Path, blocks: int = _MOST_BLOCKS, block_bytes: int = _BLOCK_BYTES
+) -> str:
+    """Hash a file's size and content. Of a larger file, read only `blocks` evenly spread blocks."""
     size = file.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with file.open("rb") as stream:
@@ -42,21 +44,24 @@ def _hash(value: Any) -> str:
 
 
 def _is_path(value: Any) -> bool:
-    """The check has made every path absolute."""
+    # The config check has made every path absolute.
     return isinstance(value, str | Path) and os.path.isabs(value)
 
 
 def of_weights(plan: Plan) -> dict[str, str]:
-    """By path, for the weights that the model, its init, the task and the job name."""
+    """Return by path the fingerprints of the weights that the model, init, task and job name."""
     named = _named_paths([plan.parts[key] for key in ("model", "init", "task", "job")])
-    stamps = {
-        str(path): _stamp_of_weights(Path(path), _checkpoint(part)) for part, _, path in named
+    fingerprints = {
+        str(path): _fingerprint_of_weights(Path(path), _checkpoint(part)) for part, _, path in named
     }
-    return {path: stamp for path, stamp in stamps.items() if stamp}
+    return {path: fingerprint for path, fingerprint in fingerprints.items() if fingerprint}
 
 
 def _named_paths(parts: list[Any]) -> list[tuple[Component, str, str | Path]]:
-    """Each with its part and argument. One that is annotated as text is still relative."""
+    """Return (part, argument, value) for each argument that may be a path.
+
+    A path that is annotated as text is still relative.
+    """
     return [
         (part, name, value)
         for part in nested(parts)
@@ -70,15 +75,15 @@ def _checkpoint(part: Component) -> Any:
     return part.arguments.get("checkpoint", "final")
 
 
-def _stamp_of_weights(path: Path, checkpoint: Any = "final") -> str | None:
+def _fingerprint_of_weights(path: Path, checkpoint: Any = "final") -> str | None:
     with suppress(OSError, ValueError, UserError):  # for the part itself to report
         if files := weight_files(path, checkpoint):
-            return _hash(list(map(stamp_of_file, files)))
+            return _hash(list(map(fingerprint_of_file, files)))
     return None
 
 
 def keep_base_checkpoints(parts: list[Any]) -> None:
-    """Have other runs keep the checkpoints that a run of adapters builds on at each start."""
+    """Make other runs keep the checkpoints that an adapter run loads as its base at each start."""
     for part, _, path in _named_paths(parts):
         with suppress(OSError, ValueError, UserError):  # it may be another user's run
             for file in weight_files(Path(path).resolve(), _checkpoint(part))[:1]:
@@ -89,14 +94,14 @@ def keep_base_checkpoints(parts: list[Any]) -> None:
 
 
 def use_base_as_started(parts: list[Any], started_from: Mapping[str, str]) -> None:
-    """Point the parts to the weights that they first read, where their run has gone on since."""
+    """Point the parts to the weights that they first read, if that base run has continued since."""
     for part, name, path in _named_paths(parts):
-        # The copy of a mirror is in another cache on another machine.
+        # On another machine, a mirror's copy is in another cache folder.
         cached = re.search(r"/mirrors/[0-9a-f]{16}/[^/]+$", str(path))
         moved = (each for old, each in started_from.items() if cached and old.endswith(cached[0]))
-        stamp = started_from.get(str(path)) or next(moved, None)
-        base = run_around(Path(path)) if stamp else None
-        if base is None or _stamp_of_weights(Path(path), _checkpoint(part)) == stamp:
+        fingerprint = started_from.get(str(path)) or next(moved, None)
+        base = run_around(Path(path)) if fingerprint else None
+        if base is None or _fingerprint_of_weights(Path(path), _checkpoint(part)) == fingerprint:
             continue
         inside = Path(path).resolve().relative_to(base.dir)
         saved = (checkpoints.EVALUATED_WEIGHTS, checkpoints.WEIGHTS)
@@ -109,7 +114,9 @@ def use_base_as_started(parts: list[Any], started_from: Mapping[str, str]) -> No
                 for n in saved
             ),
         )
-        if found := next((each for each in candidates if _stamp_of_weights(each) == stamp), None):
+        if found := next(
+            (each for each in candidates if _fingerprint_of_weights(each) == fingerprint), None
+        ):
             part.arguments[name] = type(path)(found)
             part.arguments |= {"checkpoint": "final"} if "checkpoint" in part.arguments else {}
 
@@ -124,11 +131,14 @@ def weight_files(path: Path, checkpoint: Any) -> list[Path]:
 
 
 def of_validation(plan: Plan) -> dict[str, str]:
-    """By config key, for what decides a validation metric. Files that have only moved are equal."""
+    """Return by config key the fingerprints of what decides a validation metric.
+
+    Files that have only moved keep their fingerprints.
+    """
     config = plan.config
     values = dict(walk(config["data"]["val"], ("data", "val")))
     values |= {key: value for key, value in walk(config["task"], ("task",)) if not _is_path(value)}
-    # Not the bare number, which in a stored run stands for the first samples.
+    # The text keeps this apart from older runs, where a bare number meant the first samples.
     count = config["trainer"]["eval_samples"]
     values["trainer", "eval_samples"] = count and f"a spread of {count}"
     for name, keys in environment.checked_uses(config).items():
@@ -136,7 +146,7 @@ def of_validation(plan: Plan) -> dict[str, str]:
             key: (values[key], config[environment.CHECKS][name]) for key in values.keys() & keys
         }
     return {
-        dotted(key): _stamp_of_path(Path(value))
+        dotted(key): _fingerprint_of_path(Path(value))
         if _is_path(value)
         else _hash(len(value) if isinstance(value, list) else value)
         for key, value in values.items()
@@ -144,19 +154,19 @@ def of_validation(plan: Plan) -> dict[str, str]:
     }
 
 
-def _stamp_of_path(path: Path) -> str:
+def _fingerprint_of_path(path: Path) -> str:
     try:
         if path.is_file():
-            return stamp_of_file(path)
+            return fingerprint_of_file(path)
         listing = list(itertools.islice(_listing(path), _MOST_LISTED))
         some = listing[:: len(listing) // _MOST_OPENED + 1]
-        return _hash([listing, [stamp_of_file(path / name, blocks=4) for name, _ in some]])
+        return _hash([listing, [fingerprint_of_file(path / name, blocks=4) for name, _ in some]])
     except OSError:
         return ""
 
 
 def _listing(root: Path) -> Iterator[tuple[str, int]]:
-    """Without hidden files and run folders, which come and go beside the data."""
+    """Yield each file's name and size, except hidden files and run folders, which come and go."""
     for folder, folders, files in os.walk(root):
         is_output = not OUTPUTS.isdisjoint(files)
         folders[:] = [] if is_output else sorted(n for n in folders if n[0] not in "._")

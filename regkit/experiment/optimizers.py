@@ -15,7 +15,7 @@ from regkit.weights.shards import is_dtensor
 def make_optimizer(
     factory: functools.partial[Any], rules: Sequence[ParameterGroup], target: Any
 ) -> torch.optim.Optimizer:
-    """`target` is a module, or whatever torch's optimizers take."""
+    """Build the optimizer on `target`, which is a module or whatever torch's optimizers take."""
     if isinstance(target, nn.Module):
         parameters = _grouped(target, rules)
     elif rules:
@@ -35,7 +35,10 @@ def make_optimizer(
 
 
 def _grouped(model: nn.Module, rules: Sequence[ParameterGroup]) -> list[Any]:
-    """A parameter gets the options of every rule that matches it; where they differ, the last's."""
+    """Return the trainable parameters, in groups if there are rules.
+
+    A parameter gets the options of every rule that matches it, and the last rule wins a conflict.
+    """
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise UserError("The model has no trainable parameters, so there is nothing to optimize.")
@@ -58,7 +61,7 @@ def _grouped(model: nn.Module, rules: Sequence[ParameterGroup]) -> list[Any]:
 
 
 def _can_fuse(factory: functools.partial[Any], parameters: list[Any], target: Any) -> bool:
-    """The fused kernel is several times faster, and torch does not choose it by itself."""
+    """Return whether the fused kernel applies, which is much faster and not torch's default."""
     if any(factory.keywords.get(name) is not None for name in ("fused", "foreach")):
         return False
     if factory.func is torch.optim.SGD:

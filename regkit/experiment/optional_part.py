@@ -1,4 +1,4 @@
-"""Wraps a hook or a logger whose failure should cost only itself."""
+"""Wraps a hook or a logger so that its failure drops it and does not end the run."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -64,7 +64,10 @@ class OptionalPart:
 
 
 def made_optional(label: str, make: Callable[[], Any]) -> Any:
-    """It has just the methods that the part has, so an unused hook point still costs nothing."""
+    """Build a part inside an `OptionalPart`.
+
+    The wrapper has only the part's own methods, so an unused hook point still costs nothing.
+    """
 
     def forwarding(name: str) -> Any:
         def around(self: OptionalPart, argument: Any) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Says how a run that is out of memory can go on, first in the ways that keep its bits."""
+"""Suggests how to resume a run that is out of memory, with the bit-identical ways first."""
 
 import shlex
 import traceback

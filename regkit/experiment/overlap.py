@@ -159,7 +159,7 @@ def _same_source(trained: SampleSet) -> dict[int, list[Stretches]]:
 
 
 def _is_within(trained: SampleSet, ours: SampleSet) -> bool:
-    """Return whether both are parts of the same sources, so that their rows tell everything."""
+    """Return whether both come from the same sources, so that comparing their rows is enough."""
     known = _same_source(trained)
     is_known = all(each.content in known or each.path in known for each in ours.stretches)
     return ours.is_traced and trained.is_traced and is_known

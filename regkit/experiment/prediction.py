@@ -55,7 +55,7 @@ from regkit.weights.adapters import has_adapters, in_one_dtype, without_adapters
 
 
 def usual_overrides(run: RunFolder) -> list[str]:
-    """The run's own threads and batches, so that the number of processes changes no bit."""
+    """Return overrides for the run's own threads and batches, so that any process count agrees."""
     if run.config["model"] is None:
         raise UserError(f"{run.dir} has no `model` in its config to predict with.")
     trainer, attempts = run.config["trainer"], record_of(run).attempts
@@ -75,7 +75,7 @@ class StoredRun:
     """Checks only the keys that a reader needs, so a run's training data may be gone."""
 
     def __init__(self, run: RunFolder, tree: Tree, keys: Sequence[Key]) -> None:
-        """`tree` is the run's config with any overrides. `keys` are needed besides the model."""
+        # `tree` is the run's config with any overrides. `keys` are needed besides the model.
         record = record_of(run)
         self.checked = check_keys(tree, [("seed",), ("trainer",), ("model",), ("init",), *keys])
         recorded = record.from_data
@@ -125,7 +125,7 @@ class Prediction(StoredRun):
     def __init__(
         self, run: RunFolder, weights: Path, tree: Tree, key: Key | None, source: Path | None = None
     ) -> None:
-        """`key` is the dataset's in `tree`, the run's config with any overrides.
+        """Check the keys to predict on the dataset at `key` in `tree`, the overridden config.
 
         `source` is what `--input` names, which is new data even if the run has read that path.
         """
@@ -245,7 +245,7 @@ def _joined(pieces: list[Any]) -> Any:
 
 
 def predict_to_file(scratch: RunFolder) -> None:
-    """One rank's part in `regkit predict`. The scratch run says what is asked for."""
+    """Run one rank of `regkit predict`. The scratch run's record says what to predict."""
     asked, tree = record_of(scratch).predicts or {}, with_plugins(scratch.config_file)
     out, key = Path(asked["out"]), tuple(asked["key"])
     assert tree.hydra

@@ -1,7 +1,7 @@
 """Runs a job on parts that are thrown away, to test its loss or to see what fits in memory.
 
-A job keeps state in its variables, which nothing can put back. It already has to bear being killed
-in its first step and called again, and that is all that happens to it here.
+A job keeps state in local variables, which cannot be restored. But it already has to survive being
+killed in its first step and called again, and that is all that happens to it here.
 """
 
 import importlib
@@ -31,7 +31,7 @@ from regkit.runtime.torch_private import DYNAMO
 
 
 class _RehearsedError(BaseException):
-    """Leaves the job, since what follows its steps would work on trained weights."""
+    """Ends the job after the trial steps, since its later code would expect trained weights."""
 
 
 class _TrialLoop:
@@ -61,7 +61,7 @@ class _TrialLoop:
 
 
 class Rehearsal:
-    """The run's parts, built once more. `scratch` stands for its folder."""
+    """A second copy of the run's parts. `scratch` replaces the run folder."""
 
     def __init__(self, plan: Plan, strategy: Strategy, scratch: Run) -> None:
         self._plan, self.scratch, self.strategy = plan, scratch, strategy
@@ -74,7 +74,7 @@ class Rehearsal:
         self.model, self.task, self._trained = made.model, made.task, made.trained
 
     def call_job(self, steps: Callable[[Any], Generator[TrialStep, None, None]]) -> None:
-        """`steps` gets the job's state."""
+        """Call the job with the trial steps from `steps`, which gets the job's state."""
         loop, parts = _TrialLoop(self.strategy, steps), {"task": self.task, "model": self.model}
         job = self.builder.job(self._plan, self._trained, run=self.scratch, loop=loop, **parts)
         with closing(loop), suppress(_RehearsedError):
@@ -90,7 +90,7 @@ def _strategy_alone(settings: RunSettings) -> Strategy:
 def rehearsing(
     plan: Plan, settings: RunSettings, strategy: Strategy | None = None
 ) -> Iterator[Rehearsal]:
-    """The real parts share globals and `regkit.run`'s objects with these, so those are restored."""
+    """Yield a `Rehearsal`, then restore the globals and live objects shared with the real run."""
     strategy = strategy or _strategy_alone(settings)
     roots = {dotted(part.key): part.factory for part in plan.components()}
     shared = Snapshot(roots | {name: live.find(name) for name in live.named_in(plan.config)})

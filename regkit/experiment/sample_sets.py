@@ -19,7 +19,7 @@ from regkit.debug.hashing import fingerprint
 from regkit.engine.data.fetching import Fetcher, declares, is_stream
 from regkit.engine.data.forks import ask_fork, holds_queue, unshare_files
 from regkit.engine.holdings import walk
-from regkit.experiment.inputs import stamp_of_file
+from regkit.experiment.inputs import fingerprint_of_file
 from regkit.registry.errors import UserError
 from regkit.runs.durable import replace_file
 from regkit.runs.folder import RunFolder
@@ -87,7 +87,7 @@ def traced(dataset: Any) -> SampleSet:
         starts, stops = numpy.sort(starts), numpy.sort(stops)
         is_apart = starts[1:] > stops[:-1]
         starts, stops = starts[numpy.r_[True, is_apart]], stops[numpy.r_[is_apart, True]]
-        content = _number([file and stamp_of_file(file, blocks=32, block_bytes=4096), part])
+        content = _number([file and fingerprint_of_file(file, blocks=32, block_bytes=4096), part])
         path = _number([file and os.path.realpath(file), part])
         stretches.append(Stretches(content, path, window, starts, stops))
     return SampleSet(size, stretches, None not in origins)
@@ -126,18 +126,18 @@ def with_fingerprints(
 
 
 def _read(fetcher: Fetcher, found: dict[str, SampleSet], name: str) -> Iterator[None]:
-    """Add a fingerprint at each turn. A failure is for the run itself to report."""
+    """Add one fingerprint per iteration. Errors are ignored, since the run itself reports them."""
     dataset, fingerprints = fetcher.dataset, found[name].fingerprints
     fetcher.collate = lambda samples: samples[0]
 
     def load(index: int) -> int:
-        _Spy.first_input = None
+        _InputRecorder.first_input = None
         sample = fetcher.seeded_batch([index], 0)
         if index < _OPENING:
             with suppress(Exception):
                 given = _fields(sample)[0]
                 found[name].opening[index] = float(numpy.ravel(given)[0]), _number(given)
-        return _Spy.first_input or _number(_content(sample))
+        return _InputRecorder.first_input or _number(_content(sample))
 
     with suppress(Exception):
         if holds_queue(fetcher):
@@ -149,7 +149,7 @@ def _read(fetcher: Fetcher, found: dict[str, SampleSet], name: str) -> Iterator[
                 fingerprints.append(_number(_content(sample)))
                 yield
             return
-        _spy_on_transforms(dataset)
+        _wrap_transforms(dataset)
         first = None
         with suppress(Exception):
             first = load(0)  # under the dataset's own seeds, since it may build its data now
@@ -176,7 +176,7 @@ def _reading_order(dataset: Any) -> Iterator[int]:
     yield from more[~numpy.isin(more, usual)].tolist()
 
 
-class _Spy:
+class _InputRecorder:
     """Wraps a transform, and fingerprints the first array that a sample passes to any of them."""
 
     first_input: int | None = None
@@ -189,19 +189,19 @@ class _Spy:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         given = next(iter([*arguments, *options.values()]), None)
-        if _Spy.first_input is None and any(map(_is_array, _fields(given))):
-            _Spy.first_input = _number(_content(given))
+        if _InputRecorder.first_input is None and any(map(_is_array, _fields(given))):
+            _InputRecorder.first_input = _number(_content(given))
         return self._transform(*arguments, **options)
 
 
-def _spy_on_transforms(dataset: Any) -> None:
+def _wrap_transforms(dataset: Any) -> None:
     for _, each in list(itertools.islice(walk({"": dataset}), 1000)):
         own = getattr(each, "__dict__", None)
         for name in ("transform", "transforms") if isinstance(own, dict) and own else ():
             if callable(held := vars(each).get(name)):
-                vars(each)[name] = _Spy(held)
+                vars(each)[name] = _InputRecorder(held)
             elif isinstance(held, list) and held and callable(held[0]):
-                vars(each)[name] = [_Spy(held[0]), *held[1:]]
+                vars(each)[name] = [_InputRecorder(held[0]), *held[1:]]
 
 
 def _fields(sample: Any) -> list[Any]:
@@ -217,7 +217,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _content(sample: Any) -> Any:
-    """Leave out a target, an index or a weight, which may differ for the same input."""
+    """Return a sample's inputs, without a target, index or weight, which may differ for them."""
     fields = _fields(sample)
     if len(fields) == 2 and not isinstance(sample, Mapping) and _is_array(fields[0]):
         return fields[0]

@@ -20,7 +20,7 @@ from regkit.runs.text import show_path
 _KEY = "script_parts"
 _DO_NOT_AFFECT_THE_RESULT = ("launcher", "loggers", "profiler")
 _variables: set[str] = set()
-"""What earlier runs of this process have changed. A later run finds their caches filled."""
+"""The variables that earlier runs of this process changed, such as caches that they filled."""
 
 
 def record_fingerprints(record: dict[str, Any], plan: Plan) -> None:
@@ -40,7 +40,7 @@ def record_fingerprints(record: dict[str, Any], plan: Plan) -> None:
 
 
 def exempt_what_has_changed(run: RunFolder, plan: Plan) -> None:
-    """At the end of an attempt: stop comparing the values that it has changed, as a counter."""
+    """Stop comparing the values that this attempt changed, such as a counter. Call at its end."""
     by_python = record_of(run).script_parts
     if not (by_label := by_python.get(sys.implementation.cache_tag)):
         return
@@ -73,7 +73,7 @@ def refuse_edited_parts(run: RunFolder, parts: dict[str, Any]) -> None:
 
 
 def _fingerprints_of(part: Component) -> dict[str, tuple[str, str]]:
-    """Return each name and digest by a hash of the name, since a dict's key may be private."""
+    """Return each (name, digest) pair under a hash of the name, as a dict's key may be private."""
     found = fingerprints(_definition_of(part)).items()
     return {hashlib.sha256(ascii(pair[0]).encode()).hexdigest()[:10]: pair for pair in found}
 

@@ -37,13 +37,13 @@ def source_of(plan: Plan) -> RunFolder | None:
     return next((each.run for each in sources_of(plan.parts) if each.is_scored), None)
 
 
-def _starts_anew(run: RunFolder) -> bool:
+def _is_fresh_start(run: RunFolder) -> bool:
     return not (saved_steps(run.checkpoints_dir) or record_of(run).is_replay)
 
 
 def follow_source(run: RunFolder, plan: Plan) -> None:
     """Record what `run` inherits. The main rank calls this before the data is built."""
-    if not _starts_anew(run) or not (sources := sources_of(plan.parts)):
+    if not _is_fresh_start(run) or not (sources := sources_of(plan.parts)):
         return
     source = sources[0]
     inherited = replace(inherit_all(source.run), runs=[str(each.run.dir) for each in sources])
@@ -103,7 +103,7 @@ def check_built_data(run: RunFolder, plan: Plan, builder: PartBuilder) -> None:
         parent = show_path(Path(builder.inherited.runs[0]))
         fix = f"To start from its weights alone, use init={{_name_:pretrained,source:{parent}}}."
         refuse_misread({"train": datasets.get("train")}, builder.inherited, fix)
-    if not _starts_anew(run) or not (sources := sources_of(plan.parts)):
+    if not _is_fresh_start(run) or not (sources := sources_of(plan.parts)):
         return
     moved_splits.refuse_moved_split([each.run for each in sources], plan)
     if sources[0].is_scored:

@@ -1,4 +1,4 @@
-"""How a step's samples are cut into micro-batches and dealt to the ranks."""
+"""How a step's samples are split into micro-batches and assigned to the ranks."""
 
 import math
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ class BatchLayout:
 
     @classmethod
     def _exact(cls, batch: int, micro: int | None, processes: int) -> "BatchLayout":
-        """The micro-batches need not divide evenly among the processes."""
+        """Return a `trainer.exact` layout, in which ranks may get unequal micro-batch counts."""
         if micro is not None and processes <= batch // micro:
             return cls(batch, micro, processes)
         if processes > batch:
@@ -86,7 +86,7 @@ class BatchLayout:
         return self.batch_size // self.micro_batch_size
 
     def positions(self, rank: int) -> range:
-        """Consecutive, so that gathering the ranks' samples gives the step's own order."""
+        """Return a rank's micro-batch positions, consecutive so that a gather keeps the order."""
         count, ranks = self.count, self.processes
         return range(rank * count // ranks, (rank + 1) * count // ranks)
 
@@ -113,7 +113,7 @@ class TokenLayout(BatchLayout):
     micro_tokens: int | None
     longest: int
     ways: int
-    """A step's micro-batches number a multiple of this, if it has the samples."""
+    """A step's micro-batch count is a multiple of this, if the step has enough samples."""
 
     @classmethod
     def of_tokens(
@@ -149,7 +149,7 @@ class TokenLayout(BatchLayout):
 
 @dataclass(frozen=True)
 class CutLayout(BatchLayout):
-    """One step of such a run."""
+    """The layout of one step under `trainer.batch_tokens`."""
 
     sizes: tuple[int, ...]
 
@@ -174,7 +174,7 @@ def stride_of(trainer: Mapping[str, Any]) -> int:
 
 
 def steps_in(epochs: float, length: int, batch_size: int) -> int:
-    """Rounded up, so that no sample is left out."""
+    """Return the steps in this many epochs, rounded up so that no sample is left out."""
     return math.ceil(Fraction(str(epochs)) * length / batch_size)
 
 

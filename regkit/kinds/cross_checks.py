@@ -66,7 +66,7 @@ def cross_check(parts: dict[str, Any], tree: Tree, processes: int | None) -> Non
     _check_split(parts, tree, processes)
     if lightning.runs_on_lightning(parts["job"]):
         counts = [processes] if processes else planned_processes(parts["launcher"])
-        for key, message in lightning.complaints(parts, tree, counts):
+        for key, message in lightning.find_problems(parts, tree, counts):
             tree.report(key, message)
     elif isinstance(parts["job"], Component) and takes_steps(parts["job"]):
         for key, message in check_intervals(parts, tree):
@@ -103,7 +103,10 @@ def _requirements(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
 
 
 def wants_function(job: Component, name: str) -> bool:
-    """`optimizer: regkit.Optimizer` asks for the function, a bare `optimizer` for the result."""
+    """Return whether the job wants the factory, as with `optimizer: regkit.Optimizer`.
+
+    A bare `optimizer` argument asks for the built object.
+    """
     annotation = signature_of(job.factory).arguments[name].annotation
     return any(annotation is kind for kind in KINDS)
 
@@ -170,7 +173,7 @@ def _held_out(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
 
 
 def _is_same_dataset(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Return whether two wrappers, if that is what they are, read the same place."""
+    """Return whether the datasets that two wrappers hold, if any, read the same data."""
     inner = [_arguments(each.get("dataset")) for each in (one, other)]
     return all(inner[0].get(name) == inner[1].get(name) for name in (*_PLACES, "split"))
 
@@ -180,7 +183,7 @@ def is_built_in(part: Component) -> bool:
 
 
 def _folded_streams(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
-    """Where a class shows it. `kfold` itself refuses a stream that a function returns."""
+    """Report a stream class inside `kfold`, which itself refuses a stream from a function."""
     for part in nested(parts["data"]):
         inner = _arguments(part).get("dataset")
         if isinstance(inner, Component) and part.factory.__module__.endswith("datasets.kfold"):
@@ -225,7 +228,10 @@ def _inexact_parts(parts: dict[str, Any]) -> Iterator[tuple[Key, str]]:
 
 
 def why_inexact(name: str, attribute: Callable[[str], Any]) -> str | None:
-    """For a task or a dataset. The check asks its class, and the run what was built."""
+    """Return why a task or a dataset rules out `trainer.exact`, or None.
+
+    `attribute` reads the class at the config check, and the built object in the run.
+    """
     for flag, cause in _INEXACT.items():
         if attribute(flag) is True:
             fix = "Set trainer.exact=false."
@@ -234,7 +240,7 @@ def why_inexact(name: str, attribute: Callable[[str], Any]) -> str | None:
 
 
 def _batch_units(parts: dict[str, Any], tree: Tree) -> Iterator[tuple[Key, str]]:
-    """Batches are counted in samples or in tokens, and the other unit's keys would be ignored."""
+    """Report keys that count batches in the wrong unit, samples or tokens, and would be ignored."""
     trainer, sampler = _arguments(parts["trainer"]), _arguments(parts["data"]).get("sampler")
     if trainer.get("batch_tokens") is None:
         if trainer.get("micro_batch_tokens") is not None:
@@ -280,17 +286,17 @@ def _check_split(parts: dict[str, Any], tree: Tree, processes: int | None) -> No
 
 
 def planned_processes(launcher: Any) -> list[int]:
-    """What a launcher's `planned_processes(...)` makes of its arguments, if it has one."""
+    """Return the process counts from the launcher's `planned_processes(...)`, if it has one."""
     planned = None if is_broken(launcher) else declared(launcher, "planned_processes")
     return [planned] if isinstance(planned, int) else list(planned or ())
 
 
 _NOT_ELEMENTWISE = {"Adafactor", "LBFGS", "Muon", "SparseAdam"}
-"""Of torch's, transformers' and regkit's own classes, under whatever name the config has."""
+"""Optimizer classes of torch, transformers and regkit, whatever name the config gives them."""
 
 
 def check_backends(parts: dict[str, Any], tree: Tree) -> str | None:
-    """For a config with no other mistake. Returns the device that the launcher implies."""
+    """Check an otherwise valid config against its strategy, and return any implied device."""
     trainer: TrainerConfig = Builder().build(parts["trainer"])
     implied: str | None = getattr(parts["launcher"].factory, "device", None)
     if implied and trainer.device not in ("auto", implied):

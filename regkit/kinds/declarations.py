@@ -29,12 +29,12 @@ def _classes(module: str) -> dict[str, ast.ClassDef]:
 
 
 def declared_in(cls: type) -> dict[str, Member]:
-    """From the source, since attributes' docstrings and `TYPE_CHECKING` blocks are only there."""
+    """Return a class's members from its source, which alone has attribute docs and type stubs."""
     return dict(_members_in(_classes(cls.__module__)[cls.__name__].body))
 
 
 def members_of(kind: type) -> dict[str, Member]:
-    """The kind's own first."""
+    """Return the members that a kind declares, with its own before the inherited ones."""
     bases = [base for base in kind.__mro__ if base.__module__ == contracts.__name__]
     bases.sort(key=lambda base: base is contracts.Kind)
     members = (pair for base in bases for pair in declared_in(base).items())
@@ -59,7 +59,7 @@ def _members_in(body: list[ast.stmt]) -> Iterator[tuple[str, Member]]:
 def misspellings(kind: type, factory: Any, read: Collection[str] = ()) -> Iterator[str]:
     """Yield a refusal for each near miss. `read` has names that the other parts' code uses."""
     for name, meant in near_misses(kind, factory).items():
-        # What the code reads is its own, unless it can hardly be anything but a declaration.
+        # A name that the code reads is intended, unless it is almost surely meant for regkit.
         if name in read and meant != "whole_batch" and name != "collate_fn":
             continue
         fix = f"Did you mean '{meant}'?" if meant else f"It calls {', '.join(HOOK_METHODS)}."
@@ -72,7 +72,7 @@ def misspellings(kind: type, factory: Any, read: Collection[str] = ()) -> Iterat
 def near_misses(kind: type, factory: Any) -> dict[str, str]:
     """Return each name on a part that regkit ignores, with the member that it probably meant."""
     is_stable = inspect.isclass(factory) or inspect.isfunction(factory)
-    return dict(_remembered(kind, factory)) if is_stable else {}
+    return dict(_cached_near_misses(kind, factory)) if is_stable else {}
 
 
 def _near_misses(kind: type, factory: Any) -> dict[str, str]:
@@ -124,7 +124,7 @@ def _is_uncalled_callback(name: str, hook: Any) -> bool:
 
 
 def names_read_by(factory: Any) -> frozenset[str]:
-    """Return the attributes that the user's class or function reads, and its texts."""
+    """Return the attribute names and the strings that the user's class or function uses."""
     is_stable = inspect.isclass(factory) or inspect.isfunction(factory)
     return _names_read_by(factory) if is_stable else frozenset()
 
@@ -161,7 +161,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _differ_as_words(name: str, meant: str) -> bool:
-    """A plural, or another short word as in `get_epoch` and `log_metrics`, is no slip."""
+    """Return whether `name` is no typo, but a plural or has another short word, as `get_epoch`."""
     pairs = itertools.zip_longest(name.split("_"), meant.split("_"), fillvalue="")
     is_short = (
         a != b and 0 < len(a) <= 3 and 0 < len(b) <= 3 and sorted(a) != sorted(b) for a, b in pairs
@@ -169,11 +169,13 @@ def _differ_as_words(name: str, meant: str) -> bool:
     return name == f"{meant}s" or any(is_short)
 
 
-_remembered: Any = functools.lru_cache(maxsize=1024)(_near_misses)  # for a sweep's many points
+_cached_near_misses: Any = functools.lru_cache(maxsize=1024)(
+    _near_misses
+)  # for a sweep's many points
 
 
 def _set_in_constructor(cls: Any) -> Iterator[str]:
-    """A check builds nothing, so this reads the bytecode."""
+    """Yield the attributes that the constructor sets, from bytecode, as a check builds nothing."""
     for name in ("__init__", "__post_init__"):
         if inspect.isfunction(method := vars(cls).get(name)):
             steps = dis.get_instructions(inspect.unwrap(method))

@@ -96,7 +96,10 @@ def _asks_for_nothing(name: str, part: Any, tree: Tree) -> bool:
 
 
 def _is_meant_for(job: Component, origin: Origin, tree: Tree) -> bool:
-    """A job without steps is often given a training run's file, whose keys are not meant for it."""
+    """Return whether a key from `origin` was written for this job.
+
+    A job without steps is often given a training run's file, whose keys are not meant for it.
+    """
     if origin.is_override:
         return True
     if origin.folder == SHIPPED / "conf" or (origin.folder / "run.json").exists():
@@ -116,7 +119,7 @@ def misspelled_members(parts: dict[str, Any], tree: Tree) -> Iterator[Problem]:
 
 
 def refuse_misspelled_result(part: Component, made: Any, parts: dict[str, Any]) -> None:
-    """Do the same for an object that a function has returned, whose class a check cannot know."""
+    """Refuse a misspelled member of a function's result, whose class the check cannot know."""
     if part.kind in KINDS and part.kind is not Job and type(made) is not part.factory:
         read = _names_read(parts) | names_read_by(type(made))
         for message in misspellings(part.kind, type(made), read):

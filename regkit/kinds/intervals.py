@@ -1,4 +1,4 @@
-"""Checks what an experiment counts in epochs, and that what watches a metric gets to see it."""
+"""Checks what an experiment counts in epochs, and that watched metrics are measured in time."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _PER_ADVANCE = re.compile(r".*(gamma|decay_rate|decay_factor|milestones|step_siz
 
 
 def check_intervals(parts: dict[str, Any], tree: Tree) -> Iterator[tuple[Key, str]]:
-    """For a job that takes steps. A stored run's own parts pass, so that it resumes."""
+    """Check a job that takes steps. A stored run's own parts pass, so that it can resume."""
     trainer = getattr(parts["trainer"], "arguments", None)
     if not trainer or is_broken(parts["trainer"]):
         return

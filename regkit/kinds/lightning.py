@@ -29,7 +29,7 @@ HOW_IT_RUNS = {
     (*TRAINER, name)
     for name in ("devices", "num_nodes", "logger", "profiler", "enable_progress_bar")
 }
-"""The Trainer's arguments that leave the result alone, as far as `launcher` does."""
+"""The Trainer's arguments that, like `launcher`, count as not affecting the result."""
 FIXED = {
     *((*TRAINER, e) for e in ("accumulate_grad_batches", "limit_train_batches", "overfit_batches")),
     ("trainer", "micro_batch_size"),
@@ -60,7 +60,7 @@ _SHARDED = ("fsdp", "deepspeed", "modelparallel", "xla")
 
 
 def runs_on_lightning(job: Any) -> bool:
-    """For a checked job, or for the node that config.yaml has of it."""
+    """Return whether a job, as a `Component` or a config.yaml node, runs on Lightning's Trainer."""
     if isinstance(job, Component):
         return hasattr(job.factory, "runs_on_lightning")
     return _name(job) in map(lookup_key, JOBS)
@@ -146,15 +146,17 @@ def _length_of(config: dict[str, Any]) -> tuple[float, float]:
 
 
 def planned_steps(old: dict[str, Any], new: dict[str, Any], total: int) -> int:
-    """Estimate the steps of a run that had `total` under the old config. Only loaders can tell."""
+    """Estimate the new step count from the old config's `total`. Only the loaders know it."""
     pairs = [(a, b) for a, b in zip(_length_of(old), _length_of(new), strict=True) if a != b]
     if any(before < after for before, after in pairs):
         return total + 1
     return min([total, *(math.ceil(total * b / a) for a, b in pairs if a < math.inf)])
 
 
-def complaints(parts: dict[str, Any], tree: Tree, counts: list[int]) -> Iterator[tuple[Key, str]]:
-    """`counts` are the numbers of processes that the launcher may start."""
+def find_problems(
+    parts: dict[str, Any], tree: Tree, counts: list[int]
+) -> Iterator[tuple[Key, str]]:
+    """Yield a Lightning job's problems. `counts` are the launcher's possible process counts."""
     job = parts["job"]
     if is_broken([job, parts["trainer"], parts["data"]]):
         return
@@ -234,7 +236,7 @@ def _device_for(accelerator: Any) -> str | None:
 def _check_model(model: Any, tree: Tree) -> Iterator[tuple[Key, str]]:
     kind = getattr(model, "factory", None)
     if isinstance(kind, type) and all(each.__name__ != "LightningModule" for each in kind.__mro__):
-        yield ("model",), f"The job takes a LightningModule, and {kind.__name__} is none."
+        yield ("model",), f"The job takes a LightningModule, and {kind.__name__} is not one."
     for key, value in walk(tree.get(TRAINER), TRAINER):
         name = value.get("_target_") or value.get("_name_") if names_component(value) else ""
         if str(name).endswith("OnExceptionCheckpoint"):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-_inboxes: list[list[tuple[str, Any]]] = []
+_buffers: list[list[tuple[str, Any]]] = []
 _prefixes: list[str] = []
 _PLACED = ("val/", "test/", "time/")
 
@@ -49,8 +49,8 @@ def log(name: str, value: Any) -> None:
         raise TypeError(f"regkit.log('{name}', ...) takes a scalar, text or an image: {value!r}")
     if _prefixes and not name.startswith(_PLACED):
         name = f"{_prefixes[-1]}/{name.removeprefix('train/')}"
-    if _inboxes:
-        _inboxes[-1].append((name, value))
+    if _buffers:
+        _buffers[-1].append((name, value))
     else:
         logging.getLogger(__name__).debug("No run is active to log %s to.", name)
 
@@ -95,7 +95,7 @@ def _as_bytes(pixels: Any) -> Any:
 
 
 def _grid(images: Any) -> Any:
-    """Row by row, about as wide as high, with a black line between neighbours."""
+    """Tile the images row by row, about as wide as high, with a black line between neighbours."""
     import numpy
 
     count, height, width, channels = images.shape
@@ -108,7 +108,7 @@ def _grid(images: Any) -> Any:
 
 @contextmanager
 def prefixed(prefix: str) -> Iterator[None]:
-    """Keeps what a part logs during an evaluation apart from what it logs in training."""
+    """Prefix the names that are logged inside, to keep evaluation apart from training."""
     _prefixes.append(prefix)
     try:
         yield
@@ -118,15 +118,15 @@ def prefixed(prefix: str) -> Iterator[None]:
 
 @contextmanager
 def collecting() -> Iterator[list[tuple[str, Any]]]:
-    _inboxes.append([])
+    _buffers.append([])
     try:
-        yield _inboxes[-1]
+        yield _buffers[-1]
     finally:
-        _inboxes.pop()
+        _buffers.pop()
 
 
 @contextmanager
 def of_batch(*order: int) -> Iterator[None]:
     with collecting() as own:
         yield
-    _inboxes[-1] += [(name, OfBatch(value, order)) for name, value in own]
+    _buffers[-1] += [(name, OfBatch(value, order)) for name, value in own]

@@ -81,7 +81,7 @@ class Plan:
         return cast(TrainerConfig, Builder().build(self.parts["trainer"]))
 
     def shard_counts(self, processes: int) -> tuple[int, int, int]:
-        """How many shards the parameters, the gradients and the optimizer's state each have."""
+        """Return the shard counts of the parameters, the gradients and the optimizer's state."""
         trainer, nodes = self.trainer, self.parts["launcher"].arguments.get("nodes", 1)
         return strategy_class(trainer, trainer.device).shard_counts(trainer, processes, nodes)  # type: ignore[no-any-return]
 
@@ -100,7 +100,7 @@ class Plan:
 
     @property
     def built_on_model(self) -> list[str]:
-        """Of the optimizer and the scheduler, those that the job wants built, not as functions."""
+        """Which of the optimizer and the scheduler the job wants built, and not as factories."""
         asked = [name for name in ("optimizer", "scheduler") if name in self.job_asks_for]
         return [name for name in asked if not wants_function(self.parts["job"], name)]
 
@@ -136,7 +136,7 @@ class Plan:
         return to_yaml(self.config)
 
     def defined_in_script(self) -> list[Component]:
-        """Parts that another process could not find, as no file can be imported to get them."""
+        """Return the parts that another process could not find, as no importable file has them."""
         return [part for part, site in _own_registrations(self.parts) if not _plugin_for(site)]
 
 
@@ -156,7 +156,10 @@ def sources_of_plans(plans: Iterable[Plan]) -> Sources:
 def check_experiment(
     source: Source, overrides: Sequence[str] = (), *, processes: int | None = None
 ) -> Plan:
-    """`processes` is the number that is already running; without it the launcher says."""
+    """Compose and check an experiment, and return its plan.
+
+    `processes` is the number that is already running. Without it, the launcher decides.
+    """
     return _check(*compose_and_load(source, overrides, load_plugins), processes)
 
 
@@ -213,7 +216,7 @@ def _check(tree: Tree, loaded: LoadedPlugins, processes: int | None, inherits: b
 
 
 def check_keys(tree: Tree, keys: Iterable[Key]) -> dict[Key, Checked]:
-    """Only these keys, so what the others name may be gone. The plugins have to be loaded."""
+    """Check only these keys, so what the others name may be gone. Load the plugins first."""
     resolver, checked = Resolver(tree), {}
     for key in keys:
         annotation = (
@@ -251,7 +254,7 @@ def raise_problems(tree: Tree) -> None:
 
 
 def load_plugins(tree: Tree) -> LoadedPlugins:
-    """Nothing else is resolved yet, because a plugin may register a resolver."""
+    """Load the config's plugins, before other keys are resolved, as one may add a resolver."""
     resolver = Resolver(tree)
     resolver.resolve(("plugins",))
     plugins.begin_experiment()
@@ -287,7 +290,7 @@ def _own_registrations(parts: dict[str, Any]) -> Iterator[tuple[Component, Site]
 
 
 def _plugin_for(site: Site) -> str | None:
-    """What to import to have that registration again."""
+    """Return the module or file to import to repeat this registration, if there is one."""
     if site.module == "__main__" or site.code.co_name != "<module>" or not site.module_file:
         return None
     return site.module if is_installed(site.module.partition(".")[0]) else site.module_file

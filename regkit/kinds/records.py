@@ -95,14 +95,14 @@ class Step:
         return nullcontext()
 
     def is_finite(self) -> bool:
-        """In `before_update`, on all ranks: whether the loss and the gradients are finite.
+        """Return whether the loss and gradients are finite. All ranks call it in `before_update`.
 
         Under fp16 the loss scaler looks after the gradients, so only the loss counts.
         """
         raise NotImplementedError
 
     def explain_non_finite(self) -> str:
-        """In `before_update`, on all ranks: the ranks, samples and modules where it began."""
+        """Name the first non-finite ranks, samples and modules. All call it in `before_update`."""
         raise NotImplementedError
 
     def stop(self) -> None:

@@ -15,7 +15,10 @@ def listed(patterns: Patterns) -> list[str]:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """The whole name, or that of a module above it. A leading `*.` may match nothing."""
+    """Return whether the pattern matches the name, or that of a module above it.
+
+    A leading `*.` may match nothing.
+    """
     patterns = (pattern, pattern[2:]) if pattern.startswith("*.") else (pattern,)
     return any(fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in patterns)
 
@@ -49,7 +52,10 @@ class Selection:
                 yield name, module
 
     def parameters(self, model: Any) -> dict[str, Any]:
-        """By name; a tied one is found under any of its names. Every pattern has to match."""
+        """Return the selected parameters by name, and refuse a pattern that matches none.
+
+        A tied parameter is found under any of its names.
+        """
         named = dict(model.named_parameters(remove_duplicate=False))
         by_type = {each: self._names_within(model, each) for each in self.type}
         for each, names in by_type.items():

@@ -221,7 +221,7 @@ class _Comparison:
                 yield from [key] * _training_has(self.theirs, key)
 
     def for_scoring(self, parts: dict[str, Any]) -> Iterator[Key]:
-        """Yield all that the source was trained with, apart from what this command asks for."""
+        """Yield the keys that the source was trained with, except those that this command sets."""
         fixed = list(self._fixed(parts))
         keys = [key for key in fixed if any(_is_under(e.key, [key]) for e in self.changes)]
         for change in self.changes:
@@ -285,9 +285,9 @@ class _Comparison:
         return self._is_for_training or not _is_written(self.resolved, key)
 
     def _takes_data(self, key: Key) -> bool:
-        """Return whether the source has set this argument otherwise, and the file does not mean it.
+        """Return whether to take this data argument from the source, as the file does not mean it.
 
-        Refuse held-out data of which that cannot be told.
+        Report a problem for held-out data where that is ambiguous.
         """
         old, new = self.theirs.get(key), self.ours.get(key)
         if self._is_overridden(key) or (key in self.other_data and None in (old, new)):
@@ -378,7 +378,7 @@ def _is_gone(value: Any) -> bool:
 
 
 def _with_local_paths(theirs: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
-    """Replace what cannot be had here, a path that is gone or a live object, by our value."""
+    """Replace the source's unavailable values, a missing path or a live object, by our own."""
     old, new = Tree(theirs, {}), Tree(ours, {})
     for key, value in walk(theirs):
         if _is_gone(value) and isinstance(new.get(key), str) and key[0] != "plugins":

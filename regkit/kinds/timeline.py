@@ -41,7 +41,7 @@ class Timeline:
         return self.samples(steps_done) // self.epoch_length if self.epoch_length else None
 
     def completes(self, step: int, interval: int | str) -> bool:
-        """Whether a multiple of so many steps, or of `2epochs`, ends within this step."""
+        """Return whether a multiple of the interval (steps, or `2epochs`) ends in this step."""
         if isinstance(interval, int):
             return step % interval == 0
         return (
@@ -49,7 +49,7 @@ class Timeline:
         )
 
     def schedule_count(self, steps_done: int) -> int:
-        """How often the schedulers have advanced."""
+        """Return how often the schedulers have advanced."""
         if self.scheduler_interval == "step":
             return steps_done - self.schedule_start
         return (self.whole_epochs(steps_done) or 0) - (self.whole_epochs(self.schedule_start) or 0)
@@ -91,7 +91,7 @@ now = _Now()
 
 
 def progress() -> RunProgress:
-    """Where the run is. An evaluation has the step that it follows, and a constructor step 1."""
+    """Return the run's position. An evaluation has the step before it, and a constructor step 1."""
     line, step = now.timeline, max(1, now.step)
     if line is None:
         return RunProgress(1, None, 0.0, 0)
@@ -101,7 +101,7 @@ def progress() -> RunProgress:
 
 
 def loading_batch(number: int) -> None:
-    """For a reader of the training data, whose batches count from 0."""
+    """Set the step that `progress()` reports from a training batch's number, counted from 0."""
     if now.timeline:
         now.step = number + 1 - now.timeline.data_offset
 

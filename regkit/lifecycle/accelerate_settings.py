@@ -16,8 +16,8 @@ from regkit.kinds.schema import TrainerConfig
 from regkit.registry.errors import UserError
 from regkit.runtime import world
 
-_IDLE = ("", "false", "none", "no", "default", "auto", "0")
-_PASSED_OVER = {
+_UNSET_VALUES = ("", "false", "none", "no", "default", "auto", "0")
+_IGNORED = {
     # Each has no effect on a result, and accelerate sets it even if the file does not.
     *("FSDP_VERSION", "FSDP_BACKWARD_PREFETCH", "FSDP_STATE_DICT_TYPE", "FSDP_USE_ORIG_PARAMS"),
     *("FSDP_CPU_RAM_EFFICIENT_LOADING", "FSDP_SYNC_MODULE_STATES", "ACCELERATE_CONFIG_DS_FIELDS"),
@@ -27,14 +27,14 @@ _log = logging.getLogger(__name__)
 
 
 class _Variables:
-    """Each is taken out as it is understood, so what is left has no counterpart."""
+    """Holds accelerate's variables. `take` removes each, so what is left has no counterpart."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.left = {
             name: value
             for name, value in environment.items()
-            if name.startswith(("ACCELERATE_", "FSDP_")) and name not in _PASSED_OVER
-            if value.lower() not in _IDLE
+            if name.startswith(("ACCELERATE_", "FSDP_")) and name not in _IGNORED
+            if value.lower() not in _UNSET_VALUES
             or (name, value) == ("FSDP_RESHARD_AFTER_FORWARD", "false")
         }
 
@@ -127,7 +127,7 @@ def _refuse_unapplied(variables: _Variables, tree: Tree) -> None:
 def with_accelerates_settings(
     source: Source, overrides: Sequence[str], is_new: bool = True
 ) -> list[str]:
-    """The overrides, and one for each key that accelerate's config has and the experiment lacks."""
+    """Return the overrides, plus one for each key in accelerate's config but not the experiment."""
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     if "ACCELERATE_MIXED_PRECISION" not in os.environ:  # which `accelerate launch` always sets
         return overrides

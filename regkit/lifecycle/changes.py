@@ -110,7 +110,7 @@ def should_reopen_point(point: Point, overridden: set[str]) -> bool:
                 f"It is {point.status}, so it would miss the overrides. Wait for it, or cancel it."
             )
         return False
-    if point.status == "diverged":  # it would again, unless a setting changes
+    if point.status == "diverged":  # it would diverge again, unless a setting changes
         return any(not key.startswith("launcher") for key in overridden - LENGTHS)
     if point.status != "finished" or overridden & LENGTHS:
         return True
@@ -211,7 +211,10 @@ def with_schedule_stretched(run: RunFolder, overrides: Sequence[str]) -> list[st
 
 
 def refuse_outgrown_schedule(run: RunFolder, plan: Plan, total_steps: int) -> None:
-    """Try the scheduler before the queue. The ranks check again, with the real optimizer."""
+    """Refuse a schedule that does not fit the longer run, before the run is queued.
+
+    The ranks check again, with the real optimizer.
+    """
     record, fork = record_of(run), fork_of(run) or Fork(0, 0, 0, ())
     if "scheduler" not in plan.job_asks_for or not 0 < (record.total_steps or 0) < total_steps:
         return
@@ -267,7 +270,9 @@ def refuse_impossible(run: RunFolder, plan: Plan, changes: list[Difference]) -> 
     if refused := [f"\n  {change}  ({reason})" for change, reason in reasons if reason]:
         fork = f"For a branch: regkit fork {shlex.quote(show_path(run.dir))} KEY=VALUE --out DIR\n"
         fork *= all(may_change_in_fork(change) for change, reason in reasons if reason)
-        raise UserError(f"A run cannot change this part way:{''.join(refused)}\n{fork}{_anew(run)}")
+        raise UserError(
+            f"A run cannot change this part way:{''.join(refused)}\n{fork}{_new_run_hint(run)}"
+        )
     saved = max(checkpoints.saved_steps(run.checkpoints_dir), default=0)
     if (planned := planned_steps(run, plan)) < saved:
         raise UserError(f"The run is at step {saved}, so it cannot end at {planned}.")
@@ -283,11 +288,11 @@ def refuse_without_effect(run: RunFolder, plan: Plan, changes: list[Difference])
             lengths = "job.trainer.max_steps or max_epochs"
         raise UserError(
             f"{show_path(run.dir)} is finished, so {ignored[0]} would have no effect. "
-            + (f"Raise {lengths} too, to go on." if has_steps else _anew(run))
+            + (f"Raise {lengths} too, to go on." if has_steps else _new_run_hint(run))
         )
 
 
-def _anew(run: RunFolder) -> str:
+def _new_run_hint(run: RunFolder) -> str:
     return f"For a new run: regkit run {shlex.quote(str(run.config_file))} KEY=VALUE"
 
 

@@ -66,7 +66,7 @@ def restore_if_there(
     url: str, folder: Path, staging: Path, refuse_other: Callable[[RunFolder], None]
 ) -> bool:
     """Check a new folder's mirror, and fetch the run that it holds. Return whether it holds one."""
-    _note_users_files(folder, staging)
+    _record_users_files(folder, staging)
     state.update(staging, checked=fingerprint(url))
     with _refusing_outage():
         mirror, manifest = _inspect(url, folder, staging, timeout())
@@ -77,7 +77,7 @@ def restore_if_there(
     return bool(manifest.files)
 
 
-def _note_users_files(folder: Path, staging: Path) -> None:
+def _record_users_files(folder: Path, staging: Path) -> None:
     held = os.listdir(folder) if folder.is_dir() else []
     left_out = [name for name in held if name[0] != "." and not is_among(name, RUN_NAMES)]
     began = staging.stat().st_mtime_ns  # by the file system's clock
@@ -117,7 +117,7 @@ def restore(url: str, out: Path, overrides: Sequence[str]) -> tuple[Path, list[s
         if is_kept:
             restore_if_there(url, folder, staging, lambda run: None)
         else:
-            _note_users_files(folder, staging)
+            _record_users_files(folder, staging)
             _fetch(mirror, folder, staging)
 
     if not creation.create_whole(folder, fill):
@@ -127,7 +127,7 @@ def restore(url: str, out: Path, overrides: Sequence[str]) -> tuple[Path, list[s
 
 
 def _refuse_another_run(url: str, run: RunFolder) -> None:
-    """Let the command be repeated, also during an outage, but not for another run's folder."""
+    """Refuse a folder that holds another run. A repeated command passes, even during an outage."""
     known = state.state_of(run.dir)
     if not (known.checked == fingerprint(url) and known.writers):
         mirror = reach(url, timeout())

@@ -173,7 +173,7 @@ def _takes_path(annotation: Any) -> bool:
 
 
 def _with_input(tree: Tree, source: Path, targets: dict[str, Any] | None) -> Key:
-    """Makes data.test a dataset like the run's own, which reads all of `source`."""
+    """Make data.test a dataset like the run's own, which reads all of `source`."""
     if not source.exists():
         raise UserError(f"There is no {source}.")
     key = _held_out(tree, ("test", "val", "train"))
@@ -182,7 +182,7 @@ def _with_input(tree: Tree, source: Path, targets: dict[str, Any] | None) -> Key
 
 
 def _reading(tree: Tree, key: Key, source: Path, targets: dict[str, Any] | None) -> Tree:
-    """The dataset at `key`, with the one file that it reads, however deep inside, replaced."""
+    """Return the dataset at `key` with `source` as its one path, however deeply nested."""
     node, made = tree.get(key), tree.branch(key)
     factory: Any = None if live.is_live(node["_name_"]) else _constructor(node)
     arguments = signature_of(factory).arguments if factory else {}

@@ -1,4 +1,4 @@
-"""Gets a run folder ready for an attempt: a new one, one that repeats, or one to resume."""
+"""Prepares a run folder for an attempt: a new run, a repeated command or a resume."""
 
 import functools
 import logging
@@ -59,9 +59,9 @@ class Prepared:
     is_prepared_elsewhere: bool = False
     """Another node has prepared it."""
     mirror: str | None = None
-    """Where a finished run has to be whole."""
+    """The mirror to which a finished run has to be fully uploaded."""
     is_scratch: bool = False
-    """Its folder only carries other work to the ranks, so it is not announced."""
+    """The folder only carries other work to the ranks, so it is not announced."""
     undo: Callable[[], None] = lambda: None
     """Takes back the overrides and any new code, for when they are refused."""
 
@@ -154,7 +154,7 @@ def on_one_node(
     folder: Path | None,
     prepare: Callable[[], Prepared],
 ) -> Prepared:
-    """Where the same command runs on several nodes, the others are told the folder."""
+    """Call `prepare` on one node. Other nodes with the same command are told the folder."""
     if not hasattr(launcher, "prepare_once"):
         return prepare()
     prepare = functools.cache(prepare)
@@ -172,7 +172,7 @@ def _default_folder(plan: Plan, home: Path) -> Path:
 
 
 def preview(source: Source, overrides: Sequence[str], out: Path | None) -> str:
-    """What a run would do. Nothing is created."""
+    """Describe what a run would do, without creating anything."""
     home, out = Path.cwd(), out and creation.local_path(out)
     with chdir(home), ExitStack() as stack:
         plan, launcher = check_for_launch(source, overrides, stack, is_new=True)
@@ -205,7 +205,7 @@ def prepare_run(
 
 
 def _without_mirror_of_other_run(source: Source, out: Path | None) -> list[str]:
-    """A new run from another's config.yaml has a mirror only if it is given one."""
+    """Return the override that keeps a new run from inheriting a config.yaml's mirror."""
     file = Path(source).expanduser().resolve() if isinstance(source, str | os.PathLike) else Path()
     if file.name == "config.yaml" and file.parent != out:
         with suppress(UserError):
@@ -280,7 +280,7 @@ def prepare_resume(
 
 
 def runs_in_this_process(source: Source, overrides: Sequence[str]) -> bool:
-    """False too for a launcher that cannot be built yet."""
+    """Return whether the launcher runs in this process, or False if it cannot be built yet."""
     tree = compose(source, overrides, is_draft=True)  # a plugin may be halfway through its import
     Resolver(tree).resolve(("launcher",))
     known = len(tree.problems)

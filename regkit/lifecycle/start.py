@@ -88,7 +88,7 @@ def start(source: Source, overrides: Sequence[str], out: Path | None) -> Outcome
 
 
 def resume(folder: Path, overrides: Sequence[str], code: Code, url: str | None = None) -> Outcome:
-    """With a `url`, the folder is made from that mirror unless it exists."""
+    """Resume the run in `folder`. With a `url`, a missing folder is restored from that mirror."""
 
     def prepare(stack: ExitStack) -> Prepared:
         run, given = mirroring.restore(url, folder, overrides) if url else (folder, overrides)
@@ -139,7 +139,7 @@ def _launch(prepare: Callable[[ExitStack], Prepared]) -> Outcome:
         else:
             os.chdir(home)  # the ranks import the plugins again
             record_if_quit(run)
-        outcome = run_as_rank(run) if prepared.launcher is None else _hand_over(prepared)
+        outcome = run_as_rank(run) if prepared.launcher is None else _call_launcher(prepared)
         if outcome.ending and outcome.ending.how == "refused":
             prepared.undo()
         elif outcome.ending and prepared.launcher and not prepared.is_prepared_elsewhere:
@@ -154,7 +154,7 @@ def _upload_for_killed_rank(run: Run) -> None:
         uploader.catch_up(run.dir, mirror_of(run))
 
 
-def _hand_over(prepared: Prepared) -> Outcome:
+def _call_launcher(prepared: Prepared) -> Outcome:
     run = prepared.run
     earlier_attempts = len(record_of(run).attempts)
     try:
@@ -184,7 +184,7 @@ def _hand_over(prepared: Prepared) -> Outcome:
 
 
 def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) -> Prepared:
-    """Under torchrun or srun every rank gets here. The main rank composes for all."""
+    """Prepare the run on the main rank and tell the others, which torchrun or srun started too."""
     here, key = world.current(), f"regkit/folder/{next(_calls)}"
     if here.size > 1:
         stack.enter_context(signals.listening())
@@ -226,7 +226,7 @@ def _is_slurm(launcher: Any) -> bool:
 
 def _make_log_folder(run: RunFolder) -> None:
     with writing(run.output_file):
-        run.output_file.parent.mkdir(exist_ok=True)  # SLURM would fail the job without a word
+        run.output_file.parent.mkdir(exist_ok=True)  # or SLURM fails the job without a message
 
 
 def _prepare_output(launcher: Any, run: RunFolder) -> None:

@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @functools.cache
 def _library_classes(kind: Any) -> frozenset[str]:
-    """Name the classes of Lightning's and torch's that it inherits from, in either package."""
+    """Return the names of its base classes from torch and from either Lightning package."""
     ours = (
         e for e in kind.__mro__ if holdings.is_from(e, "lightning", "pytorch_lightning", "torch")
     )
@@ -46,10 +46,10 @@ def inherits(value: Any, *names: str) -> bool:
 
 @dataclass
 class Loaded:
-    """What has been seen to change as loaders were made or read. A resume does that again."""
+    """The attributes that changed while loaders were made or read, which a resume does again."""
 
     attributes: set[tuple[type, str]] = field(default_factory=set)
-    """Each has a class and an attribute's name, as do the parts of it below."""
+    """Pairs of a class and an attribute name. The two sets below are subsets of this one."""
     by_reading: set[tuple[type, str]] = field(default_factory=set)
     caches: set[tuple[type, str]] = field(default_factory=set)
 
@@ -60,7 +60,7 @@ class LightningAttributes(Attributes):
     """Returns the objects that another walk restores, by path. This one only refers to them."""
     is_copy_whole = True
     _left_out: set[tuple[int, str]] | None = None
-    """While this collects the attributes that cannot be kept, none is refused."""
+    """While this is set, it collects the attributes that cannot be saved, and none is refused."""
 
     def _known(self, elsewhere: Mapping[str, Any]) -> dict[str, Any]:
         return super()._known(elsewhere) | dict(self.others())
@@ -90,24 +90,28 @@ class LightningAttributes(Attributes):
 
     @contextmanager
     def loading(self, is_reading: bool = False) -> Iterator[None]:
-        """Wrap the making of a loader, or the reading of its datasets, to note what changes."""
-        before = {(id(node), name, id(e)): (e, self._mark(e)) for node, name, e in self._held()}
+        """Record the attributes that change while a loader is made or its datasets are read."""
+        before = {
+            (id(node), name, id(e)): (e, self._content_version(e)) for node, name, e in self._held()
+        }
         yield
         for node, name, value in self._held():
-            if before.get((id(node), name, id(value)), (None, ABSENT))[1] != self._mark(value):
+            if before.get((id(node), name, id(value)), (None, ABSENT))[1] != self._content_version(
+                value
+            ):
                 self.loaded.attributes.add(place := (type(node.value), name))
                 if is_reading and node.root.startswith("dataset"):
                     self.loaded.by_reading.add(place)
 
-    def _mark(self, value: Any) -> Any:
-        """Return what changes when an object is written to."""
+    def _content_version(self, value: Any) -> Any:
+        """Return a value that changes when the object is written to."""
         if isinstance(value, Tensor):
             return version_of(value)
         items = value.values() if isinstance(value, dict) else value
         return hash(tuple(map(id, items))) if isinstance(value, list | dict | set | deque) else None
 
     def _held(self) -> Iterator[tuple[Built, str, Any]]:
-        """Yield each object with the nearest one that has it in an attribute, and that name."""
+        """Yield (holder, attribute name, object), with the nearest holder of each object."""
         for node in self.built.values():
             if node.holder:
                 yield node.holder, node.attribute, node.value
@@ -117,14 +121,14 @@ class LightningAttributes(Attributes):
     def _leave_out(self, scan: Any, holder: Built, name: str, error: CannotKeepError) -> None:
         if self._left_out is not None:
             self._left_out.add((id(holder.value), name))
-        elif not self._is_made_anew(holder, name, error):
+        elif not self._is_rebuilt(holder, name, error):
             super()._leave_out(scan, holder, name, error)
 
     def _leave_out_hook(self, function: Any, what: str) -> None:
         if self._left_out is None:
             super()._leave_out_hook(function, what)
 
-    def _is_made_anew(self, holder: Built, name: str, error: CannotKeepError) -> bool:
+    def _is_rebuilt(self, holder: Built, name: str, error: CannotKeepError) -> bool:
         """Return whether a resume can do without this attribute, which cannot be kept."""
         is_loaded = (type(holder.value), name) in self.loaded.attributes
         return is_loaded or self._is_left_out(error.value)
@@ -195,7 +199,7 @@ class ModelAttributes(LightningAttributes):
         super().load_state_dict({p: each for p, each in entries.items() if p not in left}, *rest)
 
     def _kept_buffers(self, part: Any) -> dict[str, Any]:
-        """Return the buffers that it was built with, which are saved with the weights."""
+        """Return the buffers that `part` was built with, which are saved with the weights."""
         if id(part) not in self._buffers:
             return {}
         shapes = self._buffers[id(part)][2]
@@ -221,11 +225,11 @@ class ModelAttributes(LightningAttributes):
     def _can_be_compared(self, node: Built) -> bool:
         return not is_data(node.value) and super()._can_be_compared(node)
 
-    def _is_made_anew(self, holder: Built, name: str, error: CannotKeepError) -> bool:
-        """Return whether it is no state, or a hook saves it."""
+    def _is_rebuilt(self, holder: Built, name: str, error: CannotKeepError) -> bool:
+        """Return whether a resume can do without this attribute, as no state or saved by a hook."""
         is_iterator = isinstance(error.value, Iterator)
-        is_made_anew = super()._is_made_anew(holder, name, error) and not is_iterator
-        if is_made_anew or saves_itself(self.roots[holder.root]):
+        is_rebuilt = super()._is_rebuilt(holder, name, error) and not is_iterator
+        if is_rebuilt or saves_itself(self.roots[holder.root]):
             return True
         may_only_look = holder.root.startswith("callbacks.") and not is_iterator
         if holder.root.startswith("trainer") or not (
@@ -246,11 +250,11 @@ class ModelAttributes(LightningAttributes):
 
 
 class ReaderAttributes(ModelAttributes):
-    """For `load_model` and its kind, which can do without what cannot be kept."""
+    """Tracks attributes for readers such as `load_model`, and skips what cannot be saved."""
 
     restores_views = False
     data: Collection[int] = ()
-    """The ids of what the loaders hold. The module may hold it too."""
+    """The ids of the objects that the loaders hold. The module may hold them too."""
 
     def _is_left_out(self, value: Any) -> bool:
         is_unused = id(value) in self.data or inherits(value, "Trainer", "Callback")
@@ -268,7 +272,7 @@ def is_data(value: Any) -> bool:
 
 
 def _shape(tensor: Tensor) -> Any:
-    """A lazy layer's have none before its first call."""
+    """Return the shape, or None for a lazy layer's tensor before the layer's first call."""
     return None if nn.parameter.is_lazy(tensor) else tensor.shape
 
 

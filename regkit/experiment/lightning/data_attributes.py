@@ -35,7 +35,7 @@ _CONTAINERS = (list, dict, tuple, deque, defaultdict)
 class DataAttributes(LightningAttributes):
     def __init__(self, roots: Mapping[str, Any], closed: Collection[Any], loaded: Loaded) -> None:
         self._first_fields: dict[int, list[Any]] = {}
-        """These are held so that no new object takes the id of one."""
+        """References to the first rows seen, so that no new object reuses one of their ids."""
         self._with_lost: list[Any] = []
         super().__init__(roots, {}, (), (), closed)
         self.loaded = loaded
@@ -64,17 +64,17 @@ class DataAttributes(LightningAttributes):
             return fingerprint(_some_of_each_row(value))
         return super()._fingerprint(value)
 
-    def _mark(self, value: Any) -> Any:
+    def _content_version(self, value: Any) -> Any:
         is_large_array = type(value) is numpy.ndarray and value.nbytes > _LARGE
         if is_large_array and (_some_of_each_row(value) == value.flat[-1]).mean() > 0.9:
-            return fingerprint(value)  # it is blank, as a cache is before it fills
+            return fingerprint(value)  # the array is blank, like a cache before it fills
         is_unwalked = _has_samples(value) or type(value) is numpy.ndarray
-        return self._fingerprint(value) if is_unwalked else super()._mark(value)
+        return self._fingerprint(value) if is_unwalked else super()._content_version(value)
 
     def state_dict(self) -> dict[str, Entry]:
-        self._note_caches(each for each in self._read() if self._bytes_read(each) > _LARGE)
+        self._record_caches(each for each in self._read() if self._bytes_read(each) > _LARGE)
         self._with_lost, entries = [], None
-        while entries is None or self._note_caches(self._with_lost):
+        while entries is None or self._record_caches(self._with_lost):
             entries = super().state_dict()
         return entries
 
@@ -87,8 +87,11 @@ class DataAttributes(LightningAttributes):
         own = self._attributes(owner).items()
         return sum(_bytes_of(e) for name, e in own if (type(owner), name) in self.loaded.by_reading)
 
-    def _note_caches(self, owners: Any) -> bool:
-        """Return whether any is new. RNGs and counters are no part of a cache."""
+    def _record_caches(self, owners: Any) -> bool:
+        """Record what reading changes on `owners` as caches, and return whether any is new.
+
+        RNGs and counters never count as a cache.
+        """
         before, ids = len(self.loaded.caches), set(map(id, owners))
         for node in (each for each in self.built.values() if id(each.value) in ids):
             for name, value in self._attributes(node.value).items():
@@ -119,8 +122,8 @@ class DataAttributes(LightningAttributes):
             self._with_lost.append(holder.value)
         super()._leave_out(scan, holder, name, error)
 
-    def _is_made_anew(self, holder: Built, name: str, error: CannotKeepError) -> bool:
-        """Return whether it is an open file or the like, or an iterator, which a replay moves."""
+    def _is_rebuilt(self, holder: Built, name: str, error: CannotKeepError) -> bool:
+        """Return whether a resume rebuilds this, as an open file, or replays it, as an iterator."""
         value = self._attributes(holder.value).get(name)
         was_unset = (holder.attributes or {}).get(name) is None
         return (
@@ -128,19 +131,19 @@ class DataAttributes(LightningAttributes):
             or isinstance(error.value, Iterator)
             or holdings.is_service(error.value, {})
             or saves_itself(self.roots[holder.root])
-            or super()._is_made_anew(holder, name, error)
+            or super()._is_rebuilt(holder, name, error)
         )
 
     @property
     def holds_iterator(self) -> bool:
-        """Return whether something goes on from pass to pass, as `itertools.cycle` does."""
+        """Return whether the data holds an iterator that outlasts a pass, as `itertools.cycle`."""
         nodes = (each for each in self.built.values() if each.attributes is not None)
         held = [value for node in nodes for value in self._members(node.value).values()]
         iterators = (each for each in (*held, *self.roots.values()) if isinstance(each, Iterator))
         return any(not hasattr(each, "fileno") for each in iterators)
 
     def load(self, entries: Mapping[str, Entry], roots: Collection[str] | None = None) -> None:
-        """What has no entry goes back to how it was built, since a replay may have changed it."""
+        """Load `entries`, and reset all else to how it was built, since a replay may change it."""
         roots = self.roots if roots is None else roots
         self.copy()  # which finds the caches
         self.reset(roots)
@@ -150,7 +153,7 @@ class DataAttributes(LightningAttributes):
         self.load_state_dict(entries, roots)
 
     def keep_originals(self, paths: Collection[str]) -> None:
-        """Copy these tensors, RNGs and tables, for `load` to go back to."""
+        """Copy these tensors, RNGs and tables, so that `load` can reset them."""
         for node in (e for e in self.built.values() if e.path in paths and e.fingerprint):
             keep_original(node)
 
@@ -202,7 +205,7 @@ def _fields(table: Any) -> list[Any]:
 
 
 def _bytes_of(value: Any, depth: int = 3) -> int:
-    """Estimate a container's by its first item that is there."""
+    """Estimate a value's size in bytes. A long container goes by its first item that is set."""
     if isinstance(value, Tensor):
         return value.numel() * value.element_size()
     if isinstance(value, _CONTAINERS) and depth:

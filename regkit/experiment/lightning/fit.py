@@ -1,4 +1,4 @@
-"""Does between two of Lightning's steps what regkit's own loop does between two of its own."""
+"""Logs, saves and stops between Lightning's steps, as regkit's own loop does between its own."""
 
 import functools
 import re
@@ -55,7 +55,7 @@ class FitStep(Step):
 
     @property
     def loss(self) -> Tensor | None:
-        """Unlike in regkit's own loop, this is the rank's own."""
+        """The mean loss of this rank alone, unlike in regkit's own loop."""
         return torch.stack(self.losses).float().mean() if self.losses else None
 
     @property
@@ -93,7 +93,10 @@ class FitStep(Step):
 
 
 class Fit(BaseLoop):
-    """Its methods that take `proceed` stand in for one of Lightning's, which that calls."""
+    """Runs regkit's hooks, metrics and checkpoints inside the Trainer's fit.
+
+    A method that takes `proceed` wraps one of Lightning's, and `proceed` calls the original.
+    """
 
     def __init__(
         self,
@@ -117,15 +120,15 @@ class Fit(BaseLoop):
         self._saved_at, self._has_put_off_save = time.monotonic(), False
         self._rate: Any = None
         self._saved_best: dict[str, Any] | None = None
-        """The best as of the last checkpoint. A later one is of the final validation."""
+        """The best result as of the last checkpoint. A later one is from the final validation."""
         self.is_told_best = True
-        """False if `keep_best` is a callback's `monitor`, for which that callback answers."""
+        """False if `keep_best` comes from a callback's `monitor`, which that callback checks."""
         self.validates_at_end = bool(self._trainer.steps or self._trainer.epochs)
 
     def open(self, stack: ExitStack) -> None:
         """Open the loggers and the hooks until `stack` closes."""
         self._checkpointer.restore_loggers()
-        with self._own_draws("job"):
+        with self._isolated_rngs("job"):
             stack.enter_context(self._running())
         stack.push(lambda kind, *_: self._metrics.emit(self._progress) if kind else None)
         stack.push(self._around_step)
@@ -143,13 +146,13 @@ class Fit(BaseLoop):
         self._metrics.start(self._progress, was_resumed=False)
 
     def begin_training(self, stack: ExitStack, held: Held) -> None:
-        """Call this after `on_train_start`. It restores the newest checkpoint."""
+        """Restore the newest checkpoint and wrap the loops. Call this after `on_train_start`."""
         progress, inside, metrics = self._progress, self._inside, self._metrics
         own_checkpoints = OwnCheckpoints(stack, inside, self._settings.run)
         state = self._state = FitState(self._settings, inside, held, progress, metrics.means)
         state.afresh, state.stack = self._checkpointer.afresh, stack
         was_resumed = self._checkpointer.resume(progress, state, list(held.hooks.values()))
-        own_checkpoints.note_resume()
+        own_checkpoints.find_stale_files()
         self._saved_step = self._first_step = self.current_step = now.step = progress.step
         self._step = FitStep(progress.step, self._model, self._lightning.optimizers, self._requests)
         metrics.watch_weights([self._model], parameters_of(self._lightning.optimizers))
@@ -163,15 +166,15 @@ class Fit(BaseLoop):
         heartbeat.is_training = True
         if signal := self._flags.agree().signal:
             self._interrupt(signal)
-        if self._is_at_rung():  # an earlier attempt has saved there, and was cut short
+        if self._is_at_rung():  # an earlier attempt saved there, and was then interrupted
             self._pause_at_rung()
         if state.is_in_epoch:
             self._epoch = self._lightning.current_epoch
             inside.finish_epoch()
 
     @contextmanager
-    def _own_draws(self, *key: int | str) -> Iterator[None]:
-        """Keep the draws of regkit's hooks out of the RNGs that training goes on with."""
+    def _isolated_rngs(self, *key: int | str) -> Iterator[None]:
+        """Seed the RNGs for regkit's hooks, and restore them so that training is unaffected."""
         with generators_restored(self._settings.device):
             self._settings.seed_rngs(*key)
             yield
@@ -179,10 +182,10 @@ class Fit(BaseLoop):
     @contextmanager
     def _around(self, hooks: AbstractContextManager[None], *key: int | str) -> Iterator[None]:
         with ExitStack() as stack:
-            with self._own_draws(*key, "start"):
+            with self._isolated_rngs(*key, "start"):
                 stack.enter_context(hooks)
             yield
-            with self._own_draws(*key, "end"):
+            with self._isolated_rngs(*key, "end"):
                 stack.close()
 
     # A step, in the order of the calls.
@@ -190,7 +193,7 @@ class Fit(BaseLoop):
     def _train_epoch(self, proceed: Callable[[], None]) -> None:
         self._epoch = self._lightning.current_epoch
         if self._inside.steps == 0:  # this pass began before the hooks of the first epoch
-            self._state.note_loaders()
+            self._state.record_loaders()
         proceed()
 
     def _train_batch(self, proceed: Callable[[Any], None], fetcher: Any) -> None:
@@ -204,12 +207,12 @@ class Fit(BaseLoop):
         number = self.current_step = heartbeat.step = now.step = self._progress.step + 1
         self._requests, self._is_in_step, optimizers = Requests(), True, self._lightning.optimizers
         self._step = FitStep(number, self._model, optimizers, self._requests)
-        self._note_rate()
+        self._record_rate()
         if self._hooks.wrap_step:
             hooks = self._hooks.around_step(self._step)
             self._around_step.enter_context(self._around(hooks, number))
 
-    def _note_rate(self) -> None:
+    def _record_rate(self) -> None:
         groups = self._lightning.optimizers[0].param_groups
         rate = groups[0].get("lr") if groups else None
         self._rate = rate.clone() if isinstance(rate, Tensor) else rate
@@ -228,25 +231,25 @@ class Fit(BaseLoop):
         return proceed(loss, *rest, **more)
 
     def _before_update(self, proceed: Callable[..., None], module: Any, optimizer: Any) -> None:
-        self._note_rate()
+        self._record_rate()
         if not self._hooks.see_update:
             proceed(module, optimizer)
             return
         self._step.optimizer = optimizer
-        with self._own_draws(self._step.number, "update"):
+        with self._isolated_rngs(self._step.number, "update"):
             self._hooks.before_update(self._step)
         proceed(module, optimizer)
         if any(collectives.gather(self._requests.skip)):
-            optimizer.zero_grad(set_to_none=True)  # torch's optimizers pass such parameters over
+            optimizer.zero_grad(set_to_none=True)  # torch's optimizers skip such parameters
 
     def _after_batch(self, proceed: Callable[[Any], None], fetcher: Any) -> None:
         proceed(fetcher)  # which validates, if that is due
         if self._inside.steps > self._progress.step and not self._inside.has_ended_epoch:
-            self._pause(is_in_epoch=True)
+            self._between_steps(is_in_epoch=True)
 
     def _end_epoch(self, proceed: Callable[[], None]) -> None:
         proceed()
-        self._pause(is_in_epoch=False)
+        self._between_steps(is_in_epoch=False)
         name, known = self._trainer.keep_best, self._inside.callback_metrics
         has_failed = self._progress.evaluated_at and self._progress.best is None
         if has_failed and self.is_told_best and name and name not in ("val/loss", *known):
@@ -254,8 +257,8 @@ class Fit(BaseLoop):
                 f"trainer.keep_best watches '{name}', which is not logged. {suggest(name, known)}"
             )
 
-    def _pause(self, is_in_epoch: bool) -> None:
-        """Log, save and stop as is due. Here, Lightning has nothing under way."""
+    def _between_steps(self, is_in_epoch: bool) -> None:
+        """Log, save and stop if due. Lightning has no batch in progress at this point."""
         progress = self._progress
         if self._inside.steps > progress.step:
             self._end_step()
@@ -274,7 +277,7 @@ class Fit(BaseLoop):
         self._has_put_off_save = is_due and is_in_epoch and not is_last and self._can_wait()
         if (is_due or is_last) and not self._has_put_off_save:
             self._save(is_in_epoch, is_last)
-        elif progress.step == self._first_step + 1:  # to refuse what cannot be saved, in good time
+        elif progress.step == self._first_step + 1:  # to refuse early what cannot be saved
             self._checkpointer.prepare_to_save()
         self._evaluated_weights = None
         self._checkpointer.raise_if_failed()
@@ -284,7 +287,7 @@ class Fit(BaseLoop):
             self._interrupt(flags.signal)
 
     def _can_wait(self) -> bool:
-        """Return whether a checkpoint is better left to the epoch's end, where none is replayed."""
+        """Return whether to defer a checkpoint to the epoch's end, where no replay is needed."""
         every, step = self._trainer.keep_every, self._progress.step
         is_wanted = self._requests.save or (
             every and self._settings.timeline.completes(step, every)
@@ -326,7 +329,7 @@ class Fit(BaseLoop):
         self._has_finished, self._saved_best = True, self._progress.best
         is_evaluated = self._progress.evaluated_at == self._progress.step
         if self.validates_at_end and self._lightning.enable_validation and not is_evaluated:
-            self._inside.validate_now()  # after the checkpoint, so that an extension lacks it
+            self._inside.validate_now()  # after the checkpoint, so an extended run does not see it
             self._add_row()
         proceed()
 
@@ -347,7 +350,7 @@ class Fit(BaseLoop):
         proceed()
 
     def _evaluate_batch(self, split: str, proceed: Callable[..., Any], *arguments: Any) -> Any:
-        """What the step returns is the split's loss, unless the module logs one."""
+        """Run an evaluation step, and take its result as the loss unless the module logs one."""
         output = proceed(*arguments)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         is_first_loader = not any(arguments[2:])
@@ -393,7 +396,7 @@ class Fit(BaseLoop):
     # After the fit.
 
     def export(self, stack: ExitStack, attributes: Any) -> None:
-        """The hooks' last `around_eval` lasts until `stack` closes, so it covers the test."""
+        """Export the model, and keep the hooks' last `around_eval` open on `stack` for the test."""
         self._has_finished, self._step.is_export = True, True
         stack.enter_context(self._around(self._hooks.around_eval(self._step), "export"))
         best, step = self._progress.best, self._progress.step
@@ -432,13 +435,13 @@ def has_weights(model: Any, packed: Packed) -> bool:
 
 
 def _floats(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`step` only tells Lightning's loggers where to plot the rest."""
+    """Return the values as numbers, without `step`, which only tells loggers where to plot."""
     numbers = ((name, each) for name, each in values.items() if name != "step" and each is not None)
     return {name: each if type(each) is int else float(each) for name, each in numbers}
 
 
 def _with_usual_loss(values: Mapping[str, Any], split: str) -> dict[str, Any]:
-    """Add `val/loss`, which the best checkpoint and a sweep go by unless told otherwise."""
+    """Add `<split>/loss`. By default, the best checkpoint and a sweep rank by `val/loss`."""
     usual = [values[name] for name in values if _USUAL_LOSS.fullmatch(name)]
     return {f"{split}/loss": each for each in usual[:1]} | dict(values)
 

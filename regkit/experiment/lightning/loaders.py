@@ -34,12 +34,12 @@ from regkit.runtime.seeding import generators_restored
 
 
 def written_keys(config: dict[str, Any]) -> set[str]:
-    """Return which of the keys that are otherwise left to Lightning a config sets."""
+    """Return the keys that the config sets, among those otherwise left to Lightning."""
     return {str(name) for section, name in LEFT_TO_LIGHTNING if name in config[str(section)]}
 
 
 def combined(package: Any, split: str, loaders: Any) -> Any:
-    """Return them as a CombinedLoader that can have a tape, in Lightning's own default mode."""
+    """Return the loaders as a CombinedLoader that a `Tape` can record, in the default mode."""
     kind = package.utilities.CombinedLoader
     if not isinstance(loaders, kind):
         loaders = kind(loaders, "max_size_cycle" if split == "train" else "sequential")
@@ -52,7 +52,7 @@ class Loaders:
     def __init__(
         self, builder: PartBuilder, trainer: TrainerConfig, written: set[str], trains: bool
     ) -> None:
-        """`written` names the keys of `trainer` and of `data` that the config sets."""
+        # `written` names the keys of `trainer` and of `data` that the config sets.
         self._builder, self._trainer, self._written = builder, trainer, written
         self._data, self._was_asked = dict(builder.datasets()), set[str]()
         self._modules = [e.origin()[0] for e in self._data.values() if isinstance(e, FromLoader)]
@@ -150,7 +150,7 @@ def _with_spread(split: str, loader: Any, count: int) -> dict[str, Any]:
 
 
 def _in_order(loader: Any) -> dict[str, Any]:
-    """A prediction has one row for each sample, even from a loader that shuffles or drops some."""
+    """Return the loader settings that yield each sample once, without shuffling or dropping."""
     if (samples := samples_of(loader)) is None or is_stream(samples):
         return {}
     if isinstance(samples, Subset) and isinstance(loader.sampler, SubsetRandomSampler):
@@ -194,10 +194,10 @@ class _FromSteps(DistributedSampler[int]):
 
 
 class _Shares(IterableDataset[Any]):
-    """Deals a stream's samples to the ranks and workers that it does not split itself by."""
+    """Shards a stream over the ranks and workers, unless the stream does that itself."""
 
     def __init__(self, dataset: Any, is_even: bool, is_whole: bool) -> None:
-        """With `is_even` all ranks get equally many, since DDP waits for each of them."""
+        # With `is_even`, all ranks get equally many samples, since DDP waits for each rank.
         self.dataset, self._is_even, self._epoch, here = dataset, is_even, 0, world.current()
         is_alone = is_whole or declares(dataset, "splits_by_rank")
         self._rank, self._ranks = (0, 1) if is_alone else (here.rank, here.size)

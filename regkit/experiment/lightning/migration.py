@@ -7,13 +7,13 @@ from typing import Any
 from regkit.experiment.lightning.private import Internals
 
 PARTS = ("marks", "logs", "(data)")
-"""Besides the weights, the optimizer and the schedulers, which are stored as they are today."""
+"""The parts to migrate. The weights, the optimizer and the schedulers have today's format."""
 
 
 def migrate(
     saved: Mapping[str, Any], inside: Internals, step: int, batch_size: int, stack: ExitStack
 ) -> bool:
-    """Put the Trainer after this step, and return whether that is within an epoch."""
+    """Move the Trainer to the end of this step, and return whether that is within an epoch."""
     trainer, marks, logs = inside.trainer, saved["marks"], saved["logs"]
     inside.move_to(step, marks["epoch"])
     inside.callback_metrics.update(logs["latest"])
@@ -22,7 +22,7 @@ def migrate(
     sums = {name: each for name, each in logs["sums"].items() if not isinstance(each, str)}
 
     def add_sums(proceed: Callable[[Any], None], fetcher: Any) -> None:
-        """After a batch, since only `self.log` can tell Lightning how each value is logged."""
+        """Add the saved sums after a batch, once `self.log` has shown how each value is logged."""
         while sums:
             name, (_, value, samples) = sums.popitem()
             inside.add_to_epoch(name, value, samples)

@@ -1,4 +1,4 @@
-"""Records and brings back the state that the user's code sees when it is asked for a loader.
+"""Records and restores the state that the user's code sees when it is asked for a loader.
 
 A resume has to ask again, and that code may read the module's weights, its attributes or the step.
 """
@@ -30,7 +30,7 @@ class Moments:
         data: DataAttributes,
         loaders: Callable[[], dict[str, Any]],
     ) -> None:
-        """`loaders` returns the objects that the loaders now hold, by path."""
+        # `loaders` returns the objects that the loaders now hold, by path.
         self._inside, self.model, self.data, self._loaders = inside, model, data, loaders
         self._device = inside.trainer.strategy.root_device
         in_data = {f"(data) {path}": each.value for path, each in data.built.items()}
@@ -38,7 +38,7 @@ class Moments:
 
     @contextmanager
     def recorded(self, with_data: bool = True) -> Iterator[Moment]:
-        """The weights are copied only if something inside uses them."""
+        """Snapshot the RNGs and attributes. The weights are added only if code inside uses them."""
         with self._inside.without_log_reduction():
             moment: Moment = {"rngs": get_states(self._device), "model": stored(self.model.copy())}
         moment |= {"data": stored(self.data.copy())} if with_data else {}
@@ -48,7 +48,7 @@ class Moments:
 
     @property
     def is_whole(self) -> bool:
-        """Return whether the latest moment has all that had changed."""
+        """Return whether the latest snapshot holds everything that had changed."""
         return self.model.is_copy_whole and self.data.is_copy_whole
 
     def load(self, moment: Moment) -> None:
@@ -58,9 +58,9 @@ class Moments:
             model.reset(roots)
             model.load_state_dict(placed_again(unstored(moment["model"]), self._device), roots)
         with self._inside.without_log_reduction():
-            model.copy()  # which notes the tensors that have changed, so that checkpoints have them
+            model.copy()  # records the changed tensors, so that checkpoints include them
         if "data" in moment:
-            with patched(self, "_loaders", dict):  # so that it leaves what the moment lacks
+            with patched(self, "_loaders", dict):  # so that objects outside the snapshot stay
                 self.data.load(unstored(moment["data"]))
         saved = unstored(moment["weights"]) if "weights" in moment else {}
         with torch.no_grad():
@@ -77,7 +77,10 @@ class Moments:
 
     @contextmanager
     def asking(self) -> Iterator[Moment]:
-        """The moment names no object of a loader's, since a resume has none of them yet."""
+        """Snapshot the state for a loader request, and record what the request changes.
+
+        The snapshot refers to no loader's objects, since a resume has none of them yet.
+        """
         without_loaders = patched(self, "_loaders", dict)
         with without_loaders, self.recorded() as moment, self.model.loading(), self.data.loading():
             yield moment

@@ -1,4 +1,4 @@
-"""Has the user's ModelCheckpoint end with the files that an unbroken run would have."""
+"""Makes the user's ModelCheckpoint end with the files that an uninterrupted run would have."""
 
 import functools
 import json
@@ -14,9 +14,9 @@ from regkit.runtime.patching import patched
 
 
 class OwnCheckpoints:
-    """An attempt may write files after the step that the next one resumes from.
+    """Lets ModelCheckpoint overwrite the files that an attempt wrote after the resumed step.
 
-    The callback would avoid their names, and so leave `best.ckpt` stale beside `best-v1.ckpt`.
+    Otherwise it would avoid their names, and leave a stale `best.ckpt` beside `best-v1.ckpt`.
     """
 
     def __init__(self, stack: ExitStack, inside: Internals, run: RunFolder) -> None:
@@ -43,11 +43,11 @@ class OwnCheckpoints:
             and trainer.strategy.broadcast(str(filepath) not in self._stale)
         )
 
-    def note_resume(self) -> None:
-        """Call this once the callbacks and the step have been restored."""
+    def find_stale_files(self) -> None:
+        """Find the files written after the resumed step, once callbacks and step are restored."""
         written: dict[str, int] = {}
         for line in self._journal.read_text().splitlines() if self._journal.exists() else ():
-            with suppress(ValueError):  # a kill has cut it short
+            with suppress(ValueError):  # a kill truncated this line
                 written.update([json.loads(line)])
         self._stale = {p for p, step in written.items() if step > self._inside.trainer.global_step}
         for each in self._callbacks:

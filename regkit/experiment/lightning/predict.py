@@ -60,7 +60,9 @@ def predict(
                 raise UserError(
                     f"{split}_dataloader has several loaders. Choose one: data.test=DATASET."
                 )
-            return found if here.size == 1 else _Turns(found.flattened[0], here.rank, here.size)
+            return (
+                found if here.size == 1 else _RoundRobin(found.flattened[0], here.rank, here.size)
+            )
 
         def after_setup(proceed: Callable[..., None], *arguments: Any) -> None:
             proceed(*arguments)
@@ -95,8 +97,8 @@ def _as_columns(result: Any) -> columns.Columns:
     return {str(name): columns.as_column(str(name), each, size) for name, each in named.items()}
 
 
-class _Turns:
-    """Gives each rank its turn at the batches of one process, so that no sample is repeated."""
+class _RoundRobin:
+    """Gives each rank every n-th batch of one loader, so that no sample is repeated."""
 
     def __init__(self, loader: Any, rank: int, ranks: int) -> None:
         self._loader, self._rank, self._ranks = loader, rank, ranks

@@ -74,7 +74,7 @@ def nothing(*_: Any, **__: Any) -> None:
 
 
 class Internals:
-    """Reaches into one Trainer."""
+    """Gives access to one Trainer's private attributes."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self._fit = trainer, trainer.fit_loop
@@ -84,7 +84,7 @@ class Internals:
         return functools.reduce(getattr, filter(None, path.split(".")), self.trainer)
 
     def wrapped(self, point: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
-        """Inside, `around` is called in place of a method, and gets that as its first argument."""
+        """Inside, replace a method by `around`, which gets the original as its first argument."""
         owner, name = self._find(_WRAPPED[point][0]), _WRAPPED[point][1]
         return patched(owner, name, functools.partial(around, getattr(owner, name)))
 
@@ -92,9 +92,9 @@ class Internals:
         self.trainer.strategy._launcher = None
 
     def without_idle_work(self) -> AbstractContextManager[None]:
-        """Spare each step the spans that no profiler records, and the reading of a signature.
+        """Skip the profiler spans that nothing records, and cache a per-step signature lookup.
 
-        That pays for what regkit does between two steps.
+        The time saved offsets regkit's own work between two steps.
         """
         if type(self.trainer.profiler).__name__ == "PassThroughProfiler":
             self.trainer.profiler.profile = nullcontext
@@ -104,14 +104,14 @@ class Internals:
     # Loaders.
 
     def provide(self, split: str, around: Callable[..., Any], is_defined: bool | None) -> None:
-        """Have `around` return a loop's loaders. It gets the function that asks the user's code."""
+        """Make `around` supply a loop's loaders. It gets the function that asks the user's code."""
         source = self._find(_LOOPS[split])._data_source
         source.dataloader = functools.partial(around, source.dataloader)
         if is_defined is not None:
             source.is_defined = functools.partial(bool, is_defined)
 
     def request_loaders(self, split: str) -> None:
-        """Have the training or the validation loop ask for its loaders."""
+        """Make the training or the validation loop request its loaders again."""
         loop = self._find(_LOOPS[split])
         loop._combined_loader = None
         with self._in(split):
@@ -152,7 +152,7 @@ class Internals:
             next(fetched)
 
     def skip_in_new_pass(self, batches: int) -> None:
-        """Put the epoch at about so many batches, in a pass that begins now."""
+        """Begin a new pass, and skip about this many batches of it."""
         batches = min(batches, self.trainer.num_training_batches - 1)
         batches -= batches % self.trainer.accumulate_grad_batches
         for loader in self._fit._combined_loader.flattened:
@@ -165,7 +165,7 @@ class Internals:
                 self.skip_batch("train")
         self.move_in_epoch(batches)
 
-    # Where the fit is.
+    # The position in the fit.
 
     @property
     def steps(self) -> int:
@@ -194,7 +194,7 @@ class Internals:
         progress.current.increment_by(batches)
 
     def move_to(self, steps: int, epoch: int) -> None:
-        """Set the counters of a Trainer that has taken no step, as after so many in this epoch."""
+        """Set a new Trainer's counters to this step count and epoch."""
         self._epoch._batches_that_stepped = steps
         self._epoch.batch_progress.total.increment_by(steps * self.trainer.accumulate_grad_batches)
         self._epoch.automatic_optimization.optim_progress.optimizer.step.total.increment_by(steps)
@@ -211,7 +211,7 @@ class Internals:
         self._fit.epoch_progress.increment_completed()
 
     def finish_epoch(self) -> None:
-        """Go on with an epoch whose counters and loaders are in place."""
+        """Finish an epoch whose counters and loaders have been restored."""
         if bar := self.trainer.progress_bar_callback:
             bar.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
         with patched(self._epoch, "reset", nothing), patched(self._epoch, "on_run_start", nothing):
@@ -224,7 +224,7 @@ class Internals:
             self._epoch.val_loop.run()
 
     def stop(self) -> None:
-        """End the fit after this batch, whatever its least length."""
+        """End the fit after this batch, ignoring `min_epochs` and `min_steps`."""
         self.trainer.should_stop, self._fit.min_epochs, self._epoch.min_steps = True, 0, None
 
     # What has been logged. The public properties would compute and reduce it first.
@@ -261,7 +261,7 @@ class Internals:
                     result.cumulated_batch_size = result.cumulated_batch_size + samples
 
     def forget_logs(self) -> None:
-        """Lightning refuses a value that was first logged with another number of processes."""
+        """Clear the logged values, which Lightning refuses once the process count has changed."""
         self._reduce_logs_with(None)
         self._epoch._results.clear()
         self._epoch.val_loop._results.clear()
@@ -288,7 +288,7 @@ class Internals:
 
     @contextmanager
     def without_log_reduction(self) -> Iterator[None]:
-        """Each logged value holds a method of the strategy, which no checkpoint can."""
+        """Inside, remove the strategy's `reduce` from the logged values, as it cannot be saved."""
         self._reduce_logs_with(None)
         yield
         self._reduce_logs_with(self.trainer.strategy.reduce)

@@ -15,9 +15,9 @@ from regkit.runtime.seeding import generators_restored
 def as_after_fit(
     source: Any, model: Any, saved: Saved, datamodule_config: Any, stage: str | None = None
 ) -> Iterator[None]:
-    """Have `setup` of what has the loaders run for `stage`, or else for the stage that it is given.
+    """Make `source.setup` run for `stage`, or else for the stage that it is called with.
 
-    It runs for "fit" first if validation needs that, or if nothing else has what it has fitted.
+    It runs for "fit" first if validation needs that, or if no saved state has what the fit set up.
     """
     is_module = hasattr(source, "training_step")
     state = None if is_module else datamodule_state(saved, source, model)

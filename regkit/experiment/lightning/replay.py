@@ -1,4 +1,4 @@
-"""Brings any loader back to where it was, by reading its latest pass again.
+"""Restores any loader's position, by reading its latest pass again.
 
 A pass depends on the global RNGs, on the loader's own objects, and on its persistent workers. A
 `Tape` records each of those as the pass goes, and sets them again for the replay.
@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class _Pass:
-    """Call 0 makes the iterator, and each later call fetches a batch."""
+    """Records one pass over the loaders. Call 0 makes the iterator, and the rest fetch batches."""
 
     number: int
     calls: int = 0
@@ -61,9 +61,9 @@ class Tape:
     def __init__(self, split: str, inside: Internals, loaded: Loaded) -> None:
         self._split, self._inside, self.loaded = split, inside, loaded
         self.moments: Moments | None = None
-        """Set once training begins. Up to there, a resume does all that the first attempt did."""
+        """Set once training begins. Until then, a resume repeats all that the first attempt did."""
         self._requests: list[Moment] = []
-        """The latest, and those before it whose results it may have used."""
+        """The latest loader request, and the earlier ones whose results it may have used."""
         self._objects: DataAttributes | None = None
         self._passes: list[_Pass] = []
         self._script: dict[int, _Pass] = {}
@@ -82,7 +82,7 @@ class Tape:
             return request()
 
     def begin_pass(self, loaders: list[Any]) -> None:
-        objects = self.take_stock(loaders)
+        objects = self.tracker(loaders)
         self._has_iterator = self._has_iterator or objects.holds_iterator
         self._before = self._passes
         earlier = self._passes if self._has_iterator else []
@@ -96,10 +96,10 @@ class Tape:
                 states = saved.workers.get(number)
                 current.workers[number] = call_in_workers(loader, _exchange_state, states)
         if self._split == "train" or self._has_workers or self._has_iterator:
-            self.note_objects()
+            self.record_objects()
 
-    def take_stock(self, loaders: list[Any] | None = None) -> DataAttributes:
-        """Return the walk over the loaders' objects, which begins at the first call after `ask`."""
+    def tracker(self, loaders: list[Any] | None = None) -> DataAttributes:
+        """Return the tracker of the loaders' attributes, built at the first call after `ask`."""
         if self._objects:
             return self._objects
         loaders = self._inside.loaders(self._split) if loaders is None else loaders
@@ -127,7 +127,7 @@ class Tape:
         self._passes_since_request = 0
         return objects
 
-    def note_objects(self) -> None:
+    def record_objects(self) -> None:
         """Record the loaders' objects before the next call, which hooks may have changed."""
         if self._objects and self._passes and not self._script:
             self._passes[-1].objects[self._passes[-1].calls] = stored(self._objects.copy())
@@ -149,7 +149,7 @@ class Tape:
         if self._watch and self._watch.changed_members():
             current.follows_training = True
             if len(current.objects) < _MOST_COPIES:
-                current.objects[number] = stored(self.take_stock().copy())
+                current.objects[number] = stored(self.tracker().copy())
         before = get_states()
         try:
             result = call()
@@ -175,18 +175,18 @@ class Tape:
         if self._watch:
             self._watch.refresh()
         elif self._split == "train" and not self._draws_once:
-            self._watch = Watch("", dict(self.take_stock().roots), set(map(id, self._model)))
+            self._watch = Watch("", dict(self.tracker().roots), set(map(id, self._model)))
 
     def _find_caches(self, call: Callable[[], Any]) -> Any:
         self._passes_since_request += 1
-        with self.take_stock().loading(self._has_caches):
+        with self.tracker().loading(self._has_caches):
             return call()
 
     def _replay(self, call: Callable[[], Any], current: _Pass, number: int) -> Any:
         if (saved := self._script.get(current.number)) is None:
             return call()
         if number in saved.objects:
-            self.take_stock().load(unstored(saved.objects[number]))
+            self.tracker().load(unstored(saved.objects[number]))
         set_states(saved.rngs.get(number, {}))
         result = call()
         if saved.batches.get(number) and saved.batches[number] != _fingerprint(result):
@@ -210,11 +210,14 @@ class Tape:
         }
 
     def _changes(self, objects: DataAttributes) -> dict[str, Any]:
-        """The DataModule's own walk refuses what cannot be kept of it."""
+        """Return the changed attributes, without refusing what a DataModule cannot save.
+
+        The DataModule's own tracker refuses that.
+        """
         return objects.copy().unpack() if "datamodule" in objects.roots else objects.state_dict()
 
     def ask_again(self, saved: dict[str, Any], with_data: bool, is_replayed: bool) -> None:
-        """Have the loaders that the checkpoint had. The rest of it has yet to be restored."""
+        """Request the loaders again as the checkpoint had them, before the rest is restored."""
         passes = saved["passes"] if is_replayed else []
         script = {each["number"]: _Pass(**each) for each in passes}
         changed = saved["objects"] if is_replayed and saved["objects"] else ()
@@ -224,12 +227,12 @@ class Tape:
                     self._script = script if each is requests[-1] else {}
                     self.moments.load({n: e for n, e in each.items() if with_data or n != "data"})
                     self._inside.request_loaders(self._split)
-                self.take_stock().keep_originals(changed)
+                self.tracker().keep_originals(changed)
                 lengths = self._inside.lengths
             self._inside.lengths = lengths
         else:
             self._script = script
-            self.take_stock().keep_originals(changed)
+            self.tracker().keep_originals(changed)
 
     def replay(self, saved: dict[str, Any], is_in_pass: bool) -> None:
         passes = list(self._script.values())
@@ -246,16 +249,16 @@ class Tape:
         if passes:
             self._passes, self._next_pass = passes, passes[-1].number + 1
         if saved["objects"]:
-            self.take_stock().load(saved["objects"])
+            self.tracker().load(saved["objects"])
         if is_in_pass and not self._draws_once:
-            self.note_objects()  # training may have edited them since the last call
+            self.record_objects()  # training may have edited them since the last call
             self._passes[-1].follows_training |= saved["is_edited"]
             self._watch_for_edits()
 
     def restore_datasets(self, saved: dict[str, Any]) -> None:
-        """For other ranks or batches, which the recorded pass does not fit."""
+        """Restore only the datasets, for ranks or batches that the recorded pass does not fit."""
         if saved["objects"]:
-            objects = self.take_stock()
+            objects = self.tracker()
             objects.load(saved["objects"], [n for n in objects.roots if n.startswith("dataset")])
 
     def held(self) -> dict[str, Any]:
@@ -290,7 +293,7 @@ def _names_trainer(kind: type) -> bool:
 
 
 def _orders_samples_at_once(loader: Any) -> bool:
-    """Return whether the draws for a later batch can change only that batch's samples."""
+    """Return whether the sample order is fixed up front, so that later draws cannot change it."""
     if type(loader).__iter__ is not DataLoader.__iter__:
         return False
     if (
@@ -317,7 +320,7 @@ def _fingerprint(batch: Any) -> str | None:
 
 
 def _order_in(dataset: Any) -> int | None:
-    """Return what changes when a stream shuffles a list of its own. A fork has the same ids."""
+    """Hash the order of a stream's lists by item id, which a forked worker shares."""
     if not isinstance(dataset, IterableDataset):
         return None
     lists = (each for _, each in holdings.walk({"": dataset}) if isinstance(each, list | deque))

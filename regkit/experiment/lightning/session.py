@@ -99,7 +99,7 @@ class LightningSession:
             or isinstance(self._datamodule, self._package.LightningDataModule)
         ):
             raise UserError(
-                f"job.datamodule is no LightningDataModule of {self._package.__name__}."
+                f"job.datamodule is not a LightningDataModule of {self._package.__name__}."
             )
         for split, method in _STEPS.items():
             if loaders.is_defined(split) and not self._overrides(module_in(model), method):
@@ -145,7 +145,7 @@ class LightningSession:
             self._open(self._timeline()).begin_training(self._stack, held)
 
         def stage(proceed: Callable[[], None]) -> None:
-            """Not before, since a callback such as LearningRateFinder runs the loop too."""
+            """Wrap the start of training only now, since LearningRateFinder runs the loop too."""
             with inside.wrapped("train_start", train_start):
                 proceed()
 
@@ -182,7 +182,7 @@ class LightningSession:
         self._call(functools.partial(self._inside.trainer.test, verbose=False))
         self._fit.add_results()
 
-    # The rest.
+    # Helpers.
 
     def _overrides(self, part: Any, method: str) -> bool:
         return bool(self._package.utilities.model_helpers.is_overridden(method, part))
@@ -198,12 +198,12 @@ class LightningSession:
         self._package.seed_everything(seed % 2**32, workers=self._seed_workers, verbose=False)
 
     def _call(self, entry_point: Callable[..., Any], module: Any = None) -> None:
-        """Each begins with the same seed, so that `setup` splits the data in the same way."""
+        """Call a Trainer entry point from the data seed, so that `setup` always splits alike."""
         self._seed(self._builder.data_seed())
         try:
             module = module_in(self._parts.model) if module is None else module
             entry_point(module, datamodule=self._datamodule)
-        except SystemExit as leaving:  # which Lightning makes of a second Ctrl-C
+        except SystemExit as leaving:  # Lightning raises this on a second Ctrl-C
             is_ctrl_c = isinstance(leaving.__context__, KeyboardInterrupt)
             raise KeyboardInterrupt if is_ctrl_c else leaving from None
 
@@ -256,7 +256,7 @@ class LightningSession:
             ) from None
 
     def _timeline(self) -> timeline.Timeline:
-        """In it, a sample stands for a step."""
+        """Return the fit's timeline, in which one sample stands for one step."""
         trainer, ours = self._inside.trainer, self._settings.trainer
         total, batches = trainer.estimated_stepping_batches, trainer.num_training_batches
         length = (
@@ -269,7 +269,7 @@ class LightningSession:
         return timeline.Timeline(total, 1, length, checks_schedule=ours.check_schedule)
 
     def _best(self) -> dict[str, Any]:
-        """Unless the config names a metric, the best checkpoint follows the user's callbacks."""
+        """Return `keep_best` and its mode from the user's callbacks, unless the config sets it."""
         callbacks = self._inside.trainer.callbacks
         for kind in (
             ("ModelCheckpoint", "EarlyStopping") if "keep_best" not in self._written else ()
@@ -280,12 +280,8 @@ class LightningSession:
         return {}
 
     def _open(self, line: timeline.Timeline) -> Fit:
-        plan, builder, parts, is_main = (
-            self._plan,
-            self._builder,
-            self._parts,
-            not world.current().rank,
-        )
+        plan, builder, parts = self._plan, self._builder, self._parts
+        is_main = not world.current().rank
         trainer = replace(self._settings.trainer, **self._best())
         settings = replace(self._settings, trainer=trainer, timeline=line)
         settings = replace(settings, sets_batches=self._loaders.layout is not None)

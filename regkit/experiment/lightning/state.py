@@ -1,4 +1,4 @@
-"""What a checkpoint holds of a Trainer, and how it goes back there.
+"""Saves a Trainer's state in a checkpoint, and restores it.
 
 A resume lets Lightning start as it did the first time, up to `on_train_start`. Whatever has changed
 since, on the module, the callbacks and the Trainer's own loops, is then restored as attributes.
@@ -84,7 +84,7 @@ class Held:
 
 
 class FitState(TrainingState):
-    """Take stock once `on_train_start` has been called."""
+    """The checkpointed state of a fit. Create it once `on_train_start` has been called."""
 
     def __init__(
         self,
@@ -130,11 +130,12 @@ class FitState(TrainingState):
         for tape in held.tapes.values():
             tape.moments = self._moments
         held.for_readers.data = {id(each): each for each in self._held_by_loaders().values()}
-        self._progress, self.stack, self.afresh = progress, ExitStack(), set[str]()
+        self._progress, self.stack = progress, ExitStack()
+        self.afresh = set[str]()
         """What a fork does not take from its parent."""
 
-    def note_loaders(self) -> None:
-        self._tapes["train"].note_objects()
+    def record_loaders(self) -> None:
+        self._tapes["train"].record_objects()
 
     @property
     def follows_training(self) -> bool:
@@ -145,13 +146,13 @@ class FitState(TrainingState):
         return {path: each for tape in self._tapes.values() for path, each in tape.held().items()}
 
     def _walk(self, roots: Any, modules: Any, declared: Any, *_: Any, **__: Any) -> ModelAttributes:
-        stock = (each for tape in self._tapes.values() for each in tape.take_stock().roots.items())
-        datasets = [each for name, each in stock if name != "datamodule"]
+        tracked = (each for tape in self._tapes.values() for each in tape.tracker().roots.items())
+        datasets = [each for name, each in tracked if name != "datamodule"]
         self._walker = ModelAttributes(roots, modules, declared, (), datasets)
         return self._walker
 
     def check_can_be_saved(self) -> None:
-        """The first step does so, since the user's hooks may not expect a checkpoint before it."""
+        """Do nothing. The first step checks, as the user's hooks may expect no save before it."""
 
     def changed_attributes(self) -> dict[str, Any]:
         with self._inside.without_log_reduction():
@@ -242,8 +243,10 @@ class FitState(TrainingState):
 
     def _restore_rank(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         self._has_same_ranks = len(ranks) == world.current().size
-        is_told: Any = [each | {"parts": {}} for each in ranks]  # `_say_what_changes` tells it
-        self._of_rank = super()._restore_rank(ranks if self._has_same_ranks else is_told)
+        without_parts: Any = [
+            each | {"parts": {}} for each in ranks
+        ]  # `_what_changes` warns instead
+        self._of_rank = super()._restore_rank(ranks if self._has_same_ranks else without_parts)
         return self._of_rank
 
     def resume(self, folder: Path, afresh: Collection[str] = ()) -> None:
@@ -316,7 +319,7 @@ class FitState(TrainingState):
                 ) from None
 
     def _relocate(self, fit: dict[str, Any], data: dict[str, Any], with_data: bool) -> None:
-        """Go on at the same fraction of the epoch, in a new pass."""
+        """Continue at the same fraction of the epoch, in a new pass."""
         self._inside.lengths = self._lengths
         for name, tape in self._tapes.items() if with_data else ():
             tape.restore_datasets(data[name])
@@ -342,7 +345,7 @@ class FitState(TrainingState):
         return "\n  ".join([f"The run had {ranks} process(es), and now has {now}.", *lines])
 
     def _check_schedules(self, old_total: int) -> None:
-        """Schedulers are restored as they were saved, so they may not fit a longer run."""
+        """Refuse a scheduler that does not fit a longer run, since it is restored as it was."""
         line, step = self._settings.timeline, self._progress.step
         if not (line.checks_schedule and self._trainer.lightning_module.automatic_optimization):
             return

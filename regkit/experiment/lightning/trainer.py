@@ -32,7 +32,7 @@ def package_of(module: Any) -> Any:
         for name in PACKAGES if kind.__name__ == "LightningModule" else ():
             if kind.__module__.startswith(f"{name}."):
                 return importlib.import_module(name)
-    raise UserError(f"The job takes a LightningModule, and {type(module).__name__} is none.")
+    raise UserError(f"The job takes a LightningModule, and {type(module).__name__} is not one.")
 
 
 def counterparts(
@@ -65,7 +65,10 @@ def counterparts(
 def make_trainer(
     stack: ExitStack, package: Any, partial: Any, ours: dict[str, Any], folder: Path
 ) -> Internals:
-    """`partial` is `job.trainer`, and `ours` overrides it. `stack` undoes what this sets."""
+    """Build the Trainer from `partial`, which is `job.trainer`, with `ours` overriding it.
+
+    Closing `stack` undoes the global settings that this makes.
+    """
     given, here, device = partial.keywords | ours, world.current(), devices.current()
     if "val_check_interval" in ours and ours.get("check_val_every_n_epoch", 1) is None:
         given["val_check_interval"] *= given.get("accumulate_grad_batches", 1)  # it counts batches
@@ -76,7 +79,7 @@ def make_trainer(
     }.items():
         if given.get(name) is None:  # regkit has its own, so Lightning adds none
             given[name] = any(isinstance(e, getattr(package.callbacks, kind)) for e in callbacks)
-    if given.get("logger") is None:  # config.yaml has them, and without secrets
+    if given.get("logger") is None:  # config.yaml has the hyperparameters, without secrets
         given["enable_autolog_hparams"] = False
     given["default_root_dir"] = given.get("default_root_dir") or str(folder)
     given |= {"callbacks": callbacks, "devices": [device.index] if device.type == "cuda" else 1}
@@ -109,7 +112,7 @@ def make_trainer(
     inside.leave_launching_to_regkit()
     stack.enter_context(inside.wrapped("signals", nothing))
     stack.enter_context(inside.wrapped("share_sigterm", nothing))
-    stack.enter_context(inside.wrapped("prepare_data", _with_draws_undone))
+    stack.enter_context(inside.wrapped("prepare_data", _with_rngs_restored))
     stack.enter_context(inside.wrapped("find_checkpoint", _only_if_named))
     return inside
 
@@ -118,19 +121,22 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)
 
 
-def _with_draws_undone(prepare_data: Any) -> None:
-    """Otherwise `setup` would split the data differently on each rank, and once it is cached."""
+def _with_rngs_restored(prepare_data: Any) -> None:
+    """Call `prepare_data`, and restore the RNGs.
+
+    Otherwise `setup` would split the data differently on each rank, and once it is cached.
+    """
     with generators_restored(devices.current()):
         prepare_data()
 
 
 def _only_if_named(find: Any, stage: Any, path: Any, *rest: Any, **options: Any) -> Any:
-    """Otherwise Lightning would look for SLURM, and for a checkpoint of its own requeue."""
+    """Look for a checkpoint only if one is named, or Lightning would seek its SLURM requeue's."""
     return path and find(stage, path, *rest, **options)
 
 
 def _without_notices(package: Any) -> Any:
-    """Leave out the list of accelerators and the advertisements."""
+    """Silence Lightning's list of accelerators and its advertisements."""
     return patched(logging.getLogger(f"{package.__name__}.utilities.rank_zero"), "info", nothing)
 
 
