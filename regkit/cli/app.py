@@ -1,4 +1,4 @@
-"""The program, and what its commands share. Each imports what it needs, so `--help` is quick."""
+"""The Typer app and shared options. Commands import lazily, so `--help` is quick."""
 
 import glob
 import os

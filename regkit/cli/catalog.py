@@ -100,7 +100,7 @@ def contract(kind_name: str) -> str:
 
 
 def arguments_of(kind: type[Kind], factory: Any) -> list[tuple[str, str, str]]:
-    """The name, type and default of each argument that a config can set."""
+    """Return the name, type and default of each argument that a config can set."""
     rules, signature = rules_of(kind), signature_of(factory)
     rows = []
     for each in list(signature.arguments.values())[rules.takes_first :]:

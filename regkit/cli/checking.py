@@ -18,7 +18,7 @@ DeviceKind = enum.StrEnum("DeviceKind", "auto cpu cuda mps xpu")
 
 @contextmanager
 def _loading_plugins() -> Iterator[None]:
-    """As it is imported, a plugin may use regkit's builtins, and may not start CUDA."""
+    """Let plugins use regkit's builtins while they are imported, and forbid starting CUDA."""
     from regkit.debug.installing import install_builtins
     from regkit.runtime.cuda_guard import cuda_forbidden
 

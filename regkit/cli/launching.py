@@ -206,7 +206,7 @@ def sweep(
 
 
 def keys_of(mean_over: list[str] | None) -> list[str] | None:
-    """None without the flag, and no keys for `--mean-over none`."""
+    """Parse `--mean-over` into keys. Return None without the flag, and no keys for `none`."""
     if not mean_over:
         return None
     keys = [key.strip().lstrip("+") for text in mean_over for key in text.split(",")]

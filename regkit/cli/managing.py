@@ -83,7 +83,7 @@ def cancel(
 
 @contextmanager
 def detachable(folder: Path) -> Iterator[None]:
-    """Ctrl-C ends the waiting, and not the job."""
+    """Let Ctrl-C end the wait and leave the job running."""
     from regkit.runs.text import show_path
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -96,7 +96,7 @@ def detachable(folder: Path) -> Iterator[None]:
 
 
 def follow_to_the_end(run: "RunFolder") -> int:
-    """Prints a submitted run's log, and returns the exit status that it would have had here."""
+    """Print a submitted run's log, and return the exit status that it would have had here."""
     from regkit.runs import attempts, following
     from regkit.runs.text import printable
 

@@ -82,7 +82,7 @@ def _shown(status: str, is_active: bool) -> str:
 
 
 def points(folder: "StudyFolder") -> str:
-    """Return a table of all points, with why one has not run."""
+    """Return a table of all points, with the reason for each that has failed or not run."""
     from regkit.runs import attempts
     from regkit.runs.folder import record_of
     from regkit.runs.studies import BlockedError
@@ -93,7 +93,7 @@ def points(folder: "StudyFolder") -> str:
         run, status = folder.run_of(point), folder.status_of(point)
         metric, note = folder.stages[point.stage].metric, ""
         if status == "failed" and run:
-            note = attempts.last_words(run)
+            note = attempts.last_error_line(run)
         elif folder.is_refused(point) and not run:
             note = " ".join(folder.refusal_of(point).split())
         elif not run:

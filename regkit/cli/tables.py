@@ -32,7 +32,7 @@ def age(seconds: float) -> str:
 
 
 def direction(metric: str, sweep: SweepFolder | None) -> bool | None:
-    """Whether lower is better, if the sweep or the metric's name says."""
+    """Return whether lower is better, or None if neither the sweep nor the metric's name says."""
     if sweep and metric.removeprefix(BEST) == sweep.record["metric"].removeprefix(BEST):
         return sweep.lower_is_better
     with suppress(ValueError):
@@ -41,7 +41,7 @@ def direction(metric: str, sweep: SweepFolder | None) -> bool | None:
 
 
 def in_order(records: list[Record], column: str, reverse: bool, lower: bool | None) -> list[Record]:
-    """Best first, or else the smallest. Runs without the value come last."""
+    """Sort best first, or ascending if `lower` is None. Runs without the value come last."""
     reverse ^= lower is False
 
     def place(record: Record) -> tuple[bool, Any]:
@@ -155,7 +155,7 @@ class Means:
 
 
 def _with_only_keys(records: list[Record], keys: list[str] | None) -> list[Record]:
-    """With `keys`, no other part of the config."""
+    """Drop the config columns that are not in `keys`. None keeps them all."""
     kept = set(keys or ())
     return [
         {n: v for n, v in record.items() if keys is None or n in kept or not n.startswith(CONFIG)}
@@ -185,7 +185,7 @@ def as_csv(records: list[Record], keys: list[str] | None) -> str:
 
 
 def points(sweep: SweepFolder, mean_over: list[str] | None = None) -> str:
-    """`mean_over` replaces the sweep's own keys."""
+    """Return a table of a sweep's points, best first. `mean_over` replaces the sweep's own keys."""
     ranked, metric = sweep.best_first(), sweep.record["metric"]
     rows = []
     for point in ranked:

@@ -63,8 +63,11 @@ def queue(run: RunFolder) -> int:
 
 
 def end(run: RunFolder, ending: Ending) -> bool:
-    """Record the first cause only: what the other ranks see afterwards follows from it."""
-    # A look first, or hundreds of ranks would wait for their turn.
+    """Record how the attempt ended, and return whether this call did so.
+
+    Only the first cause is kept, because the other ranks' errors follow from it.
+    """
+    # Read without the lock first, or hundreds of ranks would wait for it.
     own = _own_ending(run, record_of(run))
     if own and (own.how != "lost" or ending.how == "lost"):
         return False
@@ -98,7 +101,7 @@ def status_as_point(run: RunFolder) -> str:
 
 def _is_settled(record: RunRecord, ending: Ending) -> bool:
     if record.requeued and ending.how in ("killed", "lost", "signal"):
-        return True  # SLURM clearing the way
+        return True  # SLURM has ended the attempt in order to requeue it
     if not record.attempts or record.status == "queued":
         return False
     ended = record.attempts[-1]["ended"]
@@ -130,8 +133,8 @@ def last_ending(run: RunFolder) -> Ending | None:
     return None if is_waiting or not record.attempts else _ending_of(record.attempts[-1])
 
 
-def last_words(run: RunFolder) -> str:
-    """Return the last line of how a run has ended, which in a traceback is the exception."""
+def last_error_line(run: RunFolder) -> str:
+    """Return the last line of the run's ending message, which in a traceback is the exception."""
     return str(last_ending(run) or "").strip().rpartition("\n")[2]
 
 

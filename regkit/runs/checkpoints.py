@@ -1,4 +1,4 @@
-"""Checkpoint folders: which exist, whether one is valid, and how one comes to exist."""
+"""Lists, validates, creates and removes checkpoint folders."""
 
 import json
 import re
@@ -18,7 +18,7 @@ WEIGHTS = "model.safetensors"
 EVALUATED_WEIGHTS = "evaluated.safetensors"
 STATE = "state.safetensors"
 LAST_ROW = "last-row.jsonl"
-"""How metrics.jsonl ended at that moment."""
+"""The last row of metrics.jsonl when the checkpoint was saved."""
 _READERS = 8
 
 
@@ -32,7 +32,7 @@ def saved_steps(root: Path) -> list[int]:
 
 
 def located(folder: Path, name: str) -> Path:
-    """One of a checkpoint's safetensors files or, if it is sharded, the folder in its place."""
+    """Return the path of a checkpoint's safetensors file or, if it is sharded, of its folder."""
     shards = shards_folder(folder, name)
     return shards if (shards / INDEX).exists() else folder / name
 
@@ -46,7 +46,7 @@ def partial_for(folder: Path) -> Path:
 
 
 def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
-    """What is wrong with a checkpoint, if anything. Several ranks can each check their share."""
+    """Return what is wrong with a checkpoint, or None. Each rank can check a share of the files."""
     try:
         expected = json.loads((folder / CHECKSUMS).read_bytes())
     except OSError as error:
@@ -59,10 +59,10 @@ def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
 
     def check(name: str) -> str | None:
         try:
-            is_sound = checksum_of(folder / name) == expected[name]
+            is_valid = checksum_of(folder / name) == expected[name]
         except (OSError, ValueError) as error:
             return f"{name} cannot be read ({getattr(error, 'strerror', error)})"
-        return None if is_sound else f"{name} does not match its checksum"
+        return None if is_valid else f"{name} does not match its checksum"
 
     with ThreadPoolExecutor(_READERS) as pool:
         return next(filter(None, pool.map(check, sorted(expected)[rank::ranks])), None)
@@ -70,7 +70,7 @@ def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
 
 @contextmanager
 def creating(folder: Path, checksums: dict[Path, str] | None = None) -> Iterator[Path]:
-    """Yields a folder to fill. It takes its name only once it is checksummed and synced.
+    """Yield a folder to fill, and rename it to `folder` once it is checksummed and synced.
 
     The block may put into `checksums` the files that it has hashed and synced itself.
     """
@@ -92,7 +92,7 @@ def creating(folder: Path, checksums: dict[Path, str] | None = None) -> Iterator
 
 
 def copy(source: Path, folder: Path) -> None:
-    """The copy gets checksums of its own, which have to be the source's."""
+    """Copy a checkpoint, and raise if the copy's checksums differ from the source's."""
     try:
         expected = json.loads((source / CHECKSUMS).read_bytes())
     except OSError as error:
@@ -120,7 +120,7 @@ def prune(root: Path, keep_last: int, kept: Collection[int]) -> None:
 
 
 def _has_users_files(folder: Path) -> bool:
-    """Return whether files have been added to it. Hidden ones are a file browser's or NFS's."""
+    """Return whether the user has added files. Hidden ones come from a file browser or NFS."""
     with suppress(OSError, ValueError, TypeError):
         own = {CHECKSUMS, *json.loads((folder / CHECKSUMS).read_bytes())}
         files = (path for path in folder.rglob("[!.]*") if not path.is_dir())

@@ -1,4 +1,4 @@
-"""`regkit diff`: what two runs were given, and what came of it."""
+"""`regkit diff`: compares the inputs and the results of two runs."""
 
 import difflib
 import functools
@@ -38,13 +38,13 @@ class Section:
 def compare(
     first: RunFolder, second: RunFolder, tolerance: float
 ) -> tuple[list[Section], list[Section]]:
-    """What went in, and the results."""
+    """Compare two runs, and return the sections on their inputs and those on their results."""
     attempts = [_last_attempt(run) for run in (first, second)]
     machines = [
         {n: a.get(n) for n in ("host", "nodes", "processes")} | a.get("hardware", {})
         for a in attempts
     ]
-    versions = [each.get("versions", {}) for each in attempts]  # of what each had imported
+    versions = [each.get("versions", {}) for each in attempts]  # of the packages that each imported
     given = {
         "config": map(str, differences(first.config, second.config)),
         "code": _code(first, second),
@@ -83,7 +83,11 @@ def _is_close(one: Any, other: Any, tolerance: float) -> bool:
 
 
 def _pairs(first: RunFolder, second: RunFolder) -> Iterator[tuple[str, Row, Row]]:
-    """A row has means over the steps since the one before, so those have to be the same steps."""
+    """Yield a label and both runs' values for each common step, and then for the summary.
+
+    A row has means over the steps since the previous row, so those are compared only if both runs
+    logged the same previous step.
+    """
     one, other = ({row["step"]: row for row in run.metrics} for run in (first, second))
     is_aligned = True
     left_out: set[str] = set()
@@ -115,7 +119,7 @@ def _metrics(first: RunFolder, second: RunFolder, tolerance: float) -> Section:
 
 
 def first_unequal(one: Row, other: Row) -> str:
-    """Among the numbers that are results, and that both rows have."""
+    """Describe the first result that both rows have and that differs. Empty if there is none."""
     for name, value in one.items():
         is_result = isinstance(value, float) and name in other and not name.startswith(_NOT_RESULTS)
         if is_result and not _is_close(value, other[name], 0):
@@ -203,7 +207,7 @@ def _numbers(raw: Any, dtype: str) -> Any:
 
 
 def _largest_gap(one: Any, other: Any, dtype: str) -> float | None:
-    """None if the bytes are the same."""
+    """Return the largest absolute difference, or None if the bytes are the same."""
     import numpy
 
     gaps = []
@@ -220,7 +224,7 @@ def _largest_gap(one: Any, other: Any, dtype: str) -> float | None:
 
 
 def compare_tensors(first: Path, second: Path) -> Iterator[tuple[str, float | None, str]]:
-    """Each name, its largest gap (None if it is the same), and that in words.
+    """Yield each tensor's name, its largest difference (None if identical) and a description.
 
     The safetensors files, or folders of shards, are read without torch, a slice at a time.
     """

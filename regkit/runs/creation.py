@@ -24,12 +24,12 @@ _STAGING = ".regkit-partial"
 
 
 def file_name(text: str) -> str:
-    """`text` as one harmless part of a path."""
+    """Return `text` as a safe file name."""
     return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:60] or "run"
 
 
 def local_path(out: Path) -> Path:
-    """For `--out`. As a path, `s3://bucket/run` would be a folder named `s3:`."""
+    """Resolve `--out`. Refuse a URL, since `s3://bucket/run` would make a folder named `s3:`."""
     if len(out.parts) > 1 and re.fullmatch(r"[a-zA-Z][a-zA-Z0-9+.-]+:", out.parts[0]):
         raise UserError(
             f"--out is a URL ({out.parts[0]}//...), and regkit writes only to a file system. "
@@ -156,7 +156,10 @@ def store_code(code: Snapshot, folder: Path) -> None:
 
 
 def replace_code(run: RunFolder, code: Snapshot, **more: bool) -> Path:
-    """Returns the folder in which the earlier code is kept. The last rename makes it count."""
+    """Replace the run's code, and return the folder that keeps the earlier code.
+
+    The last rename commits the swap.
+    """
     kept, git = free_name(run.dir / "code", "{name}-{number}"), git_state(code)
     with writing(kept):
         run.code_dir.rename(run.dir / OUTGOING_CODE)
@@ -177,7 +180,7 @@ def put_code_back(run: RunFolder, kept: Path) -> None:
 
 
 def undo_unfinished_swap(run: RunFolder) -> None:
-    """For the holder of the launcher's lock."""
+    """Restore the code after an interrupted swap. The caller must hold the launcher's lock."""
     if (outgoing := run.dir / OUTGOING_CODE).exists():
         shutil.rmtree(run.dir / "code", ignore_errors=True)
         RunJson(run.dir).drop_unfinished_code_change()
@@ -186,7 +189,7 @@ def undo_unfinished_swap(run: RunFolder) -> None:
 
 
 def git_state(code: Snapshot) -> dict[str, Any] | None:
-    """Of the repository that holds the user's code or, if there is none, the working directory."""
+    """Return the git state of the user's code or, without any code, of the working directory."""
     folder = (code.root / next(iter(code.files))).parent if code.files else Path.cwd()
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     try:

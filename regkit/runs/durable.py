@@ -1,4 +1,4 @@
-"""Writes that a crash leaves either whole or undone."""
+"""Atomic writes: after a crash, a file is either complete or unchanged."""
 
 import errno
 import hashlib
@@ -49,7 +49,7 @@ class _HashedFile(io.BufferedWriter):
 
 @contextmanager
 def open_hashed(path: Path, checksums: dict[Path, str]) -> Iterator[io.BufferedWriter]:
-    """A new file that is hashed as it is written. Once it is synced, `checksums` has it."""
+    """Open a new file that is hashed as it is written, then sync it and add it to `checksums`."""
     with _HashedFile(path) as file:
         yield file
     sync(path)
@@ -58,7 +58,7 @@ def open_hashed(path: Path, checksums: dict[Path, str]) -> Iterator[io.BufferedW
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write into a message with its cause."""
+    """Turn an OSError into a StorageError that names the path and the cause."""
     try:
         yield
     except OSError as error:
@@ -70,7 +70,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which becomes `path` if the block succeeds.
+    """Yield a temporary path, which becomes `path` if the block succeeds.
 
     It is in a folder of its own: safetensors writes under a random name first, and a crash would
     leave that file behind for good.
@@ -94,7 +94,7 @@ def replace_file(path: Path, content: bytes) -> None:
             temporary.write_bytes(content)
             put_in_place(temporary, path)
     finally:
-        with suppress(OSError):  # which would hide the first
+        with suppress(OSError):  # this error would hide the original one
             temporary.unlink()
 
 

@@ -16,13 +16,13 @@ from pathlib import Path
 from regkit.runs.durable import StorageError, put_in_place, writing
 
 STALE_SECONDS = 30.0
-"""A process on another node that has taken this long is taken for dead."""
+"""After this long, a writer on another node counts as dead."""
 _EMPTY_SECONDS = 1.0
 
 
 @contextmanager
 def sole_writer(path: Path) -> Iterator[Callable[[bytes], None]]:
-    """Yields the function that replaces the file."""
+    """Wait for exclusive access to `path`, and yield a function that replaces the file."""
     gate = path.with_name(f".{path.name}.updating")
     own = gate / f"{os.getpid()} {process_space()} {secrets.token_hex(4)}"
 
@@ -66,7 +66,7 @@ def _wait_for_turn(own: Path) -> None:
 
 
 def process_space() -> str:
-    """Where a process id means this process. Containers may share a host name alone."""
+    """Return an id of this host and PID namespace, since containers may share a host name."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()}-{namespace.stat().st_ino if namespace.exists() else 0}"
 
@@ -86,5 +86,5 @@ def _remove(gate: Path, holders: list[str], is_own: bool = True) -> None:
     for name in holders:
         with suppress(OSError if is_own else FileNotFoundError):
             (gate / name).unlink()
-    with suppress(OSError):  # another process has come in
+    with suppress(OSError):  # another process has taken the folder
         gate.rmdir()

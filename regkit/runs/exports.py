@@ -20,11 +20,11 @@ from regkit.runs.text import show_path
 EARLIER = "exports"
 """Holds `step-N`, the export of each step at which the run had finished before."""
 ATTRIBUTES = "attributes.safetensors"
-"""Beside the weights of a LightningModule, whose hooks go on after the last checkpoint."""
+"""Saved beside a LightningModule's weights, as its hooks also run after the last checkpoint."""
 _FOLDERS = ("hf", "adapter")
 _EDITABLE = (".json", ".jinja", ".md", ".txt", ".py")
 """Users may edit these files beside the weights, so they only have to be there and readable."""
-_WORTH_REMEMBERING = 2**24
+_CACHE_ABOVE_BYTES = 2**24
 _checksums: dict[tuple[int, ...], str] = {}
 _log = logging.getLogger(__name__)
 
@@ -48,14 +48,14 @@ def creating(run: RunFolder, step: int) -> Iterator[Path]:
             RunJson(run.dir).set_export(step, files)
             for name in files.keys() - edited:
                 _move(partial / name, run.dir / name)
-                if (run.dir / name).stat().st_size > _WORTH_REMEMBERING:
+                if (run.dir / name).stat().st_size > _CACHE_ABOVE_BYTES:
                     _checksums[_version(run.dir / name)] = files[name]
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def _make_room(run: RunFolder, step: int, files: dict[str, str]) -> set[str]:
-    """Clear the new files' places. Return those at which the user's version stays."""
+    """Move old files out of the new export's way. Return the names whose edited version stays."""
     earlier = record_of(run).export or {"step": step, "files": {}}
     own = [name for name, old in earlier["files"].items() if _checksum(run.dir / name) == old]
     if earlier["step"] == step:
@@ -82,7 +82,7 @@ def _set_aside(file: Path) -> None:
 
 
 def _archive(run: RunFolder, export: dict[str, Any], own: list[str]) -> None:
-    """Keep an export whole, since another run may have been trained on top of it."""
+    """Move an export to `exports/`, since another run may have been trained on top of it."""
     archive = checkpoints.folder_for(run.dir / EARLIER, export["step"])
     if (archive / "hf").is_symlink():  # from `link_for_archive`
         (archive / "hf").unlink()
@@ -199,7 +199,7 @@ def _checksum(file: Path) -> str | None:
     """Hash a file. A large one is cached, as a command asks for its weights several times."""
     if not file.is_file():
         return None
-    if file.stat().st_size <= _WORTH_REMEMBERING:
+    if file.stat().st_size <= _CACHE_ABOVE_BYTES:
         return checksum_of(file)
     if (version := _version(file)) not in _checksums:
         _checksums[version] = checksum_of(file)

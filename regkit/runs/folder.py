@@ -28,7 +28,7 @@ def worker_command(folder: Path) -> list[str]:
 
 
 class RunFolder:
-    """Every property reads the folder afresh, and none imports or unpickles anything from it."""
+    """A run on disk. Properties read it on each access, and import or unpickle nothing from it."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         self.dir = Path(dir).expanduser().resolve()
@@ -42,11 +42,11 @@ class RunFolder:
         return html_table(["run", self.dir.name], facts.items())
 
     def read_record(self) -> dict[str, Any]:
-        """What run.json holds."""
+        """Return the contents of run.json."""
         return read_versioned(self.dir / "run.json")
 
     def is_active(self) -> bool:
-        """Whether more may be written to it."""
+        """Return whether the run is queued or running, so that more may be written to it."""
         return bool(is_live(self) or self.status in _UNDER_WAY or active_job(self))
 
     @property
@@ -54,7 +54,7 @@ class RunFolder:
         """queued, running, finished, stopped, failed; or dead, if its process or job is gone."""
         record = record_of(self)
         status = self._true_status(record)
-        if status == "dead" and (again := record_of(self)) != record:  # it has just moved on
+        if status == "dead" and (again := record_of(self)) != record:  # the record has just changed
             return self._true_status(again)
         return status
 
@@ -107,7 +107,7 @@ class RunFolder:
 
     @property
     def command(self) -> list[str]:
-        """What a launcher runs once for each rank."""
+        """The command that a launcher runs once for each rank."""
         return worker_command(self.dir)
 
     @property
@@ -133,7 +133,7 @@ class RunFolder:
 
     @property
     def output_file(self) -> Path:
-        """What the processes print, in a SLURM job or a sweep."""
+        """The file that holds what the processes print, in a SLURM job or a sweep."""
         return self.dir / OUTPUT
 
     def log_file(self, rank: int) -> Path:
@@ -141,7 +141,7 @@ class RunFolder:
 
 
 def record_of(run: RunFolder) -> RunRecord:
-    """Return the run's record in today's shape, whichever release has stored it."""
+    """Return the run's record in the current format, whichever release has stored it."""
     return RunJson(run.dir).read()
 
 
@@ -168,13 +168,13 @@ def mirror_of(run: RunFolder) -> str | None:
 
 
 def is_live(run: RunFolder) -> bool | None:
-    """Whether a process is working on it; None if the file system cannot tell."""
+    """Return whether a process is working on the run, or None if the file system cannot tell."""
     held = [locks.is_held(run.dir / name) for name in (LAUNCHER_LOCK, MAIN_RANK_LOCK)]
     return True if any(held) else None if None in held else False
 
 
 def active_job(run: RunFolder) -> str | None:
-    """The SLURM job that is to run it, while SLURM still has that."""
+    """Return the id of the run's SLURM job, if that is still in the queue."""
     job = record_of(run).job
     is_known = job and slurm_jobs.state(job, run.dir / "run.json")
     return job if is_known and is_known != slurm_jobs.UNKNOWN else None

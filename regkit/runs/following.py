@@ -9,7 +9,7 @@ from regkit.runs.folder import RunFolder, record_of
 
 
 def log_of(run: RunFolder, rank: int | None) -> Path:
-    """By default what the processes printed, where that went to a file, or else rank 0's log."""
+    """Return a rank's log file. Without a rank, prefer the redirected output to rank 0's log."""
     record = record_of(run)
     if rank is None:
         waits_in_sweep = record.in_sweep and not record.attempts
@@ -23,11 +23,11 @@ def log_of(run: RunFolder, rank: int | None) -> Path:
 
 
 def read(run: RunFolder, log: Path, *, follow: bool, start: int = 0) -> Iterator[str]:
-    """Whole lines, until the run is over, through any requeue."""
+    """Yield the log's lines. With `follow`, go on until the run ends, through any requeue."""
     while True:
         is_last = not (follow and run.is_active())
         if log.exists():
-            with log.open("rb") as file:  # anew each time, which NFS needs to show what is new
+            with log.open("rb") as file:  # NFS shows new lines only after reopening
                 file.seek(start)
                 for line in file:
                     if is_last or line.endswith(b"\n"):

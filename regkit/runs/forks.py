@@ -16,13 +16,13 @@ from regkit.runs.own_files import NOTES, is_among
 
 INHERITED = "inherited"
 OWN = "own-"
-"""Begins the name of a note that a run keeps beside an inherited one."""
+"""The prefix of a run's own metadata file, where it also has an inherited one."""
 
 
 @dataclass(frozen=True)
 class Fork:
     step: int
-    """Of the parent's checkpoint, a copy of which is this run's first."""
+    """The step of the parent's checkpoint, a copy of which is this run's first."""
     data_offset: int
     schedule_start: int
     """`Timeline` explains these two."""
@@ -44,7 +44,7 @@ class Inherited:
     runs: Sequence[str] = ()
     """The folders that the weights are from. The rest is from the first."""
     data_seed: int | None = None
-    """Builds the datasets, so that a random split stays."""
+    """The seed that builds the datasets, so that a random split stays the same."""
     from_data: dict[str, Any] = field(default_factory=dict)
     """The values that `_from_` gives without reading the data."""
     encoding: dict[str, Any] = field(default_factory=dict)
@@ -77,7 +77,7 @@ def inherit_all(run: RunFolder) -> Inherited:
 
 def encoding_of(run: RunFolder) -> dict[str, Any]:
     """Return how a run has scaled and numbered its data, as far as it has recorded that."""
-    notes, encoding = _notes_of(run), dict(record_of(run).targets or {})
+    notes, encoding = _metadata_of(run), dict(record_of(run).targets or {})
     if table := next((note for name, note in notes.items() if name.startswith("table-")), None):
         encoding["fitted"] = {n: table[n] for n in ("features", "targets", "classes", "missing")}
     if tokenizer := notes.get("vocabulary.json"):
@@ -93,7 +93,7 @@ def known_values(run: RunFolder) -> dict[str, Any]:
     return values | record.from_data
 
 
-def _notes_of(run: RunFolder) -> dict[str, dict[str, Any]]:
+def _metadata_of(run: RunFolder) -> dict[str, dict[str, Any]]:
     notes = {}
     for file in sorted(each for each in run.dir.iterdir() if is_among(each.name, NOTES)):
         with suppress(OSError, ValueError):  # a file of the user's
@@ -104,7 +104,7 @@ def _notes_of(run: RunFolder) -> dict[str, dict[str, Any]]:
 
 def copy_notes(run: RunFolder, folder: Path, for_other_data: bool) -> None:
     """Copy what the run's parts have learnt from their files: scaling, classes, a vocabulary."""
-    for name, note in _notes_of(run).items():
+    for name, note in _metadata_of(run).items():
         if not (for_other_data and name.startswith(OWN)):
             note |= {"attempt": 0} | ({INHERITED: True} if for_other_data else {})
             replace_file(folder / name, json.dumps(note, indent=2).encode())

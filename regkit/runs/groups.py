@@ -59,7 +59,7 @@ class Group:
         return not any(member.problem(metric) for member in self.members)
 
     def notes(self, metric: str | None, label: Callable[[Member], str]) -> list[str]:
-        """Such as `2 failed (out/3, out/5)`."""
+        """Describe the group's problems, such as `2 failed (out/3, out/5)`."""
         problems = defaultdict(list)
         for member in self.members:
             if problem := member.problem(metric):
@@ -74,7 +74,7 @@ class Group:
 
 
 class Grouping:
-    """`keep` filters after grouping, so that each group knows how many runs it has lost."""
+    """Runs grouped by setting. `keep` filters afterwards, so each group counts the runs it lost."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Grouping:
         settings = {each: _settings(each, over, swept) for each in members if each.config}
         before = {member: dict(each) for member, each in settings.items()}
         alike: dict[frozenset[str], dict[Member, Settings]] = defaultdict(dict)
-        for member, own in settings.items():  # so that another experiment's runs have no say
+        for member, own in settings.items():  # so that other experiments' runs are ignored
             alike[frozenset(member.config)][member] = own
         for some, key in itertools.product(alike.values(), over):
             _restore_interpolations(some, key)
@@ -117,7 +117,7 @@ class Grouping:
             group.repeats = len(draws) - len(set(draws))
 
     def _naming_keys(self) -> list[str]:
-        """The swept keys, and then those that differ without being implied by one of them."""
+        """Return the swept keys that differ, then other differing keys that they do not imply."""
         members = [member for group in self.groups for member in group.members]
         swept = dict.fromkeys(k for each in members for k in each.swept if not _in(k, self.over))
         keys = [key for key in swept if len({_shown(g, key) for g in self.groups}) > 1]
@@ -147,13 +147,13 @@ def check_keys(over: Iterable[str], members: Sequence[Member]) -> None:
 
 
 def usual_metric(names: Iterable[str]) -> str | None:
-    """As a sweep without --metric chooses."""
+    """Return the loss that a sweep without --metric ranks by, if it is among `names`."""
     losses = [name for name in names if re.fullmatch("val/(.+/)?loss|train/loss", name)]
     return min(losses, key=lambda name: (name == "train/loss", name != "val/loss"), default=None)
 
 
 def best_first(groups: Iterable[Group], metric: str, lower: bool) -> list[Group]:
-    """The mean of the runs that survived flatters a setting, so an incomplete one comes later."""
+    """Sort groups by their mean. Incomplete ones come last, since the surviving runs bias it."""
 
     def place(group: Group) -> tuple[bool, bool, float]:
         mean = group.mean(metric).mean
@@ -163,7 +163,7 @@ def best_first(groups: Iterable[Group], metric: str, lower: bool) -> list[Group]
 
 
 def verdict(groups: Sequence[Group], metric: str, lower: bool) -> list[str]:
-    """Sentences that name the best setting, and say what casts doubt on it."""
+    """Return sentences that name the best setting, with any caveats."""
 
     def result(group: Group) -> str:
         mean, runs = group.mean(metric), len(group.members)
@@ -181,7 +181,7 @@ def verdict(groups: Sequence[Group], metric: str, lower: bool) -> list[str]:
     if any(member.is_of_study for group in groups for member in group.members):
         return ["A study may mix stages and datasets, so only its tables name a best setting."]
     if not best.is_complete(metric):
-        return ["No setting is best, because none has a sound result from all of its runs."]
+        return ["No setting is best, because none has a valid result from all of its runs."]
     lines = [f"Best: {best.name}, with {result(best)}."]
     if len(best.members) < (most := max(len(group.members) for group in ranked)):
         lines.append(f"It has fewer runs than another setting, which has {most}.")
@@ -209,7 +209,11 @@ def _in(key: str, outer: Iterable[str]) -> bool:
 
 
 def _settings(member: Member, over: Sequence[str], swept: set[str]) -> Settings:
-    """Whoever sweeps `launcher.processes` wants to compare its values, so a swept key counts."""
+    """Return the config values that define a run's setting.
+
+    An execution key such as `launcher.processes` counts only if it is swept, since the user then
+    wants to compare its values.
+    """
     settings = {
         key: value
         for key, value in member.config.items()
@@ -237,7 +241,7 @@ def _text(value: Any) -> str:
 
 
 def _restore_interpolations(settings: dict[Member, Settings], source: str) -> None:
-    """config.yaml is resolved. This puts `${source}` back where every run has its value.
+    """Put `${source}` back where every run's resolved config.yaml has that key's value.
 
     A variable exists to be interpolated. Any other key needs a namesake, such as `data.train.seed`
     for `seed`, so that two runs with seeds 1 and 2 and depths 1 and 2 stay apart.
@@ -260,21 +264,21 @@ def _restore_interpolations(settings: dict[Member, Settings], source: str) -> No
 
 
 def _templates(value: Any, inserted: Any, source: str) -> list[str]:
-    """What may have been written, if `value` came from interpolating `inserted`."""
-    text, part, mark = _text(value), _text(inserted), f"${{{source}}}"
+    """Return the templates that could have given `value` by interpolating `inserted`."""
+    text, part, reference = _text(value), _text(inserted), f"${{{source}}}"
     if text == part:
-        return [mark]
+        return [reference]
     if not (part and isinstance(value, str | list)):
         return []
     pattern = re.compile(rf"(?<!\d){re.escape(part)}(?!\d)")
-    single = [text[: at.start()] + mark + text[at.end() :] for at in pattern.finditer(text)]
-    return [*single, pattern.sub(lambda _: mark, text)] if single[1:] else single
+    single = [text[: at.start()] + reference + text[at.end() :] for at in pattern.finditer(text)]
+    return [*single, pattern.sub(lambda _: reference, text)] if single[1:] else single
 
 
 def _join_siblings(
     members: Sequence[Member], settings: dict[Member, Settings], over: Sequence[str]
 ) -> None:
-    """Points with the same other swept values are one setting, unless a resume has changed one.
+    """Merge points with the same other swept values into one setting, unless a resume changed one.
 
     That covers what a resolver computes from a seed, and a point whose config is unreadable.
     """

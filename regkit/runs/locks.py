@@ -35,7 +35,7 @@ class LockHeldError(Exception):
 
 
 def _this_process() -> dict[str, Any]:
-    """`attempts` has, for each authority that restarts this process, its count of the starts."""
+    """Describe this process. `attempts` has the restart count of its SLURM job and supervisor."""
     attempts = {}
     if job := os.environ.get("SLURM_JOB_ID"):
         attempts[f"job {job}"] = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
@@ -54,14 +54,17 @@ def _holder(path: Path) -> dict[str, Any] | None:
 
 
 def _is_of_earlier_attempt(path: Path) -> bool:
-    """A job is started again only once it has left its nodes, or they have stopped answering."""
+    """Return whether the lock's holder belongs to an earlier attempt, and so counts as gone.
+
+    A job restarts only once it has left its nodes, or they have stopped answering.
+    """
     own = _this_process()["attempts"]
     theirs = holder["attempts"] if own and (holder := _holder(path)) else {}
     return any(theirs[name] < own[name] for name in own.keys() & theirs.keys())
 
 
 def is_held(path: Path) -> bool | None:
-    """None if the file system cannot tell."""
+    """Return whether the lock is held, or None if the file system cannot tell."""
     if path in _held:
         return True
     try:

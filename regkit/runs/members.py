@@ -30,7 +30,7 @@ class Member:
     status: str = "damaged"
     summary: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
-    """By dotted key. Empty if it cannot be read."""
+    """The config by dotted key. Empty if it cannot be read."""
     changed: list[str] = field(default_factory=list)
     """The keys that a resume has set."""
     forked_at: int | None = None
@@ -45,13 +45,13 @@ class Member:
         return self.folder.resolve().parent.name == VERSIONS
 
     def add_result(self, metric: str, lower: bool) -> None:
-        """Puts `best:NAME` into the summary."""
+        """Add the metric's value to the summary, which lacks it for `best:NAME`."""
         value = result_of(self.folder, self.summary, metric, lower, in_sweep=bool(self.sweep))
         if value is not None:
             self.summary[metric] = value
 
     def value(self, metric: str) -> float | None:
-        """What it adds to a mean. An unfinished run's last value is no result."""
+        """Return the value that counts in a mean: a finite one, of a finished run."""
         value: Any = self.summary.get(metric)
         is_result = self.status == "finished" and type(value) in (int, float)
         return float(value) if is_result and math.isfinite(value) else None
@@ -68,7 +68,7 @@ class Member:
 
 
 def read_members(folders: Iterable[Path]) -> list[Member]:
-    """A damaged run is a member too, with what could be read of it."""
+    """Read each folder as a member. A damaged run is included, with what could be read of it."""
     sweep_in = functools.cache(_sweep_in)
     members, code = [], {}
     for folder in folders:
@@ -118,7 +118,7 @@ def _sweep_in(folder: Path) -> SweepFolder | None:
 
 
 def with_lost_points(roots: Sequence[Path]) -> list[Path]:
-    """The runs below `roots`, and the points of their grid sweeps that have no run.json."""
+    """Return the runs below `roots`, and the points of their grid sweeps that have no run.json."""
     found = list(run_folders(roots))
     parents = dict.fromkeys(each.parent for each in found if each not in roots)
     for parent in parents:

@@ -15,7 +15,7 @@ from regkit.runs.durable import replace_file
 NOT_FINITE_TEXTS = ("NaN", "Infinity", "-Infinity")
 NOT_FINITE_AT = "not_finite_at_step"
 STEP_NUMBERS = (NOT_FINITE_AT, "tested_step")
-"""In a summary, but no results."""
+"""The keys of a summary that hold a step, and not a result."""
 BEST = "best:"
 """Before a metric's name, it asks for the best value over the run, and not the last."""
 
@@ -58,7 +58,10 @@ def step_at(fraction: float, total_steps: int, fork: Mapping[str, Any] | None = 
 
 
 def _last_inherited_step(run: Path) -> int:
-    """A fork has its parent's rows. They are no result of its own if it has changed a setting."""
+    """Return the last step whose rows count only for a fork's parent, or -1.
+
+    A fork copies its parent's rows. They are not its own results if it has changed a setting.
+    """
     with suppress(OSError, ValueError, LookupError, TypeError):
         fork = json.loads((run / "run.json").read_bytes())["fork"]
         return int(fork["step"]) if "stop" in fork["afresh"] else -1
@@ -68,7 +71,7 @@ def _last_inherited_step(run: Path) -> int:
 def result_of(
     run: Path, summary: Mapping[str, Any], metric: str, lower: bool, in_sweep: bool = False
 ) -> float | None:
-    """Return what ranks a run. The best value is NaN only if no value is finite.
+    """Return the value that ranks a run. The best value is NaN only if no value is finite.
 
     A sweep goes by the last value even under `test_on: best`, where the summary has another.
     """
@@ -109,7 +112,7 @@ def drop_rows_from(path: Path, step: int) -> None:
 
 
 def last_row_before(path: Path, step: int) -> bytes:
-    """Its line. Empty if there is none."""
+    """Return the line of the last row before `step`, or empty bytes if there is none."""
     if not path.exists():
         return b""
     with path.open("rb") as file:
@@ -117,7 +120,7 @@ def last_row_before(path: Path, step: int) -> bytes:
 
 
 def _last_row_before(file: Any, size: int, step: int) -> tuple[bytes, int]:
-    """Its line, and where that ends."""
+    """Return the line of the last row before `step`, and the offset at which it ends."""
     # From the end, so that the cost does not grow with the length of the run.
     span = 2**16
     while True:

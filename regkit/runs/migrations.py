@@ -1,4 +1,4 @@
-"""Brings the records that any release has stored into today's shape, as they are read.
+"""Converts the records that any release has stored to the current format, as they are read.
 
 Nothing here writes, so an older release can still open a run that was only looked at.
 """
@@ -41,7 +41,7 @@ class RunRecord:
     point: Json = field(default_factory=dict)
     """In a study: the `code` and the `inputs` that it was made from, and what has asked for it."""
     freezes_task: bool = True
-    """Up to version 0.2, a task's modules were frozen and in eval mode without a word from it."""
+    """Up to version 0.2, a task's modules were always frozen and in eval mode."""
     predicts: Json | None = None
     """The request, in the scratch folder of a prediction."""
 
@@ -92,7 +92,7 @@ class RunRecord:
 
     @property
     def starts_over(self) -> bool:
-        """Whether the next attempt begins anew, so that no earlier one constrains it."""
+        """Whether the next attempt starts from scratch, so that no earlier one constrains it."""
         return self.status != "finished" and self.checkpoint is None
 
 

@@ -29,7 +29,10 @@ _COPIED_BYTES = 2**20
 
 
 def write(batches: Batches, file: Path, shown_as: Path) -> int:
-    """Returns the number of rows. Only a failure of its own is reported as one to write."""
+    """Write the batches, and return the number of rows.
+
+    An OSError from `batches` is not reported as a failure to write.
+    """
     writer = {".csv": _Csv, ".jsonl": _JsonLines}.get(file.suffix.lower(), _Arrays)
     rows, names = 0, None
     with writing(shown_as):
@@ -50,7 +53,7 @@ def write(batches: Batches, file: Path, shown_as: Path) -> int:
 
 
 def _values(column: Any) -> Any:
-    """As lists. A float32 gets the fewest digits that give it back."""
+    """Convert arrays to lists. A float32 gets the fewest digits that round-trip."""
     if isinstance(column, numpy.ndarray | numpy.generic):
         return (column.astype(str).astype(float) if column.dtype == "f4" else column).tolist()
     if isinstance(column, list | tuple):
@@ -85,7 +88,7 @@ def _finite(value: Any) -> Any:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run what looks like a formula."""
+    """Return a CSV cell. Text that a spreadsheet would run as a formula is escaped."""
     if isinstance(cell, list | dict):
         return json.dumps(cell)
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMERAL.fullmatch(cell)
@@ -121,7 +124,7 @@ class _Csv(_JsonLines):
 class _Layout:
     dtype: numpy.dtype[Any]
     shape: tuple[int, ...]
-    """Of one row."""
+    """The shape of one row."""
 
     @property
     def row_bytes(self) -> int:
@@ -129,7 +132,10 @@ class _Layout:
 
 
 class _Arrays:
-    """Both formats need each column in one piece, with its size first, so batches are spooled."""
+    """Writes .npz or .safetensors. Batches are spooled, as each column is stored in one piece.
+
+    Both formats also need a column's size before its data.
+    """
 
     def __init__(self, file: Path) -> None:
         self._file, self._is_npz = file, file.suffix.lower() == ".npz"

@@ -27,7 +27,7 @@ _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": ope
 
 
 def settings_of(run: RunFolder) -> dict[str, Any]:
-    """A component's name is the value of its own key, as in an override."""
+    """Return the config by dotted key. A component's key holds its name, as in an override."""
     config, file = run.config, run.config_file
     try:
         SizeCounter(limits_of(file), "aliases expanded").add_all(Origin(file.name, run.dir), config)
@@ -47,7 +47,7 @@ def _leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    """An empty one could not be read, and has no say."""
+    """Return the keys whose values differ. Empty settings could not be read, and are ignored."""
     known = list(filter(None, settings))
     keys = dict.fromkeys(key for each in known for key in each)
     return [key for key in keys if len({repr(each.get(key)) for each in known}) > 1]
@@ -111,7 +111,7 @@ class Records(list[Record]):
 
 
 def load_runs(*folders: str | os.PathLike[str]) -> list[Record]:
-    """A flat dict for each run below the folders (by default `runs`) or URLs, oldest first.
+    """Return a flat dict for each run below the folders (by default `runs`) or URLs, oldest first.
 
     It has `run`, `status`, `step` and the like, the summary's values, and `config.<dotted key>`.
     """
@@ -121,7 +121,7 @@ def load_runs(*folders: str | os.PathLike[str]) -> list[Record]:
 
 
 def add_best_values(records: list[Record], metric: str, lower: bool | None) -> None:
-    """If `metric` is `best:NAME`, each record gets that column."""
+    """Add the column `metric` to each record, if it has the form `best:NAME`."""
     if not metric.startswith(BEST) or any(metric in record for record in records):
         return
     name = metric.removeprefix(BEST)

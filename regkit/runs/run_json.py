@@ -111,7 +111,7 @@ class RunJson:
             record.status, record.job, record.requeued = "queued", record.job or job, True
 
     def begin_attempt(self, machine: Json) -> int:
-        """Return the new attempt's number, which counts from 1."""
+        """Start an attempt, and return its number, which counts from 1."""
         with self._editing() as record:
             _close_abandoned_attempt(record)
             record.attempts.append({"started": now(), **machine, "ended": None})
@@ -152,7 +152,7 @@ class RunJson:
             record.allocation = {"job": job, "command": command, "restarts": restarts}
 
     def add_script(self, checksum: str) -> list[str]:
-        """Return the checksums of all sbatch scripts that regkit has written for the run."""
+        """Record an sbatch script's checksum, and return all that the run has recorded."""
         with self._editing() as record:
             record.scripts += {checksum} - set(record.scripts)
         return record.scripts
@@ -177,7 +177,7 @@ class RunJson:
                 record.point[name] = record.point.get(name, {}) | each if is_mapping else each
 
     def set_wandb_id(self, unless_set: str) -> str:
-        """Return the id that the run has from now on."""
+        """Store the W&B id unless the run has one, and return the run's id."""
         with self._editing() as record:
             record.wandb_id = record.wandb_id or unless_set
         return record.wandb_id
@@ -216,7 +216,7 @@ class RunJson:
             record.splits_into = micro_batch_size
 
     def add_nondeterministic(self, name: str) -> bool:
-        """Return whether it is new."""
+        """Record a nondeterministic operator or setting, and return whether it is new."""
         if name in self.read().nondeterministic:  # or hundreds of ranks would wait for their turn
             return False
         with self._editing() as record:
@@ -246,7 +246,7 @@ class RunJson:
             record.pause = None if fraction is None else pause
 
     def add_rung(self, step: int, metric: str, value: float) -> None:
-        """Record a pause and use it up, so that a plain resume runs to the end."""
+        """Record a pause and clear its request, so that a plain resume runs to the end."""
         with self._editing() as record:
             rung = {"step": step, "total_steps": record.total_steps, "metric": metric}
             record.pause = None
@@ -282,7 +282,7 @@ class RunJson:
         self._add_change({"overrides": list(overrides), "diff": list(diff)} | more)
 
     def add_code_change(self, earlier_code: str, **more: bool) -> None:
-        """`earlier_code` names the folder that keeps the code from before."""
+        """Record a change of code. `earlier_code` names the folder that keeps the old code."""
         self._add_change({"earlier_code": earlier_code} | more)
 
     def _add_change(self, change: Json) -> None:

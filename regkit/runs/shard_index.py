@@ -13,13 +13,13 @@ INDEX = "index.json"
 class Entry(NamedTuple):
     shape: list[int]
     was_sharded: bool
-    """In the run. Otherwise it has one piece."""
+    """Whether the tensor was sharded in the run. Otherwise it has one piece."""
     pieces: list[tuple[int, str]]
     """The first row and the file of each, in order."""
 
 
 def to_json(outline: Any, entries: dict[str, Entry]) -> bytes:
-    """Files go by number, since a large run has a million pieces."""
+    """Encode the index. Pieces refer to files by number, since a large run has a million."""
     files = sorted({file for entry in entries.values() for _, file in entry.pieces})
     numbers = {file: number for number, file in enumerate(files)}
     tensors = {

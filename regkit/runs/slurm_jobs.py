@@ -10,14 +10,14 @@ from pathlib import Path
 from regkit.registry.errors import UserError
 
 UNKNOWN = "UNKNOWN"
-_SECONDS_BETWEEN_QUESTIONS = 2
+_QUEUE_CACHE_SECONDS = 2
 _queues: dict[tuple[str, ...], tuple[float, dict[str, str] | None]] = {}
 
 
 class SlurmError(UserError):
     @property
     def is_passing(self) -> bool:
-        """The controller is busy or restarting, and may or may not have done as it was asked."""
+        """Whether the controller is busy or restarting. The request may or may not have arrived."""
         return bool(re.search("timed out|Unable to contact|temporarily|Zero Bytes", str(self)))
 
 
@@ -41,7 +41,7 @@ def call(*command: str, environment: Mapping[str, str] = os.environ) -> str:
 
 
 def parse_id(job: str) -> tuple[str, list[str]]:
-    """sbatch names a job on another cluster as `id;cluster`."""
+    """Return a job's number and cluster options. A job on another cluster is `id;cluster`."""
     number, _, cluster = job.partition(";")
     if not re.fullmatch(r"\d+(_\d+)?", number):
         raise SlurmError(f"{job!r} is no SLURM job id, such as sbatch --parsable prints.")
@@ -49,7 +49,7 @@ def parse_id(job: str) -> tuple[str, list[str]]:
 
 
 def state(job: str, record: Path) -> str | None:
-    """Such as PENDING or RUNNING; None once it has ended; UNKNOWN if SLURM cannot be asked."""
+    """Return a state such as RUNNING, None once the job has ended, or UNKNOWN if squeue fails."""
     states = _queue_of(job, record)
     return UNKNOWN if states is None else states.get(parse_id(job)[0])
 
@@ -61,11 +61,14 @@ def has_elements(array: str, record: Path) -> bool:
 
 
 def _queue_of(job: str, record: Path) -> dict[str, str] | None:
-    """One question serves all the runs of an owner, unless `record` was written since."""
+    """Return the state of each job of the run's owner, or None if squeue fails.
+
+    One squeue call is briefly cached for all the owner's runs, unless `record` was written since.
+    """
     (_, where), written = parse_id(job), record.stat()
     command = ("squeue", *where, "--noheader", "--all", "--array", f"--user={written.st_uid}")
     asked, states = _queues.get(command, (0.0, None))
-    if asked < max(written.st_mtime, time.time() - _SECONDS_BETWEEN_QUESTIONS):
+    if asked < max(written.st_mtime, time.time() - _QUEUE_CACHE_SECONDS):
         asked, states = time.time(), None
         # People filter their own squeue with these.
         unfiltered = {n: v for n, v in os.environ.items() if not n.startswith("SQUEUE_")}

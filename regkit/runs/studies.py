@@ -121,7 +121,10 @@ def settings(points: Iterable[Point], mean_over: Sequence[str]) -> list[list[Poi
 
 
 def data_of(setting: Sequence[Point]) -> frozenset[str]:
-    """Two settings can be compared if this is equal. Folds or seeds may each have other data."""
+    """Return the hashes of a setting's held-out data, which may differ by fold or seed.
+
+    Two settings can be compared if these are equal.
+    """
     return frozenset(point.data for point in setting)
 
 
@@ -130,7 +133,7 @@ class BlockedError(Exception):
 
 
 class DivergedParentError(BlockedError):
-    """It will never run, which is its result."""
+    """The point's parent has diverged, so it will never run and counts as diverged."""
 
 
 class StudyFolder:
@@ -161,11 +164,11 @@ class StudyFolder:
 
     @property
     def launch_dir(self) -> Path:
-        """Has the code and the configs as they were launched."""
+        """The folder with the code and the configs as they were launched."""
         return self.dir / LAUNCHES / str(self.record["launch"])
 
     def template_file(self, number: int) -> Path:
-        """Has a composed config, before a point's values are set."""
+        """Return the file of a composed config, before a point's values are set."""
         return self.launch_dir / f"template-{number}.yaml"
 
     def points(self) -> list[Point]:
@@ -175,7 +178,7 @@ class StudyFolder:
         return self.dir / point.stage / point.name
 
     def refusal_file(self, point: Point) -> Path:
-        """Says why a point has no run."""
+        """Return the file that says why a point has no run."""
         return self.launch_dir / "refused" / point.stage / point.name
 
     def run_of(self, point: Point) -> RunFolder | None:
@@ -234,13 +237,13 @@ class StudyFolder:
         return bool(locks.is_held(self.dir / LAUNCHER_LOCK) or self.active_jobs())
 
     def result(self, point: Point, metric: str, lower: bool) -> float | None:
-        """Return a finished point's value, if it is finite and the run has always been."""
+        """Return a finished point's value, unless it, a loss or a weight was ever not finite."""
         run = self.run_of(point)
         if run is None or (record := self.finished_record(run)) is None or was_changed(record):
             return None
         value = result_of(run.dir, from_json_values(record.summary), metric, lower)
-        is_sound = NOT_FINITE_AT not in record.summary
-        return value if is_sound and value is not None and math.isfinite(value) else None
+        stayed_finite = NOT_FINITE_AT not in record.summary
+        return value if stayed_finite and value is not None and math.isfinite(value) else None
 
     def best_finished(
         self, among: list[list[Point]], metric: str, lower: bool
@@ -249,7 +252,10 @@ class StudyFolder:
         return self._best_mean(list(map(self.winners, among)), metric, lower)
 
     def winners(self, setting: list[Point]) -> list[Point]:
-        """Keep the best finalist of each search, such as of each fold's, and else its first."""
+        """Return the points of each search's best finalist, or of its first if none has a value.
+
+        A setting may have several searches, such as one for each fold.
+        """
         by_search: dict[int | None, dict[Any, list[Point]]] = {}
         for point in setting:
             rank = None if point.search is None else point.values["finalist"]

@@ -38,7 +38,7 @@ class Point:
 
     @cached_property
     def result(self) -> float | None:
-        """Read when it is asked for, because a best value takes a pass over the metrics."""
+        """The point's value. It is read lazily, as a best value takes a pass over the metrics."""
         if self.run is None:
             return None
         run = self.run
@@ -46,7 +46,7 @@ class Point:
 
 
 class SweepFolder:
-    """Only the process that holds the folder's lock changes `record`."""
+    """A sweep on disk. Only the process that holds the folder's lock changes `record`."""
 
     def __init__(self, dir: Path, record: dict[str, Any] | None = None) -> None:
         self.dir = dir.expanduser().resolve()
@@ -69,7 +69,7 @@ class SweepFolder:
 
     @property
     def mean_over(self) -> list[str]:
-        """The keys whose values are repeats of one setting. Unless told, the seeds."""
+        """The keys whose values are repeats of one setting. By default, `seed` if it varies."""
         if (chosen := self.record["mean_over"]) is not None:
             return list(chosen)
         has_seeds = self.finalists if self.record["trials"] else "seed" in self.keys

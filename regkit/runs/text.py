@@ -1,4 +1,4 @@
-"""Numbers and other people's text, made fit for a terminal."""
+"""Formats numbers, tables and untrusted text for a terminal."""
 
 import json
 import sys
@@ -23,13 +23,16 @@ def show_value(value: Any) -> str:
 
 
 def show_path(path: Path) -> str:
-    """In a command it is not taken for an option, for a home folder, or by zsh for a program."""
+    """Return a path to show, relative to the working directory if it is inside that.
+
+    A `./` keeps it from being read as an option, a home folder or, by zsh, a program.
+    """
     text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     return f"./{text}" if text.startswith(("-", "~", "=")) else text
 
 
 def printable(text: str) -> str:
-    """Without escape codes, and without what the terminal's encoding lacks."""
+    """Remove escape codes, and escape the characters that the terminal's encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return without_escape_codes(text).encode(encoding, "backslashreplace").decode(encoding)
 
@@ -46,7 +49,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def headline(values: Mapping[str, Any], most: int = 16) -> tuple[dict[str, Any], list[str]]:
-    """As many values as a person can take in, and a note on the rest."""
+    """Return at most `most` values, preferring the usual metrics, and a note on the rest."""
     if len(values) <= most:
         return dict(values), []
     usual = ("lr", "epoch", "val/", "test/", "train/")

@@ -87,7 +87,7 @@ def find_saved(source: Path, checkpoint: str | int) -> Saved:
 
 
 def reported_weights(run: RunFolder, checkpoint: str | int | None) -> Path:
-    """By default, the weights that the run's test metrics are of."""
+    """Return a checkpoint's weights or, by default, those that gave the run's test metrics."""
     on_best = trainer_settings(run).get("test_on") == "best" and record_of(run).best
     return weights_file(run, ("best" if on_best else "final") if checkpoint is None else checkpoint)
 

@@ -26,7 +26,7 @@ AFTER = re.compile(r"\$\{after\.([^}]*)\}")
 
 
 class Wanted(NamedTuple):
-    """What a point asks for."""
+    """The checked config that a point asks for, with its parent run."""
 
     plan: Plan
     overrides: list[str]
@@ -104,7 +104,7 @@ def wanted_by(
             "job": job | {"checkpoint": tested if checkpoint is None else checkpoint}
         } | values
     if stage.search and template and template.get(("trainer", "threads")) is None:
-        values = {"trainer.threads": 1} | values  # or --jobs would change the bits, and the draws
+        values = {"trainer.threads": 1} | values  # or --jobs would change results and draws
     overrides = as_overrides(values)
     with chdir(Path.cwd()):  # a plugin may call os.chdir
         if template:

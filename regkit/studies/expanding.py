@@ -36,12 +36,12 @@ def as_override(key: str, value: Any) -> str:
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
-    """A section comes before its keys, or it would replace them."""
+    """Return the values as overrides. A section precedes its keys, or it would replace them."""
     return [as_override(key, values[key]) for key in sorted(values, key=lambda k: k.count("."))]
 
 
 def _layered(*layers: Values) -> Values:
-    """A later layer wins, also where it gives a key inside a mapping."""
+    """Merge layers of overrides. A later one wins, also where it gives a key inside a mapping."""
     found: Values = {}
     for layer in layers:
         inner = (k for key, each in layer.items() for k, _ in walk(each, (key.lstrip("+"),)))

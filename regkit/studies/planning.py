@@ -58,7 +58,7 @@ class Decision:
     waits: bool = False
     is_refused: bool = False
     facts: dict[str, Any] | None = None
-    """For the run to remember."""
+    """Values to store in the run's run.json."""
 
 
 class PlannedStudy(StudyFolder):
@@ -74,17 +74,17 @@ class PlannedStudy(StudyFolder):
         self.record["templates"] = self.templates.fingerprints
         self._scratch, self._versions = scratch, Versions(self, scratch)
         self._plans: dict[str, Plan] = {}
-        """One for each set of code and files that is read."""
+        """One plan for each set of code and files that is read."""
         self._firsts: dict[str, Plan] = {}
         self._today: dict[str, Stamps] = {}
         self._configs: dict[str, tuple[str, dict[str, str]]] = {}
         """For a stand-in: the config of a point that has no run, and its `follows_length`."""
         self._has_children = {each.after for each in spec.stages.values()}
         for name, each in spec.stages.items():
-            with self._blamed_on("stages", name):
+            with self._locating_errors("stages", name):
                 self._add_stage(name, each, spec.stages)
         for name, table in spec.tables.items():
-            with self._blamed_on("tables", name):
+            with self._locating_errors("tables", name):
                 stage = self.stages[table.stage]
                 keys = list(dict.fromkeys(key for each in stage.candidates for key in each.values))
                 given = table.model_dump()
@@ -144,7 +144,7 @@ class PlannedStudy(StudyFolder):
         return "stale" if decision.reason else "new", decision.reason
 
     @contextmanager
-    def _blamed_on(self, *key: str) -> Iterator[None]:
+    def _locating_errors(self, *key: str) -> Iterator[None]:
         try:
             yield
         except UserError as error:
@@ -264,7 +264,8 @@ class PlannedStudy(StudyFolder):
             parent = self.parent_of(point)
         except BlockedError:
             parent = self._stand_in(stage, point)
-            stage = replace(stage, options=stage.options | {"checkpoint": None})  # it has none
+            # A stand-in has no checkpoint.
+            stage = replace(stage, options=stage.options | {"checkpoint": None})
         return self._check(stage, point, drawn or {}, parent)
 
     def _example_parent(self, stage: Stage, point: Point) -> Point:
@@ -321,7 +322,7 @@ class PlannedStudy(StudyFolder):
         return Decision(found, facts=self._versions.to_remember(found, request, wanted, stamps))
 
     def _as_requested(self, stage: Stage, point: Point, request: str | None) -> Decision | None:
-        """Keep a finished run without checking its config, if all that made that is unchanged."""
+        """Reuse a finished run without checking its config, if all of its inputs are unchanged."""
         if not (request and (run := super().run_of(point))):
             return None
         facts = record.point if (record := self.finished_record(run)) else {}

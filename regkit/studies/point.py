@@ -100,7 +100,7 @@ def _find_or_create(
             f"{path} has changed since the study was launched. Put it back, or repeat `regkit "
             "study`, which redoes the points that have read it."
         )
-    # Or two points that ask for the same run would each make one, and it would count twice.
+    # Without this lock, two points that ask for the same run would each make one.
     with sole_writer(study.dir / f"{point.stage}.{versions.config_hash(wanted.plan, stamps)}"):
         if isinstance(run := versions.find(point, wanted, stamps), str):
             reason, run = run, versions.create(point, wanted, stamps)
@@ -114,14 +114,14 @@ def _find_or_create(
     return run, wanted
 
 
-def _note_downloads(study: StudyFolder, run: RunFolder) -> None:
-    """Stamp the files that the run has fetched itself, so that a later change to them shows."""
+def _record_downloads(study: StudyFolder, run: RunFolder) -> None:
+    """Fingerprint the files that the run has downloaded, so that a later change to them shows."""
     if not all(stamp for _, stamp in record_of(run).point["inputs"].values()):
         with suppress(UserError), code_like(Snapshot.open(run.code_dir)):
             versions, plan = Versions(study), check_experiment(run.config_file)
             stamps = versions.stamps_of_files(plan)
             for each in stamps.values() if run.status == "finished" else ():
-                each[1] = each[1] or "empty"  # so files that come later are no download of its
+                each[1] = each[1] or "empty"  # so later files do not count as its downloads
             RunJson(run.dir).update_point(versions.to_remember(run, None, Wanted(plan, []), stamps))
 
 
@@ -140,7 +140,7 @@ def _run_here(study: StudyFolder, run: RunFolder) -> int:
         if signals.listener.received:
             cancel.cancel(run.dir, timeout=60)
         time.sleep(0.5)
-    _note_downloads(study, run)
+    _record_downloads(study, run)
     return status
 
 
@@ -173,7 +173,7 @@ def _as_rank(folder: Path) -> int:
     status = worker.main(str(folder))
     if world.current().rank == 0:
         study = StudyFolder(folder.parents[2])
-        _note_downloads(study, RunFolder(folder))
+        _record_downloads(study, RunFolder(folder))
         tables.write(study)
     return status
 

@@ -72,7 +72,7 @@ class Search:
         return [each for each in self.points if self.study.status_of(each) in ("failed", "refused")]
 
     def has_failed(self) -> bool:
-        """Return whether failures have left it without a winner. Their cause may be gone since."""
+        """Return whether failures have left the search without a winner. A retry may succeed."""
         try:
             return not self.members(len(self.rounds)) and bool(self._failed())
         except BlockedError:

@@ -35,12 +35,12 @@ _READ_EACH_TIME, _MOST_READ, _COST_OF_OPENING = 2**26, 2**35, 2**17
 class Stamper:
     def __init__(self, remembered: dict[str, str]) -> None:
         self.remembered = remembered
-        """The stamps of large data, by a hash of its files' names, sizes and times."""
+        """Cached hashes of large data, keyed by a hash of its files' names, sizes and times."""
         self.of_path = functools.cache(self._of_path)
         self.of_files = functools.cache(self._of_files)
 
     def of_config(self, plan: Plan, counts: Callable[[Key], bool]) -> Stamps:
-        """Stamp each path in the config whose key counts."""
+        """Hash the content of each path in the config whose key `counts` accepts."""
         config, found = Tree(plan.config, {}), {}
         for key, value in walk(plan.config):
             if not (isinstance(value, str) and value and counts(key)) or key[-1] == "_name_":
@@ -59,7 +59,7 @@ class Stamper:
         return found
 
     def of_run(self, run: RunFolder, checkpoint: Any) -> str:
-        """Stamp a run's weights, its scaling and numbering of data, and the files of its own."""
+        """Hash a run's weights, its scaling and numbering of data, and the extra files it wrote."""
         files = []
         with suppress(OSError, ValueError, UserError):  # for the part that loads them to report
             path = checkpoint if isinstance(checkpoint, Path) else run.dir
@@ -74,7 +74,7 @@ class Stamper:
         return hash_of([weights, written, re.sub(r'"attempt": \d+', "", encoding)])
 
     def _of_path(self, path: Path, until: float | None = None) -> str:
-        """Stamp a file, a folder or a glob, without the files that were written after `until`."""
+        """Hash a file, a folder or a glob, without the files that were written after `until`."""
         root, matches = path, [""]
         if not os.path.exists(path):
             root = next(each for each in path.parents if os.path.isdir(each))
@@ -84,7 +84,7 @@ class Stamper:
         return self.of_files(tuple((str(file.relative_to(root)), str(file)) for file in files))
 
     def _of_files(self, named: Iterable[tuple[str, str]]) -> str:
-        """Stamp names and contents. Return nothing without any file, as before a download."""
+        """Hash names and contents. Return "" if there is no file, as before a download."""
         try:
             files = [(name, Path(file), os.stat(file)) for name, file in named]
             cost = sum(max(stat.st_size, _COST_OF_OPENING) for *_, stat in files)
@@ -104,7 +104,10 @@ class Stamper:
 
 
 def _is_path(key: Key, text: str) -> bool:
-    """The check has made paths absolute, apart from those that are annotated as text."""
+    """Return whether a config value names a path.
+
+    The check has made paths absolute, apart from those that are annotated as text.
+    """
     is_data = key[0] == "data" or "datamodule" in key
     is_folder = (is_data or "/" in text or key[-1] in PLACES) and os.path.isdir(text)
     is_glob = is_data and re.search("[/.]", text) and next(glob.iglob(text), None)
@@ -112,7 +115,10 @@ def _is_path(key: Key, text: str) -> bool:
 
 
 def _files_in(path: Path, around: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Follow links. Leave out hidden files and run folders, which come and go beside the data."""
+    """Yield the files at or below `path`, following links.
+
+    Hidden files and run folders are left out, since they come and go beside the data.
+    """
     if os.path.isfile(path):
         yield path
     elif os.path.isdir(path) and (real := path.resolve()) not in around:

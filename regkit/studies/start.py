@@ -13,7 +13,7 @@ from regkit.launchers import forkserver, slurm
 from regkit.lifecycle.preparing import claim
 from regkit.registry.errors import UserError
 from regkit.runs import creation, slurm_jobs
-from regkit.runs.attempts import last_words
+from regkit.runs.attempts import last_error_line
 from regkit.runs.durable import replace_file, writing
 from regkit.runs.exclusive import sole_writer
 from regkit.runs.folder import RunFolder, active_job, record_of
@@ -41,15 +41,15 @@ from regkit.studies.work import Work, remaining
 from regkit.sweeps.pool import Processes, record_if_killed
 
 Ended = tuple[StudyFolder, int]
-"""With the signal that stopped it, or 0."""
+"""The study, and the signal that stopped it or 0."""
 _LARGEST_ARRAY = 1000  # SLURM's default MaxArraySize is 1001
-_SECONDS_BETWEEN_NEWS = 30
+_PROGRESS_SECONDS = 30
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
 def planned(file: Path, out: Path) -> Iterator[PlannedStudy]:
-    """Inside, the working directory is the study file's, to which its paths are relative."""
+    """Yield the study's plan, made in the study file's folder, to which its paths are relative."""
     if world.current().size > 1:
         raise UserError("A study starts its points itself. Run it once, without srun or torchrun.")
     file, out = file.expanduser().resolve(), creation.local_path(out)
@@ -73,7 +73,7 @@ def start(file: Path, out: Path, jobs: int | None) -> Ended:
             return earlier, 0
         _log.info(plan.summary())
         study = store(plan, earlier, jobs)
-        _go(study)
+        _run_remaining(study)
         return study, signals.listener.received
 
 
@@ -100,12 +100,12 @@ def resume(folder: Path, jobs: int | None) -> Ended:
             for point in study.points():
                 if (run := study.run_of(point)) and was_changed(record_of(run)):
                     study.link_of(point).unlink()
-            _go(study)
+            _run_remaining(study)
         return study, signals.listener.received
 
 
 def store(plan: PlannedStudy, earlier: StudyFolder | None, jobs: int | None) -> StudyFolder:
-    """Make the plan the study's state. From here on no link leads to a run that does not fit."""
+    """Save the plan as the study's state, and remove the links to runs that no longer fit."""
     before, record = earlier.record if earlier else {}, plan.record
     record |= {"created": before.get("created") or now(), "digest": plan.digest()}
     record["at_a_time"] = jobs or before.get("at_a_time")
@@ -154,7 +154,7 @@ def _withdraw(earlier: StudyFolder, plan: PlannedStudy) -> None:
         plan.record["jobs"] = jobs
 
 
-def _go(study: StudyFolder) -> None:
+def _run_remaining(study: StudyFolder) -> None:
     tables.write(study)
     if not (work := remaining(study)):
         return
@@ -194,9 +194,9 @@ def _run_here(study: StudyFolder, work: dict[Work, list[Work]]) -> None:
                 pool.launch(line, "regkit.studies.point", [file, line], _log_of(file, line))
                 continue
             while not (ended := pool.poll()):
-                if time.monotonic() - said_at > _SECONDS_BETWEEN_NEWS:
+                if time.monotonic() - said_at > _PROGRESS_SECONDS:
                     said_at = time.monotonic()
-                    _log.info(_under_way(study, [pieces[n] for n, _ in pool.running.values()]))
+                    _log.info(_progress_line(study, [pieces[n] for n, _ in pool.running.values()]))
             for line, status in ended:
                 unfinished.remove(pieces[line])
                 news = _conclude(study, pieces[line], status, _log_of(file, line), began)
@@ -208,8 +208,8 @@ def _log_of(work_file: Path, line: object) -> Path:
     return work_file.with_suffix("") / f"{line}.log"
 
 
-def _runs(study: StudyFolder, piece: Work) -> tuple[Point, RunFolder | None]:
-    """Return the point that a piece has turned out to be."""
+def _point_and_run(study: StudyFolder, piece: Work) -> tuple[Point, RunFolder | None]:
+    """Return the point that a piece of work stands for, and its run if it has one."""
     point = _point_of(study, piece)
     if piece.round is not None:
         search = search_of(study, piece.stage, point.search or 0)
@@ -219,11 +219,11 @@ def _runs(study: StudyFolder, piece: Work) -> tuple[Point, RunFolder | None]:
     return point, study.run_of(point)
 
 
-def _under_way(study: StudyFolder, pieces: list[Work]) -> str:
+def _progress_line(study: StudyFolder, pieces: list[Work]) -> str:
     lines = []
     for piece in pieces:
         with suppress(BlockedError):
-            point, run = _runs(study, piece)
+            point, run = _point_and_run(study, piece)
             total = run and record_of(run).total_steps
             lines.append(
                 f"{point} is at step {run.step} of {total}"
@@ -236,7 +236,7 @@ def _under_way(study: StudyFolder, pieces: list[Work]) -> str:
 def _conclude(study: StudyFolder, piece: Work, exit_status: int, log: Path, began: str) -> str:
     try:
         study.parent_of(_point_of(study, piece))
-        point, run = _runs(study, piece)
+        point, run = _point_and_run(study, piece)
     except BlockedError as cause:
         return f"{piece.stage}/{piece.point} is blocked: {cause}"
     if run is None:
@@ -252,7 +252,7 @@ def _conclude(study: StudyFolder, piece: Work, exit_status: int, log: Path, bega
     reason = record_of(run).point.get("reason") if len(record_of(run).attempts) == 1 else None
     where = ""
     if status == "failed":
-        where = f": {last_words(run)}\n  See {show_path(study.link_of(point))}/logs/output.log"
+        where = f": {last_error_line(run)}\n  See {show_path(study.link_of(point))}/logs/output.log"
     return f"{point} {status}{result}{f' (redone: {reason})' if reason else ''}{where}"
 
 

@@ -61,7 +61,10 @@ def _quantity(metric: str) -> str:
 
 
 def _is_lower(metric: str, study: StudyFolder, name: str) -> bool:
-    """`mode` is for the table's one quantity or, among several, for those whose name is silent."""
+    """Return whether a lower value of `metric` is better in this table.
+
+    `mode` applies to the table's one quantity or, among several, to those whose name does not say.
+    """
     spec, quantity = study.record["tables"][name], _quantity(metric)
     stage, mode = study.stages[spec["stage"]], spec["mode"]
     if mode == "auto" or {quantity} != set(map(_quantity, spec["metric"])):
@@ -132,7 +135,7 @@ def _cell(
     values = [each for p in distinct.values() if (each := results.get(str(p))) is not None]
     cell = Cell(metric, values, len(distinct), dict(problems), data_of(rivals[0]))
     cell.runs = [str(point) for point in chosen or () if study.run_of(point)]
-    # A setting that has diverged was a fair loser. One that has not run might have won.
+    # A setting that has diverged has lost, but one that has not run might have won.
     cell.is_final = len(values) == cell.expected and problems.keys() <= {"diverged"}
     for key, value in chosen[0].values.items() if chosen else ():
         if key != "finalist" and any(each[0].values[key] != value for each in rivals):
@@ -158,7 +161,7 @@ def _why_no_value(study: StudyFolder, point: Point, metric: str) -> str:
 
 
 def _mark_best(table: Table, metric: str, lower: bool) -> None:
-    """Compare within each column or, where its cells are all on other data, within each row."""
+    """Flag the best cell of each column or, if no two there share their data, of each row."""
     cells = [cell for cell in table.cells if cell.metric == metric]
     for side in ("column", "row"):
         groups: dict[Any, list[Cell]] = {}
@@ -199,7 +202,7 @@ def files_of(study: StudyFolder, name: str) -> list[Path]:
 
 
 def write(study: StudyFolder) -> None:
-    """Bring the files up to date. Each of a SLURM array's elements does, as it ends."""
+    """Update the table files. Each element of a SLURM array calls this as it ends."""
     if not study.record["tables"]:
         return
     with sole_writer(study.dir / TABLES):

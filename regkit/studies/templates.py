@@ -29,7 +29,7 @@ from regkit.sweeps.space import compose_with_plugins
 
 
 class Templates:
-    """A point names its template by a number, and has the values that are set in it later."""
+    """The composed configs. A point has its template's number, and the values to set in it."""
 
     def __init__(self) -> None:
         self.trees: list[Tree] = []
@@ -70,7 +70,10 @@ class Templates:
 
 
 def refuse_yaml_files(spec: StageSpec, specs: dict[str, StageSpec]) -> None:
-    """A run's config.yaml knows no groups, so the name of a file would mean the built-in part."""
+    """Refuse a group's YAML file in a stage that starts from its parent's config.
+
+    A run's config.yaml knows no groups, so the name of a file would mean the built-in part.
+    """
     first = spec
     while not first.experiment:
         first = specs[str(first.after)]

@@ -80,7 +80,7 @@ class Table:
         return [*self.rows, *titles], lines
 
     def _named(self, values: Sequence[str]) -> list[str]:
-        """A number alone would not say what it is."""
+        """Return a column's labels. A bare number, boolean or null gets its key in front."""
         pairs = zip(self.columns, values, strict=True)
         is_bare = re.compile(r"[-\d.e]+|true|false|null").fullmatch
         return [
@@ -160,7 +160,7 @@ def as_latex(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """Each cell has a line."""
+    """Return the table as CSV, with a line for each cell."""
 
     def inert(text: str) -> str:  # a spreadsheet would take it for a formula
         return f"'{text}" if re.match(r"\s*[=+@]|\s*-(?![\d.e-]*$)", text) else text

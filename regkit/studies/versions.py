@@ -38,7 +38,7 @@ from regkit.studies.stamps import Stamper, Stamps
 
 _PREPARES_DATA = {"transform", "tokenizer", "fitted", "vocabulary", "context"}
 OF_PARENT, OF_ANCESTOR = "+parent", "+ancestor"
-"""End the hash of held-out data that another point writes."""
+"""Suffixes for the hash of held-out data that another point writes."""
 
 
 def decides_result(key: Key) -> bool:
@@ -53,7 +53,7 @@ def _is_stamped(key: Key, value: Any, stamps: Stamps) -> bool:
 
 
 class Versions:
-    """Holds what one process has learnt of today's files."""
+    """Finds and creates the points' runs, and caches the hashes of the current files."""
 
     def __init__(self, study: StudyFolder, stand_ins: Path | None = None) -> None:
         self.study, self._stand_ins = study, stand_ins
@@ -62,7 +62,7 @@ class Versions:
         self._digest_of = functools.cache(self._digest)
 
     def stamps_of_files(self, plan: Plan) -> Stamps:
-        """A dataset that lists its files is taken at its word, and any other path as a whole."""
+        """Hash the files that each dataset lists, and any other path in the config as a whole."""
         listed = data_fingerprints.listed(plan.parts)
         listing = [each.key for each in plan.components() if hasattr(each.factory, "files_read")]
         found = self._stamper.of_config(plan, lambda key: _is_unlisted(key, listed))
@@ -197,7 +197,7 @@ class Versions:
         return None
 
     def refresh_code(self, run: RunFolder, plan: Plan) -> None:
-        """Give a run that goes on today's version of the files that it has yet to import."""
+        """Update a resumed run's copy of the files that it has yet to import."""
         code = _part_of(Snapshot.open(self.study.launch_dir / "code"), sources_of_plans([plan]))
         creation.undo_unfinished_swap(run)
         if sorted(code.files.values()) != sorted(Snapshot.open(run.code_dir).files.values()):
@@ -268,7 +268,7 @@ class Versions:
         return facts | ({"requests": {request: self.held_out_data(wanted)}} if request else {})
 
     def held_out_data(self, wanted: Wanted) -> str:
-        """Hash what says which samples are held out, and not how they are prepared."""
+        """Hash the settings that choose the held-out samples, but not those that prepare them."""
         config = wanted.plan.config
         data = dict(walk([config["data"].get("val"), config["data"].get("test")]))
         for key, value in walk(config["job"].get("datamodule"), ("job",)):
@@ -288,7 +288,7 @@ class Versions:
         return hash_of(said) + origin
 
     def outside(self, stamps: Stamps) -> Stamps:
-        """Leave out the study's own runs, which do not change."""
+        """Return the stamps of paths outside the study's own runs, which do not change."""
         return {k: v for k, v in stamps.items() if not self._is_in_a_run(v[0])}
 
     def _is_in_a_run(self, value: Any) -> bool:

@@ -12,7 +12,7 @@ class Work(NamedTuple):
 
     stage: str
     point: str
-    """For a place, the search's first trial."""
+    """For a place in a round, the name of the search's first trial."""
     round: int | None = None
     place: int = 0
 

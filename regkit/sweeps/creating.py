@@ -196,7 +196,7 @@ def usual_metric(plan: Plan) -> str:
 
 
 def template_file(sweep: SweepFolder, number: int) -> Path:
-    """A search's config before its numbers are set and its interpolations resolved."""
+    """Return the file of a search's config, before numbers are set and interpolations resolved."""
     return sweep.dir / "templates" / f"{number}.yaml"
 
 
@@ -205,7 +205,7 @@ def space_of(search: SweepFolder) -> Space:
 
 
 def check_trial(search: SweepFolder, overrides: list[str]) -> Plan:
-    """After the drawn values, `overrides` may have a finalist's seed."""
+    """Check a trial's config. After the drawn values, `overrides` may have a finalist's seed."""
     drawn = len(search.keys)
     named, numbers = space_of(search).split(overrides[:drawn])
     tree = _read_template(search, search.record["templates"].index(list(named)))

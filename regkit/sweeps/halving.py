@@ -163,7 +163,7 @@ class Halving:
         return result_of(run.dir, run.summary, self.metric, self.lower_is_better, in_sweep=True)
 
     def as_optuna_trial(self, trial: Trial, **outcome: Any) -> "optuna.trial.FrozenTrial":
-        """`outcome` has further arguments of Optuna's `create_trial`."""
+        """Convert a trial for Optuna. `outcome` has further arguments of its `create_trial`."""
         import optuna
 
         distributions = dict(map(_distribution, self.axes))
@@ -172,7 +172,7 @@ class Halving:
         return optuna.trial.create_trial(params=params, distributions=distributions, **outcome)
 
     def _loss(self, value: float | None) -> float:
-        """Return a number of which less is better."""
+        """Return the value signed so that lower is better, or infinity if missing or not finite."""
         if value is None or not math.isfinite(value):
             return math.inf
         return value if self.lower_is_better else -value

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def share(items: Sequence[str], slot: int, slots: int) -> Sequence[str]:
-    """With fewer items than slots, they are taken in turn."""
+    """Return a slot's share of the items. With fewer items than slots, assign them round-robin."""
     each = len(items) // slots
     return items[slot * each : (slot + 1) * each] if each else [items[slot % len(items)]]
 

@@ -65,7 +65,10 @@ def _values(overrides: list[str]) -> tuple[str, ...]:
 def _differences(
     point: Point, checked: CheckedSweep, place: int, is_same_command: bool
 ) -> list[str]:
-    """A resume may have changed how a point runs, and the first command still continues it."""
+    """Return how a stored point's config differs from the command's point at `place`.
+
+    A resume may have changed how a point runs, and the first command still continues it.
+    """
     if point.run is None:
         return []
     changes.keep_stored_defaults(point.run, checked.plans[place])

@@ -116,7 +116,7 @@ class Search:
                 starts[number := waiting.pop(0)] += 1
                 pool.start(number, round.pause)
             for point in pool.wait():
-                self._note_if_refused(point)
+                self._fail_if_refused(point)
                 ending = attempts.last_ending(point.run) if point.run else None
                 is_disk_full |= bool(ending and CANNOT_WRITE in ending.message)
                 may_retry = point.status != "stopped" and starts[point.number] < MOST_KILLS
@@ -141,8 +141,8 @@ class Search:
         point = self.sweep.point(number)
         return self.halving.is_settled(round, point.run) if point.run else point.status == "failed"
 
-    def _note_if_refused(self, point: Point) -> None:
-        """A point that has left no run has failed only if its config is at fault."""
+    def _fail_if_refused(self, point: Point) -> None:
+        """Mark a point that has left no run as failed, but only if its config is at fault."""
         if point.run is None:
             try:
                 with code_from(Snapshot.open(self.sweep.code_dir)), chdir(Path.cwd()):

@@ -36,7 +36,7 @@ class Axis:
     """choice, range, or an interval: float or int."""
     is_log: bool = False
     is_numeric: bool = False
-    """Then it picks no YAML group, and can be set after composing."""
+    """A numeric axis picks no YAML group, so it can be set after composing."""
 
     @property
     def is_interval(self) -> bool:
@@ -79,12 +79,15 @@ class Space:
         return space
 
     def grid(self) -> list[list[str]]:
-        """The last key changes fastest, as in Hydra."""
+        """Return each point's overrides. The last key changes fastest, as in Hydra."""
         refuse_over_limit(math.prod(len(axis.values) for axis in self.axes))
         return list(self._product([axis.values for axis in self.axes]))
 
     def extremes(self) -> list[list[str]]:
-        """What to check of a search: each combination of names, with each number's every choice."""
+        """Return the points to check before a search.
+
+        They are all combinations of names, with one number at a time at each choice or end.
+        """
         named = [axis.values[:1] if axis.is_numeric else axis.values for axis in self.axes]
         numbers = [
             (position, f"{axis.key}={value}")
@@ -101,7 +104,7 @@ class Space:
             yield [f"{axis.key}={value}" for axis, value in zip(self.axes, chosen, strict=True)]
 
     def split(self, point: list[str]) -> tuple[tuple[str, ...], list[str]]:
-        """Its overrides that need composing, and its numbers."""
+        """Split a point's overrides into those that need composing and the numeric ones."""
         pairs = list(zip(self.axes, point, strict=True))
         named = tuple(text for axis, text in pairs if not axis.is_numeric)
         return named, [text for axis, text in pairs if axis.is_numeric]
@@ -127,7 +130,7 @@ class Composer:
 
 
 def compose_with_plugins(experiment: str, overrides: Sequence[str]) -> Tree:
-    """The plugins are loaded from a copy, so that the tree stays as it was written."""
+    """Compose an experiment, and load its plugins from a copy so that the tree stays as written."""
     with chdir(Path.cwd()):  # a plugin may call os.chdir
         tree, _ = compose_and_load(
             experiment, overrides, lambda t: load_plugins(with_values(t, ()))
@@ -149,7 +152,7 @@ def _is_swept(text: str) -> bool:
 
 
 def _refuse_unclear_commas(override: Override, text: str) -> None:
-    """What Hydra's grammar cannot read is one text, which in a sweep is seldom what was meant."""
+    """Refuse a value with commas that Hydra cannot parse, as it would count as one string."""
     key, _, value = text.partition("=")
     if override.input_line != text and "," in value:
         each = (quoted(f"={part}")[1:] for part in value.split(","))
@@ -161,7 +164,10 @@ def _refuse_unclear_commas(override: Override, text: str) -> None:
 
 
 def axis_of(experiment: str | None, text: str, is_closed: bool = False) -> Axis:
-    """With `is_closed`, a range includes its end, as it does in hydra-optuna-sweeper."""
+    """Parse a swept override. With `is_closed`, a range includes its end.
+
+    That is how hydra-optuna-sweeper reads a range.
+    """
     axis, override = Axis(text.partition("=")[0]), parse_override(text)
     sweep: Any = override._value  # noqa: SLF001
     options = group_options(experiment, override.key_or_group) if experiment else []

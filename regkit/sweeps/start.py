@@ -31,7 +31,7 @@ from regkit.sweeps.creating import CheckedSweep, Settings, check_trial, space_of
 from regkit.sweeps.pool import Pool
 
 Ended = tuple[SweepFolder, int]
-"""With the signal that stopped it, or 0."""
+"""The sweep, and the signal that stopped it or 0."""
 
 
 @cuda_forbidden()
@@ -53,7 +53,7 @@ def start(experiment: str, overrides: Sequence[str], out: Path | None, settings:
         names = [*SWEEP_NAMES, *map(str, range(checked.record["trials"] or len(checked.plans)))]
         with ExitStack() as stack:
             if create_or_claim(folder, stack, checked.create, names, RECORD):
-                return _go(SweepFolder(folder), launchers)
+                return _run_remaining(SweepFolder(folder), launchers)
     return resume(folder, (), checked.settings, checked)
 
 
@@ -61,7 +61,7 @@ def start(experiment: str, overrides: Sequence[str], out: Path | None, settings:
 def resume(
     folder: Path, overrides: Sequence[str], settings: Settings, repeat: CheckedSweep | None = None
 ) -> Ended:
-    """`repeat` is the sweep's command, if that was given again, perhaps with more values."""
+    """Continue a sweep. `repeat` is its command, if given again, perhaps with more values."""
     _refuse_many_ranks()
     with ExitStack() as stack:
         claim(SweepFolder(folder).dir, stack)
@@ -87,7 +87,7 @@ def resume(
             _check_further_trials(sweep, drawn < record["trials"] or bool(settings.seeds))
         launchers = {} if record["trials"] else reopen(sweep, overrides)
         sweep.save()
-        return _go(sweep, launchers)
+        return _run_remaining(sweep, launchers)
 
 
 @each_message_once()
@@ -105,7 +105,7 @@ def _refuse_changed_data(sweep: SweepFolder, overrides: Sequence[str]) -> None:
 
 @each_message_once()
 def _check_further_trials(search: SweepFolder, wants_more: bool) -> None:
-    """Refuse a search whose trials would all fail for a lost variable, and use up its budget."""
+    """Refuse a search whose trials would all fail on an unset variable and use up its budget."""
     points = search.points()
     is_open = any(point.status not in ("finished", "pruned", "diverged") for point in points)
     if is_open or wants_more:
@@ -115,7 +115,7 @@ def _check_further_trials(search: SweepFolder, wants_more: bool) -> None:
                     check_trial(search, overrides)
 
 
-def _go(sweep: SweepFolder, launchers: dict[int, Any]) -> Ended:
+def _run_remaining(sweep: SweepFolder, launchers: dict[int, Any]) -> Ended:
     trials = sweep.record["trials"]
     what = f"A search of {trials} trials" if trials else f"{len(launchers)} points to run"
     logging.getLogger(__name__).info(f"{what} in {show_path(sweep.dir)}")
@@ -134,7 +134,7 @@ def _refuse_many_ranks() -> None:
 
 
 def launch(sweep: SweepFolder, launchers: dict[int, Any]) -> None:
-    """`launchers` has each point to start. Those with equal launchers share a job array."""
+    """Start each point in `launchers`. Those with equal launchers share a job array."""
     arrays: dict[str, list[Run]] = {}
     here: list[int] = []
     for number, launcher in launchers.items():
@@ -167,7 +167,7 @@ def _mark_unstarted(sweep: SweepFolder, numbers: list[int]) -> None:
         return record.status == "queued" and not record.submitted
 
     for run_json in (RunJson(sweep.folder_of(number)) for number in numbers):
-        if is_unstarted(run_json.read()):  # a look first, since the disk may be full
+        if is_unstarted(run_json.read()):  # read before writing, since the disk may be full
             run_json.mark_stopped(only_if=is_unstarted)
 
 

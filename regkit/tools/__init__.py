@@ -1,1 +1,1 @@
-"""Things done to an experiment or a run."""
+"""Tools that check, replay and report on experiments and runs."""

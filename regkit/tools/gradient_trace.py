@@ -1,4 +1,4 @@
-"""The hook with which `regkit verify` compares a cut batch with the uncut one."""
+"""The hook with which `regkit verify` compares a split batch's gradient with the whole one's."""
 
 import json
 import random
@@ -33,7 +33,7 @@ class GradientTrace:
                 (random, random.getstate),
                 (numpy.random, numpy.random.get_state),
             ):
-                stack.enter_context(patched(module, "seed", self._noting_draws(module.seed, state)))
+                stack.enter_context(patched(module, "seed", self._wrap_seed(module.seed, state)))
             stack.enter_context(without_batch_statistics(step.modules))
             stack.enter_context(ConstantDraws())
             tensors = (
@@ -47,16 +47,16 @@ class GradientTrace:
         if step.number == self.last:
             step.stop()
 
-    def _noting_draws(self, seed: Callable[[int], None], state: Callable[[], Any]) -> Any:
+    def _wrap_seed(self, seed: Callable[[int], None], state: Callable[[], Any]) -> Any:
         seeded = fingerprint(state())
 
-        def noting(value: int) -> None:
+        def checked_seed(value: int) -> None:
             nonlocal seeded
             self._has_drawn |= fingerprint(state()) != seeded
             seed(value)
             seeded = fingerprint(state())
 
-        return noting
+        return checked_seed
 
     def before_update(self, step: JobStep) -> None:
         step.skip()

@@ -30,7 +30,7 @@ Schema = dict[str, Any]
 DRAFT = "http://json-schema.org/draft-07/schema#"
 _LATER = {"$ref": "#/definitions/later"}
 _NAMES_A_PART = {"type": "object", "anyOf": [{"required": [name]} for name in NAME_KEYS]}
-_MARKS = dict.fromkeys(("_target_", "_partial_", "_convert_", "_recursive_", "_args_"), True)
+_HYDRA_KEYS = dict.fromkeys(("_target_", "_partial_", "_convert_", "_recursive_", "_args_"), True)
 # Editors read YAML 1.2, in which these are text.
 _AS_TEXT = {
     "integer": r"^[+-]?\d[\d_]*$",
@@ -59,7 +59,7 @@ def _doc(factory: Any) -> str:
 
 class _Maker:
     def __init__(self, by_path: list[tuple[str, str, Component]]) -> None:
-        """`by_path` has the parts that an experiment names by file or module, with those names."""
+        # `by_path` has the parts that an experiment names by file or module, with those names.
         self._by_path = by_path
         interpolation = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
         from_data = {"_from_": {"type": "string", "description": "Such as data.train.num_classes."}}
@@ -125,9 +125,9 @@ class _Maker:
         properties: Schema = {name: self.value(each) for name, each in rules.extras.items()}
         for name, each in given.items():
             properties[name] = self._argument(each, docs.get(name), (*key, name) * is_section)
-        marks = {} if is_section else {name: _hidden({}) for name in ("_name_", *_MARKS)}
+        meta = {} if is_section else {name: _hidden({}) for name in ("_name_", *_HYDRA_KEYS)}
         others = signature.others is not None and self.value(signature.others)
-        return {"type": "object", "properties": marks | properties, "additionalProperties": others}
+        return {"type": "object", "properties": meta | properties, "additionalProperties": others}
 
     def _argument(self, argument: Argument, doc: str | None, key: tuple[str, ...]) -> Schema:
         schema = self.value(argument.annotation, key)
@@ -166,13 +166,13 @@ class _Maker:
             for name, each in parts.items()
         ]
         cases += [
-            (mark, {"const": name}, self._part(kind, name, part.factory))
-            for mark, name, part in self._by_path
+            (field, {"const": name}, self._part(kind, name, part.factory))
+            for field, name, part in self._by_path
             if part.kind is kind
         ]
         by_name = [
-            {"if": {"properties": {mark: test}, "required": [mark]}, "then": arguments}
-            for mark, test, arguments in cases
+            {"if": {"properties": {field: test}, "required": [field]}, "then": arguments}
+            for field, test, arguments in cases
         ]
         node = {"type": "object", "properties": {"_name_": {"anyOf": names}}}
         return {"anyOf": [*names, node | ({"allOf": by_name} if by_name else {})]}
@@ -195,18 +195,18 @@ def _label(cls: type) -> str:
 
 
 def _named_by_path(tree: Tree) -> list[tuple[str, str, Component]]:
-    """Return the parts that are no registered ones. The experiment may have mistakes."""
+    """Return the parts that are named by file or module. The experiment may have mistakes."""
     found = []
     for part in nested(Checker(tree).check(ExperimentConfig).value):
         if isinstance(part, Component) and part.kind and is_reference(part.name or ""):
             node = tree.get(part.key)
             written = node if isinstance(node, dict) else {"_name_": node}
-            found += [(mark, written[mark], part) for mark in NAME_KEYS if mark in written]
+            found += [(field, written[field], part) for field in NAME_KEYS if field in written]
     return found
 
 
 def of_experiments(tree: Tree | None) -> Schema:
-    """`tree` is an experiment whose plugins have been loaded."""
+    """Return the schema of experiments, with the parts of `tree`, whose plugins must be loaded."""
     maker = _Maker(_named_by_path(tree) if tree else [])
     top = maker.arguments(ExperimentConfig, None)
     for name in ("hooks", "loggers", "scheduler", "launcher"):

@@ -35,13 +35,13 @@ class OneCall:
     not_checkpointed = ("_calls",)
 
     def around_step(self, step: Step) -> Iterator[None]:
-        def note(_: Any, arguments: Any, options: Any) -> None:
+        def save(_: Any, arguments: Any, options: Any) -> None:
             with suppress(UserError):  # they hold other objects than tensors and containers
                 self._calls[:] = [pack([arguments, options]).copied()]
 
         with ExitStack() as stack:
             if step.model is not None and not isinstance(step.model, torch.jit.ScriptModule):
-                stack.enter_context(step.model.register_forward_pre_hook(note, with_kwargs=True))
+                stack.enter_context(step.model.register_forward_pre_hook(save, with_kwargs=True))
             yield
 
     def around_eval(self, step: Step) -> Iterator[None]:

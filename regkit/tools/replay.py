@@ -84,14 +84,17 @@ def replay(folder: Path, step: int | None, debug: bool) -> Outcome:
 
 
 def _records_from(run: Run, step: int) -> list[int]:
-    """The steps with a checkpoint up to the row whose means include `step`, and that row's."""
+    """Return the steps from `step` on with a checkpoint, up to and with the next logged row's.
+
+    That row's means include `step`.
+    """
     last = next((row["step"] for row in run.metrics if row["step"] >= step), step)
     saved = checkpoints.saved_steps(run.checkpoints_dir)
     return [*(each for each in saved if step <= each < last), last]
 
 
 def _compare(run: Run, copy: Run, start: int, step: int) -> tuple[str, bool]:
-    """The verdict, and whether the replay differs."""
+    """Compare the replay with the run. Return the verdict, and whether they differ."""
     recorded, matched = {row["step"]: row for row in run.metrics}, {}
     for row in (each for each in copy.metrics if each["step"] > start and each["step"] in recorded):
         # The replay keeps no best checkpoint to test.
@@ -180,7 +183,7 @@ class Replay:
 
     @staticmethod
     def replays_processes(processes: int) -> int:
-        """A token budget cuts a step by the number of processes."""
+        """Return the run's number of processes, by which a token budget splits a step."""
         return processes
 
     def around_run(self, run: Any) -> Iterator[None]:

@@ -34,7 +34,7 @@ def send(folder: Path, name: str, overrides: Sequence[str]) -> Iterator[tuple[Ru
 
 
 def _logger_for(run: Run, name: str, overrides: Sequence[str]) -> Any:
-    """Build it with the arguments that the run had for it. None of the run's code is imported."""
+    """Build the logger with the run's arguments for it. None of the run's code is imported."""
     own = run.config["loggers"].get(name)
     own = own if isinstance(own, dict) and own.get("_name_") == name else {}
     plain = {k: v for k, v in own.items() if not any(names_component(n) for _, n in walk(v))}

@@ -37,7 +37,7 @@ from regkit.weights.shards import whole
 
 _TOLERANCE = {"fp32": 1e-5, "bf16": 1e-2, "fp16": 1e-2}
 _BY_SAMPLES = "trainer.batch_tokens=null", "trainer.micro_batch_tokens=null"
-"""For comparisons of the same micro-batches, which a token budget cuts by the processes."""
+"""Overrides that keep micro-batches the same, as a token budget splits by process count."""
 _EVAL_BATCHES = 4
 _WARNING = re.compile(r"restart \d+\] WARNING (.*)")
 _MEASURED = ("train/", "val/", "test/")
@@ -86,7 +86,7 @@ class Finding:
 
 @dataclass
 class _Result:
-    """What one way of running has left."""
+    """The trace, export and metrics of one way of running."""
 
     steps: list[dict[str, Any]] = field(default_factory=list)
     export: dict[str, str] = field(default_factory=dict)
@@ -115,7 +115,7 @@ def verify(experiment: str, overrides: Sequence[str], steps: int) -> Iterator[Fi
         return
     whole_batch = declared(plan.parts["task"], "whole_batch")
     micro = trainer.given_micro_batch
-    if trainer.micro_batch_size == "auto":  # so that all its runs have the same, which fits
+    if trainer.micro_batch_size == "auto":  # all runs need the same size, and a small one fits
         micro = next((n for n in (2, 3) if trainer.stride % n == 0), 1)
     if micro in (None, trainer.stride) and trainer.stride % 2 == 0:
         micro = trainer.stride // 2
@@ -173,7 +173,7 @@ def _scratch_runs(config: dict[str, Any], steps: int) -> Iterator["_Runs"]:
 def _compare_repeat_and_resume(
     runs: "_Runs",
 ) -> Generator[Finding, None, tuple[_Result, list[int]]]:
-    """Return the unbroken run, and the steps after which the other was stopped."""
+    """Yield the findings on a repeat and a resume. Return the unbroken run and the stops' steps."""
     unbroken = runs.trace("unbroken")
     if unbroken.failure:
         raise unbroken.failure
@@ -191,7 +191,10 @@ def _compare_repeat_and_resume(
 
 
 def _verify_lightning(config: dict[str, Any], device: str, steps: int) -> Iterator[Finding]:
-    """Workers, validations and processes all change the Trainer's own result."""
+    """Compare repeats and resumes only.
+
+    Workers, validations and the number of processes all change the Trainer's own result.
+    """
     own = config["job"]["trainer"]
     own |= {"logger": None, "devices": 1, "num_nodes": 1, "default_root_dir": None}
     own |= dict.fromkeys(["limit_val_batches", "limit_test_batches"], _EVAL_BATCHES)
@@ -260,7 +263,10 @@ def _compare_with_uncut(runs: "_Runs", trainer: TrainerConfig, pair: list[str]) 
 def _compare_exact(
     runs: "_Runs", unbroken: _Result, trainer: TrainerConfig, stops: list[int]
 ) -> Iterator[Finding]:
-    """On the experiment's own micro-batches. Three ranks share a power of two unevenly."""
+    """Compare process counts under `trainer.exact`, on the experiment's own micro-batches.
+
+    Three ranks are tried too, since they share a power of two unevenly.
+    """
     count, device = len(unbroken.steps[0]["batches"]), trainer.device
     if trainer.batch_tokens and trainer.micro_batch_tokens:
         count = min(count, max(1, trainer.batch_tokens // trainer.micro_batch_tokens))
@@ -304,7 +310,7 @@ class _Runs:
         resumed_on: Sequence[int] = (),
         hook: str = f"{__name__}:Trace",
     ) -> _Result:
-        """Each stop is a real SIGTERM, and each continuation a new process."""
+        """Run the experiment and return its trace. Each stop is a SIGTERM, then a new process."""
         file, out, experiment = (self.scratch / f"{name}{end}" for end in (".jsonl", "", ".yaml"))
         trace = {"_name_": hook, "file": str(file), "last": self.steps}
         trace |= {"stops": list(stops)} if stops else {}
@@ -440,7 +446,7 @@ class Trace:
 
 
 def _describe(model: Any) -> dict[str, Any]:
-    """A hash of each tensor, and for a parameter some of its values, to compare within rounding."""
+    """Return each tensor's hash, and some values of each parameter to compare within rounding."""
     if model is None:
         return {}
     described = {

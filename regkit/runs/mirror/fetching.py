@@ -71,7 +71,7 @@ def fetch(mirror: Mirror, manifest: Manifest, folder: Path, names: Iterable[str]
 def _fetch_newest(
     mirror: Mirror, folder: Path, choose: Callable[[Manifest], Iterable[str]]
 ) -> tuple[Manifest, list[str]]:
-    """Fetch one whole state, although a live run may replace files meanwhile."""
+    """Fetch one consistent state, although a live run may replace files meanwhile."""
     manifest = manifest_of_run(mirror)
     for _ in range(_TRIES):
         _remove_others(folder, manifest)
@@ -112,7 +112,7 @@ def _refuse_damaged(mirror: Mirror, names: Sequence[str]) -> None:
 
 
 def restore(mirror: Mirror, folder: Path) -> None:
-    """Fill a new folder with the run. What a resume can do without may be damaged."""
+    """Download the run into a new folder. Damaged files are skipped unless a resume needs them."""
     log = logging.getLogger(__name__)
     log.info(f"Fetching the run from {mirror.url}")
     manifest, damaged = _fetch_newest(mirror, folder, lambda manifest: manifest.files)
@@ -207,7 +207,7 @@ def opened(given: Iterable[str | os.PathLike[str]], patterns: Sequence[str]) -> 
 
 
 def _fetch_to_read(mirror: Mirror, folder: Path, patterns: Sequence[str]) -> bool:
-    """Return whether the run is live."""
+    """Fetch the files that match `patterns`, and return whether the run is live."""
     if not ((manifest := mirror.manifest()) and manifest.files):
         return False
     is_live = lease.seems_held(mirror)  # first, since it may be about to finish

@@ -20,7 +20,7 @@ from regkit.runs.mirror.state import MirrorState
 from regkit.runs.mirror.store import OWN, ConflictError, Manifest, Mirror, MirrorError, timeout
 
 BEATS = 6
-"""The changes of a lease within its time-out."""
+"""How often a lease is renewed within its time-out."""
 _FOLDER = f"{OWN}/leases"
 _MOST_CLOCK_SKEW = 900
 
@@ -115,7 +115,7 @@ class Lease:
 
     def take(self, mirror: Mirror, known_dead: str | None) -> None:
         number, text = _newest(mirror)
-        if _parsed(text).get("writer") != self.writer:  # or only the answer to that was lost
+        if _parsed(text).get("writer") != self.writer:  # else an earlier try has succeeded
             number = max([wait_until_free(mirror, known_dead)[0], *mirror.manifest_numbers()]) + 1
             mirror.create(f"{_FOLDER}/{number}", self._text())
         self.number = number

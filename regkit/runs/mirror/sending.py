@@ -1,4 +1,4 @@
-"""Brings a mirror from one whole state of a run to the next."""
+"""Updates a mirror from one consistent state of a run to the next."""
 
 import json
 import os
@@ -52,7 +52,7 @@ class Frozen:
         self._drop_damaged_checkpoints()
 
     def _take_record_and_checkpoints(self) -> bool:
-        """Return whether no checkpoint has come or gone meanwhile."""
+        """Stage run.json and the checkpoints. Return whether the saved steps stayed the same."""
         shutil.rmtree(self.staging, ignore_errors=True)
         self.files.clear()
         self._take("run.json")
@@ -143,7 +143,7 @@ class Sender:
         self._manifest = Manifest()
 
     def claim(self) -> None:
-        """Write the manifest anew under this lease, so that a late one of the last is ignored."""
+        """Rewrite the manifest under this lease, so an earlier writer's late one is ignored."""
         old = self._read_manifest()
         under_way = [*old.loose, *(name for name, each in old.files.items() if each.aside)]
         unsafe = {*old.unsafe, *(name for name in under_way if not name.startswith(f"{OWN}/"))}
@@ -170,7 +170,7 @@ class Sender:
             shutil.rmtree(self._folder / STAGING, ignore_errors=True)
 
     def _read_manifest(self) -> Manifest:
-        """Each round reads it, since a write that seemed to fail may have arrived."""
+        """Read the manifest again, since a write that seemed to fail may have arrived."""
         self._lease.confirm(self._mirror)
         manifest, known = lease.manifest_unless_foreign(self._mirror), state.state_of(self._folder)
         lease.refuse_unknown(self._mirror, manifest, known, self._folder)
@@ -239,7 +239,7 @@ class Sender:
     def _put(self, manifest: Manifest) -> None:
         writers, writer = state.state_of(self._folder).writers, self._lease.writer
         manifest = replace(manifest, writer=writer, serial=writers.get(writer, 0) + 1)
-        # First here, so that the folder knows each manifest that may have arrived.
+        # Record it locally first, so that the folder knows each manifest that may have arrived.
         state.update(self._folder, writers=writers | {writer: manifest.serial})
         self._lease.confirm(self._mirror)
         self._mirror.put_manifest(manifest, self._lease.number)
@@ -247,7 +247,7 @@ class Sender:
 
 
 def _is_plain(name: str) -> bool:
-    """Return whether any store takes this name."""
+    """Return whether every store accepts this name."""
     return name.isprintable() and len(name.encode()) < 768
 
 

@@ -19,13 +19,13 @@ class MirrorState:
     writers: dict[str, int] = field(default_factory=dict)
     """The highest serial of each writer whose manifests this folder descends from."""
     checked: str | None = None
-    """The fingerprint of a URL that was found fit for this run, so that an outage may pass."""
+    """The fingerprint of a URL that has passed its check, so that a later outage is tolerated."""
     whole_at: str | None = None
     """The fingerprint of the URL that has the run as it ended."""
     error: str | None = None
     """Why the last upload is not complete."""
     dead_lease: str | None = None
-    """A lease that has been watched until it ran out."""
+    """A lease that was seen to expire."""
     damaged: list[str] = field(default_factory=list)
     """The files that the mirror could not give back, and has to get again."""
     left_out: list[str] = field(default_factory=list)

@@ -129,7 +129,7 @@ class Mirror:
     def __init__(self, url: str, on_answer: Callable[[], Any] = lambda: None) -> None:
         import fsspec
 
-        self._on_answer: Callable[[], Any] = lambda: None  # opening asks nothing
+        self._on_answer: Callable[[], Any] = lambda: None  # opening sends no request
         try:
             self.url = checked_url(url)
         except ValueError as error:
@@ -143,7 +143,7 @@ class Mirror:
     def _asking(self, verb: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # each file system has its own
+        except Exception as error:  # each file system has its own exception types
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise MirrorError(f"Cannot {verb} the mirror {self.url}: {cause}") from error
         self._on_answer()
@@ -169,7 +169,7 @@ class Mirror:
         return None
 
     def download(self, name: str, file: Path) -> bool:
-        """Return whether it exists."""
+        """Download `name` to `file`, and return whether it exists."""
         with self._asking("read"), suppress(*_NO_FILE):
             self._fs.get_file(self._path(name), str(file))
             return True
@@ -215,7 +215,10 @@ class Mirror:
             return list(pool.map(transfer, names))
 
     def manifest_numbers(self) -> list[int]:
-        """Each lease has a manifest of its own, so a late write under an old one is ignored."""
+        """Return the lease numbers that have a manifest, in ascending order.
+
+        Each lease has a manifest of its own, so a late write under an old one is ignored.
+        """
         found = (re.fullmatch(r"manifest-(\d+)\.json", name) for name in self.listing(OWN))
         return sorted(int(each[1]) for each in found if each)
 
@@ -247,7 +250,7 @@ def _manifest_name(lease: int) -> str:
 
 
 def import_file_system(url: str) -> None:
-    """Call this before a time-out begins, since a slow import is no outage."""
+    """Import the URL's fsspec backend. Call it before a time-out starts, as the import is slow."""
     import fsspec
 
     with suppress(ImportError, ValueError):  # which `Mirror` reports

@@ -44,7 +44,10 @@ from regkit.weights.loading import superseded
 
 
 def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
-    """A mistake is raised. Where fake tensors cannot follow, the findings say so."""
+    """Build an experiment, take one step on fake tensors, and return the findings.
+
+    A user's mistake is raised. What fake tensors cannot run is listed in the findings.
+    """
     with generators_restored():
         with standing_in() as importing:
             plan = check_experiment(source, overrides)
@@ -64,7 +67,7 @@ def check_build(source: Source, overrides: Sequence[str] = ()) -> Findings:
 
 
 def _layout(plan: Plan) -> BatchLayout:
-    """The fewest processes that the launcher may start need the most memory each."""
+    """Return the layout on the fewest processes allowed, which needs the most memory on each."""
     trainer, processes = plan.trainer, min(planned_processes(plan.parts["launcher"]), default=1)
     batch, micro, job = trainer.stride, trainer.given_micro_batch, plan.parts["job"]
     micro = 1 if trainer.micro_batch_size == "auto" else micro  # the least that the run needs
@@ -102,7 +105,7 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
         loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
         with classifying_errors(findings), suppress(StepChecked):
             work = _build_job(findings, builder, loop, strategy)
-            with findings.shapes.noted():
+            with findings.shapes.recording():
                 loop.run(work)
         if not findings.is_whole and strategy.optimizers and findings.gradients is None:
             with classifying_errors(findings):
@@ -110,7 +113,7 @@ def _build_and_step(findings: Findings, device: torch.device) -> None:
 
 
 def _settings(findings: Findings, builder: PartBuilder) -> RunSettings:
-    """One process on the CPU, whose step is one micro-batch."""
+    """Return the settings for one process on the CPU, whose step is one micro-batch."""
     plan, size = findings.plan, findings.layout.micro_batch_size
     trainer = replace(plan.trainer, clip_grad_norm=None, max_time=None)
     trainer = replace(trainer, compile=False, compile_blocks=False, sync_batchnorm=False)
@@ -152,13 +155,13 @@ class _NoRun:
 
 class _NoMetrics(Metrics):
     def start(self, *_: Any) -> None:
-        """There is no run.json to correct."""
+        """Do nothing, since there is no run.json to correct."""
 
     def count_parameters(self, *_: Any) -> None:
-        """They have no values, and the report counts them."""
+        """Do nothing, since fake parameters have no values and the report counts them."""
 
     def watch_weights(self, *_: Any) -> None:
-        """Fake weights have no values to look at."""
+        """Do nothing, since fake weights have no values."""
 
 
 def _build_job(findings: Findings, builder: PartBuilder, loop: Loop, strategy: FakeStrategy) -> Any:

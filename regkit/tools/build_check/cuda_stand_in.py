@@ -1,4 +1,4 @@
-"""Lets code that is written for a GPU run without one: its placements are noted, and not made."""
+"""Lets code for a GPU run without one: CUDA calls are recorded, and tensors stay on the CPU."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -61,7 +61,7 @@ def _always(value: Any) -> Callable[..., Any]:
 
 
 WITHOUT_A_GPU = {"is_available": False, "device_count": 0}
-"""The questions that start no CUDA, and the answers for libraries that must keep to the CPU."""
+"""The calls that do not start CUDA, with their results for libraries that must stay on the CPU."""
 
 ANSWERS: dict[str, Callable[..., Any]] = {
     "is_available": _always(True),
@@ -92,7 +92,7 @@ ANSWERS: dict[str, Callable[..., Any]] = {
 
 
 GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
-# Told of a GPU, these would go on to call the driver.
+# These packages would call the driver if they saw a GPU.
 _UNPATCHED_PACKAGES = (
     "torch",
     "regkit",
@@ -122,38 +122,41 @@ class StandIn(TorchFunctionMode):
         """Each line that used CUDA, and whether it would have initialised it."""
         self.is_on = True
 
-    def note(self, initialises: bool = True) -> None:
+    def record_use(self, initialises: bool = True) -> None:
         if line := users_line():
             self.uses[line] = initialises or self.uses.get(line, False)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func in (Tensor.cuda, Tensor.pin_memory, Tensor.record_stream):
-            self.note()
+            self.record_use()
             return args[0]
         if func is torch.device:
             return func(*args, **kwargs)
         if _is_cuda(kwargs.get("device")) or kwargs.get("pin_memory"):
-            self.note()
+            self.record_use()
             kwargs |= {n: v for n, v in (("device", _CPU), ("pin_memory", False)) if n in kwargs}
         at = int(func is Tensor.to)
         if func in _TAKE_A_DEVICE and len(args) > at and _is_cuda(args[at]):
-            self.note()
+            self.record_use()
             args = (*args[:at], _CPU, *args[at + 1 :])
         if func is Tensor.type and len(args) > 1 and str(args[1]).startswith("torch.cuda."):
-            self.note()
+            self.record_use()
             args = (args[0], args[1].replace(".cuda", ""), *args[2:])
         return func(*args, **kwargs)
 
     def answering(self, name: str, answer: Callable[..., Any], original: Any) -> Any:
-        """A class stays one, for `isinstance` and for annotations."""
+        """Return a replacement for `original` that calls `answer` while the stand-in is on.
+
+        A class is replaced by a class, for `isinstance` and for annotations.
+        """
         stand_in = self
 
         def answered(*args: Any, **kwargs: Any) -> Any:
             if not self.is_on:  # kept by a module that was imported meanwhile
                 return original(*args, **kwargs)
             if sees_fake_gpu(caller()):
-                self.note(name not in (*WITHOUT_A_GPU, "empty_cache"))
+                self.record_use(name not in (*WITHOUT_A_GPU, "empty_cache"))
             elif name in WITHOUT_A_GPU:
                 return WITHOUT_A_GPU[name]
             return answer(*args, **kwargs)
@@ -161,7 +164,7 @@ class StandIn(TorchFunctionMode):
         class Answering(type):
             def __call__(cls, *args: Any, **kwargs: Any) -> Any:
                 if stand_in.is_on and sees_fake_gpu(caller()) and answer is ANSWERS.get(name):
-                    stand_in.note(name != "Event")
+                    stand_in.record_use(name != "Event")
                 return (answer if stand_in.is_on else original)(*args, **kwargs)
 
             def __instancecheck__(cls, value: Any) -> bool:
@@ -172,7 +175,7 @@ class StandIn(TorchFunctionMode):
 
 @contextmanager
 def standing_in() -> Iterator[StandIn]:
-    """Function modes reach tensors. The rest is patched, and all is put back afterwards."""
+    """Fake one GPU inside the block, with a function mode for tensors and patches for the rest."""
     # It keeps references to torch.cuda's classes, and every optimizer imports it.
     importlib.import_module(DYNAMO)
 
@@ -181,23 +184,23 @@ def standing_in() -> Iterator[StandIn]:
 
     def make_generator(device: Any = "cpu") -> torch.Generator:
         if _is_cuda(device):
-            stand_in.note()
+            stand_in.record_use()
         return generator(_CPU if _is_cuda(device) else device)
 
     def start_autocast(
         self: Any, device_type: str, dtype: Any = None, *args: Any, **kw: Any
     ) -> None:
         if device_type == "cuda":
-            stand_in.note(initialises=False)
+            stand_in.record_use(initialises=False)
             device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
             if dtype is torch.float32:  # how CUDA code turns it off, which the CPU's warns of
                 dtype, args, kw = None, (), {"enabled": False}
         autocast(self, device_type, dtype, *args, **kw)
 
     def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """To the CPU, also for a file that was saved from a GPU."""
+        """Load to the CPU, even if the file was saved from a GPU."""
         if _is_cuda(map_location):
-            stand_in.note()
+            stand_in.record_use()
         is_moved = map_location is None or _is_cuda(map_location)
         return true_load(file, _CPU if is_moved else map_location, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Makes new tensors fake, and mends what ordinary code does that fake tensors refuse."""
+"""Makes new tensors fake, and works around the ordinary operations that fake tensors refuse."""
 
 import logging
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from regkit.tools.build_check.cuda_stand_in import GPU, sees_fake_gpu
 from regkit.tools.build_check.real_values import NEEDS_VALUES, CannotFollow, RealValues, for_real
 
 _READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
-# What a test says of a healthy tensor, so that a guess passes the user's own sanity checks.
+# The results for a normal tensor, so that a guess passes the user's own sanity checks.
 _LIKELY = {"isfinite": True, "isnan": False, "isinf": False, "isclose": True, "all": True}
 _SIGNS_OF_FAKES = ("faketensor", "fake tensor", "fake impl", "meta tensor", "'meta' backend")
 _SIGNS_OF_CUDA = (
@@ -74,7 +74,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _convert_in_place(parameter: Tensor, converted: Tensor) -> None:
-    """For `Module.to`, whose own swap refuses a fake tensor. Tied weights stay tied."""
+    """Replace `swap_tensors` in `Module.to`, as it refuses fake tensors. Tied weights stay tied."""
     parameter.data = converted.data
 
 
@@ -91,7 +91,7 @@ def faking(on_gpu: bool) -> Iterator[RealValues]:
     values = RealValues()
 
     def truncated_normal(truncated: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """It draws until its values are in range."""
+        """Skip a tensor without real values, since torch draws until they are in range."""
         return truncated(tensor, *args, **kwargs) if values.knows(tensor) else tensor
 
     patches: list[tuple[Any, str, Any]] = [
@@ -117,7 +117,7 @@ def faking(on_gpu: bool) -> Iterator[RealValues]:
 
 
 def limit_behind(error: BaseException) -> str | None:
-    """Why it is the build check's limit that was met, and no mistake of the user's."""
+    """Return the limit of the build check that caused the error, or None for a user's mistake."""
     text, first_line = str(error).lower(), str(error).partition("\n")[0]
     if isinstance(error, CannotFollow):
         return str(error)

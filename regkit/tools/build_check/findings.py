@@ -26,12 +26,12 @@ class Findings:
     data: dict[str, tuple[int | None, str]] = field(default_factory=dict)
     """Each dataset's length, and the shape of its first batch."""
     modules: dict[str, nn.Module] = field(default_factory=dict)
-    """By their keys in the config."""
+    """The modules, by their keys in the config."""
     prepared: list[nn.Module] = field(default_factory=list)
-    """Those that are trained, and that a strategy shards."""
+    """The modules that are trained, and that a strategy shards."""
     shapes: Shapes = field(default_factory=Shapes)
     flops: int | None = None
-    """Of one micro-batch."""
+    """The FLOPs of one micro-batch."""
     gradients: int | None = None
     optimizer_state: int | None = None
     activations: int | None = None
@@ -45,7 +45,7 @@ class Findings:
     """Whether the step ran to its end."""
 
     def begin(self, stage: str) -> None:
-        """The stage before it has passed."""
+        """Start a stage, and record the previous one as checked."""
         if self.stage and self.stage not in self.checked and self.stage != stage:
             self.checked.append(self.stage)
         self.stage = stage
@@ -62,7 +62,7 @@ class Findings:
         return most_copies(self.layout) if self.plan.trainer.exact else 1
 
     def memory(self) -> dict[str, int | None]:
-        """Bytes on each device."""
+        """Return the bytes on each device, by what they hold."""
         ways = self.plan.shard_counts(self.layout.processes)
         trained = [p for module in self.prepared for p in module.parameters()]
         everything = [t for m in self.modules.values() for t in (*m.parameters(), *m.buffers())]
@@ -78,7 +78,7 @@ class Findings:
 
 @contextmanager
 def classifying_errors(findings: Findings) -> Iterator[None]:
-    """A limit goes into the findings, and a mistake is raised."""
+    """Record an error that is a limit of the check in the findings, and raise a user's mistake."""
     try:
         yield
         findings.begin("")
@@ -94,7 +94,10 @@ def classifying_errors(findings: Findings) -> Iterator[None]:
 
 
 def _guess_behind(error: BaseException, findings: Findings) -> str | None:
-    """A made-up count can break any shape. Other guesses only trip the user's own checks."""
+    """Return an explanation if a guessed value may have caused the error.
+
+    A guessed integer can break any shape. Other guesses only fail the user's own checks.
+    """
     last = traceback.extract_tb(error.__traceback__)[-1]
     is_own_check = (last.line or "").startswith(("assert", "raise"))
     for line, value in reversed(findings.guesses.items()):
@@ -109,7 +112,7 @@ def _guess_behind(error: BaseException, findings: Findings) -> str | None:
 
 def _location(error: BaseException, findings: Findings) -> str:
     lines = [f"Found in {findings.stage}."]
-    if call := findings.shapes.culprit(error):
+    if call := findings.shapes.failed_call(error):
         name = findings.names().get(id(call.module), "module")
         what = f"{type(call.module).__name__}({call.module.extra_repr()})".removesuffix("()")
         lines.append(f"{name}, {what}, was given {call.takes}.")
@@ -122,7 +125,7 @@ def _location(error: BaseException, findings: Findings) -> str:
 
 
 def _drop_torch_frames(error: BaseException) -> None:
-    """An operator on fake tensors fails some thirty frames below the line that called it."""
+    """Remove torch's frames from the traceback, since a fake operator adds about thirty."""
     kept, entry = [], error.__traceback__
     while entry:
         frame = entry.tb_frame

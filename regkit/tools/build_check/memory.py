@@ -15,7 +15,7 @@ from regkit.tools.build_check.real_values import storage_of, tensors_in
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
-    """Tensors that share their storage count once. A sparse one counts as if it were dense."""
+    """Return the tensors' bytes. Shared storage counts once, and a sparse tensor as if dense."""
     sizes = {}
     for tensor in tensors:
         if (storage := storage_of(tensor)) is None:
@@ -26,7 +26,7 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
 
 
 class Allocations(TorchDispatchMode):
-    """Notes when each new storage appears and when it is freed."""
+    """Records when each new storage appears and when it is freed."""
 
     supports_higher_order_operators = True
 

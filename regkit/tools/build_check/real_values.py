@@ -72,7 +72,7 @@ class RealValues(dispatch.TorchDispatchMode):
             self._real.pop(storage, None)
 
     def faked(self, real: Tensor) -> Tensor:
-        """Call it where the fake mode is on."""
+        """Return a fake copy of a tensor, with its values if they fit. The fake mode must be on."""
         fake = torch.empty(real.shape, dtype=real.dtype)
         self.forget(fake)
         if self._has_room(fake):
@@ -166,7 +166,7 @@ class RealValues(dispatch.TorchDispatchMode):
         self._bytes += size
 
     def _positions(self, index: Tensor | None) -> list[Tensor | None]:
-        """A mask that is known selects a known number of elements, even from unknown ones."""
+        """Turn a known mask into indices, so that the shape is known even for unknown values."""
         if index is None or not (index.dtype is torch.bool and index.ndim and self.knows(index)):
             return [index]
         with for_real():
@@ -174,7 +174,7 @@ class RealValues(dispatch.TorchDispatchMode):
         return list(map(self.faked, positions))
 
     def _check_indices(self, func: Any, args: Any) -> None:
-        """On a GPU these end in a device-side assert, which names nothing."""
+        """Refuse an index or label out of range, which on a GPU is only a device-side assert."""
         if func is _aten.embedding.default:
             size, ignored = args[0].shape[0], None
             mistake = "The batch holds the index {}, and the embedding has {} rows."

@@ -1,4 +1,4 @@
-"""Notes the shapes that go into modules and come out of them."""
+"""Records the shapes that go into modules and come out of them."""
 
 import dataclasses
 import traceback
@@ -29,7 +29,7 @@ def shape_of(value: Any) -> str:
 
 
 def _first_tensor(value: Any) -> str:
-    """Masks, positions and caches would crowd out what matters."""
+    """Return the first tensor's shape only, since masks, positions and caches add clutter."""
     items = value.values() if isinstance(value, Mapping) else value
     if isinstance(value, Mapping | list | tuple):
         return next((shape_of(each) for each in items if isinstance(each, Tensor)), "-")
@@ -53,7 +53,7 @@ class Shapes:
         self._depth = 0
 
     @contextmanager
-    def noted(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         with (
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, with_kwargs=True, always_call=True),
@@ -74,8 +74,8 @@ class Shapes:
             call.takes = _first_tensor([*args, *rest[0].values()])
             call.gives = _first_tensor(rest[1])
 
-    def culprit(self, error: BaseException) -> Call | None:
-        """The innermost module that was running."""
+    def failed_call(self, error: BaseException) -> Call | None:
+        """Return the call of the innermost module that was running when `error` was raised."""
         owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
         for owner in reversed(owners):
             if isinstance(owner, nn.Module) and id(owner) in self._latest:

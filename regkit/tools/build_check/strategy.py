@@ -95,7 +95,7 @@ class FakeStrategy(Strategy):
         self.findings.optimizer_state = bytes_of(tensors_in(states))
 
     def update_without_a_pass(self) -> None:
-        """The size of the gradients and of the optimizer's state needs none."""
+        """Update with empty gradients, since their size and the optimizer's state need no pass."""
         for parameter in parameters_of(self.optimizers):
             if parameter.requires_grad:
                 parameter.grad = torch.empty_like(parameter)

@@ -37,7 +37,7 @@ class Contents:
     goal: dict[str, Any] | None = None
     """What `--metric` ranks all runs by."""
     damage: list[str] = field(default_factory=list)
-    """What concerns no single run."""
+    """The problems that concern no single run."""
 
 
 class Goal(NamedTuple):
@@ -46,7 +46,7 @@ class Goal(NamedTuple):
 
 
 class _Sweep:
-    """Unlike `SweepFolder.points`, it leaves the points' own files, damaged or not, to `entry`."""
+    """A sweep's record. Unlike `SweepFolder.points`, it leaves the points' own files to `entry`."""
 
     def __init__(self, folder: Path) -> None:
         sweep = SweepFolder(folder)
@@ -63,7 +63,7 @@ class _Sweep:
         self.folders = [folder / str(number) for number in range(len(points))]
 
     def describe(self, entries: dict[Path, Entry]) -> dict[str, Any]:
-        """It also gives each point the status that only the sweep knows."""
+        """Return the sweep's chart data, and set the statuses that only the sweep knows."""
         points = []
         for folder, values, verdict in zip(self.folders, self.values, self.verdicts, strict=True):
             run = entries[folder.resolve()]
@@ -81,7 +81,10 @@ def gather(
     mode: Mode = "auto",
     url_of: Callable[[Path], str | None] = lambda folder: None,
 ) -> Contents:
-    """Without `mean_over` or `metric`, each sweep keeps its own. `url_of` names a mirror's copy."""
+    """Read the runs, sweeps and studies at or below `paths`.
+
+    Without `mean_over` or `metric`, each sweep keeps its own. `url_of` names a mirror's copy.
+    """
     # Not resolved, so that a link keeps the name that the user knows it by.
     roots = [Path(os.path.abspath(path.expanduser())) for path in paths]
     base = Path(
@@ -154,7 +157,7 @@ def _names(settings: Sequence[Group], keys: list[str]) -> dict[Group, list[str]]
 def _find(
     roots: list[Path], label: Callable[[Path], str], damage: list[str]
 ) -> tuple[dict[Path, Path], list[_Sweep]]:
-    """The run folders by their real paths, and the sweeps."""
+    """Return the run folders by their real paths, and the sweeps."""
     folders, sweeps = list(run_folders(roots)), []
     above = [f.parent for f in folders if any(f.parent.is_relative_to(root) for root in roots)]
     for folder in filter(is_sweep, dict.fromkeys([*roots, *above])):

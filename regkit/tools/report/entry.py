@@ -51,7 +51,7 @@ class Entry:
 
 
 def read(folder: Path, label: str, among: int, metric: str) -> tuple[Entry, Mapping[str, Series]]:
-    """The runs of a page share its size limit, so each gets less `among` many.
+    """Read one of `among` runs, which share the page's size limit.
 
     It also returns the whole curves, for means. `metric` is what ranks the run, or empty.
     """
@@ -115,7 +115,10 @@ def _add_history(entry: Entry, folder: Path, among: int) -> Mapping[str, Series]
 
 
 def _add_not_finite(entry: Entry, scalars: Mapping[str, Series], metric: str) -> None:
-    """Older runs have no such step in their summary. With fp16, an infinite norm is routine."""
+    """Add the first step that is not finite as a failure. Older runs' summaries lack that step.
+
+    Only losses and the ranking metric are read, since with fp16 an infinite norm is routine.
+    """
     watched = [
         name
         for name, (_, values) in scalars.items()
@@ -149,7 +152,7 @@ def _add_attempts(entry: Entry, attempts: list[dict[str, Any]]) -> None:
 
 
 def _add_log_tail(entry: Entry, folder: Path) -> None:
-    """Where run.json has no traceback to give, the log may."""
+    """Add the end of the log to a failed, dead or damaged run whose run.json has no traceback."""
     if entry.status not in ("dead", "damaged", "failed"):
         return
     if entry.status == "failed" and entry.failures and "\n" in entry.failures[-1]["text"]:

@@ -54,7 +54,7 @@ class History:
 
 
 def curve(steps: Sequence[float], values: Sequence[float], stretches: int) -> dict[str, Any]:
-    """Of each stretch it keeps the lowest value, the highest, and the first that is not finite."""
+    """Downsample a curve to each stretch's lowest, highest and first non-finite value."""
     x, y = _by_step((steps, values))
     if len(x) <= 3 * stretches:
         return _points(x.tolist(), y.tolist())
@@ -62,10 +62,10 @@ def curve(steps: Sequence[float], values: Sequence[float], stretches: int) -> di
     for stretch in numpy.array_split(numpy.arange(len(x)), stretches):
         is_finite = numpy.isfinite(y[stretch])
         kept.update(stretch[~is_finite][:1].tolist())
-        if len(sound := stretch[is_finite]):
-            kept.update(sound[[y[sound].argmin(), y[sound].argmax()]].tolist())
-            middles.append(round(x[sound].mean()))
-            means.append(float((y[sound] / len(sound)).sum()))  # a plain sum could overflow
+        if len(finite := stretch[is_finite]):
+            kept.update(finite[[y[finite].argmin(), y[finite].argmax()]].tolist())
+            middles.append(round(x[finite].mean()))
+            means.append(float((y[finite] / len(finite)).sum()))  # a plain sum could overflow
     chosen = sorted(kept)
     # Smoothing the extremes would give the middle of the range, which spikes pull far off.
     thinned = {"logged": len(x), "means": _points(middles, means)}
@@ -73,8 +73,9 @@ def curve(steps: Sequence[float], values: Sequence[float], stretches: int) -> di
 
 
 def mean_curve(runs: Sequence[Series], stretches: int) -> dict[str, Any]:
-    """With `std` and `n` at each step. A run counts from its first step to its last, while finite.
+    """Return the mean curve of runs, with `std` and `n` at each step.
 
+    A run counts from its first step to its last, while it is finite.
     Folds of unequal size log at different steps, so a run is interpolated between its own.
     """
     series = list(map(_by_step, runs))
@@ -119,7 +120,7 @@ def _points(steps: Sequence[float], values: Sequence[float]) -> dict[str, Any]:
 
 
 def file_inside(folder: Path, relative: Any) -> Path | None:
-    """None unless it is a plain file that lies in the folder once links are followed."""
+    """Return the path if it is a regular file inside `folder` once links are followed, or None."""
     try:
         path = (folder / relative).resolve()
         return path if path.is_relative_to(folder.resolve()) and path.is_file() else None
@@ -130,7 +131,7 @@ def file_inside(folder: Path, relative: Any) -> Path | None:
 def embed(
     folder: Path, logged: Mapping[str, Sequence[tuple[int, Any]]], max_bytes: int
 ) -> dict[str, list[dict[str, Any]]]:
-    """Images may take `max_bytes` in all. The newest are embedded first."""
+    """Return the logged text and images for the page. Images fill `max_bytes`, newest first."""
     chosen = [
         (name, *sample) for name, samples in logged.items() for sample in _evenly_spaced(samples)
     ]

@@ -62,5 +62,5 @@ def _plotly() -> str:
 
 
 def _csp_hash(script: str) -> str:
-    """The page's policy lets only these scripts run."""
+    """Return the hash by which the page's Content Security Policy allows a script."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

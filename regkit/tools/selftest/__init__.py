@@ -1,1 +1,1 @@
-"""`regkit selftest`: tests regkit's promises on the devices at hand."""
+"""`regkit selftest`: tests regkit's guarantees on this machine's devices."""

@@ -146,7 +146,7 @@ def _show(text: str) -> None:
 
 
 def selftest(kind: str, inside: Path) -> bool:
-    """Print the table on the main task, and return whether all checks have held."""
+    """Print the table on the main task, and return whether all checks have passed."""
     with forkserver.opened() as server:
         device, failures = choose_together(kind), 0
         folder = _shared_folder(inside)

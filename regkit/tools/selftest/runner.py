@@ -35,7 +35,7 @@ _RANK_VARIABLES = (
 
 
 class CheckError(Exception):
-    """Says why a check has not held."""
+    """Says why a check has failed."""
 
 
 @dataclass
@@ -68,10 +68,10 @@ class Runner:
         return RunFolder(out)
 
     def _call(self, name: str, arguments: Sequence[object], is_spread: bool) -> list[int]:
-        """Return the exit status of the command on each task that runs it."""
+        """Run a regkit command, and return its exit status on each task that runs it."""
         rank, port = world.current().rank, collectives.broadcast(_free_port())
         child, log = None, self._log(name, rank)
-        # In the folder, so that a project's own conf/ has no say.
+        # In the folder, so that a project's own conf/ is not read.
         with environment(**{requeue.OFF_VARIABLE: "1"}), chdir(self.folder):
             if is_spread:
                 os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
