@@ -23,7 +23,7 @@ _TORCH_LAYERS = {f"torch.nn.modules.{name}" for name in ("linear", "conv", "spar
 
 
 def _is_norm(module: nn.Module) -> bool:
-    """Tell a norm layer by its class's name or, whatever its class, by a gain of ones."""
+    """Return whether a module is a norm layer, going by its class's name or by a gain of ones."""
     classes = type(module).__mro__
     if any(each.__module__ in _TORCH_LAYERS for each in classes):
         return False
@@ -104,7 +104,7 @@ class Fill:
     def _fill_all(
         self, parameters: Mapping[str, Tensor], fills_vectors: bool, padding: Mapping[int, Any]
     ) -> list[str]:
-        """Return the names of the parameters that were set."""
+        """Fill the parameters, and return the names of those that were set."""
         owners = {_LAST_PART.sub("", n) for n, p in parameters.items() if len(shape_of(p)) > 1}
         done: dict[int, str] = {}
         for name, parameter in parameters.items():
@@ -275,7 +275,7 @@ class Rule(Selection):
         self.scheme: Any = scheme
 
     def apply(self, model: nn.Module) -> list[str]:
-        """Returns the names of what it set."""
+        """Apply the scheme to the selection, and return the names of what it set."""
         if isinstance(self.scheme, Fill):
             return self.scheme.apply_within(model, self.parameters(model), self.match)
         if hasattr(self.scheme, "apply_to"):

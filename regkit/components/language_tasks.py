@@ -79,7 +79,7 @@ class CausalLM:
             labels = labels if mask is None else labels.masked_fill(mask == 0, IGNORED)
             # The last position has no target. Slicing it off would copy all the logits.
             targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-            # Or padding on the left would predict the first token, but only in a longer batch.
+            # Otherwise left padding would predict the first token, and only in a padded batch.
             targets = targets if mask is None else targets.masked_fill(mask == 0, IGNORED)
             inputs = self._further_inputs(model, batch)
             if not self._all_logits and _can_skip_logits(model, batch):
@@ -123,7 +123,7 @@ class CausalLM:
         optional = given | ({"use_cache": False} if _setting(model, "use_cache") else {})
         taken = taken_by(model, optional) if optional else {}
         for name in () if self._has_trained else given.keys() - taken:
-            if not _says_nothing(name, given[name], mask):
+            if not _has_default_values(name, given[name], mask):
                 raise UserError(
                     f"The batch has {name}, which {type(model).__name__}.forward does not take. "
                     f"Give it an argument `{name}`, or leave them out of the samples."
@@ -154,8 +154,8 @@ def _can_skip_logits(model: nn.Module, batch: Mapping[str, Any]) -> bool:
 @functools.cache
 def _takes_positions(forward: Any) -> bool:
     argument = inspect.signature(forward).parameters.get("logits_to_keep")
-    is_librarys = getattr(forward, "__module__", "").startswith("transformers.models.")
-    return is_librarys and argument is not None and "Tensor" in str(argument.annotation)
+    is_transformers = getattr(forward, "__module__", "").startswith("transformers.models.")
+    return is_transformers and argument is not None and "Tensor" in str(argument.annotation)
 
 
 def _has_prompts(batch: Mapping[str, Any]) -> bool:
@@ -163,19 +163,19 @@ def _has_prompts(batch: Mapping[str, Any]) -> bool:
 
 
 def _setting(model: Any, name: str) -> Any:
-    """Of a transformers model's config."""
+    """Return an attribute of a transformers model's config or text config, or None."""
     config = getattr(model, "config", None)
     return getattr(config, name, getattr(getattr(config, "text_config", None), name, None))
 
 
-def _says_nothing(name: str, values: Tensor, mask: Tensor | None) -> bool:
+def _has_default_values(name: str, values: Tensor, mask: Tensor | None) -> bool:
     """Return whether a model that does not take this input assumes the same values."""
     usual = torch.arange(values.shape[-1], device=values.device) if name == "position_ids" else 0
     return bool(((values == usual) | (False if mask is None else mask == 0)).all())
 
 
 def _split_at_prompt(batch: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
-    """A row for a decoder alone holds its answer, which an encoder would then simply read.
+    """Split each decoder-only row into prompt and answer, or an encoder would read the answer.
 
     Such a row keeps its prompt as the input, and its labels move to the front. All shapes stay,
     so nothing is read from the device.
@@ -208,7 +208,7 @@ def _for_model(model: Any, batch: Any, task: str) -> Mapping[str, Any]:
 
 
 def _refuse_copying(model: Any, batch: Any, tokenizer: Any) -> None:
-    """The built-in datasets of plain text have their inputs as their labels."""
+    """Refuse built-in plain text for an encoder-decoder, since its labels are its inputs."""
     is_plain = tokenizer is not None and tokenizer in padded_by_regkit and REFERENCES not in batch
     tokens, labels = batch.get("input_ids"), batch["labels"]
     is_alike = type(tokens) is Tensor and tokens.shape == labels.shape
@@ -233,7 +233,7 @@ def _is_decoder(model: Any) -> bool:
 def _masked(
     batch: Mapping[str, Any], tokenizer: Any, probability: float, is_training: bool
 ) -> Mapping[str, Any]:
-    """Mask a batch whose labels are all in plain sight."""
+    """Mask tokens for a masked language model, unless the batch is masked already."""
     tokens, labels = batch.get("input_ids"), batch["labels"]
     if type(tokens) is not Tensor or tokens.shape != labels.shape:
         return batch
@@ -265,7 +265,7 @@ def _masked(
 
 
 def _refuse_unclear_vectors(model: Any, labels: Any) -> None:
-    """At its first call, transformers takes any vectors of floats for several labels."""
+    """Refuse score vectors without a `problem_type`, which transformers takes for multi-label."""
     is_open = getattr(getattr(model, "config", None), "problem_type", "") is None
     is_vector = type(labels) is Tensor and labels.ndim == 2 and labels.is_floating_point()
     is_unclear = is_open and is_vector and labels.shape[1] == model.config.num_labels > 1
@@ -277,7 +277,7 @@ def _refuse_unclear_vectors(model: Any, labels: Any) -> None:
 
 
 def _for_head(labels: Tensor, outputs: int) -> Tensor:
-    """Return scores for a head with one output, and else the numbers of classes."""
+    """Return the labels as floats for a head with one output, and else as class indices."""
     if outputs == 1:
         return labels.float()
     # Reading integers from a GPU would make each step wait, and its kernel refuses them too.

@@ -25,7 +25,7 @@ _HANDLED = {
     *("bias", "lora_bias", "init_lora_weights", "loftq_config", "fan_in_fan_out", "revision"),
 }
 _ALL_LINEAR = "all-linear"
-_SHAPE_THE_UPDATE = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+_UPDATE_OPTIONS = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
 _log = logging.getLogger(__name__)
 
 
@@ -88,11 +88,11 @@ class Lora:
         except (TypeError, ValueError) as error:
             raise UserError(f"lora: {error}") from None
         if before and before != _fingerprint(base):
-            self._note_changed_base(wrapped)
+            self._record_changed_base(wrapped)
         for name in (name for name in added if _has_statistics(modules[name])):
             model.get_submodule(name).requires_grad_(False)
         for layer in wrapped.modules() if adapters.BASE_DTYPE in vars(model) else ():
-            # What is trained in full, and LayerNorm, which takes float32 inputs only then.
+            # Fully trained layers need float32, as does LayerNorm to accept float32 inputs.
             for parameter in layer.parameters(recurse=False):
                 if parameter.requires_grad or isinstance(layer, nn.LayerNorm):
                     parameter.data = parameter.data.float()
@@ -104,7 +104,7 @@ class Lora:
     def _refuse_what_cannot_be_exported(
         self, model: Any, chosen: list[nn.Module], whole: list[nn.Module]
     ) -> None:
-        """peft would train these, and fail or give another model only as it merges or loads."""
+        """Refuse settings that peft would train, but then merge or load wrongly or not at all."""
         options, shared = self.options, tied(model)
         for name in sorted(name for name in options.keys() - _HANDLED if options[name]):
             raise UserError(
@@ -130,11 +130,11 @@ class Lora:
                 "Take the head out of targets and train_also. Its rows for them are trained."
             )
 
-    def _note_changed_base(self, wrapped: nn.Module) -> None:
-        """PiSSA and its kind take the first adapters out of the base's weights."""
+    def _record_changed_base(self, wrapped: nn.Module) -> None:
+        """Record the initial adapters that PiSSA and the like subtract from the base, or refuse."""
         saves_base = any(hasattr(each, "lora_A") for each in adapters.grown_layers(wrapped))
         if self.export == "merge" and not (self.options.get("use_dora") or saves_base):
-            adapters.note_first_adapters(wrapped)
+            adapters.record_initial_adapters(wrapped)
         elif not active.is_rebuilding():
             fix = "Leave out `export: unload` and use_dora."
             raise UserError(
@@ -216,7 +216,7 @@ def _lacks_inputs(model: Any, covered: list[nn.Module]) -> bool:
 
 
 def _token_settings(model: Any, count: int, covered: list[nn.Module]) -> dict[str, Any]:
-    """Have the last `count` tokens trained in each layer that is not trained in another way."""
+    """Return peft's settings to train the last `count` tokens in layers not otherwise trained."""
     if not (count and (end := adapters.origin_of(model).added_tokens.stop)):
         return {}
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
@@ -247,7 +247,7 @@ def load_adapter_folder(model: Any, folder: Path) -> None:
     theirs: Any = peft.PeftConfig.from_pretrained(str(folder))
     if is_wrapped := adapters.has_adapters(model):
         ours = model.active_peft_config
-        for name in (n for n in _SHAPE_THE_UPDATE if getattr(ours, n) != getattr(theirs, n, None)):
+        for name in (n for n in _UPDATE_OPTIONS if getattr(ours, n) != getattr(theirs, n, None)):
             raise UserError(
                 f"The adapters in {folder} have {name}={getattr(theirs, name, None)}, and `lora` "
                 f"has {getattr(ours, name)}. Give it the same, or put `pretrained` before it."

@@ -24,17 +24,17 @@ class Gpu:
             raise UnavailableError(f"NVML answers '{error}'") from None
 
     def joules(self) -> float:
-        """Since the driver was loaded. GPUs before Volta do not count them."""
+        """Return the energy used since the driver was loaded. GPUs before Volta do not count it."""
         return float(self._ask("nvmlDeviceGetTotalEnergyConsumption", self._handle)) / 1000
 
     def other_processes(self) -> dict[int, int | None]:
-        """Their bytes, where the driver tells, by process id."""
+        """Return the other processes' memory in bytes, or None if unknown, by process id."""
         found = self._ask("nvmlDeviceGetComputeRunningProcesses", self._handle)
         return {each.pid: each.usedGpuMemory for each in found if each.pid != os.getpid()}
 
 
 def uuid_of(device: torch.device) -> str:
-    """NVML's indices ignore CUDA_VISIBLE_DEVICES, so a GPU is looked up by this."""
+    """Return the GPU's UUID to look it up by, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
     if device.type != "cuda" or torch.version.hip:
         raise UnavailableError(f"the device, {device.type}, is no NVIDIA GPU")
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}"

@@ -8,7 +8,7 @@ _ROUNDS = 8
 
 
 def _mix(words: NDArray[numpy.uint64]) -> NDArray[numpy.uint64]:
-    """The SplitMix64 finaliser."""
+    """Apply the SplitMix64 finaliser."""
     words = (words ^ (words >> numpy.uint64(30))) * numpy.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> numpy.uint64(27))) * numpy.uint64(0x94D049BB133111EB)
     return words ^ (words >> numpy.uint64(31))
@@ -22,7 +22,7 @@ def noise(count: int, bits: int, seed: int) -> Indices:
 
 
 def shuffled(positions: Indices, size: int, seed: int) -> Indices:
-    """What stands at `positions` when random permutations of range(size) are laid end to end.
+    """Return the values at `positions` in an endless chain of permutations of range(size).
 
     A Feistel network permutes the next power of four, and results outside the range go through it
     again. It is integer arithmetic only, so no library version changes the order.

@@ -40,7 +40,7 @@ class _InBlocks:
     def _draw(
         self, positions: Indices, size: int, seed: int, among: Indices | None = None
     ) -> Indices:
-        """From endless epochs over `size` samples: the first ones, or those in `among`."""
+        """Return the samples at `positions` of endless epochs over `among`, or else range(size)."""
         samples = shuffled(positions, size, seed)
         samples = samples if among is None else among[samples]
         if self._vary_repeats is None:
@@ -128,7 +128,7 @@ class Bucketed(_InBlocks):
         self.lengths = _per_sample(dataset, attribute, "bucketed")
 
     def _block_of(self, step: int) -> tuple[int, range]:
-        """A pool ends with its epoch, or a run of whole epochs would miss some of its samples."""
+        # A pool ends with its epoch, or a run of whole epochs would miss some of its samples.
         size, pool = len(self.lengths), self.steps_per_block
         epoch = step * self.batch_size // size
         first, end = (-(-each * size // self.batch_size) for each in (epoch, epoch + 1))
@@ -142,7 +142,10 @@ class Bucketed(_InBlocks):
         return steps[order]
 
     def _by_length(self, steps: Indices) -> Indices:
-        """A pool that spans two epochs, or a mixture's, has copies, which a sort would pair."""
+        """Regroup the steps' samples by length, without putting more duplicates into a step.
+
+        A pool that spans two epochs, or a mixture's, has duplicates, which a sort would pair.
+        """
         pool = steps.ravel()
         by_sample = numpy.argsort(pool, kind="stable")
         copy = numpy.empty_like(pool)

@@ -15,7 +15,7 @@ class Constant(lr_scheduler.LRScheduler):
     """The optimizer's rate, reached in equal increments at step `warmup_steps`."""
 
     is_chained = False
-    """Others change the rate too, so it applies only its own factor."""
+    """Whether other schedulers change the rate too, so that this one applies only its factor."""
 
     def __init__(self, optimizer: Optimizer, warmup_steps: NonNegativeInt = 0) -> None:
         self.warmup_steps = warmup_steps

@@ -28,12 +28,12 @@ def as_pair(batch: Any, task: str) -> tuple[Any, Tensor]:
 
 
 def _inputs(batch: Any) -> Any:
-    """Of a batch that may have no targets."""
+    """Return the inputs of a batch that may have no targets."""
     return batch[0] if type(batch) in (tuple, list) and len(batch) <= 2 else batch
 
 
 def taken_by(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that its forward takes by name."""
+    """Return those of `inputs` that the model's `forward` takes by name."""
     try:
         taken = inspect.signature(model.forward).parameters
     except ValueError:  # a traced model has its arguments in a schema
@@ -44,14 +44,14 @@ def taken_by(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _call_with_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Any:
-    """By keyword, as transformers' models want it. A forward of one argument gets the mapping."""
+    """Call the model by keyword, as transformers needs, or with the mapping if no name fits."""
     inputs = {name: each for name, each in batch.items() if name not in _LABEL_KEYS}
     named = taken_by(model, inputs)
     return model(**named) if named else model(inputs)
 
 
 def _logits_for_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
-    """With the classes along dimension 1. transformers has them last, after the tokens."""
+    """Return the logits with the classes on dimension 1. transformers has them last."""
     outputs = _call_with_mapping(model, batch)
     is_by_token = not isinstance(outputs, Tensor) and outputs.logits.ndim == 3
     return logits_of(outputs).movedim(2, 1) if is_by_token else logits_of(outputs)
@@ -68,11 +68,11 @@ def _labels_in(batch: Mapping[str, Any]) -> Tensor:
 
 
 def class_columns(logits: Tensor, classes: list[Any] | None) -> dict[str, Any]:
-    """`prediction`, and `probability/<class>` for each."""
+    """Return the columns `prediction` and, for each class, `probability/<class>`."""
     scores = logits.float().softmax(1).cpu()
     names = list(map(str, classes or ()))
     names += map(str, range(len(names), scores.shape[1]))
-    if len(set(names)) < len(names):  # as ImageNet's two cranes
+    if len(set(names)) < len(names):  # ImageNet has two classes named crane
         names = [f"{name} ({i})" if names.count(name) > 1 else name for i, name in enumerate(names)]
     chosen: Any = logits.argmax(1)
     if chosen.ndim == 1 and names != list(map(str, range(len(names)))):
@@ -87,7 +87,7 @@ def logits_of(outputs: Any) -> Tensor:
 
 
 def accuracy_of(logits: Tensor, classes: Tensor) -> tuple[float | Tensor, int | Tensor]:
-    """Over the labels that are not ignored, and their number."""
+    """Return the accuracy over the labels that are not ignored, and their number."""
     is_plain = type(logits) is Tensor and logits.is_cpu and logits.dtype is torch.float32
     if is_plain and classes.ndim == 1 and len(classes) <= 256:
         # For a small batch, each of torch's kernels costs more than all of this.
@@ -95,7 +95,7 @@ def accuracy_of(logits: Tensor, classes: Tensor) -> tuple[float | Tensor, int | 
         number = len(labels) - labels.count(IGNORED)
         return int(sum(map(operator.eq, guesses, labels))) / max(number, 1), number
     count = (classes != IGNORED).sum()
-    # On the CPU a number, because a step's weights are summed more exactly as numbers.
+    # On the CPU, return an int: a step's weights add up more exactly as Python numbers.
     is_readable = type(count) is Tensor and count.is_cpu
     accuracy = (logits.argmax(1) == classes).sum() / count.clamp(min=1)
     return accuracy, int(count) if is_readable else count
@@ -117,7 +117,7 @@ class WithMetricObjects:
         return self.metrics
 
     def _updated_with_classes(self, logits: Tensor, classes: Tensor) -> dict[str, Any]:
-        """The classes are along dimension 1 of `logits`."""
+        """Update the metrics with probabilities. The classes are on dimension 1 of `logits`."""
         scores, counts = logits.float().softmax(1), classes != IGNORED
         if not counts.all():
             scores, classes = scores.movedim(1, -1)[counts], classes[counts]

@@ -20,14 +20,14 @@ from regkit.components.datasets.encoding import (
     misread_targets,
     tokens_of,
 )
-from regkit.components.datasets.notes import first_note
+from regkit.components.datasets.notes import first_metadata
 from regkit.components.hf.model import can_generate, generation_config_in, set_generation_config
 from regkit.components.lora import load_adapter_folder
 from regkit.kinds.selection import Patterns
 from regkit.runs.forks import encoding_of
 from regkit.runs.weights import Saved, saved_with
 from regkit.weights import LoadReport, freeze, is_superseded, shape_of
-from regkit.weights.adapters import has_adapters, note_source
+from regkit.weights.adapters import has_adapters, record_source
 from regkit.weights.loading import Choice, Tokens, load_files
 from regkit.weights.merging import holds_adapters, merged_weights
 from regkit.weights.sharded_init import built_whole
@@ -86,7 +86,7 @@ class Pretrained:
         if can_generate(model):
             # The run keeps it, because a resume does not need the source.
             found = {"settings": generation_config_in(self.source, self.revision)}
-            kept, is_earlier = first_note("generation.json", found)
+            kept, is_earlier = first_metadata("generation.json", found)
             set_generation_config(model, (kept if is_earlier else found)["settings"])
         if is_superseded():
             return
@@ -112,7 +112,7 @@ class Pretrained:
             raise UserError(f"{self.source} does not fit the model: {report}")
         if not self.is_repeated:
             self._refuse_misreading(model, report, ours, theirs, tokens)
-        note_source(
+        record_source(
             model, {*dict(model.named_parameters())} - {*report.loaded}, _as_base(files[0], saved)
         )
         level = logging.WARNING if report.unexpected and dist.is_main() else logging.INFO
@@ -128,7 +128,7 @@ class Pretrained:
             raise UserError(f"{self.source} holds adapters, which are loaded whole or not at all.")
         load_adapter_folder(model, folder)
         if not has_adapters(model):
-            note_source(model, set(), "")
+            record_source(model, set(), "")
         _log.info(f"From {self.source}: adapters" + ", merged in" * (not has_adapters(model)))
 
     def _refuse_misreading(

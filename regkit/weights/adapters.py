@@ -43,7 +43,7 @@ class Origin:
     added_tokens: range = range(0)
     """The tokenizer's last tokens, which the source has not been trained on."""
     has_grown: bool = False
-    """The embeddings had no spare rows for them."""
+    """Whether the embeddings were resized, for lack of spare rows for the added tokens."""
     has_source: bool = False
 
 
@@ -63,8 +63,11 @@ def origin_of(model: nn.Module) -> Origin:
     return _origins.setdefault(model, Origin())
 
 
-def note_source(model: nn.Module, not_loaded: set[str], name: str | None = None) -> None:
-    """`name` is what peft is to call the base, where that is no longer the model's `source`."""
+def record_source(model: nn.Module, not_loaded: set[str], name: str | None = None) -> None:
+    """Record which parameters no source has loaded.
+
+    `name` is what peft is to call the base, where that is no longer the model's `source`.
+    """
     origin = origin_of(model)
     origin.new = not_loaded & set(origin.new) if origin.has_source else not_loaded
     origin.has_source = True
@@ -112,8 +115,8 @@ def load_adapters(model: nn.Module, folder: Path) -> None:
     peft.set_peft_model_state_dict(model, saved)
 
 
-def note_first_adapters(model: nn.Module) -> None:
-    """For an initialisation that has taken them out of the base's weights."""
+def record_initial_adapters(model: nn.Module) -> None:
+    """Record the initial adapters, for an init that has subtracted them from the base's weights."""
     matrices = ((n, p) for n, p in model.named_parameters() if re.search(r"\.lora_[AB]\.", n))
     _first_adapters[model] = {name: each.detach().to("cpu", copy=True) for name, each in matrices}
 
@@ -159,7 +162,7 @@ def left_out_of_adapters(model: Any) -> set[str]:
 
 
 def frozen_of(model: nn.Module) -> dict[str, Tensor]:
-    """What is built again, and not stored. Anything that has been trained is stored for good."""
+    """Return the parameters that a resume rebuilds. One that was ever trained is always stored."""
     named = dict(model.named_parameters(remove_duplicate=False))
     trained = vars(model).setdefault("_trained_names", set())
     trained.update(name for name, parameter in named.items() if parameter.requires_grad)
@@ -167,7 +170,7 @@ def frozen_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def sampled_fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """Enough to tell another base model, at no cost to speak of. Shards need all ranks."""
+    """Hash the start of each tensor, a cheap test for another base model. Shards need all ranks."""
     starts = [_own_start(each) for each in tensors.values()]
     if like := [each for each in tensors.values() if shards.is_dtensor(each)][:1]:
         of_ranks = collectives.gather(starts)[: like[0].device_mesh.size(-1)]  # type: ignore[attr-defined]
@@ -176,28 +179,28 @@ def sampled_fingerprint(tensors: Mapping[str, Tensor]) -> str:
 
 
 def _own_start(tensor: Tensor) -> bytes:
-    """What this rank has of the first 256 elements."""
+    """Return this rank's share of the first 256 elements, as bytes."""
     rows_before = shards.own_rows(tensor, len(tensor)).start if shards.is_dtensor(tensor) else 0
     count = max(0, 256 - rows_before * math.prod(tensor.shape[1:]))
     return shards.local(tensor.detach()).flatten()[:count].cpu().float().numpy().tobytes()
 
 
 def keep_skeleton(model: nn.Module) -> None:
-    """Before FSDP takes over the model, after which it cannot be copied."""
+    """Keep a meta copy of a peft model. Call this before FSDP, after which it cannot be copied."""
     if has_adapters(model):
-        _skeletons[model] = _twin(
+        _skeletons[model] = _copy_with(
             model, lambda parameter: torch.empty_like(parameter, device="meta")
         )
 
 
-def _twin(model: nn.Module, data_for: Callable[[Tensor], Tensor]) -> Any:
+def _copy_with(model: nn.Module, data_for: Callable[[Tensor], Tensor]) -> Any:
     twins: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
     twins |= {id(p): nn.Parameter(data_for(p), p.requires_grad) for p in model.parameters()}
     return copy.deepcopy(model, twins)
 
 
 def without_adapters(model: Any, merge: bool | None = None) -> Any:
-    """The bare module. It shares what merging does not change, and leaves `model` as it is.
+    """Return the bare module, which shares what merging does not change. `model` stays as it is.
 
     Merged weights are in float32 and on the CPU. Of a sharded model it has the sharded weights, and
     cannot be called. All ranks take part.
@@ -206,7 +209,7 @@ def without_adapters(model: Any, merge: bool | None = None) -> Any:
         return model
     merges = vars(model).get("merges_on_export", True) if merge is None else merge
     if model not in _skeletons:
-        twin = _twin(model, Tensor.detach)
+        twin = _copy_with(model, Tensor.detach)
         for layer in filter(_is_adapted, twin.modules()):
             device = next(layer.parameters()).device
             layer.merge = functools.partial(_merge_onto_host, layer, layer.merge, device)
@@ -215,7 +218,7 @@ def without_adapters(model: Any, merge: bool | None = None) -> Any:
     live: dict[Tensor, Tensor] = {
         p: weights[name] for name, p in _skeletons[model].named_parameters()
     }
-    twin = _twin(_skeletons[model], lambda parameter: live[parameter].detach())
+    twin = _copy_with(_skeletons[model], lambda parameter: live[parameter].detach())
     for name, buffer in model.named_buffers(remove_duplicate=False):
         owner, _, attribute = name.rpartition(".")
         setattr(twin.get_submodule(owner), attribute, buffer)
@@ -226,14 +229,14 @@ def without_adapters(model: Any, merge: bool | None = None) -> Any:
             _merge_sharded(layer)
             if not name.endswith(".token_adapter"):  # which its wrapper takes out
                 twin.set_submodule(name, layer.get_base_layer())
-    return twin.merge_and_unload()  # which is left with the modules that are trained in full
+    return twin.merge_and_unload()  # only the fully trained modules are left to unwrap
 
 
 def _is_adapted(layer: nn.Module) -> bool:
     return isinstance(layer, sys.modules["peft"].tuners.tuners_utils.BaseTunerLayer)
 
 
-def _to_merge_in(parameter: Tensor) -> torch.dtype:
+def _merge_dtype(parameter: Tensor) -> torch.dtype:
     """Return float32 for half precision, in which most of a small update would round away."""
     is_half = parameter.dtype in (torch.bfloat16, torch.float16)
     return torch.float32 if is_half else parameter.dtype
@@ -241,21 +244,21 @@ def _to_merge_in(parameter: Tensor) -> torch.dtype:
 
 def in_one_dtype(model: nn.Module) -> nn.Module:
     """Make a model callable whose base is in half precision, and whose merged weights are not."""
-    return model.float() if any(_to_merge_in(p) != p.dtype for p in model.parameters()) else model
+    return model.float() if any(_merge_dtype(p) != p.dtype for p in model.parameters()) else model
 
 
 def _merge_onto_host(
     layer: Any, merge: Callable[..., None], device: Any, *rest: Any, **options: Any
 ) -> None:
-    """peft merges in place, so it gets a copy. The device holds only one at a time."""
+    """Merge into a copy, as peft works in place, then move it to the CPU to free the device."""
     for parameter in layer.get_base_layer().parameters():
-        parameter.data = parameter.data.to(device, _to_merge_in(parameter), copy=True)
+        parameter.data = parameter.data.to(device, _merge_dtype(parameter), copy=True)
     merge(*rest, **options)
     layer.get_base_layer().cpu()
 
 
 def _merge_sharded(layer: Any) -> None:
-    """One layer is whole at a time."""
+    """Gather one layer, merge its adapters, and shard it again."""
     places = [
         (parameter_table(owner), name, parameter)
         for owner in layer.modules()
@@ -263,7 +266,7 @@ def _merge_sharded(layer: Any) -> None:
     ]
     for table, name, parameter in places:
         table[name] = nn.Parameter(
-            shards.whole(parameter).to(_to_merge_in(parameter), copy=True), False
+            shards.whole(parameter).to(_merge_dtype(parameter), copy=True), False
         )
     layer.merge(safe_merge=True)
     for table, name, parameter in places:

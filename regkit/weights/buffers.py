@@ -12,12 +12,12 @@ from regkit.runtime import devices
 
 
 def bytes_of(dense: Tensor) -> Any:
-    """A NumPy view of a contiguous tensor on the CPU."""
+    """Return a NumPy view of the bytes of a contiguous CPU tensor."""
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 class BufferPool:
-    """Each `copy` overwrites the one before."""
+    """Reusable host buffers. Each `copy` overwrites the one before."""
 
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []
@@ -36,7 +36,7 @@ class BufferPool:
             self._buffers.append(fitting.pop())
 
     def touch(self) -> None:
-        """Has the system hand out the reserved pages. NumPy does that without the GIL."""
+        """Make the system allocate the reserved pages, through NumPy, which releases the GIL."""
         while self._untouched:
             bytes_of(self._untouched.pop()).fill(0)
 

@@ -18,7 +18,7 @@ def is_record(kind: type) -> bool:
 
 
 def reference(value: Any) -> list[str]:
-    """With only the end of the module's name, because a plugin's spells out its folder."""
+    """Name the value's class and only the end of its module, as a plugin's includes its folder."""
     base = next(name for name, each in _BASES.items() if isinstance(value, each))
     return [base, type(value).__module__.rpartition(".")[2], type(value).__qualname__]
 
@@ -31,7 +31,7 @@ def _subclasses(base: type) -> Iterator[type]:
 
 
 def find(base: str, module: str, name: str) -> type | None:
-    """The newest, if a plugin has been imported more than once."""
+    """Return the class that `reference` named: the newest, if a plugin was imported again."""
     found = [
         each
         for each in _subclasses(_BASES[base])

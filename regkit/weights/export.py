@@ -36,7 +36,10 @@ def pin_base(model: Any) -> None:
 def export(
     model: nn.Module, run: RunFolder, step: int, tokenizer: Any = None, attributes: Any = None
 ) -> None:
-    """`attributes` are the model's changed ones, if the last checkpoint may not have them."""
+    """Write the weights, and adapter/ and hf/ where they apply.
+
+    `attributes` are the model's changed ones, if the last checkpoint may not have them.
+    """
     bare = without_adapters(model)
     packed = pack_weights(bare)
     state = model.state_dict() if has_adapters(model) else {}
@@ -72,7 +75,7 @@ def export(
 
 @contextmanager
 def _deepspeed_quiet() -> Iterator[None]:
-    """If it is installed, transformers has it imported, and it warns of a machine with no GPU."""
+    """Silence DeepSpeed, which transformers imports if installed, and which warns without a GPU."""
 
     def is_error(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.ERROR
@@ -85,7 +88,7 @@ def _deepspeed_quiet() -> Iterator[None]:
 
 
 def _save_configs(model: Any, folder: Path) -> None:
-    """What `save_pretrained` writes beside the weights. Servers pick the class by it."""
+    """Write the configs that `save_pretrained` would. Servers pick the model's class by them."""
     model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
     model.config.save_pretrained(folder)
     if model.can_generate():

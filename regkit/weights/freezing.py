@@ -15,7 +15,7 @@ def freeze(
     exceptions: Sequence[Selection | dict[str, Patterns]] = (),
     statistics: bool = True,
 ) -> list[str]:
-    """Returns the names that it froze. The arguments are those of the `freeze` scheme."""
+    """Freeze parameters and return their names. The arguments are the `freeze` scheme's."""
     selections = [Selection(**each) if isinstance(each, dict) else each for each in exceptions]
     spared = {id(p) for each in selections for p in each.parameters(model).values()}
     selected = Selection(match, type).parameters(model)

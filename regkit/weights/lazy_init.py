@@ -99,7 +99,7 @@ def _lazily() -> Iterator[_LazyInit]:
     lazy_init = _LazyInit()
 
     def trunc_normal(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """It reads what it draws, so it can only be postponed as a whole."""
+        """Postpone the whole call, since it reads the values that it draws."""
         fill = functools.partial(_call_on, original, args, kwargs)
         is_postponed = not kwargs.get("generator") and lazy_init.postpone(tensor, fill, True)
         return tensor if is_postponed else fill(tensor)
@@ -111,7 +111,7 @@ def _lazily() -> Iterator[_LazyInit]:
 
 @contextmanager
 def no_init() -> Iterator[None]:
-    """Modules built inside get no initial weights, so load every one of them afterwards.
+    """Skip the init of modules that are built inside. Load all of their weights afterwards.
 
     Small tensors, and any that a constructor reads, are initialised as usual.
     """
@@ -121,11 +121,11 @@ def no_init() -> Iterator[None]:
 
 @contextmanager
 def init_unless_loaded(follows_seeds: bool = True) -> Iterator[None]:
-    """Whatever is not overwritten inside gets its usual initial values at the end."""
+    """Postpone init inside the block, and at its end initialise whatever was not overwritten."""
     manual_seed = torch.manual_seed
 
     def seeding(seed: int) -> Any:
-        """A constructor that seeds expects its draws in order, as for a fixed projection."""
+        # A constructor that seeds expects its draws in order, as for a fixed projection.
         if follows_seeds:
             lazy_init.stop_postponing()
         return manual_seed(seed)

@@ -23,7 +23,7 @@ from regkit.weights.ties import untie_as_in
 
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 superseded = Flag()
-"""Marks a model that is built inside as about to be overwritten, so no weights are fetched."""
+"""Set while building a model whose weights will be overwritten, so that none are fetched."""
 
 
 def is_superseded() -> bool:
@@ -34,7 +34,7 @@ def is_superseded() -> bool:
 class LoadReport:
     loaded: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
-    """In the model, and not in the source."""
+    """The names that the model has and the source lacks."""
     unexpected: list[str] = field(default_factory=list)
     mis_shaped: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Tokens(NamedTuple):
     numbers: Sequence[int]
     """The new number of each of the source's tokens."""
     size: int | None = None
-    """Of the new vocabulary, if that is known."""
+    """The size of the new vocabulary, if it is known."""
 
     def has_grown(self, old: list[int], new: list[int]) -> bool:
         if old[:1] != [len(self.numbers)] or old[1:] != new[1:] or not new:

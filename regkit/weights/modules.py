@@ -22,12 +22,12 @@ def _fits_safetensors(value: Any) -> bool:
 
 
 def _fingerprint(frozen: dict[str, Any]) -> str:
-    """Go by the names, since peft's `target_parameters` change the order in each forward pass."""
+    """Hash the weights in name order, since peft's `target_parameters` reorder them in forward."""
     return adapters.sampled_fingerprint({name: frozen[name] for name in sorted(frozen, key=_bare)})
 
 
 def pack_weights(module: nn.Module) -> Packed:
-    """A tied weight is there under each of its names, as `load_state_dict` wants it."""
+    """Pack a module's weights, with a tied one under each name, as `load_state_dict` needs."""
     state = {_bare(name): value for name, value in module.state_dict(keep_vars=True).items()}
     if adapters.has_adapters(module):
         frozen = adapters.frozen_of(module)
@@ -45,7 +45,7 @@ def pack_weights(module: nn.Module) -> Packed:
 
 
 def load_weights(module: nn.Module, file: Path) -> nn.Module:
-    """Returns the module that has them: for weights without adapters, the one without adapters."""
+    """Load a file's weights and return their module: the bare one, if the file has no adapters."""
     like = shards.first_dtensor([module])
     copies, views = (Packed.read(file, views, like) for views in (False, True))
     # A parameter is copied into. A module may keep anything else just as it gets it.
@@ -104,6 +104,6 @@ def load_state(module: nn.Module, saved: dict[str, Any], source: str) -> None:
 
 
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Those in the state dict: the others are caches, whose size may differ between ranks."""
+    """Return the persistent buffers. The others are caches, whose size may differ between ranks."""
     saved = module.state_dict().keys()
     return {name: buffer for name, buffer in module.named_buffers() if name in saved}

@@ -50,12 +50,12 @@ _FROM_TEXT: dict[str, Any] = {
 class Packed:
     outline: Any = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """These share memory with the state that was packed."""
+    """The flat tensors, which share memory with the state that was packed."""
 
     replicated: set[str] = field(default_factory=set)
     """The tensors that are equal on all ranks, so that any rank may write them."""
     by_path: bool = False
-    """Tensors are named by their place, on which the ranks agree, and not by a count."""
+    """Whether tensors are named by their path, on which the ranks agree, and not by a count."""
     device: torch.device | None = None
     """`unpack` moves a large tensor here at once, if it was packed on a device."""
 
@@ -69,10 +69,13 @@ class Packed:
         return name
 
     def describe(self, value: Any, path: str) -> Any:
-        """A node's first key says what it is. Any others say more about its type or layout."""
+        """Return the value's JSON outline, and collect its tensors.
+
+        A node's first key says what it is. Any others say more about its type or layout.
+        """
         if isinstance(value, numpy.ndarray | numpy.generic) and not value.dtype.hasobject:
             return self._describe_array(value, path)
-        if type(value) is str and path and "(progress)" not in path:  # regkit blanks its own
+        if type(value) is str and path and "(progress)" not in path:  # regkit redacts its own
             pieces = secrets.split_at_variables(value)
             return {"with_variables": pieces} if pieces[1:] else value
         if value is None or type(value) in (bool, int, float, str):
@@ -124,12 +127,12 @@ class Packed:
         if value.layout is torch.strided and not value.is_contiguous():
             strides = value.stride()
             node["order"] = sorted(range(value.ndim), key=lambda axis: -strides[axis])
-        marks = {
+        flags = {
             "placed": _was_placed(value),
             "parameter": isinstance(value, nn.Parameter),
             "requires_grad": value.requires_grad and value.is_leaf,
         }
-        return node | {name: True for name, is_so in marks.items() if is_so}
+        return node | {name: True for name, is_so in flags.items() if is_so}
 
     def _describe_container(self, value: Any, path: str) -> Any:
         if isinstance(value, dict):
@@ -158,7 +161,7 @@ class Packed:
         return self._restore(self.outline)
 
     def unpack_each(self, key: str) -> Mapping[Any, Any]:
-        """`unpack()[key]`, a dict whose values are read only as they are asked for."""
+        """Return `unpack()[key]` as a mapping whose values are read on demand."""
         nodes = dict(dict(self.outline["dict"])[key]["dict"])
         return _OnDemand(nodes, lambda name: self._restore(nodes[name]))
 
@@ -194,7 +197,7 @@ class Packed:
         return _FROM_TEXT[tag](content)
 
     def refuse_undefined_enums(self) -> None:
-        """Call this after `unpack`. A member's plain value would silently equal no member."""
+        """Refuse an enum that `unpack` did not find, as its plain value would equal no member."""
         for (base, module, name), found in self._classes.items():
             if base == "Enum" and found is None:
                 raise UserError(
@@ -226,8 +229,8 @@ class Packed:
         return any(map(shards.is_sharded, self.tensors.values()))
 
     def copied(self, buffers: BufferPool | None = None) -> "Packed":
-        """With tensors of its own on the CPU."""
-        if self.is_sharded:  # where they are; what DeepSpeed holds cannot be copied
+        """Return a copy with its own tensors, on the CPU unless the state is sharded."""
+        if self.is_sharded:  # clone on the same device; DeepSpeed's tensors cannot be copied
             kept = {
                 n: t if shards.is_sharded(t) and not shards.is_dtensor(t) else t.detach().clone()
                 for n, t in self.tensors.items()
@@ -246,13 +249,13 @@ class Packed:
                 ) from None
 
     def write(self, path: Path | None, checksums: dict[Path, str] | None = None) -> None:
-        """If it is sharded all ranks call this, and one has a path."""
+        """Write a safetensors file. For sharded state all ranks call this, and one has a path."""
         metadata = {"format": "pt", _OUTLINE: json.dumps(self.outline)}
         write_gathering(self.tensors, metadata, path, checksums)
 
     @classmethod
     def read(cls, path: Path, views: bool = False, like: Any = None) -> "Packed":
-        """From a safetensors file or a folder of shards. A tensor is read as it is asked for.
+        """Open a safetensors file or a folder of shards. Tensors are read on demand.
 
         With `views`, a large one may be a view of its file, which then stays on the disk even if
         it is deleted. `like` is `ShardReader`'s.
@@ -300,7 +303,7 @@ class _OnDemand(Mapping[Any, Any]):
 
 
 def read_parts(checkpoint: Path, like: Any = None) -> Mapping[str, Any]:
-    """Each part's state, by its name."""
+    """Return each part's state, by its name."""
     file = checkpoints.located(checkpoint, checkpoints.STATE)
     return Packed.read(file, views=True, like=like).unpack_each("parts")
 
@@ -314,7 +317,7 @@ def _was_placed(tensor: Tensor) -> bool:
 
 
 def placed_again(state: Any, device: torch.device) -> Any:
-    """Unpacked state is on the CPU. This moves the tensors that were packed on a device."""
+    """Move to `device` the unpacked tensors that were on a device when they were packed."""
 
     def place(tensor: Tensor) -> Tensor:
         if not hasattr(tensor, _PLACED):
@@ -343,7 +346,7 @@ def write_gathering(
     path: Path | None,
     checksums: dict[Path, str] | None = None,
 ) -> None:
-    """Writes a safetensors file a tensor at a time, so that sharded state is never whole.
+    """Write a safetensors file a tensor at a time, so that sharded state is never whole.
 
     Every rank calls this, and only the one with a `path` writes. The library's own writer also
     puts the metadata in a random order, so that equal weights would give unequal files.

@@ -19,7 +19,7 @@ from regkit.weights.shard_reading import ShardReader
 
 _USUAL_NESTS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
 _UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, KeyError)
-_LEAST_BYTES = 32 * 2**20
+_MIN_BYTES = 32 * 2**20
 
 
 class _Inert:
@@ -56,7 +56,7 @@ def _load(file: Path) -> Any:
 
 
 def _globals_in_old(file: Path) -> set[str]:
-    """Before torch 1.6, a file began with three small pickles, and then the object's own."""
+    """Return the globals in a file from before torch 1.6: three small pickles, then the object."""
     with file.open("rb") as stream:
         opcodes = [pair[:2] for _ in range(4) for pair in pickletools.genops(stream)]
     names = {str(text).replace(" ", ".") for opcode, text in opcodes if opcode.name == "GLOBAL"}
@@ -71,7 +71,7 @@ def _is_state_dict(value: Any) -> bool:
 
 
 def read_tensors(file: Path, key: str | None = None) -> dict[str, Tensor]:
-    """They are views of the file, and take memory only once they are read."""
+    """Return a file's state dict as views of the file, which take memory only once read."""
     try:
         found = _load(file)
     except (*_UNREADABLE, pickle.UnpicklingError, safetensors.SafetensorError) as error:
@@ -119,9 +119,9 @@ def stream_tensors(file: Path, key: str | None, names: list[str]) -> Iterator[tu
 def remapping(
     path: Path, map_file: Callable[[], Callable[[str], Tensor]]
 ) -> Callable[[str], Tensor]:
-    """Maps the file anew now and then, or one view would keep all that was read in memory."""
+    """Return a reader that remaps the file at times, or one view would keep all of it in memory."""
     size = sum(each.stat().st_size for each in (path.iterdir() if path.is_dir() else [path]))
-    limit, read, get = max(_LEAST_BYTES, size // 16), 0, map_file()
+    limit, read, get = max(_MIN_BYTES, size // 16), 0, map_file()
 
     def get_tensor(name: str) -> Tensor:
         nonlocal get, read

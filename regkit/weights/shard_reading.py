@@ -13,16 +13,16 @@ from regkit.weights import shards
 
 
 class ShardReader:
-    """It opens only the files that have the rows which are asked for."""
+    """Reads a folder of shards, and opens only the files that have the requested rows."""
 
     def __init__(self, folder: Path, like: Any = None) -> None:
-        """With `like`, a parameter that FSDP has sharded, what was sharded comes back so."""
+        """Open the index. Given `like`, an FSDP parameter, sharded tensors come back sharded."""
         self.outline, self.entries = shard_index.read(folder)
         self._folder, self._like = folder, like
         self._files: dict[str, Any] = {}
 
     def get_tensor(self, name: str) -> Tensor:
-        """A tensor that has one piece is a view of its file."""
+        """Return a tensor, as a view of its file if it was saved in one piece."""
         shape, was_sharded, pieces = self.entries[name]
         if was_sharded and self._like is not None:
             part = self._rows(name, shards.own_rows(self._like, shape[0]))

@@ -21,25 +21,28 @@ from regkit.weights import shards
 from regkit.weights.packing import Packed
 
 Outline = tuple[Any, dict[str, shard_index.Entry]]
-"""What a folder's index has, but for the pieces."""
+"""The contents of a folder's index, without the pieces."""
 FILE_BYTES = 2**28
-"""torch's writer builds each file in memory first."""
+"""The size at which a new file starts, since torch's writer builds each file in memory first."""
 
-# It says so even when it is told that there is one process.
+# torch warns of this even when it is told that there is one process.
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
 class Piece(NamedTuple):
     rows: Tensor
     shape: torch.Size
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     first_row: int = 0
 
 
 def own_pieces(packed: Packed) -> dict[str, Piece]:
-    """The ranks that hold the same rows take turns. Rank 0 writes what only it may have."""
+    """Return the pieces that this rank writes.
+
+    The ranks that hold the same rows take turns. Rank 0 writes what only it may have.
+    """
     here, pieces = world.current(), {}
-    bytes_dealt: dict[int, list[int]] = {}
+    bytes_assigned: dict[int, list[int]] = {}
     for name, tensor in sorted(packed.tensors.items()):
         ways, piece = 1, Piece(tensor, tensor.shape)
         if _is_saved_in_rows(tensor):
@@ -50,9 +53,9 @@ def own_pieces(packed: Packed) -> dict[str, Piece]:
             piece = Piece(shards.whole(tensor), tensor.shape)
         turn = 0
         if shards.is_dtensor(tensor) or name in packed.replicated:
-            dealt = bytes_dealt.setdefault(ways, [0] * (here.size // ways))
-            turn = dealt.index(min(dealt))
-            dealt[turn] += tensor.numel() * tensor.itemsize
+            assigned = bytes_assigned.setdefault(ways, [0] * (here.size // ways))
+            turn = assigned.index(min(assigned))
+            assigned[turn] += tensor.numel() * tensor.itemsize
         if here.rank // ways == turn and (ways == 1 or len(piece.rows)):
             pieces[name] = piece
     return pieces
@@ -72,7 +75,7 @@ def outline_of(packed: Packed) -> Outline:
 def write(
     folder: Path, outline: Outline, pieces: dict[str, Piece], group: Any, checksums: dict[Path, str]
 ) -> None:
-    """All ranks call this, with their pieces on the CPU. Rank 0's `outline` counts."""
+    """Write a folder of shards. All ranks call this with CPU pieces. Rank 0's `outline` is used."""
     if group is None:  # not catch_warnings, since this runs in a thread
         warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable")
     try:
@@ -88,7 +91,7 @@ def write(
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    """torch's own would need DTensors, which a copy in host memory is not."""
+    """Plans the writing of host copies, for which torch's planner would need DTensors."""
 
     def __init__(self, pieces: dict[str, Piece]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -119,7 +122,7 @@ class _HashingFileSystem(FileSystem):
 class _Writer(dcp.HuggingFaceStorageWriter):
     def __init__(self, folder: Path, outline: Outline, checksums: dict[Path, str]) -> None:
         super().__init__(str(folder), save_distributed=True)
-        self.fs, self.sync_files = _HashingFileSystem(checksums), False  # which syncs
+        self.fs, self.sync_files = _HashingFileSystem(checksums), False  # open_hashed syncs
         self.per_thread_copy_ahead = 0  # or it would open a stream on the first GPU
         self._folder, (self._outline, self._entries) = folder, outline
 
@@ -134,7 +137,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
         return super().prepare_global_plan(plans)
 
     def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
-        """On rank 0. Without an index, each rank of a resume would open every file."""
+        """Write the index on rank 0. Without it, each rank of a resume would open every file."""
         pieces = defaultdict(list)
         for each in (result for of_rank in results for result in of_rank):
             first_row = each.index.offset[0] if each.index.offset else 0

@@ -34,7 +34,7 @@ _exempt: list[None] = []
 
 @contextmanager
 def built_whole() -> Iterator[None]:
-    """Tensors that are made inside stay whole on every rank while a sharded model is being built.
+    """Keep tensors that are made inside whole on every rank while a sharded model is being built.
 
     That is for a part whose constructor depends on the rank, or hands its tensors to C code.
     """
@@ -47,7 +47,7 @@ def built_whole() -> Iterator[None]:
 
 @contextmanager
 def not_whole() -> Iterator[None]:
-    """Undoes a `built_whole` around it."""
+    """Suspend any enclosing `built_whole`."""
     outer, _exempt[:] = _exempt[:], []
     try:
         yield
@@ -66,7 +66,7 @@ def _storages(value: Any) -> list[UntypedStorage]:
 
 
 def _return_freed_memory() -> None:
-    """glibc would keep the pages of each tensor that was whole for a moment."""
+    """Trim the heap, since glibc would keep the pages of each tensor that was briefly whole."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
@@ -76,9 +76,9 @@ class ShardedInit(dispatch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.here, self._serial = world.current(), itertools.count()
         self._numbers: Any = weakref.WeakKeyDictionary()
-        """Of the storages that may be spread; None for one that may not."""
+        """A serial number for each storage that may be scattered, or None if it may not."""
         self._slices: Any = weakref.WeakKeyDictionary()
-        # The dead keep their turn, or the garbage collector would put the ranks out of step.
+        # Freed storages stay listed, or garbage collection would put the ranks out of step.
         self._recent: dict[int, Any] = {}
 
     @contextmanager
@@ -105,7 +105,7 @@ class ShardedInit(dispatch.TorchDispatchMode):
             if is_fit and storage.nbytes() >= SMALLEST_BYTES and storage not in self._numbers:
                 self._numbers[storage] = None if _exempt else next(self._serial)
         for storage in (*used, *_storages(result)):
-            self._note_use(storage)
+            self._record_use(storage)
         while len(self._recent) > _KEPT_WHOLE and not _exempt:
             self._scatter(self._recent.pop(next(iter(self._recent)))())
         return result
@@ -115,15 +115,15 @@ class ShardedInit(dispatch.TorchDispatchMode):
             self._gather([storage])
             if shares_memory:
                 self._numbers[storage] = None
-            self._note_use(storage)
+            self._record_use(storage)
 
-    def _note_use(self, storage: UntypedStorage) -> None:
+    def _record_use(self, storage: UntypedStorage) -> None:
         if (number := self._numbers.get(storage)) is not None:
             self._recent.pop(number, None)
             self._recent[number] = weakref.ref(storage)
 
     def _pages(self, storage: UntypedStorage) -> tuple[Tensor, int]:
-        """A row for each rank, and where in the storage the first whole page starts."""
+        """Return the storage as one byte row per rank, and the offset of its first whole page."""
         row = storage.nbytes() // self.here.size
         rows = torch.empty(0, dtype=torch.uint8, device="cpu").set_(
             storage, 0, (self.here.size, row), (row, 1)
@@ -146,7 +146,7 @@ class ShardedInit(dispatch.TorchDispatchMode):
                     distributed.all_gather(rows, own, group=group.for_objects())
 
     def restore(self, tensors: Iterable[Tensor]) -> None:
-        """After building: make these whole, to shard them for good."""
+        """Make these tensors whole after building, so that the strategy can shard them."""
         if self._slices:
             _return_freed_memory()
             self._gather(_storages(list(tensors)))

@@ -33,15 +33,15 @@ def _is_zero3(value: Any) -> bool:
 
 
 def _has_master_copy(value: Any) -> bool:
-    """ZeRO updates a sharded float32 copy, from which the parameter itself follows."""
+    """Return whether ZeRO updates a sharded float32 copy, from which the parameter is set."""
     is_managed = hasattr(value, "_hp_mapping") or hasattr(value, "_z3_optimizer")
     return is_managed and value.requires_grad
 
 
 def is_sharded(value: Any) -> bool:
     """Return whether this rank holds only a part of the tensor."""
-    is_deepspeeds = _is_zero3(value) or _has_master_copy(value)
-    return isinstance(value, Remote) or is_dtensor(value) or is_deepspeeds
+    is_deepspeed = _is_zero3(value) or _has_master_copy(value)
+    return isinstance(value, Remote) or is_dtensor(value) or is_deepspeed
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
@@ -77,13 +77,13 @@ def whole(tensor: Any) -> Any:
 
 
 def first_dtensor(modules: Iterable[Any]) -> Any:
-    """A parameter that shows how FSDP shards in this run, if it does."""
+    """Return a parameter that shows how FSDP shards in this run, or None without FSDP."""
     parameters = (p for m in modules if isinstance(m, nn.Module) for p in m.parameters())
     return next(filter(is_dtensor, parameters), None)
 
 
 def is_cut_by_rows(tensor: Any) -> bool:
-    """As FSDP does it: rows over the mesh's last axis, and replicas over any other."""
+    """Return whether rows are sharded over the mesh's last axis and replicated over any other."""
     *others, last = tensor.placements
     return bool(last.is_shard(0)) and all(each.is_replicate() for each in others)
 
@@ -95,12 +95,12 @@ def _own_range(length: int, mesh: Any, axis: int) -> range:
 
 
 def own_rows(like: Any, length: int) -> range:
-    """This rank's share of so many rows, on the mesh of a tensor that is cut by rows."""
+    """Return this rank's share of `length` rows, on the mesh of the row-sharded tensor `like`."""
     return _own_range(length, like.device_mesh, like.device_mesh.ndim - 1)
 
 
 def from_own_part(part: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
-    """A copy of `part`, as this rank's shard of a tensor that is cut as `like` is."""
+    """Return a copy of `part` as this rank's shard of a tensor that is sharded as `like` is."""
     made: Tensor = sys.modules["torch.distributed.tensor"].DTensor.from_local(
         part.to(like.device, copy=True, memory_format=torch.contiguous_format),
         like.device_mesh,
@@ -112,7 +112,7 @@ def from_own_part(part: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
 
 
 def cut_like(tensor: Any, value: Tensor) -> Tensor:
-    """`value` as `tensor` is laid out. Only this rank's part of it is read."""
+    """Return `value` sharded as `tensor` is. Only this rank's part of it is read."""
     if not is_dtensor(tensor) or is_dtensor(value):
         return value
     part = value
@@ -148,7 +148,7 @@ def assign(tensor: Any, value: Tensor) -> None:
 
 @contextmanager
 def gathered(module: nn.Module, *, change: bool = False) -> Iterator[nn.Module]:
-    """Inside, the module's parameters are whole on every rank, to read or to change.
+    """Make the module's parameters whole on every rank inside the block, to read or to change.
 
     With `change`, rank 0's values are kept. Do not call the module inside.
     """

@@ -34,7 +34,7 @@ def find_files(
     sha256: str | None = None,
     revision: str | None = None,
 ) -> list[Path]:
-    """A sharded checkpoint's folder of weights counts as one file."""
+    """Return a source's files of weights. A sharded checkpoint's folder counts as one file."""
     if "://" in source:
         return [_from_url(source, sha256 and sha256.lower())]
     path = _from_hub(source, revision) if is_hub_id(source) else Path(source)

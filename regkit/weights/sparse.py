@@ -19,7 +19,7 @@ _PARTS = {
 
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
-    """They share its memory. A dense tensor is its own only part."""
+    """Return the dense parts, which share the tensor's memory. A dense tensor is its only part."""
     names = _PARTS.get(tensor.layout)
     return [getattr(tensor, name)() for name in names] if names else [tensor]
 

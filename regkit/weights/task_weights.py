@@ -24,7 +24,7 @@ def _member(owner: Any, name: str) -> Any:
 
 
 def _places(task: Any, seen: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any, str]]:
-    """Yield a label, an owner and a name for each; also in a task that this one wraps."""
+    """Yield a label, an owner and a name for each trained member, also of a wrapped task."""
     for path in names_trained_by(task):
         *outer, name = path.split(".")
         yield path.replace(".", "_"), functools.reduce(_member, outer, task), name
@@ -48,7 +48,7 @@ def _replace(owner: Any, name: str, value: Any) -> None:
 
 class TaskWeights(nn.Module):
     part_name = "(task)"
-    """In a checkpoint."""
+    """The name under which a checkpoint stores these weights."""
 
     def __init__(self, task: Any) -> None:
         super().__init__()
@@ -71,13 +71,13 @@ class TaskWeights(nn.Module):
         return cls(task) if any(_places(task)) else None
 
     def hand_back(self) -> None:
-        """After placement, which on XLA replaces a parameter."""
+        """Give the task its members back after placement, which on XLA replaces a parameter."""
         for label, owner, name in self._places:
             _replace(owner, name, getattr(self, label))
 
     @contextmanager
     def attached_to(self, model: nn.Module) -> Iterator[None]:
-        """Inside, they are the model's, under names such as `task.loss.weight`."""
+        """Attach these weights to the model inside the block, as in `task.loss.weight`."""
         name = "task" + "_" * hasattr(model, "task")
         model.add_module(name, self)
         try:

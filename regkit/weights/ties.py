@@ -21,7 +21,10 @@ from regkit.weights.reading import read_shapes, stream_tensors
 def untie_as_in(
     model: nn.Module, places: Mapping[str, tuple[Path, str]], key: str | None = None
 ) -> None:
-    """`places` has the file and the name there, by the name in the model."""
+    """Untie the weights whose stored values differ.
+
+    `places` maps each name in the model to its file and its name there.
+    """
     for parameter, names in tied(model).items():
         by_value: dict[Tensor, list[str]] = {}
         for name in names if len(places.keys() & names) > 1 else ():
@@ -67,7 +70,7 @@ def tied(model: nn.Module) -> dict[Any, list[str]]:
 
 
 def untie(model: nn.Module, changed: list[nn.Module]) -> None:
-    """peft changes one use of a tied weight, so the export has to leave the others alone."""
+    """Untie the weights of `changed`, since peft changes one use and the others must stay."""
     shared = tied(model)
     layers: dict[Any, None] = dict.fromkeys(layer for each in changed for layer in each.modules())
     for layer in layers:

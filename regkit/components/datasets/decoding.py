@@ -94,7 +94,7 @@ def decode(blocks: Iterable[bytes], file: Path, encoding: str) -> Iterator[str]:
         if not has_begun:
             text = text.lstrip("\ufeff")
             has_begun = bool(text)
-            if "\0" in text[:2]:  # UTF-32, and UTF-16 without a mark, often decode without an error
+            if "\0" in text[:2]:  # UTF-32, and UTF-16 without a BOM, often decode without an error
                 raise _wrong_encoding(file, line, encoding)
         line += text.count("\n")
         yield text

@@ -17,7 +17,7 @@ _UNKNOWN = re.compile(r"[<\[_]+(unk|unknown|oov)[>\]_]+|(?-i:UNK)", re.IGNORECAS
 """Matches the token that stands for all that a vocabulary lacks."""
 
 Encoding = Mapping[str, Any]
-"""Has any of `classes`, `target_scales`, `vocabulary`, a table's `fitted` and a `tokenizer`."""
+"""A mapping with any of `classes`, `target_scales`, `vocabulary`, `fitted` and `tokenizer`."""
 
 
 def describe(dataset: Any) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class KFold:
         return origins_of(self.dataset, self._indices[indices])
 
     def fit_to(self, indices: Sequence[int]) -> None:
-        """For nested cross-validation."""
+        """Fit the inner dataset on these samples, for nested cross-validation."""
         if hasattr(self.dataset, "fit_to"):
             self.dataset.fit_to(self._inner(indices))
 

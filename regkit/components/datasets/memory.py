@@ -10,7 +10,7 @@ from regkit import UserError
 
 
 def _limits() -> list[int]:
-    """What the machine has free, and what is left of `ulimit -v` and of a job's limit."""
+    """Return the machine's free bytes, and what is left of `ulimit -v` and of cgroup limits."""
     own = psutil.Process().memory_info()
     limits = [psutil.virtual_memory().available]
     if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:

@@ -57,7 +57,7 @@ class Mixture:
         scale = max(len(d) / share for d, share in zip(self.datasets, shares, strict=True) if share)
         self.ends = list(itertools.accumulate(round(scale * share) for share in shares))
         self.starts = [0, *self.ends[:-1]]
-        # Each dataset's places hold whole copies of it, and then these of its samples.
+        # Each dataset's index range holds whole copies of it, and then these extra samples.
         self._extras = [
             shuffled(numpy.arange((end - start) % len(dataset)), len(dataset), 0)
             for dataset, start, end in zip(self.datasets, self.starts, self.ends, strict=True)
@@ -98,7 +98,7 @@ class Mixture:
         return dataset[(index - self.starts[source]) % len(dataset)]
 
     def origins(self, indices: Indices) -> Origins:
-        """Follow each place to the sample of its first copy. All of those are read in an epoch."""
+        """Return the origins of each index's first copy, since every epoch reads all of those."""
         found: Origins = []
         for source, at in grouped(numpy.searchsorted(self.ends, indices, "right")):
             dataset = self.datasets[source]
@@ -108,7 +108,7 @@ class Mixture:
     def vary_repeats(
         self, indices: Indices, epochs: Indices, seed: int, among: Indices | None = None
     ) -> Indices:
-        """Each result is the place of a sample's first copy."""
+        """Rotate the repeated samples by epoch, and return the index of each one's first copy."""
         result = indices.copy()
         for source, (dataset, start) in enumerate(zip(self.datasets, self.starts, strict=True)):
             size, end = len(dataset), self.ends[source]

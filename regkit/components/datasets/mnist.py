@@ -42,7 +42,7 @@ class Mnist(Rows):
 
     NAME = "MNIST"
     URL = "https://ossci-datasets.s3.amazonaws.com/mnist"
-    # MD5 is what the makers publish.
+    # The datasets' authors publish MD5 checksums.
     CHECKSUMS: ClassVar[dict[str, str]] = {
         "train-images-idx3-ubyte": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
         "train-labels-idx1-ubyte": "d53e105ee54ea40749a09fcbcd1e9432",

@@ -1,4 +1,4 @@
-"""Keeps what a dataset has learnt from its files in the run folder, for others to agree with."""
+"""Stores dataset metadata, such as classes, in the run folder to check later datasets against."""
 
 import json
 import logging
@@ -14,16 +14,19 @@ from regkit.runs.forks import INHERITED, OWN as OWN, Inherited as Inherited, inh
 from regkit.runtime import active
 
 
-class Note(NamedTuple):
+class Metadata(NamedTuple):
     content: dict[str, Any]
     is_from_earlier_attempt: bool
 
 
-def first_note(name: str, content: dict[str, Any]) -> Note:
-    """Return the run's note of that name. The first dataset to offer one, data.train, writes it."""
+def first_metadata(name: str, content: dict[str, Any]) -> Metadata:
+    """Return the run's metadata of that name, storing `content` if the run has none yet.
+
+    The first dataset to call this is data.train.
+    """
     folder = active.folder()
     if folder is None:
-        return Note(content, False)
+        return Metadata(content, False)
     run = RunFolder(folder)
     file, attempt = folder / name, len(run.read_record()["attempts"])
     if file.exists():
@@ -32,13 +35,13 @@ def first_note(name: str, content: dict[str, Any]) -> Note:
             is_earlier = saved.pop("attempt") != attempt
         except (ValueError, KeyError):
             raise UserError(f"{file} is damaged. Delete it to trust the data as it is.") from None
-        # Ignore a note from an attempt without a checkpoint, since the data may have been fixed.
+        # Ignore metadata from an attempt without a checkpoint, since the data may have been fixed.
         if not is_earlier or INHERITED in saved or checkpoints.saved_steps(run.checkpoints_dir):
-            return Note(saved, is_earlier)
+            return Metadata(saved, is_earlier)
     if dist.is_main():
         text = json.dumps(content | {"attempt": attempt}, indent=2, ensure_ascii=False)
         replace_file(file, f"{text}\n".encode(errors="backslashreplace"))
-    return Note(content, False)
+    return Metadata(content, False)
 
 
 def has_trained() -> bool:
@@ -48,7 +51,7 @@ def has_trained() -> bool:
 
 
 def began_in_old_release() -> bool:
-    """Return whether version 0.2.0 or earlier has trained the run, whose samples have to stay."""
+    """Return whether version 0.2.0 or earlier trained the run, so its samples must not change."""
     folder = active.folder()
     return bool(folder and active.is_rebuilding() and record_of(RunFolder(folder)).freezes_task)
 
@@ -64,19 +67,19 @@ def waive_if_trained(refusal: NewRefusal) -> None:
     logging.getLogger(__name__).warning(f"A new run would be refused: {refusal}")
 
 
-def binding_note(name: str) -> dict[str, Any] | None:
-    """Return the note of that name, if the run has trained with it."""
+def trained_metadata(name: str) -> dict[str, Any] | None:
+    """Return the metadata of that name, if the run has trained with it."""
     folder = active.folder()
-    with suppress(OSError, ValueError):  # for `first_note` to report
+    with suppress(OSError, ValueError):  # for `first_metadata` to report
         if folder and has_trained():
             return dict(json.loads((folder / name).read_bytes()))
     return None
 
 
-def inherited_note(name: str) -> dict[str, Any] | None:
-    """Return the note of the run that this one scores, or was forked from onto other data."""
+def inherited_metadata(name: str) -> dict[str, Any] | None:
+    """Return the metadata of the run that this one scores, or was forked from onto other data."""
     folder = active.folder()
-    with suppress(OSError, ValueError):  # for `first_note` to report
+    with suppress(OSError, ValueError):  # for `first_metadata` to report
         if folder and INHERITED in (saved := json.loads((folder / name).read_bytes())):
             return dict(saved)
     return None
@@ -91,8 +94,8 @@ def inherited() -> Inherited:
 def agree_on_classes(source: object, classes: list[str]) -> None:
     """Refuse a dataset whose labels would mean something else than the run's."""
     if adopt("classes", classes, inherited()):
-        return  # it is built again with those, or is refused for its own
-    saved, is_earlier = first_note("classes.json", {"classes": classes})
+        return  # the dataset is rebuilt with the inherited classes, or refused later
+    saved, is_earlier = first_metadata("classes.json", {"classes": classes})
     if saved["classes"] != classes:
         whose = "this run so far" if is_earlier else "data.train"
         fix = "Put the data back, or give" if is_earlier else "Give"

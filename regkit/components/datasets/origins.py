@@ -13,11 +13,11 @@ from torch.utils.data import ConcatDataset, Subset
 from regkit.components.permutation import Indices
 
 _FILE_LENGTH = 2**40
-"""A place in a text is a fraction of its file, so that it holds for any tokenizer."""
+"""The nominal length of each file, so that positions in a text do not depend on the tokenizer."""
 
 
 class Origin(NamedTuple):
-    """Some stretches of one source."""
+    """Ranges of rows or tokens in one source."""
 
     file: Path | None
     part: str
@@ -25,7 +25,7 @@ class Origin(NamedTuple):
     starts: Indices
     stops: Indices
     is_windows: bool = False
-    """Whether the stretches are cut by a context, which moves a split by about one of them."""
+    """Whether the ranges are context windows, which shift a split's boundary by about one."""
 
 
 Origins = list[Origin | None]
@@ -39,7 +39,7 @@ def rows_in(file: Path | None, part: str, rows: Indices) -> Origins:
 def stretches_in(
     files: Sequence[Path], part: str, starts: Any, stops: Any, total: int, is_windows: bool = False
 ) -> Origins:
-    """Place stretches among `total` tokens or documents in the files that were joined for them."""
+    """Map ranges among `total` tokens or documents back to the files that were concatenated."""
     bounds = numpy.cumsum([0, *(Path(file).stat().st_size for file in files)]) / 1.0
     starts, stops = (each / total * bounds[-1] for each in (starts, stops))
     found: Origins = []
@@ -52,14 +52,17 @@ def stretches_in(
 
 
 def grouped(numbers: Indices) -> list[tuple[int, Indices]]:
-    """Return each distinct number with the places that hold it."""
+    """Return each distinct number with the indices at which it occurs."""
     order = numpy.argsort(numbers, kind="stable")
     groups = numpy.split(order, numpy.flatnonzero(numpy.diff(numbers[order])) + 1)
     return [(int(numbers[places[0]]), places) for places in groups if len(places)]
 
 
 def origins_of(dataset: Any, indices: Indices) -> Origins:
-    """Follow samples through any wrappers. A subclass of the user's may pick other rows."""
+    """Return the samples' origins through any wrappers.
+
+    A user's subclass may pick other rows, so its origins are unknown.
+    """
     kind = type(dataset)
     if kind is Subset:
         chosen = dataset.indices

@@ -13,7 +13,7 @@ Transforms = Transform | list[Transform] | None
 
 
 def collate_of(dataset: Any) -> Any:
-    """`random_split` and `+` wrap a dataset, and pass on none of its methods."""
+    """Return the dataset's `collate`, also through the wrappers of `random_split` and `+`."""
     if hasattr(dataset, "collate"):
         return dataset.collate
     if isinstance(dataset, Subset):

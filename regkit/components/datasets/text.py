@@ -39,7 +39,7 @@ class _Windows(Rows):
         stride: int | None = None,
         vocabulary: str | None = None,
     ) -> None:
-        """`pieces` is read twice, so that only this split's tokens are ever in memory."""
+        # `pieces` is read twice, so that only this split's tokens are ever in memory.
         super().__init__()
         self.context = context
         self.stride = stride or (1 if split == "train" else context)
@@ -147,7 +147,7 @@ class Text(_Windows):
         encoding: str = "utf-8",
     ) -> None:
         files = [Path(each) for each in (path if isinstance(path, list) else [path])]
-        size = sum(file.stat().st_size for file in files)  # at once; the exact one takes a pass
+        size = sum(file.stat().st_size for file in files)  # an estimate that needs no reading
         share = {"train": 1 - val_fraction, "val": val_fraction, "all": 1}[split]
         check_fits(int(size * share), "The text", _TOO_LARGE)
 

@@ -27,7 +27,7 @@ class _Shard(NamedTuple):
     offset: int
     size: int
     modified: int
-    """So that a file that is written again is mapped again."""
+    """The modification time, so that a rewritten file is mapped again."""
 
 
 @functools.lru_cache(maxsize=128)  # each holds a file descriptor

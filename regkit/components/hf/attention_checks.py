@@ -1,4 +1,4 @@
-"""Tests, by changing tokens, that a language model does not see what it has to predict without."""
+"""Checks, by changing tokens, that a language model attends only to the tokens that it may."""
 
 import weakref
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _causal: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def check_isolation(model: nn.Module, batch: Mapping[str, Any]) -> None:
-    """Once for a model: changing one document must not change the next one's logits."""
+    """Check, once per model, that changing one document does not change the next one's logits."""
     # Fake tensors have no values to compare.
     if not is_packed(batch) or model in _isolating or type(batch["input_ids"]) is not Tensor:
         return
@@ -36,7 +36,7 @@ def check_isolation(model: nn.Module, batch: Mapping[str, Any]) -> None:
 
 
 def check_causality(model: nn.Module, batch: Any) -> None:
-    """Once for a transformers model: changing later tokens must not change earlier logits."""
+    """Check, once per transformers model, that later tokens do not change earlier logits."""
     if model in _causal or getattr(model, "main_input_name", None) != "input_ids":
         return
     tokens = batch.get("input_ids") if isinstance(batch, Mapping) else batch
@@ -54,7 +54,7 @@ def check_causality(model: nn.Module, batch: Any) -> None:
 
 
 def _logits(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
-    """Each call has the same dropout, and leaves the step's own draws as they were."""
+    """Return the logits, with the same dropout on each call and the step's RNG state unchanged."""
     options = {name: each for name, each in inputs.items() if name == "position_ids"}
     options |= {"use_cache": False} if hasattr(model, "config") and is_packed(inputs) else {}
     device = inputs["input_ids"].device
@@ -71,7 +71,10 @@ def _logits(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
 
 
 def _differ(model: nn.Module, one: Tensor, other: Tensor) -> bool:
-    """Only in a mixture of experts does the rounding depend on the other tokens."""
+    """Return whether two sets of logits differ by more than rounding explains.
+
+    Only in a mixture of experts does the rounding depend on the other tokens.
+    """
     has_experts = any("expert" in name for name, _ in model.named_parameters())
     rounding = 4 * torch.finfo(one.dtype).eps if has_experts else 0
     return bool((one - other).abs().max() > max(rounding, 1e-5) * one.abs().max())

@@ -92,7 +92,7 @@ class Chat(FromFiles):
         )
 
         def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
-            """A token that is not learned has its bits flipped, and so is negative."""
+            """Yield each conversation's tokens. A token outside the loss is stored as `~token`."""
             prompts, rendered = [], []
             for place, fields in records:
                 with _errors_at(place):
@@ -164,7 +164,7 @@ class Chat(FromFiles):
         }
         if self.is_packed:
             sample["position_ids"] = numpy.concatenate([numpy.arange(len(d)) for d in documents])
-            sample["labels"][sample["position_ids"] == 0] = IGNORED  # nothing of its own precedes
+            sample["labels"][sample["position_ids"] == 0] = IGNORED  # a document's first token
         return sample
 
     def id_columns(self, indices: Sequence[int]) -> dict[str, Any]:

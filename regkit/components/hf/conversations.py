@@ -16,13 +16,13 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function_response"], "tool"),
 }
-_SAYS_LEARN = {
+_LOSS_KEYS = {
     **dict.fromkeys(["weight", "loss", "loss_mask", "step_loss_mask"], True),
     **dict.fromkeys(["train", "training", "trainable"], True),
     "masked": False,
 }
-"""The keys by which trainers choose turns, each with the value that has a turn learned."""
-_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", *_SAYS_LEARN}
+"""The keys by which trainers select turns, each with the value that puts a turn in the loss."""
+_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", *_LOSS_KEYS}
 _CALL_KEYS = {"id", "index", "type", "function", "name", "arguments"}
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -41,7 +41,7 @@ class Conversation(NamedTuple):
 
     def learned_turns(self, train_on: TrainOn) -> list[int]:
         chosen = self.turns()[-1:] if train_on == "last" else self.turns()
-        return [at for at in chosen if all(_choices(self.messages[at]).values())]
+        return [at for at in chosen if all(_loss_flags(self.messages[at]).values())]
 
     def learned_text(self, train_on: TrainOn) -> str:
         chosen = range(len(self.messages)) if train_on == "all" else self.learned_turns(train_on)
@@ -74,14 +74,14 @@ class ConversationReader(NamedTuple):
             for key in call.keys() & set(self.ignored_keys) - _CALL_KEYS:
                 del call[key]
             if is_strict:
-                _refuse_keys("a tool call", [key for key in call if key in _SAYS_LEARN], call)
+                _refuse_keys("a tool call", [key for key in call if key in _LOSS_KEYS], call)
         if row.get("functions") or any(each.get("function_call") for each in messages):
             raise UserError("chat templates know no function_call. Use tools and tool_calls.")
         for key in ("system", "system_prompt"):
             if row.get(key):
                 messages = _with_system(messages, key, _text_of(row[key]), is_strict)
         for message in messages if is_strict and self.train_on else ():
-            _check_choices(message, self.train_on == "all")
+            _check_loss_flags(message, self.train_on == "all")
         unknown = dict.fromkeys(key for each in messages for key in _unknown_keys(each))
         options = _parsed(row.get("chat_template_kwargs") or {})
         return Conversation(messages, _parsed(row.get("tools") or None), options, list(unknown))
@@ -91,7 +91,7 @@ class ConversationReader(NamedTuple):
         return {k: v for k, v in entries.items() if v is not None and k not in self.ignored_keys}
 
     def _check_parts(self, content: Any) -> None:
-        """Only the parts' text reaches the template, so nothing else in them can have an effect."""
+        """Refuse content parts that hold more than text, since only text reaches the template."""
         for part in content if isinstance(content, list) and _text_of(content) != content else ():
             if (kind := part.get("type") or "text") not in _TEXT_PARTS:
                 raise NewRefusal(f"a part of a content has the type {kind!r}. Only text is read.")
@@ -113,7 +113,7 @@ def _objects_of_calls(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def with_key(messages: Messages, key: str, value: Any) -> Messages:
-    """Return a copy with `value` in each message and in the calls that have the key, or without."""
+    """Return a copy with `key` set in each message and in the calls that have it. None drops it."""
     copies = copy.deepcopy(messages)
     for message in copies:
         calls = [each for each in _objects_of_calls(message) if key in each.keys() - _CALL_KEYS]
@@ -185,15 +185,15 @@ def _with_system(messages: Messages, key: str, text: Any, is_strict: bool) -> Me
     return messages
 
 
-def _choices(message: dict[str, Any]) -> dict[str, bool]:
-    """Return, for each key of the message that has a say, whether it has the turn learned."""
-    stated = (key for key in message if key in _SAYS_LEARN and message[key] in (0, 1))
-    return {key: message[key] == _SAYS_LEARN[key] for key in stated}
+def _loss_flags(message: dict[str, Any]) -> dict[str, bool]:
+    """Return, for each loss key of the message, whether it puts the turn in the loss."""
+    stated = (key for key in message if key in _LOSS_KEYS and message[key] in (0, 1))
+    return {key: message[key] == _LOSS_KEYS[key] for key in stated}
 
 
-def _check_choices(message: dict[str, Any], learns_all: bool) -> None:
-    choices, role = _choices(message), message["role"]
-    for key in filter(_SAYS_LEARN.__contains__, message):
+def _check_loss_flags(message: dict[str, Any], learns_all: bool) -> None:
+    choices, role = _loss_flags(message), message["role"]
+    for key in filter(_LOSS_KEYS.__contains__, message):
         if key not in choices:
             raise NewRefusal(f"a message has {key}: {message[key]!r:.40}. Use 0, 1, true or false.")
         is_neutral = key == "weight" and choices[key]  # 1 is the default of every message
@@ -206,7 +206,7 @@ def _check_choices(message: dict[str, Any], learns_all: bool) -> None:
 
 
 def _unknown_keys(message: dict[str, Any]) -> list[str]:
-    """Leave out empty values, and a tool's name, which the call before it has too."""
+    """List the unknown keys that have a value. A tool's `name` is known from its call."""
     known = _KNOWN_KEYS | ({"name"} if message["role"] in _TOOL_ROLES else set())
     levels = [(message, known), *((each, _CALL_KEYS) for each in _objects_of_calls(message))]
     return [k for own, usual in levels for k in own if k not in usual and own[k] not in _EMPTY]

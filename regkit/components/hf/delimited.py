@@ -39,7 +39,7 @@ def text_options(config: Any, file: str, texts: Sequence[str]) -> dict[str, Any]
     if config.na_values or not (config.keep_default_na and config.na_filter):
         return options
     names = pandas.read_csv(file, **config.pd_read_csv_kwargs | {"nrows": 0, "chunksize": None})
-    usual = [*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>"]  # which are pandas' own
+    usual = [*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>"]  # as in pandas
     gaps = {name: [""] if name in texts else usual for name in names}
     return options | {"keep_default_na": False, "na_values": gaps}
 
@@ -114,7 +114,10 @@ def _check_widths(config: Any, file: str, rows: Iterator[_Row], reads_all: bool)
 
 
 def _check_row_names(config: Any, place: str, rows: Iterator[_Row], width: int) -> None:
-    """pandas takes a first row's surplus for row names, which R writes: another in each row."""
+    """Refuse surplus values that pandas would take for row names, unless they look like R's.
+
+    R writes a distinct name at the start of each row.
+    """
     widths, names, count, has_surplus = set(), set(), 0, False
     for _, row in rows:
         widths.add(len(row))

@@ -42,7 +42,7 @@ class Generation:
             raise ValueError("generate gives one text a sample. Remove the option for more.")
 
     def answer(self, model: Any, batch: Mapping[str, Any]) -> list[str]:
-        """An encoder-decoder's."""
+        """Return the text that an encoder-decoder generates for each input."""
         inputs = {name: each for name, each in batch.items() if name != "labels"}
         inputs.pop("decoder_input_ids", None)  # the target again
         if "attention_mask" not in inputs or not self._counts_padding(model, "encoder_"):
@@ -54,7 +54,7 @@ class Generation:
         )
 
     def continue_prompts(self, model: Any, batch: Mapping[str, Any]) -> list[str]:
-        """A prompt is all that comes before a sample's last stretch of labels."""
+        """Generate text from each prompt, which is all before a sample's last run of labels."""
         if is_packed(batch):
             raise UserError("A packed row has several prompts. Set the dataset's packing=false.")
         if not hasattr(model, "generate"):

@@ -103,7 +103,7 @@ def _load(
 ) -> Any:
     import datasets
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would tell a host that no config names
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it would send telemetry
     if not os.isatty(2):
         datasets.disable_progress_bars()
     try:
@@ -120,7 +120,7 @@ def _load(
         if source == "csv" or os.path.isabs(source):
             options = options | _checked_csv_options(source, name, split, options, texts)
         return datasets.load_dataset(source, name, split=split, streaming=streaming, **options)
-    except StopIteration:  # which the reader of JSON lets out
+    except StopIteration:  # the JSON reader raises it for an empty file
         raise UserError(f"The dataset {files or source} has no rows.") from None
     except (OSError, EOFError, ValueError, KeyError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
@@ -153,7 +153,7 @@ def _with_literal_folders(source: str, options: dict[str, Any]) -> dict[str, Any
                 f"`datasets` takes {source} for a glob, and so misses the files that its README "
                 "lists. Move it to a path without brackets, * or ?, or name the dataset's files."
             )
-        return options | {"data_dir": os.path.relpath(literal(folder), source)}  # as it demands
+        return options | {"data_dir": os.path.relpath(literal(folder), source)}  # must be relative
     if files:
         base = os.path.join(base, folder)
         return options | {"data_files": literal(files)}
@@ -161,7 +161,7 @@ def _with_literal_folders(source: str, options: dict[str, Any]) -> dict[str, Any
 
 
 def _config_of(source: str, name: str | None, options: dict[str, Any]) -> Any:
-    """Ask the library, since file names and a README's `configs` decide what a split holds."""
+    """Return the builder's config, since file names and a README decide what a split holds."""
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -181,7 +181,7 @@ def _checked_csv_options(
     is_csv = hasattr(config, "pd_read_csv_kwargs")
     files = delimited.local_files(config, _split_names(split)) if is_csv else []
     try:
-        for file in () if has_trained() else files:  # its first start has read them all
+        for file in () if has_trained() else files:  # the first attempt checked them
             delimited.check_rows(config, file, options)
     except NewRefusal as refusal:
         waive_if_trained(refusal)
@@ -215,7 +215,7 @@ _Slices = list[tuple[str, int, int]]
 
 
 def _slices(rows: Any, split: str, identity: list[Any]) -> _Slices:
-    """Return nothing if the library does not say how long the whole splits are."""
+    """Return the split's row ranges, or [] if the library does not know the full splits' sizes."""
     from datasets import ReadInstruction
 
     source, _, files = identity[:3]
@@ -279,7 +279,7 @@ class _RowToSample:
 
 
 class _NoClasses(UserError, AttributeError):
-    """Gives `_from_` a message, and lets `hasattr` say no."""
+    """Gives `_from_` a message, and makes `hasattr` return False."""
 
 
 class _Shaped:
@@ -326,13 +326,13 @@ class _Table(_Shaped):
 
     @functools.cached_property
     def labels(self) -> Any:
-        """For the sampler `balanced`."""
+        """Each row's label, for the sampler `balanced`."""
         number = self.to_sample.labels
         return numpy.array(list(map(number, self.rows[number.column]))) if number else None
 
     @functools.cached_property
     def lengths(self) -> Any:
-        """For the sampler `bucketed`."""
+        """Each row's number of tokens, for the sampler `bucketed`."""
         if not self.to_sample.text:
             return None
         return numpy.array(list(map(self.to_sample.count_tokens, self.rows)))
@@ -393,7 +393,7 @@ class _ResumableStream(_Stream):
     _start: Any = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Not passed on, because `datasets` would shuffle the files, and lose its place in them."""
+        """Do nothing, because `datasets` would shuffle the files and lose its place in them."""
 
     def _source(self) -> Iterator[Any]:
         start, self._start = self._start, None

@@ -24,19 +24,19 @@ from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.weights import run_of_weights
 from regkit.runtime import active
 from regkit.weights import LoadReport, is_superseded
-from regkit.weights.adapters import BASE_DTYPE, has_adapters, note_source, origin_of
+from regkit.weights.adapters import BASE_DTYPE, has_adapters, origin_of, record_source
 from regkit.weights.loading import unloaded_modules
 
 _log = logging.getLogger(__name__)
 _stop_tokens: WeakKeyDictionary[nn.Module, list[int]] = WeakKeyDictionary()
-"""What the data ends its texts and turns with, which a model's source may not know."""
+"""The tokens that end the data's texts and turns, which a model's own config may lack."""
 padded_by_regkit: WeakSet[Any] = WeakSet()
 """The tokenizers of the built-in datasets, which pad with `padding_of`."""
 
 
 @contextmanager
 def explained(source: str) -> Iterator[None]:
-    """transformers' complaints about a name or a folder, without its traceback and its bars."""
+    """Hide transformers' progress bars off a terminal, and turn its load errors into UserErrors."""
     import transformers
 
     if not os.isatty(2) or dist.rank():
@@ -152,7 +152,7 @@ def hf(
 
 
 def _refuse_other_order(source: str, trained: list[str], classes: list[str | int]) -> None:
-    """A trained head's outputs keep their meaning, whatever they are called."""
+    """Refuse classes in another order than the one that the source's head was trained with."""
     places = {str(name).casefold(): number for number, name in enumerate(trained)}
     own = {places[key]: each for each in classes if (key := str(each).casefold()) in places}
     rest = (each for each in classes if each not in own.values())
@@ -165,18 +165,24 @@ def _refuse_other_order(source: str, trained: list[str], classes: list[str | int
 
 
 def _looks_for_padding(model: Any) -> bool:
-    """A decoder's classifier reads the last token that is no padding, and ignores the mask."""
+    """Return whether the model finds its last token by the pad id, and not by the mask.
+
+    A decoder's classifier does so.
+    """
     return "pad_token_id" in inspect.unwrap(type(model).forward).__code__.co_names and not (
         can_generate(model) or model.config.is_encoder_decoder
     )
 
 
 def _agree_on_padding(model: Any, tokenizer: Any) -> None:
-    """Call this once it is built, since its embedding would otherwise never train that token."""
+    """Give the model's config the tokenizer's pad token.
+
+    Call this after building the model, or its embedding would never train that token.
+    """
     config = model.config.get_text_config()
     if tokenizer in padded_by_regkit:
         tokenizer.pad_token_id = padding_of(tokenizer)
-    elif config.pad_token_id is not None:  # the user's own collate may go by it
+    elif config.pad_token_id is not None:  # the user's own collate may rely on it
         return
     model.config.pad_token_id = config.pad_token_id = tokenizer.pad_token_id
 
@@ -204,7 +210,7 @@ def _config(
     for name in changes:
         if not hasattr(usual, name):
             raise UserError(f"The model's config has no '{name}'. {suggest(name, usual.to_dict())}")
-    # Passed beside the source's own label names, another number of labels draws a warning.
+    # Passed beside the source's own label names, another number of labels causes a warning.
     others = {name: value for name, value in changes.items() if name != "num_labels"}
     made = make(**others) if others else usual
     made.num_labels = changes.get("num_labels", made.num_labels)
@@ -214,16 +220,16 @@ def _config(
 def _from_pretrained(
     builder: Any, source: str, config: Any, options: dict[str, Any], from_scratch: Patterns
 ) -> Any:
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_not_load_report(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in record.getMessage()  # the report below says the same, once
 
-    (theirs := logging.getLogger("transformers.modeling_utils")).addFilter(is_news)
+    (theirs := logging.getLogger("transformers.modeling_utils")).addFilter(is_not_load_report)
     try:
         model, found = builder.from_pretrained(
             source, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
         )
     finally:
-        theirs.removeFilter(is_news)
+        theirs.removeFilter(is_not_load_report)
     changed = sorted(
         each if isinstance(each, str) else each[0] for each in found["mismatched_keys"]
     )
@@ -246,7 +252,7 @@ def _from_pretrained(
         )
     level = logging.WARNING if (gaps or unexpected) and dist.is_main() else logging.INFO
     _log.log(level, f"From {source}: {report}")
-    note_source(model, {*missing, *changed})
+    record_source(model, {*missing, *changed})
     return model
 
 
@@ -262,7 +268,7 @@ def _is_new_head(model: Any, name: str) -> bool:
 
 
 def generation_config_in(source: str, revision: str | None) -> dict[str, Any] | None:
-    """The stop tokens and sampling settings in a hub model, a folder, a run or beside a file."""
+    """Return the generation settings of a hub model, a folder, a run or a file's folder."""
     from transformers import GenerationConfig
 
     place = os.path.dirname(source) if os.path.isfile(source) else source
@@ -312,7 +318,7 @@ def restore_generation_configs(model: nn.Module, run: RunFolder) -> None:
 
 
 def _grow_embeddings(model: Any, size: int) -> None:
-    """A new token starts as the mean of the old, which hardly changes the predictions."""
+    """Resize the embeddings. New rows start at the mean, which hardly changes the predictions."""
     before = model.get_input_embeddings().weight.shape[0]
     count = len(list(model.parameters()))
     model.resize_token_embeddings(size, mean_resizing=False)

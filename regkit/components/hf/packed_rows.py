@@ -14,7 +14,7 @@ from regkit.components.tasks import IGNORED
 
 
 def pack(lengths: Sequence[int], context: int) -> list[list[int]]:
-    """Best fit, from the longest on. Each row lists its documents."""
+    """Pack documents into rows by best-fit decreasing, and return each row's document indices."""
     rows: list[list[int]] = []
     rooms: list[int] = []
     with_room: dict[int, list[list[int]]] = defaultdict(list)
@@ -36,7 +36,7 @@ def pack(lengths: Sequence[int], context: int) -> list[list[int]]:
 
 
 def collate_packed(samples: Sequence[Mapping[str, Any]], pad_token: int) -> dict[str, Any]:
-    """transformers finds the documents where the positions restart, given no mask and no cache."""
+    """Collate packed rows with no mask and no cache, so transformers splits them at position 0."""
     size = len(samples), max(len(sample["input_ids"]) for sample in samples)
     batch = {
         "input_ids": torch.full(size, pad_token),
@@ -73,7 +73,9 @@ def as_model_needs(model: Any, batch: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def checked_step(task: Any, model: nn.Module, batch: Any) -> Any:
     """Run `task.step`, and refuse if it passes packed rows to transformers as whole documents."""
-    is_built_in = type(task).__module__.startswith("regkit.components.")  # they test the model
+    is_built_in = type(task).__module__.startswith(
+        "regkit.components."
+    )  # those check for themselves
     if is_built_in or not (isinstance(batch, Mapping) and is_packed(batch)):
         return task.step(model, batch)
     is_apart: set[bool] = set()

@@ -17,19 +17,19 @@ from regkit.runtime.machine import usable_cores
 
 _Batch = TypeVar("_Batch")
 _Result = TypeVar("_Result")
-_LEAST_BATCHES = 8
-_MOST_WORKERS = 32
-"""The one process that reads the files cannot feed more."""
+_MIN_BATCHES = 8
+_MAX_WORKERS = 32
+"""The single process that reads the files cannot keep more workers busy."""
 _work: Callable[[Any], Any]
-"""Set in a worker, which inherits it by the fork, so that it may be a closure."""
+"""A worker's function. It is inherited through the fork, so it may be a closure."""
 
 
 def map_in_order(work: Callable[[_Batch], _Result], batches: Iterable[_Batch]) -> Iterator[_Result]:
     """Yield what `map` would. Only a few batches for each worker are in memory at a time."""
-    rest, cores = iter(batches), min(usable_cores(), _MOST_WORKERS)
-    first = list(itertools.islice(rest, max(cores, _LEAST_BATCHES)))
+    rest, cores = iter(batches), min(usable_cores(), _MAX_WORKERS)
+    first = list(itertools.islice(rest, max(cores, _MIN_BATCHES)))
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    if len(first) < _LEAST_BATCHES or cores < 2 or not can_fork:
+    if len(first) < _MIN_BATCHES or cores < 2 or not can_fork:
         yield from map(work, itertools.chain(first, rest))
         return
     workers, fork = min(cores, len(first)), multiprocessing.get_context("fork")
@@ -52,11 +52,11 @@ def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
     gc.freeze()  # freeing the parent's garbage would call CUDA, which a fork cannot use
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
     signals.die_with_parent(parent)
-    threading.Thread(target=_exit_when_told, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_on_parent_sigterm, args=(parent,), daemon=True).start()
 
 
-def _exit_when_told(parent: int) -> None:
-    """Obey only the pool's SIGTERM. Stop signals stay blocked, as the rank acts on SLURM's."""
+def _exit_on_parent_sigterm(parent: int) -> None:
+    """Exit on the pool's SIGTERM only. Stop signals stay blocked, as the rank handles SLURM's."""
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
         pass
     os._exit(1)

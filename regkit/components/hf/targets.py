@@ -17,10 +17,10 @@ from regkit.components.tasks import IGNORED
 
 Row = dict[str, Any]
 _ROWS_LOOKED_AT = 1000
-"""In a stream, and for the number of tokens. Later rows are held to what these show."""
+"""How many rows are inspected in a stream, or to count tokens. Later rows must match them."""
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 _WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.0*)?")
-_MOST_SPARSE_CLASSES = 2**16
+_MAX_SPARSE_CLASSES = 2**16
 """Larger integers are amounts or codes, unless a tenth of the numbers below them occur too."""
 
 
@@ -33,7 +33,10 @@ def has_numeric_names(classes: list[Any] | None) -> bool:
 def labels_of(
     rows: Any, column: str, classes: list[Any] | None, count_tokens: Callable[[Row], int] | None
 ) -> "Labels":
-    """`count_tokens` is given if the inputs are text. Otherwise a list stays as it is."""
+    """Return the converter from the column's values to labels.
+
+    `count_tokens` is given if the inputs are text. Otherwise a list stays as it is.
+    """
     feature = (rows.features or {}).get(column)
     if count_tokens and any(isinstance(row[column], list) for row in itertools.islice(rows, 1)):
         return ListLabels(rows, column, classes, count_tokens)
@@ -84,7 +87,7 @@ class Labels:
             return sorted(values) or None
         if isinstance(last, bool):
             return None if self._keeps_numbers else ["false", "true"]
-        is_small = last < max(_MOST_SPARSE_CLASSES, 10 * len(values))
+        is_small = last < max(_MAX_SPARSE_CLASSES, 10 * len(values))
         is_place = is_small and min(values - {IGNORED}, default=0) >= 0
         return list(range(last + 1)) if is_place or self._keeps_numbers else None
 
@@ -118,9 +121,12 @@ class Labels:
             self._agree_on_numbers()
 
     def _agree_on_numbers(self) -> None:
-        """A split without `classes` keeps its numbers, so it cannot serve beside one that does."""
+        """Refuse a dataset that maps numbers to other labels than the run's first dataset does.
+
+        A split without `classes` keeps its numbers, so it does not match one that renumbers them.
+        """
         moved = [[number, place] for number, place in self._by_number.items() if number != place]
-        if notes.first_note("class-numbers.json", {"moved": moved}).content["moved"] != moved:
+        if notes.first_metadata("class-numbers.json", {"moved": moved}).content["moved"] != moved:
             raise UserError(
                 f"The numbers in '{self.column}' would be other labels than in the run's first "
                 "dataset. Give all datasets the same classes, as with "
@@ -177,7 +183,7 @@ class Labels:
 
 
 class ListLabels(Labels):
-    """A list a text: `floats`, a set of `classes`, or a `sequence` such as a label for each token.
+    """Labels that are lists: `floats`, a set of `classes`, or a `sequence` of per-token labels.
 
     The first two become float vectors, which transformers' regression and multi-label losses need.
     """
@@ -216,7 +222,7 @@ class ListLabels(Labels):
             raise UserError(f"A list in '{self.column}' has a gap: {value!r:.60}. Mend the row.")
         if self.kind == "floats":
             if len(value) != self.width:
-                raise UserError(uneven_floats(self.column, {len(value), self.width or 0}))
+                raise UserError(describe_uneven_floats(self.column, {len(value), self.width or 0}))
             return numpy.array(value, "f4")
         numbers, count = list(map(self._number, value)), len(self.classes or ())
         if wrong := [each for each in numbers if each not in range(count)]:
@@ -224,7 +230,7 @@ class ListLabels(Labels):
         return numpy.isin(numpy.arange(count), numbers).astype("f4")
 
 
-def uneven_floats(column: str, lengths: set[int]) -> str:
+def describe_uneven_floats(column: str, lengths: set[int]) -> str:
     return (
         f"The lists in '{column}' have from {min(lengths)} to {max(lengths)} numbers. Give each "
         "row one number for each of the model's outputs."
@@ -258,7 +264,7 @@ def _kind_of(
     if has_floats and is_even:
         return "floats", width, values if is_binary else set()
     if has_floats:
-        raise UserError(uneven_floats(column, lengths))
+        raise UserError(describe_uneven_floats(column, lengths))
     if is_per_token:
         return "sequence", None, values
     if is_binary and is_even and width > 1 and not names and len(classes or range(width)) == width:

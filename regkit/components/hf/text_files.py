@@ -94,7 +94,7 @@ class FromFiles(Tokenized):
 
     @staticmethod
     def files_read(path: Any, tokenizer: Any, chat_template: Path | None) -> dict[str, Any]:
-        """A dataset that has no argument `chat_template` gets None for it."""
+        # A dataset that has no argument `chat_template` gets None for it.
         files = tokenizer_files(tokenizer)
         return {
             "path": path and globs.files(path),
@@ -231,7 +231,7 @@ class Completions(FromFiles):
         super().__init__(tokenizer, context)
         files, (before, after) = globs.files(path), self.marks
         layout = Template(template, "prompt", prompt, completion)
-        is_old = began_in_old_release()  # which added both marks to a text that had them
+        is_old = began_in_old_release()  # which added BOS and EOS even to a text that had them
 
         def tokenize(is_strict: bool, records: Sequence[Record]) -> Iterator[Piece]:
             prompts = self.encode_all([layout.fill(each, is_strict) for each in records])

@@ -62,7 +62,7 @@ class TextPairs(FromFiles):
         is_old, end = began_in_old_release(), self.marks[1]
 
         def with_one_end(tokens: list[int]) -> list[int]:
-            """The tokenizer adds its end also to a text that has it."""
+            """Drop the end tokens that the tokenizer has added to a text that already had them."""
             text = tokens[: -len(end)]
             is_doubled = tokens[-len(end) :] == end and self.ends_with(text, end)
             return text if is_doubled and not is_old else tokens
@@ -105,7 +105,7 @@ class TextPairs(FromFiles):
         tokens = self.store.document(4 * self.pairs[index] + which)
         if len(tokens) <= self.context:
             return tokens
-        ending = len(tokens) - len(self.marks[1])  # which stays, as when the tokenizer cuts
+        ending = len(tokens) - len(self.marks[1])  # the end stays, as in the tokenizer's truncation
         return numpy.delete(tokens, slice(ending - (len(tokens) - self.context), ending))
 
     def _text(self, index: int, which: int) -> str:

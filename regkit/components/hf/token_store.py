@@ -28,7 +28,7 @@ _SECONDS_BETWEEN_REPORTS = 5
 _TOKENS_AT_A_TIME = 2**24
 _log = logging.getLogger(__name__)
 _uncached: dict[Path, Any] = {}
-"""What a read-only cache could not take, so that the splits of a file tokenize it once."""
+"""The tokens that a read-only cache could not store, so that a file is tokenized only once."""
 
 
 def in_batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
@@ -37,7 +37,7 @@ def in_batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
 
 
 class TokenStore:
-    """Memory-mapped, so that it takes no memory and workers share it.
+    """Tokenized documents in a memory-mapped file, which takes no memory and is shared by workers.
 
     `identity` has all that decides the tokens. If the cache lacks them, `tokenize` gets each of
     `batches`, perhaps in another process.
@@ -66,7 +66,10 @@ class TokenStore:
         self._open()
 
     def _open(self) -> bool:
-        """The file has the tokens, then where each document starts, then how many those are."""
+        """Map the cache file, and return whether it is complete.
+
+        The file has the tokens, then the documents' bounds, then the number of bounds.
+        """
         with suppress(OSError, ValueError, IndexError):  # it is missing, or cut short
             raw = _uncached.get(self.file)
             raw = numpy.memmap(self.file, "u1", "r") if raw is None else raw
@@ -149,7 +152,7 @@ def _write(
 
 
 def part_of(count: int, split: str, val_fraction: float, what: str) -> slice:
-    """`val` is the end."""
+    """Return the slice of `count` samples that a split takes. `val` is the end."""
     if not count:
         waive_if_trained(NewRefusal(f"There are no {what}. Check that the files are not empty."))
     cut = count - max(1, round(count * val_fraction))
@@ -159,7 +162,7 @@ def part_of(count: int, split: str, val_fraction: float, what: str) -> slice:
 
 
 def windows(bounds: Any, context: int, packing: Literal["pack", "pad"]) -> Any:
-    """Rows of (start, stop). A long document goes on in another, so no token is lost."""
+    """Return each window's (start, stop). A long document gets several, so no token is lost."""
     spans = [(bounds[0], bounds[-1])] if packing == "pack" else itertools.pairwise(bounds.tolist())
     found = []
     for start, stop in spans:

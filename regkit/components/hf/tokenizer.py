@@ -19,10 +19,10 @@ from pydantic import PositiveInt
 
 from regkit import Location, UserError
 from regkit.components.datasets.encoding import hash_tokens
-from regkit.components.datasets.notes import first_note
+from regkit.components.datasets.notes import first_metadata
 from regkit.components.hf.model import explained, padded_by_regkit, padding_of
 from regkit.components.hf.packed_rows import collate_packed
-from regkit.components.hf.targets import uneven_floats
+from regkit.components.hf.targets import describe_uneven_floats
 from regkit.components.tasks import IGNORED
 
 Role = Literal["bos", "eos", "pad", "unk", "sep", "cls", "mask"]
@@ -32,7 +32,7 @@ _FILE_PATTERNS = (
     *("tokenizer.model*", "spiece.model", "spm.model", "sentencepiece*.model"),
     *("*.spm", "*.tiktoken", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
-_WHERE_FROM = re.compile(r"is_local|local_files_only|name_or_path|.*_file")
+_LOCATION_KEYS = re.compile(r"is_local|local_files_only|name_or_path|.*_file")
 """Matches the settings that differ between copies of one tokenizer, or when the hub is offline."""
 
 
@@ -117,7 +117,7 @@ def _check_stays_whole(tokenizer: Any, token: Any) -> None:
 def _agree_with_run(source: str, tokenizer: Any) -> None:
     digest = hash_tokens(tokenizer)
     own = {"source": source, "size": len(tokenizer), "sha256": digest}
-    saved, is_earlier = first_note("vocabulary.json", own)
+    saved, is_earlier = first_metadata("vocabulary.json", own)
     if saved["sha256"] != digest:
         whose = "this run so far" if is_earlier else "the first dataset"
         raise UserError(
@@ -129,12 +129,12 @@ def _agree_with_run(source: str, tokenizer: Any) -> None:
 
 def _stacked_floats(rows: list[Any]) -> torch.Tensor:
     if len(lengths := set(map(len, rows))) > 1:
-        raise UserError(uneven_floats("labels", lengths))
+        raise UserError(describe_uneven_floats("labels", lengths))
     return torch.from_numpy(numpy.array(rows, "f4"))
 
 
 class Tokenized:
-    """What datasets of tokens share. Samples have `input_ids`, and perhaps `labels`."""
+    """The base of tokenized datasets. Samples have `input_ids`, and perhaps `labels`."""
 
     def __init__(self, tokenizer: Tokenizer | str, context: int) -> None:
         spec = Tokenizer(Location(tokenizer)) if isinstance(tokenizer, str) else tokenizer
@@ -156,7 +156,7 @@ class Tokenized:
 
     @functools.cached_property
     def marks(self) -> tuple[list[int], list[int]]:
-        """What goes before and after a document: the tokenizer's own, and at least an end."""
+        """The tokens before and after a document: the tokenizer's own, and at least an EOS."""
         bare, marked = self.encode("a"), self.tokenizer.encode("a")
         start = next(at for at in range(len(marked)) if marked[at : at + len(bare)] == bare)
         end = self.tokenizer.eos_token_id
@@ -180,13 +180,13 @@ class Tokenized:
                 if file.name == "tokenizer_config.json":
                     settings = json.loads(content).items()
                     content = repr(
-                        [s for s in settings if not _WHERE_FROM.fullmatch(s[0])]
+                        [s for s in settings if not _LOCATION_KEYS.fullmatch(s[0])]
                     ).encode()
                 digest.update(file.name.encode() + content)
         return digest.hexdigest()
 
     def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """Padded on the right, to the longest. Padding is masked, and is no label."""
+        """Pad the samples on the right, to the longest. Padding is masked and has no label."""
         if any("position_ids" in sample for sample in samples):
             return collate_packed(samples, padding_of(self.tokenizer))
 

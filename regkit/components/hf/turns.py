@@ -30,7 +30,7 @@ _SLOT = re.compile("\ue000([0-9]+)\ue001")
 """Matches what stands for a message's content in a layout. These are private-use characters."""
 _TAG = re.compile("(_regkit[a-z]*[0-9]+tag)")
 _RenderStart = Callable[[int, bool], str]
-"""Renders so many of a conversation's messages, with or without the generation prompt."""
+"""Renders the first n messages of a conversation, with or without the generation prompt."""
 
 
 class Rendered(NamedTuple):
@@ -42,7 +42,7 @@ class Rendered(NamedTuple):
 
 
 def end_of_turn(tokenizer: Any, is_last: bool = True) -> int | None:
-    """The special token that the tokenizer's chat template puts after an answer."""
+    """Return the special token that the tokenizer's chat template puts after an answer."""
     talk = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "(answer)"}]
     talk += [] if is_last else talk[:1]
     with suppress(jinja2.TemplateError, ValueError, TypeError):  # it has none, or wants more
@@ -57,7 +57,7 @@ def _special_tokens(tokenizer: Any) -> set[int]:
 
 
 @functools.cache
-def _has_marks(template: str) -> bool:
+def _has_generation_blocks(template: str) -> bool:
     return bool(re.search(r"\{%[-+]?\s*generation\b", template))
 
 
@@ -112,7 +112,10 @@ class ChatTemplate:
     def _find_answers(
         self, talk: Conversation, text: str, is_laid_out: bool
     ) -> dict[int, tuple[int, int]]:
-        """Tag each text that the template has to write, and refuse the row if a tag is lost."""
+        """Return the character range of each answer, found by rendering with tags in the texts.
+
+        Refuse the row if the template drops a tagged text.
+        """
         tagged, problems = _tagged(talk)
         try:
             if is_laid_out and all(len(each) == 2 for each in talk.messages):
@@ -172,7 +175,7 @@ class ChatTemplate:
             return True
 
     def prompt(self, talk: Conversation) -> str:
-        """For the assistant's next turn, or for its last one again."""
+        """Render the prompt for the assistant's next turn, or for its last one again."""
         asked = talk.messages[:-1] if talk.messages[-1]["role"] == "assistant" else talk.messages
         return self._whole_text(talk, asked, add_generation_prompt=True)
 
@@ -191,41 +194,50 @@ class ChatTemplate:
         )
 
     def encode_all(self, rendered: Sequence[Rendered]) -> list[Any]:
-        """Return the `tokenizers.Encoding` of each text, or None where the template has marks."""
+        """Return each text's `tokenizers.Encoding`, or None where generation blocks apply."""
         if not self._tokenizer.is_fast:
             raise UserError("To find the turns, `chat` needs a tokenizer with a tokenizer.json.")
-        unmarked = {at: r.text for at, r in enumerate(rendered) if not self._is_marked(r.talk)}
+        unmarked = {
+            at: r.text for at, r in enumerate(rendered) if not self._uses_generation_blocks(r.talk)
+        }
         encoded = self._tokenizer(
             list(unmarked.values()) or "", add_special_tokens=False, verbose=False
         )
         by_place = dict(zip(unmarked, encoded.encodings, strict=False))
         return list(map(by_place.get, range(len(rendered))))
 
-    def _is_marked(self, talk: Conversation) -> bool:
-        """Return whether `{% generation %}` marks in the template say what is learned."""
-        if self._train_on == "all" or not _has_marks(
+    def _uses_generation_blocks(self, talk: Conversation) -> bool:
+        """Return whether the template's `{% generation %}` blocks decide what is learned."""
+        if self._train_on == "all" or not _has_generation_blocks(
             self._tokenizer.get_chat_template(None, talk.tools)
         ):
             return False
         return not self.is_old_run or talk.learned_turns(self._train_on) == talk.turns()
 
     def tokenize(self, rendered: Rendered, encoding: Any) -> tuple[Any, Any]:
-        """The tokens, and which of them are learned."""
+        """Return the tokens, and a mask of those in the loss."""
         messages, learned = rendered.talk.messages, rendered.talk.learned_turns(self._train_on)
         if encoding is None:
-            tokens, is_learned = self._learn_by_marks(rendered, learned)
+            tokens, is_learned = self._mask_from_blocks(rendered, learned)
         else:
-            tokens, is_learned = self._learn_by_turns(rendered, learned, encoding)
+            tokens, is_learned = self._mask_from_turns(rendered, learned, encoding)
         for last in numpy.flatnonzero(is_learned[:-1] & ~is_learned[1:]):
-            # Some templates leave the token that ends the turn outside their marks.
-            if tokens[last + 1] in self._special and self._closed(tokens[: last + 1]) is None:
+            # Some templates leave the token that ends the turn outside their generation blocks.
+            if (
+                tokens[last + 1] in self._special
+                and self._length_to_end_token(tokens[: last + 1]) is None
+            ):
                 is_learned[last + 1] = True
         end = self._tokenizer.eos_token_id
-        if len(messages) - 1 in learned and self._closed(tokens) is None and end is not None:
+        if (
+            len(messages) - 1 in learned
+            and self._length_to_end_token(tokens) is None
+            and end is not None
+        ):
             return [*tokens, end], numpy.append(is_learned, True)  # or it would never stop
         return tokens, is_learned
 
-    def _learn_by_marks(self, rendered: Rendered, learned: list[int]) -> tuple[Any, Any]:
+    def _mask_from_blocks(self, rendered: Rendered, learned: list[int]) -> tuple[Any, Any]:
         talk, render = rendered.talk, rendered.render_start
         marked = self._render(
             talk, talk.messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True
@@ -243,7 +255,7 @@ class ChatTemplate:
                     f"the chat template's {{% generation %}} marks leave out the text of message "
                     f"{at + 1}, so it would not be learned. Put it inside them, or remove them."
                 )
-        # Some marks include the generation prompt, which a prediction has to be given.
+        # Some generation blocks include the generation prompt, which a prediction has to be given.
         for at in () if self.is_old_run else filter(None, learned):
             with suppress(UserError, ValueError, TypeError):  # it takes only whole conversations
                 start, is_placed = self._start_of_turn(rendered, at, tokens, ends)
@@ -252,7 +264,7 @@ class ChatTemplate:
                     is_learned[bisect.bisect(ends, before) : bisect.bisect(ends, start)] = False
         return tokens, is_learned
 
-    def _learn_by_turns(
+    def _mask_from_turns(
         self, rendered: Rendered, learned: list[int], encoding: Any
     ) -> tuple[Any, Any]:
         tokens, ends = encoding.ids, [end for _, end in encoding.offsets]
@@ -272,7 +284,7 @@ class ChatTemplate:
         before = [rendered.render_start(at, False) for at in turns[1:]]
         if all(map(rendered.text.startswith, before)):
             starts = [bisect.bisect(ends, len(each)) for each in before]
-        else:  # the template rewrites earlier text, so only the marks can tell the turns apart
+        else:  # the template rewrites earlier text, so only the blocks can tell the turns apart
             starts = numpy.flatnonzero(numpy.diff(is_marked * 1, prepend=0) > 0)[1:].tolist()
         if len(starts) != len(before):
             raise UserError(
@@ -295,7 +307,7 @@ class ChatTemplate:
         return start, start >= len(rendered.render_start(at, False))
 
     def _turn(self, rendered: Rendered, at: int, tokens: list[int], ends: list[int]) -> slice:
-        """From the end of the generation prompt up to the token that ends the turn.
+        """Return a turn's tokens, from the end of the generation prompt to the token that ends it.
 
         A template may write a turn differently while it is the last: "<think></think>Hi<eos>" in
         place of "Hi<end>". So the turn is as much of the text, from its start, as that form
@@ -308,13 +320,13 @@ class ChatTemplate:
         length = _length_contained(text, start, as_last)
         is_whole = length == len(as_last)
         first, stop = (bisect.bisect(ends, place) for place in (start, start + length))
-        closed = self._closed(tokens[first:stop])
+        closed = self._length_to_end_token(tokens[first:stop])
         if not is_whole and (closed is None or not self.is_old_run):
             if closed is None:  # the "<|" of that form's end may have matched the next turn's
                 length = _length_contained(text, start, self._without_end(as_last))
                 stop = bisect.bisect(ends, start + length)
             stop += tokens[stop : stop + 1] == [self._end_of_earlier_turn]
-            closed = self._closed(tokens[first:stop])
+            closed = self._length_to_end_token(tokens[first:stop])
         if not is_placed or (closed is None and not is_whole):
             raise UserError(
                 f"the chat template rewrites earlier text as messages follow, so the place of "
@@ -324,11 +336,11 @@ class ChatTemplate:
 
     def _without_end(self, text: str) -> str:
         tokens = self._encode(text)
-        count = self._closed(tokens)
+        count = self._length_to_end_token(tokens)
         return text.rpartition(self._tokenizer.decode(tokens[count - 1]))[0] if count else text
 
-    def _closed(self, tokens: list[int]) -> int | None:
-        """How many there are up to a special token that only white space follows."""
+    def _length_to_end_token(self, tokens: list[int]) -> int | None:
+        """Count the tokens up to a special one that only white space follows, or return None."""
         for count in range(len(tokens), 0, -1):
             if tokens[count - 1] in self._special:
                 return count

@@ -14,7 +14,7 @@ from regkit import Step, dist, progress
 from regkit.weights import assign, is_sharded
 
 
-def _own_part(tensor: Any) -> Any:
+def _local_shard(tensor: Any) -> Any:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
@@ -40,7 +40,7 @@ class EMA:
         self._warn = torch.compiler.disable(self._warn_if_model)
 
     def _attach(self, step: Step) -> None:
-        # What an optimizer has may be frozen for now, and be thawed later.
+        # An optimizer's parameter may be frozen now and unfrozen later.
         groups = [group for each in step.optimizers for group in each.param_groups]
         optimized = {id(parameter) for group in groups for parameter in group["params"]}
         named = step.model.named_parameters()
@@ -67,7 +67,7 @@ class EMA:
     def _update(self, decay: float) -> None:
         averages, weights = [], []
         for name, weight in self._weights.items():
-            average, weight = _own_part(self.average[name]), _own_part(weight)
+            average, weight = _local_shard(self.average[name]), _local_shard(weight)
             if weight.dtype == average.dtype:
                 averages.append(average)
                 weights.append(weight)
@@ -95,7 +95,7 @@ class EMA:
             self._stop_watching()
 
     def _watch_for_raw_use(self, step: Step) -> None:
-        """Between steps and outside `around_eval`, only another hook or the job calls the model."""
+        """Warn if the model is called between steps, as only another hook or the job does that."""
         if not self._has_warned:
             self._step = step.number
             self._watch = register_module_forward_pre_hook(self._warn)

@@ -141,7 +141,7 @@ class TensorStats:
 
 @torch.no_grad()
 def summarise(tensor: Tensor) -> Tensor:
-    """Min, max, mean and std of the values, the same of their magnitudes, and the non-zeros."""
+    """Return min, max, mean and std of the values, then of their magnitudes, then the non-zeros."""
     values = tensor.detach().to_dense()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     values = values if values.dtype == torch.float64 else values.float()
@@ -154,11 +154,11 @@ def summarise(tensor: Tensor) -> Tensor:
 
 
 def merge(parts: list[list[float]]) -> dict[str, float]:
-    """The statistics of several tensors as one. Each part is a size, then its summary."""
+    """Combine the statistics of several tensors. Each part is a size, then its summary."""
     sizes, *columns = numpy.array(parts).T
     count = sizes.sum()
     merged: dict[str, float] = {}
-    with numpy.errstate(all="ignore"):  # a tensor that is not finite is what one looks for
+    with numpy.errstate(all="ignore"):  # users log these statistics to find NaN and inf
         for prefix, (lows, highs, means, stds) in (("", columns[:4]), ("abs_", columns[4:8])):
             mean = (sizes * means).sum() / count
             variance = (sizes * (stds**2 + (means - mean) ** 2)).sum() / count

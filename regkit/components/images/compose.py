@@ -10,19 +10,19 @@ from torch import Tensor
 from regkit import Transform
 from regkit.components.images.forms import ImageTransform, as_image, as_tensor, is_image
 
-# Importing albumentations asks PyPI for news, a host that no config names. A config reaches this
+# Importing albumentations checks PyPI for updates, unasked by any config. A config reaches this
 # module first, since its transforms are arguments of `compose` or `image-folder`.
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 
 class _Albumentations(ImageTransform):
-    """Those take `image=` as an array, and draw from generators of their own."""
+    """Adapts an albumentations transform, which takes `image=` as an array and has its own RNGs."""
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
 
     def on_any(self, value: Any) -> Any:
-        if hasattr(self.transform, "set_random_state"):  # before that, they used the global ones
+        if hasattr(self.transform, "set_random_state"):  # older versions use the global RNGs
             # Not set_random_seed: it gives each member of a Compose the same draws.
             generator = numpy.random.default_rng(random.getrandbits(64))
             self.transform.set_random_state(generator, random.Random(random.getrandbits(64)))

@@ -19,19 +19,19 @@ def threshold(page: Any, _: Generator) -> Any:
     return binary if page.ndim == 2 else cv2.cvtColor(binary, cv2.COLOR_GRAY2RGB)
 
 
-def _pen(page: Any, draw: Generator) -> Any:
-    # Strokes are about a five-hundredth of a page wide, and a wider pen would wipe them out.
+def _kernel(page: Any, draw: Generator) -> Any:
+    # Strokes are about a five-hundredth of a page wide, and a wider kernel would erase them.
     side = max(2, round(max(page.shape[:2]) / 1000))
     return numpy.ones([(side, 1), (1, side), (side, side)][draw.integers(3)], "u1")
 
 
 def erosion(page: Any, draw: Generator) -> Any:
-    return cv2.erode(page, _pen(page, draw))
+    return cv2.erode(page, _kernel(page, draw))
 
 
 def dilation(page: Any, draw: Generator) -> Any:
     # Blended, so that a hairline fades and does not vanish.
-    return cv2.addWeighted(cv2.dilate(page, _pen(page, draw)), 0.7, page, 0.3, 0)
+    return cv2.addWeighted(cv2.dilate(page, _kernel(page, draw)), 0.7, page, 0.3, 0)
 
 
 def _warped(page: Any, matrix: Any) -> Any:

@@ -25,17 +25,17 @@ SUFFIXES = frozenset(
 
 @contextmanager
 def opened(file: str, max_megapixels: float) -> Iterator[Image]:
-    """Reads the header alone. A failure to decode inside the block names the file too."""
+    """Open an image, reading only its header. Decoding errors inside the block name the file."""
     from PIL import Image, UnidentifiedImageError
 
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    # Pillow's own limit is lower than ours. One has to stay, for a GIF takes memory as it opens.
+    # Pillow's own limit is lower than ours. Keep one, since opening a GIF allocates memory.
     own_limit = Image.MAX_IMAGE_PIXELS
     Image.MAX_IMAGE_PIXELS = int(min(max(500, max_megapixels), 1e9) * 1e6)
     limit = f"the limit is {max_megapixels:g}. Shrink it, or raise the dataset's max_megapixels."
     try:
-        # Given a name, Pillow maps the file, and garbles an uncompressed TIFF that is turned.
+        # Given a name, Pillow maps the file, and garbles an uncompressed TIFF that is rotated.
         with open(file, "rb") as stream, Image.open(stream, formats=formats) as image:
             if (megapixels := image.width * image.height / 1e6) > max_megapixels:
                 raise UserError(
@@ -54,7 +54,7 @@ def opened(file: str, max_megapixels: float) -> Iterator[Image]:
 
 
 def _eight_bits(image: Image) -> Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    """Scale to 8-bit grey. Pillow's own conversion clips at 255, which turns 16 bits white."""
     from PIL import Image
 
     values, white = numpy.asarray(image), 1 if image.mode == "F" else 65535
@@ -73,7 +73,7 @@ def to_rgb(image: Image) -> Image:
     from PIL import ExifTags, Image, ImageOps
 
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would make a mere copy
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # avoids a needless copy
         image = ImageOps.exif_transpose(image) or image
     if image.mode == "F" or image.mode.startswith("I"):
         image = _eight_bits(image)

@@ -15,7 +15,7 @@ from pydantic import DirectoryPath, Field, PositiveFloat
 from torch import Tensor
 
 from regkit import UserError, collate, suggest
-from regkit.components.datasets.notes import agree_on_classes, binding_note
+from regkit.components.datasets.notes import agree_on_classes, trained_metadata
 from regkit.components.datasets.origins import Origins, rows_in
 from regkit.components.datasets.rows import Transforms
 from regkit.components.images.compose import Compose
@@ -28,20 +28,31 @@ from regkit.seeds import derive, generators_restored
 
 _log = logging.getLogger(__name__)
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
-_LITTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
-_NOTES = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xlsx", ".ini", ".db", ".cache")
+_SYSTEM_FILES = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
+_METADATA_SUFFIXES = (
+    ".txt",
+    ".md",
+    ".csv",
+    ".tsv",
+    ".json",
+    ".xml",
+    ".xlsx",
+    ".ini",
+    ".db",
+    ".cache",
+)
 _OTHER_IMAGES = (".heic", ".heif", ".svg", ".eps", ".ps", ".pdf", ".xbm", ".xpm")
 
 
 def _normalized_name(name: str) -> str:
-    """macOS stores accents apart from their letters, which would sort differently."""
+    """Return the name in NFC, since macOS's decomposed accents would sort differently."""
     return unicodedata.normalize("NFC", name)
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
-            kept = [e for e in found if e.name[0] != "." and e.name.lower() not in _LITTER]
+            kept = [e for e in found if e.name[0] != "." and e.name.lower() not in _SYSTEM_FILES]
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from None
     return sorted(kept, key=lambda entry: _normalized_name(entry.name))
@@ -69,9 +80,9 @@ def class_folders(root: Path) -> dict[str, str]:
 
 
 def _may_be_image(file: str) -> bool:
-    """Return whether a file without an image's suffix is neither text nor a known kind of note."""
+    """Return whether a file without an image's suffix is neither text nor known metadata."""
     suffix = os.path.splitext(file)[1].lower()
-    if suffix in _NOTES:
+    if suffix in _METADATA_SUFFIXES:
         return False
     try:
         with open(file, "rb") as stream:
@@ -85,8 +96,8 @@ def _images_in(folder: str, ignore: Sequence[str]) -> list[str]:
     files = list(_files(folder))
     others = [file for file in files if not _is_image(file)]
     others = [f for f in others if not any(fnmatch(os.path.basename(f), p) for p in ignore)]
-    # A run that has trained without them goes on so.
-    if (unread := list(filter(_may_be_image, others))) and not binding_note("classes.json"):
+    # A run that has already trained without these files keeps skipping them.
+    if (unread := list(filter(_may_be_image, others))) and not trained_metadata("classes.json"):
         stem, suffix = os.path.splitext(os.path.basename(unread[0]))
         raise UserError(
             f"{unread[0]} may be an image, and image-folder does not read files of that name "
@@ -190,7 +201,7 @@ class ImageFolder:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The first sample's, after the transforms."""
+        """The first sample's shape, after the transforms."""
         with generators_restored():
             image = self[0][0]
         return tuple((image.images[0] if isinstance(image, Tiles) else image).shape)

@@ -29,7 +29,7 @@ class Tiles:
 
     @property
     def mask(self) -> Tensor:
-        """Which of a batch's images are no padding."""
+        """The mask of a batch's images that are not padding."""
         places = torch.arange(self.images.shape[1], device=self.images.device)
         mask: Tensor = places <= (self.rows * self.cols)[:, None]
         return mask
@@ -46,7 +46,7 @@ def is_image(value: Any) -> bool:
 
 
 def as_image(value: Any) -> Image:
-    """From a PIL image, a channels-first tensor or a channels-last array. Grey stays grey."""
+    """Convert a PIL image, a CxHxW tensor or an HxWxC array to a PIL image. Grey stays grey."""
     from PIL import Image
 
     if isinstance(value, Image.Image):
@@ -73,7 +73,7 @@ def as_image(value: Any) -> Image:
 
 
 def as_tensor(value: Any) -> Tensor:
-    """Channels first, float32. Whole numbers are scaled from 0..255 to 0..1."""
+    """Convert to a channels-first float tensor. Integers are scaled from 0..255 to 0..1."""
     if isinstance(value, Tensor) and value.is_floating_point():
         return value if value.ndim > 2 else value[None]
     is_float = isinstance(value, numpy.ndarray) and value.dtype.kind == "f"
@@ -94,7 +94,7 @@ def resized(
 
 
 class ImageTransform:
-    """Takes any form, and each picture of `Tiles`. A tensor comes back as a tensor.
+    """Transforms a PIL image, an array, a tensor or each of `Tiles`. A tensor stays a tensor.
 
     Draws come from the global generators, which regkit seeds for each micro-batch.
     """

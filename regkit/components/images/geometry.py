@@ -84,7 +84,7 @@ class RandomResizedCrop(ImageTransform):
             part = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < part[0] <= width and 0 < part[1] <= height:
                 return part
-        # Too long a picture for that much area: the largest part that has an allowed ratio.
+        # The picture is too elongated for that area, so take the largest part of an allowed ratio.
         return (
             max(1, min(width, round(height * self.ratio[1]))),
             max(1, min(height, round(width / self.ratio[0]))),

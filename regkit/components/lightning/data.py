@@ -49,7 +49,7 @@ class FromLoader:
         self.dataset, self.collate = samples_of(loader), loader.collate_fn
         self.needs_its_sampler = self.dataset is None or is_weighted(loader)
         self.hides_samples = self.dataset is None
-        """Only the loader's sampler knows which samples it takes."""
+        """Whether only the loader's sampler knows which samples it takes."""
         if self.hides_samples:
             self.dataset = loader.dataset
 
@@ -128,8 +128,8 @@ def lightning_data(
         raise UserError(f"module is a {type(module).__name__}, not a LightningDataModule.")
     shared = _shared_for(module, (split, loader), run_seed)
     if not shared.stages:
-        shared.module.trainer = _ranks()
-        with _draws_undone():  # or setup would draw otherwise here, and once the data is cached
+        shared.module.trainer = _trainer_stub()
+        with _rng_restored():  # so setup's draws depend on neither the rank nor a cache
             if dist.is_local_main():
                 shared.module.prepare_data()
     if (stage := "fit" if split in ("train", "val") else split) not in shared.stages:
@@ -147,7 +147,7 @@ def lightning_data(
     return (_SizedStream if hasattr(chosen.dataset, "__len__") else _Streamed)(chosen, shared, ask)
 
 
-def _ranks() -> SimpleNamespace:
+def _trainer_stub() -> SimpleNamespace:
     """Return what a DataModule has as its `trainer` until there is one."""
     return SimpleNamespace(
         world_size=dist.world_size(),
@@ -162,7 +162,7 @@ def _ranks() -> SimpleNamespace:
 
 
 @contextmanager
-def _draws_undone() -> Iterator[None]:
+def _rng_restored() -> Iterator[None]:
     states = random.getstate(), numpy.random.get_state()
     with torch.random.fork_rng(devices=[]):
         yield
@@ -171,7 +171,10 @@ def _draws_undone() -> Iterator[None]:
 
 
 def _shared_for(module: Any, wanted: Any, seed: int) -> _Shared:
-    """The config builds a module for each split. A split that comes again is another run's."""
+    """Return the one DataModule that a run's splits share, as the config builds one for each.
+
+    A split that is asked for again belongs to another run.
+    """
     state = {name: value for name, value in vars(module).items() if name != "trainer"}
     try:
         key: Any = type(module), seed, debug.fingerprint(state)

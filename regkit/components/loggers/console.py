@@ -64,11 +64,11 @@ class Console:
             self._draw()
 
     def _draw(self) -> None:
-        """Unless a debugger's prompt is open in any of the run's processes."""
+        """Redraw the bar, or hide it while a debugger's prompt is open in any of the processes."""
         live = self.progress.live
         with suppress(OSError, UserError):
             is_free = self.shared.may_draw()
-            if is_free and self._was_free:  # twice, so that it stays away while one steps
+            if is_free and self._was_free:  # free twice in a row, so it hides while stepping
                 live.refresh() if live.is_started else live.start(refresh=True)
             else:
                 live.stop()

@@ -55,11 +55,11 @@ class MLflow:
             stderr=subprocess.DEVNULL,
             encoding="utf-8",
         )
-        self._tell(asdict(self) | {"identity": identity})
+        self._send(asdict(self) | {"identity": identity})
         self._listener = threading.Thread(target=self._listen, name="regkit-mlflow", daemon=True)
         self._listener.start()
 
-    def _tell(self, message: object) -> None:
+    def _send(self, message: object) -> None:
         assert self._process and self._process.stdin
         with suppress(BrokenPipeError):
             print(json.dumps(message), file=self._process.stdin, flush=True)
@@ -78,7 +78,7 @@ class MLflow:
     def close(self, status: str) -> None:
         if not (process := self._process):
             return
-        self._tell(status)
+        self._send(status)
         with suppress(BrokenPipeError):
             process.stdin.close()  # type: ignore[union-attr]
         try:

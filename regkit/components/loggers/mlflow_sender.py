@@ -34,7 +34,7 @@ def _key(name: str) -> str:
 
 
 def _create_if_sqlite(uri: str) -> None:
-    """MLflow's own creation of a store bears neither a kill nor a second process."""
+    """Create a missing SQLite store atomically. MLflow's own way breaks on a kill or a race."""
     import mlflow
 
     file = Path(uri.removeprefix("sqlite:///"))
@@ -47,7 +47,7 @@ def _create_if_sqlite(uri: str) -> None:
 
 
 class Sender:
-    """Is made anew after each failure, since a request that seemed to fail may have arrived."""
+    """Sends a run to MLflow. It is rebuilt after a failure, as that request may have arrived."""
 
     def __init__(self, run: RunFolder, options: dict[str, Any]) -> None:
         import mlflow
@@ -56,7 +56,7 @@ class Sender:
         _create_if_sqlite(uri := options["tracking_uri"] or mlflow.get_tracking_uri())
         self._client = mlflow.MlflowClient(uri)
         self._names: dict[str, str] = {}
-        """By MLflow's key, for the metrics that have been read from the run."""
+        """The name of each metric that has been read from the run, by MLflow's key."""
         found = self._find_or_create(options)
         self._id, self._has_changed = found.info.run_id, bool(record_of(run).changes)
         self._client.update_run(self._id, "RUNNING")
@@ -79,7 +79,7 @@ class Sender:
         return client.create_run(experiment, tags={_ID_TAG: identity}, run_name=shown)
 
     def _send_config(self, params: dict[str, str], tags: dict[str, str]) -> None:
-        """MLflow never changes a parameter, so a resume's new value becomes a tag."""
+        """Send the config. MLflow never changes a parameter, so a resume's new value is a tag."""
         settings = settings_of(self._run).items()
         now = {_key(key): show_value(each)[:_LONGEST_VALUE] for key, each in settings}
         new = [self._entities.Param(key, each) for key, each in now.items() if key not in params]
@@ -115,9 +115,9 @@ class Sender:
             if not isinstance(value, int | float):
                 self._send_artifact(name, step, value)
                 continue
-            # MLflow deletes nothing. A step is sent again only if a change has made it another.
+            # MLflow deletes nothing. A step is sent again only if a changed run altered its value.
             own = _key(name)
-            if self._names.setdefault(own, name) != name:  # as of a@1 and a#1
+            if self._names.setdefault(own, name) != name:  # a@1 and a#1 have the same key
                 self._names[own := f"{own[:240]}_{zlib.crc32(os.fsencode(name)):x}"] = name
             had = self._sent.get(key := (own, step))
             if had is None or (self._has_changed and 0 < abs(had - value) < float("inf")):
@@ -150,14 +150,14 @@ def _time_of(metric: Any) -> int:
 
 
 def main(run: RunFolder) -> int:
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # to a host that no config names
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # no config asks for telemetry
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # the loop below tries again
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
     problems, sys.stdout = sys.stdout, sys.stderr
-    options, said, has_ended = json.loads(sys.stdin.readline()), [], threading.Event()
+    options, statuses, has_ended = json.loads(sys.stdin.readline()), [], threading.Event()
 
     def wait_for_end() -> None:
-        said.append(json.loads(sys.stdin.readline() or '"failed"'))
+        statuses.append(json.loads(sys.stdin.readline() or '"failed"'))
         has_ended.set()
 
     threading.Thread(target=wait_for_end, daemon=True).start()
@@ -168,7 +168,7 @@ def main(run: RunFolder) -> int:
             sender = sender or Sender(run, options)
             sender.send_rows()
             if is_last:
-                sender.finish(said[0])
+                sender.finish(statuses[0])
                 return 0
         except Exception as error:
             sender, cause = None, str(error).strip().partition("\n")[0][:300]

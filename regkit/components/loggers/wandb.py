@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 def _is_reachable(server: str) -> bool:
-    """In a thread, because no time-out covers looking a name up."""
+    """Return whether the server answers. It asks in a thread, as DNS look-ups have no timeout."""
     answered: list[bool] = []
 
     def ask() -> None:
@@ -76,7 +76,7 @@ class Wandb:
         require("wandb", "PIL", extra="wandb", purpose="The logger 'wandb'")
 
     def open(self, run: Any) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # to a host that no config names
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # no config asks for telemetry
         wandb: Any = importlib.import_module("wandb")
         self.run, self.wandb = run, wandb
         usual = wandb.setup().settings
@@ -142,7 +142,10 @@ class Wandb:
         self._mode = mode
 
     def _with_service(self, work: Callable[[], None]) -> None:
-        """A SIGTERM to all of a job's processes ends wandb's own, before the run has stopped."""
+        """Run `work`, and retry it once with a new wandb service if the old one has died.
+
+        A SIGTERM to all of a job's processes ends that service before the run has stopped.
+        """
         try:
             work()
         except Exception as error:

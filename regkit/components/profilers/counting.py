@@ -18,13 +18,16 @@ from regkit.runtime.torch_private.dispatch import (
 
 
 def _shape_with_heads(value: Any, heads: int) -> Any:
-    """torch 2.9's formulas refuse fewer heads for keys than for queries, which cost the same."""
+    """Return a 4D tensor's shape with `heads` heads, and any other value unchanged.
+
+    torch 2.9's formulas refuse fewer heads for keys than for queries, which cost the same.
+    """
     has_heads = isinstance(value, Tensor) and value.ndim == 4
     return (value.shape[0], heads, *value.shape[2:]) if has_heads else value
 
 
 class _Counter(TorchDispatchMode):
-    """Applies the formulas of torch's FlopCounterMode to the operators that go by.
+    """Applies the formulas of torch's FlopCounterMode to each operator that is dispatched.
 
     That class itself would change the step's result: it decomposes operators, which rounds
     differently, and it makes a compiled model run eagerly.
@@ -61,7 +64,7 @@ class _Counter(TorchDispatchMode):
 
 @contextmanager
 def counting_flops() -> Iterator[_Counter]:
-    """An optimizer's own products, such as Muon's, are not the model's and do not count."""
+    """Count the FLOPs inside the block, except an optimizer's own, such as Muon's."""
     counter = _Counter()
     with (
         register_optimizer_step_pre_hook(counter.pause),

@@ -50,18 +50,18 @@ class Memory:
         self._path = self._files.path("memory", "csv")
         with ExitStack() as stack:
             with writing(self._path):
-                # By line, so that it is whole when the kernel kills the process for its memory.
+                # Line-buffered, so that it is whole if the kernel kills the process for its memory.
                 file = stack.enter_context(self._path.open("a", buffering=1, newline=""))
                 self._timeline = csv.writer(file, lineterminator="\n")
                 self._timeline.writerow(["seconds", "step", "event", *self._read()])
             if self.snapshot:
                 stack.enter_context(recording_allocations(self.history))
-            self._note("start")
+            self._record("start")
             try:
                 yield
             except (torch.OutOfMemoryError, MemoryError):
                 try:
-                    self._note("out-of-memory")
+                    self._record("out-of-memory")
                     self._write_snapshot("out-of-memory")
                 except UserError as error:  # which must not hide why the run failed
                     _log.warning(str(error))
@@ -74,14 +74,14 @@ class Memory:
         yield
         self._seen += 1
         if step.number % self.every == 0:
-            self._note("step")
+            self._record("step")
         if self._seen == self.snapshot_after:
             self._write_snapshot("snapshot")
 
     def around_eval(self, step: Step) -> Iterator[None]:
         self._number = step.number
         yield
-        self._note("export" if step.is_export else "evaluation")
+        self._record("export" if step.is_export else "evaluation")
 
     def on_metrics(self, step: Step, metrics: Mapping[str, Any]) -> None:
         per_rank = dist.gather(self._read())
@@ -92,7 +92,7 @@ class Memory:
         figures = usage.of_host() | usage.of_device(self._device)
         return {f"{name}_mib": round(size / 2**20, 2) for name, size in figures.items()}
 
-    def _note(self, event: str) -> None:
+    def _record(self, event: str) -> None:
         seconds = round(time.monotonic() - self._started, 4)
         with writing(self._path):
             self._timeline.writerow([seconds, self._number or "", event, *self._read().values()])

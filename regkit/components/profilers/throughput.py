@@ -122,7 +122,7 @@ class Throughput:
             log(f"throughput/{name}", value)
 
     def _stop_clock(self) -> None:
-        """At the last step's end, plus the wait for what that left queued on the device."""
+        """Add the time up to the last step's end, plus the wait for its queued device work."""
         if self._since is not None:
             asked = time.perf_counter()
             dist.synchronize()
@@ -144,7 +144,7 @@ class Throughput:
         return rates
 
     def _energy(self) -> tuple[str, float] | None:
-        """With the GPU's name, so that one that ranks share counts once."""
+        """Return the GPU's UUID and joules. The UUID lets a GPU that ranks share count once."""
         if self._gpu is None:
             return None
         try:

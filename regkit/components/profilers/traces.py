@@ -68,7 +68,7 @@ class Traces:
             yield
         finally:
             self._xla_window.close()
-            self._close()  # what there is of a window that the run's end cut short
+            self._close()  # saves a window that the run's end cut short
         if self._is_chosen and self._seen <= self.wait + self.warmup:
             _log.warning(
                 f"The torch profiler recorded nothing: it starts after {self.wait + self.warmup} "
@@ -154,7 +154,7 @@ class Traces:
 
 
 def operator_table(profile: Any, top: int) -> str:
-    """The table of a trace's top operators.
+    """Format the table of a trace's top operators.
 
     torch's own puts FLOPs under the wrong heading when there are stacks, and ranks Python's frames
     among the operators.

@@ -19,7 +19,7 @@ _SEPARATORS = {".": ", '\u2019", ",": ". '\u2019"}
 
 
 def _pattern(mark: str) -> str:
-    """In what Python's and pyarrow's regular expressions have in common."""
+    """Return a regex for numbers with this decimal mark, valid for both Python and pyarrow."""
     grouped = "|".join(rf"[1-9]\d{{0,2}}(?:[{each}]\d{{3}})+" for each in _SEPARATORS[mark])
     return rf"^[+-]?(?:(?:\d+|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?$"
 
@@ -29,7 +29,7 @@ def _fits(texts: Texts, mark: str) -> Any:
 
 
 def _parsed(texts: Texts, mark: str) -> Any:
-    """NaN where a cell is no number."""
+    """Parse the cells as numbers, with NaN where a cell is no number."""
     texts = compute.replace_substring(texts, "\u2212", "-")
     texts = compute.if_else(_fits(texts, mark), texts, None)
     for each in _SEPARATORS[mark]:
@@ -47,7 +47,7 @@ def parse_number(cell: str, mark: str) -> float | None:
 
 
 def _plain_numbers(texts: Texts) -> Any:
-    """If all are as a program writes them, their values with a decimal point, ten times sooner."""
+    """Parse plain decimal-point numbers ten times as fast, or return None if a cell is not one."""
     with suppress(pyarrow.ArrowInvalid):
         numbers = numpy.asarray(texts.cast("f8"))
         if numpy.count_nonzero(numpy.abs(numbers) < _LARGEST) == len(texts) - texts.null_count:
@@ -60,7 +60,7 @@ def _has(texts: Texts, character: str) -> bool:
 
 
 def _decimal_mark_counts(texts: Texts) -> dict[str, int]:
-    """For each decimal mark, the distinct cells that are numbers only with that one."""
+    """Count, for each decimal mark, the distinct cells that are numbers only with that one."""
     point, comma = _fits(texts, "."), _fits(texts, ",")
     only = {".": compute.and_not(point, comma), ",": compute.and_not(comma, point)}
     counts = {mark: len(texts.filter(is_so).unique()) for mark, is_so in only.items()}
@@ -73,12 +73,12 @@ class Cells:
         self.missing = {"", *(each.casefold() for each in missing)}
         self._numbers: dict[str, Any] = {}
         self.scaled: dict[tuple[str, float, float], Any] = {}
-        """By name, offset and scale: inputs without gaps, which then take half the memory."""
+        """Complete inputs by name, offset and scale, kept as float32 to halve their memory."""
         self._coded: dict[str, tuple[list[str], Any]] = {}
         self.warnings: list[str] = []
 
     def coded(self, name: str) -> tuple[list[str], Any]:
-        """The distinct cells in the order of the file, and each row's place among them."""
+        """Return the distinct cells in file order, and each row's index among them."""
         if name not in self._coded:
             distinct = self.table.columns[name].unique()
             places = compute.index_in(self.table.columns[name], distinct)
@@ -86,13 +86,13 @@ class Cells:
         return self._coded[name]
 
     def distinct(self, name: str, rows: Any = None) -> list[str]:
-        """The values that are not missing, in the order of the file. `rows` is a mask."""
+        """Return the distinct cells that are not missing, in file order. `rows` is a mask."""
         texts = self.table.columns[name]
         found = self.coded(name)[0] if rows is None else texts.filter(rows).unique().to_pylist()
         return [cell for cell in found if cell.casefold() not in self.missing]
 
     def among(self, name: str, cells: Iterable[str]) -> Any:
-        """Whether each row holds one of these."""
+        """Return a mask of the rows that hold one of `cells`."""
         wanted = pyarrow.array(cells, pyarrow.string())
         return numpy.asarray(compute.is_in(self.table.columns[name], wanted))
 
@@ -103,13 +103,13 @@ class Cells:
         return self.table.place(compute.index(self.table.columns[name], cell).as_py(), name)
 
     def numbers(self, name: str) -> Any:
-        """Each row's value, or NaN if it is missing or no number."""
+        """Return each row's value, or NaN if it is missing or no number."""
         if name not in self._numbers:
             self._numbers[name] = self._parse(name)
         return self._numbers[name]
 
     def forget(self, name: str) -> None:
-        """Frees what was worked out for a column."""
+        """Free a column's cached numbers and codes."""
         self._numbers.pop(name, None)
         self._coded.pop(name, None)
 
@@ -119,9 +119,9 @@ class Cells:
         if plain is None:
             texts = self._without_missing(texts)
             plain = _plain_numbers(texts)
-        # No plain number speaks for a decimal comma, so any that speaks at all decides.
+        # Plain numbers never imply a decimal comma, so one unambiguous cell settles the mark.
         is_clear = plain is not None and (_decimal_mark_counts(texts[:100]) or not _has(texts, "."))
-        mark = self.decimal or ("." if is_clear else self._mark(name, texts))
+        mark = self.decimal or ("." if is_clear else self._decimal_mark(name, texts))
         return plain if plain is not None and mark == "." else _parsed(texts, mark)
 
     @functools.cached_property
@@ -137,7 +137,7 @@ class Cells:
         marked = (t for t in self.table.columns.values() if _has(t, ".") or _has(t, ","))
         return {mark for texts in marked for mark in _decimal_mark_counts(texts)}
 
-    def _mark(self, name: str, texts: Texts) -> str:
+    def _decimal_mark(self, name: str, texts: Texts) -> str:
         if counts := _decimal_mark_counts(texts):
             return max(counts, key=counts.__getitem__)
         marked = texts.filter(compute.match_substring_regex(texts, "[.,]"))

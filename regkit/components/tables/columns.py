@@ -44,12 +44,12 @@ class Fitted:
     targets: list[Column]
     classes: list[str] | None
     missing: list[str]
-    """What marks a missing value."""
+    """The texts that stand for a missing value."""
     width: int | None = None
     """The number of columns, if they are known only by their places."""
 
 
-def _note_gaps(cells: Cells, name: str, gaps: Any, outcome: str) -> None:
+def _warn_of_gaps(cells: Cells, name: str, gaps: Any, outcome: str) -> None:
     if gaps.any():
         place, cell = cells.table.place(gaps.argmax(), name), cells.cell(name, gaps.argmax())
         cells.warnings.append(f"{place}: '{cell}' {outcome} ({gaps.sum()} in all).")
@@ -80,7 +80,7 @@ def numbers_of(column: Numeric, cells: Cells, is_target: bool = False) -> Any:
         if column.fill is None:
             cell = cells.cell(name, gaps.argmax())
             raise UserError(describe_gap(cells, name, cell, is_target, "median"))
-        _note_gaps(cells, name, gaps, f"is filled with {column.fill}")
+        _warn_of_gaps(cells, name, gaps, f"is filled with {column.fill}")
         numbers = numpy.where(gaps, column.fill, numbers)
     numbers = numbers - column.offset
     return numpy.divide(numbers, column.scale, out=numbers)
@@ -89,7 +89,7 @@ def numbers_of(column: Numeric, cells: Cells, is_target: bool = False) -> Any:
 def codes_of(
     column: Categorical, cells: Cells, is_target: bool = False, allow_unknown: bool = False
 ) -> Any:
-    """Each row's place among the categories; -1 for an unknown one."""
+    """Return each row's index among the categories, or -1 for an unknown one."""
     name = cells.table.find(column.name)
     (distinct, places), present = cells.coded(name), set(cells.distinct(name))
     codes = {category: code for code, category in enumerate(column.categories)}
@@ -103,16 +103,16 @@ def codes_of(
                 f"{suggest(cell, column.categories)}{fix}"
             )
     gaps = numpy.array([cell not in present for cell in distinct])[places]
-    _note_gaps(cells, name, gaps, f"is filled with '{column.fill}'")
+    _warn_of_gaps(cells, name, gaps, f"is filled with '{column.fill}'")
     if column.fill is not None:
         codes |= dict.fromkeys(set(distinct) - present, codes[column.fill])
     found = numpy.array([codes.get(cell, -1) for cell in distinct], "i8")[places]
-    _note_gaps(cells, name, found < 0, "is an unknown category, and is read as zeros")
+    _warn_of_gaps(cells, name, found < 0, "is an unknown category, and is read as zeros")
     return found
 
 
 def inputs_of(fitted: Fitted, cells: Cells, allow_unknown: bool) -> Any:
-    """It empties the table, to make room for the result."""
+    """Return the float32 matrix of inputs. This empties the table to make room for it."""
     rows, blocks = len(cells.table.lines), []
     width = sum(len(getattr(column, "categories", "1")) for column in fitted.features)
     what = f"{cells.table.file}, as {rows:,} rows of {width:,} inputs,"
@@ -130,11 +130,11 @@ def inputs_of(fitted: Fitted, cells: Cells, allow_unknown: bool) -> Any:
     release_memory()
     inputs = numpy.empty((rows, width), "f4")
 
-    def turn(start: int) -> None:
-        part = slice(start, start + _ROWS_AT_A_TIME)  # which stays within the cache
+    def transpose(start: int) -> None:
+        part = slice(start, start + _ROWS_AT_A_TIME)  # small enough for the CPU's cache
         inputs[part] = numpy.concatenate([block[:, part] for block in blocks]).T
 
-    in_threads(turn, range(0, rows, _ROWS_AT_A_TIME))
+    in_threads(transpose, range(0, rows, _ROWS_AT_A_TIME))
     return inputs
 
 

@@ -61,7 +61,7 @@ class _EncodedFile:
     targets: Any
     ignored: dict[str, Texts]
     warnings: list[str]
-    """Logged once a dataset keeps this fit, since `kfold` replaces the first."""
+    """The warnings to log once a dataset keeps this fit, since `kfold` replaces the first."""
 
     @functools.cached_property
     def sha256(self) -> str:
@@ -71,9 +71,9 @@ class _EncodedFile:
 
 
 _in_use: WeakValueDictionary[tuple[str, str], _EncodedFile] = WeakValueDictionary()
-"""So that the splits of one file read it once. By how it was read, and how fitted."""
+"""Encoded files by their read and fit options, so that the splits of one file read it once."""
 _encoders: WeakKeyDictionary["Csv", Callable[[Any], _EncodedFile]] = WeakKeyDictionary()
-"""Not attributes, because a spawned loader worker could not unpickle them."""
+"""Each dataset's `encode`. As an attribute, a spawned loader worker could not unpickle it."""
 
 
 class Csv(Rows):
@@ -117,7 +117,7 @@ class Csv(Rows):
         choices = Choices(
             targets, features, ignore, categorical, numeric, fill, scale, scale_target
         )
-        given = _taken_over(given, choices, path) if given else inherited_fit(targets[0])
+        given = _checked_fit(given, choices, path) if given else inherited_fit(targets[0])
         if unlabelled and not given:
             raise UserError(f"{path} is unlabelled, so it needs fitted: RUN/table-TARGET.json.")
         if missing is None:
@@ -129,7 +129,7 @@ class Csv(Rows):
         source = inherited()
 
         def encode(rows: Any = None) -> _EncodedFile:
-            """Fitted on `rows`; by default, on the split `train`."""
+            """Read and encode the file, fitted on `rows` or by default on the split `train`."""
             cut = split != "all" and (val_fraction, split_seed)
             recipe = repr(given or (choices, source, cut if rows is None else hash(rows.tobytes())))
             if encoded := _in_use.get((reading, recipe)):
@@ -299,7 +299,7 @@ def _ignored_columns(fitted: Fitted, cells: Cells) -> dict[str, Texts]:
 
 @functools.lru_cache(maxsize=1)
 def _split_rows(path: Path, size: int, split: str, fraction: float, seed: int) -> tuple[Any, Any]:
-    """The rows to fit on, and the rows of this split."""
+    """Return the rows to fit on, and the rows of this split."""
     rows = numpy.arange(size)
     if split == "all":
         return rows, rows
@@ -312,7 +312,7 @@ def _split_rows(path: Path, size: int, split: str, fraction: float, seed: int) -
     return training, training if split == "train" else held_out
 
 
-def _taken_over(fitted: Fitted, choices: Choices, path: Path) -> Fitted:
+def _checked_fit(fitted: Fitted, choices: Choices, path: Path) -> Fitted:
     names = [column.name for column in fitted.targets]
     if list(map(name_key, names)) != list(map(name_key, choices.targets)):
         raise UserError(f"fitted was made for the target {', '.join(names)}. Use the same target.")

@@ -12,7 +12,12 @@ import numpy
 from pydantic import TypeAdapter, ValidationError
 
 from regkit import UserError
-from regkit.components.datasets.notes import OWN, binding_note, first_note, inherited_note
+from regkit.components.datasets.notes import (
+    OWN,
+    first_metadata,
+    inherited_metadata,
+    trained_metadata,
+)
 from regkit.components.tables.cells import Cells, parse_number
 from regkit.components.tables.columns import (
     Categorical,
@@ -33,7 +38,7 @@ from regkit.components.tables.guessing import (
 from regkit.components.tables.table import in_threads, name_key
 
 STATISTICS = ("mean", "median", "mode")
-_MOST_NUMBERED_CLASSES = 1000
+_MAX_NUMBERED_CLASSES = 1000
 _SHARE = "fitted: {_from_: data.train.fitted}"
 
 
@@ -50,7 +55,7 @@ def _nothing_to_learn(cells: Cells, name: str) -> UserError:
 
 
 def _categorical(cells: Cells, name: str, rows: Any, fill: Fill | None) -> Categorical:
-    # From the whole file: a rare category may fall in the validation part alone.
+    # Use the whole file, since a rare category may occur only in the validation part.
     categories = set(cells.distinct(name))
     if fill in STATISTICS:
         distinct, places = cells.coded(name)
@@ -66,7 +71,7 @@ def _categorical(cells: Cells, name: str, rows: Any, fill: Fill | None) -> Categ
 
 
 def _mean(values: Any) -> float:
-    """From the exact sum, as `math.fsum` has it, so that no machine fits another last bit."""
+    """Return the mean from an exact sum, as `math.fsum` gives, so that all machines agree."""
     parts = []
     for start in range(0, len(values), 2**16):
         rest = values[start : start + 2**16].copy()
@@ -135,7 +140,7 @@ def _classes(cells: Cells, targets: list[Column], is_scaled: bool) -> list[str] 
     values = values[~numpy.isnan(values)]
     if len(targets) > 1 or is_scaled or (values != numpy.floor(values)).any():
         return None
-    is_small = values.min() >= 0 and values.max() < _MOST_NUMBERED_CLASSES
+    is_small = values.min() >= 0 and values.max() < _MAX_NUMBERED_CLASSES
     return list(map(str, range(int(values.max()) + 1))) if is_small else None
 
 
@@ -149,7 +154,7 @@ def _first_gap(cells: Cells, name: str, is_number: bool) -> str | None:
 
 
 def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
-    """`rows` are the training part."""
+    """Decide each column's type, fill and scaling. `rows` are the training rows."""
     find = cells.table.find
     categorical, numeric = set(map(find, choices.categorical)), set(map(find, choices.numeric))
     if both := sorted(categorical & numeric):
@@ -164,7 +169,7 @@ def fit(cells: Cells, choices: Choices, rows: Any) -> Fitted:
         raise UserError(f"'{filled[0]}' is a target, which is never made up. Take it out of fill.")
 
     # A run with checkpoints goes on as it began, since a resume cannot change its columns.
-    learnt = binding_note(_note_name(target_names[0]))
+    learnt = trained_metadata(_metadata_name(target_names[0]))
     for column in (*learnt["features"], *learnt["targets"]) if learnt else ():
         if column["type"] == "numeric":  # earlier releases read Parquet's text as a CSV's
             cells.table.typed_as_text.discard(column["name"])
@@ -242,18 +247,18 @@ def _is_same_fit(one: dict[str, Any], other: dict[str, Any]) -> bool:
     return first == second
 
 
-def _note_name(target: str) -> str:
+def _metadata_name(target: str) -> str:
     return "table-" + re.sub(r"\W+", "-", name_key(target))[:50] + ".json"
 
 
 def inherited_fit(target: str) -> Fitted | None:
-    note = inherited_note(_note_name(target))
-    return load_fitted(note) if note else None
+    saved = inherited_metadata(_metadata_name(target))
+    return load_fitted(saved) if saved else None
 
 
 def began_with_guessed_encodings(target: str) -> bool:
     """Return whether the run's fit is from a release that guessed a file's encoding."""
-    saved = inherited_note(_note_name(target)) or binding_note(_note_name(target))
+    saved = inherited_metadata(_metadata_name(target)) or trained_metadata(_metadata_name(target))
     return bool(saved and saved.get("guesses_encoding", True))
 
 
@@ -264,18 +269,21 @@ def hash_with_fit(fitted: Fitted, values_sha256: str) -> str:
 
 
 def agree_with_run(file: Path, fitted: Fitted, values_sha256: str, trains: bool) -> None:
-    """`trains`: this is known to be the training file, so its values may not change."""
+    """Refuse a file whose fit or values differ from those that the run has stored.
+
+    `trains` says that this is the training file, so its values may not change.
+    """
     ours = dataclasses.asdict(fitted) | {"file": str(file), "values_sha256": values_sha256}
     ours["guesses_encoding"] = False
-    name = _note_name(fitted.targets[0].name)
-    if inherited := inherited_note(name):
+    name = _metadata_name(fitted.targets[0].name)
+    if inherited := inherited_metadata(name):
         if not _is_same_fit(inherited, ours):
             raise UserError(
                 f"{file} would be scaled and numbered otherwise than the model has learnt. "
                 "Remove its `fitted`."
             )
         name = OWN + name
-    saved, is_earlier = first_note(name, ours)
+    saved, is_earlier = first_metadata(name, ours)
     is_same_file = saved["file"] == ours["file"]
     has_same_values = saved["values_sha256"] == ours["values_sha256"]
     has_same_fit = _is_same_fit(saved, ours)

@@ -15,7 +15,7 @@ from regkit.components.tables.cells import Cells
 from regkit.components.tables.table import name_key
 
 Fill = float | str
-_MOST_GUESSED_CATEGORIES = 1000
+_MAX_GUESSED_CATEGORIES = 1000
 _MOST_SHOWN = 20
 _QUANTITY = re.compile(r"(?:[A-Z]{3} )?\W*\d.*")  # $5, 12 kg, 40%, 2024-01-31
 LIST_AS_TEXT = re.compile(r"""\[\s*[-\d.'"].*\]|-?[\d.]+([,;|] ?-?[\d.]+)+""", re.DOTALL)
@@ -52,12 +52,12 @@ class AmbiguousColumn(UserError):
 
 
 def _is_like_id(cells: Cells, name: str) -> bool:
-    most = min(max(20, len(cells.table.lines) // 2), _MOST_GUESSED_CATEGORIES)
+    most = min(max(20, len(cells.table.lines) // 2), _MAX_GUESSED_CATEGORIES)
     return len(cells.distinct(name)) > most
 
 
 def _first_code(cells: Cells, name: str) -> str | None:
-    """A number with a leading zero."""
+    """Return the first whole number that has a leading zero, if any."""
     numbers = cells.numbers(name)
     whole = cells.table.columns[name].filter(numbers == numpy.floor(numbers))
     zeros = whole.filter(compute.starts_with(whole, "0")).unique().to_pylist()
@@ -65,7 +65,7 @@ def _first_code(cells: Cells, name: str) -> str | None:
 
 
 def _real_text(cells: Cells, name: str, texts: list[str]) -> str | None:
-    """Among numbers: a text that is a value, and no typo, error or word for a gap."""
+    """Return a text among numbers that is a real value, and no typo, error or missing value."""
     words = [text for text in texts if not _GAP.fullmatch(text)]
     numbers = cells.numbers(name)
     if (numbers > numpy.floor(numbers)).any():  # measurements, or codes such as V57.1
@@ -76,7 +76,7 @@ def _real_text(cells: Cells, name: str, texts: list[str]) -> str | None:
 
 
 def is_numeric(cells: Cells, name: str, is_target: bool, guards_text: bool) -> bool:
-    """Raises `AmbiguousColumn` where a guess could be wrong."""
+    """Return whether a column holds numbers. Raise `AmbiguousColumn` if a guess could be wrong."""
 
     def unsure(cell: str, why: str, other: str = "", is_useless: bool = False) -> AmbiguousColumn:
         ignore = "" if is_target else f" To leave it out: ignore: [{name}]."
@@ -150,13 +150,13 @@ def row_counter(cells: Cells, name: str) -> AmbiguousColumn | None:
 
 
 def _listed(names: Sequence[str]) -> str:
-    """In the grammar of overrides."""
+    """Format names as a list in the syntax of overrides."""
     quoted = (n if _BARE.fullmatch(n) else json.dumps(n, ensure_ascii=False) for n in names)
     return f"[{','.join(quoted)}]"
 
 
 def refusal(ambiguous: list[AmbiguousColumn], choices: Choices) -> UserError:
-    """With an override that makes the likeliest choice for each."""
+    """Return an error that lists the ambiguous columns, and an override with likely choices."""
     named = {
         key: [each.name for each in ambiguous if each.choice == key]
         for key in ("ignore", "categorical", "fill")

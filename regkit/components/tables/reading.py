@@ -43,7 +43,7 @@ _NO_HEADER = "If it has no header, set header: false."
 _MEMORY_PER_BYTE = 3
 _BLOCKS_PER_CHECK = 64
 Row = tuple[int, list[str]]
-"""The line that it starts on, and its cells."""
+"""A row's first line number, and its cells."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,10 @@ class Layout:
 def read_table(
     file: Path, layout: Layout, known: str, targets: Sequence[str], width: int | None
 ) -> Table:
-    """The header is the row that names `known`. `width` is a training file's without a header."""
+    """Read a CSV or Parquet file. The header is the row that names the column `known`.
+
+    `width` is the training file's number of columns, if that file has no header.
+    """
     if is_parquet(file):
         return _read_parquet(file, layout)
     raw = _as_utf8(file, layout.encoding or "utf-8")
@@ -210,7 +213,7 @@ def _find_first_row(file: Path, raw: bytes, layout: Layout) -> tuple[str, Row]:
     is_named = 2 * len(set(map(name_key, first[1])).intersection(names)) > len(first[1])
     if is_named or (not has_numbers[0] and has_numbers[1:] and all(has_numbers[1:])):
         raise UserError(f"{file}, row {first[0]} looks like a header. Set header: true.")
-    return delimiter, (first[0], first[1][: max(map(_width, start(delimiter)))])  # less empty ends
+    return delimiter, (first[0], first[1][: max(map(_width, start(delimiter)))])  # no empty tail
 
 
 def _has_number(cells: list[str]) -> bool:
@@ -270,7 +273,7 @@ def _parse(
 
 
 def _parse_leniently(file: Path, rows: Iterator[Row], header: list[str]) -> tuple[Any, list[Texts]]:
-    """Python's reader takes ragged ends, quotes after spaces and line breaks in a value."""
+    """Parse with Python's reader, which takes ragged ends, quotes after spaces and line breaks."""
     width, lines, batches = _width(header), [], []
     while batch := list(itertools.islice(rows, 4096)):
         for line, cells in batch:

@@ -19,7 +19,7 @@ TOO_LARGE = (
     "Save the inputs and the targets as .npy files, which the dataset `arrays` maps, or read it "
     "with `hf-dataset`."
 )
-# Invisible marks go, and full-width forms become ASCII. NFKC would also make 102 of ten squared.
+# Drops invisible characters and makes full-width ones ASCII. NFKC would turn ten squared into 102.
 _PLAIN = {0xFEFF: None, 0x200B: None} | {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 
@@ -30,7 +30,7 @@ def tidy(cell: str) -> str:
 
 
 def bytes_in(chunk: Any) -> Any:
-    """All cells end to end. It may have more, if the chunk is a slice."""
+    """Return the bytes of all cells end to end. For a sliced chunk they include other cells."""
     return numpy.frombuffer(chunk.buffers()[2] or b"", "u1")
 
 
@@ -50,13 +50,13 @@ def tidied(texts: Texts) -> Texts:
 
 
 def in_threads(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """As many as pyarrow has. It and NumPy release the GIL."""
+    """Map `work` over as many threads as pyarrow has. pyarrow and NumPy release the GIL."""
     with ThreadPoolExecutor(pyarrow.cpu_count()) as threads:
         return list(threads.map(work, items))
 
 
 def release_memory() -> None:
-    """pyarrow would keep what it has freed, where NumPy cannot use it."""
+    """Return pyarrow's freed memory to the system, so that NumPy can use it."""
     pyarrow.default_memory_pool().release_unused()
 
 
@@ -83,7 +83,7 @@ class Table:
         self.columns[name] = texts
 
     def find(self, name: str) -> str:
-        """The column's name as this file spells it."""
+        """Return the column's name as this file spells it."""
         if name in self.columns:
             return name
         found = [each for each in self.columns if name_key(each) == name_key(name)]
