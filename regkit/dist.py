@@ -85,17 +85,17 @@ def is_local_main() -> bool:
 
 
 def device() -> torch.device:
-    """The run's device; outside a run, the one that `trainer.device=auto` would give."""
+    """Return the run's device or, outside a run, the one that `trainer.device=auto` would give."""
     return devices.current()
 
 
 def device_count() -> int:
-    """How many devices of that type this process sees. The CPU counts as one."""
+    """Return how many devices of that type this process sees. The CPU counts as one."""
     return devices.count(device().type)
 
 
 def backend() -> str | None:
-    """What carries this device's tensors between ranks; None in one process."""
+    """Return the backend that sends this device's tensors between ranks; None in one process."""
     if world_size() == 1:
         return None
     if device().type == "xla":

@@ -1,4 +1,4 @@
-"""Questions about type annotations."""
+"""Inspects type annotations."""
 
 import collections.abc as abc
 import dataclasses
@@ -15,7 +15,7 @@ MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 
 def bare(annotation: Any) -> Any:
-    """Without `Annotated[...]`, `NewType` or a type alias around it."""
+    """Strip any `Annotated[...]`, `NewType` or type alias from around an annotation."""
     while True:
         if typing.get_origin(annotation) is typing.Annotated:
             annotation = typing.get_args(annotation)[0]
@@ -52,7 +52,7 @@ def needs_resolving(annotation: Any) -> bool:
 
 
 def mismatch_rank(member: Any, raw: Any) -> int:
-    """Ranks a union's members: the lowest is likeliest to be what `raw` was meant as."""
+    """Rank a union's member: the lowest is the likeliest to be what `raw` was meant as."""
     if isinstance(raw, list) != (container(member) in SEQUENCES):
         return 4
     if container(member) in MAPPINGS:

@@ -9,7 +9,7 @@ from typing import Any
 from regkit.config import scalars
 from regkit.config.annotations import is_record, needs_resolving, show_annotation
 from regkit.config.component import Checked, Component, FromData, nested, rules_of
-from regkit.config.containers import marked
+from regkit.config.containers import tag_as_container
 from regkit.config.problems import BROKEN, MOST_SHOWN, Key, dotted
 from regkit.config.signatures import REQUIRED, Argument, signature_of
 from regkit.config.tree import Tree
@@ -23,7 +23,7 @@ class Arguments:
         self._unknown: set[Key] = set()
 
     def point_out_misplaced(self) -> None:
-        """Once all is checked: an unknown key may be known to another component."""
+        """Say which other component takes each unknown key, once everything is checked."""
         for problem in self.tree.problems[:MOST_SHOWN]:
             known = dict.fromkeys(self._known)
             elsewhere = [at for at in known if problem.key and at[-1] == problem.key[-1]]
@@ -87,11 +87,11 @@ class Arguments:
                     )
         self._run_own_checks(component)
         if component.gets_containers:
-            _mark_containers(component, taken.keys(), written)
+            _tag_containers(component, taken.keys(), written)
         return Checked(component, written | plain)
 
     def _by_position(self, component: Component, values: Any, named: dict[Any, Any]) -> list[Any]:
-        """Checks Hydra's `_args_`, and returns it as it is saved."""
+        """Check Hydra's `_args_`, and return it as it is saved."""
         signature, key = signature_of(component.factory), (*component.key, "_args_")
         if refusal := _refuse_positional(component, values, named):
             if values is not BROKEN:
@@ -112,7 +112,7 @@ class Arguments:
         return [each.plain for each in checked]
 
     def _argument(self, argument: Argument, given: dict[Any, Any], key: Key) -> Checked | None:
-        """None for a default that cannot be written down, which the constructor then applies."""
+        """Check an argument. Return None to leave an unsavable default to the constructor."""
         default = argument.default
         if is_record(type(default)) and argument.name not in given:
             try:
@@ -161,14 +161,14 @@ def _refuse_positional(component: Component, values: Any, named: dict[Any, Any])
     return None
 
 
-def _mark_containers(component: Component, given: Iterable[Any], written: dict[Any, Any]) -> None:
+def _tag_containers(component: Component, given: Iterable[Any], written: dict[Any, Any]) -> None:
     arguments, known = component.arguments, signature_of(component.factory).arguments
     for name in arguments.keys() & given:
         if name == "_args_":
-            arguments[name] = list(map(marked, arguments[name]))
+            arguments[name] = list(map(tag_as_container, arguments[name]))
         # An optimizer's lists go into its state, and torch tells them from numbers by their type.
         elif not (rules_of(component.kind).takes_first and isinstance(arguments[name], list)):
-            arguments[name] = marked(arguments[name])
+            arguments[name] = tag_as_container(arguments[name])
     for name in written.keys() - given:
         # If it were saved, a default would come back as a container, which it is not in Hydra.
         if type(arguments[name]) in (dict, list) and not needs_resolving(known[name].annotation):
@@ -182,7 +182,7 @@ def _fields_of(value: Any) -> Any:
 
 
 def _is_the_method(component: Component, arguments: dict[str, Argument], given: Any) -> bool:
-    """`def loss(model, batch)` is a task's step, whatever it calls the two."""
+    """Return whether a function is the kind's method, as `loss(model, batch)` is for a task."""
     rules = rules_of(component.kind)
     required = [name for name, each in arguments.items() if each.default is REQUIRED]
     first = set(required[: len(rules.method_arguments)]) - {*given, *rules.offered}
@@ -190,7 +190,7 @@ def _is_the_method(component: Component, arguments: dict[str, Argument], given: 
 
 
 def _is_applied_directly(component: Component, first: Argument, given: dict[Any, Any]) -> bool:
-    """`def flip(image, p=0.5)` is the transform itself, not a function that returns one."""
+    """Return whether a function is itself the transform, as `def flip(image, p=0.5)` is."""
     if not inspect.isfunction(component.factory) or first.name in given:
         return False
     returns = str(component.factory.__annotations__.get("return"))

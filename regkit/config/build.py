@@ -12,11 +12,11 @@ from regkit.config.containers import AsDictConfig, AsListConfig, as_container
 from regkit.config.problems import Origin, dotted
 from regkit.config.signatures import signature_of
 from regkit.config.tree import Tree
-from regkit.registry.errors import UserError, note_plain_dict
+from regkit.registry.errors import UserError, add_plain_dict_hint
 
 
 class Builder:
-    """Subclasses say where `_from_` reads, and what a kind needs beyond its constructor."""
+    """Builds a checked config. Subclasses supply `_from_` values and what a kind needs besides."""
 
     def read(self, source: str) -> Any:
         raise UserError(f"{source} cannot be read here.")
@@ -59,7 +59,7 @@ class Builder:
         except (AttributeError, ValueError) as error:
             is_given_dict = any(type(each) is dict for each in nested(component.arguments))
             if is_given_dict and not component.gets_containers:
-                note_plain_dict(error, dotted(component.key))
+                add_plain_dict_hint(error, dotted(component.key))
             raise
         return self.finish(component, built)
 

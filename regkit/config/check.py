@@ -30,7 +30,7 @@ from regkit.registry.plugins import is_path
 
 
 class Verbatim(dict[str, Any]):
-    """As an annotation: a mapping that is not looked into."""
+    """An annotation for a mapping whose contents are not checked."""
 
 
 class Section:
@@ -55,7 +55,7 @@ def is_broken(value: Any) -> bool:
 
 
 class Checker:
-    """Reports each mistake to the tree's list of problems and goes on."""
+    """Checks values against annotations, and collects every mistake in `tree.problems`."""
 
     def __init__(self, tree: Tree, *, trust_names: bool = False) -> None:
         self.tree = tree
@@ -119,7 +119,11 @@ class Checker:
         return self._passing.get(key, _Passing())
 
     def _unbuilt(self, raw: Any, key: Key) -> Checked:
-        """Under `_recursive_: false`. The constructor may hand a node to Hydra's `instantiate`."""
+        """Check a value under `_recursive_: false`, whose components regkit does not build.
+
+        The constructor may hand such a node to Hydra's `instantiate`, so `_target_` is made
+        importable.
+        """
         if isinstance(raw, list):
             return self._sequence(list, raw, key)
         checked, at = self._mapping(dict, raw, key), (*key, "_target_")
@@ -241,7 +245,7 @@ class Checker:
         if raw is None and type(None) in members:
             return Checked(None, None)
 
-        # The first that takes the value wins; failing that, the likeliest says what is wrong.
+        # Use the first member that accepts the value, or else report the likeliest one's error.
         problems, start = self.tree.problems, len(self.tree.problems)
         ranked = sorted(
             (member for member in members if member is not type(None)),
@@ -310,15 +314,15 @@ class Checker:
         if given.pop("_partial_", False) and not rules_of(kind).takes_first:
             component.partial = True
         _, plain = self._arguments.fill(component, given)
-        marks = {"_name_": name} | ({"_partial_": True} if component.partial else {})
-        marks |= {"_convert_": "none"} if passing.as_containers else {}
-        marks |= {} if passing.is_built else {"_recursive_": False}
-        return Checked(component, marks | plain)
+        special_keys = {"_name_": name} | ({"_partial_": True} if component.partial else {})
+        special_keys |= {"_convert_": "none"} if passing.as_containers else {}
+        special_keys |= {} if passing.is_built else {"_recursive_": False}
+        return Checked(component, special_keys | plain)
 
     def _take_passing(
         self, component: Component, given: dict[Any, Any], inherits: bool
     ) -> _Passing:
-        """Takes `_convert_` and `_recursive_` out of `given`, and notes them for its arguments."""
+        """Pop `_convert_` and `_recursive_` from `given`, and record them for the arguments."""
         key, inherited = component.key, self._passing_at(component.key)
         convert = given.pop("_convert_", "none" if inherits and inherited.as_containers else "all")
         if convert is not BROKEN and str(convert).lower() not in _CONVERSIONS:

@@ -1,4 +1,4 @@
-"""What a checked config consists of, besides plain values."""
+"""The types that a checked config consists of, besides plain values."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -46,7 +46,7 @@ class Checked(NamedTuple):
     value: Any
     """Converted, with a `Component` in the place of anything that has to be built."""
     plain: Any
-    """For the saved config: names spelled out, paths absolute, defaults written."""
+    """The form to save: names spelled out, paths absolute, defaults written."""
 
 
 @dataclass
@@ -79,7 +79,7 @@ def rules_of(kind: type | None) -> Rules:
 
 
 def implements(part: Any, kind: type | None) -> bool:
-    """Whether a class or an object has one of the kind's methods, other than the kind's stub."""
+    """Return whether a class or object has one of the kind's methods, not counting stubs."""
     found = ((getattr(part, name, None), name) for name in rules_of(kind).methods)
     return any(
         method is not None and getattr(method, "__func__", method) is not getattr(kind, name, None)
@@ -88,7 +88,7 @@ def implements(part: Any, kind: type | None) -> bool:
 
 
 def kind_of(annotation: Any) -> type[RegistryMixin] | None:
-    """The registry that an argument with this annotation takes its component from."""
+    """Return the registry that an argument with this annotation takes its component from."""
     if not isinstance(annotation, type):
         return None
     for base in annotation.__mro__:
@@ -100,7 +100,7 @@ def kind_of(annotation: Any) -> type[RegistryMixin] | None:
 
 
 def nested(value: Any) -> Iterator[Any]:
-    """`value` and everything in it, through components too."""
+    """Yield `value` and everything in it, including the arguments of components."""
     yield value
     if isinstance(value, Component):
         value = [value.arguments, value.extras]

@@ -27,12 +27,12 @@ from regkit.config.locations import SHIPPED, find_experiment
 from regkit.config.overrides import apply_overrides, key_of, origin_of, parse_overrides
 from regkit.config.problems import ConfigError, Origin, Problem
 from regkit.config.project import (
+    finalise_project,
     place_project,
     project_file,
     project_root,
     refuse_lightning_app,
     refuse_unloaded_variables,
-    settle_project,
     translate_override,
 )
 from regkit.config.stored_options import watching_store
@@ -46,7 +46,7 @@ _T = TypeVar("_T")
 
 
 class _BoundedGroups(Groups):
-    """Files that each include the next one twice would keep Hydra busy for ever."""
+    """Limits includes, since files that each include the next twice would keep Hydra busy."""
 
     def __init__(self, primary: Tree, file: Path | None, **options: bool) -> None:
         super().__init__(primary, file, **options)
@@ -68,7 +68,7 @@ class _BoundedGroups(Groups):
 def compose_and_load(
     source: Source, overrides: Sequence[str], load_plugins: Callable[[Tree], _T]
 ) -> tuple[Tree, _T]:
-    """The config names the plugins, and they may store its options. If so, it is composed again."""
+    """Compose the config and load its plugins, and compose again if they stored new options."""
     home = Path.cwd()
     while True:
         with chdir(home):  # a plugin may call os.chdir
@@ -94,7 +94,10 @@ def _compose_or_draft(source: Source, overrides: Sequence[str]) -> tuple[Tree, C
 
 
 def compose(source: Source, overrides: Sequence[str] = (), *, is_draft: bool = False) -> Tree:
-    """A draft is for use before the plugins are loaded: it leaves out the options it lacks."""
+    """Merge the experiment, its defaults list and the overrides into one tree.
+
+    A draft leaves out the options that it cannot find, for use before the plugins are loaded.
+    """
     file = None if isinstance(source, Mapping) else find_experiment(Path(source))
     primary = _as_primary(read_yaml(file) if file else _from_python(source))
     tree = replace(Tree.of({}, primary.origin(())), limits=primary.limits)
@@ -143,7 +146,7 @@ def _merge_project(
 
 def _apply(tree: Tree, overrides: list[Override]) -> None:
     apply_overrides(tree, [translate_override(tree, each) for each in overrides])
-    settle_project(tree)
+    finalise_project(tree)
 
 
 def _merge_or_refuse(tree: Tree, groups: _BoundedGroups, parsed: list[Override]) -> list[Override]:
@@ -179,7 +182,7 @@ def _hydra_values(tree: Tree, file: Path | None, choices: dict[str, Any]) -> Hyd
 
 
 def with_values(tree: Tree, overrides: Sequence[str]) -> Tree:
-    """A copy with overrides that pick no group, at a small part of the cost of composing."""
+    """Return a copy with overrides that pick no group. This is much faster than composing."""
     changed = replace(
         tree, data=copy.deepcopy(tree.data), origins=dict(tree.origins), problems=[*tree.problems]
     )
@@ -206,7 +209,7 @@ def _from_python(config: Any) -> Tree:
 
 
 def _merge_groups(tree: Tree, groups: Groups, overrides: list[Override]) -> list[Override]:
-    """Merge the defaults list into `tree`. Returns the overrides that are left to apply."""
+    """Merge the defaults list into `tree`, and return the overrides that are left to apply."""
     picks, values = _sort_overrides(tree, groups, overrides)
     defaults, unused = groups.defaults_list(picks)
     values = [v for v in values if not (v.is_delete() and v in picks and v not in unused)]
@@ -234,7 +237,7 @@ def _merge_groups(tree: Tree, groups: Groups, overrides: list[Override]) -> list
         if tree.make_parents(key, part.origin(())) is None or not (key or type(part.data) is dict):
             raise ValueError(f"{path} does not fit under '{default.package}'.")
         if key and names_component(part.data) and path.rpartition("/")[0] in picked:
-            # Another component: the arguments of the one before it go.
+            # A newly picked component drops the previous one's arguments.
             picked.remove(path.rpartition("/")[0])
             tree.put(key, part)
         else:
@@ -245,7 +248,7 @@ def _merge_groups(tree: Tree, groups: Groups, overrides: list[Override]) -> list
 def _sort_overrides(
     tree: Tree, groups: Groups, overrides: list[Override]
 ) -> tuple[list[Override], list[Override]]:
-    """Those that Hydra hears of, and those that set a value. A bare name is both."""
+    """Split the overrides into group picks for Hydra, and values to set. A bare name is both."""
     picks, values = [], []
     for override in overrides:
         group, value = override.key_or_group.replace(".", "/"), override.value()

@@ -15,7 +15,7 @@ class AsListConfig(list[Any]):
     """A checked list that the constructor gets as a `ListConfig`."""
 
 
-def marked(value: Any) -> Any:
+def tag_as_container(value: Any) -> Any:
     if type(value) is dict:
         return AsDictConfig(value)
     return AsListConfig(value) if type(value) is list else value
@@ -26,7 +26,7 @@ def as_container(built: Any) -> Any:
 
 
 def _escaped(value: Any) -> Any:
-    """The values are resolved already, so a `${` that is left in one is text."""
+    """Escape each `${`. The values are resolved already, so one that is left is plain text."""
     if type(value) is dict:
         return {name: _escaped(each) for name, each in value.items()}
     if type(value) in (list, tuple):

@@ -58,7 +58,7 @@ def _is_same_value(change: Difference, checks: dict[str, str]) -> bool:
 
 
 def with_stored_values(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Return `new` with such values as `old` has them, so that a run loses nothing that it had."""
+    """Return `new`, keeping the form that `old` has of each value that is the same in both."""
     checks, result = old.get(CHECKS) or {}, Tree(copy.deepcopy(new), {})
     for change in _differences(old, new, ()):
         if _is_same_value(change, checks):

@@ -37,7 +37,7 @@ def uses(config: Any, within: Key = (), secrets: Collection[str] = ()) -> dict[s
 
 
 def checked_uses(config: dict[str, Any]) -> dict[str, list[Key]]:
-    """Return `uses` for a saved config."""
+    """Return `uses` for a saved config, including the secrets that it has a check value for."""
     return uses(config, secrets=config.get(CHECKS) or ())
 
 

@@ -58,9 +58,9 @@ _STANDS_FOR: dict[Key, Key] = {
 
 
 def explain_foreign_keys(tree: Tree, known: Mapping[Key, Collection[str]]) -> set[Key]:
-    """Replaces the guesses about a section's foreign keys by one problem that places them all.
+    """Replace the problems about a section's foreign keys by one that says where each goes.
 
-    `known` has regkit's own keys, for the top level, `trainer` and `data`. Returns those of them
+    `known` has regkit's own keys, for the top level, `trainer` and `data`. Return those of them
     that are missing only because they were given under another name.
     """
     unknown = {
@@ -91,7 +91,10 @@ def _mention_vars(tree: Tree, names: list[str]) -> None:
 
 
 def _places(tree: Tree, section: Key, names: list[str]) -> dict[str, str]:
-    """With the job `lightning`, the Trainer and the datamodule take their keys as they are."""
+    """Return where each foreign key of a section goes.
+
+    With the job `lightning`, the Trainer and the datamodule take their keys as they are.
+    """
     if not isinstance(tree.get(("job", "trainer")), dict):
         return _USUAL[section]
     if not section:

@@ -26,7 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from regkit.config.locations import group_folders, yaml_file, yaml_names
 from regkit.config.problems import ConfigError, Origin, Problem
-from regkit.config.stored_options import KIND_OF_GROUP, yields_to_registered
+from regkit.config.stored_options import KIND_OF_GROUP, clashes_with_registered
 from regkit.config.tree import Tree
 from regkit.config.yaml_files import read_text, read_yaml
 
@@ -109,7 +109,7 @@ class _Folder(_Source):
 
 
 class _RegisteredNames(_Source):
-    """Any name is an option of a component's group; the check says if it is registered."""
+    """Accepts any name as an option of a component's group. The checker looks it up later."""
 
     def __init__(self, origin: Origin) -> None:
         super().__init__()
@@ -137,7 +137,7 @@ class _Stored(StructuredConfigSource):
         self.passed_over: set[str] = set()
 
     def is_config(self, config_path: str) -> bool:
-        if yields_to_registered(config_path):
+        if clashes_with_registered(config_path):
             self.passed_over.add(config_path)
             return False
         return super().is_config(config_path)
@@ -182,7 +182,7 @@ class Groups(ConfigRepository):
     def __init__(
         self, primary: Tree, file: Path | None, *, is_draft: bool = False, is_project: bool = False
     ) -> None:
-        """A Hydra project's own config sees neither regkit's groups nor its registered names."""
+        """Set up the search path. A Hydra project's lacks regkit's groups and registered names."""
         self.origin, self.is_draft = primary.origin(("defaults",)), is_draft
         self.stored = _Stored()
         self.choices: dict[str, Any] = {}
@@ -223,7 +223,7 @@ class Groups(ConfigRepository):
         return Tree.of(data, Origin(f"{source.full_path()}/{config_path}", self.origin.folder))
 
     def defaults_list(self, picks: list[Override]) -> tuple[list[ResultDefault], list[Override]]:
-        """The configs to merge, and those of `picks` that the defaults list has no entry for."""
+        """Return the configs to merge, and the `picks` that the defaults list has no entry for."""
         overrides = Overrides(self, picks)
         with _current_hydra_rules():
             defaults, _ = _create_defaults_list(self, PRIMARY, overrides, False, self.is_draft)

@@ -1,4 +1,4 @@
-"""What `${hydra:...}` gives where no Hydra app is running."""
+"""Provides the values of `${hydra:...}` when no Hydra app is running."""
 
 import functools
 import os
@@ -29,12 +29,12 @@ class HydraValues:
 
     @property
     def output_dir(self) -> str:
-        """A config is checked before its run has a folder, so an empty one stands in until then."""
-        return self.run_folder or os.path.realpath(_stand_in(os.getpid()).name)
+        """The run's folder, or an empty temporary one while the run has none yet."""
+        return self.run_folder or os.path.realpath(_placeholder_folder(os.getpid()).name)
 
     @contextmanager
     def resolving(self) -> Iterator[dict[str, Any]]:
-        """The dict gets each value that an interpolation reads, by its path."""
+        """Install the `hydra` resolver, and yield a dict that gets each value it reads, by path."""
         read: dict[str, Any] = {}
 
         def resolve(path: str, *, _root_: Any) -> Any:
@@ -73,6 +73,6 @@ def _from_app(path: str) -> Any:
 
 
 @functools.cache
-def _stand_in(process: int) -> "tempfile.TemporaryDirectory[str]":
-    """One for each process, which removes it at exit."""
+def _placeholder_folder(process: int) -> "tempfile.TemporaryDirectory[str]":
+    """Return this process's placeholder for the run folder, which it removes at exit."""
     return tempfile.TemporaryDirectory(prefix="regkit-output-dir-", ignore_cleanup_errors=True)

@@ -30,7 +30,7 @@ _OPENING = "\ue000"
 
 
 def saved_form(value: Any, unresolved: dict[Key, str], key: Key = ()) -> Any:
-    """What to write down so that resolving it gives `value` again."""
+    """Return the form to save, so that resolving it gives `value` again."""
     if key in unresolved:
         return unresolved[key]
     if isinstance(value, dict):
@@ -50,7 +50,7 @@ def _environment(env: Callable[..., str | None]) -> Iterator[None]:
 
 
 @contextmanager
-def _noting_variables(
+def _recording_variables(
     checked: Collection[str] = (), may_lack_url: bool = False
 ) -> Iterator[set[str]]:
     """Yield the variables that are read, and whose values may not be stored."""
@@ -69,7 +69,11 @@ def _noting_variables(
 
 
 def _is_storable(value: Any, hidden: set[str], origin: Origin) -> bool:
-    """`/scratch/${oc.env:USER}` is a path too, and `oc.decode` may give a list of numbers."""
+    """Return whether a value that was read from the `hidden` variables may be saved as it is.
+
+    The result is tested, since `/scratch/${oc.env:USER}` is a path too, and `oc.decode` may give a
+    list of numbers.
+    """
     texts = (each for _, each in walk(value) if isinstance(each, str))
     is_plain = not hidden or all(secrets.is_plain(text, origin.folder) for text in texts)
     return is_plain and not any(map(secrets.is_secret, hidden))
@@ -102,7 +106,10 @@ def _with_variables_left_in(config: Any, key: Key, value: Any, hidden: set[str])
 
 @contextmanager
 def _bounded(text: str, origin: Origin, limits: Limits) -> Iterator[None]:
-    """Stops one value while it grows. OmegaConf has no limit, and no hook but its visitor."""
+    """Enforce the size limits while one value is resolved.
+
+    OmegaConf has no limit of its own, and no hook but its visitor.
+    """
     counter, visit = SizeCounter(limits, "interpolations"), GrammarVisitor.visitInterpolation
     lookups, refusals = 0, []
 
@@ -144,14 +151,14 @@ def _read(config: Any, key: Key) -> Any:
 
 
 def detached(config: Any, origin: Origin) -> Any:
-    """A `DictConfig` as plain data. If it is part of a larger one, it is resolved against that."""
+    """Return a `DictConfig` as plain data, resolved against its parent config if it has one."""
     data = OmegaConf.to_container(config, enum_to_str=True)
     if config._get_parent() is None:  # noqa: SLF001
         return data
     tree, counter = Tree(data, {}), SizeCounter(WRITTEN, "interpolations")
     for key, text in _interpolations(tree, ()):
         try:
-            with _noting_variables() as hidden, _bounded(text, origin, WRITTEN):
+            with _recording_variables() as hidden, _bounded(text, origin, WRITTEN):
                 value = _read(config, key)
         except OmegaConfBaseException:
             continue  # the check reports it
@@ -170,7 +177,7 @@ def _interpolations(tree: Tree, within: Key) -> list[tuple[Key, str]]:
 
 
 def _inside_folder(saved: Any, key: Key, folder: str) -> dict[Key, str]:
-    """The texts that hold the run's folder, written so that they are the same for every run."""
+    """Return the texts that hold the run's folder, with an interpolation in the folder's place."""
     # Backslashes in front of an interpolation are doubled, or the last would escape it.
     place = re.compile(rf"(\\*){re.escape(saved_form(folder, {}))}")
     return {
@@ -181,7 +188,7 @@ def _inside_folder(saved: Any, key: Key, folder: str) -> dict[Key, str]:
 
 
 def _filled_in(text: str, read: dict[str, Any]) -> str:
-    """For a text that is resolved again at each start: these values belong to the launch."""
+    """Fill in the `${hydra:...}` values of the launch, in a text that each start resolves again."""
     for path, value in read.items():
         text = text.replace(f"${{hydra:{path}}}", saved_form(str(value), {}))
     return text
@@ -207,7 +214,7 @@ class Resolver:
     def resolve(self, within: Key = ()) -> None:
         for key, value in walk(self.tree.get(within), within):
             if value == MISSING:
-                self._break(key, f"This needs a value. Give one, such as {dotted(key)}=...")
+                self._set_broken(key, f"This needs a value. Give one, such as {dotted(key)}=...")
         waiting = _interpolations(self.written, within)
         if waiting and self._config is None:
             self._config = self._create()
@@ -233,7 +240,9 @@ class Resolver:
                         OmegaConf.create([value])
                 except OmegaConfBaseException as error:
                     self._resolved.add(key)
-                    self._break(key, f"{value} is no valid interpolation: {_first_line(error)}")
+                    self._set_broken(
+                        key, f"{value} is no valid interpolation: {_first_line(error)}"
+                    )
                     value = BROKEN
             if value is BROKEN:
                 usable.get(key[:-1])[key[-1]] = MISSING
@@ -243,7 +252,7 @@ class Resolver:
         checked = self.tree.environment.keys()
         # A resume may not need an init's source, and a key that uses `vars` is resolved by itself.
         with (
-            _noting_variables(checked, key[0] in ("init", "vars")) as hidden,
+            _recording_variables(checked, key[0] in ("init", "vars")) as hidden,
             self._hydra.resolving() as read,
         ):
             try:
@@ -254,12 +263,12 @@ class Resolver:
                     "Missing mandatory" in str(error)
                 )
                 # What it points at has been reported in its own place.
-                self._break(key, None if missing else self._explain(text, error))
+                self._set_broken(key, None if missing else self._explain(text, error))
                 self._store(key, MISSING)
                 return
         folder = read.pop(OUTPUT_DIR, None)
         if folder and key[0] in _READ_BEFORE_LAUNCH:
-            self._break(
+            self._set_broken(
                 key,
                 f"{key[0]} is read before the run has a folder, so it cannot use {_FOLDER}. "
                 "Write a value that does not depend on it.",
@@ -289,7 +298,7 @@ class Resolver:
             secrets.watch(name)
         inside = _inside_folder(saved, key, folder) if folder else {}
         if (saved is None and hidden) or (folder and not inside):
-            # A resolver has made something else of it.
+            # A resolver has transformed the value, so the original text is saved.
             inside = {key: self._naming_variables(key, _filled_in(text, read))}
         elif hidden:
             inside = {at: each for at, each in walk(saved, key) if variables_in(each)} | inside
@@ -339,7 +348,10 @@ class Resolver:
         node[key[-1]] = value
 
     def _first_written(self, key: Key) -> Origin:
-        """`root: ${vars.root}` is relative to where `vars.root` was given."""
+        """Return the origin of the value that `key` refers to, following its references.
+
+        A path in `root: ${vars.root}` is relative to where `vars.root` was given.
+        """
         for _ in range(_LONGEST_CHAIN):
             for length in range(1, len(key) + 1):
                 if (target := self.written.reference_at(key[:length])) is not None:
@@ -363,7 +375,7 @@ class Resolver:
                 message += f" Did you mean ${{{matches[0]}}}?"
         return message
 
-    def _break(self, key: Key, message: str | None) -> None:
+    def _set_broken(self, key: Key, message: str | None) -> None:
         self.tree.get(key[:-1])[key[-1]] = BROKEN
         if message:
             self.tree.report(key, message)

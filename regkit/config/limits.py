@@ -1,4 +1,4 @@
-"""How large a config may be, by whatever way it grows."""
+"""Limits the size of a config, also as aliases, includes and interpolations expand it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def is_saved(file: Path) -> bool:
 
 
 def limits_of(file: Path) -> Limits:
-    """What regkit saves is larger than what it was given, and has to be read back."""
+    """Return the file's limits. A saved config gets higher ones, as it is larger than its input."""
     return _SAVED if is_saved(file) else WRITTEN
 
 
@@ -37,7 +37,7 @@ class SizeCounter:
         self.nodes = self.characters = 0
 
     def add(self, origin: Origin, depth: int, characters: int = 0) -> None:
-        """One node."""
+        """Count one node, and raise if the config is then over a limit."""
         self.nodes += 1
         self.characters += characters
         if depth > self.limits.levels:

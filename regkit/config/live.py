@@ -42,7 +42,7 @@ def _describe(value: Any) -> str:
 
 
 def taken_out(config: Any) -> tuple[Any, dict[str, Any]]:
-    """A dict with a description in the place of each object, and the objects by description."""
+    """Return the config with each object replaced by a description, and the objects by those."""
     objects: dict[str, Any] = {}
     counter, origin = SizeCounter(WRITTEN), Origin("the config given to regkit.run", Path())
 
@@ -65,7 +65,7 @@ def taken_out(config: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _is_samples(values: Any, key: Key) -> bool:
-    """A list where a dataset belongs is one, as is a list of tuples with a tensor in them."""
+    """Return whether a list is a dataset: it stands where one belongs, or holds tensor tuples."""
     first = values[0] if values else ""
     has_array = isinstance(first, tuple) and any(hasattr(each, "shape") for each in first)
     return has_array or (len(key) == 2 and not isinstance(first, str))
@@ -95,7 +95,7 @@ def is_constructor(value: Any) -> bool:
 
 
 def constructor(name: str) -> tuple[str, Callable[..., Any]]:
-    """The name to save, and what to call. What another process can import gets its usual name."""
+    """Return the name to save and what to call. An importable object gets its `module:Attr`."""
     value = find(name)
     if not is_constructor(value):
         return name, lambda: value

@@ -1,4 +1,4 @@
-"""Where experiments and config groups are looked for."""
+"""Finds experiment files and config groups."""
 
 import os
 import shlex
@@ -14,7 +14,7 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.
 
 
 def yaml_file(path: Path) -> Path | None:
-    """`path` with whichever YAML suffix exists."""
+    """Return the file that `path` names, adding whichever YAML suffix exists."""
     files = [path] if path.suffix.lower() in SUFFIXES else [Path(f"{path}{s}") for s in SUFFIXES]
     return next((file for file in files if os.path.isfile(file)), None)
 
@@ -29,7 +29,7 @@ def _yaml_files(folder: Path) -> list[Path]:
 
 
 def find_experiment(name: str | Path) -> Path:
-    """A YAML path, or the name of a file in ./experiments, or of a shipped experiment."""
+    """Find an experiment by its path, or by its name in ./experiments or the shipped ones."""
     path = Path(os.path.expanduser(name))
     folders = [Path("experiments"), SHIPPED / "experiments"]
     if os.path.isfile(path):

@@ -10,7 +10,7 @@ from regkit.registry.plugins import import_reference, importable_name, locate
 
 
 def find_named(kind: type[RegistryMixin] | None, name: str, folder: Path) -> tuple[str, Any]:
-    """The name as it is saved, and what it names."""
+    """Return the name as it is saved, and the object that it names."""
     if is_reference(name):
         source, _, attribute = name.rpartition(":")
         name = f"{locate(source, folder)}:{attribute}"
@@ -30,13 +30,13 @@ def find_named(kind: type[RegistryMixin] | None, name: str, folder: Path) -> tup
 
 
 def hydra_target(name: str) -> str:
-    """A name that `find_target` gave, as a path that Hydra can import in this process."""
+    """Convert a name from `find_target` to a path that Hydra can import in this process."""
     source, _, attribute = name.rpartition(":")
     return f"{importable_name(source)}.{attribute}"
 
 
 def find_target(kind: type[RegistryMixin] | None, target: str, folder: Path) -> tuple[str, Any]:
-    """The same for Hydra's `package.module.Attr`, which does not say where the module ends."""
+    """Call `find_named` for Hydra's `package.module.Attr`, trying each place the module may end."""
     if is_reference(target) or "." not in target:
         return find_named(kind, target, folder)
     module, _, attribute = target.rpartition(".")

@@ -12,7 +12,10 @@ _MOST_HOPS = 64
 
 
 def point_at_vars(tree: Tree) -> None:
-    """Only references that would fail change, and none in the experiment file or an override."""
+    """Rewrite `${key}` as `${vars.key}` where the key exists only under `vars`.
+
+    References in the experiment file and in overrides are left as they are.
+    """
 
     def redirected(found: re.Match[str]) -> str:
         key = split_key(found[2])
@@ -32,7 +35,7 @@ def _file_of(origin: Origin) -> str:
 
 
 def _may_hold(tree: Tree, key: Key, hops: int = 0) -> bool:
-    """True too if only resolving could tell."""
+    """Return whether the tree has `key`; also True if only resolving could tell."""
     node: Any = tree.data
     for length, part in enumerate(key):
         if isinstance(node, str) and "${" in node:

@@ -19,7 +19,7 @@ LENGTHS = ("steps", "epochs", "tokens")
 
 
 def quoted(text: str) -> str:
-    """`key=value` with the value as one literal string in Hydra's grammar."""
+    """Return `key=value` with the value quoted as one literal string in Hydra's grammar."""
     key, _, value = text.partition("=")
     escaped = re.sub(r'(\\*)("|\Z)', lambda m: m[1] * 2 + ('\\"' if m[2] else ""), value)
     return f'{key}="{escaped}"'
@@ -27,7 +27,7 @@ def quoted(text: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def parse_override(text: str) -> Override:
-    """Hydra's reading; a value that its grammar has no reading for, such as a path, is text."""
+    """Parse an override with Hydra's grammar. A value that it rejects, such as a path, is text."""
     counter, origin = SizeCounter(WRITTEN, "overrides"), Origin.in_override(text)
     counter.add(origin, len(split_key(text.partition("=")[0])), len(text))
     parser = OverridesParser.create()
@@ -87,7 +87,7 @@ def apply_overrides(tree: Tree, overrides: Sequence[Override]) -> None:
 
 
 def _keep_overridden_length(tree: Tree) -> None:
-    """An override of the steps, the epochs or the tokens replaces the one that a file has."""
+    """Clear a file's steps, epochs or tokens if an override sets another of the three."""
     keys = [("trainer", name) for name in LENGTHS if tree.get(("trainer", name)) is not None]
     from_file = [key for key in keys if not tree.origin(key).is_override]
     if len(keys) == 2 and len(from_file) == 1:

@@ -41,7 +41,7 @@ _ONLY_VALUE = {
 }
 _KNOWN = ("hydra", "optimized_metric", *_ONLY_VALUE)
 _WHEN_NULL: dict[Key, Any] = {("seed",): 0, ("job", "trainer", "logger"): {}}
-_REGKITS_TOO = {"trainer", "data", "debug", *COMPONENT_GROUPS}
+_KEYS_SHARED_WITH_REGKIT = {"trainer", "data", "debug", *COMPONENT_GROUPS}
 _ROOT_VARIABLE = re.compile(r"\$\{oc\.env:\s*PROJECT_ROOT\s*(,[^${}]*)?\}")
 # An unescaped `${`, any resolver that takes a key, the dots of a relative key, and its first part.
 _REFERENCE = re.compile(
@@ -155,7 +155,7 @@ def translate_override(tree: Tree, override: Override) -> Override:
     is_added = override.is_add() or override.is_force_add()
     if not is_added and len(key) > 1:
         top, parent = tree.get(moved[: len(moved) - len(key) + 1]), tree.get(moved[:-1])
-        if key[0] in _REGKITS_TOO and isinstance(top, dict) and key[1] not in top:
+        if key[0] in _KEYS_SHARED_WITH_REGKIT and isinstance(top, dict) and key[1] not in top:
             return override
         if moved[0] == "vars" and isinstance(parent, dict) and key[-1] not in parent:
             hint = suggest(str(key[-1]), map(str, parent))
@@ -165,8 +165,8 @@ def translate_override(tree: Tree, override: Override) -> Override:
     return replace(override, key_or_group=dotted(moved), package=None, _value=value)
 
 
-def settle_project(tree: Tree) -> None:
-    """After the overrides: fill in what is null, and refuse what only the script could honour."""
+def finalise_project(tree: Tree) -> None:
+    """Fill in null values and report keys that only the script could honour, after overrides."""
     places = tree.hydra.places if tree.hydra else {}
     for key in map(split_key, places.values()):
         if key in _WHEN_NULL and tree.get(key) is None and tree.make_parents(key, tree.origin(key)):
@@ -179,7 +179,10 @@ def settle_project(tree: Tree) -> None:
 
 
 def refuse_unloaded_variables(tree: Tree, file: Path) -> None:
-    """The script would have loaded this .env file, and without it a default would take over."""
+    """Report the unset variables that the config reads and the project's .env file defines.
+
+    The project's script would have loaded that file. Without it, a default would silently apply.
+    """
     lines = file.read_text("utf-8-sig", "replace") if file.is_file() else ""
     unset = set(re.findall(r"(?m)^\s*(?:export\s+)?(\w+)\s*=", lines)) - os.environ.keys()
     for key, text in walk(tree.data):

@@ -45,7 +45,7 @@ def parse_duration(text: Any) -> timedelta:
 
 
 class Location(str):
-    """As an annotation: a path if it looks like one, and otherwise a URL or a name on a hub."""
+    """An annotation for a path if the text looks like one, and otherwise a URL or a hub name."""
 
 
 def _locate(text: Any, folder: Path) -> str:
@@ -63,7 +63,7 @@ def _locate(text: Any, folder: Path) -> str:
 
 
 def convert(annotation: Any, value: Any, folder: Path) -> Any:
-    """Raises a ValueError whose message is for the user."""
+    """Convert a value to its annotated type, or raise a ValueError with a message for the user."""
     try:
         return _convert(annotation, value, folder)
     except OverflowError:

@@ -14,7 +14,7 @@ from regkit.registry.errors import UserError
 URL_VARIABLE = "REGKIT_SECRET_"
 """Begins the name of a variable that carries a URL's credentials or query to the ranks."""
 INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*oc\.env:\s*([^\s,${}]+)\s*(?:,([^{}]*)\}|\})?")
-"""Has the variable's name and its default."""
+"""Matches `${oc.env:...}`. Its groups are the variable's name and its default."""
 _SECRET_NAME = re.compile(
     r"PASSW(OR)?D|PASSPHRASE|PASSCODE|SECRET|CREDENTIAL"
     r"|(TOKEN|PWD|(?<!BY)(?<!COM)PASS|(API|ACCESS|PRIVATE)KEY)(?![A-Z])"  # as the end of a word
@@ -36,7 +36,7 @@ _HAS_USER_NAMES = re.compile(r"ssh|ftp|abfs|wasb|sql|postgres", re.IGNORECASE)
 _PUBLIC_QUERY = re.compile(
     r"(&?\w+=(true|false|\d{1,3}))+|\?*([._-][\w.?*-]{1,14})?", re.IGNORECASE
 )
-"""Such as `download=true`, or the rest of a glob."""
+"""Matches a query that holds no secret, such as `download=true` or the rest of a glob."""
 _TYPED_VALUE = re.compile(r"(?<=[=:])(?!(true|false|\d{1,3})(&|$))[^=:&${}]+(?=&|$)(?![^{]*\})")
 """A password or a parameter's value that stands beside an interpolation."""
 _SHORTEST, _SHORTEST_PASSWORD = 6, 4
@@ -63,7 +63,7 @@ def watch(variable: str) -> None:
 
 
 def check_value(*texts: str) -> str:
-    """Return 16 bits: enough to notice a change, while countless passwords share each."""
+    """Return a 16-bit hash: enough to notice a change, and too short to identify a password."""
     return hashlib.sha256(os.fsencode("\n".join(texts))).hexdigest()[:4]
 
 
@@ -78,8 +78,8 @@ def filled_in(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """For a log: blank secrets, what a config has read, and the private parts of URLs."""
-    pattern, names = _blanking(tuple(_hidden_values(with_watched=True)))
+    """Blank secrets, variables that a config has read, and private parts of URLs in log text."""
+    pattern, names = _redaction_pattern(tuple(_hidden_values(with_watched=True)))
 
     def blanked(found: re.Match[str]) -> str:
         if not found.lastindex:
@@ -100,7 +100,7 @@ def _is_in_existing_path(text: str, start: int, end: int) -> bool:
 
 
 def conceal(text: str, with_watched: bool = False) -> str:
-    """For a config or a script: replace secrets by interpolations that give them back.
+    """Replace the secrets in a config or a script by interpolations that give them back.
 
     That includes the private parts of URLs. Each gets a variable, which the processes started from
     here inherit. `with_watched` also replaces the other values that a config has read.
@@ -117,7 +117,7 @@ def conceal(text: str, with_watched: bool = False) -> str:
 
 @contextmanager
 def kept_out_of_state(variables: Iterable[str]) -> Iterator[None]:
-    """Inside, `split_at_variables` finds these variables' values, and the parts of them."""
+    """Make `split_at_variables` find these variables' values, and parts of them, in the block."""
     before = dict(_in_state)
     for name in variables:
         value = os.environ.get(name, "")
@@ -170,7 +170,7 @@ def _hidden_values(with_watched: bool) -> Iterator[tuple[str, str]]:
 
 
 @functools.lru_cache(maxsize=1)
-def _blanking(values: tuple[tuple[str, str], ...]) -> tuple[re.Pattern[str], list[str]]:
+def _redaction_pattern(values: tuple[tuple[str, str], ...]) -> tuple[re.Pattern[str], list[str]]:
     """Return a pattern with a group for each text to blank, and the variable of each group."""
     found: dict[str, tuple[str, str]] = {}
     for name, value in values:

@@ -39,7 +39,7 @@ class Signature:
 
 def signature_of(factory: Callable[..., Any]) -> Signature:
     is_stable = inspect.isclass(factory) or inspect.isfunction(factory)
-    return _remembered(factory) if is_stable else _read(factory)
+    return _read_cached(factory) if is_stable else _read(factory)
 
 
 def _read(factory: Callable[..., Any]) -> Signature:
@@ -68,7 +68,7 @@ def _read(factory: Callable[..., Any]) -> Signature:
     return Signature(arguments, others, tuple(positional), rest)
 
 
-_remembered = functools.lru_cache(maxsize=1024)(_read)
+_read_cached = functools.lru_cache(maxsize=1024)(_read)
 
 
 def _defining_function(factory: Any) -> Any:
@@ -87,7 +87,7 @@ def _takes_nothing(constructor: Any) -> bool:
 
 
 def _scope(factory: Any, function: Any) -> dict[str, Any]:
-    """Names for postponed annotations, with those often imported only for type checkers."""
+    """Return the names that postponed annotations may use, with common type-checking imports."""
     common = vars(collections.abc) | {name: getattr(typing, name) for name in typing.__all__}
     common |= {kind.__name__: kind for kind in RULES if kind}
     common |= {"Path": Path, "timedelta": timedelta, "regkit": sys.modules["regkit"]}
@@ -110,7 +110,7 @@ def _evaluate(annotation: Any, scope: dict[str, Any]) -> Any:
 
 
 def declared(component: Any, name: str) -> Any:
-    """An optional attribute of a component's constructor; None if there is none.
+    """Return an optional attribute of a component's constructor, or None if it has none.
 
     If it is a function, it is called with those of the component's arguments that it names.
     """

@@ -28,7 +28,7 @@ _from_plugins: set[str] = set()
 
 @contextmanager
 def watching_store() -> Iterator[set[str]]:
-    """Around the loading of plugins. Afterwards the set holds what they stored, as group/name."""
+    """Yield a set that afterwards holds the options stored in the block, as group/name."""
     before, added = dict(_stored(ConfigStore.instance().repo)), set[str]()
     yield added
     now = _stored(ConfigStore.instance().repo)
@@ -44,8 +44,11 @@ def _stored(group: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield prefix + name.removesuffix(".yaml"), node
 
 
-def yields_to_registered(path: str) -> bool:
-    """A plugin that imports a project with its own `optimizer/adam` must not change `adam`."""
+def clashes_with_registered(path: str) -> bool:
+    """Return whether a plugin's stored option has the name of a registered part, which wins.
+
+    A plugin that imports a project with its own `optimizer/adam` must not change `adam`.
+    """
     group, _, name = path.rpartition("/")
     for kind in RULES if path in _from_plugins else ():
         if kind and issubclass(kind, RegistryMixin) and kind.__name__ == KIND_OF_GROUP.get(group):

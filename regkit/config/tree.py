@@ -29,7 +29,7 @@ def names_component(value: Any) -> bool:
 
 
 def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Every node, parents first."""
+    """Yield the key and value of every node, parents first."""
     yield key, value
     if isinstance(value, dict | list):
         for name, child in list(value.items() if isinstance(value, dict) else enumerate(value)):
@@ -49,13 +49,13 @@ class Tree:
     """The YAML options of the groups that an override named."""
     limits: Limits = WRITTEN
     hydra: "HydraValues | None" = None
-    """Of a whole experiment."""
+    """The values of `${hydra:...}`. Only the tree of a whole experiment has them."""
     environment: dict[str, str] = field(default_factory=dict)
-    """The check values that a saved config has of its variables."""
+    """The hash that a saved config has of each environment variable that it reads."""
 
     @classmethod
     def of(cls, value: Any, origin: Origin) -> "Tree":
-        """From Python values, which have to be such as YAML can hold."""
+        """Make a tree from Python values, and report those that YAML cannot hold."""
         tree = cls(None, {(): origin})
         tree.data = tree._plain(value, (), origin)
         return tree
@@ -113,7 +113,7 @@ class Tree:
         self.origins.update({(*key, *at): origin for at, origin in other.origins.items()})
 
     def merge(self, key: Key, other: "Tree") -> None:
-        """Mappings merge key by key, as in Hydra; anything else replaces."""
+        """Merge `other` in at `key`. As in Hydra, mappings merge by key; the rest replaces."""
         if key in NAMED_MAPPINGS:
             other = _as_named_mapping(other)
         if not isinstance(other.data, dict) or self.open_node(key) is None:
@@ -128,14 +128,14 @@ class Tree:
             self.merge((*key, self.spelling(key, name)), other.branch((name,)))
 
     def spelling(self, parent: Key, name: str | int) -> str | int:
-        """`hooks.early_stop` is the entry that was written `early-stop`."""
+        """Return the existing entry's spelling of `name`: `early_stop` finds `early-stop`."""
         if parent in NAMED_MAPPINGS and isinstance(entries := self.get(parent), dict):
             same = (old for old in entries if lookup_key(str(old)) == lookup_key(str(name)))
             return next(same, name)
         return name
 
     def open_node(self, key: Key) -> dict[Any, Any] | None:
-        """The mapping at `key`, spelling out a bare name or a copy of another node first."""
+        """Return the mapping at `key`, first expanding a bare name or a reference to a mapping."""
         node = self.get(key)
         if isinstance(node, str) and node != MISSING:
             target = self.reference_at(key) if _REFERENCE.fullmatch(node) else None
@@ -148,7 +148,7 @@ class Tree:
         return node if isinstance(node, dict) else None
 
     def make_parents(self, key: Key, origin: Origin) -> Key | None:
-        """`key` as it is spelled here, with its parents in place; None if one cannot hold it."""
+        """Create the key's parents and return it as spelled here; None if one cannot hold it."""
         at: Key = ()
         for part in key:
             node = self.get(at)
@@ -163,7 +163,7 @@ class Tree:
         return at
 
     def reference_at(self, key: Key) -> Key | None:
-        """The key that the value at `key` starts by interpolating."""
+        """Return the target key if the value at `key` begins with an interpolation."""
         value = self.get(key)
         match = _REFERENCE.match(value) if isinstance(value, str) else None
         return None if match is None else _target(key, match)

@@ -157,7 +157,7 @@ class _Reader:
         self.tree = Tree(None, {(): Origin.in_file(file)}, limits=limits_of(file))
         self.counter = SizeCounter(self.tree.limits, "aliases expanded")
         self.merged = SizeCounter(self.tree.limits, "aliases expanded")
-        """What << brings counts by itself too, as it is work even where it is overwritten."""
+        """Counts the keys that `<<` merges in, which take time even if they are overwritten."""
 
     def read(self, node: yaml.Node, key: Key) -> Any:
         size = len(node.value) if isinstance(node, yaml.ScalarNode) else 0

@@ -22,7 +22,7 @@ class _State:
     is_loader_worker: bool = False
     step: int = 0
     visits: Counter[str] = field(default_factory=Counter)
-    """To each line, in this step."""
+    """How often each line has been reached in this step."""
 
 
 state = _State()
@@ -48,7 +48,7 @@ def hook(*, rank: int | Iterable[int] | None = None, header: str | None = None) 
 
 
 def stop_in_next_part(header: str) -> None:
-    """At the next line of the user's code, or of any module's forward."""
+    """Open the debugger at the next line of the user's code, or of any module's forward."""
     debugger = _debugger("the replayed step", header)
     debugger.skips_machinery = True
     debugger.set_trace(sys._getframe(1))
@@ -64,7 +64,7 @@ def _stop_in(frame: FrameType, header: str | None) -> None:
 
 
 def after_failure(error: BaseException) -> None:
-    """`debug.post_mortem`. A loader worker opens its own, as the frames are there."""
+    """Open the debugger if `debug.post_mortem` is set. A loader worker opens its own."""
     last = error.__traceback__
     is_failure = isinstance(error, Exception) and not is_quit(error)
     if not (state.keys.post_mortem and is_failure and last):

@@ -22,7 +22,7 @@ _MOST_SHOWN = 10
 
 
 def diff(first: Any, second: Any, *, rtol: float = 0.0, atol: float = 0.0) -> dict[str, str]:
-    """What differs between two state dicts, modules or nests, by path. Empty if nothing does.
+    """Return what differs between two state dicts, modules or nests, by path; empty if nothing.
 
     Shapes and dtypes have to agree, devices need not. NaN equals NaN.
     """

@@ -29,7 +29,7 @@ def _mlp(tokens: int, width: int, mlp_width: int | None, swiglu: bool) -> int:
 
 
 def linear_flops(rows: int, inputs: int, outputs: int, *, backward: bool = False) -> int:
-    """Of a linear layer over `rows` vectors. `backward` adds the backward pass."""
+    """Return the FLOPs of a linear layer over `rows` vectors. `backward` adds that pass."""
     _check(1, rows=rows, inputs=inputs, outputs=outputs)
     return _total(2 * int(rows) * int(inputs) * int(outputs), 0, backward, False)
 
@@ -48,7 +48,7 @@ def transformer_flops(
     backward: bool = False,
     recompute: bool = False,
 ) -> int:
-    """Of `layers` blocks of self-attention and an MLP, which by default is four times as wide.
+    """Return the FLOPs of `layers` blocks of self-attention and an MLP (default: 4 x `width`).
 
     With `cross_tokens`, each block also attends to that many vectors of `cross_width`.
     `vocab_size` adds the head. `recompute` runs the blocks, but not the head, forward again.
@@ -77,7 +77,7 @@ def perceiver_flops(
     backward: bool = False,
     recompute: bool = False,
 ) -> int:
-    """Of a block in which `latents` vectors attend to `tokens` inputs and go through an MLP.
+    """Return the FLOPs of `latents` vectors attending to `tokens` inputs, and then an MLP.
 
     `layers` transformer blocks over the latents follow it.
     """

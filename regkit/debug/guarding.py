@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def guarded(name: Any = "error", *, reraise: bool = False) -> Any:
-    """A context manager and decorator that logs an exception, and carries on unless `reraise`.
+    """Log an exception and go on, unless `reraise`. Use it as a context manager or a decorator.
 
     During a run the traceback also goes to `errors/<name>-rank<N>-<count>.txt` in its folder.
     A decorated function that fails returns None. Interrupts and exits always pass.
@@ -70,7 +70,7 @@ _Result = TypeVar("_Result")
 
 
 def named(name: str, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`function`, called from a frame that tracebacks and stack samplers show as `name`."""
+    """Wrap `function` in a frame that tracebacks and stack samplers show as `name`."""
 
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         return function(*args, **kwargs)

@@ -20,9 +20,9 @@ _CHUNK = 2**20
 
 
 def fingerprint(value: Any) -> str:
-    """Of a tensor, an array, a module's state or any nest of them; the same in any process.
+    """Hash a tensor, an array, a module's state or any nest of them, the same in any process.
 
-    For what is sharded, all ranks have to call it.
+    If a tensor is sharded, all ranks have to call this.
     """
     digest = hashlib.blake2b(digest_size=8)
     _add(digest, value)
@@ -30,7 +30,7 @@ def fingerprint(value: Any) -> str:
 
 
 def fingerprint_without_shards(value: Any) -> str:
-    """To compare ranks by, since they cannot differ in a tensor that they share."""
+    """Hash a value to compare ranks by. Sharded tensors are skipped, since ranks share them."""
     digest = hashlib.blake2b(digest_size=8)
     _add(digest, value, with_shards=False)
     return digest.hexdigest()

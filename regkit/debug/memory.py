@@ -1,4 +1,4 @@
-"""How much memory tensors hold, and how much a block of code takes."""
+"""Measures how much memory tensors hold, and how much a block of code takes."""
 
 import gc
 import logging
@@ -26,7 +26,7 @@ _SPARSE_PARTS = {
 
 
 def tensor_bytes(value: Any) -> int:
-    """The bytes that the tensors and arrays in a nest keep alive, on all devices together.
+    """Return the bytes that the tensors and arrays in a nest keep alive, on all devices.
 
     A view counts as all of its storage, and shared storage once. A module counts with its
     buffers and gradients, and an optimizer as its state.

@@ -19,7 +19,7 @@ _TASK = "the task's own code"
 class Finding:
     what: str
     rows: list[int] | None = None
-    """Those of the micro-batch's samples that are affected, if that can be told."""
+    """The affected samples of the micro-batch, if they can be identified."""
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -33,7 +33,7 @@ def _values(tensor: Tensor) -> Tensor:
 
 
 def any_not_finite(tensors: Sequence[Tensor]) -> bool:
-    """With one wait for each device and dtype."""
+    """Return whether any value is NaN or infinite, with one sync for each device and dtype."""
     groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     for tensor in tensors:
         plain = tensor if type(tensor) is Tensor and not tensor.is_sparse else _local(tensor)
@@ -58,7 +58,7 @@ def _one(device: torch.device) -> Tensor:
 
 
 class Probe:
-    """`findings` has the first one of each micro-batch, by its position in the step."""
+    """Records in `findings` each micro-batch's first non-finite value, by position in the step."""
 
     def __init__(self, modules: Sequence[nn.Module], processes: int) -> None:
         self.modules, self.processes, self.size = modules, processes, 0
@@ -87,29 +87,29 @@ class Probe:
     def begin(self, position: int, batch: Any, size: int) -> None:
         self._position, self._inside, self._labelled = position, [_TASK], set()
         self._suspect, self.size = None, size
-        self._look("the batch itself", batch)
+        self._check("the batch itself", batch)
 
     def see_loss(self, loss: Tensor) -> None:
         self._label(loss)
         if not loss.isfinite().all():
-            self._note(
+            self._record(
                 self._suspect or Finding(f"the loss, which {_TASK} made from finite outputs")
             )
 
     def _enter(self, label: str, module: nn.Module, inputs: Any) -> None:
         self._label(inputs)
         if len(self._inside) > 1:
-            self._look(f"the input that {self._inside[-1]} computed for {label}", inputs)
+            self._check(f"the input that {self._inside[-1]} computed for {label}", inputs)
         self._inside.append(label)
 
     def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
         self._label(output)
         label = self._inside.pop() if len(self._inside) > 1 else _TASK
         for name, parameter in module.named_parameters(recurse=False):
-            self._look(f"the parameter {name} of {label}", parameter, has_rows=False)
-        self._look(f"the output of {label}", output)
+            self._check(f"the parameter {name} of {label}", parameter, has_rows=False)
+        self._check(f"the output of {label}", output)
 
-    def _look(self, what: str, value: Any, has_rows: bool = True) -> None:
+    def _check(self, what: str, value: Any, has_rows: bool = True) -> None:
         for tensor in map(_local, tensors_in(value)):
             # -inf is how masks are written, so it is only a suspect until the loss is known.
             is_mask = not (
@@ -123,25 +123,25 @@ class Probe:
             if is_mask:
                 self._suspect = self._suspect or Finding(f"{what} (-inf)", rows)
             else:
-                self._note(Finding(what, rows))
+                self._record(Finding(what, rows))
 
     def _label(self, value: Any) -> None:
-        """The operations that are new in the graph were run by the module that is current."""
+        """Hook the autograd nodes that are new in the graph, under the current module's name."""
         waiting = [tensor.grad_fn for tensor in tensors_in(value)]
         while waiting:
             if (node := waiting.pop()) is not None and node not in self._labelled:
                 self._labelled.add(node)
                 if node.next_functions:
                     what = f"the gradient of {self._inside[-1]}, in {node.name()}"
-                    node.register_hook(functools.partial(self._look_back, what))
+                    node.register_hook(functools.partial(self._check_gradients, what))
                 waiting += [earlier for earlier, _ in node.next_functions]
 
-    def _look_back(self, what: str, gradients: Any, _: Any) -> None:
-        self._look(what, gradients)
+    def _check_gradients(self, what: str, gradients: Any, _: Any) -> None:
+        self._check(what, gradients)
         if any(not _local(each).isfinite().all() for each in tensors_in(gradients)):
-            self._note(Finding(what))
+            self._record(Finding(what))
 
-    def _note(self, finding: Finding) -> None:
+    def _record(self, finding: Finding) -> None:
         if self._position not in self.findings:
             self.findings[self._position] = finding
             self.on_finding(finding)

@@ -1,4 +1,4 @@
-"""pdb or ipdb, taught to take turns with the run's other processes."""
+"""Extends pdb or ipdb to take turns at the prompt with the run's other processes."""
 
 import bdb
 import functools
@@ -29,13 +29,13 @@ def _set_keys(keys: list[Any]) -> None:
 
 
 class CtrlC:
-    """At a prompt, Ctrl-C is meant for the debugger, and not to stop the run."""
+    """Makes Ctrl-C at a prompt go to the debugger, instead of stopping the run."""
 
     _usual: list[Any] | None = None
 
     @contextmanager
     def dropping_the_line(self) -> Iterator[None]:
-        """The terminal does it, because its signal would go to the launcher and not to the rank."""
+        """Make Ctrl-C clear the typed line, since its signal would go to the launcher."""
         with suppress(termios.error):
             self._usual = termios.tcgetattr(0)[6]
         try:
@@ -47,7 +47,7 @@ class CtrlC:
 
     @contextmanager
     def interrupting(self) -> Iterator[None]:
-        """For a command, which may never end."""
+        """Let Ctrl-C interrupt a debugger command, which might otherwise never end."""
         with ExitStack() as stack:
             if self._usual and stack.enter_context(signals.handlers_restored([signal.SIGINT])):
                 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -72,13 +72,16 @@ def _in_notebook() -> bool:
 
 @functools.cache
 def _terminal(file: int | str, mode: str) -> Any:
-    """It stays open, because ipdb keeps the streams that it was made with."""
+    """Open the terminal and keep it open, because ipdb keeps the streams that it was made with."""
     return open(file, mode, buffering=1, closefd=isinstance(file, str))
 
 
 @contextmanager
 def _streams(line: RemoteTerminal | None) -> Iterator[None]:
-    """A loader worker's sys.stdin is closed, and a progress bar has taken sys.stdout."""
+    """Point sys.stdin and sys.stdout at the debugger's terminal during the block.
+
+    A loader worker's sys.stdin is closed, and a progress bar may have replaced sys.stdout.
+    """
     previous = sys.stdin, sys.stdout
     if line:
         sys.stdin = sys.stdout = line
@@ -92,7 +95,7 @@ def _streams(line: RemoteTerminal | None) -> Iterator[None]:
         sys.stdin, sys.stdout = previous
 
 
-class _TakingTurns(pdb.Pdb):
+class _MultiRankPdb(pdb.Pdb):
     line: RemoteTerminal | None
     ctrl_c: CtrlC
     place: str
@@ -116,14 +119,14 @@ class _TakingTurns(pdb.Pdb):
                 self._hands_over = False
                 with shared.turn(self.place, lambda: bool(signals.listener.received)) as is_mine:
                     if is_mine:
-                        self._converse(shared, frame, traceback)
+                        self._run_prompt(shared, frame, traceback)
                     elif shared.has_quit():
                         self.set_quit()
                     else:
                         self.set_continue()
         self.header, self.place = None, f"{os.getpid()} {time.monotonic_ns()}"
 
-    def _converse(self, shared: SharedFolder, frame: Any, traceback: Any) -> None:
+    def _run_prompt(self, shared: SharedFolder, frame: Any, traceback: Any) -> None:
         rank = world.current().rank
         with ExitStack() as stack:
             if self.line:
@@ -185,7 +188,7 @@ class _TakingTurns(pdb.Pdb):
 
     @contextmanager
     def _locals_as_globals(self, source: str) -> Iterator[None]:
-        """Before Python 3.13, a comprehension or a lambda at the prompt sees no locals."""
+        """Let a comprehension or a lambda at the prompt see the locals, before Python 3.13."""
         frame: Any = self.curframe
         try:
             constants = compile(source.lstrip("!").strip(), "", "exec").co_consts
@@ -209,7 +212,10 @@ class _TakingTurns(pdb.Pdb):
 
 
 def _ipdb() -> Any:
-    """IPython would keep `__main__`, which pickle needs, and report any crash as its own."""
+    """Make an ipdb debugger, and restore the globals that IPython replaces.
+
+    pickle needs the real `__main__`, and IPython's hook would report any crash as its own.
+    """
     from prompt_toolkit.application import create_app_session
     from prompt_toolkit.input import create_input
     from prompt_toolkit.output import create_output
@@ -219,7 +225,7 @@ def _ipdb() -> Any:
         base = importlib.import_module("ipdb.__main__")._get_debugger_cls()  # noqa: SLF001
         # A forked worker would inherit the rank's session, whose stdin it has closed.
         with create_app_session(create_input(), create_output()):
-            return type("Debugger", (_TakingTurns, base), {})()
+            return type("Debugger", (_MultiRankPdb, base), {})()
     finally:
         sys.modules["__main__"], sys.excepthook = previous
 
@@ -229,11 +235,11 @@ def make(choice: str, patience: float, site: str, place: str, header: str) -> bd
     line = None if has_terminal else RemoteTerminal(SharedFolder.here(), patience)
     with _streams(line):
         if line:
-            made: Any = _TakingTurns(stdin=line, stdout=line)  # type: ignore[arg-type]
+            made: Any = _MultiRankPdb(stdin=line, stdout=line)  # type: ignore[arg-type]
         elif choice == "auto" and not _in_notebook() and importlib.util.find_spec("ipdb"):
             made = _ipdb()
         else:
-            made = _TakingTurns()  # which pdb++ has replaced the base of, if it is installed
+            made = _MultiRankPdb()  # which pdb++ has replaced the base of, if it is installed
     made.nosigint, made.ctrl_c = True, CtrlC()
     made.prompt = f"(Pdb rank {world.current().rank}) "
     made.line, made.site, made.place, made.header = line, site, place, header

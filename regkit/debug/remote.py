@@ -21,7 +21,7 @@ from regkit.runtime import signals, world
 
 _READY = "\0"
 """Follows the output when a line of input is wanted."""
-_SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.5
+_HEARTBEAT_SECONDS = 0.5
 
 
 class _Tail:
@@ -35,7 +35,7 @@ class _Tail:
 
 
 class RemoteTerminal(io.TextIOBase):
-    """The debugger's stdin and stdout. Under an interactive srun, srun's own count too."""
+    """The debugger's stdin and stdout, through files and also through an interactive srun."""
 
     def __init__(self, shared: SharedFolder, patience: float) -> None:
         self.shared, self.patience = shared, patience
@@ -70,10 +70,10 @@ class RemoteTerminal(io.TextIOBase):
 
     def readline(self, size: int = -1) -> str:  # type: ignore[override]
         self._send(_READY)
-        sign, seen_at = read(self.shared.dir / "alive"), time.monotonic()
+        heartbeat, seen_at = read(self.shared.dir / "alive"), time.monotonic()
         while "\n" not in self._typed:
-            if (latest := read(self.shared.dir / "alive")) != sign:
-                sign, seen_at = latest, time.monotonic()
+            if (latest := read(self.shared.dir / "alive")) != heartbeat:
+                heartbeat, seen_at = latest, time.monotonic()
             if signals.listener.received or time.monotonic() - seen_at > self.patience:
                 self.was_unattended = not signals.listener.received
                 return "continue\n"
@@ -92,7 +92,7 @@ class RemoteTerminal(io.TextIOBase):
 
 
 def _drop_stale_input() -> bool:
-    """srun copies what is typed to every task. Returns whether more can come."""
+    """Discard the input that srun has copied to every task. Return whether more can come."""
     with suppress(OSError):
         while select.select([0], [], [], 0)[0]:
             if not os.read(0, 65536):
@@ -102,7 +102,7 @@ def _drop_stale_input() -> bool:
 
 
 def attach(shared: SharedFolder, is_active: Callable[[], bool]) -> None:
-    """Serves each prompt in turn, until the run is over or the input ends."""
+    """Serve each prompt in turn, until the run is over or the input ends."""
     if shared.parent.stat().st_uid != os.getuid():
         raise UserError(f"{shared.parent} belongs to another user. Only a run's owner can attach.")
     if not is_active():
@@ -123,14 +123,14 @@ class _Client:
     def serve(self) -> None:
         if not read(self.shared.dir / "session"):
             print("No breakpoint is open. Waiting for one; Ctrl-C leaves.", flush=True)
-        next_sign = 0.0
+        next_heartbeat = 0.0
         while self._relay():
-            if time.monotonic() > next_sign:
-                next_sign = time.monotonic() + _SECONDS_BETWEEN_SIGNS_OF_LIFE
+            if time.monotonic() > next_heartbeat:
+                next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
                 if not self.is_active():
                     print("The run has ended.")
                     return
-                with suppress(FileNotFoundError):  # a new attempt has cleared the shared
+                with suppress(FileNotFoundError):  # a new attempt has cleared the folder
                     (self.shared.dir / "alive").write_text(secrets.token_hex(4))
             time.sleep(POLL_SECONDS)
 

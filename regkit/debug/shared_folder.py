@@ -39,7 +39,7 @@ class SharedFolder:
 
     @classmethod
     def here(cls) -> "SharedFolder":
-        """Outside a run, one that the script's processes on this node agree on."""
+        """Return the run's folder or, outside a run, one that the script's local ranks share."""
         if folder := active.folder():
             return cls(folder)
         script = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else _FIRST_PID
@@ -60,7 +60,7 @@ class SharedFolder:
         shutil.rmtree(self.dir, ignore_errors=True)
 
     def waiting(self) -> dict[str, str]:
-        """Where each process is that has the prompt or wants it, by `rank.pid`."""
+        """Return the place of each process that has the prompt or wants it, by `rank.pid`."""
         return {file.name[3:]: read(file) for file in self.dir.glob("at-*")}
 
     def ranks_at(self, place: str) -> list[int]:
@@ -68,17 +68,20 @@ class SharedFolder:
 
     @contextmanager
     def present(self, place: str) -> Iterator[None]:
-        """Inside, the watchdog and the progress bar hold still."""
-        note = self.open() / f"at-{world.current().rank}.{os.getpid()}"
-        note.write_text(place, encoding="utf-8")
+        """Register this process as waiting at `place`, which pauses the watchdog and the bar."""
+        marker_file = self.open() / f"at-{world.current().rank}.{os.getpid()}"
+        marker_file.write_text(place, encoding="utf-8")
         try:
             yield
         finally:
-            note.unlink(missing_ok=True)
+            marker_file.unlink(missing_ok=True)
 
     @contextmanager
     def turn(self, place: str, gives_up: Callable[[], bool]) -> Iterator[bool]:
-        """Whether this process has the prompt. Not if another has gone on from the same place."""
+        """Wait for the prompt, and yield whether this process got it.
+
+        It does not if another has continued from the same place or quit, or if `gives_up()`.
+        """
         rank = world.current().rank
         with ExitStack() as stack:
             while not (self.has_passed(place) or self.has_quit() or gives_up()):
@@ -115,7 +118,7 @@ class SharedFolder:
         return (self.dir / "quit").exists()
 
     def may_draw(self) -> bool:
-        """For the progress bar. After False, it clears itself and calls `stop_drawing`."""
+        """Return whether the progress bar may draw. If not, it clears and calls `stop_drawing`."""
         if not (self.dir / "bar").exists():
             (self.open() / "bar").touch()
         return not self.waiting()
@@ -125,7 +128,7 @@ class SharedFolder:
 
 
 def _check_private(folder: Path) -> None:
-    """Whoever can write here can run code in the run's processes."""
+    """Make the folder private or raise, since whoever can write here can run code in the run."""
     facts = folder.lstat()
     if facts.st_uid != os.getuid() or not stat.S_ISDIR(facts.st_mode):
         raise UserError(f"{folder} belongs to another user. Only a run's owner can debug it.")

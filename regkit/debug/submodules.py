@@ -6,7 +6,7 @@ from regkit.kinds.selection import Selection
 
 
 def find_modules(model: Any, *types: type | str) -> dict[str, Any]:
-    """The modules in `model` that are of one of `types`, by name. Subclasses count.
+    """Return the modules in `model` that are of one of `types`, by name. Subclasses count.
 
     A type may be a class's name or a glob for it, as in a config: "Conv*".
     """

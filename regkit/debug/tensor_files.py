@@ -40,7 +40,7 @@ def save_tensors(values: Mapping[Any, Any], path: str | os.PathLike[str]) -> Non
 
 
 def load_tensors(path: str | os.PathLike[str]) -> dict[Any, Any]:
-    """What `save_tensors` wrote, or the tensors of any safetensors file, on the CPU."""
+    """Load what `save_tensors` wrote, or the tensors of any safetensors file, on the CPU."""
     packed = Packed.read(Path(path))
     described = packed.unpack() or {}
     if not isinstance(described, dict):

@@ -62,7 +62,7 @@ def turned_on(device: Any, waits: bool) -> Iterator[None]:
 
 
 def new_span(name: str) -> Span:
-    """For the loop's own parts, which do not nest with the user's."""
+    """Start a span for one of the loop's own phases, which does not nest with the user's."""
     return _span(name)  # type: ignore[no-any-return]
 
 
@@ -116,7 +116,7 @@ class Tally:
         return self.seconds / self.bins.total()
 
     def quantile(self, share: float) -> float:
-        """Within about 1%."""
+        """Return the quantile in seconds, to within about 1%."""
         left = math.ceil(share * self.bins.total())
         for number, count in sorted(self.bins.items()):
             if (left := left - count) <= 0:

@@ -65,7 +65,10 @@ class RankStatus:
 
 
 def _waits_in_torchs_ddp(frames: traceback.StackSummary) -> bool:
-    """It has no frame of its own while the backward pass waits for the other ranks' gradients."""
+    """Return whether the rank may be waiting in torch's DDP.
+
+    DDP has no frame of its own while the backward pass waits for the other ranks' gradients.
+    """
     is_lightning = any("experiment/lightning/" in frame.filename for frame in frames)
     in_backward = is_lightning and frames[-1].name == "_engine_run_backward"
     in_ddp = frames[-1].filename.endswith("nn/parallel/distributed.py")
@@ -77,12 +80,12 @@ def _rank_list(ranks: list[int]) -> str:
 
 
 def is_deadlock(seen: list[RankStatus]) -> bool:
-    """Some wait in a barrier that the others, who wait elsewhere, can never reach."""
+    """Return whether some ranks wait in a barrier and all others in another collective."""
     return {each.state for each in seen} == {"barrier", "collective"}
 
 
 def explain(seen: list[RankStatus], seconds: float) -> tuple[int, str]:
-    """The rank that is most to blame, and the report."""
+    """Return the rank that most likely caused the hang, and the report."""
     at_barrier = [rank for rank, each in enumerate(seen) if each.state == "barrier"]
     behind = [rank for rank, each in enumerate(seen) if each.state in ("running", "silent")]
     missing = [rank for rank in range(len(seen)) if rank not in at_barrier]
@@ -157,7 +160,7 @@ class _WatchdogThread(threading.Thread):
             previous and previous.close()
 
     def _read_status(self, rank: int) -> tuple[RankStatus, float]:
-        """Where a rank is, and for how long it has been idle, by this rank's clock."""
+        """Return a rank's status, and how long it has been idle by this rank's clock."""
         text, now = read(self.shared.dir / f"pulse-{rank}"), time.monotonic()
         if rank not in self._last_read or (text.endswith("}") and text != self._last_read[rank][0]):
             self._last_read[rank] = (text if text.endswith("}") else "", now)
@@ -183,7 +186,7 @@ class _WatchdogThread(threading.Thread):
             self._end_process(Ending("error", self.report, rank=culprit, step=seen[culprit].step))
 
     def _end_process(self, ending: Ending) -> NoReturn:
-        """A thread that waits in a collective cannot be interrupted."""
+        """Record the ending and exit, since a thread in a collective cannot be interrupted."""
         try:
             logging.getLogger(__name__).error(ending.message, extra=logs.FILE_ONLY)
             if attempts.end(self.folder, ending) and not signals.is_supervised():
@@ -194,7 +197,10 @@ class _WatchdogThread(threading.Thread):
 
 @contextmanager
 def watching(run: RunFolder, timeout: float | None = None) -> Iterator[None]:
-    """Without a `timeout`, it acts only on ranks that wait for others, or stay on one line."""
+    """Run a watchdog during the block.
+
+    Without a `timeout`, it acts only on ranks that wait for others, or stay on one line.
+    """
     watch = _WatchdogThread(run, timeout)
 
     def interrupt(*_: object) -> None:
@@ -209,7 +215,7 @@ def watching(run: RunFolder, timeout: float | None = None) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            if watch.here.size > 1:  # from here on, nothing would end a wait for the others
+            if watch.here.size > 1:  # without the watchdog, a wait for the others would never end
                 group.abandon()
             raise
         finally:

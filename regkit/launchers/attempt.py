@@ -76,13 +76,13 @@ def run_as_rank(run: Run) -> Outcome:
             if here.rank == 0:
                 number = RunJson(run.dir).begin_attempt(machine.describe())
                 requeue.at_start(run)
-                stack.enter_context(requeue.even_if_killed(run))
+                stack.enter_context(requeue.on_time_limit(run))
                 mirroring = uploader.running(run.dir, mirror_of(run), lambda: experiment.has_worked)
                 upload = stack.enter_context(mirroring)
             collectives.barrier()
             attempts.belong_to(run, collectives.broadcast(number))
             with watchdog.watching(run) if here.size > 1 else nullcontext():
-                with _spare_files():
+                with _reserved_descriptors():
                     ending = _perform(experiment)
                 return _end_together(experiment, ending, upload)
         except BaseException as error:
@@ -95,8 +95,8 @@ def run_as_rank(run: Run) -> Outcome:
 
 
 @contextmanager
-def _spare_files() -> Iterator[None]:
-    """If a part uses up all that the process may open, these make room to record the failure."""
+def _reserved_descriptors() -> Iterator[None]:
+    """Reserve file descriptors, so that a failure can be recorded if a part uses up the rest."""
     with ExitStack() as stack:
         for _ in range(8):
             stack.enter_context(open(os.devnull, "rb"))
@@ -187,7 +187,7 @@ def failed_upload(run: Run) -> str | None:
 
 
 def report(outcome: Outcome) -> int:
-    """Say how it ended, on the one process whose turn that is. Returns the exit status."""
+    """Print how the run ended, if this process is the one to report. Return the exit status."""
     run, ending = outcome.run, outcome.ending
     if outcome.is_mine_to_report:
         folder, record = printable(show_path(run.dir)), record_of(run)

@@ -76,7 +76,7 @@ class Elastic:
         folder: Path | None,
         prepare: Callable[[], tuple[Path, bool]],
     ) -> tuple[Path, bool] | None:
-        """Only the endpoint's node calls `prepare`. The others get (folder, is_finished)."""
+        """Call `prepare` on the endpoint's node. The others return (folder, is_finished)."""
         self._rendezvous = rendezvous = _EndpointRendezvous(self)
         own = [each for each in overrides if not each.lstrip("+").startswith("launcher")]
         if rendezvous.is_host:
@@ -147,7 +147,7 @@ class _EndpointRendezvous(Rendezvous):
         return True
 
     def _wait_for_host(self, host: str, port: int) -> str:
-        """Returns this node's address on the way there."""
+        """Wait until the endpoint answers, and return this node's address on that route."""
         _log.info(f"Joining the node at {self.settings.endpoint}")
         deadline = time.monotonic() + self.settings.timeout.total_seconds()
         while time.monotonic() < deadline:
@@ -200,9 +200,10 @@ class _EndpointRendezvous(Rendezvous):
         return self._waiting
 
     def has_lost_a_node(self) -> bool:
-        """A node that is cut off closes no connection, so the ranks would wait for hours.
+        """Return whether a node has gone, since one that is cut off leaves the ranks waiting.
 
-        If it is this one, the endpoint stops answering, and the others go on without these ranks.
+        Such a node closes no connection, so the wait would take hours. If it is this node, the
+        endpoint stops answering, and the others go on without these ranks.
         """
         if not (self._question and self._question.is_alive()):
             self._asked_at = time.monotonic()

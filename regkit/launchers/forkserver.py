@@ -41,13 +41,13 @@ class _Request:
 
 @dataclass
 class Child:
-    """It leads a process group, which its own children share."""
+    """A forked process. It leads a process group, which its own children share."""
 
     pid: int
     forkserver: "ForkServer"
 
     def poll(self, seconds: float | None = 0) -> int | None:
-        """The exit status, negative for a signal; None while it runs."""
+        """Return the exit status, negative for a signal, or None while the child runs."""
         return self.forkserver.exit_status(self.pid, seconds)
 
     def send_signal(self, number: int) -> None:
@@ -89,7 +89,7 @@ class ForkServer:
         threads: int | None = None,
         output: Path | None = None,
     ) -> Child:
-        """Like `python -m module`. OMP_NUM_THREADS, if it is set, wins over `threads`."""
+        """Start a child like `python -m module`. OMP_NUM_THREADS, if set, wins over `threads`."""
         environment = os.environ | {name: str(value) for name, value in variables.items()}
         request = _Request(module, [*map(str, arguments)], environment, threads, output)
         try:
@@ -110,7 +110,7 @@ class ForkServer:
         return Child(pid, self)
 
     def _receive(self) -> int | None:
-        """The id of a new child; None for the news that one has ended."""
+        """Read one message. Return the pid if a child has started, or None if one has ended."""
         pid, status = self._connection.recv()
         self._exits[pid] = status
         return int(pid) if status is None else None
@@ -130,7 +130,7 @@ class ForkServer:
 
 
 def _import_and_freeze(*modules: str) -> None:
-    """The garbage collector need not look at any of this, now, later or at the exit."""
+    """Import modules and freeze the heap, so that the garbage collector never scans it."""
     gc.disable()
     try:
         for name in modules:
@@ -142,7 +142,7 @@ def _import_and_freeze(*modules: str) -> None:
 
 @contextmanager
 def forked_early() -> Iterator[None]:
-    """For regkit's own program, before any plugin is loaded: saves importing torch twice."""
+    """Fork the server from this process, before any plugin loads, to import torch only once."""
     _import_and_freeze("regkit.lifecycle.start")
     if _CAN_FORK:
         _early.append(ForkServer(from_this_process=True))

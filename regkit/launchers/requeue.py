@@ -1,4 +1,4 @@
-"""Carries a run in a SLURM batch job through the time limit and preemption."""
+"""Requeues a run's SLURM batch job at the time limit and after preemption."""
 
 import hashlib
 import logging
@@ -41,7 +41,7 @@ def _is_submitted_by_regkit(run: RunFolder) -> bool:
 
 
 def at_start(run: RunFolder) -> None:
-    """SLURM requeues a preempted job by itself, so it has to be told when to give up."""
+    """Turn requeuing off at `max_requeues`, since SLURM requeues a preempted job by itself."""
     if _restarts() and _is_submitted_by_regkit(run) and _restarts() >= _limit(run):
         try:
             slurm_jobs.call("scontrol", "update", f"JobId={world.job_id()}", "Requeue=0")
@@ -50,8 +50,8 @@ def at_start(run: RunFolder) -> None:
 
 
 @contextmanager
-def even_if_killed(run: RunFolder) -> Iterator[None]:
-    """On the main rank. After the SIGTERM of the time limit, SLURM waits for no save."""
+def on_time_limit(run: RunFolder) -> Iterator[None]:
+    """On the main rank, requeue at the time limit's SIGTERM, since SLURM waits for no save."""
 
     def requeue_if_ending(first_signal: int) -> None:
         _try_to_requeue(run, Ending("signal", signal=first_signal), only_if_ending=True)
@@ -62,13 +62,13 @@ def even_if_killed(run: RunFolder) -> Iterator[None]:
 
 
 def after(run: RunFolder, ending: Ending) -> None:
-    """On the main rank, once the checkpoint is safe."""
+    """Requeue the job if SLURM stopped it. The main rank calls this after the checkpoint."""
     if job := _try_to_requeue(run, ending):
         RunJson(run.dir).requeue(job)
 
 
 def _try_to_requeue(run: RunFolder, ending: Ending, only_if_ending: bool = False) -> str | None:
-    """Returns the job, if it is requeued."""
+    """Requeue the job if the ending calls for it, with retries. Return its id if it is requeued."""
     job = world.job_id()
     is_from_slurm = ending.signal in (signal.SIGUSR1, signal.SIGTERM)
     if not job or not is_from_slurm or os.environ.get(OFF_VARIABLE):
@@ -119,13 +119,13 @@ def command_digest(*command: Any) -> str:
 
 
 def remember(run: RunFolder, digest: str) -> None:
-    """For a script of the user's own, which a requeue runs again from its first line."""
+    """Record which command made this run, since a requeue reruns a user's script from the top."""
     if job := world.job_id():
         RunJson(run.dir).set_allocation(job, digest, _restarts())
 
 
 def earlier_run(digest: str, out: Path | None) -> Path | None:
-    """The run that this same command made before the job was requeued."""
+    """Return the run that this same command made before the job was requeued."""
     if not _restarts():
         return None
     job = world.job_id()

@@ -36,7 +36,7 @@ def duration(time: timedelta) -> str:
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """[0, 1, 2, 5] is 0-2,5."""
+    """Format numbers as SLURM ranges: [0, 1, 2, 5] gives 0-2,5."""
     spans: list[list[int]] = []
     for number in sorted(numbers):
         if spans and spans[-1][1] == number - 1:
@@ -47,7 +47,7 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def file_pattern(folder: Path) -> str:
-    """A folder's name where SLURM would replace %j and the like."""
+    """Escape a folder's name for an option in which SLURM replaces %j and the like."""
     if re.search(r"[\\\n\r]", str(folder)):
         raise UserError(
             f"SLURM cannot write a log below {str(folder)!r}, which has a backslash or a line "
@@ -64,7 +64,10 @@ def check_value(name: str, value: Value) -> None:
 
 
 def directives(options: Mapping[str, Value]) -> list[str]:
-    """True is a flag; None and False are left out. The script holds no value of a variable."""
+    """Return the #SBATCH lines. True is a flag, and None and False are left out.
+
+    An option that holds a variable's value goes on sbatch's command line, not into the script.
+    """
     lines = []
     for name, value in options.items():
         if (hidden := conceal(str(value), with_watched=True)) != str(value):
@@ -81,7 +84,7 @@ def _quoted(text: str) -> str:
 
 
 def without_secrets(shell_line: str) -> str:
-    """The job has the environment that it was submitted from, so it can read them itself."""
+    """Replace secrets in a shell line by their variables, which the job inherits."""
     line, variable = conceal(shell_line, with_watched=True), re.compile(r"\$\{oc\.env:(\w+)\}")
     if whole := variable.fullmatch(line):
         return f'eval "${whole[1]}"'
@@ -126,7 +129,7 @@ def _typed_gpus(text: str) -> str:
 
 
 def _gpu_count(gpus_per_node: int | str | None, options: dict[str, Any]) -> int:
-    """On a node. Many clusters have them asked for as a gres: gpu, gpu:4 or gpu:a100:4."""
+    """Return the GPUs per node, also if they are asked for as a gres: gpu, gpu:4 or gpu:a100:4."""
     if gpus_per_node:
         return int(str(gpus_per_node).rpartition(":")[2])
     gres = next((value for key, value in options.items() if _spelled(key) == "gres"), "")
@@ -214,7 +217,7 @@ class Slurm:
         return self._script(run, stage=stage)
 
     def _script(self, run: Run, array: str | None = None, stage: str | None = None) -> str:
-        """With `array`, each element runs the sibling of `run` that has its number."""
+        """Return the batch script. With `array`, element N runs the sibling of `run` named N."""
         folder, log = run.dir.parent if array else run.dir, run.output_file.relative_to(run.dir)
         warning = self.warning
         if warning is None:
@@ -295,9 +298,9 @@ class Slurm:
 
 
 def submit(script: str, file: Path, more: Sequence[str] = (), arguments: Sequence[str] = ()) -> str:
-    """`more` are options for sbatch, and `arguments` are the script's."""
+    """Write and submit a script, and return the job id. `more` are further options for sbatch."""
     replace_file(file, os.fsencode(script))
-    # SBATCH_TIMELIMIT and its kin would win over the script.
+    # SBATCH_TIMELIMIT and similar variables would win over the script.
     stated = {
         "SBATCH_" + name.upper().replace("-", "_")
         for name in re.findall(r"(?m)^#SBATCH --([\w-]+)", script)

@@ -1,4 +1,4 @@
-"""torchelastic's agent, taught to pass signals on and to name the rank that failed."""
+"""Extends torchelastic's agent to forward signals and to name the rank that failed."""
 
 import logging
 import signal
@@ -29,7 +29,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def serve_store(address: str, port: int = 0) -> Any:
-    """On a port that is bound before anyone hears of it. Loopback stays loopback."""
+    """Start a TCPStore on a port that is bound first. A loopback address listens only there."""
     is_private = address in ("localhost", "::1") or address.startswith("127.")
     if is_private or not socket.has_dualstack_ipv6():
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -46,10 +46,10 @@ def serve_store(address: str, port: int = 0) -> Any:
 
 
 class Rendezvous(RendezvousHandler):
-    """Of one node, which has nobody to wait for."""
+    """The rendezvous of a single node, which waits for no other."""
 
     address = LOOPBACK
-    """At which other nodes reach this one."""
+    """The address at which other nodes reach this one."""
 
     def next_rendezvous(self) -> RendezvousInfo:
         return RendezvousInfo(HashStore(), 0, 1, RendezvousStoreInfo(self.address, 0))
@@ -97,7 +97,7 @@ class _Agent(api.SimpleElasticAgent):
     def keep_running(self) -> Ending:
         try:
             self._initialize_workers(self._worker_group)
-            while self._goes_on_after(ending := self._watch()):
+            while self._should_restart(ending := self._watch()):
                 self._restart_workers(self._worker_group)
         finally:
             self._shutdown()
@@ -146,7 +146,7 @@ class _Agent(api.SimpleElasticAgent):
         return api.RunResult(state)
 
     def _watch(self) -> Ending:
-        """Until this node's ranks have gone."""
+        """Monitor this node's ranks until they have exited, and return how the attempt ended."""
         has_asked, next_look = False, time.monotonic()
         while self._monitor_workers(self._worker_group).state is api.WorkerState.HEALTHY:
             if signals.listener.received and not has_asked:
@@ -194,7 +194,7 @@ class _Agent(api.SimpleElasticAgent):
             attempts.end(self.folder, cause) if cause else None
         return attempts.last_ending(self.folder) or cause or Ending("killed")
 
-    def _goes_on_after(self, ending: Ending) -> bool:
+    def _should_restart(self, ending: Ending) -> bool:
         limit = self._worker_group.spec.max_restarts
         if signals.listener.received:
             return False
@@ -222,7 +222,7 @@ def supervise(
     max_restarts: int,
     program: str = "regkit.launchers.worker",
 ) -> Ending:
-    """Returns when this node's ranks have gone for good."""
+    """Start this node's ranks, restart them after failures, and return the final ending."""
     spec = api.WorkerSpec(
         role="rank",
         local_world_size=processes,
@@ -243,7 +243,7 @@ def supervise(
 
 @contextmanager
 def _torchelastic_quiet() -> Iterator[None]:
-    """Its account of a failure would follow regkit's, and say less."""
+    """Silence torchelastic's loggers, whose report of a failure says less than regkit's."""
     names = [
         n for n in logging.root.manager.loggerDict if n.startswith("torch.distributed.elastic")
     ]

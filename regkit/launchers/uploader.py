@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 
 class Uploader:
-    """Starts that process, which takes the lease at once and uploads once `has_worked`.
+    """Starts the upload process, which takes the lease at once and uploads once `has_worked`.
 
     Until then the attempt may still be refused, and its changes taken back.
     """
@@ -66,7 +66,7 @@ class Uploader:
     def _listen(self) -> None:
         """Start the process again if it dies, as when the machine is short of memory."""
         deaths = 0
-        while not self._converse():
+        while not self._exchange_messages():
             deaths += 1
             with self._restarting:
                 if self._wanted == "leave":
@@ -82,7 +82,7 @@ class Uploader:
                 time.sleep(0 if self._wanted else min(deaths - 1, timeout() / lease.BEATS))
                 self._start()
 
-    def _converse(self) -> bool:
+    def _exchange_messages(self) -> bool:
         """Pass on orders and messages. Return False if the process has died."""
         order, heard = None, math.inf  # its imports may be slow, so silence counts from "ready"
         with suppress(EOFError, OSError):
@@ -98,14 +98,14 @@ class Uploader:
                 kind, text = self._pipe.recv()
                 if kind in ("ready", "answer"):
                     heard = time.monotonic()
-                elif not self._take(kind, text):
+                elif not self._handle_message(kind, text):
                     return True
             self._error = self._error or f"The mirror {self._url} has stopped answering"
             return True
         return False
 
-    def _take(self, kind: str, text: str) -> bool:
-        """Return whether more messages follow."""
+    def _handle_message(self, kind: str, text: str) -> bool:
+        """Handle one message from the upload process, and return whether more follow."""
         if kind == "failure" and not (self._error or self._wanted):
             _log.warning(f"{text.rstrip('.')}. Training goes on, and the upload is tried again.")
         elif kind == "sent" and self._error:
@@ -117,7 +117,7 @@ class Uploader:
         return kind in ("failure", "sent")
 
     def has_finished(self, seconds: float | None = None) -> bool:
-        """Ask for the last upload, and wait so long for its end."""
+        """Ask for the last upload, and return whether it has ended within `seconds`."""
         self._wanted = "finish"
         self._thread.join(seconds)
         return not self._thread.is_alive()
@@ -159,7 +159,7 @@ def running(
 
 
 def _is_gone(url: str) -> bool:
-    with suppress(MirrorError):  # an outage takes nothing away
+    with suppress(MirrorError):  # an outage does not mean that the files are gone
         manifest = reach(url, timeout() / lease.BEATS).manifest()
         return not (manifest and manifest.files)
     return False
@@ -177,7 +177,7 @@ def catch_up(folder: Path, url: str | None) -> None:
 
 
 class _Service:
-    """The process's side. It uploads each new checkpoint at once, and the rest now and then."""
+    """Runs in the upload process. It sends new checkpoints at once, and the rest periodically."""
 
     def __init__(self, folder: Path, pipe: Connection) -> None:
         self._folder, self._pipe, self._url = folder, pipe, pipe.recv()
@@ -185,16 +185,16 @@ class _Service:
         self._sender: Sender | None = None
         self._one_message, self._one_renewal = threading.Lock(), threading.Lock()
 
-    def _say(self, kind: str, text: object = "") -> None:
+    def _send_message(self, kind: str, text: object = "") -> None:
         with self._one_message:
             self._pipe.send((kind, str(text)))
 
     def _open(self) -> Mirror:
-        return Mirror(self._url, lambda: self._say("answer"))
+        return Mirror(self._url, lambda: self._send_message("answer"))
 
     def serve(self) -> None:
         import_file_system(self._url)
-        self._say("ready")
+        self._send_message("ready")
         order, sent_steps, due, not_before, give_up = None, None, 0.0, 0.0, math.inf
         while True:
             while self._pipe.poll(0 if order == "finish" else _TICK):
@@ -213,7 +213,7 @@ class _Service:
                 if order and (steps != sent_steps or time.monotonic() > due):
                     sender.send(is_last=False)
                     sent_steps, due = steps, time.monotonic() + 2 * timeout()
-                    self._say("sent")
+                    self._send_message("sent")
             except ConflictError as error:
                 return self._leave("conflict", error)
             except UserError as error:
@@ -222,7 +222,7 @@ class _Service:
                     give_up = min(give_up, time.monotonic() + timeout())
                 if time.monotonic() > give_up:
                     return self._leave("given up", error)
-                self._say("failure", error)
+                self._send_message("failure", error)
 
     def _begin(self) -> Sender:
         mirror, known = self._open(), state.state_of(self._folder)
@@ -250,7 +250,7 @@ class _Service:
         if self._sender:
             (thread := threading.Thread(target=release, daemon=True)).start()
             thread.join(timeout() / 2)
-        self._say(kind, text)
+        self._send_message(kind, text)
 
 
 if __name__ == "__main__":

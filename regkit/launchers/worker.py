@@ -10,7 +10,7 @@ from regkit.runtime.captured_output import redacted
 
 
 def main(folder: str) -> int:
-    # Before the slow imports, so that an early signal is a request like any other.
+    # Before the slow imports, so that an early signal stops the run cleanly too.
     signals.listener.owns_process = True
     with signals.listening():
         from regkit.experiment.run import Run

@@ -29,7 +29,7 @@ def _listen() -> None:
 
 
 class _OnMainThread:
-    """Unpickled on a child's main thread. The rank runs on another, which can set no handler."""
+    """Installs signal handlers as a child's main thread unpickles it. The rank's thread cannot."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _listen, ()
@@ -53,7 +53,7 @@ def _as_rank(ordinal: int, folder: str, _: None) -> None:
 
 
 def _forward_signals() -> None:
-    """They are blocked here and, until they listen, in the children."""
+    """Forward a stop signal to each child. It stays blocked there until the child listens."""
     number = signal.sigwait(signals.STOP_SIGNALS)
     told: set[psutil.Process] = set()
     while True:  # some may not have been started yet
@@ -68,7 +68,7 @@ def _forward_signals() -> None:
 def main(folder: str) -> int:
     import torch_xla
 
-    # Or torch_xla would take itself to be a rank of torchrun's, and start nothing.
+    # With this variable, torch_xla assumes that torchrun started it, and starts no ranks.
     os.environ.pop("TORCHELASTIC_RUN_ID", None)
     resource_tracker.ensure_running()  # now, because starting it unblocks two of the signals
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)

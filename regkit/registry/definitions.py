@@ -43,13 +43,13 @@ def fingerprints(factory: object) -> dict[str, str]:
     """
     describer = _Describer()
     with suppress(RecursionError):  # it reaches hundreds of nested definitions
-        describer.note(getattr(factory, "__name__", "it"), factory)
+        describer.add(getattr(factory, "__name__", "it"), factory)
         return describer.in_use() if describer.has_users_code else {}
     return {}
 
 
 def differs(before: str | None, after: str | None) -> bool:
-    """Compare two digests of one name. None before means exempt, and after, no longer there."""
+    """Return whether a digest changed. None means exempt as `before`, and removed as `after`."""
     is_left_out = before == _OPAQUE and after is None  # such as data that has not been loaded
     return before not in (None, after) and not is_left_out
 
@@ -77,7 +77,7 @@ class _Describer:
         inside = tuple(path + opening for path in unused for opening in ".[")
         return {n: d for n, d in self.found.items() if n not in unused and not n.startswith(inside)}
 
-    def note(self, path: str, value: Any, following: Sequence[dis.Instruction] = ()) -> None:
+    def add(self, path: str, value: Any, following: Sequence[dis.Instruction] = ()) -> None:
         """Record a value, or only the item of it that the `following` instructions take."""
         kind = type(value := _without_omegaconf(value))
         is_rank = path.lower().rpartition(".")[2] == "rank" and kind is int and not value
@@ -85,11 +85,11 @@ class _Describer:
             return
         match following:
             case [step, *rest] if issubclass(kind, dict) and _takes_item_as_attribute(step, value):
-                self.note(f"{path}[{step.argval!r}]", value[step.argval], rest)
+                self.add(f"{path}[{step.argval!r}]", value[step.argval], rest)
             case [step, *rest] if (member := _member_taken(step, value)) is not _WHOLE:
-                self.note(f"{path}.{step.argval}", member, rest)
+                self.add(f"{path}.{step.argval}", member, rest)
             case [key, step, *rest] if kind is dict and _looks_up_constant(key, step):
-                self.note(f"{path}[{key.argval!r}]", value.get(key.argval, _MISSING), rest)
+                self.add(f"{path}[{key.argval!r}]", value.get(key.argval, _MISSING), rest)
             case _:
                 description = self._describe(value, path)
                 # A text may be a password, which a longer digest would give away.
@@ -123,7 +123,7 @@ class _Describer:
             if is_small and all(type(key) is str for key in value):
                 yield list(value)
                 for key, item in value.items():
-                    self.note(f"{path}[{key!r}]", item)
+                    self.add(f"{path}[{key!r}]", item)
             else:
                 yield self._items(itertools.chain.from_iterable(value.items()), path)
         elif kind in (set, frozenset):
@@ -144,7 +144,7 @@ class _Describer:
             yield self._describe(kind, path), sorted(settings)
             yield self._items(settings.values(), path) if path.endswith(_ITEM) else ()
             for name, setting in () if path.endswith(_ITEM) else settings.items():
-                self.note(f"{path}.{name}", setting)
+                self.add(f"{path}.{name}", setting)
                 self._fields |= {f"{path}.{name}": name} if is_own_record else {}
         elif inspect.isclass(value) or inspect.isroutine(value):
             # A library may move a name between its private modules.
@@ -166,7 +166,7 @@ class _Describer:
             is_public = not name.startswith("_") or (name in mentioned and not name.endswith("__"))
             is_method = _is_users_function(value) and not name.startswith("__annotate")
             if is_public or is_method:
-                self.note(f"{cls.__name__}.{name}", value)
+                self.add(f"{cls.__name__}.{name}", value)
                 yield from [name] * is_method
 
     def _function(self, function: FunctionType, path: str) -> str:
@@ -175,7 +175,7 @@ class _Describer:
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         for name, value in (defaults | (function.__kwdefaults__ or {})).items():
-            self.note(f"{path}.{name}", value)
+            self.add(f"{path}.{name}", value)
         if code.co_filename != "<string>":  # a dataclass's generated methods name all its fields
             self._mentioned.update(name for each in _with_nested(code) for name in each.co_names)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -183,9 +183,9 @@ class _Describer:
             for position, step in enumerate(steps):
                 name, following = _name_in(step), steps[position + 1 : position + 9]
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                    self.note(name, function.__globals__.get(name, _MISSING), following)
+                    self.add(name, function.__globals__.get(name, _MISSING), following)
                 elif step.opname == "LOAD_DEREF" and name in cells:
-                    self.note(f"{path}.{name}", _content_of(cells[name]), following)
+                    self.add(f"{path}.{name}", _content_of(cells[name]), following)
         return self._describe(code, path)
 
     def _bytecode(self, code: CodeType, path: str) -> Iterator[object]:

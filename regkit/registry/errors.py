@@ -71,7 +71,7 @@ def without_escape_codes(text: str) -> str:
 
 
 def describe(error: UserError) -> str:
-    """The message, and what was added to it on its way up, such as a sample's index."""
+    """Return the message with the notes that callers added to it, such as a sample's index."""
     return without_escape_codes("\n".join([str(error), *getattr(error, "__notes__", ())]))
 
 
@@ -87,22 +87,22 @@ def is_out_of_files(error: BaseException) -> bool:
 
 
 def is_library_file(file: str) -> bool:
-    """Whether it is regkit's, Python's or an installed package's, and not the user's own."""
+    """Return whether a file is regkit's, Python's or an installed package's, and not the user's."""
     path = Path(file)
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     is_pythons = file.startswith("<frozen ") or path.is_relative_to(Path(traceback.__file__).parent)
     return is_installed or is_pythons or path.is_relative_to(_PACKAGE)
 
 
-def _is_machinery(file: str) -> bool:
+def _is_framework_file(file: str) -> bool:
     path = Path(file)
     if path.is_relative_to(_PACKAGE):
         return not any(path.is_relative_to(folder) for folder in _PARTS)
     return file.startswith("<frozen ") or path.parent.name == "importlib"
 
 
-def note_plain_dict(error: BaseException, key: str | None = None) -> None:
-    """Adds the fix to the failure of code that takes a dict from the config for a `DictConfig`."""
+def add_plain_dict_hint(error: BaseException, key: str | None = None) -> None:
+    """Add the fix as a note if code failed because it expected a `DictConfig` and got a dict."""
     read = error.obj if isinstance(error, AttributeError) else None
     is_its_key = type(read) is dict and getattr(error, "name", None) in read
     is_refused = isinstance(error, ValueError) and "not an OmegaConf config" in str(error)
@@ -115,17 +115,17 @@ def note_plain_dict(error: BaseException, key: str | None = None) -> None:
 
 
 def user_traceback(error: BaseException) -> str:
-    """The traceback without regkit's own frames, unless regkit itself is at fault."""
+    """Format the traceback without regkit's own frames, unless regkit itself is at fault."""
     if from_worker := getattr(error, "worker_traceback", None):
         return str(from_worker)
-    note_plain_dict(error)
+    add_plain_dict_hint(error)
     if "mixed torch.Tensor and DTensor" in str(error) and not getattr(error, "__notes__", None):
         error.add_note(
             "FSDP shards the model and a task's frozen modules. Work on their weights inside "
             "regkit.weights.gathered(module). trainer.fsdp.shard_held=false keeps the latter whole."
         )
     report = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in report.stack if not _is_machinery(frame.filename)]
+    frames = [frame for frame in report.stack if not _is_framework_file(frame.filename)]
     while frames and Path(frames[0].filename).name == "contextlib.py":
         frames.pop(0)
     if frames or isinstance(error, SyntaxError):

@@ -35,7 +35,7 @@ _ESCAPED = "at_"
 
 
 def _escape(text: str) -> str:
-    """An identifier, which torch.compile needs each part of a module's name to be."""
+    """Encode text as an identifier, which torch.compile needs each part of a module name to be."""
 
     def replace(match: re.Match[bytes]) -> bytes:
         return b"__" if match[0] == b"/" else b"_%02x" % match[0][0]
@@ -51,7 +51,7 @@ def _unescape(name: str) -> str:
 
 
 def module_name(path: Path) -> str:
-    """The name under which the file or package folder `path` is imported."""
+    """Return the name under which the file or package folder `path` is imported."""
     path = path.parent if path.name == "__init__.py" else path
     root = import_root(path)
     parts = path.relative_to(root).parts
@@ -66,7 +66,7 @@ def module_name(path: Path) -> str:
 
 
 def source_named(name: str) -> Path | None:
-    """The original file or folder of a module that `module_name` named after its folder."""
+    """Return the original file or folder of a module that `module_name` named after its folder."""
     found = importable_at(name) if name.startswith(f"{__name__}.{_ESCAPED}") else None
     if found and finder.snapshot and found.is_relative_to(finder.snapshot.folder):
         return finder.snapshot.root / found.relative_to(finder.snapshot.folder)
@@ -154,7 +154,7 @@ class _NeighbourImports(ast.NodeTransformer):
 
 
 class _Loader(SourceFileLoader):
-    """Writes no bytecode, so run folders stay clean and an edit is never missed."""
+    """Loads source without writing bytecode, so run folders stay clean and no edit is missed."""
 
     def get_code(self, fullname: str) -> CodeType:
         file = Path(self.path)

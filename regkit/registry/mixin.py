@@ -70,7 +70,7 @@ class RegistryMixin:
 
     @classmethod
     def get_value_from_registry(cls, name: str) -> Any:
-        """What is registered as `name`, or what `file.py:Attr` or `package.module:Attr` names."""
+        """Return what is registered as `name`, or what a `file.py:Attr` or `module:Attr` names."""
         value = Lazy(name) if is_reference(name) else find_entry(cls, name).value
         if isinstance(value, Lazy):
             from regkit.registry.plugins import import_reference

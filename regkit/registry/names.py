@@ -1,4 +1,4 @@
-"""How names are shown, compared and suggested."""
+"""Displays, compares and suggests names."""
 
 import difflib
 import re
@@ -13,7 +13,7 @@ _SEPARATORS = re.compile(r"[-_\s]+")
 
 
 def display_name(name: str) -> str:
-    """`ImageNetDataset` and `image_net dataset` both show as `image-net-dataset`."""
+    """Convert to kebab case: `ImageNetDataset` and `image_net dataset` give `image-net-dataset`."""
     return _SEPARATORS.sub("-", _WORD_BOUNDARY.sub("-", name)).strip("-").lower()
 
 
@@ -22,7 +22,7 @@ def lookup_key(name: str) -> str:
 
 
 def is_reference(name: str) -> bool:
-    """Whether this is `file.py:Attr` or `package.module:Attr` instead of a registered name."""
+    """Return whether this is `file.py:Attr` or `package.module:Attr`, not a registered name."""
     return ":" in name
 
 
@@ -37,7 +37,7 @@ def near_matches(name: str, choices: Iterable[str]) -> list[str]:
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
-    """The sentences that follow an unknown name: near matches, then all the choices."""
+    """Return the hint that follows an unknown name: near matches, then all the choices."""
     choices = list(choices)
     matches = " or ".join(f"'{match}'" for match in near_matches(name, choices))
     more = f" and {len(choices) - _MOST_LISTED} more" if len(choices) > _MOST_LISTED else ""

@@ -45,7 +45,7 @@ def is_path(plugin: str) -> bool:
 
 
 def locate(plugin: str, base: Path) -> str:
-    """`plugin` in a form that means the same from any working directory."""
+    """Return `plugin` in a form that means the same from any working directory."""
     if is_path(plugin):
         return str((base / os.path.expanduser(plugin)).resolve())
     if source := source_named(plugin):  # a `_target_` that was made from a class's __module__
@@ -64,7 +64,7 @@ def locate(plugin: str, base: Path) -> str:
 
 
 def begin_experiment() -> None:
-    """What earlier experiments' plugins registered gives way to this one's."""
+    """Load the entry points, and let new plugins replace what earlier experiments registered."""
     load_entry_points()
     for entries in _entries_by_plugin.values():
         table.set_aside(reversed(entries))
@@ -86,7 +86,7 @@ def load_plugin(plugin: str) -> None:
 
 
 def import_reference(reference: str) -> Any:
-    """The object that `path/to/file.py:Attr` or `package.module:Attr` names."""
+    """Import the object that `path/to/file.py:Attr` or `package.module:Attr` names."""
     source, _, attributes = reference.rpartition(":")
     value: Any = _import(source)
     for attribute in attributes.split("."):
@@ -99,12 +99,12 @@ def import_reference(reference: str) -> Any:
 
 
 def importable_name(plugin: str) -> str:
-    """The name of its module in this process."""
+    """Return the name of the plugin's module in this process."""
     return module_name(_as_launched(plugin)) if is_path(plugin) else plugin
 
 
 def source_of(plugin: str) -> Path | None:
-    """The user's own file or folder behind a plugin; None for an installed module."""
+    """Return the user's own file or folder behind a plugin, or None for an installed module."""
     if is_path(plugin):
         return _as_launched(plugin)
     top, *rest = plugin.split(".")
@@ -122,7 +122,7 @@ def _as_launched(path: str) -> Path:
 def _import(plugin: str) -> ModuleType:
     source = source_of(plugin)
     if source is None:
-        return _import_whole(plugin, lambda: importlib.import_module(plugin), [])
+        return _import_or_undo(plugin, lambda: importlib.import_module(plugin), [])
     if is_path(plugin) and not (source.is_dir() or (source.is_file() and source.suffix == ".py")):
         nearby = sorted(file.name for file in source.parent.glob("*.py"))
         raise PluginError(f"There is no Python file {source}. {suggest(source.name, nearby)}")
@@ -136,7 +136,7 @@ def _import(plugin: str) -> ModuleType:
         return sys.modules[name]
     newest = next(reversed(sys.modules))
     try:
-        module = _import_whole(plugin, lambda: importlib.import_module(name), entries)
+        module = _import_or_undo(plugin, lambda: importlib.import_module(name), entries)
     except PluginError as error:
         _forget(_imported_since(newest, sources))
         # A sweep imports it again, which may fail on what the first import left half done.
@@ -150,7 +150,9 @@ def _import(plugin: str) -> ModuleType:
     return module
 
 
-def _import_whole(plugin: str, load: Callable[[], ModuleType], entries: list[Entry]) -> ModuleType:
+def _import_or_undo(
+    plugin: str, load: Callable[[], ModuleType], entries: list[Entry]
+) -> ModuleType:
     """Call `load`. If it fails, undo what the modules that did not survive had registered."""
     with table.recording() as added:
         try:
@@ -177,7 +179,7 @@ def _cause(plugin: str, error: BaseException) -> str:
 
 
 def _imported_since(module: str, sources: Sources) -> set[Path]:
-    """Those of these files that came into sys.modules after it. It keeps their order."""
+    """Return the source files that entered sys.modules, which is ordered, after `module`."""
     later = list(itertools.takewhile(module.__ne__, reversed(sys.modules)))
     prefixes = ("regkit.registry.files.", *sources.modules)
     specs = [getattr(sys.modules.get(n), "__spec__", None) for n in later if n.startswith(prefixes)]
@@ -186,7 +188,7 @@ def _imported_since(module: str, sources: Sources) -> set[Path]:
 
 
 def is_imported_as(digests: dict[Path, str]) -> bool:
-    """Whether this process has run these files, and both it and the disk have these versions."""
+    """Return whether this process has run these files, and it and the disk have these versions."""
     modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
     origins = {getattr(module.get("__spec__"), "origin", None) for module in modules}
     imported = [file for file in digests if str(file) in origins]
@@ -194,7 +196,9 @@ def is_imported_as(digests: dict[Path, str]) -> bool:
     def is_unedited(file: Path) -> bool:
         if file in _digest_when_imported:
             return _digest_when_imported[file] == digests[file]
-        return file.stat().st_mtime < table.BEGUN  # the user imported it, at a time unknown to us
+        return (
+            file.stat().st_mtime < table.IMPORTED_AT
+        )  # the user imported it, at a time unknown to us
 
     return (
         bool(imported)
@@ -204,7 +208,7 @@ def is_imported_as(digests: dict[Path, str]) -> bool:
 
 
 def _forget_if_edited(sources: Sources) -> None:
-    """In a notebook, the next run gets the code as it is now, which is what its snapshot holds."""
+    """Unload edited plugins, so that a notebook's next run gets the code its snapshot holds."""
     known = sources.files & _digest_when_imported.keys()
     if any(digest(file) != _digest_when_imported[file] for file in known):
         # Any plugin that reaches the same files may hold their old version, so it goes too.
@@ -232,7 +236,7 @@ def _forget(files: set[Path]) -> None:
 
 
 def _register_again(plugin: Path, sources: Sources) -> None:
-    """A module runs once, so what it registered then has to be put back by hand."""
+    """Restore what the plugin registered at its first import, since a module runs only once."""
     files = set(map(str, sources.files))
     own = _entries_by_plugin.get(plugin, [])
     if not own and _files_that_registered.isdisjoint([str(plugin), *files]):
@@ -241,7 +245,7 @@ def _register_again(plugin: Path, sources: Sources) -> None:
         if entry in own or entry.site.module_file == str(plugin):
             table.add(entry)
         elif entry.site.module_file in files:
-            table.add(entry, only_over_yielding=True)
+            table.add(entry, only_if_replaceable=True)
 
 
 @functools.cache
@@ -252,19 +256,19 @@ def _entry_points() -> list[Any]:
 
 
 def load_entry_points() -> None:
-    """Import each installed plugin, once. A broken one costs a warning."""
+    """Import each installed plugin once. A broken one is skipped with a warning."""
     waiting = _entry_points()
     while waiting:
         point = waiting.pop(0)
         try:
-            _import_whole(point.value, point.load, [])
+            _import_or_undo(point.value, point.load, [])
         except PluginError as error:
             _log.warning(f"Skipping the installed plugin '{point.name}'. {error}")
 
 
 @contextmanager
 def code_from(snapshot: Snapshot, kept: dict[str, ModuleType] | None = None) -> Iterator[None]:
-    """Inside, plugins and the user's packages come from `snapshot`. Nothing else is disturbed.
+    """Import plugins and the user's packages, and nothing else, from `snapshot` in the block.
 
     `kept` holds those packages' modules from one time to the next.
     """
@@ -287,7 +291,7 @@ def code_from(snapshot: Snapshot, kept: dict[str, ModuleType] | None = None) -> 
 
 
 def code_like(snapshot: Snapshot) -> AbstractContextManager[None]:
-    """As `code_from`, but from the originals or another run's copy if those have run here.
+    """Act as `code_from`, but reuse the originals or another run's copy if those have run here.
 
     The same version never runs twice, because a plugin may do at import what a process allows
     only once, such as defining a torch operator.

@@ -37,7 +37,7 @@ class Snapshot:
 
     @classmethod
     def describe(cls, sources: Sources) -> "Snapshot":
-        """The snapshot that `sources` would make. Nothing is written."""
+        """Return the snapshot that `sources` would make, without writing anything."""
         # One level above any package, so that the copy keeps the package's name.
         parents = [
             file.parent.parent if file.name == "__init__.py" else file.parent
@@ -53,7 +53,7 @@ class Snapshot:
 
     @property
     def digests(self) -> dict[Path, str]:
-        """By the original's path."""
+        """Each file's SHA-256, by the original's path."""
         return {self.root / name: value for name, value in self.files.items()}
 
     def edited_since(self, stored: "Snapshot") -> list[str]:
@@ -77,7 +77,7 @@ class Snapshot:
         return bool(self.edited_since(stored) or self.files.keys() & stored.left_out.keys())
 
     def refuse_if_left_out_and_edited(self, file: Path) -> None:
-        """Check an original that the stored code imports by a name that it computes."""
+        """Raise if a left-out file, which the code imports by a computed name, was edited."""
         name = os.path.relpath(file, self.root)
         if name in self.left_out and not digest(file).startswith(self.left_out[name]):
             raise UserError(
@@ -87,7 +87,7 @@ class Snapshot:
             )
 
     def contents(self) -> dict[str, bytes]:
-        """The bytes to store, by path below `folder`."""
+        """Return the bytes to store, by path below `folder`."""
         record: dict[str, object] = {"root": str(self.root), "modules": self.modules}
         record |= {"files": self.files} | ({"roots": self.roots} if self.roots else {})
         record |= {"left_out": self.left_out} if self.left_out else {}
@@ -96,7 +96,7 @@ class Snapshot:
         return stored | {MANIFEST: json.dumps(record, indent=2).encode()}
 
     def copy_of(self, path: Path) -> Path:
-        """Where the snapshot keeps `path`; `path` itself if the snapshot does not cover it."""
+        """Return where the snapshot keeps `path`, or `path` itself if it has no copy."""
         if path.is_relative_to(self.root):
             relative = path.relative_to(self.root)
             if any(Path(name).is_relative_to(relative) for name in self.files):
@@ -105,7 +105,7 @@ class Snapshot:
 
 
 def original_of(path: Path) -> Path | None:
-    """For a file or folder inside a snapshot, what it was copied from, if that still exists."""
+    """Return the original of a file or folder inside a snapshot, if it still exists."""
     for folder in path.parents:
         records = (folder.parent / name for name in ("run.json", "sweep.json", "study.json"))
         if (folder / MANIFEST).is_file() and any(record.is_file() for record in records):

@@ -34,7 +34,7 @@ def digest(file: Path) -> str:
 
 
 def import_root(file: Path) -> Path:
-    """The folder from which `file` would be imported: the first above its packages."""
+    """Return the folder from which `file` would be imported: the first above its packages."""
     root = file.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
@@ -42,7 +42,7 @@ def import_root(file: Path) -> Path:
 
 
 def module_in(folder: Path, name: str) -> Path | None:
-    """The package folder or file that `import name` would find in `folder`."""
+    """Return the package folder or file that `import name` would find in `folder`."""
     package, file = folder / name, folder / f"{name}.py"
     if os.path.isfile(package / "__init__.py"):  # Path.is_file raises for a name that is too long
         return package
@@ -52,7 +52,7 @@ def module_in(folder: Path, name: str) -> Path | None:
 
 
 def python_files(folder: Path) -> Iterator[Path]:
-    """Every .py file below, leaving out hidden folders, environments and run folders."""
+    """Yield every .py file below, leaving out hidden folders, environments and run folders."""
     for parent, folders, files in os.walk(folder):
         if not {"run.json", "sweep.json", "pyvenv.cfg"}.isdisjoint(files):
             folders.clear()
@@ -64,7 +64,7 @@ def python_files(folder: Path) -> Iterator[Path]:
 
 
 def importable_at(name: str) -> Path | None:
-    """The package folder or file that a plain `import name` gives in this process."""
+    """Return the package folder or file that a plain `import name` gives in this process."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
@@ -77,7 +77,7 @@ def importable_at(name: str) -> Path | None:
 
 
 def is_installed(name: str) -> bool:
-    """Whether top-level module `name` belongs to Python or to an installed distribution."""
+    """Return whether top-level module `name` belongs to Python or an installed distribution."""
     if name in sys.stdlib_module_names or name in _NEVER_THE_USERS:
         return True
     location = importable_at(name)
@@ -117,12 +117,12 @@ def _recorded_files(folder: Path, modified: int) -> frozenset[str]:
 
 
 def beside(file: Path, name: str) -> Path | None:
-    """What `import name` in `file` could mean among the files around it."""
+    """Find what `import name` in `file` could mean among the files around it."""
     return module_in(import_root(file), name) or module_in(file.parent, name)
 
 
 def project_folders(start: Path) -> Iterator[Path]:
-    """`start` and the folders above it, up to the project's root."""
+    """Yield `start` and the folders above it, up to the project's root."""
     for folder in (start, *start.parents):
         # What lies in these belongs to other projects, or to other users.
         is_shared = os.path.isdir(folder) and folder.stat().st_mode & stat.S_ISVTX
@@ -134,7 +134,7 @@ def project_folders(start: Path) -> Iterator[Path]:
 
 
 def in_project(file: Path, name: str) -> Path | None:
-    """What `import name` in `file` means if that is neither installed nor beside it."""
+    """Find what `import name` in `file` means if that is neither installed nor beside it."""
     on_path, stored = importable_at(name), stored_in(file)
     if on_path and (stored is None or on_path.is_relative_to(stored)):
         return None
@@ -161,14 +161,14 @@ class Sources:
 
 
 def reachable_from(start: Iterable[Path]) -> Sources:
-    """The given files and all the user's code that they can import, inside functions too."""
+    """Collect the given files and all the user's code that they import, inside functions too."""
     found = Sources(start=list(start))
     waiting = found.start[:]
     seen: set[Path] = set()
     unread: list[Path] = []
     size, limit = 0, limit_from(LIMIT_VARIABLE, 256)
     while waiting or unread:
-        if not waiting:  # all that is known is weighed before any more of it is read
+        if not waiting:  # check the size of the known files before reading any more
             if size > limit * 2**20:
                 raise _too_large(found.files, size, limit)
             file = unread.pop()
@@ -188,7 +188,7 @@ def reachable_from(start: Iterable[Path]) -> Sources:
         elif path.suffix == ".py":
             found.files.add(path)
             unread.append(path)
-            # A run's own copy was admitted at its launch, under whatever limit held then.
+            # A run's own copy passed the limit that applied at its launch.
             size += 0 if stored_in(path) else path.stat().st_size
     return found
 
@@ -243,7 +243,7 @@ def _check_ignore(repository: Path, paths: list[bytes]) -> list[bytes]:
 
 
 def stored_in(file: Path) -> Path | None:
-    """The snapshot that holds it."""
+    """Return the folder of the snapshot that holds `file`, if any."""
     return next((p for p in file.parents if p.name == "code" and (p / MANIFEST).is_file()), None)
 
 

@@ -1,4 +1,4 @@
-"""What is registered under which name, and how a registration is undone."""
+"""Keeps the table of registered names, and undoes registrations."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -47,7 +47,7 @@ class Entry:
     replaced: dict[str, "Entry"] = field(default_factory=dict)
 
     def repeats(self, other: "Entry") -> bool:
-        """Whether this is the same definition again: a second import, a re-run notebook cell."""
+        """Return whether this is the same definition again, as after a re-import or cell re-run."""
         if self.value is other.value or (
             isinstance(self.value, Lazy) and self.value == other.value
         ):
@@ -63,14 +63,14 @@ class Entry:
         return mine.module == theirs.module == "__main__"
 
 
-BEGUN = time.time()
+IMPORTED_AT = time.time()
 """Nothing was registered before this."""
 tables: dict[type, dict[str, Entry]] = {}
-_yielding: set[Entry] = set()
+_replaceable: set[Entry] = set()
 _recordings: list[list[Entry]] = []
 
 
-def add(entry: Entry, *, only_over_yielding: bool = False) -> None:
+def add(entry: Entry, *, only_if_replaceable: bool = False) -> None:
     table = tables.setdefault(entry.kind, {})
     names = {lookup_key(name): name for name in (entry.name, *entry.aliases)}
     for key, name in names.items():
@@ -79,9 +79,9 @@ def add(entry: Entry, *, only_over_yielding: bool = False) -> None:
             continue
         entry.override |= old.is_built_in
         entry.replaces_built_in |= old.is_built_in or old.replaces_built_in
-        if old in _yielding or old.is_built_in:
+        if old in _replaceable or old.is_built_in:
             continue
-        if only_over_yielding:
+        if only_if_replaceable:
             return
         if not (entry.override or entry.repeats(old)):
             raise NameClashError(
@@ -95,8 +95,8 @@ def add(entry: Entry, *, only_over_yielding: bool = False) -> None:
         names |= {key: key for key, other in table.items() if other is old}
     entry.replaced |= {key: table[key] for key in names if table.get(key, entry) is not entry}
     table.update(dict.fromkeys(names, entry))
-    if not only_over_yielding:
-        _yielding.discard(entry)
+    if not only_if_replaceable:
+        _replaceable.discard(entry)
     for recording in _recordings:
         recording.append(entry)
 
@@ -117,11 +117,11 @@ def withdraw(entry: Entry) -> None:
 
 
 def set_aside(entries: Iterable[Entry]) -> None:
-    """Let these give way to any new registration, and bring back what they overrode."""
+    """Let any new registration replace these entries, and restore what they overrode."""
     for entry in entries:
         if entry.override and entry.replaced:
             withdraw(entry)
-        _yielding.add(entry)
+        _replaceable.add(entry)
 
 
 @contextmanager
@@ -136,13 +136,13 @@ def recording() -> Iterator[list[Entry]]:
 
 @contextmanager
 def scratch() -> Iterator[None]:
-    """Inside, new names win over existing ones; afterwards all is as it was."""
+    """Let new names replace existing ones during the block, and restore the tables afterwards."""
     saved = {kind: dict(table) for kind, table in tables.items()}
-    saved_yielding = set(_yielding)
-    _yielding.update(entry for table in saved.values() for entry in table.values())
+    saved_replaceable = set(_replaceable)
+    _replaceable.update(entry for table in saved.values() for entry in table.values())
     try:
         yield
     finally:
         tables.update(saved)
-        _yielding.clear()
-        _yielding.update(saved_yielding)
+        _replaceable.clear()
+        _replaceable.update(saved_replaceable)

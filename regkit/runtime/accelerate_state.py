@@ -1,4 +1,4 @@
-"""Makes accelerate's global state tell the truth inside a run, without importing accelerate.
+"""Makes accelerate's global state describe the run, without importing accelerate.
 
 Left alone, it ignores SLURM, and on the CPU each rank takes itself for the only one.
 """
@@ -38,11 +38,11 @@ def describing_run(device: torch.device, precision: str, zero_stage: int | None)
         if device.index not in (None, world.current().local_rank) and _BYPASS not in os.environ:
             os.environ[_BYPASS] = "true"
             stack.callback(os.environ.pop, _BYPASS, None)
-        adopt = functools.partial(_adopt, stack, device, precision, zero_stage)
+        patch_state = functools.partial(_patch_state, stack, device, precision, zero_stage)
         if _MODULE in sys.modules:
-            adopt(sys.modules[_MODULE])
+            patch_state(sys.modules[_MODULE])
         else:
-            sys.meta_path.insert(0, finder := _AfterImport(adopt))
+            sys.meta_path.insert(0, finder := _AfterImport(patch_state))
             stack.callback(sys.meta_path.remove, finder)
         yield
 
@@ -58,15 +58,15 @@ class _AfterImport:
             spec: Any = importlib.util.find_spec(name)
         execute = spec.loader.exec_module
 
-        def execute_and_adopt(module: Any) -> None:
+        def execute_and_patch(module: Any) -> None:
             execute(module)
             self._then(module)
 
-        spec.loader.exec_module = execute_and_adopt
+        spec.loader.exec_module = execute_and_patch
         return spec
 
 
-def _adopt(
+def _patch_state(
     stack: ExitStack,
     device: torch.device,
     precision: str,
@@ -97,7 +97,7 @@ def _adopt(
     partial._shared_state.update(true_state)
 
     def with_true_state(self: Any, *_: Any, **__: Any) -> None:
-        """Also after a reset, which transformers' TrainingArguments does."""
+        """Fill in the run's state, also after the reset that TrainingArguments does."""
         self.__dict__ = self._shared_state
         self.__dict__.update(true_state | self.__dict__)
 
@@ -106,7 +106,7 @@ def _adopt(
     def with_runs_settings(
         self: Any, mixed_precision: Any = None, *rest: Any, **options: Any
     ) -> None:
-        """Not before it is asked for, so that a job can still make an Accelerator of its own."""
+        """Apply the run's settings only on first use, so a job can make its own Accelerator."""
         if whole._shared_state:
             construct(self, mixed_precision, *rest, **options)
             return

@@ -36,7 +36,7 @@ def within(run_folder: Path) -> Iterator[None]:
 
 
 def once_built(check: Callable[[], None]) -> None:
-    """Calls it when the outermost dataset is built, as that may refit one inside it."""
+    """Call `check` once the outermost dataset is built, since that may refit one inside it."""
     _waiting[-1].append(check) if _waiting else check()
 
 
@@ -52,7 +52,7 @@ def building_dataset() -> Iterator[None]:
 
 
 class Flag(list[bool]):
-    """Is set inside `with flag():`, whatever an inner block passes."""
+    """A flag that is set inside `with flag():`, whatever an inner block passes."""
 
     @contextmanager
     def __call__(self, is_so: bool = True) -> Iterator[None]:

@@ -36,13 +36,13 @@ def _module_of(frame: FrameType) -> str:
 
 
 def package_of(frame: FrameType) -> str:
-    """Empty for a plugin file, whose module name begins with regkit's."""
+    """Return the frame's top-level package; empty for a plugin, whose module is under regkit's."""
     module = _module_of(frame)
     return "" if module.startswith(_PLUGINS) else module.partition(".")[0]
 
 
 def caller() -> FrameType:
-    """Who called the function that asks, seen through torch's function modes."""
+    """Return the frame that called the calling function, skipping torch's function modes."""
     frame = sys._getframe(2)
     while frame.f_back and frame.f_code.co_name in _RELAYS:
         frame = frame.f_back
@@ -50,7 +50,7 @@ def caller() -> FrameType:
 
 
 def users_line(error: BaseException | None = None) -> Line | None:
-    """The innermost line of their own, now or in `error`; or else of an installed package."""
+    """Return the user's innermost line, now or in `error`, or else an installed package's."""
     frames: Iterable[tuple[FrameType, int]] = traceback.walk_stack(sys._getframe())
     if error:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))

@@ -22,7 +22,7 @@ REQUEST = ".cancel"
 
 @contextmanager
 def listening_for_cancel(folder: Path) -> Iterator[None]:
-    """Inside, a request to cancel arrives as SIGTERM."""
+    """Turn a request to cancel into a SIGTERM during the block."""
     is_over = threading.Event()
 
     def watch() -> None:
@@ -42,14 +42,14 @@ def listening_for_cancel(folder: Path) -> Iterator[None]:
 
 
 def waiting_job(run: RunFolder) -> str | None:
-    """What a launcher has submitted to a scheduler that regkit cannot ask, if it has not begun."""
+    """Return the run's submission if it still waits in a scheduler that regkit cannot query."""
     record = record_of(run)
     is_waiting = record.status == "queued" and record.submitted and not record.job
     return str(record.submitted) if is_waiting else None
 
 
 def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
-    """The runs that were active, and whether all have ended within `timeout` seconds."""
+    """Cancel a run, sweep or study. Return the active runs, and whether all ended in `timeout`."""
     sweep: SweepFolder | StudyFolder | None = None
     if is_study(folder):
         sweep = study = StudyFolder(folder)
@@ -59,7 +59,7 @@ def cancel(folder: Path, timeout: float) -> tuple[list[RunFolder], bool]:
         sweep = points = SweepFolder(folder) if is_sweep(folder) else None
         runs = [p.run for p in points.points() if p.run] if points else [RunFolder(folder)]
     runs = [run for run in runs if run.is_active()]
-    # Their requests stay, so that they stop as they start.
+    # The requests for these runs stay, so that each stops as soon as it starts.
     in_a_queue = {run.dir for run in runs if waiting_job(run)}
 
     def is_waiting(record: RunRecord) -> bool:

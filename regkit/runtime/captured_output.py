@@ -26,7 +26,7 @@ def redacted(configs: Iterable[Path]) -> Iterator[None]:
     """Pass stdout and stderr through a filter, for good. The block's end waits for it to catch up.
 
     The filter is a process, so that it also gets what C code and child processes print, and the
-    last words before a crash. It ends once they all have.
+    last output before a crash. It ends once they all have.
     """
     for file in configs:
         with suppress(OSError):
@@ -88,7 +88,7 @@ def _filter(targets: dict[int, int], has_drained: int) -> None:
             end = end if chunk and len(text) - end < _LONGEST_LINE else len(text)
             pending |= {pipe: text[end:]} if chunk else {}
             clean = os.fsencode(secrets.redact(os.fsdecode(text[:end].replace(_DRAIN, b""))))
-            with suppress(OSError):  # on a full disk, the run reports what it cannot do without
+            with suppress(OSError):  # a full disk is reported by a write that the run needs
                 while clean:
                     clean = clean[os.write(targets[pipe], clean) :]
             with suppress(OSError):

@@ -33,7 +33,7 @@ def _fields(values: Sequence[Tensor]) -> Any:
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    """Like torch's `default_collate`, and it keeps tuples, dataclasses, None and other objects."""
+    """Do as torch's `default_collate`, but keep tuples, dataclasses, None and other objects."""
     if type(samples) is Stacked:
         return _fields(samples.columns)
     first = samples[0]

@@ -1,4 +1,4 @@
-"""What ranks do together. All of it also works in one process."""
+"""Collective operations between ranks. They all work in a single process too."""
 
 import io
 import pickle
@@ -36,12 +36,12 @@ def _mode(name: str) -> Iterator[None]:
 
 
 def alone() -> Any:
-    """Inside, collectives act as in a single process."""
+    """Make collectives act as in a single process during the block."""
     return _mode(_ALONE)
 
 
 def refused(reason: str) -> Any:
-    """Inside, a collective raises, where it would otherwise wait for good."""
+    """Make collectives raise during the block, where they would otherwise hang."""
     return _mode(reason)
 
 
@@ -64,7 +64,7 @@ def barrier() -> None:
 
 @contextmanager
 def main_first() -> Iterator[None]:
-    """The main rank runs the block, then the others do: one downloads, all read."""
+    """Run the block on the main rank, then on the others, so that one downloads and all read."""
     is_main = world.current().rank == 0
     if not is_main:
         barrier()
@@ -75,12 +75,12 @@ def main_first() -> Iterator[None]:
 
 
 def all_reduce_max(numbers: Sequence[int]) -> Sequence[int]:
-    """Each number's maximum over the ranks, computed on the host."""
+    """Return each number's maximum over the ranks, computed on the host."""
     return start_all_reduce_max(numbers)()
 
 
 def start_all_reduce_max(numbers: Sequence[int]) -> Callable[[], Sequence[int]]:
-    """Returns at once, with the function that waits for the result."""
+    """Start `all_reduce_max`, and return the function that waits for its result."""
     if not _with_others():
         return lambda: numbers
     # Each rank tells all others in one hop, where gloo's all-reduce would go twice round a ring.
@@ -96,7 +96,7 @@ def start_all_reduce_max(numbers: Sequence[int]) -> Callable[[], Sequence[int]]:
 
 
 class _OwnDeviceUnpickler(pickle.Unpickler):
-    """torch would rebuild a tensor on its sender's GPU, and open a context there to do so."""
+    """Loads tensors on this rank's device. torch would open a context on the sender's GPU."""
 
     def find_class(self, module: str, name: str) -> Any:
         is_storage = (module, name) == STORAGE_UNPICKLER
@@ -117,7 +117,7 @@ def _unpickled(message: bytes) -> Any:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's picklable value, in rank order, on every rank.
+    """Return every rank's picklable value, in rank order, on every rank.
 
     Tensors that were on a device arrive on this rank's own.
     """
@@ -129,7 +129,7 @@ def gather(value: T) -> list[T]:
 
 
 def broadcast(value: T, source: int = 0) -> T:
-    """The picklable value that rank `source` passed. Tensors arrive as in `gather`."""
+    """Return the picklable value that rank `source` passed. Tensors arrive as in `gather`."""
     if not 0 <= source < world.current().size:
         raise ValueError(f"There is no rank {source} among {world.current().size}.")
     if not _with_others():
@@ -161,7 +161,7 @@ class _GatherRows(torch.autograd.Function):
 
 
 def gather_tensor(tensor: Tensor) -> Tensor:
-    """All ranks' tensors joined along the first dimension, which may differ. Gradients flow."""
+    """Join all ranks' tensors along the first dimension, which may differ. Gradients flow."""
     rows: Tensor = torch.atleast_1d(tensor)
     if not _with_others():
         return rows
@@ -170,7 +170,7 @@ def gather_tensor(tensor: Tensor) -> Tensor:
 
 
 def all_gather_rows(tensor: Tensor) -> Tensor:
-    """All ranks' tensors of one shape, stacked in rank order, on the tensor's own device."""
+    """Stack all ranks' tensors of one shape in rank order, on the tensor's own device."""
     if not _with_others():
         return tensor[None]
     rows = tensor.new_empty(world.current().size, *tensor.shape)
@@ -179,7 +179,7 @@ def all_gather_rows(tensor: Tensor) -> Tensor:
 
 
 def buckets(tensors: Iterable[Tensor], limit: int = BUCKET_BYTES) -> list[list[Tensor]]:
-    """Runs of one device and dtype, each sent as one message."""
+    """Group tensors by device and dtype into buckets of up to `limit` bytes, one per message."""
     done: list[list[Tensor]] = []
     filling: dict[Any, tuple[list[Tensor], int]] = {}
     for tensor in tensors:

@@ -29,7 +29,7 @@ class CudaRefusedError(UserError):
 
 @contextmanager
 def cuda_forbidden(unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """`unless` is asked only when something is about to initialise CUDA."""
+    """Raise if the block initialises CUDA. `unless` is called only when that is about to happen."""
     owner, is_allowed, is_over = os.getpid(), functools.cache(unless), False
 
     def is_guarded() -> bool:

@@ -13,7 +13,7 @@ _FIX = "Check the driver and torch's build there. To train on CPUs, set trainer.
 
 
 def choose_together(kind: str, spmd: bool = False) -> torch.device:
-    """All ranks call this."""
+    """Choose the device on all ranks together, and raise if `auto` misses an expected GPU."""
     device, host = devices.choose(kind, spmd), os.uname().nodename
     if kind != "auto":
         return device

@@ -26,13 +26,13 @@ def _available_type() -> str:
 
 
 def module_of(device: torch.device | str) -> Any:
-    """Such as `torch.cuda`."""
+    """Return the module for a type of device, such as `torch.cuda`."""
     kind = device if isinstance(device, str) else device.type
     return xla if kind == "xla" else torch.get_device_module(kind)
 
 
 def count(kind: str = "auto") -> int:
-    """How many such devices this process sees; the CPU is one."""
+    """Return how many such devices this process sees. The CPU counts as one."""
     kind = _available_type() if kind == "auto" else kind
     return 1 if kind == "cpu" else int(module_of(kind).device_count())
 
@@ -85,7 +85,7 @@ def index_among(visible: int, kind: str) -> int:
 
 
 def visible() -> tuple[str, list[str]]:
-    """The variable that says which accelerators a process sees, and their names in it."""
+    """Return the variable that selects a process's accelerators, and their names in it."""
     name = "ZE_AFFINITY_MASK" if _available_type() == "xpu" else "CUDA_VISIBLE_DEVICES"
     if name in os.environ:
         return name, list(filter(None, os.environ[name].split(",")))
@@ -133,7 +133,7 @@ def wait_for(device: torch.device) -> None:
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """A structure of the same types, with `function` applied to each tensor in it."""
+    """Apply `function` to each tensor in a nest, and return a nest of the same types."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, PackedSequence):  # its batch sizes have to stay on the CPU
@@ -171,7 +171,7 @@ class _Move:
 
 
 class _MoveOnCopyStream(_Move):
-    """The host runs ahead of a GPU, so the next batch arrives while the last one is worked on."""
+    """Copies on a side stream, so the next batch arrives while the GPU works on the last one."""
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu or type(tensor) is not Tensor or tensor.layout is not torch.strided:
@@ -199,7 +199,7 @@ def move_module(module: torch.nn.Module, device: torch.device) -> None:
 
 
 def run_recorded(device: torch.device) -> None:
-    """XLA only records work until it is told to run it."""
+    """Run the work that XLA has recorded so far. Other devices need no such call."""
     if device.type == "xla":
         xla.cut()
 
@@ -211,7 +211,7 @@ def to_device(value: T, device: torch.device | str | None = None) -> T:
 
 
 def to_numpy(value: Any) -> Any:
-    """The same nest with NumPy arrays for tensors. bfloat16, which NumPy lacks, becomes float32."""
+    """Convert a nest's tensors to NumPy arrays. bfloat16, which NumPy lacks, becomes float32."""
 
     def convert(tensor: Tensor) -> Any:
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -24,20 +24,20 @@ from regkit.runtime.signals import is_supervised
 from regkit.runtime.torch_private.distributed import abort_process_group, default_timeout
 from regkit.runtime.world import World
 
-# As good as none. The watchdog keeps the time, as it knows when a debugger is open.
+# In effect no timeout. The watchdog detects hangs, since it knows when a debugger is open.
 TIMEOUT = timedelta(days=20)
 _DEVICE_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
 _PEER_WENT_AWAY = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
 
 
 def has_lasting_store() -> bool:
-    """torchrun's agent hosts the store, so it outlives a restart of the ranks."""
+    """Return whether torchrun's agent hosts the store, which then outlives the ranks."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 @functools.cache
 def store() -> Any:
-    """The key-value store that the ranks meet at."""
+    """Return the key-value store that the ranks meet at."""
     here = world.current()
     if not here.address or not here.port:
         raise UserError(
@@ -60,9 +60,10 @@ def store() -> Any:
         ) from None
 
 
-def _name_of_this_round() -> str:
-    """torchrun's store still holds the addresses of dead ranks, and its agents count differently.
+def _agree_on_prefix() -> str:
+    """Agree with the other ranks on a new key prefix for this round.
 
+    torchrun's store still holds the addresses of dead ranks, and its agents count differently.
     Rank 0 offers a name. A rank trusts it only once rank 0 has answered that very process.
     """
     here, shared, own = world.current(), store(), secrets.token_hex(8)
@@ -90,7 +91,7 @@ def join() -> None:
     if accelerator is not None and accelerator.type in _DEVICE_BACKENDS:
         backend = f"cpu:gloo,{accelerator.type}:{_DEVICE_BACKENDS[accelerator.type]}"
     may_be_stale = has_lasting_store() and not is_supervised() and here.size > 1
-    prefix = _name_of_this_round() if may_be_stale else ""
+    prefix = _agree_on_prefix() if may_be_stale else ""
     shared = distributed.PrefixStore(
         f"regkit/{prefix}", store() if here.size > 1 else distributed.HashStore()
     )
@@ -108,7 +109,7 @@ def join() -> None:
 
 @contextmanager
 def _threads_that_never_preempt() -> Iterator[None]:
-    """Threads that start inside inherit Linux's batch policy.
+    """Give the threads that start in the block Linux's batch scheduling policy.
 
     CPU ranks keep all cores busy. If gloo's threads preempt one another as they wake, a small
     all-reduce takes milliseconds.
@@ -127,7 +128,7 @@ def leave() -> None:
 
 
 def abandon() -> None:
-    """This rank has ended alone, so its exit must not wait for the others.
+    """Abort the process group at exit, so that a rank that ends alone waits for no other.
 
     NCCL's orderly shutdown waits for its kernels, and those may wait for a peer for good. No
     launcher would then learn of the failure.
@@ -141,13 +142,13 @@ def _abort() -> None:
 
 
 def long_subgroup_timeouts() -> Any:
-    """Inside, the groups that a library makes get no time-out of 30 minutes either."""
+    """Give the groups that a library makes in the block regkit's timeout, not 30 minutes."""
     return default_timeout(TIMEOUT)
 
 
 @contextmanager
 def process_group() -> Iterator[None]:
-    """For a library that needs a process group. One that is made for a lone process goes again."""
+    """Provide a process group for a library. One made for a single process is destroyed after."""
     is_temporary = world.current().size == 1 and not distributed.is_initialized()
     join()
     try:
@@ -158,7 +159,7 @@ def process_group() -> Iterator[None]:
 
 
 def for_objects() -> Any:
-    """A group that takes CPU tensors, so that small messages never wait for a device."""
+    """Return a group that takes CPU tensors, so that small messages never wait for a device."""
     join()
     has_gloo = "gloo" in distributed.get_backend_config()
     return None if has_gloo else _side_group("objects", distributed.group.WORLD)
@@ -172,23 +173,23 @@ def _side_group(purpose: str, within: Any) -> Any:
 
 
 def for_barriers() -> Any:
-    """Made by the barrier that begins every run, which all ranks reach."""
+    """Return the group for barriers. The run's first barrier, which all ranks reach, makes it."""
     return _side_group("barriers", distributed.group.WORLD)
 
 
 def for_flags() -> Any:
-    """Apart from the gradients, of which a rank may have sent more or fewer by then."""
+    """Return the group for flags, since ranks may have sent different numbers of gradients."""
     return _side_group("flags", distributed.group.WORLD)
 
 
 def for_checkpoints() -> Any:
-    """For the thread that writes them, while the loop goes on with the other groups."""
+    """Return the group for the checkpoint thread, which runs while the loop uses the others."""
     join()
     return _side_group("checkpoints", distributed.group.WORLD)
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether this only says that another rank has gone, whose own error is the one to show."""
+    """Return whether this only says that another rank has gone, whose error is the one to show."""
     return isinstance(error, RuntimeError) and (
         isinstance(error, distributed.DistNetworkError)
         or (bool(_PEER_WENT_AWAY.search(str(error))) and "gloo" in str(error).lower())
@@ -200,10 +201,10 @@ _INTERFACE_VARIABLE, _ADDRESS_KEY = "GLOO_SOCKET_IFNAME", "regkit/main-address"
 
 
 def _choose_gloo_interface(here: World, store: Any) -> None:
-    """gloo listens where the host's own name points.
+    """Set GLOO_SOCKET_IFNAME to an interface that the other ranks can reach.
 
-    On many machines that is a loopback address, or nowhere, and the other nodes then cannot reach
-    it. NCCL does not go by the name.
+    gloo listens where the host's own name points. On many machines that is a loopback address, or
+    nowhere, and the other nodes then cannot reach it. NCCL does not go by the name.
     """
     if here.size == 1 or (here.nodes == 1 and here.address in ("127.0.0.1", "localhost")):
         os.environ.setdefault(

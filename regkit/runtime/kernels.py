@@ -112,7 +112,7 @@ def _bincount(x: torch.Tensor, minlength: int | None = None) -> torch.Tensor:
 
 
 def check_settings() -> None:
-    """Record it if the user's code has undone what `deterministic` set up."""
+    """Record each setting of `deterministic` that the user's code has undone."""
     if _watches:
         _watches[-1].check_settings()
 
@@ -127,8 +127,8 @@ class _Watch:
         self._seen: set[str] = set()
         undo.callback(self._close)
 
-    def _hear_alerts(self) -> None:
-        """Get ahead of the filters and handlers for warnings that the user's code has added."""
+    def _catch_warnings(self) -> None:
+        """Catch torch's nondeterminism warnings ahead of the user's own filters and handlers."""
         if not warnings.filters or warnings.filters[0][1] != re.compile(_ALERT, re.IGNORECASE):
             warnings.filterwarnings("always", _ALERT)
         if getattr(warnings.showwarning, "func", None) != self._show:
@@ -142,10 +142,11 @@ class _Watch:
         filters: Any = warnings.filters
         filters[:] = [each for each in filters if getattr(each[1], "pattern", "") != _ALERT]
 
-    def _spare_torchmetrics(self) -> None:
-        """In deterministic mode it counts in a table of samples by classes, which takes gigabytes.
+    def _patch_torchmetrics(self) -> None:
+        """Replace torchmetrics' `_bincount`, whose deterministic form can take gigabytes.
 
-        torch's own count of integers is deterministic. Many modules have imported the function.
+        It counts in a table of samples by classes, though torch's own count of integers is
+        deterministic. Its code is swapped, because many modules have imported the function.
         """
         theirs = getattr(sys.modules.get("torchmetrics.utilities.data"), "_bincount", None)
         is_due = theirs and theirs.__code__ is not _bincount.__code__
@@ -162,8 +163,8 @@ class _Watch:
             self._record(alert[1], "has no deterministic kernel", fix)
 
     def check_settings(self) -> None:
-        self._hear_alerts()
-        self._spare_torchmetrics()
+        self._catch_warnings()
+        self._patch_torchmetrics()
         if self.device.type not in _GPUS:
             return
         if torch.backends.cudnn.benchmark:

@@ -22,7 +22,7 @@ class _Redacting(logging.Formatter):
 
 
 class _Terminal(logging.Handler):
-    """The main rank says everything; the others only their warnings."""
+    """Prints all of the main rank's records, and only the warnings of the other ranks."""
 
     def __init__(self) -> None:
         here = world.current()
@@ -39,7 +39,7 @@ class _Terminal(logging.Handler):
 
 class _File(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by the write that the run cannot do without."""
+        """Ignore the error. A full disk is reported once, by a write that the run needs."""
 
     def close(self) -> None:
         with suppress(OSError):

@@ -27,7 +27,7 @@ def usable_cores() -> int:
 
 
 def warn_of_too_few_cores(threads: int, workers: int) -> None:
-    """In a SLURM job, where a task gets one core unless it asks for more."""
+    """Warn if a SLURM task has too few cores. It gets one unless it asks for more."""
     stated = os.environ.get("SLURM_CPUS_PER_TASK") if world.started_by_srun() else None
     cores = min(usable_cores(), int(stated)) if stated else usable_cores()
     if world.job_id() and cores < threads + workers:
@@ -68,7 +68,7 @@ def describe_device(device: torch.device) -> dict[str, Any]:
 
 
 def imported_versions() -> dict[str, str]:
-    """Of the installed packages that the experiment has imported."""
+    """Return the versions of the installed packages that the experiment has imported."""
     top_level = [pair for pair in list(sys.modules.items()) if pair[0].isidentifier()]
     modules = {name: getattr(module, "__dict__", {}) for name, module in top_level}
     return {
@@ -80,7 +80,7 @@ def imported_versions() -> dict[str, str]:
 
 
 def differences(earlier: list[dict[str, Any]], attempt: dict[str, Any]) -> Iterator[str]:
-    """What has changed since the last attempt that ran, among the things that decide the bits."""
+    """Yield the changes since the last attempt that ran which can affect bitwise results."""
     last = next((each for each in reversed(earlier) if "device" in each.get("hardware", ())), None)
     watched = {"hardware": ("device", "cpu", "threads"), "versions": ("torch", "numpy", "cuda")}
     for section, names in watched.items() if last else ():

@@ -8,7 +8,7 @@ from typing import Any
 
 @contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute that `owner` only inherits is inherited again afterwards."""
+    """Set an attribute during the block. One that was only inherited is inherited again after."""
     before = {name: vars(owner)[name]} if name in vars(owner) else {}
     setattr(owner, name, value)
     try:
@@ -30,7 +30,7 @@ def replaced(module: Any, name: str, function: Callable[..., Any]) -> Iterator[N
 
 @contextmanager
 def environment(**variables: str) -> Iterator[None]:
-    """Whatever else the block changes in the environment is undone too."""
+    """Set variables during the block, and then undo every change to the environment."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -43,7 +43,7 @@ def environment(**variables: str) -> Iterator[None]:
 
 @contextmanager
 def variable(name: str, value: str) -> Iterator[None]:
-    """Unlike `environment`, it keeps what the block itself sets."""
+    """Set one variable during the block. Unlike `environment`, keep the block's other changes."""
     before = os.environ.get(name)
     os.environ[name] = value
     try:

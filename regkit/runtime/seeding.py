@@ -21,7 +21,7 @@ def _digest(key: tuple[object, ...]) -> bytes:
 
 
 def derive(*key: int | str) -> int:
-    """A 32-bit seed, which every library takes."""
+    """Derive a seed from a key. It has 32 bits, which every library takes."""
     return int(_unpack(_digest(key))[1])
 
 

@@ -36,9 +36,9 @@ class _Listener:
         self.before_quitting: Callable[[], Any] = lambda: None
         """Records the end of a process that a second SIGTERM cuts short."""
         self.on_sigterm: Callable[[int], Any] = lambda first_signal: None
-        """Runs on a thread at the first one, wherever the main thread is."""
+        """Runs on a thread at the first SIGTERM, wherever the main thread is."""
         self.own_sigterms = 0
-        """How many it has sent to itself, which are no second request."""
+        """How many SIGTERMs the process has sent to itself. They count as no second request."""
         self.reset()
 
     def reset(self) -> None:
@@ -108,7 +108,7 @@ def listening() -> Iterator[None]:
 
 @contextmanager
 def _quitting_on_second_sigterm() -> Iterator[None]:
-    """On a thread, because no handler runs while the main thread waits in a collective."""
+    """Quit at a second SIGTERM. A thread does it, since no handler runs during a collective."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     with held_back():
@@ -158,7 +158,7 @@ def _quit(message: str, status: int) -> None:
 
 @contextmanager
 def bounded_exit() -> Iterator[None]:
-    """Around a program. Python would wait for good for a thread that a part has left running."""
+    """Limit how long the exit waits for threads and processes that a part has left running."""
     status: Any = 1
     try:
         yield
@@ -199,7 +199,7 @@ def _quit_if_awaited(status: int) -> None:
 
 @contextmanager
 def interrupting() -> Iterator[None]:
-    """For a job with no steps to stop between: a signal ends it where it is."""
+    """Make a stop signal raise `Stopped` at once, for a job with no steps to stop between."""
     listener.interrupts = True
     try:
         if listener.received:
@@ -210,7 +210,7 @@ def interrupting() -> Iterator[None]:
 
 
 def ignore_from_now_on() -> None:
-    """For a process that its parent will end."""
+    """Ignore the stop signals, in a process that its parent will end."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -218,7 +218,7 @@ def ignore_from_now_on() -> None:
 
 @contextmanager
 def held_back() -> Iterator[None]:
-    """A child started inside gets no stop signal until it has said what to do with one."""
+    """Block the stop signals, so that a child started in the block gets none until it is ready."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -230,7 +230,7 @@ SUPERVISOR_VARIABLE = "REGKIT_SUPERVISED"
 
 
 def is_supervised() -> bool:
-    """Whether a regkit launcher started this rank, and reports how the run ends."""
+    """Return whether a regkit launcher started this rank, and reports how the run ends."""
     return SUPERVISOR_VARIABLE in os.environ
 
 

@@ -29,7 +29,7 @@ def of_host() -> dict[str, int]:
 
 
 def of_device(device: torch.device) -> dict[str, int]:
-    """Of the current device of that type. It reads the allocator's books, and does not wait."""
+    """Return the allocator's figures for the current device of that type, without a sync."""
     module = module_of(device)
     return {
         figure: int(getattr(module, name)())

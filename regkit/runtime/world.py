@@ -32,13 +32,13 @@ def _number(env: Mapping[str, str], name: str, default: int = 0) -> int:
 
 
 def first_host(node_list: str) -> str:
-    """`gpu[03-07,11],cpu1` starts with gpu03."""
+    """Return the first host of a SLURM node list: `gpu[03-07,11],cpu1` gives gpu03."""
     first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", node_list)
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", first[0] if first else "")
 
 
 def tasks_per_node(text: str) -> list[int]:
-    """`2(x3),1` is [2, 2, 2, 1]."""
+    """Expand SLURM's task counts: `2(x3),1` gives [2, 2, 2, 1]."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
     return [int(count) for count, times in groups for _ in range(int(times or 1))]
 
@@ -92,7 +92,7 @@ def _reads_a_pipe(pid: str) -> bool:
 
 
 def _is_batch_step(env: Mapping[str, str]) -> bool:
-    """A batch script has no step id or, from SLURM 26.05 on, the reserved one: -5 in 32 bits."""
+    """Return whether this is a batch script: no step id or, from SLURM 26.05, -5 in 32 bits."""
     return _number(env, "SLURM_STEP_ID", -5) in (-5, 2**32 - 5)
 
 
@@ -105,7 +105,7 @@ def started_by_srun(env: Mapping[str, str] = os.environ) -> bool:
 
 
 def _refuse_contradiction(env: Mapping[str, str], found: World, srun: World) -> None:
-    """Ranks that disagree about their world would wait for each other until the time limit."""
+    """Raise if the rank variables contradict srun, which would make the ranks hang."""
     has_agent = "LOCAL_WORLD_SIZE" in env and "RANK" in env
     if has_agent:
         is_elastic = _number(env, "TORCHELASTIC_MAX_RESTARTS") and found.nodes > 1
@@ -148,7 +148,10 @@ def current() -> World:
 
 
 def job_id() -> str | None:
-    """An array's last element has the array's own number, so only this form means one element."""
+    """Return the SLURM job id, as `array_element` in an array.
+
+    The plain id of an array's last element is the array's own, and would mean all its elements.
+    """
     array, element = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
     return f"{array}_{element}" if array and element else os.environ.get("SLURM_JOB_ID")
 
@@ -157,18 +160,18 @@ WARNING_VARIABLE = "REGKIT_WARNING_SECONDS"
 
 
 def seconds_of_warning() -> int:
-    """How long before its time limit SLURM signals a job that regkit has submitted, or 0."""
+    """Return how long before its time limit SLURM signals a job that regkit submitted, or 0."""
     return _number(os.environ, WARNING_VARIABLE)
 
 
 def idle_tasks() -> int:
-    """In a batch script without srun, how many more tasks the job has paid for."""
+    """Return how many allocated tasks stay idle in a batch script without srun."""
     is_batch_shell = "SLURM_PROCID" in os.environ and _is_batch_step(os.environ)
     return _number(os.environ, "SLURM_NTASKS", 1) - 1 if is_batch_shell else 0
 
 
 def refuse_copies_by_mpirun() -> None:
-    """Refuse a process that is no rank, but one of mpirun's, which gives no address to meet at."""
+    """Raise if mpirun started several copies, since it gives them no address to meet at."""
     # srun sets PMI_SIZE for an interactive shell too.
     is_shell = "SLURM_PTY_PORT" in os.environ and "MPI_LOCALNRANKS" not in os.environ
     for name in ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE"):

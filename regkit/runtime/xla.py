@@ -59,13 +59,13 @@ def start(spmd: bool) -> torch.device:
 
 
 def set_float32_precision(precision: str) -> None:
-    """Take one of torch's names. By default a TPU multiplies float32 in bfloat16."""
+    """Set the matmul precision by torch's name. By default a TPU multiplies float32 in bfloat16."""
     # Not through torch_xla.backends, which warns at each call against calling it twice.
     _xla()._XLAC._xla_set_mat_mul_precision("default" if precision == "medium" else precision)
 
 
 def _take_own_chip(here: world.World) -> None:
-    """What torch_xla's own launch and rendezvous do. Left alone, a process takes every chip."""
+    """Bind this rank to one chip, as torch_xla's own launch does, or it would take them all."""
     if here.size == 1:
         _xla("_internal.pjrt").initialize_singleprocess()
         return
@@ -81,7 +81,7 @@ def _take_own_chip(here: world.World) -> None:
 
 
 def has_replicas() -> bool:
-    """Whether XLA itself connects the ranks. Its CPU device does not."""
+    """Return whether XLA itself connects the ranks. Its CPU device does not."""
     return world.current().size > 1 and bool(_xla("runtime").world_size() > 1)
 
 
@@ -94,7 +94,7 @@ def devices_sharing_a_batch() -> int:
 
 
 def shard_rows(tensor: Tensor) -> Tensor:
-    """Under SPMD. The last batch of an evaluation may not divide, and is then left whole."""
+    """Shard rows under SPMD. A batch that does not divide, as in evaluation, is left whole."""
     if _mesh and tensor.ndim and len(tensor) % devices_sharing_a_batch() == 0:
         axes = "data", *[None] * (tensor.ndim - 1)
         _xla("distributed.spmd").mark_sharding(tensor, _mesh[0], axes)
@@ -102,7 +102,7 @@ def shard_rows(tensor: Tensor) -> Tensor:
 
 
 def move(module: nn.Module, device: torch.device) -> None:
-    """`to` makes a new parameter for each use, so those that were tied are tied again."""
+    """Move a module and tie its shared parameters again, since `to` makes one for each use."""
     first: dict[int, str] = {}
     named = module.named_parameters(remove_duplicate=False)
     ties = {name: first.setdefault(id(parameter), name) for name, parameter in named}

@@ -14,7 +14,7 @@ Wrap = Callable[[Any], Any]
 
 @contextmanager
 def wrapping_initialisers(initialiser: Wrap, device_count: Wrap) -> Iterator[None]:
-    """Each argument gets one of torch's functions, and returns what replaces it inside.
+    """Patch torch's CUDA initialisers. Each argument maps a torch function to its replacement.
 
     A tensor, a stream or a query about a device goes through `_lazy_init`, from C++ too.
     `is_available()`, and `device_count()` where NVML cannot answer, start the driver through

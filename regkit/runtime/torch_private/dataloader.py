@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 
 def take_over_workers(iterator: Any) -> list[Any]:
-    """Returns the processes, whose exit torch's SIGCHLD handler now ignores."""
+    """Return the worker processes, and make torch's SIGCHLD handler ignore their exit."""
     if iterator._worker_pids_set:
         iterator._worker_pids_set = False
         torch._C._remove_worker_pids(id(iterator))
@@ -18,7 +18,7 @@ def take_over_workers(iterator: Any) -> list[Any]:
 
 
 def has_dead_pin_thread(iterator: Any) -> bool:
-    """torch itself looks for that only in a loader without a time-out."""
+    """Return whether the pin-memory thread died. torch checks only in a loader with no timeout."""
     return bool(iterator._pin_memory and not iterator._pin_memory_thread.is_alive())
 
 
@@ -31,7 +31,7 @@ def shut_down(iterator: Any, has_dead_worker: bool) -> None:
 
 
 def hide_worker_info() -> None:
-    """From now on, `get_worker_info()` returns None in this worker."""
+    """Make `get_worker_info()` return None in this worker from now on."""
     torch.utils.data._utils.worker._worker_info = None
 
 
@@ -43,7 +43,7 @@ def set_worker_info(number: int, count: int, seed: int, dataset: Any) -> None:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Rises with each write in place."""
+    """Return the tensor's version counter, which rises with each in-place write."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -78,7 +78,7 @@ def call_in_workers(
 
     def put(number: int, message: Any) -> None:
         del (queue := iterator._index_queues[number]).put
-        queue.put(message and _Errand(message, function, arguments and arguments[number]))
+        queue.put(message and _WorkerCall(message, function, arguments and arguments[number]))
 
     def get_data() -> Any:
         message, data = type(iterator)._get_data(iterator)
@@ -93,7 +93,7 @@ def call_in_workers(
 
 
 @dataclass
-class _Errand:
+class _WorkerCall:
     """Stands in for the message that begins a pass, which a worker unpickles and sends back."""
 
     message: Any
@@ -101,10 +101,10 @@ class _Errand:
     argument: Any
 
     def __reduce__(self) -> Any:
-        return _run_errand, (self.message, self.function, self.argument)
+        return _run_worker_call, (self.message, self.function, self.argument)
 
 
-def _run_errand(message: Any, function: Callable[[Any], Any], argument: Any) -> Any:
+def _run_worker_call(message: Any, function: Callable[[Any], Any], argument: Any) -> Any:
     worker: Any = get_worker_info()
     vars(message).update(worker=worker.id, result=function(argument))
     return message

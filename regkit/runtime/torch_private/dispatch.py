@@ -63,7 +63,7 @@ def wrapped_kernels(
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """Turns off the function modes as well."""
+    """Turn off both dispatch modes and function modes."""
     with without_dispatch_modes(), torch._C.DisableTorchFunction():
         yield
 
@@ -82,7 +82,7 @@ def written_by(operator: Any, args: Any, kwargs: Any) -> Iterator[torch.Tensor]:
 
 
 def storage_id(storage: Any) -> int:
-    """A fake storage has no address to tell it by."""
+    """Return an id for a storage, which works for a fake one without an address too."""
     return int(storage._cdata)
 
 
@@ -94,7 +94,7 @@ class DirectReads(TorchFunctionMode):
     """Notices the reads that go around the dispatcher, which a dispatch mode misses."""
 
     def __init__(self, before_read: Callable[[Any, bool], None]) -> None:
-        """`before_read` gets the tensor, and whether the reader goes on to share its memory."""
+        # `before_read` gets the tensor, and whether the reader goes on to share its memory.
         self.before_read = before_read
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -17,12 +17,12 @@ def abort_process_group() -> None:
 
 
 def default_timeout(timeout: timedelta) -> AbstractContextManager[None]:
-    """For the groups that are made inside."""
+    """Set the default timeout of the process groups that are made in the block."""
     return patched(distributed_c10d, "default_pg_timeout", timeout)
 
 
 def splitting_backend(name: str, bucket_bytes: int) -> Any:
-    """A backend of torch.compile that cuts the graph at each bucket, as torch does under DDP."""
+    """Return a torch.compile backend that cuts the graph at each bucket, as under torch's DDP."""
     from torch._dynamo import lookup_backend
     from torch._dynamo.backends.distributed import DDPOptimizer
 
@@ -30,7 +30,7 @@ def splitting_backend(name: str, bucket_bytes: int) -> Any:
 
 
 def settle_fsdp_root(module: Any) -> None:
-    """Otherwise the first module that is called becomes the root, even if it is an inner one."""
+    """Make this module FSDP's root, or the first module called would be, even an inner one."""
     module._get_fsdp_state()._lazy_init()
 
 
@@ -59,7 +59,7 @@ def reduced_parameters(ddp: Any) -> list[Any]:
 
 
 def set_bucket_order(ddp: Any, parameters: list[Any], order: list[int]) -> None:
-    """Show DDP gradients in this order, on all ranks. It adds in another order without that."""
+    """Feed DDP dummy gradients in this order, on all ranks, or it would sum in another order."""
     if len(order) != len(parameters) or ddp.static_graph:
         return
     flags = [(each, each.requires_grad) for each in parameters]

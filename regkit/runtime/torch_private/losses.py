@@ -34,7 +34,7 @@ def _noting_targets(kernel: Callable[..., Tensor], as_if_compiled: bool) -> Call
 
 @contextmanager
 def noting_targets(as_if_compiled: bool = False) -> Iterator[None]:
-    """Inside, the mean that `F.cross_entropy` or `F.nll_loss` returns remembers its targets.
+    """Make a mean from `F.cross_entropy` or `F.nll_loss` record its targets during the block.
 
     One from compiled code does not. `as_if_compiled` makes that so for an eager trial of such code.
     """

@@ -16,32 +16,32 @@ COMPILERS = ("torch._dynamo", "torch._inductor", "torch.fx", "torch.jit")
 PARSE_TO = torch._C._nn._parse_to
 """The function that `Module.to` passes its arguments to."""
 BatchNorm = nn.modules.batchnorm._BatchNorm
-"""The base of all of them."""
+"""The base class of all batch norm layers."""
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In a few kernels on a GPU."""
+    """Copy each source into its target, in a few kernels on a GPU."""
     torch._foreach_copy_(targets, sources)
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """Assigning here runs no registration hook and no check."""
+    """Return the live table of parameters. Assigning to it runs no hook and no check."""
     return module._parameters
 
 
 def has_buffers(module: nn.Module) -> bool:
-    """Also if they are still None."""
+    """Return whether the module has buffers of its own, even ones that are still None."""
     return bool(module._buffers)
 
 
 def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """The module's own, without making a state dict."""
+    """Return the module's own persistent buffers, without making a state dict."""
     own = module.named_buffers(recurse=False)
     return [(name, each) for name, each in own if name not in module._non_persistent_buffers_set]
 
 
 def wrapping_trunc_normal(wrap: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Inside, `trunc_normal_` under any imported name calls `wrap(original, tensor, ...)`."""
+    """Make `trunc_normal_`, under any imported name, call `wrap(original, tensor, ...)`."""
     original = nn.init._no_grad_trunc_normal_
     return patched(nn.init, "_no_grad_trunc_normal_", lambda *a, **k: wrap(original, *a, **k))
 

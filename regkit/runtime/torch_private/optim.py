@@ -18,7 +18,7 @@ _OPTIMIZER_MODULE: Any = sys.modules["torch.optim.optimizer"]
 
 
 def backward(loss: Tensor) -> None:
-    """`loss.backward()`, without its argument checks where they are known to pass."""
+    """Do `loss.backward()`, without its argument checks where they are known to pass."""
     if type(loss) is Tensor and loss.is_cpu and loss.dtype is torch.float32 and loss.requires_grad:
         torch.autograd.graph._engine_run_backward(
             (loss,), (_ONE.clone(),), False, False, (), allow_unreachable=True, accumulate_grad=True
@@ -28,7 +28,7 @@ def backward(loss: Tensor) -> None:
 
 
 def step(optimizer: Any) -> None:
-    """`optimizer.step()`, without torch's wrappers while no hook or profiler needs them."""
+    """Do `optimizer.step()`, without torch's wrappers while no hook or profiler needs them."""
     own = vars(optimizer).get("step")  # a scheduler puts a wrapper there, and so may a user
     if (
         (bare := _without_torchs_wrappers(type(optimizer).step)) is None
@@ -53,7 +53,7 @@ def step(optimizer: Any) -> None:
 
 @functools.cache
 def _without_torchs_wrappers(function: Any) -> Any:
-    """None if any layer is not torch's."""
+    """Unwrap a function, or return None if any of its layers is not torch's."""
 
     def is_foreign(each: Any) -> bool:
         return not getattr(each, "__globals__", {}).get("__name__", "").startswith("torch.")
@@ -68,26 +68,26 @@ def _is_schedulers_wrapper(function: Any) -> bool:
 
 
 def compiled_backward_without_autocast() -> AbstractContextManager[Any]:
-    """Or torch.compile takes the backward pass to run under the forward pass's autocast."""
+    """Stop torch.compile from assuming that backward runs under the forward pass's autocast."""
     from torch._functorch import config
 
     return config.patch(backward_pass_autocast="off")  # type: ignore[no-any-return]
 
 
 def failing_at_recompile_limit() -> AbstractContextManager[Any]:
-    """Or torch.compile goes on uncompiled once it has seen too many shapes."""
+    """Make torch.compile raise after too many shapes, where it would go on uncompiled."""
     from torch._dynamo import config
 
     return config.patch(fail_on_recompile_limit_hit=True)  # type: ignore[no-any-return]
 
 
 def mark_as_stepped(optimizer: Any) -> None:
-    """Or a scheduler warns if the first update is skipped."""
+    """Keep a scheduler from warning if the first update is skipped."""
     optimizer._opt_called = True
 
 
 def overflow_flags(scaler: torch.amp.GradScaler, optimizer: Any) -> dict[Any, Tensor]:
-    """By device, after `unscale_`. The scaler's `step` and `update` read this same dict."""
+    """Return the flags by device, after `unscale_`. `step` and `update` read this same dict."""
     return scaler._found_inf_per_device(optimizer)
 
 
@@ -108,7 +108,7 @@ def scale_each(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
 
 
 def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Return it on `device`, and compute it in float32 at least."""
+    """Return the sum of all squared values on `device`, computed in float32 at least."""
     total = torch.zeros((), device=device)
     for group in _by_device_and_dtype(tensors):
         norms = torch._foreach_norm(group, 2, torch.promote_types(group[0].dtype, torch.float32))
@@ -117,13 +117,13 @@ def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 
 def flag_non_finite(tensors: Sequence[Tensor], flag: Tensor, one: Tensor) -> None:
-    """Sets `flag` to 1 if any value is not finite, in one kernel for float32 on one device."""
+    """Set `flag` to 1 if any value is not finite, in one kernel for float32 on one device."""
     torch._amp_foreach_non_finite_check_and_unscale_(list(tensors), flag, one)
 
 
 @contextmanager
 def fused_adam_on(shard_of: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Inside, Adam's fused kernels get the shards themselves, which gives the same values.
+    """Pass local shards to Adam's fused kernels during the block, which gives the same values.
 
     For lists of DTensors, working out the kernel's sharding takes time quadratic in their number.
     """

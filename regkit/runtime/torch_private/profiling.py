@@ -9,7 +9,7 @@ import torch
 
 
 def verbose_profiler_config() -> Any:
-    """Without it, torch keeps stacks out of the profiler's events."""
+    """Return the profiler option without which torch keeps stacks out of its events."""
     return torch.profiler._ExperimentalConfig(verbose=True)
 
 
@@ -23,7 +23,7 @@ def recording_allocations(most: int) -> Iterator[None]:
 
 
 def memory_snapshot() -> dict[str, bytes]:
-    """The CUDA allocator's state and history, for torch's viewer and as a page, by suffix."""
+    """Return the CUDA allocator's state and history as a pickle and as a page, by suffix."""
     from torch.cuda._memory_viz import trace_plot
 
     state = torch.cuda.memory._snapshot()
