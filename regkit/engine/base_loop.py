@@ -154,7 +154,7 @@ class BaseLoop:
 
     @functools.cached_property
     def _rung(self) -> tuple[str, float]:
-        """The metric that a pause waits for, and from which step. All ranks ask together."""
+        """The metric that a pause waits for, and from which step. All ranks read it together."""
         record, total = record_of(self._settings.run), self._settings.total_steps
         if not ((pause := collectives.broadcast(record.pause)) and total):
             return "", math.inf
@@ -167,7 +167,7 @@ class BaseLoop:
         return collectives.broadcast(isinstance(progress.row.get(self._rung[0]), int | float))
 
     def _pause_at_rung(self) -> NoReturn:
-        """Call this once the step's checkpoint is under way."""
+        """Record the rung's metric, and pause. Call this once the step's save has started."""
         progress, metric = self._progress, self._rung[0]
         row = progress.row
         self._metrics.emit(progress)
@@ -177,6 +177,6 @@ class BaseLoop:
         raise Paused(None)
 
     def record_progress(self) -> None:
-        """Not public. Writes the step and the summary to run.json, once they have been restored."""
+        """Not public. Write the step and the summary to run.json, once they have been restored."""
         if self.current_step is not None:
             self._metrics.record(self._progress)

@@ -23,9 +23,10 @@ def carries_state(
     sizes: Sequence[int],
     forward: Callable[[Any, int, int], Any],
 ) -> bool:
-    """All ranks call this. `forward` takes a batch, its size and its number.
+    """Return whether a batch's result depends on the batch before. All ranks call this.
 
-    The first of the batch `sizes` that works is used, since the state may have a fixed one.
+    `forward` takes a batch, its size and its number. The first of the batch `sizes` that works is
+    used, since the state may have a fixed size.
     """
 
     def trial(size: int) -> bool:
@@ -50,7 +51,7 @@ def carries_state(
             break
         except RestoreError:
             raise
-        except Exception:  # which the evaluation itself reports
+        except Exception:  # the evaluation itself reports it
             continue
     return any(collectives.gather(carries))
 

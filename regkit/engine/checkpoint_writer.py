@@ -37,7 +37,7 @@ class PlainWriter:
         self._time_limit = world.seconds_of_warning() if self._is_main else None
 
     def reserve(self, files: dict[str, Packed]) -> None:
-        """Gets the memory for a copy of these in the background, so that no save waits for it."""
+        """Allocate memory for a copy of these files in the background, so that no save waits."""
         self.wait()
         for name, packed in files.items():
             self._pools[name].reserve(self._to_copy(packed))
@@ -51,7 +51,7 @@ class PlainWriter:
         return {} if packed.is_sharded or not self._is_main else packed.tensors
 
     def start(self, progress: Progress, files: dict[str, Packed], began: float) -> None:
-        """`began` is when the loop stopped for it."""
+        """Copy the files, and write them in the background. `began` is when the loop stopped."""
         self.wait()
         checksums: dict[Path, str] = {}
         with ExitStack() as stack:

@@ -42,15 +42,18 @@ _log = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """One write at a time; the loop waits only for a copy in memory. All ranks call each method."""
+    """Restores and saves checkpoints. All ranks call each method.
+
+    One write runs at a time, and the loop waits only for a copy in memory.
+    """
 
     _knows_length = False
-    """Lightning's is only an estimate."""
+    """Whether the total of steps is exact. Lightning's is only an estimate."""
 
     def __init__(
         self, settings: RunSettings, stateful: Mapping[str, Any], is_sharded: bool = False
     ) -> None:
-        """`stateful` has the config's parts that have a `state_dict`, by their key and name."""
+        """Take as `stateful` the config's parts that have a `state_dict`, by key and name."""
         self._settings, self._run, self._stateful = settings, settings.run, stateful
         self._is_sharded, self._can_write_shards = is_sharded, True
         self._is_main = world.current().rank == 0
@@ -78,11 +81,11 @@ class Checkpointer:
 
     @functools.cached_property
     def _newest(self) -> Path | None:
-        """All ranks have to ask for it together."""
+        """The newest valid checkpoint. All ranks have to read it together."""
         return _newest_valid_checkpoint(self._run)
 
     def restore_loggers(self) -> None:
-        """Ahead of the rest, since a tracker needs its run's id as it opens."""
+        """Restore the loggers ahead of the rest, since a tracker needs its run's id to open."""
         loggers = {n: part for n, part in self._stateful.items() if n.startswith("loggers.")}
         # Only the main rank has loggers.
         if self._newest and loggers and not self.afresh:
@@ -91,9 +94,9 @@ class Checkpointer:
                 loggers[name].load_state_dict(saved[name])
 
     def resume(self, progress: Progress, state: TrainingState, watchers: Sequence[Any]) -> bool:
-        """Return whether there was a checkpoint. From now on, `save` writes this state.
+        """Restore the newest checkpoint, and return whether there was one.
 
-        `watchers` are the parts that may remember a best value.
+        From now on, `save` writes this state. `watchers` are the parts that may keep a best value.
         """
         self._state = state
         state.check_can_be_saved()
@@ -115,7 +118,7 @@ class Checkpointer:
 
     @property
     def afresh(self) -> set[str]:
-        """Return what a fork does not take from its parent's checkpoint; nothing for others."""
+        """What a fork does not take from its parent's checkpoint. It is empty for other runs."""
         if (checkpoint := self._newest) is None or (fork := fork_of(self._run)) is None:
             return set()
         first = checkpoints.folder_for(self._run.checkpoints_dir, fork.step)
@@ -133,12 +136,12 @@ class Checkpointer:
                 self._writer.reserve(self._state.files([], attributes, self._in_shards))
 
     def _forget_best_if_stale(self, progress: Progress, watchers: Sequence[Any]) -> None:
-        """A best value, or a patience, holds only for the validation that it was measured with."""
+        """Reset the best value and any patience if the validation data or settings have changed."""
         before, now = progress.validation, self._settings.validation
         progress.validation = now
         # A key that is new has a default, or belongs to a further dataset.
-        changed = [key for key, stamp in before.items() if now.get(key) != stamp]
-        if not before:  # a checkpoint without stamps
+        changed = [key for key, fingerprint in before.items() if now.get(key) != fingerprint]
+        if not before:  # an older checkpoint, without fingerprints
             amendments = record_of(self._run).changes
             lines = [line for a in amendments if a["step"] >= progress.step for line in a["diff"]]
             keys = [line.partition(":")[0] for line in lines]
@@ -166,7 +169,7 @@ class Checkpointer:
             RunJson(run.dir).use_sharded_format()
         metrics.drop_rows_from(run.metrics_file, progress.step)
         if checkpoint:
-            _mend_last_row(run, checkpoint, progress.step)
+            _restore_last_row(run, checkpoint, progress.step)
         if checkpoint or len(record_of(run).attempts) > 1:
             RunJson(run.dir).set_restored(progress.step, progress.best, bool(checkpoint))
             self._writer.prune(progress)
@@ -214,7 +217,7 @@ class Checkpointer:
         self.wait()
         folder = checkpoints.folder_for(self._run.checkpoints_dir, step)
         collectives.barrier()  # the main rank has completed the last one
-        if damage := _damage(folder):
+        if damage := _find_damage(folder):
             raise UserError(
                 f"The best checkpoint, {folder}, is damaged: {damage}. Restore it, or resume with "
                 "trainer.test_on=final."
@@ -223,7 +226,7 @@ class Checkpointer:
         return weights if weights.exists() else checkpoints.located(folder, checkpoints.WEIGHTS)
 
     def finish(self, progress: Progress) -> None:
-        """The final evaluation follows the last checkpoint, and may be the best."""
+        """Record the best step, which may be the final evaluation after the last checkpoint."""
         self.wait()
         if self._is_main:
             RunJson(self._run.dir).set_best(progress.best)
@@ -236,7 +239,7 @@ class Checkpointer:
 
 
 class LoopCheckpointer(Checkpointer):
-    """Takes stock of the parts of regkit's own loop."""
+    """The checkpointer of regkit's own loop."""
 
     _knows_length = True
 
@@ -251,7 +254,7 @@ class LoopCheckpointer(Checkpointer):
         data_edits: Callable[[list[Any]], DataEdits],
         start_anew: Callable[[], None],
     ) -> None:
-        """`holders` has the task and the hooks by their key.
+        """Take the task and the hooks, by their key, as `holders`.
 
         `start_anew` is called if there is no checkpoint, and what it sets counts as changed.
         """
@@ -263,7 +266,7 @@ class LoopCheckpointer(Checkpointer):
     def restore(
         self, progress: Progress, model: Any, job_state: Mapping[str, Any], task: Any
     ) -> bool:
-        """Return whether there was a checkpoint. From now on, `save` writes these same parts."""
+        """Restore these parts, which `save` then writes. Return whether there was a checkpoint."""
         strategy = self._strategy
         engine: dict[str, Any] = {PROGRESS: progress}
         engine |= {POSITION: self._loader} if self._loader.has_data else {}
@@ -302,7 +305,7 @@ class LoopCheckpointer(Checkpointer):
 
     @contextmanager
     def rewound(self, step: int, last: int) -> Iterator[dict[str, Any]]:
-        """Inside, the model and the task are as they were evaluated at `step`. Yields its row."""
+        """Put the model and the task back as they were evaluated at `step`, and yield its row."""
         assert self._state
         weights = self.evaluated_weights(step)
         latest = checkpoints.folder_for(self._run.checkpoints_dir, last)
@@ -324,8 +327,8 @@ def _parts_among(afresh: set[str], parts: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _mend_last_row(run: RunFolder, folder: Path, step: int) -> None:
-    """No crash tears a row from before the checkpoint, but a copy that was cut short does."""
+def _restore_last_row(run: RunFolder, folder: Path, step: int) -> None:
+    """Append the checkpoint's last row to the metrics file, if a truncated copy has lost it."""
     file, kept = run.metrics_file, folder / checkpoints.LAST_ROW
     if not (kept.exists() and file.exists()):
         return
@@ -340,21 +343,21 @@ def _mend_last_row(run: RunFolder, folder: Path, step: int) -> None:
         )
 
 
-def _damage(folder: Path) -> str | None:
-    """Each rank reads its share of the files."""
+def _find_damage(folder: Path) -> str | None:
+    """Describe a checkpoint's damage, or return None. Each rank reads its share of the files."""
     here = world.current()
     found = collectives.gather(checkpoints.damage(folder, here.rank, here.size))
     return next(filter(None, found), None)
 
 
 def _newest_valid_checkpoint(run: RunFolder) -> Path | None:
-    """None only if the run has never had a checkpoint."""
+    """Return the newest undamaged checkpoint, or None if the run has never had one."""
     root, damaged, is_main = run.checkpoints_dir, {}, world.current().rank == 0
     if is_main:
         checkpoints.remove_partial(root)
     for step in reversed(collectives.broadcast(checkpoints.saved_steps(root) if is_main else [])):
         folder = checkpoints.folder_for(root, step)
-        if (damage := _damage(folder)) is not None:
+        if (damage := _find_damage(folder)) is not None:
             damaged[folder] = damage
             continue
         for each, damage in damaged.items() if is_main else ():

@@ -19,7 +19,10 @@ from regkit.runtime import collectives
 def explain(
     step: Step, own: dict[int, Finding], was_watched: bool, layout: BatchLayout, processes: int
 ) -> str:
-    """All ranks call this. In a replay, `processes` is how many the original run had."""
+    """Describe where each micro-batch first had a value that is not finite.
+
+    All ranks call this. In a replay, `processes` is how many the original run had.
+    """
     findings = {position: f for each in collectives.gather(own) for position, f in each.items()}
     if not findings:
         return _from_gradients(step, was_watched)
@@ -37,7 +40,7 @@ def explain(
 
 
 def from_losses(positions: range, losses: list[tuple[Tensor, Any]]) -> dict[int, Finding]:
-    """For passes that cannot be repeated under a probe."""
+    """Return findings from the losses alone, for passes that cannot be repeated under a probe."""
     unknown = Finding("the loss or before it; regkit replay names the module")
     pairs = zip(positions, losses, strict=False)
     return {
@@ -47,7 +50,7 @@ def from_losses(positions: range, losses: list[tuple[Tensor, Any]]) -> dict[int,
 
 @contextmanager
 def without_side_effects(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """A pass inside leaves no trace in the gradients, the buffers or the logged values."""
+    """Undo what a pass in the block does to the gradients, the buffers and the logged values."""
     gradients = {p: p.grad for module in modules for p in module.parameters()}
     buffers = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
     for parameter in gradients:

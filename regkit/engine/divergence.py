@@ -21,7 +21,7 @@ class WeightWatch:
     """
 
     def __init__(self, modules: Sequence[nn.Module] = (), optimized: Sequence[Tensor] = ()) -> None:
-        """`optimized` are the optimizers' parameters, which a job may freeze for part of a step."""
+        """Watch `optimized`, the optimizers' parameters, even while a job has frozen them."""
         self._optimized = set(map(id, optimized))
         self._parameters: list[tuple[_Name, Tensor]] = [
             ((number, f"the weight {name}"), parameter)
@@ -45,7 +45,7 @@ class WeightWatch:
         self._must_be_finite = {name for name, _ in self._trained()}
 
     def first_bad(self) -> str | None:
-        """Describe the first tensor that has gone bad. If none has, this waits once a dtype."""
+        """Describe the first non-finite tensor. Without one, this syncs once for each dtype."""
         name = self._find()
         return name[1] if name else None
 

@@ -34,7 +34,7 @@ from regkit.engine.data.token_batches import bounds_in_order, lengths_of
 from regkit.engine.data.workers import read_ahead
 from regkit.engine.holdings import holdings_of, is_metric, modules_held_by
 from regkit.engine.hooks import as_context
-from regkit.engine.means import WeightedMeans, in_fixed_order, means_of, weighed
+from regkit.engine.means import WeightedMeans, in_fixed_order, means_of, with_weight
 from regkit.engine.modes import forward_side_effects_undone, in_eval_mode, metric_updates_undone
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy
@@ -66,7 +66,7 @@ def _explaining_no_grad() -> Iterator[None]:
 
 
 def _even_chunks(fetcher: Fetcher, layout: EvalLayout) -> int:
-    """How many chunks come before a last round in which some ranks have none, if that is known."""
+    """Count the chunks before a last round in which some ranks have none, if that is known."""
     if layout.together or is_stream(fetcher.dataset):
         return sys.maxsize
     chunks = math.ceil(min(len(fetcher.dataset), layout.limit or sys.maxsize) / layout.chunk_size)
@@ -76,7 +76,7 @@ def _even_chunks(fetcher: Fetcher, layout: EvalLayout) -> int:
 
 class Evaluator:
     def __init__(self, settings: RunSettings, strategy: Strategy, fetchers: list[Fetcher]) -> None:
-        """`fetchers` has the validation and test datasets."""
+        """Take the validation and test datasets as `fetchers`."""
         self._settings, self._strategy, self._fetchers = settings, strategy, fetchers
         self.task: Any = None
         self._model: Any = None
@@ -86,7 +86,7 @@ class Evaluator:
         """By dataset, whether the task needs its batches in order, and so on one rank."""
 
     def start(self, model: Any, task: Any) -> None:
-        """Once the job has said what to evaluate. Without a task, nothing is."""
+        """Take the model and the task that the job evaluates. Without a task, nothing is."""
         self._model, self.task = model, task
         for fetcher in self._fetchers if task is not None else ():
             if is_stream(fetcher.dataset):
@@ -138,7 +138,7 @@ class Evaluator:
     def _layout(
         self, fetcher: Fetcher, together: bool, limit: int | None, is_alone: bool
     ) -> EvalLayout:
-        """With `is_alone`, it has the batches that one process would have."""
+        """Return how the dataset is cut into batches: with `is_alone`, as one process would."""
         trainer, here = self._settings.trainer, world.current()
         rank, ranks = (0, 1) if is_alone else (here.rank, here.size)
         size = trainer.given_micro_batch if is_alone else self._settings.layout.micro_batch_size
@@ -180,7 +180,7 @@ class Evaluator:
 
     @torch.no_grad()
     def predict(self, fetcher: Fetcher, targets: Mapping[str, Any]) -> Iterator[columns.Columns]:
-        """On every rank, each batch's columns in the dataset's order. The ranks take turns."""
+        """Yield each batch's columns in the dataset's order, on every rank. Ranks take turns."""
         if declares(fetcher.dataset, "splits_by_rank") and world.current().size > 1:
             raise UserError(
                 f"{fetcher.label} splits itself by rank, so its order depends on the number of "
@@ -190,7 +190,7 @@ class Evaluator:
         with self._task_in_eval_mode():
             self._test_order(fetcher, predict)
         reader, layout = self._reader(fetcher, together=False, limit=None)
-        in_step, marks = self._strategy.forward_is_collective, set()
+        in_step, first_samples = self._strategy.forward_is_collective, set()
         with closing(self._read(reader, layout)) as items, self._task_in_eval_mode():
             while True:
                 own = loaded = next(items, None)
@@ -203,8 +203,9 @@ class Evaluator:
                 batches: list[Any] = [each for each in gathered if each]
                 if not batches:
                     return
-                marks |= {mark for _, mark in batches}
-                (check_ranks_agree if layout.ranks > 1 else check_workers_agree)(fetcher, marks)
+                first_samples |= {first for _, first in batches}
+                check = check_ranks_agree if layout.ranks > 1 else check_workers_agree
+                check(fetcher, first_samples)
                 yield from (each for each, _ in batches)
 
     def _predict(
@@ -249,7 +250,7 @@ class Evaluator:
                 ):
                     result = self._forward(batch, loaded)
                 if result is not None or not hasattr(self.task, "around_pass"):
-                    output, weight = weighed(result, loaded.size, settings.trainer.stride)
+                    output, weight = with_weight(result, loaded.size, settings.trainer.stride)
                     means.add_output(fetcher.name, output, weight, loaded.size)
                 devices.run_recorded(settings.device)
         # Or the gather would pair with a collective that another rank's task still calls.
@@ -267,12 +268,12 @@ class Evaluator:
     def _forward(self, batch: Any, loaded: Loaded) -> Any:
         alone = collectives.alone() if loaded.alone else nullcontext()
         # The ranks may each have the mean over all their samples, which counts only once.
-        noting = nullcontext() if getattr(self.task, "whole_batch", False) else noting_targets()
-        with alone, noting, self._strategy.autocast(), _explaining_no_grad():
+        tracking = nullcontext() if getattr(self.task, "whole_batch", False) else noting_targets()
+        with alone, tracking, self._strategy.autocast(), _explaining_no_grad():
             return self.task.step(self._model, batch)
 
     def _padded(self, items: Iterator[Loaded]) -> Iterator[Loaded]:
-        """A rank that has run out repeats another's batch, to no effect, for the collectives."""
+        """Yield this rank's batches, then repeat another's without effect, for the collectives."""
         while True:
             loaded = next(items, None)
             has_batch = collectives.gather(loaded is not None)

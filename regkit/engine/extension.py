@@ -29,7 +29,7 @@ def stand_in_optimizer(groups: Sequence[dict[str, Any]]) -> torch.optim.Optimize
 def check_extension(
     scheduler: Any, optimizers: Sequence[Any], timeline: Timeline, old_total: int, steps_done: int
 ) -> None:
-    """Refuse a schedule that the run has outgrown. `scheduler` is as it was built, and stays so."""
+    """Refuse a schedule that is too short for the run. `scheduler` is as built, and stays so."""
     if not timeline.checks_schedule or watches_metric(scheduler):
         return
     check_lengths(scheduler)
@@ -46,7 +46,7 @@ def check_extension(
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         rates.extend(_rates_of_copy(scheduler, optimizers, length))
     if len(rates) < max(1, planned.schedule_length):
-        return  # the real one gets further, so it needs more than the copy has
+        return  # the real scheduler gets further, so it needs state that the copy lacks
     stages = vars(scheduler).get("_milestones", ())
     if fault := _fault(rates, planned.schedule_length, length, stages, unit):
         name = next((n for m in members for n, v in lengths_of(m).items() if v != length), None)
@@ -101,12 +101,12 @@ def _fault(
             return "the learning rate would fall below 0"
         if any(curve) and not any(curve[planned:]):
             return f"the learning rate would be 0 after {unit} {planned:,}"
-        if (index := _first_climb(curve, planned, stages)) is not None:
+        if (index := _first_rise(curve, planned, stages)) is not None:
             return f"the learning rate would climb again from {unit} {index + 1:,}"
     return None
 
 
-def _first_climb(curve: Sequence[float], planned: int, stages: Collection[int]) -> int | None:
+def _first_rise(curve: Sequence[float], planned: int, stages: Collection[int]) -> int | None:
     """Return where the rate rises after a fall, past `planned`. A new stage may begin anywhere."""
     peak, low, is_cyclic = curve[0], curve[0], False
     for index, rate in enumerate(curve):

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ _LEAVES = (Tensor, type, ModuleType, logging.Logger, threading.Thread)
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, logging.Logger, *_LOCKS)
 _FIXED_SLOTS = {CellType: ["cell_contents"], MethodType: ["__self__", "__func__"]}
-_MODULES_OWN = {*vars(nn.Module()), "_trained_names", "_compiled_call_impl"}
+_MODULE_INTERNALS = {*vars(nn.Module()), "_trained_names", "_compiled_call_impl"}
 _is_library_file = functools.cache(is_library_file)
 
 
@@ -53,7 +53,7 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     with suppress(AttributeError):
         found |= object.__getattribute__(owner, "__dict__")
     if isinstance(owner, nn.Module):
-        found = {name: each for name, each in found.items() if name not in _MODULES_OWN}
+        found = {name: each for name, each in found.items() if name not in _MODULE_INTERNALS}
         found |= registered_members(owner)
     return found
 
@@ -102,8 +102,15 @@ def walk(
 
 
 def _is_name(key: Any) -> bool:
-    """So large a number may be an `id`, which is another in the next process."""
+    """Return whether a key is the same in another process. A huge int may be an `id`."""
     return is_scalar(key) and not (type(key) is int and key > 2**40)
+
+
+def names_used_by(code: CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that this code names, also in its nested functions."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from names_used_by(inner) if isinstance(inner, CodeType) else ()
 
 
 def is_scalar(value: Any) -> bool:
@@ -117,7 +124,7 @@ def is_users_code(code: Any) -> bool:
 
 
 def is_regkits(value: Any) -> bool:
-    """Return whether it is a built-in part or the engine's, which save their own state."""
+    """Return whether an object is a built-in part or the engine's, which save their own state."""
     is_plain = isinstance(value, nn.Module) or is_dataclass(value)
     return is_from(type(value), "regkit.") and not is_plain
 

@@ -14,9 +14,9 @@ _MISSING = (AttributeError, KeyError, TypeError, ValueError)
 
 
 class Watch(Protocol):
-    def only_looking(self, step: Step) -> AbstractContextManager[None]: ...
+    def refusing_changes(self, step: Step) -> AbstractContextManager[None]: ...
 
-    def start_afresh(self) -> bool: ...
+    def reset_if_incomplete(self) -> bool: ...
 
 
 class Hooks:
@@ -48,7 +48,7 @@ class Hooks:
         self._before_update, self._on_metrics = methods("before_update"), methods("on_metrics")
 
     def watch(self, part: Any, watch: Watch) -> None:
-        """From now on, run each piece of this hook's code inside `watch.only_looking`."""
+        """From now on, run each piece of this hook's code inside `watch.refusing_changes`."""
         for hook in self._hooks:
             if hook is part or getattr(hook, "part", None) is part:  # or it is optional
                 self._watches[id(hook)] = watch
@@ -77,11 +77,11 @@ def as_context(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _watched(watch: Watch, step: Step, call: Callable[[], Any], again: Callable[[], Any]) -> None:
-    with watch.only_looking(step):
+    with watch.refusing_changes(step):
         try:
             call()
         except _MISSING:
-            if not watch.start_afresh():
+            if not watch.reset_if_incomplete():
                 raise
             again()
 
@@ -118,5 +118,5 @@ def _nested(contexts: list[Callable[..., Any]], argument: Any) -> Iterator[None]
 
 
 def _leave(context: AbstractContextManager[Any], *exception: Any) -> None:
-    """A hook sees an exception, but cannot make the loop go on as if there had been none."""
+    """Exit a hook's context, which sees an exception but cannot suppress it."""
     context.__exit__(*exception)

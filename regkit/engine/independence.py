@@ -31,7 +31,7 @@ class ConstantDraws(dispatch.TorchDispatchMode):
     """Turns dropout off, and has each other random operator give one value everywhere."""
 
     def __init__(self, value: float = 0.37, adds_rounding: bool = False) -> None:
-        """`adds_rounding` perturbs each matrix product as another kernel's rounding might."""
+        """With `adds_rounding`, perturb each matrix product as another kernel's rounding might."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._value, self._adds_rounding, self._draws = value, adds_rounding, 0
         self.rows, self._masks = range(0), 0
@@ -50,7 +50,7 @@ class ConstantDraws(dispatch.TorchDispatchMode):
             if rates.intersection(names):
                 args = [0.0 if n in rates else a for n, a in zip(names, args, strict=False)]
                 kwargs, is_random = {n: 0.0 if n in rates else a for n, a in kwargs.items()}, False
-        if name == "native_layer_norm_backward":  # the CPU's sums its rows in bf16
+        if name == "native_layer_norm_backward":  # the CPU kernel sums its rows in bf16
             args = dispatch.tree_map_only(Tensor, _at_least_float32, args)
         result = func(*args, **kwargs)
         first = result[0] if isinstance(result, tuple) and result else result

@@ -79,7 +79,7 @@ class Loop(BaseLoop):
         return (step for step in self._steps)
 
     def evaluate(self, model: nn.Module, task: Any) -> None:
-        """In place of `steps`: evaluate on the validation and test data, and export."""
+        """Evaluate on the validation and test data, and export. Call this in place of `steps`."""
         self._start({"model": model}, task)
         self._test_and_export()
 
@@ -202,7 +202,7 @@ class Loop(BaseLoop):
         return number % self._trainer.log_every == 0 or self._is_eval_due(number)
 
     def _agree_on_flags(self) -> ControlFlags:
-        """The update's flags still hold, unless a hook or the job may have made a request since."""
+        """Return the flags of all ranks. Reuse the update's if no request can have followed."""
         flags, requests = self._flags.latest, self._requests
         if flags is None or self._requests_after_update:
             return self._flags.agree()
@@ -214,7 +214,10 @@ class Loop(BaseLoop):
         return flags
 
     def _validate_and_log(self, step: JobStep, flags: ControlFlags) -> Packed | None:
-        """Returns the evaluated weights, if they are the best and hooks may have swapped them."""
+        """Evaluate if that is due, and add to the row.
+
+        Return the evaluated weights, if they are the best and hooks may have swapped them.
+        """
         progress, is_eval_due, weights = self._progress, self._is_eval_due(step.number), None
         values: dict[str, Any] = {}
         if is_eval_due:
@@ -237,7 +240,7 @@ class Loop(BaseLoop):
         return weights if is_best else None
 
     def _test_and_export(self) -> None:
-        """After the last checkpoint, so that an extended run equals a longer one."""
+        """Export and test after the last checkpoint, so an extended run equals a longer one."""
         self._has_finished = True
         self._strategy.warn_of_unused_parameters()
         progress, step = self._progress, self._new_step(self._progress.step)
@@ -297,7 +300,7 @@ class Loop(BaseLoop):
             raise UserError(refusal)
 
     def run(self, job: Callable[[], Any]) -> None:
-        """Not public. Calls the job, with the loggers open and inside the hooks' `around_run`."""
+        """Not public. Call the job, with the loggers open and inside the hooks' `around_run`."""
         self._job_may_draw = not getattr(getattr(job, "func", job), "draws_nothing", False)
         with self._running():
             self._settings.seed_rngs("job")
@@ -305,7 +308,7 @@ class Loop(BaseLoop):
                 self._result = self._call(job)
 
     def _call(self, job: Callable[[], Any]) -> Any:
-        """Calls the job, and completes what it has left undone."""
+        """Call the job, and complete what it has left undone."""
         try:
             result = job()
         except BaseException as error:

@@ -38,7 +38,7 @@ def as_output(result: Any) -> Output:
     return output
 
 
-def weighed(result: Any, samples: int, batch_size: int) -> tuple[Output, float | Tensor]:
+def with_weight(result: Any, samples: int, batch_size: int) -> tuple[Output, float | Tensor]:
     """Return the output for so many samples with its loss as a mean, and that mean's weight."""
     output = as_output(result)
     if output.reduction == "sum":
@@ -55,7 +55,7 @@ def weighed(result: Any, samples: int, batch_size: int) -> tuple[Output, float |
 
 
 def is_on_host(value: float | Tensor) -> bool:
-    """Whether it can be read without waiting for a device."""
+    """Return whether a value can be read without waiting for a device."""
     return value.is_cpu and type(value) is Tensor if isinstance(value, Tensor) else True
 
 
@@ -66,7 +66,7 @@ def _scalar(name: str, value: Tensor) -> Tensor:
 
 
 def _floats(values: list[Any]) -> Iterable[float]:
-    """With one transfer, however many of them are on a device."""
+    """Convert the values to floats with one transfer, however many of them are on a device."""
     remote = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
     if not remote or remote[0].device.type == "xla":  # which would compile for each count
         return map(float, values)
@@ -90,7 +90,7 @@ class WeightedMeans:
             self.sums()
 
     def add_shared(self, name: str, value: Any, weight: Any = 1) -> None:
-        """A value from outside the batches, which any number of ranks may each add."""
+        """Add a value from outside the batches, which any number of ranks may each add."""
         self.add(_SHARED + name if self.is_exact else name, value, weight)
 
     def add_output(self, prefix: str, output: Output, loss_weight: Any, samples: int) -> None:
@@ -132,9 +132,9 @@ class WeightedMeans:
         return sums
 
     def compute_objects(self) -> dict[str, float]:
-        """Every rank calls this; one that had no samples has no objects."""
+        """Return the metric objects' values. All ranks call this, even one without samples."""
         if self.is_exact:
-            return _agreed(self.objects)
+            return _compute_exact(self.objects)
         known = collectives.gather({n: hasattr(each, "sync") for n, each in self.objects.items()})
         values: dict[str, float] = {}
         for name in dict.fromkeys(name for names in known for name in names):
@@ -152,7 +152,7 @@ class WeightedMeans:
         }
 
     def restore(self, by_rank: Sequence[Sums]) -> None:
-        """On another number of ranks, the main one takes over all."""
+        """Restore this rank's sums. On another number of ranks, the main one takes them all."""
         saved: Any = [
             {n: tuple(Fraction(x) if isinstance(x, str) else x for x in p) for n, p in sums.items()}
             for sums in by_rank
@@ -165,10 +165,10 @@ class WeightedMeans:
 
 
 def added(per_rank: Sequence[Sums]) -> Sums:
-    """A shared value counts once, unless the ranks disagree on it."""
+    """Add up the ranks' sums. A shared value counts once, unless the ranks disagree on it."""
     totals: Sums = {}
     once = {key for sums in per_rank for key in sums if key.startswith(_SHARED)}
-    once -= {_SHARED + name for name in disputed(per_rank)}
+    once -= {_SHARED + name for name in differing_names(per_rank)}
     counted: set[str] = set()
     for sums in per_rank:
         for key, (total, count) in sums.items():
@@ -179,8 +179,8 @@ def added(per_rank: Sequence[Sums]) -> Sums:
     return totals
 
 
-def disputed(per_rank: Sequence[Sums]) -> list[str]:
-    """The names of the shared values that differ between the ranks that have them."""
+def differing_names(per_rank: Sequence[Sums]) -> list[str]:
+    """Return the names of the shared values that differ between the ranks that have them."""
     seen: dict[str, set[str]] = {}
     for key, pair in (each for sums in per_rank for each in sums.items()):
         if key.startswith(_SHARED):
@@ -194,12 +194,12 @@ def means_of(per_rank: Sequence[Sums]) -> dict[str, float]:
 
 
 def in_fixed_order(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Losses first. The order in which names came up depends on which rank had which batch."""
+    """Sort by name, losses first, since the order of arrival depends on who had which batch."""
     return dict(sorted(values.items(), key=lambda p: (not p[0].endswith("/loss"), p[0])))
 
 
-def _agreed(objects: Mapping[str, Any]) -> dict[str, float]:
-    """Under `trainer.exact`, each rank's object has had all updates."""
+def _compute_exact(objects: Mapping[str, Any]) -> dict[str, float]:
+    """Compute the objects under `trainer.exact`, where each rank's has had all updates."""
     own: dict[str, float] = {}
     for name, each in objects.items():
         stop_syncing(each)

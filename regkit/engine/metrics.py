@@ -19,7 +19,7 @@ from regkit.debug.timing import Tally
 from regkit.engine.divergence import WeightWatch
 from regkit.engine.exact.metric_objects import is_logged
 from regkit.engine.holdings import holdings_of
-from regkit.engine.means import WeightedMeans, disputed, in_fixed_order, means_of
+from regkit.engine.means import WeightedMeans, differing_names, in_fixed_order, means_of
 from regkit.engine.progress import Progress
 from regkit.kinds.logged import Image, OfBatch, collecting
 from regkit.runs.folder import RunFolder
@@ -50,7 +50,7 @@ class Metrics:
         self._logged: list[tuple[str, Any]] = []
         """What `regkit.log` has received, and `_take_logged` has yet to sort."""
         self._media: dict[str, tuple[tuple[float, ...], str | Image]] = {}
-        """Each with its precedence over another rank's."""
+        """The logged text and images, each with its precedence over another rank's."""
         self._disputed: set[str] = set()
         self._objects: dict[int, Any] = {}
         self._timings: defaultdict[str, Tally] = defaultdict(Tally)
@@ -93,7 +93,7 @@ class Metrics:
             self._counts = _count_parameters(nn.ModuleList(trained), self._held_parameters)
 
     def watch_weights(self, modules: list[nn.Module], optimized: list[Tensor]) -> None:
-        """After a restore, since weights that it replaces may hold anything."""
+        """Watch the weights. Call this after a restore, since they may hold anything before it."""
         self.weights = WeightWatch(modules, optimized)
 
     def warn_of_not_finite(self, progress: Progress, what: str) -> None:
@@ -121,12 +121,12 @@ class Metrics:
             each.reset()
 
     def has_media(self) -> bool:
-        """Whether text or an image has been logged on this rank, which makes a row at once."""
+        """Return whether this rank has logged text or an image, which makes a row at once."""
         self._take_logged()
         return bool(self._media)
 
     def take_values(self) -> dict[str, Any]:
-        """All ranks' means since the last row, and their text and images; the lowest rank's win."""
+        """Return and reset all ranks' means, text and images. The lowest rank's media win."""
         self._take_logged()
         own = self.means.take(), self._media, self.weights.first_bad()
         sums, media, bad_weights = zip(*collectives.gather(own), strict=True)
@@ -135,10 +135,10 @@ class Metrics:
         values = means_of(sums) | {name: value for name, (_, value) in ranked}
         if not self.means.is_exact:
             return values
-        self._warn_of_disputed(disputed(sums))
+        self._warn_of_differing(differing_names(sums))
         return in_fixed_order(values)
 
-    def _warn_of_disputed(self, names: list[str]) -> None:
+    def _warn_of_differing(self, names: list[str]) -> None:
         new = {name for name in names if not name.startswith(timing.PREFIX)} - self._disputed
         self._disputed |= new
         if new and self._is_main:
@@ -202,7 +202,7 @@ class Metrics:
 
 
 def _summary_from(result: Any) -> dict[str, Any]:
-    """A job may return values for the run's summary."""
+    """Turn what the job has returned into values for the run's summary."""
     if result is None:
         return {}
     summary = {}

@@ -29,7 +29,7 @@ def has_modes(optimizer: Any) -> bool:
 
 
 def to_train_mode(model: nn.Module, announce: bool) -> None:
-    """Before the first step. A frozen submodule that was built in eval mode stays there."""
+    """Switch to train mode before the first step. A frozen submodule in eval mode stays there."""
     in_eval = {name: part for name, part in model.named_modules() if not part.training}
     outermost = [name for name in in_eval if not name or name.rpartition(".")[0] not in in_eval]
     # The parts of a model that came in eval mode as a whole have not been singled out.
@@ -68,7 +68,7 @@ def _switch(modes: Modes) -> None:
 
 
 def set_modes(modes: Modes) -> None:
-    """For weights that were saved in these modes, so nothing is merged into them twice."""
+    """Set the modes and undo their writes, since the weights were saved in these modes already."""
     writes = _Writes.of_modules(modes)
     with writes.recorded():
         _switch(modes)
@@ -77,7 +77,7 @@ def set_modes(modes: Modes) -> None:
 
 @contextmanager
 def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """For the modules that a task holds, which follow the model into an evaluation."""
+    """Put the modules that a task holds in eval mode for the block, as the model is."""
     modes = modes_of(each for each in modules if not is_metric(each))
     set_modes([(part, False) for part, _ in modes])
     try:
@@ -137,7 +137,7 @@ class _Writes(dispatch.TorchDispatchMode):
 
 
 class EvalMode:
-    """One evaluation, with its hooks."""
+    """Switches the modules and optimizers to eval mode for one evaluation and its hooks."""
 
     def __init__(self, modules: list[nn.Module], optimizers: list[Any]) -> None:
         self._modules, self._training_modes = modules, modes_of(modules)
@@ -178,21 +178,21 @@ class EvalMode:
             _switch(modes)
 
     def refresh(self) -> None:
-        """Has the modules' own `eval()` work out anew what it derives from the weights."""
+        """Have the modules' own `eval()` recompute what it derives from the weights."""
         if self._by_modules.is_needed:
             with self._modules_as_in_training():
                 pass
 
     @contextmanager
     def for_saving(self) -> Iterator[None]:
-        """Without what `eval()` has merged, or a model that loads them would merge it again."""
+        """Undo what `eval()` has merged, for the block, or a loaded model would merge it again."""
         with self._modules_as_in_training() if self._by_modules.has_any else nullcontext():
             yield
 
 
 @contextmanager
 def _main_ranks_buffers(modules: list[nn.Module]) -> Iterator[None]:
-    """Every rank evaluates with the buffers that get exported, and then has its own again."""
+    """Give every rank the main rank's buffers, which get exported, for the block."""
     if world.current().size == 1:
         yield
         return
@@ -212,12 +212,15 @@ def _main_ranks_buffers(modules: list[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def forward_side_effects_undone(modules: list[nn.Module]) -> Iterator[None]:
-    """Even in eval mode, a quantization observer writes buffers and `max_norm` an embedding."""
+    """Undo the block's writes to buffers, and to an embedding with `max_norm`.
+
+    Even in eval mode, such an embedding and a quantization observer write in their forward pass.
+    """
     parts: list[Any] = [part for part, _ in modes_of(modules) if not is_metric(part)]
     saved = [(part, n, b, b.clone()) for part in parts for n, b in persistent_buffers(part)]
     renormed = [p for p in parts if getattr(p, "max_norm", None) and hasattr(p, "embedding_dim")]
     saved += [(part, "weight", part.weight, part.weight.detach().clone()) for part in renormed]
-    # One that is not persistent may be a cache, which is left alone once it has been replaced.
+    # A non-persistent buffer may be a cache, which is left alone once it has been replaced.
     kept = {id(tensor) for _, _, tensor, _ in saved}
     others = [b for part in parts for b in part.buffers(recurse=False) if id(b) not in kept]
     copies = [(each, each.clone()) for each in others if _is_plain(each)]

@@ -36,7 +36,7 @@ def _with_changes(saved: Any, then: Any, now: Any) -> Any:
 
 
 def _has_changed(then: Any, now: Any) -> bool:
-    """A setting that only one side has is due to another version of the code."""
+    """Return whether a setting differs. One that only one side has is due to other code."""
     if type(then) is type(now) is dict:
         return any(_has_changed(then[name], now[name]) for name in then.keys() & now.keys())
     if type(then) is type(now) is list and len(then) == len(now):
@@ -65,7 +65,10 @@ def restore_optimizer(optimizer: Any, saved: dict[str, Any], then: Any, now: Any
 
 
 def _undo_casts(optimizer: Any, saved: dict[str, Any]) -> None:
-    """torch casts all state to its parameter's dtype: a mask, a count, or a float32 master copy."""
+    """Restore the state's saved dtypes, as of a mask, a count or a float32 master copy.
+
+    torch's `load_state_dict` casts all state to its parameter's dtype.
+    """
     parameters = parameters_of([optimizer])
     if not isinstance(optimizer, torch.optim.Optimizer) or any(map(is_sharded, parameters)):
         return
@@ -88,7 +91,10 @@ def _undo_casts(optimizer: Any, saved: dict[str, Any]) -> None:
 
 
 def is_rescheduled(scheduler: Any, then: Any, now: Any, has_new_length: bool) -> bool:
-    """A function of the step, as LambdaLR has, may hide the run's length from the state."""
+    """Return whether the schedule differs from the saved one, and so has to be replayed.
+
+    A function of the step, as LambdaLR has, may hide the run's length from the state.
+    """
     may_follow = getattr(scheduler, "follows_length", False) or isinstance(scheduler, LambdaLR)
     is_changed = _has_changed(then, now) or (has_new_length and may_follow)
     return is_changed and not watches_metric(scheduler)
@@ -100,7 +106,7 @@ def restore_scheduler(scheduler: Any, saved: Any, then: Any, now: Any) -> None:
 
 @contextmanager
 def replayed(schedulers: list[Any], optimizers: list[Any], steps: int) -> Iterator[None]:
-    """Takes new schedulers through `steps`. What they set outlasts a restore inside the block.
+    """Advance new schedulers by `steps`. What they set outlasts a restore inside the block.
 
     Most of torch's derive each rate from the last, so there is no other way to their value.
     """

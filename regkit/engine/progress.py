@@ -20,7 +20,7 @@ class Progress:
     best: dict[str, Any] | None = None
     summary: dict[str, Any] = field(default_factory=dict)
     validation: dict[str, str] = field(default_factory=dict)
-    """Stamps of the data and settings that `best` was measured with."""
+    """Fingerprints of the data and settings that `best` was measured with."""
     milestones: tuple[int, ...] = ()
     """Checkpoints that stay: `keep_every`'s, and those that were best until validation changed."""
     tested: dict[str, Any] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Progress:
         return name is not None and (name not in so_far or self._beats(so_far[name], name, trainer))
 
     def note_evaluation(self, metrics: dict[str, float], trainer: TrainerConfig) -> bool:
-        """Whether it is the best so far."""
+        """Record an evaluation, and return whether it is the best so far."""
         self.evaluated_at, name = self.step, trainer.keep_best
         value = read_metric(metrics, name, "trainer.keep_best") if name else None
         if name is None or value is None or not self._beats(value, name, trainer):

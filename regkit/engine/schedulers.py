@@ -42,7 +42,7 @@ def _required_arguments(scheduler: Any) -> list[str]:
 
 
 def watches_metric(scheduler: Any) -> bool:
-    """Whether its `step` takes a measured value, as torch's and timm's plateau schedulers do."""
+    """Return whether its `step` takes a metric, as torch's and timm's plateau schedulers do."""
     required = " ".join(_required_arguments(scheduler))
     is_plateau = bool(required) and "Plateau" in type(scheduler).__name__
     takes_value = "metric" in required or "loss" in required
@@ -50,14 +50,14 @@ def watches_metric(scheduler: Any) -> bool:
 
 
 def stepper(scheduler: Any) -> Callable[[int], None]:
-    """The function that advances it, given how often it has advanced by then."""
+    """Return a function that advances the scheduler, given the number of that advance."""
     if hasattr(scheduler, "step_in_loop"):
         return lambda _: scheduler.step_in_loop()
     if not _required_arguments(scheduler):
         return lambda _: scheduler.step()
 
     def step_with_count(count: int) -> None:
-        # timm's schedulers heed one of the two, by their `t_in_epochs`.
+        # timm's schedulers act on one of the two calls, depending on their `t_in_epochs`.
         scheduler.step(count)
         if hasattr(scheduler, "step_update"):
             scheduler.step_update(count)
@@ -114,7 +114,7 @@ class Schedulers:
                 self._counted.append((scheduler, scheduler.last_epoch))
 
     def step(self, number: int) -> dict[str, float]:
-        """Returns the rates of the step that has just ended."""
+        """Advance the schedulers, and return the rates of the step that has just ended."""
         rates, count = self._rates(), self._timeline.schedule_count
         so_far = count(number - 1)
         for scheduler, first in self._counted:
@@ -152,7 +152,7 @@ class Schedulers:
                 scheduler.step(number, value) if takes_count else scheduler.step(value)
 
     def _rates(self) -> dict[str, float]:
-        """`lr` is the first optimizer's. Others, and groups with another rate, get a name."""
+        """Return the rates: the first optimizer's as `lr`, others and differing groups by name."""
         rates: dict[str, float] = {}
         for name, optimizer in self._optimizers.items():
             prefix = f"lr/{name}" if rates else "lr"

@@ -20,9 +20,9 @@ class RunSettings:
     layout: BatchLayout
     timeline: Timeline
     started: float
-    """On the monotonic clock."""
+    """When the attempt began, on the monotonic clock."""
     validation: dict[str, str] = field(default_factory=dict)
-    """Stamps of what decides a validation metric, by config key."""
+    """Fingerprints of what decides a validation metric, by config key."""
     sets_batches: bool = True
     """False if a Lightning loader has its own batch size, whatever the number of processes."""
 

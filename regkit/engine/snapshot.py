@@ -11,7 +11,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy
@@ -45,7 +45,7 @@ class Snapshot(dispatch.TorchDispatchMode):
     """Records all that the roots hold. While entered, it copies a tensor before its first write."""
 
     def __init__(self, roots: Mapping[str, Any], longest: float = math.inf) -> None:
-        """A container with more than `longest` items is taken for data, which a pass only reads."""
+        """Record the roots. A container of over `longest` items is taken for read-only data."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._longest = longest
         self._iterators: list[str] = []
@@ -87,7 +87,8 @@ class Snapshot(dispatch.TorchDispatchMode):
         if isinstance(owner, FunctionType) and holdings.is_users_code(owner):
             found |= {"(defaults)": owner.__defaults__, "(keywords)": owner.__kwdefaults__}
             found |= {"(attributes)": vars(owner)}
-            found |= self._record_globals(owner.__globals__, set(_names_in(owner.__code__)))
+            names = set(holdings.names_used_by(owner.__code__))
+            found |= self._record_globals(owner.__globals__, names)
         if isinstance(owner, _CACHED):
             found["(function)"] = owner.__wrapped__
         for kind in filter(holdings.is_users_code, type(owner).__mro__):  # for their globals
@@ -135,7 +136,7 @@ class Snapshot(dispatch.TorchDispatchMode):
             self._iterators += [] if contents.is_made_of_attributes(value) else [path]
 
     def enter_long_containers(self, roots: tuple[str, ...]) -> str | None:
-        """Record their items too, such as a tensor for each sample. Name one that is too long."""
+        """Record the items of long containers too. Return the path of one that is too long."""
         long = {path: each for path, each in self._long.items() if path.startswith(roots)}
         long = {p: e for p, e in long.items() if not all(map(holdings.is_scalar, _values_of(e)))}
         for path, each in holdings.walk(long, self._enters, _LONGEST_STATE, self._members):
@@ -144,7 +145,7 @@ class Snapshot(dispatch.TorchDispatchMode):
 
     @contextmanager
     def large_arrays_locked(self) -> Iterator[None]:
-        """A trial that writes to one then fails, and leaves no trace."""
+        """Make arrays that are too large to copy read-only, so a trial that writes to one fails."""
         with ExitStack() as stack:
             for each in self._large_arrays:
                 stack.callback(each.setflags, write=True)
@@ -153,7 +154,7 @@ class Snapshot(dispatch.TorchDispatchMode):
 
     @property
     def iterator(self) -> str | None:
-        """Name one that a trial may use up. No trial calls a hook."""
+        """The path of an iterator that a trial may use up. No trial calls a hook."""
         return next((path for path in self._iterators if not is_hook(path)), None)
 
     def require_no_iterators(self) -> None:
@@ -266,12 +267,6 @@ def _is_same(now: Any, before: Any) -> bool:
     pairs = zip(now, before, strict=True)
     are_same = (contents.is_same(a[0], b[0]) and a[1] is b[1] for a, b in pairs)
     return len(now) == len(before) and all(are_same)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names_in(inner) if isinstance(inner, CodeType) else ()
 
 
 def _storage_of(tensor: Tensor) -> int | None:

@@ -22,7 +22,7 @@ from torch import Tensor
 from regkit.engine.data.fetching import Fetcher
 from regkit.engine.data.trial_samples import varied_samples
 from regkit.engine.independence import ConstantDraws, constant_host_draws, without_batch_statistics
-from regkit.engine.means import weighed
+from regkit.engine.means import with_weight
 from regkit.engine.snapshot import RestoreError, Snapshot, UntestableError, unobserved
 from regkit.engine.step import StrategyStep
 from regkit.engine.strategies.base import Strategy
@@ -38,7 +38,7 @@ from regkit.weights.shards import local
 
 _MOST_SAMPLES, _SINGLES = 8, 4
 _SAMPLES_PER_RETEST, _MOST_RETEST_ROUNDS = 10_000, 4
-"""A run affords a round of later trials for so many samples that it has trained on."""
+"""A run gets one round of later trials for each so many samples that it has trained on."""
 _TOLERANCE = 1e-4
 _NOISE_TRIALS, _NOISE_MARGIN, _MOST_NOISE = 6, 5, 0.3
 _VALUES_PER_TENSOR = 1024
@@ -66,7 +66,7 @@ _CAUSES["unknown"] = f"One of two things is the case. {_CAUSES['weight']} Or: {_
 
 @dataclass
 class _Update:
-    """What one `step.update` has got."""
+    """The loss, the weight and the gradients at one `step.update`."""
 
     loss: float
     weight: float
@@ -118,7 +118,7 @@ class TrialStep(StrategyStep):
 
     def backward(self, result: Output | Tensor, name: str | None = None) -> None:
         samples = self._samples * (1 if self._is_in_pass else len(self._batches))
-        output, weight = weighed(result, samples, self._strategy.settings.layout.batch_size)
+        output, weight = with_weight(result, samples, self._strategy.settings.layout.batch_size)
         self.has_loss_in_pass |= self._is_in_pass
         self._losses.append((output.loss.detach(), float(weight)))
         if output.loss.requires_grad and self._strategy.can_repeat:
@@ -164,18 +164,18 @@ def some_values(gradient: Tensor) -> Tensor:
 
 
 class SplitCheck:
-    """All ranks run the same trials, so collectives in a forward pass find their partners."""
+    """Runs the trials. All ranks run the same ones, so a forward pass's collectives match."""
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy, self._settings = strategy, strategy.settings
         self._micro = self._settings.layout.micro_batch_size
         self._is_cautious = False
-        """The second attempt, for code that fails on single samples or with frozen layers."""
+        """True in the retry, for code that fails on single samples or with frozen layers."""
         self._has_communicated = self._has_loss_in_pass = self._has_masks = False
         self._has_begun, self._is_testable = False, True
         self._samples: list[Any] = []
         self._steps_done = 0
-        """Is 0 for the first test of an attempt."""
+        """The steps before this test, or 0 for the first test of an attempt."""
         self.refusal: str | None = None
         self.untested: str | None = None
 
@@ -224,17 +224,17 @@ class SplitCheck:
             yield from self._rounds_of_losses(late)
 
     def _rounds_of_losses(self, step: int) -> Iterator[_Round]:
-        """Cut unevenly, so that a mean over some of the samples differs however many they are."""
+        """Yield rounds that compare losses. Their uneven cut exposes a mean over some samples."""
         size = min(2, self._micro) if self._is_cautious else 1
         count = max(size + 2, min(self._micro, _MOST_SAMPLES))
         count = min(count, self._settings.layout.batch_size, len(self._samples))
         samples = random.Random(step).sample(self._samples, len(self._samples))
-        rounds = max(1, min(self._affordable(self._steps_done), _MOST_RETEST_ROUNDS))
+        rounds = max(1, min(self._retest_budget(self._steps_done), _MOST_RETEST_ROUNDS))
         for start in range(0, len(samples) - count + 1, count)[:rounds]:
             if rest := samples[start + size : start + count]:
                 yield _Round([samples[start : start + size], rest], step, has_gradients=False)
 
-    def _affordable(self, step: int) -> int:
+    def _retest_budget(self, step: int) -> int:
         return step * self._settings.layout.batch_size // _SAMPLES_PER_RETEST
 
     def _test_round(self) -> Generator[TrialStep, None, None]:
@@ -260,7 +260,7 @@ class SplitCheck:
     def _compare(
         self, wholes: list[_Update], by_part: list[list[_Update]], cause: str | None = None
     ) -> Generator[TrialStep, None, None]:
-        """Hold the gradient, and then the loss, of each of a step's updates to its parts'."""
+        """Compare the gradient, and then the loss, of each of a step's updates with its parts'."""
         for number, (whole, *parts) in enumerate(zip(wholes, *by_part, strict=False)):
             parts = [each for each in parts if each.weight]
             reached = {key: v for each in (whole, *parts) for key, v in each.gradients.items()}
@@ -315,7 +315,7 @@ class SplitCheck:
     def _step(
         self, micro_batches: list[list[Any]], seed: int = 0
     ) -> Generator[TrialStep, None, list[_Update]]:
-        """With a `seed`, the trial shows how much the result varies for other reasons."""
+        """Yield one trial step, and return its updates. With a `seed`, it measures the noise."""
         heartbeat.count += 1
         self._settings.seed_rngs("split check", seed)
         draws, messages = ConstantDraws(self._round.drawn, bool(seed)), heartbeat.count
@@ -366,7 +366,7 @@ class SplitCheck:
 
     @contextmanager
     def _trained_parameters(self) -> Iterator[list[Tensor]]:
-        """Yield those whose gradients are compared. The snapshot undoes what this changes."""
+        """Yield the parameters whose gradients are compared. The snapshot undoes the changes."""
         strategy, is_too_large = self._strategy, len(self._round.samples) > self._micro
         by_module = [[p for p in m.parameters() if p.requires_grad] for m in strategy.modules]
         for own in () if strategy.is_sharded else by_module:
@@ -411,7 +411,7 @@ class SplitCheck:
     def retest(self, take_steps: Callable[[], None], step: int, is_last: bool) -> str | None:
         """Return a refusal, if a test is due after this step and the loss fails it."""
         total = self._settings.total_steps
-        is_extra = step in (total // 64, total // 16, total // 2) and self._affordable(step)
+        is_extra = step in (total // 64, total // 16, total // 2) and self._retest_budget(step)
         if not (step and self._is_testable and (is_last or step == total // 4 or is_extra)):
             return None
         self._steps_done = step

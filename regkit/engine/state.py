@@ -48,7 +48,7 @@ class Row:
 
     @property
     def is_saved(self) -> bool:
-        """Return whether it has a `state_dict` to save. `Attributes` keeps all of any other."""
+        """Whether the part has a `state_dict` to save. `Attributes` saves all of any other part."""
         return self.role is Role.WEIGHTS or self._has_own("state_dict")
 
     def state(self) -> Any:
@@ -79,7 +79,7 @@ class StateTable:
         can_rewind: bool = False,
         attributes: Callable[..., Attributes] = Attributes,
     ) -> None:
-        """Take stock of the parts as they have been built.
+        """Record the parts as they have been built.
 
         `modules` are the trained ones, `holders` the task and the hooks, and `stateful` the
         config's parts that have a `state_dict`. `engine` has regkit's own parts, and what a

@@ -17,7 +17,7 @@ from regkit.engine import diagnosis
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.flags import FlagExchange
 from regkit.engine.hooks import Hooks
-from regkit.engine.means import WeightedMeans, is_on_host, weighed
+from regkit.engine.means import WeightedMeans, is_on_host, with_weight
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight
 from regkit.kinds.logged import log
@@ -104,9 +104,9 @@ class JobStep(StrategyStep):
         self._weights: dict[int | None, Weight] = {}
         """By micro-batch, the weight of its first loss in this update. None is all of them."""
         self._logged: dict[str, dict[int | None, Weight]] = {}
-        """The same for each name of a loss."""
+        """As `_weights`, for each name of a loss."""
         self._open_passes: set[int] = set()
-        """Those that have had a backward pass, and not yet all their micro-batches."""
+        """The passes that have had a backward call, and not yet all their micro-batches."""
         self._rngs_before_pass: bytes | None = None
         self._reached = 0
         """The most micro-batches that a pass has yielded for this update."""
@@ -115,7 +115,7 @@ class JobStep(StrategyStep):
         self._is_diagnosing = self._is_discarding = False
 
     def __iter__(self) -> Iterator[Any]:
-        """This rank's micro-batches: on the device, seeded, and under autocast.
+        """Yield this rank's micro-batches: on the device, seeded, and under autocast.
 
         Going through them again gives the same batches with new draws.
         """
@@ -147,7 +147,10 @@ class JobStep(StrategyStep):
             self._settings.seed_rngs(self.number, "after pass", self._passes)
 
     def _last_of_uneven_pass(self, position: int, batch: Any) -> Iterator[Any]:
-        """Some ranks have a micro-batch more than others, since each holds a single sample."""
+        """Yield the last micro-batch of a pass, and a spare one if the collectives need it.
+
+        Some ranks have one micro-batch more than others, since each holds a single sample.
+        """
         strategy, layout = self._strategy, self._loader.layout
         has_more = len(self._loader.positions) > layout.count // layout.processes
         needs_spare = strategy.forward_is_collective and not has_more
@@ -176,7 +179,7 @@ class JobStep(StrategyStep):
         layout, position = self._loader.layout, self._position
         own = self._loader.positions if position is None else (position,)
         samples = layout.samples_in(own[0], own[-1])
-        output, weight = weighed(result, samples, layout.batch_size)
+        output, weight = with_weight(result, samples, layout.batch_size)
         self._losses += 1
         if self._probe:
             self._probe.see_loss(output.loss)
@@ -262,7 +265,7 @@ class JobStep(StrategyStep):
         self._weights, self._logged = {}, {}
 
     def _refuse_same_draws(self) -> None:
-        """Outside a micro-batch, all ranks have the same seeds."""
+        """Refuse a job that draws outside a micro-batch, where all ranks have the same seeds."""
         device, strategy = self._settings.device, self._strategy
         states = self._rngs_before_pass or global_states(device)
         self._settings.seed_rngs(self.number, "start")
@@ -309,7 +312,7 @@ class JobStep(StrategyStep):
         self._means = logged
 
     def finish(self) -> None:
-        """Not public. The loop calls it when the job has done its part of the step."""
+        """Not public. End the step, once the job has done its part."""
         self._load()  # even if the job had no use for it, so that the data keeps pace
         self._closure = None
 
@@ -318,7 +321,7 @@ class JobStep(StrategyStep):
         return self._requests.stop, self._requests.skip
 
     def refuse_late_skip(self) -> None:
-        """Not public. The loop calls it after a step with a request to skip."""
+        """Not public. Refuse a request to skip that came after the update."""
         if self._updates and not self._has_skipped:
             raise UserError(
                 "step.skip() was called after the update, and has no effect there. Call it in "
@@ -356,7 +359,7 @@ class JobStep(StrategyStep):
         return report
 
     def _find_non_finite(self) -> tuple[dict[int, Finding], bool]:
-        """This rank's findings by micro-batch, and whether a probe has watched the modules."""
+        """Return this rank's findings by micro-batch, and whether a probe watched the modules."""
         if self._probe:
             return self._probe.findings, True
         if self._closure is None or not self._strategy.can_repeat:
@@ -373,7 +376,7 @@ class JobStep(StrategyStep):
 
     @contextmanager
     def probed(self) -> Iterator[Probe]:
-        """Not public. Inside, a probe watches the passes for values that are not finite."""
+        """Not public. Watch the passes in the block for values that are not finite."""
         self._probe = Probe(self.modules, self._settings.layout.processes)
         try:
             with self._probe.attached():
@@ -382,7 +385,7 @@ class JobStep(StrategyStep):
             self._probe = None
 
     def peek_batches(self) -> list[Any]:
-        """Not public. This rank's micro-batches, at the start of the step."""
+        """Not public. Return this rank's micro-batches, at the start of the step."""
         batches = self._load()
         self._settings.seed_rngs(self.number, "start")  # loading has reseeded them
         return batches

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def _sharded_like_parameters(part: Any, saved: Any) -> Any:
-    """Under FSDP, an optimizer's state is cut as its parameters are."""
+    """Shard an optimizer's saved state as FSDP has sharded its parameters."""
     parameters = [p for group in getattr(part, "param_groups", ()) for p in group["params"]]
     for index, state in saved["state"].items() if any(map(is_dtensor, parameters)) else ():
         for key, value in state.items():
@@ -38,7 +38,7 @@ def _sharded_like_parameters(part: Any, saved: Any) -> Any:
 
 
 class TrainingState:
-    """All ranks call each method."""
+    """Captures and restores the whole state of a run. All ranks call each method."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class TrainingState:
         }
 
     def check_can_be_saved(self) -> None:
-        """State that cannot be saved is better found now than at the first checkpoint."""
+        """Refuse state that cannot be saved, without waiting for the first checkpoint."""
         for row in self._rows:
             is_model = row.part is self.model
             packed = pack_weights(row.part) if is_model else pack(row.state(), row.name)
@@ -139,8 +139,8 @@ class TrainingState:
         packed = pack({"means": self.means.state_dict(), "parts": differing}).copied()
         return [each.unpack() for each in collectives.gather(packed)]
 
-    def resume(self, folder: Path, afresh: Collection[str] = ()) -> None:
-        """Restore every role, for a resume, except for the parts that `afresh` names."""
+    def resume(self, folder: Path, not_restored: Collection[str] = ()) -> None:
+        """Restore every role, for a resume, except for the parts that `not_restored` names."""
         if self.model is not None:  # first, so that its file is unmapped before the rest is read
             load_weights(self.model, checkpoints.located(folder, checkpoints.WEIGHTS))
         file = checkpoints.located(folder, checkpoints.STATE)
@@ -152,7 +152,7 @@ class TrainingState:
         parts, own = saved["parts"], self._restore_rank(saved["ranks"])
         for row in self.table.rows:
             name, part = row.name, row.part
-            if name in afresh or (name in self.as_built and name in saved["as_built"]):
+            if name in not_restored or (name in self.as_built and name in saved["as_built"]):
                 continue
             if name in parts:
                 is_own = name in own and not isinstance(part, nn.Module)
@@ -161,7 +161,7 @@ class TrainingState:
                 self._check_may_be_new(row, parts)
             if name in own and isinstance(part, nn.Module):
                 part.load_state_dict(own[name], strict=False)
-        self._restore_optimization(saved, afresh)
+        self._restore_optimization(saved, not_restored)
         if ATTRIBUTES in parts:
             ours = {n.removeprefix(ATTRIBUTES): e for n, e in own.items() if _is_attribute(n)}
             entries = (parts[ATTRIBUTES] | ours).items()
@@ -183,7 +183,7 @@ class TrainingState:
         self.table.load(saved, (Role.WEIGHTS, Role.TASK))
         return saved
 
-    def _restore_optimization(self, saved: dict[str, Any], afresh: Collection[str]) -> None:
+    def _restore_optimization(self, saved: dict[str, Any], not_restored: Collection[str]) -> None:
         then, now, states = saved["as_built"], self.as_built, saved["parts"]
         parts = {name: self.parts[name] for name in now if name in then}
         schedulers = {name: part for name, part in parts.items() if is_scheduler(part)}
@@ -191,27 +191,27 @@ class TrainingState:
         has_new_length = saved.get("total_steps") not in (None, self.timeline.total_steps)
         lengths = saved.get("total_steps", 0), states[PROGRESS]["step"]
         for name, part in schedulers.items():
-            if has_new_length and name not in afresh:
+            if has_new_length and name not in not_restored:
                 check_extension(part, list(optimizers.values()), self.timeline, *lengths)
         changed = [
             getattr(part, "optimizer", part)
             for name, part in schedulers.items()
-            if name in afresh
+            if name in not_restored
             or optimizer_restore.is_rescheduled(part, then[name], now[name], has_new_length)
         ]
-        anew = [
+        to_replay = [
             part
             for name, part in schedulers.items()
             if getattr(part, "optimizer", part) in changed
-            if name in afresh or not watches_metric(part)
+            if name in not_restored or not watches_metric(part)
         ]
         steps = self.timeline.schedule_count(states[PROGRESS]["step"])
-        with optimizer_restore.replayed(anew, list(optimizers.values()), steps):
+        with optimizer_restore.replayed(to_replay, list(optimizers.values()), steps):
             for name, part in optimizers.items():
                 state = _sharded_like_parameters(part, states[name])
                 optimizer_restore.restore_optimizer(part, state, then[name], now[name])
         for name, part in schedulers.items():
-            if part not in anew:
+            if part not in to_replay:
                 optimizer_restore.restore_scheduler(part, states[name], then[name], now[name])
 
     def _restore_rank(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
@@ -236,7 +236,7 @@ def _is_attribute(name: str) -> bool:
 
 
 def _is_hooks_attribute(name: str) -> bool:
-    """Such as a clock, which differs between the ranks and does no harm."""
+    """Return whether it is a hook's, such as a clock, or bookkeeping. Those may differ by rank."""
     path = name.removeprefix(ATTRIBUTES).lstrip("+")
     return _is_attribute(name) and (is_hook(path) or path.startswith("("))
 

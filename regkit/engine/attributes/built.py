@@ -33,8 +33,8 @@ _GLOBAL_RNGS = {
     "(numpy)": numpy.random.random.__self__,  # type: ignore[attr-defined]
     "(python)": random.random.__self__,  # type: ignore[attr-defined]
 }
-_METRICS_OWN = {"distributed_available_fn", "_forward_cache", "_computed"}
-_OPTIMIZERS_OWN = ("_optimizer_", "_opt_called", "_zero_grad", "_warned")
+_METRIC_INTERNALS = {"distributed_available_fn", "_forward_cache", "_computed"}
+_OPTIMIZER_INTERNALS = ("_optimizer_", "_opt_called", "_zero_grad", "_warned")
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class Built:
     value: Any
     root: str
     holder: "Built | None" = None
-    """The nearest object that has it in an attribute, perhaps inside containers."""
+    """The nearest object that has this one in an attribute, perhaps inside containers."""
     attribute: str = ""
     items: list[tuple[Any, Any]] | None = None
     attributes: dict[str, Any] | None = None
@@ -69,7 +69,7 @@ class BuiltObjects:
         datasets: Collection[Any] = (),
         can_rewind: bool = False,
     ) -> None:
-        """`roots` has the parts, the model first, and `modules` those whose weights are saved.
+        """Record the parts in `roots`, the model first. `modules` have their weights saved.
 
         `with_state_dict` are the parts whose own `state_dict` is saved too. The roots in
         `saved_whole` count as changed from the start.
@@ -120,7 +120,7 @@ class BuiltObjects:
                 own[f"{name}.state"] = part.state
             elif id(part) in self._declared:
                 own[f"{name}.state_dict()"] = part.state_dict()
-            parameters = set(map(id, parameters_of([part])))  # which it does not save
+            parameters = set(map(id, parameters_of([part])))  # an optimizer does not save them
             held = walk(own, longest=numpy.inf)
             found |= {path: each for path, each in held if id(each) not in parameters}
         return found
@@ -134,13 +134,13 @@ class BuiltObjects:
         )
         if saves & loads & found.keys():
             return saves | loads
-        # It loads in some indirect way, which restoring its other attributes might upset.
+        # The part loads indirectly, and restoring its other attributes might break that.
         return saves | {name for name, each in found.items() if not isinstance(each, nn.Module)}
 
     def _enters(self, value: Any, root: str) -> bool:
         if id(value) in self._closed or contents.is_value(value) or contents.has_data(value):
             return False
-        if isinstance(value, queue.Queue):  # a hook's most likely feeds a thread
+        if isinstance(value, queue.Queue):  # a hook's queue most likely feeds a thread
             return not is_hook(root)
         if holdings.is_regkits(value) or holdings.is_service(value, self._cleared):
             return False
@@ -155,14 +155,14 @@ class BuiltObjects:
         found = contents.attributes_of(owner) | contents.class_attributes_of(owner)
         skipped = self._left_to_state_dict(owner, found)
         if holdings.is_metric(owner):
-            skipped |= _METRICS_OWN
+            skipped |= _METRIC_INTERNALS
         elif is_optimizer(owner):
-            skipped |= {name for name in found if name.startswith(_OPTIMIZERS_OWN)}
+            skipped |= {name for name in found if name.startswith(_OPTIMIZER_INTERNALS)}
         skipped |= {f"__class__.{name}" for name in skipped}
         if not isinstance(owner, nn.Module):
             return {name: value for name, value in found.items() if name not in skipped}
         parameters = dict(owner.named_parameters(recurse=False, remove_duplicate=False))
-        # weight_norm and its kind work out `weight` anew in each forward pass.
+        # weight_norm and spectral_norm recompute `weight` in each forward pass.
         skipped |= {
             name.rpartition("_")[0] for name in parameters if name.endswith(("_g", "_orig"))
         }
@@ -220,7 +220,7 @@ class BuiltObjects:
         if contents.has_data(value) or contents.is_plain_table(value):
             return True
         is_closed = id(value) in self._closed or holdings.is_regkits(value) or callable(value)
-        return _is_users(node) and not (is_closed or holdings.is_service(value, self._cleared))
+        return _user_holds(node) and not (is_closed or holdings.is_service(value, self._cleared))
 
     def _current_requires_grad(self, elsewhere: Mapping[str, Any]) -> dict[str, bool]:
         tensors = {path: node.value for path, node in self.built.items()} | dict(elsewhere)
@@ -251,7 +251,7 @@ class BuiltObjects:
     def _has_new_data(self, node: Built) -> bool:
         if node.fingerprint is None:
             return False
-        # Once it has changed, it need not be read again.
+        # An object that has changed once need not be hashed again.
         is_kept = node.has_changed and can_be_kept(node)
         has_changed = is_kept or self._fingerprint(node.value) != node.fingerprint
         node.has_changed |= has_changed
@@ -316,8 +316,8 @@ def address_of(value: Any) -> int | None:
     return value.data_ptr() if is_plain and contents.has_data(value) else None
 
 
-def _is_users(node: Built) -> bool:
-    """Return whether the user's own code holds it, and not a library's."""
+def _user_holds(node: Built) -> bool:
+    """Return whether the user's own code holds this object, and not a library's."""
     if node.holder is None or isinstance(node.holder.value, WRAPPERS):
         return True
     is_private = contents.is_private_to_library(node.holder.value, node.attribute)

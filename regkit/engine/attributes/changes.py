@@ -46,7 +46,7 @@ _CLASSES, _REQUIRES_GRAD = "(classes)", "(requires_grad)"
 _TORCH_HOOKS, _INCOMPLETE = "(torch hooks)", "(incomplete)"
 _ON_TENSORS, _VIEWS, _DATA_EDITS = "(on tensors)", "(views)", "(data edits)"
 _READ = ("model", "task")
-"""The roots that a reader of a run has."""
+"""The roots that a reader of a run, such as `load_model` or a prediction, has."""
 _log = logging.getLogger(__name__)
 
 
@@ -60,7 +60,7 @@ class _Scan:
 
 class Attributes(BuiltObjects):
     restores_views = False
-    """Tensors get to share memory again even when only some roots are loaded."""
+    """Whether tensors share memory again even when only some roots are loaded."""
 
     def __init__(self, *arguments: Any, data_edits: DataEdits | None = None) -> None:
         super().__init__(*arguments)
@@ -117,7 +117,7 @@ class Attributes(BuiltObjects):
             if path.startswith(_READ)
         )
         for holder in scan.with_lost_cache:
-            # A cache must not come back with its length and without its content.
+            # A cache must not be restored with its length and without its content.
             attributes = scan.entries.get(holder.path, {}).get("attributes", {})
             for name in [n for n in attributes if contents.is_private_to_library(holder.value, n)]:
                 del attributes[name]
@@ -147,12 +147,12 @@ class Attributes(BuiltObjects):
                 try:
                     changes.setdefault(path, {})[name] = encoder.encode(value, f"{path}.{name}")
                 except CannotKeepError as error:
-                    if not name.startswith("_"):  # or else it is likely a library's
+                    if not name.startswith("_"):  # a private attribute is likely a library's
                         raise UserError(_cannot_keep(path, name, error.what)) from None
         return changes
 
     def _copy_for_readers(self, encoder: Encoder) -> None:
-        """Copy what the model and the task use of a hook's or the job's, such as a mask."""
+        """Copy the objects of a hook or the job that the model or the task uses, such as a mask."""
         for label, function in self.torch_hooks.shaping_outputs(_READ):
             with suppress(CannotKeepError):
                 encoder.encode(function, label)
@@ -205,7 +205,7 @@ class Attributes(BuiltObjects):
         self._leave_out(scan, node.holder or node, node.attribute, error)
 
     def _leave_out(self, scan: _Scan, holder: Built, name: str, error: CannotKeepError) -> None:
-        """Refuse an attribute that cannot be kept, unless something else answers for it."""
+        """Refuse an unsavable attribute, unless a library, a `state_dict` or a hook owns it."""
         declaring: Built | None = holder
         while declaring and not self._declares_state(declaring.value):
             declaring = declaring.holder
@@ -215,7 +215,7 @@ class Attributes(BuiltObjects):
         elif declaring:
             scan.left_to_state_dict.append(declaring)
         elif is_hook(holder.root):
-            self._note_lost(holder.root, why, error.what)
+            self._record_lost(holder.root, why, error.what)
         else:
             raise UserError(why)
 
@@ -230,14 +230,14 @@ class Attributes(BuiltObjects):
         for root in self._roots_defining(function):
             if not is_hook(root):
                 raise UserError(why)
-            self._note_lost(root, why, what)
+            self._record_lost(root, why, what)
 
     def _roots_defining(self, function: Any) -> list[str]:
         owner = function.__qualname__.partition(".")[0]
         classes = {root: type(part).__mro__ for root, part in self.roots.items()}
         return [root for root, kinds in classes.items() if owner in (e.__name__ for e in kinds)]
 
-    def _note_lost(self, hook: str, why: str, what: str) -> None:
+    def _record_lost(self, hook: str, why: str, what: str) -> None:
         if hook not in self.lost and world.current().rank == 0:
             _log.info(f"{what}, so checkpoints leave that out.")
         self.lost.setdefault(hook, why)
@@ -251,13 +251,13 @@ class Attributes(BuiltObjects):
         roots: Collection[str] | None = None,
         is_trusted: bool = True,
     ) -> None:
-        """Restore all roots for a resume, or else these. The other state has to be loaded.
+        """Restore these roots, or all of them for a resume. Load the other state first.
 
         A checkpoint that is not trusted restores only the roots that hold nothing but data.
         """
         torch_hooks = entries[_TORCH_HOOKS]
         if not is_trusted and torch_hooks.get("are_models_own", torch_hooks["added"]):
-            return  # or a flag would say that they are registered
+            return  # or a restored flag would say that the torch hooks are registered
         known, classes = self._known(self._saved_elsewhere()), self._classes()
         names = self._names if is_trusted else Names(self._names.known, is_trusted=False)
         in_data = self.data_edits.objects if self.data_edits else {}

@@ -28,13 +28,13 @@ _OF_CLASS = "__class__."
 _VALUES = (enum.Enum, PurePath, torch.dtype, torch.device, numpy.generic)
 _NUMPY_RNGS = (numpy.random.Generator, numpy.random.RandomState, numpy.random.BitGenerator)
 RNGS = (random.Random, torch.Generator, *_NUMPY_RNGS)
-_STRATEGIES_OWN = ("__composable", "ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
-_TORCHS_ON_TENSORS = ("__", "_is_", "_has_", "_dynamo", "_specialized")
+_STRATEGY_ATTRS = ("__composable", "ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
+_TENSOR_INTERNALS = ("__", "_is_", "_has_", "_dynamo", "_specialized")
 _DISTRIBUTING = ("torch.distributed.", "torch_xla.", "deepspeed.", "accelerate.")
 
 
 def is_value(value: Any) -> bool:
-    """Return whether it is immutable, and a checkpoint holds it as it is."""
+    """Return whether a value is immutable, so that a checkpoint holds it as it is."""
     return holdings.is_scalar(value) or isinstance(value, _VALUES)
 
 
@@ -90,11 +90,11 @@ def attributes_of(owner: Any, whole: bool = False) -> dict[str, Any]:
     """
     found = holdings.attributes_of(owner)
     if isinstance(owner, nn.Module):
-        found = {name: each for name, each in found.items() if not name.startswith(_STRATEGIES_OWN)}
+        found = {name: each for name, each in found.items() if not name.startswith(_STRATEGY_ATTRS)}
         found["training"] = owner.training
-    if isinstance(owner, nn.RNNBase) and not whole:  # it finds these again, as FSDP swaps them
+    if isinstance(owner, nn.RNNBase) and not whole:  # an RNN rebuilds these, as FSDP swaps them
         found = {name: each for name, each in found.items() if not name.startswith("_flat_weight")}
-    found = {name: each for name, each in found.items() if not _is_strategys(each)}
+    found = {name: each for name, each in found.items() if not _is_strategy_state(each)}
     return found if whole else _without_left_out(owner, found)
 
 
@@ -103,7 +103,7 @@ def tensor_attributes_of(value: Any) -> dict[str, Any]:
     own = vars(value) if type(value) in (Tensor, nn.Parameter) else {}
     if any(name.startswith(("ds_", "_hp_mapping")) for name in own):  # DeepSpeed's bookkeeping
         return {}
-    own = {name: each for name, each in own.items() if not name.startswith(_TORCHS_ON_TENSORS)}
+    own = {name: each for name, each in own.items() if not name.startswith(_TENSOR_INTERNALS)}
     return own and _without_left_out(value, own)
 
 
@@ -165,14 +165,14 @@ def gradient_of(value: Any) -> Tensor | None:
     return value.grad if is_leaf else None
 
 
-def _is_strategys(value: Any) -> bool:
-    """Return whether it is the bookkeeping of a library that distributes the training."""
+def _is_strategy_state(value: Any) -> bool:
+    """Return whether a value is internal state of a library for distributed training."""
     is_plain = is_value(value) or isinstance(value, Tensor | nn.Module)
     return not is_plain and holdings.is_from(type(value), *_DISTRIBUTING)
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
-    """Set it past any `__setattr__` of the user's, which has had its effect once already."""
+    """Set an attribute without the user's `__setattr__`, which has already had its effect."""
     if name.startswith(_OF_CLASS):
         name = name.removeprefix(_OF_CLASS)
         kinds = (kind for kind in type(owner).__mro__ if name in vars(kind))
@@ -195,7 +195,7 @@ def function_of(hook: Any) -> Any:
 
 
 def torch_hooks_of(owner: Any) -> Iterator[RegisteredHook]:
-    """Yield each torch hook that no strategy and no built-in part has put on it."""
+    """Yield the object's torch hooks, except those of strategies and built-in parts."""
     for hook in registered_hooks(owner):
         if not holdings.is_from(function_of(hook.function), "regkit.", *_DISTRIBUTING):
             yield hook
@@ -261,7 +261,7 @@ def set_data(owner: Any, data: Any) -> None:
 
 
 def fingerprint_of(owner: Any) -> Any:
-    """Return what changes with the object's data, or None if that cannot be seen."""
+    """Return a fingerprint of the object's data, or None if it cannot be read."""
     if isinstance(owner, Tensor):
         tensors: list[Any] = [each for each in (owner, gradient_of(owner)) if has_data(each)]
         return [(form_of(each), checksums(each).tolist()) for each in tensors] or None

@@ -35,7 +35,7 @@ Place = tuple[str, Any]
 _TRAIN, _SAMPLER = "data.train", "data.sampler"
 _LARGEST_ARRAY, _LONGEST_TABLE = 2**26, 2**21
 _READS_TO_FIND_CACHE = 32
-"""If so many of a hook's reads and all loading have changed nothing, no more are compared."""
+"""A hook's reads are no longer compared if this many, and all loading, have changed nothing."""
 _NOT_WATCHED = nullcontext()
 _watching: dict[tuple[int, int], "DataEdits"] = {}
 """By process and thread, the run that waits for a hook's reads."""
@@ -50,7 +50,7 @@ class DataEdits:
         is_watching: bool,
         parts: Sequence[Any] = (),
     ) -> None:
-        """Take stock of the data. With `is_watching`, look for edits around each read.
+        """Record the data's state. With `is_watching`, look for edits around each read.
 
         `validation` has fingerprints by config key. Edits do not apply to another data.val.
         `parts` are saved by themselves, also where a dataset holds one, such as the model.
@@ -92,13 +92,13 @@ class DataEdits:
                 watch.refresh()
         return found
 
-    def _note_edits(self) -> None:
+    def _record_edits(self) -> None:
         for place, old in self._changes().items() if self._is_watching else ():
             if place[1] != WHOLE or not contents.is_rng(self.objects[place[0]]):
                 self._first_values.setdefault(place, old)
                 self._recent.setdefault(place, old)
 
-    def _note_exact_edits(self, are_caches: bool = False) -> None:
+    def _record_exact_edits(self, are_caches: bool = False) -> None:
         """Compare all items of the arrays and tables of which a `Watch` sees only some."""
         for path, fingerprint in list(self._fingerprints.items()):
             if contents.fingerprint_of(self.objects[path]) != fingerprint:
@@ -108,14 +108,14 @@ class DataEdits:
 
     @contextmanager
     def watching_reads(self) -> Iterator[None]:
-        """Inside, a part's own `dataset[index]` counts as loading too."""
+        """Treat a part's own `dataset[index]` as loading too, inside the block."""
         watched = self.objects.values() if self._is_watching else ()
         kinds = {type(each) for each in watched}
         kinds = {*filter(holdings.is_users_code, kinds), *kinds & set(map(type, self.datasets))}
         with ExitStack() as stack:
             for kind in kinds:
                 if isinstance(getitem := getattr(kind, "__getitem__", None), FunctionType):
-                    stack.enter_context(patched(kind, "__getitem__", _reporting(getitem)))
+                    stack.enter_context(patched(kind, "__getitem__", _watched_getitem(getitem)))
             _watching[_this_thread()] = self
             stack.callback(_watching.pop, _this_thread(), None)
             yield
@@ -129,11 +129,11 @@ class DataEdits:
 
     @contextmanager
     def loading(self, label: str) -> Iterator[None]:
-        """Wrap a read of this dataset."""
-        self._note_edits()
+        """Wrap a read of this dataset, so that what the read changes does not count as an edit."""
+        self._record_edits()
         if is_first := label not in self._loaded:
             self._loaded.add(label)
-            self._note_exact_edits()
+            self._record_exact_edits()
             for place in self._to_be_redone - self._first_values.keys():
                 if _is_under(place[0], label):
                     raise UserError(_cannot_keep(f"{_shown(place)} was changed to an object"))
@@ -149,11 +149,11 @@ class DataEdits:
             if name == WHOLE:
                 self._fingerprints.pop(path, None)
         if is_first:
-            self._note_exact_edits(are_caches=True)
+            self._record_exact_edits(are_caches=True)
 
     @contextmanager
     def seeking(self) -> Iterator[None]:
-        """Wrap a stream's return to its position, which is older than the latest edits."""
+        """Undo the latest edits while a stream seeks to its position, which predates them."""
         latest = [(self.objects[path], name, old) for (path, name), old in self._recent.items()]
         values = [(owner, name, get_member(owner, name)) for owner, name, _ in latest]
         for each in latest:
@@ -164,8 +164,8 @@ class DataEdits:
         self._changes()
 
     def _places(self) -> list[Place]:
-        self._note_edits()
-        self._note_exact_edits()
+        self._record_edits()
+        self._record_exact_edits()
         places = list(self._first_values)
         counters = (pair for fetcher in self._fetchers for pair in fetcher.counters)
         places += [(self._paths[key], name) for key, name in counters if key in self._paths]
@@ -232,13 +232,13 @@ class DataEdits:
         return set().union(*(each for each in stored if name in each), [name] * is_open)
 
     def load(self, entry: Entry, decoder: Decoder) -> None:
-        """Call this once the datasets have loaded their own `state_dict`."""
-        afresh = [_TRAIN, _SAMPLER] * self.has_new_training_data
+        """Apply the saved edits. Call this once the datasets have loaded their own `state_dict`."""
+        skipped = [_TRAIN, _SAMPLER] * self.has_new_training_data
         is_same = entry["validation"].items() <= self._validation.items()
-        afresh += [] if is_same else ["data.val"]
+        skipped += [] if is_same else ["data.val"]
 
         def applies(path: str) -> bool:
-            return path in self.objects and not any(_is_under(path, each) for each in afresh)
+            return path in self.objects and not any(_is_under(path, each) for each in skipped)
 
         for path, name, edit in (each for each in entry["edits"] if applies(each[0])):
             owner, name = self.objects[path], decoder.decode(name)
@@ -261,7 +261,7 @@ def _this_thread() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
 
 
-def _reporting(getitem: Callable[..., Any]) -> Callable[..., Any]:
+def _watched_getitem(getitem: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(getitem)
     def __getitem__(dataset: Any, *index: Any, **options: Any) -> Any:
         with _reading(dataset):

@@ -1,6 +1,6 @@
 """Turns the objects that a step has made into entries of a checkpoint, and back.
 
-A number, a text or a tuple stands in place. Any other new object gets an entry of its own, so that
+A number, a string or a tuple is stored inline. Any other new object gets its own entry, so that
 two attributes that share it still do after a resume. An object that existed at the start is only
 named, by its path.
 """
@@ -117,9 +117,9 @@ def _layout_in(base: Any, view: Any) -> list[Any] | None:
 
 class Encoder:
     def __init__(self, known: Mapping[str, Any], names: Names, with_data: bool) -> None:
-        """`known` has the objects that a resume will have too, by path.
+        """Refer to the objects in `known` by their path, since a resume will have them too.
 
-        Without `with_data`, the result only shows that all can be kept.
+        Without `with_data`, the result only shows that everything can be saved.
         """
         self._known, self._names, self._with_data = known, names, with_data
         self._paths = {id(each): path for path, each in reversed(list(known.items()))}
@@ -144,7 +144,7 @@ class Encoder:
         return self._describe(value, path, is_lenient=True) | {"is_copy": True}
 
     def encode(self, value: Any, path: str) -> Any:
-        """Raise CannotKeepError, and leave no entry behind, if any part cannot be kept."""
+        """Encode a value. If any part cannot be saved, add no entry and raise CannotKeepError."""
         return self._all_or_nothing(self._encode, value, path)
 
     def encode_items(self, items: Sequence[tuple[Any, Any]], path: str) -> Any:
@@ -215,7 +215,7 @@ class Encoder:
         return not (type(value) is tuple or holdings.is_scalar(value)) and id(value) in self._paths
 
     def _sharding(self, value: Any, path: str) -> Entry:
-        """Name a parameter that is cut as this tensor is, since a checkpoint may hold it whole."""
+        """Name a parameter that is sharded like this tensor, which a checkpoint may hold whole."""
         if not is_dtensor(value) or isinstance(value, nn.Parameter):
             return {}
         cut = value.shape, value.placements
@@ -331,7 +331,7 @@ def data_entry(owner: Any) -> Entry:
 
 
 def load_data(owner: Any, entry: Entry) -> None:
-    if entry.get("has_moved"):  # so it may share memory now that it did not share then
+    if entry.get("has_moved"):  # its storage was replaced, so it must not share the built one's
         owner.data = entry["data"].detach().to(owner.device, copy=True)
     elif owner is not entry["data"]:
         contents.set_data(owner, entry["data"])
@@ -340,7 +340,7 @@ def load_data(owner: Any, entry: Entry) -> None:
 
 
 def _how_to_make_rng(rng: Any) -> tuple[Any, ...]:
-    """Return its class, and the device or the class of bit generator that it is made with."""
+    """Return an RNG's class, and the device or the class of bit generator that it is made with."""
     if isinstance(rng, torch.Generator):
         return torch.Generator, rng.device
     if isinstance(rng, numpy.random.Generator | numpy.random.RandomState):
@@ -349,18 +349,18 @@ def _how_to_make_rng(rng: Any) -> tuple[Any, ...]:
 
 
 class Decoder:
-    """Raises LookupError for a path or a name that this process does not have."""
+    """Rebuilds objects. Raises LookupError for a path or a name that this process lacks."""
 
     def __init__(
         self, known: Mapping[str, Any], names: Names, entries: Mapping[str, Any], is_reader: bool
     ) -> None:
-        """A reader has no hooks, and takes copies of their objects."""
+        """With `is_reader`, use saved copies of the hooks' objects, as a reader has no hooks."""
         self._is_reader = is_reader
         self._objects, self._names, self._entries = dict(known), names, entries
         self._handles: dict[int, RemovableHandle] = {}
 
     def handle(self, number: int) -> RemovableHandle:
-        """Return the stand-in for a torch hook's handle, which removes nothing as yet."""
+        """Return a placeholder for a torch hook's handle, which removes nothing as yet."""
         if number not in self._handles:
             self._handles[number] = RemovableHandle(OrderedDict())
         return self._handles[number]
@@ -424,7 +424,7 @@ class Decoder:
         return self._objects[path]
 
     def _make(self, entry: Entry, register: Callable[[Any], None]) -> None:
-        """Register the object before it is filled, since it may hold itself."""
+        """Build an entry's object. It is registered before it is filled, as it may hold itself."""
         made: Any
         if "view" in entry:
             made = self.view(entry)
@@ -451,7 +451,7 @@ class Decoder:
             contents.set_items(made, self.decode_items(entry["items"]))
 
     def _function(self, entry: Entry) -> FunctionType:
-        """Make it with cells that are still empty, since they may hold the function itself."""
+        """Build a function with empty cells, since they may hold the function itself."""
         code, namespace = self._names.find_inner(*entry["function"])
         paths = [entry["cells"][name]["ref"] for name in code.co_freevars]
         for path in (path for path in paths if path.startswith("+")):

@@ -63,7 +63,7 @@ class StateGuard:
         self._scan()
 
     def start(self, hooks: Hooks) -> None:
-        """Call this once the checkpoint has been loaded."""
+        """Start to watch the hooks. Call this once the checkpoint has been loaded."""
         self._hooks, self._is_first_step = hooks, True
         self._watch_hooks()
 
@@ -165,19 +165,19 @@ def _is_alike(before: tuple[Any, Any] | None, now: tuple[Any, Any] | None) -> bo
 
 @dataclass
 class _HookWatch:
-    """Fails a hook that holds what cannot be kept, if it does more than look."""
+    """Fails a hook that holds unsavable state, if that hook changes the training."""
 
     name: str
     attributes: Attributes
     first_step: int | None = None
 
     @contextmanager
-    def only_looking(self, step: Any) -> Iterator[None]:
+    def refusing_changes(self, step: Any) -> Iterator[None]:
         if (why := self.attributes.lost.get(self.name)) is None:
             yield
             return
         self.first_step = self.first_step or step.number
-        # Comparing values waits for the device, so after one step the version counters must do.
+        # Comparing values waits for the device, so later steps compare only version counters.
         by_value = step.number == self.first_step
         before = self._what_training_reads(step, by_value)
         yield
@@ -194,13 +194,12 @@ class _HookWatch:
         found.append(step.requests_that_steer())
         settings = [v for each in step.optimizers for g in each.param_groups for v in g.values()]
         for module in modules:
-            own = attributes_set_by(
-                type(module).forward
-            )  # a hook changes those merely by calling it
+            # A hook changes these attributes merely by calling the module.
+            own = attributes_set_by(type(module).forward)
             settings += [value for name, value in vars(module).items() if name not in own]
         return found + [repr(each) for each in settings if is_scalar(each)]
 
-    def start_afresh(self) -> bool:
+    def reset_if_incomplete(self) -> bool:
         """Put the hook back as it was built, if a resume may have left it without its file."""
         if self.name not in self.attributes.resumed_incomplete:
             return False

@@ -22,7 +22,7 @@ _ONLY_DATA = (*_CONTAINERS, *_RNGS, numpy.random.PCG64, numpy.random.MT19937, Si
 
 
 def _module_name(name: str, is_users: bool) -> str:
-    """Keep only the end of a user's, because a plugin's module name spells out its folder."""
+    """Shorten a user's module name to its last part, since a plugin's spells out its folder."""
     return "." + name.rpartition(".")[2] if is_users else name
 
 
@@ -41,10 +41,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 class Names:
-    """Its methods raise LookupError for a name that this process does not have."""
+    """Maps code to names and back. Raises LookupError for a name that this process lacks."""
 
     def __init__(self, known: set[type], is_trusted: bool = True) -> None:
-        """`known` are the classes of the built objects, which may be local ones.
+        """Take the classes of the built objects as `known`. They may be local classes.
 
         A checkpoint that is not trusted can name only those, containers and RNGs.
         """
@@ -87,7 +87,7 @@ class Names:
         return None
 
     def find_inner(self, name: str, number: int) -> tuple[CodeType, dict[str, Any]]:
-        """Return its code and its globals."""
+        """Return the code and the globals of the function that `of_inner` has named."""
         return self._inner_functions(name)[number]
 
     def _inner_functions(self, name: str) -> list[tuple[CodeType, dict[str, Any]]]:

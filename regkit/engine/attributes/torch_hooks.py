@@ -17,7 +17,7 @@ _ONLY_STORE = {"append", "extend", "update", "setattr", "setdefault", "__setitem
 
 
 def _shapes_output(hook: Any, options: dict[str, Any]) -> bool:
-    """Return whether its code may replace an input or an output, unlike one that only looks."""
+    """Return whether a torch hook's code may replace an input or an output."""
     if "forward" not in options["method"]:
         return False
     function = contents.function_of(hook)
@@ -55,7 +55,10 @@ class TorchHooks:
                 yield f"(the torch hook {_label(path, hook)})", hook.function
 
     def entry(self, encoder: Encoder, leave_out: Callable[[Any, str], None]) -> Entry:
-        """`leave_out` gets the function of a hook that cannot be kept and the cause, or refuses."""
+        """Return the added and the removed hooks.
+
+        `leave_out` gets the function of a hook that cannot be saved, and the cause. It may raise.
+        """
         added = []
         for path, hook in (pair for pair in self.added() if pair[1].key not in self._left_out):
             try:
@@ -64,7 +67,7 @@ class TorchHooks:
             except CannotKeepError as error:
                 leave_out(contents.function_of(hook.function), error.what)
                 self._left_out.add(hook.key)
-                hook.table[hook.key] = _only_looking(hook.table[hook.key], error.what)
+                hook.table[hook.key] = _refusing_changes(hook.table[hook.key], error.what)
         removed = [label for label, hook in self._built.values() if hook.key not in hook.table]
         return {"added": added, "removed": removed}
 
@@ -95,7 +98,7 @@ class TorchHooks:
                 del hook.table[hook.key]
 
 
-def _only_looking(hook: Callable[..., Any], what: str) -> Any:
+def _refusing_changes(hook: Callable[..., Any], what: str) -> Any:
     def watched(*arguments: Any) -> None:
         result = hook(*arguments)
         if result is not None and result is not arguments[-1]:

@@ -19,7 +19,7 @@ from_system: set[int] = set()
 
 
 def recording_entropy() -> AbstractContextManager[None]:
-    """Inside, a NumPy RNG that is made without a seed adds its entropy to `from_system`."""
+    """Add to `from_system` the entropy of each NumPy RNG that the block makes without a seed."""
     draw = getattr(bit_generator, _NUMPYS_SOURCE)
 
     def recorded(bits: int) -> int:
@@ -31,7 +31,7 @@ def recording_entropy() -> AbstractContextManager[None]:
 
 @contextmanager
 def seeding_new_generators(*key: int | str) -> Iterator[None]:
-    """Inside, an RNG that this thread makes without a seed gets one that follows from the key."""
+    """Derive a seed from the key for each RNG that this thread makes without one in the block."""
     thread, counts = threading.get_ident(), Counter[str]()
     draw, seed = getattr(bit_generator, _NUMPYS_SOURCE), random.Random.seed
 

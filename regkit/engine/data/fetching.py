@@ -52,7 +52,7 @@ class Loaded:
     position: Any = None
     """Where a training stream was, as a `streams.Position`."""
     previous_mark: str | None = None
-    """The mark of the step before, as this reader saw it while it skipped that step."""
+    """The fingerprint of the step before, as this reader saw it while it skipped that step."""
     has_diverged: bool = False
     """On a resume, the stream has not repeated the samples of the checkpoint's step."""
     first_sample: str | None = None
@@ -65,7 +65,7 @@ class Loaded:
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """torch cannot pin an expanded tensor. A clone has the strides that `to(device)` gives it."""
+    """Pin a tensor. torch cannot pin an expanded one, so that is cloned as `to(device)` would."""
     is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
     return (tensor.clone() if is_expanded else tensor).pin_memory()
 
@@ -87,7 +87,7 @@ def state_of(dataset: Any) -> Any:
 
 
 def fingerprint_of(samples: Any) -> str:
-    """A fingerprint for comparing readers. What has none is not compared."""
+    """Return a fingerprint for comparing readers, or "" if the samples cannot be hashed."""
     try:
         return fingerprint(samples)
     except (TypeError, AttributeError, RuntimeError, pickle.PicklingError):
@@ -95,7 +95,7 @@ def fingerprint_of(samples: Any) -> str:
 
 
 def log_again(logged: list[tuple[str, Any]]) -> None:
-    """Pass on what was collected, once it is clear that the batch will not be loaded again."""
+    """Log the collected values, once it is clear that the batch will not be loaded again."""
     for name, value in logged:
         log(name, value)
 
@@ -111,13 +111,13 @@ class _Read:
     batch: Any
     logged: list[tuple[str, Any]]
     is_first_use: bool
-    """Whether it has drawn from a generator that was not seeded."""
+    """Whether the read has drawn from a generator that was not seeded."""
     generator_states: list[Any]
 
 
 class Fetcher:
     def __init__(self, name: str, dataset: Any, parts: list[Any], seed: int) -> None:
-        """`parts` has the dataset and its transforms, as the config built them."""
+        """Take as `parts` the dataset and its transforms, as the config built them."""
         self.name, self.dataset, self.base_seed = name, dataset, seed
         self.collate = collate_of(dataset)
         self.generators = HeldGenerators([*parts, dataset])
@@ -143,7 +143,7 @@ class Fetcher:
         return vars(self) | {"edits": None, "counters": {}}
 
     def loading(self) -> AbstractContextManager[None]:
-        """Wrap a read, whose changes to the dataset are no edits."""
+        """Wrap a read, so that its changes to the dataset do not count as edits."""
         return self.edits.loading(self.label) if self.edits else nullcontext()
 
     def seed(self, *key: int) -> None:
@@ -185,11 +185,11 @@ class Fetcher:
             unseeded = self._rewind(state)
             read = self._read(load, key)
             if unseeded and unseeded != fingerprint_of(self.dataset.state_dict()):
-                raise self._keeps_draws()
+                raise self._kept_draws_error()
         return read
 
     def seeded_collate(self, samples: Sequence[Any], *key: int) -> Any:
-        """Join a stream's samples. Only one reader does, so the stream's draws must not move."""
+        """Collate a stream's samples. Only one reader does, so the stream's RNGs must not move."""
         if self.collate is collate:
             return collate(samples)
         self.generators.find_new()
@@ -244,7 +244,7 @@ class Fetcher:
 
         `before` has the dataset as it was before the first read.
         """
-        mark, drawn = fingerprint_of(first.batch), global_states(_CPU)
+        first_hash, drawn = fingerprint_of(first.batch), global_states(_CPU)
         changed = before.changes() if before else []
         self._rewind(state)
         watch = Watch(self.label, self.dataset)
@@ -258,9 +258,9 @@ class Fetcher:
                 return self._read(load, key)
 
             first = read_again()
-            mark, drawn = fingerprint_of(first.batch), global_states(_CPU)
+            first_hash, drawn = fingerprint_of(first.batch), global_states(_CPU)
             second = read_again()
-        repeats = mark == fingerprint_of(second.batch)
+        repeats = first_hash == fingerprint_of(second.batch)
         if not repeats and (again := watch.changes()):
             raise UserError(
                 f"Loading changes {', '.join(again[:3])}, and the same indices then give other "
@@ -268,14 +268,14 @@ class Fetcher:
                 + (_HOW_TO_KEEP_DRAWS if self.generators else _HOW_TO_KEEP_STATE)
             )
         if first.generator_states != second.generator_states:
-            raise self._keeps_draws()
+            raise self._kept_draws_error()
         # The very first read may draw to set something up.
         is_set_up = self._may_draw and self._reads > 1
         is_set_up &= not declares(self.dataset, "unrepeatable")
         has_kept_draws = changed and is_set_up and repeats and drawn != global_states(_CPU)
         if has_kept_draws and before and before.undo():
             # The draws may have a seed of their own, or only choose what a cache drops.
-            has_kept_draws = mark != fingerprint_of(self._read(load, (*key, -1)).batch)
+            has_kept_draws = first_hash != fingerprint_of(self._read(load, (*key, -1)).batch)
         if has_kept_draws:
             raise UserError(
                 f"Loading keeps random draws in {changed[0]}, so a resume would draw others. "
@@ -302,7 +302,7 @@ class Fetcher:
         first = {(id(owner), name): old for owner, name, old in before.changed_members()}
         return [(o, name, first.get((id(o), name), old)) for o, name, old in changes]
 
-    def _keeps_draws(self) -> UserError:
+    def _kept_draws_error(self) -> UserError:
         return UserError(
             f"{self.label} keeps what it draws from its RNG while loading, so its data would "
             f"depend on the order of loading and change at a resume. {_HOW_TO_KEEP_DRAWS}"
@@ -355,7 +355,7 @@ class Reader(Protocol):
     fetcher: Fetcher
 
     def read(self, number: int) -> Loaded | None:
-        """None at the end. Numbers come in rising order, and may skip."""
+        """Return the batch with this number, or None at the end. Numbers rise, and may skip."""
 
 
 class StepReader:
@@ -449,7 +449,7 @@ class EvalLayout:
         return list((bounds[:-1] + offsets).tolist())
 
     def share(self, number: int, chunk: Sequence[Any]) -> tuple[Sequence[Any], Loaded]:
-        """This rank's part of a chunk, and the record to put its batch in."""
+        """Return this rank's part of a chunk, and the record to put its batch in."""
         alone = self.together and len(chunk) < self.ranks
         if alone:
             chunk = () if self.rank else chunk

@@ -42,7 +42,7 @@ def _held_descriptors(fetcher: Fetcher) -> dict[int, str]:
 
 
 def unshare_files(fetcher: Fetcher) -> None:
-    """A fork shares each open file's offset, so one worker's seek would move another's read."""
+    """Reopen the files that are open for reading, since forks share each file's offset."""
     held = _held_descriptors(fetcher)
     for number, path in held.items():
         if not stat.S_ISREG(os.fstat(number).st_mode) or sys.platform != "linux":
@@ -122,7 +122,7 @@ def _stop_writing() -> None:
     """Keep a dataset from deleting files, and from writing a log or half a cache."""
     real_open = io.open
 
-    def open_for_nothing(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+    def open_discarding_writes(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
         is_discarded = not isinstance(file, int) and set(mode) & set("wa")
         return real_open(os.devnull if is_discarded else file, mode, *arguments, **options)
 
@@ -133,5 +133,5 @@ def _stop_writing() -> None:
         elif event in ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink"):
             raise PermissionError(arguments[0])
 
-    builtins.open = io.open = open_for_nothing
+    builtins.open = io.open = open_discarding_writes
     sys.addaudithook(refuse)

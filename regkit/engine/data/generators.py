@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import BuiltinMethodType, CodeType, FunctionType
+from types import BuiltinMethodType, FunctionType
 from typing import Any
 
 import numpy
@@ -22,6 +22,7 @@ from regkit.engine.holdings import (
     is_scalar,
     is_users_code,
     members,
+    names_used_by,
     walk,
 )
 from regkit.runtime import collectives
@@ -109,7 +110,7 @@ def _is_unseeded(words: Any) -> bool:
 
 
 def _has_no_seed(generator: Any) -> bool:
-    """Return whether it was surely made without a seed. torch's then have a fixed one."""
+    """Return whether an RNG was surely made without a seed. torch's then have a fixed one."""
     if isinstance(generator, random.Random):
         return not _given_seed(generator)
     sequence = getattr(_bits_of(generator), "seed_seq", None)
@@ -136,17 +137,12 @@ def _holds_parts(row: Any) -> bool:
     return any(_is_dataset(each) or _is_generator(each) for _, each in held)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *itertools.chain.from_iterable(map(_names_in, inner))]
-
-
 def _held_through_code(each: Any) -> dict[str, Any]:
     """Return what an object reaches through its class, or a function through its module."""
     if isinstance(each, BuiltinMethodType):
         return {"__self__": each.__self__} if _is_generator(each.__self__) else {}
     if isinstance(each, FunctionType) and is_users_code(each):
-        named = {name: each.__globals__.get(name) for name in _names_in(each.__code__)}
+        named = {name: each.__globals__.get(name) for name in names_used_by(each.__code__)}
         named = {n: value for n, value in named.items() if callable(value) or _is_generator(value)}
         return named | {"__defaults__": each.__defaults__, "__kwdefaults__": each.__kwdefaults__}
     return {
@@ -251,7 +247,7 @@ class HeldGenerators:
                     continue
                 state, seed = _get_state(each), _given_seed(each)
                 self._held[path] = _Held(each, state, is_used, bool(seed) and not is_used, is_late)
-                # A late one's seed may come from its process, and the batch decides which
+                # A late generator's seed may come from its process, and the batch decides which
                 # datasets make theirs at the same time.
                 datasets = [p for p in _prefixes(path) if is_late and _is_dataset(owners.get(p))]
                 key = path, _seed_attributes(owner) if is_late else seed
@@ -262,20 +258,20 @@ class HeldGenerators:
         self._attributes.remember(watched)
 
     def seed_unseeded(self, *key: int | str) -> None:
-        """Give each generator that was built without a seed one for good, as a stream needs."""
+        """Seed, once, each generator that was built without a seed, as a stream needs."""
         for path, held in self._held.items():
             if _has_no_seed(held.generator):
                 _seed(held.generator, derive(*key, *self._keys[path]))
                 held.first_state, held.is_in_position = _get_state(held.generator), True
 
     def agree_across_ranks(self) -> None:
-        """Take the main rank's seeds, so that `seed + rank` does not make the ranks matter."""
+        """Take the main rank's seeds, so that `seed + rank` does not make the data depend on it."""
         if not self._is_agreed:
             self._is_agreed = True
             self._keys |= collectives.broadcast(self._keys)
 
     def find_new(self, is_used: bool = False) -> bool:
-        """Take in the generators that were made since the last call. Return if a path is new."""
+        """Add the generators that were made since the last call. Return whether a path is new."""
         if not (changes := self._attributes.changes()):
             return False
         count, owners = len(self), {path: self._attributes.owners[path] for path in changes}
@@ -304,7 +300,7 @@ class HeldGenerators:
                     _seed(held.generator, derive(*key, *self._keys[path]))
             yield
             for path, held in self._held.items():
-                held.is_used = held.is_used or not _is_in(held.generator, states[path])
+                held.is_used = held.is_used or not _has_state(held.generator, states[path])
         self.find_new(is_used=True)
 
     def count_used(self) -> int:
@@ -312,7 +308,7 @@ class HeldGenerators:
 
     @contextmanager
     def restored(self) -> Iterator[dict[str, Any]]:
-        """Leave the generators as they were, and yield their states."""
+        """Yield the generators' states, and restore them after the block."""
         generators = {path: held.generator for path, held in self._held.items()}
         states = {path: _get_state(each) for path, each in generators.items()}
         try:
@@ -337,12 +333,12 @@ class HeldGenerators:
             repr(_comparable(_get_state(held.generator)))
             for held in self._held.values()
             if held.is_in_position
-            and (held.is_late or not _is_in(held.generator, held.first_state))
+            and (held.is_late or not _has_state(held.generator, held.first_state))
         }
         return fingerprint(states) if states else ""
 
 
-def _is_in(generator: Any, state: Any) -> bool:
+def _has_state(generator: Any, state: Any) -> bool:
     return bool(_comparable(_get_state(generator)) == _comparable(state))
 
 

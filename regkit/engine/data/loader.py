@@ -22,7 +22,7 @@ _HOW_TO_EDIT = "Have the stream itself read regkit.progress(), or give it state_
 
 
 class TrainLoader:
-    """Without a `fetcher`, for a job that has no training data, each micro-batch is None."""
+    """Loads each step's micro-batches. For a job without training data, each is None."""
 
     def __init__(self, settings: RunSettings, fetcher: Fetcher | None, sampler: Any) -> None:
         layout, rank = settings.layout, world.current().rank
@@ -66,7 +66,7 @@ class TrainLoader:
         if not self._stream or not 0 < steps_done < self._settings.total_steps:
             return
         batches_read = steps_done + self._offset
-        # A checkpoint without marks, or a fork that has changed the batches.
+        # A checkpoint without fingerprints, or a fork that has changed the batches.
         if not self._stream_positions and batches_read and self._stream.shares == 1:
             self._stream_positions[0] = Position(
                 number=batches_read - 1,
@@ -83,7 +83,7 @@ class TrainLoader:
                 self._stream.start(batches_read)  # before a hook may edit what this restores
 
     def begin(self, step: int) -> None:
-        """Under a token budget, each step has a layout of its own."""
+        """Compute the step's layout, which under a token budget differs from step to step."""
         if self._lengths:
             self.layout = self.sampler.cut(self.indices(step), self._settings.layout)
             self.positions = self.layout.positions(world.current().rank)
@@ -93,7 +93,7 @@ class TrainLoader:
         return self._reader.indices(number) if self._reader and number >= 0 else ()
 
     def micro_batches(self, step: int) -> list[Any]:
-        """Ask for the steps in order. Asking for one again gives the same batches."""
+        """Return a step's micro-batches. Ask in order; asking again gives the same batches."""
         if self._reader is None or step == self._step:
             return self._batches
         if self._watches and (edited := self._edited()):
@@ -128,7 +128,7 @@ class TrainLoader:
         return read_ahead(reader, steps, self._workers, self._settings.device, may_split)
 
     def _edited(self) -> list[str]:
-        """What this process has changed in the data, of which each worker has an older copy."""
+        """Return the paths that this process has changed in the data since workers copied it."""
         dataset, *others = self._watches
         own = dataset.changes(with_caches=not self._stream)
         return own + [path for each in others for path in each.changes(with_caches=False)]
@@ -159,8 +159,8 @@ class TrainLoader:
         if not self._step:
             streams.check_ranks_agree(stream.fetcher, collectives.gather(loaded.first_sample))
         else:
-            marks = [loaded.previous_mark, self._stream_positions.get(share, {}).get("mark")]  # type: ignore[call-overload]
-            streams.check_workers_agree(stream.fetcher, marks)
+            recorded = self._stream_positions.get(share, {}).get("mark")  # type: ignore[call-overload]
+            streams.check_workers_agree(stream.fetcher, [loaded.previous_mark, recorded])
         if loaded.has_diverged:
             fix = f"{streams.HOW_TO_SEED} If its files have changed, restore them."
             if edit := self._stream_positions[share].get("edit"):

@@ -1,7 +1,7 @@
 """Hands a batch from a loader worker to its rank.
 
 multiprocessing's queue pickles on a thread of its own, and drops what fails there, so the loop
-would wait for good. A batch is pickled here instead, where a failure can be dealt with.
+would wait forever. A batch is pickled here instead, where a failure can be handled.
 """
 
 import io
@@ -33,7 +33,10 @@ class _Pickler(ForkingPickler):
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """torch would send a view's whole storage, and drop a lazy conjugation. The strides stay."""
+    """Copy a small view with its strides, and resolve a lazy conjugation.
+
+    torch would send the view's whole storage, and drop the conjugation.
+    """
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.requires_grad:
         return tensor
     if tensor.is_conj() or tensor.is_neg():
@@ -56,7 +59,7 @@ def _storage_of(content: bytes) -> Any:
 
 
 class _Pickled:
-    """It turns back into the batch as the queue unpickles it."""
+    """A pickled batch, which turns back into the batch as the queue unpickles it."""
 
     def __init__(self, item: Any, shares: int) -> None:
         pickler = _Pickler(buffer := io.BytesIO())

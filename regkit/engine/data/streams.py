@@ -45,7 +45,7 @@ class Position(TypedDict):
     mark: str | None
     """A fingerprint of the step's first and last sample."""
     micro_batch_size: int
-    """It decides the seeds, so with another the mark may differ."""
+    """It decides the seeds, so with another size the fingerprint may differ."""
     total_steps: int
     """What `regkit.progress()` said. An extension changes it."""
     draws: NotRequired[str]
@@ -62,8 +62,8 @@ def check_ranks_agree(fetcher: Fetcher, first_samples: Iterable[str | None]) -> 
         )
 
 
-def check_workers_agree(fetcher: Fetcher, marks: Iterable[str | None]) -> None:
-    if len(set(marks) - {None}) > 1:
+def check_workers_agree(fetcher: Fetcher, fingerprints: Iterable[str | None]) -> None:
+    if len(set(fingerprints) - {None}) > 1:
         raise UserError(
             f"{fetcher.label} yields other samples in each loader worker, so sharing it out would "
             f"lose some and repeat others. {HOW_TO_SEED} Or let it split itself by "
@@ -82,7 +82,7 @@ class _Stream:
 
     def _take(self, count: int, position: int, *key: int) -> list[Any]:
         self.fetcher.seed(*key)
-        if self.samples is None:  # not before now, so that it happens in the worker
+        if self.samples is None:  # started lazily, so that it happens in the worker
             self.samples = self._start()
         samples: list[Any] = []
         try:
@@ -97,7 +97,7 @@ class _Stream:
 
 
 class StepStream(_Stream):
-    """Passes over the stream follow one another without a gap, as epochs do."""
+    """Reads a training stream. Its passes follow one another without a gap, as epochs do."""
 
     def __init__(self, fetcher: Fetcher, layout: BatchLayout, rank: int, workers: int) -> None:
         super().__init__(fetcher)
@@ -115,7 +115,7 @@ class StepStream(_Stream):
         return range(number * self.layout.batch_size, (number + 1) * self.layout.batch_size)
 
     def start(self, number: int) -> None:
-        """Goes to the checkpoint's position in the share that step `number` belongs to."""
+        """Seek to the checkpoint's position in the share that step `number` belongs to."""
         self._has_started, self.next_number = True, number % self.shares
         if (saved := self.saved.get(self.next_number)) is None:
             return
@@ -127,10 +127,10 @@ class StepStream(_Stream):
         first, last = self.next_number, saved["number"]
         is_unrepeatable = declares(self.fetcher.dataset, "unrepeatable")
         is_comparable = saved["micro_batch_size"] == self.layout.micro_batch_size
-        mark = saved["mark"] if is_comparable and not is_unrepeatable else None
+        expected = saved["mark"] if is_comparable and not is_unrepeatable else None
         is_first = number == 1 + max(each["number"] for each in self.saved.values())
-        say = logging.getLogger(__name__).log if is_first and not world.current().rank else None
-        if saved["after"] is not None and mark is None:
+        log = logging.getLogger(__name__).log if is_first and not world.current().rank else None
+        if saved["after"] is not None and expected is None:
             self._seek(last + self.shares, saved["after"])
             return
         if saved["after"] is not None:
@@ -144,35 +144,35 @@ class StepStream(_Stream):
             why += " (or the state of an RNG)" * bool(saved.get("draws"))
         elif is_unrepeatable:
             self.next_number = last + self.shares
-            if say:
-                say(logging.WARNING, "data.train is unrepeatable, so it is read anew.")
+            if log:
+                log(logging.WARNING, "data.train is unrepeatable, so it is read anew.")
             return
         else:
             level, why = logging.INFO, "is a stream without state_dict"
-        if say:
+        if log:
             count = number * self.layout.batch_size
-            say(
+            log(
                 level,
                 f"data.train {why}, so it is fast-forwarded by reading {count:,} samples again.",
             )
-        self._has_diverged = not self._repeats(saved) and mark is not None
+        self._has_diverged = not self._repeats(saved) and expected is not None
 
     def _repeats(self, saved: Position) -> bool:
         """Read on through the saved step, and return whether that ends as it did before."""
-        mark = self._skip_to(saved["number"] + self.shares)
+        fingerprint = self._skip_to(saved["number"] + self.shares)
         draws = self.fetcher.generators.position()
-        return mark == saved["mark"] and draws == saved.get("draws", draws)
+        return fingerprint == saved["mark"] and draws == saved.get("draws", draws)
 
     def _seek(self, number: int, state: dict[str, Any]) -> None:
         self.next_number, self.passes, self.samples = number, state["passes"], None
-        self._tell_epoch()
+        self._set_epoch()
         self.fetcher.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
 
     def _state(self) -> dict[str, Any] | None:
         state = state_of(self.fetcher.dataset)
         return None if state is None else {"dataset": state, "passes": self.passes}
 
-    def _tell_epoch(self) -> None:
+    def _set_epoch(self) -> None:
         if has_methods(self.fetcher.dataset, "set_epoch"):
             self.fetcher.dataset.set_epoch(self.passes)
 
@@ -182,12 +182,12 @@ class StepStream(_Stream):
         yield from self._counted(dataset) if is_from_start else dataset
         while True:
             self.passes += 1
-            self._tell_epoch()
+            self._set_epoch()
             samples = iter(dataset)
             first = list(itertools.islice(samples, 1))
             if not first and self.initial_state is not None:  # it does not rewind by itself
                 dataset.load_state_dict(copy.deepcopy(self.initial_state))
-                self._tell_epoch()
+                self._set_epoch()
                 samples = iter(dataset)
                 first = list(itertools.islice(samples, 1))
             if not first:
@@ -223,15 +223,15 @@ class StepStream(_Stream):
         first = number * self.layout.batch_size + position * size
         return self._take(size, first, number, position)
 
-    def _read_step(self, number: int, keep: Sequence[int], marks: bool) -> list[Any]:
+    def _read_step(self, number: int, keep: Sequence[int], with_fingerprint: bool) -> list[Any]:
         batches, ends = [], []
         timeline.loading_batch(number)
         for position in self.read_by_me:
             samples = self._samples_of(number, position)
             # Before collate, which may change a sample in place.
-            if marks and position == self.read_by_me[0]:
+            if with_fingerprint and position == self.read_by_me[0]:
                 ends.append(fingerprint_of(samples[0]))
-            if marks and position == self.read_by_me[-1]:
+            if with_fingerprint and position == self.read_by_me[-1]:
                 ends.append(fingerprint_of(samples[-1]))
             if position in keep:
                 batches.append(self.fetcher.seeded_collate(samples, number, position))
@@ -239,10 +239,10 @@ class StepStream(_Stream):
         return batches
 
     def _skip_to(self, number: int) -> str | None:
-        """Returns the mark of the step before it."""
+        """Skip to step `number`, and return the fingerprint of the step before it."""
         with collecting():  # what the dataset logs for these steps is, or was, logged elsewhere
             for skipped in range(self.next_number, number, self.shares):
-                self._read_step(skipped, (), marks=skipped + self.shares == number)
+                self._read_step(skipped, (), with_fingerprint=skipped + self.shares == number)
         return self._mark
 
     def read(self, number: int) -> Loaded:
@@ -250,7 +250,7 @@ class StepStream(_Stream):
             self.start(number)
         previous, size = self._skip_to(number), self.layout.micro_batch_size
         before = self._state()
-        loaded = Loaded(self._read_step(number, self.own, marks=True), size)
+        loaded = Loaded(self._read_step(number, self.own, with_fingerprint=True), size)
         loaded.position = Position(
             number=number,
             before=before,

@@ -35,7 +35,7 @@ def lengths_of(dataset: Any, label: str) -> Indices | None:
 
 
 def refuse_changing_epochs(dataset: Any) -> None:
-    """A mixture may draw other samples for each epoch, which would have other lengths."""
+    """Refuse a mixture that draws other samples, and so other lengths, for each epoch."""
     if vary := getattr(dataset, "vary_repeats", None):
         places = numpy.arange(len(dataset))
         epochs = (numpy.sort(vary(places, 0 * places + epoch, 0)) for epoch in range(3))
@@ -47,7 +47,7 @@ def refuse_changing_epochs(dataset: Any) -> None:
 
 
 class TokenBatches:
-    """Takes the place of the sampler."""
+    """The sampler under `trainer.batch_tokens`."""
 
     def __init__(self, dataset: Any, trainer: TrainerConfig, seed: int) -> None:
         assert trainer.batch_tokens
@@ -75,7 +75,7 @@ class TokenBatches:
             )
 
     def usual_layout(self, processes: int, whole_batch: bool, needs_even: bool) -> TokenLayout:
-        """With `needs_even`, the ranks must have as many micro-batches as each other."""
+        """Return the run's layout. With `needs_even`, all ranks need equally many micro-batches."""
         longest, fewest = int(self._lengths.max()), int(numpy.diff(self._bounds).min())
         layout = TokenLayout.of_tokens(
             self._tokens, self._micro_tokens, longest, processes, whole_batch, self._is_exact
@@ -142,7 +142,10 @@ def _sizes_within(lengths: list[int], budget: int) -> list[int]:
 
 
 def _step_bounds(lengths: Indices, budget: int) -> Indices:
-    """With the noise, the sample at a place is at most a 16th longer than it is without."""
+    """Return where each step begins among the sorted samples, and where the last one ends.
+
+    With the noise, the sample at a place is at most a 16th longer than it is without.
+    """
     values, counts = (each[::-1].tolist() for each in numpy.unique(lengths, return_counts=True))
     bounds, end = [0], 0
     for length, count in zip(values, counts, strict=True):

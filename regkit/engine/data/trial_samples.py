@@ -25,7 +25,7 @@ _SECONDS = 60.0
 def first_samples(fetcher: Fetcher, count: int) -> list[Any]:
     """Return the same samples on all ranks, which all call this."""
     if not is_stream(fetcher.dataset):
-        return _unnoticed(fetcher, None, lambda: range(min(count, len(fetcher.dataset))))
+        return _peek_at(fetcher, None, lambda: range(min(count, len(fetcher.dataset))))
     samples = peek(fetcher, count, _SECONDS) if world.current().rank == 0 else None
     if not (samples := collectives.broadcast(samples)):
         raise UntestableError(f"{fetcher.label} cannot be read ahead in a fork")
@@ -44,10 +44,10 @@ def varied_samples(fetcher: Fetcher, sampler: Any, total_steps: int) -> list[Any
 
     if is_stream(fetcher.dataset):
         return _most_varied_first(first_samples(fetcher, _SAMPLES))
-    return _most_varied_first(_unnoticed(fetcher, sampler, from_several_steps))
+    return _most_varied_first(_peek_at(fetcher, sampler, from_several_steps))
 
 
-def _unnoticed(fetcher: Fetcher, sampler: Any, indices: Callable[[], Sequence[int]]) -> list[Any]:
+def _peek_at(fetcher: Fetcher, sampler: Any, indices: Callable[[], Sequence[int]]) -> list[Any]:
     snapshot = Snapshot({fetcher.label: fetcher.dataset, "data.sampler": sampler}, longest=100_000)
     snapshot.require_no_iterators()
     with fetcher.edits.loading("trial") if fetcher.edits else nullcontext():

@@ -39,7 +39,7 @@ def get_member(owner: Any, name: Any) -> Any:
 
 
 def put_member(owner: Any, name: Any, value: Any) -> None:
-    """Set an attribute or an item, past any `__setattr__` of the user's. `ABSENT` removes it."""
+    """Set an attribute or an item without the user's `__setattr__`. `ABSENT` removes it."""
     if isinstance(owner, dict) or isinstance(getattr(owner, "__dict__", None), dict):
         table = owner if isinstance(owner, dict) else vars(owner)
         if not is_shared_value(owner):
@@ -69,7 +69,7 @@ class Attributes:
         self.remember(owners)
 
     def remember(self, owners: Mapping[str, Any]) -> None:
-        """Add these owners, or note anew what they hold. None holds nothing."""
+        """Add these owners, or record again what they hold. An owner of None holds nothing."""
         for path, owner in owners.items():
             table = _table_of(owner)
             self.owners[path], self.tables[path] = owner, dict(table)
@@ -159,7 +159,7 @@ class Watch:
     """Remembers a dataset or a sampler, and what it holds, as of now."""
 
     def __init__(self, label: str, root: Any, closed: Container[int] = ()) -> None:
-        """`closed` has the ids of objects that are not data, though the data may hold them."""
+        """Record `root`. `closed` has the ids of objects that it may hold but that are not data."""
         objects = dict(itertools.islice(_objects_in(label, root, closed), _MOST_OBJECTS))
         classes = {type(each): path for path, each in reversed(objects.items())}
         classes = {kind: path for kind, path in classes.items() if is_users_code(kind)}
@@ -183,7 +183,7 @@ class Watch:
         )
 
     def refresh(self) -> None:
-        """Remember the same objects anew, which is cheaper than finding them again."""
+        """Record the same objects again, which is cheaper than searching for them again."""
         for each in (self._attributes, self._classes):
             changed = {path: each.owners[path] for path in each.changes()}
             # A cache that has grown long is no longer compared item by item.

@@ -73,8 +73,8 @@ class _Failure:
             return cls(RuntimeError(f"{type(error).__name__}: {error}"), user_traceback(error))
 
 
-def _unless_cut_off(kind: type[BaseException], *rest: Any) -> None:
-    """multiprocessing shows a traceback if the rank dies while a batch is handed over."""
+def _print_unless_disconnected(kind: type[BaseException], *rest: Any) -> None:
+    """Print an exception, unless it only says that the rank died while a batch was sent."""
     if not issubclass(kind, ConnectionError | EOFError):
         sys.__excepthook__(kind, *rest)
 
@@ -103,7 +103,7 @@ class _RoundRobin(IterableDataset[Any]):
         worker = get_worker_info()
         assert worker is not None
         signals.ignore_from_now_on()  # the loop needs its batches until it has stopped
-        sys.excepthook = _unless_cut_off
+        sys.excepthook = _print_unless_disconnected
         fetcher, numbers = self.reader.fetcher, self.numbers[worker.id :: worker.num_workers]
         if self.may_split:  # numbered by its steps, so that a resume finds the same share
             number = numbers.start % worker.num_workers
@@ -185,7 +185,7 @@ class _ReadingTwice:
         dataset, label = self.fetcher.dataset, self.fetcher.label
         first = self.reader.read(number)
         assert first
-        mark, state = fingerprint_of(first.batches), fingerprint(state_of(dataset))
+        before, state = fingerprint_of(first.batches), fingerprint(state_of(dataset))
         watch = Watch(label, dataset)
         second = self.reader.read(number)
         assert second
@@ -195,7 +195,7 @@ class _ReadingTwice:
                 "checkpoint sees it. Use trainer.workers=0, or make __getitem__ depend on its "
                 "index alone."
             )
-        return Loaded([first.batches, mark == fingerprint_of(second.batches), watch.changes()], 0)
+        return Loaded([first.batches, before == fingerprint_of(second.batches), watch.changes()], 0)
 
 
 def _compare_with_own(reader: Reader, number: int, loaded: Loaded) -> None:
@@ -253,7 +253,7 @@ def _from_workers(
 
 
 def _start_workers(dataset: _RoundRobin, workers: int, pin: bool) -> "WorkerPool":
-    """A fork hangs if another thread, such as gloo's, held a lock just then. So it is retried."""
+    """Start the workers, and retry: a fork hangs if another thread, such as gloo's, held a lock."""
     for _ in range(3):
         arrived = mmap.mmap(-1, workers) if start_method() == "fork" else None
         with warnings.catch_warnings(), signals.held_back():
@@ -313,9 +313,10 @@ class _Interrupted(Exception):
 
 
 class _OnChildExit:
-    """torch's own handler raises wherever the loop is, even in a hook that would swallow it.
+    """Handles SIGCHLD by interrupting only the wait for a batch.
 
-    This one interrupts only the wait for a batch, which half a message would make endless.
+    Half a message would make that wait endless. torch's own handler raises wherever the loop is,
+    even in a hook that would swallow the error.
     """
 
     def __init__(self, previous: Any) -> None:
@@ -342,11 +343,11 @@ class WorkerPool:
             _pools.append(self)
 
     def dead_worker_status(self) -> int | None:
-        """The exit status of a worker that has died."""
+        """Return the exit status of a worker that has died, or None."""
         return next(filter(None, (worker.exitcode for worker in self._workers)), None)
 
     def next(self) -> Any:
-        """None at the end."""
+        """Return the next item, or None at the end."""
         try:
             try:
                 self.is_awaited = True
@@ -357,7 +358,7 @@ class WorkerPool:
         except Exception as error:
             if is_out_of_files(error):
                 raise UserError(f"A batch cannot be received. {OUT_OF_FILES}") from None
-            # Its socket closes a moment before it can be seen to have gone.
+            # A worker's socket closes a moment before its exit can be seen.
             wait([worker.sentinel for worker in self._workers], timeout=1)
             for worker in self._workers:
                 worker.join(0.1)

@@ -40,7 +40,7 @@ def momentum_fixed(while_true: Callable[[], bool]) -> AbstractContextManager[Non
 
 
 class RunningStatistics:
-    """For one pass over the micro-batches."""
+    """Collects the changes to BatchNorm's statistics in one pass over the micro-batches."""
 
     def __init__(self, modules: Mapping[str, nn.Module], device: torch.device) -> None:
         self._paths = [path for path, each in modules.items() if has_running_statistics(each)]
@@ -64,7 +64,10 @@ class RunningStatistics:
             copy_each(buffers, self._at_start)
 
     def check_calls_are_counted(self) -> None:
-        """A subclass that calls `functional.batch_norm` itself may not count. Waits for a GPU."""
+        """Refuse a layer that updates its statistics without counting. This waits for a GPU.
+
+        A subclass that calls `functional.batch_norm` itself may do so.
+        """
         if len(self._rows) < 2:
             return
         sizes = [layer.running_mean.numel() for layer in self._layers]
@@ -79,7 +82,7 @@ class RunningStatistics:
                 )
 
     def apply_in_order(self, layout: BatchLayout) -> None:
-        """All ranks call this, and end with the same statistics."""
+        """Apply all ranks' changes in the step's order. All call this, and get the same result."""
         if not self._layers:
             return
         shares = [len(layout.positions(rank)) for rank in range(layout.processes)]
@@ -91,7 +94,10 @@ class RunningStatistics:
         copy_each(buffers, [part.view(buffer.shape) for part, buffer in parts])
 
     def _after(self, start: Tensor, changes: Tensor) -> Tensor:
-        """Each change was made from `start`, and would also have decayed the offset so far."""
+        """Return the statistics after these changes, applied in turn.
+
+        Each change was made from `start`, and would also have decayed the offset so far.
+        """
         layers = self._layers
         sizes = [layer.running_mean.numel() for layer in layers] * 2
         layer_of = (torch.arange(len(sizes)) % len(layers)).repeat_interleave(torch.tensor(sizes))

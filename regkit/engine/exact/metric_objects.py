@@ -44,7 +44,7 @@ class MetricObjects:
         return bool(self._objects)
 
     def find(self, holders: Mapping[str, Any], modules: Mapping[str, Any]) -> None:
-        """Not inside a batch. `modules` has submodules too, metrics among them."""
+        """Find the metric objects, also among the submodules in `modules`. Not inside a batch."""
         held = {p: each for n, part in holders.items() for p, each in holdings_of(n, part).items()}
         known = {id(each) for each, _ in self._objects.values()}
         for path, each in (held | dict(modules)).items():
@@ -81,14 +81,14 @@ class MetricObjects:
             real._forward_cache = scratch._forward_cache  # noqa: SLF001
         return result
 
-    def note_returned(self, values: Iterable[Any]) -> None:
+    def record_returned(self, values: Iterable[Any]) -> None:
         new = set(map(id, values)) - set(map(id, self.returned))
         paths = (path for path, (real, _) in self._objects.items() if id(real) in new)
         self.calls += [Call((), path, _RETURNED, ((), {})) for path in paths]
 
     @torch.no_grad()
     def replay(self, has_batch: bool = True) -> bool:
-        """All ranks call this. Returns whether any of them has had a batch."""
+        """Apply all ranks' recorded calls, and return whether any had a batch. All call this."""
         by_rank, self.calls = collectives.gather((has_batch, self.calls)), []
         for call in (call for _, calls in by_rank for call in calls):
             if call.method == _RETURNED:
@@ -111,7 +111,7 @@ def is_logged(value: Any) -> bool:
 
 
 def stop_syncing(metric: Any) -> None:
-    """Or torchmetrics would add up the ranks' states, which are all whole."""
+    """Keep torchmetrics from adding up the ranks' states, since each has had all updates."""
     for each in holdings_of("", metric).values():
         if hasattr(each, "distributed_available_fn"):
             each.distributed_available_fn = bool  # returns False, and can be pickled

@@ -64,13 +64,13 @@ class Reduction:
     """Sums one pass over all ranks. Each element is summed alone, so the buckets change no bit."""
 
     def __init__(self, layout: BatchLayout, overlapped: Sequence[Tensor]) -> None:
-        """All but one bucket of `overlapped`, given in the order of use, go out during backward."""
+        """Send all but one bucket of `overlapped`, which is in order of use, during backward."""
         self.own, self.layout = PairwiseSum(), layout
         self._buckets = collectives.buckets(reversed(overlapped), collectives.BUCKET_BYTES)[:-1]
         self._early: list[_Exchange] = []
         self._as_sent: list[tuple[Tensor, Tensor, int]] = []
         self.is_stale = False
-        """A gradient has changed after its bucket went, as under reentrant checkpointing."""
+        """Whether a gradient changed after it was sent, as under reentrant checkpointing."""
 
     @contextmanager
     def overlapping(self, position: int) -> Iterator[None]:
@@ -100,7 +100,7 @@ class Reduction:
             self._early[-2].gather()
 
     def check_sent(self) -> None:
-        """Call this while the micro-batch's gradients are still in `.grad`."""
+        """Set `is_stale` if a sent gradient has changed. Call this while it is still in `.grad`."""
         self.is_stale |= any(p.grad is not g or version_of(g) != v for p, g, v in self._as_sent)
         self._as_sent.clear()
 

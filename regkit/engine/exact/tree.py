@@ -28,14 +28,14 @@ class PairwiseSum:
         self.subtrees: list[Subtree] = []
 
     def append(self, start: int, size: int, gradients: Gradients) -> None:
-        """Merges two siblings as soon as both are there, as a binary counter carries."""
+        """Add a subtree, and merge siblings once both are there, as a binary counter carries."""
         while self.subtrees and self.subtrees[-1].size == size and start % (2 * size):
             left = self.subtrees.pop()
             start, size, gradients = left.start, 2 * size, add_into(left.gradients, gradients)
         self.subtrees.append(Subtree(start, size, gradients))
 
     def total(self) -> Gradients:
-        """Unless the leaves number a power of two, what is left is added from the right."""
+        """Return the sum. Unless the leaves number a power of two, add the rest from the right."""
         total: Gradients = {}
         while self.subtrees:
             total = add_into(self.subtrees.pop().gradients, total)
@@ -43,7 +43,7 @@ class PairwiseSum:
 
 
 def add_into(left: Gradients, right: Gradients) -> Gradients:
-    """Empties `right`, so that its memory is freed."""
+    """Add `right` to `left` in place, and empty `right` so that its memory is freed."""
     while right:
         key, value = right.popitem()
         if key in left:
@@ -54,13 +54,13 @@ def add_into(left: Gradients, right: Gradients) -> Gradients:
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """A complex `add_` multiplies by 1 + 0j first, which can change the sign of a zero."""
+    """View a complex tensor as real: its `add_` multiplies by 1 + 0j, so -0.0 may become 0.0."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 @functools.cache
 def subtrees_of(positions: range) -> list[tuple[int, int]]:
-    """The start and size of each subtree that these micro-batches leave."""
+    """Return the start and size of each subtree that these micro-batches leave."""
     tree = PairwiseSum()
     for position in positions:
         tree.append(position, 1, {})
@@ -68,6 +68,6 @@ def subtrees_of(positions: range) -> list[tuple[int, int]]:
 
 
 def most_copies(layout: BatchLayout) -> int:
-    """How many copies of the gradient a rank holds at a time, with the one that is being made."""
+    """Count the copies of the gradient that a rank holds at most, with the one being computed."""
     shares = map(layout.positions, range(layout.processes))
     return 1 + max(len(subtrees_of(share[:done])) for share in shares for done in range(len(share)))

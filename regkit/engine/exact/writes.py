@@ -14,7 +14,7 @@ from regkit.runtime.torch_private.modules import has_buffers, parameter_table, p
 
 
 class WriteGuard:
-    """For one pass. It reads the version counters of the tensors, which needs no device.
+    """Finds writes in one pass by the tensors' version counters, which needs no device.
 
     A write through `.data` leaves those as they were. With `by_value`, it therefore also compares
     checksums.

@@ -91,7 +91,7 @@ class Accelerate(Strategy):
             )
 
     def _scale_loss(self, loss: Tensor, weight: Weight) -> Tensor:
-        """Even for a weight of 0, as the other ranks wait."""
+        # The backward pass runs even for a weight of 0, since the other ranks wait for it.
         loss = loss * (weight / self._unit)
         return self.scaler.scale(loss) if self.scaler else loss
 

@@ -46,7 +46,7 @@ class Strategy:
     """All ranks have to run the same number of forward passes."""
     takes_one_module = False
     metric_objects: Sequence[Any] = ()
-    """Those that it updates on all ranks, whichever rank's batch has returned them."""
+    """The metric objects that it updates on all ranks, whichever rank's batch has returned them."""
     writes_shards = True
     """It works with `trainer.checkpoint_format: sharded`."""
     takes_token_batches = False
@@ -70,7 +70,7 @@ class Strategy:
 
     @classmethod
     def shards_held(cls, trainer: TrainerConfig) -> bool:
-        """Whether `place_held` shards the task's modules, so that no rank need build them whole."""
+        """Return whether `place_held` shards the task's modules, so no rank builds them whole."""
         return False
 
     @classmethod
@@ -301,7 +301,7 @@ class Strategy:
             _unscale(self.scaler, optimizers, self.settings.device)
 
     def _reduce(self, optimizers: Sequence[Any]) -> Weight | None:
-        """Sum the gradients over the ranks. Returns the factor that makes that sum the mean."""
+        """Sum the gradients over the ranks. Return the factor that makes that sum the mean."""
         layout, losses = self.settings.layout, self.own_losses
         if layout.processes > 1:
             self._totals = self._all_reduce(optimizers, weighted_totals(losses))
@@ -449,7 +449,7 @@ def _gradients_zeroed_if(condition: Tensor, leaves: list[Tensor]) -> ExitStack:
 
 
 def _unscale(scaler: torch.amp.GradScaler, optimizers: Sequence[Any], device: torch.device) -> None:
-    """If one optimizer's gradients have overflowed, all skip the update.
+    """Unscale the gradients, and have all optimizers skip the update if one's have overflowed.
 
     torch would step the others, with gradients that clipping has by then turned to NaN. It would
     also fail on an optimizer that has no gradients.

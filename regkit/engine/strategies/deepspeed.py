@@ -120,7 +120,7 @@ class DeepSpeed(Sharded):
         self._trained = [p for group in groups for p in group]
 
     def warn_of_unused_parameters(self) -> None:
-        """ZeRO keeps the gradients elsewhere, and gives an unused parameter zeros."""
+        """Do nothing, since ZeRO keeps the gradients elsewhere and gives unused weights zeros."""
 
     def for_checkpoint(self, part: Any) -> Any:
         return self._optimizer if self._optimizer and part is self._optimizer.inner else part
@@ -164,11 +164,11 @@ class DeepSpeed(Sharded):
         raise UserError("DeepSpeed cannot skip an update. Use nan-guard's action: stop, or fsdp.")
 
     def zero_grad(self) -> None:
-        """DeepSpeed's own step has done that."""
+        """Do nothing, since DeepSpeed's own step has zeroed the gradients."""
 
 
 def _config(trainer: TrainerConfig, processes: int) -> dict[str, Any]:
-    """The user's, with what `trainer` states filled in."""
+    """Return the user's DeepSpeed config, with what `trainer` states filled in."""
     own = trainer.deepspeed.config
     try:
         config = json.loads(own.read_bytes()) if isinstance(own, Path) else copy.deepcopy(own or {})
@@ -219,7 +219,7 @@ def _config(trainer: TrainerConfig, processes: int) -> dict[str, Any]:
 
 
 _SCALARS = {"step", "mu_product", "eta", "mu"}
-"""torch's own, which their shape does not tell from the state of a parameter with no dimension."""
+"""The keys of torch's scalar state, which has the shape of a scalar parameter's state."""
 
 
 def _is_per_element(key: str, value: Any, parameter: Any) -> bool:
@@ -240,7 +240,7 @@ class PortableOptimizer:
         return self.inner.param_groups
 
     def _flat(self) -> list[tuple[int, Tensor]]:
-        """What the optimizer really updates, each with the number of its group."""
+        """Return the flat tensors that the optimizer updates, each with the number of its group."""
         if not self.is_stage_3:
             return list(enumerate(self.zero.single_partition_of_fp32_groups))
         return [
@@ -249,7 +249,7 @@ class PortableOptimizer:
         ]
 
     def _link(self) -> None:
-        """DeepSpeed does this once, when only the first group has any state."""
+        """Link the state to the parameters again. DeepSpeed does it when only one group has any."""
         if not self.is_stage_3:
             self.zero._hp_optimizer_states_linked = False
             self.zero._lazy_init_hp_params_optimizer_state()

@@ -81,7 +81,7 @@ class Exact(Strategy):
         self._undo.close()
 
     def _submodules(self) -> dict[str, nn.Module]:
-        """By path. A hook may have made a teacher since the last pass."""
+        """Return all submodules by path. A hook may have made a teacher since the last pass."""
         roots = {
             n: m
             for name, part in self._holders.items()
@@ -195,7 +195,7 @@ class Exact(Strategy):
 
     def backward(self, output: Output, weight: Weight, is_last: bool) -> None:
         self._refuse_if_outside()
-        self._objects.note_returned(output.metrics.values())
+        self._objects.record_returned(output.metrics.values())
         super().backward(output, weight, is_last)
 
     def _backward(self, loss: torch.Tensor | None, is_last: bool) -> None:
@@ -211,7 +211,7 @@ class Exact(Strategy):
         return self._unit / self._totals[1].clamp(min=1e-20)
 
     def eval_batches(self, batches: Iterator[Loaded]) -> Iterator[Loaded]:
-        """With metric objects, the ranks go in rounds, so that the recorded calls stay few."""
+        """Yield the batches. With metric objects, replay after each round, so few calls pile up."""
         self._find_metric_objects()
         modules = {n: each for n, each in self._submodules().items() if not is_metric(each)}
         guard = WriteGuard(modules, by_value=True)

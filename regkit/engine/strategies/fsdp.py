@@ -118,7 +118,7 @@ class FSDP(Sharded):
             )
 
     def place_held(self, path: str, module: nn.Module, built_with: ShardedInit) -> None:
-        """Only its units are sharded, so that the task can still call any part or method of it."""
+        """Shard only a held module's units, so that the task can still call any part of it."""
         is_wanted = self.config.shard_held and path.split(".")[0] == "task"
         units = self._units(module) if is_wanted and not is_metric(module) else []
         units = [unit for unit in units if all(map(_can_be_held_in_shards, unit.parameters()))]
@@ -145,7 +145,7 @@ class FSDP(Sharded):
     ) -> None:
         config, is_cuda = self.config, self.settings.device.type == "cuda"
         param_dtype, reduce_dtype = _DTYPES[config.param_dtype], _DTYPES[config.reduce_dtype]
-        # Without a word, torch would reduce in `param_dtype` too.
+        # Without a `reduce_dtype`, torch would reduce in `param_dtype` too.
         policy = fsdp.MixedPrecisionPolicy(
             param_dtype, reduce_dtype or (param_dtype and torch.float32)
         )
@@ -157,15 +157,15 @@ class FSDP(Sharded):
             built_with.restore([*unit.parameters(), *unit.buffers()])
             own = of_root if unit is root else {}
             for layer in _with_statistics(unit, own) if config.param_dtype == "bf16" else ():
-                fsdp.fully_shard(layer, **options)  # its kernels want weights like its buffers
+                fsdp.fully_shard(layer, **options)  # its kernels need the dtype of its buffers
             if not isinstance(unit, fsdp.FSDPModule):
                 fsdp.fully_shard(unit, mp_policy=policy, **options, **own)
         self._roots.append(root)
         if inspect.ismethod(getattr(root, "generate", None)):
-            _let_generate(root, config.gather_to_generate)
+            _wrap_generate(root, config.gather_to_generate)
 
     def _units(self, model: nn.Module) -> list[nn.Module]:
-        """The modules that are gathered one at a time, the inner ones first."""
+        """Return the modules that are gathered one at a time, the inner ones first."""
         by_type = {id(each) for _, each in Selection(type=self.config.wrap).modules(model)}
         uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
         units: dict[int, nn.Module] = {}
@@ -202,7 +202,7 @@ class FSDP(Sharded):
             yield
 
     def _leaves(self, loss: Tensor) -> list[Tensor]:
-        """The gathered parameters, which only the graph shows."""
+        """Return the gathered parameters, which only the autograd graph shows."""
         seen: set[Any] = {loss.grad_fn} - {None}
         waiting = list(seen)
         while waiting:
@@ -222,9 +222,8 @@ class FSDP(Sharded):
 
     def recover_from_failed_pass(self) -> None:
         for root in self._roots:
-            with suppress(
-                RuntimeError, AttributeError
-            ):  # it has not run, or has run inside another
+            # The root may not have run, or may have run inside another.
+            with suppress(RuntimeError, AttributeError):
                 root.reset_iter_state()
 
     def _set_up_optimizers(self) -> None:
@@ -236,7 +235,7 @@ class FSDP(Sharded):
 
 
 def _can_be_held_in_shards(parameter: Tensor) -> bool:
-    """It may also be one that the task trains, or that another held module has."""
+    """Return whether it is frozen, not scalar, and not already sharded with another module."""
     return parameter.ndim > 0 and not (parameter.requires_grad or is_dtensor(parameter))
 
 
@@ -246,7 +245,7 @@ def _tally(units: list[nn.Module]) -> str:
 
 
 def _with_statistics(unit: nn.Module, options: dict[str, Any]) -> Iterator[nn.Module]:
-    """BatchNorm and its kind, unless their weights are sharded already or are to stay whole."""
+    """Yield the layers with running statistics, unless their weights are sharded or ignored."""
     ignored = options.get("ignored_params", ())
     for layer in unit.modules():
         own = [p for p in layer.parameters(recurse=False) if not is_dtensor(p) and p not in ignored]
@@ -254,8 +253,8 @@ def _with_statistics(unit: nn.Module, options: dict[str, Any]) -> Iterator[nn.Mo
             yield layer
 
 
-def _let_generate(root: Any, gathers_all: bool) -> None:
-    """`generate` calls the model's parts in ways of its own, and as often as each rank needs."""
+def _wrap_generate(root: Any, gathers_all: bool) -> None:
+    """Gather weights around `generate`, which calls any submodule, as often as each rank needs."""
     bare, units = root.generate, [m for m in root.modules() if isinstance(m, fsdp.FSDPModule)]
     kept = units if gathers_all else [root]
 

@@ -18,7 +18,7 @@ def can_be_called(module: nn.Module) -> bool:
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of containers that have layers inside, and a sibling of their class."""
+    """Yield containers' outermost members that have layers inside and a sibling of their class."""
     counts = Counter(map(type, module.children()))
     for child in module.children():
         is_repeated = isinstance(module, CONTAINERS) and counts[type(child)] > 1
@@ -29,7 +29,7 @@ def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def turn_off_kv_cache(model: nn.Module) -> None:
-    """Unless a call asks for it, as `generate` does.
+    """Turn off the key-value cache, unless a call asks for it, as `generate` does.
 
     transformers fills it by default. Each block would then compile anew, and add to it again when
     it is recomputed.
@@ -46,7 +46,10 @@ def turn_off_kv_cache(model: nn.Module) -> None:
 
 
 def synchronize_batch_norm(model: nn.Module) -> None:
-    """In place. torch's converter makes new layers, without the old ones' hooks and attributes."""
+    """Turn each BatchNorm into a SyncBatchNorm in place.
+
+    torch's converter makes new layers, without the old ones' hooks and attributes.
+    """
     for name, layer in model.named_modules():
         if isinstance(layer, BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
             if type(layer).forward is not BatchNorm.forward:

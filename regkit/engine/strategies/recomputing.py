@@ -31,7 +31,7 @@ from regkit.runtime.torch_private.dataloader import version_of
 from regkit.runtime.torch_private.modules import buffer_table, parameter_table, persistent_buffers
 from regkit.weights.shards import is_dtensor, is_sharded, local
 
-_TORCHS_OWN = {name for name in vars(nn.Module()) if not name.startswith(("training", "_forward_"))}
+_INTERNALS = {name for name in vars(nn.Module()) if not name.startswith(("training", "_forward_"))}
 _MOST_COPIED = 2**18
 """A larger tensor that no checkpoint saves is taken for a table, such as a mask."""
 _calls = WeakKeyDictionary[nn.Module, int]()
@@ -91,7 +91,7 @@ def _call(wrapper: _Recomputed, args: Any, kwargs: dict[str, Any]) -> Any:
     is_real = not dispatch.has_modes()  # and no trial, whose tensors may have no values
     _calls[module] = _calls.get(module, 0) + is_real
     is_checked = is_real and _calls[module].bit_count() == 1
-    before, inputs = _AsBefore(module), _tensors_in([args, kwargs])
+    before, inputs = _EarlierState(module), _tensors_in([args, kwargs])
     arguments = [(args, kwargs), _with_own_containers((args, kwargs))]
     samples: list[list[Tensor]] = []
 
@@ -119,7 +119,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _with_own_containers(value: Any) -> Any:
-    """The caller may add to a list afterwards, as a DenseNet does to its features."""
+    """Copy the containers, since the caller may add to one afterwards, as a DenseNet does."""
     if type(value) in (list, tuple):
         return type(value)(map(_with_own_containers, value))
     if type(value) is dict:
@@ -165,8 +165,8 @@ def _refusal(module: nn.Module, cause: str) -> UserError:
     )
 
 
-class _AsBefore:
-    """Inside, a module has copies of the state that it had when this was made.
+class _EarlierState:
+    """Gives a module, inside the block, copies of the state that it had when this was made.
 
     It may be entered again, as each backward pass through one graph does.
     """
@@ -181,7 +181,7 @@ class _AsBefore:
         self._undo.enter_context(generators_restored())
         set_states({name: self._rngs[name] for name in ("python", "numpy")})
         for module, (attributes, buffers, parameters) in self._states.items():
-            self._undo.enter_context(_replaced(vars(module), attributes, _TORCHS_OWN))
+            self._undo.enter_context(_replaced(vars(module), attributes, _INTERNALS))
             self._undo.enter_context(_replaced(buffer_table(module), buffers, ()))
             # `functional_call` swaps them for one call. What FSDP swaps is left to it.
             table = parameter_table(module)
@@ -198,7 +198,7 @@ class _AsBefore:
 
 def _state_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """Copy its attributes with its forward hooks, its buffers, and the table of its parameters."""
-    attributes = {name: _copied(e) for name, e in vars(module).items() if name not in _TORCHS_OWN}
+    attributes = {name: _copied(e) for name, e in vars(module).items() if name not in _INTERNALS}
     saved = {name: each.clone() for name, each in persistent_buffers(module)}
     buffers = {n: saved[n] if n in saved else _copied(e) for n, e in buffer_table(module).items()}
     return (
