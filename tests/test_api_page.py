@@ -15,7 +15,7 @@ SECTIONS = dict(re.findall(r"^## `(.+)`\n((?s:.*?))(?=^## )", PAGE, re.MULTILINE
 MODULES = [name for name in SECTIONS if name.startswith("regkit")]
 FOR_REGKIT_ITSELF = {
     "Loop": {"before_training", "current_step", "record_progress", "retest", "run"},
-    "JobStep": {"finish", "peek_batches", "probed", "requests_that_steer", "refuse_late_skip"},
+    "JobStep": {"finish", "peek_batches", "probed", "stop_and_skip_requests", "refuse_late_skip"},
 }
 SETS_FOR_ITS_OWN_PROCESSES = {"ATTEMPT", "CORES", "SUPERVISED", "WARNING_SECONDS"}
 

@@ -149,7 +149,7 @@ def resume(
             from regkit.cli.studies import conclude
             from regkit.studies.start import resume as resume_study
 
-            if overrides or current_code or metric or mode or trials or mean_over:
+            if overrides or current_code or metric or mode or trials or seeds or mean_over:
                 raise UserError("To change a study, edit its files and repeat `regkit study`.")
             sys.exit(conclude(*resume_study(run, jobs), wait))
         if not url and is_sweep(run):
@@ -160,9 +160,13 @@ def resume(
             settings = _settings(jobs, metric, mode, trials, mean_over, seeds)
             sys.exit(_conclude_sweep(*sweeps.resume(run, overrides or (), settings), wait))
         if mean_over or seeds:
-            raise UserError(f"--{'seeds' if seeds else 'mean-over'} is for sweeps. {run} is none.")
+            raise UserError(
+                f"--{'seeds' if seeds else 'mean-over'} is for sweeps. {run} is not one."
+            )
         if jobs or metric or mode or trials:
-            raise UserError(f"--jobs, --metric, --mode and --trials are for sweeps. {run} is none.")
+            raise UserError(
+                f"--jobs, --metric, --mode and --trials are for sweeps. {run} is not one."
+            )
         code: Any = "current" if current_code else "stored"
         sys.exit(_conclude(start.resume(run, overrides or (), code, url), wait))
 

@@ -36,7 +36,7 @@ class Gpu:
 def uuid_of(device: torch.device) -> str:
     """Return the GPU's UUID to look it up by, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
     if device.type != "cuda" or torch.version.hip:
-        raise UnavailableError(f"the device, {device.type}, is no NVIDIA GPU")
+        raise UnavailableError(f"the device, {device.type}, is not an NVIDIA GPU")
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
 

@@ -20,7 +20,7 @@ from regkit.components.datasets.encoding import (
     misread_targets,
     tokens_of,
 )
-from regkit.components.datasets.notes import first_metadata
+from regkit.components.datasets.metadata import first_metadata
 from regkit.components.hf.model import can_generate, generation_config_in, set_generation_config
 from regkit.components.lora import load_adapter_folder
 from regkit.kinds.selection import Patterns
@@ -80,7 +80,7 @@ class Pretrained:
     @staticmethod
     def check_arguments(source: str) -> None:
         if is_hub_id(source):
-            require("huggingface_hub", extra="hf", purpose=f"'{source}', which is no file,")
+            require("huggingface_hub", extra="hf", purpose=f"'{source}', which is not a file,")
 
     def apply(self, model: nn.Module) -> None:
         if can_generate(model):

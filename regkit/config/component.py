@@ -8,7 +8,7 @@ from regkit.config.problems import Key
 from regkit.registry import table
 from regkit.registry.mixin import RegistryMixin
 
-Complaint = tuple[Key, str]
+ArgumentProblem = tuple[Key, str]
 """A message, and the key below a component that it is about."""
 
 
@@ -68,7 +68,7 @@ class Rules:
     """It must have at least one of these."""
     stands_for: str | None = None
     """A class of torch's whose use as an annotation means this kind."""
-    check: Callable[[Component], Iterable[Complaint]] = lambda component: ()
+    check: Callable[[Component], Iterable[ArgumentProblem]] = lambda component: ()
 
 
 RULES: dict[type | None, Rules] = {}

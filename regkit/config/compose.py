@@ -265,7 +265,7 @@ def _sort_overrides(
             if is_option and not adds and groups.group_exists(override.key_or_group):
                 picks.append(override)  # so that Hydra drops the file it would have used
         elif options and isinstance(value, str) and key_of(override) not in NAMED_MAPPINGS:
-            message = f"'{value}' is no option of this group. {suggest(value, options)}"
+            message = f"'{value}' is not an option of this group. {suggest(value, options)}"
             tree.problems.append(Problem(key_of(override), message, origin_of(override)))
         else:
             values.append(override)

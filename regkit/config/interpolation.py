@@ -241,7 +241,7 @@ class Resolver:
                 except OmegaConfBaseException as error:
                     self._resolved.add(key)
                     self._set_broken(
-                        key, f"{value} is no valid interpolation: {_first_line(error)}"
+                        key, f"{value} is not a valid interpolation: {_first_line(error)}"
                     )
                     value = BROKEN
             if value is BROKEN:

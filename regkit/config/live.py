@@ -41,7 +41,7 @@ def _describe(value: Any) -> str:
     return type(value).__name__ + size
 
 
-def taken_out(config: Any) -> tuple[Any, dict[str, Any]]:
+def extract_objects(config: Any) -> tuple[Any, dict[str, Any]]:
     """Return the config with each object replaced by a description, and the objects by those."""
     objects: dict[str, Any] = {}
     counter, origin = SizeCounter(WRITTEN), Origin("the config given to regkit.run", Path())

@@ -252,14 +252,14 @@ class LoopCheckpointer(Checkpointer):
         stateful: Mapping[str, Any],
         holders: Mapping[str, Any],
         data_edits: Callable[[list[Any]], DataEdits],
-        start_anew: Callable[[], None],
+        load_from_source: Callable[[], None],
     ) -> None:
         """Take the task and the hooks, by their key, as `holders`.
 
-        `start_anew` is called if there is no checkpoint, and what it sets counts as changed.
+        `load_from_source` is called if there is no checkpoint, and what it sets counts as changed.
         """
         super().__init__(settings, stateful, strategy.is_sharded)
-        self._holders, self._data_edits, self._start_anew = holders, data_edits, start_anew
+        self._holders, self._data_edits, self._start_anew = holders, data_edits, load_from_source
         self._strategy, self._loader, self._means = strategy, loader, means
         self._can_write_shards = strategy.writes_shards
 

@@ -42,7 +42,7 @@ from regkit.kinds.logged import collecting, log, prefixed
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import heartbeat
-from regkit.runtime.torch_private.losses import noting_targets
+from regkit.runtime.torch_private.losses import recording_targets
 
 _WITHOUT_LENGTHS = 8
 _UNEVEN = (
@@ -216,7 +216,7 @@ class Evaluator:
         self._settings.seed_rngs("eval", fetcher.name, *loaded.key)
         with self._strategy.autocast(), _explaining_no_grad():
             made = columns.predict(self.task, self._model, batch, loaded.size, targets)
-        devices.run_recorded(self._settings.device)
+        devices.flush_xla_graph(self._settings.device)
         start = layout.chunk(loaded.key[0]).start
         return columns.with_ids(made, fetcher.dataset, range(start, start + loaded.size))
 
@@ -252,7 +252,7 @@ class Evaluator:
                 if result is not None or not hasattr(self.task, "around_pass"):
                     output, weight = with_weight(result, loaded.size, settings.trainer.stride)
                     means.add_output(fetcher.name, output, weight, loaded.size)
-                devices.run_recorded(settings.device)
+                devices.flush_xla_graph(settings.device)
         # Or the gather would pair with a collective that another rank's task still calls.
         collectives.barrier()
         own = means.take(), next(iter(first_samples), None), bool(first_samples)
@@ -268,7 +268,9 @@ class Evaluator:
     def _forward(self, batch: Any, loaded: Loaded) -> Any:
         alone = collectives.alone() if loaded.alone else nullcontext()
         # The ranks may each have the mean over all their samples, which counts only once.
-        tracking = nullcontext() if getattr(self.task, "whole_batch", False) else noting_targets()
+        tracking = (
+            nullcontext() if getattr(self.task, "whole_batch", False) else recording_targets()
+        )
         with alone, tracking, self._strategy.autocast(), _explaining_no_grad():
             return self.task.step(self._model, batch)
 

@@ -59,7 +59,7 @@ def check_extension(
         )
 
 
-def fault_ahead(
+def describe_schedule_problem(
     scheduler: Any, optimizers: Sequence[Any], planned: int, left: int, unit: str
 ) -> str | None:
     """Describe what is wrong with a restored schedule that has more `left` than was `planned`."""

@@ -123,7 +123,7 @@ def is_users_code(code: Any) -> bool:
     return not _is_library_file(file) if file else code.__module__ == "__main__"
 
 
-def is_regkits(value: Any) -> bool:
+def is_regkit_object(value: Any) -> bool:
     """Return whether an object is a built-in part or the engine's, which save their own state."""
     is_plain = isinstance(value, nn.Module) or is_dataclass(value)
     return is_from(type(value), "regkit.") and not is_plain
@@ -135,7 +135,7 @@ def is_from(code: Any, *packages: str) -> bool:
     return str(code.__module__).startswith(packages) and not is_users_code(code)
 
 
-def is_service(value: Any, cleared: dict[int, Any]) -> bool:
+def holds_os_resource(value: Any, cleared: dict[int, Any]) -> bool:
     """Return whether it is a file, a lock or a thread, or a library's object that holds one.
 
     A progress bar or a writer is such an object. `cleared` collects those that are not.
@@ -164,8 +164,10 @@ def holdings_of(
         if isinstance(value, nn.Module):
             return enters_modules
         if value is part:
-            return hasattr(part, "__dict__") or not is_regkits(part)
-        return not (id(value) in closed_ids or is_regkits(value) or is_service(value, cleared))
+            return hasattr(part, "__dict__") or not is_regkit_object(part)
+        return not (
+            id(value) in closed_ids or is_regkit_object(value) or holds_os_resource(value, cleared)
+        )
 
     return dict(walk({path: part}, enters))
 

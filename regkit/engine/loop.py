@@ -233,7 +233,7 @@ class Loop(BaseLoop):
                     with mode.for_saving():
                         weights = self._checkpointer.copy_weights(self._model)
         values = self._add_to_row(step, values)
-        is_best = is_eval_due and progress.note_evaluation(values, self._trainer)
+        is_best = is_eval_due and progress.record_evaluation(values, self._trainer)
         self._schedulers.step_on_metrics(values, step.number)
         if is_best:
             step.save()
@@ -256,7 +256,7 @@ class Loop(BaseLoop):
             tested = self._evaluator.evaluate("test") if is_best or not tests_best else {}
         values = self._add_to_row(step, values if tests_best else values | tested)
         if needs_validation:
-            progress.note_evaluation(values, self._trainer)
+            progress.record_evaluation(values, self._trainer)
         if tests_best:
             self._test_best(step, tested)
         self._checkpointer.finish(progress)

@@ -51,7 +51,7 @@ class Progress:
         name = trainer.keep_best
         return name is not None and (name not in so_far or self._beats(so_far[name], name, trainer))
 
-    def note_evaluation(self, metrics: dict[str, float], trainer: TrainerConfig) -> bool:
+    def record_evaluation(self, metrics: dict[str, float], trainer: TrainerConfig) -> bool:
         """Record an evaluation, and return whether it is the best so far."""
         self.evaluated_at, name = self.step, trainer.keep_best
         value = read_metric(metrics, name, "trainer.keep_best") if name else None

@@ -70,11 +70,11 @@ class Snapshot(dispatch.TorchDispatchMode):
     def _enters(self, value: Any) -> bool:
         if contents.is_value(value) or contents.has_data(value):
             return False
-        if not _is_component(value) and holdings.is_service(value, self._cleared):
+        if not _is_component(value) and holdings.holds_os_resource(value, self._cleared):
             return False
         if isinstance(value, (list, tuple, dict, deque, _CACHED, *WRAPPERS)):
             return True
-        is_engines = holdings.is_regkits(value) and not _is_component(value)
+        is_engines = holdings.is_regkit_object(value) and not _is_component(value)
         return not is_engines and contents.is_made_of_attributes(value)
 
     def _members(self, owner: Any) -> dict[Any, Any]:

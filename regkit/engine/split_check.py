@@ -33,7 +33,7 @@ from regkit.runs.text import show_path
 from regkit.runtime import collectives, devices, world
 from regkit.runtime.active import heartbeat
 from regkit.runtime.torch_private.dispatch import tree_leaves
-from regkit.runtime.torch_private.losses import noting_targets
+from regkit.runtime.torch_private.losses import recording_targets
 from regkit.weights.shards import local
 
 _MOST_SAMPLES, _SINGLES = 8, 4
@@ -325,7 +325,7 @@ class SplitCheck:
                 stack.enter_context(self._snapshot.large_arrays_locked())
                 parameters = stack.enter_context(self._trained_parameters())
                 stack.enter_context(without_batch_statistics(self._snapshot.modules.values()))
-                stack.enter_context(noting_targets(as_if_compiled=True))
+                stack.enter_context(recording_targets(as_if_compiled=True))
                 calls = stack.enter_context(constant_host_draws())
                 stack.enter_context(draws)
                 if self._round.has_masks:

@@ -15,7 +15,7 @@ from regkit.engine.holdings import has_methods
 from regkit.registry.errors import UserError
 from regkit.runtime import devices
 from regkit.weights.modules import load_state
-from regkit.weights.packing import placed_again
+from regkit.weights.packing import restore_devices
 from regkit.weights.task_weights import TaskWeights
 
 # Names in parentheses are checkpoint format.
@@ -60,9 +60,9 @@ class Row:
         if isinstance(self.part, nn.Module) and not self._has_own("load_state_dict"):
             load_state(self.part, saved, f"The checkpoint's {self.name}")
         elif has_methods(self.part, "load_state_dict"):
-            self.part.load_state_dict(placed_again(saved, devices.current()))
+            self.part.load_state_dict(restore_devices(saved, devices.current()))
         else:
-            migrations.load_plain_value(self.part, placed_again(saved, devices.current()))
+            migrations.load_plain_value(self.part, restore_devices(saved, devices.current()))
 
 
 class StateTable:
@@ -130,8 +130,10 @@ class StateTable:
         """Restore these roots, or all of them for a resume."""
         attributes, device = self.attributes, devices.current()
         if ATTRIBUTES in saved:
-            attributes.load_state_dict(placed_again(saved[ATTRIBUTES], device), roots, is_trusted)
+            attributes.load_state_dict(
+                restore_devices(saved[ATTRIBUTES], device), roots, is_trusted
+            )
         elif migrations.IMPLICIT in saved:
             parts = {n: p for n, p in attributes.roots.items() if roots is None or n in roots}
-            states = placed_again(saved[migrations.IMPLICIT], device)
+            states = restore_devices(saved[migrations.IMPLICIT], device)
             migrations.load_implicit(states, parts | dict(attributes.modules))

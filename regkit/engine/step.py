@@ -25,7 +25,7 @@ from regkit.kinds.records import Output, Requests, Step
 from regkit.registry.errors import UserError
 from regkit.runtime import collectives
 from regkit.runtime.seeding import global_states
-from regkit.runtime.torch_private.losses import noting_targets
+from regkit.runtime.torch_private.losses import recording_targets
 
 _UNCUT = nullcontext()
 _CUT_SHORT = (
@@ -126,7 +126,7 @@ class JobStep(StrategyStep):
         layout, is_cut = self._loader.layout, self._settings.layout.count > 1
         is_uneven = layout.count % layout.processes and self._settings.trainer.batch_tokens
         try:
-            with self._strategy.around_pass(layout), noting_targets() if is_cut else _UNCUT:
+            with self._strategy.around_pass(layout), recording_targets() if is_cut else _UNCUT:
                 for position, batch in zip(positions, batches, strict=True):
                     self._position, self._is_last_micro_batch = position, position == positions[-1]
                     if self._is_last_micro_batch:
@@ -316,7 +316,7 @@ class JobStep(StrategyStep):
         self._load()  # even if the job had no use for it, so that the data keeps pace
         self._closure = None
 
-    def requests_that_steer(self) -> tuple[bool, bool]:
+    def stop_and_skip_requests(self) -> tuple[bool, bool]:
         """Not public. Return whether this rank has asked to stop, and to skip."""
         return self._requests.stop, self._requests.skip
 

@@ -142,7 +142,7 @@ def assemble(
         if strategy and module is not None:
             strategy.prepare(module)
     if parts.trained:
-        parts.trained.hand_back()
+        parts.trained.write_back_to_task()
     if saved:
         name = saved.run and (saved.run.config["task"] or {}).get("_name_")
         is_same_task = parts.task is not None and name in (None, builder.parts["task"].name)

@@ -19,7 +19,7 @@ from regkit.engine.checkpointing import LoopCheckpointer
 from regkit.engine.data.fetching import Fetcher, declares, is_stream
 from regkit.engine.data.loader import TrainLoader
 from regkit.engine.evaluation import Evaluator
-from regkit.engine.holdings import holdings_of, is_regkits
+from regkit.engine.holdings import holdings_of, is_regkit_object
 from regkit.engine.hooks import Hooks
 from regkit.engine.loop import Loop
 from regkit.engine.metrics import Metrics
@@ -184,9 +184,16 @@ class Experiment:
         edits = functools.partial(
             DataEdits, of_all_data, loader.sampler, settings.validation, may_edit
         )
-        start_anew = functools.partial(load_rest_of_source, plan, builder, parts)
+        load_from_source = functools.partial(load_rest_of_source, plan, builder, parts)
         checkpointer = LoopCheckpointer(
-            settings, strategy, loader, metrics.means, stateful, parts.holders, edits, start_anew
+            settings,
+            strategy,
+            loader,
+            metrics.means,
+            stateful,
+            parts.holders,
+            edits,
+            load_from_source,
         )
         hooks = Hooks(list(parts.hooks.values()))
         loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
@@ -269,7 +276,7 @@ def _may_edit_data(plan: Plan, builder: PartBuilder, parts: Parts) -> bool:
     held = holdings_of("task", parts.task, datasets).values()
     hooks = (part for name, part in parts.holders.items() if name != "task")
     is_held = not set(map(id, held)).isdisjoint(map(id, datasets))
-    return is_held or not (is_built_in(plan.parts["job"]) and all(map(is_regkits, hooks)))
+    return is_held or not (is_built_in(plan.parts["job"]) and all(map(is_regkit_object, hooks)))
 
 
 def _train_loader(

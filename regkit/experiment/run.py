@@ -34,9 +34,13 @@ class Run(RunFolder):
     def _own_code(self) -> Iterator[None]:
         from regkit.config import live
         from regkit.debug.installing import install_builtins
-        from regkit.registry.plugins import code_like
+        from regkit.registry.plugins import equivalent_code_from
         from regkit.registry.snapshot import Snapshot
 
         objects = vars(self).get("_live", {})
-        with install_builtins(), code_like(Snapshot.open(self.code_dir)), live.available(objects):
+        with (
+            install_builtins(),
+            equivalent_code_from(Snapshot.open(self.code_dir)),
+            live.available(objects),
+        ):
             yield

@@ -17,7 +17,7 @@ from regkit.components.datasets.origins import origins_of
 from regkit.components.permutation import Indices
 from regkit.debug.hashing import fingerprint
 from regkit.engine.data.fetching import Fetcher, declares, is_stream
-from regkit.engine.data.forks import ask_fork, holds_queue, unshare_files
+from regkit.engine.data.forks import call_in_fork, holds_queue, unshare_files
 from regkit.engine.holdings import walk
 from regkit.experiment.inputs import fingerprint_of_file
 from regkit.registry.errors import UserError
@@ -121,7 +121,7 @@ def with_fingerprints(
                 next_look = 2 * count
         return found
 
-    answer = ask_fork(read, _MOST_SECONDS + _SECONDS_TO_ANSWER) if fetchers else None
+    answer = call_in_fork(read, _MOST_SECONDS + _SECONDS_TO_ANSWER) if fetchers else None
     return answer or dict(sets)
 
 

@@ -21,7 +21,7 @@ from regkit.kinds.sources import Source, sources_of
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
 from regkit.runs.folder import RunFolder, record_of
-from regkit.runs.forks import Inherited, copy_notes, fork_of, inherit_all, known_values
+from regkit.runs.forks import Inherited, copy_dataset_metadata, fork_of, inherit_all, known_values
 from regkit.runs.run_json import RunJson
 from regkit.runs.text import show_path
 from regkit.weights.adapters import has_adapters
@@ -48,7 +48,7 @@ def follow_source(run: RunFolder, plan: Plan) -> None:
     source = sources[0]
     inherited = replace(inherit_all(source.run), runs=[str(each.run.dir) for each in sources])
     if source.is_scored:
-        copy_notes(source.run, run.dir, for_other_data=True)
+        copy_dataset_metadata(source.run, run.dir, for_other_data=True)
         values = known_values(source.run).items()
         of_model = values_read_by_model(plan)
         is_fitted = ("data.train", "trainer.")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from regkit.config.component import RULES, Complaint, Component, FromData, Rules
+from regkit.config.component import RULES, ArgumentProblem, Component, FromData, Rules
 from regkit.config.problems import BROKEN
 from regkit.config.signatures import declared, signature_of
 from regkit.kinds import contracts as kinds
@@ -31,7 +31,7 @@ _LIGHTNING = {
 _NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "alpha")
 
 
-def _check_optimizer(component: Component) -> Iterator[Complaint]:
+def _check_optimizer(component: Component) -> Iterator[ArgumentProblem]:
     yield from _check_options(component.arguments)
     arguments = component.arguments
     is_sgd = getattr(component.factory, "__module__", "") == "torch.optim.sgd"
@@ -50,7 +50,7 @@ def _check_optimizer(component: Component) -> Iterator[Complaint]:
             yield ("groups", position, *at), message
 
 
-def _check_options(options: dict[str, Any]) -> Iterator[Complaint]:
+def _check_options(options: dict[str, Any]) -> Iterator[ArgumentProblem]:
     def outside(value: Any, limit: float) -> bool:
         if value is None or value is BROKEN or isinstance(value, FromData | Component):
             return False
@@ -68,7 +68,7 @@ def _instead_of_lightnings(method: str) -> str | None:
     return next((ours for theirs, ours in _LIGHTNING.items() if re.fullmatch(theirs, method)), None)
 
 
-def _check_hook(component: Component) -> Iterator[Complaint]:
+def _check_hook(component: Component) -> Iterator[ArgumentProblem]:
     hook = component.factory
     if not isinstance(hook, type):
         return
@@ -85,7 +85,7 @@ def _check_hook(component: Component) -> Iterator[Complaint]:
                     yield (), f"regkit never calls {hook.__name__}.{name}. Did you mean {meant}?"
 
 
-def _check_job(component: Component) -> Iterator[Complaint]:
+def _check_job(component: Component) -> Iterator[ArgumentProblem]:
     try:
         saved_for(component)
     except UserError as error:
@@ -100,7 +100,7 @@ def saved_for(job: Component) -> Saved | None:
     return None
 
 
-def _check_dataset(component: Component) -> Iterator[Complaint]:
+def _check_dataset(component: Component) -> Iterator[ArgumentProblem]:
     files_read = getattr(component.factory, "files_read", None)
     if callable(files_read) and "self" in signature_of(files_read).arguments:
         fix = "Make it a @staticmethod that takes the constructor's arguments that it needs."

@@ -80,7 +80,7 @@ def run_as_rank(run: Run) -> Outcome:
                 mirroring = uploader.running(run.dir, mirror_of(run), lambda: experiment.has_worked)
                 upload = stack.enter_context(mirroring)
             collectives.barrier()
-            attempts.belong_to(run, collectives.broadcast(number))
+            attempts.bind_to_attempt(run, collectives.broadcast(number))
             with watchdog.watching(run) if here.size > 1 else nullcontext():
                 with _reserved_descriptors():
                     ending = _perform(experiment)

@@ -68,7 +68,7 @@ class ForkServer:
     def _open(self, from_this_process: bool) -> None:
         self._connection, theirs = Pipe()
         self._process, parent = None, os.getpid()
-        with theirs, signals.held_back():
+        with theirs, signals.stop_signals_blocked():
             if not from_this_process:
                 command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(parent)]
                 self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])

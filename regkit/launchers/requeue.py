@@ -80,7 +80,7 @@ def _try_to_requeue(run: RunFolder, ending: Ending, only_if_ending: bool = False
                     _requeued.set()
             break
         except slurm_jobs.SlurmError as error:
-            if pause is None or not error.is_passing:
+            if pause is None or not error.is_transient:
                 _log.warning(f"The job could not be requeued: {error}")
                 break
             time.sleep(pause)

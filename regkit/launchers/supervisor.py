@@ -113,7 +113,7 @@ class _Agent(api.SimpleElasticAgent):
             place = f"{self.rendezvous.address} {self._store_for_ranks.port}"
             group.store.set("regkit/store", f"{place} {attempt}")
         address, port, number = group.store.get("regkit/store").decode().split()
-        attempts.belong_to(self.folder, int(number))
+        attempts.bind_to_attempt(self.folder, int(number))
         shared = {
             "MASTER_ADDR": address,
             "MASTER_PORT": port,

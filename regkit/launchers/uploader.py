@@ -56,7 +56,7 @@ class Uploader:
         self._pipe, theirs = multiprocessing.Pipe()
         self._pipe.send(self._url)
         arguments = [self._folder, theirs.fileno(), os.getpid()]
-        with signals.held_back(), theirs:
+        with signals.stop_signals_blocked(), theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,

@@ -123,7 +123,7 @@ def create(
         source = checkpoints.folder_for(parent.checkpoints_dir, each)
         checkpoints.copy(source, folder / source.relative_to(parent.dir))
     forks.copy_metrics(parent, folder, step)
-    forks.copy_notes(parent, folder, for_other_data="data" in fork.afresh)
+    forks.copy_dataset_metadata(parent, folder, for_other_data="data" in fork.afresh)
     data.copy_fingerprints(parent, folder)
     record = record_of(parent)
     lengths = {} if "scheduler" in fork.afresh else record.follows_length

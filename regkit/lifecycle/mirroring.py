@@ -120,7 +120,7 @@ def restore(url: str, out: Path, overrides: Sequence[str]) -> tuple[Path, list[s
             _record_users_files(folder, staging)
             _fetch(mirror, folder, staging)
 
-    if not creation.create_whole(folder, fill):
+    if not creation.create_atomically(folder, fill):
         _refuse_another_run(url, RunFolder(folder))
     is_moved = is_kept and mirror_of(RunFolder(folder)) != url
     return folder, [*[f'mirror="{url}"'] * is_moved, *overrides]

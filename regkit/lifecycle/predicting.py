@@ -127,7 +127,7 @@ def create(
     }
     extra = {"git": None, "predicts": predicts, "inherited": asdict(forks.inherit_all(run))}
     creation.create(folder, config["name"], to_yaml(config | {"mirror": None}), code, extra)
-    forks.copy_notes(run, folder, for_other_data=True)
+    forks.copy_dataset_metadata(run, folder, for_other_data=True)
 
 
 def _remove_unless_submitted(scratch: Path) -> None:

@@ -141,7 +141,7 @@ def create_or_claim(
     if record == "run.json" and (folder / "sweep.json").exists():
         raise UserError(f"{folder} holds a sweep. Choose another --out.")
     stack.enter_context(signals.listening())
-    is_created = creation.create_whole(folder, fill, names, record)
+    is_created = creation.create_atomically(folder, fill, names, record)
     claim(folder, stack)
     # Another command may have claimed it first, and run it.
     return is_created and not read_versioned(folder / record).get("attempts")

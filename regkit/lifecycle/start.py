@@ -64,7 +64,7 @@ def run(
     A mistake in the config raises `ConfigError`. A failure raises the exception itself or, from
     another process, `RunError`. After a stop signal it returns, with the status `stopped`.
     """
-    experiment, objects = live.taken_out(experiment)
+    experiment, objects = live.extract_objects(experiment)
     with live.available(objects):
         outcome = start(experiment, overrides, None if out is None else Path(out))
     vars(outcome.run)["_live"] = objects  # for load_model and predict
@@ -198,7 +198,7 @@ def _prepare_once(prepare: Callable[[ExitStack], Prepared], stack: ExitStack) ->
         if uses_stored_code:
             stack.enter_context(code_from(Snapshot.open(run.code_dir)))
         return Prepared(run, is_finished=is_finished)
-    outlives_ranks = here.launched and group.has_lasting_store()
+    outlives_ranks = here.launched and group.uses_agent_store()
     try:
         if outlives_ranks and group.store().check([key]):  # torchrun has restarted the ranks
             folder = os.fsdecode(group.store().get(key))

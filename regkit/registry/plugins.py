@@ -290,7 +290,7 @@ def code_from(snapshot: Snapshot, kept: dict[str, ModuleType] | None = None) -> 
         finder.snapshot = previous
 
 
-def code_like(snapshot: Snapshot) -> AbstractContextManager[None]:
+def equivalent_code_from(snapshot: Snapshot) -> AbstractContextManager[None]:
     """Act as `code_from`, but reuse the originals or another run's copy if those have run here.
 
     The same version never runs twice, because a plugin may do at import what a process allows

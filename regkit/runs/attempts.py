@@ -48,7 +48,7 @@ class Ending:
         return "Paused by its search" if self.how == "paused" else self.message
 
 
-def belong_to(run: RunFolder, number: int) -> None:
+def bind_to_attempt(run: RunFolder, number: int) -> None:
     """Limit what this process records through `run` to that attempt, counted from 1.
 
     A node that was cut off may learn of its end long after the others have begun the next.

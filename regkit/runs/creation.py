@@ -43,7 +43,7 @@ def default_folder(home: Path, name: str, label: str | None = None) -> Path:
     return Path(home, "runs", file_name(name), "-".join(unique)).resolve()
 
 
-def create_whole(
+def create_atomically(
     folder: Path,
     fill: Callable[[Path], None],
     names: Collection[str] = RUN_NAMES,
@@ -74,7 +74,7 @@ def create_whole(
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
-            return create_whole(folder, fill, names, record)  # it has appeared meanwhile
+            return create_atomically(folder, fill, names, record)  # it has appeared meanwhile
         sync(folder.parent)
     return True
 

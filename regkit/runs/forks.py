@@ -12,7 +12,7 @@ from regkit.config.secrets import filled_in
 from regkit.runs.durable import replace_file, sync, writing
 from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.metrics import drop_rows_from
-from regkit.runs.own_files import NOTES, is_among
+from regkit.runs.own_files import DATASET_METADATA, is_among
 
 INHERITED = "inherited"
 OWN = "own-"
@@ -95,14 +95,14 @@ def known_values(run: RunFolder) -> dict[str, Any]:
 
 def _metadata_of(run: RunFolder) -> dict[str, dict[str, Any]]:
     notes = {}
-    for file in sorted(each for each in run.dir.iterdir() if is_among(each.name, NOTES)):
+    for file in sorted(each for each in run.dir.iterdir() if is_among(each.name, DATASET_METADATA)):
         with suppress(OSError, ValueError):  # a file of the user's
             if isinstance(note := json.loads(file.read_bytes()), dict) and "attempt" in note:
                 notes[file.name] = note
     return notes
 
 
-def copy_notes(run: RunFolder, folder: Path, for_other_data: bool) -> None:
+def copy_dataset_metadata(run: RunFolder, folder: Path, for_other_data: bool) -> None:
     """Copy what the run's parts have learnt from their files: scaling, classes, a vocabulary."""
     for name, note in _metadata_of(run).items():
         if not (for_other_data and name.startswith(OWN)):

@@ -11,7 +11,7 @@ from regkit.registry.errors import UserError
 from regkit.runs.durable import checksum_of, put_in_place, replace_file, writing
 from regkit.runs.text import show_path
 
-NOTES = (
+DATASET_METADATA = (
     *("classes.json", "class-numbers.json", "vocabulary.json", "generation.json"),
     *("table-*.json", "own-*.json"),
 )
@@ -29,7 +29,7 @@ RUN_NAMES = (
         "tensorboard",
         "wandb",
     ),
-    *("job.sbatch", "job-[0-9]*.sbatch", ".debug", ".cancel", ".mirror.json", *NOTES),
+    *("job.sbatch", "job-[0-9]*.sbatch", ".debug", ".cancel", ".mirror.json", *DATASET_METADATA),
 )
 """All that regkit may write into a run folder, as shell patterns."""
 SWEEP_NAMES = (

@@ -156,7 +156,9 @@ def _value_of(text: str) -> Any:
 
 def matching(records: list[Record], condition: str) -> list[Record]:
     if not (parts := re.fullmatch(r"(.+?)\s*(!=|<=|>=|==?|<|>)\s*(.*)", condition, re.DOTALL)):
-        raise UserError(f"'{condition}' is no condition. Write one like seed=1 or 'val/loss<0.5'.")
+        raise UserError(
+            f"'{condition}' is not a condition. Write one like seed=1 or 'val/loss<0.5'."
+        )
     column, comparison, text = column_named(parts[1], records), parts[2], parts[3]
     wanted = _value_of(text)
     if comparison in _COMPARISONS and type(wanted) not in (int, float):

@@ -16,7 +16,7 @@ _queues: dict[tuple[str, ...], tuple[float, dict[str, str] | None]] = {}
 
 class SlurmError(UserError):
     @property
-    def is_passing(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the controller is busy or restarting. The request may or may not have arrived."""
         return bool(re.search("timed out|Unable to contact|temporarily|Zero Bytes", str(self)))
 
@@ -44,7 +44,7 @@ def parse_id(job: str) -> tuple[str, list[str]]:
     """Return a job's number and cluster options. A job on another cluster is `id;cluster`."""
     number, _, cluster = job.partition(";")
     if not re.fullmatch(r"\d+(_\d+)?", number):
-        raise SlurmError(f"{job!r} is no SLURM job id, such as sbatch --parsable prints.")
+        raise SlurmError(f"{job!r} is not a SLURM job id, such as sbatch --parsable prints.")
     return number, [f"--clusters={cluster}"] if cluster else []
 
 

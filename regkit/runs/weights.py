@@ -80,7 +80,7 @@ def find_saved(source: Path, checkpoint: str | int) -> Saved:
     is_weights = source.is_file() or (source / shard_index.INDEX).exists()
     file = source if is_weights else checkpoints.located(source, checkpoints.WEIGHTS)
     if not file.exists():
-        raise UserError(f"{source} is no run folder, checkpoint or safetensors file.")
+        raise UserError(f"{source} is not a run folder, checkpoint or safetensors file.")
     if checkpoint != "final":
         raise UserError(f"checkpoint={checkpoint} needs a run folder as the source.")
     return saved_with(file)

@@ -198,7 +198,7 @@ def move_module(module: torch.nn.Module, device: torch.device) -> None:
     xla.move(module, device) if device.type == "xla" else module.to(device)
 
 
-def run_recorded(device: torch.device) -> None:
+def flush_xla_graph(device: torch.device) -> None:
     """Run the work that XLA has recorded so far. Other devices need no such call."""
     if device.type == "xla":
         xla.cut()

@@ -30,7 +30,7 @@ _DEVICE_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
 _PEER_WENT_AWAY = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
 
 
-def has_lasting_store() -> bool:
+def uses_agent_store() -> bool:
     """Return whether torchrun's agent hosts the store, which then outlives the ranks."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
@@ -48,7 +48,7 @@ def store() -> Any:
         return distributed.TCPStore(
             here.address,
             here.port,
-            is_master=here.rank == 0 and not has_lasting_store(),
+            is_master=here.rank == 0 and not uses_agent_store(),
             timeout=timedelta(minutes=15),
             wait_for_workers=False,
             multi_tenant=True,
@@ -90,7 +90,7 @@ def join() -> None:
     backend = "gloo"
     if accelerator is not None and accelerator.type in _DEVICE_BACKENDS:
         backend = f"cpu:gloo,{accelerator.type}:{_DEVICE_BACKENDS[accelerator.type]}"
-    may_be_stale = has_lasting_store() and not is_supervised() and here.size > 1
+    may_be_stale = uses_agent_store() and not is_supervised() and here.size > 1
     prefix = _agree_on_prefix() if may_be_stale else ""
     shared = distributed.PrefixStore(
         f"regkit/{prefix}", store() if here.size > 1 else distributed.HashStore()

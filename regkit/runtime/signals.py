@@ -111,7 +111,7 @@ def _quitting_on_second_sigterm() -> Iterator[None]:
     """Quit at a second SIGTERM. A thread does it, since no handler runs during a collective."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
-    with held_back():
+    with stop_signals_blocked():
         threading.Thread(target=_count_sigterms, args=(reading,), daemon=True).start()
     previous = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
     try:
@@ -217,7 +217,7 @@ def ignore_from_now_on() -> None:
 
 
 @contextmanager
-def held_back() -> Iterator[None]:
+def stop_signals_blocked() -> Iterator[None]:
     """Block the stop signals, so that a child started in the block gets none until it is ready."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

@@ -39,9 +39,9 @@ from regkit.studies.expanding import (
     own_settings,
     values_of,
 )
+from regkit.studies.input_hashes import InputHashes
 from regkit.studies.searching import UnusedError, halving_of, search_of
 from regkit.studies.spec import StageSpec, read_study
-from regkit.studies.stamps import Stamps
 from regkit.studies.templates import Templates, refuse_yaml_files
 from regkit.studies.versions import OF_ANCESTOR, OF_PARENT, Versions, decides_result
 from regkit.studies.work import is_done
@@ -76,7 +76,7 @@ class PlannedStudy(StudyFolder):
         self._plans: dict[str, Plan] = {}
         """One plan for each set of code and files that is read."""
         self._firsts: dict[str, Plan] = {}
-        self._today: dict[str, Stamps] = {}
+        self._today: dict[str, InputHashes] = {}
         self._configs: dict[str, tuple[str, dict[str, str]]] = {}
         """For a stand-in: the config of a point that has no run, and its `follows_length`."""
         self._has_children = {each.after for each in spec.stages.values()}
@@ -238,8 +238,8 @@ class PlannedStudy(StudyFolder):
             raise kind(f"Its point {shown}: {error}".replace(str(self._scratch), "...")) from None
         plan = wanted.plan
         point.data = self._versions.held_out_data(wanted)
-        stamps = self._versions.stamps_of_files(plan)
-        self._today[self._versions.reads(plan, stamps)] = self._versions.outside(stamps)
+        hashes = self._versions.hashes_of_files(plan)
+        self._today[self._versions.reads(plan, hashes)] = self._versions.outside(hashes)
         point.script = self._script_for(stage, plan)
         if stage.name in self._has_children:
             self._configs[str(point)] = plan.to_yaml(), plan.follows_length
@@ -315,11 +315,11 @@ class PlannedStudy(StudyFolder):
             if not point.is_trial:
                 raise
             return Decision(reason=str(error), is_refused=True)
-        stamps = self._versions.stamps(stage, wanted)
-        found = self._versions.find(point, wanted, stamps)
+        hashes = self._versions.hashes(stage, wanted)
+        found = self._versions.find(point, wanted, hashes)
         if isinstance(found, str):
             return Decision(reason=found)
-        return Decision(found, facts=self._versions.to_remember(found, request, wanted, stamps))
+        return Decision(found, facts=self._versions.to_remember(found, request, wanted, hashes))
 
     def _as_requested(self, stage: Stage, point: Point, request: str | None) -> Decision | None:
         """Reuse a finished run without checking its config, if all of its inputs are unchanged."""
@@ -331,7 +331,7 @@ class PlannedStudy(StudyFolder):
         if today is None or data is None:
             return None
         old = self._versions.outside(facts["inputs"])
-        is_same = old.keys() == today.keys() and all(stamp for _, stamp in old.values())
+        is_same = old.keys() == today.keys() and all(digest for _, digest in old.values())
         if not is_same or any(self._versions.changed_inputs(old, today)):
             return None
         if any(self._versions.changes_since(run, stage)):

@@ -22,7 +22,7 @@ from regkit.launchers import attempt, forkserver, worker
 from regkit.lifecycle import changes, start
 from regkit.lifecycle.preparing import claim
 from regkit.registry.errors import UserError, describe
-from regkit.registry.plugins import code_from, code_like
+from regkit.registry.plugins import code_from, equivalent_code_from
 from regkit.registry.snapshot import Snapshot
 from regkit.runs import locks
 from regkit.runs.durable import StorageError, writing
@@ -94,35 +94,35 @@ def _find_or_create(
     if number is not None:
         template = tree_from_yaml(study.template_file(number).read_text(encoding="utf-8"))
     wanted = wanted_by(stage, values, template, parent)
-    stamps = versions.stamps(stage, wanted)
-    if path := versions.changed_since_launch(wanted.plan, stamps):
+    hashes = versions.hashes(stage, wanted)
+    if path := versions.changed_since_launch(wanted.plan, hashes):
         raise BlockedError(
             f"{path} has changed since the study was launched. Put it back, or repeat `regkit "
             "study`, which redoes the points that have read it."
         )
     # Without this lock, two points that ask for the same run would each make one.
-    with sole_writer(study.dir / f"{point.stage}.{versions.config_hash(wanted.plan, stamps)}"):
-        if isinstance(run := versions.find(point, wanted, stamps), str):
-            reason, run = run, versions.create(point, wanted, stamps)
+    with sole_writer(study.dir / f"{point.stage}.{versions.config_hash(wanted.plan, hashes)}"):
+        if isinstance(run := versions.find(point, wanted, hashes), str):
+            reason, run = run, versions.create(point, wanted, hashes)
             RunJson(run.dir).update_point({"reason": reason})
     with sole_writer(study.dir / RECORD):
         if read_versioned(study.dir / RECORD)["launch"] != study.record["launch"]:
             raise BlockedError("the study has been launched again")
         study.link(point, run)
     request = request_of(study, point, drawn, parent)
-    RunJson(run.dir).update_point(versions.to_remember(run, request, wanted, stamps))
+    RunJson(run.dir).update_point(versions.to_remember(run, request, wanted, hashes))
     return run, wanted
 
 
 def _record_downloads(study: StudyFolder, run: RunFolder) -> None:
     """Fingerprint the files that the run has downloaded, so that a later change to them shows."""
-    if not all(stamp for _, stamp in record_of(run).point["inputs"].values()):
-        with suppress(UserError), code_like(Snapshot.open(run.code_dir)):
+    if not all(digest for _, digest in record_of(run).point["inputs"].values()):
+        with suppress(UserError), equivalent_code_from(Snapshot.open(run.code_dir)):
             versions, plan = Versions(study), check_experiment(run.config_file)
-            stamps = versions.stamps_of_files(plan)
-            for each in stamps.values() if run.status == "finished" else ():
+            hashes = versions.hashes_of_files(plan)
+            for each in hashes.values() if run.status == "finished" else ():
                 each[1] = each[1] or "empty"  # so later files do not count as its downloads
-            RunJson(run.dir).update_point(versions.to_remember(run, None, Wanted(plan, []), stamps))
+            RunJson(run.dir).update_point(versions.to_remember(run, None, Wanted(plan, []), hashes))
 
 
 def _run_here(study: StudyFolder, run: RunFolder) -> int:

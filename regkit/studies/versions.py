@@ -34,7 +34,7 @@ from regkit.runs.run_json import RunJson
 from regkit.runs.studies import PATHS, RECORD, VERSIONS, Point, Stage, StudyFolder, was_changed
 from regkit.runs.weights import reported_weights
 from regkit.studies.configs import Wanted, hash_of, is_within
-from regkit.studies.stamps import Stamper, Stamps
+from regkit.studies.input_hashes import InputHasher, InputHashes
 
 _PREPARES_DATA = {"transform", "tokenizer", "fitted", "vocabulary", "context"}
 OF_PARENT, OF_ANCESTOR = "+parent", "+ancestor"
@@ -45,11 +45,11 @@ def decides_result(key: Key) -> bool:
     return key != ("trainer",) and changes.is_another_experiment(Difference(key, None, None))
 
 
-def _is_stamped(key: Key, value: Any, stamps: Stamps) -> bool:
+def _is_hashed(key: Key, value: Any, hashes: InputHashes) -> bool:
     """Return whether a value is a path whose content counts in its place."""
     around = (dotted(key[:length]) for length in range(1, len(key)))
-    is_inside = os.path.isabs(str(value)) and any(each in stamps for each in around)
-    return isinstance(value, str) and (dotted(key) in stamps or is_inside)
+    is_inside = os.path.isabs(str(value)) and any(each in hashes for each in around)
+    return isinstance(value, str) and (dotted(key) in hashes or is_inside)
 
 
 class Versions:
@@ -58,47 +58,47 @@ class Versions:
     def __init__(self, study: StudyFolder, stand_ins: Path | None = None) -> None:
         self.study, self._stand_ins = study, stand_ins
         self._listed = functools.cache(self._list)
-        self._stamper = Stamper(study.record["stamps"])
+        self._hasher = InputHasher(study.record["stamps"])
         self._digest_of = functools.cache(self._digest)
 
-    def stamps_of_files(self, plan: Plan) -> Stamps:
+    def hashes_of_files(self, plan: Plan) -> InputHashes:
         """Hash the files that each dataset lists, and any other path in the config as a whole."""
         listed = data_fingerprints.listed(plan.parts)
         listing = [each.key for each in plan.components() if hasattr(each.factory, "files_read")]
-        found = self._stamper.of_config(plan, lambda key: _is_unlisted(key, listed))
+        found = self._hasher.of_config(plan, lambda key: _is_unlisted(key, listed))
         for key in (key for key in found if split_key(key)[:-1] in listing):
             found[key][1] *= any(split_key(each)[:-1] == split_key(key)[:-1] for each in listed)
         config = Tree(plan.config, {})
         for key, files in listed.items():
             named = config.get(split_key(key))
             path = named if isinstance(named, str) else conceal(files.paths[0], with_watched=True)
-            found[key] = [path, self._stamper.of_files(files.named())]
+            found[key] = [path, self._hasher.of_files(files.named())]
         return found
 
-    def stamps(self, stage: Stage, wanted: Wanted) -> Stamps:
-        found = self.stamps_of_files(wanted.plan)
+    def hashes(self, stage: Stage, wanted: Wanted) -> InputHashes:
+        found = self.hashes_of_files(wanted.plan)
         if wanted.parent and stage.kind in ("fork", "predict"):
-            found["after"] = [str(wanted.parent.dir), self._stamp_of_parent(stage, wanted)]
+            found["after"] = [str(wanted.parent.dir), self._hash_of_parent(stage, wanted)]
         return found
 
-    def _stamp_of_parent(self, stage: Stage, wanted: Wanted) -> str:
+    def _hash_of_parent(self, stage: Stage, wanted: Wanted) -> str:
         assert wanted.parent
         step = wanted.fork or stage.options.get("checkpoint")
         step = reported_weights(wanted.parent, None) if step is None else step
-        stamps = [self._stamper.of_run(wanted.parent, step)]
+        hashes = [self._hasher.of_run(wanted.parent, step)]
         if wanted.fork:  # which also takes the state of the optimizer and the hooks
             folders = wanted.parent.checkpoints_dir.glob("step-*")
             own = (each for each in folders if re.fullmatch(f"step-0*{wanted.fork}", each.name))
-            stamps += map(self._stamper.of_path, own)
-        return hash_of([stamps, wanted.fork, stage.options])
+            hashes += map(self._hasher.of_path, own)
+        return hash_of([hashes, wanted.fork, stage.options])
 
-    def config_hash(self, plan: Plan, stamps: Stamps) -> str:
+    def config_hash(self, plan: Plan, hashes: InputHashes) -> str:
         """Hash the keys that decide the result, apart from paths."""
         values = {
             dotted(key): repr(value).replace(str(self.study.home), "")
             for key, value in walk(plan.config)
             if key and not isinstance(value, dict | list) and decides_result(key)
-            if not _is_stamped(key, value, stamps)
+            if not _is_hashed(key, value, hashes)
         }
         return hash_of(sorted(values.items()))[:6]
 
@@ -110,21 +110,23 @@ class Versions:
                 found.setdefault(key, []).append(folder)
         return found
 
-    def find(self, point: Point, wanted: Wanted, stamps: Stamps) -> RunFolder | str:
+    def find(self, point: Point, wanted: Wanted, hashes: InputHashes) -> RunFolder | str:
         """Return the run that fits, or else what is different since the nearest one."""
         listed, runs = self._listed(point.stage), []
-        named = listed.get(self.config_hash(wanted.plan, stamps), []) + listed.get(point.name, [])
+        named = listed.get(self.config_hash(wanted.plan, hashes), []) + listed.get(point.name, [])
         for folder in dict.fromkeys([self.study.link_of(point).resolve(), *named]):
             with suppress(UserError):  # there is no link, or the run is damaged
                 runs.append(RunFolder(folder))
-        verdicts = [(self._differences(point, run, wanted.plan, stamps), run) for run in runs]
+        verdicts = [(self._differences(point, run, wanted.plan, hashes), run) for run in runs]
         if fitting := [run for found, run in verdicts if not found]:
             return max(fitting, key=lambda run: (run.status == "finished", run.step, run.dir.name))
         own = {self.study.link_of(point).resolve(), *listed.get(point.name, ())}
         nearest = min((found for found, run in verdicts if run.dir in own), key=len, default=[])
         return "; ".join(nearest[:3]) + f"; and {len(nearest) - 3} more" * (len(nearest) > 3)
 
-    def _differences(self, point: Point, run: RunFolder, plan: Plan, stamps: Stamps) -> list[str]:
+    def _differences(
+        self, point: Point, run: RunFolder, plan: Plan, hashes: InputHashes
+    ) -> list[str]:
         try:
             old, home = (record_of(run).point[name] for name in ("inputs", "home"))
             differences = changes.config_changes(run, plan)
@@ -136,7 +138,7 @@ class Versions:
             if key == ("trainer", "micro_batch_size") and now == "auto" and before:
                 return False  # the run has the size that it found
             has_moved = repr(before).replace(home, str(self.study.home)) == repr(now)
-            is_path = _is_stamped(key, before, old) and _is_stamped(key, now, stamps)
+            is_path = _is_hashed(key, before, old) and _is_hashed(key, now, hashes)
             if any(is_within(dotted(key), each) or is_within(each, dotted(key)) for each in passed):
                 return True
             # A child that takes this run's config would read whatever is at the old path now.
@@ -145,13 +147,13 @@ class Versions:
 
         stage = self.study.stages[point.stage]
         passed = stage.passes_on
-        found = [*map(str, filter(counts, differences)), *self.changed_inputs(old, stamps)]
+        found = [*map(str, filter(counts, differences)), *self.changed_inputs(old, hashes)]
         return list(dict.fromkeys([*found, *self.changes_since(run, stage)]))
 
-    def changed_inputs(self, old: Stamps, new: Stamps) -> Iterator[str]:
+    def changed_inputs(self, old: InputHashes, new: InputHashes) -> Iterator[str]:
         for key in sorted(old.keys() & new.keys()):
-            (before, old_stamp), (path, stamp) = old[key], new[key]
-            if not (stamp == old_stamp if stamp and old_stamp else path == before):
+            (before, old_digest), (path, digest) = old[key], new[key]
+            if not (digest == old_digest if digest and old_digest else path == before):
                 if self._is_in_a_run(path):
                     stage, _, name, *_ = Path(path).relative_to(self.study.dir).parts
                     yield f"its parent {stage}/{name.rsplit('.', 2)[0]} has another result"
@@ -161,15 +163,15 @@ class Versions:
         if "after" in old.keys() ^ new.keys():
             yield "its stage is of another kind"
 
-    def changed_since_launch(self, plan: Plan, stamps: Stamps) -> str | None:
+    def changed_since_launch(self, plan: Plan, hashes: InputHashes) -> str | None:
         """Return a path that no longer holds what the launch's other points have read."""
         launched_at = (self.study.launch_dir / RECORD).stat().st_mtime
         for key, (path, old) in (
-            self.study.record["inputs"].get(self.reads(plan, stamps), {}).items()
+            self.study.record["inputs"].get(self.reads(plan, hashes), {}).items()
         ):
-            has_changed = old and key in stamps and stamps[key][1] != old
+            has_changed = old and key in hashes and hashes[key][1] != old
             # A dataset may add files to its folder, as a cache or a download.
-            if has_changed and self._stamper.of_path(Path(path), launched_at) != old:
+            if has_changed and self._hasher.of_path(Path(path), launched_at) != old:
                 return os.path.relpath(path, self.study.home)
         return None
 
@@ -203,7 +205,7 @@ class Versions:
         if sorted(code.files.values()) != sorted(Snapshot.open(run.code_dir).files.values()):
             creation.replace_code(run, code, leaves_study=False)
 
-    def create(self, point: Point, wanted: Wanted, stamps: Stamps) -> RunFolder:
+    def create(self, point: Point, wanted: Wanted, hashes: InputHashes) -> RunFolder:
         """Make a new run from the launch's code, which this process has to be running."""
         launch = Snapshot.open(self.study.launch_dir / "code")
         plan, stage = wanted.plan, self.study.stages[point.stage]
@@ -218,17 +220,17 @@ class Versions:
             for name in sorted(imported)
             if name in launch.files
         }
-        facts = {"home": str(self.study.home), "code": digests, "inputs": stamps}
+        facts = {"home": str(self.study.home), "code": digests, "inputs": hashes}
 
         def fill(staging: Path) -> None:
             self._fill(staging, folder, stage, wanted, code)
             RunJson(staging).update_point(facts)
             RunJson(staging).set_git(self.study.record["git"])
 
-        stem = f"{point.name}.{self.config_hash(plan, stamps)}"
+        stem = f"{point.name}.{self.config_hash(plan, hashes)}"
         for number in itertools.count(1):
             folder = self.study.dir / point.stage / VERSIONS / f"{stem}.{number}"
-            if not folder.exists() and creation.create_whole(folder, fill):
+            if not folder.exists() and creation.create_atomically(folder, fill):
                 break
         return RunFolder(folder)
 
@@ -250,21 +252,21 @@ class Versions:
             extra = {"follows_length": plan.follows_length}
             creation.create(staging, plan.config["name"], plan.to_yaml(), code, extra)
 
-    def reads(self, plan: Plan, stamps: Stamps) -> str:
+    def reads(self, plan: Plan, hashes: InputHashes) -> str:
         """Return a hash that is equal for the points that name the same code and files."""
-        paths = {key: path for key, (path, _) in self.outside(stamps).items()}
+        paths = {key: path for key, (path, _) in self.outside(hashes).items()}
         named = plan.config["plugins"], sorted(plan.references)
         listed = [(k, each.location) for k, each in data_fingerprints.listed(plan.parts).items()]
         return hash_of([paths, named, [each for each in listed if each[0] in paths]])
 
     def to_remember(
-        self, run: RunFolder, request: str | None, wanted: Wanted, stamps: Stamps
+        self, run: RunFolder, request: str | None, wanted: Wanted, hashes: InputHashes
     ) -> dict[str, Any]:
         """Return what lets the next command keep this run without checking its config."""
         old = record_of(run).point["inputs"]
-        # A stamp stays what it was as the run began, unless there was nothing to stamp yet.
-        known = {k: each for k, each in stamps.items() if old.get(k, each)[1] in ("", each[1])}
-        facts = {"inputs": known, "reads": self.reads(wanted.plan, stamps)}
+        # A hash stays what it was as the run began, unless there was nothing to hash yet.
+        known = {k: each for k, each in hashes.items() if old.get(k, each)[1] in ("", each[1])}
+        facts = {"inputs": known, "reads": self.reads(wanted.plan, hashes)}
         return facts | ({"requests": {request: self.held_out_data(wanted)}} if request else {})
 
     def held_out_data(self, wanted: Wanted) -> str:
@@ -287,9 +289,9 @@ class Versions:
                 origin = origin or OF_ANCESTOR
         return hash_of(said) + origin
 
-    def outside(self, stamps: Stamps) -> Stamps:
-        """Return the stamps of paths outside the study's own runs, which do not change."""
-        return {k: v for k, v in stamps.items() if not self._is_in_a_run(v[0])}
+    def outside(self, hashes: InputHashes) -> InputHashes:
+        """Return the hashes of paths outside the study's own runs, which do not change."""
+        return {k: v for k, v in hashes.items() if not self._is_in_a_run(v[0])}
 
     def _is_in_a_run(self, value: Any) -> bool:
         path, depth = Path(str(value)), len(self.study.dir.parts)

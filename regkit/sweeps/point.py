@@ -33,7 +33,7 @@ def main(sweep: SweepFolder, number: int, pause: float | None) -> int:
             plan = check_trial(sweep, sweep.record["points"][number]["overrides"])
             fill = functools.partial(create_point, sweep, plan)
             # The pool has made logs/, for what this process prints.
-            creation.create_whole(folder, fill, [name for name in RUN_NAMES if name != "logs"])
+            creation.create_atomically(folder, fill, [name for name in RUN_NAMES if name != "logs"])
         run, status = RunFolder(folder), 0
         if not (is_trial and active_job(run)):  # which outlives a search that is killed
             if is_trial:

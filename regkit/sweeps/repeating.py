@@ -99,7 +99,7 @@ def add_points(sweep: SweepFolder, checked: CheckedSweep, places: list[int]) -> 
         if hasattr(launcher := PartBuilder(plan.parts).part("launcher"), "preview_launch"):
             launcher.preview_launch(PlannedRun(folder, plan))  # it may refuse
     for folder, plan in plans.items():
-        if not creation.create_whole(folder, functools.partial(create_point, sweep, plan)):
+        if not creation.create_atomically(folder, functools.partial(create_point, sweep, plan)):
             create_point(sweep, plan, folder)
     sweep.record |= {name: checked.record[name] for name in ("overrides", "axes")}
     sweep.record["points"] = [checked.record["points"][place] for place in (*places, *added)]

@@ -27,7 +27,7 @@ from regkit.runs import checkpoints, creation
 from regkit.runs.attempts import Ending
 from regkit.runs.comparison import compare_tensors, first_unequal
 from regkit.runs.folder import record_of
-from regkit.runs.forks import copy_notes, fork_of
+from regkit.runs.forks import copy_dataset_metadata, fork_of
 from regkit.runtime import world
 from regkit.runtime.signals import Stopped
 
@@ -162,7 +162,7 @@ def _scratch_copy(run: Run, code: Snapshot, config: dict[str, Any], start: int) 
         creation.create(Path(scratch), config["name"], to_yaml(config), code, extra)
         copy = Run(scratch)
         if record.fork:
-            copy_notes(run, copy.dir, for_other_data=False)
+            copy_dataset_metadata(run, copy.dir, for_other_data=False)
         if start:
             link = checkpoints.folder_for(copy.checkpoints_dir, start)
             link.mkdir(parents=True)

@@ -66,8 +66,9 @@ _RANK_HINT = _SAME_BATCHES + (
     "something depends on the rank or on the other micro-batches, or rounding has grown this large."
 )
 _CUT_HINT = (
-    "The loss is no mean over samples, or it needs samples from the other ranks. Give its Output a "
-    'weight or reduction="sum", or gather with regkit.dist.gather_tensor under whole_batch. '
+    "The loss is not a mean over samples, or it needs samples from the other ranks. Give its "
+    'Output a weight or reduction="sum", or gather with regkit.dist.gather_tensor under '
+    "whole_batch. "
     "A task's draws from a NumPy generator of its own also differ, and are no fault."
 )
 _GRADIENTS = "regkit.tools.gradient_trace:GradientTrace"

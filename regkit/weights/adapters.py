@@ -185,7 +185,7 @@ def _own_start(tensor: Tensor) -> bytes:
     return shards.local(tensor.detach()).flatten()[:count].cpu().float().numpy().tobytes()
 
 
-def keep_skeleton(model: nn.Module) -> None:
+def keep_meta_copy(model: nn.Module) -> None:
     """Keep a meta copy of a peft model. Call this before FSDP, after which it cannot be copied."""
     if has_adapters(model):
         _skeletons[model] = _copy_with(

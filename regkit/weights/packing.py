@@ -316,7 +316,7 @@ def _was_placed(tensor: Tensor) -> bool:
     return not tensor.is_cpu or hasattr(tensor, _PLACED)
 
 
-def placed_again(state: Any, device: torch.device) -> Any:
+def restore_devices(state: Any, device: torch.device) -> Any:
     """Move to `device` the unpacked tensors that were on a device when they were packed."""
 
     def place(tensor: Tensor) -> Tensor:

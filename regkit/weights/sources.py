@@ -81,7 +81,7 @@ def _in_folder(folder: Path) -> Path:
                 f"{folder} has several files of weights, such as {found[0].name}. Name one."
             )
     raise UserError(
-        f"{folder} is no run folder, and has no file that ends in {', '.join(_SUFFIXES)}."
+        f"{folder} is not a run folder, and has no file that ends in {', '.join(_SUFFIXES)}."
     )
 
 
@@ -91,11 +91,11 @@ def _shards(index: Path) -> list[str]:
             {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
         )
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"{index} is no index of shards: it has no weight_map.") from None
+        raise UserError(f"{index} is not an index of shards: it has no weight_map.") from None
 
 
 def _from_hub(name: str, revision: str | None) -> Path:
-    require("huggingface_hub", extra="hf", purpose=f"'{name}', which is no file,")
+    require("huggingface_hub", extra="hf", purpose=f"'{name}', which is not a file,")
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -110,4 +110,4 @@ def _from_hub(name: str, revision: str | None) -> Path:
         cause = f"it has none of {', '.join(_USUAL_NAMES)}, or cannot be reached"
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
-    raise UserError(f"'{name}' is no file or folder, and the model hub cannot give it: {cause}")
+    raise UserError(f"'{name}' is not a file or folder, and the model hub cannot give it: {cause}")

@@ -70,7 +70,7 @@ class TaskWeights(nn.Module):
     def of(cls, task: Any) -> "TaskWeights | None":
         return cls(task) if any(_places(task)) else None
 
-    def hand_back(self) -> None:
+    def write_back_to_task(self) -> None:
         """Give the task its members back after placement, which on XLA replaces a parameter."""
         for label, owner, name in self._places:
             _replace(owner, name, getattr(self, label))

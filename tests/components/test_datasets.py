@@ -111,6 +111,15 @@ def test_mixture_follows_the_weights_and_holds_every_sample():
     assert counts == dict.fromkeys("abcdef", 1) | dict.fromkeys("xy", 6)
 
 
+def test_mixture_compares_vocabularies_that_are_lists():
+    def words(*vocabulary):
+        return type("Words", (list,), {"vocabulary": list(vocabulary)})([0, 1])
+
+    assert load("mixture", datasets=[words("a", "b"), words("a", "b")]).vocabulary == ["a", "b"]
+    with pytest.raises(regkit.UserError, match="different vocabularies"):
+        load("mixture", datasets=[words("a", "b"), words("b", "a")])
+
+
 @pytest.fixture
 def idx_files():
     files = {}

@@ -57,7 +57,7 @@ def test_a_file_that_is_not_what_the_config_says():
     with pytest.raises(regkit.UserError, match=r"Token number 50 of a\.bin is 150, outside.* 150"):
         list(load(dtype="uint32", vocab_size=150))
     assert int(load(dtype="uint32", header_bytes=8)[0][0][0]) == 102
-    with pytest.raises(regkit.UserError, match="no whole number of uint32"):
+    with pytest.raises(regkit.UserError, match="not a whole number of uint32"):
         load(dtype="uint32", header_bytes=2)
     numpy.save("a.npy", numpy.zeros((9, 9), "u2"))
     with pytest.raises(regkit.UserError, match=r"uint16\[9, 9\], not a flat array"):

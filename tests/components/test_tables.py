@@ -218,7 +218,7 @@ def test_a_file_may_be_mended_before_the_first_checkpoint(experiment):
 
 def test_check_refuses_bad_options(experiment):
     assert "mean, median" in mistakes("data.train.fill=average")["data.train"]
-    assert "no encoding" in mistakes("data.train.encoding=klingon")["data.train"]
+    assert "not an encoding" in mistakes("data.train.encoding=klingon")["data.train"]
 
 
 def test_tabular_classifies_and_regresses():

@@ -54,7 +54,7 @@ def test_files_as_people_save_them(variant):
         ("steps: 20", "steps: 020", 11, "octal"),
         ("lr: 1e-2", "lr: ${vars.lr}", 8, "needs quotes"),
         ("task: classification", "task: !!python/name:os.system x", 7, "not supported"),
-        ("task: classification", "task: ${oops", 7, "no valid interpolation"),
+        ("task: classification", "task: ${oops", 7, "not a valid interpolation"),
     ],
 )
 def test_broken_yaml_is_refused_with_its_line(old, new, line, words):

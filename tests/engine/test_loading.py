@@ -244,7 +244,7 @@ def test_a_worker_that_hangs_in_the_fork_is_started_again(monkeypatch):
             time.sleep(120)
         return pid
 
-    monkeypatch.setattr("regkit.experiment.sample_sets.ask_fork", lambda *arguments: None)
+    monkeypatch.setattr("regkit.experiment.sample_sets.call_in_fork", lambda *arguments: None)
     monkeypatch.setattr(os, "fork", hangs_once)
     monkeypatch.setattr("regkit.engine.data.workers.START_SECONDS", 2)
     monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.5)

@@ -177,7 +177,7 @@ def test_too_few_cores_are_warned_of():
 def test_a_rank_of_an_earlier_attempt_cannot_end_the_next_one():
     folder = train("hooks.fault.at={7:SIGTERM}").dir
     straggler, others = regkit.Run(folder), regkit.Run(folder)
-    attempts.belong_to(straggler, RunJson(others.dir).begin_attempt({}))
+    attempts.bind_to_attempt(straggler, RunJson(others.dir).begin_attempt({}))
     attempts.end(others, attempts.Ending("lost"))
     for move_on in (attempts.queue, lambda run: RunJson(run.dir).begin_attempt({})):
         move_on(others)

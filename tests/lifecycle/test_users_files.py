@@ -134,7 +134,7 @@ def test_the_second_of_two_commands_finds_the_firsts_folder():
             train(out="out")
         write(staging / "run.json", "the second")
 
-    assert not creation.create_whole(Path("out").resolve(), fill)
+    assert not creation.create_atomically(Path("out").resolve(), fill)
     assert regkit.Run("out").status == "finished"
     assert not list(Path().rglob("*regkit-partial*"))
 

@@ -184,7 +184,7 @@ def test_fsdp_lazy_init_and_training_state():
     with group.process_group():
         root = nn.Sequential(inner := nn.Linear(2, 2))
         fully_shard(inner), fully_shard(root)
-        distributed.settle_fsdp_root(root)
+        distributed.init_fsdp_root(root)
         inner(torch.ones(2))  # unsettled, this would make it a root, which the next call refuses
         seen = []
         inner.register_forward_hook(lambda *_: seen.append(distributed.is_in_fsdp_forward(root)))

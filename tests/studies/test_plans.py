@@ -10,9 +10,9 @@ from support import cli, spawn_script, write
 
 import regkit
 from regkit.runs.studies import StudyFolder
-from regkit.studies import stamps, tables
+from regkit.studies import input_hashes, tables
+from regkit.studies.input_hashes import InputHasher
 from regkit.studies.searching import search_of
-from regkit.studies.stamps import Stamper
 from regkit.studies.start import planned, store
 from regkit.studies.typesetting import Cell, Table
 
@@ -25,7 +25,7 @@ def stages_of(out="out"):
 
 
 def stamp_of_content(path):
-    return Stamper({}).of_path(path)
+    return InputHasher({}).of_path(path)
 
 
 def test_a_later_layer_wins_and_a_shared_run_counts_once():
@@ -109,7 +109,7 @@ def test_one_byte_of_large_data_is_seen_and_untouched_data_is_read_once(monkeypa
     study()
     with monkeypatch.context() as patch:
         read = []
-        patch.setattr(stamps, "checksum_of", lambda file: read.append(file.name) or "")
+        patch.setattr(input_hashes, "checksum_of", lambda file: read.append(file.name) or "")
         stages_of()
     assert set(read) == {"shift.txt"}
     os.utime("large.bin", (0, 0))
@@ -314,9 +314,9 @@ def test_a_file_counts_wherever_it_was_imported_from_and_by_whom_and_through_a_k
 def test_a_parents_adapter_counts_beside_its_weights():
     write_study(a=ONE)
     study()
-    before = Stamper({}).of_run(regkit.Run("out/a/run"), "final")
+    before = InputHasher({}).of_run(regkit.Run("out/a/run"), "final")
     write("out/a/run/adapter/adapter_model.safetensors", "")
-    assert Stamper({}).of_run(regkit.Run("out/a/run"), "final") != before
+    assert InputHasher({}).of_run(regkit.Run("out/a/run"), "final") != before
 
 
 def test_a_mean_that_blew_up_leaves_the_others_their_digits():

@@ -124,6 +124,7 @@ def test_a_failure_blocks_only_its_children_and_shows_in_its_cell():
     Path("fail-1-5").unlink()
     edit("lib/data.py", "drawn.prod(1)", "broken {")
     shutil.move("paper.yaml", "gone.yaml")
+    assert "edit its files" in cli("resume", "out", "--seeds", 3, expect=2)
     cli("resume", "out")
     assert [table("main")[0][name] for name in ("n", "problem")] == ["2", ""]
 

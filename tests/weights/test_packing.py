@@ -10,7 +10,7 @@ from torch import nn
 
 import regkit
 from regkit.weights.modules import load_weights, pack_weights
-from regkit.weights.packing import Packed, pack, placed_again
+from regkit.weights.packing import Packed, pack, restore_devices
 
 
 def test_state_comes_back_with_its_types():
@@ -61,5 +61,5 @@ def test_what_was_on_a_device_goes_back_there():
     packed = pack({"queue": deque([torch.ones(2, device=device)], 3), "count": torch.ones(1)})
     packed.tensors = {name: torch.ones(each.shape) for name, each in packed.tensors.items()}
     pack(packed.copied().unpack()).copied().write(Path("state"))
-    state = placed_again(Packed.read(Path("state")).unpack(), device)
+    state = restore_devices(Packed.read(Path("state")).unpack(), device)
     assert state["queue"][0].is_meta and state["queue"].maxlen == 3 and state["count"].is_cpu

@@ -32,7 +32,7 @@ def check_encoding(encoding: str) -> None:
     try:
         codecs.lookup(encoding)
     except LookupError:
-        raise ValueError(f"'{encoding}' is no encoding. Try utf-8 or cp1252.") from None
+        raise ValueError(f"'{encoding}' is not an encoding. Try utf-8 or cp1252.") from None
 
 
 def read_blocks(file: Path) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ import numpy
 from pydantic import Field, NonNegativeInt
 
 from regkit import Dataset, UserError, debug
-from regkit.components.datasets.notes import has_trained
+from regkit.components.datasets.metadata import has_trained
 from regkit.components.datasets.origins import Origins, grouped, origins_of
 from regkit.components.datasets.rows import collate_of
 from regkit.components.permutation import Indices, shuffled
@@ -73,8 +73,12 @@ class Mixture:
         self.pads_samples = any(
             getattr(dataset, "pads_samples", False) for dataset in self.datasets
         )
-        if len({getattr(dataset, "vocabulary", None) for dataset in self.datasets}) > 1:
-            raise UserError("The mixed texts have different vocabularies. Use unit=byte.")
+        first, *others = (getattr(dataset, "vocabulary", None) for dataset in self.datasets)
+        if any(each != first for each in others):
+            raise UserError(
+                "The mixed texts have different vocabularies. Give all the same or, for the "
+                "dataset `text`, use unit=byte."
+            )
 
     @staticmethod
     def check_arguments(

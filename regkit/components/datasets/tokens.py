@@ -57,8 +57,8 @@ def _shard(file: Path, dtype: DType | None, header_bytes: int) -> _Shard:
     size, rest = divmod(stat.st_size - header_bytes, kind.itemsize)
     if rest or size < 0:
         raise UserError(
-            f"{file} has {stat.st_size:,} bytes, which is no whole number of {kind.name} tokens. "
-            "Check dtype and header_bytes, and that the file is complete."
+            f"{file} has {stat.st_size:,} bytes, which is not a whole number of {kind.name} "
+            "tokens. Check dtype and header_bytes, and that the file is complete."
         )
     return _Shard(file, kind.str, header_bytes, size, stat.st_mtime_ns)
 

@@ -5,7 +5,7 @@ import json
 from typing import Any, Literal, NamedTuple
 
 from regkit import UserError, suggest
-from regkit.components.datasets.notes import NewRefusal
+from regkit.components.datasets.metadata import NewRefusal
 
 TrainOn = Literal["assistant", "last", "all"]
 Messages = list[dict[str, Any]]

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow.csv
 
-from regkit.components.datasets.notes import NewRefusal
+from regkit.components.datasets.metadata import NewRefusal
 
 _SEPARATOR = re.compile("[\t\r\n]")
 _HOW_TO_QUOTE = (

@@ -14,7 +14,7 @@ from pydantic import NonNegativeInt
 
 from regkit import Location, UserError, collate, require, suggest
 from regkit.components.datasets import globs
-from regkit.components.datasets.notes import NewRefusal, has_trained, waive_if_trained
+from regkit.components.datasets.metadata import NewRefusal, has_trained, waive_if_trained
 from regkit.components.datasets.origins import Origin, Origins, grouped
 from regkit.components.datasets.rows import Transforms
 from regkit.components.hf import delimited

@@ -37,7 +37,7 @@ def map_in_order(work: Callable[[_Batch], _Result], batches: Iterable[_Batch]) -
     waiting: deque[Future[_Result]] = deque()
     try:
         for batch in itertools.chain(first, rest):
-            with signals.held_back():  # the first call forks
+            with signals.stop_signals_blocked():  # the first call forks
                 waiting.append(pool.submit(_call_work, batch))
             if len(waiting) > 2 * workers:
                 yield waiting.popleft().result()

@@ -12,7 +12,7 @@ import pyarrow
 
 from regkit import UserError, suggest
 from regkit.components.datasets.decoding import is_parquet, read_lines, reading_parquet
-from regkit.components.datasets.notes import NewRefusal
+from regkit.components.datasets.metadata import NewRefusal
 
 _FORMS = "The file has to be one object a line, one array of objects, or Parquet."
 _PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}|\{([^{}]+)\}")

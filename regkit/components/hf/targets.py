@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy
 
 from regkit import UserError, suggest
-from regkit.components.datasets import notes
+from regkit.components.datasets import metadata
 from regkit.components.datasets.encoding import adopt
-from regkit.components.datasets.notes import NewRefusal
+from regkit.components.datasets.metadata import NewRefusal
 from regkit.components.tables.guessing import LIST_AS_TEXT
 from regkit.components.tasks import IGNORED
 
@@ -27,7 +27,7 @@ _MAX_SPARSE_CLASSES = 2**16
 def has_numeric_names(classes: list[Any] | None) -> bool:
     """Return whether a CSV's targets have to stay text, since `1.10` is not the class `1.1`."""
     names = (each for each in classes or () if isinstance(each, str))
-    return any(map(_NUMBER.fullmatch, names)) and not notes.began_in_old_release()
+    return any(map(_NUMBER.fullmatch, names)) and not metadata.began_in_old_release()
 
 
 def labels_of(
@@ -61,7 +61,7 @@ class Labels:
         self.column, self.names = column, names
         if None in values:
             raise UserError(f"A row has no value in '{column}'.")
-        self._keeps_numbers = notes.began_in_old_release()
+        self._keeps_numbers = metadata.began_in_old_release()
         self._is_stated = bool(classes or names)
         self.classes: list[Any] | None = classes or names or self._classes_among(values)
         known = list(map(str, self.classes or ()))
@@ -74,11 +74,11 @@ class Labels:
             if (first := self._by_number.setdefault(number, place)) != place:
                 self._ambiguous[number] = f"{known[first]!r} or {name!r}"
         if self.classes and isinstance(self.classes[0], str):
-            notes.agree_on_classes(f"The column '{column}'", self.classes)
+            metadata.agree_on_classes(f"The column '{column}'", self.classes)
         try:
             self._check(values)
         except NewRefusal as refusal:
-            notes.waive_if_trained(refusal)
+            metadata.waive_if_trained(refusal)
             self._keeps_numbers = True
 
     def _classes_among(self, values: set[Any]) -> list[Any] | None:
@@ -117,7 +117,7 @@ class Labels:
                 f"'{self.column}' is -1 in every row, so this split has no labels. Choose another "
                 "split or, for predictions, set unlabelled: true."
             )
-        if not (self._keeps_numbers or adopt("classes", self.classes, notes.inherited())):
+        if not (self._keeps_numbers or adopt("classes", self.classes, metadata.inherited())):
             self._agree_on_numbers()
 
     def _agree_on_numbers(self) -> None:
@@ -126,7 +126,10 @@ class Labels:
         A split without `classes` keeps its numbers, so it does not match one that renumbers them.
         """
         moved = [[number, place] for number, place in self._by_number.items() if number != place]
-        if notes.first_metadata("class-numbers.json", {"moved": moved}).content["moved"] != moved:
+        if (
+            metadata.first_metadata("class-numbers.json", {"moved": moved}).content["moved"]
+            != moved
+        ):
             raise UserError(
                 f"The numbers in '{self.column}' would be other labels than in the run's first "
                 "dataset. Give all datasets the same classes, as with "
@@ -272,13 +275,13 @@ def _kind_of(
     is_text = any(isinstance(value, str) for value in values)
     if is_text and has_repeats:
         raise UserError(
-            f"A list in '{column}' repeats a name, so it is no set of classes, and the lists do "
+            f"A list in '{column}' repeats a name, so it is not a set of classes, and the lists do "
             "not have a label for each token either. Name each class once, or give one label for "
             "each token, the tokenizer's special ones included."
         )
     is_dense = bool(values) and not is_text and 0 <= min(values) <= max(values) < 2 * len(values)
     if is_dense and not (classes or names or has_repeats or is_even):  # unlike a text's tokens
-        notes.waive_if_trained(
+        metadata.waive_if_trained(
             NewRefusal(
                 f"The lists in '{column}' look like sets of classes. Give the dataset classes: "
                 f"{list(range(max(values) + 1))}, or else give one label for each token."

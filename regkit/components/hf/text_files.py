@@ -13,7 +13,7 @@ from pydantic import Field
 from regkit import Location, UserError, require
 from regkit.components.datasets import globs
 from regkit.components.datasets.decoding import read_lines
-from regkit.components.datasets.notes import began_in_old_release
+from regkit.components.datasets.metadata import began_in_old_release
 from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.records import Record, Template, holds_records, read_records

@@ -7,7 +7,7 @@ import numpy
 
 from regkit import Location
 from regkit.components.datasets import globs
-from regkit.components.datasets.notes import began_in_old_release
+from regkit.components.datasets.metadata import began_in_old_release
 from regkit.components.datasets.origins import Origins, stretches_in
 from regkit.components.datasets.text import Fraction, Split
 from regkit.components.hf.generation import REFERENCES

@@ -16,7 +16,7 @@ import numpy
 from filelock import FileLock
 
 from regkit import UserError
-from regkit.components.datasets.notes import NewRefusal, waive_if_trained
+from regkit.components.datasets.metadata import NewRefusal, waive_if_trained
 from regkit.components.hf.parallel import map_in_order
 from regkit.files import cache_folder, replacing, writing
 

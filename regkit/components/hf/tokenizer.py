@@ -19,7 +19,7 @@ from pydantic import PositiveInt
 
 from regkit import Location, UserError
 from regkit.components.datasets.encoding import hash_tokens
-from regkit.components.datasets.notes import first_metadata
+from regkit.components.datasets.metadata import first_metadata
 from regkit.components.hf.model import explained, padded_by_regkit, padding_of
 from regkit.components.hf.packed_rows import collate_packed
 from regkit.components.hf.targets import describe_uneven_floats

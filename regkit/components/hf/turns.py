@@ -13,7 +13,7 @@ import jinja2  # which torch brings
 import numpy
 
 from regkit import UserError
-from regkit.components.datasets.notes import NewRefusal, began_in_old_release
+from regkit.components.datasets.metadata import NewRefusal, began_in_old_release
 from regkit.components.hf.conversations import (
     Conversation,
     Messages,

@@ -15,7 +15,7 @@ from pydantic import DirectoryPath, Field, PositiveFloat
 from torch import Tensor
 
 from regkit import UserError, collate, suggest
-from regkit.components.datasets.notes import agree_on_classes, trained_metadata
+from regkit.components.datasets.metadata import agree_on_classes, trained_metadata
 from regkit.components.datasets.origins import Origins, rows_in
 from regkit.components.datasets.rows import Transforms
 from regkit.components.images.compose import Compose

@@ -18,7 +18,7 @@ from pydantic import Field, FilePath, FiniteFloat
 from regkit import UserError
 from regkit.components.datasets.decoding import WrongEncoding, check_encoding
 from regkit.components.datasets.memory import check_fits
-from regkit.components.datasets.notes import Inherited, inherited
+from regkit.components.datasets.metadata import Inherited, inherited
 from regkit.components.datasets.origins import Origins, rows_in
 from regkit.components.datasets.rows import Rows, Transforms
 from regkit.components.permutation import shuffled

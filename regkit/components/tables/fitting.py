@@ -12,7 +12,7 @@ import numpy
 from pydantic import TypeAdapter, ValidationError
 
 from regkit import UserError
-from regkit.components.datasets.notes import (
+from regkit.components.datasets.metadata import (
     OWN,
     first_metadata,
     inherited_metadata,

@@ -142,7 +142,7 @@ class BuiltObjects:
             return False
         if isinstance(value, queue.Queue):  # a hook's queue most likely feeds a thread
             return not is_hook(root)
-        if holdings.is_regkits(value) or holdings.is_service(value, self._cleared):
+        if holdings.is_regkit_object(value) or holdings.holds_os_resource(value, self._cleared):
             return False
         if contents.is_plain_table(value):
             return False
@@ -219,8 +219,10 @@ class BuiltObjects:
         value = node.value
         if contents.has_data(value) or contents.is_plain_table(value):
             return True
-        is_closed = id(value) in self._closed or holdings.is_regkits(value) or callable(value)
-        return _user_holds(node) and not (is_closed or holdings.is_service(value, self._cleared))
+        is_closed = id(value) in self._closed or holdings.is_regkit_object(value) or callable(value)
+        return _user_holds(node) and not (
+            is_closed or holdings.holds_os_resource(value, self._cleared)
+        )
 
     def _current_requires_grad(self, elsewhere: Mapping[str, Any]) -> dict[str, bool]:
         tensors = {path: node.value for path, node in self.built.items()} | dict(elsewhere)

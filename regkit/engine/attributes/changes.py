@@ -26,10 +26,10 @@ from regkit.engine.attributes.built import (
 )
 from regkit.engine.attributes.data_edits import DataEdits
 from regkit.engine.attributes.encoding import (
-    CannotKeepError,
     Decoder,
     Encoder,
     Entry,
+    UnsavableError,
     data_entry,
     load_data,
     set_member,
@@ -108,7 +108,7 @@ class Attributes(BuiltObjects):
         for node in map(self.built.__getitem__, with_new_data):
             try:
                 scan.entries[node.path] = _entry_for_data(scan.encoder, node)
-            except CannotKeepError as error:
+            except UnsavableError as error:
                 self._leave_out_whole(scan, node, error)
         scan.entries[_TORCH_HOOKS] = self.torch_hooks.entry(scan.encoder, self._leave_out_hook)
         scan.entries[_TORCH_HOOKS]["are_models_own"] = any(
@@ -135,7 +135,7 @@ class Attributes(BuiltObjects):
             if node.attributes is not None:
                 self._scan_members(scan, node)
             elif isinstance(node.value, Iterator) and self._can_be_compared(node):
-                self._leave_out_whole(scan, node, CannotKeepError(node.value, node.path))
+                self._leave_out_whole(scan, node, UnsavableError(node.value, node.path))
 
     def _changes_on_tensors(self, encoder: Encoder, known: Mapping[str, Any]) -> Entry:
         changes: Entry = {}
@@ -146,7 +146,7 @@ class Attributes(BuiltObjects):
                     continue
                 try:
                     changes.setdefault(path, {})[name] = encoder.encode(value, f"{path}.{name}")
-                except CannotKeepError as error:
+                except UnsavableError as error:
                     if not name.startswith("_"):  # a private attribute is likely a library's
                         raise UserError(_cannot_keep(path, name, error.what)) from None
         return changes
@@ -154,7 +154,7 @@ class Attributes(BuiltObjects):
     def _copy_for_readers(self, encoder: Encoder) -> None:
         """Copy the objects of a hook or the job that the model or the task uses, such as a mask."""
         for label, function in self.torch_hooks.shaping_outputs(_READ):
-            with suppress(CannotKeepError):
+            with suppress(UnsavableError):
                 encoder.encode(function, label)
         roots = {name for name, part in self.roots.items() if not is_optimizer(part)}
         roots -= {*_READ, *self.modules}
@@ -171,10 +171,10 @@ class Attributes(BuiltObjects):
                 try:
                     encoded = scan.encoder.encode(value, f"{node.path}.{name}")
                     entry.setdefault("attributes", {})[name] = encoded
-                except CannotKeepError as error:
+                except UnsavableError as error:
                     self._leave_out(scan, node, name, error)
         if type(node.value) is not node.kind and not isinstance(node.value, nn.Module):
-            with suppress(CannotKeepError):
+            with suppress(UnsavableError):
                 entry["class"] = scan.encoder.encode(type(node.value), node.path)
         if deleted := [name for name in before if name not in now]:
             entry["deleted"] = deleted
@@ -183,7 +183,7 @@ class Attributes(BuiltObjects):
         if node.items is not None and not isinstance(node.value, tuple):
             try:
                 entry |= self._changed_items(scan.encoder, node, is_whole)
-            except CannotKeepError as error:
+            except UnsavableError as error:
                 self._leave_out_whole(scan, node, error)
         if entry:
             scan.entries[node.path] = entry
@@ -201,10 +201,10 @@ class Attributes(BuiltObjects):
         changed += now[len(before) :]
         return {"some_items": encoder.encode_items(changed, node.path)} if changed else {}
 
-    def _leave_out_whole(self, scan: _Scan, node: Built, error: CannotKeepError) -> None:
+    def _leave_out_whole(self, scan: _Scan, node: Built, error: UnsavableError) -> None:
         self._leave_out(scan, node.holder or node, node.attribute, error)
 
-    def _leave_out(self, scan: _Scan, holder: Built, name: str, error: CannotKeepError) -> None:
+    def _leave_out(self, scan: _Scan, holder: Built, name: str, error: UnsavableError) -> None:
         """Refuse an unsavable attribute, unless a library, a `state_dict` or a hook owns it."""
         declaring: Built | None = holder
         while declaring and not self._declares_state(declaring.value):
@@ -307,7 +307,7 @@ class Attributes(BuiltObjects):
 
 def _entry_for_data(encoder: Encoder, node: Built) -> Entry:
     if not can_be_kept(node):
-        raise CannotKeepError(node.value, node.path)
+        raise UnsavableError(node.value, node.path)
     if (items := contents.items_of(node.value)) is not None:
         return {"items": encoder.encode_items(items, node.path)}
     has_moved = address_of(node.value) != node.address

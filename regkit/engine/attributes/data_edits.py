@@ -18,10 +18,10 @@ import numpy
 from regkit.engine import holdings
 from regkit.engine.attributes import contents
 from regkit.engine.attributes.encoding import (
-    CannotKeepError,
     Decoder,
     Encoder,
     Entry,
+    UnsavableError,
     data_entry,
     load_data,
 )
@@ -59,10 +59,12 @@ class DataEdits:
         self._validation = {key: each for key, each in validation.items() if "data.val" in key}
         roots = {each.label: each.dataset for each in fetchers}
         # A built-in sampler changes only its cache.
-        roots |= {} if sampler is None or holdings.is_regkits(sampler) else {_SAMPLER: sampler}
+        roots |= (
+            {} if sampler is None or holdings.is_regkit_object(sampler) else {_SAMPLER: sampler}
+        )
         self._is_stream = _TRAIN in roots and is_stream(roots[_TRAIN])
         held = (e for part in parts for e in holdings.holdings_of("", part, self.datasets).values())
-        closed = {*map(id, parts), *(id(each) for each in held if holdings.is_regkits(each))}
+        closed = {*map(id, parts), *(id(each) for each in held if holdings.is_regkit_object(each))}
         closed -= set(map(id, roots.values()))
         self._watches = [Watch(label, root, closed) for label, root in roots.items()]
         self.objects = {p: each for watch in self._watches for p, each in watch.objects.items()}
@@ -183,9 +185,9 @@ class DataEdits:
             try:
                 kept[place] = self._encode(encoder, place)
                 if self._is_stream and (old := self._recent.get(place, ABSENT)) is not ABSENT:
-                    with suppress(CannotKeepError):
+                    with suppress(UnsavableError):
                         kept[place]["in_last_step"] = encoder.encode(old, _shown(place))
-            except CannotKeepError as error:
+            except UnsavableError as error:
                 path, name = place
                 if opened := self._opened_with(place):
                     caches |= {(path, each) for each in opened}
@@ -212,7 +214,7 @@ class DataEdits:
             return data_entry(owner)
         if isinstance(owner, tuple | numpy.memmap):  # its items or its file keep it
             return {}
-        raise CannotKeepError(owner, place[0])
+        raise UnsavableError(owner, place[0])
 
     def _opened_with(self, place: Place) -> set[Any]:
         """Return the attributes of a cache or a lazy file, which a hook's own reads have filled."""
@@ -228,7 +230,7 @@ class DataEdits:
             e for kind in type(owner).__mro__ for n, e in vars(kind).items() if n != "__init__"
         )
         stored = (contents.attributes_set_by(getattr(each, "fget", each)) for each in methods)
-        is_open = holdings.is_service(get_member(owner, name), {})
+        is_open = holdings.holds_os_resource(get_member(owner, name), {})
         return set().union(*(each for each in stored if name in each), [name] * is_open)
 
     def load(self, entry: Entry, decoder: Decoder) -> None:

@@ -55,7 +55,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class CannotKeepError(Exception):
+class UnsavableError(Exception):
     def __init__(self, value: Any, path: str) -> None:
         self.value, self.what = value, f"{path} is of type {type(value).__qualname__}"
 
@@ -136,7 +136,7 @@ class Encoder:
         """Add a copy of each of these known objects that the entries so far have named."""
         for path in self._named:  # which grows
             if path in paths and _copy_of(path) not in self.entries:
-                with suppress(CannotKeepError):
+                with suppress(UnsavableError):
                     value, describe = self._known[path], self._describe_leniently
                     self.entries[_copy_of(path)] = self._all_or_nothing(describe, value, path)
 
@@ -144,7 +144,7 @@ class Encoder:
         return self._describe(value, path, is_lenient=True) | {"is_copy": True}
 
     def encode(self, value: Any, path: str) -> Any:
-        """Encode a value. If any part cannot be saved, add no entry and raise CannotKeepError."""
+        """Encode a value. If any part cannot be saved, add no entry and raise UnsavableError."""
         return self._all_or_nothing(self._encode, value, path)
 
     def encode_items(self, items: Sequence[tuple[Any, Any]], path: str) -> Any:
@@ -154,12 +154,12 @@ class Encoder:
         count = len(self._made)
         try:
             return encode(value, path)
-        except (CannotKeepError, RecursionError) as error:
+        except (UnsavableError, RecursionError) as error:
             while len(self._made) > count:
                 key, made = self._made.popitem()
                 del self._paths[id(made)], self.entries[key]
             if isinstance(error, RecursionError):
-                raise CannotKeepError(value, f"{path}, which is nested too deeply,") from None
+                raise UnsavableError(value, f"{path}, which is nested too deeply,") from None
             raise
 
     def _encode(self, value: Any, path: str) -> Any:
@@ -222,17 +222,17 @@ class Encoder:
         for name, each in self._known.items():
             if is_dtensor(each) and (each.shape, each.placements) == cut:
                 return {"cut_like": name}
-        raise CannotKeepError(value, path)
+        raise UnsavableError(value, path)
 
     def _describe(self, value: Any, path: str, is_lenient: bool = False) -> Entry:
         if self.is_left_out(value):
-            raise CannotKeepError(value, path)
+            raise UnsavableError(value, path)
         if contents.is_rng(value):
             return {"rng": self._encode(_how_to_make_rng(value), path)} | data_entry(value)
         if contents.has_data(value):
             is_plain = type(value) in (Tensor, nn.Parameter, numpy.ndarray, bytearray)
             if not (is_plain or is_sharded(value)):
-                raise CannotKeepError(value, path)
+                raise UnsavableError(value, path)
             own = contents.tensor_attributes_of(value).items()
             encoded = {name: self._encode(each, f"{path}.{name}") for name, each in own}
             return data_entry(value) | ({"attributes": encoded} if encoded else {})
@@ -240,11 +240,13 @@ class Encoder:
             return self._describe_function(value, path)
         items = contents.items_of(value)
         is_open = isinstance(value, CellType) or contents.is_made_of_attributes(value)
-        is_closed = holdings.is_regkits(value) or holdings.is_service(value, self._cleared)
+        is_closed = holdings.is_regkit_object(value) or holdings.holds_os_resource(
+            value, self._cleared
+        )
         is_closed |= holdings.is_from(type(value), *COMPILERS)
         kind = "" if isinstance(value, CellType) else self._names.of(type(value))
         if is_closed or kind is None or (items is None and not is_open):
-            raise CannotKeepError(value, path)
+            raise UnsavableError(value, path)
         entry: Entry = {"class": kind, "attributes": self._attributes(value, path, is_lenient)}
         if isinstance(value, nn.Module):
             entry["buffers"] = buffer_persistence(value)
@@ -261,7 +263,7 @@ class Encoder:
         for name, value in attributes.items():
             try:
                 encoded[name] = self.encode(value, f"{path}.{name}")
-            except CannotKeepError:
+            except UnsavableError:
                 # `_encodings` has the offsets behind a batch of transformers' tokens.
                 if name != "_encodings" and not is_lenient:
                     raise
@@ -271,7 +273,7 @@ class Encoder:
     def _describe_function(self, function: FunctionType, path: str) -> Entry:
         is_compiled = str(function.__globals__.get("__name__")).startswith(COMPILERS)
         if is_compiled or not (place := self._names.of_inner(function)):
-            raise CannotKeepError(function, path)
+            raise UnsavableError(function, path)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         attributes = vars(function) | {
             "__defaults__": function.__defaults__,

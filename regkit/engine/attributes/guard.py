@@ -191,7 +191,7 @@ class _HookWatch:
         tensors = [local(t) for p in parameters for t in (p, p.grad) if t is not None]
         found: list[Any] = [(version_of(each), each.requires_grad) for each in tensors]
         found += [checksums(each).tolist() for each in tensors if by_value]
-        found.append(step.requests_that_steer())
+        found.append(step.stop_and_skip_requests())
         settings = [v for each in step.optimizers for g in each.param_groups for v in g.values()]
         for module in modules:
             # A hook changes these attributes merely by calling the module.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from regkit.engine.attributes import contents
-from regkit.engine.attributes.encoding import CannotKeepError, Decoder, Encoder, Entry
+from regkit.engine.attributes.encoding import Decoder, Encoder, Entry, UnsavableError
 from regkit.registry.errors import UserError
 from regkit.runtime.torch_private.modules import RegisteredHook, register_like
 
@@ -64,7 +64,7 @@ class TorchHooks:
             try:
                 function = encoder.encode(hook.function, f"(the torch hook {_label(path, hook)})")
                 added.append([path, hook.key, function, hook.options])
-            except CannotKeepError as error:
+            except UnsavableError as error:
                 leave_out(contents.function_of(hook.function), error.what)
                 self._left_out.add(hook.key)
                 hook.table[hook.key] = _refusing_changes(hook.table[hook.key], error.what)

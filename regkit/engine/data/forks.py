@@ -82,13 +82,13 @@ def peek(fetcher: Fetcher, count: int, seconds: float) -> list[Any] | None:
         return list(itertools.islice(fetcher.dataset, count))
 
     is_used_up = holds_queue(fetcher) or getattr(fetcher.dataset, "unrepeatable", False)
-    return ask_fork(read, seconds) if sys.platform == "linux" and not is_used_up else None
+    return call_in_fork(read, seconds) if sys.platform == "linux" and not is_used_up else None
 
 
-def ask_fork(question: Callable[[], Answer], seconds: float) -> Answer | None:
+def call_in_fork(question: Callable[[], Answer], seconds: float) -> Answer | None:
     """Call `question` in a silent copy of this process. Return None if it fails or is too slow."""
     parent, (reader, writer) = os.getpid(), Pipe(duplex=False)
-    with signals.held_back():
+    with signals.stop_signals_blocked():
         if not (pid := os.fork()):
             _answer_and_exit(question, writer, parent)
     try:

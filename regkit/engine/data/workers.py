@@ -256,7 +256,7 @@ def _start_workers(dataset: _RoundRobin, workers: int, pin: bool) -> "WorkerPool
     """Start the workers, and retry: a fork hangs if another thread, such as gloo's, held a lock."""
     for _ in range(3):
         arrived = mmap.mmap(-1, workers) if start_method() == "fork" else None
-        with warnings.catch_warnings(), signals.held_back():
+        with warnings.catch_warnings(), signals.stop_signals_blocked():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             loader = DataLoader(
                 dataset,

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from regkit.config.component import Complaint
+from regkit.config.component import ArgumentProblem
 from regkit.engine.holdings import parameters_of
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight
@@ -31,7 +31,7 @@ class _PassesLoss(nn.Module):
 
 class Accelerate(Strategy):
     @classmethod
-    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
+    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[ArgumentProblem]:
         if device == "xla":
             yield ("strategy",), "accelerate does not run on xla here. Use ddp."
         if trainer.accelerate.fp8 is not None:

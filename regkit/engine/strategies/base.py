@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from regkit.config.component import Complaint
+from regkit.config.component import ArgumentProblem
 from regkit.engine.data.fetching import Loaded
 from regkit.engine.holdings import parameters_of, walk
 from regkit.engine.means import is_on_host
@@ -59,7 +59,7 @@ class Strategy:
     """The strategy that replaces this one under `trainer.exact`. Without one, that is refused."""
 
     @classmethod
-    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
+    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[ArgumentProblem]:
         """Yield the `trainer` keys that this strategy cannot work with, for `regkit check`."""
         yield from ()
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regkit.config.component import Complaint
+from regkit.config.component import ArgumentProblem
 from regkit.engine.modes import has_modes
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.sharded import Sharded
@@ -30,7 +30,7 @@ class DeepSpeed(Sharded):
     can_repeat = writes_shards = False
 
     @classmethod
-    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
+    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[ArgumentProblem]:
         try:
             require("deepspeed", extra="deepspeed", purpose="This strategy")
             _config(trainer, 1)
@@ -175,7 +175,7 @@ def _config(trainer: TrainerConfig, processes: int) -> dict[str, Any]:
         zero = config.setdefault("zero_optimization", {})
         zero = config["zero_optimization"] = {n: v for n, v in zero.items() if v != "auto"}
     except (ValueError, AttributeError) as error:
-        raise UserError(f"{own} is no DeepSpeed config: {error}") from None
+        raise UserError(f"{own} is not a DeepSpeed config: {error}") from None
     for name in config.keys() & {"optimizer", "scheduler"}:
         raise UserError(f"DeepSpeed's config has '{name}'. Remove it, and use regkit's `{name}`.")
     if "bfloat16" in config and "bf16" not in config:  # an older spelling

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
-from regkit.config.component import Complaint
+from regkit.config.component import ArgumentProblem
 from regkit.engine.holdings import holdings_of, is_metric, parameters_of
 from regkit.engine.modes import forward_side_effects_undone, metric_updates_undone
 from regkit.engine.settings import RunSettings
@@ -27,7 +27,7 @@ from regkit.kinds.selection import Selection, listed
 from regkit.registry.errors import UserError
 from regkit.registry.names import suggest
 from regkit.runtime import collectives, world
-from regkit.runtime.torch_private.distributed import is_in_fsdp_forward, settle_fsdp_root
+from regkit.runtime.torch_private.distributed import init_fsdp_root, is_in_fsdp_forward
 from regkit.runtime.torch_private.optim import fused_adam_on
 from regkit.weights import adapters
 from regkit.weights.modules import saved_buffers
@@ -43,7 +43,7 @@ class FSDP(Sharded):
     forward_is_collective = takes_token_batches = True
 
     @classmethod
-    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
+    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[ArgumentProblem]:
         if trainer.fsdp.param_dtype == "bf16" and trainer.precision == "fp32":
             yield ("fsdp", "param_dtype"), "bf16 needs trainer.precision=bf16."
         yield from super().check(trainer, device)
@@ -95,14 +95,14 @@ class FSDP(Sharded):
         units = self._units(module)
         if not self.modules:  # the model; a further module may well be small
             self._check_units(module, units)
-        adapters.keep_skeleton(module)
+        adapters.keep_meta_copy(module)
         recompute(module, units if self.config.activation_checkpointing else [])
         _log.info(
             f"FSDP gathers in turn: {_tally(units) or 'nothing, but the whole model at once'}"
         )
         self._shard(module, units, self._sharded_init)
         if self.config.param_dtype:  # torch takes the gradients' dtypes from what is trainable now
-            settle_fsdp_root(module)
+            init_fsdp_root(module)
         self._sharded_init.restore_rest()
         collectives.broadcast_tensors(list(saved_buffers(module).values()))
 
@@ -133,7 +133,7 @@ class FSDP(Sharded):
             _log.info(f"{path} is sharded too: {_tally(units)}")
         if can_be_called(module) and not any(p.requires_grad or is_dtensor(p) for p in rest):
             self._shard(module, units, built_with, ignored_params=rest)
-            settle_fsdp_root(module)  # under a root, each unit is gathered during the one before
+            init_fsdp_root(module)  # under a root, each unit is gathered during the one before
             return
         for unit in units:
             self._shard(unit, [], built_with)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regkit.config.component import Complaint
+from regkit.config.component import ArgumentProblem
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy, Weight
 from regkit.kinds.schema import TrainerConfig
@@ -25,7 +25,7 @@ class Sharded(Strategy):
     """How many ranks hold each shard."""
 
     @classmethod
-    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
+    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[ArgumentProblem]:
         if trainer.precision == "fp16":
             yield ("precision",), f"{trainer.strategy} takes fp32 or bf16."
         if device in ("xla", "mps"):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regkit.config.component import Complaint
+from regkit.config.component import ArgumentProblem
 from regkit.engine.holdings import parameters_of
 from regkit.engine.settings import RunSettings
 from regkit.engine.strategies.base import Strategy
@@ -19,7 +19,7 @@ class XLA(Strategy):
     writes_shards = False
 
     @classmethod
-    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[Complaint]:
+    def check(cls, trainer: TrainerConfig, device: str) -> Iterator[ArgumentProblem]:
         try:
             require("torch_xla", extra="xla", purpose="The device xla")
         except UserError as error:

@@ -15,7 +15,7 @@ from regkit.engine import holdings
 from regkit.engine.attributes import contents
 from regkit.engine.attributes.built import ABSENT, Built
 from regkit.engine.attributes.changes import Attributes
-from regkit.engine.attributes.encoding import CannotKeepError, Entry
+from regkit.engine.attributes.encoding import Entry, UnsavableError
 from regkit.engine.data.watching import is_shared_value
 from regkit.experiment.lightning import private
 from regkit.runtime import world
@@ -118,7 +118,7 @@ class LightningAttributes(Attributes):
             if node.attributes is not None:
                 yield from ((node, *each) for each in self._attributes(node.value).items())
 
-    def _leave_out(self, scan: Any, holder: Built, name: str, error: CannotKeepError) -> None:
+    def _leave_out(self, scan: Any, holder: Built, name: str, error: UnsavableError) -> None:
         if self._left_out is not None:
             self._left_out.add((id(holder.value), name))
         elif not self._is_rebuilt(holder, name, error):
@@ -128,7 +128,7 @@ class LightningAttributes(Attributes):
         if self._left_out is None:
             super()._leave_out_hook(function, what)
 
-    def _is_rebuilt(self, holder: Built, name: str, error: CannotKeepError) -> bool:
+    def _is_rebuilt(self, holder: Built, name: str, error: UnsavableError) -> bool:
         """Return whether a resume can do without this attribute, which cannot be kept."""
         is_loaded = (type(holder.value), name) in self.loaded.attributes
         return is_loaded or self._is_left_out(error.value)
@@ -225,7 +225,7 @@ class ModelAttributes(LightningAttributes):
     def _can_be_compared(self, node: Built) -> bool:
         return not is_data(node.value) and super()._can_be_compared(node)
 
-    def _is_rebuilt(self, holder: Built, name: str, error: CannotKeepError) -> bool:
+    def _is_rebuilt(self, holder: Built, name: str, error: UnsavableError) -> bool:
         """Return whether a resume can do without this attribute, as no state or saved by a hook."""
         is_iterator = isinstance(error.value, Iterator)
         is_rebuilt = super()._is_rebuilt(holder, name, error) and not is_iterator
@@ -233,7 +233,7 @@ class ModelAttributes(LightningAttributes):
             return True
         may_only_look = holder.root.startswith("callbacks.") and not is_iterator
         if holder.root.startswith("trainer") or not (
-            may_only_look or holdings.is_service(error.value, {})
+            may_only_look or holdings.holds_os_resource(error.value, {})
         ):
             return False
         if f"{holder.path}.{name}" not in self.lost and world.current().rank == 0:
@@ -260,7 +260,7 @@ class ReaderAttributes(ModelAttributes):
         is_unused = id(value) in self.data or inherits(value, "Trainer", "Callback")
         return is_unused or is_data(value) or super()._is_left_out(value)
 
-    def _leave_out(self, scan: Any, holder: Built, name: str, error: CannotKeepError) -> None:
+    def _leave_out(self, scan: Any, holder: Built, name: str, error: UnsavableError) -> None:
         pass
 
     def _leave_out_hook(self, function: Any, what: str) -> None:

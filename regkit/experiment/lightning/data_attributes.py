@@ -19,7 +19,7 @@ from regkit.debug.hashing import fingerprint
 from regkit.engine import holdings
 from regkit.engine.attributes import contents
 from regkit.engine.attributes.built import Built, keep_original, restore_original
-from regkit.engine.attributes.encoding import CannotKeepError, Entry
+from regkit.engine.attributes.encoding import Entry, UnsavableError
 from regkit.experiment.lightning.attributes import (
     LightningAttributes,
     Loaded,
@@ -117,19 +117,19 @@ class DataAttributes(LightningAttributes):
             kept = self._without_caches(node.value, node.attributes or {})
             super()._scan_members(scan, replace(node, attributes=kept))
 
-    def _leave_out(self, scan: Any, holder: Built, name: str, error: CannotKeepError) -> None:
+    def _leave_out(self, scan: Any, holder: Built, name: str, error: UnsavableError) -> None:
         if (type(holder.value), name) in self.loaded.by_reading:
             self._with_lost.append(holder.value)
         super()._leave_out(scan, holder, name, error)
 
-    def _is_rebuilt(self, holder: Built, name: str, error: CannotKeepError) -> bool:
+    def _is_rebuilt(self, holder: Built, name: str, error: UnsavableError) -> bool:
         """Return whether a resume rebuilds this, as an open file, or replays it, as an iterator."""
         value = self._attributes(holder.value).get(name)
         was_unset = (holder.attributes or {}).get(name) is None
         return (
             (was_unset and not isinstance(value, Dataset | DataLoader))
             or isinstance(error.value, Iterator)
-            or holdings.is_service(error.value, {})
+            or holdings.holds_os_resource(error.value, {})
             or saves_itself(self.roots[holder.root])
             or super()._is_rebuilt(holder, name, error)
         )

@@ -121,7 +121,7 @@ class Fit(BaseLoop):
         self._rate: Any = None
         self._saved_best: dict[str, Any] | None = None
         """The best result as of the last checkpoint. A later one is from the final validation."""
-        self.is_told_best = True
+        self.keep_best_is_configured = True
         """False if `keep_best` comes from a callback's `monitor`, which that callback checks."""
         self.validates_at_end = bool(self._trainer.steps or self._trainer.epochs)
 
@@ -252,7 +252,12 @@ class Fit(BaseLoop):
         self._between_steps(is_in_epoch=False)
         name, known = self._trainer.keep_best, self._inside.callback_metrics
         has_failed = self._progress.evaluated_at and self._progress.best is None
-        if has_failed and self.is_told_best and name and name not in ("val/loss", *known):
+        if (
+            has_failed
+            and self.keep_best_is_configured
+            and name
+            and name not in ("val/loss", *known)
+        ):
             raise UserError(
                 f"trainer.keep_best watches '{name}', which is not logged. {suggest(name, known)}"
             )
@@ -381,7 +386,7 @@ class Fit(BaseLoop):
             else nullcontext()
         ):
             values = self._add_to_row(self._step, values)
-        is_best = name in values and progress.note_evaluation(values, self._trainer)
+        is_best = name in values and progress.record_evaluation(values, self._trainer)
         self._requests.save |= is_best
         self._evaluated_weights = self._evaluated_weights if is_best else None
         progress.evaluated_at = progress.step if self._has_validated else progress.evaluated_at

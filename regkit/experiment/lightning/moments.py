@@ -17,7 +17,7 @@ from regkit.experiment.lightning.private import Internals
 from regkit.runtime.patching import patched
 from regkit.runtime.seeding import get_states, set_states
 from regkit.runtime.torch_private import dispatch
-from regkit.weights.packing import Packed, pack, placed_again
+from regkit.weights.packing import Packed, pack, restore_devices
 
 Moment = dict[str, Any]
 
@@ -56,7 +56,7 @@ class Moments:
         roots = [name for name, each in model.roots.items() if not is_optimizer(each)]
         with self._inside.without_log_reduction():
             model.reset(roots)
-            model.load_state_dict(placed_again(unstored(moment["model"]), self._device), roots)
+            model.load_state_dict(restore_devices(unstored(moment["model"]), self._device), roots)
         with self._inside.without_log_reduction():
             model.copy()  # records the changed tensors, so that checkpoints include them
         if "data" in moment:

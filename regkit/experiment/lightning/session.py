@@ -297,6 +297,6 @@ class LightningSession:
             size, kind = world.current().size, settings.device.type
             _log.info(f"{line.total_steps:,} steps with Lightning's Trainer, on {size} x {kind}")
         self._fit = Fit(settings, metrics, checkpointer, hooks, self._inside, parts.model)
-        self._fit.is_told_best = "keep_best" in self._written
+        self._fit.keep_best_is_configured = "keep_best" in self._written
         self._fit.open(self._stack)
         return self._fit

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from regkit.engine.attributes.encoding import CannotKeepError, Decoder, Encoder
+from regkit.engine.attributes.encoding import Decoder, Encoder, UnsavableError
 from regkit.engine.attributes.names import Names
-from regkit.engine.extension import fault_ahead
+from regkit.engine.extension import describe_schedule_problem
 from regkit.engine.holdings import parameters_of
 from regkit.engine.means import WeightedMeans
 from regkit.engine.progress import Progress
@@ -45,7 +45,7 @@ from regkit.runtime.torch_private.distributed import (
     reduced_parameters,
     set_bucket_order,
 )
-from regkit.weights.packing import placed_again, read_parts
+from regkit.weights.packing import read_parts, restore_devices
 
 # These names are checkpoint format.
 _FIT, _DATA, _HOOKS, _GRADIENTS = "(fit)", "(loaders)", "(checkpoint hooks)", "(gradients)"
@@ -196,7 +196,7 @@ class FitState(TrainingState):
         added = {n: each for n, each in self._inside.dump().items() if n not in _KEPT_BY_REGKIT}
         set_states(states, self._settings.device)
         encoder = Encoder(_weights_by_name(self.model), Names(set()), with_data=True)
-        with suppress(CannotKeepError):  # only pickle could hold it, and the attributes have it too
+        with suppress(UnsavableError):  # only pickle could hold it, and the attributes have it too
             root = encoder.encode(added, "checkpoint")
             encoder.share_storages()
             return {"root": root, "entries": encoder.entries}
@@ -266,7 +266,7 @@ class FitState(TrainingState):
             saved = {name: self._of_rank.get(name, parts[name]) for name in migration.PARTS}
             step, size = self._progress.step, self._settings.trainer.stride
             self._settings.seed_rngs("new pass", step)
-            saved = placed_again(saved, self._settings.device)
+            saved = restore_devices(saved, self._settings.device)
             self.is_in_epoch = migration.migrate(saved, self._inside, step, size, self.stack)
         for each in self._own.values():
             each.saved = None
@@ -358,7 +358,9 @@ class FitState(TrainingState):
                 for total in (old_total, line.total_steps)
             )
             optimizers = [config.scheduler.optimizer]
-            if fault := fault_ahead(config.scheduler, optimizers, planned, left, config.interval):
+            if fault := describe_schedule_problem(
+                config.scheduler, optimizers, planned, left, config.interval
+            ):
                 raise UserError(
                     f"The module's {type(config.scheduler).__name__} was made for {old_total:,} "
                     f"steps, and the run now has {line.total_steps:,}: {fault}. If that is meant, "

@@ -28,11 +28,11 @@ from regkit.runs.mirror.store import (
     reach,
     timeout,
 )
-from regkit.runs.own_files import NOTES, is_among
+from regkit.runs.own_files import DATASET_METADATA, is_among
 
 RECORDS = ("run.json", "config.yaml", "metrics.jsonl", "code*/snapshot.json")
 """What a table of runs reads, as shell patterns."""
-_NEEDED = (*RECORDS, "code/*", "fingerprints.json", "trained-on.npz", *NOTES)
+_NEEDED = (*RECORDS, "code/*", "fingerprints.json", "trained-on.npz", *DATASET_METADATA)
 _ONLY_TO_LOOK_AT = ("logs/*", "media/*", "profile/*", "errors/*", "tensorboard/*", "wandb/*")
 _TRIES = 5
 

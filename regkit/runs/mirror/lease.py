@@ -86,7 +86,7 @@ def manifest_unless_foreign(mirror: Mirror) -> Manifest:
     others = sorted(mirror.listing().keys() - {OWN})  # first, as a manifest precedes any file
     if (manifest := mirror.manifest()) is None and others:
         raise ConflictError(
-            f"{mirror.url} is no mirror, and holds other files, such as {others[0]}. "
+            f"{mirror.url} is not a mirror, and holds other files, such as {others[0]}. "
             "Choose an empty prefix."
         )
     return manifest or Manifest()

@@ -29,7 +29,7 @@ def splitting_backend(name: str, bucket_bytes: int) -> Any:
     return DDPOptimizer(bucket_bytes, lookup_backend(name), bucket_bytes).compile_fn
 
 
-def settle_fsdp_root(module: Any) -> None:
+def init_fsdp_root(module: Any) -> None:
     """Make this module FSDP's root, or the first module called would be, even an inner one."""
     module._get_fsdp_state()._lazy_init()
 

@@ -20,7 +20,9 @@ def _is_in_compiled_code() -> bool:
     return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
 
 
-def _noting_targets(kernel: Callable[..., Tensor], as_if_compiled: bool) -> Callable[..., Tensor]:
+def _recording_targets(
+    kernel: Callable[..., Tensor], as_if_compiled: bool
+) -> Callable[..., Tensor]:
     def noting(*arguments: Any) -> Tensor:
         loss = kernel(*arguments)
         scores, target, class_weights, reduction, ignored = arguments[:5]
@@ -33,14 +35,14 @@ def _noting_targets(kernel: Callable[..., Tensor], as_if_compiled: bool) -> Call
 
 
 @contextmanager
-def noting_targets(as_if_compiled: bool = False) -> Iterator[None]:
+def recording_targets(as_if_compiled: bool = False) -> Iterator[None]:
     """Make a mean from `F.cross_entropy` or `F.nll_loss` record its targets during the block.
 
     One from compiled code does not. `as_if_compiled` makes that so for an eager trial of such code.
     """
     kernels: Any = torch._C._nn
-    cross_entropy = _noting_targets(kernels.cross_entropy_loss, as_if_compiled)
-    nll = _noting_targets(kernels.nll_loss_nd, as_if_compiled)
+    cross_entropy = _recording_targets(kernels.cross_entropy_loss, as_if_compiled)
+    nll = _recording_targets(kernels.nll_loss_nd, as_if_compiled)
     with (
         patched(kernels, "cross_entropy_loss", cross_entropy),
         patched(kernels, "nll_loss_nd", nll),

@@ -27,19 +27,19 @@ from regkit.runs.folder import RunFolder, record_of
 from regkit.runs.own_files import RUN_NAMES, is_among
 from regkit.studies.configs import hash_of
 
-Stamps = dict[str, list[str]]
+InputHashes = dict[str, list[str]]
 """By config key: a path, and a hash of what it holds. That is empty if it holds nothing yet."""
 _READ_EACH_TIME, _MOST_READ, _COST_OF_OPENING = 2**26, 2**35, 2**17
 
 
-class Stamper:
+class InputHasher:
     def __init__(self, remembered: dict[str, str]) -> None:
         self.remembered = remembered
         """Cached hashes of large data, keyed by a hash of its files' names, sizes and times."""
         self.of_path = functools.cache(self._of_path)
         self.of_files = functools.cache(self._of_files)
 
-    def of_config(self, plan: Plan, counts: Callable[[Key], bool]) -> Stamps:
+    def of_config(self, plan: Plan, counts: Callable[[Key], bool]) -> InputHashes:
         """Hash the content of each path in the config whose key `counts` accepts."""
         config, found = Tree(plan.config, {}), {}
         for key, value in walk(plan.config):
@@ -52,10 +52,10 @@ class Stamper:
                 path, around = Path(os.path.abspath(text)), config.get(key[:-1])
                 if os.path.isfile(path / "run.json"):
                     arguments = around if isinstance(around, dict) else {}
-                    stamp = self.of_run(RunFolder(path), arguments.get("checkpoint", "final"))
+                    digest = self.of_run(RunFolder(path), arguments.get("checkpoint", "final"))
                 else:
-                    stamp = self.of_path(path)
-                found[dotted(key)] = [conceal(str(path), with_watched=True), stamp]
+                    digest = self.of_path(path)
+                found[dotted(key)] = [conceal(str(path), with_watched=True), digest]
         return found
 
     def of_run(self, run: RunFolder, checkpoint: Any) -> str:
@@ -97,10 +97,10 @@ class Stamper:
                 contents = list(threads.map(checksum_of, (file for _, file, _ in files)))
         except OSError:
             return ""
-        stamp = hash_of([[name for name, *_ in files], contents])
+        digest = hash_of([[name for name, *_ in files], contents])
         if cost > _READ_EACH_TIME:
-            self.remembered[state] = stamp
-        return stamp
+            self.remembered[state] = digest
+        return digest
 
 
 def _is_path(key: Key, text: str) -> bool:
