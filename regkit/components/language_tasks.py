@@ -41,10 +41,10 @@ class CausalLM:
 
     A batch is `(tokens, next tokens)`; or tokens alone; or a mapping with `input_ids`, and perhaps
     `labels`, `attention_mask`, `position_ids` and `token_type_ids`. The last two kinds of batch are
-    shifted here. An `aux_loss` in the model's output, as a mixture of experts has, is added.
-    For samples with a prompt, a prediction is generated text, with the options in `generate`.
-    A transformers model computes logits only at the positions where some row has a label. Set
-    `all_logits` if a forward hook of yours needs the others.
+    shifted here. An `aux_loss` in the model's output, as a mixture of experts has, is added, times
+    the config's coefficient. For samples with a prompt, a prediction is generated text, with the
+    options in `generate`. A transformers model computes logits only at the positions where some row
+    has a label. Set `all_logits` if a forward hook of yours needs the others.
     """
 
     def __init__(
@@ -309,8 +309,9 @@ class OwnLoss(WithMetricObjects):
     With a label for each token, the loss is weighted by those that count. With a class for each
     sample, accuracy is logged too. `metrics` maps names to torchmetrics-style objects. In
     evaluation they get probabilities and labels or, from a regression head, its values and targets.
-    `generate` holds the options for predictions that are generated text. For a masked language
-    model, `mask_probability` of the tokens are masked, unless the data has masked some already.
+    A binary metric gets the second class's probability. `generate` holds the options for
+    predictions that are generated text. For a masked language model, `mask_probability` of the
+    tokens are masked, unless the data has masked some already.
     """
 
     def __init__(
@@ -389,7 +390,8 @@ class Seq2Seq(WithMetricObjects):
     With `generate` or `metrics`, an evaluation also generates each sample's text and logs
     `exact_match`. `generate` holds the options of transformers' `generate`: `{num_beams: 4}`.
     `metrics` maps names to objects that get those texts and the targets, as torchmetrics' do:
-    `{chrf: {_name_: "torchmetrics.text:CHRFScore"}}`.
+    `{chrf: {_name_: "torchmetrics.text:CHRFScore"}}`. A metric whose `update` takes nested
+    sequences, as BLEU's does, gets each target as a list of one.
     """
 
     def __init__(

@@ -112,7 +112,10 @@ class WarmupStableDecay(Constant):
 
 
 class ReduceOnPlateau(lr_scheduler.ReduceLROnPlateau):
-    """torch's ReduceLROnPlateau on `metric`. `patience` and `cooldown` count its values."""
+    """torch's ReduceLROnPlateau on `metric`. `patience` and `cooldown` count its values.
+
+    A validation metric needs `trainer.eval_every` or `trainer.epochs`.
+    """
 
     def __init__(
         self,

@@ -134,11 +134,12 @@ class WithMetricObjects:
 class Classification(WithMetricObjects):
     """Cross-entropy and accuracy on `(inputs, labels)` batches. A label of -100 is left out.
 
-    The classes are on dimension 1 of the logits, also with a label for each position.
-    A batch may also be a mapping with `labels`, whose other entries go to the model by name.
-    `metrics` maps names to torchmetrics-style objects, which get probabilities and labels during
-    evaluation: `{auroc: {_name_: "torchmetrics:AUROC", task: multiclass, num_classes: 10}}`.
-    `class_weights` has each class's weight in the loss, in the order of their labels.
+    The classes are on dimension 1 of the logits, also with a label for each position. A batch may
+    also be a mapping with `labels`, whose other entries go to the model by name. `metrics` maps
+    names to torchmetrics-style objects, which get probabilities and labels during evaluation:
+    `{auroc: {_name_: "torchmetrics:AUROC", task: multiclass, num_classes: 10}}`. A binary metric
+    gets the second class's probability. `class_weights` has each class's weight in the loss, in the
+    order of their labels.
     """
 
     def __init__(

@@ -49,11 +49,15 @@ class Pretrained:
     """Loads weights from a run, a checkpoint, a safetensors or .pt file, a hub id or a URL.
 
     Names lose `module.`, `_orig_mod.` and `strip_prefix`. Then `rename` replaces whole parts of
-    them, and `ignore` and `only` choose among them by glob. A weight that is missing or has another
-    shape is refused unless it is a new head's; with `strict`, any mismatch is. `key` says where in
-    a .pt file the state dict is, if not at the top or under a usual name. A run also passes on its
-    task's trained parts and its data's seed, scaling and vocabulary, unless `weights_only` is set.
-    A folder of peft's adapters is merged in or, after `lora`, loaded into that one's adapters.
+    them, as in `{encoder.layer: blocks}`, and its key `""` puts its value in front. `gamma` and
+    `beta` become `weight` and `bias` where the model has only those. `ignore` and `only` choose
+    among the names by glob.
+
+    A weight that is missing or has another shape is refused unless it is a new head's; with
+    `strict`, any mismatch is. Loading nothing is an error. `key` says where in a .pt file the state
+    dict is, if not at the top or under a usual name. A run also passes on its task's trained parts
+    and its data's seed, scaling and vocabulary, unless `weights_only` is set. A folder of peft's
+    adapters is merged in or, after `lora`, loaded into that one's adapters.
     """
 
     source: Location

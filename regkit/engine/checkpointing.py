@@ -367,6 +367,7 @@ def _newest_valid_checkpoint(run: RunFolder) -> Path | None:
             checkpoints.set_aside(each)
         return folder
     if damaged or (is_main and record_of(run).checkpoint is not None):
+        # Starting over would erase the metrics, and the cause may be a passing read error.
         causes = [f"{folder.name}: {damage}" for folder, damage in damaged.items()]
         raise UserError(
             "\n  ".join([f"No valid checkpoint in {root}:", *(causes or ["all are gone"])])

@@ -409,7 +409,11 @@ class SplitCheck:
             )
 
     def retest(self, take_steps: Callable[[], None], step: int, is_last: bool) -> str | None:
-        """Return a refusal, if a test is due after this step and the loss fails it."""
+        """Return a refusal, if a test is due after this step and the loss fails it.
+
+        A term may have no effect at the start, such as free bits, a mean over confident samples, or
+        one that a counter turns on.
+        """
         total = self._settings.total_steps
         is_extra = step in (total // 64, total // 16, total // 2) and self._retest_budget(step)
         if not (step and self._is_testable and (is_last or step == total // 4 or is_extra)):

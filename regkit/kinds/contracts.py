@@ -73,7 +73,10 @@ class Dataset(Kind, _Stateful):
             """A micro-batch's samples at once."""
 
         def collate(self, samples: Any, /) -> Any:
-            """Joins samples into a batch, in place of `regkit.collate`."""
+            """Joins samples into a batch, in place of `regkit.collate`.
+
+            regkit also finds it inside a `Subset` or a `ConcatDataset`.
+            """
 
         def reseed(self, seed: int, /) -> None:
             """Seeds the dataset's own RNG, before each micro-batch."""
@@ -145,7 +148,10 @@ class Sampler(Kind, _Stateful):
     """Says which samples each step holds."""
 
     def indices(self, step: int) -> Sequence[int]:
-        """A pure function of the seed and of `step`, the number of steps before this one."""
+        """Returns `batch_size` indices.
+
+        They depend only on the seed and on `step`, the number of steps before this one.
+        """
         raise NotImplementedError
 
 

@@ -112,7 +112,8 @@ class TrainerConfig(Section):
     """`auto` takes an accelerator if there is one. It refuses to use the CPU if other ranks have a
     GPU, or if SLURM has given the job one."""
     strategy: Annotated[str, AfterValidator(_strategy_name)] = "ddp"
-    """`ddp` and `accelerate` keep the whole model on each rank. `fsdp` and `deepspeed` shard it."""
+    """`ddp` and `accelerate` keep the whole model on each rank. `fsdp` and `deepspeed` shard it.
+    Under `accelerate`, a job has to end each update's passes with the last micro-batch."""
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     threads: PositiveInt | None = None

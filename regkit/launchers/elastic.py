@@ -39,9 +39,10 @@ _log = logging.getLogger(__name__)
 class Elastic:
     """Run the same command on each node. They meet at `endpoint`, the host:port of one of them.
 
-    The run starts once there are `nodes`, or `min_nodes` and `last_call` has passed. After a
-    failure it goes on from its checkpoint with the nodes that are left, up to `max_restarts` times.
-    A node counts as gone after three missed `heartbeat`s. `timeout` bounds any wait for nodes.
+    `processes: auto` is one for each GPU of a node. The run starts once there are `nodes`, or
+    `min_nodes` and `last_call` has passed. After a failure it goes on from its checkpoint with the
+    nodes that are left, up to `max_restarts` times. A node counts as gone after three missed
+    `heartbeat`s. `timeout` bounds any wait for nodes.
     """
 
     endpoint: str

@@ -142,10 +142,11 @@ class Slurm:
     """Writes job.sbatch into the run folder and submits it, with one srun task for each rank.
 
     `tasks_per_node` is by default one for each GPU of `gpus_per_node` (4, or `a100:4`) or of
-    `options.gres`, and `cpus_per_task` one for each thread and loader worker. `setup` holds shell
-    lines that run first. `options` holds any other sbatch option, with `true` for a flag and `null`
-    to remove a default. `warning` is how long before the time limit the run saves and is requeued:
-    two minutes, or a quarter of a shorter `time`.
+    `options.gres`, and `cpus_per_task` one for each thread and loader worker. `memory` is for a
+    node, as in 64G. `setup` holds shell lines that run first. `options` holds any other sbatch
+    option, with `true` for a flag and `null` to remove a default. `warning` is how long before the
+    time limit the run saves and is requeued: two minutes, or a quarter of a shorter `time`.
+    `max_requeues: 0` turns requeueing off.
     """
 
     nodes: PositiveInt = 1

@@ -47,6 +47,8 @@ class _Variables:
 def _settings(variables: _Variables) -> Iterator[tuple[str, Any]]:
     take = variables.take
     yield "precision", take("ACCELERATE_MIXED_PRECISION", "fp16", "bf16")
+    # For MULTI_CPU, accelerate starts only one process. With a host file it uses mpirun, which
+    # regkit refuses.
     yield "device", take("ACCELERATE_USE_CPU") and "cpu"
     backend = take("ACCELERATE_DYNAMO_BACKEND", "inductor", "aot_eager", "eager")
     yield "compile", backend and backend.lower()

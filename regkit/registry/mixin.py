@@ -1,4 +1,7 @@
-"""`RegistryMixin`: gives any class a registry."""
+"""`RegistryMixin`: gives any class a registry.
+
+Code written for compressed-tensors' class of this name has to keep running on it.
+"""
 
 import sys
 from collections.abc import Callable, Sequence

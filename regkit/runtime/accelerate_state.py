@@ -88,6 +88,7 @@ def _patch_state(
         "backend": {"NO": None, "MULTI_GPU": "nccl", "MULTI_XPU": "xccl"}.get(kind, "gloo"),
         "device": device,
         "debug": False,
+        # Under FSDP this stays plain data parallelism. Only DeepSpeed is reported.
         "distributed_type": state.DistributedType(kind),
         "num_processes": here.size,
         "process_index": here.rank,

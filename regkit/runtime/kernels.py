@@ -1,4 +1,7 @@
-"""Chooses torch's kernels for a run: deterministic ones, and true float32."""
+"""Chooses torch's kernels for a run: deterministic ones, and true float32.
+
+Some libraries take a slower path in deterministic mode, such as torchvision's roi_align.
+"""
 
 import functools
 import logging

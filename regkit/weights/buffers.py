@@ -54,6 +54,7 @@ class BufferPool:
 
 def _buffer_for(tensor: Tensor, pin: bool) -> Tensor:
     if pin:
+        # torch rounds each pinned tensor up to a power of two, so this can take twice the size.
         with suppress(RuntimeError):  # the system limits how much can be pinned
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

@@ -19,6 +19,7 @@ SRUN = BATCH | {
 }
 
 
+# Later versions of SLURM are simulated, since Debian 12 and conda-forge have only 22.05.
 @pytest.mark.parametrize("step", [None, "-5", "4294967291"])  # SLURM 26.05 numbers the batch step
 def test_a_batch_script_is_one_process(step, monkeypatch):
     for name, value in (BATCH | ({"SLURM_STEP_ID": step} if step else {})).items():

@@ -17,7 +17,10 @@ _causal: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def check_isolation(model: nn.Module, batch: Mapping[str, Any]) -> None:
-    """Check, once per model, that changing one document does not change the next one's logits."""
+    """Check, once per model, that changing one document does not change the next one's logits.
+
+    Some models, such as Bloom, ignore the boundaries between documents.
+    """
     # Fake tensors have no values to compare.
     if not is_packed(batch) or model in _isolating or type(batch["input_ids"]) is not Tensor:
         return

@@ -49,12 +49,17 @@ class Chat(FromFiles):
     """Conversations with `messages`, and perhaps `system` and `tools`, for `causal-lm`.
 
     A file is JSON Lines, a JSON array or Parquet, in the form of transformers, OpenAI or ShareGPT.
-    They go through the tokenizer's chat template, or the Jinja file `chat_template`, with
-    `template_options` as its variables. The loss is on each turn of the `assistant` with its end,
-    on the `last` one, or on `all` tokens. `packing` fills each row with conversations that do not
-    attend to each other. One of more than `context` tokens is refused, unless `too_long` says to
-    cut off its end or to drop it. `val` is the last conversations. `unlabelled` ones are prompts,
-    for predictions. A message's key that nothing reads is refused, unless it is in `ignore_keys`.
+    `field` is the key of the messages, and a row without it may have `conversations`. The messages
+    go through the tokenizer's chat template, or the Jinja file `chat_template`, with
+    `template_options` as its variables. A row's `chat_template_kwargs` override those. The export
+    has `chat_template` too.
+
+    The loss is on each turn of the `assistant` with its end, on the `last` one, or on `all` tokens.
+    `packing` fills each row with conversations that do not attend to each other. One of more than
+    `context` tokens is refused, unless `too_long` says to cut off its end or to drop it. One that
+    is cut before any learned token is dropped. `val` is the last conversations. `unlabelled` ones
+    are prompts, for predictions. A message's key that nothing reads is refused, unless it is in
+    `ignore_keys`.
     """
 
     pads_samples = True

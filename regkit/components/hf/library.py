@@ -52,7 +52,9 @@ def hf_dataset(
     `source` is a hub id, a folder, or a format such as `json` or `parquet`. A sample is a row; or,
     given columns, `inputs` after `transform`, with `target`. With a `tokenizer`, `inputs` is text:
     without a target it is cut into windows as by `tokenized-text`, and with one it is cut off at
-    `context`. `classes` lists the target's names or numbers in the order of their labels. A text's
+    `context`. `classes` lists the target's names or numbers in the order of their labels. Without
+    it, text targets are numbered in sorted order, so give other splits
+    `classes: {_from_: data.train.classes}`. `_from_` can read classes and num_targets. A text's
     target that is a list of floats, of 0 and 1 or of classes becomes a float vector.
     `shuffle_buffer` shuffles a stream, which then resumes by reading again from its start.
     `unlabelled` rows, for predictions, need no target.

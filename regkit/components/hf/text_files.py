@@ -138,10 +138,10 @@ class Windows(Tokenized):
 class TokenizedText(Windows, FromFiles):
     """Windows of up to `context` tokens from text files, or from `field` in files of rows.
 
-    Files of rows are .jsonl, .json or Parquet, and all but Parquet may be gzipped.
-    A text file is one document, or with `documents: line` one a line. `pack` joins the documents
-    and cuts that into windows. `pad` gives each its own, or several if it is long. `val` is the
-    last `val_fraction` of the windows or, when padding, of the documents.
+    Files of rows are .jsonl, .json or Parquet, and all but Parquet may be gzipped. Any other file
+    is plain text. A text file is one document, or with `documents: line` one a line. `pack` joins
+    the documents and cuts that into windows. `pad` gives each its own, or several if it is long.
+    `val` is the last `val_fraction` of the windows or, when padding, of the documents.
     """
 
     def __init__(
@@ -206,10 +206,11 @@ def _passages_of(file: Path, encoding: str) -> Iterator[Passage]:
 class Completions(FromFiles):
     """Pairs of `prompt` and `completion`. Only the completion counts in the loss.
 
-    A file is JSON Lines, a JSON array or Parquet. `template` lays out the prompt from any fields of
-    the row, as in `"Q: {prompt} {input}\\nA:"`. A pair of more than `context` tokens is refused,
-    unless `too_long` says to cut off its end or to drop it. `val` is the last pairs. `unlabelled`
-    files, for predictions, need no completion.
+    A file is JSON Lines, a JSON array or Parquet, and JSON may be gzipped. `prompt` and
+    `completion` name the row's fields. `template` lays out the prompt from any fields of the row,
+    as in `"Q: {prompt} {input}\\nA:"`. Braces that hold no name stay as they are. A pair of more
+    than `context` tokens is refused, unless `too_long` says to cut off its end or to drop it. `val`
+    is the last pairs. `unlabelled` files, for predictions, need no completion.
     """
 
     pads_samples = True

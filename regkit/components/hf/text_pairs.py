@@ -33,10 +33,11 @@ _SOURCE, _TARGET, _SOURCE_TEXT, _TARGET_TEXT = range(4)
 class TextPairs(FromFiles):
     """Pairs of `source` and `target`, for the task `seq2seq`.
 
-    A file is JSON Lines, a JSON array or Parquet. `template` lays out the source from any fields of
-    the row, as in `"summarize: {source}"`. A side of more than `context` tokens is refused, unless
-    `too_long` says to cut it or to drop the pair. `val` is the last pairs. `unlabelled` files, for
-    predictions, need no target.
+    A file is JSON Lines, a JSON array or Parquet, and JSON may be gzipped. `source` and `target`
+    name the row's fields. `template` lays out the source from any fields of the row, as in
+    `"summarize: {source}"`. Braces that hold no name stay as they are. A side of more than
+    `context` tokens is refused, unless `too_long` says to cut it or to drop the pair. `val` is the
+    last pairs. `unlabelled` files, for predictions, need no target.
     """
 
     pads_samples = True

@@ -256,6 +256,7 @@ class ChatTemplate:
                     f"{at + 1}, so it would not be learned. Put it inside them, or remove them."
                 )
         # Some generation blocks include the generation prompt, which a prediction has to be given.
+        # SmolLM3's do, for example.
         for at in () if self.is_old_run else filter(None, learned):
             with suppress(UserError, ValueError, TypeError):  # it takes only whole conversations
                 start, is_placed = self._start_of_turn(rendered, at, tokens, ends)

@@ -13,7 +13,10 @@ Mode = Literal["auto", "min", "max"]
 
 
 class EarlyStop:
-    """Stops once `metric` has failed `patience` times in a row to improve by `min_delta`."""
+    """Stops once `metric` has failed `patience` times in a row to improve by `min_delta`.
+
+    A validation metric needs `trainer.eval_every` or `trainer.epochs`.
+    """
 
     def __init__(
         self,

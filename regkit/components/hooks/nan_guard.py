@@ -16,8 +16,8 @@ class NanGuard:
     """Checks the loss and the gradients before each update, and says where a NaN or inf began.
 
     `stop` ends the run as diverged. `skip` leaves out the update and restores the buffers, such as
-    BatchNorm's statistics, and ends it only after `max_skips` in a row. With fp16 the loss scaler
-    looks after the gradients, so only the loss is checked.
+    BatchNorm's statistics, and ends it only after `max_skips` in a row. `nan-guard/skipped` counts
+    the skips. With fp16 the loss scaler looks after the gradients, so only the loss is checked.
     """
 
     draws_nothing = same_on_all_ranks = True

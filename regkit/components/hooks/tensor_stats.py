@@ -25,9 +25,10 @@ class TensorStats:
     """Logs `<parameters|gradients|activations>/<name>/<statistic>` at each logged step.
 
     `parameters` and `gradients` are globs for the names of parameters, or of modules above them.
-    `activations` are globs for modules, whose outputs count over all micro-batches and ranks.
-    With none of the three, it takes all parameters and gradients. `every` is a multiple of
-    trainer.log_every, and `stats` picks among the statistics.
+    Parameters are measured after the update, and gradients before clipping. `activations` are globs
+    for modules, whose outputs count over all micro-batches and ranks. With none of the three, it
+    takes all parameters and gradients. `every` is a multiple of trainer.log_every, and `stats`
+    picks among the statistics.
     """
 
     refuses_strategies = ("fsdp", "deepspeed")

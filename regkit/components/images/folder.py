@@ -128,11 +128,16 @@ def _tensors(value: Any) -> Any:
 class ImageFolder:
     """`(image, label)` from `root/CLASS/**/IMAGE`.
 
+    It reads JPEG, PNG, BMP, GIF, TIFF, WebP, PNM, AVIF and JPEG 2000, and refuses an image over
+    `max_megapixels`. `classes` are the names in the order of their labels; by default, the sorted
+    folders.
+
     Transforms get an upright RGB picture, and what is still a picture after them becomes a tensor
-    from 0 to 1. `val` is `val_fraction` of each class. `scan` reads every file's header at the
-    start. `_from_` can read num_classes, classes, shape and num_features. With `unlabelled`, for
-    predictions, it takes every image below `root`, in any layout. A file that may be an image of
-    another kind is refused, unless its name matches a glob in `ignore`.
+    from 0 to 1. `val` is `val_fraction` of each class, which keeps at least one image for training.
+    `scan` reads every file's header at the start. `_from_` can read num_classes, classes, shape and
+    num_features. With `unlabelled`, for predictions, it takes every image below `root`, in any
+    layout. A file that may be an image of another kind is refused, unless its name matches a glob
+    in `ignore`.
     """
 
     reads_lazily = True

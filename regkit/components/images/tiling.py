@@ -24,6 +24,9 @@ class SplitImage(forms.ImageTransform):
 
     The longer side is rounded up to whole tiles and capped at `max_size`; with `train`, its number
     of tiles is drawn from 1 to that cap. One tile comes alone, with 0 rows and columns.
+
+    Later built-in transforms apply to each image. In a batch, `.images` has the shape (samples,
+    most images, 3, tile, tile) and is padded with zeros. `.mask` marks the real images.
     """
 
     tile: PositiveInt = 364

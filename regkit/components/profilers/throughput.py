@@ -39,8 +39,9 @@ class Throughput:
     """Logs `throughput/*` over all ranks: samples, tokens and TFLOP a second, MFU and joules.
 
     The first `warmup` steps after a start or resume are not timed, and the last of them has its
-    FLOPs counted. `flops` may instead be those of one step over all ranks, or null. MFU is
-    against `peak_tflops` for each rank, which is known for some GPUs in bf16 and fp16.
+    FLOPs counted. `flops` may instead be those of one step over all ranks, or null. MFU is against
+    `peak_tflops` for each rank, which is known for the A100, H100, H200, B200 and L40S in bf16 and
+    fp16. `tokens_per_second` is logged only if `Output.weight` is not the number of samples.
     """
 
     def __init__(

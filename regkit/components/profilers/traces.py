@@ -28,9 +28,9 @@ _STACK_DEPTH = 8
 class Traces:
     """Records traces for Perfetto, and tables of the `top` operators, in profile/.
 
-    From each start or resume it lets `wait` steps pass, warms up for `warmup` and records
-    `active`; all that `repeat` times. `shapes`, `stacks`, `flops` and `memory` add those, at a
-    cost in time and size.
+    From each start or resume it lets `wait` steps pass, warms up for `warmup` and records `active`;
+    all that `repeat` times. `ranks` is by default rank 0 alone. `shapes`, `stacks`, `flops` and
+    `memory` add those details, at a cost in time and size.
     """
 
     running: ClassVar["Traces | None"] = None

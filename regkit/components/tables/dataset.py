@@ -79,12 +79,24 @@ _encoders: WeakKeyDictionary["Csv", Callable[[Any], _EncodedFile]] = WeakKeyDict
 class Csv(Rows):
     """`(inputs, target)` from the rows of a CSV file, which may be gzipped, or a Parquet file.
 
-    Numbers are scaled by the training part, and text becomes one-hot inputs or class labels.
+    `features` are the inputs in order. By default they are all columns but the target and those in
+    `ignore`, which predictions show as ids. Numbers are scaled by the training part, and text
+    becomes one-hot inputs or class labels. `categorical` and `numeric` state a column's type.
+    `scale_target` standardises the target, so the loss and `mae` are in those units.
+
     A missing or unreadable value is refused unless `fill` is mean, median, mode or a number, or
-    maps columns to those. Another file takes `fitted: {_from_: data.train.fitted}`.
-    `_from_` can read num_features, feature_names, num_classes, classes and num_targets.
-    An `unlabelled` file, for predictions, needs no target column. With `header: false` the columns
-    are `column 1`, `column 2` and so on; a list gives them names.
+    maps columns to those. `mean` and `median` fill text with its mode. `missing` lists what marks a
+    missing value besides an empty cell, in upper or lower case: by default NA, N/A, #N/A, NaN, null
+    and ?. So `fill` also replaces a category named NA.
+
+    Another file takes `fitted: {_from_: data.train.fitted}`. That replaces `features`, `ignore`,
+    `categorical`, `numeric`, `fill`, `scale` and `scale_target`. `unknown: zeros` accepts a
+    category that `fitted` lacks. `_from_` can read num_features, feature_names, num_classes,
+    classes and num_targets. An `unlabelled` file, for predictions, needs no target column.
+
+    `delimiter` and `decimal` are detected unless you set them. `encoding` is Python's name for one,
+    such as cp1252. With `header: false` the columns are `column 1`, `column 2` and so on; a list
+    gives them names.
     """
 
     def __init__(
