@@ -114,6 +114,17 @@ class Evaluator:
         around = getattr(self.task, "around_pass", None)
         return as_context(around)(name) if around else nullcontext()
 
+    def has_several_batches(self) -> bool:
+        """Return whether a held-out dataset may not fit into one batch."""
+        trainer = self._settings.trainer
+        return any(
+            is_stream(each.dataset)
+            or trainer.batch_tokens
+            or min(len(each.dataset), trainer.eval_samples or sys.maxsize)
+            > self._layout(each, False, None, False).chunk_size
+            for each in self._fetchers
+        )
+
     def _test_order(self, fetcher: Fetcher, forward: Callable[[Any, int], Any]) -> None:
         """Find out once whether the ranks may take turns at this dataset's batches."""
         settings, is_shared = self._settings, not declares(fetcher.dataset, "splits_by_rank")

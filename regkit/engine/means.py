@@ -54,6 +54,14 @@ def with_weight(result: Any, samples: int, batch_size: int) -> tuple[Output, flo
     return replace(output, finite_when_empty=True), weight
 
 
+def weighted_metrics(output: Output, samples: int) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name, the value and the weight of each metric."""
+    usual = samples if output.weight is None else output.weight
+    for name, each in output.metrics.items():
+        value, weight = each if type(each) is tuple and len(each) == 2 else (each, usual)
+        yield name, value, weight
+
+
 def is_on_host(value: float | Tensor) -> bool:
     """Return whether a value can be read without waiting for a device."""
     return value.is_cpu and type(value) is Tensor if isinstance(value, Tensor) else True
@@ -95,9 +103,7 @@ class WeightedMeans:
 
     def add_output(self, prefix: str, output: Output, loss_weight: Any, samples: int) -> None:
         self.add(f"{prefix}/loss", output.loss.detach(), loss_weight)
-        usual = samples if output.weight is None else output.weight
-        for name, each in output.metrics.items():
-            value, weight = each if type(each) is tuple and len(each) == 2 else (each, usual)
+        for name, value, weight in weighted_metrics(output, samples):
             if type(value) is float:
                 self.add(f"{prefix}/{name}", value, weight)
             elif isinstance(value, Tensor):

@@ -3,6 +3,8 @@
 The job takes trial steps: one on a few samples, and one on each part of them. The whole's gradient
 has to be the weighted mean of the parts'. A snapshot undoes each trial. A task's loss is tested
 again as the run goes on, since a term may have no effect at the start.
+
+An evaluation cuts its data into batches in any run, so the same trials test its loss and scores.
 """
 
 import copy
@@ -22,11 +24,12 @@ from torch import Tensor
 from regkit.engine.data.fetching import Fetcher
 from regkit.engine.data.trial_samples import varied_samples
 from regkit.engine.independence import ConstantDraws, constant_host_draws, without_batch_statistics
-from regkit.engine.means import with_weight
+from regkit.engine.means import weighted_metrics, with_weight
 from regkit.engine.snapshot import RestoreError, Snapshot, UntestableError, unobserved
 from regkit.engine.step import StrategyStep
 from regkit.engine.strategies.base import Strategy
 from regkit.kinds import timeline
+from regkit.kinds.goal import is_score
 from regkit.kinds.records import Output, Requests
 from regkit.registry.errors import UserError
 from regkit.runs.text import show_path
@@ -39,7 +42,7 @@ from regkit.weights.shards import local
 _MOST_SAMPLES, _SINGLES = 8, 4
 _SAMPLES_PER_RETEST, _MOST_RETEST_ROUNDS = 10_000, 4
 """A run gets one round of later trials for each so many samples that it has trained on."""
-_TOLERANCE = 1e-4
+_TOLERANCE, _SCORE_TOLERANCE, _LEAST_EVALUATION_GAP = 1e-4, 1e-2, 3e-2
 _NOISE_TRIALS, _NOISE_MARGIN, _MOST_NOISE = 6, 5, 0.3
 _VALUES_PER_TENSOR = 1024
 _FP16_SCALE, _FP8_ROUNDING = 1024.0, 0.05
@@ -61,6 +64,9 @@ _CAUSES = {
     "task's, set whole_batch = True on that. On several processes, also gather what the loss "
     "compares, with regkit.dist.gather_tensor.",
 }
+_OR_PER_BATCH = (
+    "If a loss for each micro-batch is what you mean, set trainer.loss_per_micro_batch=true."
+)
 _CAUSES["unknown"] = f"One of two things is the case. {_CAUSES['weight']} Or: {_CAUSES['together']}"
 
 
@@ -72,6 +78,8 @@ class _Update:
     weight: float
     gradients: _Values
     rounding: float
+    scores: Mapping[str, tuple[float, float]]
+    """The value and the weight of each score that is a plain number."""
 
     def vector(self, like: _Values) -> Tensor:
         """Return the gradients of the parameters in `like` or, without any, the loss."""
@@ -107,6 +115,7 @@ class TrialStep(StrategyStep):
         self._is_in_pass = self.has_loss_in_pass = False
         self._losses: list[tuple[Tensor, float]] = []
         self._loss: Tensor | None = None
+        self._scores: dict[str, tuple[float, float]] = {}
         self.updates: list[_Update] = []
 
     def __iter__(self) -> Iterator[Any]:
@@ -121,6 +130,9 @@ class TrialStep(StrategyStep):
         output, weight = with_weight(result, samples, self._strategy.settings.layout.batch_size)
         self.has_loss_in_pass |= self._is_in_pass
         self._losses.append((output.loss.detach(), float(weight)))
+        for metric, value, its_weight in weighted_metrics(output, samples):
+            if is_score(metric) and not hasattr(value, "compute"):
+                self._scores[metric] = float(torch.as_tensor(value).detach()), float(its_weight)
         if output.loss.requires_grad and self._strategy.can_repeat:
             with self._strategy.autocast(False):
                 (output.loss * (_FP16_SCALE if self._strategy.scaler else 1)).backward()
@@ -135,7 +147,8 @@ class TrialStep(StrategyStep):
             rounding = _FP8_ROUNDING
         gradients = {key: some_values(each) for key, each in reached.items()}
         weight = next((weight for _, weight in losses if weight), 0)
-        self.updates.append(_Update(float(self._loss), weight, gradients, rounding))
+        scores, self._scores = self._scores, {}
+        self.updates.append(_Update(float(self._loss), weight, gradients, rounding, scores))
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -166,8 +179,9 @@ def some_values(gradient: Tensor) -> Tensor:
 class SplitCheck:
     """Runs the trials. All ranks run the same ones, so a forward pass's collectives match."""
 
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: Strategy, cuts_evaluation: bool = False) -> None:
         self._strategy, self._settings = strategy, strategy.settings
+        self._cuts_step, self._cuts_evaluation = self._settings.layout.count > 1, cuts_evaluation
         self._micro = self._settings.layout.micro_batch_size
         self._is_cautious = False
         """True in the retry, for code that fails on single samples or with frozen layers."""
@@ -267,6 +281,8 @@ class SplitCheck:
             for like in [reached, {}] if reached else [{}]:
                 if parts and not self.refusal:
                     yield from self._compare_vectors(number, whole, parts, like, cause)
+            if parts and self._cuts_evaluation and not (self.refusal or self._steps_done):
+                self.refusal = _refusal_of_scores(whole, parts)
 
     def _compare_vectors(
         self, number: int, whole: _Update, parts: list[_Update], like: _Values, cause: str | None
@@ -279,7 +295,8 @@ class SplitCheck:
         if gap == math.inf:
             if not (like or self._round.has_masks):  # a gradient may overflow in fp16
                 self.untested = "a trial's loss is NaN or infinite"
-                if self._is_cautious and math.isfinite(whole.loss):  # as for a mean of nothing
+                # As for a mean of nothing.
+                if self._is_cautious and self._cuts_step and math.isfinite(whole.loss):
                     self.refusal = self._message("is not finite", "unknown")
             return
         allowed = tolerance = max(_TOLERANCE, 4 * whole.rounding)
@@ -299,7 +316,12 @@ class SplitCheck:
         if gap > allowed:
             cause = cause or _cause(target, vectors, min(allowed, gap / 2) * scale)
             # A mask's rows may not be the samples, so only a gap that weights explain counts.
-            if cause == "weight" or not self._round.has_masks:
+            is_refused = cause == "weight" or not self._round.has_masks
+            if not self._cuts_step:
+                # Any loop evaluates a contrastive or a root loss batch by batch. Weights also
+                # explain a small gap of the latter.
+                is_refused = cause == "weight" and gap > _LEAST_EVALUATION_GAP
+            if is_refused:
                 self.refusal = self._message(f"is {100 * gap:.3g}% off", cause)
         elif gap > _MOST_NOISE and (like or not whole.gradients) and self._is_first_without_masks:
             self.untested = "random draws outweigh the difference"
@@ -384,12 +406,14 @@ class SplitCheck:
             yield list({id(p): p for own in by_module for p in own if p.requires_grad}.values())
 
     def _message(self, what: str, cause: str) -> str:
+        harm = (
+            f"The update would depend on how the batch is cut. A step has {self._settings.layout},"
+            if self._cuts_step
+            else "The loss of an evaluation would depend on its batch size. It has several batches,"
+        )
         return (
-            f"The update would depend on how the batch is cut. A step has {self._settings.layout}, "
-            f"and a trial on {len(self._round.samples)} samples {what} when they are cut. "
-            f"Look at the loss. {_CAUSES[cause]}\n"
-            "If a loss for each micro-batch is what you mean, set "
-            "trainer.loss_per_micro_batch=true."
+            f"{harm} and a trial on {len(self._round.samples)} samples {what} when they are cut. "
+            f"Look at the loss. {_CAUSES[cause]}\n{_OR_PER_BATCH}"
         )
 
     def run(self, take_steps: Callable[[], None]) -> bool:
@@ -401,7 +425,7 @@ class SplitCheck:
 
     def _give_up_if_untested(self) -> None:
         self._is_testable = not any(collectives.gather(self.untested))
-        if self.untested and world.current().rank == 0:
+        if self.untested and self._cuts_step and world.current().rank == 0:
             again = f" after step {self._steps_done}" * bool(self._steps_done)
             _log.warning(
                 f"The loss could not be tested on a cut batch{again}, since {self.untested}. "
@@ -416,7 +440,8 @@ class SplitCheck:
         """
         total = self._settings.total_steps
         is_extra = step in (total // 64, total // 16, total // 2) and self._retest_budget(step)
-        if not (step and self._is_testable and (is_last or step == total // 4 or is_extra)):
+        is_due = step and (is_last or step == total // 4 or is_extra)
+        if not (is_due and self._is_testable and self._cuts_step):
             return None
         self._steps_done = step
         if not (refusal := self._find_refusal(take_steps)):
@@ -459,6 +484,30 @@ class SplitCheck:
                 for batch in step:
                     step.backward(holders["task"].step(holders["model"], batch))
                 step.update()
+
+
+def _refusal_of_scores(whole: _Update, parts: list[_Update]) -> str | None:
+    """Refuse a score that is not the mean of the parts', as an RMSE or an F1 is not."""
+
+    def mean(pairs: list[tuple[float, float]]) -> float:
+        total = sum(weight for _, weight in pairs)
+        return sum(value * weight for value, weight in pairs if weight) / (total or math.nan)
+
+    # Only an equal loss shows that the parts had the whole's outputs.
+    if not math.isclose(mean([(e.loss, e.weight) for e in parts]), whole.loss, rel_tol=1e-5):
+        return None
+    for name, (value, _) in whole.scores.items():
+        joined = mean([each.scores.get(name, (math.nan, 1)) for each in parts])
+        if abs(joined - value) > _SCORE_TOLERANCE * max(abs(joined), abs(value), 1e-3):
+            return (
+                f"The metric '{name}' would be wrong in an evaluation, since regkit takes a number "
+                f"for a mean over the batch. It is {value:.4g} for a few samples, and {joined:.4g} "
+                "on average when they are cut. For a mean over other things than the loss's, give "
+                "the pair (mean, count). For a score such as an RMSE or an F1, give an object with "
+                "compute() and reset(), as torchmetrics has. If you mean its mean over batches, "
+                f"name it 'batch_{name}'."
+            )
+    return None
 
 
 def _cause(whole: Tensor, parts: list[Tensor], allowed: float) -> str:

@@ -33,6 +33,7 @@ from regkit.runtime.seeding import generators_restored
 from regkit.weights.adapters import has_adapters, in_one_dtype, load_adapters, without_adapters
 from regkit.weights.modules import load_state, load_weights
 from regkit.weights.packing import Packed, read_parts
+from regkit.weights.reading import read_shapes
 from regkit.weights.sharded_init import ShardedInit
 from regkit.weights.shards import assign, first_dtensor, shape_of
 from regkit.weights.task_weights import TaskWeights
@@ -179,7 +180,7 @@ def load_saved(
     choose among the task's by name, and gets those that fit. `attributes` says whose other state is
     restored. Modes, `requires_grad` and the model's attributes in `kept` stay as they were built.
     """
-    since_constructor = attributes_since_constructor(saved)
+    since_constructor = attributes_since_constructor(saved, parts.model)
     if since_constructor is not None:  # first, since `setup` may have added layers
         _load_table(
             parts, {ATTRIBUTES: since_constructor}, {"model"} & {*attributes}, is_trusted, kept
@@ -212,15 +213,32 @@ def load_saved(
     _load_table(parts, state, attributes, is_trusted, kept)
 
 
-def attributes_since_constructor(saved: Saved) -> Any:
+def attributes_since_constructor(saved: Saved, model: nn.Module) -> Any:
     """Return what has changed on the model of a Lightning run, or None for any other."""
     if saved.run and (file := saved.file.with_name(exports.ATTRIBUTES)).exists():
         return Packed.read(file).unpack()
+    if saved.run and _has_final_attributes(saved, saved.run, model):
+        return Packed.read(saved.run.dir / exports.ATTRIBUTES).unpack()
     has_state = saved.state and checkpoints.located(saved.state, checkpoints.STATE).exists()
     is_lightning = saved.run is None or runs_on_lightning(saved.run.config["job"])
     if saved.state and has_state and is_lightning:
         return read_parts(saved.state).get(SINCE_CONSTRUCTOR)
     return None
+
+
+def _has_final_attributes(saved: Saved, run: RunFolder, model: nn.Module) -> bool:
+    """Return whether these are a finished fit's best weights, and fit its final attributes.
+
+    Lightning's `ckpt_path="best"` replaces only the weights, unless the module loads more itself.
+    """
+    if not (run.dir / exports.ATTRIBUTES).exists():
+        return False
+    loader = getattr(getattr(model, "on_load_checkpoint", None), "__module__", "")
+    return (
+        loader.endswith("core.hooks")
+        and (record_of(run).best or {}).get("step") == saved.step
+        and read_shapes(saved.file, None) == read_shapes(run.weights_file, None)
+    )
 
 
 def _load_table(

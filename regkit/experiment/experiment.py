@@ -157,8 +157,11 @@ class Experiment:
         if not takes_steps(job) or builder.data.train is None or trainer.loss_per_micro_batch:
             return False
         settings = self._settings(plan, builder, None, {})
-        if settings.layout.count == 1 or device.type == "xla":
+        if device.type == "xla":
             return False
+        if settings.layout.count == 1:  # an evaluation is still cut
+            task = plan.parts["task"] if "task" in plan.job_asks_for else None
+            return is_built_in(job) and task is not None and not is_built_in(task)
         if is_built_in(job) or strategy_class(trainer, device.type).is_sharded:
             return "task" in plan.job_asks_for
         self._test_once(lambda: rehearse(plan, settings), settings)
@@ -197,8 +200,11 @@ class Experiment:
         )
         hooks = Hooks(list(parts.hooks.values()))
         loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
-        if test_task and train:
-            holders, check = parts.holders | {"model": parts.model}, SplitCheck(strategy)
+        is_together = getattr(parts.task, "whole_batch", False)
+        cuts_evaluation = test_task and not is_together and evaluator.has_several_batches()
+        if test_task and train and (cuts_evaluation or settings.layout.count > 1):
+            holders = parts.holders | {"model": parts.model}
+            check = SplitCheck(strategy, cuts_evaluation)
             trials = functools.partial(check.take_task_steps, holders, train, loader.sampler)
             loop.before_training = lambda: self._test_once(lambda: check.run(trials), settings)
             loop.retest = functools.partial(check.retest, trials)

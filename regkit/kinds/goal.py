@@ -13,10 +13,20 @@ _LOWER = {"loss", "error", "err", "perplexity", "ppl", "mae", "mse", "rmse", "we
 _HIGHER = {"accuracy", "acc", "auroc", "auc", "f1", "precision", "recall", "r2", "bleu", "iou"}
 
 
+def _words_of(metric: str) -> set[str]:
+    return set(re.split(r"[^a-z0-9]+", metric.rpartition("/")[2].lower()))
+
+
+def is_score(metric: str) -> bool:
+    """Return whether the name is that of a score of the whole data, such as `rmse` or `f1`."""
+    words = _words_of(metric)
+    return bool(words & (_LOWER | _HIGHER)) and "batch" not in words
+
+
 def lower_is_better(metric: str, mode: Mode) -> bool:
     if mode != "auto":
         return mode == "min"
-    words = set(re.split(r"[^a-z0-9]+", metric.rpartition("/")[2].lower()))
+    words = _words_of(metric)
     if bool(words & _LOWER) == bool(words & _HIGHER):
         raise ValueError(f"Is a lower '{metric}' better, or a higher? Set the mode to min or max.")
     return bool(words & _LOWER)

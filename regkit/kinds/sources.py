@@ -19,7 +19,7 @@ from regkit.config.problems import Key, Origin, dotted
 from regkit.config.signatures import declared
 from regkit.config.tree import Tree, names_component, walk
 from regkit.kinds.contracts import Job
-from regkit.kinds.cross_checks import SPLITS, takes_steps
+from regkit.kinds.cross_checks import SPLITS, is_built_in, takes_steps
 from regkit.kinds.lightning import runs_on_lightning
 from regkit.registry.errors import UserError
 from regkit.runs.checkpoints import saved_steps
@@ -222,6 +222,7 @@ class _Comparison:
 
     def for_scoring(self, parts: dict[str, Any]) -> Iterator[Key]:
         """Yield the keys that the source was trained with, except those that this command sets."""
+        self._refuse_two_scalings(parts)
         fixed = list(self._fixed(parts))
         keys = [key for key in fixed if any(_is_under(e.key, [key]) for e in self.changes)]
         for change in self.changes:
@@ -261,6 +262,28 @@ class _Comparison:
         unknown = read - known_values(self.source.run).keys() - {"data.train.fitted"}
         if theirs["data"]["train"] and any(each.startswith("data.train") for each in unknown):
             yield ("data", "train")  # to give the same values again
+
+    def _refuse_two_scalings(self, parts: dict[str, Any]) -> None:
+        """Refuse a task that would get the run's statistics, and data that is scaled by others."""
+        held_out = list(nested([parts["data"].arguments.get(split) for split in ("val", "test")]))
+        is_own = any(isinstance(each, Component) and not is_built_in(each) for each in held_out)
+        if not (is_own and self._is_in_file("train")):
+            return
+        if not (self._is_in_file("val") or self._is_in_file("test")):
+            return
+        passed = {each.source for each in held_out if isinstance(each, FromData)}
+        known, run = known_values(self.source.run), show_path(self.source.run.dir)
+        for each in (each for each in nested(parts["task"]) if isinstance(each, FromData)):
+            has_floats = any(type(v) is float for _, v in walk(known.get(each.source, 0.0)))
+            if has_floats and each.source.startswith("data.train") and not passed:
+                init = shlex.quote(f"init={{_name_:pretrained,source:{run}}}")
+                self.resolved.report(
+                    each.key,
+                    f"This would be the value of {run}'s training data, while the held-out data "
+                    "may be scaled by this file's. To use the run's in both, give the held-out "
+                    f"datasets {{_from_: {each.source}}} as an argument. To use this file's: "
+                    f"job.source=null {init}",
+                )
 
     def _refuse_override(self, change: Difference) -> None:
         is_part = names_component(change.new)

@@ -240,8 +240,8 @@ def _input_arguments(
             values["split"] = node.get("split", "train").partition("[")[0]
         else:
             raise UserError(
-                f"{dotted(key)}.split may leave out a part of the input. Give the value that reads "
-                f"all of it, as in {dotted(key)}.split=all."
+                f"{dotted(key)}.split may leave out a part of the input. Give the value with which "
+                f"your dataset reads all of it: {dotted(key)}.split=VALUE."
             )
     for name in ("classes", "vocabulary"):
         if name in arguments and node.get(name) is None and node.get("target", True):

@@ -24,6 +24,7 @@ from regkit.runs.metrics import BEST
 from regkit.runs.migrations import FORMAT
 from regkit.runs.run_json import RunJson, read_versioned
 from regkit.runs.studies import PATHS, RECORD, BlockedError, Point, Stage, StudyFolder, is_study
+from regkit.runs.text import show_path
 from regkit.studies import tables
 from regkit.studies.configs import (
     Wanted,
@@ -235,7 +236,10 @@ class PlannedStudy(StudyFolder):
         except UserError as error:
             shown = " ".join(as_override(*each) for each in drawn.items()) or point.name
             kind = ConfigRefusal if isinstance(error, ConfigError) else UserError
-            raise kind(f"Its point {shown}: {error}".replace(str(self._scratch), "...")) from None
+            text = f"Its point {shown}: {error}"
+            for scratch in (str(self._scratch), show_path(self._scratch)):
+                text = text.replace(scratch, show_path(self.dir))
+            raise kind(text) from None
         plan = wanted.plan
         point.data = self._versions.held_out_data(wanted)
         hashes = self._versions.hashes_of_files(plan)

@@ -37,6 +37,8 @@ from regkit.studies.configs import Wanted, hash_of, is_within
 from regkit.studies.input_hashes import InputHasher, InputHashes
 
 _PREPARES_DATA = {"transform", "tokenizer", "fitted", "vocabulary", "context"}
+_KEEPS_HELD_OUT = re.compile(r"batch|workers|pin_memory|prefetch|shuffle|drop_last|aug")
+"""Matches the arguments of a DataModule that leave its held-out samples as they are."""
 OF_PARENT, OF_ANCESTOR = "+parent", "+ancestor"
 """Suffixes for the hash of held-out data that another point writes."""
 
@@ -275,7 +277,8 @@ class Versions:
         data = dict(walk([config["data"].get("val"), config["data"].get("test")]))
         for key, value in walk(config["job"].get("datamodule"), ("job",)):
             is_place = key[-1] == "_name_" or isinstance(value, str)
-            data |= {key: value} if is_place else {}
+            is_kept = is_place or not any(_KEEPS_HELD_OUT.search(str(name)) for name in key)
+            data |= {key: value} if is_kept else {}
         said, origin = [], ""
         for key, value in data.items():
             if isinstance(value, dict | list) or _PREPARES_DATA.intersection(key):

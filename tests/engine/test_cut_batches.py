@@ -826,3 +826,35 @@ def test_the_rounding_of_the_cpus_layer_norm_in_bf16_is_not_blamed_on_the_loss()
         }
     )
     assert run.read_record()["splits_into"] == 4
+
+
+SEVERAL_BATCHES = "data.val.size=80"
+
+
+def test_a_masked_mean_is_refused_if_only_its_evaluation_is_cut():
+    with pytest.raises(regkit.UserError, match=r"(?s)loss of an evaluation .* weight=N"):
+        train(task("masked"), SEVERAL_BATCHES)
+    expected = losses.masked(losses.net(), losses.sequences(80, seed=1).tensors).item()
+    fixed = train(task("masked_fixed"), SEVERAL_BATCHES, "optimizer.lr=0")
+    assert fixed.summary["val/loss"] == pytest.approx(expected, rel=1e-5)
+    assert_as_by_hand(train(task("masked")), losses.masked)  # one batch holds it all
+
+
+@pytest.mark.parametrize("name", ["contrastive", "root", "summed", "diffusion", "mixup", "tokens"])
+def test_other_losses_are_evaluated_batch_by_batch_as_in_any_loop(name):
+    run = train(task(name), SEVERAL_BATCHES)
+    assert run.status == "finished" and "WARNING" not in run.log_file(0).read_text()
+
+
+@pytest.mark.parametrize("cut", [[], [CUT]])
+def test_a_score_that_is_not_a_mean_is_refused(cut):
+    add_parts("""
+        def scored(model, batch, name: str = "rmse", power: float = 0.5):
+            loss = F.mse_loss(model(batch[0]), batch[0][..., :3])
+            return regkit.Output(loss, metrics={name: loss.detach() ** power})
+    """)
+    with pytest.raises(regkit.UserError, match="'rmse' would be wrong"):
+        train(task("scored"), SEVERAL_BATCHES, *cut)
+    assert train(task("scored"), SEVERAL_BATCHES, *cut, "task.name=batch_rmse").step == 3
+    mean = train(task("scored"), SEVERAL_BATCHES, *cut, "task.name=mse", "task.power=1").summary
+    assert mean["val/mse"] == pytest.approx(mean["val/loss"])

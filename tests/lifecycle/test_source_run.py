@@ -875,3 +875,37 @@ def test_held_out_data_that_the_source_has_not_seen_is_accepted():
     data = f"data={{train:{drawn}train,seed:0}},val:{drawn}val,seed:1}}}}", "model.classes=3"
     scored = train(*data, "data.val.seed=2", *scoring(train(*data)))
     assert scored.config["data"]["val"]["seed"] == 2
+
+
+def test_evaluate_refuses_the_runs_scale_for_data_that_scales_itself():
+    add_parts("""
+        from pathlib import Path
+
+        class Series(torch.utils.data.TensorDataset):
+            def __init__(self, path: Path, seed: int = 0, std: float | None = None):
+                values = torch.randn(32, 4, generator=torch.Generator().manual_seed(seed))
+                self.std = std or float(path.read_text())
+                super().__init__(values * float(path.read_text()) / self.std)
+
+        def in_units(model, batch, std: float):
+            return (std * batch[0]).abs().mean() + 0 * model(batch[0]).sum()
+    """)
+    write("a.txt", "1")
+    write("b.txt", "7")
+    text = """
+        vars: {path: PATH}
+        data:
+          train: {_name_: "parts.py:Series", path: "${vars.path}"}
+          val: {_name_: "parts.py:Series", path: "${vars.path}", seed: 1}
+        model: {_name_: "torch.nn:Linear", in_features: 4, out_features: 1}
+        task: {_name_: "parts.py:in_units", std: {_from_: data.train.std}}
+        trainer: {steps: 1, device: cpu}
+    """
+    run = regkit.run(write("a.yaml", text.replace("PATH", "a.txt")))
+    other, job = write("b.yaml", text.replace("PATH", "b.txt")), scoring(run)
+    with pytest.raises(regkit.ConfigError, match="may be scaled by this file's"):
+        regkit.run(other, job)
+    own_scale = "job.source=null", starting_from(run)[0]
+    for fix in ["data.val.std={_from_:data.train.std}"], own_scale:
+        scored = regkit.run(other, [*job, *fix])
+        assert scored.summary["val/loss"] == pytest.approx(7 * run.summary["val/loss"])

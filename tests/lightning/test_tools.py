@@ -1,5 +1,6 @@
 """What regkit adds to a Lightning run: its folder, and the commands that read it."""
 
+import runpy
 from pathlib import Path
 
 import numpy
@@ -218,3 +219,96 @@ def test_a_hook_gets_the_trainers_autocast():
 
     train("hooks.calling=true", "job.trainer={precision:bf16-mixed,max_epochs:1}")
     assert seen == {torch.bfloat16}
+
+
+AFTER_THE_FIT = """
+    import lightning, torch
+    from torch.utils.data import DataLoader
+
+    class Net(lightning.LightningModule):
+        threshold = 0.5
+
+        def __init__(self):
+            super().__init__()
+            self.w = torch.nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            return x + self.threshold
+
+        def training_step(self, x, _):
+            return -self.w
+
+        def validation_step(self, x, _):
+            self.log("val_loss", (self.w - 2.9).abs())
+
+        def test_step(self, x, _):
+            self.log_dict({"test_w": self.w, "test_output": self(x).mean()})
+
+        def on_train_end(self):
+            self.threshold = 0.75
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    class Data(lightning.LightningDataModule):
+        mean = 0.0
+
+        def setup(self, stage):
+            if stage == "fit":
+                self.mean = 10.0
+            self.new = torch.tensor([10.0, 12.0]) - self.mean
+
+        def state_dict(self):
+            return {"mean": self.mean}
+
+        def load_state_dict(self, state):
+            self.mean = state["mean"]
+
+        def train_dataloader(self):
+            return DataLoader(torch.tensor([-1.0, 1.0]), 2)
+
+        def val_dataloader(self):
+            return DataLoader(torch.tensor([3.0, 4.0]), 2)
+
+        def test_dataloader(self):
+            return DataLoader(self.new, 2)
+
+    class NeedsItsFit(Data):
+        def setup(self, stage):
+            self.is_set_up = True
+            super().setup(stage)
+
+        def load_state_dict(self, state):
+            assert self.is_set_up
+            super().load_state_dict(state)
+"""
+
+
+@pytest.mark.parametrize(("data", "every"), [("Data", 1), ("NeedsItsFit", 2)])
+def test_the_best_is_tested_and_read_as_after_a_plain_fit(data, every):
+    script = runpy.run_path(str(write("after.py", AFTER_THE_FIT)))
+    pytorch = lit().lightning.pytorch
+    own = pytorch.callbacks.ModelCheckpoint("plain", monitor="val_loss", every_n_epochs=every)
+    plain = pytorch.Trainer(max_epochs=6, callbacks=[own], logger=False, accelerator="cpu")
+    model, datamodule = script["Net"](), script[data]()
+    plain.fit(model, datamodule)
+    (expected,) = plain.test(model, datamodule, ckpt_path="best")
+    assert expected == {"test_w": 4 - every, "test_output": 1.75}
+    write(
+        "exp.yaml",
+        f"""
+        model: after.py:Net
+        job:
+          _name_: lightning
+          datamodule: {{_target_: after.{data}}}
+          trainer: {{max_epochs: 6}}
+        trainer: {{test_on: best, device: cpu}}
+        """,
+    )
+    run = train(callback("ModelCheckpoint", f"monitor:val_loss,every_n_epochs:{every}"))
+    scores = train("job=evaluate", f"job.source={run.dir}", "job.checkpoint=best")
+    assert run.summary.items() >= expected.items() <= scores.summary.items()
+    cli("predict", run.dir, "--out", "rows.npz")
+    assert numpy.load("rows.npz")["prediction"].tolist() == [0.75, 2.75]
+    with pytest.raises(regkit.UserError, match="keep_best=val_loss"):
+        train(callback("ModelCheckpoint", "monitor:val_loss,every_n_train_steps:2"))

@@ -165,6 +165,35 @@ def test_held_out_data_differs_by_its_file_and_by_the_parent_that_writes_it():
     assert [len({p.data for p in stage.points}) for stage in stages_of("cifar").values()] == [2] * 3
 
 
+def test_a_datamodules_numbers_may_change_its_held_out_data():
+    write(
+        "lit.py",
+        """
+        from lightning import LightningModule
+
+        class Net(LightningModule): ...
+
+        class Data:
+            def __init__(self, noise: float = 0.1, batch_size: int = 8): ...
+        """,
+    )
+    write(
+        "lit.yaml",
+        """
+        model: lit.py:Net
+        job: {_name_: lightning, datamodule: {_target_: lit.Data}, trainer: {max_epochs: 1}}
+        """,
+    )
+    sweeps = {"noise": [0.1, 2.0], "batch_size": [8, 16]}
+    write_study(
+        **{
+            k: {"experiment": "lit.yaml", "sweep": {f"job.datamodule.{k}": v}}
+            for k, v in sweeps.items()
+        }
+    )
+    assert [len({p.data for p in stage.points}) for stage in stages_of().values()] == [2, 1]
+
+
 def test_a_point_keeps_the_micro_batch_that_it_has_found():
     write("fail-0-5", "")
     write_study(a=ONE | {"set": {"trainer.micro_batch_size": "auto"}})

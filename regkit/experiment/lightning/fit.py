@@ -121,7 +121,7 @@ class Fit(BaseLoop):
         self._rate: Any = None
         self._saved_best: dict[str, Any] | None = None
         """The best result as of the last checkpoint. A later one is from the final validation."""
-        self.keep_best_is_configured = True
+        self.keep_best_is_configured, self.best_every_n_epochs = True, 1
         """False if `keep_best` comes from a callback's `monitor`, which that callback checks."""
         self.validates_at_end = bool(self._trainer.steps or self._trainer.epochs)
 
@@ -386,7 +386,8 @@ class Fit(BaseLoop):
             else nullcontext()
         ):
             values = self._add_to_row(self._step, values)
-        is_best = name in values and progress.record_evaluation(values, self._trainer)
+        may_be_best = name in values and (self._epoch + 1) % self.best_every_n_epochs == 0
+        is_best = may_be_best and progress.record_evaluation(values, self._trainer)
         self._requests.save |= is_best
         self._evaluated_weights = self._evaluated_weights if is_best else None
         progress.evaluated_at = progress.step if self._has_validated else progress.evaluated_at

@@ -11,6 +11,14 @@ from regkit.runtime.patching import patched
 from regkit.runtime.seeding import generators_restored
 
 
+def _could_load(datamodule: Any, state: Any) -> bool:
+    try:
+        datamodule.load_state_dict(state)
+    except Exception:  # Lightning calls it after `setup`, so it may need what that makes
+        return False
+    return True
+
+
 @contextmanager
 def as_after_fit(
     source: Any, model: Any, saved: Saved, datamodule_config: Any, stage: str | None = None
@@ -18,6 +26,7 @@ def as_after_fit(
     """Make `source.setup` run for `stage`, or else for the stage that it is called with.
 
     It runs for "fit" first if validation needs that, or if no saved state has what the fit set up.
+    The state is loaded before `setup`, which may scale its data by it, and again afterwards.
     """
     is_module = hasattr(source, "training_step")
     state = None if is_module else datamodule_state(saved, source, model)
@@ -27,11 +36,14 @@ def as_after_fit(
     def set_up(**given: Any) -> None:
         nonlocal has_run
         wanted = stage or given["stage"]
-        if not has_run and (wanted == "validate" or (is_same and not (state or is_module))):
+        is_ready = is_module or (_could_load(source, state) if state else not is_same)
+        if not has_run and (wanted == "validate" or not is_ready):
             with generators_restored():
                 setup(stage="fit")
             if is_module:
                 load_saved(Parts(model), saved)
+            elif state:
+                source.load_state_dict(state)
         has_run = True
         setup(stage=wanted)
         if state:

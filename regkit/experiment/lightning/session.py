@@ -169,7 +169,9 @@ class LightningSession:
             raise UserError("There is no validation or test loader with a step for it.")
         saved = saved_for(self._job)
         attributes = (
-            attributes_since_constructor(saved) if saved else self._for_readers.state_dict()
+            attributes_since_constructor(saved, self._parts.model)
+            if saved
+            else self._for_readers.state_dict()
         )
         fit.export(self._stack, attributes)
 
@@ -268,21 +270,30 @@ class LightningSession:
         total = total if 0 < total < math.inf else 0
         return timeline.Timeline(total, 1, length, checks_schedule=ours.check_schedule)
 
-    def _best(self) -> dict[str, Any]:
-        """Return `keep_best` and its mode from the user's callbacks, unless the config sets it."""
+    def _monitoring_callback(self) -> Any:
+        """Return the user's callback that chooses the best step, unless the config does."""
         callbacks = self._inside.trainer.callbacks
         for kind in (
             ("ModelCheckpoint", "EarlyStopping") if "keep_best" not in self._written else ()
         ):
             for each in (each for each in callbacks if inherits(each, kind) and each.monitor):
                 if each.monitor not in ("step", "epoch"):
-                    return {"keep_best": each.monitor, "keep_best_mode": each.mode}
-        return {}
+                    return each
+        return None
 
     def _open(self, line: timeline.Timeline) -> Fit:
         plan, builder, parts = self._plan, self._builder, self._parts
         is_main = not world.current().rank
-        trainer = replace(self._settings.trainer, **self._best())
+        trainer, chooser = self._settings.trainer, self._monitoring_callback()
+        if chooser:
+            trainer = replace(trainer, keep_best=chooser.monitor, keep_best_mode=chooser.mode)
+        every_n_epochs = getattr(chooser, "every_n_epochs", 1)
+        if not every_n_epochs and trainer.test_on == "best" and self._trains:
+            raise UserError(
+                "Your ModelCheckpoint saves by steps or by time, so its best weights may not be "
+                "those that were validated. To test the best validated ones, set "
+                f"trainer.keep_best={chooser.monitor} trainer.keep_best_mode={chooser.mode}."
+            )
         settings = replace(self._settings, trainer=trainer, timeline=line)
         settings = replace(settings, sets_batches=self._loaders.layout is not None)
         self._stack.enter_context(timeline.at(line))
@@ -298,5 +309,6 @@ class LightningSession:
             _log.info(f"{line.total_steps:,} steps with Lightning's Trainer, on {size} x {kind}")
         self._fit = Fit(settings, metrics, checkpointer, hooks, self._inside, parts.model)
         self._fit.keep_best_is_configured = "keep_best" in self._written
+        self._fit.best_every_n_epochs = every_n_epochs or 1
         self._fit.open(self._stack)
         return self._fit
