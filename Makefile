@@ -8,6 +8,8 @@ SEED ?= 0
 SEQUENCES ?= 100
 PROGRAMS ?= 1000
 DEVICE ?= cuda
+# One more than two cores, since many tests wait for a process or the disk.
+WORKERS ?= 3
 MANY_PROCESSES := tests/sequences tests/launchers tests/exact tests/large tests/engine/test_fsdp.py tests/tools/test_verify.py
 MANY_PROCESSES += tests/mirror tests/studies tests/programs tests/engine/test_cut_batches.py
 MANY_PROCESSES += tests/engine/test_attributes.py tests/engine/test_data_edits.py tests/engine/test_held_generators.py tests/lifecycle/test_source_run.py
@@ -29,24 +31,24 @@ setup: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q regkit
 
 test: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' $(addprefix --ignore=,$(MANY_PROCESSES) $(LIBRARIES))
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m 'not slow' $(addprefix --ignore=,$(MANY_PROCESSES) $(LIBRARIES))
 
 # Crashes, signals, torchrun, elastic agents, `trainer.exact`, large models, `regkit verify`, a few
 # generated sequences and programs, and the state that resumes and readers of a run get.
 test-processes: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' $(MANY_PROCESSES)
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m 'not slow' $(MANY_PROCESSES)
 
 # transformers, with tokenizers and small models from the hub, and Lightning.
 test-libraries: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' $(LIBRARIES)
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m 'not slow' $(LIBRARIES)
 
 # What those three leave out.
 test-slow: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m slow
 
 # Each pair of 13 features through a resume. SEED=1 crosses them with other older ones.
 test-pairs: setup
-	SEED=$(SEED) $(BIN)/pytest -q -n 2 --dist worksteal tests/pairs
+	SEED=$(SEED) $(BIN)/pytest -q -n $(WORKERS) --dist worksteal tests/pairs
 
 # Generated sequences of commands and faults. SEQUENCES=20 SEED=1 for another number or others.
 test-sequences: setup
@@ -54,23 +56,23 @@ test-sequences: setup
 
 # Generated programs, each held to a hand-written loop. PROGRAMS=100 SEED=1 for fewer or others.
 test-programs: setup
-	SEED=$(SEED) PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 --dist worksteal tests/programs
+	SEED=$(SEED) PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n $(WORKERS) --dist worksteal tests/programs
 
 # Generated Lightning programs, each held to a plain Trainer. FITS=30 SEED=1 for fewer or others.
 test-lightning: setup
-	SEED=$(SEED) FITS=$(or $(FITS),200) $(BIN)/pytest -q -n 2 --dist worksteal tests/lightning/test_generated.py
+	SEED=$(SEED) FITS=$(or $(FITS),200) $(BIN)/pytest -q -n $(WORKERS) --dist worksteal tests/lightning/test_generated.py
 
 # Generated fine-tunings, each held to transformers' Trainer. TUNINGS=30 SEED=1 for fewer or others.
 test-tunings: setup
-	SEED=$(SEED) TUNINGS=$(or $(TUNINGS),300) $(BIN)/pytest -q -n 2 --dist worksteal tests/components/hf/test_generated.py
+	SEED=$(SEED) TUNINGS=$(or $(TUNINGS),300) $(BIN)/pytest -q -n $(WORKERS) --dist worksteal tests/components/hf/test_generated.py
 
 # Input just below each limit, which is slow by its nature.
 test-limits: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/limits/just_below.py
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal tests/limits/just_below.py
 
 # Opens and resumes the run folders that each release has stored.
 test-released: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/released
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal tests/released
 
 # Needs Chromium, on PATH or in CHROMIUM. With FIREFOX it uses that, as .ci/run shows.
 test-browser: setup
@@ -83,19 +85,19 @@ test-editor: setup
 
 # Starts and stops a two-node cluster; in a network of its own, where that is allowed.
 test-slurm: setup
-	tests/slurm/isolated $(BIN)/pytest -q -n 2 --dist worksteal tests/slurm
+	tests/slurm/isolated $(BIN)/pytest -q -n $(WORKERS) --dist worksteal tests/slurm
 
 # Two network namespaces, which need root.
 test-hosts: setup
-	$(BIN)/pytest -q -n 2 tests/hosts
+	$(BIN)/pytest -q -n $(WORKERS) tests/hosts
 
 test-deepspeed: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/deepspeed
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal tests/deepspeed
 
 # CUDA's paths on a stand-in with two GPUs. ONLY=lightning runs the tests with that in their name.
 test-fake-cuda: setup
 	FAKE_GPUS=2 PYTHONPATH="$(CURDIR)/tests/fake_cuda/stand_in$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(BIN)/pytest -q -n 2 --dist worksteal --device=cuda -k '$(ONLY)' \
+		$(BIN)/pytest -q -n $(WORKERS) --dist worksteal --device=cuda -k '$(ONLY)' \
 		-m 'fake_cuda or on_device and not on_device(fake=False)' tests/fake_cuda $(ON_DEVICE)
 
 # Installs nothing.
@@ -103,7 +105,7 @@ test-gpu:
 	$(ON_GPU) -m pytest -q --device=$(DEVICE) -m on_device $(ON_DEVICE)
 
 test-xla: $(XLA)/.ready
-	$(XLA)/bin/pytest -q -n 2 --dist worksteal tests/xla
+	$(XLA)/bin/pytest -q -n $(WORKERS) --dist worksteal tests/xla
 
 # torch_xla needs torch 2.9. conda-forge has a CPU build of that; PyPI's brings gigabytes of CUDA.
 $(XLA)/.ready: pyproject.toml
@@ -115,7 +117,7 @@ $(XLA)/.ready: pyproject.toml
 	touch $@
 
 test-ecosystem: $(ECOSYSTEM)/.ready
-	$(ECOSYSTEM)/bin/pytest -q -n 2 --dist worksteal tests/ecosystem
+	$(ECOSYSTEM)/bin/pytest -q -n $(WORKERS) --dist worksteal tests/ecosystem
 
 # PyPI's torchvision does not load beside a CPU build of torch; conda-forge has a matching pair.
 $(ECOSYSTEM)/.ready: pyproject.toml tests/ecosystem/requirements.txt

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-# Two test processes share two cores.
+# The test processes share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -31,6 +32,11 @@ def pytest_configure(config):
         raise pytest.UsageError(
             f"--device is cuda, but torch {torch.__version__} in {sys.executable} finds no GPU."
         )
+
+
+def pytest_collection_finish():
+    # Collecting imports every library, whose objects each full collection would go through.
+    gc.freeze()
 
 
 def pytest_itemcollected(item):

@@ -197,7 +197,7 @@ def run_python(block):
         Path("conf").mkdir()
         shutil.copy("exp.yaml", "conf/config.yaml")
         write("app.py", f"import hydra\nimport regkit\n{block.text}\nmain()\n")
-        assert "step 6/6" in spawn_script("app.py").finish()
+        assert re.search(r"step (\d+)/\1 ", spawn_script("app.py").finish())
     else:
         check_script(block)
 

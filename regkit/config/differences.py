@@ -24,6 +24,8 @@ class Difference:
 def _show(value: Any) -> str:
     if isinstance(value, dict) and "_name_" in value:
         return str(value["_name_"])
+    if isinstance(value, list):
+        return f"[{', '.join(map(_show, value))}]"
     return "null" if value is None else repr(value)
 
 
