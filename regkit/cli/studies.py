@@ -61,7 +61,9 @@ def conclude(folder: "StudyFolder", signal: int, wait: bool) -> int:
                 time.sleep(0.5)
         tables.write(folder)
     for name in folder.record["tables"]:
-        print(printable(f"\n{name}:\n{typesetting.as_markdown(tables.compute(folder, name))}"), end="")
+        print(
+            printable(f"\n{name}:\n{typesetting.as_markdown(tables.compute(folder, name))}"), end=""
+        )
     statuses = {str(point): folder.status_of(point) for point in folder.points()}
     print()
     for name, stage in folder.stages.items():

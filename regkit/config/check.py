@@ -307,7 +307,9 @@ class Checker:
             return self._fail(at, f"'{name}' is {factory!r}, not a class or a function.")
         methods = rules_of(kind).methods
         if isinstance(factory, type) and methods and not implements(factory, kind):
-            self._fail(at, f"'{name}' is not a valid {what}: it has no method {' or '.join(methods)}.")
+            self._fail(
+                at, f"'{name}' is not a valid {what}: it has no method {' or '.join(methods)}."
+            )
         given = {k: v for k, v in raw.items() if k != name_key} if name_key else {}
         component = Component(key, kind, name, factory)
         passing = self._take_passing(component, given, inherits=name_key == "_target_")

@@ -25,6 +25,7 @@ from regkit.engine.data.fetching import Fetcher
 from regkit.engine.data.trial_samples import varied_samples
 from regkit.engine.independence import ConstantDraws, constant_host_draws, without_batch_statistics
 from regkit.engine.means import weighted_metrics, with_weight
+from regkit.engine.score_check import Scores, refusal_of_scores
 from regkit.engine.snapshot import RestoreError, Snapshot, UntestableError, unobserved
 from regkit.engine.step import StrategyStep
 from regkit.engine.strategies.base import Strategy
@@ -42,7 +43,7 @@ from regkit.weights.shards import local
 _MOST_SAMPLES, _SINGLES = 8, 4
 _SAMPLES_PER_RETEST, _MOST_RETEST_ROUNDS = 10_000, 4
 """A run gets one round of later trials for each so many samples that it has trained on."""
-_TOLERANCE, _SCORE_TOLERANCE, _LEAST_EVALUATION_GAP = 1e-4, 1e-2, 3e-2
+_TOLERANCE, _LEAST_EVALUATION_GAP = 1e-4, 3e-2
 _NOISE_TRIALS, _NOISE_MARGIN, _MOST_NOISE = 6, 5, 0.3
 _VALUES_PER_TENSOR = 1024
 _FP16_SCALE, _FP8_ROUNDING = 1024.0, 0.05
@@ -97,6 +98,7 @@ class _Round:
     has_gradients: bool = True
     has_masks: bool = False
     """Each sample gets uniform draws of its own."""
+    is_evaluation: bool = False
 
     @property
     def samples(self) -> list[Any]:
@@ -179,9 +181,10 @@ def some_values(gradient: Tensor) -> Tensor:
 class SplitCheck:
     """Runs the trials. All ranks run the same ones, so a forward pass's collectives match."""
 
-    def __init__(self, strategy: Strategy, cuts_evaluation: bool = False) -> None:
+    def __init__(self, strategy: Strategy, tests_scores: bool = False) -> None:
         self._strategy, self._settings = strategy, strategy.settings
-        self._cuts_step, self._cuts_evaluation = self._settings.layout.count > 1, cuts_evaluation
+        self._cuts_step, self._tests_scores = self._settings.layout.count > 1, tests_scores
+        self._round = _Round([], 0)
         self._micro = self._settings.layout.micro_batch_size
         self._is_cautious = False
         """True in the retry, for code that fails on single samples or with frozen layers."""
@@ -213,7 +216,10 @@ class SplitCheck:
                 with timeline.at(line, each.step):
                     yield from self._test_round()
                 if self.refusal:
-                    break
+                    return
+            if self._tests_scores and not done:
+                with timeline.at(line, line.total_steps):
+                    yield from self._test_scores()
         finally:
             self._snapshot.restore()
 
@@ -271,6 +277,19 @@ class SplitCheck:
             by_part.append((yield from self._step([part])))
         yield from self._compare(wholes, by_part)
 
+    def _test_scores(self) -> Generator[TrialStep, None, None]:
+        """Refuse a score that is not a mean in eval mode, as an RMSE or an F1 is not."""
+        size = 2 if self._is_cautious else 1
+        samples = self._samples[: size * max(3, min(self._micro // size, _SINGLES))]
+        parts = [samples[start : start + size] for start in range(0, len(samples), size)]
+        self._round = _Round(parts, 0, has_gradients=False, is_evaluation=True)
+        updates = []
+        for part in (samples, *parts):
+            updates += yield from self._step([part])
+        tolerance = 1e-3 if self._settings.trainer.precision == "fp32" else 2e-2
+        whole, *cut = (Scores(each.loss, each.weight, each.scores) for each in updates)
+        self.refusal = refusal_of_scores(whole, cut, tolerance)
+
     def _compare(
         self, wholes: list[_Update], by_part: list[list[_Update]], cause: str | None = None
     ) -> Generator[TrialStep, None, None]:
@@ -281,8 +300,6 @@ class SplitCheck:
             for like in [reached, {}] if reached else [{}]:
                 if parts and not self.refusal:
                     yield from self._compare_vectors(number, whole, parts, like, cause)
-            if parts and self._cuts_evaluation and not (self.refusal or self._steps_done):
-                self.refusal = _refusal_of_scores(whole, parts)
 
     def _compare_vectors(
         self, number: int, whole: _Update, parts: list[_Update], like: _Values, cause: str | None
@@ -347,6 +364,9 @@ class SplitCheck:
                 stack.enter_context(self._snapshot.large_arrays_locked())
                 parameters = stack.enter_context(self._trained_parameters())
                 stack.enter_context(without_batch_statistics(self._snapshot.modules.values()))
+                for module in self._snapshot.modules.values() if self._round.is_evaluation else ():
+                    stack.callback(setattr, module, "training", module.training)
+                    module.training = False
                 stack.enter_context(recording_targets(as_if_compiled=True))
                 calls = stack.enter_context(constant_host_draws())
                 stack.enter_context(draws)
@@ -465,6 +485,7 @@ class SplitCheck:
 
     def _attempt(self, take_steps: Callable[[], None]) -> None:
         self._has_begun, self.untested = False, "the job takes no step"
+        self._round = _Round([], 0)
         try:
             with unobserved():
                 take_steps()
@@ -474,7 +495,8 @@ class SplitCheck:
             if isinstance(error, RestoreError):
                 raise
             self._strategy.recover_from_failed_pass()
-            self.untested = f"a trial raised {type(error).__name__}"
+            if not self._round.is_evaluation:  # which may need more than the task's `step`
+                self.untested = f"a trial raised {type(error).__name__}"
             _log.info("A trial of the loss raised:", exc_info=True, extra={"file_only": True})
 
     def take_task_steps(self, holders: Mapping[str, Any], fetcher: Fetcher, sampler: Any) -> None:
@@ -484,30 +506,6 @@ class SplitCheck:
                 for batch in step:
                     step.backward(holders["task"].step(holders["model"], batch))
                 step.update()
-
-
-def _refusal_of_scores(whole: _Update, parts: list[_Update]) -> str | None:
-    """Refuse a score that is not the mean of the parts', as an RMSE or an F1 is not."""
-
-    def mean(pairs: list[tuple[float, float]]) -> float:
-        total = sum(weight for _, weight in pairs)
-        return sum(value * weight for value, weight in pairs if weight) / (total or math.nan)
-
-    # Only an equal loss shows that the parts had the whole's outputs.
-    if not math.isclose(mean([(e.loss, e.weight) for e in parts]), whole.loss, rel_tol=1e-5):
-        return None
-    for name, (value, _) in whole.scores.items():
-        joined = mean([each.scores.get(name, (math.nan, 1)) for each in parts])
-        if abs(joined - value) > _SCORE_TOLERANCE * max(abs(joined), abs(value), 1e-3):
-            return (
-                f"The metric '{name}' would be wrong in an evaluation, since regkit takes a number "
-                f"for a mean over the batch. It is {value:.4g} for a few samples, and {joined:.4g} "
-                "on average when they are cut. For a mean over other things than the loss's, give "
-                "the pair (mean, count). For a score such as an RMSE or an F1, give an object with "
-                "compute() and reset(), as torchmetrics has. If you mean its mean over batches, "
-                f"name it 'batch_{name}'."
-            )
-    return None
 
 
 def _cause(whole: Tensor, parts: list[Tensor], allowed: float) -> str:

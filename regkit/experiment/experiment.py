@@ -160,8 +160,7 @@ class Experiment:
         if device.type == "xla":
             return False
         if settings.layout.count == 1:  # an evaluation is still cut
-            task = plan.parts["task"] if "task" in plan.job_asks_for else None
-            return is_built_in(job) and task is not None and not is_built_in(task)
+            return is_built_in(job) and "task" in plan.job_asks_for
         if is_built_in(job) or strategy_class(trainer, device.type).is_sharded:
             return "task" in plan.job_asks_for
         self._test_once(lambda: rehearse(plan, settings), settings)
@@ -201,7 +200,8 @@ class Experiment:
         hooks = Hooks(list(parts.hooks.values()))
         loop = Loop(settings, strategy, loader, evaluator, metrics, checkpointer, hooks)
         is_together = getattr(parts.task, "whole_batch", False)
-        cuts_evaluation = test_task and not is_together and evaluator.has_several_batches()
+        is_own = test_task and not is_built_in(plan.parts["task"])
+        cuts_evaluation = is_own and not is_together and evaluator.has_several_batches()
         if test_task and train and (cuts_evaluation or settings.layout.count > 1):
             holders = parts.holders | {"model": parts.model}
             check = SplitCheck(strategy, cuts_evaluation)

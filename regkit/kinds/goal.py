@@ -11,6 +11,7 @@ from regkit.registry.names import suggest
 Mode = Literal["auto", "min", "max"]
 _LOWER = {"loss", "error", "err", "perplexity", "ppl", "mae", "mse", "rmse", "wer", "cer", "fid"}
 _HIGHER = {"accuracy", "acc", "auroc", "auc", "f1", "precision", "recall", "r2", "bleu", "iou"}
+_OF_ONE_BATCH = {"batch", "codebook", "std", "max", "min"}
 
 
 def _words_of(metric: str) -> set[str]:
@@ -20,7 +21,7 @@ def _words_of(metric: str) -> set[str]:
 def is_score(metric: str) -> bool:
     """Return whether the name is that of a score of the whole data, such as `rmse` or `f1`."""
     words = _words_of(metric)
-    return bool(words & (_LOWER | _HIGHER)) and "batch" not in words
+    return bool(words & (_LOWER | _HIGHER)) and not words & _OF_ONE_BATCH
 
 
 def lower_is_better(metric: str, mode: Mode) -> bool:

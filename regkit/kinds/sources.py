@@ -267,22 +267,21 @@ class _Comparison:
         """Refuse a task that would get the run's statistics, and data that is scaled by others."""
         held_out = list(nested([parts["data"].arguments.get(split) for split in ("val", "test")]))
         is_own = any(isinstance(each, Component) and not is_built_in(each) for each in held_out)
-        if not (is_own and self._is_in_file("train")):
-            return
-        if not (self._is_in_file("val") or self._is_in_file("test")):
+        moved = {key[1] for key in self.other_data if self.ours.get(key) is not None}
+        if not (is_own and moved > {"train"}):
             return
         passed = {each.source for each in held_out if isinstance(each, FromData)}
         known, run = known_values(self.source.run), show_path(self.source.run.dir)
         for each in (each for each in nested(parts["task"]) if isinstance(each, FromData)):
             has_floats = any(type(v) is float for _, v in walk(known.get(each.source, 0.0)))
-            if has_floats and each.source.startswith("data.train") and not passed:
+            if has_floats and each.source.startswith("data.train") and each.source not in passed:
                 init = shlex.quote(f"init={{_name_:pretrained,source:{run}}}")
                 self.resolved.report(
                     each.key,
                     f"This would be the value of {run}'s training data, while the held-out data "
-                    "may be scaled by this file's. To use the run's in both, give the held-out "
-                    f"datasets {{_from_: {each.source}}} as an argument. To use this file's: "
-                    f"job.source=null {init}",
+                    "may be scaled by the new one's. To use the run's in both, give the held-out "
+                    f"datasets {{_from_: {each.source}}} as an argument. If it scales nothing, "
+                    f"write its value here. To use the new data's: job.source=null {init}",
                 )
 
     def _refuse_override(self, change: Difference) -> None:

@@ -37,7 +37,9 @@ from regkit.studies.configs import Wanted, hash_of, is_within
 from regkit.studies.input_hashes import InputHasher, InputHashes
 
 _PREPARES_DATA = {"transform", "tokenizer", "fitted", "vocabulary", "context"}
-_KEEPS_HELD_OUT = re.compile(r"batch|workers|pin_memory|prefetch|shuffle|drop_last|aug")
+_KEEPS_HELD_OUT = re.compile(
+    r"(\w+_)?(batch_size|workers)|num_proc|pin_memory|prefetch_factor|\w*(aug|mixup|cutmix)\w*"
+)
 """Matches the arguments of a DataModule that leave its held-out samples as they are."""
 OF_PARENT, OF_ANCESTOR = "+parent", "+ancestor"
 """Suffixes for the hash of held-out data that another point writes."""
@@ -277,7 +279,7 @@ class Versions:
         data = dict(walk([config["data"].get("val"), config["data"].get("test")]))
         for key, value in walk(config["job"].get("datamodule"), ("job",)):
             is_place = key[-1] == "_name_" or isinstance(value, str)
-            is_kept = is_place or not any(_KEEPS_HELD_OUT.search(str(name)) for name in key)
+            is_kept = is_place or not any(_KEEPS_HELD_OUT.fullmatch(str(name)) for name in key)
             data |= {key: value} if is_kept else {}
         said, origin = [], ""
         for key, value in data.items():

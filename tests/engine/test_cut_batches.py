@@ -849,12 +849,17 @@ def test_other_losses_are_evaluated_batch_by_batch_as_in_any_loop(name):
 @pytest.mark.parametrize("cut", [[], [CUT]])
 def test_a_score_that_is_not_a_mean_is_refused(cut):
     add_parts("""
+        def summed_parts(model, batch):
+            loss = summed(model, batch)
+            return regkit.Output(loss, reduction="sum", metrics={"class_loss": loss})
+
         def scored(model, batch, name: str = "rmse", power: float = 0.5):
             loss = F.mse_loss(model(batch[0]), batch[0][..., :3])
-            return regkit.Output(loss, metrics={name: loss.detach() ** power})
+            return regkit.Output(loss, metrics={} if model.training else {name: loss**power})
     """)
     with pytest.raises(regkit.UserError, match="'rmse' would be wrong"):
         train(task("scored"), SEVERAL_BATCHES, *cut)
     assert train(task("scored"), SEVERAL_BATCHES, *cut, "task.name=batch_rmse").step == 3
+    assert train(task("summed_parts"), SEVERAL_BATCHES, *cut).step == 3
     mean = train(task("scored"), SEVERAL_BATCHES, *cut, "task.name=mse", "task.power=1").summary
     assert mean["val/mse"] == pytest.approx(mean["val/loss"])

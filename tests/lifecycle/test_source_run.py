@@ -903,8 +903,9 @@ def test_evaluate_refuses_the_runs_scale_for_data_that_scales_itself():
     """
     run = regkit.run(write("a.yaml", text.replace("PATH", "a.txt")))
     other, job = write("b.yaml", text.replace("PATH", "b.txt")), scoring(run)
-    with pytest.raises(regkit.ConfigError, match="may be scaled by this file's"):
-        regkit.run(other, job)
+    for file, more in (other, []), ("a.yaml", ["vars.path=b.txt"]):
+        with pytest.raises(regkit.ConfigError, match="may be scaled by the new one's"):
+            regkit.run(file, [*job, *more])
     own_scale = "job.source=null", starting_from(run)[0]
     for fix in ["data.val.std={_from_:data.train.std}"], own_scale:
         scored = regkit.run(other, [*job, *fix])

@@ -253,16 +253,20 @@ AFTER_THE_FIT = """
     class Data(lightning.LightningDataModule):
         mean = 0.0
 
+        def __init__(self, shift: float = 0.0):
+            super().__init__()
+            self.shift = shift
+
         def setup(self, stage):
             if stage == "fit":
-                self.mean = 10.0
+                self.mean = 10.0 + self.shift
             self.new = torch.tensor([10.0, 12.0]) - self.mean
 
         def state_dict(self):
             return {"mean": self.mean}
 
         def load_state_dict(self, state):
-            self.mean = state["mean"]
+            self.mean = state.pop("mean")
 
         def train_dataloader(self):
             return DataLoader(torch.tensor([-1.0, 1.0]), 2)
@@ -281,10 +285,19 @@ AFTER_THE_FIT = """
         def load_state_dict(self, state):
             assert self.is_set_up
             super().load_state_dict(state)
+
+    class SavesOtherThings(Data):
+        def state_dict(self):
+            return {"epoch": 1}
+
+        def load_state_dict(self, state):
+            pass
 """
 
 
-@pytest.mark.parametrize(("data", "every"), [("Data", 1), ("NeedsItsFit", 2)])
+@pytest.mark.parametrize(
+    ("data", "every"), [("Data", 1), ("NeedsItsFit", 2), ("SavesOtherThings", 1)]
+)
 def test_the_best_is_tested_and_read_as_after_a_plain_fit(data, every):
     script = runpy.run_path(str(write("after.py", AFTER_THE_FIT)))
     pytorch = lit().lightning.pytorch
@@ -310,5 +323,17 @@ def test_the_best_is_tested_and_read_as_after_a_plain_fit(data, every):
     assert run.summary.items() >= expected.items() <= scores.summary.items()
     cli("predict", run.dir, "--out", "rows.npz")
     assert numpy.load("rows.npz")["prediction"].tolist() == [0.75, 2.75]
+    if data == "Data":
+        with pytest.raises(regkit.UserError, match="replaces the state that the run has saved"):
+            train("job=evaluate", f"job.source={run.dir}", "job.datamodule.shift=100")
     with pytest.raises(regkit.UserError, match="keep_best=val_loss"):
         train(callback("ModelCheckpoint", "monitor:val_loss,every_n_train_steps:2"))
+
+
+def test_a_checkpoint_that_saves_after_other_steps_than_the_validations_is_not_followed():
+    keys = callback("ModelCheckpoint", "monitor:val_loss,save_on_train_epoch_end:true")
+    run = train(keys, "job.trainer.val_check_interval=0.4")
+    losses = {row["step"]: row["val_loss"] for row in run.metrics if "val_loss" in row}
+    assert run.read_record()["best"]["step"] == min(losses, key=losses.get)
+    with pytest.raises(regkit.UserError, match="does not save as a validation ends"):
+        train(keys, "job.trainer.val_check_interval=0.4", "trainer.test_on=best")

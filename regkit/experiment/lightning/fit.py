@@ -121,7 +121,9 @@ class Fit(BaseLoop):
         self._rate: Any = None
         self._saved_best: dict[str, Any] | None = None
         """The best result as of the last checkpoint. A later one is from the final validation."""
-        self.keep_best_is_configured, self.best_every_n_epochs = True, 1
+        self.keep_best_is_configured = True
+        self.model_checkpoint: Any = None
+        """The user's callback, if only a step that it has saved as its best may be the best."""
         """False if `keep_best` comes from a callback's `monitor`, which that callback checks."""
         self.validates_at_end = bool(self._trainer.steps or self._trainer.epochs)
 
@@ -386,7 +388,10 @@ class Fit(BaseLoop):
             else nullcontext()
         ):
             values = self._add_to_row(self._step, values)
-        may_be_best = name in values and (self._epoch + 1) % self.best_every_n_epochs == 0
+        may_be_best = name in values
+        if may_be_best and self.model_checkpoint:
+            score = self.model_checkpoint.best_model_score
+            may_be_best = collectives.broadcast(score is not None and float(score) == values[name])
         is_best = may_be_best and progress.record_evaluation(values, self._trainer)
         self._requests.save |= is_best
         self._evaluated_weights = self._evaluated_weights if is_best else None

@@ -240,6 +240,12 @@ class Internals:
     def logs_in_training(self, name: str) -> bool:
         return any(each.meta.name == name for each in self._epoch._results.values())
 
+    def saves_at_validations(self, checkpoint: Any) -> bool:
+        """Return whether a ModelCheckpoint saves the very weights that its monitor has scored."""
+        at_epoch_end = checkpoint._should_save_on_train_epoch_end(self.trainer)
+        is_later = at_epoch_end and self.trainer.val_check_interval != 1
+        return bool(checkpoint.every_n_epochs) and not is_later
+
     def kept_from_loggers(self, name: str | None, has_validated: bool) -> dict[str, Any]:
         """Return this metric if only callbacks get it by that name, and it has just been made.
 

@@ -1,22 +1,17 @@
 """Gives `predict` and `evaluate` a DataModule or a module as the fit has left it."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from regkit.engine.data.fetching import fingerprint_of
 from regkit.experiment.assembly import Parts, load_saved
 from regkit.experiment.lightning.state import datamodule_state
+from regkit.registry.errors import UserError
 from regkit.runs.weights import Saved
 from regkit.runtime.patching import patched
 from regkit.runtime.seeding import generators_restored
-
-
-def _could_load(datamodule: Any, state: Any) -> bool:
-    try:
-        datamodule.load_state_dict(state)
-    except Exception:  # Lightning calls it after `setup`, so it may need what that makes
-        return False
-    return True
 
 
 @contextmanager
@@ -25,29 +20,46 @@ def as_after_fit(
 ) -> Iterator[None]:
     """Make `source.setup` run for `stage`, or else for the stage that it is called with.
 
-    It runs for "fit" first if validation needs that, or if no saved state has what the fit set up.
-    The state is loaded before `setup`, which may scale its data by it, and again afterwards.
+    As in a script, it runs for "fit" first: on the run's own data, or if validation needs that. A
+    saved state is loaded before each `setup`, which may scale its data by it, and after the last.
     """
     is_module = hasattr(source, "training_step")
     state = None if is_module else datamodule_state(saved, source, model)
     is_same = saved.run and saved.run.config["job"].get("datamodule") == datamodule_config
     setup, has_run = source.setup, False
 
+    def load() -> str:
+        """Load any saved state, and return the fingerprint of what the DataModule then has."""
+        if state:
+            source.load_state_dict(copy.deepcopy(state))
+        return fingerprint_of(state and source.state_dict())
+
+    def set_up_fit(is_needed: bool) -> None:
+        before = None
+        with suppress(Exception):  # Lightning loads after `setup`, so this may need what that makes
+            before = load()
+        # A saved state stands in for training data that is gone.
+        with generators_restored(), suppress(*[OSError] * bool(state and not is_needed)):
+            setup(stage="fit")
+        if is_module:
+            load_saved(Parts(model), saved)
+        elif state and not is_same and before not in (None, fingerprint_of(source.state_dict())):
+            raise UserError(
+                "The DataModule's `setup` replaces the state that the run has saved, so the "
+                "validation data would be prepared otherwise than in training. Let `setup` keep "
+                "what load_state_dict has set."
+            )
+
     def set_up(**given: Any) -> None:
         nonlocal has_run
         wanted = stage or given["stage"]
-        is_ready = is_module or (_could_load(source, state) if state else not is_same)
-        if not has_run and (wanted == "validate" or not is_ready):
-            with generators_restored():
-                setup(stage="fit")
-            if is_module:
-                load_saved(Parts(model), saved)
-            elif state:
-                source.load_state_dict(state)
+        if not has_run and (wanted == "validate" or (is_same and not is_module)):
+            set_up_fit(is_needed=wanted == "validate")
+        with suppress(Exception):  # as above
+            load()
         has_run = True
         setup(stage=wanted)
-        if state:
-            source.load_state_dict(state)
+        load()
 
     with patched(source, "setup", set_up):
         yield

@@ -287,11 +287,12 @@ class LightningSession:
         trainer, chooser = self._settings.trainer, self._monitoring_callback()
         if chooser:
             trainer = replace(trainer, keep_best=chooser.monitor, keep_best_mode=chooser.mode)
-        every_n_epochs = getattr(chooser, "every_n_epochs", 1)
-        if not every_n_epochs and trainer.test_on == "best" and self._trains:
+        saves = self._trains and getattr(chooser, "save_top_k", 0)
+        is_followed = saves and self._inside.saves_at_validations(chooser)
+        if saves and not is_followed and trainer.test_on == "best":
             raise UserError(
-                "Your ModelCheckpoint saves by steps or by time, so its best weights may not be "
-                "those that were validated. To test the best validated ones, set "
+                "Your ModelCheckpoint does not save as a validation ends, so its best weights may "
+                "not be those that were validated. To test the best of those, set "
                 f"trainer.keep_best={chooser.monitor} trainer.keep_best_mode={chooser.mode}."
             )
         settings = replace(self._settings, trainer=trainer, timeline=line)
@@ -309,6 +310,6 @@ class LightningSession:
             _log.info(f"{line.total_steps:,} steps with Lightning's Trainer, on {size} x {kind}")
         self._fit = Fit(settings, metrics, checkpointer, hooks, self._inside, parts.model)
         self._fit.keep_best_is_configured = "keep_best" in self._written
-        self._fit.best_every_n_epochs = every_n_epochs or 1
+        self._fit.model_checkpoint = chooser if is_followed else None
         self._fit.open(self._stack)
         return self._fit
