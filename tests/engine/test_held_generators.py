@@ -376,7 +376,7 @@ def test_the_shares_of_a_stream_that_splits_by_rank_keep_their_common_shuffle():
     seen = []
     for rank in range(2):
         stream = StepStream(Fetcher("train", Sharded(rank), [], 0), BatchLayout(16, 8, 2), rank, 0)
-        seen += stream._read_step(0, [rank], marks=False)[0]
+        seen += stream._read_step(0, [rank], with_fingerprint=False)[0]
     assert sorted(seen) == list(range(16))
 
 
