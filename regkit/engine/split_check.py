@@ -65,9 +65,6 @@ _CAUSES = {
     "task's, set whole_batch = True on that. On several processes, also gather what the loss "
     "compares, with regkit.dist.gather_tensor.",
 }
-_OR_PER_BATCH = (
-    "If a loss for each micro-batch is what you mean, set trainer.loss_per_micro_batch=true."
-)
 _CAUSES["unknown"] = f"One of two things is the case. {_CAUSES['weight']} Or: {_CAUSES['together']}"
 
 
@@ -433,7 +430,9 @@ class SplitCheck:
         )
         return (
             f"{harm} and a trial on {len(self._round.samples)} samples {what} when they are cut. "
-            f"Look at the loss. {_CAUSES[cause]}\n{_OR_PER_BATCH}"
+            f"Look at the loss. {_CAUSES[cause]}\n"
+            "If a loss for each micro-batch is what you mean, set "
+            "trainer.loss_per_micro_batch=true."
         )
 
     def run(self, take_steps: Callable[[], None]) -> bool:

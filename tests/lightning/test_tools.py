@@ -337,3 +337,20 @@ def test_a_checkpoint_that_saves_after_other_steps_than_the_validations_is_not_f
     assert run.read_record()["best"]["step"] == min(losses, key=losses.get)
     with pytest.raises(regkit.UserError, match="does not save as a validation ends"):
         train(keys, "job.trainer.val_check_interval=0.4", "trainer.test_on=best")
+
+
+def test_a_best_step_that_only_the_users_checkpoint_has_seen_is_not_replaced_by_another():
+    logs_steps = 'self.log("distance", (self.w - 2.9).abs()); return -self.w'
+    write("after.py", AFTER_THE_FIT.replace("return -self.w", logs_steps))
+    write(
+        "exp.yaml",
+        """
+        model: after.py:Net
+        job: {_name_: lightning, datamodule: {_target_: after.Data}}
+        trainer: {test_on: best, device: cpu}
+        """,
+    )
+    keys = callback("ModelCheckpoint", "monitor:distance"), "job.trainer.max_epochs=6"
+    with pytest.raises(regkit.UserError, match="was not in that step's row"):
+        train(*keys)
+    assert train(*keys, "job.trainer.log_every_n_steps=1").summary["test_w"] == 4

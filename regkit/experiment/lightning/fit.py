@@ -122,9 +122,9 @@ class Fit(BaseLoop):
         self._saved_best: dict[str, Any] | None = None
         """The best result as of the last checkpoint. A later one is from the final validation."""
         self.keep_best_is_configured = True
+        """False if `keep_best` comes from a callback's `monitor`, which that callback checks."""
         self.model_checkpoint: Any = None
         """The user's callback, if only a step that it has saved as its best may be the best."""
-        """False if `keep_best` comes from a callback's `monitor`, which that callback checks."""
         self.validates_at_end = bool(self._trainer.steps or self._trainer.epochs)
 
     def open(self, stack: ExitStack) -> None:
@@ -389,7 +389,7 @@ class Fit(BaseLoop):
         ):
             values = self._add_to_row(self._step, values)
         may_be_best = name in values
-        if may_be_best and self.model_checkpoint:
+        if name and may_be_best and self.model_checkpoint:
             score = self.model_checkpoint.best_model_score
             may_be_best = collectives.broadcast(score is not None and float(score) == values[name])
         is_best = may_be_best and progress.record_evaluation(values, self._trainer)
@@ -424,6 +424,7 @@ class Fit(BaseLoop):
         progress, run = self._progress, self._settings.run
         if self._trainer.test_on != "best" or not progress.step:
             return run.weights_file
+        self._refuse_another_best()
         best = progress.best or {"step": progress.step}  # as without a ModelCheckpoint's monitor
         progress.tested["tested_step"] = best["step"]
         if best["step"] == progress.step and "differs_from_export" not in best:
@@ -432,6 +433,19 @@ class Fit(BaseLoop):
         row = read_parts(file.parent)[PROGRESS]["row"].items()
         progress.tested |= {n: v for n, v in row if n.startswith("val") or n == best["metric"]}
         return file
+
+    def _refuse_another_best(self) -> None:
+        """Refuse to test if the user's ModelCheckpoint has a better step than any row has shown."""
+        callback = self.model_checkpoint
+        if callback is None or callback.best_model_score is None:
+            return
+        score = {callback.monitor: float(callback.best_model_score)}
+        if collectives.broadcast(self._progress.may_be_best(score, self._trainer)):
+            raise UserError(
+                f"Your ModelCheckpoint has chosen by a value of '{callback.monitor}' that was not "
+                "in that step's row of metrics, so regkit has not kept that step. Log it with "
+                f"on_epoch=True. Its own best weights are in {callback.best_model_path}."
+            )
 
     def add_results(self) -> None:
         """Add what the Trainer's `validate` or `test` has logged to the last row."""

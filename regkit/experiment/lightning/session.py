@@ -287,7 +287,7 @@ class LightningSession:
         trainer, chooser = self._settings.trainer, self._monitoring_callback()
         if chooser:
             trainer = replace(trainer, keep_best=chooser.monitor, keep_best_mode=chooser.mode)
-        saves = self._trains and getattr(chooser, "save_top_k", 0)
+        saves = self._trains and bool(getattr(chooser, "save_top_k", False))
         is_followed = saves and self._inside.saves_at_validations(chooser)
         if saves and not is_followed and trainer.test_on == "best":
             raise UserError(
