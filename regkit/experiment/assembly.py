@@ -229,9 +229,13 @@ def attributes_since_constructor(saved: Saved, model: nn.Module) -> Any:
 def _has_final_attributes(saved: Saved, run: RunFolder, model: nn.Module) -> bool:
     """Return whether these are a finished fit's best weights, and fit its final attributes.
 
-    Lightning's `ckpt_path="best"` replaces only the weights, unless the module loads more itself.
+    `test_on: best` without a `keep_best` of its own stands for Lightning's `ckpt_path="best"`. That
+    replaces only the weights, unless the module loads more itself.
     """
     if not (run.dir / exports.ATTRIBUTES).exists():
+        return False
+    trainer = run.config["trainer"]
+    if trainer.get("test_on") != "best" or "keep_best" in trainer:
         return False
     loader = getattr(getattr(model, "on_load_checkpoint", None), "__module__", "")
     return (
