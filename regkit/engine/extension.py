@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, CyclicLR
 
+from regkit.components.schedulers import Constant
 from regkit.engine.schedulers import check_lengths, lengths_of, members_of, stepper, watches_metric
 from regkit.kinds.timeline import Timeline
 from regkit.registry.errors import UserError
@@ -30,7 +31,7 @@ def check_extension(
     scheduler: Any, optimizers: Sequence[Any], timeline: Timeline, old_total: int, steps_done: int
 ) -> None:
     """Refuse a schedule that is too short for the run. `scheduler` is as built, and stays so."""
-    if not timeline.checks_schedule or watches_metric(scheduler):
+    if not timeline.checks_schedule or watches_metric(scheduler) or type(scheduler) is Constant:
         return
     check_lengths(scheduler)
     members = list(members_of(scheduler))
